@@ -1,0 +1,1 @@
+"""Models over variable-length sequences in JAX, with no padding and no masks."""
