@@ -1,1 +1,60 @@
 """Models over variable-length sequences in JAX, with no padding and no masks."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from fnets._version import __version__
+
+if TYPE_CHECKING:
+    from fnets import concurrency, data, export, layers, models, ops, parallel, training
+    from fnets._backward import backward
+    from fnets._ragged import Ragged
+    from fnets.data import read
+    from fnets.export import load, save
+    from fnets.parallel import parallel_do
+    from fnets.training import evaluate, fit
+
+__all__ = [
+    "Ragged",
+    "__version__",
+    "backward",
+    "concurrency",
+    "data",
+    "evaluate",
+    "export",
+    "fit",
+    "layers",
+    "load",
+    "models",
+    "ops",
+    "parallel",
+    "parallel_do",
+    "read",
+    "save",
+    "training",
+]
+
+# Names are imported at first use, so that `fnets --help` need not wait for JAX.
+_HOMES = {
+    "Ragged": "_ragged",
+    "backward": "_backward",
+    "evaluate": "training",
+    "fit": "training",
+    "load": "export",
+    "parallel_do": "parallel",
+    "read": "data",
+    "save": "export",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in _HOMES:
+            return getattr(importlib.import_module(f"fnets.{_HOMES[name]}"), name)
+        if name in __all__:
+            return importlib.import_module(f"fnets.{name}")
+        raise AttributeError(f"module 'fnets' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__
