@@ -1,0 +1,79 @@
+"""What may be sent on a channel."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_SCALAR_FITS: dict[type, tuple[Any, ...]] = {
+    bool: (jnp.bool_,),
+    int: (jnp.number,),
+    float: (jnp.inexact,),
+    complex: (jnp.complexfloating,),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class MessageType:
+    """The dtype and the shape of every array in a message. None stands for any dtype, any shape or any size."""
+
+    dtype: np.dtype | None
+    shape: tuple[int | None, ...] | None
+
+    @classmethod
+    def declare(cls, dtype: Any, shape: Sequence[int | None] | None) -> "MessageType":
+        if dtype is int or dtype is float or dtype is complex:
+            dtype = jax.dtypes.canonicalize_dtype(dtype)
+        if shape is not None:
+            if not isinstance(shape, Sequence) or not all(size is None or size >= 0 for size in shape):
+                raise ValueError(f"shape is {shape!r}. Give a tuple of sizes, with None for any size, as in (None, 3).")
+            shape = tuple(shape)
+        return cls(None if dtype is None else np.dtype(dtype), shape)
+
+    def check(self, message: Any, channel: str) -> None:
+        for path, leaf in jax.tree.leaves_with_path(message, is_leaf=lambda x: x is None or hasattr(x, "row_shape")):
+            if type(leaf) in _SCALAR_FITS:
+                found, shape = f"is a Python {type(leaf).__name__}", ()
+                fits = self.dtype is None or jnp.issubdtype(self.dtype, *_SCALAR_FITS[type(leaf)])
+            elif hasattr(leaf, "dtype"):
+                found, shape = None, leaf.row_shape if hasattr(leaf, "row_shape") else leaf.shape
+                fits = self.dtype is None or leaf.dtype == self.dtype
+            else:
+                raise TypeError(
+                    f"{_place(path, channel)} is a {type(leaf).__name__}, but the channel carries arrays. "
+                    "Send an array, or make the channel without dtype= and shape=."
+                )
+            if not fits:
+                raise TypeError(
+                    f"{_place(path, channel)} {found or f'has dtype {leaf.dtype}'}, but the channel carries "
+                    f"{self.dtype}. Convert it, or make the channel with another dtype=."
+                )
+            if self.shape is not None and not _shape_fits(shape, self.shape):
+                raise ValueError(
+                    f"{_place(path, channel)} has {'tokens of ' if hasattr(leaf, 'row_shape') else ''}shape {shape}, "
+                    f"but the channel carries {self.shape}. Reshape it, or put None in shape= for a size that varies."
+                )
+
+
+def _shape_fits(shape: tuple[Any, ...], wanted: tuple[int | None, ...]) -> bool:
+    return len(shape) == len(wanted) and all(w is None or w == size for size, w in zip(shape, wanted, strict=True))
+
+
+def _place(path: Any, channel: str) -> str:
+    return f"The value{jax.tree_util.keystr(path)} sent on {channel}"
+
+
+def refuse_tracers(message: Any, channel: str) -> None:
+    try:
+        leaves = jax.tree.leaves(message)
+    except (TypeError, ValueError):  # Such as a dict whose keys cannot be sorted: no pytree, yet a fine message.
+        return
+    for leaf in leaves:
+        if isinstance(leaf, jax.core.Tracer):
+            raise TypeError(
+                f"Cannot send a tracer on {channel} from the host: it has no value outside the function being traced. "
+                "Send it from that function, or from a routine that the function starts with go."
+            )
