@@ -1,0 +1,143 @@
+"""Checking a source's records one by one, and packing them into a Dataset."""
+
+import array
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from fnets.data._cells import BadCell, ids_of, labels_of, plain
+from fnets.data._dataset import Dataset, Inputs, Kind, Task
+from fnets.data._labels import tidy_labels
+from fnets.data._messages import MAX_LENGTH, Notices, count_of, not_unicode, too_long
+from fnets.data._source import Source
+from fnets.data._spool import Spool
+
+_KINDS = {"text": "one string", "words": "a list of words", "ids": "a list of ids"}
+_NO_TEXT = "Read {rows} whose text is missing as an empty text"
+
+
+def collect(source: Source, notices: Notices, label_separator: str | None) -> Dataset:
+    kind: Kind | None = None
+    labels: list[Any] = []
+    names: dict[str, str] = {}  # So that all rows share one string for each label.
+    offsets, positions = array.array("q", [0]), array.array("q")
+    unlabelled = 0
+    with Spool() as spool:
+        for position, cell, label_cell in source.records:
+            try:
+                label = labels_of(label_cell, label_separator)
+            except BadCell as error:
+                raise ValueError(f"The label in {source.place(position)} {error}.") from None
+            if label is None:
+                notices.count("Skipped {rows} with no label", position)
+                unlabelled += 1
+                continue
+            found, data = _pack(_input_of(cell, position, source, notices), label, position, source)
+            kind = kind or found
+            if kind and found and found != kind:
+                raise ValueError(
+                    f"The text in {source.place(position)} is {_KINDS[found]}, but the first one is {_KINDS[kind]}. "
+                    "Give them all in one form."
+                )
+            spool.write(data)
+            offsets.append(offsets[-1] + len(data))
+            positions.append(position)
+            labels.append(
+                names.setdefault(label, label) if isinstance(label, str) else [names.setdefault(n, n) for n in label]
+            )
+        inputs = Inputs(kind or "text", spool.contents(), np.array(offsets))
+    if not labels:
+        cause = (
+            f"none of its {count_of(unlabelled, 'row')} has a label" if unlabelled else "it is empty, or only a header"
+        )
+        raise ValueError(f"There are no examples in {source.name}: {cause}.")
+
+    place_at = source.place  # The Dataset must not keep the source alive.
+
+    def place(row: int) -> str:
+        return place_at(positions[row])
+
+    labels = tidy_labels(labels, place, notices)
+    task = _task_of(inputs, labels)
+    if task == "tag":
+        _check_tags(inputs, labels, place)
+    if task == "multilabel":
+        labels = _as_sets(labels, set(names), place)
+    return Dataset(inputs, labels, task, place, np.arange(len(labels)))
+
+
+def inputs_of(source: Source, notices: Notices) -> Iterator[Any]:
+    """Each record's input, checked as `collect` would check it."""
+    for position, cell, _ in source.records:
+        value = _input_of(cell, position, source, notices)
+        _pack(value, [], position, source)
+        yield "" if value is None else value
+
+
+def _input_of(cell: Any, position: int, source: Source, notices: Notices) -> Any:
+    try:
+        value = cell if type(cell) is str else plain(cell)
+    except BadCell as error:
+        raise ValueError(f"The text in {source.place(position)} {error}.") from None
+    if value is None:
+        notices.count(_NO_TEXT, position)
+    return value
+
+
+def _pack(value: Any, label: str | list[str], position: int, source: Source) -> tuple[Kind | None, bytes]:
+    """The input's kind, unless it could be of any, and its bytes."""
+    try:
+        if isinstance(value, str):
+            if len(value) > MAX_LENGTH:
+                raise too_long(f"The text in {source.place(position)}")
+            return "text", value.encode()
+        if not value:
+            return None, b""
+        if (ids := ids_of(value)) is not None:
+            return "ids", ids.tobytes()
+        if isinstance(label, str):  # One label for all the words: a text that was split beforehand.
+            return _pack(" ".join(value), label, position, source)
+        if sum(map(len, value)) + len(value) - 1 > MAX_LENGTH:
+            raise too_long(f"The text in {source.place(position)}")
+        return "words", json.dumps(value, ensure_ascii=False).encode()
+    except BadCell as error:
+        raise ValueError(f"The text in {source.place(position)} {error}.") from None
+    except UnicodeEncodeError:
+        raise not_unicode(f"The text in {source.place(position)}") from None
+
+
+def _task_of(inputs: Inputs, labels: list[Any]) -> Task:
+    if inputs.kind == "words":
+        return "tag"
+    if all(isinstance(label, str) for label in labels):
+        return "classify"
+    if inputs.kind == "ids":  # A few rows with too few tags are mistakes in tags, not sets of labels.
+        fitting = sum(
+            isinstance(label, list) and 4 * len(label) == len(inputs.raw(row)) for row, label in enumerate(labels)
+        )
+        if fitting > 0.75 * len(labels):
+            return "tag"
+    return "multilabel"
+
+
+def _check_tags(inputs: Inputs, labels: list[Any], place: Any) -> None:
+    for row, tags in enumerate(labels):
+        words = len(inputs[row])
+        if isinstance(tags, str) or len(tags) != words:
+            found = "one label" if isinstance(tags, str) else count_of(len(tags), "tag")
+            raise ValueError(
+                f"The sentence in {place(row)} has {count_of(words, 'word')} but {found}. Give one tag for each word. "
+                "For several labels of the whole text, give the text as one string."
+            )
+
+
+def _as_sets(labels: list[Any], names: set[str], place: Any) -> list[list[str]]:
+    sets = [[label] if isinstance(label, str) else list(dict.fromkeys(label)) for label in labels]
+    lengths = {1 if isinstance(label, str) else len(label) for label in labels}
+    if len(lengths) == 1 and min(lengths) > 1 and (names <= {"0", "1"} or names <= {"False", "True"}):
+        raise ValueError(
+            f"The labels, from {place(0)} on, are rows of yes-or-no flags. List the names of the labels that apply."
+        )
+    return sets

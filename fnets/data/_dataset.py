@@ -1,0 +1,156 @@
+"""Labelled examples, with their inputs packed into one buffer."""
+
+import hashlib
+import json
+import mmap
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, overload
+
+import numpy as np
+
+from fnets.data._messages import count_of, show
+
+Task = Literal["classify", "multilabel", "tag"]
+Kind = Literal["text", "words", "ids"]
+
+_DECODERS: dict[Kind, Callable[[Any], Any]] = {
+    "text": lambda data: data.decode(),
+    "words": lambda data: json.loads(data) if data else [],
+    "ids": lambda data: np.frombuffer(data, "<i4").tolist(),
+}
+
+
+class Inputs:
+    """Inputs end to end: texts as UTF-8, lists of words as JSON, ids as little-endian int32."""
+
+    def __init__(self, kind: Kind, buffer: bytearray | mmap.mmap, offsets: np.ndarray) -> None:
+        self.kind = kind
+        self._buffer = buffer
+        self._offsets = offsets.data  # Indexing a memoryview is several times as fast as indexing an array.
+        self._decode = _DECODERS[kind]
+
+    def raw(self, row: int) -> bytes | bytearray:
+        return self._buffer[self._offsets[row] : self._offsets[row + 1]]
+
+    def __getitem__(self, row: int) -> Any:
+        return self._decode(self.raw(row))
+
+
+class Column(Sequence[Any]):
+    """Some rows of the inputs or the labels. It behaves as a list that cannot change, and copies nothing."""
+
+    def __init__(self, items: Inputs | list[Any], rows: np.ndarray) -> None:
+        self._items = items
+        self._rows = rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        rows = _select(self._rows, index)
+        return self._items[rows] if isinstance(rows, int) else Column(self._items, rows)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._items.__getitem__, self._rows.data)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Column | list | tuple):
+            return NotImplemented
+        return len(self) == len(other) and all(map(operator.eq, self, other))
+
+    def __repr__(self) -> str:
+        shown = [show(item) for item in self[:3]]
+        return "[" + ", ".join(shown + [f"... {len(self) - 3:,} more"] * (len(self) > 3)) + "]"
+
+
+class Dataset:
+    """Examples, each an input and its label. `fnets.read` makes one.
+
+    >>> from fnets.data import read
+    >>> reviews = read([("A fine film.", "pos"), ("Dull.", "neg"), ("Superb.", "pos")])
+    >>> reviews[1]
+    ('Dull.', 'neg')
+    >>> reviews[[2, 0]].texts
+    ['Superb.', 'A fine film.']
+
+    An integer gives one example. A slice, an array of indices or a mask gives a Dataset that shares this one's storage.
+    """
+
+    def __init__(
+        self, inputs: Inputs, labels: list[Any], task: Task, place: Callable[[int], str], rows: np.ndarray
+    ) -> None:
+        self._inputs = inputs
+        self._labels = labels
+        self._task = task
+        self._place = place
+        self._rows = rows
+
+    @property
+    def texts(self) -> Sequence[Any]:
+        """The inputs: each a string, a list of words to tag or, if `has_ids`, a list of integers."""
+        return Column(self._inputs, self._rows)
+
+    @property
+    def labels(self) -> Sequence[Any]:
+        """The labels: a string each to classify, otherwise a list of strings each."""
+        return Column(self._labels, self._rows)
+
+    @property
+    def task(self) -> Task:
+        """What the labels ask for: "classify", "multilabel" or "tag"."""
+        return self._task
+
+    @property
+    def has_ids(self) -> bool:
+        """Whether the inputs are ids already, and so need no tokenizer."""
+        return self._inputs.kind == "ids"
+
+    def place(self, index: int) -> str:
+        """Where an example came from, such as "line 12 of 'train.csv'" or "row 3"."""
+        return self._place(_select(self._rows, operator.index(index)))
+
+    def fingerprint(self) -> str:
+        """A SHA-256 digest, in hex, of the examples in their order. The format that they came in plays no part."""
+        digest = hashlib.sha256(f"{self._task} {self._inputs.kind}".encode())
+        for row in self._rows.data:
+            data = self._inputs.raw(row)
+            digest.update(f"\n{self._labels[row]!a} {len(data)} ".encode())
+            digest.update(data)
+        return digest.hexdigest()
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    @overload
+    def __getitem__(self, index: int | np.integer) -> tuple[Any, Any]: ...
+    @overload
+    def __getitem__(self, index: slice | Sequence[int] | np.ndarray) -> "Dataset": ...
+    def __getitem__(self, index: Any) -> Any:
+        rows = _select(self._rows, index)
+        if isinstance(rows, int):
+            return self._inputs[rows], self._labels[rows]
+        return Dataset(self._inputs, self._labels, self._task, self._place, rows)
+
+    def __iter__(self) -> Iterator[tuple[Any, Any]]:
+        return zip(self.texts, self.labels, strict=True)
+
+    def __repr__(self) -> str:
+        names = set(self.labels) if self._task == "classify" else set().union(*self.labels)
+        return f"Dataset({count_of(len(self), 'example')}, {count_of(len(names), 'label')}, task={self._task!r})"
+
+
+def _select(rows: np.ndarray, index: Any) -> Any:
+    """The row for an integer; an array of rows for a slice, indices or a mask."""
+    if isinstance(index, slice):
+        return rows[index]
+    chosen = np.asarray(index)
+    if chosen.ndim > 1 or (chosen.size and chosen.dtype.kind not in ("iub" if chosen.ndim else "iu")):
+        raise TypeError(
+            f"Choose examples with an integer, a slice, or a list of integers, not with {show(index)}. "
+            "The columns are .texts and .labels."
+        )
+    try:
+        return int(rows[chosen]) if chosen.ndim == 0 else rows[chosen] if chosen.size else rows[:0]
+    except IndexError:
+        raise IndexError(f"The index {show(index)} does not fit {count_of(len(rows), 'example')}.") from None

@@ -1,0 +1,60 @@
+"""The limit on a text's length, and the wording that errors and warnings about users' data share."""
+
+import os
+from collections.abc import Callable, Sequence
+
+MAX_LENGTH = 10_000_000
+"""The most characters in a cell or a text, and the most ids in a sequence."""
+
+
+def show(value: object, width: int = 40) -> str:
+    """Quote a user's value for a message: short, and with its control characters escaped."""
+    if isinstance(value, str):
+        return repr(str(value[:width])) + "..." * (len(value) > width)
+    text = "".join(c if c.isprintable() else " " for c in repr(value)[: width + 1])
+    return text[:width] + "..." * (len(text) > width)
+
+
+def show_all(values: Sequence[object], most: int = 20) -> str:
+    rest = f" and {len(values) - most:,} more" if len(values) > most else ""
+    return ", ".join(show(value) for value in values[:most]) + rest
+
+
+def show_path(path: str | os.PathLike[str]) -> str:
+    return "'" + "".join(c if c.isprintable() else repr(c)[1:-1] for c in os.fspath(path)) + "'"
+
+
+def count_of(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + "s" * (count != 1)
+
+
+def too_long(thing: str) -> ValueError:
+    return ValueError(f"{thing} is longer than the limit of {MAX_LENGTH:,} characters. Cut it, or split it into parts.")
+
+
+def not_unicode(thing: str) -> ValueError:
+    return ValueError(
+        f"{thing} holds a lone surrogate, which is half of a character or a byte that was not decoded. "
+        "Decode the source with its right encoding, or clean the text with text.encode(errors='replace').decode()."
+    )
+
+
+class Notices:
+    """What a reader has to report: for each kind of oddity, how often it occurred and where it did first."""
+
+    def __init__(self) -> None:
+        self._seen: dict[str, list[int]] = {}
+        self._others: list[str] = []
+
+    def count(self, kind: str, position: int) -> None:
+        """Note one more row of this kind. `kind` has a field {rows} for their number."""
+        self._seen.setdefault(kind, [0, position])[0] += 1
+
+    def add(self, message: str) -> None:
+        self._others.append(message)
+
+    def messages(self, place: Callable[[int], str]) -> list[str]:
+        return [
+            f"{kind.format(rows=count_of(count, 'row'))}; the first is {place(first)}."
+            for kind, (count, first) in self._seen.items()
+        ] + self._others
