@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from fnets import _callbacks
-from fnets._messages import MessageType, refuse_tracers
+from fnets._messages import PLAIN_TYPES, MessageType, refuse_tracers
 from fnets._turns import Turns, check_place, current_turns
 from fnets._waiting import CANCELLED, HERE, LOCK, Cancelled, Offer, Waitable, Waiter, check_timeout, label
 
@@ -66,7 +66,7 @@ class Channel(Waitable):
         nobody gets the value.
         """
         turns = current_turns()
-        if self._is_remote(turns):
+        if turns is not self._turns and self._is_remote(turns):
             _in_program([_Case(0, self, True, value)], turns, timeout)
         elif not self._send(value, timeout):
             raise self._send_refused()
@@ -85,7 +85,7 @@ class Channel(Waitable):
         beforehand, from the channel's `dtype` and `shape` or from the pytree `like`, and gets zeros in place of None.
         """
         turns = current_turns()
-        if self._is_remote(turns):
+        if turns is not self._turns and self._is_remote(turns):
             return _in_program([_Case(0, self, False, None)], turns, timeout, like=like)[1:]
         if timeout is not None:
             check_timeout(timeout)
@@ -138,7 +138,7 @@ class Channel(Waitable):
         return True
 
     def _check(self, value: Any) -> None:
-        if self._turns is None:
+        if self._turns is None and type(value) not in PLAIN_TYPES:
             refuse_tracers(value, self._name)
         if self._type is not None:
             self._type.check(value, self._name)

@@ -7,7 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import tree_leaves
 
+PLAIN_TYPES = frozenset({np.ndarray, bool, int, float, str, bytes, type(None)})  # These hide no tracer.
 _SCALAR_FITS: dict[type, tuple[Any, ...]] = {
     bool: (jnp.bool_,),
     int: (jnp.number,),
@@ -34,6 +36,8 @@ class MessageType:
         return cls(None if dtype is None else np.dtype(dtype), shape)
 
     def check(self, message: Any, channel: str) -> None:
+        if type(message) is np.ndarray and message.shape == self.shape and message.dtype == self.dtype:
+            return
         for path, leaf in jax.tree.leaves_with_path(message, is_leaf=lambda x: x is None or hasattr(x, "row_shape")):
             if type(leaf) in _SCALAR_FITS:
                 found, shape = f"is a Python {type(leaf).__name__}", ()
@@ -68,11 +72,11 @@ def _place(path: Any, channel: str) -> str:
 
 def refuse_tracers(message: Any, channel: str) -> None:
     try:
-        leaves = jax.tree.leaves(message)
+        leaves = tree_leaves(message)
     except (TypeError, ValueError):  # Such as a dict whose keys cannot be sorted: no pytree, yet a fine message.
         return
     for leaf in leaves:
-        if isinstance(leaf, jax.core.Tracer):
+        if type(leaf) not in PLAIN_TYPES and isinstance(leaf, jax.core.Tracer):
             raise TypeError(
                 f"Cannot send a tracer on {channel} from the host: it has no value outside the function being traced. "
                 "Send it from that function, or from a routine that the function starts with go."

@@ -6,18 +6,17 @@ import contextvars
 import itertools
 import threading
 import time
-import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import jax
 from jax.extend.core import set_current_trace
 
-from fnets._channel import ChannelClosed
 from fnets._turns import Turns, check_place, current_turns
 from fnets._waiting import (
     CANCELLED,
+    EXITING,
     HERE,
     LOCK,
     SLEEPERS,
@@ -28,14 +27,17 @@ from fnets._waiting import (
     Waitable,
     Waiter,
     check_timeout,
-    label,
+    is_native,
     refuse_cycle,
     report,
 )
 
+if TYPE_CHECKING:
+    from fnets._group import Group
+
 T = TypeVar("T")
 
-_GRACE_SECONDS = 1.0  # How long Ctrl-C and the interpreter's exit wait for routines that are busy.
+GRACE_SECONDS = 1.0  # How long Ctrl-C and the interpreter's exit wait for routines that are busy.
 _SETTINGS = (
     "enable_x64",
     "default_device",
@@ -50,7 +52,7 @@ _SETTINGS = (
 _NUMBERS = itertools.count(1)
 
 
-class _Run(Routine, Waitable):
+class Run(Routine, Waitable):
     """A routine that `go` started. It does not refer to its Task, whose end shows that nobody can join it any more."""
 
     def __init__(self, call: Callable[[], Any], name: str, turns: Turns | None, group: "Group | None") -> None:
@@ -86,7 +88,7 @@ class _Run(Routine, Waitable):
             with surroundings:
                 self.result = call()
         except BaseException as error:
-            self.error = Cancelled(CANCELLED) if self.stopped_by and _is_cancellation(error) else error
+            self.error = Cancelled(CANCELLED) if self.stopped_by and is_cancellation(error) else error
         self.finish()
 
     def finish(self) -> None:
@@ -110,12 +112,14 @@ class _Run(Routine, Waitable):
                     self.turns.pass_on()
 
 
-_RUNNING: dict[_Run, None] = {}
+_RUNNING: dict[Run, None] = {}
 
 
-def _is_cancellation(error: BaseException) -> bool:
+def is_cancellation(error: BaseException) -> bool:
     """Whether `error` is Cancelled, or what JAX makes of it when it leaves a compiled program."""
-    return isinstance(error, Cancelled) or f"Cancelled: {CANCELLED}" in str(error)
+    if isinstance(error, jax.errors.JaxRuntimeError | ValueError):
+        return f"Cancelled: {CANCELLED}" in str(error)
+    return isinstance(error, Cancelled)
 
 
 def _inherit(turns: Turns | None) -> contextlib.AbstractContextManager[None]:
@@ -142,7 +146,7 @@ def _inherit(turns: Turns | None) -> contextlib.AbstractContextManager[None]:
 class Task(Generic[T]):
     """A routine that is running or has ended, as `go` and `Group.go` return it."""
 
-    def __init__(self, run: _Run) -> None:
+    def __init__(self, run: Run) -> None:
         self._run = run
 
     def join(self, *, timeout: float | None = None) -> T:
@@ -179,19 +183,19 @@ class Task(Generic[T]):
             report(self._run)
 
 
-def _start(function: Callable[..., T], args: Any, kwargs: Any, group: "Group | None") -> Task[T]:
+def start(function: Callable[..., T], args: Any, kwargs: Any, group: "Group | None") -> Task[T]:
     if not callable(function):
         raise TypeError(f"go needs a function, not {function!r}. Write go(f, a, b) rather than go(f(a, b)).")
     turns = current_turns()
     name = getattr(function, "__name__", type(function).__name__)
-    run = _Run(lambda: function(*args, **kwargs), name, turns, group)
+    run = Run(lambda: function(*args, **kwargs), name, turns, group)
     with LOCK:
         if group is not None:
             check_place(group, turns)
             group._admit(run)
         _RUNNING[run] = None
         if turns is not None:
-            turns.routines[run] = None
+            turns.enlist(run)
     task: Task[T] = Task(run)
     try:
         run.thread.start()
@@ -214,151 +218,20 @@ def go(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Task[T]:
     >>> go(pow, 2, 10).join()
     1024
     """
-    return _start(function, args, kwargs, None)
-
-
-class Group(Waitable):
-    """A `with` block that ends only when all the routines started by its `go` have ended.
-
-    If one of them or the block itself raises, the group is cancelled, and that exception is raised once all have
-    ended, with any further ones as its notes. If every thread of the process is waiting, with no timeout, the group
-    raises a RuntimeError that says who waits on what.
-
-    >>> with Group() as group:
-    ...     tasks = [group.go(pow, 2, n) for n in range(4)]
-    >>> [task.join() for task in tasks]
-    [1, 2, 4, 8]
-    """
-
-    def __init__(self, *, name: str | None = None) -> None:
-        self._name = label("group", name)
-        self._turns = current_turns()
-        self._owner: Routine | None = None
-        self._members: dict[_Run, None] = {}
-        self._ending: list[threading.Thread] = []
-        self._failures: list[tuple[str, BaseException]] = []
-        self._queue: deque[Offer] = deque()
-        self._open = self._cancelled = False
-
-    def go(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Task[T]:
-        """Start `function(*args, **kwargs)` as a routine of this group. Its routines may call this too."""
-        return _start(function, args, kwargs, self)
-
-    def cancel(self) -> None:
-        """Stop the routines and the block, without an error, at their present or next send, receive or wait.
-
-        They unwind through their `finally` clauses. One that is computing is not interrupted.
-        """
-        with LOCK:
-            self._cancelled = True
-            for run in self._members:
-                run.cancel(self)
-            if self._open and self._owner is not None:
-                self._owner.cancel(self)
-
-    def __enter__(self) -> Self:
-        check_place(self, current_turns())
-        if self._owner is not None:
-            raise RuntimeError(f"Cannot enter {self._name} a second time. Make a new Group.")
-        with LOCK:
-            self._owner, self._open = HERE.routine, True
-            self._owner.open_groups += 1
-            if self._cancelled:
-                self.cancel()
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, where: object) -> bool:
-        assert self._owner is not None
-        from_block = error
-        try:
-            if error is None:
-                try:
-                    self._wait(None, shielded=False)
-                except BaseException as interruption:
-                    error = interruption
-            if error is not None:
-                self.cancel()
-                self._wait(_GRACE_SECONDS if isinstance(error, KeyboardInterrupt) else None, shielded=True)
-        finally:
-            with LOCK:
-                self._open = False
-                self._owner.open_groups -= 1
-                self._owner.stopped_by.discard(self)
-        if error is not None and not (self._cancelled and _is_cancellation(error)):
-            self._failures.append(("the block", error))
-        if self._failures:
-            error = self._chief_failure()
-        elif not self._owner.stopped_by:
-            return True
-        if error is from_block or error is None:
-            return False
-        if isinstance(from_block, Cancelled):
-            raise error from error.__cause__  # Keeps the block's unwinding out of the traceback.
-        raise error
-
-    def _wait(self, timeout: float | None, *, shielded: bool) -> None:
-        while True:
-            with LOCK:
-                if not self._members:
-                    self._open = False
-                    break
-                if timeout is not None and self._turns is not None and self._turns.ended:
-                    return
-                waiter = Waiter([Offer("leave", self, self._queue)], timeout, self._turns, shielded=shielded)
-                if not shielded:
-                    refuse_cycle(waiter)
-            try:
-                waiter.sleep()
-            except TimeoutError:
-                return
-        for thread in self._ending:
-            thread.join()
-
-    def _chief_failure(self) -> BaseException:
-        """Ctrl-C, or else the first failure that is not a mere echo of another, with the others as its notes."""
-        failures = list({id(error): (name, error) for name, error in self._failures}.values())
-        failures.sort(
-            key=lambda f: (not isinstance(f[1], KeyboardInterrupt), isinstance(f[1], ChannelClosed | GeneratorExit))
-        )
-        self._failures = []
-        (_, chief), *others = failures
-        for name, error in others:
-            chief.add_note(f"Also, {name} failed:\n{''.join(traceback.format_exception(error)).rstrip()}")
-        return chief
-
-    def _admit(self, run: _Run) -> None:
-        if not self._open:
-            raise RuntimeError(
-                f"Cannot start a routine in {self._name}: it is not open. Call go inside its with block."
-            )
-        self._members[run] = None
-        if self._cancelled:
-            run.cancel(self)
-
-    def _retire(self, run: _Run, failure: BaseException | None) -> None:
-        del self._members[run]
-        self._ending = [thread for thread in (*self._ending, run.thread) if thread.is_alive()]
-        if failure is not None and self._open:
-            self._failures.append((run.name, failure))
-            self.cancel()
-        elif failure is not None:  # Ctrl-C left it behind.
-            UNSEEN[run] = failure
-        if not self._members and self._queue:
-            self._queue[0].waiter.wake()
-
-    def _blockers(self) -> list[Routine]:
-        return list(self._members)
+    return start(function, args, kwargs, None)
 
 
 @atexit.register
 def _stop_at_exit() -> None:
     """Unwind what still runs: a thread left inside compiled code would abort the exit, or block JAX's own handler."""
-    deadline = time.monotonic() + _GRACE_SECONDS
+    deadline = time.monotonic() + GRACE_SECONDS
     with LOCK:
         runs = list(_RUNNING)
         for turns in {run.turns for run in runs if run.turns is not None}:
             turns.end()
-        for routine in (*runs, *(waiter.routine for waiter in SLEEPERS.values())):
+        EXITING.set()
+        callbacks = [waiter.routine for waiter in SLEEPERS.values() if is_native(waiter.routine.thread)]
+        for routine in (*runs, *callbacks):
             routine.cancel(atexit)
     for run in runs:
         if run.thread.is_alive():

@@ -6,19 +6,32 @@ is about to return, so whenever it runs, the others have already gone as far as 
 """
 
 import random
+import sys
+import threading
+import time
 import weakref
 from collections import deque
+from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
-from jax.extend.core import get_opaque_trace_state, take_current_trace
+import jax
+from jax.extend.core import find_top_trace
 
 from fnets._waiting import CANCELLED, HERE, LOCK, WATCH_SECONDS, Cancelled, Routine, Waitable, Waiter, deadlock_error
 
 _PATIENCE = 1000  # Turns that the function lets pass, in case its routines keep each other busy until it stops them.
 _TICK = 1e-3  # The least that a timed wait lasts, so that a polling loop cannot hold the clock still.
 
-with take_current_trace():
-    _EAGER = get_opaque_trace_state()
+with jax.core.eval_context():
+    _EAGER = find_top_trace(())
+
+
+def _stack(thread: int) -> Iterator[FrameType]:
+    frame = sys._current_frames().get(thread)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
 
 
 class Turns:
@@ -37,6 +50,25 @@ class Turns:
         self._root_passed_over = 0
         self._clock = 0.0
         self._deadlines: dict[Waiter, float] = {}
+        self._thread = threading.get_ident()
+        self._tracing_call: tuple[int, object] | None = None
+        self._next_look = 0.0
+
+    def enlist(self, routine: Routine) -> None:
+        """Add a routine. The first one makes us find the call in JAX that owns the trace, so as to notice its end."""
+        self.routines[routine] = None
+        if self._tracing_call is None:
+            trace = self.trace()
+            for frame in _stack(self._thread):
+                in_jax = frame.f_globals.get("__name__", "").startswith("jax.")
+                if in_jax and any(value is trace for value in frame.f_locals.values()):
+                    self._tracing_call = (id(frame), frame.f_code)  # The frame itself would keep the trace alive.
+
+    def _has_returned(self) -> bool:
+        if self._tracing_call is None or time.monotonic() < self._next_look:
+            return False
+        self._next_look = time.monotonic() + WATCH_SECONDS / 2
+        return all((id(frame), frame.f_code) != self._tracing_call for frame in _stack(self._thread))
 
     def make_ready(self, waiter: Waiter) -> None:
         self._deadlines.pop(waiter, None)
@@ -81,8 +113,7 @@ class Turns:
     def await_turn(self, waiter: Waiter) -> None:
         try:
             while not waiter.gate.acquire(timeout=WATCH_SECONDS):
-                trace = self.trace()
-                if trace is None or not trace.is_valid():
+                if self._has_returned():
                     self.end()
         except BaseException:
             self.end()
@@ -114,9 +145,10 @@ _TURNS: weakref.WeakKeyDictionary[Any, Turns] = weakref.WeakKeyDictionary()
 
 def current_turns() -> Turns | None:
     """The scheduler of the innermost function being traced in this thread, or None on the host."""
-    if get_opaque_trace_state() == _EAGER:
+    trace = find_top_trace(())
+    if trace is _EAGER or trace is None:
         return None
-    with take_current_trace() as trace, LOCK:
+    with LOCK:
         if trace not in _TURNS:
             _TURNS[trace] = Turns(trace)
         return _TURNS[trace]

@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -36,6 +36,7 @@ class Routine:
         self.waiter: Waiter | None = None
         self.stopped_by: set[object] = set()
         self.open_groups = 0
+        self.thread = threading.current_thread()
 
     def cancel(self, cause: object) -> None:
         """Make the present wait and all later ones raise Cancelled. The caller holds LOCK."""
@@ -50,6 +51,7 @@ class _Here(threading.local):
 
 
 HERE = _Here()
+EXITING = threading.Event()
 SLEEPERS: dict[int, Waiter] = {}
 UNSEEN: dict[Routine, BaseException] = {}  # Failures that nobody has been given yet.
 
@@ -91,6 +93,8 @@ class Waiter:
         self.routine = HERE.routine
         if self.routine.stopped_by and not shielded:
             raise Cancelled(CANCELLED)
+        if EXITING.is_set() and is_native(self.routine.thread):
+            raise Cancelled(CANCELLED)
         self.offers = offers
         self.timeout = timeout
         self.turns = turns
@@ -114,7 +118,7 @@ class Waiter:
 
     def withdraw(self) -> None:
         """Leave every queue. The caller holds LOCK."""
-        if self.asleep:
+        if self.routine.waiter is self:
             self.routine.waiter = None
             SLEEPERS.pop(self.thread, None)
             for offer in self.offers:
@@ -155,7 +159,9 @@ class Waiter:
         deadline = time.monotonic() + (float("inf") if self.timeout is None else self.timeout)
         while not self.gate.acquire(timeout=max(0.0, min(WATCH_SECONDS, deadline - time.monotonic()))):
             with LOCK:
-                stuck = self.asleep and _everyone_is_stuck()
+                if self.shielded:
+                    _cancel_stranded_callbacks()
+                stuck = self.asleep and not self.shielded and _everyone_is_stuck()
                 if self.asleep and time.monotonic() >= deadline:
                     self.time_out()
                 elif stuck and self.routine.open_groups:
@@ -166,19 +172,36 @@ class Waiter:
                     report(routine)
 
 
-def _everyone_is_stuck() -> bool:
+def is_native(thread: threading.Thread) -> bool:
+    """Whether Python did not start the thread, as with those on which JAX runs callbacks."""
+    return thread.name.startswith("Dummy-")
+
+
+def _all_asleep(apart_from: Container[threading.Thread] = ()) -> bool:
     """Go's rule. Any thread that is awake, or will be, might hold any channel, so all of them must be asleep."""
     for thread in threading.enumerate():
-        waiter = SLEEPERS.get(thread.ident or 0)
-        if waiter is None:
-            if thread.name.startswith("Dummy-"):  # The record of a native thread that once ran a callback.
-                continue
-            return False
-        if waiter.timeout is not None or waiter.turns is not None:
-            return False
-        if any(offer.target._in_program for offer in waiter.offers):
-            return False
+        if not is_native(thread) and thread not in apart_from:
+            waiter = SLEEPERS.get(thread.ident or 0)
+            if waiter is None or waiter.timeout is not None or waiter.turns is not None:
+                return False
     return True
+
+
+def _everyone_is_stuck() -> bool:
+    return _all_asleep() and not any(offer.target._in_program for w in SLEEPERS.values() for offer in w.offers)
+
+
+def _cancel_stranded_callbacks() -> None:
+    """Wake the compiled programs that cancelled routines wait for.
+
+    JAX may run a program on a thread of its own, where nothing tells whose it is. But when only cancelled routines
+    are awake, nobody is left to serve it.
+    """
+    offers = [offer for waiter in SLEEPERS.values() if waiter.shielded for offer in waiter.offers]
+    if _all_asleep(apart_from={routine.thread for offer in offers for routine in offer.target._blockers()}):
+        for waiter in list(SLEEPERS.values()):
+            if is_native(waiter.routine.thread):
+                waiter.wake(error=Cancelled(CANCELLED))
 
 
 def refuse_cycle(waiter: Waiter) -> None:

@@ -6,7 +6,8 @@ the flow of data in the program, which therefore differentiates and exports like
 """
 
 from fnets._channel import Channel, ChannelClosed, select
+from fnets._group import Group
 from fnets._mutex import Mutex
-from fnets._routines import Group, Task, go
+from fnets._routines import Task, go
 
 __all__ = ["Channel", "ChannelClosed", "Group", "Mutex", "Task", "go", "select"]

@@ -14,7 +14,7 @@ def no_routine_is_left():
     yield
     for thread in set(threading.enumerate()) - before:
         if thread.name.startswith("fnets"):
-            thread.join(20)
+            thread.join(10)
             assert not thread.is_alive(), f"{thread.name} outlived its test"
 
 

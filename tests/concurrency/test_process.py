@@ -1,0 +1,89 @@
+"""What depends on the whole process: deadlock, Ctrl-C and the exit."""
+
+import subprocess
+import sys
+
+SCRIPT = """
+import os, signal, threading, time
+import jax, jax.numpy as jnp
+from fnets._waiting import SLEEPERS
+from fnets.concurrency import Channel, Group, go
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+def until_asleep(count):
+    while len(SLEEPERS) < count:
+        time.sleep(0.001)
+
+def interrupt(count):
+    until_asleep(count)
+    os.kill(os.getpid(), signal.SIGINT)
+
+def relay(source, target):
+    target.send(source.recv())
+
+def fail():
+    raise KeyError("held to the end")
+
+ping, pong = Channel(name="ping"), Channel(name="pong")
+try:
+    with Group(name="players") as group:
+        group.go(relay, ping, pong)
+        group.go(relay, pong, ping)
+except RuntimeError as error:
+    print(error)
+
+try:
+    go(interrupt, 1)
+    ping.recv()
+except KeyboardInterrupt:
+    print("interrupted a receive", len(SLEEPERS))
+
+numbers = Channel(dtype=jnp.float32, shape=())
+try:
+    go(interrupt, 1)
+    jax.jit(lambda: numbers.recv()[0])().block_until_ready()
+except (KeyboardInterrupt, jax.errors.JaxRuntimeError) as error:
+    print("interrupted a program True",
+        "cancelled a program", "KeyboardInterrupt" in repr(error))
+
+# A program whose input is not ready yet runs on a thread of JAX's.
+square = jax.jit(lambda x: x @ x @ x @ x)
+receive = jax.jit(lambda x: x.sum() + numbers.recv()[0]).lower(jnp.ones((600, 600))).compile()
+try:
+    with Group() as group:
+        group.go(lambda: receive(square(jnp.ones((600, 600)))).block_until_ready())
+        until_asleep(1)
+        raise KeyError
+except KeyError:
+    print("cancelled a program")
+
+try:
+    with Group() as group:
+        group.go(ping.recv)
+        group.go(lambda: (interrupt(2), time.sleep(1000)))
+except KeyboardInterrupt:
+    print("interrupted a group", len(SLEEPERS))
+
+held = go(fail)
+go(pong.recv)
+go(jax.jit(numbers.recv))
+until_asleep(2)
+"""
+
+
+def test_deadlock_ctrl_c_and_exit():
+    done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True, timeout=60)
+    assert done.returncode == 0, done.stderr
+    for line in [
+        "deadlock",
+        "MainThread waits to leave the group 'players'",
+        "routine 1 (relay) waits to receive from the channel 'ping'",
+        "routine 2 (relay) waits to receive from the channel 'pong'",
+        "interrupted a receive 0",
+        "interrupted a group 0",
+        "interrupted a program True",
+        "cancelled a program",
+    ]:
+        assert line in done.stdout
+    assert done.stderr.count("KeyError: 'held to the end'") == 1
