@@ -2,8 +2,9 @@
 
 JAX clamps a bad index in silence, and a traced value cannot raise. So `refuse` raises at once on concrete values, and
 otherwise leaves a report, which the engine returns from the compiled function and raises on the host. `lookup` lets
-the engine differentiate with respect to a table's touched rows alone. Within a user's own `jit`, `scan` or `vmap` the
-engine is out of reach, and both do without it.
+the engine differentiate with respect to a table's touched rows alone, and `name_value` with respect to an intermediate
+value. Within a user's own `jit`, `scan` or `vmap` the
+engine is out of reach, and all three do without it.
 """
 
 import contextlib
@@ -18,6 +19,9 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from fnets._shapes import is_traced, take_rows
+
+OnLookup = Callable[[jax.Array, jax.Array, bool], jax.Array | None]
+OnName = Callable[[Any, str], Any]
 
 
 @jax.tree_util.register_dataclass
@@ -35,17 +39,17 @@ class Watch:
     """What one trace of a user's function has told the engine."""
 
     trace: Any
-    on_lookup: Callable[[jax.Array, jax.Array, bool], jax.Array | None] | None
+    on_lookup: OnLookup | None
+    on_name: OnName | None
     reports: list[Report] = dataclasses.field(default_factory=list)
-    serial_work: int = 0
 
 
 _watch: contextvars.ContextVar[Watch | None] = contextvars.ContextVar("fnets_watch", default=None)
 
 
 @contextlib.contextmanager
-def watching(on_lookup: Callable[[jax.Array, jax.Array, bool], jax.Array | None] | None = None) -> Iterator[Watch]:
-    watch = Watch(get_opaque_trace_state(), on_lookup)
+def watching(on_lookup: OnLookup | None = None, on_name: OnName | None = None) -> Iterator[Watch]:
+    watch = Watch(get_opaque_trace_state(), on_lookup, on_name)
     token = _watch.set(watch)
     try:
         yield watch
@@ -93,3 +97,8 @@ def lookup(table: jax.Array, ids: jax.Array, *, distinct: bool) -> jax.Array:
     watch = _reachable()
     rows = watch.on_lookup(table, ids, distinct) if watch and watch.on_lookup else None
     return take_rows(table, jnp.maximum(ids, 0)) if rows is None else rows
+
+
+def name_value(x: Any, name: str) -> Any:
+    watch = _reachable()
+    return watch.on_name(x, name) if watch and watch.on_name else x

@@ -1,0 +1,51 @@
+"""Pure functions on Ragged batches. All work under `jit`, `grad` and export."""
+
+from fnets.ops._attention import multi_head_attention, scaled_dot_product_attention
+from fnets.ops._conv import sequence_conv
+from fnets.ops._crf import crf_decoding, linear_chain_crf
+from fnets.ops._dense import cross_entropy, dropout, fc, layer_norm, named
+from fnets.ops._embedding import embedding
+from fnets.ops._pool import sequence_pool, sequence_softmax
+from fnets.ops._rearrange import (
+    sequence_concat,
+    sequence_enumerate,
+    sequence_erase,
+    sequence_expand,
+    sequence_expand_as,
+    sequence_flatten,
+    sequence_positions,
+    sequence_reverse,
+    sequence_select,
+    sequence_slice,
+)
+from fnets.ops._recurrent import dynamic_gru, dynamic_lstm
+from fnets.ops._scan import sequence_scan
+
+__all__ = [
+    "crf_decoding",
+    "cross_entropy",
+    "dropout",
+    "dynamic_gru",
+    "dynamic_lstm",
+    "embedding",
+    "fc",
+    "layer_norm",
+    "linear_chain_crf",
+    "multi_head_attention",
+    "named",
+    "scaled_dot_product_attention",
+    "sequence_concat",
+    "sequence_conv",
+    "sequence_enumerate",
+    "sequence_erase",
+    "sequence_expand",
+    "sequence_expand_as",
+    "sequence_flatten",
+    "sequence_pool",
+    "sequence_positions",
+    "sequence_reverse",
+    "sequence_scan",
+    "sequence_select",
+    "sequence_slice",
+    "sequence_softmax",
+]

@@ -1,0 +1,246 @@
+"""The attention operators. They check and arrange their arguments; `_tiles` does the work."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fnets import _watch
+from fnets._inputs import describe
+from fnets._ragged import Ragged, aligned, capacity, distinct_rows, is_real, map_rows, sequence_at
+from fnets._shapes import iota, is_traced, keep_rows, resize, round_up, sum_dtype, take_rows
+from fnets.ops import _tuning
+from fnets.ops._arguments import (
+    as_pooled,
+    expect_array,
+    expect_count,
+    expect_rate,
+    one_per_sequence,
+    sequence_width,
+    width_of,
+)
+from fnets.ops._dense import dropout as drop
+from fnets.ops._dense import fc
+from fnets.ops._pool import sequence_pool, sequence_softmax
+from fnets.ops._rearrange import sequence_expand_as, sequence_positions
+from fnets.ops._tiles import tiled_attention
+
+
+def _as_ragged(x: Any, who: str, argument: str) -> Ragged:
+    width_of(x, who, argument)
+    if isinstance(x, Ragged):
+        sequence_width(x, who, argument)
+        return x
+    count, time, width = expect_array(x, who, argument, ("batch", "time", "width")).shape
+    flat = jnp.reshape(x, (count * time, width))
+    return Ragged(resize(flat, 1) if flat.shape[0] == 0 else flat, (iota(count + 1) * time,))
+
+
+def _pair_scores(q: jax.Array, k: jax.Array, w: jax.Array | None) -> jax.Array:
+    """`[n, heads]`, from n pairs of a query and a key."""
+    return (q * k if w is None else jnp.tanh(q + k) * w[None]).sum(-1)
+
+
+def _pooling(q: Any, k: Ragged, v: Ragged, w: Any, dropout: float, key: Any) -> tuple[Any, Ragged]:
+    """One query for each sequence: a softmax over its tokens, then a weighted sum."""
+    weights = sequence_softmax(sequence_expand_as(q, k).map(lambda q, k: _pair_scores(q, k, w), k))
+    return sequence_pool(v.map(lambda v, p: v * p[..., None], drop(weights, dropout, key)), "sum"), weights
+
+
+def _all_weights(q: Ragged, k: Ragged, key_offsets: Any, w: Any, causal: bool) -> Ragged:
+    """Every weight, nested by sequence, query and key."""
+    if is_traced(q.offsets, k.offsets):
+        pairs = capacity(q) * capacity(k)
+    else:
+        lengths = np.diff(q.offsets[-1])
+        pairs = round_up(np.dot(lengths, resize(np.diff(k.offsets[-1]), len(lengths))))
+    keys_each = sequence_expand_as(as_pooled(jnp.diff(key_offsets), q), q).values
+    grid = Ragged(jnp.zeros(pairs), (*q.offsets, jnp.cumulative_sum(keys_each, include_initial=True, dtype=jnp.int32)))
+    first_key = sequence_expand_as(as_pooled(key_offsets[:-1], q), q)
+    position = sequence_positions(grid).values
+    at = sequence_expand_as(first_key, grid).values + position
+    keys = keep_rows(is_real(grid), take_rows(k.values, at))
+    scores = _pair_scores(sequence_expand_as(q, grid).values, keys, w)
+    if causal:
+        scores = keep_rows(position <= sequence_expand_as(sequence_positions(q), grid).values, scores, -jnp.inf)
+    return sequence_softmax(Ragged(scores, grid.offsets))
+
+
+def _tiled(
+    q: Ragged, k: Ragged, v: Ragged, w: Any, causal: bool, dropout: float, key: Any, who: str
+) -> tuple[Any, Any]:
+    if q.levels != k.levels or q.offsets[0].shape != k.offsets[0].shape:
+        raise ValueError(
+            f"{who}: the queries have {q.offsets[0].shape[0] - 1} sequences in {q.levels} level(s), but the keys have "
+            f"{k.offsets[0].shape[0] - 1} in {k.levels}. Take both from one batch."
+        )
+    query_lengths = jnp.diff(q.offsets[-1])
+    key_lengths = one_per_sequence(as_pooled(jnp.diff(k.offsets[-1]), k), q, who, "'keys'")
+    key_offsets = jnp.cumulative_sum(key_lengths, include_initial=True, dtype=jnp.int32)
+    if causal and q.offsets[-1] is not k.offsets[-1]:
+        _watch.refuse(
+            query_lengths != key_lengths,
+            who + ": causal attention needs as many keys as queries, but sequence {sequence} has {keys} keys and "
+            "{queries} queries. Use it for self-attention only.",
+            lambda at: {
+                "sequence": sequence_at(q.offsets[:-1], at),
+                "keys": key_lengths[at],
+                "queries": query_lengths[at],
+            },
+        )
+    if query_lengths.shape[0] == 0:
+        return Ragged(jnp.zeros((capacity(q), *v.row_shape), v.dtype), q.offsets), key_offsets
+    operands = (*map(distinct_rows, (q, k, v)), w, q.offsets[-1], key_offsets, key)
+    out = tiled_attention(*operands, causal=causal, dropout=dropout, tuning=_tuning.current())  # type: ignore[misc]
+    return Ragged(out, q.offsets), key_offsets
+
+
+def _attention(
+    who: str,
+    queries: Any,
+    keys: Any,
+    values: Any,
+    w: Any,
+    heads: int,
+    causal: bool,
+    dropout: float,
+    key: Any,
+    weigh: bool,
+) -> Any:
+    expect_count(heads, who, "'heads'")
+    expect_rate(dropout, who)
+    if dropout and key is None:
+        raise ValueError(f"{who}: dropout={dropout} needs a random key. Pass key=jax.random.key(seed).")
+    widths = [width_of(x, who, f"'{name}'") for x, name in ((queries, "queries"), (keys, "keys"), (values, "values"))]
+    if widths[0] != widths[1]:
+        raise ValueError(
+            f"{who}: the queries are {widths[0]} wide, but the keys {widths[1]}. Project them to one width."
+        )
+    for width, name in zip(widths[1:], ("queries and keys", "values"), strict=True):
+        if width % heads:
+            raise ValueError(
+                f"{who}: the {name} are {width} wide, which {heads} heads cannot share equally. Choose a number of "
+                f"heads that divides {width}, or use multi_head_attention, which projects any width."
+            )
+    if not isinstance(keys, Ragged) and not isinstance(values, Ragged) and keys.shape[:2] != values.shape[:2]:
+        raise ValueError(
+            f"{who}: 'keys' and 'values' must have the same batch size and length, but have shapes {keys.shape} and "
+            f"{values.shape}. Give one value for each key."
+        )
+    k = _as_ragged(keys, who, "'keys'")
+    v = aligned(_as_ragged(values, who, "'values'"), k, who, "'values', whose partner is 'keys',")
+    dtype = jax.dtypes.canonicalize_dtype(v.dtype)
+    wide = sum_dtype(dtype)
+    w = None if w is None else expect_array(w, who, "the score's 'w'", (heads, widths[0] // heads)).astype(wide)
+
+    def split(x: Any, scale: float = 1) -> Any:
+        return map_rows(x, lambda rows: rows.astype(wide).reshape(rows.shape[0], heads, rows.shape[1] // heads) * scale)
+
+    def join(x: Any) -> Any:
+        if isinstance(x, Ragged):
+            return Ragged(join(x.values), x.offsets)
+        return x.reshape(x.shape[0], widths[2]).astype(dtype)
+
+    scale = 1 / math.sqrt(widths[0] // heads) if w is None else 1
+    k, v = split(k), split(v)
+    if queries.levels < k.levels if isinstance(queries, Ragged) else queries.ndim == 2:
+        if causal:
+            raise ValueError(f"{who}: a single query for each sequence has no position, so it cannot be causal.")
+        single = as_pooled(one_per_sequence(queries, k, who, "'queries'"), k)
+        out, weights = _pooling(split(single, scale), k, v, w, dropout, key)
+        return (join(out), weights) if weigh else join(out)
+
+    q = split(_as_ragged(queries, who, "'queries'"), scale)
+    out, key_offsets = _tiled(q, k, v, w, causal, dropout, key, who)
+    out = join(out)
+    if not isinstance(queries, Ragged):
+        out = resize(out.values, queries.shape[0] * queries.shape[1]).reshape(*queries.shape[:2], widths[2])
+    return (out, _all_weights(q, k, key_offsets, w, causal)) if weigh else out
+
+
+def scaled_dot_product_attention(
+    queries: Any,
+    keys: Any,
+    values: Any,
+    *,
+    heads: int = 1,
+    causal: bool = False,
+    dropout: float = 0.0,
+    key: jax.Array | None = None,
+    return_weights: bool = False,
+) -> Any:
+    """`softmax(q kᵀ / sqrt(size)) v` within each sequence, for each head. Attention over no keys gives zeros.
+
+    Args:
+        queries: a Ragged of vectors, a dense `[batch, time, width]`, or one query for each sequence, `[batch, width]`.
+        keys: a Ragged or a dense `[batch, time, width]`, as wide as the queries.
+        values: one for each key, of any width.
+        heads: the heads are consecutive blocks of columns, and their results are joined again.
+        causal: a query sees only the keys up to its own position.
+        dropout: the share of weights to drop, drawn from the random `key`.
+        return_weights: also return the weights before dropout: a Ragged of vectors `[heads]`, nested by sequence,
+            query and key (by sequence and key for single queries). It is meant for plots: under `jit` it reserves
+            room for every query of the batch times every key.
+
+    Returns:
+        A vector as wide as the values for each query, in the form of the queries.
+    """
+    who = "scaled_dot_product_attention"
+    return _attention(who, queries, keys, values, None, heads, causal, dropout, key, return_weights)
+
+
+def multi_head_attention(
+    queries: Any,
+    keys: Any,
+    values: Any,
+    params: Mapping[str, Mapping[str, Any]],
+    *,
+    heads: int,
+    causal: bool = False,
+    dropout: float = 0.0,
+    key: jax.Array | None = None,
+    return_weights: bool = False,
+) -> Any:
+    """Project inputs of any width to the heads, and attend. See `scaled_dot_product_attention` for the options.
+
+    Args:
+        params: a `w` and, if wanted, a `b` under each of "query" and "key" (`[in, heads * key size]`) and "value"
+            (`[in, heads * value size]`). An "output" projects the joined heads. A "score" with `w[heads, key size]`
+            makes the attention additive: a query and a key then score `w · tanh(q + k)`.
+    """
+    return attend("multi_head_attention", queries, keys, values, params, heads, causal, dropout, key, return_weights)
+
+
+def attend(
+    who: str,
+    queries: Any,
+    keys: Any,
+    values: Any,
+    params: Any,
+    heads: int,
+    causal: bool,
+    dropout: float,
+    key: Any,
+    return_weights: bool,
+) -> Any:
+    """`multi_head_attention`, under the name that errors should give."""
+    if not isinstance(params, Mapping) or not {"query", "key", "value"} <= set(params):
+        found = f"the keys {sorted(params)}" if isinstance(params, Mapping) else describe(params)
+        raise TypeError(
+            f"{who}: 'params' must be a dict with 'query', 'key' and 'value', but got {found}. "
+            "layers.MultiHeadAttention creates them."
+        )
+
+    def project(x: Any, name: str) -> Any:
+        expect_array(params[name]["w"], who, f"the {name}'s 'w'", (width_of(x, who, f"the {name} input"), "out"))
+        return fc(x, params[name]["w"], params[name].get("b"))
+
+    projected = (project(queries, "query"), project(keys, "key"), project(values, "value"))
+    w = params["score"]["w"] if "score" in params else None
+    result = _attention(who, *projected, w, heads, causal, dropout, key, return_weights)
+    if "output" not in params:
+        return result
+    return (project(result[0], "output"), result[1]) if return_weights else project(result, "output")

@@ -1,0 +1,50 @@
+"""Convolution over time.
+
+Each tap's weights multiply the distinct rows, and the result stays a sum of lookups, one for each tap. A tap that falls
+outside its sequence looks up an extra row of zeros.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fnets._lookups import Lookups
+from fnets._ragged import Ragged, distinct_rows
+from fnets._shapes import resize, take_rows
+from fnets.ops._arguments import expect_array, sequence_width
+from fnets.ops._dense import affine
+from fnets.ops._rearrange import neighbours
+
+
+@functools.partial(jax.jit, static_argnames="start")
+def _convolve(x: Ragged, taps: jax.Array, b: jax.Array | None, start: int) -> Lookups:
+    rows, index = distinct_rows(x)
+    outside = rows.shape[0]
+    rows = resize(rows, outside + 1)
+    tables = tuple(affine(rows, tap, b if number == 0 else None) for number, tap in enumerate(taps))
+    shifted = neighbours(x, range(start, start + len(taps)))
+    return Lookups(tables, tuple(jnp.where(inside, take_rows(index, at), outside) for at, inside in shifted))
+
+
+def sequence_conv(x: Ragged, w: Any, b: Any = None, *, padding_start: int | None = None) -> Ragged:
+    """Token t becomes `concat(x[t + s], ..., x[t + s + window - 1]) @ w + b`, with zeros beyond its sequence's ends.
+
+    Args:
+        x: vectors `[width]`.
+        w: `[window * width, filters]`.
+        b: `[filters]`.
+        padding_start: s, by default `-(window // 2)`. `1 - window` looks only backwards.
+    """
+    width = sequence_width(x, "sequence_conv", "'x'")
+    w = expect_array(w, "sequence_conv", "'w'", ("window * width", "filters"))
+    if w.shape[0] % width or not w.shape[0]:
+        raise ValueError(
+            f"sequence_conv: 'w' must have window * {width} rows, as 'x' is {width} wide, but has {w.shape[0]}. "
+            "Stack one block of rows for each position in the window."
+        )
+    b = None if b is None else expect_array(b, "sequence_conv", "'b'", (w.shape[1],))
+    window = w.shape[0] // width
+    start = -(window // 2) if padding_start is None else padding_start
+    return Ragged(_convolve(x, w.reshape(window, width, -1), b, start), x.offsets)

@@ -1,0 +1,69 @@
+"""The linear-chain conditional random field."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fnets._ragged import Ragged, aligned, expect_ragged
+from fnets._shapes import keep_rows, widen
+from fnets.ops._arguments import expect_array, sequence_width
+from fnets.ops._dense import check_labels
+from fnets.ops._pool import sequence_pool
+from fnets.ops._rearrange import neighbours
+from fnets.ops._scan import sequence_scan
+
+
+def _prepare(emissions: Ragged, w: Any, who: str) -> tuple[Ragged, Ragged, jax.Array, jax.Array]:
+    """The emissions with the scores of the first and last tag added in, which tokens come first, and the moves."""
+    tags = sequence_width(expect_ragged(emissions, who, "'emissions'", levels=1), who, "'emissions'")
+    values = widen(emissions.values)
+    w = expect_array(w, who, "'w'", (tags + 2, tags)).astype(values.dtype)
+    (_, follows), (_, precedes) = neighbours(emissions, (-1, 1))
+    values = values + keep_rows(~follows, w[:1]) + keep_rows(~precedes, w[1:2])
+    start = jnp.zeros((emissions.offsets[0].shape[0] - 1, tags), values.dtype)
+    return Ragged(values, emissions.offsets), Ragged(~follows, emissions.offsets), w[2:], start
+
+
+def linear_chain_crf(emissions: Ragged, tags: Ragged, w: Any) -> jax.Array:
+    """The negative log-likelihood of each sequence's tags, `[sequences]`; 0 for an empty sequence.
+
+    Args:
+        emissions: a score `[K]` for each token.
+        tags: an integer for each token.
+        w: `[K + 2, K]`. Row 0 scores the first tag, row 1 the last, and `w[2 + i, j]` a move from tag i to tag j.
+    """
+    who = "linear_chain_crf"
+    scores, is_first, moves, start = _prepare(emissions, w, who)
+    tags = aligned(tags, scores, who, "'tags'")
+    if tags.row_shape:
+        raise ValueError(f"{who}: 'tags' must hold one tag for each token, but holds {tags.row_shape}. Drop that axis.")
+    count = moves.shape[0]
+    check_labels(tags, count, who)
+
+    def advance(totals: jax.Array, token: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        totals = token[0] + jnp.where(token[1], 0, jax.nn.logsumexp(totals[:, None] + moves, axis=0))
+        scale = jax.nn.logsumexp(totals)  # Taken out at each token, or a long sequence would lose precision.
+        return totals - scale, scale
+
+    def surprise(scale: jax.Array, emitted: jax.Array, tag: jax.Array, last: jax.Array, first: jax.Array) -> jax.Array:
+        own = jnp.take_along_axis(emitted, tag[:, None], 1)[:, 0] + jnp.where(first, 0, moves[last, tag])
+        return jnp.where((tag >= 0) & (tag < count), scale - own, jnp.nan)
+
+    scales, _ = sequence_scan(advance, start, (scores, is_first))
+    previous = Ragged(jnp.roll(tags.values, 1), tags.offsets)
+    return sequence_pool(scales.map(surprise, scores, tags, previous, is_first), "sum")
+
+
+def crf_decoding(emissions: Ragged, w: Any) -> Ragged:
+    """The best tag of each token, by Viterbi's algorithm. The arguments are those of `linear_chain_crf`."""
+    scores, is_first, moves, start = jax.lax.stop_gradient(_prepare(emissions, w, "crf_decoding"))
+
+    def advance(best: jax.Array, token: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        paths = best[:, None] + moves
+        best = token[0] + jnp.where(token[1], 0, paths.max(0))
+        return best - best.max(), paths.argmax(0).astype(jnp.int32)
+
+    came_from, best = sequence_scan(advance, start, (scores, is_first))
+    last = best.argmax(1).astype(jnp.int32)
+    return sequence_scan(lambda tag, pointers: (pointers[tag], tag), last, came_from, reverse=True)[0]

@@ -1,0 +1,141 @@
+"""Operators that treat each token, or each row of a dense array, on its own."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fnets import _watch
+from fnets._lookups import dictionary
+from fnets._ragged import Ragged, aligned, capacity, distinct_rows, is_dictionary, is_real, map_rows, sequence_at
+from fnets._shapes import is_float, keep_rows, per_column, resize, sum_dtype, widen
+from fnets.ops._arguments import expect_array, expect_batch, expect_integers, expect_rate, row_shape, width_of
+
+
+def activate(x: Any, activation: Callable[[jax.Array], jax.Array] | None, who: str) -> Any:
+    if activation is None:
+        return x
+    if not callable(activation):
+        raise TypeError(f"{who}: 'activation' must be a function, but got {activation!r}. Pass jnp.tanh, for example.")
+    return x.map(activation) if isinstance(x, Ragged) else activation(x)
+
+
+def affine(rows: jax.Array, w: jax.Array, b: jax.Array | None = None) -> jax.Array:
+    """`rows @ w + b` in the wider of the operands' dtypes, summed in at least float32."""
+    dtype = rows.dtype if rows.dtype.itemsize >= w.dtype.itemsize else w.dtype
+    out = jnp.matmul(rows.astype(dtype), w.astype(dtype), preferred_element_type=sum_dtype(dtype))
+    return (out if b is None else out + per_column(b.astype(out.dtype), out)).astype(dtype)
+
+
+def fc(x: Any, w: Any, b: Any = None) -> Any:
+    """`x @ w + b` over the last axis of a Ragged or an array.
+
+    Args:
+        x: vectors `[..., in]`, or a list of such inputs, whose products are added.
+        w: `[in, out]`, or a list with one for each input.
+        b: `[out]`.
+    """
+    inputs, weights = (x, w) if isinstance(w, list | tuple) else ([x], [w])
+    if not isinstance(inputs, list | tuple) or len(inputs) != len(weights) or not weights:
+        raise ValueError(f"fc: a list of {len(weights)} weights needs a list of as many inputs. Give one for each.")
+    if len({isinstance(one, Ragged) for one in inputs}) > 1:
+        raise TypeError("fc: the inputs mix Raggeds and arrays. Repeat the arrays with ops.sequence_expand_as.")
+    products, features = [], "out"
+    for one, matrix in zip(inputs, weights, strict=True):
+        matrix = expect_array(matrix, "fc", "'w'", (width_of(one, "fc", "'x'"), features))
+        features = matrix.shape[1]
+        bias = None if b is None or products else expect_array(b, "fc", "'b'", (features,))
+        products.append(map_rows(one, functools.partial(affine, w=matrix, b=bias)))
+    return functools.reduce(operator.add, products)
+
+
+def layer_norm(x: Any, w: Any, b: Any = None, *, epsilon: float = 1e-5) -> Any:
+    """`(x - mean) / sqrt(variance + epsilon) * w + b`, over as many last axes as the scale `w` has."""
+    width_of(x, "layer_norm", "'x'")
+    shape = x.row_shape if isinstance(x, Ragged) else x.shape
+    rank = max(expect_array(w, "layer_norm", "'w'").ndim, 1)
+    scale = expect_array(w, "layer_norm", "'w'", shape[-rank:])
+    shift = jnp.zeros_like(scale) if b is None else expect_array(b, "layer_norm", "'b'", scale.shape)
+    axes = tuple(range(-rank, 0))
+
+    def normalise(rows: jax.Array) -> jax.Array:
+        centred = widen(rows) - widen(rows).mean(axes, keepdims=True)
+        out = centred * jax.lax.rsqrt(jnp.square(centred).mean(axes, keepdims=True) + epsilon)
+        out = out * per_column(scale.astype(out.dtype), out) + per_column(shift.astype(out.dtype), out)
+        return out.astype(rows.dtype)
+
+    return map_rows(x, normalise)
+
+
+def dropout(x: Any, rate: float, key: jax.Array, *, whole_tokens: bool = False) -> Any:
+    """Zero each entry of a Ragged or an array with probability `rate`, and scale the rest by `1 / (1 - rate)`.
+
+    With `whole_tokens`, each row is kept or zeroed as one. That leaves an embedded batch on its distinct words, so it
+    costs next to nothing, whereas a mask for each entry makes every later layer work on every token.
+    """
+    expect_rate(rate, "dropout")
+    if not is_float(expect_batch(x, "dropout", "'x'")):
+        raise TypeError(f"dropout: 'x' must hold floats, but holds {x.dtype}. Apply it after the Embedding.")
+    if rate == 0:
+        return x
+    if whole_tokens and isinstance(x, Ragged) and is_dictionary(x):
+        rows, index = distinct_rows(x)
+        index = jnp.where(jax.random.bernoulli(key, 1 - rate, index.shape), index, rows.shape[0])
+        return Ragged(dictionary(resize(rows / (1 - rate), rows.shape[0] + 1), index), x.offsets)
+
+    def drop(rows: jax.Array) -> jax.Array:
+        shape = rows.shape[: max(rows.ndim - 1, 1)] if whole_tokens else rows.shape
+        return keep_rows(jax.random.bernoulli(key, 1 - rate, shape), rows / (1 - rate))
+
+    return x.map(drop) if isinstance(x, Ragged) else drop(jnp.asarray(x))
+
+
+def check_labels(labels: Any, classes: int, who: str) -> None:
+    """Refuse labels, in a Ragged or an array, that are not among the classes."""
+    expect_integers(labels, who, "the labels")
+    ragged = isinstance(labels, Ragged)
+    flat = (labels.values if ragged else labels).reshape(-1)
+    bad = (flat < 0) | (flat >= classes)
+    _watch.refuse(
+        bad & is_real(labels) if ragged else bad,
+        f"{who}: label {{label}} of example {{sequence}} is outside the {classes} classes, 0 to {classes - 1}. "
+        "Correct the label, or give the model more classes.",
+        lambda at: {
+            "label": jnp.asarray(flat)[at],
+            "sequence": sequence_at(labels.offsets, at) if ragged else at // (flat.shape[0] // labels.shape[0]),
+        },
+    )
+
+
+def cross_entropy(logits: Any, labels: Any) -> Any:
+    """The softmax cross-entropy of each row of `logits[..., classes]`, an array or a Ragged.
+
+    `labels` are integers `[...]`, or distributions `[..., classes]`. A label out of range is an error, and NaN under
+    a `jit` of your own.
+    """
+    classes = width_of(logits, "cross_entropy", "'logits'")
+    ragged = isinstance(logits, Ragged)
+    labels = aligned(labels, logits, "cross_entropy", "'labels'") if ragged else labels
+    expect_batch(labels, "cross_entropy", "'labels'")
+    shape = (capacity(logits), *row_shape(logits)) if ragged else logits.shape
+    soft = is_float(labels)
+    expect_array(labels.values if ragged else labels, "cross_entropy", "'labels'", shape if soft else shape[:-1])
+    if not soft:
+        check_labels(labels, classes, "cross_entropy")
+
+    def loss(scores: jax.Array, target: jax.Array) -> jax.Array:
+        logs = jax.nn.log_softmax(widen(scores))
+        if soft:
+            return -jnp.where(target > 0, target.astype(logs.dtype) * logs, 0).sum(-1)
+        chosen = jnp.where(jax.nn.one_hot(target, classes, dtype=bool), logs, 0).sum(-1)
+        return jnp.where((target >= 0) & (target < classes), -chosen, jnp.nan)
+
+    return logits.map(loss, labels) if ragged else loss(jnp.asarray(logits), jnp.asarray(labels))
+
+
+def named(x: Any, name: str) -> Any:
+    """`x`, a Ragged or an array, under a name by which `backward(loss, wrt=[name])` gives its gradient."""
+    return _watch.name_value(expect_batch(x, "named", "'x'"), name)

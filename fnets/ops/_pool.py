@@ -1,0 +1,169 @@
+"""Pools, and the softmax within a sequence.
+
+Each sequence is cut into blocks of a few tokens. A block's lookups and their reduction are written out term by term,
+which XLA fuses into one vectorised pass that never stores the tokens; a reduction over a gathered axis is many times
+slower. Only the blocks' results are scattered. A max pool finds its winners without gradients and then reads just those
+entries, so its backward pass touches one token for each sequence and channel.
+"""
+
+import dataclasses
+import functools
+import math
+import operator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from fnets._lookups import RISING, Lookups, dictionary, is_among
+from fnets._ragged import Ragged, capacity, distinct_rows, expect_ragged, is_dictionary, is_real, store_of
+from fnets._shapes import iota, is_float, keep_rows, offsets_of, owners, per_row, resize, take_rows, widen
+from fnets.ops import _tuning
+from fnets.ops._arguments import as_pooled
+
+_KINDS = ("sum", "average", "sqrt", "max", "first", "last")
+
+
+class _Blocks(NamedTuple):
+    owner: jax.Array  # [blocks]; spare blocks have the number of sequences.
+    start: jax.Array  # [blocks], the first token.
+    end: jax.Array  # [blocks], one past the sequence's last token.
+
+
+def _blocks(offsets: jax.Array, tokens: Any, size: int) -> _Blocks:
+    count = tokens // size + offsets.shape[0] - 1
+    firsts = offsets_of((jnp.diff(offsets) + size - 1) // size)
+    owner = owners(firsts, count)
+    start = take_rows(offsets, owner) + (iota(count) - take_rows(firsts, owner)) * size
+    return _Blocks(owner, start, take_rows(offsets, jnp.minimum(owner + 1, offsets.shape[0] - 1)))
+
+
+@jax.custom_vjp
+def _add_lookups(rows: jax.Array, index: jax.Array) -> jax.Array:
+    """The sum over k of `rows[index[k]]`, leaving out indices past the rows."""
+    terms = (keep_rows(at < rows.shape[0], take_rows(rows, jnp.minimum(at, rows.shape[0] - 1))) for at in index)
+    return functools.reduce(operator.add, terms)
+
+
+def _add_lookups_backward(saved: tuple[jax.Array, jax.Array], cotangent: jax.Array) -> tuple[jax.Array, None]:
+    rows, index = saved  # Automatic differentiation would give each term a table of its own.
+    return lax.scan(lambda total, at: (total.at[at].add(cotangent, mode="drop"), None), jnp.zeros_like(rows), index)
+
+
+_add_lookups.defvjp(lambda rows, index: (_add_lookups(rows, index), (rows, index)), _add_lookups_backward)
+
+
+def _sum(x: Ragged, block: int) -> jax.Array:
+    offsets, tokens = x.offsets[-1], capacity(x)
+    if not (is_dictionary(x) and is_float(x)):
+        values = x.values.astype(jnp.int32) if x.dtype == bool else widen(x.values)
+        return jax.ops.segment_sum(values, owners(offsets, tokens), offsets.shape[0] - 1)
+    rows, index = distinct_rows(x)
+    blocks = _blocks(offsets, tokens, block)
+    token = blocks.start[None] + iota(block)[:, None]
+    at = jnp.where(token < blocks.end[None], take_rows(index, jnp.minimum(token, tokens - 1)), rows.shape[0])
+    return jax.ops.segment_sum(_add_lookups(widen(rows), at), blocks.owner, offsets.shape[0] - 1)
+
+
+def _entries(store: Lookups, tokens: jax.Array) -> jax.Array:
+    """Channel c of token `tokens[i, c]`."""
+    channel = jnp.broadcast_to(iota(tokens.shape[1])[None], tokens.shape)
+    terms = [
+        widen(table).at[take_rows(index, tokens), channel].get(mode="promise_in_bounds").astype(table.dtype)
+        for table, index in zip(store.tables, store.indices, strict=True)
+    ]
+    return store.combine(terms)
+
+
+def _winners(store: Lookups, offsets: jax.Array, block: int) -> jax.Array:
+    """The earliest token at which each sequence has its maximum in each channel. NaN wins."""
+    if all(is_among(activation, RISING) for activation in store.pending):
+        store = dataclasses.replace(store, pending=())
+    tokens, count = store.shape[0], offsets.shape[0] - 1
+    blocks = _blocks(offsets, tokens, block)
+
+    def token(start: jax.Array, end: jax.Array, step: Any) -> jax.Array:
+        return jnp.clip(jnp.minimum(start + step, end - 1), 0, tokens - 1)
+
+    members = store.reindexed(token(blocks.start[None], blocks.end[None], iota(block)[:, None]))
+    indices = lax.optimization_barrier(members.indices)
+    terms = (dataclasses.replace(store, indices=tuple(index[k] for index in indices)).decode() for k in range(block))
+    local = lax.optimization_barrier(functools.reduce(jnp.maximum, terms))
+    best = take_rows(jax.ops.segment_max(local, blocks.owner, count + 1), blocks.owner)
+    candidates = jnp.where((local == best) | (local != local), blocks.start[:, None], tokens)
+    start = jnp.minimum(jax.ops.segment_min(candidates, blocks.owner, count), tokens)
+
+    def challenge(step: jax.Array, leader: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        at = token(start, offsets[1:, None], step)
+        value = _entries(store, at)
+        wins = (step == 0) | (value > leader[1]) | (value != value)
+        return jnp.where(wins, at, leader[0]), jnp.where(wins, value, leader[1])
+
+    return lax.fori_loop(jnp.int32(0), jnp.int32(block), challenge, (start, jnp.zeros(start.shape, store.dtype)))[0]
+
+
+def _max(x: Ragged, block: int) -> jax.Array:
+    store = store_of(x)
+    if not isinstance(store, Lookups):
+        store = dictionary(keep_rows(is_real(x), store), iota(capacity(x)))
+    flat = tuple(table.reshape(table.shape[0], math.prod(x.row_shape)) for table in store.tables)
+    store = dataclasses.replace(store, tables=flat)
+    winners = _winners(lax.stop_gradient(store), x.offsets[-1], block)
+    return _entries(store, winners).reshape(winners.shape[0], *x.row_shape)
+
+
+@functools.partial(jax.jit, static_argnames=("kind", "block"))
+def _pool(x: Ragged, pad_value: Any, kind: str, block: int) -> jax.Array:
+    offsets = x.offsets[-1]
+    lengths = jnp.diff(offsets)
+    if lengths.shape[0] == 0:
+        return jnp.zeros((0, *x.row_shape), x.dtype)
+    if kind == "max":
+        pooled = _max(x, block)
+    elif kind in ("first", "last"):
+        at = jnp.clip(offsets[:-1] if kind == "first" else offsets[1:] - 1, 0, capacity(x) - 1)
+        pooled = store_of(x).at(at) if isinstance(store_of(x), Lookups) else take_rows(x.values, at)
+    else:
+        pooled = _sum(x, block)
+        if kind != "sum":
+            pooled = pooled if is_float(x) else pooled.astype(jnp.float32)
+            size = per_row(jnp.maximum(lengths, 1).astype(pooled.dtype), pooled)
+            pooled = pooled / (jnp.sqrt(size) if kind == "sqrt" else size)
+        pooled = pooled.astype(x.dtype) if is_float(x) else pooled
+    return keep_rows(lengths > 0, pooled, pad_value)
+
+
+def sequence_pool(x: Ragged, kind: str, *, pad_value: float = 0) -> Any:
+    """One row for each sequence: `[sequences, ...]`, or for nested input a Ragged with one level fewer.
+
+    Args:
+        kind: "sum", "average" (or "mean"), "sqrt" (the sum over the root of the length), "max", "first" or "last".
+            Among equal maxima, the earliest takes the whole gradient.
+        pad_value: the result for an empty sequence.
+
+    >>> sequence_pool(Ragged.from_sequences([[-3.0, -1.0], [], [5.0]]), "max").tolist()
+    [-1.0, 0.0, 5.0]
+    """
+    expect_ragged(x, "sequence_pool", "'x'")
+    if kind not in (*_KINDS, "mean"):
+        raise ValueError(f"sequence_pool: unknown kind {kind!r}. Choose one of {', '.join(_KINDS)}.")
+    return as_pooled(_pool(x, pad_value, kind, _tuning.current().pool_block), x)
+
+
+@jax.jit
+def _softmax(x: Ragged) -> Ragged:
+    offsets, real = x.offsets[-1], is_real(x)
+    owner, count = owners(offsets, capacity(x)), offsets.shape[0] - 1
+    scores = keep_rows(real, widen(x.values))
+    top = resize(jax.ops.segment_max(lax.stop_gradient(scores), owner, count), count + 1)
+    weights = jnp.exp(scores - take_rows(top, owner))
+    totals = jax.ops.segment_sum(weights, owner, count + 1)
+    return Ragged(keep_rows(real, weights / take_rows(totals, owner)).astype(x.dtype), x.offsets)
+
+
+def sequence_softmax(x: Ragged) -> Ragged:
+    """The softmax over the tokens of each sequence, for each channel on its own."""
+    if not is_float(expect_ragged(x, "sequence_softmax", "'x'")):
+        raise TypeError(f"sequence_softmax: 'x' must hold floats, but holds {x.dtype}. Cast it to float32.")
+    return _softmax(x)

@@ -1,0 +1,202 @@
+"""Operators that move tokens about. Each works on the innermost sequences and keeps the levels around them."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fnets import _watch
+from fnets._inputs import as_integers, describe
+from fnets._ragged import Ragged, aligned, capacity, expect_ragged, is_real, sequence_at, take_tokens
+from fnets._shapes import Size, iota, is_traced, keep_rows, offsets_of, owners, resize, round_up, take_rows
+from fnets.ops._arguments import expect_count, expect_integers, one_per_sequence
+
+
+def _locate(offsets: Any, tokens: Size) -> tuple[jax.Array, jax.Array]:
+    """The sequence of each token and its position there. Filler counts as part of the last sequence."""
+    owner = jnp.minimum(owners(offsets, tokens), jnp.maximum(offsets.shape[0] - 2, 0))
+    return owner, iota(tokens) - take_rows(offsets, owner)
+
+
+def _at(rows: Any, owner: jax.Array) -> jax.Array:
+    """`rows[owner]`, also for a batch of no sequences."""
+    return take_rows(resize(rows, 1) if rows.shape[0] == 0 else rows, owner)
+
+
+def neighbours(x: Ragged, shifts: Iterable[int]) -> list[tuple[jax.Array, jax.Array]]:
+    """For each shift, where every token's neighbour lies, and whether that is within its own sequence."""
+    owner, position = _locate(x.offsets[-1], capacity(x))
+    length, token = _at(jnp.diff(x.offsets[-1]), owner), iota(capacity(x))
+    return [
+        (
+            jnp.clip(token + shift, 0, capacity(x) - 1),
+            (position + shift >= 0) & (position + shift < length) & is_real(x),
+        )
+        for shift in shifts
+    ]
+
+
+def sequence_positions(x: Ragged) -> Ragged:
+    """The position of each token in its sequence, from 0.
+
+    >>> sequence_positions(Ragged.from_sequences([[4, 7], [], [9, 1, 1]])).to_list()
+    [[0, 1], [], [0, 1, 2]]
+    """
+    expect_ragged(x, "sequence_positions", "'x'")
+    return Ragged(keep_rows(is_real(x), _locate(x.offsets[-1], capacity(x))[1]), x.offsets)
+
+
+def sequence_reverse(x: Ragged) -> Ragged:
+    """Each sequence from its last token to its first."""
+    expect_ragged(x, "sequence_reverse", "'x'")
+    owner, position = _locate(x.offsets[-1], capacity(x))
+    return take_tokens(x, _at(x.offsets[-1][1:], owner) - 1 - position, x.offsets)
+
+
+def sequence_flatten(x: Ragged) -> Ragged:
+    """Join the innermost sequences of each group into one, which removes a level.
+
+    >>> sequence_flatten(Ragged.from_sequences([[[1, 2], [3]], [[4]]])).to_list()
+    [[1, 2, 3], [4]]
+    """
+    if expect_ragged(x, "sequence_flatten", "'x'").levels < 2:
+        raise ValueError("sequence_flatten: 'x' must have two or more levels, but has one. It is flat already.")
+    return take_tokens(x, iota(capacity(x)), (*x.offsets[:-2], take_rows(x.offsets[-1], x.offsets[-2])))
+
+
+def sequence_concat(parts: Sequence[Ragged]) -> Ragged:
+    """Sequence i of each part, one after the other in time. To join along the width, use `Ragged.map`."""
+    if not isinstance(parts, list | tuple) or not parts:
+        raise TypeError(f"sequence_concat: 'parts' must be a list of Raggeds, but got {describe(parts)}. Pass [x, y].")
+    first = expect_ragged(parts[0], "sequence_concat", "part 0")
+    lengths = []
+    for number, part in enumerate(parts):
+        expect_ragged(part, "sequence_concat", f"part {number}")
+        if (part.row_shape, part.dtype) != (first.row_shape, first.dtype):
+            raise ValueError(
+                f"sequence_concat: part {number} holds {part.dtype}{list(part.row_shape)}, but part 0 holds "
+                f"{first.dtype}{list(first.row_shape)}. Project or cast them to one kind of token."
+            )
+        own = jnp.diff(part.offsets[-1])
+        own = Ragged(own, part.offsets[:-1]) if part.levels > 1 else own
+        lengths.append(one_per_sequence(own, first, "sequence_concat", f"part {number}"))
+    offsets = offsets_of(jnp.sum(jnp.stack(lengths), 0, dtype=jnp.int32))
+    total = sum(map(capacity, parts))
+    joined, start = jnp.zeros((total, *first.row_shape), first.dtype), offsets[:-1]
+    for part, length in zip(parts, lengths, strict=True):
+        owner, position = _locate(part.offsets[-1], capacity(part))
+        target = jnp.where(is_real(part), _at(start, owner) + position, total)
+        joined, start = joined.at[target].set(part.values, mode="drop"), start + length
+    return Ragged(joined, (*first.offsets[:-1], offsets))
+
+
+def sequence_slice(x: Ragged, start: Any, length: Any) -> Ragged:
+    """`sequence[start : start + length]` of each sequence, which must lie within it.
+
+    `start` and `length` are each one integer, or one for each sequence.
+    """
+    expect_ragged(x, "sequence_slice", "'x'")
+    available = jnp.diff(x.offsets[-1])
+    exists = is_real(Ragged(available, x.offsets[:-1])) if x.levels > 1 else jnp.ones(available.shape, bool)
+
+    def each(value: Any, argument: str) -> jax.Array:
+        if isinstance(value, int | np.integer):
+            return jnp.where(exists, jnp.int32(value), 0)
+        value = value if isinstance(value, Ragged) else as_integers(value, f"sequence_slice: {argument}")
+        return one_per_sequence(value, x, "sequence_slice", argument).astype(jnp.int32)
+
+    first, count = each(start, "'start'"), each(length, "'length'")
+    _watch.refuse(
+        (first < 0) | (count < 0) | (first + count > available),
+        "sequence_slice: {length} tokens from position {start} do not lie within sequence {sequence}, which has "
+        "{available}. Limit them with jnp.minimum and x.lengths.",
+        lambda at: {
+            "length": count[at],
+            "start": first[at],
+            "available": available[at],
+            "sequence": sequence_at(x.offsets[:-1], at),
+        },
+    )
+    first = jnp.clip(first, 0, available)  # Under a user's jit, a slice that runs over still stays in its sequence.
+    offsets = offsets_of(jnp.clip(count, 0, available - first))
+    owner, position = _locate(offsets, capacity(x))
+    return take_tokens(x, _at(x.offsets[-1][:-1] + first, owner) + position, (*x.offsets[:-1], offsets))
+
+
+def sequence_expand_as(x: Any, y: Ragged) -> Ragged:
+    """Row i of `x[sequences, ...]`, repeated for each token of sequence i of `y`: the reverse of a pool."""
+    expect_ragged(y, "sequence_expand_as", "'y'")
+    rows = one_per_sequence(x, y, "sequence_expand_as", "'x'")
+    return Ragged(keep_rows(is_real(y), _at(rows, _locate(y.offsets[-1], capacity(y))[0])), y.offsets)
+
+
+def sequence_expand(x: Any, y: Ragged, *, max_tokens: int | None = None) -> Ragged:
+    """Item i of `x`, repeated `y.lengths[i]` times. The result has a level more, which groups each item's copies.
+
+    Args:
+        x: an array, whose items are rows, or a Ragged of one level, whose items are sequences.
+        max_tokens: a bound on the tokens of the result. Needed only to repeat sequences under `jit`.
+
+    >>> sequence_expand(Ragged.from_sequences([[1, 2], [3]]), Ragged.from_sequences([[0], [0, 0]])).to_list()
+    [[[1, 2]], [[3], [3]]]
+    """
+    expect_ragged(y, "sequence_expand", "'y'")
+    groups = Ragged(jnp.zeros(capacity(y) if y.levels == 1 else y.offsets[1].shape[0] - 1), y.offsets[:1])
+    if not isinstance(x, Ragged):
+        return sequence_expand_as(one_per_sequence(x, groups, "sequence_expand", "'x'"), groups)
+    expect_ragged(x, "sequence_expand", "'x'", levels=1)
+    lengths = sequence_expand_as(one_per_sequence(x.lengths, groups, "sequence_expand", "'x'"), groups).values
+    offsets = offsets_of(lengths)
+    if max_tokens is None:
+        if is_traced(x.offsets, y.offsets):
+            raise TypeError("sequence_expand: the result's size is unknown under jit. Pass a bound as max_tokens.")
+        max_tokens = round_up(np.dot(np.diff(x.offsets[0]), np.diff(y.offsets[0])))
+    overflows = offsets[-1:] > max_tokens
+    _watch.refuse(
+        overflows,
+        "sequence_expand: the result has {tokens} tokens, more than max_tokens={limit}. Raise max_tokens.",
+        lambda _: {"tokens": offsets[-1], "limit": max_tokens},
+    )
+    copy, position = _locate(offsets, max_tokens)
+    starts = sequence_expand_as(x.offsets[0][:-1], groups).values
+    return take_tokens(x, take_rows(starts, copy) + position, (y.offsets[0], jnp.minimum(offsets, max_tokens)))
+
+
+def sequence_select(x: Ragged, keep: Ragged) -> Ragged:
+    """The tokens of `x` whose flag in `keep` is true. A sequence left with none stays, empty."""
+    expect_ragged(x, "sequence_select", "'x'")
+    keep = aligned(keep, x, "sequence_select", "'keep'")
+    if keep.dtype != bool or keep.row_shape:
+        raise TypeError(f"sequence_select: 'keep' must hold one bool for each token, but holds {keep.dtype}.")
+    flags = keep.values & is_real(x)
+    before = offsets_of(flags.astype(jnp.int32))
+    target = jnp.where(flags, before[:-1], capacity(x))
+    source = jnp.zeros(capacity(x), jnp.int32).at[target].set(iota(capacity(x)), mode="drop")
+    return take_tokens(x, source, (*x.offsets[:-1], take_rows(before, x.offsets[-1])))
+
+
+def _expect_ids(ids: Any, who: str) -> None:
+    expect_integers(expect_ragged(ids, who, "'ids'"), who, "'ids'")
+    if ids.row_shape:
+        raise ValueError(f"{who}: 'ids' must hold one id for each token, but holds {ids.row_shape}. Drop that axis.")
+
+
+def sequence_erase(ids: Ragged, tokens: Sequence[int]) -> Ragged:
+    """`ids` without those listed in `tokens`. A sequence left with none stays, empty."""
+    _expect_ids(ids, "sequence_erase")
+    unwanted = as_integers(tokens, "sequence_erase: 'tokens'").astype(ids.dtype)
+    return sequence_select(ids, ids.map(lambda values: (values[:, None] != unwanted[None]).all(1)))
+
+
+def sequence_enumerate(ids: Ragged, window: int, *, pad_value: int = 0) -> Ragged:
+    """Token t becomes the ids from t to `t + window - 1`, with `pad_value` past the end of its sequence.
+
+    >>> sequence_enumerate(Ragged.from_sequences([[4, 7], [9]]), 2).to_list()
+    [[[4, 7], [7, 0]], [[9, 0]]]
+    """
+    _expect_ids(ids, "sequence_enumerate")
+    values, shifts = ids.values, range(expect_count(window, "sequence_enumerate", "'window'"))
+    columns = [keep_rows(inside, take_rows(values, at), pad_value) for at, inside in neighbours(ids, shifts)]
+    return Ragged(keep_rows(is_real(ids), jnp.stack(columns, 1)), ids.offsets)

@@ -1,0 +1,176 @@
+"""Fluid's LSTM and GRU, as cells for the loop in `_lanes`.
+
+All gates of a step pass through one tanh, since σ(z) = tanh(z / 2) / 2 + 1 / 2, and the gates are saved for the backward
+pass. Barriers stop XLA from computing an activation again in each of its consumers. States are at least float32.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from fnets._lookups import dictionary
+from fnets._ragged import Ragged, distinct_rows
+from fnets._shapes import widen
+from fnets.ops import _tuning
+from fnets.ops._arguments import as_pooled, expect_array, one_per_sequence, sequence_width
+from fnets.ops._lanes import Cell, Rows, recur
+
+_keep = lax.optimization_barrier
+
+
+def _sigmoid(z: jax.Array) -> jax.Array:
+    return 0.5 * jnp.tanh(0.5 * z) + 0.5
+
+
+def _outer(a: jax.Array, b: jax.Array) -> jax.Array:
+    return _keep(a.T) @ b
+
+
+@dataclasses.dataclass(frozen=True)
+class _LSTM:
+    """Parameters: `w[H, 4H]`, its transpose, and peepholes `[3, 1, H]` or None. Gates: candidate, input, forget, output."""
+
+    def forward(self, params: Any, state: Rows, x: Rows) -> tuple[Rows, Rows]:
+        (w, _, peepholes), (h, c) = params, state
+        z_g, z_i, z_f, z_o = jnp.split(x[0] + h @ w, 4, 1)
+        if peepholes is not None:
+            z_i, z_f = z_i + peepholes[0] * c, z_f + peepholes[1] * c
+        g, i, f = _keep((jnp.tanh(z_g), _sigmoid(z_i), _sigmoid(z_f)))
+        c = _keep(f * c + i * g)
+        o = _keep(_sigmoid(z_o if peepholes is None else z_o + peepholes[2] * c))
+        return (_keep(o * jnp.tanh(c)), c), (g, i, f, o)
+
+    def backward(self, params: Any, old: Rows, new: Rows, x: Rows, saved: Rows, d_new: Rows) -> tuple[Rows, Rows]:
+        (_, transposed, peepholes), (g, i, f, o), (d_h, d_c) = params, saved, d_new
+        squashed = _keep(jnp.tanh(new[1]))
+        d_o = _keep(d_h * squashed * o * (1 - o))
+        d_c = d_c + d_h * o * (1 - squashed * squashed)
+        d_c = _keep(d_c if peepholes is None else d_c + d_o * peepholes[2])
+        d_g, d_i, d_f = _keep((d_c * i * (1 - g * g), d_c * g * i * (1 - i), d_c * old[1] * f * (1 - f)))
+        d_z = _keep(jnp.concatenate([d_g, d_i, d_f, d_o], 1))
+        d_c = d_c * f if peepholes is None else d_c * f + d_i * peepholes[0] + d_f * peepholes[1]
+        return (d_z @ transposed, d_c), (d_z,)
+
+    def weights(self, params: Any, old: Rows, new: Rows, x: Rows, saved: Rows, d_new: Rows, d_x: Rows) -> Any:
+        d_peepholes = None
+        if params[2] is not None:
+            _, d_i, d_f, d_o = jnp.split(d_x[0], 4, 1)
+            ones = jnp.ones((1, d_i.shape[0]), d_i.dtype)
+            d_peepholes = jnp.stack([ones @ _keep(d * c) for d, c in ((d_i, old[1]), (d_f, old[1]), (d_o, new[1]))])
+        return _outer(old[0], d_x[0]), jnp.zeros_like(params[1]), d_peepholes
+
+
+@dataclasses.dataclass(frozen=True)
+class _GRU:
+    """Parameters: the gates' `w[H, 2H]`, the candidate's `w[H, H]`, and their transposes."""
+
+    origin_mode: bool
+
+    def _share(self, update: jax.Array) -> jax.Array:
+        return 1 - update if self.origin_mode else update
+
+    def forward(self, params: Any, state: Rows, x: Rows) -> tuple[Rows, Rows]:
+        (h,), size = state, state[0].shape[1]
+        gates = _keep(_sigmoid(x[0][:, : 2 * size] + h @ params[0]))
+        candidate = _keep(jnp.tanh(x[0][:, 2 * size :] + (gates[:, size:] * h) @ params[1]))
+        return (_keep(h + self._share(gates[:, :size]) * (candidate - h)),), (gates, candidate)
+
+    def backward(self, params: Any, old: Rows, new: Rows, x: Rows, saved: Rows, d_new: Rows) -> tuple[Rows, Rows]:
+        (h,), (d_h,), candidate = _keep(old), _keep(d_new), saved[1]
+        update, reset = jnp.split(saved[0], 2, 1)
+        share = self._share(update)
+        d_candidate = _keep(d_h * share * (1 - candidate * candidate))
+        d_gated = d_candidate @ params[3]
+        d_update = d_h * (h - candidate if self.origin_mode else candidate - h) * update * (1 - update)
+        d_gates = _keep(jnp.concatenate(_keep([d_update, d_gated * h * reset * (1 - reset)]), 1))
+        d_h = d_h * (1 - share) + d_gated * reset + d_gates @ params[2]
+        return (d_h,), (_keep(jnp.concatenate([d_gates, d_candidate], 1)),)
+
+    def weights(self, params: Any, old: Rows, new: Rows, x: Rows, saved: Rows, d_new: Rows, d_x: Rows) -> Any:
+        (h,), size = _keep(old), old[0].shape[1]
+        d_gates = _outer(h, d_x[0][:, : 2 * size])
+        d_candidate = _outer(_keep(saved[0][:, size:] * h), d_x[0][:, 2 * size :])
+        return d_gates, d_candidate, jnp.zeros_like(params[2]), jnp.zeros_like(params[3])
+
+
+def _checked(x: Ragged, w: Any, gates: int, who: str) -> jax.Array:
+    width = sequence_width(x, who, "'x'")
+    if width % gates:
+        raise ValueError(
+            f"{who}: 'x' must be {gates} times as wide as the state, but is {width} wide. Project it with fc."
+        )
+    return expect_array(w, who, "'w'", (width // gates, width)).astype(widen(jnp.zeros((), x.dtype)).dtype)
+
+
+def _recur(
+    cell: Cell, params: Any, x: Ragged, b: Any, initial: tuple[Any, ...], reverse: bool, who: str
+) -> tuple[tuple[Ragged, ...], tuple[Any, ...]]:
+    rows, index = distinct_rows(x)
+    dtype, rows = rows.dtype, widen(rows)
+    if b is not None:
+        rows = rows + expect_array(b, who, "'b'", rows.shape[1:]).astype(rows.dtype)[None]
+    shape = (x.offsets[-1].shape[0] - 1, params[0].shape[0])
+    start = tuple(
+        jnp.zeros(shape, rows.dtype)
+        if part is None
+        else expect_array(one_per_sequence(part, x, who, "'initial'"), who, "'initial'", shape).astype(rows.dtype)
+        for part in initial
+    )
+    states, slot, final = recur(
+        cell, params, start, ((rows, index),), x.offsets[-1], reverse=reverse, tuning=_tuning.current()
+    )
+    outputs = tuple(Ragged(dictionary(part.astype(dtype), slot), x.offsets) for part in states)
+    return outputs, tuple(as_pooled(part.astype(dtype), x) for part in final)
+
+
+def dynamic_lstm(
+    x: Ragged, w: Any, b: Any = None, *, peepholes: Any = None, initial: Any = None, reverse: bool = False
+) -> tuple[tuple[Ragged, ...], tuple[Any, ...]]:
+    """An LSTM over inputs that are already projected. Its blocks of columns are candidate, input, forget and output.
+
+    Args:
+        x: vectors `[4H]`.
+        w: `[H, 4H]`, the recurrent weights.
+        b: `[4H]`.
+        peepholes: `[3, H]`, from the cell to the input, forget and output gates.
+        initial: `(h, c)`, each `[sequences, H]`; zeros by default.
+        reverse: read each sequence from its end. Every output stays at the place of its input.
+
+    Returns:
+        `(h, c)` for each token, and the final `(h, c)` of each sequence, which for an empty one is the initial.
+    """
+    who = "dynamic_lstm"
+    w = _checked(x, w, 4, who)
+    if peepholes is not None:
+        peepholes = expect_array(peepholes, who, "'peepholes'", (3, w.shape[0])).astype(w.dtype)[:, None]
+    if initial is not None and not (isinstance(initial, tuple | list) and len(initial) == 2):
+        raise TypeError(f"{who}: 'initial' must be a pair (h, c). Give None for a part that starts at zero.")
+    return _recur(_LSTM(), (w, lax.stop_gradient(w).T, peepholes), x, b, initial or (None, None), reverse, who)
+
+
+def dynamic_gru(
+    x: Ragged, w: Any, b: Any = None, *, initial: Any = None, reverse: bool = False, origin_mode: bool = False
+) -> tuple[Ragged, Any]:
+    """A GRU over inputs that are already projected. Its blocks of columns are update, reset and candidate.
+
+    The reset gate applies before the candidate's product, and the new state is `(1 - update) * h + update * candidate`.
+
+    Args:
+        x: vectors `[3H]`.
+        w: `[H, 3H]`, the recurrent weights.
+        b: `[3H]`.
+        initial: `[sequences, H]`; zeros by default.
+        reverse: read each sequence from its end. Every output stays at the place of its input.
+        origin_mode: swap the roles of `update` and `1 - update`.
+
+    Returns:
+        The state for each token, and the final state of each sequence, which for an empty one is the initial.
+    """
+    w = _checked(x, w, 3, "dynamic_gru")
+    gates, candidate = jnp.split(w, [2 * w.shape[0]], 1)
+    params = (gates, candidate, *lax.stop_gradient((gates.T, candidate.T)))
+    (states,), (final,) = _recur(_GRU(origin_mode), params, x, b, (initial,), reverse, "dynamic_gru")
+    return states, final

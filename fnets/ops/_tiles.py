@@ -1,0 +1,232 @@
+"""The attention kernel: memory grows with the tokens, not with their square.
+
+A tile of queries is part of one long sequence, or several whole short ones. It visits only the tiles of keys that
+belong to those sequences, and keeps a running softmax. The backward pass computes the weights again from each query's
+saved normaliser. Tiles are gathered straight from the distinct rows, held as `[heads, rows, size]`, and gradients are
+scattered straight back, so queries, keys and values never exist for every token.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from fnets._shapes import iota, is_static, keep_rows, owners, resize, take_rows
+from fnets.ops._tuning import Tuning
+
+_keep = lax.optimization_barrier
+_LOWEST = -1e30
+
+
+@dataclasses.dataclass(frozen=True)
+class _Options:
+    query_tile: int
+    key_tile: int
+    causal: bool
+    dropout: float
+
+
+class _Layout(NamedTuple):
+    """Arrays by token are a tile longer than the tokens, so that any tile can be sliced from them."""
+
+    query_offsets: jax.Array
+    key_offsets: jax.Array
+    query_owner: jax.Array
+    key_owner: jax.Array
+    query_index: jax.Array
+    key_index: jax.Array
+    value_index: jax.Array
+    key: jax.Array | None
+
+
+def _window(array: jax.Array, start: jax.Array, size: int) -> jax.Array:
+    return lax.dynamic_slice_in_dim(array, start, size, allow_negative_indices=False)
+
+
+def _gather(table: jax.Array, index: jax.Array) -> jax.Array:
+    return _keep(table.at[:, index].get(mode="promise_in_bounds", wrap_negative_indices=False))
+
+
+def _scatter(total: jax.Array, index: jax.Array, wanted: jax.Array, tile: jax.Array) -> jax.Array:
+    return total.at[:, jnp.where(wanted, index, total.shape[1])].add(tile, mode="drop", wrap_negative_indices=False)
+
+
+def _flip(tile: jax.Array) -> jax.Array:
+    return _keep(tile.swapaxes(1, 2))
+
+
+def _additive(k: jax.Array, q: jax.Array, w: jax.Array) -> jax.Array:
+    return jnp.einsum("hkdq,hd->hkq", jnp.tanh(k[..., None] + q[:, None]), w)
+
+
+def _scores(k: jax.Array, q: jax.Array, w: jax.Array | None) -> jax.Array:
+    """`[heads, keys, queries]`, from `k[heads, keys, size]` and `q[heads, size, queries]`."""
+    return k @ q if w is None else _additive(k, q, w)
+
+
+def _over_keys(options: _Options, layout: _Layout, start: jax.Array, end: jax.Array, visit: Any, carry: Any) -> Any:
+    """Call `visit(at, allowed[1, keys, queries], kept, carry)` for each tile of keys of these queries."""
+    query = start + iota(options.query_tile)
+    owner = jnp.where(query < end, _window(layout.query_owner, start, options.query_tile), -1)
+    first, last = layout.key_offsets[layout.query_owner[start]], layout.key_offsets[layout.query_owner[end - 1] + 1]
+    last = jnp.minimum(last, end) if options.causal else last
+
+    def step(number: jax.Array, carry: Any) -> Any:
+        at = first + number * options.key_tile
+        allowed = _window(layout.key_owner, at, options.key_tile)[:, None] == owner[None]
+        if options.causal:
+            allowed &= (at + iota(options.key_tile))[:, None] <= query[None]
+
+        def drop(weights: jax.Array) -> jax.Array:
+            if layout.key is None:
+                return weights
+            key = jax.random.fold_in(jax.random.fold_in(layout.key, start), at)
+            kept = jax.random.bernoulli(key, 1 - options.dropout, weights.shape)
+            return jnp.where(kept, weights / (1 - options.dropout), 0)
+
+        return visit(at, _keep(allowed[None]), drop, carry)
+
+    return lax.fori_loop(jnp.int32(0), (last - first + options.key_tile - 1) // options.key_tile, step, carry)
+
+
+def _over_queries(options: _Options, layout: _Layout, visit: Callable[..., Any], carry: Any) -> Any:
+    """Call `visit(start, end, carry)` for each tile of queries, in order."""
+    offsets, size = layout.query_offsets, options.query_tile
+
+    def step(state: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
+        start, carry = state
+        sequence = layout.query_owner[start]
+        whole = (start == offsets[sequence]) & (offsets[sequence + 1] <= start + size)
+        end = jnp.where(
+            whole, offsets[layout.query_owner[start + size]], jnp.minimum(start + size, offsets[sequence + 1])
+        )
+        return end, visit(start, end, carry)
+
+    return lax.while_loop(lambda state: state[0] < offsets[-1], step, (jnp.int32(0), carry))[1]
+
+
+def _forward(options: _Options, q: Any, k: Any, v: Any, w: Any, layout: _Layout) -> tuple[jax.Array, jax.Array]:
+    heads, size = v.shape[0], v.shape[2]
+
+    def attend(start: jax.Array, end: jax.Array, buffers: tuple[jax.Array, jax.Array]) -> Any:
+        queries = _flip(_gather(q, _window(layout.query_index, start, options.query_tile)))
+
+        def visit(at: jax.Array, allowed: jax.Array, drop: Any, carry: Any) -> Any:
+            out, top, total = carry
+            keys = _gather(k, _window(layout.key_index, at, options.key_tile))
+            values = _gather(v, _window(layout.value_index, at, options.key_tile))
+            scores = _keep(jnp.where(allowed, _scores(keys, queries, w), -jnp.inf))
+            new_top = _keep(jnp.maximum(top, scores.max(1)))
+            weights, shrink = _keep((jnp.exp(scores - new_top[:, None]), jnp.exp(top - new_top)))
+            return out * shrink[..., None] + _flip(drop(weights)) @ values, new_top, total * shrink + weights.sum(1)
+
+        zeros = jnp.zeros((heads, options.query_tile), q.dtype)
+        carry = (jnp.zeros((heads, options.query_tile, size), q.dtype), zeros + _LOWEST, zeros)
+        out, top, total = _over_keys(options, layout, start, end, visit, carry)
+        total = jnp.where(total == 0, 1, total)
+        tiles = ((out / total[..., None]).swapaxes(0, 1), (top + jnp.log(total)).T)
+        return tuple(lax.dynamic_update_slice_in_dim(b, t, start, 0) for b, t in zip(buffers, tiles, strict=True))
+
+    rows = layout.query_index.shape[0]
+    buffers = (jnp.zeros((rows, heads, size), q.dtype), jnp.zeros((rows, heads), q.dtype))
+    return _over_queries(options, layout, attend, buffers)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(options: _Options, q: Any, k: Any, v: Any, w: Any, layout: _Layout) -> jax.Array:
+    return _forward(options, q, k, v, w, layout)[0]
+
+
+def _attend_forward(options: _Options, *operands: Any) -> tuple[jax.Array, Any]:
+    out, normaliser = _forward(options, *operands)
+    return out, (*operands, out, normaliser)
+
+
+def _attend_backward(options: _Options, residuals: Any, d_out: jax.Array) -> tuple[Any, ...]:
+    q, k, v, w, layout, out, normaliser = residuals
+
+    def attend(start: jax.Array, end: jax.Array, totals: Any) -> Any:
+        index, wanted = _window(layout.query_index, start, options.query_tile), start + iota(options.query_tile) < end
+        queries = _gather(q, index)
+        d_tile = _keep(keep_rows(wanted, _window(d_out, start, options.query_tile)).swapaxes(0, 1))
+        shift = _keep(_window(normaliser, start, options.query_tile).T[:, None])
+        mean = _keep((d_tile * _keep(_window(out, start, options.query_tile).swapaxes(0, 1))).sum(2)[:, None])
+        flipped_queries, flipped_d_tile = _flip(queries), _flip(d_tile)
+
+        def visit(at: jax.Array, allowed: jax.Array, drop: Any, carry: Any) -> Any:
+            d_queries, d_k, d_v, d_w = carry
+            key_index, value_index = (_window(a, at, options.key_tile) for a in (layout.key_index, layout.value_index))
+            keys, values = _gather(k, key_index), _gather(v, value_index)
+            weights = _keep(jnp.where(allowed, jnp.exp(_scores(keys, flipped_queries, w) - shift), 0))
+            d_scores = _keep(jnp.where(allowed, weights * (drop(values @ flipped_d_tile) - mean), 0))
+            if w is None:
+                d_keys, d_these = d_scores @ queries, _flip(d_scores) @ keys
+            else:
+                d_keys, d_these, d_scorer = jax.vjp(_additive, keys, flipped_queries, w)[1](d_scores)
+                d_these, d_w = d_these.swapaxes(1, 2), d_w + d_scorer
+            used = allowed[0].any(1)
+            d_k, d_v = _scatter(d_k, key_index, used, d_keys), _scatter(d_v, value_index, used, drop(weights) @ d_tile)
+            return d_queries + d_these, d_k, d_v, d_w
+
+        d_queries, *rest = _over_keys(options, layout, start, end, visit, (jnp.zeros_like(queries), *totals[1:]))
+        return _scatter(totals[0], index, wanted, d_queries), *rest
+
+    return *_over_queries(options, layout, attend, jax.tree.map(jnp.zeros_like, (q, k, v, w))), None
+
+
+_attend.defvjp(_attend_forward, _attend_backward)
+
+
+def _finite(table: jax.Array, index: jax.Array, offsets: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The table with zeros for what is not finite, and which sequences held any such thing.
+
+    Sequences share tiles, and a weight of zero does not stop NaN.
+    """
+    finite = jnp.isfinite(table)
+    spoiled = take_rows(~finite.all((1, 2)), index).astype(jnp.int32)
+    return jnp.where(finite, table, 0), jax.ops.segment_sum(spoiled, owners(offsets, index.shape[0]), offsets.shape[0])
+
+
+@functools.partial(jax.jit, static_argnames=("causal", "dropout", "tuning"))
+def tiled_attention(
+    q: tuple[jax.Array, jax.Array],
+    k: tuple[jax.Array, jax.Array],
+    v: tuple[jax.Array, jax.Array],
+    w: jax.Array | None,
+    query_offsets: jax.Array,
+    key_offsets: jax.Array,
+    key: jax.Array | None,
+    *,
+    causal: bool,
+    dropout: float,
+    tuning: Tuning,
+) -> jax.Array:
+    """`[tokens, heads, value size]`, from scaled queries, keys and values, each `(rows[n, heads, size], index)`.
+
+    A score is `q · k`, or `w · tanh(q + k)` given `w[heads, size]`.
+    """
+    tokens, keys = q[1].shape[0], k[1].shape[0]
+    tiles = [tuning.query_tile, tuning.key_tile]
+    if w is not None:  # An additive tile has one more axis.
+        tiles = [max(tile // 4, 1) for tile in tiles]
+    tiles = [min(tile, n) if is_static(n) else tile for tile, n in zip(tiles, (tokens, keys), strict=True)]
+    rows, key_rows = tokens + tiles[0], keys + tiles[1]
+    layout = _Layout(
+        query_offsets,
+        key_offsets,
+        owners(query_offsets, rows),
+        owners(key_offsets, key_rows),
+        resize(q[1], rows),
+        resize(k[1], key_rows),
+        resize(v[1], key_rows),
+        key if dropout else None,
+    )
+    tables, spoiled = zip(_finite(*q, query_offsets), _finite(*k, key_offsets), _finite(*v, key_offsets), strict=True)
+    options = _Options(tiles[0], tiles[1], causal, dropout)
+    out = _attend(options, *(table.swapaxes(0, 1) for table in tables), w, layout)[:tokens]
+    sound = take_rows(sum(spoiled) == 0, layout.query_owner[:tokens])
+    return keep_rows(iota(tokens) < query_offsets[-1], keep_rows(sound, out, jnp.nan))

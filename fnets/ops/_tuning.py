@@ -1,0 +1,38 @@
+"""Every constant that depends on the platform. None of them changes a result beyond rounding."""
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Iterator
+
+import jax
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuning:
+    pool_block: int  # Tokens that a pool reduces in one fused expression.
+    lanes: tuple[int, ...]  # Sequences that a recurrence advances in one step, narrowing as they run out.
+    chunk: int  # Steps of a recurrence whose weight gradients make one matrix product.
+    query_tile: int
+    key_tile: int
+
+
+# A CPU wants work that stays in its cache, and pays little for a trip round a loop. A GPU wants the opposite.
+CPU = Tuning(pool_block=8, lanes=(16, 4, 1), chunk=16, query_tile=64, key_tile=64)
+ACCELERATOR = Tuning(pool_block=16, lanes=(256,), chunk=32, query_tile=1024, key_tile=1024)
+
+_platform: contextvars.ContextVar[str | None] = contextvars.ContextVar("fnets_platform", default=None)
+
+
+def current() -> Tuning:
+    return CPU if (_platform.get() or jax.default_backend()) == "cpu" else ACCELERATOR
+
+
+@contextlib.contextmanager
+def tuned_for(platform: str) -> Iterator[None]:
+    """Trace for this platform rather than for JAX's default one."""
+    token = _platform.set(platform)
+    try:
+        yield
+    finally:
+        _platform.reset(token)
