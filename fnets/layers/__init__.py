@@ -1,0 +1,21 @@
+"""Flax Linen modules over `fnets.ops`. Weights are named `w` and biases `b`."""
+
+from fnets.layers._attention import AttentionPool, MultiHeadAttention, SelfAttention, TransformerBlock
+from fnets.layers._basic import CRF, Conv, Dense, Dropout, Embedding, LayerNorm, Positions
+from fnets.layers._recurrent import GRU, LSTM
+
+__all__ = [
+    "CRF",
+    "GRU",
+    "LSTM",
+    "AttentionPool",
+    "Conv",
+    "Dense",
+    "Dropout",
+    "Embedding",
+    "LayerNorm",
+    "MultiHeadAttention",
+    "Positions",
+    "SelfAttention",
+    "TransformerBlock",
+]

@@ -1,0 +1,127 @@
+"""Attention layers. All take a Ragged of vectors or a dense `[batch, time, width]`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from fnets._ragged import Ragged
+from fnets.layers._base import Layer
+from fnets.layers._basic import Dense, Dropout, LayerNorm
+from fnets.ops._arguments import as_pooled, expect_count, width_of
+from fnets.ops._attention import attend
+
+
+class _Projection(Layer):
+    """The parameters of one projection, under a name of their own."""
+
+    @nn.compact
+    def __call__(self, rows: int, columns: int, bias: bool = True) -> dict[str, jax.Array]:
+        return {"w": self._matrix("w", rows, columns)} | ({"b": self._zeros("b", columns)} if bias else {})
+
+
+class _Attention(Layer):
+    heads: int
+    head_size: int
+    value_size: int | None = None
+    features: int | None = None
+    additive: bool = False
+    causal: bool = False
+    dropout: float = 0.0
+
+    @nn.nowrap
+    def _attend(self, queries: Any, keys: Any, values: Any, train: bool, return_weights: bool) -> Any:
+        who, heads = self._who, expect_count(self.heads, self._who, "'heads'")
+        key_width = heads * expect_count(self.head_size, who, "'head_size'")
+        value_width = (
+            key_width if self.value_size is None else heads * expect_count(self.value_size, who, "'value_size'")
+        )
+        params = {
+            "query": _Projection(name="query")(width_of(queries, who, "the queries"), key_width),
+            "key": _Projection(name="key")(width_of(keys, who, "the keys"), key_width),
+            "value": _Projection(name="value")(width_of(values, who, "the values"), value_width),
+        }
+        if self.additive:
+            params["score"] = _Projection(name="score")(heads, self.head_size, bias=False)
+        if self.features is not None:
+            params["output"] = _Projection(name="output")(value_width, expect_count(self.features, who, "'features'"))
+        rate = self.dropout if train else 0.0
+        key = self._dropout_key() if rate else None
+        return attend(who, queries, keys, values, params, heads, self.causal, rate, key, return_weights)
+
+
+class MultiHeadAttention(_Attention):
+    """Queries attend to the keys of their own sequence. Inputs may have any widths.
+
+    The values default to the keys. See `ops.scaled_dot_product_attention` for the forms of input and of the weights.
+
+    Attributes:
+        head_size: the size of a query and of a key in each head.
+        value_size: the size of a value in each head; `head_size` by default.
+        features: project the joined heads to this width. By default the result is `heads * value_size` wide.
+        additive: score by `w · tanh(q + k)` rather than by the scaled dot product.
+        causal: a query sees only the keys up to its own position.
+        dropout: the share of weights to drop when `train` is true.
+    """
+
+    @nn.compact
+    def __call__(
+        self, queries: Any, keys: Any, values: Any = None, *, train: bool = False, return_weights: bool = False
+    ) -> Any:
+        return self._attend(queries, keys, keys if values is None else values, train, return_weights)
+
+
+class SelfAttention(_Attention):
+    """Each token attends to its own sequence. The attributes are those of `MultiHeadAttention`."""
+
+    @nn.compact
+    def __call__(self, x: Any, *, train: bool = False, return_weights: bool = False) -> Any:
+        return self._attend(x, x, x, train, return_weights)
+
+
+class AttentionPool(_Attention):
+    """One row for each sequence, from a single learned query `w`. The attributes are those of `MultiHeadAttention`."""
+
+    @nn.compact
+    def __call__(self, x: Any, *, train: bool = False, return_weights: bool = False) -> Any:
+        query = self._matrix("w", 1, width_of(x, self._who, "the input"))
+        count = x.offsets[-1].shape[0] - 1 if isinstance(x, Ragged) else x.shape[0]
+        queries = jnp.broadcast_to(query, (count, query.shape[1]))
+        return self._attend(as_pooled(queries, x) if isinstance(x, Ragged) else queries, x, x, train, return_weights)
+
+
+class TransformerBlock(Layer):
+    """Self-attention, then a feed-forward net, each with a residual and a layer norm. The width stays as it is.
+
+    Attributes:
+        hidden: the width inside the feed-forward net; four times the input's by default.
+        norm_first: normalise before each half. BERT normalises after the residual.
+        dropout: on the attention weights and on each half's output, when `train` is true.
+    """
+
+    heads: int
+    head_size: int
+    hidden: int | None = None
+    activation: Callable[[jax.Array], jax.Array] = jax.nn.gelu
+    causal: bool = False
+    norm_first: bool = True
+    dropout: float = 0.0
+    epsilon: float = 1e-5
+
+    @nn.compact
+    def __call__(self, x: Any, *, train: bool = False) -> Any:
+        width = width_of(x, self._who, "the input")
+
+        def residual(x: Any, half: Callable[[Any], Any], name: str) -> Any:
+            norm = LayerNorm(self.epsilon, name=name)
+            out = x + Dropout(self.dropout)(half(norm(x) if self.norm_first else x), train)
+            return out if self.norm_first else norm(out)
+
+        attention = SelfAttention(
+            self.heads, self.head_size, features=width, causal=self.causal, dropout=self.dropout, name="attention"
+        )
+        widen, narrow = Dense(self.hidden or 4 * width, self.activation, name="fc1"), Dense(width, name="fc2")
+        x = residual(x, lambda x: attention(x, train=train), "norm1")
+        return residual(x, lambda x: narrow(widen(x)), "norm2")

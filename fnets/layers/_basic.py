@@ -1,0 +1,150 @@
+"""Layers that work on each token, or on a window of them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fnets import ops
+from fnets._ragged import Ragged
+from fnets._shapes import iota
+from fnets.layers._base import Initializer, Layer, glorot
+from fnets.ops._arguments import expect_array, expect_count, expect_rate, sequence_width, width_of
+from fnets.ops._dense import activate
+from fnets.ops._embedding import padding_row
+
+
+class Embedding(Layer):
+    """A vector `[features]` for each id of a Ragged or an array, from the table `w[vocab_size, features]`.
+
+    Attributes:
+        padding_idx: an id that gives zeros and is never trained. It may be `vocab_size`, one past the table.
+        w_init: how the table starts, as a Flax initializer.
+    """
+
+    vocab_size: int | None
+    features: int
+    padding_idx: int | None = None
+    w_init: Initializer = glorot
+
+    @nn.compact
+    def __call__(self, ids: Any) -> Any:
+        rows = expect_count(self.vocab_size, self._who, "'vocab_size' (fit fills in a model's field of that name)")
+        padding = padding_row(self.padding_idx, rows, self._label)
+
+        def init(*arguments: Any) -> jax.Array:
+            table = jnp.asarray(self.w_init(*arguments))
+            return table if padding is None else table.at[padding].set(0, mode="drop")
+
+        table = self._parameter("w", init, rows, expect_count(self.features, self._who, "'features'"))
+        return ops.embedding(ids, table, padding_idx=padding, name=self._label)
+
+
+class Dense(Layer):
+    """`activation(x @ w + b)` over the last axis of a Ragged or an array.
+
+    Given a list of inputs, it adds their products with `w`, `w2`, `w3` and so on.
+    """
+
+    features: int | None
+    activation: Callable[[jax.Array], jax.Array] | None = None
+    use_bias: bool = True
+
+    @nn.compact
+    def __call__(self, x: Any) -> Any:
+        features = expect_count(self.features, self._who, "'features' (fit fills in a model's field 'classes')")
+        several = isinstance(x, list | tuple) and bool(x) and all(hasattr(one, "dtype") for one in x)
+        inputs = list(x) if several else [x]
+        weights = [
+            self._matrix(f"w{number}" if number > 1 else "w", width_of(one, self._who, "the input"), features)
+            for number, one in enumerate(inputs, 1)
+        ]
+        b = self._zeros("b", features) if self.use_bias else None
+        return activate(ops.fc(inputs, weights, b), self.activation, self._who)
+
+
+class Conv(Layer):
+    """A convolution over time, with `w[window * width, features]`. See `ops.sequence_conv`."""
+
+    features: int
+    window: int = 3
+    activation: Callable[[jax.Array], jax.Array] | None = None
+    padding_start: int | None = None
+
+    @nn.compact
+    def __call__(self, x: Ragged) -> Ragged:
+        rows = expect_count(self.window, self._who, "'window'") * sequence_width(x, self._who, "the input")
+        w = self._matrix("w", rows, expect_count(self.features, self._who, "'features'"))
+        out = ops.sequence_conv(x, w, self._zeros("b", self.features), padding_start=self.padding_start)
+        return activate(out, self.activation, self._who)
+
+
+class LayerNorm(Layer):
+    """Normalise the last axis of a Ragged or an array, then scale by `w` and shift by `b`."""
+
+    epsilon: float = 1e-5
+
+    @nn.compact
+    def __call__(self, x: Any) -> Any:
+        width = width_of(x, self._who, "the input")
+        scale = self._parameter("w", nn.initializers.ones, width)
+        return ops.layer_norm(x, scale, self._zeros("b", width), epsilon=self.epsilon)
+
+
+class Dropout(Layer):
+    """Dropout on a Ragged or an array when `train` is true, from the random stream "dropout". See `ops.dropout`."""
+
+    rate: float
+    whole_tokens: bool = False
+
+    def __call__(self, x: Any, train: bool = False) -> Any:
+        expect_rate(self.rate, self._who)
+        if not train or self.rate == 0:
+            return x
+        return ops.dropout(x, self.rate, self._dropout_key(), whole_tokens=self.whole_tokens)
+
+
+class Positions(Layer):
+    """Add each token's position to a Ragged of vectors, or to a dense `[batch, time, width]`.
+
+    Attributes:
+        max_length: learn a table of so many positions. By default they are sines and cosines, with no limit.
+    """
+
+    max_length: int | None = None
+
+    @nn.compact
+    def __call__(self, x: Any) -> Any:
+        width = width_of(x, self._who, "the input")
+        if isinstance(x, Ragged):
+            positions: Any = ops.sequence_positions(x)
+        else:
+            shape = expect_array(x, self._who, "the input", ("batch", "time", "width")).shape
+            positions = jnp.broadcast_to(iota(shape[1])[None], shape[:2])
+        if self.max_length is not None:
+            table = self._matrix("w", expect_count(self.max_length, self._who, "'max_length'"), width)
+            return x + ops.embedding(positions, table, name=self._label)
+
+        def waves(position: jax.Array) -> jax.Array:
+            rates = (1e4 ** (-(np.arange(width) // 2 * 2) / width)).astype(np.float32)
+            angles = jnp.outer(position.astype(jnp.float32), rates)
+            both = jnp.where(iota(width)[None] % 2 == 0, jnp.sin(angles), jnp.cos(angles))
+            return both.reshape(*position.shape, width).astype(x.dtype)
+
+        return x + (positions.map(waves) if isinstance(x, Ragged) else waves(positions))
+
+
+class CRF(Layer):
+    """The transitions `w[tags + 2, tags]` of a conditional random field.
+
+    Called on emissions, a Ragged of scores `[tags]`, it returns them with `w`. That pair is what `fit` takes from a
+    tagger, and what `ops.linear_chain_crf` and `ops.crf_decoding` need.
+    """
+
+    @nn.compact
+    def __call__(self, emissions: Ragged) -> tuple[Ragged, jax.Array]:
+        tags = sequence_width(emissions, self._who, "the emissions")
+        return emissions, self._matrix("w", tags + 2, tags)

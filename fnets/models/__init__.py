@@ -1,0 +1,9 @@
+"""Whole nets. Each is a Linen module that `fnets.fit` trains as it would one of your own."""
+
+from fnets.models._attention import Attention
+from fnets.models._bow import BOW
+from fnets.models._cnn import CNN
+from fnets.models._gru import GRU
+from fnets.models._lstm import LSTM
+
+__all__ = ["BOW", "CNN", "GRU", "LSTM", "Attention"]

@@ -1,0 +1,26 @@
+"""Fluid's bag of words."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from fnets import layers, ops
+from fnets._ragged import Ragged
+from fnets.data import Dataset
+from fnets.models._classifier import Classifier
+
+
+class BOW(Classifier):
+    """embedding → sum pool → tanh → dense, tanh → dense, tanh → dense"""
+
+    def defaults(self, data: Dataset) -> dict[str, Any]:
+        return self._settings(len(data), epochs=2, learning_rate=1e-3)
+
+    @nn.compact
+    def __call__(self, words: Ragged, train: bool = False) -> jax.Array:
+        x = jnp.tanh(ops.sequence_pool(self._embed(words, train), "sum"))
+        x = layers.Dense(self.hidden, jnp.tanh, name="fc0")(x)
+        x = layers.Dense(self.hidden2, jnp.tanh, name="fc1")(x)
+        return layers.Dense(self.classes, name="fc2")(x)
