@@ -1,0 +1,51 @@
+"""Dotted names for the leaves of a pytree, such as `fc1.w`."""
+
+import difflib
+import fnmatch
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+
+from fnets._ragged import is_ragged
+
+
+def named_leaves(tree: Any, root: str = "params") -> dict[str, Any]:
+    """The leaves in the order of `jax.tree.leaves`, a Ragged counting as one. A tree that is one leaf is `root`."""
+    pairs = jax.tree_util.tree_leaves_with_path(tree, is_leaf=is_ragged)
+    leaves = {jax.tree_util.keystr(path, simple=True, separator=".") or root: leaf for path, leaf in pairs}
+    if len(leaves) != len(pairs):
+        raise ValueError(f"Two leaves of '{root}' have the same dotted name. Rename the keys that hold a dot.")
+    return leaves
+
+
+def structure(tree: Any) -> Any:
+    return jax.tree.structure(tree, is_leaf=is_ragged)
+
+
+def matches(name: str, pattern: str) -> bool:
+    """Whether the pattern, which may hold `*`, is the name or a layer above it. A leading "params." is optional."""
+    return any(
+        candidate == pattern
+        or fnmatch.fnmatchcase(candidate, pattern)
+        or fnmatch.fnmatchcase(candidate, pattern + ".*")
+        for candidate in (name, name.removeprefix("params."))
+    )
+
+
+def suggest(name: str, names: Iterable[str]) -> str:
+    names = list(names)
+    close = difflib.get_close_matches(name, names, n=1)
+    shown = ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
+    return (f"Did you mean '{close[0]}'? " if close else "") + f"The names are: {shown}."
+
+
+def select(names: Iterable[str], patterns: str | Iterable[str], argument: str) -> set[str]:
+    """The names that match any pattern. A pattern that matches nothing is a mistake."""
+    names, chosen = list(names), set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        found = {name for name in names if matches(name, pattern)}
+        if not found:
+            raise ValueError(f"{argument} names '{pattern}', but there is no such parameter. {suggest(pattern, names)}")
+        chosen |= found
+    return chosen
