@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import io_callback
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 from fnets._messages import MessageType
 from fnets._turns import Turns
@@ -35,6 +35,13 @@ def _refuse_batching(*_: Any, channel: str) -> NoReturn:
     )
 
 
+def _refuse_splitting(*_: Any, channel: str) -> NoReturn:
+    raise TypeError(
+        f"Cannot use {channel} in a loop that is differentiated: JAX would drop the call, or move it out "
+        "of the loop. Receive before it and send after it, or take the gradient inside its body."
+    )
+
+
 def _lower(context: Any, *operands: Any, channel: str) -> Sequence[Any]:
     if context.module_context.lowering_parameters.for_export:
         raise TypeError(
@@ -54,6 +61,7 @@ batching.fancy_primitive_batchers[_guard] = lambda axis, operands, dims, channel
     if all(dim is None for dim in dims)
     else _refuse_batching(channel=channel)
 )
+partial_eval.custom_partial_eval_rules[_guard] = _refuse_splitting
 mlir.register_lowering(_guard, _lower)
 
 

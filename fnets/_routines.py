@@ -127,6 +127,11 @@ def _inherit(turns: Turns | None) -> contextlib.AbstractContextManager[None]:
     settings = {name: getattr(jax.config, f"jax_{name}") for name in _SETTINGS}
     mesh = jax.sharding.get_abstract_mesh()
     trace = None if turns is None else turns.trace()
+    if trace is not None and getattr(jax.config, "check_vma", False):
+        raise RuntimeError(
+            "Cannot start a routine under this shard_map: its check of varying axes cannot be handed to another "
+            "thread, and gradients would be wrong. Pass check_vma=False to shard_map, or use jax.pmap."
+        )
 
     @contextlib.contextmanager
     def enter() -> Iterator[None]:

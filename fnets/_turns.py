@@ -5,6 +5,7 @@ one sequential program, and values cross channels as tracers. The function itsel
 is about to return, so whenever it runs, the others have already gone as far as they can.
 """
 
+import inspect
 import random
 import sys
 import threading
@@ -34,6 +35,16 @@ def _stack(thread: int) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def _is_jax_call_holding(frame: FrameType, trace: Any) -> bool:
+    if not (frame.f_code.co_flags & inspect.CO_OPTIMIZED and frame.f_globals.get("__name__", "").startswith("jax.")):
+        return False
+    variables = frame.f_locals
+    holds = any(value is trace for value in variables.values())
+    if isinstance(variables, dict):  # Before Python 3.13 the frame keeps this copy, which JAX would report as a leak.
+        variables.clear()
+    return holds
+
+
 class Turns:
     """The scheduler of one trace. Its clock is imaginary: time passes only when no routine can run."""
 
@@ -60,8 +71,7 @@ class Turns:
         if self._tracing_call is None:
             trace = self.trace()
             for frame in _stack(self._thread):
-                in_jax = frame.f_globals.get("__name__", "").startswith("jax.")
-                if in_jax and any(value is trace for value in frame.f_locals.values()):
+                if _is_jax_call_holding(frame, trace):
                     self._tracing_call = (id(frame), frame.f_code)  # The frame itself would keep the trace alive.
 
     def _has_returned(self) -> bool:

@@ -118,6 +118,22 @@ def test_a_gradient_is_never_silently_zero(wrap):
     assert jax.grad(wrap(scaled))(2.0) == 6
 
 
+def test_a_loop_may_hold_a_gradient_but_a_gradient_cannot_hold_a_loop():
+    channel = scalars(3)
+    for value in (1.0, 2.0, 3.0):
+        channel.send(value)
+
+    def loss(w):
+        return w * channel.recv()[0]
+
+    def three_times(f):
+        return lambda w: jax.lax.scan(lambda *_: (None, f(w)), None, length=3)[1].sum()
+
+    with pytest.raises(TypeError, match="loop that is differentiated"):
+        jax.grad(three_times(loss))(1.0)
+    assert jax.jit(three_times(jax.grad(loss)))(1.0) == 6
+
+
 def test_what_cannot_reach_the_host_is_refused():
     channel, untyped, whole = scalars(1), Channel(1), Channel(dtype=jnp.int32, shape=())
     with pytest.raises(TypeError, match="Cannot export .* lives on the host"):

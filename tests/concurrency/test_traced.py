@@ -93,6 +93,24 @@ def test_a_pipeline_runs_under_pmap():
     np.testing.assert_allclose(grads[0], jax.grad(chain)(W, X), atol=1e-5)
 
 
+def test_shard_map_needs_its_check_of_varying_axes_off():
+    def gradient(check_vma):
+        mesh, split = jax.sharding.Mesh(jax.devices()[:2], "i"), jax.P("i")
+        mapped = jax.shard_map(
+            lambda x: go(jnp.multiply, x, 3).join(), mesh=mesh, in_specs=split, out_specs=split, check_vma=check_vma
+        )
+        return jax.jit(jax.grad(lambda x: mapped(x).sum()))(np.ones(2, np.float32))
+
+    assert gradient(False).tolist() == [3, 3]
+    with pytest.raises(RuntimeError, match="check_vma=False"):
+        gradient(True)
+
+
+def test_a_finished_routine_leaks_no_tracer():
+    with jax.checking_leaks():
+        assert jax.jit(lambda x: go(jnp.negative, x).join())(1) == -1
+
+
 def test_every_trace_gives_the_same_program():
     assert len({str(jax.make_jaxpr(lambda w, xs: fan_in(w, xs))(W, X)) for _ in range(5)}) == 1
 
