@@ -2,7 +2,7 @@
 
 import array
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,6 @@ from fnets.data._source import Source
 from fnets.data._spool import Spool
 
 _KINDS = {"text": "one string", "words": "a list of words", "ids": "a list of ids"}
-_NO_TEXT = "Read {rows} whose text is missing as an empty text"
 
 
 def collect(source: Source, notices: Notices, label_separator: str | None) -> Dataset:
@@ -30,7 +29,10 @@ def collect(source: Source, notices: Notices, label_separator: str | None) -> Da
                 label = labels_of(label_cell, label_separator)
             except BadCell as error:
                 raise ValueError(f"The label in {source.place(position)} {error}.") from None
-            if label is None:
+            if label is None and label_separator is not None:
+                notices.count("Read {rows} with an empty label cell as having none of the labels", position)
+                label = []
+            elif label is None:
                 notices.count("Skipped {rows} with no label", position)
                 unlabelled += 1
                 continue
@@ -59,6 +61,8 @@ def collect(source: Source, notices: Notices, label_separator: str | None) -> Da
     def place(row: int) -> str:
         return place_at(positions[row])
 
+    if len(labels) > 1 and not offsets[-1]:
+        notices.add(f"Every text in {source.name} is empty. Check that the right column is the text.")
     labels = tidy_labels(labels, place, notices)
     task = _task_of(inputs, labels)
     if task == "tag":
@@ -82,7 +86,7 @@ def _input_of(cell: Any, position: int, source: Source, notices: Notices) -> Any
     except BadCell as error:
         raise ValueError(f"The text in {source.place(position)} {error}.") from None
     if value is None:
-        notices.count(_NO_TEXT, position)
+        notices.count("Read {rows} whose text is missing as an empty text", position)
     return value
 
 
@@ -122,7 +126,7 @@ def _task_of(inputs: Inputs, labels: list[Any]) -> Task:
     return "multilabel"
 
 
-def _check_tags(inputs: Inputs, labels: list[Any], place: Any) -> None:
+def _check_tags(inputs: Inputs, labels: list[Any], place: Callable[[int], str]) -> None:
     for row, tags in enumerate(labels):
         words = len(inputs[row])
         if isinstance(tags, str) or len(tags) != words:
@@ -133,7 +137,7 @@ def _check_tags(inputs: Inputs, labels: list[Any], place: Any) -> None:
             )
 
 
-def _as_sets(labels: list[Any], names: set[str], place: Any) -> list[list[str]]:
+def _as_sets(labels: list[Any], names: set[str], place: Callable[[int], str]) -> list[list[str]]:
     sets = [[label] if isinstance(label, str) else list(dict.fromkeys(label)) for label in labels]
     lengths = {1 if isinstance(label, str) else len(label) for label in labels}
     if len(lengths) == 1 and min(lengths) > 1 and (names <= {"0", "1"} or names <= {"False", "True"}):

@@ -144,6 +144,8 @@ def _select(rows: np.ndarray, index: Any) -> Any:
     """The row for an integer; an array of rows for a slice, indices or a mask."""
     if isinstance(index, slice):
         return rows[index]
+    if type(index) is int and -len(rows) <= index < len(rows):
+        return rows.item(index)
     chosen = np.asarray(index)
     if chosen.ndim > 1 or (chosen.size and chosen.dtype.kind not in ("iub" if chosen.ndim else "iu")):
         raise TypeError(

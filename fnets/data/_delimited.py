@@ -45,7 +45,7 @@ def read_delimited(lines: Lines, request: Request, preferred: str) -> Source:
     head = lines.head()
     declared = re.fullmatch(r'"?sep=(.)"?\s*', head[0], re.IGNORECASE) if head else None
     separators = [declared[1]] if declared else [preferred, *_SEPARATORS.replace(preferred, "")]
-    layouts = [layout for s in separators if (layout := _layout(head, s, request, skip=bool(declared)))]
+    layouts = [layout for s in separators if (layout := _layout(head, s, request, bool(declared), lines.name))]
     if not layouts:
         return Source(lines.name, (), lines_of(lines.name))
     layout = max(layouts, key=lambda layout: (layout.named, layout.regularity))
@@ -57,7 +57,12 @@ def read_delimited(lines: Lines, request: Request, preferred: str) -> Source:
         if any(line.strip() for line in head[bool(declared) : first - 1]):
             request.notices.add(f"Skipped the lines above line {first} of {lines.name}, where the table starts.")
     else:
-        text, label = find_columns([name.strip() for name in header], request, lines.name)
+        try:
+            text, label = find_columns([name.strip() for name in header], request, lines.name)
+        except ValueError as error:
+            if layout.named:
+                raise
+            raise ValueError(f"{error} If line {first} is not a header, add one, or give the file's format.") from None
         if not layout.named and key_of(header[text]) != key_of(request.text):
             request.notices.add(
                 f"Took line {first} of {lines.name} for the header: {show_all(header)}. "
@@ -74,7 +79,7 @@ def read_delimited(lines: Lines, request: Request, preferred: str) -> Source:
     return Source(lines.name, records, lines_of(lines.name))
 
 
-def _layout(head: list[str], separator: str, request: Request, skip: int) -> _Layout | None:
+def _layout(head: list[str], separator: str, request: Request, skip: int, name: str) -> _Layout | None:
     """How the first lines read with this separator."""
     rows: list[Row] = []
     reader, line = _csv.reader(head[skip:], delimiter=separator, skipinitialspace=True), skip + 1
@@ -84,7 +89,8 @@ def _layout(head: list[str], separator: str, request: Request, skip: int) -> _La
                 rows.append((line, cells))
             line = skip + reader.line_num + 1
     except _csv.Error:
-        rows = rows or [(line, ["text", "label"])]  # A huge first cell, which the real parse will report.
+        if not rows:
+            raise too_long(f"A cell in line {line} of {name}") from None
     if not rows:
         return None
     usual = collections.Counter(len(cells) for _, cells in rows).most_common(1)[0][0]
@@ -200,6 +206,8 @@ def _records(
                     )
                 if len(cells) < width:
                     request.notices.count("Read {rows} with fewer cells than the header", line)
+                elif width > 1 and not any(cells):
+                    request.notices.count("Read {rows} of empty cells as an empty text", line)
                 yield from ((empty, "", None) for empty in blank)
                 blank.clear()
                 yield line, cells[text], None

@@ -24,7 +24,10 @@ class Engine:
             self._compiled = hasattr(loaded, "compile")
             self._native: Any = loaded.compile() if self._compiled else loaded
         except Exception as error:  # 0.23 raises nothing more specific.
-            raise ValueError(f"tokenizers {tokenizers.__version__} cannot load it: {show(str(error), 200)}") from None
+            version = tokenizers.__version__
+            newer = version.startswith("0.") and '"version": "2.0"' in text
+            cause = "it needs tokenizers 1.0" if newer else show(str(error), 200)
+            raise ValueError(f"tokenizers {version} cannot load it: {cause}") from None
 
     def vocabulary(self) -> dict[str, int]:
         return self._native.get_vocab(with_added_tokens=True)

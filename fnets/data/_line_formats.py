@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from fnets.data._columns import number_of
+from fnets.data._columns import key_of, number_of
 from fnets.data._lines import Lines
 from fnets.data._messages import MAX_LENGTH, count_of, show, too_long
 from fnets.data._source import Record, Request, Source, lines_of, rows_of
@@ -15,6 +15,10 @@ from fnets.data._tables import item_records
 _FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S*)[ \t]*")
 _SPAN_TAG = re.compile(r"[BIESLU][-_]\S+")
 _CAPITAL_TAG = re.compile(r"[A-Z][A-Z0-9$|+*_-]*|[^\w\s]+|-[A-Z]+-")
+_HEADINGS = (
+    {"word", "words", "token", "tokens", "text"},
+    {"tag", "tags", "label", "labels", "ner", "nertag", "nertags"},
+)
 
 
 def read_plain(lines: Lines, request: Request) -> Source:
@@ -89,6 +93,8 @@ def read_conll(lines: Lines, request: Request) -> Source:
                         f"Line {number} of {lines.name} has {count_of(width, 'column')}, so the word cannot be "
                         f"in column {word}{f' and the tag in column {tag}' * request.labelled}. Columns count from 0."
                     )
+                if key_of(fields[word]) in _HEADINGS[0] and key_of(fields[tag]) in _HEADINGS[1]:
+                    continue
             if len(fields) != width:
                 raise ValueError(
                     f"Line {number} of {lines.name} has {count_of(len(fields), 'column')}, but the lines above have "
@@ -139,6 +145,11 @@ def looks_like_conll(head: list[str]) -> bool:
         if (spans or breaks) and spans + column.count("O") >= 0.9 * len(column):
             return True
         capitals = sum(bool(_CAPITAL_TAG.fullmatch(tag)) for tag in column)
-        if 0 < breaks < len(rows) / 2 and capitals == len(column) and any(len(t) > 1 and t.isalpha() for t in column):
+        if (
+            0 < breaks < len(rows) / 2
+            and len(rows) >= 10
+            and capitals == len(column)
+            and any(len(t) > 1 and t.isalpha() for t in column)
+        ):
             return True
     return False

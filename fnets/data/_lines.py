@@ -32,7 +32,7 @@ _NOT_TEXT = {
     rb"PK\x03\x04.*?(\[Content_Types\]|_rels/|docProps/|xl/|opendocument\.spreadsheet)": _SPREADSHEET,
     rb"\xd0\xcf\x11\xe0": _SPREADSHEET,
     rb"PK\x03\x04": "a zip archive. Unpack it first",
-    rb".{257}ustar[\x00 ]": "a tar archive. Unpack it first",
+    rb".{257}ustar(  )?\x00": "a tar archive. Unpack it first",
     rb"\x28\xb5\x2f\xfd": "compressed with Zstandard. Unpack it first, with: zstd -d",
     rb"ARROW1\x00": "an Arrow file. Pass fnets.read(pyarrow.feather.read_table(path))",
     rb"PAR1\x15": "Parquet, which must be read from a file of its own, not compressed again",
@@ -99,10 +99,10 @@ def open_lines(source: PathLike | IO[bytes], encoding: str | None = None) -> Ite
             stream = io.BufferedReader(_Borrowed(source), 1 << 16)  # type: ignore[arg-type]
         else:
             name, stream = show_path(source), stack.enter_context(open_file(source))
-        for magic, module in _COMPRESSED.items():
-            if re.match(magic, stream.peek(16)):
-                stream = stack.enter_context(io.BufferedReader(module.open(stream), 1 << 18))
         with _intact(name):
+            for magic, module in _COMPRESSED.items():
+                if re.match(magic, stream.peek(16)):
+                    stream = stack.enter_context(io.BufferedReader(module.open(stream), 1 << 18))
             start = stream.peek(1024)[:1024]
         encoding = _encoding_of(start, encoding, name)
         try:

@@ -10,6 +10,7 @@ from typing import IO, Any
 
 from fnets._files import PathLike
 from fnets.data._collect import collect, inputs_of
+from fnets.data._columns import roles_named
 from fnets.data._dataset import Dataset
 from fnets.data._delimited import read_delimited
 from fnets.data._folders import read_folders
@@ -140,4 +141,5 @@ def _format_of(lines: Lines, suffix: str | None, request: Request) -> str:
         return "conll"
     if not named and filled and all(re.match(r'\s*\{\s*".*\}\s*$', line) for line in filled[:3]):
         return "jsonl"
-    return named or ("csv" if wants_table else "lines")
+    has_header = bool(filled) and roles_named(re.split('[,\t;|"]', filled[0][:1000]), request) == 2
+    return named or ("csv" if wants_table or has_header else "lines")

@@ -19,6 +19,7 @@ from fnets.data._counting import count_whole_words, count_words, most_frequent
 from fnets.data._engine import Definition, Engine, spell
 from fnets.data._lines import open_lines, suffix_of
 from fnets.data._messages import show, show_all
+from fnets.data._portable import portable
 from fnets.data._rules import CHARACTER, UNKNOWN, text_rules, word_level, word_piece, word_rules
 from fnets.data._spool import Spool
 from fnets.data._words import split_words
@@ -123,7 +124,7 @@ class Tokenizer:
 
     @classmethod
     def from_file(cls, path: PathLike) -> "Tokenizer":
-        """Load a tokenizer.json, or a vocabulary with a word on each line (see `from_words`) and perhaps its count."""
+        """Load a tokenizer.json, or a vocabulary (see `from_words`): a word a line, perhaps with its count or id."""
         with open_lines(path) as file:
             lines = list(file)
         text = "".join(lines)
@@ -136,14 +137,11 @@ class Tokenizer:
             raise ValueError(
                 f"Line {words.index('') + 1} of {file.name} is empty. Each line must hold the word for an id."
             )
-        if all(re.fullmatch(r"[^ \t]+[ \t]+\d+", word) for word in words):
-            words, figures = ([re.split(r"[ \t]+", word)[i] for word in words] for i in (0, 1))
-            if (
-                len(words) > 1
-                and list(map(int, figures)) != sorted(map(int, figures), reverse=True)
-                and figures != [str(i) for i in range(len(words))]
-            ):
-                warnings.warn(f"Ignored the numbers in {file.name}: a word's id is its line, from 0.", stacklevel=2)
+        if all(re.fullmatch(r"[^ \t]+[ \t]+[0-9]{1,18}", line) for line in words):
+            figures = [int(line.split()[-1]) for line in words]
+            words = [re.split(r"[ \t]", line)[0] for line in words]
+            if sorted(figures) == list(range(len(words))):  # Ids, and not counts.
+                words = [word for _, word in sorted(zip(figures, words, strict=True))]
         try:
             return cls.from_words(words)
         except ValueError as error:
@@ -160,7 +158,9 @@ class Tokenizer:
             definition = json.loads(text)
             if not isinstance(definition, dict) or not isinstance(definition.get("model"), dict):
                 raise ValueError("it has no 'model'")
-            return cls(definition)
+            return cls(portable(definition))
+        except (LookupError, TypeError, AttributeError):
+            raise ValueError(f"{name} is not a usable tokenizer.json: some of its parts are missing.") from None
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{name} is not a usable tokenizer.json: {error}.") from None
 

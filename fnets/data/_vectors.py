@@ -74,7 +74,7 @@ def _entries(lines: Lines) -> Iterator[tuple[int, str, str]]:
             count += 1
             yield number, word, figures
     except ValueError as error:
-        if promised and not count:
+        if not count and (promised or isinstance(error.__context__, UnicodeError)):
             raise ValueError(
                 f"{error} If this is word2vec's binary format, save it as text: gensim's save_word2vec_format does."
             ) from None
