@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from fnets._version import __version__
 
 if TYPE_CHECKING:
-    from fnets import concurrency, data, export, layers, models, ops, parallel, training
+    from fnets import concurrency, data, export, layers, metrics, models, ops, optimizers, parallel, training
     from fnets._backward import backward
     from fnets._ragged import Ragged
     from fnets.data import read
@@ -25,8 +25,10 @@ __all__ = [
     "fit",
     "layers",
     "load",
+    "metrics",
     "models",
     "ops",
+    "optimizers",
     "parallel",
     "parallel_do",
     "read",

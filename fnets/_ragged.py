@@ -307,8 +307,9 @@ def aligned(x: Any, like: Ragged, who: str, argument: str) -> Ragged:
 
 
 def _check_lengths(offsets: Any, expected: Any, outer: tuple[Any, ...], what: str) -> None:
-    wanted = jnp.diff(expected)
-    found = resize(jnp.diff(offsets), wanted.shape[0])
+    xp: Any = jnp if is_traced(offsets, expected) else np
+    wanted = xp.diff(expected)
+    found = resize(xp.diff(offsets), wanted.shape[0])
     _watch.refuse(
         found != wanted,
         what + " must have the same lengths as its partner, but in sequence {sequence} has {found} tokens against "
