@@ -16,6 +16,7 @@ from fnets._replicas import Replicas
 from fnets._shapes import is_float, is_traced
 from fnets._sharded import Sharded, check_outputs
 from fnets._shards import check_batch, join
+from fnets._updates import apply_gradients, sparse_obstacle
 
 
 class Gradients:
@@ -35,14 +36,28 @@ class Gradients:
         like = self._like[name]
         if name not in self._found:
             return jnp.zeros(like.shape, like.dtype) if is_float(like) else None
-        if is_rows(self._found[name]):
-            self._found[name] = _make_dense(self._found[name], like.dtype)
-        return self._found[name]
+        return _make_dense(self._found[name], like.dtype) if is_rows(self._found[name]) else self._found[name]
 
     @functools.cached_property
     def grads(self) -> Any:
         """A tree like the parameters, with zeros for the frozen ones and None for integers."""
         return self._tree.unflatten(map(self._gradient, self._like))
+
+    def apply(
+        self, optimizer: Any, params: Any, state: Any, *, sparse: bool = True, donate: bool = False
+    ) -> tuple[Any, Any]:
+        """One step of an optax optimizer, which returns the new parameters and state.
+
+        Args:
+            sparse: update only the rows of an embedding that the batch used. SGD and Adagrad give what dense training
+                gives. Momentum, Adam and weight decay become lazy: an unused row stays as it is. An optimizer that
+                needs the whole table is refused.
+            donate: reuse the memory of `params` and `state`, which become invalid. It saves copying each table.
+        """
+        found = {name: self._gradient(name) if not sparse else d for name, d in self._found.items()}
+        if tables := tuple(name for name, d in found.items() if is_rows(d)):
+            _refuse_unsuitable(optimizer, self._tree, tuple(self._like.values()), tables)
+        return _stepper(optimizer, donate)(params, state, found)[:2]
 
     def __iter__(self) -> Any:
         names = (*(name for name in self._like if name in self._found), *self._inputs)
@@ -68,6 +83,17 @@ class Gradients:
 @functools.partial(jax.jit, static_argnums=1)
 def _make_dense(gradient: Any, dtype: Any) -> jax.Array:
     return gradient.dense().astype(dtype)
+
+
+@functools.lru_cache(maxsize=16)
+def _stepper(optimizer: Any, donate: bool) -> Any:
+    return jax.jit(functools.partial(apply_gradients, optimizer), donate_argnums=(0, 1) if donate else ())
+
+
+@functools.lru_cache(maxsize=16)
+def _refuse_unsuitable(optimizer: Any, tree: Any, leaves: tuple[Any, ...], tables: tuple[str, ...]) -> None:
+    if obstacle := sparse_obstacle(optimizer, tree.unflatten(leaves), tables):
+        raise ValueError(f"'{tables[0]}' cannot be updated row by row: {obstacle}. Pass sparse=False.")
 
 
 def _refuse_narrowing(x: Any, what: str) -> None:

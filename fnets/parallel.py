@@ -43,6 +43,6 @@ def parallel_apply(function: Callable[[Any, Any], Any], places: Sequence[Any]) -
 
     def run(params: Any, batch: Any) -> Any:
         shards = forward.split(batch)
-        return forward.outputs(forward.replicas.replicate(params), shards)
+        return forward.collect(forward(forward.replicas.replicate(params), shards), shards)
 
     return run

@@ -21,6 +21,9 @@ class Tuning:
 CPU = Tuning(pool_block=8, lanes=(16, 4, 1), chunk=16, query_tile=64, key_tile=64)
 ACCELERATOR = Tuning(pool_block=16, lanes=(256,), chunk=32, query_tile=1024, key_tile=1024)
 
+# A CPU device that gets fewer tokens than this in a step saves less time than the all-reduce costs.
+CPU_TOKENS_WORTH_SPLITTING = 1000
+
 _platform: contextvars.ContextVar[str | None] = contextvars.ContextVar("fnets_platform", default=None)
 
 

@@ -1,0 +1,8 @@
+"""Training and evaluation, for built-in models and your own alike."""
+
+from fnets._model import Model
+from fnets._report import Report
+from fnets.training._evaluate import evaluate
+from fnets.training._fit import fit
+
+__all__ = ["Model", "Report", "evaluate", "fit"]

@@ -1,0 +1,113 @@
+"""The options of `fit` that shape the result: what was asked for, else the model's defaults, else the general ones."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import optax
+
+from fnets._inputs import describe
+
+_SCHEDULES = ("constant", "linear", "cosine")
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    epochs: int = 5
+    batch_size: int = 32
+    batch_tokens: int | None = None
+    accumulate: int = 1
+    optimizer: Any = optax.adam
+    learning_rate: Any = 2e-3
+    schedule: str = "constant"
+    warmup: float = 0.0
+    clip: float | None = None
+    patience: int | None = None
+    valid_fraction: float = 0.1
+    vocab_size: int | None = 30_000
+    class_weights: Any = None
+    calibrate: bool = True
+    frozen: tuple[str, ...] = ()
+    sparse: bool | None = None
+    mixed_precision: bool = False
+    shuffle_buffer: int | None = None
+    steps_per_epoch: int | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        def require(name: str, kind: type, fits: Callable[[Any], bool], expected: str) -> None:
+            value = getattr(self, name)
+            if value is not None and (isinstance(value, bool) or not isinstance(value, kind) or not fits(value)):
+                raise ValueError(f"{name} must be {expected}, but got {value!r}.")
+
+        counts = ("epochs", "batch_size", "batch_tokens", "accumulate", "patience", "shuffle_buffer", "steps_per_epoch")
+        for name in counts:
+            require(name, numbers.Integral, lambda n: n >= 1, "a whole number of at least 1")
+        require("seed", numbers.Integral, lambda n: 0 <= n < 2**31, "a whole number from 0 to 2**31 - 1")
+        for name in ("valid_fraction", "warmup"):
+            require(name, numbers.Real, lambda x: 0 <= x < 1, "at least 0 and below 1")
+        require("clip", numbers.Real, lambda x: 0 < x < math.inf, "a number above 0")
+        if not callable(self.learning_rate):
+            require("learning_rate", numbers.Real, lambda x: 0 < x < math.inf, "a number above 0, or an optax schedule")
+        require("schedule", str, _SCHEDULES.__contains__, "one of " + ", ".join(map(repr, _SCHEDULES)))
+        if not _is_built(self.optimizer) and not callable(self.optimizer):
+            raise TypeError(
+                f"optimizer must be like optax.adam or optax.adam(1e-3), but got {describe(self.optimizer)}."
+            )
+
+    def build_optimizer(self, steps: int | None) -> optax.GradientTransformation:
+        """The optimizer for a run of so many steps. If that is not known, the learning rate stays constant."""
+        optimizer, rate = self.optimizer, self.learning_rate
+        if not _is_built(optimizer):
+            if not callable(rate) and steps is not None:
+                rising = int(self.warmup * steps)
+                rest = {
+                    "constant": optax.constant_schedule(rate),
+                    "linear": optax.linear_schedule(rate, 0.0, steps - rising),
+                    "cosine": optax.cosine_decay_schedule(rate, steps - rising),
+                }[self.schedule]
+                rate = (
+                    optax.join_schedules([optax.linear_schedule(rate / rising, rate, rising), rest], [rising])
+                    if rising
+                    else rest
+                )
+            optimizer = optimizer(rate)
+        return optimizer if self.clip is None else optax.chain(optax.clip_by_global_norm(self.clip), optimizer)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The settings that JSON can hold. Those that are code are left out."""
+        unused = ("learning_rate", "schedule", "warmup") if _is_built(self.optimizer) else ()
+        plain = {k: v for k, v in vars(self).items() if k != "optimizer" and k not in unused and not callable(v)}
+        return {name: _for_json(value) for name, value in plain.items()}
+
+
+def _for_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _for_json(item) for key, item in value.items()}
+    return list(value) if isinstance(value, tuple) else value.item() if hasattr(value, "item") else value
+
+
+def _is_built(optimizer: Any) -> bool:
+    return hasattr(optimizer, "init") and hasattr(optimizer, "update")
+
+
+def resolve(asked: dict[str, Any], defaults: dict[str, Any]) -> Settings:
+    asked = {name: value for name, value in asked.items() if value is not None}
+    if _is_built(asked.get("optimizer")) and (clash := sorted({"learning_rate", "schedule", "warmup"} & set(asked))):
+        raise ValueError(
+            f"{clash[0]} cannot apply to an optimizer that already has its learning rate. Pass optimizer=optax.adam, "
+            f"without calling it, or leave {clash[0]} out."
+        )
+    if {"batch_size", "batch_tokens"} <= set(asked):
+        raise ValueError("A batch is limited by batch_size or by batch_tokens. Give only one of them.")
+    if "steps_per_epoch" in asked and "shuffle_buffer" not in asked:
+        raise ValueError("steps_per_epoch divides a stream into epochs, so it needs shuffle_buffer too.")
+    if "batch_size" in asked:
+        defaults = defaults | {"batch_tokens": None}
+    if unknown := set(defaults) - {field.name for field in dataclasses.fields(Settings)}:
+        raise ValueError(f"The model's defaults hold {sorted(unknown)}, which are no training settings. Remove them.")
+    merged = defaults | asked
+    frozen = merged.get("frozen", ())
+    return Settings(**merged | {"frozen": (frozen,) if isinstance(frozen, str) else tuple(frozen)})
