@@ -1,0 +1,5 @@
+import sys
+
+from fnets._cli import main
+
+sys.exit(main())

@@ -1,0 +1,125 @@
+"""The command line: its arguments, and how it reports a mistake. It imports JAX only once there is work to do."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from fnets._version import __version__
+
+MODELS = {"ngram": "Ngram", "bow": "BOW", "cnn": "CNN", "lstm": "LSTM", "gru": "GRU", "attention": "Attention"}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"fnets: error: {_printable(message)}. See '{self.prog} --help'.\n")
+
+
+def _printable(text: object) -> str:
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(text))
+
+
+def _add_reading(parser: argparse.ArgumentParser, *, labelled: bool = True) -> None:
+    group = parser.add_argument_group("reading, where the file leaves a doubt")
+    group.add_argument("--text", metavar="COLUMN", help="the column of texts, by name or by number from 0")
+    if labelled:
+        group.add_argument("--label", metavar="COLUMN", help="the column of labels")
+        group.add_argument("--label-separator", metavar="S", help="what stands between several labels in one cell")
+    group.add_argument("--encoding", metavar="NAME", help="if it is not UTF-8, such as cp1252")
+    group.add_argument("--format", metavar="NAME", help="csv, tsv, jsonl, parquet, fasttext or conll")
+
+
+def _add_train(train: argparse.ArgumentParser) -> None:
+    train.add_argument("file", metavar="FILE", help="labelled texts: a table, fastText or CoNLL lines, or a folder")
+    train.add_argument("-o", "--output", metavar="MODEL", required=True, help="the artifact to write")
+    train.add_argument("--model", metavar="NAME", default="ngram", help=f"{', '.join(MODELS)} (default: %(default)s)")
+    train.add_argument("--test", metavar="FILE", help="examples to score the trained model on")
+    valid = train.add_mutually_exclusive_group()
+    valid.add_argument("--valid", metavar="FILE", help="examples that choose the best epoch")
+    valid.add_argument("--valid-fraction", metavar="F", type=float, help="or the share of FILE to hold out for that")
+    train.add_argument("--json", action="store_true", help="print one JSON object")
+    _add_reading(train)
+
+    group = train.add_argument_group("training, with defaults that depend on the model")
+    group.add_argument("--epochs", metavar="N", type=int)
+    group.add_argument("--batch-size", metavar="N", type=int, help="examples in a batch, over all devices")
+    group.add_argument("--batch-tokens", metavar="N", type=int, help="or fill each batch up to so many tokens")
+    group.add_argument("--accumulate", metavar="N", type=int, help="batches that make one update")
+    group.add_argument("--learning-rate", metavar="F", type=float)
+    group.add_argument("--schedule", choices=("constant", "linear", "cosine"), help="how the learning rate falls")
+    group.add_argument("--clip", metavar="F", type=float, help="the greatest norm of the gradients")
+    group.add_argument("--dropout", metavar="F", type=float)
+    group.add_argument("--patience", metavar="N", type=int, help="stop after N epochs without a better score")
+    group.add_argument("--class-weights", choices=("balanced",), help="let rare labels count as much as common ones")
+    group.add_argument("--mixed-precision", action="store_true", default=None, help="compute in bfloat16")
+    group.add_argument("--vocab-size", metavar="N", type=int, help="the most words to learn")
+    group.add_argument("--tokenizer", metavar="FILE", help="a tokenizer.json, or a vocabulary with a word a line")
+    group.add_argument("--vectors", metavar="FILE", help="word vectors in the GloVe or word2vec text format")
+    group.add_argument("--seed", metavar="N", type=int, default=0)
+    group.add_argument("--checkpoints", metavar="DIR", help="save the run there; the same command resumes it")
+    group.add_argument("--checkpoint-seconds", metavar="F", type=float, default=60.0, help="(default: %(default)s)")
+
+    group = train.add_argument_group("devices")
+    group.add_argument("--devices", metavar="N", type=int, help="over all processes (default: whatever is fastest)")
+    group.add_argument("--platform", metavar="NAME", help="cpu, gpu or tpu")
+    group.add_argument("--coordinator", metavar="HOST:PORT", help="train in several processes; process 0 listens there")
+    group.add_argument("--processes", metavar="N", type=int)
+    group.add_argument("--process-id", metavar="I", type=int, help="from 0")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="fnets", description="Train models on labelled texts, and run the artifacts that result.")
+    parser.add_argument("--version", action="version", version=f"fnets {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+
+    def command(name: str, summary: str, *, takes_model: bool = True) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary[0].upper() + summary[1:] + ".")
+        if takes_model:
+            sub.add_argument("model", metavar="MODEL", help="an artifact")
+        return sub
+
+    _add_train(command("train", "train a model and save it as one artifact", takes_model=False))
+
+    evaluate = command("evaluate", "score an artifact on labelled examples")
+    evaluate.add_argument("file", metavar="FILE")
+    evaluate.add_argument("--json", action="store_true", help="print one JSON object")
+    _add_reading(evaluate)
+
+    predict = command("predict", "print one result for each text, in order")
+    predict.add_argument("file", metavar="FILE", nargs="?", help="a table, or a text a line (default: standard input)")
+    form = predict.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="a JSON object a line")
+    form.add_argument("--csv", action="store_true", help="a table of the texts, their labels and the probabilities")
+    _add_reading(predict, labelled=False)
+
+    command("demo", "train, evaluate, export and predict on a small synthetic sample", takes_model=False)
+    return parser
+
+
+def _warn(message: Any, *_: Any, **__: Any) -> None:
+    print(f"fnets: warning: {_printable(message)}", file=sys.stderr, flush=True)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("default", UserWarning)
+            warnings.showwarning = _warn
+            from fnets import _commands
+
+            _commands.run(options)
+            sys.stdout.flush()
+    except BrokenPipeError:  # The reader has gone, as `head` does. Python would complain again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        return 130
+    except (ValueError, TypeError, OSError, ImportError, FloatingPointError) as error:
+        if os.environ.get("FNETS_TRACEBACK"):
+            raise
+        print(f"fnets: error: {_printable(error)}", file=sys.stderr, flush=True)
+        return 2
+    return 0

@@ -1,0 +1,106 @@
+"""What each command of the command line calls."""
+
+import contextlib
+import inspect
+import json
+import os
+import sys
+import tempfile
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import jax
+
+import fnets
+from fnets._cli import MODELS
+from fnets._files import check_writable
+from fnets._predictions import write_predictions
+from fnets._tasks import TASKS
+from fnets.training._evaluate import targets_of
+
+_READING = ("text", "label", "label_separator", "encoding", "format")
+
+
+def _own_the_process() -> None:
+    """Settings that a library must leave alone, but a program may choose."""
+    fnets.parallel.keep_memory()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError):
+            stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fnets", "compiled")
+        try:
+            folder.expanduser().mkdir(parents=True, exist_ok=True)
+        except (OSError, RuntimeError):  # With nowhere to keep them, compilations are only repeated.
+            return
+        jax.config.update("jax_compilation_cache_dir", str(folder.expanduser()))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def _reading(options: Namespace) -> dict[str, Any]:
+    return {name: value for name, value in vars(options).items() if name in _READING}
+
+
+def _module(options: Namespace) -> Any:
+    fields = {} if options.dropout is None else {"dropout": options.dropout}
+    if options.model not in MODELS:
+        raise ValueError(f"There is no model {options.model!r}. Choose one of {', '.join(MODELS)}.")
+    return getattr(fnets.models, MODELS[options.model])(**fields)
+
+
+def _train(options: Namespace) -> None:
+    module, leads = _module(options), not options.process_id
+    if leads:
+        check_writable(options.output)
+    files = (options.file, options.valid, options.test)
+    if any(file and Path(file).resolve() == Path(options.output).resolve() for file in files):
+        raise ValueError(f"The output '{options.output}' is one of the inputs, and would replace it. Choose another.")
+    data, valid, test = (file and fnets.read(file, **_reading(options)) for file in files)
+    if test is not None:
+        targets_of(TASKS[data.task].learn(data), test)  # An unknown label is reported now, not after training.
+    settings = {name: value for name, value in vars(options).items() if name in inspect.signature(fnets.fit).parameters}
+    model = fnets.fit(module, data, **settings | {"valid": valid})
+    if not leads:
+        return
+    fnets.save(model, options.output)
+    print(f"Saved '{options.output}' ({os.path.getsize(options.output) / 1e6:.1f} MB).", file=sys.stderr)
+    report = None if test is None else fnets.evaluate(model, test)
+    if options.json:
+        result = {"epochs": model.history, "resumed_from": model.resumed_from}
+        print(json.dumps(result if report is None else result | {"test": report.to_dict()}))
+    elif report is not None:
+        print(report)
+
+
+def _evaluate(options: Namespace) -> None:
+    report = fnets.evaluate(fnets.load(options.model), fnets.read(options.file, **_reading(options)))
+    print(json.dumps(report.to_dict()) if options.json else report)
+
+
+def _predict(options: Namespace) -> None:
+    model, piped = fnets.load(options.model), options.file in (None, "-")
+    texts = fnets.data.read_texts(sys.stdin.buffer if piped else options.file, **_reading(options))
+    form = "json" if options.json else "csv" if options.csv else "plain"
+    write_predictions(model, texts, sys.stdout, form, prompt=piped)
+
+
+def _demo(_: Namespace) -> None:
+    train, test = fnets.data.sample("train"), fnets.data.sample("test")
+    print(f"Training a convolutional net on {len(train):,} synthetic reviews.", flush=True)
+    model = fnets.fit(fnets.models.CNN(), train)
+    print(f"\n{fnets.evaluate(model, test)}\n")
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "demo.fnets")
+        fnets.save(model, path)
+        print(f"Exported one artifact of {path.stat().st_size / 1e3:.0f} kB. Loaded again, it says:")
+        loaded = fnets.load(path)
+    texts = ["The acting was wonderful.", "The plot was dull.", "The ending was not good."]
+    for text, label, row in zip(texts, loaded.predict(texts), loaded.probabilities(texts), strict=True):
+        print(f"  {label} ({row.max():.0%})  {text}")
+    print("\nNext, a file of your own: fnets train FILE -o MODEL")
+
+
+def run(options: Namespace) -> None:
+    _own_the_process()
+    globals()[f"_{options.command}"](options)

@@ -1,0 +1,86 @@
+"""Predictions for a stream of texts, written as they are made, in constant memory."""
+
+import csv
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, TextIO
+
+from fnets._display import printable
+from fnets._model import Model
+from fnets.concurrency import Channel, go
+
+_MOST_TEXTS = 4096
+_MOST_CHARACTERS = 4_000_000
+_PAUSE = 0.05  # Seconds of silence on a pipe, after which its writer may be waiting for the answers so far.
+_FORMULA = re.compile(r"(?![-+]?\d+(\.\d+)?\Z)(\s*[=+\-@＝＋－＠]|[\t\r])")
+
+
+def _with_pauses(texts: Iterable[Any]) -> Iterator[Any]:
+    """The texts, and None wherever the next one is slow to come."""
+    channel = Channel(capacity=256)
+
+    def read() -> None:
+        try:
+            for text in texts:
+                channel.send(text)
+        finally:
+            channel.close()
+
+    reader, timeout = go(read), None
+    while True:
+        try:
+            text, ok = channel.recv(timeout=timeout)
+        except TimeoutError:
+            text, ok = None, True
+        if not ok:
+            return reader.join()
+        yield text
+        timeout = None if text is None else _PAUSE
+
+
+def _blocks(texts: Iterable[Any]) -> Iterator[list[Any]]:
+    block, size = [], 0
+    for text in texts:
+        if text is not None:
+            block.append(text)
+            size += len(text)
+        if block and (text is None or len(block) == _MOST_TEXTS or size > _MOST_CHARACTERS):
+            yield block
+            block, size = [], 0
+    if block:
+        yield block
+
+
+def _cell(value: Any) -> str:
+    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
+    text = value if isinstance(value, str) else "|".join(map(str, value))
+    return "'" + text if _FORMULA.match(text) else text
+
+
+def _records(model: Model, texts: list[Any]) -> Iterator[dict[str, Any]]:
+    probabilities, labels = model.probabilities(texts), model.labels
+    key = "label" if model.task == "classify" else "labels"
+    for answer, row in zip(model._task.decode(probabilities), probabilities.tolist(), strict=True):
+        yield {key: answer, "probabilities": dict(zip(labels, row, strict=True))}
+
+
+def write_predictions(model: Model, texts: Iterable[Any], out: TextIO, form: str, *, prompt: bool) -> None:
+    """Write one result for each text as "plain", "json" or "csv". With `prompt`, never wait long to fill a block."""
+    table, show = csv.writer(out), printable if out.isatty() else str
+
+    def write_row(cells: list[Any]) -> None:
+        table.writerow(show(_cell(cell)) for cell in cells)
+
+    if form == "csv":
+        write_row(["text", "label", *(f"p({label})" for label in model.labels)])
+    for block in _blocks(_with_pauses(texts) if prompt else texts):
+        for text, record in zip(block, _records(model, block), strict=True):
+            answer = next(iter(record.values()))
+            if form == "json":
+                out.write(json.dumps(record) + "\n")
+            elif form == "csv":
+                write_row([text, answer, *(f"{p:.6g}" for p in record["probabilities"].values())])
+            else:
+                out.write("\t".join(map(printable, [answer] if isinstance(answer, str) else answer)) + "\n")
+        out.flush()
