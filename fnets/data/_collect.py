@@ -61,15 +61,28 @@ def collect(source: Source, notices: Notices, label_separator: str | None) -> Da
     def place(row: int) -> str:
         return place_at(positions[row])
 
-    if len(labels) > 1 and not offsets[-1]:
-        notices.add(f"Every text in {source.name} is empty. Check that the right column is the text.")
     labels = tidy_labels(labels, place, notices)
     task = _task_of(inputs, labels)
     if task == "tag":
         _check_tags(inputs, labels, place)
     if task == "multilabel":
         labels = _as_sets(labels, set(names), place)
-    return Dataset(inputs, labels, task, place, np.arange(len(labels)))
+    dataset = Dataset(inputs, labels, task, place, np.arange(len(labels)))
+    if doubt := _doubt_about(dataset, source.name):
+        notices.add(doubt)
+    return dataset
+
+
+def _doubt_about(data: Dataset, name: str) -> str | None:
+    """A warning for examples that are well formed, but are probably something else."""
+    text, label = data[-1]
+    if len(data) > 1 and not any(data.texts):
+        return f"Every text in {name} is empty. Check that the right column is the text."
+    if data.task == "tag" and len(data) == 1 and not data.has_ids and any(" " in word for word in text):
+        return f"Read {name} as one sentence with tags. If those are texts and their labels, give each its own line."
+    if isinstance(text, str) and text.strip(" :").lower() in ("total", "sum") and data.labels.count(label) == 1:
+        return f"Read {data.place(-1)} as an example, but it looks like a row of totals. If it is, remove it."
+    return None
 
 
 def inputs_of(source: Source, notices: Notices) -> Iterator[Any]:

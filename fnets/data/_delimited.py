@@ -18,6 +18,7 @@ Row = tuple[int, list[str]]
 
 _SEPARATORS = ",\t;|"
 _MOST_TITLE_ROWS = 30
+_MOST_COLUMNS = 20_000  # A spreadsheet has 16,384.
 
 
 def _private_csv() -> Any:
@@ -50,6 +51,10 @@ def read_delimited(lines: Lines, request: Request, preferred: str) -> Source:
         return Source(lines.name, (), lines_of(lines.name))
     layout = max(layouts, key=lambda layout: (layout.named, layout.regularity))
     first, header = layout.rows[0]
+    if len(header) > _MOST_COLUMNS:
+        raise ValueError(
+            f"Line {first} of {lines.name} has more than the limit of {_MOST_COLUMNS:,} columns. Is it a table?"
+        )
     spaced = len(header) > 1 and bool(re.search(re.escape(layout.separator) + " ", head[first - 1]))
     unnamed = None if layout.named else _columns_without_header(layout.rows, request)
     if unnamed:
@@ -85,8 +90,8 @@ def _layout(head: list[str], separator: str, request: Request, skip: int, name: 
     reader, line = _csv.reader(head[skip:], delimiter=separator, skipinitialspace=True), skip + 1
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells):
-                rows.append((line, cells))
+            if "".join(cells).strip():
+                rows.append((line, cells[: _MOST_COLUMNS + 1]))
             line = skip + reader.line_num + 1
     except _csv.Error:
         if not rows:

@@ -50,6 +50,9 @@ def tidy_labels(labels: list[Any], place: Callable[[int], str], notices: Notices
         broken, f"Found a tab or a line break inside the label {show_all(broken, 3)}", "Look for a stray quotation mark"
     )
 
+    listed = [name for name in counts if re.fullmatch(r"""\[['"].*['"]\]""", name)]
+    report(listed, f"Read the printed list {show_all(listed, 3)} as one label", "JSON Lines and Parquet can hold lists")
+
     for mark in ",;|":
         joined = [name for name in counts if mark in name and any(part.strip() in names for part in name.split(mark))]
         report(

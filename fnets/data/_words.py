@@ -12,7 +12,7 @@ _MARK = "\u0300"
 _LETTERS = rf"[^\W{UNSPACED}](?:[^\W{UNSPACED}]|{_MARK})*"
 _WORD = re.compile(
     rf"(?:{THAI_CLUSTER}){_MARK}*"
-    rf"|(?:[A-Za-z]\.){{2,}}(?!\w)"  # U.S.
+    rf"|(?:[A-Za-z]\.){{2,8}}(?!\w)"  # U.S.
     rf"|{_LETTERS}(?:(?:[-'’&]|(?<=\d)[.,:/](?=\d)){_LETTERS})*"  # well-known, O'Brien, 1,000.5
     rf"|[\U0001f1e6-\U0001f1ff]{{2}}|\.{{2,}}|--+"  # A flag, and the marks that come in runs.
     rf"|\S(?:{_MARK}|(?<={_MARK})[\u2600-\u27bf\U0001f300-\U0001faff])*"

@@ -39,6 +39,13 @@ def test_a_json_array(file):
     assert list(read(file("a.json", json.dumps([{"text": "a", "label": "x"}], indent=2)))) == [("a", "x")]
 
 
+def test_doubtful_readings_are_reported(file):
+    with pytest.warns(UserWarning, match="as one sentence with tags"):
+        read(file("a.json", lines({"text": ["A fine film.", "Dull."], "label": ["pos", "neg"]})))
+    with pytest.warns(UserWarning, match="Every text .* is empty"):
+        read(file("a.csv", "text,label\n,pos\n,neg\n"))
+
+
 def test_json_lines_of_words_and_tags(file):
     data = read(file("a.jsonl", lines(*({"text": "raw", "tokens": w, "ner_tags": t} for w, t in SENTENCES))))
     assert (data.task, list(data)) == ("tag", SENTENCES)

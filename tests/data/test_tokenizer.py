@@ -198,3 +198,7 @@ def test_every_word_of_trec_is_known(public_data):
 )
 def test_split_words(text, words):
     assert [text[start:end] for start, end in split_words(text)] == words.split()
+
+
+def test_a_long_run_of_initials_is_split():
+    assert split_words("a." * 50_000 + "a")[-1] == (100_000, 100_001)
