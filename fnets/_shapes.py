@@ -1,5 +1,6 @@
 """Sizes that may be symbolic, and the rounding that keeps compiled shapes few."""
 
+import functools
 from typing import Any
 
 import jax
@@ -77,10 +78,20 @@ def take_rows(rows: Any, index: Any) -> jax.Array:
     return widen(rows).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False).astype(rows.dtype)
 
 
+@functools.partial(jax.jit, static_argnums=1)
 def owners(offsets: Any, capacity: Size) -> jax.Array:
     """For each of `capacity` rows, the sequence that holds it; filler gets the number of sequences."""
-    ends = jnp.asarray(offsets)[1:]  # jnp.searchsorted cannot be exported with symbolic sizes.
-    return jnp.cumsum(jnp.zeros(capacity, jnp.int32).at[ends].add(1, mode="drop"), dtype=jnp.int32)
+    # A binary search. jnp.searchsorted cannot be exported with symbolic sizes, and a cumsum compiles to nine kernels.
+    offsets, row = jnp.asarray(offsets), iota(capacity)
+    last = jnp.asarray(offsets.shape[0] - 1).astype(jnp.int32)
+
+    def narrow(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        step, found = state
+        further = jnp.minimum(found + step, last)
+        return step >> 1, jnp.where(take_rows(offsets, further) <= row, further, found)
+
+    first_step = jnp.int32(1) << (31 - jax.lax.clz(last | 1))
+    return jax.lax.while_loop(lambda state: state[0] > 0, narrow, (first_step, jnp.zeros(capacity, jnp.int32)))[1]
 
 
 def offsets_of(lengths: Any) -> Any:
@@ -91,3 +102,12 @@ def offsets_of(lengths: Any) -> Any:
 
 def iota(size: Size) -> jax.Array:
     return jnp.arange(size, dtype=jnp.int32)
+
+
+def once(x: jax.Array) -> jax.Array:
+    """`x`, computed once for all its consumers.
+
+    XLA on a CPU drops barriers before it fuses, and copies cheap expressions into each consumer, storing their gathered
+    operands instead. It never copies a division.
+    """
+    return x / jax.lax.optimization_barrier(jnp.ones_like(x)) if is_float(x) else x

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fnets._shapes import Size, iota, is_float, is_static, keep_rows, offsets_of, owners, take_rows
+from fnets._shapes import Size, iota, is_float, is_static, keep_rows, owners, take_rows
 from fnets.ops._tuning import Tuning
 
 Rows = tuple[jax.Array, ...]
@@ -61,7 +61,11 @@ def _schedule(offsets: jax.Array, tokens: Size, lanes: int, reverse: bool) -> Sc
     lane, begin = (jnp.zeros_like(offsets).at[order].set(column) for column in placed)
     by_load = jnp.argsort(-loads)
     lane = jnp.zeros(lanes, jnp.int32).at[by_load].set(iota(lanes))[lane]
-    base = offsets_of(lanes - jnp.cumsum(jnp.zeros(tokens, jnp.int32).at[loads].add(1, mode="drop"), dtype=jnp.int32))
+    base = (
+        functools.reduce(jnp.add, (jnp.minimum(iota(tokens + 1), load) for load in loads))
+        if lanes <= 32
+        else jnp.minimum(iota(tokens + 1)[:, None], loads[None]).sum(1, dtype=jnp.int32)
+    )
 
     owner, token = owners(offsets, tokens), iota(tokens)
     real = token < offsets[-1]

@@ -18,7 +18,7 @@ from jax import lax
 
 from fnets._lookups import RISING, Lookups, dictionary, is_among
 from fnets._ragged import Ragged, capacity, distinct_rows, expect_ragged, is_dictionary, is_real, store_of
-from fnets._shapes import iota, is_float, keep_rows, offsets_of, owners, per_row, resize, take_rows, widen
+from fnets._shapes import iota, is_float, keep_rows, offsets_of, once, owners, per_row, resize, take_rows, widen
 from fnets.ops import _tuning
 from fnets.ops._arguments import as_pooled
 
@@ -57,7 +57,7 @@ _add_lookups.defvjp(lambda rows, index: (_add_lookups(rows, index), (rows, index
 def _sum(x: Ragged, block: int) -> jax.Array:
     offsets, tokens = x.offsets[-1], capacity(x)
     if not (is_dictionary(x) and is_float(x)):
-        values = x.values.astype(jnp.int32) if x.dtype == bool else widen(x.values)
+        values = widen(x.values) if is_float(x) or x.dtype.itemsize >= 4 else x.values.astype(jnp.int32)
         return jax.ops.segment_sum(values, owners(offsets, tokens), offsets.shape[0] - 1)
     rows, index = distinct_rows(x)
     blocks = _blocks(offsets, tokens, block)
@@ -89,7 +89,7 @@ def _winners(store: Lookups, offsets: jax.Array, block: int) -> jax.Array:
     members = store.reindexed(token(blocks.start[None], blocks.end[None], iota(block)[:, None]))
     indices = lax.optimization_barrier(members.indices)
     terms = (dataclasses.replace(store, indices=tuple(index[k] for index in indices)).decode() for k in range(block))
-    local = lax.optimization_barrier(functools.reduce(jnp.maximum, terms))
+    local = once(functools.reduce(jnp.maximum, terms))
     best = take_rows(jax.ops.segment_max(local, blocks.owner, count + 1), blocks.owner)
     candidates = jnp.where((local == best) | (local != local), blocks.start[:, None], tokens)
     start = jnp.minimum(jax.ops.segment_min(candidates, blocks.owner, count), tokens)

@@ -2,7 +2,7 @@
 
 A tile of queries is part of one long sequence, or several whole short ones. It visits only the tiles of keys that
 belong to those sequences, and keeps a running softmax. The backward pass computes the weights again from each query's
-saved normaliser. Tiles are gathered straight from the distinct rows, held as `[heads, rows, size]`, and gradients are
+saved normaliser. Tiles are gathered straight from the distinct rows, and gradients are
 scattered straight back, so queries, keys and values never exist for every token.
 """
 
@@ -47,12 +47,22 @@ def _window(array: jax.Array, start: jax.Array, size: int) -> jax.Array:
     return lax.dynamic_slice_in_dim(array, start, size, allow_negative_indices=False)
 
 
+def _rows_of_heads(table: jax.Array, index: jax.Array) -> jax.Array:
+    """Where these rows of `table[rows, heads, size]` lie when it is laid flat, head by head. It saves a transpose."""
+    return (index[None] * table.shape[1] + iota(table.shape[1])[:, None]).reshape(-1)
+
+
 def _gather(table: jax.Array, index: jax.Array) -> jax.Array:
-    return _keep(table.at[:, index].get(mode="promise_in_bounds", wrap_negative_indices=False))
+    _, heads, size = table.shape
+    return take_rows(table.reshape(-1, size), _rows_of_heads(table, index)).reshape(heads, -1, size)
 
 
 def _scatter(total: jax.Array, index: jax.Array, wanted: jax.Array, tile: jax.Array) -> jax.Array:
-    return total.at[:, jnp.where(wanted, index, total.shape[1])].add(tile, mode="drop", wrap_negative_indices=False)
+    flat = total.reshape(-1, total.shape[2])
+    at = jnp.where(jnp.tile(wanted, total.shape[1]), _rows_of_heads(total, index), -1)
+    return (
+        flat.at[at].add(tile.reshape(-1, tile.shape[2]), mode="drop", wrap_negative_indices=False).reshape(total.shape)
+    )
 
 
 def _flip(tile: jax.Array) -> jax.Array:
@@ -110,7 +120,7 @@ def _over_queries(options: _Options, layout: _Layout, visit: Callable[..., Any],
 
 
 def _forward(options: _Options, q: Any, k: Any, v: Any, w: Any, layout: _Layout) -> tuple[jax.Array, jax.Array]:
-    heads, size = v.shape[0], v.shape[2]
+    _, heads, size = v.shape
 
     def attend(start: jax.Array, end: jax.Array, buffers: tuple[jax.Array, jax.Array]) -> Any:
         queries = _flip(_gather(q, _window(layout.query_index, start, options.query_tile)))
@@ -227,6 +237,6 @@ def tiled_attention(
     )
     tables, spoiled = zip(_finite(*q, query_offsets), _finite(*k, key_offsets), _finite(*v, key_offsets), strict=True)
     options = _Options(tiles[0], tiles[1], causal, dropout)
-    out = _attend(options, *(table.swapaxes(0, 1) for table in tables), w, layout)[:tokens]
+    out = _attend(options, *tables, w, layout)[:tokens]
     sound = take_rows(sum(spoiled) == 0, layout.query_owner[:tokens])
     return keep_rows(iota(tokens) < query_offsets[-1], keep_rows(sound, out, jnp.nan))

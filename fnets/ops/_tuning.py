@@ -18,7 +18,7 @@ class Tuning:
 
 
 # A CPU wants work that stays in its cache, and pays little for a trip round a loop. A GPU wants the opposite.
-CPU = Tuning(pool_block=8, lanes=(16, 4, 1), chunk=16, query_tile=64, key_tile=64)
+CPU = Tuning(pool_block=8, lanes=(12, 2), chunk=16, query_tile=64, key_tile=64)
 ACCELERATOR = Tuning(pool_block=16, lanes=(256,), chunk=32, query_tile=1024, key_tile=1024)
 
 # A CPU device that gets fewer tokens than this in a step saves less time than the all-reduce costs.
