@@ -5,5 +5,7 @@ from fnets.models._bow import BOW
 from fnets.models._cnn import CNN
 from fnets.models._gru import GRU
 from fnets.models._lstm import LSTM
+from fnets.models._ngram import Ngram
+from fnets.models._tagger import Tagger
 
-__all__ = ["BOW", "CNN", "GRU", "LSTM", "Attention"]
+__all__ = ["BOW", "CNN", "GRU", "LSTM", "Attention", "Ngram", "Tagger"]
