@@ -102,8 +102,8 @@ def _warn(message: Any, *_: Any, **__: Any) -> None:
     print(f"fnets: warning: {_printable(message)}", file=sys.stderr, flush=True)
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+def _run(options: argparse.Namespace) -> tuple[int, str | None]:
+    """The exit status, and the message of a mistake."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("default", UserWarning)
@@ -114,12 +114,25 @@ def main(arguments: Sequence[str] | None = None) -> int:
             sys.stdout.flush()
     except BrokenPipeError:  # The reader has gone, as `head` does. Python would complain again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return 141, None
     except KeyboardInterrupt:
-        return 130
+        return 130, None
+    except SystemExit as stop:
+        return int(stop.code or 0), None
     except (ValueError, TypeError, OSError, ImportError, FloatingPointError) as error:
         if os.environ.get("FNETS_TRACEBACK"):
             raise
-        print(f"fnets: error: {_printable(error)}", file=sys.stderr, flush=True)
-        return 2
-    return 0
+        return 2, _printable(error)
+    return 0, None
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    status, message = _run(options)
+    if status and getattr(options, "coordinator", None):
+        from fnets._cluster import leave
+
+        leave(status, message)
+    if message is not None:
+        print(f"fnets: error: {message}", file=sys.stderr)
+    return status

@@ -13,6 +13,7 @@ from typing import Any
 import jax
 
 import fnets
+from fnets import _cluster
 from fnets._cli import MODELS
 from fnets._files import check_writable
 from fnets._predictions import write_predictions
@@ -103,4 +104,6 @@ def _demo(_: Namespace) -> None:
 
 def run(options: Namespace) -> None:
     _own_the_process()
-    globals()[f"_{options.command}"](options)
+    cluster = (getattr(options, name, None) for name in ("coordinator", "processes", "process_id", "devices"))
+    with _cluster.joined(*cluster):
+        globals()[f"_{options.command}"](options)

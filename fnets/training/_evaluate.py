@@ -27,7 +27,7 @@ def warn_of_overlap(trained_on: np.ndarray | None, data: Dataset, what: str) -> 
         )
 
 
-def targets_of(task: Task, data: Dataset) -> Any:
+def targets_of(task: Task, data: Dataset, *, training: bool = False) -> Any:
     if not len(data):
         raise ValueError("There are no examples to score. Give at least one.")
     if data.task != task.name and (task.name, data.task) != ("multilabel", "classify"):
@@ -35,7 +35,7 @@ def targets_of(task: Task, data: Dataset) -> Any:
             f"The model's task is {task.name!r}, but these examples' labels are for {data.task!r}. Read them as the "
             "training data was read."
         )
-    return task.targets(data)
+    return task.targets(data) if training else task.expected(data)
 
 
 def evaluate(model: Model, data: Any) -> Report:

@@ -1,18 +1,21 @@
 """`fit`: from a module and labelled examples to a trained model."""
 
-import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 
+from fnets import _cluster
 from fnets._files import PathLike
 from fnets._inputs import describe
 from fnets._model import Model
+from fnets.training._checkpoints import open_checkpoints
 from fnets.training._contract import check_module
 from fnets.training._devices import asked_places
+from fnets.training._identity import check_processes_agree, identity_of
 from fnets.training._progress import Progress
 from fnets.training._run import Run
+from fnets.training._settings import Settings
 from fnets.training._setup import set_up
 
 
@@ -93,30 +96,21 @@ def fit(
         on_epoch: called after each epoch with the model as it then is.
         progress: show a bar, and a line for each epoch, on standard error.
     """
-    asked = dict(locals())
-    for name in (
-        "module",
-        "data",
-        "valid",
-        "tokenizer",
-        "vectors",
-        "start_from",
-        "devices",
-        "platform",
-        "checkpoints",
-        "checkpoint_seconds",
-        "on_epoch",
-        "progress",
-    ):
-        del asked[name]
+    asked = {name: value for name, value in locals().items() if name in Settings.__dataclass_fields__}
     check_module(module)
     if start_from is not None and not isinstance(start_from, Model):
         raise TypeError(f"start_from must be what fit or load returns, but got {describe(start_from)}.")
     if on_epoch is not None and not callable(on_epoch):
         raise TypeError(f"on_epoch must be a function of the model, but got {describe(on_epoch)}.")
     places = asked_places(devices, platform)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(jax.default_device(next(p for p in places if p.process_index == jax.process_index())))
+    own = next(place for place in places if place.process_index == jax.process_index())
+    with (
+        jax.default_device(own),
+        _cluster.naming_lost_peers(),
+        open_checkpoints(checkpoints, checkpoint_seconds) as saved,
+    ):
+        if saved is not None and tokenizer is None and start_from is None:
+            tokenizer = saved.tokenizer
         setup = set_up(
             module,
             data,
@@ -128,6 +122,10 @@ def fit(
             places=places,
             choose_places=devices is None,
         )
-        if setup.stepper.settings.patience is not None and setup.validation is None:
-            raise ValueError("patience needs validation examples. Give valid, or a valid_fraction above 0.")
-        return Run(setup, None, Progress(progress and jax.process_index() == 0)).train(on_epoch)
+        if saved is not None or setup.stepper.replicas.is_distributed:
+            identity = identity_of(setup, start_from, vectors)
+            if setup.stepper.replicas.is_distributed:
+                check_processes_agree(identity)
+            if saved is not None:
+                saved.identify(identity, setup.model.tokenizer)
+        return Run(setup, saved, Progress(progress and jax.process_index() == 0)).train(on_epoch)

@@ -138,7 +138,7 @@ def set_up(
         raise ValueError("An iterator can be read only once. Give steps_per_epoch, or an iterable that starts again.")
 
     task = TASKS[data.task].learn(data) if start_from is None else start_from._task
-    targets = targets_of(task, data)
+    targets = targets_of(task, data, training=True)
     held_out = None if valid is None else read(valid)
     held_out_targets = None if held_out is None else targets_of(task, held_out)
     rows, valid_rows = hold_out(task.strata(targets), settings.valid_fraction if valid is None else 0, settings.seed)
@@ -150,13 +150,16 @@ def set_up(
         tokenizer = start_from.tokenizer
     else:
         raise ValueError("start_from brings its own tokenizer and word vectors. Leave tokenizer and vectors out.")
-    ids, hashes = encode(tokenizer, data.texts), text_hashes(data[rows])
+    ids, hashes = encode(data.texts, tokenizer, task, module), text_hashes(data[rows])
     validation = None
     if held_out is not None:
         warn_of_overlap(hashes, held_out, "validation")
-        validation = Validation(held_out, encode(tokenizer, held_out.texts), held_out_targets)
+        validation = Validation(held_out, encode(held_out.texts, tokenizer, task, module), held_out_targets)
     elif len(valid_rows):
         validation = Validation(data[valid_rows], _subset(ids, valid_rows), _subset(targets, valid_rows))
+
+    if settings.patience is not None and validation is None:
+        raise ValueError("patience needs validation examples. Give valid, or a valid_fraction above 0.")
 
     module = _contract.fill_fields(
         module, vocab_size=_vocabulary_size(module, tokenizer, ids, data), classes=len(task.labels)
@@ -170,7 +173,7 @@ def set_up(
 
     def encode_block(block: list[Any]) -> dict[str, Any]:
         part = read(block)
-        return {"ids": encode(tokenizer, part.texts), "targets": targets_of(task, part)}
+        return {"ids": encode(part.texts, tokenizer, task, module), "targets": targets_of(task, part, training=True)}
 
     batches = (
         Shuffled(examples, rows, settings) if passes is None else Streamed(passes, valid_rows, encode_block, settings)
@@ -185,6 +188,7 @@ def set_up(
 
     scorer = Scorer(forward_of(functools.partial(_contract.apply, module), task), places)
     model = Model(params, tokenizer, module, task, scorer, settings=settings.to_dict(), _trained_on=hashes)
+    model._levels = ids.levels
     return Setup(data, batches, validation, model, Stepper(objective, optimizer, Replicas(places), settings, sparse))
 
 
