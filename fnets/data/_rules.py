@@ -11,6 +11,7 @@ UNKNOWN = "<unk>"
 CHARACTER = "CHAR:"  # No lower-cased word can start with it.
 
 LINE_BREAK = r"<[Bb][Rr] ?/?>"
+COMMON_MARKS = ".,;:'\"()*/-"  # A seventh of the tokens of English prose.
 
 # Scripts that are written without spaces: Thai, Lao, Myanmar, Khmer, kana and Han.
 UNSPACED = (
@@ -40,7 +41,7 @@ def _rules(normalizers: list[Definition], pre_tokenizer: Definition | None) -> D
     }
 
 
-def text_rules(lowercase: bool = True) -> Definition:
+def text_rules(lowercase: bool = True, punctuation: bool = True) -> Definition:
     """For running text. `_counting` takes a short cut through these rules for ASCII, and must change with them."""
     normalizers = [
         _replace(LINE_BREAK, " "),
@@ -50,6 +51,8 @@ def text_rules(lowercase: bool = True) -> Definition:
         _replace("[\u201c\u201d]", '"'),
         {"type": "NFKC"},
     ]
+    if not punctuation:
+        normalizers.append(_replace(f"[{COMMON_MARKS}]", " "))
     alone = {"Regex": f"{THAI_CLUSTER}|[{UNSPACED}{_SYMBOLS}]\\p{{M}}*"}
     steps = [{"type": "Split", "pattern": alone, "behavior": "Isolated", "invert": False}, {"type": "BertPreTokenizer"}]
     return _rules(normalizers + [{"type": "Lowercase"}] * lowercase, {"type": "Sequence", "pretokenizers": steps})

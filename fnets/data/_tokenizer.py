@@ -20,7 +20,7 @@ from fnets.data._engine import Definition, Engine, spell
 from fnets.data._lines import open_lines, suffix_of
 from fnets.data._messages import show, show_all
 from fnets.data._portable import portable
-from fnets.data._rules import CHARACTER, UNKNOWN, text_rules, word_level, word_piece, word_rules
+from fnets.data._rules import CHARACTER, COMMON_MARKS, UNKNOWN, text_rules, word_level, word_piece, word_rules
 from fnets.data._spool import Spool
 from fnets.data._words import split_words
 
@@ -58,6 +58,7 @@ class Tokenizer:
         *,
         vocab_size: int | None = None,
         min_count: int = 1,
+        punctuation: bool = True,
         characters: bool = False,
     ) -> "Tokenizer":
         """Learn a vocabulary of words in one pass: the most frequent first, and then `<unk>` for all others.
@@ -66,6 +67,7 @@ class Tokenizer:
             texts: Strings, or lists of words.
             vocab_size: The most ids to have, `<unk>` and any characters included.
             min_count: How often a word must occur to get an id.
+            punctuation: Whether the common marks, `. , ; : ' " ( ) * / -`, are tokens. Others, such as `?`, always are.
             characters: Make a tagger's tokenizer, which encodes a word as the id of the whole word in lower case,
                 followed by an id for each of its characters.
         """
@@ -76,8 +78,10 @@ class Tokenizer:
             raise ValueError(f"min_count must be a whole number from 1 up, not {show(min_count)}.")
         if not characters:
             counts = count_words((strings for strings, _ in blocks_of(texts)), vocab_size or 0)
+            for mark in () if punctuation else COMMON_MARKS:
+                counts.pop(mark, None)
             words = most_frequent(counts, vocab_size and vocab_size - 1, min_count)
-            return cls(word_level(text_rules(), [*words, UNKNOWN]))
+            return cls(word_level(text_rules(punctuation=punctuation), [*words, UNKNOWN]))
         blocks = (_split(*block)[0] for block in blocks_of(texts))
         counts, letter_counts = count_whole_words(blocks, vocab_size or 0)
         counts.pop(UNKNOWN, None)

@@ -9,6 +9,7 @@ import optax
 
 from fnets import layers
 from fnets._ragged import Ragged
+from fnets.data import Dataset, Tokenizer
 
 
 class Classifier(nn.Module):
@@ -27,6 +28,10 @@ class Classifier(nn.Module):
     hidden2: int = 96
     dropout: float = 0.3
 
+    def tokenizer(self, data: Dataset, vocab_size: int | None) -> Tokenizer:
+        """These nets pay for each token, and commas and full stops tell them next to nothing."""
+        return Tokenizer.learn(data.texts, vocab_size=vocab_size, punctuation=False)
+
     @nn.nowrap
     def _embed(self, words: Ragged, train: bool) -> Ragged:
         x = layers.Embedding(self.vocab_size, self.embedding, name="emb")(words)
@@ -41,5 +46,5 @@ class Classifier(nn.Module):
             "learning_rate": learning_rate,
             "optimizer": functools.partial(optax.adam, b2=0.99),
             "schedule": "linear",
-            "vocab_size": 30_000,
+            "vocab_size": 10_000,
         }

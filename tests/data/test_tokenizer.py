@@ -202,3 +202,11 @@ def test_split_words(text, words):
 
 def test_a_long_run_of_initials_is_split():
     assert split_words("a." * 50_000 + "a")[-1] == (100_000, 100_001)
+
+
+def test_common_marks_can_be_left_out():
+    text = 'Well… "so-so" (isn’t it?), 7/10!'
+    tokenizer = Tokenizer.learn([text], punctuation=False)
+    expected = ["well", "so", "so", "isn", "t", "it", "?", "7", "10", "!"]
+    assert tokenizer.tokens(text) == expected
+    assert sorted(tokenizer.vocabulary) == sorted({*expected, "<unk>"})
