@@ -91,7 +91,7 @@ def _nests_further(items: list[Any]) -> bool:
         tokens = np.asarray(entries)
     except ValueError:
         return True
-    return tokens.dtype.kind in "iu" or tokens.size == 0
+    return tokens.dtype.kind in "iu" or tokens.size == 0 or tokens.ndim > 2
 
 
 def flatten_sequences(sequences: Any, levels: int | None, dtype: Any) -> tuple[Any, list[np.ndarray]]:
@@ -100,6 +100,8 @@ def flatten_sequences(sequences: Any, levels: int | None, dtype: Any) -> tuple[A
     refuse_foreign(sequences, what)
     if isinstance(sequences, str | bytes | dict) or not hasattr(sequences, "__iter__"):
         raise TypeError(f"{what} must be a list of sequences, but got {describe(sequences)}. Try [[4, 7], [9]].")
+    if levels is not None and levels < 1:
+        raise ValueError(f"Ragged.from_sequences: 'levels' must be at least 1, but got {levels}.")
     items = list(sequences)
     lengths: list[np.ndarray] = []
     while True:

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -28,11 +28,14 @@ from fnets._shapes import (
     take_rows,
 )
 
+_NOT_AN_ARRAY = "A Ragged is not a dense array. Use .map(f) on its tokens, ops.sequence_pool, or .to_padded()."
+
 
 def _arithmetic(operation: Callable[[Any, Any], Any]) -> Callable[["Ragged", Any], "Ragged"]:
     def method(self: "Ragged", other: Any) -> "Ragged":
         if isinstance(other, Ragged):
             return self.map(operation, other)
+        refuse_foreign(other, "The other operand")
         if is_array(other) and other.ndim > len(self.row_shape):
             raise ValueError(
                 f"Cannot combine tokens of shape {self.row_shape} with {describe(other)}. To give each sequence a "
@@ -64,17 +67,20 @@ class Ragged:
     __slots__ = ("_store", "offsets")
     __array_ufunc__ = None  # Makes NumPy leave `array * ragged` to this class.
 
-    def __init__(self, values: Any, offsets: tuple[Any, ...]) -> None:
+    def __init__(self, values: Any, offsets: tuple[Any, ...] = ()) -> None:
         """Wrap the arrays as they are. Rows past the last offset are filler. Only the `from_*` methods validate."""
-        self._store = values
-        self.offsets = tuple(offsets)
+        if isinstance(values, list) or not len(offsets):
+            raise TypeError("Build a Ragged with Ragged.from_sequences, Ragged.from_offsets or Ragged.from_padded.")
+        self._store, self.offsets = values, tuple(offsets)
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], None]:
         return (self._store, self.offsets), None
 
     @classmethod
     def tree_unflatten(cls, _: None, children: tuple[Any, ...]) -> "Ragged":
-        return cls(*children)
+        x = cls.__new__(cls)
+        x._store, x.offsets = children
+        return x
 
     @classmethod
     def from_sequences(cls, sequences: Any, *, levels: int | None = None, dtype: Any = None) -> "Ragged":
@@ -123,9 +129,10 @@ class Ragged:
             "each. Correct the length.",
             lambda at: {"sequence": at, "length": jnp.asarray(lengths)[at], "time": time},
         )
-        offsets = offsets_of(lengths)
         if not is_traced(lengths):
-            return cls.from_offsets(padded[np.arange(time)[None] < np.asarray(lengths)[:, None]], offsets)
+            lengths = np.asarray(lengths)
+            return cls.from_offsets(padded[np.arange(time)[None] < lengths[:, None]], offsets_of(lengths))
+        offsets = offsets_of(jnp.clip(lengths, 0, time))  # Under a user's jit, a bad length stays in its own row.
         flat = padded.reshape(count * time, *padded.shape[2:])
         if flat.shape[0] == 0:
             return cls(resize(flat, 1), (offsets,))
@@ -221,7 +228,16 @@ class Ragged:
         return (self[number] for number in range(len(self)))
 
     def __array__(self, *_: Any, **__: Any) -> np.ndarray:
-        raise TypeError("A Ragged is not a dense array. Use .map(f) on its tokens, ops.sequence_pool, or .to_padded().")
+        raise TypeError(_NOT_AN_ARRAY)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            remedy = f" {_NOT_AN_ARRAY}" if not name.startswith("_") and hasattr(np.ndarray, name) else ""
+            raise AttributeError(f"A Ragged has no attribute '{name}'.{remedy}")
+
+    def __matmul__(self, _: Any) -> "Ragged":
+        raise TypeError("A Ragged is not a dense array. Multiply its tokens by a matrix with ops.fc(x, w).")
 
     def __repr__(self) -> str:
         leaves = jax.tree.leaves(self)

@@ -3,8 +3,7 @@
 JAX clamps a bad index in silence, and a traced value cannot raise. So `refuse` raises at once on concrete values, and
 otherwise leaves a report, which the engine returns from the compiled function and raises on the host. `lookup` lets
 the engine differentiate with respect to a table's touched rows alone, and `name_value` with respect to an intermediate
-value. Within a user's own `jit`, `scan` or `vmap` the
-engine is out of reach, and all three do without it.
+value. Within a user's own `jit`, `scan` or `vmap` the engine is out of reach, and all three do without it.
 """
 
 import contextlib

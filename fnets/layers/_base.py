@@ -30,8 +30,8 @@ class Layer(nn.Module):
         except ScopeParamShapeError:
             stored = jnp.shape(self.get_variable("params", name))
             raise ValueError(
-                f"{self._who}: this input needs '{name}' of shape {list(shape)}, but the parameters hold {list(stored)}. "
-                "Give it input as wide as at init, or run init again."
+                f"{self._who}: this input needs '{name}' of shape {list(shape)}, but the parameters hold "
+                f"{list(stored)}. Give it input as wide as at init, or run init again."
             ) from None
 
     @nn.nowrap

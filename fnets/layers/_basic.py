@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fnets import ops
-from fnets._ragged import Ragged
+from fnets import _watch, ops
+from fnets._ragged import Ragged, aligned, sequence_at
 from fnets._shapes import iota
 from fnets.layers._base import Initializer, Layer, glorot
 from fnets.ops._arguments import expect_array, expect_count, expect_rate, sequence_width, width_of
@@ -58,6 +58,8 @@ class Dense(Layer):
         features = expect_count(self.features, self._who, "'features' (fit fills in a model's field 'classes')")
         several = isinstance(x, list | tuple) and bool(x) and all(hasattr(one, "dtype") for one in x)
         inputs = list(x) if several else [x]
+        if isinstance(inputs[0], Ragged):
+            inputs[1:] = [aligned(one, inputs[0], self._who, f"input {n}") for n, one in enumerate(inputs[1:], 2)]
         weights = [
             self._matrix(f"w{number}" if number > 1 else "w", width_of(one, self._who, "the input"), features)
             for number, one in enumerate(inputs, 1)
@@ -116,6 +118,17 @@ class Positions(Layer):
 
     max_length: int | None = None
 
+    @nn.nowrap
+    def _refuse_longer(self, x: Any, limit: int) -> None:
+        offsets = x.offsets if isinstance(x, Ragged) else (iota(x.shape[0] + 1) * x.shape[1],)
+        lengths = offsets[-1][1:] - offsets[-1][:-1]
+        _watch.refuse(
+            lengths > limit,
+            f"{self._who}: sequence {{sequence}} has {{tokens}} tokens, more than max_length={limit}. Raise it, cut "
+            "the sequence with ops.sequence_slice, or leave max_length out for positions with no limit.",
+            lambda at: {"sequence": sequence_at(offsets[:-1], at), "tokens": jnp.asarray(lengths)[at]},
+        )
+
     @nn.compact
     def __call__(self, x: Any) -> Any:
         width = width_of(x, self._who, "the input")
@@ -126,11 +139,12 @@ class Positions(Layer):
             positions = jnp.broadcast_to(iota(shape[1])[None], shape[:2])
         if self.max_length is not None:
             table = self._matrix("w", expect_count(self.max_length, self._who, "'max_length'"), width)
+            self._refuse_longer(x, len(table))
             return x + ops.embedding(positions, table, name=self._label)
 
         def waves(position: jax.Array) -> jax.Array:
             rates = (1e4 ** (-(np.arange(width) // 2 * 2) / width)).astype(np.float32)
-            angles = jnp.outer(position.astype(jnp.float32), rates)
+            angles = jnp.outer(position.astype(jnp.float32), jnp.asarray(rates))
             both = jnp.where(iota(width)[None] % 2 == 0, jnp.sin(angles), jnp.cos(angles))
             return both.reshape(*position.shape, width).astype(x.dtype)
 

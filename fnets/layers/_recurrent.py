@@ -10,7 +10,7 @@ from fnets import ops
 from fnets._ragged import Ragged, is_ragged, map_rows
 from fnets.layers._base import Layer
 from fnets.layers._basic import Dense
-from fnets.ops._arguments import expect_count, sequence_width
+from fnets.ops._arguments import expect_array, expect_count, one_per_sequence, sequence_width
 
 
 def _join(a: Any, b: Any) -> Any:
@@ -50,6 +50,17 @@ class _Recurrent(Layer):
         return x, self._matrix("w", self.features, width), self._zeros("b", width)
 
     @nn.nowrap
+    def _state_parts(self, initial: Any) -> list[Any]:
+        return [initial]
+
+    @nn.nowrap
+    def _check_state(self, initial: Any, x: Ragged) -> None:
+        shape = ("sequences", self.features * (1 + self.bidirectional))
+        for part in self._state_parts(initial):
+            if part is not None:
+                expect_array(one_per_sequence(part, x, self._who, "'initial'"), self._who, "'initial'", shape)
+
+    @nn.nowrap
     def _part(self, name: str, **changes: Any) -> Any:
         return self.copy(parent=self, name=name, **changes)
 
@@ -57,7 +68,11 @@ class _Recurrent(Layer):
     def __call__(self, x: Ragged, initial: Any = None, *, return_state: bool = False) -> Any:
         sequence_width(x, self._who, "the input")
         expect_count(self.features, self._who, "'features'")
-        if expect_count(self.depth, self._who, "'depth'") > 1:
+        if expect_count(self.depth, self._who, "'depth'") == 1 and initial is not None:
+            self._check_state(initial, x)
+        if self.bidirectional and self.reverse:
+            raise ValueError(f"{self._who}: a bidirectional layer reads both ways already. Leave out reverse=True.")
+        if self.depth > 1:
             if initial is not None and not (isinstance(initial, list) and len(initial) == self.depth):
                 raise TypeError(f"{self._who}: 'initial' must be a list of {self.depth} states, one for each layer.")
             final: Any = []
@@ -92,6 +107,12 @@ class LSTM(_Recurrent):
     """
 
     peepholes: bool = False
+
+    @nn.nowrap
+    def _state_parts(self, initial: Any) -> list[Any]:
+        if not (isinstance(initial, tuple | list) and len(initial) == 2):
+            raise TypeError(f"{self._who}: 'initial' must be a pair (h, c). Give None for a part that starts at zero.")
+        return list(initial)
 
     @nn.nowrap
     def _one_way(self, x: Ragged, initial: Any) -> tuple[Ragged, Any]:

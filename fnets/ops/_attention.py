@@ -39,7 +39,7 @@ def _as_ragged(x: Any, who: str, argument: str) -> Ragged:
     return Ragged(resize(flat, 1) if flat.shape[0] == 0 else flat, (iota(count + 1) * time,))
 
 
-def _pair_scores(q: jax.Array, k: jax.Array, w: jax.Array | None) -> jax.Array:
+def _pair_scores(q: Any, k: jax.Array, w: jax.Array | None) -> jax.Array:
     """`[n, heads]`, from n pairs of a query and a key."""
     return (q * k if w is None else jnp.tanh(q + k) * w[None]).sum(-1)
 
@@ -144,6 +144,9 @@ def _attention(
             return Ragged(join(x.values), x.offsets)
         return x.reshape(x.shape[0], widths[2]).astype(dtype)
 
+    def narrow(weights: Ragged) -> Ragged:
+        return Ragged(weights.values.astype(dtype), weights.offsets)
+
     scale = 1 / math.sqrt(widths[0] // heads) if w is None else 1
     k, v = split(k), split(v)
     if queries.levels < k.levels if isinstance(queries, Ragged) else queries.ndim == 2:
@@ -151,14 +154,14 @@ def _attention(
             raise ValueError(f"{who}: a single query for each sequence has no position, so it cannot be causal.")
         single = as_pooled(one_per_sequence(queries, k, who, "'queries'"), k)
         out, weights = _pooling(split(single, scale), k, v, w, dropout, key)
-        return (join(out), weights) if weigh else join(out)
+        return (join(out), narrow(weights)) if weigh else join(out)
 
     q = split(_as_ragged(queries, who, "'queries'"), scale)
     out, key_offsets = _tiled(q, k, v, w, causal, dropout, key, who)
     out = join(out)
     if not isinstance(queries, Ragged):
         out = resize(out.values, queries.shape[0] * queries.shape[1]).reshape(*queries.shape[:2], widths[2])
-    return (out, _all_weights(q, k, key_offsets, w, causal)) if weigh else out
+    return (out, narrow(_all_weights(q, k, key_offsets, w, causal))) if weigh else out
 
 
 def scaled_dot_product_attention(
@@ -214,6 +217,12 @@ def multi_head_attention(
     return attend("multi_head_attention", queries, keys, values, params, heads, causal, dropout, key, return_weights)
 
 
+def _weight(params: Mapping[str, Any], name: str, who: str) -> Any:
+    if not isinstance(params[name], Mapping) or "w" not in params[name]:
+        raise TypeError(f"{who}: params['{name}'] must be a dict with 'w', but got {describe(params[name])}.")
+    return params[name]["w"]
+
+
 def attend(
     who: str,
     queries: Any,
@@ -235,11 +244,13 @@ def attend(
         )
 
     def project(x: Any, name: str) -> Any:
-        expect_array(params[name]["w"], who, f"the {name}'s 'w'", (width_of(x, who, f"the {name} input"), "out"))
+        expect_array(
+            _weight(params, name, who), who, f"the {name}'s 'w'", (width_of(x, who, f"the {name} input"), "out")
+        )
         return fc(x, params[name]["w"], params[name].get("b"))
 
     projected = (project(queries, "query"), project(keys, "key"), project(values, "value"))
-    w = params["score"]["w"] if "score" in params else None
+    w = _weight(params, "score", who) if "score" in params else None
     result = _attention(who, *projected, w, heads, causal, dropout, key, return_weights)
     if "output" not in params:
         return result

@@ -1,5 +1,6 @@
 """The linear-chain conditional random field."""
 
+import functools
 from typing import Any
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 
 from fnets._ragged import Ragged, aligned, expect_ragged
 from fnets._shapes import keep_rows, widen
+from fnets.ops import _tuning
 from fnets.ops._arguments import expect_array, sequence_width
 from fnets.ops._dense import check_labels
 from fnets.ops._pool import sequence_pool
@@ -14,14 +16,18 @@ from fnets.ops._rearrange import neighbours
 from fnets.ops._scan import sequence_scan
 
 
-def _prepare(emissions: Ragged, w: Any, who: str) -> tuple[Ragged, Ragged, jax.Array, jax.Array]:
-    """The emissions with the scores of the first and last tag added in, which tokens come first, and the moves."""
+def _checked(emissions: Ragged, w: Any, who: str) -> jax.Array:
     tags = sequence_width(expect_ragged(emissions, who, "'emissions'", levels=1), who, "'emissions'")
+    return expect_array(w, who, "'w'", (tags + 2, tags))
+
+
+def _prepare(emissions: Ragged, w: jax.Array) -> tuple[Ragged, Ragged, jax.Array, jax.Array]:
+    """The emissions plus the scores of the first and last tag; which tokens come first; the moves; a zero state."""
     values = widen(emissions.values)
-    w = expect_array(w, who, "'w'", (tags + 2, tags)).astype(values.dtype)
+    w = w.astype(values.dtype)
     (_, follows), (_, precedes) = neighbours(emissions, (-1, 1))
     values = values + keep_rows(~follows, w[:1]) + keep_rows(~precedes, w[1:2])
-    start = jnp.zeros((emissions.offsets[0].shape[0] - 1, tags), values.dtype)
+    start = jnp.zeros((emissions.offsets[0].shape[0] - 1, w.shape[1]), values.dtype)
     return Ragged(values, emissions.offsets), Ragged(~follows, emissions.offsets), w[2:], start
 
 
@@ -34,12 +40,19 @@ def linear_chain_crf(emissions: Ragged, tags: Ragged, w: Any) -> jax.Array:
         w: `[K + 2, K]`. Row 0 scores the first tag, row 1 the last, and `w[2 + i, j]` a move from tag i to tag j.
     """
     who = "linear_chain_crf"
-    scores, is_first, moves, start = _prepare(emissions, w, who)
-    tags = aligned(tags, scores, who, "'tags'")
+    w = _checked(emissions, w, who)
+    tags = aligned(tags, emissions, who, "'tags'")
     if tags.row_shape:
         raise ValueError(f"{who}: 'tags' must hold one tag for each token, but holds {tags.row_shape}. Drop that axis.")
-    count = moves.shape[0]
-    check_labels(tags, count, who)
+    check_labels(tags, w.shape[1], who)
+    return _likelihood(emissions, tags.values, w, _tuning.current())
+
+
+# A scan with a new cell compiles anew, so both halves are compiled here, once for each platform's tuning.
+@functools.partial(jax.jit, static_argnums=3)
+def _likelihood(emissions: Ragged, labels: jax.Array, w: jax.Array, _: _tuning.Tuning) -> jax.Array:
+    scores, is_first, moves, start = _prepare(emissions, w)
+    tags, count = Ragged(labels.astype(jnp.int32), scores.offsets), moves.shape[0]
 
     def advance(totals: jax.Array, token: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         totals = token[0] + jnp.where(token[1], 0, jax.nn.logsumexp(totals[:, None] + moves, axis=0))
@@ -57,7 +70,13 @@ def linear_chain_crf(emissions: Ragged, tags: Ragged, w: Any) -> jax.Array:
 
 def crf_decoding(emissions: Ragged, w: Any) -> Ragged:
     """The best tag of each token, by Viterbi's algorithm. The arguments are those of `linear_chain_crf`."""
-    scores, is_first, moves, start = jax.lax.stop_gradient(_prepare(emissions, w, "crf_decoding"))
+    w = _checked(emissions, w, "crf_decoding")
+    return Ragged(_best_path(*jax.lax.stop_gradient((emissions, w)), _tuning.current()), emissions.offsets)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _best_path(emissions: Ragged, w: jax.Array, _: _tuning.Tuning) -> jax.Array:
+    scores, is_first, moves, start = _prepare(emissions, w)
 
     def advance(best: jax.Array, token: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         paths = best[:, None] + moves
@@ -66,4 +85,4 @@ def crf_decoding(emissions: Ragged, w: Any) -> Ragged:
 
     came_from, best = sequence_scan(advance, start, (scores, is_first))
     last = best.argmax(1).astype(jnp.int32)
-    return sequence_scan(lambda tag, pointers: (pointers[tag], tag), last, came_from, reverse=True)[0]
+    return sequence_scan(lambda tag, pointers: (pointers[tag], tag), last, came_from, reverse=True)[0].values

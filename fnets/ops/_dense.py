@@ -9,10 +9,12 @@ import jax
 import jax.numpy as jnp
 
 from fnets import _watch
+from fnets._inputs import describe, is_array
 from fnets._lookups import dictionary
 from fnets._ragged import Ragged, aligned, capacity, distinct_rows, is_dictionary, is_real, map_rows, sequence_at
 from fnets._shapes import is_float, keep_rows, per_column, resize, sum_dtype, widen
 from fnets.ops._arguments import expect_array, expect_batch, expect_integers, expect_rate, row_shape, width_of
+from fnets.ops._random import survivors
 
 
 def activate(x: Any, activation: Callable[[jax.Array], jax.Array] | None, who: str) -> Any:
@@ -43,7 +45,8 @@ def fc(x: Any, w: Any, b: Any = None) -> Any:
         raise ValueError(f"fc: a list of {len(weights)} weights needs a list of as many inputs. Give one for each.")
     if len({isinstance(one, Ragged) for one in inputs}) > 1:
         raise TypeError("fc: the inputs mix Raggeds and arrays. Repeat the arrays with ops.sequence_expand_as.")
-    products, features = [], "out"
+    products: list[Any] = []
+    features: int | str = "out"
     for one, matrix in zip(inputs, weights, strict=True):
         matrix = expect_array(matrix, "fc", "'w'", (width_of(one, "fc", "'x'"), features))
         features = matrix.shape[1]
@@ -55,6 +58,8 @@ def fc(x: Any, w: Any, b: Any = None) -> Any:
 def layer_norm(x: Any, w: Any, b: Any = None, *, epsilon: float = 1e-5) -> Any:
     """`(x - mean) / sqrt(variance + epsilon) * w + b`, over as many last axes as the scale `w` has."""
     width_of(x, "layer_norm", "'x'")
+    if not epsilon > 0:
+        raise ValueError(f"layer_norm: 'epsilon' must be above 0, or a constant row gives NaN, but got {epsilon}.")
     shape = x.row_shape if isinstance(x, Ragged) else x.shape
     rank = max(expect_array(w, "layer_norm", "'w'").ndim, 1)
     scale = expect_array(w, "layer_norm", "'w'", shape[-rank:])
@@ -81,14 +86,16 @@ def dropout(x: Any, rate: float, key: jax.Array, *, whole_tokens: bool = False) 
         raise TypeError(f"dropout: 'x' must hold floats, but holds {x.dtype}. Apply it after the Embedding.")
     if rate == 0:
         return x
+    if not is_array(key):
+        raise TypeError(f"dropout: 'key' must be a random key, but got {describe(key)}. Pass jax.random.key(seed).")
     if whole_tokens and isinstance(x, Ragged) and is_dictionary(x):
         rows, index = distinct_rows(x)
-        index = jnp.where(jax.random.bernoulli(key, 1 - rate, index.shape), index, rows.shape[0])
+        index = jnp.where(survivors(key, rate, index.shape), index, rows.shape[0])
         return Ragged(dictionary(resize(rows / (1 - rate), rows.shape[0] + 1), index), x.offsets)
 
     def drop(rows: jax.Array) -> jax.Array:
         shape = rows.shape[: max(rows.ndim - 1, 1)] if whole_tokens else rows.shape
-        return keep_rows(jax.random.bernoulli(key, 1 - rate, shape), rows / (1 - rate))
+        return keep_rows(survivors(key, rate, shape), rows / (1 - rate))
 
     return x.map(drop) if isinstance(x, Ragged) else drop(jnp.asarray(x))
 
@@ -98,13 +105,14 @@ def check_labels(labels: Any, classes: int, who: str) -> None:
     expect_integers(labels, who, "the labels")
     ragged = isinstance(labels, Ragged)
     flat = (labels.values if ragged else labels).reshape(-1)
+    flat = flat if flat.dtype.itemsize >= 4 else flat.astype(jnp.int32)
     bad = (flat < 0) | (flat >= classes)
     _watch.refuse(
         bad & is_real(labels) if ragged else bad,
         f"{who}: label {{label}} of example {{sequence}} is outside the {classes} classes, 0 to {classes - 1}. "
         "Correct the label, or give the model more classes.",
         lambda at: {
-            "label": jnp.asarray(flat)[at],
+            "label": flat[at] if isinstance(at, int) else jnp.asarray(flat)[at],
             "sequence": sequence_at(labels.offsets, at) if ragged else at // (flat.shape[0] // labels.shape[0]),
         },
     )
@@ -130,6 +138,7 @@ def cross_entropy(logits: Any, labels: Any) -> Any:
         logs = jax.nn.log_softmax(widen(scores))
         if soft:
             return -jnp.where(target > 0, target.astype(logs.dtype) * logs, 0).sum(-1)
+        target = target.astype(jnp.int32)
         chosen = jnp.where(jax.nn.one_hot(target, classes, dtype=bool), logs, 0).sum(-1)
         return jnp.where((target >= 0) & (target < classes), -chosen, jnp.nan)
 

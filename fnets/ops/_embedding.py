@@ -9,7 +9,7 @@ from fnets import _watch
 from fnets._inputs import as_numbers
 from fnets._lookups import dictionary
 from fnets._ragged import Ragged, is_dictionary, is_real, sequence_at, store_of
-from fnets._shapes import iota, keep_rows, per_row, take_rows
+from fnets._shapes import iota, is_float, keep_rows, per_row, take_rows
 from fnets.ops._arguments import expect_array, expect_batch, expect_integers
 
 
@@ -35,6 +35,8 @@ def embedding(ids: Any, w: Any, *, padding_idx: int | None = None, name: str = "
     who = f"embedding '{name}'"
     expect_integers(expect_batch(ids, who, "'ids'"), who, "'ids'")
     table = expect_array(w, who, "'w'", ("vocabulary", "width"))
+    if not is_float(table):
+        raise TypeError(f"{who}: 'w' must hold floats, but holds {table.dtype}. Cast it to float32.")
     size = table.shape[0]
     padding = padding_row(padding_idx, size, name)
 
@@ -59,7 +61,8 @@ def embedding(ids: Any, w: Any, *, padding_idx: int | None = None, name: str = "
         }
 
     bad = wanted & ~inside
-    remedy = f"Ids run from 0 to {size - 1}: correct the id, make the table larger, or pass padding_idx={size} for id {size}."
+    remedy = f"Ids run from 0 to {size - 1}: correct the id or make the table larger"
+    remedy += "." if padding == size else f", or pass padding_idx={size} for id {size}."
     _watch.refuse(
         take_rows(bad, index) & is_real(ids) if coded else (bad & in_use).reshape(-1),
         f"word id {{id}} in sequence {{sequence}} is outside the table '{name}' of {size} rows. {remedy}",

@@ -79,7 +79,7 @@ def sequence_concat(parts: Sequence[Ragged]) -> Ragged:
                 f"sequence_concat: part {number} holds {part.dtype}{list(part.row_shape)}, but part 0 holds "
                 f"{first.dtype}{list(first.row_shape)}. Project or cast them to one kind of token."
             )
-        own = jnp.diff(part.offsets[-1])
+        own: Any = jnp.diff(part.offsets[-1])
         own = Ragged(own, part.offsets[:-1]) if part.levels > 1 else own
         lengths.append(one_per_sequence(own, first, "sequence_concat", f"part {number}"))
     offsets = offsets_of(jnp.sum(jnp.stack(lengths), 0, dtype=jnp.int32))
@@ -186,8 +186,10 @@ def _expect_ids(ids: Any, who: str) -> None:
 def sequence_erase(ids: Ragged, tokens: Sequence[int]) -> Ragged:
     """`ids` without those listed in `tokens`. A sequence left with none stays, empty."""
     _expect_ids(ids, "sequence_erase")
-    unwanted = as_integers(tokens, "sequence_erase: 'tokens'").astype(ids.dtype)
-    return sequence_select(ids, ids.map(lambda values: (values[:, None] != unwanted[None]).all(1)))
+    unwanted = as_integers(tokens, "sequence_erase: 'tokens'")
+    dtype = ids.dtype if ids.dtype.itemsize >= 4 else np.int32  # In a narrower one, a listed id might wrap round.
+    keep = ids.map(lambda values: (values.astype(dtype)[:, None] != unwanted.astype(dtype)[None]).all(1))
+    return sequence_select(ids, keep)
 
 
 def sequence_enumerate(ids: Ragged, window: int, *, pad_value: int = 0) -> Ragged:

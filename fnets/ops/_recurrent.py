@@ -1,10 +1,11 @@
 """Fluid's LSTM and GRU, as cells for the loop in `_lanes`.
 
-All gates of a step pass through one tanh, since σ(z) = tanh(z / 2) / 2 + 1 / 2, and the gates are saved for the backward
-pass. Barriers stop XLA from computing an activation again in each of its consumers. States are at least float32.
+All gates of a step pass through one tanh, since σ(z) = tanh(z / 2) / 2 + 1 / 2, and the gates are saved for the
+backward pass. Barriers stop XLA from computing an activation again in each consumer. States are at least float32.
 """
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -31,7 +32,7 @@ def _outer(a: jax.Array, b: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class _LSTM:
-    """Parameters: `w[H, 4H]`, its transpose, and peepholes `[3, 1, H]` or None. Gates: candidate, input, forget, output."""
+    """Parameters: `w[H, 4H]`, its transpose, and peepholes `[3, 1, H]` or None."""
 
     def forward(self, params: Any, state: Rows, x: Rows) -> tuple[Rows, Rows]:
         (w, _, peepholes), (h, c) = params, state
@@ -106,7 +107,7 @@ def _checked(x: Ragged, w: Any, gates: int, who: str) -> jax.Array:
 
 
 def _recur(
-    cell: Cell, params: Any, x: Ragged, b: Any, initial: tuple[Any, ...], reverse: bool, who: str
+    cell: Cell, params: Any, x: Ragged, b: Any, initial: Sequence[Any], reverse: bool, who: str
 ) -> tuple[tuple[Ragged, ...], tuple[Any, ...]]:
     rows, index = distinct_rows(x)
     dtype, rows = rows.dtype, widen(rows)

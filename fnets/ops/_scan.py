@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.tree import unflatten
 
 from fnets._inputs import describe
 from fnets._lookups import dictionary
@@ -76,8 +77,9 @@ def sequence_scan(
     parts, state_tree = jax.tree.flatten(initial, is_leaf=is_ragged)
     parts = [one_per_sequence(part, first, who, "each array in 'initial'") for part in parts]
 
-    state_like = state_tree.unflatten(map(_like, parts))
-    traced, result = jax.make_jaxpr(cell, return_shape=True)(state_like, x_tree.unflatten(_like(t) for t, _ in inputs))
+    state_like = unflatten(state_tree, map(_like, parts))
+    token_like = unflatten(x_tree, (_like(table) for table, _ in inputs))
+    traced, result = jax.make_jaxpr(cell, return_shape=True)(state_like, token_like)
     if not isinstance(result, tuple) or len(result) != 2:
         raise TypeError(f"{who}: the cell must return a pair (state, y), but returned {describe(result)}.")
     expected, found = (jax.tree.map(lambda a: f"{a.dtype}{list(a.shape)}", tree) for tree in (state_like, result[0]))
@@ -110,4 +112,4 @@ def sequence_scan(
         Ragged(dictionary(y, slot) if is_float(y) else keep_rows(is_real(first), take_rows(y, slot)), first.offsets)
         for y in states[len(parts) :]
     )
-    return y_tree.unflatten(ys), state_tree.unflatten(as_pooled(part, first) for part in final[: len(parts)])
+    return unflatten(y_tree, ys), unflatten(state_tree, (as_pooled(part, first) for part in final[: len(parts)]))
