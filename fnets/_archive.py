@@ -52,7 +52,7 @@ def stream_archive(file: BinaryIO, kind: str, version: int, manifest: dict[str, 
     if len(head) > MOST_MANIFEST_BYTES or len(parts) > MOST_PARTS or _MANIFEST in parts:
         raise ValueError(
             f"An fnets {kind} holds up to {MOST_PARTS} parts beside '{_MANIFEST}', which may have "
-            f"{MOST_MANIFEST_BYTES:,} bytes, but this one has {len(parts)} and {len(head):,}. Move bulky data to a part."
+            f"{MOST_MANIFEST_BYTES:,} bytes, but this one has {len(parts)} and {len(head):,}. Put bulk in a part."
         )
     room = MOST_INFLATED_BYTES
     with zipfile.ZipFile(file, "w") as archive:
