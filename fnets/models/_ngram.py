@@ -12,10 +12,11 @@ import optax
 
 from fnets import _watch, layers
 from fnets._ragged import Ragged, expect_ragged, is_real, sequence_at
+from fnets._shapes import take_rows
 from fnets.data import Dataset
 from fnets.models._ngram_table import learn_table
 from fnets.ops._arguments import expect_count, expect_integers
-from fnets.ops._ngrams import ngram_features, sparse_product
+from fnets.ops._ngrams import ngram_rows, sum_ngrams, weighted_rows
 
 _MOST_ROWS = 2_000_000
 _MOST_WEIGHTS = 1 << 24
@@ -46,12 +47,14 @@ class Ngram(nn.Module):
     def defaults(self, data: Dataset) -> dict[str, Any]:
         batch_size = min(max(1 << (len(data) // 200).bit_length(), 8), 128)
         return {
-            "epochs": min(max(math.ceil(40_000 / len(data)), 2), 8),
+            "epochs": min(max(math.ceil(40_000 / len(data)), 2), 5),
             "batch_size": batch_size,
             # Plain SGD for a rare n-gram, which keeps its scale in force, and smaller steps for a frequent one.
             "optimizer": functools.partial(optax.adagrad, initial_accumulator_value=1 / batch_size**2, eps=0.0),
             "learning_rate": 8.0,
             "schedule": "linear",
+            # A few hundred examples settle the epoch and the temperature. Any more are of more use in training.
+            "valid_fraction": min(max(200 / len(data), 0.05), 0.1),
             "vocab_size": 500_000,
         }
 
@@ -65,7 +68,7 @@ class Ngram(nn.Module):
         if targets.ndim == 2:
             having = targets[rows].sum(0)
             b[:] = np.log((having + 1) / (len(rows) - having + 1)) / _BIAS_INPUT
-        return {"keys": keys, "scale": scale, "w": np.zeros((len(keys), width), np.float32), "b": b}
+        return {"keys": keys, "scale": scale, "w": np.zeros((len(scale), width), np.float32), "b": b}
 
     @nn.compact
     def __call__(self, words: Ragged, train: bool = False) -> jax.Array:
@@ -75,21 +78,22 @@ class Ngram(nn.Module):
         most = _HASHED_ROWS if self.max_rows is None else expect_count(self.max_rows, "Ngram", "'max_rows'")
         keys, scale = self.get_variable("params", "keys"), self.get_variable("params", "scale")
         if keys is None:
-            w = self.param("w", nn.initializers.zeros, (most, classes), jnp.float32)
+            w = self.param("w", nn.initializers.zeros, (1 + most, classes), jnp.float32)
             b = self.param("b", nn.initializers.zeros, (classes,), jnp.float32)
         else:
             w, b = self.get_variable("params", "w"), self.get_variable("params", "b")
 
-        ids = jnp.asarray(words.values)
-        rows, values, owner = ngram_features(ids, words.offsets[0], keys, scale, order, w.shape[0])
-        values = layers.Dropout(self.dropout)(values, train)
-        logits = sparse_product(rows, values, owner, w, words.offsets[0].shape[0] - 1)
-        logits = (logits + _BIAS_INPUT * b.astype(logits.dtype)[None]).astype(w.dtype)
-        logits = logits if w.shape[1] == classes else jnp.concatenate([-logits, logits], 1)
-        return jnp.where(self._has_bad_id(words, ids, owner)[:, None], jnp.nan, logits)
+        ids, sequences = jnp.asarray(words.values), words.offsets[0].shape[0] - 1
+        rows, owner = ngram_rows(ids, words.offsets[0], keys, order, w.shape[0] - 1)
+        values = (rows > 0 if scale is None else take_rows(scale, rows)).astype(jnp.float32)
+        squares = jnp.where(jnp.tile(self._bad_ids(words, ids), order), jnp.nan, values * values)
+        norm = jnp.sqrt(jnp.maximum(sum_ngrams(squares, owner, sequences), 1))
+        total = sum_ngrams(weighted_rows(w, rows, layers.Dropout(self.dropout)(values, train)), owner, sequences)
+        logits = (total / norm.astype(total.dtype)[:, None] + _BIAS_INPUT * b.astype(total.dtype)[None]).astype(w.dtype)
+        return logits if w.shape[1] == classes else jnp.concatenate([-logits, logits], 1) / 2
 
     @nn.nowrap
-    def _has_bad_id(self, words: Ragged, ids: jax.Array, owner: jax.Array) -> jax.Array:
+    def _bad_ids(self, words: Ragged, ids: jax.Array) -> jax.Array:
         size = expect_count(self.vocab_size, "Ngram", "'vocab_size' (fit fills it in)")
         ids = ids if ids.dtype.itemsize >= 4 else ids.astype(jnp.int32)
         bad = is_real(words) & ((ids < 0) | (ids > min(size, 2**31) - 1))
@@ -99,5 +103,4 @@ class Ngram(nn.Module):
             f"{size - 1}: correct the id, or train with a larger Ngram(vocab_size=...).",
             lambda at: {"id": ids[at], "sequence": sequence_at(words.offsets, at)},
         )
-        sequences = words.offsets[0].shape[0] - 1
-        return jnp.zeros(sequences, bool).at[jnp.where(bad, owner, sequences)].set(True, mode="drop")
+        return bad

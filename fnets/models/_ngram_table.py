@@ -13,7 +13,7 @@ _LEAST_BUCKETS = 64
 
 _PRIOR = 1.5  # Texts' worth of the overall label shares, added to each n-gram's own.
 _EVIDENCE = 0.6  # The part of the scale that comes from the labels. The rest is the inverse document frequency.
-_DISCOUNT = 0.8  # For each word after an n-gram's first.
+_DISCOUNT = 0.75  # For each word after an n-gram's first.
 
 
 def _sample(ids: Ragged, rows: np.ndarray) -> np.ndarray:
@@ -66,7 +66,7 @@ def _label_columns(targets: np.ndarray) -> np.ndarray:
 
 
 def _evidence(counts: np.ndarray, texts: np.ndarray, shares: np.ndarray) -> np.ndarray:
-    """How far each n-gram moves the labels' shares: their Kullback-Leibler divergence. `counts` is [labels, n-grams]."""
+    """The Kullback-Leibler divergence of each n-gram's labels from all texts'. `counts` is `[labels, n-grams]`."""
     total, weight = np.zeros(len(texts), np.float32), (1 / (texts + _PRIOR)).astype(np.float32)
     for count, share in zip(counts, shares.tolist(), strict=True):
         if share:
@@ -78,14 +78,14 @@ def _evidence(counts: np.ndarray, texts: np.ndarray, shares: np.ndarray) -> np.n
 def learn_table(
     ids: Ragged, targets: np.ndarray, rows: np.ndarray, *, classes: int, orders: int, most: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The key (uint32) and the scale (uint8, 0 if empty) of at most `most` slots, from the examples `rows` alone."""
+    """The uint32 keys of at most `most` slots and the uint8 scales of their rows, from the examples `rows` alone."""
     rows = _sample(ids, rows)
     pairs = _occurrences(ids, rows, orders)
     starts = np.flatnonzero(_changes(pairs[:, 1]))
     texts = np.diff(starts, append=len(pairs))
     chosen = _most_frequent(texts, most)
     buckets = min(max(int(len(chosen) * _SLOTS_FOR_EACH / WAYS), _LEAST_BUCKETS), max(most // WAYS, 1))
-    keys, scale = np.zeros(buckets * WAYS, np.uint32), np.zeros(buckets * WAYS, np.uint8)
+    keys, scale = np.zeros(buckets * WAYS, np.uint32), np.zeros(1 + buckets * WAYS, np.uint8)
     if not len(chosen):
         return keys, scale
     slots = np.full(len(starts), -1, np.int32)
@@ -104,8 +104,8 @@ def learn_table(
         return squares / max(np.average(squares, weights=texts), 1e-6)
 
     evidence = relative(_evidence(counts.reshape(classes + 1, -1)[:classes], texts, shares))
-    rarity = relative((np.log((1 + len(rows)) / (1 + texts)) + 1) ** 2)
+    rarity = relative((np.log((1 + len(rows)) / (1 + texts)) + 1) ** 3)
     discounts = _DISCOUNT ** np.arange(orders)
     size = np.sqrt(_EVIDENCE * evidence + (1 - _EVIDENCE) * rarity) * discounts[heads[:, 0] % orders]
-    keys[slots], scale[slots] = heads[:, 1], np.maximum(np.rint(size * (255 / size.max())), 1)
+    keys[slots], scale[1 + slots] = heads[:, 1], np.maximum(np.rint(size * (255 / size.max())), 1)
     return keys, scale

@@ -4,8 +4,9 @@ Every token ends one n-gram of each order, so arrays are flat `[orders * capacit
 n-gram that would reach back past its sequence's start has a mark there instead.
 
 The table is a set-associative cache. A key picks a bucket of four adjacent slots, which one read from memory brings in,
-and is compared with all four. So n-grams do not share rows, and an unknown one gets none. Repeats within a sequence are
-found by scatters, since a sort is a hundred times slower.
+and is compared with all four. So n-grams do not share rows, and an unknown one gets none. Row 0 stands for none, and is
+multiplied by zero: skipping it would cost a branch that the processor cannot guess. Repeats within a sequence are found
+by scatters, which are many times faster than a sort.
 """
 
 import functools
@@ -18,7 +19,7 @@ import numpy as np
 from jax import lax
 
 from fnets import _watch
-from fnets._shapes import iota, keep_rows, owners, take_rows, widen
+from fnets._shapes import iota, owners, take_rows, widen
 
 WAYS = 4
 
@@ -31,7 +32,7 @@ def _mix(x: Any) -> Any:
 
 
 def ngram_keys(ids: Any, first: Any, orders: int, xp: Any = jnp) -> list[Any]:
-    """For each order, the uint32 key of the n-gram that ends at each token. `first` marks the sequences' first tokens."""
+    """For each order, the uint32 key of the n-gram that ends at each token. `first` marks where sequences start."""
     word = _mix(ids.astype(np.uint32) + np.uint32(1))
     keys = [word]
     for order in range(1, orders):
@@ -52,71 +53,59 @@ def place(keys: np.ndarray, buckets: int) -> np.ndarray:
 
 
 def _find(keys: jax.Array, table: jax.Array) -> jax.Array:
-    """The first slot of its bucket that holds each key, or -1."""
+    """The row of each key, which is one more than its slot in `table`, or 0."""
     start = lax.rem(keys, np.uint32(table.shape[0] // WAYS)).astype(jnp.int32) * WAYS
-    slot = jnp.full(keys.shape, -1, jnp.int32)
-    for way in reversed(range(WAYS)):
-        slot = jnp.where(take_rows(table, start + way) == keys, start + way, slot)
-    return slot
+    hits = ((take_rows(table, start + way) == keys).astype(jnp.int32) * (start + way + 1) for way in range(WAYS))
+    return functools.reduce(jnp.maximum, hits)
 
 
-def _without_repeats(rows: jax.Array, owner: jax.Array) -> jax.Array:
-    """`rows` with -1 wherever the same owner had that row before.
+def _without_repeats(rows: jax.Array, owner: jax.Array, sequences: Any) -> jax.Array:
+    """`rows` with 0 wherever the same owner had that row before.
 
-    Entries are hashed to cells, and the earliest in each cell wins it. That settles the winner and its repeats. The
-    others try again under another hash, and as few are left, three or four rounds settle all.
+    Each entry goes to the cell `hash(row) + owner`, and the earliest in a cell wins it. Entries with the winner's row
+    have its owner too, so they are settled. The others try another hash, and being few, need only three or four rounds.
     """
     count = rows.shape[0]
-    entry, cells = iota(count), 4 * count
-    pair = _mix(rows.astype(jnp.uint32)) + owner.astype(jnp.uint32)
-    pending, dropped, kept = np.int8(1), np.int8(0), np.int8(2)
+    entry, spare = iota(count), 2 * count + sequences
 
     def settle(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        salt, state = carry
-        cell = lax.rem(_mix(pair + salt * (owner.astype(jnp.uint32) + 1)), jnp.asarray(cells).astype(jnp.uint32))
-        cell = jnp.where(state == pending, cell.astype(jnp.int32), cells)
-        winners = jnp.full(cells, count - 1, jnp.int32).at[cell].min(entry, mode="drop", wrap_negative_indices=False)
-        winner = take_rows(winners, jnp.minimum(cell, cells - 1))
-        same = (state == pending) & (take_rows(rows, winner) == rows) & (take_rows(owner, winner) == owner)
-        return _mix(salt), jnp.where(same, jnp.where(winner == entry, kept, dropped), state)
+        salt, state = carry  # An entry that is not settled yet holds minus its row.
+        cell = lax.rem(_mix(state.astype(jnp.uint32) + salt), jnp.asarray(2 * count).astype(jnp.uint32))
+        cell = jnp.where(state < 0, cell.astype(jnp.int32) + owner, spare)
+        winners = jnp.full(spare + 1, count, jnp.int32).at[cell].min(entry, mode="promise_in_bounds")
+        winner = take_rows(winners, cell)
+        settled = take_rows(rows, winner) == -state
+        return salt + np.uint32(0x3C6EF372), jnp.where(settled, jnp.where(winner == entry, -state, 0), state)
 
-    start = jnp.uint32(1), jnp.where(rows >= 0, pending, dropped)
-    _, state = lax.while_loop(lambda carry: jnp.any(carry[1] == pending), settle, start)
-    return jnp.where(state == kept, rows, -1)
-
-
-def _by_sequence(x: jax.Array, owner: jax.Array, sequences: Any, orders: int) -> jax.Array:
-    tokens = functools.reduce(operator.add, list(x.reshape(orders, owner.shape[0], *x.shape[1:])))
-    return jax.ops.segment_sum(tokens, owner, sequences)
+    return lax.while_loop(lambda carry: carry[1].min() < 0, settle, (jnp.uint32(0), -rows))[1]
 
 
 @functools.partial(jax.jit, static_argnames=("orders", "size"))
-def ngram_features(
-    ids: jax.Array, offsets: jax.Array, table: jax.Array | None, scale: jax.Array | None, orders: int, size: int
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Each sequence as a sparse vector of length 1, with an entry for each of its distinct n-grams.
+def ngram_rows(
+    ids: jax.Array, offsets: jax.Array, table: jax.Array | None, orders: int, size: int
+) -> tuple[jax.Array, jax.Array]:
+    """The rows, from 1 to `size`, of each sequence's distinct n-grams; all other entries are 0.
 
     Args:
-        table: the key in each of the `size` slots. Without it, every n-gram is hashed straight to a row.
-        scale: the entry for each slot, before the vector is normalised.
+        table: the key in each of `size` slots. Without it, every n-gram is hashed straight to a row.
 
     Returns:
-        Rows, of which -1 is none, and their values, both `[orders * capacity]`; and each token's sequence.
+        The rows, `[orders * capacity]`, and each token's sequence.
     """
     sequences, owner = offsets.shape[0] - 1, owners(offsets, ids.shape[0])
     first = (owner != jnp.roll(owner, 1)) | (iota(ids.shape[0]) == 0)
     keys, each = jnp.concatenate(ngram_keys(ids, first, orders)), jnp.concatenate([owner] * orders)
-    keys = lax.optimization_barrier(keys)
-    rows = lax.rem(keys, np.uint32(size)).astype(jnp.int32) if table is None else _find(keys, table)
-    rows = _without_repeats(jnp.where(each < sequences, rows, -1), each)
-    values = jnp.ones(rows.shape, jnp.float32) if scale is None else take_rows(scale, jnp.maximum(rows, 0))
-    values = keep_rows(rows >= 0, values.astype(jnp.float32))
-    squares = _by_sequence(values * values, owner, sequences + 1, orders)
-    return rows, values * take_rows(lax.rsqrt(jnp.maximum(squares, 1)), each), owner
+    rows = lax.rem(keys, np.uint32(size)).astype(jnp.int32) + 1 if table is None else _find(keys, table)
+    return _without_repeats(jnp.where(each < sequences, rows, 0), each, sequences), owner
 
 
-def sparse_product(rows: jax.Array, values: jax.Array, owner: jax.Array, w: jax.Array, sequences: Any) -> jax.Array:
-    """The vectors of `ngram_features` times `w[size, width]`, as `[sequences, width]` in at least float32."""
-    found = widen(keep_rows(rows >= 0, _watch.lookup(w, rows, distinct=False)))
-    terms = found * values.astype(found.dtype)[:, None]
-    return _by_sequence(terms, owner, sequences, int(rows.shape[0] // owner.shape[0]))
+def sum_ngrams(x: jax.Array, owner: jax.Array, sequences: Any) -> jax.Array:
+    """The sum for each sequence of `x[orders * capacity, ...]`."""
+    by_order = x.reshape(int(x.shape[0] // owner.shape[0]), owner.shape[0], *x.shape[1:])
+    return jax.ops.segment_sum(functools.reduce(operator.add, list(by_order)), owner, sequences)
+
+
+def weighted_rows(w: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
+    """`w[rows] * values` in at least float32, in a form that lets the engine update `w` by rows."""
+    found = widen(_watch.lookup(w, rows, distinct=False))
+    return found * values.astype(found.dtype)[:, None]
