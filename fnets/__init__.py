@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 from fnets._version import __version__
 
 if TYPE_CHECKING:
-    from fnets import concurrency, data, export, layers, metrics, models, ops, optimizers, parallel, training
+    from fnets import concurrency, data, export, layers, metrics, models, ops, optimizers, parallel, plots, training
     from fnets._backward import backward
+    from fnets._pretrained import pretrained
     from fnets._ragged import Ragged
     from fnets.data import read
     from fnets.export import load, save
@@ -31,6 +32,8 @@ __all__ = [
     "optimizers",
     "parallel",
     "parallel_do",
+    "pretrained",
+    "plots",
     "read",
     "save",
     "training",
@@ -44,6 +47,7 @@ _HOMES = {
     "fit": "training",
     "load": "export",
     "parallel_do": "parallel",
+    "pretrained": "_pretrained",
     "read": "data",
     "save": "export",
 }

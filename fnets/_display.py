@@ -8,7 +8,7 @@ from rich.cells import cell_len
 from fnets._report import Report
 from fnets.data._messages import show
 
-_MOST_LABELS_IN_A_MATRIX = 20
+MOST_LABELS_IN_A_MATRIX = 20
 
 
 def printable(text: str) -> str:
@@ -28,14 +28,18 @@ def table(rows: Sequence[Sequence[Any]]) -> str:
     return "\n".join("  ".join(fill(*pair) for pair in enumerate(row)).rstrip() for row in cells)
 
 
-def report_text(report: Report) -> str:
+def headline(report: Report) -> str:
     overall = f"macro F1 {report.macro_f1:.2%}" if report.confusion is not None else f"F1 {report.f1:.2%}"
+    return f"accuracy {report.accuracy:.2%}, {overall} on {report.examples:,} examples"
+
+
+def report_text(report: Report) -> str:
     by_class = [[label, *(f"{x:.2%}" for x in scores[:3]), scores.support] for label, scores in report.classes.items()]
     parts = [
-        f"accuracy {report.accuracy:.2%}, {overall} on {report.examples:,} examples",
+        headline(report),
         table([["", "precision", "recall", "F1", "support"], *by_class]),
     ]
-    if report.confusion is not None and len(report.classes) <= _MOST_LABELS_IN_A_MATRIX:
+    if report.confusion is not None and len(report.classes) <= MOST_LABELS_IN_A_MATRIX:
         counts = ([label, *row] for label, row in zip(report.classes, report.confusion.tolist(), strict=True))
         parts.append(table([["expected \\ predicted", *report.classes], *counts]))
     if report.mistakes:

@@ -13,6 +13,7 @@ import numpy as np
 from fnets import _watch
 from fnets._inputs import as_integers, as_numbers, check_offsets, describe, flatten_sequences, is_array, refuse_foreign
 from fnets._lookups import ELEMENTWISE, Lookups, dictionary, is_among
+from fnets._ragged_views import as_html, as_text
 from fnets._shapes import (
     Array,
     Size,
@@ -239,18 +240,8 @@ class Ragged:
     def __matmul__(self, _: Any) -> "Ragged":
         raise TypeError("A Ragged is not a dense array. Multiply its tokens by a matrix with ops.fc(x, w).")
 
-    def __repr__(self) -> str:
-        leaves = jax.tree.leaves(self)
-        if not all(map(is_array, leaves)) or len(leaves) <= self.levels:
-            return f"Ragged({self._store!r}, {self.offsets!r})"
-        kind = f"{self.dtype}{list(self.row_shape) or ''}"
-        if is_traced(self):
-            return f"Ragged(traced, {self.offsets[0].shape[0] - 1} sequences of {kind})"
-        tokens = int(self.offsets[-1][-1])
-        if not self.row_shape and max(tokens, len(self)) <= 24:
-            return f"Ragged({self.to_list()}, {kind})"
-        lengths = np.array2string(np.asarray(self.lengths), separator=", ", threshold=12, formatter={"int": str})
-        return f"Ragged({len(self)} sequences, {tokens} tokens of {kind}, lengths {lengths})"
+    __repr__ = as_text
+    _repr_html_ = as_html
 
     __add__ = __radd__ = _arithmetic(operator.add)
     __mul__ = __rmul__ = _arithmetic(operator.mul)

@@ -77,6 +77,11 @@ class Report:
 
         return report_text(self)
 
+    def _repr_html_(self) -> str:
+        from fnets._html import report_html
+
+        return report_html(self)
+
 
 def classification_report(labels: list[str], probabilities: np.ndarray, targets: np.ndarray, data: Dataset) -> Report:
     """`targets` is a label's number for each text, or for several labels a flag for each text and label."""

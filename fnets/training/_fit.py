@@ -13,7 +13,7 @@ from fnets.training._checkpoints import open_checkpoints
 from fnets.training._contract import check_module
 from fnets.training._devices import asked_places
 from fnets.training._identity import check_processes_agree, identity_of
-from fnets.training._progress import Progress
+from fnets.training._progress import choose_progress
 from fnets.training._run import Run
 from fnets.training._settings import Settings
 from fnets.training._setup import set_up
@@ -128,4 +128,4 @@ def fit(
                 check_processes_agree(identity)
             if saved is not None:
                 saved.identify(identity, setup.model.tokenizer)
-        return Run(setup, saved, Progress(progress and jax.process_index() == 0)).train(on_epoch)
+        return Run(setup, saved, choose_progress(progress and jax.process_index() == 0)).train(on_epoch)

@@ -1,4 +1,4 @@
-"""Showing progress on standard error: a live bar in a terminal or a notebook, and a line for each epoch anywhere."""
+"""Showing a run's progress: lines on standard error, a live bar in a terminal, and a bar and curves in a notebook."""
 
 import contextlib
 import sys
@@ -6,15 +6,16 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from rich import progress as bars
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, TextColumn, TimeRemainingColumn
-from rich.progress import Progress as Bar
 
-_SECONDS_BETWEEN_REDRAWS = 0.2
-_SECONDS_BETWEEN_LINES = 30.0
+from fnets._html import curves_html
+from fnets._markup import Markup, tag
+
+Draw = Callable[[int, str], None]
 
 
-def describe_epoch(record: dict[str, Any], epochs: int) -> str:
+def _describe(record: dict[str, Any], epochs: int) -> str:
     scores = (
         f"{name.replace('_', ' ')} {record[name]:{style}}"
         for prefix in ("", "valid_")
@@ -25,32 +26,92 @@ def describe_epoch(record: dict[str, Any], epochs: int) -> str:
 
 
 class Progress:
-    def __init__(self, shown: bool) -> None:
-        self._shown = shown
+    """Shows nothing."""
+
+    _seconds_between_draws = 0.2
 
     def say(self, line: str) -> None:
-        if self._shown:
-            print(line, file=sys.stderr, flush=True)
+        pass
+
+    def finished(self, history: list[dict[str, Any]], epochs: int) -> None:
+        self.say(_describe(history[-1], epochs))
+
+    @contextlib.contextmanager
+    def _bar(self, title: str, steps: int | None) -> Iterator[Draw]:
+        yield lambda done, loss: self.say(f"{title}: step {done}{f'/{steps}' if steps else ''}, {loss}")
 
     @contextlib.contextmanager
     def epoch(self, title: str, steps: int | None) -> Iterator[Callable[[int, float], None]]:
         """Gives a function to call with the steps done and the mean loss so far."""
-        console = Console(stderr=True)
-        live = self._shown and console.is_terminal
-        columns = (TextColumn(title), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"))
-        bar = Bar(
-            *columns, TimeRemainingColumn(), console=console, auto_refresh=False, transient=True, redirect_stdout=False
-        )
-        task, last = bar.add_task("compiling", total=steps), time.monotonic()
+        last = time.monotonic()
 
         def update(done: int, loss: float) -> None:
             nonlocal last
-            if time.monotonic() - last > (_SECONDS_BETWEEN_REDRAWS if live else _SECONDS_BETWEEN_LINES):
+            if time.monotonic() - last > self._seconds_between_draws:
                 last = time.monotonic()
-                if live:
-                    bar.update(task, completed=done, description=f"loss {loss:.4f}", refresh=True)
-                else:
-                    self.say(f"{title}: step {done}{f'/{steps}' if steps else ''}, loss {loss:.4f}")
+                draw(done, f"loss {loss:.4f}")
 
-        with bar if live else contextlib.nullcontext():
+        with self._bar(title, steps) as draw:
             yield update
+
+
+class _Log(Progress):
+    _seconds_between_draws = 30.0
+
+    def say(self, line: str) -> None:
+        print(line, file=sys.stderr, flush=True)
+
+
+class _Terminal(_Log):
+    _seconds_between_draws = 0.2
+
+    @contextlib.contextmanager
+    def _bar(self, title: str, steps: int | None) -> Iterator[Draw]:
+        columns = (title, bars.BarColumn(), bars.MofNCompleteColumn(), "{task.description}", bars.TimeRemainingColumn())
+        options: dict[str, Any] = {"auto_refresh": False, "transient": True, "redirect_stdout": False}
+        with bars.Progress(*columns, console=Console(stderr=True), **options) as bar:
+            task = bar.add_task("compiling", total=steps)
+            yield lambda done, loss: bar.update(task, completed=done, description=loss, refresh=True)
+
+
+class _Notebook(Progress):
+    """One output, redrawn in place: the curves so far, the latest lines, and the bar."""
+
+    def __init__(self) -> None:
+        self._curves, self._lines, self._handle = Markup(), [""], None
+
+    def _show(self, *bar: Any) -> None:
+        from IPython.display import display
+
+        page = tag("div", self._curves, *(tag("div", line) for line in self._lines), tag("div", *bar))
+        bundle = {"text/html": str(page), "text/plain": "\n".join(self._lines)}
+        if self._handle is None:
+            self._handle = display(bundle, raw=True, display_id=True)
+        else:
+            self._handle.update(bundle, raw=True)
+
+    def say(self, line: str) -> None:
+        self._lines.append(line)
+        self._show()
+
+    def finished(self, history: list[dict[str, Any]], epochs: int) -> None:
+        self._curves, self._lines = curves_html(history), []
+        super().finished(history, epochs)
+
+    @contextlib.contextmanager
+    def _bar(self, title: str, steps: int | None) -> Iterator[Draw]:
+        def draw(done: int, loss: str) -> None:
+            extent = {"value": done, "max": steps} if steps else {}
+            self._show(f"{title} ", tag("progress", **extent), f" step {done}, {loss}")
+
+        self._show(f"{title} ", tag("progress"))
+        yield draw
+
+
+def choose_progress(shown: bool) -> Progress:
+    if not shown:
+        return Progress()
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if hasattr(shell, "kernel"):
+        return _Notebook()
+    return _Terminal() if Console(stderr=True).is_terminal else _Log()

@@ -13,7 +13,7 @@ from fnets._scoring import Scorer
 from fnets._shards import Capacities
 from fnets.training._batches import prefetched
 from fnets.training._checkpoints import Checkpoints, Position
-from fnets.training._progress import Progress, describe_epoch
+from fnets.training._progress import Progress
 from fnets.training._setup import Setup
 from fnets.training._signals import Interruption
 from fnets.training._step import Outcome, State, trainable_part
@@ -124,7 +124,7 @@ class Run:
                 )
         at.history.append(record)
         at.epoch, at.batch, at.sums, at.seconds = at.epoch + 1, 0, [0.0] * 4, 0.0
-        self._progress.say(describe_epoch(record, self._settings.epochs))
+        self._progress.finished(at.history, self._settings.epochs)
         return self._model(params, temperature)
 
     def _is_over(self) -> bool:

@@ -101,6 +101,17 @@ def _vocabulary_size(module: Any, tokenizer: Tokenizer | None, ids: Ragged, data
     return int(values.max(initial=0)) + 1
 
 
+def _check_classes(module: Any, task: Task, data: Dataset) -> None:
+    classes = getattr(module, "classes", None)
+    if isinstance(classes, int) and 0 <= classes < len(task.labels):
+        label = task.labels[classes]
+        where = (n for n, own in enumerate(data.labels) if label in ([own] if isinstance(own, str) else own))
+        raise ValueError(
+            f"The label {show(label)} at {data.place(next(where, 0))} is beyond the model's {classes} classes: the data "
+            f"has {len(task.labels)} labels. Correct it, or leave the field 'classes' None."
+        )
+
+
 def _choose_sparse(found: Survey, optimizer: Any, params: Any, asked: bool | None) -> bool:
     tables = {name for name, _ in found.lookups}
     if asked is False or not (tables or found.tied):
@@ -139,6 +150,7 @@ def set_up(
 
     task = TASKS[data.task].learn(data) if start_from is None else start_from._task
     targets = targets_of(task, data, training=True)
+    _check_classes(module, task, data)
     held_out = None if valid is None else read(valid)
     held_out_targets = None if held_out is None else targets_of(task, held_out)
     rows, valid_rows = hold_out(task.strata(targets), settings.valid_fraction if valid is None else 0, settings.seed)
