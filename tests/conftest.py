@@ -20,3 +20,32 @@ def public_data():
     if not folder.is_dir():
         pytest.skip(f"no public data sets in {folder}; FNETS_DATA names another folder")
     return folder
+
+
+@pytest.fixture(scope="module")
+def quick_compiles():
+    """For modules that compile much and compute little: skip LLVM's optimisations."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture
+def standard_promotion():
+    """For optax's Adam and schedules, which mix integers with floats."""
+    with jax.numpy_dtype_promotion("standard"):
+        yield
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows by one for each compilation."""
+    events = []
+
+    def listen(event, duration, **_):
+        if event == "/jax/core/compile/backend_compile_duration":
+            events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)

@@ -77,6 +77,9 @@ def sequence_scan(
     parts, state_tree = jax.tree.flatten(initial, is_leaf=is_ragged)
     parts = [one_per_sequence(part, first, who, "each array in 'initial'") for part in parts]
 
+    if any(jnp.issubdtype(part.dtype, jax.dtypes.prng_key) for part in parts):
+        raise TypeError(f"{who}: 'initial' cannot hold random keys. Carry jax.random.key_data(keys) instead.")
+
     state_like = unflatten(state_tree, map(_like, parts))
     token_like = unflatten(x_tree, (_like(table) for table, _ in inputs))
     traced, result = jax.make_jaxpr(cell, return_shape=True)(state_like, token_like)

@@ -1,0 +1,176 @@
+"""One call of every operator and layer, for the sweeps. A name starts with the public name that it covers.
+
+A case is a function of parameters, vectors `x` of width 4, and `ids` with the same lengths. It returns arrays with a
+row for each sequence, and Raggeds.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fnets import Ragged, layers, ops
+from tests.support import random_like, random_params
+
+WIDTH, VOCABULARY = 4, 12
+
+SHARED_PARAMS = random_like(
+    {
+        "table": (VOCABULARY, 4),
+        "w": (4, 4),
+        "w2": (4, 4),
+        "b": (4,),
+        "taps": (12, 4),
+        "lstm": (1, 4),
+        "peepholes": (3, 1),
+        "to_gru": (4, 6),
+        "gru": (2, 6),
+        "moves": (6, 4),
+        "score": (2, 2),
+    }
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    function: Callable
+    nests: bool = True
+    params: Callable = lambda: SHARED_PARAMS
+
+
+def first(x):
+    return ops.sequence_pool(x, "first")
+
+
+def each(rows, function, *others):
+    """A function of pooled rows, which are a Ragged if the input was nested."""
+    return rows.map(function, *others) if isinstance(rows, Ragged) else function(rows, *others)
+
+
+def lengths(ids):
+    return ops.sequence_pool(ids.map(jnp.ones_like), "sum")
+
+
+def evens(ids):
+    return ids.map(lambda ids: ids % 2 == 0)
+
+
+def unit(rows):
+    """NaN at zero, in value and in gradient."""
+    return rows / jnp.linalg.norm(rows, axis=-1, keepdims=True)
+
+
+def undone(x, dropped):
+    """Dropout draws by position, so only what it keeps can be compared."""
+    return x.map(lambda x, dropped: jnp.where(dropped == 0, x, dropped / 2), dropped)
+
+
+def pools(x):
+    return [ops.sequence_pool(x, kind) for kind in ("sum", "average", "sqrt", "max", "first", "last")]
+
+
+def scan(p, x, ids):
+    def cell(state, token):
+        state = unit(jnp.tanh(state @ p["w"] + token[0]))
+        return state, (state * token[1].astype(state.dtype), token[1] + 1)
+
+    return ops.sequence_scan(cell, first(x), (x, ids), reverse=True)
+
+
+def evens_of(x, ids):
+    return ops.sequence_select(x, evens(ids))
+
+
+def attention_params(p):
+    projection = {"w": p["w"], "b": p["b"]}
+    return {"query": projection, "key": {"w": p["w2"]}, "value": projection, "score": {"w": p["score"]}}
+
+
+def padded(p, x, ids):
+    dense = x.to_padded(12, pad_value=2)
+    return dense, Ragged.from_padded(dense * 3, x.lengths)
+
+
+OPERATORS = {
+    "Ragged.map": Case(lambda p, x, ids: (x.map(unit), x.map(jnp.tanh), p["b"] / x, x * x - 1)),
+    "Ragged.to_padded": Case(padded, nests=False),
+    "crf_decoding": Case(lambda p, x, ids: ops.crf_decoding(x, p["moves"]), nests=False),
+    "cross_entropy": Case(
+        lambda p, x, ids: (ops.cross_entropy(x, ids.map(lambda i: i % 4)), ops.cross_entropy(x, x.map(jax.nn.softmax)))
+    ),
+    "dropout": Case(
+        lambda p, x, ids: [undone(x, ops.dropout(x, 0.5, jax.random.key(0), whole_tokens=flag)) for flag in (0, 1)]
+    ),
+    "dynamic_gru": Case(
+        lambda p, x, ids: ops.dynamic_gru(
+            ops.fc(x, p["to_gru"]), p["gru"], initial=each(first(x), lambda rows: rows[:, :2] + 1), reverse=True
+        )
+    ),
+    "dynamic_lstm": Case(lambda p, x, ids: ops.dynamic_lstm(x, p["lstm"], p["b"], peepholes=p["peepholes"])),
+    "embedding": Case(lambda p, x, ids: ops.embedding(ids, p["table"], padding_idx=2)),
+    "fc": Case(lambda p, x, ids: (ops.fc(x, p["w"], p["b"]), ops.fc([x, x * x], [p["w"], p["w2"]], p["b"]))),
+    "layer_norm": Case(lambda p, x, ids: ops.layer_norm(x, p["b"], p["w"][0], epsilon=1e-12)),
+    "linear_chain_crf": Case(
+        lambda p, x, ids: ops.linear_chain_crf(x, ids.map(lambda i: i % 4), p["moves"]), nests=False
+    ),
+    "multi_head_attention": Case(
+        lambda p, x, ids: ops.multi_head_attention(x, *[evens_of(x, ids)] * 2, attention_params(p), heads=2)
+    ),
+    "named": Case(lambda p, x, ids: ops.named(x, "x")),
+    "scaled_dot_product_attention": Case(
+        lambda p, x, ids: ops.scaled_dot_product_attention(x, x, x, heads=2, causal=True, return_weights=True)
+    ),
+    "sequence_concat": Case(lambda p, x, ids: ops.sequence_concat([evens_of(x, ids), x])),
+    "sequence_conv": Case(lambda p, x, ids: ops.sequence_conv(x, p["taps"], p["b"])),
+    "sequence_enumerate": Case(lambda p, x, ids: ops.sequence_enumerate(ids, 3, pad_value=-1)),
+    "sequence_erase": Case(lambda p, x, ids: ops.sequence_erase(ids, [0, 3])),
+    "sequence_expand": Case(
+        lambda p, x, ids: (ops.sequence_expand(first(x), ids), ops.sequence_expand(x, ids, max_tokens=320)), nests=False
+    ),
+    "sequence_expand_as": Case(lambda p, x, ids: ops.sequence_expand_as(first(x), ids)),
+    "sequence_flatten": Case(lambda p, x, ids: ops.sequence_flatten(x) if x.levels > 1 else x),
+    "sequence_pool": Case(lambda p, x, ids: (pools(x), ops.sequence_pool(ids, "max"), ops.sequence_pool(ids, "sum"))),
+    "sequence_positions": Case(lambda p, x, ids: ops.sequence_positions(x)),
+    "sequence_reverse": Case(lambda p, x, ids: (ops.sequence_reverse(x), ops.sequence_reverse(ids))),
+    "sequence_scan": Case(scan),
+    "sequence_select": Case(lambda p, x, ids: (evens_of(x, ids), evens_of(ids, ids))),
+    "sequence_slice": Case(
+        lambda p, x, ids: ops.sequence_slice(x, *(each(lengths(ids), lambda n, k=k: n // k) for k in (3, 2)))
+    ),
+    "sequence_softmax": Case(lambda p, x, ids: ops.sequence_softmax(x)),
+}
+
+
+def layer(module, inputs=lambda x, ids: (x,), then=lambda out: out, **options):
+    x, ids = Ragged.from_sequences([np.ones((1, WIDTH), np.float32)]), Ragged.from_sequences([[0]])
+    return Case(
+        lambda p, x, ids: then(module.apply({"params": p}, *inputs(x, ids), **options)),
+        params=functools.cache(lambda: random_params(module, *jax.eval_shape(inputs, x, ids))),
+    )
+
+
+def dropout_layer(p, x, ids):
+    return undone(x, layers.Dropout(0.5).apply({}, x, train=True, rngs={"dropout": jax.random.key(0)}))
+
+
+LAYERS = {
+    "AttentionPool": layer(layers.AttentionPool(2, 3, additive=True), return_weights=True),
+    "CRF": dataclasses.replace(layer(layers.CRF(), then=lambda out: ops.crf_decoding(*out)), nests=False),
+    "Conv": layer(layers.Conv(3, 4, jnp.tanh), then=lambda out: (out, ops.sequence_pool(out, "max"))),
+    "Dense": layer(layers.Dense(3, unit)),
+    "Dropout": Case(dropout_layer),
+    "Embedding": layer(layers.Embedding(VOCABULARY, 3), lambda x, ids: (ids,)),
+    "GRU": layer(layers.GRU(2, bidirectional=True), return_state=True),
+    "LSTM": layer(layers.LSTM(2, reverse=True), return_state=True),
+    "LayerNorm": layer(layers.LayerNorm()),
+    "MultiHeadAttention": layer(layers.MultiHeadAttention(2, 3, 1, 5), lambda x, ids: (evens_of(x, ids), x)),
+    "Positions": layer(layers.Positions()),
+    "Positions learned": layer(layers.Positions(12)),
+    "SelfAttention": layer(layers.SelfAttention(2, 2, additive=True, causal=True)),
+    "TransformerBlock": layer(layers.TransformerBlock(2, 2, 5)),
+}
+
+CASES = OPERATORS | LAYERS

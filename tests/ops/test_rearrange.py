@@ -1,0 +1,72 @@
+"""The operators that move tokens about, against the same work on Python lists, at one to three levels."""
+
+import jax
+import numpy as np
+import pytest
+
+from fnets import Ragged, ops
+from tests.support import jit
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+BATCHES = {
+    1: [[], [4, 7, 2], [1], [], [3, 8, 8, 5, 6, 2], []],
+    2: [[[4, 7, 2], []], [], [[], [1], [3, 8, 8, 5]], [[]]],
+    3: [[[[4, 7], []], [], [[1]]], [], [[[3, 8, 8]], [[], [2]]]],
+}
+
+TWINS = {
+    "reverse": (ops.sequence_reverse, lambda s: s[::-1]),
+    "positions": (ops.sequence_positions, lambda s: list(range(len(s)))),
+    "erase": (lambda x: ops.sequence_erase(x, [8, 1]), lambda s: [n for n in s if n not in (8, 1)]),
+    "erase nothing": (lambda x: ops.sequence_erase(x, []), lambda s: s),
+    "concat": (
+        lambda x: ops.sequence_concat([x, ops.sequence_erase(x, [7]), x * 0]),
+        lambda s: s + [n for n in s if n != 7] + [0] * len(s),
+    ),
+    "enumerate": (
+        lambda x: ops.sequence_enumerate(x, 2, pad_value=-1),
+        lambda s: [[*s, -1][at : at + 2] for at in range(len(s))],
+    ),
+    "expand_as": (lambda x: ops.sequence_expand_as(ops.sequence_pool(x, "last"), x), lambda s: s[-1:] * len(s)),
+    "slice": (lambda x: ops.sequence_slice(x, 0, 0), lambda s: []),
+}
+
+
+def innermost(function, lists, levels):
+    return [function(one) if levels == 1 else innermost(function, one, levels - 1) for one in lists]
+
+
+@pytest.mark.parametrize("levels", BATCHES)
+def test_operators_equal_their_twins_on_lists(levels):
+    lists = BATCHES[levels]
+    found = jit(lambda x: {name: pair[0](x) for name, pair in TWINS.items()})(Ragged.from_sequences(lists))
+    for name, (_, twin) in TWINS.items():
+        assert jax.device_get(found[name]).to_list() == innermost(twin, lists, levels), name
+
+
+@pytest.mark.parametrize("levels", [2, 3])
+def test_flatten_joins_the_innermost_level(levels):
+    expected = innermost(lambda group: [n for s in group for n in s], BATCHES[levels], levels - 1)
+    assert jit(ops.sequence_flatten)(Ragged.from_sequences(BATCHES[levels])).to_list() == expected
+
+
+def test_under_jit_a_slice_that_overruns_stays_in_its_sequence():
+    x = Ragged.from_sequences([[1, 2, 3], [], [4], [5, 6]])
+    assert jit(lambda x: ops.sequence_slice(x, 1, 5))(x).to_list() == [[2, 3], [], [], [6]]
+
+
+def test_expand_groups_the_copies_of_each_item():
+    x, y = Ragged.from_sequences([[1, 2], [], [3], [4]]), Ragged.from_sequences([[0, 0], [0], [], [0]])
+    assert jit(lambda x, y: ops.sequence_expand(x, y, max_tokens=5))(x, y).to_list() == [
+        [[1, 2], [1, 2]],
+        [[]],
+        [],
+        [[4]],
+    ]
+    assert jit(ops.sequence_expand)(np.arange(4), y).to_list() == [[0, 0], [1], [], [3]]
+
+
+def test_erasing_an_id_that_narrow_ids_cannot_hold_erases_nothing():
+    x = Ragged.from_sequences([[0, 1, 255]], dtype=np.uint8)
+    assert jit(lambda x: ops.sequence_erase(x, [256, -1, 1]))(x).to_list() == [[0, 255]]

@@ -1,0 +1,165 @@
+"""The LSTM, the GRU, the scan and the CRF against plain twins, in values and gradients."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from fnets import Ragged, ops
+from tests.support import Padded, assert_close, jit, offsets_of, random_like, stored, with_gradients
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+SIZE, WORDS = 3, 11
+
+
+def batches(tuning):
+    """More sequences than lanes and more steps than a chunk, as indices and offsets of one shape."""
+    rng, count, time = np.random.default_rng(0), tuning.lanes[0] + 7, 2 * tuning.chunk + 3
+    mixed = [0, time, *rng.integers(0, 7, count - 5), time // 2, time // 3, 0]
+    full = [time, *[7] * (count - 1)]
+    layouts = [mixed, full, [0] * (count - 1) + [time], [1] * count, [0] * count]
+    return count, time, [(rng.integers(WORDS, size=sum(full), dtype=np.int32), offsets_of(n)) for n in layouts]
+
+
+def plain_scan(step, state, x, layout, reverse):
+    """`step(state, rows) -> state` over padded time. Returns every state, and the last."""
+
+    def masked(state, now):
+        new = jax.tree.map(lambda new, old: jnp.where(now[1][:, None], new, old), step(state, now[0]), state)
+        return new, jax.tree.map(lambda part: jnp.where(now[1][:, None], part, 0), new)
+
+    final, states = jax.lax.scan(masked, state, (x.swapaxes(0, 1), layout.mask.T), reverse=reverse)
+    return jax.tree.map(lambda part: part.swapaxes(0, 1), states), final
+
+
+def compare(tuning, form, shapes, fast, step, initial, reverse):
+    count, time, cases = batches(tuning)
+    variables = random_like(shapes | {"h": (count, SIZE), "c": (count, SIZE)})
+
+    @with_gradients
+    def ours(v, index, offsets):
+        states, final = fast(v, stored(form, v["table"], index, offsets))
+        pad = Padded(offsets, time)
+        return jax.tree.map(lambda x: pad(x.values), states, is_leaf=lambda x: isinstance(x, Ragged)), final
+
+    @with_gradients
+    def twin(v, index, offsets):
+        layout = Padded(offsets, time)
+        return plain_scan(lambda state, x: step(v, state, x), initial(v), layout(v["table"][index]), layout, reverse)
+
+    for batch in cases:
+        assert_close(ours(variables, *batch), twin(variables, *batch), 1e-4)
+
+    def even_sequences(results, gradients):
+        return jax.tree.map(lambda x: np.asarray(x)[::2], (results, gradients["h"]))
+
+    spoiled = variables | {"h": variables["h"].copy()}
+    spoiled["h"][1::2] = np.nan  # It must not reach the next sequence in the same lane.
+    assert_close(even_sequences(*ours(spoiled, *cases[0])), even_sequences(*ours(variables, *cases[0])))
+
+
+@pytest.mark.parametrize(("form", "peepholes", "reverse"), [("dictionary", True, False), ("plain", False, True)])
+def test_lstm_equals_its_twin(tuning, form, peepholes, reverse):
+    def fast(v, x):
+        options = {"peepholes": v["p"] if peepholes else None, "initial": (v["h"], v["c"]), "reverse": reverse}
+        return ops.dynamic_lstm(x, v["w"], v["b"], **options)
+
+    def step(v, state, x):
+        (h, c), p = state, v["p"][:, None] * float(peepholes)
+        g, i, f, o = jnp.split(x + h @ v["w"] + v["b"][None], 4, 1)
+        c = jax.nn.sigmoid(f + p[1] * c) * c + jax.nn.sigmoid(i + p[0] * c) * jnp.tanh(g)
+        return jax.nn.sigmoid(o + p[2] * c) * jnp.tanh(c), c
+
+    shapes = {"table": (WORDS, 4 * SIZE), "w": (SIZE, 4 * SIZE), "b": (4 * SIZE,), "p": (3, SIZE)}
+    compare(tuning, form, shapes, fast, step, lambda v: (v["h"], v["c"]), reverse)
+
+
+@pytest.mark.parametrize(("form", "origin_mode", "reverse"), [("dictionary", False, True), ("plain", True, False)])
+def test_gru_equals_its_twin(tuning, form, origin_mode, reverse):
+    def fast(v, x):
+        return ops.dynamic_gru(x, v["w"], v["b"], initial=v["h"], reverse=reverse, origin_mode=origin_mode)
+
+    def step(v, h, x):
+        (x_u, x_r, x_c), (w_u, w_r, w_c) = jnp.split(x + v["b"][None], 3, 1), jnp.split(v["w"], 3, 1)
+        u = jax.nn.sigmoid(x_u + h @ w_u)
+        candidate = jnp.tanh(x_c + (jax.nn.sigmoid(x_r + h @ w_r) * h) @ w_c)
+        return u * h + (1 - u) * candidate if origin_mode else (1 - u) * h + u * candidate
+
+    shapes = {"table": (WORDS, 3 * SIZE), "w": (SIZE, 3 * SIZE), "b": (3 * SIZE,)}
+    compare(tuning, form, shapes, fast, step, lambda v: v["h"], reverse)
+
+
+def test_scan_equals_its_twin(tuning):
+    def step(v, state, x):
+        h = jnp.tanh(state["h"] @ v["w"] + x / jnp.linalg.norm(x, axis=-1, keepdims=True))
+        return {"h": h, "c": 0.5 * state["c"] + h * x}
+
+    def initial(v):
+        return {"h": v["h"], "c": v["c"]}
+
+    def fast(v, x):
+        return ops.sequence_scan(lambda state, token: (step(v, state, token),) * 2, initial(v), x)
+
+    def safe_step(v, state, x):  # The twin has to guard its own padding against the norm.
+        return step(v, state, jnp.where(x == 0, 1, x))
+
+    compare(tuning, "plain", {"table": (WORDS, SIZE), "w": (SIZE, SIZE)}, fast, safe_step, initial, False)
+
+
+def test_crf_equals_a_sum_over_every_tagging(tuning):
+    rng, count, time, tags = np.random.default_rng(0), tuning.lanes[0] + 7, 4, 3
+    offsets = offsets_of([0, *rng.integers(0, time + 1, count - 1)])
+    variables = random_like({"emissions": (count * time, tags), "w": (tags + 2, tags)}, scale=2)
+    labels = rng.integers(tags, size=count * time, dtype=np.int32)
+    taggings = np.array(list(itertools.product(range(tags), repeat=time)), np.int32)
+
+    def scores(v, layout, path):
+        """Of one padded tagging for each sequence."""
+        w, last = v["w"], jnp.take_along_axis(path, jnp.maximum(layout.lengths - 1, 0)[:, None], 1)[:, 0]
+        emitted = jnp.take_along_axis(layout(v["emissions"]), path[..., None], 2).sum((1, 2))
+        moves = jnp.where(layout.mask[:, 1:], w[2 + path[:, :-1], path[:, 1:]], 0).sum(1)
+        return jnp.where(layout.lengths > 0, w[0, path[:, 0]] + emitted + moves + w[1, last], 0)
+
+    def every_score(v, layout):
+        return jax.vmap(lambda path: scores(v, layout, jnp.tile(path[None], (count, 1))))(taggings)
+
+    def twin(v):
+        layout = Padded(offsets, time)
+        repeats = (time - layout.lengths).astype(jnp.float32) * float(np.log(tags))
+        return jax.nn.logsumexp(every_score(v, layout), 0) - repeats - scores(v, layout, layout(labels))
+
+    def emissions(v):
+        return stored("plain", v["emissions"], np.arange(count * time), offsets)
+
+    def loss(v):
+        return ops.linear_chain_crf(emissions(v), Ragged(labels, (offsets,)), v["w"])
+
+    @jit
+    def paths(v):
+        layout = Padded(offsets, time)
+        best = jnp.asarray(taggings)[every_score(v, layout).argmax(0)]
+        return layout(ops.crf_decoding(emissions(v), v["w"]).values), jnp.where(layout.mask, best, 0)
+
+    assert_close(with_gradients(loss)(variables), with_gradients(twin)(variables), 1e-4)
+    np.testing.assert_array_equal(*paths(variables))
+
+
+def test_crf_keeps_its_precision_over_a_long_sequence():
+    """With no transition scores, the loss is a sum of cross-entropies."""
+    emissions, tags = random_like((3000, 3), scale=3) + 50, np.arange(3000) % 3
+    wide = emissions.astype(np.float64)
+    expected = np.sum(np.log(np.exp(wide).sum(1)) - wide[np.arange(3000), tags])
+    x, y = Ragged.from_sequences([emissions]), Ragged.from_sequences([tags])
+    assert_close(jit(ops.linear_chain_crf)(x, y, np.zeros((5, 3), np.float32))[0], expected)
+
+
+def test_eager_calls_of_the_crf_compile_once(compilations):
+    x, tags, w = Ragged.from_sequences([random_like((3, 2))]), Ragged.from_sequences([[0, 1, 1]]), random_like((4, 2))
+    counts = []
+    for _ in range(2):
+        ops.linear_chain_crf(x, tags, w), ops.crf_decoding(x, w)
+        counts.append(len(compilations))
+    assert 0 < counts[0] == counts[1]

@@ -1,0 +1,173 @@
+"""Metrics against direct counts; streaming, merging, and counting under jit, export and parallel_do."""
+
+import itertools
+import math
+
+import jax
+import numpy as np
+import pytest
+
+from fnets import Ragged, metrics
+from fnets.parallel import parallel_apply
+from tests.support import jit, offsets_of, real_entries
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+RNG = np.random.default_rng(0)
+LENGTHS = [4, 0, 9, 1, 0, 13, 6]
+TOKENS = sum(LENGTHS)
+TAGS = ["O", "B-NP", "I-NP", "E-NP", "S-NP", "B-VP", "I-VP"]
+
+
+def ragged(values):
+    return Ragged.from_offsets(values, offsets_of(LENGTHS))
+
+
+def floats(*shape):
+    return RNG.integers(0, 9, shape).astype(np.float32) / 8  # With ties, and with sums that are exact.
+
+
+def integers(high, size=TOKENS):
+    return RNG.integers(high, size=size, dtype=np.int32)
+
+
+CASES = {
+    "mean": (metrics.Mean, (floats(7, 2), floats(7))),
+    "mean of tokens": (metrics.Mean, (ragged(floats(TOKENS)), ragged(floats(TOKENS)))),
+    "accuracy": (lambda: metrics.Accuracy(2), (floats(7, 4), integers(4, 7))),
+    "accuracy of tokens": (metrics.Accuracy, (ragged(floats(TOKENS, 3)), ragged(integers(3)))),
+    "auc": (lambda: metrics.AUC(10), (floats(7), np.arange(7, dtype=np.int32) % 2)),
+    "auc of tokens": (metrics.AUC, (ragged(floats(TOKENS, 2)), ragged(integers(2)))),
+    "chunks": (lambda: metrics.ChunkF1.from_tags(TAGS), (ragged(integers(3)), ragged(integers(3)))),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_batches_merges_and_devices_give_the_same_totals(name):
+    make, batch = CASES[name]
+    whole = make().update(*batch).read()
+    streamed, merged = make().update(*batch), make()
+    streamed.reset()
+    for part in (slice(0, 1), slice(1, 2), slice(2, 2), slice(2, 7)):
+        streamed.update(*(x[part] for x in batch))
+        merged.merge(make().update(*(x[part] for x in batch)))
+    counts = parallel_apply(lambda _, batch: make().count(*batch), jax.devices("cpu")[:3])({}, batch)
+    assert streamed.read() == merged.read() == make().add(counts).read() == whole
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_counts_export_with_symbolic_sizes_and_ignore_filler(name):
+    make, batch = CASES[name]
+    expected = real_entries(make().count(*batch))
+    is_ragged, offsets = isinstance(batch[0], Ragged), offsets_of(LENGTHS)
+    arrays = [np.array(x.values) if is_ragged else x for x in batch]
+    for array in arrays:
+        array[TOKENS:] = np.nan if array.dtype == np.float32 else 99
+
+    def count(offsets, *arrays):
+        counts = make().count(*(Ragged(array, (offsets,)) if is_ragged else array for array in arrays))
+        return counts.values if isinstance(counts, Ragged) else counts
+
+    specs = jax.export.symbolic_args_specs((offsets, *arrays), ("b + 1", "n, ...", "n, ..."))
+    for function in (count, jit(jax.export.export(jax.jit(count))(*specs).call)):
+        np.testing.assert_array_equal(np.asarray(function(offsets, *arrays))[: len(expected)], expected)
+
+
+def test_updates_on_the_host_compile_nothing(compilations):
+    for make, batch in CASES.values():
+        make().update(*batch)
+    assert not compilations
+
+
+@pytest.mark.parametrize("k", [1, 2, 5])
+def test_top_k_breaks_ties_as_a_stable_sort_does(k):
+    scores, labels = floats(200, 4), integers(4, 200)
+    best = np.argsort(-scores, axis=1, kind="stable")[:, :k]
+    assert metrics.Accuracy(k).update(scores, labels).read() == (best == labels[:, None]).any(1).mean()
+
+
+def test_accuracy_takes_predicted_labels_and_never_credits_nan():
+    assert metrics.Accuracy().update([0, 2, 1, 1], [0, 1, 1, 1]).read() == 0.75
+    assert metrics.Accuracy(2).update([[np.nan, np.nan]], [0]).read() == 0
+
+
+def test_accuracy_counts_nested_tokens_by_example():
+    predicted, labels = (
+        Ragged.from_sequences(x) for x in ([[[1], [], [2, 3]], [], [[4]]], [[[1], [], [2, 0]], [], [[0]]])
+    )
+    assert metrics.Accuracy().count(predicted, labels).tolist() == [[2, 3], [0, 0], [0, 1]]
+
+
+def test_auc_is_the_share_of_pairs_in_order():
+    scores, labels = floats(80), integers(2, 80)
+    pairs = np.sign(scores[labels == 1][:, None] - scores[labels == 0][None])
+    assert metrics.AUC().update(scores, labels).read() == pytest.approx((pairs.mean() + 1) / 2, abs=1e-7)
+
+
+def test_mean_leaves_out_what_has_no_weight_and_keeps_small_terms():
+    assert metrics.Mean().update([np.nan, 2.0, 5.0], [0, 2, 1]).read() == 3
+    assert metrics.Mean().update([2.0**25]).update([1.0]).read() == 2**24 + 0.5
+
+
+def test_nothing_seen_reads_as_nan_or_no_chunks():
+    assert all(math.isnan(make().read()) for make in (metrics.Mean, metrics.Accuracy, metrics.AUC))
+    scores = metrics.ChunkF1(2).read()
+    assert (scores.precision, scores.recall, scores.f1) == (0, 0, 0)
+
+
+def spans(names):
+    """The chunks of one sequence, found one tag at a time."""
+    found, start, open_kind = set(), None, None
+    for at, name in enumerate([*names, "O"]):
+        role, _, kind = name.partition("-")
+        if start is not None and (role in "OBS" or kind != open_kind or names[at - 1][0] in "ES"):
+            found.add((open_kind, start, at))
+            start = None
+        if start is None and role != "O":
+            start, open_kind = at, kind
+    return found
+
+
+def test_chunks_of_every_short_tagging():
+    labels = [list(names) for length in range(5) for names in itertools.product(TAGS, repeat=length)]
+    rng = np.random.default_rng(1)
+    predicted = [[name if rng.random() < 0.8 else TAGS[rng.integers(7)] for name in names] for names in labels]
+    by_type = metrics.ChunkF1.from_tags(TAGS).update(predicted, labels).by_type()
+    assert list(by_type) == ["NP", "VP"]
+    for kind, scores in by_type.items():
+        mine, theirs = (
+            {(number, *span) for number, names in enumerate(side) for span in spans(names) if span[0] == kind}
+            for side in (predicted, labels)
+        )
+        assert scores == (len(mine), len(theirs), len(mine & theirs))
+    assert metrics.ChunkF1.from_tags(TAGS, excluded=["NP"]).update(predicted, labels).read() == by_type["VP"]
+
+
+def test_tag_names_with_hyphens_other_roles_and_no_role():
+    names = ["B-work-of-art", "L-work-of-art", "U-PER", "NN", "NN", "-LRB-"]
+    by_type = metrics.ChunkF1.from_tags(sorted(set(names))).update([names], [names]).by_type()
+    assert {kind: s.correct for kind, s in by_type.items()} == {"work-of-art": 1, "PER": 1, "NN": 2, "-LRB-": 1}
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: metrics.Accuracy().update(floats(2, 2), [0, 2]), "label 2 of example 1 is outside the 2 classes"),
+        (lambda: metrics.Accuracy().update(floats(2, 2), [-1, 0]), "label -1 of example 0"),
+        (lambda: metrics.Accuracy().update(floats(2, 2), [0]), "one entry for each example"),
+        (lambda: metrics.Accuracy().update(floats(2, 2), [[0], [1]]), "one integer for each entry"),
+        (lambda: metrics.Accuracy().update(floats(2, 2), [0.0, 1.0]), "must be integers"),
+        (lambda: metrics.Accuracy().merge(metrics.Accuracy(2)), "same kind and settings"),
+        (lambda: metrics.AUC().update([0.5, 1.5], [0, 1]), "example 1 is not between 0 and 1"),
+        (lambda: metrics.AUC().add(jit(metrics.AUC().count)(np.float32([2]), np.int32([1]))), "from 0 to 1"),
+        (lambda: metrics.ChunkF1(1, "BIO"), "Choose one of IOB"),
+        (lambda: metrics.ChunkF1(1, excluded=[3]), "'excluded' holds 3"),
+        (lambda: metrics.ChunkF1(1).update(*[Ragged.from_sequences([[0], [3]])] * 2), "tag 3 of example 1"),
+        (lambda: metrics.ChunkF1.from_tags(TAGS).update([["O"]], [["B-PP"]]), "'labels' holds the tag 'B-PP'"),
+        (lambda: metrics.ChunkF1.from_tags(TAGS).update([["O"]], [["O", "O"]]), "2 tokens against 1"),
+        (lambda: jax.eval_shape(metrics.Mean().update, floats(2)), "cannot be updated under jit"),
+    ],
+)
+def test_mistakes_are_explained(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()
