@@ -101,9 +101,13 @@ class Artifact:
                 raise ValueError("its weights do not fit its program")
             return tree
 
+    @staticmethod
+    def local_places(platform: str | None) -> list[Any]:
+        return [place for place in get_places(platform=platform) if place.process_index == jax.process_index()]
+
     def places(self, platform: str | None) -> list[Any]:
         """This process's devices of that platform, or of the best one for which there is a program."""
-        places = [place for place in get_places(platform=platform) if place.process_index == jax.process_index()]
+        places = self.local_places(platform)
         with self.reading():
             has_cuda = "cuda" in self.manifest["programs"]
         if places[0].platform == "cpu" or (has_cuda and "cuda" in places[0].client.platform_version.lower()):

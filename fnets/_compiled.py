@@ -1,5 +1,6 @@
 """A bounded store of compiled functions that threads can share."""
 
+import functools
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -11,16 +12,26 @@ from fnets.ops._tuning import tuned_for
 
 MOST_SHAPES = 24
 
-# For a function that will run once, on a few tokens. Platforms other than the CPU ignore these.
-_QUICKLY: dict[str, Any] = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+
+@functools.cache
+def _quick_options(place: Any) -> dict[str, Any]:
+    """For a function that will run once, on a few tokens: they cut a compilation on the CPU to about a quarter."""
+    options: dict[str, Any] = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+    older_emitters = options | {"xla_cpu_use_fusion_emitters": False}
+    try:
+        where = jax.sharding.SingleDeviceSharding(place)
+        jax.jit(lambda x: x).lower(jax.ShapeDtypeStruct((), "int32", sharding=where)).compile(older_emitters)
+    except jax.errors.JaxRuntimeError:  # Not every XLA has them.
+        return options
+    return older_emitters
 
 
-def jit_for(place: Any, function: Callable[..., Any], *, quickly: bool = False) -> Callable[..., Any]:
+def jit_for(place: Any, function: Callable[..., Any], *, quickly: bool = False) -> Any:
     def run(*arguments: Any) -> Any:
         with tuned_for(place.platform):
             return function(*arguments)
 
-    return jax.jit(run, compiler_options=_QUICKLY if quickly and place.platform == "cpu" else None)
+    return jax.jit(run, compiler_options=_quick_options(place) if quickly and place.platform == "cpu" else None)
 
 
 class Compiled:

@@ -1,7 +1,7 @@
 """The calling convention of a stored program: which flat arrays it takes and gives. docs/format.md specifies it."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -126,6 +126,28 @@ class Signature:
     def results(self) -> list[Slot]:
         table = [max(len(self.checks), 1), 1 + max((len(check.fields) for check in self.checks), default=0)]
         return [*(slot for port in self.outputs for slot in port.slots), Slot("checks", "int32", table)]
+
+    @property
+    def symbols(self) -> list[str]:
+        """The names of the sizes that may vary."""
+        sizes = (size for slot in self.arguments for size in slot.shape if isinstance(size, str))
+        return list(dict.fromkeys(size.removesuffix(" + 1") for size in sizes))
+
+    @property
+    def capacities(self) -> list[str]:
+        """The symbols that measure room, which may hold filler: all of a Ragged's but its number of sequences."""
+        ragged = (port for port in self.inputs if port.form != "dense")
+        sizes = (slot.shape[0] for port in ragged for slot in port.slots if slot is not port.slots[-port.levels])
+        return [size.removesuffix(" + 1") for size in sizes if isinstance(size, str)]
+
+    def at(self, sizes: Mapping[str, int]) -> "Signature":
+        """The signature with numbers for the symbols of its inputs."""
+        values = {**sizes, **{f"{name} + 1": size + 1 for name, size in sizes.items()}}
+
+        def fix(slot: Slot) -> Slot:
+            return slot._replace(shape=[values[size] if isinstance(size, str) else size for size in slot.shape])
+
+        return dataclasses.replace(self, inputs=[p._replace(slots=list(map(fix, p.slots))) for p in self.inputs])
 
     @property
     def constraints(self) -> list[str]:

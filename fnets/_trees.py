@@ -120,6 +120,7 @@ def without_folders(text: str | os.PathLike[str]) -> str:
     """The last part of a path, and any other text as it is."""
     path = pathlib.PurePath(text)
     is_path = not isinstance(text, str) or path.is_absolute() or text.startswith(("~/", "./", "../"))
+    is_path = is_path or (len(path.parts) > 1 and os.path.exists(text))
     return path.name if is_path and path.name else os.fspath(text)
 
 

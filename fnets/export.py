@@ -1,5 +1,23 @@
-"""Artifacts: one file with a compiled function and its weights, which runs without the code that made it."""
+"""Artifacts: one file with a compiled function and its weights, which runs without the code that made it.
 
+`save` and `load` are for a trained model. Any other pure function of parameters and named inputs goes this way:
+
+>>> import tempfile
+>>> import numpy as np
+>>> from fnets import Ragged, ops
+>>> def total(params, prices):
+...     return ops.sequence_pool(prices, "sum") * params["tax"]
+>>> with tempfile.TemporaryDirectory() as folder:
+...     example = Ragged.from_sequences([[1.0], [2.0, 3.0]])
+...     save_function(total, {"tax": np.float32(1.5)}, f"{folder}/total.fnets", inputs={"prices": example})
+...     loaded = load_function(f"{folder}/total.fnets")
+>>> loaded(prices=[[2.0, 4.0], [], [10.0]]).tolist()
+[9.0, 0.0, 15.0]
+"""
+
+from fnets._inspection import inspect, read_params
+from fnets._plain import write_stablehlo
+from fnets._saved_functions import Function, load_function, save_function
 from fnets._saved_models import load, save
 
-__all__ = ["load", "save"]
+__all__ = ["Function", "inspect", "load", "load_function", "read_params", "save", "save_function", "write_stablehlo"]

@@ -1,0 +1,96 @@
+"""Check that predict_with_iree.py, in an environment with neither JAX nor fnets, agrees with `fnets predict`.
+
+Run it with the Python that has fnets. It trains each built-in model briefly on synthetic data, and makes the other
+environment with uv.
+"""
+
+import argparse
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import fnets
+
+EXAMPLE = Path(__file__).with_name("predict_with_iree.py")
+TOLERANCE = 1e-4
+CAPACITY = 256
+
+
+class UntrainedEncoder(fnets.models.Encoder):
+    """The encoder's graph with nothing to download."""
+
+    initialize = tokenizer = None
+
+
+def make_environment(folder):
+    """A new environment with what the example needs. Returns its Python."""
+    uv = shutil.which("uv", path=Path(sys.executable).parent) or "uv"
+    subprocess.run([uv, "venv", "--quiet", "--python", sys.executable, folder], check=True)
+    python = Path(folder, "bin", "python")
+    packages = ["iree-base-compiler>=3.14", "iree-base-runtime>=3.14", "safetensors", "tokenizers"]
+    subprocess.run([uv, "pip", "install", "--quiet", "--python", python, *packages], check=True)
+    return python
+
+
+def train(name):
+    data, options = fnets.data.sample("train")[:256], {}
+    if name == "Encoder":
+        module = UntrainedEncoder(vocab_size=500, width=32, depth=2, heads=2, hidden=64, cls_id=498, sep_id=499)
+        options = {"vocab_size": 498, "learning_rate": 1e-3}
+    else:
+        module = getattr(fnets.models, name)()
+    if name == "Tagger":
+        sentences = [text.split()[:12] for text in data.texts]
+        data = [(words, ["B-LONG" if len(word) > 5 else "O" for word in words]) for words in sentences]
+    return fnets.fit(module, data, epochs=2, valid_fraction=0, devices=1, progress=False, **options)
+
+
+def records(command, texts):
+    lines = subprocess.run(command, input="\n".join(texts) + "\n", stdout=subprocess.PIPE, encoding="utf-8", check=True)
+    return [json.loads(line) for line in lines.stdout.splitlines()]
+
+
+def compare(name, python, folder):
+    """The difference in each probability. A sentence whose tags differ counts as 1."""
+    artifact, plain = folder / f"{name}.fnets", folder / name
+    fnets.save(train(name), artifact)
+    fnets.export.write_stablehlo(artifact, plain, capacity=CAPACITY)
+    texts = fnets.data.sample("test").texts[:12]
+    if name == "Tagger":
+        texts = [" ".join(text[a:b] for a, b in fnets.data.split_words(text)[:30]) for text in texts]
+    else:
+        texts = [*texts, "good " * CAPACITY, "the plot was not dull " * 30]
+    texts = ["", "Zoë liked the film", "good", *texts]
+    expected = records([sys.executable, "-m", "fnets", "predict", artifact, "--json"], texts)
+    found = records([python, EXAMPLE, plain], texts)
+    if not len(expected) == len(found) == len(texts):
+        sys.exit(f"{name}: {len(texts)} texts gave {len(expected)} results in fnets and {len(found)} in IREE.")
+    if name == "Tagger":
+        return [float(ours["tags"] != theirs["tags"]) for ours, theirs in zip(expected, found, strict=True)]
+    pairs = ((ours["probabilities"], theirs["probabilities"]) for ours, theirs in zip(expected, found, strict=True))
+    return [abs(ours[label] - theirs[label]) for ours, theirs in pairs for label in ours]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=fnets.models.__all__, help="classes of fnets.models")
+    parser.add_argument("--python", help="of an environment that has IREE already")
+    options, failed = parser.parse_args(), False
+    with tempfile.TemporaryDirectory() as folder:
+        python = options.python or make_environment(Path(folder, "environment"))
+        for package in ("jax", "fnets"):
+            if not subprocess.run([python, "-I", "-c", f"import {package}"], capture_output=True).returncode:
+                sys.exit(f"{python} has {package}, so it would prove nothing.")
+        for name in options.models:
+            differences = compare(name, python, Path(folder))
+            agrees = all(difference <= TOLERANCE for difference in differences)
+            print(f"{name:<10} {'agrees' if agrees else 'DIFFERS'}, by at most {max(differences):.1e}", flush=True)
+            failed |= not agrees
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()
