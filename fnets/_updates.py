@@ -19,6 +19,12 @@ from fnets._names import named_leaves, structure
 from fnets._shapes import is_float, take_rows
 
 
+def ask(optimizer: Any, grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
+    """`optimizer.update`, which in optax relies on implicit promotion even where the user has forbidden it."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        return optimizer.update(grads, state, params)
+
+
 def _with_shapes(params: Any, shapes: dict[str, tuple[int, ...]]) -> Any:
     leaves = named_leaves(params).items()
     return structure(params).unflatten([jax.ShapeDtypeStruct(shapes.get(n, x.shape), x.dtype) for n, x in leaves])
@@ -53,7 +59,7 @@ def _works_by_rows(optimizer: Any, params: Any, tables: Collection[str]) -> bool
     def updates(arrays: dict[str, jax.Array], rows: int) -> list[jax.Array]:
         tree = structure(params).unflatten([arrays[n][:, :rows] if n in tables else arrays[n] for n in leaves])
         start, grads = (jax.tree.map(lambda x, part=part: x[part], tree) for part in (0, slice(1, None)))
-        steps = jax.lax.scan(lambda state, g: optimizer.update(g, state, start)[::-1], optimizer.init(start), grads)[1]
+        steps = jax.lax.scan(lambda state, g: ask(optimizer, g, state, start)[::-1], optimizer.init(start), grads)[1]
         return [step[:, :2] for name, step in named_leaves(steps).items() if name in tables]
 
     whole, cut = jax.jit(lambda arrays: (updates(arrays, 5), updates(arrays, 3)))(drawn)
@@ -97,7 +103,7 @@ def apply_gradients(
     small = dict(zip(leaves, old, strict=False))
     dense = grads | {name: gradient.rows for name, gradient in touched.items()}
     given = [dense[name].astype(x.dtype) if name in dense else jnp.zeros_like(x) for name, x in small.items()]
-    updates, state = optimizer.update(
+    updates, state = ask(optimizer, 
         tree.unflatten(given), state_tree.unflatten(old[len(leaves) :]), tree.unflatten(small.values())
     )
     steps = named_leaves(updates)

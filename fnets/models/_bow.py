@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from fnets import layers, ops
+from fnets import layers, ops, optimizers
 from fnets._ragged import Ragged
 from fnets.data import Dataset
 from fnets.models._classifier import Classifier
@@ -15,8 +15,10 @@ from fnets.models._classifier import Classifier
 class BOW(Classifier):
     """embedding → sum pool → tanh → dense, tanh → dense, tanh → dense"""
 
+    dropout: float = 0.5
+
     def defaults(self, data: Dataset) -> dict[str, Any]:
-        return self._settings(len(data), epochs=2, learning_rate=1e-3)
+        return self._settings(len(data), epochs=5, learning_rate=5e-3) | {"optimizer": optimizers.adagrad}
 
     @nn.compact
     def __call__(self, words: Ragged, train: bool = False) -> jax.Array:

@@ -46,5 +46,5 @@ class Classifier(nn.Module):
             "learning_rate": learning_rate,
             "optimizer": functools.partial(optax.adam, b2=0.99),
             "schedule": "linear",
-            "vocab_size": 10_000,
+            "vocab_size": 20_000,
         }

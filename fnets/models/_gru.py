@@ -16,7 +16,7 @@ class GRU(Classifier):
     """embedding → dense → GRU → max pool → tanh → dense, tanh → dense"""
 
     def defaults(self, data: Dataset) -> dict[str, Any]:
-        return self._settings(len(data), epochs=2, learning_rate=3e-3)
+        return self._settings(len(data), epochs=3, learning_rate=3e-3)
 
     @nn.compact
     def __call__(self, words: Ragged, train: bool = False) -> jax.Array:

@@ -78,6 +78,17 @@ def initial_params(module: Any, task: Task, probe: Ragged, seed: int) -> Any:
     return jax.jit(initialize)(jax.random.key(seed), probe)
 
 
+def sized_by_data(module: Any, trained_module: Any, trained: Any, probe: Ragged) -> bool:
+    """Whether trained parameters suit a module whose `initialize` may have changed their shapes: it runs on them."""
+    if type(module) is not type(trained_module) or not hasattr(module, "initialize"):
+        return False
+    try:
+        jax.eval_shape(lambda params, ids: apply(module, params, ids), trained, probe)
+    except Exception:  # `adopt` names the parameter at fault.
+        return False
+    return True
+
+
 def adopt(params: Any, trained: Any) -> Any:
     """The trained parameters, after checking that they are this module's."""
     ours, theirs = named_leaves(params), named_leaves(trained)

@@ -13,6 +13,7 @@ import numpy as np
 
 from fnets import _cluster
 from fnets._names import named_leaves
+from fnets._updates import ask
 from fnets.training._setup import Setup
 from fnets.training._step import trainable_part
 
@@ -45,7 +46,7 @@ def _behaviour(setup: Setup) -> list[float]:
 
     def sizes(start: Any) -> jax.Array:
         def step(state: Any, scale: jax.Array) -> tuple[Any, jax.Array]:
-            updates, state = stepper.optimizer.update(jax.tree.map(lambda x: x * scale, start), state, start)
+            updates, state = ask(stepper.optimizer, jax.tree.map(lambda x: x * scale, start), state, start)
             return state, sum(abs(update).sum() for update in jax.tree.leaves(updates))
 
         return jax.lax.scan(step, stepper.optimizer.init(start), np.array([1, -3, 0.1, 2, 1, 1], np.float32))[1]

@@ -213,6 +213,8 @@ def _first_params(
     vectors: PathLike | None,
     start_from: Model | None,
 ) -> tuple[Any, Any]:
+    if start_from is not None and _contract.sized_by_data(module, start_from.module, start_from.params, probe):
+        return module, start_from.params
     if vectors is None:
         params = _contract.initial_params(module, task, probe, settings.seed)
         return module, params if start_from is None else _contract.adopt(params, start_from.params)

@@ -1,0 +1,153 @@
+import errno
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from fnets.training import _checkpoints, _step
+from tests.training.tiny import Net, assert_same_weights, examples, fit
+
+OPTIONS = {"module": Net(dropout=0.3), "epochs": 3, "valid_fraction": 0.2, "schedule": "linear"}
+
+
+class Crash(Exception):
+    pass
+
+
+def crash():
+    raise Crash
+
+
+def at_step(monkeypatch, number, action):
+    start, calls = _step.Stepper.start, iter(range(1, 10**6))
+
+    def starting(*arguments):
+        if next(calls) == number:
+            action()
+        return start(*arguments)
+
+    monkeypatch.setattr(_step.Stepper, "start", starting)
+
+
+def crashed(folder, monkeypatch, step, **options):
+    at_step(monkeypatch, step, crash)
+    with pytest.raises(Crash):
+        fit(**OPTIONS | options, checkpoints=folder, checkpoint_seconds=0)
+    return sorted(folder.glob("*.checkpoint"))
+
+
+def scores(model):
+    return [{name: value for name, value in record.items() if name != "seconds"} for record in model.history]
+
+
+@pytest.fixture(scope="module")
+def undisturbed():
+    return fit(**OPTIONS)
+
+
+@pytest.mark.parametrize("step", [2, 6, 13])
+def test_a_resumed_run_ends_as_one_left_alone(tmp_path, monkeypatch, undisturbed, step):
+    assert len(crashed(tmp_path, monkeypatch, step)) <= 2
+    resumed = fit(**OPTIONS, checkpoints=tmp_path)
+    assert resumed.resumed_from == step - 1 and undisturbed.resumed_from is None
+    assert_same_weights(resumed, undisturbed)
+    assert scores(resumed) == scores(undisturbed) and resumed.temperature == undisturbed.temperature
+
+
+def test_it_resumes_on_another_number_of_devices(tmp_path, monkeypatch):
+    crashed(tmp_path, monkeypatch, 8, module=Net(), devices=2)
+    options = OPTIONS | {"module": Net()}
+    assert_same_weights(fit(**options, checkpoints=tmp_path), fit(**options), 1e-4)
+
+
+@pytest.mark.parametrize(("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
+def test_a_signal_saves_and_leaves(tmp_path, monkeypatch, undisturbed, number, raised):
+    handler = signal.getsignal(number)
+    at_step(monkeypatch, 7, lambda: signal.raise_signal(number))
+    with pytest.raises(raised):
+        fit(**OPTIONS, checkpoints=tmp_path)
+    assert signal.getsignal(number) is handler
+    resumed = fit(**OPTIONS, checkpoints=tmp_path)
+    assert resumed.resumed_from == 9
+    assert_same_weights(resumed, undisturbed)
+
+
+def test_a_damaged_checkpoint_falls_back_on_the_one_before(tmp_path, monkeypatch, undisturbed):
+    _, newest = crashed(tmp_path, monkeypatch, 9)
+    newest.write_bytes(newest.read_bytes()[:-100])
+    (tmp_path / ".step-000000009.checkpoint.0.partial").write_bytes(b"half")
+    with pytest.warns(UserWarning, match=f"{newest.name}' is damaged"):
+        resumed = fit(**OPTIONS, checkpoints=tmp_path)
+    assert resumed.resumed_from == 7 and not list(tmp_path.glob(".*"))
+    assert_same_weights(resumed, undisturbed)
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished")
+    fit(**OPTIONS, checkpoints=folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"data": examples(seed=1)}, "the training data differs"),
+        ({"batch_size": 4}, "batch_size was 8, and is now 4"),
+        ({"module": Net(dropout=0.1)}, "the model's dropout was 0.3, and is now 0.1"),
+        ({"optimizer": optax.sgd, "learning_rate": 0.05}, "the optimizer or its learning rate differs"),
+    ],
+)
+def test_another_run_is_refused(finished, change, message):
+    with pytest.raises(ValueError, match=message):
+        fit(**OPTIONS | change, checkpoints=finished)
+
+
+def test_two_runs_cannot_share_a_folder(tmp_path):
+    with _checkpoints.open_checkpoints(tmp_path, 1), pytest.raises(OSError, match="Another run is using"):
+        fit(checkpoints=tmp_path)
+
+
+def test_a_full_disk_keeps_the_last_good_state(tmp_path, monkeypatch, undisturbed):
+    def full(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+        at_step(patch, 7, lambda: patch.setattr(os, "fsync", full))
+        with pytest.raises(OSError, match="No space left.*step-000000005.checkpoint' is whole"):
+            fit(**OPTIONS, checkpoints=tmp_path)
+    assert_same_weights(fit(**OPTIONS, checkpoints=tmp_path), undisturbed)
+
+
+class Fragile(Net):
+    """Its loss is NaN on a text of 40 words."""
+
+    @nn.compact
+    def __call__(self, words, train=False):
+        return Net(self.vocab_size, self.classes)(words) * jnp.where(words.lengths == 40, jnp.nan, 1)[:, None]
+
+
+def test_nan_stops_the_run_and_keeps_the_state_before_it(tmp_path):
+    data = [*examples(47), ("film " * 40, "pos")]
+    order = np.random.default_rng([0, 1, 0]).permutation(48).tolist()
+    step = order.index(47) // 8 + 1
+    with pytest.raises(FloatingPointError, match=f"loss became NaN or infinite at step {step}, in epoch 1"):
+        fit(Fragile(), data, checkpoints=tmp_path, devices=2)
+    manifest, parts = _checkpoints.read_archive(max(tmp_path.glob("*.checkpoint")), "checkpoint", 1)
+    assert manifest["step"] == manifest["position"]["batch"] == step - 1
+    for group in ("params", "optimizer"):
+        assert all(np.isfinite(x).all() for x in _checkpoints.unpack_arrays(parts[f"{group}.safetensors"]).values())
+
+
+def test_a_checkpoint_of_format_1_resumes(tmp_path):
+    shutil.copy(Path(__file__).with_name("format-1.checkpoint"), tmp_path / "step-000000008.checkpoint")
+    data = [("fine film", "pos"), ("dull plot", "neg"), ("superb", "pos"), ("flat and poor", "neg")] * 10
+    model = fit(data=data, epochs=3, valid_fraction=0.2, checkpoints=tmp_path)
+    assert model.resumed_from == 8 and len(model.history) == 3
+    assert model.predict(["superb film", "poor plot"]) == ["pos", "neg"]

@@ -1,0 +1,79 @@
+import json
+
+import numpy as np
+import pytest
+
+import fnets
+from fnets._report import classification_report
+from fnets._tasks import Multilabel, Task
+from tests.training.tiny import fit
+
+HOSTILE = "<img src=x onerror=alert(1)>\x1b[2J"
+
+
+def test_a_report_counts_what_happened():
+    data = fnets.read([("a", "x"), ("b", "x"), ("c", "y"), ("d", "y"), ("e", "y")])
+    probabilities = np.array([[0.9, 0.1], [0.4, 0.6], [0.8, 0.2], [0.3, 0.7], [0.1, 0.9]])
+    report = classification_report(["x", "y"], probabilities, np.array([0, 0, 1, 1, 1]), data)
+    assert (report.examples, report.accuracy, report.confusion.tolist()) == (5, 0.6, [[1, 1], [1, 2]])
+    assert report.classes["y"] == pytest.approx((2 / 3, 2 / 3, 2 / 3, 3))
+    assert report.loss == pytest.approx(-np.log([0.9, 0.4, 0.2, 0.7, 0.9]).mean())
+    assert [(m.text, m.predicted, m.place) for m in report.mistakes] == [("c", "x", "row 2"), ("b", "y", "row 1")]
+    assert json.loads(json.dumps(report.to_dict()))["classes"]["x"]["support"] == 2
+
+
+def test_calibration_finds_the_temperature():
+    rng = np.random.default_rng(0)
+    logits = rng.normal(size=(4000, 3))
+    overconfident = np.exp(3 * logits) / np.exp(3 * logits).sum(1, keepdims=True)
+    targets = (logits + rng.gumbel(size=logits.shape)).argmax(1)
+    assert Task("abc").calibrate(overconfident, targets) == pytest.approx(3, rel=0.1)
+    flags = logits + rng.logistic(size=logits.shape) > 0
+    assert Multilabel("abc").calibrate(1 / (1 + np.exp(-3 * logits)), flags) == pytest.approx(3, rel=0.1)
+
+
+def test_probabilities_use_the_temperature():
+    model = fit(valid_fraction=0.25)
+    temperature, calibrated = model.temperature, model.probabilities(["fine"])[0]
+    model.temperature = 1.0
+    raw = model.probabilities(["fine"])[0]
+    assert temperature != 1 and np.diff(np.log(raw)) == pytest.approx(temperature * np.diff(np.log(calibrated)), 1e-3)
+
+
+def test_what_would_mislead_is_reported():
+    model = fit()
+    with pytest.warns(UserWarning, match="1 of 3 texts have no word that the model knows, first text 2"):
+        model.predict(["", "zzz fine", "zzz qqq"])
+    with pytest.raises(ValueError, match="label 'odd' at row 1"):
+        fnets.evaluate(model, [("fine", "pos"), ("dull", "odd")])
+    with pytest.raises(TypeError, match=r"pass \[text\]"):
+        model.predict("fine")
+
+
+def test_an_explanation_points_at_the_telling_word():
+    explanation = fit(epochs=4).explain("the plot was superb")
+    start, end = explanation.spans[int(np.argmax(explanation.weights))]
+    assert (explanation.label, explanation.text[start:end]) == ("pos", "superb")
+
+
+def test_users_text_stays_text_in_every_view():
+    model = fit(data=[("fine", HOSTILE), ("dull", "plain")] * 8)
+    report = fnets.evaluate(model, [(f"dull {HOSTILE}", HOSTILE), ("fine fine", "plain")])
+    for shown in (model, report, model.explain(f"fine {HOSTILE}")):
+        assert "<img" not in shown._repr_html_() and "&lt;" in shown._repr_html_()
+        assert "\x1b" not in repr(shown)
+
+
+def test_a_ragged_shows_its_sequences():
+    page = fnets.Ragged.from_sequences([[[41, 7], []], [[9] * 30]])._repr_html_()
+    assert "2 sequences, 32 tokens" in page and ">41<" in page and "empty" in page and "20 more" in page
+
+
+def test_attention_plots_take_any_words():
+    x = fnets.Ragged.from_sequences([np.eye(2, 4, dtype=np.float32)])
+    weights = fnets.ops.scaled_dot_product_attention(x, x, x, heads=2, return_weights=True)[1]
+    figure = fnets.plots.attention(weights, ["$\\oops{$", "b"])
+    assert figure._repr_png_().startswith(b"\x89PNG")
+    np.testing.assert_allclose(figure.axes[0].images[0].get_array().sum(1), 1, rtol=1e-6)
+    with pytest.raises(ValueError, match="names are for 3 queries"):
+        fnets.plots.attention(weights, ["a", "b", "c"])

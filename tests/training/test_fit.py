@@ -1,0 +1,267 @@
+import threading
+
+import flax.linen as nn
+import jax
+import numpy as np
+import optax
+import pytest
+
+import fnets
+from fnets import layers, ops
+from fnets.training._batches import hold_out, prefetched
+from fnets.training._settings import Settings
+from tests.training.tiny import Net, assert_same_weights, examples, fit
+
+
+@pytest.fixture(scope="module")
+def trained():
+    return fit()
+
+
+def test_it_learns_and_predicts_in_order(trained):
+    assert trained.labels == ["neg", "pos"]
+    assert trained.predict(["superb warm", "dull and flat"] * 5) == ["pos", "neg"] * 5
+    assert trained.history[1]["loss"] < trained.history[0]["loss"]
+    assert trained.probabilities([""]).sum() == pytest.approx(1)
+    assert trained.predict([]) == [] and trained.probabilities([]).shape == (0, 2)
+
+
+def test_the_seed_fixes_the_run_dropout_included():
+    first, again, other = (fit(Net(dropout=0.5), seed=seed, devices=2) for seed in (0, 0, 1))
+    assert_same_weights(first, again)
+    assert not np.allclose(first.params["fc1"]["w"], other.params["fc1"]["w"])
+
+
+@pytest.mark.parametrize(("count", "devices"), [(9, 4), (48, 3)])
+def test_many_devices_train_as_one_does(count, devices):
+    """With 9 examples, the second step has one example for four devices."""
+    one, many = (fit(data=examples(count), devices=n) for n in (1, devices))
+    assert_same_weights(many, one, 1e-4)
+    assert [record["loss"] for record in many.history] == pytest.approx(
+        [record["loss"] for record in one.history], 1e-4
+    )
+
+
+def test_the_epochs_scores_weigh_batches_by_their_size():
+    data = examples(9)
+    model = fit(data=data, optimizer=optax.sgd(0.0), epochs=1)
+    with pytest.warns(UserWarning, match="9 of the 9 evaluated texts also occur in the training data"):
+        report = fnets.evaluate(model, data)
+    assert model.history[0]["loss"] == pytest.approx(report.loss, 1e-5)
+    assert model.history[0]["accuracy"] == pytest.approx(report.accuracy)
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_accumulating_equals_a_larger_batch(trained, devices):
+    assert_same_weights(fit(batch_size=4, accumulate=2, devices=devices), trained, 1e-4)
+
+
+def test_a_step_equals_plain_optax_with_clipping():
+    optimizer, data = optax.sgd(0.5), examples(8)
+    start = fit(data=data, optimizer=optax.sgd(0.0), epochs=1)
+    ids, labels = start.tokenizer.encode([text for text, _ in data]), np.repeat([0, 1], 4).astype(np.int32)
+
+    def loss(params):
+        return optax.softmax_cross_entropy_with_integer_labels(
+            start.module.apply({"params": params}, ids), labels
+        ).mean()
+
+    grads = jax.jit(jax.grad(loss))(start.params)
+    scale = 0.01 / optax.tree.norm(grads)
+    assert scale < 1
+    start.params = jax.tree.map(lambda p, g: p - 0.5 * scale * g, start.params, grads)
+    assert_same_weights(fit(data=data, optimizer=optimizer, epochs=1, clip=0.01), start, 1e-6)
+
+
+@pytest.mark.parametrize("optimizer", [optax.sgd(0.1), optax.adagrad(0.1)], ids=["sgd", "adagrad"])
+def test_sparse_updates_equal_dense_ones(optimizer):
+    dense = fit(optimizer=optimizer, sparse=False)
+    assert_same_weights(fit(optimizer=optimizer, sparse=True, devices=2), dense, 1e-5)
+
+
+def test_adam_is_lazy_unless_asked(trained):
+    assert not np.allclose(fit(sparse=False).params["embed"]["w"], trained.params["embed"]["w"], atol=1e-3)
+
+
+class Tied(Net):
+    @nn.compact
+    def __call__(self, words, train=False):
+        embed = layers.Embedding(self.vocab_size, 4, name="embed")
+        return ops.sequence_pool(embed(words), "sum") @ embed.variables["params"]["w"][: self.classes].T
+
+
+@pytest.mark.parametrize(
+    ("module", "optimizer", "reason"),
+    [
+        (Net(), optax.lamb(0.1), "other rows"),
+        (Net(), optax.adafactor(0.1, min_dim_size_to_factor=2), "not shaped like the table"),
+        (Net(), optax.MultiSteps(optax.sgd(0.1), 8), "later step"),
+        (Tied(), optax.sgd(0.1), "tied weights"),
+    ],
+)
+def test_sparse_updates_are_refused_where_they_would_go_wrong(module, optimizer, reason):
+    with pytest.raises(ValueError, match=f"'embed.w' cannot be updated row by row.*{reason}"):
+        fit(module, optimizer=optimizer, sparse=True)
+
+
+@pytest.mark.parametrize(("module", "optimizer"), [(Net(), optax.lamb(0.1)), (Tied(), optax.adam(0.1))])
+def test_by_default_those_train_densely(module, optimizer):
+    assert_same_weights(fit(module, optimizer=optimizer), fit(module, optimizer=optimizer, sparse=False))
+
+
+class Padded(nn.Module):
+    @nn.compact
+    def __call__(self, words):
+        x = layers.Embedding(5, 4, padding_idx=0, name="embed")(words)
+        return layers.Dense(2)(ops.sequence_pool(x, "average"))
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_the_padding_vector_stays_zero(sparse):
+    data = [([0] * 250 + [n + 1], str(n % 2)) for n in range(4)]
+    table = fit(Padded(), data, optimizer=optax.adamw(0.1), sparse=sparse).params["embed"]["w"]
+    assert not table[0].any() and table[1:].all()
+
+
+def test_frozen_parameters_stay(trained):
+    further = fit(start_from=trained, frozen="embed", optimizer=optax.adamw(0.1))
+    assert np.array_equal(further.params["embed"]["w"], trained.params["embed"]["w"])
+    assert not np.allclose(further.params["fc1"]["w"], trained.params["fc1"]["w"])
+
+
+def test_mixed_precision_keeps_float32_weights(trained):
+    mixed = fit(mixed_precision=True)
+    assert {leaf.dtype for leaf in jax.tree.leaves(mixed.params)} == {np.dtype(np.float32)}
+    assert 0 < abs(mixed.history[1]["loss"] - trained.history[1]["loss"]) < 0.02
+
+
+def test_the_best_epoch_is_kept_and_patience_stops_the_run():
+    contrary = [(text, {"neg": "pos", "pos": "neg"}[label]) for text, label in examples(8, seed=1)]
+    seen = []
+    model = fit(valid=contrary, valid_fraction=None, epochs=9, patience=2, on_epoch=seen.append)
+    assert [len(one.history) for one in seen] == [1, 2, 3] and model.settings["kept_epoch"] == 1
+    assert_same_weights(model, seen[0])
+    assert not np.allclose(model.params["fc1"]["w"], seen[2].params["fc1"]["w"])
+
+
+def test_the_validation_split_is_shuffled_and_stratified():
+    strata = np.repeat([0, 1, 2], [900, 99, 1])
+    train, valid = hold_out(strata, 0.1, seed=0)
+    assert sorted([*train, *valid]) == list(range(1000))
+    assert np.bincount(strata[valid], minlength=3).tolist() == [90, 10, 0]
+    assert np.ptp(valid[:90]) > 700 and not np.array_equal(valid, hold_out(strata, 0.1, seed=1)[1])
+
+
+def test_validation_texts_stay_out_of_the_vocabulary():
+    assert sum(word.startswith("n0x") for word in fit(valid_fraction=0.25).tokenizer.vocabulary) == 36
+
+
+def test_class_weights_move_the_answer():
+    data = [("the film", "common")] * 14 + [("the film", "rare")] * 2
+    options = {"data": data, "epochs": 150, "batch_size": 16}
+    assert fit(**options).probabilities(["the film"])[0, 1] == pytest.approx(2 / 16, abs=0.01)
+    assert fit(**options, class_weights="balanced").probabilities(["the film"])[0, 1] == pytest.approx(0.5, abs=0.01)
+
+
+def test_several_labels_for_a_text():
+    data = [("red round", ["red", "round"]), ("red", ["red"]), ("round", ["round"]), ("plain", [])] * 8
+    model = fit(data=data, epochs=15)
+    assert model.predict(["round red", "round", "plain"]) == [["red", "round"], ["round"], []]
+    report = fnets.evaluate(model, [("round red", ["red"]), ("red red", ["red"])])
+    assert (report.accuracy, report.recall, report.precision) == (0.5, 1, pytest.approx(2 / 3))
+
+
+def test_word_vectors_start_the_embedding(tmp_path):
+    (tmp_path / "vectors.txt").write_text("film 1 2 3\nunseen 4 5 6\n")
+    model = fit(vectors=tmp_path / "vectors.txt", frozen="embed")
+    assert model.params["embed"]["w"][model.tokenizer.vocabulary.index("film")].tolist() == [1, 2, 3]
+
+
+def test_a_vocabulary_file_fixes_the_ids(tmp_path):
+    (tmp_path / "words.txt").write_text("dull\nfine\n")
+    assert fit(tokenizer=tmp_path / "words.txt").tokenizer.vocabulary == ["dull", "fine", "<unk>"]
+
+
+def test_batches_fill_a_token_budget():
+    ids = fnets.Ragged.from_sequences([[1] * n for n in (3, 30, 0, 5, 4, 2, 6, 1)])
+    source = fnets.training._batches.Shuffled({"ids": ids}, np.arange(8), Settings(batch_tokens=10))
+    batches = [which for _, which in source.batches(0, 0)]
+    assert sorted(np.concatenate(batches)) == list(range(8)) and len(batches) <= 5
+    assert all(len(which) == 1 or ids.lengths[which].sum() <= 10 for which in batches)
+    assert fit(batch_tokens=70).predict(["superb warm", "dull flat"]) == ["pos", "neg"]
+
+
+def test_an_endless_stream_trains_through_a_buffer():
+    def stream():
+        while True:
+            yield from examples()
+
+    model = fit(data=stream(), shuffle_buffer=48, steps_per_epoch=10, valid_fraction=0.2)
+    assert len(model.history) == 2 and model.predict(["superb warm", "dull flat"]) == ["pos", "neg"]
+
+
+def test_a_stream_gives_each_example_once_in_each_pass(monkeypatch):
+    from fnets.training._batches import Streamed
+
+    monkeypatch.setattr(Streamed, "_BLOCK", 7)
+
+    def encode(block):
+        return {"ids": fnets.Ragged.from_sequences([[n] for n in block])}
+
+    def epoch(number, skip=0):
+        source = Streamed(iter([range(23)] * 2), np.array([4]), encode, Settings(batch_size=5, shuffle_buffer=6))
+        return [batch["ids"].values[which].tolist() for batch, which in source.batches(number, skip)]
+
+    assert list(map(len, epoch(1))) == [5, 5, 5, 5, 2]
+    assert sorted(np.concatenate(epoch(1))) == [n for n in range(23) if n != 4]
+    assert epoch(0) != epoch(1) and epoch(1, skip=2) == epoch(1)[2:]
+
+
+def test_a_readers_error_reaches_the_caller_and_no_thread_stays():
+    def stream():
+        yield from examples() * 3
+        raise OSError("the disk has gone")
+
+    before = set(threading.enumerate())
+    with pytest.raises(OSError, match="the disk has gone"):
+        fit(data=stream(), shuffle_buffer=48, epochs=1)
+    with prefetched(iter(int, 1)) as endless:
+        assert next(endless) == 0
+    assert set(threading.enumerate()) <= before
+
+
+@pytest.mark.parametrize(("schedule", "expected"), [("linear", [0.5, 1, 0.75]), ("cosine", [0.5, 1, 0.853553])])
+def test_schedules(schedule, expected):
+    rate = Settings(optimizer=lambda rate: rate, learning_rate=1.0, schedule=schedule, warmup=0.2).build_optimizer(10)
+    with jax.numpy_dtype_promotion("standard"):
+        assert [float(rate(step)) for step in (0, 2, 4, 10)] == pytest.approx([*expected, 0], abs=1e-5)
+
+
+class Unpooled(Net):
+    @nn.compact
+    def __call__(self, words):
+        return layers.Embedding(self.vocab_size, 2)(words)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"data": [("a", "x"), ("b", "x")]}, "only one label, 'x'"),
+        ({"valid": [("a", "pos"), ("b", "odd")], "valid_fraction": None}, "label 'odd' at row 1"),
+        ({"module": Net(classes=2), "data": [("a", "0"), ("b", "1"), ("c", "2")]}, "label '2' at row 2.*2 classes"),
+        ({"module": Net(vocab_size=3), "data": [([0], "a"), ([1, 9], "b")]}, "id 9 in sequence 1.*3 rows"),
+        ({"module": Net(vocab_size=3), "data": [([0], "a"), ([1, 3], "b")]}, "id 3 in sequence 1.*3 rows"),
+        ({"module": Padded(), "data": [([0], "a")] * 20 + [([1, 7], "b")]}, "id 7 in sequence 20.*'embed' of 5 rows"),
+        ({"module": Unpooled()}, "Pool over the tokens"),
+        ({"module": Net}, "not its class"),
+        ({"epochs": 0}, "epochs must be a whole number"),
+        ({"optimizer": optax.sgd(1), "learning_rate": 1}, "already has its learning rate"),
+        ({"frozen": "embd"}, "no such parameter"),
+        ({"class_weights": {"poss": 2}}, "'poss'"),
+        ({"patience": 2}, "patience needs validation"),
+        ({"devices": 5}, "restart the kernel"),
+    ],
+)
+def test_mistakes_are_named(options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        fit(**options)
