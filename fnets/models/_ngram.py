@@ -46,21 +46,22 @@ class Ngram(nn.Module):
 
     def defaults(self, data: Dataset) -> dict[str, Any]:
         batch_size = min(max(1 << (len(data) // 200).bit_length(), 8), 128)
+        rivals = len(set(data.labels)) if data.task == "classify" else 2
         return {
             "epochs": min(max(math.ceil(40_000 / len(data)), 2), 5),
             "batch_size": batch_size,
             # Plain SGD for a rare n-gram, which keeps its scale in force, and smaller steps for a frequent one.
             "optimizer": functools.partial(optax.adagrad, initial_accumulator_value=1 / batch_size**2, eps=0.0),
-            "learning_rate": 8.0,
+            "learning_rate": max(8.0, 4.5 * math.log(rivals)),  # To beat more rivals, a logit must be larger.
             "schedule": "linear",
-            # A few hundred examples settle the epoch and the temperature. Any more are of more use in training.
-            "valid_fraction": min(max(200 / len(data), 0.05), 0.1),
+            # Two hundred examples settle the epoch and the temperature, and a handful settle nothing.
+            "valid_fraction": min(max(200 / len(data), 0.05), 0.1) if len(data) >= 200 else 0.0,
             "vocab_size": 500_000,
         }
 
     def initialize(self, params: Any, ids: Ragged, targets: np.ndarray, rows: np.ndarray) -> Any:
         """A table that fits the training examples. Two classes that exclude each other share one column."""
-        classes = len(params["b"])
+        classes = expect_count(self.classes, "Ngram", "'classes'")
         width = 1 if classes == 2 and targets.ndim == 1 else classes
         most = self.max_rows or min(_MOST_ROWS, _MOST_WEIGHTS // width)
         keys, scale = learn_table(ids, targets, rows, classes=classes, orders=self.order, most=most)

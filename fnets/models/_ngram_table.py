@@ -8,8 +8,7 @@ from fnets.ops._ngrams import WAYS, ngram_keys, place
 
 _MOST_TOKENS = 10_000_000  # A larger corpus is judged by a sample, which bounds the memory.
 _BLOCK = 1 << 16  # Tokens hashed at a time, so that they stay in the cache.
-_SLOTS_FOR_EACH = 1.6
-_LEAST_BUCKETS = 64
+_SMALL_TABLE = 1 << 18  # Slots.
 
 _PRIOR = 1.5  # Texts' worth of the overall label shares, added to each n-gram's own.
 _EVIDENCE = 0.6  # The part of the scale that comes from the labels. The rest is the inverse document frequency.
@@ -84,7 +83,8 @@ def learn_table(
     starts = np.flatnonzero(_changes(pairs[:, 1]))
     texts = np.diff(starts, append=len(pairs))
     chosen = _most_frequent(texts, most)
-    buckets = min(max(int(len(chosen) * _SLOTS_FOR_EACH / WAYS), _LEAST_BUCKETS), max(most // WAYS, 1))
+    # With 1.6 slots for each, full buckets turn away the rarest 7%. A small table affords 4, and loses 0.4%.
+    buckets = max(int(min(max(1.6 * len(chosen), min(4 * len(chosen), _SMALL_TABLE)), most)) // WAYS, 1)
     keys, scale = np.zeros(buckets * WAYS, np.uint32), np.zeros(1 + buckets * WAYS, np.uint8)
     if not len(chosen):
         return keys, scale
