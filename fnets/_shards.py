@@ -211,6 +211,11 @@ class Capacities:
         """What a resumed run needs to choose the same shapes, as JSON."""
         return self._known, list(self._oversized.items())
 
+    def reserve(self, sizes: Sequence[int], shards: Shards) -> None:
+        """Start with a shape for the batch that has the most tokens. Its other sizes may not be the greatest."""
+        shape = (_round(size * (1.06 if number else 1)) for number, size in enumerate(sizes))
+        self._known.append((shards.examples.shape[1], *shape))
+
     def choose(self, sizes: Sequence[int], shards: Shards) -> tuple[int, ...]:
         slots = shards.examples.shape[1]
         known = [shape[1:] for shape in self._known if shape[0] == slots and len(shape) == len(sizes) + 1]

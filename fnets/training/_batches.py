@@ -52,6 +52,13 @@ class Shuffled:
     def steps(self, epoch: int) -> int | None:
         return len(self._plan(epoch))
 
+    def heaviest(self) -> Batch | None:
+        """The batch with the most tokens, if the others are so near that one shape can serve them all."""
+        batches = [which for epoch in range(min(self.settings.epochs, 5)) for which in self._plan(epoch)]
+        tokens = np.array([token_counts(self.examples["ids"], which).sum() for which in batches])
+        even = self.settings.batch_tokens is None and tokens.max() <= 1.3 * np.median(tokens)
+        return (self.examples, batches[tokens.argmax()]) if even else None
+
     def batches(self, epoch: int, skip: int) -> Iterator[Batch]:
         return ((self.examples, which) for which in self._plan(epoch)[skip:])
 

@@ -11,7 +11,7 @@ import numpy as np
 from fnets._model import Model
 from fnets._scoring import Scorer
 from fnets._shards import Capacities
-from fnets.training._batches import prefetched
+from fnets.training._batches import Shuffled, prefetched
 from fnets.training._checkpoints import Checkpoints, Position
 from fnets.training._progress import Progress
 from fnets.training._setup import Setup
@@ -34,6 +34,9 @@ class Run:
             self._resumed_from = int(state.step)
             self._stepper.engine.capacities = Capacities(self._at.shapes)
             progress.say(f"Resuming from step {self._resumed_from}.")
+        elif isinstance(setup.source, Shuffled) and (heaviest := setup.source.heaviest()):
+            shards = self._stepper.cut(heaviest)
+            self._stepper.engine.capacities.reserve(self._replicas.greatest(shards.sizes()), shards)
         # Steps overwrite their state, so it must share no memory with what the caller or the model holds.
         self._state = self._replicas.replicate(jax.tree.map(np.array, state))
         setup.model.params = None
