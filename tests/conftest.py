@@ -1,5 +1,6 @@
 """Every test runs on four CPU devices, with no implicit change of rank or dtype."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -27,10 +28,13 @@ def public_data():
 
 @pytest.fixture(scope="module")
 def quick_compiles():
-    """For modules that compile much and compute little: skip LLVM's optimisations."""
+    """For modules that compile much and compute little: skip LLVM's optimisations, and collect garbage seldom."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000, 20, 100)
     jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.config.update("jax_disable_most_optimizations", False)
+    gc.set_threshold(*thresholds)
 
 
 @pytest.fixture

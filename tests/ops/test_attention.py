@@ -42,8 +42,16 @@ def weighted(weights, v):
 
 
 @pytest.mark.parametrize(
-    ("form", "kind"),
-    [("dictionary", "self"), ("plain", "causal"), ("plain", "cross"), ("dictionary", "additive cross")],
+    ("tuning", "form", "kind"),
+    [
+        ("cpu", "dictionary", "self"),
+        ("cpu", "plain", "causal"),
+        ("cpu", "plain", "cross"),
+        ("cpu", "dictionary", "additive cross"),
+        ("gpu", "dictionary", "causal"),
+        ("gpu", "plain", "additive cross"),
+    ],
+    indirect=["tuning"],
 )
 def test_attention_equals_its_twin(tuning, form, kind):
     additive, causal = "additive" in kind, kind == "causal"
@@ -67,7 +75,7 @@ def test_attention_equals_its_twin(tuning, form, kind):
 
 
 def test_dropout_equals_a_twin_with_the_same_mask(tuning):
-    index, offsets = next(layouts(max(tuning.query_tile, tuning.key_tile)))
+    index, offsets = next(layouts(min(max(tuning.query_tile, tuning.key_tile), 128)))  # Larger masks are slow to draw.
     attend = functools.partial(ops.scaled_dot_product_attention, heads=HEADS, dropout=0.25)
 
     def inputs(v):

@@ -55,13 +55,15 @@ def test_pools_and_softmax_equal_their_twins(tuning, form):
 
 
 @pytest.mark.parametrize(
-    ("form", "window", "start", "activation"),
+    ("tuning", "form", "window", "start", "activation"),
     [
-        ("dictionary", 3, None, jnp.tanh),
-        ("dictionary", 4, -3, jax.nn.gelu),  # It falls before it rises, so it cannot wait until after the pool.
-        ("plain", 2, 1, jax.nn.relu),
-        ("dictionary", 1, None, jnp.cos),
+        ("cpu", "dictionary", 3, None, jnp.tanh),
+        ("gpu", "dictionary", 3, None, jnp.tanh),
+        ("cpu", "dictionary", 4, -3, jax.nn.gelu),  # It falls before it rises, so it cannot wait for the pool.
+        ("cpu", "plain", 2, 1, jax.nn.relu),
+        ("cpu", "dictionary", 1, None, jnp.cos),
     ],
+    indirect=["tuning"],
 )
 def test_convolution_and_max_pool_equal_their_twin(tuning, form, window, start, activation):
     variables = random_like({"table": (9, 3), "w": (window * 3, 5), "b": (5,)}, scale=1)

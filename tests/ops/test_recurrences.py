@@ -13,6 +13,7 @@ from tests.support import Padded, assert_close, jit, offsets_of, random_like, st
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 SIZE, WORDS = 3, 11
+VARIANTS = [("cpu", "dictionary", True, False), ("cpu", "plain", False, True), ("gpu", "dictionary", True, True)]
 
 
 def batches(tuning):
@@ -61,7 +62,7 @@ def compare(tuning, form, shapes, fast, step, initial, reverse):
     assert_close(even_sequences(*ours(spoiled, *cases[0])), even_sequences(*ours(variables, *cases[0])))
 
 
-@pytest.mark.parametrize(("form", "peepholes", "reverse"), [("dictionary", True, False), ("plain", False, True)])
+@pytest.mark.parametrize(("tuning", "form", "peepholes", "reverse"), VARIANTS, indirect=["tuning"])
 def test_lstm_equals_its_twin(tuning, form, peepholes, reverse):
     def fast(v, x):
         options = {"peepholes": v["p"] if peepholes else None, "initial": (v["h"], v["c"]), "reverse": reverse}
@@ -77,7 +78,7 @@ def test_lstm_equals_its_twin(tuning, form, peepholes, reverse):
     compare(tuning, form, shapes, fast, step, lambda v: (v["h"], v["c"]), reverse)
 
 
-@pytest.mark.parametrize(("form", "origin_mode", "reverse"), [("dictionary", False, True), ("plain", True, False)])
+@pytest.mark.parametrize(("tuning", "form", "origin_mode", "reverse"), VARIANTS, indirect=["tuning"])
 def test_gru_equals_its_twin(tuning, form, origin_mode, reverse):
     def fast(v, x):
         return ops.dynamic_gru(x, v["w"], v["b"], initial=v["h"], reverse=reverse, origin_mode=origin_mode)
