@@ -8,6 +8,7 @@ from typing import Any, TextIO
 
 from fnets._display import printable
 from fnets._model import Model
+from fnets._tagging import words_of
 from fnets.concurrency import Channel, go
 
 _MOST_TEXTS = 4096
@@ -58,29 +59,76 @@ def _cell(value: Any) -> str:
     return "'" + text if _FORMULA.match(text) else text
 
 
-def _records(model: Model, texts: list[Any]) -> Iterator[dict[str, Any]]:
-    probabilities, labels = model.probabilities(texts), model.labels
-    key = "label" if model.task == "classify" else "labels"
-    for answer, row in zip(model._task.decode(probabilities), probabilities.tolist(), strict=True):
-        yield {key: answer, "probabilities": dict(zip(labels, row, strict=True))}
+class _Labels:
+    """How a classifier's results are written. A record is what --json prints."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+
+    def records(self, texts: list[Any]) -> Iterator[dict[str, Any]]:
+        probabilities, labels = self.model.probabilities(texts), self.model.labels
+        key = "label" if self.model.task == "classify" else "labels"
+        for answer, row in zip(self.model._task.decode(probabilities), probabilities.tolist(), strict=True):
+            yield {key: answer, "probabilities": dict(zip(labels, row, strict=True))}
+
+    def fields(self, record: dict[str, Any]) -> list[str]:
+        return [record["label"]] if "label" in record else record["labels"]
+
+    def heading(self) -> list[str]:
+        return ["text", "label", *(f"p({label})" for label in self.model.labels)]
+
+    def row(self, text: Any, record: dict[str, Any]) -> list[Any]:
+        return [text, self.fields(record), *(f"{p:.6g}" for p in record["probabilities"].values())]
+
+
+class _Tags(_Labels):
+    def records(self, texts: list[Any]) -> Iterator[dict[str, Any]]:
+        task: Any = self.model._task
+        sentences = list(map(words_of, texts))
+        for text, words, tags in zip(texts, sentences, self.model.predict(sentences), strict=True):
+            yield {"words": words, "tags": tags, "spans": [span._asdict() for span in task.spans(text, tags)]}
+
+    def fields(self, record: dict[str, Any]) -> list[str]:
+        return [f"{word}/{tag}" for word, tag in zip(record["words"], record["tags"], strict=True)]
+
+    def heading(self) -> list[str]:
+        return ["text", "tags", "spans"]
+
+    def row(self, text: Any, record: dict[str, Any]) -> list[Any]:
+        whole = text if isinstance(text, str) else " ".join(text)
+        return [whole, " ".join(record["tags"]), json.dumps(record["spans"], ensure_ascii=False)]
+
+
+class _Embeddings(_Labels):
+    def records(self, texts: list[Any]) -> Iterator[dict[str, Any]]:
+        return ({"embedding": vector.tolist()} for vector in self.model.embed(texts))
+
+    def fields(self, record: dict[str, Any]) -> list[str]:
+        return [f"{x:.8f}" for x in record["embedding"]]
+
+    def heading(self) -> list[str]:
+        return ["text", *map(str, range(self.model.embed([]).shape[1]))]
+
+    def row(self, text: Any, record: dict[str, Any]) -> list[Any]:
+        return [text, *self.fields(record)]
 
 
 def write_predictions(model: Model, texts: Iterable[Any], out: TextIO, form: str, *, prompt: bool) -> None:
     """Write one result for each text as "plain", "json" or "csv". With `prompt`, never wait long to fill a block."""
     table, show = csv.writer(out), printable if out.isatty() else str
+    style = {"tag": _Tags, "embed": _Embeddings}.get(model.task, _Labels)(model)
 
     def write_row(cells: list[Any]) -> None:
         table.writerow(show(_cell(cell)) for cell in cells)
 
     if form == "csv":
-        write_row(["text", "label", *(f"p({label})" for label in model.labels)])
+        write_row(style.heading())
     for block in _blocks(_with_pauses(texts) if prompt else texts):
-        for text, record in zip(block, _records(model, block), strict=True):
-            answer = next(iter(record.values()))
+        for text, record in zip(block, style.records(block), strict=True):
             if form == "json":
                 out.write(json.dumps(record) + "\n")
             elif form == "csv":
-                write_row([text, answer, *(f"{p:.6g}" for p in record["probabilities"].values())])
+                write_row(style.row(text, record))
             else:
-                out.write("\t".join(map(printable, [answer] if isinstance(answer, str) else answer)) + "\n")
+                out.write("\t".join(map(printable, style.fields(record))) + "\n")
         out.flush()

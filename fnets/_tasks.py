@@ -1,7 +1,7 @@
 """What differs between the kinds of labels: the targets, the loss, the decoding and the report."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -23,6 +23,11 @@ class Task:
     def __init__(self, labels: Sequence[str]) -> None:
         self.labels = list(labels)
         self._numbers = {label: number for number, label in enumerate(labels)}
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The constructor's arguments besides the labels, as JSON can hold them."""
+        return {}
 
     @classmethod
     def count_labels(cls, data: Dataset) -> collections.Counter[str]:
@@ -46,9 +51,17 @@ class Task:
             )
         return self._numbers[label]
 
+    def inputs(self, texts: Iterable[Any]) -> Iterable[Any]:
+        """The texts in the form that the tokenizer is to get."""
+        return texts
+
     def targets(self, data: Dataset) -> Any:
         """The labels as numbers, with one entry for each example."""
         return np.array([self.number(label, data, n) for n, label in enumerate(data.labels)], np.int32)
+
+    def expected(self, data: Dataset) -> Any:
+        """The targets that `report` needs, for examples that are scored and not trained on."""
+        return self.targets(data)
 
     def strata(self, targets: Any) -> np.ndarray:
         """A group for each example. A validation split takes the same share of each."""
@@ -143,10 +156,30 @@ class Multilabel(Task):
         return super()._surprise(either, targets.ravel().astype(int), temperature, doubt / scores.shape[1])
 
 
+class Embedding(Task):
+    """No labels, but a vector for each text. Nothing is trained for it: it comes with a pretrained encoder."""
+
+    name = "embed"
+
+    def __init__(self, labels: Sequence[str], width: int) -> None:
+        super().__init__(labels)
+        self.width = width
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"width": self.width}
+
+    def finish(self, outputs: Any, temperature: jax.Array) -> Any:
+        return outputs.astype(jnp.float32)
+
+    def no_scores(self) -> Any:
+        return np.zeros((0, self.width), np.float32)
+
+
 def _natural(label: str) -> tuple[bool, int, str]:
     """Sorts "2" before "10"."""
     number = label.isascii() and label.removeprefix("-").isdigit() and len(label) < 19
     return not number, int(label) if number else 0, label
 
 
-TASKS: dict[str, type[Task]] = {task.name: task for task in (Task, Multilabel)}
+TASKS: dict[str, type[Task]] = {task.name: task for task in (Task, Multilabel, Embedding)}

@@ -3,9 +3,10 @@
 from fnets.models._attention import Attention
 from fnets.models._bow import BOW
 from fnets.models._cnn import CNN
+from fnets.models._encoder import Encoder
 from fnets.models._gru import GRU
 from fnets.models._lstm import LSTM
 from fnets.models._ngram import Ngram
 from fnets.models._tagger import Tagger
 
-__all__ = ["BOW", "CNN", "GRU", "LSTM", "Attention", "Ngram", "Tagger"]
+__all__ = ["BOW", "CNN", "GRU", "LSTM", "Attention", "Encoder", "Ngram", "Tagger"]

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from fnets._shapes import iota, is_static, keep_rows, owners, resize, take_rows
+from fnets.ops._random import survivors
 from fnets.ops._tuning import Tuning
 
 _keep = lax.optimization_barrier
@@ -94,8 +95,7 @@ def _over_keys(options: _Options, layout: _Layout, start: jax.Array, end: jax.Ar
         def drop(weights: jax.Array) -> jax.Array:
             if layout.key is None:
                 return weights
-            key = jax.random.fold_in(jax.random.fold_in(layout.key, start), at)
-            kept = jax.random.bernoulli(key, 1 - options.dropout, weights.shape)
+            kept = survivors(layout.key, options.dropout, weights.shape, start, at)
             return jnp.where(kept, weights / (1 - options.dropout), 0)
 
         return visit(at, _keep(allowed[None]), drop, carry)

@@ -1,0 +1,39 @@
+"""A model that someone else trained, ready to run and to save."""
+
+import functools
+
+import jax
+import numpy as np
+
+from fnets._files import PathLike
+from fnets._model import Model, forward_of
+from fnets._places import get_places
+from fnets._ragged import Ragged
+from fnets._recipes import evaluate_module
+from fnets._scoring import Scorer
+from fnets._tasks import TASKS, Embedding
+from fnets.models import Encoder
+from fnets.models._bert_files import BertFiles
+
+
+def pretrained(source: PathLike, *, max_length: int | None = None, platform: str | None = None) -> Model:
+    """A BERT or DistilBERT model from the Hugging Face Hub or a folder, as a `Model` that `save` can export.
+
+    One that was fine-tuned to classify texts or to tag words keeps its head and its labels. Any other has the task
+    "embed": `model.embed(texts)` pools as its Sentence Transformers files say, and without those takes the mean. To
+    train a new head, give `fit` a `fnets.models.Encoder.from_pretrained(source)`.
+
+    Args:
+        source: a name such as "sentence-transformers/all-MiniLM-L6-v2", or a folder that Transformers saved.
+        max_length: the most tokens to read at once; by default all the model's positions.
+        platform: "cpu" or "gpu". By default an accelerator if there is one.
+    """
+    files = BertFiles(source)
+    kind, labels, head = files.head()
+    module = Encoder(**files.fields(), **head, source=files.source, max_length=max_length)
+    task = Embedding(labels, module.width) if kind == "embed" else TASKS[kind](labels)
+    places, levels = get_places(platform=platform), 2 if kind == "tag" else 1
+    probe = Ragged(np.zeros(1, np.int32), (np.arange(2, dtype=np.int32),) * levels)
+    params = files.weights(jax.eval_shape(module.init, jax.random.key(0), probe)["params"])
+    scorer = Scorer(forward_of(functools.partial(evaluate_module, module), task), places)
+    return Model(params, files.tokenizer(), module, task, scorer, _levels=levels)

@@ -1,0 +1,105 @@
+"""Finding and reading the files of a pretrained model, in a folder or on the Hugging Face Hub."""
+
+import json
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+
+from fnets._extras import import_extra
+from fnets._files import PathLike
+from fnets.data._messages import show
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
+
+
+class Repository:
+    """A model's files. A folder that exists comes before a hub name, and a hub's files are fetched when asked for."""
+
+    def __init__(self, source: PathLike) -> None:
+        if not isinstance(source, str | os.PathLike):
+            raise TypeError(f"A pretrained model is given by its hub name or its folder, but got {show(source)}.")
+        path = Path(source).expanduser()
+        self.name = f"'{os.fspath(source)}'"
+        self._folder = path.resolve() if source and path.is_dir() else None
+        self.source = str(self._folder or source)
+        if self._folder is None and path.is_file():
+            raise ValueError(f"{self.name} is a file. Give the folder that holds config.json and model.safetensors.")
+        if self._folder is None and not (isinstance(source, str) and _HUB_NAME.fullmatch(source)):
+            raise FileNotFoundError(
+                f"There is no folder {self.name}, and that is not a hub name such as "
+                "'sentence-transformers/all-MiniLM-L6-v2'. Check the path."
+            )
+
+    def find(self, file: str) -> Path | None:
+        """Where a file lies on this machine, or None if the model has none of that name."""
+        if Path(file).is_absolute() or ".." in Path(file).parts:
+            raise ValueError(f"{self.name} refers to {show(file)}, which lies outside it. Correct that file name.")
+        if self._folder is not None:
+            return self._folder / file if (self._folder / file).is_file() else None
+        hub = import_extra("huggingface_hub", "hub", f"There is no folder {self.name}, and downloading a model")
+        known = hub.try_to_load_from_cache(self.source, file)
+        if known is not None:  # The cache also remembers which files a model lacks.
+            return Path(known) if isinstance(known, str) else None
+        try:
+            return Path(hub.hf_hub_download(self.source, file))
+        except Exception as error:  # The HTTP client's errors have no common base with the hub's.
+            if isinstance(error, OSError) and error.errno is not None and error.filename:  # Such as a full disk.
+                raise
+            cause = error.__cause__ or error
+            responses = (getattr(one, "response", None) for one in (error, cause))
+            statuses = {response.status_code for response in responses if response is not None}
+        if 404 in statuses and file != "config.json":
+            return None
+        if statuses & {401, 403, 404}:
+            raise FileNotFoundError(
+                f"{self.name} is not a folder, and the hub gives no {file} for that name. Check the name; for a "
+                "private or gated model, log in with 'hf auth login'."
+            )
+        reason = str(cause).strip().partition("\n")[0]
+        raise ConnectionError(
+            f"{self.name} is not a folder, and its {file} is not in the cache and could not be downloaded: "
+            f"{show(reason, 160)}. Check the network, or copy the model's folder to this machine and give its path."
+        )
+
+    def json(self, file: str, kind: type = dict) -> Any:
+        """The contents of a JSON file, which are empty if it is absent."""
+        if (path := self.find(file)) is None:
+            return kind()
+        try:
+            if isinstance(contents := json.loads(path.read_bytes()), kind):
+                return contents
+        except (ValueError, RecursionError):
+            pass
+        raise ValueError(f"The {file} of {self.name} is damaged: it is not a JSON {kind.__name__}. Fetch it again.")
+
+    def _weight_files(self) -> Iterable[Path]:
+        if single := self.find("model.safetensors"):
+            return [single]
+        shards = sorted(set(self.json("model.safetensors.index.json").get("weight_map", {}).values()))
+        paths = {shard: self.find(shard) for shard in shards or ["model.safetensors"]}
+        if absent := [shard for shard, path in paths.items() if path is None]:
+            raise FileNotFoundError(
+                f"{self.name} has no {absent[0]}. fnets reads weights only as safetensors, since a "
+                "pytorch_model.bin can run code. To convert one, load it in Transformers and call save_pretrained."
+            )
+        return filter(None, paths.values())
+
+    def tensors(self) -> dict[str, np.ndarray]:
+        """Every tensor of floats, in its stored dtype."""
+        found = {}
+        for path in self._weight_files():
+            try:
+                stored = safetensors.deserialize(path.read_bytes())  # Its NumPy reader refuses bfloat16.
+            except safetensors.SafetensorError as error:
+                raise ValueError(f"The {path.name} of {self.name} is damaged ({error}). Fetch it again.") from None
+            for name, about in stored:
+                if about["dtype"] in _FLOATS:
+                    found[name] = np.frombuffer(about["data"], _FLOATS[about["dtype"]]).reshape(about["shape"])
+        return found

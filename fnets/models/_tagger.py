@@ -1,0 +1,102 @@
+"""A net that gives each word a tag."""
+
+import functools
+import math
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+
+from fnets import layers, ops
+from fnets._ragged import Ragged
+from fnets._shapes import keep_rows
+from fnets.data import Dataset, Tokenizer
+from fnets.ops._arguments import expect_rate
+
+
+class Tagger(nn.Module):
+    """word embedding beside a convolution over its characters → bidirectional LSTM → dense → CRF
+
+    It takes a Ragged of sentences, their words, and each word's id followed by those of its characters. One level of
+    ids is taken for words alone. It returns a Ragged of scores `[classes]` for each word, and the CRF's transitions.
+
+    Attributes:
+        vocab_size: rows of the one table of words and characters; `fit` fills it in.
+        classes: the number of tags; `fit` fills it in.
+        filters: of the convolution, which gives three times as many features: its first, greatest and last values.
+        hidden: the size of each direction's state.
+        depth: the number of LSTMs in a stack.
+        dropout: on the input of each LSTM and of the dense layer.
+        word_dropout: how often training hides a rare word's embedding, which teaches the net to tag unknown words by
+            their spelling and context. Frequent words, which have low ids, are hidden less often.
+    """
+
+    vocab_size: int | None = None
+    classes: int | None = None
+    embedding: int = 100
+    filters: int = 80
+    hidden: int = 160
+    depth: int = 1
+    dropout: float = 0.4
+    word_dropout: float = 0.5
+
+    @nn.nowrap
+    def defaults(self, data: Dataset) -> dict[str, Any]:
+        if data.task != "tag":
+            raise ValueError(
+                "The tagger needs a tag for each word, but these examples have labels for whole texts. Choose a "
+                'classifier, or give CoNLL columns or JSON such as {"words": ["Hi", "Ann"], "tags": ["O", "B-PER"]}.'
+            )
+        batch_size = min(max(len(data) // 128, 8), 32)
+        return {
+            "epochs": min(max(math.ceil(3900 * batch_size / len(data)), 4), 30),
+            "batch_size": batch_size,
+            "learning_rate": 6e-3,
+            "optimizer": functools.partial(optax.adam, b2=0.99),
+            "schedule": "linear",
+            "warmup": 0.02,
+            "clip": 5.0,
+            "valid_fraction": 0.05 if len(data) > 4000 else 0.1,
+            "vocab_size": 100_000,
+        }
+
+    @nn.nowrap
+    def tokenizer(self, data: Dataset, vocab_size: int | None) -> Tokenizer:
+        return Tokenizer.learn(data.texts, vocab_size=vocab_size, characters=True)
+
+    @nn.compact
+    def __call__(self, ids: Ragged, train: bool = False) -> tuple[Ragged, jax.Array]:
+        # The table starts near zero, so an unknown word, whose row is never trained, looks like a hidden one.
+        x = layers.Embedding(self.vocab_size, self.embedding, w_init=nn.initializers.normal(0.02), name="emb")(ids)
+        if ids.levels == 1:
+            x = self._hide_rare(x, ids, train)
+        else:
+            words = self._hide_rare(ops.sequence_pool(x, "first"), ops.sequence_pool(ids, "first"), train)
+            x = words.map(lambda *parts: jnp.concatenate(parts, 1), *self._spelling(x))
+        drop = layers.Dropout(self.dropout)
+        for number in range(self.depth):
+            x = layers.LSTM(self.hidden, bidirectional=True, name=f"lstm{number}")(drop(x, train))
+        return layers.CRF(name="crf")(layers.Dense(self.classes, name="fc")(drop(x, train)))
+
+    @nn.nowrap
+    def _spelling(self, x: Ragged) -> list[Ragged]:
+        lengths = jnp.diff(x.offsets[1])
+        skipped = jnp.minimum(lengths, 1)
+        characters = ops.sequence_slice(x, Ragged(skipped, x.offsets[:1]), Ragged(lengths - skipped, x.offsets[:1]))
+        grams = layers.Conv(self.filters, 5, jnp.tanh, name="conv")(layers.LayerNorm(name="norm")(characters))
+        return [ops.sequence_pool(grams, kind) for kind in ("first", "max", "last")]
+
+    @nn.nowrap
+    def _hide_rare(self, words: Ragged, ids: Ragged, train: bool) -> Ragged:
+        expect_rate(self.word_dropout, "Tagger's word_dropout")
+        if not train or not self.word_dropout:
+            return words
+        key, half = self.make_rng("dropout"), (self.vocab_size or 1) / 2  # About half a vocabulary occurs only once.
+
+        def hide(rows: jax.Array, id: jax.Array) -> jax.Array:
+            rarity = jnp.sqrt(jnp.minimum(id.astype(jnp.float32) / half, 1))
+            return keep_rows(~jax.random.bernoulli(key, self.word_dropout * rarity), rows)
+
+        return words.map(hide, ids)
