@@ -92,6 +92,9 @@ def joined(
             socket.create_server((host, int(port)), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
         except OSError as error:
             raise OSError(f"Process 0 cannot listen on {coordinator}: {error.strerror}. Choose another.") from None
+    # Gloo prints its connections to standard output, which must hold results alone.
+    sys.stdout = open(os.dup(1), "w", errors="backslashreplace")  # noqa: SIM115
+    os.dup2(2, 1)
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     jax.distributed.initialize(
         coordinator,
@@ -99,6 +102,7 @@ def joined(
         process_id,
         cluster_detection_method="deactivate",
         heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
+        shutdown_timeout_seconds=86400,  # The others wait there while process 0 saves and tests.
         coordinator_bind_address=coordinator,
     )
     done = threading.Event()

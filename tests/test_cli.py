@@ -1,0 +1,125 @@
+import csv
+import io
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import fnets
+from fnets import _cli, _commands
+from tests.training.tiny import examples
+
+pytestmark = pytest.mark.usefixtures("shared_compilations")
+
+
+def write(path, rows):
+    with open(path, "w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows(rows)
+    return path
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, shared_compilations):
+    folder = tmp_path_factory.mktemp("cli")
+    write(folder / "train.csv", [("text", "label"), *examples()])
+    write(folder / "test.csv", [("text", "label"), *examples(10, seed=1)])
+    write(folder / "odd.csv", [("text", "label"), ("fine", "pos"), ("dull", "meh")])
+    write(folder / "one.csv", [("text", "label"), ("fine", "pos"), ("superb", "pos")])
+    (folder / "empty.csv").touch()
+    options = {"epochs": 10, "batch_size": 8, "valid_fraction": 0, "progress": False}
+    fnets.save(fnets.fit(fnets.models.BOW(), examples(), **options), folder / "m.fnets")
+    return folder
+
+
+@pytest.fixture
+def run(folder, monkeypatch, capsys):
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(_commands, "_own_the_process", lambda: None)
+
+    def run(line, given=b""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(given)))
+        try:
+            status = _cli.main(line.split())
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def test_train_prints_json_alone_and_evaluate_agrees(run):
+    status, out, errors = run(
+        "train train.csv -o new.fnets --model bow --epochs 3 --batch-size 8 --test test.csv --json"
+    )
+    result = json.loads(out)
+    assert status == 0 and "epoch 3/3" in errors and result["resumed_from"] is None
+    assert len(result["epochs"]) == 3 and {"loss", "seconds"} <= set(result["epochs"][0])
+    again = json.loads(run("evaluate new.fnets test.csv --json")[1])
+    assert (again["examples"], again["accuracy"]) == (10, result["test"]["accuracy"])
+
+
+def test_predict_gives_one_result_for_each_line_in_order(run, monkeypatch):
+    monkeypatch.setattr(sys.modules[_commands.write_predictions.__module__], "_MOST_TEXTS", 4)
+    lines = run("predict m.fnets", b"superb warm\ndull flat\n" * 4 + b"\nsuperb")[1].splitlines()
+    assert lines[:8] == ["pos", "neg"] * 4 and len(lines) == 10 and lines[9] == "pos"
+
+
+def test_a_spreadsheet_gets_text_and_no_formula(run, folder):
+    write(folder / "texts.csv", [("text",), ('=HYPERLINK("x") fine',), ("@dull\nflat",), ("-5 fine",)])
+    rows = list(csv.reader(io.StringIO(run("predict m.fnets texts.csv --csv")[1])))
+    assert [row[0] for row in rows] == ["text", '\'=HYPERLINK("x") fine', "'@dull\nflat", "'-5 fine"]
+    assert rows[0][1:] == ["label", "p(neg)", "p(pos)"] and float(rows[1][2]) + float(rows[1][3]) == pytest.approx(
+        1, 1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train missing.csv -o x.fnets", "missing.csv"),
+        ("train train.csv -o x.fnets --label stars", "stars"),
+        ("train empty.csv -o x.fnets", "empty"),
+        ("train one.csv -o x.fnets", "only one label"),
+        ("train train.csv -o x.fnets --test odd.csv", "'meh' at line 3"),
+        ("train train.csv -o nowhere/x.fnets", "no folder 'nowhere'"),
+        ("train train.csv -o train.csv", "would replace it"),
+        ("train train.csv -o x.fnets --model cnnn", "cnnn"),
+        ("train train.csv -o x.fnets --model bow --dropout 1.5", "dropout"),
+        ("train train.csv -o x.fnets --epochs many", "--epochs"),
+        ("train train.csv -o x.fnets --platform abacus", "abacus"),
+        ("train train.csv -o x.fnets --processes 2", "go together"),
+        ("evaluate m.fnets odd.csv", "'meh' at line 3"),
+        ("predict train.csv", "not an fnets artifact"),
+    ],
+)
+def test_a_mistake_gives_one_message_before_any_training(run, line, message):
+    status, out, errors = run(line)
+    assert (status, out) == (2, "") and message in errors and len(errors.splitlines()) == 1, errors
+
+
+def test_a_new_process_answers_each_line_as_it_comes(folder, shared_compilations):
+    command = [sys.executable, "-m", "fnets", "predict", folder / "m.fnets", "--json"]
+    environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(shared_compilations)}
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
+    ) as process:
+        try:
+            print("a superb film", file=process.stdin, flush=True)
+            answer = json.loads(process.stdout.readline())
+            process.stdin.close()
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
+    expected = fnets.load(folder / "m.fnets").probabilities(["a superb film"])[0]
+    assert answer["label"] == "pos"
+    np.testing.assert_allclose([answer["probabilities"][label] for label in ("neg", "pos")], expected, atol=1e-5)
+
+
+def test_help_does_not_wait_for_jax():
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "fnets", "--help"], capture_output=True, text=True
+    )
+    assert "train" in result.stdout and "fnets._cli" in result.stderr and " jax" not in result.stderr
