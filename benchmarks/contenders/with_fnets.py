@@ -1,0 +1,80 @@
+"""fnets as its users run it. A round of training is an epoch of `fit`, with its batching and its default optimizer."""
+
+import json
+import tempfile
+import time
+from pathlib import Path
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from protocol import Job, answer
+
+import fnets
+from fnets import layers, ops
+
+fnets.parallel.keep_memory()
+job, compilations = Job(), []
+
+
+class OwnNet(nn.Module):
+    """The built-in nets, as a user might write them."""
+
+    @nn.compact
+    def __call__(self, words):
+        x = layers.Embedding(job.vocab_size, 128)(words)
+        if job.net == "bow":
+            x = nn.tanh(layers.Dense(128)(nn.tanh(ops.sequence_pool(x, "sum"))))
+        elif job.net == "cnn":
+            x = ops.sequence_pool(layers.Conv(128, window=3)(x).map(nn.tanh), "max")
+        elif job.net == "attention":
+            x = ops.sequence_pool(layers.SelfAttention(heads=8, head_size=64)(x), "average")
+        else:
+            x = jnp.tanh(ops.sequence_pool((layers.LSTM if job.net == "lstm" else layers.GRU)(128)(x), "max"))
+        return layers.Dense(job.classes)(nn.tanh(layers.Dense(96)(x)))
+
+
+def note_compilation(event, seconds, fun_name="", **_):
+    if event.endswith("backend_compile_duration") and ("train_step" in fun_name or "forward" in fun_name):
+        compilations.append(seconds)
+
+
+def report(seconds):
+    if not answer(seconds=seconds, compilations=len(compilations), compile_seconds=sum(compilations)):
+        raise SystemExit
+
+
+def score(model):
+    with tempfile.TemporaryDirectory() as folder:
+        fnets.save(model, Path(folder, "model.fnets"))
+        loaded = fnets.load(Path(folder, "model.fnets"))
+    ids = fnets.Ragged.from_sequences(job.sequences)
+    while True:
+        start = time.perf_counter()
+        loaded.probabilities(ids)
+        report(time.perf_counter() - start)
+
+
+jax.monitoring.register_event_duration_secs_listener(note_compilation)
+built_in = getattr(fnets.models, "Attention" if job.net == "attention" else job.net.upper())
+data = fnets.read((job.sequences, job.labels))
+module, options = built_in(vocab_size=job.vocab_size, dropout=0), {}
+if job.options.get("own_net"):
+    module, options = OwnNet(), {"optimizer": module.defaults(data)["optimizer"]}
+if job.options.get("own_tokens"):
+    module, texts = built_in(dropout=0), json.loads(Path(job.options["file"]).with_suffix(".json").read_text())
+    corpus = fnets.read(texts["corpus"])
+    options = {"tokenizer": module.tokenizer(corpus, module.defaults(corpus)["vocab_size"])}
+    data = fnets.read((texts["texts"], job.labels))
+options |= {"batch_size": job.batch_size, "valid_fraction": 0, "progress": False}
+
+if job.scoring:
+    score(fnets.fit(module, data[:16], epochs=1, **options | {"batch_size": 16}))
+fnets.fit(
+    module,
+    data,
+    epochs=len(job.orders),
+    devices=job.options.get("devices"),
+    on_epoch=lambda model: report(model.history[-1]["seconds"]),
+    **options,
+)

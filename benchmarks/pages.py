@@ -1,0 +1,21 @@
+"""Putting measured tables into the manual."""
+
+import re
+from pathlib import Path
+
+from fnets._files import write_atomically
+
+DOCS = Path(__file__).resolve().parents[1] / "docs"
+
+
+def publish(page, name, rows):
+    """Print a table, and write it between `<!-- name -->` and `<!-- end -->` in a page of the manual."""
+    lines = ["| " + " | ".join(map(str, row)) + " |" for row in rows]
+    table = "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]])
+    print(f"\n{table}\n", flush=True)
+    pattern = re.compile(rf"(<!-- {name} -->\n).*?(<!-- end -->)", re.DOTALL)
+    text, found = pattern.subn(lambda match: f"{match[1]}{table}\n{match[2]}", (DOCS / page).read_text())
+    if not found:
+        raise ValueError(f"docs/{page} has no place marked <!-- {name} --> for this table.")
+    with write_atomically(DOCS / page) as file:
+        file.write(text.encode())

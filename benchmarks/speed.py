@@ -1,0 +1,189 @@
+"""fnets beside PyTorch, Fluid and padded Flax. Writes the tables and the chart of docs/speed.md.
+
+python benchmarks/speed.py [PART ...] [--data FOLDER]
+"""
+
+import argparse
+import dataclasses
+import time
+from pathlib import Path
+
+import numpy as np
+from corpus import DATA, prepared
+from pages import DOCS, publish
+from race import python37, race
+
+NETS = ("bow", "cnn", "lstm", "gru", "attention")
+STEPS = {"bow": 96, "cnn": 8, "lstm": 3, "gru": 3, "attention": 2}  # In a round.
+PEERS = {"PyTorch": "torch", "Fluid": "fluid", "padded Flax": "flax"}
+OURS = {"fnets": {}, "own tokenizer": {"own_tokens": True}, "own net": {"own_net": True}}
+
+
+def spread(result):
+    digits = 0 if result["ms"] >= 100 else 1 if result["ms"] >= 2 else 2
+    return "{ms:.{d}f} ({low:.{d}f}–{high:.{d}f})".format(**result, d=digits)
+
+
+def matrix_rate():
+    """Floating-point operations a second in a large matrix product."""
+    import jax
+
+    square, product, times = jax.numpy.ones((2048, 2048)), jax.jit(lambda a: a @ a), []
+    for _ in range(6):
+        start = time.perf_counter()
+        product(square).block_until_ready()
+        times.append(time.perf_counter() - start)
+    return 2 * 2048**3 / min(times)
+
+
+def operations(net, corpus):
+    """In the matrix products of a step on 128 texts, forward and backward, were each token computed on its own."""
+    lengths = np.array([len(ids) for ids in corpus.sequences], float)
+    weights = {"bow": 0, "cnn": 3, "lstm": 8, "gru": 6, "attention": 12}[net] * 128 * 128
+    pairs = 2 * 512 * (lengths**2).mean() if net == "attention" else 0
+    head = {"bow": 128 * 128 + 128 * 96, "attention": 512 * 96}.get(net, 128 * 96)
+    return 6 * 128 * (weights * lengths.mean() + pairs + head)
+
+
+def draw(rows):
+    from matplotlib.figure import Figure
+
+    colours = {"fnets": "#1769aa", "PyTorch": "#e07b39", "Fluid": "#8a8f98", "padded Flax": "#c3c7cd"}
+    figure = Figure(figsize=(9, 3.8), layout="constrained")
+    for axes, (title, results) in zip(figure.subplots(2, 3).flat, rows.items(), strict=False):
+        names = [name for name in colours if name in results]
+        times = [results[name]["ms"] for name in names]
+        bars = axes.barh(names, times, color=[colours[name] for name in names])
+        axes.bar_label(bars, [f"{ms:,.{int(ms < 100)}f}" for ms in times], padding=3, fontsize=9)
+        axes.set(xlim=(0, 1.25 * max(times)), ylim=(3.5, -0.5), xticks=[])
+        axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
+        axes.tick_params(length=0, labelsize=9)
+        axes.spines[:].set_visible(False)
+    figure.suptitle("Milliseconds for a training step on 128 IMDB reviews (shorter is faster)", fontsize=11)
+    figure.savefig(DOCS / "speed.png", dpi=110)
+
+
+def steps(options):
+    rate, rows = matrix_rate(), {}
+    times = [["net", "fnets", *PEERS, "ratio", "with its own tokenizer", "ratio", "written from layers"]]
+    costs = [
+        [
+            "net",
+            "fnets, MB",
+            *(f"{name}, MB" for name in PEERS),
+            "compilations",
+            "seconds compiling",
+            "share of the rate",
+        ]
+    ]
+    for net, more_than in [(net, cut) for net in options.nets for cut in ((150, 0) if net == "bow" else (150,))]:
+        corpus = prepared(options.data / "imdb", more_than)[0].sample(128 * STEPS[net] // (1 if more_than else 3))
+        peers = [
+            name
+            for name, tool in PEERS.items()
+            if tool == "torch" or (net != "attention" and (tool != "fluid" or python37()))
+        ]
+        entries = {name: ("fnets", corpus, 128, extra) for name, extra in OURS.items() if more_than or not extra}
+        entries |= {name: (PEERS[name], corpus, 128, {}) for name in peers}
+        title = net if more_than else f"bow, {corpus.vocab_size:,} words"
+        results = rows[title] = race(net, entries, options.rounds)
+        fastest, ours = min(results[name]["ms"] for name in peers), results["fnets"]
+        cells = {name: spread(results[name]) if name in results else "" for name in (*OURS, *PEERS)}
+        ratios = [f"**{fastest / results[name]['ms']:.1f}**" if name in results else "" for name in OURS]
+        times.append(
+            [
+                title,
+                *(cells[name] for name in ("fnets", *PEERS)),
+                ratios[0],
+                cells["own tokenizer"],
+                ratios[1],
+                cells["own net"],
+            ]
+        )
+        memory = [f"{results[name]['megabytes']:.0f}" if name in results else "" for name in ("fnets", *PEERS)]
+        share = f"{operations(net, corpus) / (ours['ms'] / 1e3) / rate:.0%} of {rate / 1e9:.0f} GFLOP/s"
+        costs.append([title, *memory, ours["compilations"], f"{ours['compile_seconds']:.1f}", share])
+    publish("speed.md", "steps", times)
+    publish("speed.md", "costs", costs)
+    draw(rows)
+
+
+def against_torch(net, corpus, batch_size, rounds, mode="train"):
+    results = race(net, {tool: (tool, corpus, batch_size, {}) for tool in ("fnets", "torch")}, rounds, mode)
+    ours, theirs = results["fnets"]["ms"], results["torch"]["ms"]
+    return f"{ours:.1f} / {theirs:.1f} = **{theirs / ours:.1f}**"
+
+
+def small(options):
+    imdb, trec = prepared(options.data / "imdb", 150)[0], prepared(options.data / "trec", 0)[0]
+    rows = [["net", "TREC, 128 questions", "IMDB, 32 reviews", "IMDB, 4 reviews"]]
+    for net in options.nets:
+        cases = ((trec, 128, 6), (imdb, 32, 2), (imdb, 4, 8))
+        samples = [(corpus.sample(size * share * min(STEPS[net], 16)), size) for corpus, size, share in cases]
+        rows.append([net, *(against_torch(net, *sample, options.rounds) for sample in samples)])
+    publish("speed.md", "small", rows)
+
+
+def scoring(options):
+    rows = [["net", "reviews", "fnets / PyTorch, ms for 128"]]
+    for net in options.nets:
+        corpus = prepared(options.data / "imdb", 150)[1].sample(
+            {"bow": 25000, "cnn": 8192, "attention": 1024}.get(net, 2048)
+        )
+        rows.append([net, f"{len(corpus.labels):,}", against_torch(net, corpus, 128, options.rounds, "score")])
+    publish("speed.md", "scoring", rows)
+
+
+def tables(options):
+    """The same words, spread over tables of two sizes."""
+    corpus, rows = (
+        prepared(options.data / "imdb", 0)[0].sample(128 * 48),
+        [["devices", "200,000 rows", "2,000,000 rows", "ratio"]],
+    )
+    spreads = {
+        n: dataclasses.replace(corpus, sequences=[ids * n for ids in corpus.sequences], vocab_size=200_000 * n)
+        for n in (1, 10)
+    }
+    for devices in (1, 2):
+        results = race(
+            "bow", {n: ("fnets", one, 128, {"devices": devices}) for n, one in spreads.items()}, options.rounds
+        )
+        rows.append([devices, *map(spread, results.values()), f"{results[10]['ms'] / results[1]['ms']:.2f}"])
+    publish("speed.md", "tables", rows)
+
+
+def growth(options):
+    """Ten times the reviews in a batch; and 100,000 tokens more, as one text and as 400."""
+    corpus, rows = (
+        prepared(options.data / "imdb", 150)[0],
+        [["net", "10 × tokens: time", "memory", "one long text, against 400 short"]],
+    )
+    one, ten = corpus.sample(128), corpus.sample(1280)
+    extra = np.concatenate(ten.sequences[128:])[:100_000]
+    for net in options.nets:
+        entries = {"one": ("fnets", one, 128, {}), "ten": ("fnets", ten, 1280, {})}
+        for count in () if net == "attention" else (1, 400):
+            more = dataclasses.replace(
+                one, sequences=one.sequences + np.split(extra, count), labels=ten.labels[: 128 + count]
+            )
+            entries[count] = ("fnets", more, 128 + count, {})
+        found = race(net, entries, 1 if net == "attention" else options.rounds)
+        tokens = sum(map(len, ten.sequences)) / sum(map(len, one.sequences))
+        ratios = [
+            f"{found['ten'][key] / found['one'][key] * (10 / tokens if key == 'ms' else 1):.1f}"
+            for key in ("ms", "megabytes")
+        ]
+        rows.append([net, *ratios, f"{found[1]['ms'] / found[400]['ms']:.1f}" if 1 in found else ""])
+    publish("speed.md", "growth", rows)
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (steps, small, scoring, tables, growth)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(parts)} (default: all)")
+    parser.add_argument("--data", type=Path, default=DATA, help="holds imdb/ and trec/, each with {train,test}.csv.gz")
+    parser.add_argument("--nets", nargs="+", choices=NETS, default=NETS)
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    for name in options.parts or parts:
+        parts[name](options)
