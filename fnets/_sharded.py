@@ -28,7 +28,6 @@ class Sharded:
         self,
         function: Callable[[Any, Any], Any],
         replicas: Replicas,
-        capacities: Any = None,
         *,
         turns: int = 1,
         donate: bool = False,
@@ -37,7 +36,7 @@ class Sharded:
         self._turns = turns
         self.mine = [device * turns + turn for device in replicas.mine for turn in range(turns)]
         self.replicas = replicas
-        self.capacities = capacities or Capacities()
+        self.capacities = Capacities()
         self._compiled = replicas.compile(function, donate=donate)
 
     def split(self, batch: Any) -> Shards:
@@ -55,13 +54,13 @@ class Sharded:
 class Forward(Sharded):
     """`function(params, batch)` with its results in input order."""
 
-    def __init__(self, function: Callable[[Any, Any], Any], replicas: Replicas, capacities: Any = None) -> None:
+    def __init__(self, function: Callable[[Any, Any], Any], replicas: Replicas) -> None:
         def forward(params: Any, own: Any) -> Any:
             with _watch.watching() as watch:
                 outputs = function(params, own[0])
             return replicas.publish((check_outputs(outputs, own[0], "The result"), watch.reports))
 
-        super().__init__(forward, replicas, capacities)
+        super().__init__(forward, replicas)
 
     def collect(self, result: Any, shards: Shards) -> Any:
         """Wait for the result of a call."""

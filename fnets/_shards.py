@@ -138,9 +138,7 @@ class _Piece:
 
     @classmethod
     def cut(cls, x: Ragged, which: np.ndarray) -> "_Piece":
-        values, offsets = select_sequences(x, which[which >= 0])
-        if which[-1] < 0:
-            offsets[0] = _stack(offsets[:1], len(which) + 1, repeat=-1)[0]
+        values, offsets = select_sequences(x, which)
         if values.ndim > 1 or values.dtype.kind not in "iu":
             return cls(values, None, offsets)
         distinct, index = encode_ids(values)
@@ -159,17 +157,12 @@ class _Piece:
         return Ragged(store, (np.stack(outer), *(_stack(level, next(room) + 1, repeat=-1) for level in inner)))
 
 
-def split(
-    batch: Any, which: np.ndarray, shards: int, mine: Iterable[int], slots: int = 1, *, copies: bool = True
-) -> Shards:
-    """Deal the examples `which` of a batch on the host to shards of about equal tokens, and cut out those in `mine`.
-
-    Without `copies`, spare slots are empty sequences, numbered -1. That is cheaper, and safe without gradients.
-    """
+def split(batch: Any, which: np.ndarray, shards: int, mine: Iterable[int], slots: int = 1) -> Shards:
+    """Deal the examples `which` of a batch on the host to shards of about equal tokens. Cut out those in `mine`."""
     members, tree = jax.tree.flatten(batch, is_leaf=is_ragged)
     work = sum((token_counts(x, which) for x in members if is_ragged(x)), np.ones(len(which), np.int64))
     hands, slots = _balance(work, shards, slots)
-    examples = np.full((shards, slots), which[work.argmin()] if copies else -1)
+    examples = np.full((shards, slots), which[work.argmin()])
     for row, hand in zip(examples, hands, strict=True):
         row[: len(hand)] = which[hand]
     rows = [examples[shard] for shard in mine]
