@@ -1,0 +1,73 @@
+"""Small models with random weights, synthetic texts, and ways to alter an artifact."""
+
+import functools
+
+import jax
+import numpy as np
+
+from fnets import Ragged, models
+from fnets._archive import read_archive, write_archive
+from fnets._model import Model, forward_of
+from fnets._recipes import evaluate_module
+from fnets._scoring import Scorer
+from fnets._tasks import TASKS
+from fnets.data import Tokenizer
+from tests.support import random_params
+
+WORDS = [f"w{number}" for number in range(29)]
+LABELS = ["=1+1", "naïve [red]", "01"]
+_SMALL = {"vocab_size": 30, "classes": 3, "embedding": 4, "hidden": 4}
+MODULES = {
+    **{name: getattr(models, name)(**_SMALL, hidden2=4) for name in ("BOW", "CNN", "GRU", "LSTM", "Attention")},
+    "Ngram": models.Ngram(30, 3, max_rows=256),
+    "Tagger": models.Tagger(**_SMALL, filters=2),
+    "Encoder": models.Encoder(32, 8, 1, 2, 8, cls_id=30, sep_id=31, classes=3),
+}
+
+
+def untrained(module, task="classify", labels=LABELS, tokenizer=True):
+    """What `fit` returns, without the time that training takes."""
+    levels = 2 if task == "tag" else 1
+    params = random_params(module, Ragged(np.zeros(8, np.int32), (np.arange(2, dtype=np.int32),) * levels))
+    task = TASKS[task](labels)
+    scorer = Scorer(forward_of(functools.partial(evaluate_module, module), task), jax.devices()[:1], quickly=True)
+    words = Tokenizer.from_words(WORDS) if tokenizer else None
+    return Model(params, words, module, task, scorer, temperature=0.7, _levels=levels)
+
+
+def built_in(name):
+    return untrained(MODULES[name], "tag", ["O", "B-X", "I-X"]) if name == "Tagger" else untrained(MODULES[name])
+
+
+def texts(lengths, seed=0):
+    rng = np.random.default_rng(seed)
+    return [" ".join(rng.choice(WORDS, length)) for length in lengths]
+
+
+def answers(model, given):
+    return model.predict(given) if model.task == "tag" else model.probabilities(given).tolist()
+
+
+def assert_same_answers(found, expected):
+    if isinstance(next(entry for row in expected for entry in row), str):
+        assert found == expected
+    else:
+        np.testing.assert_allclose(found, expected, atol=2e-6)
+
+
+def altered(source, target, change, version=1):
+    """A copy with valid checksums, whose manifest and parts `change` has had its way with."""
+    manifest, parts = read_archive(source, "artifact", 1)
+    change(manifest, parts)
+    write_archive(target, "artifact", version, manifest, parts)
+    return target
+
+
+def without(*suffixes):
+    """A change that makes these parts unreadable to JAX, as time will."""
+
+    def change(manifest, parts):
+        manifest["versions"]["jax"] = "0.1.0"
+        parts.update({name: b"from another age" for name in parts if name.endswith(suffixes)})
+
+    return change

@@ -1,0 +1,99 @@
+import concurrent.futures
+import gc
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.extend.backend import get_backend
+
+import fnets
+from fnets import Ragged, _compiled, _watch
+from fnets._ladder import Fixed, plan, request_shapes
+from fnets._scoring import Scorer
+from fnets._shapes import offsets_of
+from tests.export.specimens import texts
+
+
+def random_ids(rng, counts, longest, levels=1):
+    offsets = [offsets_of(rng.integers(0, longest + 1, counts))]
+    for _ in range(1, levels):
+        offsets.append(offsets_of(rng.integers(0, 3, offsets[-1][-1])))
+    return Ragged(rng.integers(0, 50_000, offsets[-1][-1]).astype(np.int32), tuple(offsets))
+
+
+def echo(weights, ids):
+    """Cheap to compile, and any slip in cutting or joining shows."""
+    _watch.refuse(ids.lengths == 777, "sequence {sequence} is unlucky", lambda at: {"sequence": at})
+    return {"lengths": ids.lengths + weights, "ids": Ragged(ids.values, ids.offsets)}
+
+
+@pytest.mark.parametrize("levels", [1, 2])
+@pytest.mark.parametrize("fixed", [Fixed(), Fixed(16), Fixed(None, 50_000)])
+def test_input_of_any_size_is_split_and_comes_back_in_order(levels, fixed):
+    scorer, rng = Scorer(echo, jax.devices()[:1], fixed), np.random.default_rng(0)
+    for count, longest in [(1, 0), (10, 6), (300, 100), (5000, 2), (2000, 300), (12, 45_000)]:
+        ids = random_ids(rng, count, longest, levels)
+        result = scorer(np.int32(1), ids, {})
+        np.testing.assert_array_equal(result["lengths"], ids.lengths + 1)
+        np.testing.assert_array_equal(result["ids"].values[: len(ids.values)], ids.values)
+        for found, expected in zip(result["ids"].offsets, ids.offsets, strict=True):
+            np.testing.assert_array_equal(found[: len(expected)], expected)
+
+
+def test_a_failed_check_in_bulk_names_the_sequence_in_the_whole_input():
+    lengths = np.full(3000, 100)
+    lengths[2345] = 777
+    with pytest.raises(ValueError, match="sequence 2345 is unlucky"):
+        Scorer(echo, jax.devices())(0, Ragged(np.zeros(lengths.sum(), np.int32), (offsets_of(lengths),)), {})
+
+
+@pytest.mark.parametrize("levels", [1, 2])
+def test_every_request_has_one_of_eight_shapes(levels):
+    rng, shapes = np.random.default_rng(0), set()
+    for _ in range(500):
+        count = int(4096 ** rng.random())
+        ids = random_ids(rng, count, int(min(60_000 / count, 3500) ** rng.random()), levels)
+        alone, bulk, _ = plan(ids, 4, Fixed())
+        assert not bulk and [number for cut, _ in alone for number in cut] == list(range(count))
+        shapes |= {shape for _, shape in alone}
+    assert shapes == set(request_shapes(levels, Fixed())) and len(shapes) == 8
+
+
+def test_after_warming_up_no_request_compiles_and_bulk_on_all_devices_agrees(bow, saved, compilations):
+    loaded, given = fnets.load(saved), texts([4096, 0, 1, 200, 65, 1000])
+    expected = bow.probabilities(given)
+    loaded.warm_up()
+    compilations.clear()
+    for which in ([0], [1], [3], [5], [1, 2], [2, 4], [3, 4, 1], [1] * 3000, [0, 1, 2, 3, 4, 5] * 10):
+        np.testing.assert_allclose(loaded.probabilities([given[n] for n in which]), expected[which], atol=1e-6)
+    assert not compilations
+    np.testing.assert_allclose(loaded.probabilities(given * 60), np.tile(expected, (60, 1)), atol=1e-6)
+    assert len(compilations) == 1
+    assert len(jax.tree.leaves(vars(loaded)["_copies"][True])[0].devices()) == 4
+
+
+def test_threads_share_a_cold_model_and_each_shape_is_compiled_once(bow, saved, compilations):
+    given = texts([3, 100, 9, 0, 120, 30, 7, 200])
+    expected, loaded, start = bow.probabilities(given), fnets.load(saved), threading.Barrier(8)
+    compilations.clear()
+
+    def serve(number):
+        start.wait()
+        return [loaded.probabilities([given[(number + turn) % 8]])[0] for turn in range(40)]
+
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        for number, rows in enumerate(pool.map(serve, range(8))):
+            np.testing.assert_allclose(rows, expected[(number + np.arange(40)) % 8], atol=1e-6)
+    assert len(compilations) == 2
+
+
+def test_programs_beyond_the_bound_are_freed(monkeypatch):
+    monkeypatch.setattr(_compiled, "MOST_SHAPES", 2)
+    scorer, counts = Scorer(lambda _, ids: jnp.diff(ids.offsets[0]), jax.devices()[:1]), []
+    for length in (1, 100, 1000, 4000, 8000, 16_000):
+        assert scorer(0, Ragged(np.zeros(length, np.int32), (offsets_of(np.array([length])),)), {}) == [length]
+        gc.collect()
+        counts.append(len(get_backend().live_executables()))
+    assert counts[0] + 1 == counts[1] == counts[-1]
