@@ -124,7 +124,7 @@ class Artifact:
             saved_by = self.manifest["versions"]["jax"]
         if any(jax.dtypes.canonicalize_dtype(dtype) != dtype for dtype in dtypes):
             raise ValueError(f"{name_of(self.source)} computes in 64 bits. Set JAX_ENABLE_X64=1 to load it.")
-        reasons = []
+        reasons: list[str] = []
         for opener, what in ((from_envelope, "its export"), (from_stablehlo, "its StableHLO")):
             try:
                 program = Program(self.manifest, self.parts, opener)

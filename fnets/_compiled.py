@@ -19,7 +19,7 @@ def _quick_options(place: Any) -> dict[str, Any]:
     options: dict[str, Any] = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
     older_emitters = options | {"xla_cpu_use_fusion_emitters": False}
     try:
-        where = jax.sharding.SingleDeviceSharding(place)
+        where = jax.device_put(0, place).sharding
         jax.jit(lambda x: x).lower(jax.ShapeDtypeStruct((), "int32", sharding=where)).compile(older_emitters)
     except jax.errors.JaxRuntimeError:  # Not every XLA has them.
         return options
@@ -62,7 +62,7 @@ class Shelf:
 
     def get(self, key: Hashable, build: Callable[[Any], Compiled]) -> Compiled:
         with self._lock:
-            entry = self._entries[key] = self._entries.pop(key, None) or build(key)
+            entry = self._entries[key] = self._entries.pop(key) if key in self._entries else build(key)
             if len(self._entries) > MOST_SHAPES:
                 del self._entries[next(iter(self._entries))]
             return entry

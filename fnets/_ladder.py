@@ -56,13 +56,15 @@ class Chunk(NamedTuple):
     offsets: Sequence[np.ndarray]
 
     @classmethod
-    def cut(cls, ids: Ragged, sequences: range) -> "Chunk":
+    def cut(cls, ids: Ragged, sequences: range, *, share: bool = True) -> "Chunk":
+        """Without `share` each token has an entry of its own, which is quicker where the shape has room for that."""
         start, stop, levels = sequences.start, sequences.stop, []
         for offsets in ids.offsets:
             own = offsets[start : stop + 1]
             start, stop = int(own[0]), int(own[-1])
             levels.append(own - start if start else own)
-        return cls(*encode_ids(ids.values[start:stop]), levels)
+        values = np.asarray(ids.values[start:stop])
+        return cls(*encode_ids(values), levels) if share else cls(values, np.arange(stop - start), levels)
 
     def pack(self, shape: Shape) -> np.ndarray:
         """One array, because each costs a transfer. The first id and the last offsets are repeated as filler."""

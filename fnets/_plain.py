@@ -106,7 +106,7 @@ def _fixed_module(artifact: Artifact, platform: str, signature: Signature) -> tu
         _spell_out_bounds(module)
         with ir.Location.unknown():
             module.operation.attributes["sym_name"] = ir.StringAttr.get("module")
-        return module.operation.get_asm(enable_debug_info=False), dataclasses.replace(signature, outputs=outputs)
+        return str(module), dataclasses.replace(signature, outputs=outputs)
 
 
 def _choose_sizes(signature: Signature, capacity: int | None, sizes: Mapping[str, int]) -> dict[str, int]:

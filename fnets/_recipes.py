@@ -28,7 +28,7 @@ def _write(value: Any) -> Any:
         return {type(value).__name__: [_write(item) for item in value]}
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
         return {"dict": {key: _write(item) for key, item in value.items()}}
-    if type(value) is _built_in(type(value).__name__):
+    if dataclasses.is_dataclass(value) and type(value) is _built_in(type(value).__name__):
         fields = (field.name for field in dataclasses.fields(value) if field.init and field.name != "parent")
         return {"module": type(value).__name__, "fields": {name: _write(getattr(value, name)) for name in fields}}
     if isinstance(value, type | np.dtype):

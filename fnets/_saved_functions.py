@@ -219,7 +219,7 @@ def save_function(
     platforms = check_options(platforms, capacity)
     check_writable(path)
     ports = [_port(name, example, (sizes or {}).get(name), capacity) for name, example in inputs.items()]
-    weights, known, examples = Weights(params), dict[str, tuple[int, str]](), []
+    weights, known, examples = Weights(params), dict[str, tuple[int, str]](), list[Any]()
     for port, example in zip(ports, inputs.values(), strict=True):
         arrays = _lay_out(port, example, known)
         if port.form == "dense":
@@ -270,7 +270,7 @@ def load_function(path: PathLike | bytes, *, platform: str | None = None) -> Fun
     def try_out(program: Program) -> None:
         slots = program.signature.at(dict.fromkeys(program.signature.symbols, LEAST_TOKENS)).arguments
         call = program.exported("cpu" if place.platform == "cpu" else "cuda").call
-        where = jax.sharding.SingleDeviceSharding(place)
+        where = jax.device_put(0, place).sharding
         arguments = (jax.ShapeDtypeStruct(slot.shape, dtype_named(slot.dtype), sharding=where) for slot in slots)
         jit_for(place, call, quickly=True).lower(*arguments).compile()
 

@@ -107,8 +107,8 @@ class Scorer:
             )
 
     def _start(self, weights: Any, ids: Ragged, cut: range, shape: Shape, copies: Any) -> tuple[Compiled, Any]:
-        compiled = self._shelf.get((shape, False), self._build)
-        return compiled, compiled(self._placed(weights, copies, False), Chunk.cut(ids, cut).pack(shape))
+        compiled, packed = self._shelf.get((shape, False), self._build), Chunk.cut(ids, cut, share=False).pack(shape)
+        return compiled, compiled(self._placed(weights, copies, False), packed)
 
     def _collect(self, cuts: list[range], compiled: Compiled, result: Any) -> Iterator[tuple[range, Any]]:
         stacked = self._everywhere.each(result) if len(cuts) > 1 else [np.asarray(array)[None] for array in result]
@@ -119,14 +119,15 @@ class Scorer:
 
     def __call__(self, weights: Any, ids: Ragged, copies: dict[bool, Any]) -> Any:
         """The results for at least one sequence. `copies` keeps the weights on the devices between calls."""
-        if ids.values.dtype != np.int32 or ids.values.ndim > 1:
+        if ids.dtype != np.int32 or ids.row_shape:
             ids = _as_ids(ids)
         alone, bulk, shape = plan(ids, self._everywhere.count, self.fixed)
         if len(alone) == 1 and not bulk:
             compiled, result = self._start(weights, ids, *alone[0], copies)
             if compiled.outputs == _ONLY_AN_ARRAY:  # The usual request, in which every microsecond shows.
-                raise_checks(compiled.checks, np.asarray(result[0]), alone[0][0])
-                return np.asarray(result[1])[: len(ids)].copy()
+                cut = alone[0][0]
+                raise_checks(compiled.checks, np.asarray(result[0]), cut)
+                return np.asarray(result[1])[: cut.stop].copy()
             return self._gather(iter([([alone[0][0]], compiled, result)]))
 
         def started() -> Iterator[Any]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from fnets._archive import dtype_named, pack_arrays, unpack_arrays
 from fnets._inputs import describe, is_array
+from fnets._names import structure
 from fnets._ragged import is_ragged
 
 
@@ -45,7 +46,7 @@ class Layout:
     """
 
     def __init__(self, tree: Any, root: str) -> None:
-        self._structure = jax.tree.structure(tree, is_leaf=is_ragged)
+        self._structure = structure(tree)
         numbered = _simplify(self._structure.unflatten(range(self._structure.num_leaves)))
         by_number: dict[int, str] = {}
         taken = {"__metadata__"}

@@ -214,6 +214,10 @@ class Tokenizer:
         return Ragged(ids, offsets)
 
     def _encode(self, texts: Iterable[Any]) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
+        if type(texts) is list and len(texts) == 1 and type(texts[0]) is str and not self.characters:  # In service.
+            check_text(texts[0], 0)
+            ids, lengths = self._engine.encode(texts)
+            return ids, (np.array([0, *lengths], np.int32),)
         outer, inner = array.array("q", [0]), array.array("q", [0])
         nested = self.characters
         with Spool() as spool:

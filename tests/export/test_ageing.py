@@ -29,7 +29,7 @@ def test_a_built_in_model_is_rebuilt_when_nothing_else_runs(bow, saved, tmp_path
 
 def test_a_rebuilt_model_whose_code_has_changed_is_refused(saved, tmp_path, monkeypatch):
     pool = ops.sequence_pool
-    monkeypatch.setattr(ops, "sequence_pool", lambda *given: 1.1 * pool(*given))
+    monkeypatch.setattr(ops, "sequence_pool", lambda *given, **options: 1.1 * pool(*given, **options))
     with pytest.raises(
         ValueError, match="old' was saved with JAX 0.1.0.*Nor can it be rebuilt: it gives other answers"
     ):
