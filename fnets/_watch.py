@@ -88,6 +88,8 @@ def raise_reports(reports: Sequence[Report], examples: np.ndarray | None = None)
             numbers = {name: np.asarray(n)[tuple(shard)] for name, n in report.numbers.items()}
             if examples is not None and "sequence" in numbers:
                 numbers["sequence"] = examples[tuple(shard)].take(numbers["sequence"], mode="clip")
+                if numbers["sequence"] < 0:  # A spare slot. Real ones come first, so none of those failed.
+                    continue
             raise ValueError(_fill(report.message, numbers))
 
 
