@@ -44,7 +44,7 @@ def counting(run, outcome):
     count(run, outcome)
 
 def compiled(event, seconds, fun_name="", **_):
-    seen["compilations"] += event.endswith("backend_compile_duration") and "train_step" in fun_name
+    seen["compilations"] += event.endswith("backend_compile_duration") and fun_name in ("jit(train_step)", "jit(_fun)")
 
 fnets.read, _run.Run._count = reading, counting
 jax.monitoring.register_event_duration_secs_listener(compiled)
@@ -72,12 +72,12 @@ def train(file, folder, *options, settings=None, cores=None):
 
 
 def accuracy(options, folder):
-    rows = [["model", "epochs", "validation", "test", "memory, MB", "compilations of the step"]]
+    rows = [["model", "epochs", "validation", "test", "memory, MB"]]
     for net in options.nets:
         run = train(options.train, folder, "--model", net, "--test", options.data / "imdb/test.csv.gz")
         best = max(record["valid_accuracy"] for record in run["epochs"])
-        costs = (f"{run[name]:.0f}" for name in ("megabytes", "compilations"))
-        rows.append([f"`{net}`", len(run["epochs"]), f"{best:.1%}", f"**{run['test']['accuracy']:.1%}**", *costs])
+        scores = (f"{best:.1%}", f"**{run['test']['accuracy']:.1%}**")
+        rows.append([f"`{net}`", len(run["epochs"]), *scores, f"{run['megabytes']:.0f}"])
         print(rows[-1], file=sys.stderr)
     publish("models.md", "accuracy", rows)
 
@@ -90,6 +90,9 @@ def start(options, folder):
             runs = [train(options.train, fresh, *flags, settings={"FIRST_STEP_ONLY": "1"}) for _ in range(2)]
         rows.append([net, *(f"{run['first_step']:.1f}" for run in runs)])
     publish("speed.md", "start", rows)
+    flags = ("--model", "bow", "--batch-size", 128, "--epochs", 1, "--valid-fraction", 0, "--devices")
+    counts = [train(options.train, folder, *flags, devices)["compilations"] for devices in (1, 2)]
+    publish("speed.md", "shapes", [["", "one device", "two devices"], ["compilations in an IMDB epoch", *counts]])
 
 
 def rewritten(options, path, times=1, step=1):

@@ -182,7 +182,7 @@ def differentiate(
             if id(table) not in names:
                 return None
             # Without the barrier XLA may read the table late, and then copies all of it rather than update it in place.
-            rows = jax.lax.optimization_barrier(take_rows(leaves[names[id(table)]], jnp.maximum(ids, 0)))
+            rows = jax.lax.optimization_barrier(_watch.read_rows(leaves[names[id(table)]], ids))
             rows = widen(rows) + row_zeros[len(touched)]
             touched.append(ids)
             touched_once.append(distinct)

@@ -16,7 +16,8 @@ import optax
 
 from fnets._gradients import is_rows
 from fnets._names import named_leaves, structure
-from fnets._shapes import is_float, take_rows
+from fnets._shapes import is_float
+from fnets._watch import read_rows
 
 
 def ask(optimizer: Any, grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
@@ -95,16 +96,13 @@ def apply_gradients(
     owners = (touched and _state_owners(optimizer, params, touched)) or [None] * len(parts)
     whole, owners = [*leaves.values(), *parts], [*(name if name in touched else None for name in leaves), *owners]
 
-    old = [
-        x if name is None else take_rows(x, jnp.maximum(touched[name].ids, 0))
-        for x, name in zip(whole, owners, strict=True)
-    ]
+    old = [x if name is None else read_rows(x, touched[name].ids) for x, name in zip(whole, owners, strict=True)]
     old = jax.lax.optimization_barrier(old)  # Reading first lets XLA scatter into the donated tables without a copy.
     small = dict(zip(leaves, old, strict=False))
     dense = grads | {name: gradient.rows for name, gradient in touched.items()}
     given = [dense[name].astype(x.dtype) if name in dense else jnp.zeros_like(x) for name, x in small.items()]
-    updates, state = ask(optimizer, 
-        tree.unflatten(given), state_tree.unflatten(old[len(leaves) :]), tree.unflatten(small.values())
+    updates, state = ask(
+        optimizer, tree.unflatten(given), state_tree.unflatten(old[len(leaves) :]), tree.unflatten(small.values())
     )
     steps = named_leaves(updates)
     moved = {name: optax.apply_updates(x, steps[name]) if name in grads else x for name, x in small.items()}

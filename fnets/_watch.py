@@ -93,11 +93,16 @@ def raise_reports(reports: Sequence[Report], examples: np.ndarray | None = None)
             raise ValueError(_fill(report.message, numbers))
 
 
+def read_rows(table: jax.Array, ids: jax.Array) -> jax.Array:
+    """`table[ids]`, in which an id of -1 stands for the first id."""
+    return take_rows(table, jnp.where(ids < 0, jnp.maximum(ids[:1], 0), ids))
+
+
 def lookup(table: jax.Array, ids: jax.Array, *, distinct: bool) -> jax.Array:
-    """`table[ids]`, where an id of -1 wants no row and gets any. `distinct` promises that no other id repeats."""
+    """`read_rows`, in which an id of -1 touches no row. `distinct` promises that no other id repeats."""
     watch = _reachable()
     rows = watch.on_lookup(table, ids, distinct) if watch and watch.on_lookup else None
-    return take_rows(table, jnp.maximum(ids, 0)) if rows is None else rows
+    return read_rows(table, ids) if rows is None else rows
 
 
 def name_value(x: Any, name: str) -> Any:

@@ -35,7 +35,7 @@ class OwnNet(nn.Module):
 
 
 def note_compilation(event, seconds, fun_name="", **_):
-    if event.endswith("backend_compile_duration") and ("train_step" in fun_name or "forward" in fun_name):
+    if event.endswith("backend_compile_duration") and fun_name in ("jit(train_step)", "jit(_fun)"):  # The last is pmap.
         compilations.append(seconds)
 
 

@@ -70,9 +70,8 @@ def embedding(ids: Any, w: Any, *, padding_idx: int | None = None, name: str = "
     )
 
     touched = jnp.where(wanted & inside & in_use, words, jnp.asarray(-1).astype(words.dtype)).astype(jnp.int32)
-    if coded:  # An artifact's caller may repeat the first id, so its copies get its row too.
+    if coded:  # An artifact's caller may point at a copy of the first id, and the lookup gives those its row.
         rows = _watch.lookup(table, touched, distinct=True)
-        rows = keep_rows(in_use, rows, rows[:1])
         return Ragged(dictionary(keep_rows(wanted, keep_rows(inside, rows, jnp.nan)), index), ids.offsets)
     rows = _watch.lookup(table, touched.reshape(-1), distinct=False).reshape(*words.shape, table.shape[1])
     rows = keep_rows(wanted & in_use, keep_rows(inside, rows, jnp.nan))
