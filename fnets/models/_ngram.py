@@ -77,7 +77,8 @@ class Ngram(nn.Module):
         classes = expect_count(self.classes, "Ngram", "'classes' (fit fills it in)")
         order = expect_count(self.order, "Ngram", "'order'")
         most = _HASHED_ROWS if self.max_rows is None else expect_count(self.max_rows, "Ngram", "'max_rows'")
-        keys, scale = self.get_variable("params", "keys"), self.get_variable("params", "scale")
+        keys: jax.Array | None = self.get_variable("params", "keys")
+        scale: jax.Array | None = self.get_variable("params", "scale")
         if keys is None:
             w = self.param("w", nn.initializers.zeros, (1 + most, classes), jnp.float32)
             b = self.param("b", nn.initializers.zeros, (classes,), jnp.float32)
