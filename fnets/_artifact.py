@@ -139,6 +139,7 @@ class Artifact:
 
     def difference(self, expected: dict[str, np.ndarray], found: dict[str, np.ndarray], place: Any) -> str | None:
         """How two results differ by more than rounding, if they do."""
+        coarse = place.platform != "cpu" or self.manifest["programs"]["cpu"]["short_floats"]  # A GPU uses TF32.
         for name, wanted in expected.items():
             got = found.get(name)
             if got is None or got.shape != wanted.shape:
@@ -146,16 +147,10 @@ class Artifact:
             if jnp.issubdtype(wanted.dtype, jnp.inexact):
                 wanted, got = wanted.astype(np.complex128), got.astype(np.complex128)
                 scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
-                wrong = ~np.isclose(got, wanted, rtol=0, atol=1e-4 * scale + 1e-6, equal_nan=True)
-                if wrong.any() and (place.platform != "cpu" or self._rounds_coarsely()):
-                    wrong = ~np.isclose(got, wanted, rtol=0, atol=3e-2 * scale, equal_nan=True)
+                wrong = ~np.isclose(got, wanted, rtol=0, atol=(3e-2 if coarse else 1e-4) * scale + 1e-6, equal_nan=True)
             else:
                 wrong = got != wanted
             if wrong.any():
                 at = tuple(np.argwhere(wrong)[0].tolist())
                 return f"'{name}' has {found[name][at]} at {list(at)}, not {expected[name][at]}"
         return None
-
-    def _rounds_coarsely(self) -> bool:
-        text = Program(self.manifest, self.parts, from_stablehlo).exported("cpu").mlir_module()
-        return any(f"{before}{kind}" in text for before in "x<" for kind in ("bf16>", "f16>", "f8E"))

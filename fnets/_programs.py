@@ -5,11 +5,12 @@ StableHLO that older and newer compilers read alike.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import jaxprs_in_params
 from jax.extend.mlir import deserialize_portable_artifact, serialize_portable_artifact
 from jax.interpreters.mlir import make_ir_context
 from jaxlib.mlir.dialects import stablehlo
@@ -50,12 +51,16 @@ def _portable(serialized: bytes) -> tuple[bytes, str]:
             return serialize_portable_artifact(stripped(), version, True), version
 
 
-def _draws_dropout(jaxpr: Any) -> bool:
-    return any(
-        equation.params.get("name") == "_bernoulli"
-        or any(_draws_dropout(inner) for inner in jax.extend.core.jaxprs_in_params(equation.params))
-        for equation in jaxpr.eqns
-    )
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from _equations(inner)
+
+
+def _has_short_floats(equations: list[Any]) -> bool:
+    dtypes = {result.aval.dtype for e in equations for result in e.outvars if hasattr(result.aval, "dtype")}
+    return any(jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 for dtype in dtypes)
 
 
 def export_programs(
@@ -86,12 +91,12 @@ def export_programs(
     for platform in platforms:
         try:
             jitted = flat(platform)
-            dropout = platform == platforms[0] and not takes_a_key and _draws_dropout(jitted.trace(*arguments).jaxpr)
+            equations = list(_equations(jitted.trace(*arguments).jaxpr))
             exported = jax.export.export(jitted, platforms=[platform])(*arguments)
         except Exception as error:  # Tracing runs the user's code, which may raise anything.
             elsewhere = "" if platform == "cpu" else f" for {platform} (platforms=['cpu'] leaves that out)"
             raise NotExportable(f"JAX cannot export it{elsewhere}: {first_line(error)}") from error
-        if dropout:
+        if not takes_a_key and any(equation.params.get("name") == "_bernoulli" for equation in equations):
             raise ValueError(
                 "The function draws a dropout mask from a fixed key, but an artifact must be in evaluation mode. "
                 "Call the model with train=False. To sample on purpose, take the key's data as an input."
@@ -106,6 +111,7 @@ def export_programs(
         programs[platform] = {
             "stablehlo_version": version,
             "jax_calling_convention": exported.calling_convention_version,
+            "short_floats": _has_short_floats(equations),
         }
     return {"signature": signature.to_json(), "programs": programs}, parts
 
