@@ -18,7 +18,8 @@ class BOW(Classifier):
     dropout: float = 0.5
 
     def defaults(self, data: Dataset) -> dict[str, Any]:
-        return self._settings(len(data), epochs=5, learning_rate=5e-3) | {"optimizer": optimizers.adagrad}
+        rate = 2e-3 * min(max(25_000 / len(data), 1), 9) ** 0.5  # On much data, a higher one overfits within an epoch.
+        return self._settings(len(data), epochs=3, learning_rate=rate) | {"optimizer": optimizers.adagrad}
 
     @nn.compact
     def __call__(self, words: Ragged, train: bool = False) -> jax.Array:
