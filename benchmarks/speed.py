@@ -76,7 +76,8 @@ def steps(options):
             "share of the rate",
         ]
     ]
-    for net, more_than in [(net, cut) for net in options.nets for cut in ((150, 0) if net == "bow" else (150,))]:
+    cases = [(net, cut) for net in options.nets for cut in ((150, 0) if net == "bow" else (150,))]
+    for net, more_than in cases:
         corpus = prepared(options.data / "imdb", more_than)[0].sample(128 * STEPS[net] // (1 if more_than else 3))
         peers = [
             name

@@ -128,11 +128,11 @@ def _gradients(objective: Objective, replicas: Replicas, shared: Any, own: Any) 
     grads = {name: d if is_rows(d) else d.astype(leaves[name].dtype) for name, d in mean_gradients(sums).items()}
 
     def mean(d: Any, like: jax.Array) -> Any:
-        return Ragged(mean(d.values, like), d.offsets) if is_ragged(d) else divide(d, sums.count).astype(like.dtype)
+        return Ragged(mean(d.values, like), d.offsets) if is_ragged(d) else divide(d, sums.entries).astype(like.dtype)
 
     inputs = {name: mean(*pair) for name, pair in inputs.items()}
     outputs = check_outputs(aux, batch, "aux"), check_outputs(inputs, batch, "The value named in wrt,")
-    return (divide(sums.loss, sums.count), grads), replicas.publish((outputs, reports))
+    return (divide(sums.loss, sums.entries), grads), replicas.publish((outputs, reports))
 
 
 def gradient_function(

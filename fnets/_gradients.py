@@ -52,10 +52,10 @@ def is_rows(x: Any) -> bool:
 
 
 class Sums(NamedTuple):
-    """A loss and its gradients, each summed over `count` entries, in at least float32."""
+    """A loss and its gradients, each summed over so many `entries`, in at least float32."""
 
     loss: jax.Array
-    count: jax.Array
+    entries: jax.Array
     grads: dict[str, Any]
 
 
@@ -176,7 +176,8 @@ def differentiate(
 
     def mean_loss(dense: dict[str, Any], row_zeros: list[jax.Array], input_zeros: dict[str, jax.Array]) -> Any:
         values = objective.cast(leaves | dense)
-        names, touched, layouts = {id(values[name]): name for name in tables}, [], {}
+        names, layouts = {id(values[name]): name for name in tables}, {}
+        touched: list[jax.Array] = []
 
         def on_lookup(table: jax.Array, ids: jax.Array, distinct: bool) -> jax.Array | None:
             if id(table) not in names:
@@ -235,7 +236,7 @@ def divide(x: jax.Array, count: jax.Array) -> jax.Array:
 
 
 def mean_gradients(sums: Sums) -> dict[str, Any]:
-    return jax.tree.map(lambda x: divide(x, sums.count) if is_float(x) else x, sums.grads)
+    return jax.tree.map(lambda x: divide(x, sums.entries) if is_float(x) else x, sums.grads)
 
 
 def add_up(tree: Any, add: Callable[[Any], Any], stack: Callable[[jax.Array], jax.Array]) -> Any:
@@ -248,7 +249,7 @@ def add_up(tree: Any, add: Callable[[Any], Any], stack: Callable[[jax.Array], ja
             stack(part.ids).reshape(-1), stack(part.rows).reshape(-1, part.rows.shape[-1]), part.size, False
         )
 
-    return shape.unflatten([joined(leaf) if is_rows(leaf) else next(totals) for leaf in leaves])
+    return jax.tree.unflatten(shape, [joined(leaf) if is_rows(leaf) else next(totals) for leaf in leaves])
 
 
 def plain(tree: Any) -> Any:

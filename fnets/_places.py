@@ -50,8 +50,8 @@ def get_places(count: int | None = None, *, platform: str | None = None) -> list
         devices = jax.devices(platform)
     except RuntimeError:
         raise ValueError(
-            f"There is no platform {platform!r} here; JAX runs on {jax.default_backend()!r}. For an NVIDIA GPU, install "
-            "fnets with the extra 'cuda'."
+            f"There is no platform {platform!r} here; JAX runs on {jax.default_backend()!r}. For an NVIDIA GPU, "
+            "install fnets with the extra 'cuda'."
         ) from None
     if count is None:
         return devices

@@ -30,8 +30,8 @@ def check_batch(batch: Any) -> int:
         refuse_foreign(member, f"The batch member '{name}'")
         if not (is_ragged(member) or (is_array(member) and member.ndim)):
             raise TypeError(
-                f"The batch member '{name}' is {describe(member)}, but each must be an array or a Ragged with one entry "
-                "for each example. Turn a list into one with np.asarray or Ragged.from_sequences."
+                f"The batch member '{name}' is {describe(member)}, but each must be an array or a Ragged with one "
+                "entry for each example. Turn a list into one with np.asarray or Ragged.from_sequences."
             )
     sizes = {name: len(member) for name, member in members.items()}
     if len(set(sizes.values())) > 1:

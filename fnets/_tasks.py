@@ -38,7 +38,8 @@ class Task:
         labels = sorted(cls.count_labels(data), key=_natural)
         if len(labels) < 2:
             raise ValueError(
-                f"The training data has only {f'one label, {show(labels[0])}' if labels else 'examples with no label'}. "
+                "The training data has only "
+                f"{f'one label, {show(labels[0])}' if labels else 'examples with no label'}. "
                 "A model needs examples of at least two; check that the label column is the right one."
             )
         return cls(labels)
@@ -71,7 +72,8 @@ class Task:
         """Refuse a module's outputs if they do not suit the task."""
         if not is_array(outputs) or outputs.shape != (examples, len(self.labels)):
             raise ValueError(
-                f"The model must return one logit for each of the {len(self.labels)} labels ({show_all(self.labels, 10)}), "
+                f"The model must return one logit for each of the {len(self.labels)} labels "
+                f"({show_all(self.labels, 10)}), "
                 f"[{examples}, {len(self.labels)}] for {examples} texts, but returned {describe(outputs)}. "
                 "Pool over the tokens, end with Dense(self.classes), and leave the field 'classes' None."
             )

@@ -26,7 +26,7 @@ def ask(optimizer: Any, grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
         return optimizer.update(grads, state, params)
 
 
-def _with_shapes(params: Any, shapes: dict[str, tuple[int, ...]]) -> Any:
+def _with_shapes(params: Any, shapes: dict[str, Any]) -> Any:
     leaves = named_leaves(params).items()
     return structure(params).unflatten([jax.ShapeDtypeStruct(shapes.get(n, x.shape), x.dtype) for n, x in leaves])
 
@@ -102,7 +102,10 @@ def apply_gradients(
     dense = grads | {name: gradient.rows for name, gradient in touched.items()}
     given = [dense[name].astype(x.dtype) if name in dense else jnp.zeros_like(x) for name, x in small.items()]
     updates, state = ask(
-        optimizer, tree.unflatten(given), state_tree.unflatten(old[len(leaves) :]), tree.unflatten(small.values())
+        optimizer,
+        tree.unflatten(given),
+        jax.tree.unflatten(state_tree, old[len(leaves) :]),
+        tree.unflatten(small.values()),
     )
     steps = named_leaves(updates)
     moved = {name: optax.apply_updates(x, steps[name]) if name in grads else x for name, x in small.items()}
@@ -119,7 +122,7 @@ def apply_gradients(
         return jnp.asarray(full).at[ids].set(part, mode="drop", wrap_negative_indices=False)
 
     stored = list(map(store, whole, owners, new))
-    return tree.unflatten(stored[: len(leaves)]), state_tree.unflatten(stored[len(leaves) :]), taken
+    return tree.unflatten(stored[: len(leaves)]), jax.tree.unflatten(state_tree, stored[len(leaves) :]), taken
 
 
 def _probe(x: jax.Array) -> jax.Array:

@@ -95,7 +95,8 @@ class Streamed:
         for number, items in enumerate(self._passes):
             kept = (item for at, item in enumerate(items) if at not in self._held_out)
             generator = np.random.default_rng([self._settings.seed, 1, number])
-            shuffled, rest = _through_buffer(kept, self._settings.shuffle_buffer or 1, generator), []
+            shuffled = _through_buffer(kept, self._settings.shuffle_buffer or 1, generator)
+            rest: list[Any] = []
             while fresh := list(itertools.islice(shuffled, self._BLOCK)):
                 block = [*rest, *fresh]
                 examples, order = self._encode(block), np.arange(len(block))

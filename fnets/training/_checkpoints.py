@@ -99,8 +99,8 @@ class Checkpoints:
 
     def _refuse(self, difference: str) -> ValueError:
         return ValueError(
-            f"The checkpoints in '{self.folder}' are of another run: {difference}. Repeat that run's settings to resume "
-            "it, or choose another folder."
+            f"The checkpoints in '{self.folder}' are of another run: {difference}. Repeat that run's settings to "
+            "resume it, or choose another folder."
         )
 
     def identify(self, identity: dict[str, Any], tokenizer: Tokenizer | None) -> None:
@@ -124,7 +124,7 @@ class Checkpoints:
                     raise self._refuse(f"the array '{name}' of its {group} was {then}, and is now {now}")
             found[group] = [arrays[name] for name in wanted]
         params = structure(like.params)
-        optimizer = jax.tree.structure(like.optimizer).unflatten(found["optimizer"])
+        optimizer = jax.tree.unflatten(jax.tree.structure(like.optimizer), found["optimizer"])
         state = State(params.unflatten(found["params"]), optimizer, np.int32(manifest["step"]), np.False_)
         return state, params.unflatten(found["best"]) if position.best_epoch else None, position
 

@@ -108,8 +108,8 @@ def with_vectors(params: Any, vectors: np.ndarray, found: np.ndarray) -> Any:
     tables = [name for name, leaf in leaves.items() if leaf.shape == vectors.shape]
     if len(tables) != 1:
         raise ValueError(
-            f"The word vectors need one embedding of {len(vectors)} rows and {vectors.shape[1]} features, but the model "
-            f"has {len(tables)}. Use Embedding(self.vocab_size, {vectors.shape[1]})."
+            f"The word vectors need one embedding of {len(vectors)} rows and {vectors.shape[1]} features, but the "
+            f"model has {len(tables)}. Use Embedding(self.vocab_size, {vectors.shape[1]})."
         )
     leaves[tables[0]] = np.where(found[:, None], vectors, leaves[tables[0]])
     return structure(params).unflatten(leaves.values())

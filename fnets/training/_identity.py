@@ -45,7 +45,7 @@ def _behaviour(setup: Setup) -> list[float]:
     start = jax.tree.map(lambda x: np.full([min(size, 2) for size in x.shape], 0.5, np.float32), trainable)
 
     def sizes(start: Any) -> jax.Array:
-        def step(state: Any, scale: jax.Array) -> tuple[Any, jax.Array]:
+        def step(state: Any, scale: Any) -> tuple[Any, Any]:
             updates, state = ask(stepper.optimizer, jax.tree.map(lambda x: x * scale, start), state, start)
             return state, sum(abs(update).sum() for update in jax.tree.leaves(updates))
 

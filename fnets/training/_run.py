@@ -61,8 +61,8 @@ class Run:
             self._save()
             kept = f" The state after step {step - 1} is in '{self._checkpoints.folder}'." if self._checkpoints else ""
             raise FloatingPointError(
-                f"The {'gradient or the update' if np.isfinite(outcome.loss) else 'loss'} became NaN or infinite at step "
-                f"{step}, in epoch {self._at.epoch + 1}. Lower the learning rate, or set clip.{kept}"
+                f"The {'gradient or the update' if np.isfinite(outcome.loss) else 'loss'} became NaN or infinite at "
+                f"step {step}, in epoch {self._at.epoch + 1}. Lower the learning rate, or set clip.{kept}"
             )
         self._at.batch += 1
         self._at.sums = [total + part for total, part in zip(self._at.sums, outcome[:4], strict=True)]
@@ -70,7 +70,8 @@ class Run:
     def _train_epoch(self, interruption: Interruption) -> None:
         """Steps are queued one ahead of the outcomes read. Queueing without end can deadlock JAX's collectives."""
         at, source, began = self._at, self._setup.source, time.perf_counter() - self._at.seconds
-        title, waiting, stop = f"epoch {at.epoch + 1}/{self._settings.epochs}", [], False
+        title, stop = f"epoch {at.epoch + 1}/{self._settings.epochs}", False
+        waiting: list[Callable[[], Outcome]] = []
         shards = map(self._stepper.cut, source.batches(at.epoch, at.batch))
 
         def settle(leave: int) -> bool:
@@ -103,7 +104,7 @@ class Run:
     def _finish_epoch(self) -> Model:
         at, validation, task = self._at, self._setup.validation, self._setup.model._task
         loss, entries, hits, answers = at.sums
-        record = {
+        record: dict[str, Any] = {
             "epoch": at.epoch + 1,
             "loss": loss / max(entries, 1),
             "accuracy": hits / max(answers, 1),

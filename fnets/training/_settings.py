@@ -110,4 +110,5 @@ def resolve(asked: dict[str, Any], defaults: dict[str, Any]) -> Settings:
         raise ValueError(f"The model's defaults hold {sorted(unknown)}, which are no training settings. Remove them.")
     merged = defaults | asked
     frozen = merged.get("frozen", ())
-    return Settings(**merged | {"frozen": (frozen,) if isinstance(frozen, str) else tuple(frozen)})
+    merged["frozen"] = (frozen,) if isinstance(frozen, str) else tuple(frozen)
+    return Settings(**merged)

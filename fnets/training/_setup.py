@@ -107,8 +107,8 @@ def _check_classes(module: Any, task: Task, data: Dataset) -> None:
         label = task.labels[classes]
         where = (n for n, own in enumerate(data.labels) if label in ([own] if isinstance(own, str) else own))
         raise ValueError(
-            f"The label {show(label)} at {data.place(next(where, 0))} is beyond the model's {classes} classes: the data "
-            f"has {len(task.labels)} labels. Correct it, or leave the field 'classes' None."
+            f"The label {show(label)} at {data.place(next(where, 0))} is beyond the model's {classes} classes: the "
+            f"data has {len(task.labels)} labels. Correct it, or leave the field 'classes' None."
         )
 
 

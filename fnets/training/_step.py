@@ -97,7 +97,7 @@ class Stepper:
         trainable = trainable_part(self.objective, state.params)
         moved, optimizer, taken = apply_gradients(self.optimizer, trainable, state.optimizer, grads, sound)
         params = structure(state.params).unflatten((named_leaves(state.params) | named_leaves(moved)).values())
-        outcome = jnp.stack([x.astype(jnp.float32) for x in (sums.loss, sums.count, hits, answers, taken, stop)])
+        outcome = jnp.stack([x.astype(jnp.float32) for x in (sums.loss, sums.entries, hits, answers, taken, stop)])
         state = State(params, optimizer, state.step + taken.astype(jnp.int32), ~taken)
         return state, outcome, self.replicas.publish(reports)
 
