@@ -13,12 +13,14 @@ import optax
 
 from fnets import layers, ops
 from fnets._files import PathLike
-from fnets._ragged import Ragged, expect_ragged
-from fnets._shapes import offsets_of
+from fnets._ragged import Ragged, expect_ragged, is_real
+from fnets._shapes import keep_rows, offsets_of
 from fnets._shards import token_counts
 from fnets.data import Dataset, Tokenizer
 from fnets.models import _windows
 from fnets.models._bert_files import BertFiles
+from fnets.models._blockwise import transformer_block
+from fnets.ops import _tuning
 from fnets.optimizers import scale_by_name
 
 
@@ -189,9 +191,15 @@ class _Stack(nn.Module):
         x = layers.Positions(self.positions, name="positions")(x)
         x = layers.LayerNorm(self.block.keywords["epsilon"], name="norm")(x)
         x = layers.Dropout(self.block.keywords["dropout"])(x, train)
+        tuned = not train and not self.is_initializing() and _tuning.current() is _tuning.CPU
         for number in range(self.depth):
-            x = self.block(name=f"layer{number}")(x, train=train)
-        return x
+            block = self.block(name=f"layer{number}")
+            if tuned:
+                params = self.get_variable("params", f"layer{number}")
+                x = transformer_block(params, x, block.heads, block.activation, block.epsilon)
+            else:
+                x = block(x, train=train)
+        return Ragged(keep_rows(is_real(x), x.values), x.offsets)
 
 
 class _Head(nn.Module):

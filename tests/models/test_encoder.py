@@ -1,0 +1,268 @@
+import json
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import fnets
+from fnets import Ragged, _cli, _commands
+from fnets.models import Encoder
+from tests.support import assert_close, jit
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "good", "bad", "film", "a", "Ann", "ann", "##s", "##ly", "."]
+WIDTH, HIDDEN, POSITIONS = 8, 12, 8
+LAYERS = {
+    "bert": "encoder.layer.{}. attention.self.query attention.self.key attention.self.value attention.output.dense "
+    "attention.output.LayerNorm intermediate.dense output.dense output.LayerNorm",
+    "distilbert": "transformer.layer.{}. attention.q_lin attention.k_lin attention.v_lin attention.out_lin "
+    "sa_layer_norm ffn.lin1 ffn.lin2 output_layer_norm",
+}
+TEXTS = ["A good film.", "", "badly", "Ann films a bad zebra"]
+
+
+class Folder:
+    """A random model as Transformers saves one, and its twin in NumPy for one text at a time."""
+
+    def __init__(self, path, kind="bert", head=None, labels=("neg", "pos"), depth=1, **config):
+        self.path, self.kind, self.depth, rng = path, kind, depth, np.random.default_rng(0)
+        shapes = {"embeddings.LayerNorm": (WIDTH,), "classifier": (len(labels), WIDTH)}
+        shapes[self.pooler] = (WIDTH, WIDTH)
+        for number in range(depth):
+            sizes = [*[(WIDTH, WIDTH)] * 4, (WIDTH,), (HIDDEN, WIDTH), (WIDTH, HIDDEN), (WIDTH,)]
+            shapes |= dict(zip(self.layers(number), sizes, strict=True))
+        shapes = {f"{n}.weight": s for n, s in shapes.items()} | {f"{n}.bias": s[:1] for n, s in shapes.items()}
+        tables = {"word": len(WORDS), "position": POSITIONS} | ({"token_type": 2} if kind == "bert" else {})
+        shapes |= {f"embeddings.{name}_embeddings.weight": (rows, WIDTH) for name, rows in tables.items()}
+        self.w = {name: rng.normal(0, 0.6, shape).astype(np.float32) for name, shape in shapes.items()}
+        self.w |= {name: 1 + w / 3 for name, w in self.w.items() if name.lower().endswith("norm.weight")}
+        path.mkdir(exist_ok=True)
+        inside = f"{kind}." if head else ""
+        save_file({n if "classifier" in n else inside + n: w for n, w in self.w.items()}, path / "model.safetensors")
+        keys = "hidden_size num_hidden_layers num_attention_heads intermediate_size"
+        keys = keys if kind == "bert" else "dim n_layers n_heads hidden_dim"
+        common = {"model_type": kind, "vocab_size": len(WORDS), "max_position_embeddings": POSITIONS}
+        common |= {"architectures": [f"BertFor{head}Classification" if head else "BertModel"]}
+        common |= dict(zip(keys.split(), (WIDTH, depth, 2, HIDDEN), strict=True), id2label=dict(enumerate(labels)))
+        self.write("config.json", common | config)
+        (path / "vocab.txt").write_text("\n".join(WORDS) + "\n")
+
+    @property
+    def pooler(self):
+        return "pooler.dense" if self.kind == "bert" else "pre_classifier"
+
+    def write(self, name, contents):
+        (self.path / name).parent.mkdir(exist_ok=True)
+        (self.path / name).write_text(json.dumps(contents))
+
+    def layers(self, number):
+        block, *names = LAYERS[self.kind].split()
+        return [block.format(number) + name for name in names]
+
+    def dense(self, x, name):
+        return x @ self.w[f"{name}.weight"].T + self.w[f"{name}.bias"]
+
+    def norm(self, x, name):
+        x = (x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True)
+        return x * self.w[f"{name}.weight"][None] + self.w[f"{name}.bias"][None]
+
+    def states(self, ids):
+        x = self.w["embeddings.word_embeddings.weight"][[2, *ids, 3]].astype(np.float64)
+        x += self.w["embeddings.position_embeddings.weight"][: len(x)]
+        x += self.w["embeddings.token_type_embeddings.weight"][:1] if self.kind == "bert" else 0
+        x = self.norm(x, "embeddings.LayerNorm")
+        for number in range(self.depth):
+            *projections, output, norm1, fc1, fc2, norm2 = self.layers(number)
+            heads = zip(*(np.split(self.dense(x, name), 2, 1) for name in projections), strict=True)
+            x = self.norm(x + self.dense(np.hstack([softmax(q @ k.T / 2) @ v for q, k, v in heads]), output), norm1)
+            wide = self.dense(x, fc1)
+            x = self.norm(x + self.dense(wide * (1 + np.vectorize(math.erf)(wide / 2**0.5)) / 2, fc2), norm2)
+        return x
+
+
+def softmax(x):
+    return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
+
+
+def hidden_states(model, ids):
+    return jit(lambda params, ids: model.module.apply({"params": params}, ids, method="hidden_states"))(
+        model.params, Ragged.from_sequences(ids)
+    )
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+def test_a_fine_tuned_classifier_gives_what_its_twin_gives_for_each_text_alone(kind, tmp_path):
+    folder = Folder(tmp_path, kind, "Sequence", labels=("z", "a", "m"), depth=2 if kind == "bert" else 1)
+    model = fnets.pretrained(tmp_path)
+    ids = [[7, 4, 6, 12], [], [5, 11], [9, 6, 10, 7, 5, 1]]
+    assert model.tokenizer.encode(TEXTS).to_list() == ids
+    pooled = folder.dense(np.array([folder.states(text)[0] for text in ids]), folder.pooler)
+    expected = softmax(folder.dense(np.tanh(pooled) if kind == "bert" else np.maximum(pooled, 0), "classifier"))
+    assert_close(model.probabilities(TEXTS), expected)
+    assert model.predict(TEXTS) == ["zam"[number] for number in expected.argmax(1)]
+
+
+def test_a_long_text_is_cut_inside_the_function_too(tmp_path):
+    folder, ids = Folder(tmp_path), [[4, 5, 6, 7, 8, 9, 10, 11, 12], [], [5]]
+    states = hidden_states(fnets.pretrained(tmp_path, max_length=6), ids)
+    assert_close(list(states), [folder.states(text[:4]) for text in ids])
+
+
+def test_the_loop_that_skips_filler_gives_the_results_and_gradients_of_training_mode(tmp_path):
+    Folder(tmp_path, hidden_dropout_prob=0.0)
+    model, rng = fnets.pretrained(tmp_path), np.random.default_rng(0)
+    ids = Ragged.from_sequences([rng.integers(4, 13, n) for n in rng.integers(0, 7, 70)])
+    ids = Ragged(np.pad(ids.values, (0, 600)), ids.offsets)
+
+    def embed(bias, train):
+        encoder = model.params["encoder"]
+        params = {"encoder": encoder | {"norm": encoder["norm"] | {"b": bias}}}
+        return model.module.apply({"params": params}, ids, train)
+
+    def both(bias, train):
+        return embed(bias, train), jax.grad(lambda bias: jnp.sin(embed(bias, train)).mean())(bias)
+
+    bias = model.params["encoder"]["norm"]["b"]
+    assert_close(*jit(lambda bias: (both(bias, False), both(bias, True)))(bias))
+
+
+def test_a_long_sentence_is_read_in_equal_windows_and_a_word_is_its_first_piece(tmp_path):
+    folder = Folder(tmp_path, head="Token", labels=("O", "B-X", "I-X"))
+    model = fnets.pretrained(tmp_path)
+    long = [[4, 11], [5], [6, 10, 11], [7], [9, 10], [4], [5, 11], [12]]
+    pieces = [id for word in long for id in word]
+    windows = np.vstack([folder.states(part)[1:-1] for part in (pieces[:5], pieces[5:9], pieces[9:])])
+    states = hidden_states(model, [[[6, 10], [7]], [], long, [[5]]])
+    expected = [folder.states([6, 10, 7])[[1, 3]], np.zeros((0, WIDTH)), windows[[0, 2, 3, 6, 7, 9, 10, 12]]]
+    assert_close(list(states), [*expected, folder.states([5])[1:2]])
+    with pytest.warns(UserWarning, match="1 of 2 texts have more than the 8 tokens.*windows"):
+        tags = model.predict(["", "a good film. " * 5])
+    assert list(map(len, tags)) == [0, 20]
+    assert ("O", "I-X") not in zip(["O", *tags[1]], tags[1], strict=False)
+
+
+def test_embeddings_follow_sentence_transformers_and_survive_export(tmp_path):
+    folder = Folder(tmp_path / "private-place")
+    steps = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
+    folder.write("modules.json", [{"type": f"sentence_transformers.models.{k}", "path": p} for k, p in steps.items()])
+    folder.write("1_Pooling/config.json", {"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False})
+    assert fnets.pretrained(folder.path).module.pooling == "first"
+    folder.write("1_Pooling/config.json", {"pooling_mode_cls_token": False, "pooling_mode_mean_tokens": True})
+    model, texts = fnets.pretrained(folder.path), ["a bad film " * 9, *TEXTS]
+    means = np.array([folder.states(ids[:6]).mean(0) for ids in model.tokenizer.encode(texts).to_list()])
+    fnets.save(model, tmp_path / "embedder.fnets", platforms=["cpu"])
+    folder.path.rename(tmp_path / "gone")
+    loaded = fnets.load(tmp_path / "embedder.fnets")
+    with pytest.warns(UserWarning, match="1 of 5 texts have more than the 8 tokens.*first text 0"):
+        assert_close(loaded.embed(texts), means / np.linalg.norm(means, axis=1, keepdims=True))
+    assert loaded.embed([]).shape == (0, WIDTH)
+    assert str(tmp_path) not in loaded.module.source
+    with pytest.raises(TypeError, match="Call embed"):
+        loaded.predict(TEXTS)
+
+
+SETTINGS = {"epochs": 60, "learning_rate": 0.02, "valid_fraction": 0, "devices": 1, "progress": False}
+
+
+def test_fine_tuning_for_tags_starts_from_the_weights_and_moves_them(tmp_path):
+    folder, data = Folder(tmp_path, "distilbert"), [{"words": ["Ann", "films", "badly"], "tags": ["NN", "VB", "RB"]}]
+    model = fnets.fit(Encoder.from_pretrained(tmp_path, crf=False), data * 4, **SETTINGS)
+    assert model.predict(["Ann films badly"]) == [["NN", "VB", "RB"]]
+    moved = np.abs(model.params["encoder"]["words"]["w"] - folder.w["embeddings.word_embeddings.weight"]).max(1)
+    assert np.flatnonzero(moved).tolist() == [2, 3, 5, 6, 9, 10, 11]
+    with_crf, ids = Encoder.from_pretrained(tmp_path, classes=3), Ragged.from_sequences([[[4]]])
+    (logits, w), _ = jax.eval_shape(with_crf.init_with_output, jax.random.key(0), ids)
+    assert (logits.levels, logits.row_shape, w.shape) == (1, (3,), (5, 3))
+
+
+def test_training_only_the_head_leaves_the_encoder_alone(tmp_path):
+    Folder(tmp_path)
+    options = _cli._parser().parse_args(["train", "-", "-o-", f"--model={tmp_path}", "--head-only", "--dropout=0"])
+    data = [("good", "pos"), ("a bad film", "neg"), ("", "neg")] * 4
+    model = fnets.fit(_commands._module(options.model, options), data, **SETTINGS | {"learning_rate": 0.1})
+    assert_close(model.params["encoder"], fnets.pretrained(tmp_path).params["encoder"], 0)
+    assert model.history[-1]["accuracy"] == 1
+
+
+def test_old_names_shards_and_half_precision_load(tmp_path):
+    Folder(tmp_path)
+    expected, tensors = fnets.pretrained(tmp_path).params, load_file(tmp_path / "model.safetensors")
+    (tmp_path / "model.safetensors").unlink()
+    names = [name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta") for name in tensors]
+    pairs = list(zip(names, tensors.values(), strict=True))
+    for file, part, dtype in (("a", pairs[::2], np.float16), ("b", pairs[1::2], jnp.bfloat16)):
+        save_file({name: w.astype(dtype) for name, w in part}, tmp_path / file)
+    index = {"weight_map": {name: "ab"[number % 2] for number, name in enumerate(names)}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert_close(fnets.pretrained(tmp_path).params, expected, 1e-2)
+
+
+def test_the_tokenizer_s_configuration_decides_the_case(tmp_path):
+    Folder(tmp_path).write("tokenizer_config.json", {"do_lower_case": False})
+    assert Encoder.from_pretrained(tmp_path).tokenizer().tokens("Anns [SEP] ann") == ["Ann", "##s", "[SEP]", "ann"]
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "roberta"}, "the architecture 'roberta'.*Choose a BERT or DistilBERT"),
+        ({"position_embedding_type": "relative_key"}, "positions of the kind 'relative_key'"),
+        ({"hidden_act": "silu"}, "the activation 'silu'"),
+        ({"hidden_size": None}, "whole number above 0 as its 'hidden_size'"),
+        ({"num_hidden_layers": 2}, "'encoder.layer.1.attention.self.key.bias' is missing"),
+        ({"intermediate_size": 5}, r"has shape \[12\], but its configuration calls for \[5\]"),
+        ({"vocab_size": 5}, "has 13 ids, but its embedding only 5 rows"),
+        ({"head": "Sequence", "labels": ["score"]}, "gives scores, as a reranker's"),
+    ],
+)
+def test_a_model_that_does_not_suit_is_named(config, message, tmp_path):
+    Folder(tmp_path, **config)
+    with pytest.raises(ValueError, match=message):
+        fnets.pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("file", "absent", "damaged"),
+    [
+        ("config.json", "has no config.json", "config.json of .* is damaged"),
+        ("model.safetensors", "only as safetensors", "model.safetensors of .* is damaged"),
+        ("vocab.txt", "neither a tokenizer.json nor a vocab.txt", "unknown token"),
+    ],
+)
+def test_a_damaged_or_missing_file_is_named(file, absent, damaged, tmp_path):
+    Folder(tmp_path)
+    (tmp_path / file).write_bytes((tmp_path / file).read_bytes()[:9])
+    with pytest.raises(ValueError, match=damaged):
+        fnets.pretrained(tmp_path)
+    (tmp_path / file).unlink()
+    with pytest.raises(FileNotFoundError, match=absent):
+        fnets.pretrained(tmp_path)
+
+
+def test_wrong_arguments_are_named(tmp_path):
+    Folder(tmp_path)
+    with pytest.raises(FileNotFoundError, match="There is no folder"):
+        fnets.pretrained(str(tmp_path / "absent"))
+    with pytest.raises(ValueError, match="is a file"):
+        fnets.pretrained(tmp_path / "config.json")
+    with pytest.raises(ValueError, match="from 3 to this encoder's 8 positions"):
+        Encoder.from_pretrained(tmp_path, max_length=9)
+
+
+def test_without_a_network_only_the_cache_answers(tmp_path, monkeypatch):
+    constants = pytest.importorskip("huggingface_hub.constants")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    with pytest.raises(ConnectionError, match="could not be downloaded.*copy the model's folder"):
+        fnets.pretrained("synthetic/tiny")
+    cached, commit = tmp_path / "models--synthetic--tiny", "a" * 40
+    for name in ("refs", "snapshots"):
+        (cached / name).mkdir(parents=True)
+    (cached / "refs" / "main").write_text(commit)
+    Folder(cached / "snapshots" / commit).write("tokenizer_config.json", {})
+    with pytest.warns(UserWarning, match="plain mean"):
+        assert fnets.pretrained("synthetic/tiny").module.source == "synthetic/tiny"
