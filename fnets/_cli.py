@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from fnets._version import __version__
 
-MODELS = {"ngram": "Ngram", "bow": "BOW", "cnn": "CNN", "lstm": "LSTM", "gru": "GRU", "attention": "Attention"}
+MODELS = {name.lower(): name for name in ("Ngram", "BOW", "CNN", "LSTM", "GRU", "Attention", "Tagger")}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -31,10 +31,15 @@ def _add_reading(parser: argparse.ArgumentParser, *, labelled: bool = True) -> N
     group.add_argument("--format", metavar="NAME", help="csv, tsv, jsonl, parquet, fasttext or conll")
 
 
+def _add_max_length(parser: Any) -> None:
+    parser.add_argument("--max-length", metavar="N", type=int, help="tokens to read at once (default: all it can)")
+
+
 def _add_train(train: argparse.ArgumentParser) -> None:
     train.add_argument("file", metavar="FILE", help="labelled texts: a table, fastText or CoNLL lines, or a folder")
     train.add_argument("-o", "--output", metavar="MODEL", required=True, help="the artifact to write")
-    train.add_argument("--model", metavar="NAME", default="ngram", help=f"{', '.join(MODELS)} (default: %(default)s)")
+    kinds = f"{', '.join(MODELS)}, or a pretrained encoder's hub name or folder (default: ngram, or tagger for tags)"
+    train.add_argument("--model", metavar="NAME", help=kinds)
     train.add_argument("--test", metavar="FILE", help="examples to score the trained model on")
     valid = train.add_mutually_exclusive_group()
     valid.add_argument("--valid", metavar="FILE", help="examples that choose the best epoch")
@@ -60,6 +65,10 @@ def _add_train(train: argparse.ArgumentParser) -> None:
     group.add_argument("--seed", metavar="N", type=int, default=0)
     group.add_argument("--checkpoints", metavar="DIR", help="save the run there; the same command resumes it")
     group.add_argument("--checkpoint-seconds", metavar="F", type=float, default=60.0, help="(default: %(default)s)")
+
+    group = train.add_argument_group("a pretrained encoder")
+    group.add_argument("--head-only", action="store_true", default=None, help="leave the encoder's weights as they are")
+    _add_max_length(group)
 
     group = train.add_argument_group("devices")
     group.add_argument("--devices", metavar="N", type=int, help="over all processes (default: whatever is fastest)")
@@ -93,6 +102,20 @@ def _parser() -> argparse.ArgumentParser:
     form.add_argument("--json", action="store_true", help="a JSON object a line")
     form.add_argument("--csv", action="store_true", help="a table of the texts, their labels and the probabilities")
     _add_reading(predict, labelled=False)
+
+    inspect = command("inspect", "show an artifact's signature, labels, sizes, scores and versions")
+    inspect.add_argument("--json", action="store_true", help="print one JSON object")
+
+    plain = command("stablehlo", "write an artifact out as plain StableHLO, for a compiler other than JAX's")
+    plain.add_argument("-o", "--output", metavar="DIR", required=True, help="the folder to write")
+    plain.add_argument("--capacity", metavar="N", type=int, help="fix the tokens of one call at N, as IREE needs")
+    plain.add_argument("--batch", metavar="N", type=int, help="with --capacity, the texts of one call (default: 1)")
+    plain.add_argument("--platform", choices=("cpu", "cuda"), default="cpu", help="whose program (default: cpu)")
+
+    pretrained = command("pretrained", "save a pretrained classifier, tagger or encoder as it is", takes_model=False)
+    pretrained.add_argument("name", metavar="NAME", help="the hub name or folder of a BERT or DistilBERT model")
+    pretrained.add_argument("-o", "--output", metavar="MODEL", required=True, help="the artifact to write")
+    _add_max_length(pretrained)
 
     command("demo", "train, evaluate, export and predict on a small synthetic sample", takes_model=False)
     return parser

@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import tempfile
+import warnings
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ import fnets
 from fnets import _cluster
 from fnets._cli import MODELS
 from fnets._files import check_writable
+from fnets._inspection import summary
 from fnets._predictions import write_predictions
 from fnets._tasks import TASKS
 from fnets.training._evaluate import targets_of
@@ -43,35 +45,54 @@ def _reading(options: Namespace) -> dict[str, Any]:
     return {name: value for name, value in vars(options).items() if name in _READING}
 
 
-def _module(options: Namespace) -> Any:
-    fields = {} if options.dropout is None else {"dropout": options.dropout}
-    if options.model not in MODELS:
-        raise ValueError(f"There is no model {options.model!r}. Choose one of {', '.join(MODELS)}.")
-    return getattr(fnets.models, MODELS[options.model])(**fields)
+def _module(name: str, options: Namespace) -> Any:
+    fields = {key: value for key in ("dropout", "head_only", "max_length") if (value := vars(options)[key]) is not None}
+    if name in MODELS:
+        if set(fields) - {"dropout"}:
+            raise ValueError(f"--head-only and --max-length are for a pretrained encoder, not for {name!r}.")
+        return getattr(fnets.models, MODELS[name])(**fields)
+    if not ("/" in name or "bert" in name.lower() or os.path.exists(name)):  # A slip of the keys is not for the hub.
+        raise ValueError(
+            f"There is no model {name!r}. Choose one of {', '.join(MODELS)}, or give a pretrained encoder's folder or "
+            "its hub name, such as sentence-transformers/all-MiniLM-L6-v2."
+        )
+    return fnets.models.Encoder.from_pretrained(name, **fields)
+
+
+def _save(model: Any, path: str) -> None:
+    fnets.save(model, path)
+    print(f"Saved '{path}' ({os.path.getsize(path) / 1e6:.1f} MB).", file=sys.stderr)
 
 
 def _train(options: Namespace) -> None:
-    module, leads = _module(options), not options.process_id
+    module, leads = options.model and _module(options.model, options), not options.process_id
     if leads:
         check_writable(options.output)
     files = (options.file, options.valid, options.test)
     if any(file and Path(file).resolve() == Path(options.output).resolve() for file in files):
         raise ValueError(f"The output '{options.output}' is one of the inputs, and would replace it. Choose another.")
     data, valid, test = (file and fnets.read(file, **_reading(options)) for file in files)
+    module = module or _module("tagger" if data.task == "tag" else "ngram", options)
     if test is not None:
-        targets_of(TASKS[data.task].learn(data), test)  # An unknown label is reported now, not after training.
+        with warnings.catch_warnings(action="ignore"):  # Training and scoring give theirs.
+            targets_of(TASKS[data.task].learn(data), test)  # An unknown label is reported now, not after training.
     settings = {name: value for name, value in vars(options).items() if name in inspect.signature(fnets.fit).parameters}
-    model = fnets.fit(module, data, **settings | {"valid": valid})
+    settings["valid"] = valid
+    model = fnets.fit(module, data, **settings)
     if not leads:
         return
-    fnets.save(model, options.output)
-    print(f"Saved '{options.output}' ({os.path.getsize(options.output) / 1e6:.1f} MB).", file=sys.stderr)
+    _save(model, options.output)
     report = None if test is None else fnets.evaluate(model, test)
     if options.json:
         result = {"epochs": model.history, "resumed_from": model.resumed_from}
         print(json.dumps(result if report is None else result | {"test": report.to_dict()}))
     elif report is not None:
         print(report)
+
+
+def _pretrained(options: Namespace) -> None:
+    check_writable(options.output)
+    _save(fnets.pretrained(options.name, max_length=options.max_length), options.output)
 
 
 def _evaluate(options: Namespace) -> None:
@@ -86,6 +107,18 @@ def _predict(options: Namespace) -> None:
     write_predictions(model, texts, sys.stdout, form, prompt=piped)
 
 
+def _inspect(options: Namespace) -> None:
+    facts = fnets.export.inspect(options.model)
+    print(json.dumps(facts) if options.json else summary(facts))
+
+
+def _stablehlo(options: Namespace) -> None:
+    sizes = {} if options.batch is None else {"batch": options.batch}
+    fnets.export.write_stablehlo(
+        options.model, options.output, capacity=options.capacity, sizes=sizes, platform=options.platform
+    )
+
+
 def _demo(_: Namespace) -> None:
     train, test = fnets.data.sample("train"), fnets.data.sample("test")
     print(f"Training a convolutional net on {len(train):,} synthetic reviews.", flush=True)
@@ -96,7 +129,7 @@ def _demo(_: Namespace) -> None:
         fnets.save(model, path)
         print(f"Exported one artifact of {path.stat().st_size / 1e3:.0f} kB. Loaded again, it says:")
         loaded = fnets.load(path)
-    texts = ["The acting was wonderful.", "The plot was dull.", "The ending was not good."]
+    texts = ["The acting was wonderful.", "The plot was dull.", "The ending was not superb."]
     for text, label, row in zip(texts, loaded.predict(texts), loaded.probabilities(texts), strict=True):
         print(f"  {label} ({row.max():.0%})  {text}")
     print("\nNext, a file of your own: fnets train FILE -o MODEL")

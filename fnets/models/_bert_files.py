@@ -113,8 +113,8 @@ class BertFiles:
 
     def _special_tokens(self) -> dict[str, str]:
         given = self._files.json("tokenizer_config.json")
-        tokens = {role: given.get(f"{role}_token") or f"[{role.upper()}]" for role in _SPECIAL}
-        return {role: token.get("content") if isinstance(token, dict) else token for role, token in tokens.items()}
+        tokens: dict[str, Any] = {role: given.get(f"{role}_token") or f"[{role.upper()}]" for role in _SPECIAL}
+        return {role: token["content"] if isinstance(token, dict) else token for role, token in tokens.items()}
 
     def tokenizer(self) -> Tokenizer:
         """As in Transformers, tokenizer_config.json has the last word on case and accents."""

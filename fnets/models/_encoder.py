@@ -91,7 +91,7 @@ class Encoder(nn.Module):
     def from_pretrained(cls, source: PathLike, **fields: Any) -> Self:
         """The encoder of a hub name or a folder, with a new head for `fit` to train. `fields` are any attributes."""
         files = BertFiles(source)
-        return cls(**files.fields() | {"source": files.source} | fields)
+        return cls(source=files.source, **files.fields() | fields)
 
     @nn.nowrap
     def defaults(self, data: Dataset) -> dict[str, Any]:
@@ -166,7 +166,7 @@ class Encoder(nn.Module):
         return states if flat else _windows.by_word(states, ids, windows)
 
     def __call__(self, ids: Ragged, train: bool = False) -> Any:
-        x = self.hidden_states(ids, train)
+        x: Any = self.hidden_states(ids, train)
         if ids.levels == 1:
             x = ops.sequence_pool(x, self.pooling)
         if self.classes is not None:
@@ -195,7 +195,7 @@ class _Stack(nn.Module):
         for number in range(self.depth):
             block = self.block(name=f"layer{number}")
             if tuned:
-                params = self.get_variable("params", f"layer{number}")
+                params: Any = self.get_variable("params", f"layer{number}")
                 x = transformer_block(params, x, block.heads, block.activation, block.epsilon)
             else:
                 x = block(x, train=train)

@@ -182,7 +182,7 @@ def test_fine_tuning_for_tags_starts_from_the_weights_and_moves_them(tmp_path):
 def test_training_only_the_head_leaves_the_encoder_alone(tmp_path):
     Folder(tmp_path)
     options = _cli._parser().parse_args(["train", "-", "-o-", f"--model={tmp_path}", "--head-only", "--dropout=0"])
-    data = [("good", "pos"), ("a bad film", "neg"), ("", "neg")] * 4
+    data = [("good", "pos"), ("a bad film", "neg"), ("", "pos")] * 4
     model = fnets.fit(_commands._module(options.model, options), data, **SETTINGS | {"learning_rate": 0.1})
     assert_close(model.params["encoder"], fnets.pretrained(tmp_path).params["encoder"], 0)
     assert model.history[-1]["accuracy"] == 1
