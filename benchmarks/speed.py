@@ -14,7 +14,7 @@ from pages import DOCS, publish
 from race import python37, race
 
 NETS = ("bow", "cnn", "lstm", "gru", "attention")
-STEPS = {"bow": 96, "cnn": 8, "lstm": 3, "gru": 3, "attention": 2}  # In a round.
+STEPS = {"bow": 48, "cnn": 8, "lstm": 3, "gru": 3, "attention": 2}  # In a round.
 PEERS = {"PyTorch": "torch", "Fluid": "fluid", "padded Flax": "flax"}
 OURS = {"fnets": {}, "own tokenizer": {"own_tokens": True}, "own net": {"own_net": True}}
 
@@ -78,7 +78,7 @@ def steps(options):
     ]
     cases = [(net, cut) for net in options.nets for cut in ((150, 0) if net == "bow" else (150,))]
     for net, more_than in cases:
-        corpus = prepared(options.data / "imdb", more_than)[0].sample(128 * STEPS[net] // (1 if more_than else 3))
+        corpus = prepared(options.data / "imdb", more_than)[0].sample(128 * STEPS[net] // (1 if more_than else 2))
         peers = [
             name
             for name, tool in PEERS.items()
@@ -184,7 +184,7 @@ if __name__ == "__main__":
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(parts)} (default: all)")
     parser.add_argument("--data", type=Path, default=DATA, help="holds imdb/ and trec/, each with {train,test}.csv.gz")
     parser.add_argument("--nets", nargs="+", choices=NETS, default=NETS)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     for name in options.parts or parts:
         parts[name](options)

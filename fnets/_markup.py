@@ -31,7 +31,7 @@ def table(head: Sequence[Any], rows: Iterable[Sequence[Any]], left: Sequence[int
         return tag("tr", *(tag(kind, c, style=f"text-align:{side}") for c, side in zip(cells, sides, strict=True)))
 
     body = tag("tbody", *(line("td", row) for row in rows))
-    return tag("table", tag("thead", line("th", head)), body, style="margin:0 0 1em 0")
+    return tag("table", tag("thead", line("th", head)), body, style="margin:0 0 1em 0;color:inherit")
 
 
 def block(title: str, *content: Any) -> str:

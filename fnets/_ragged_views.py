@@ -34,11 +34,11 @@ def as_html(x: Any) -> str:
 
     def token(row: np.ndarray) -> str:
         numbers = [f"{n:.3g}" if isinstance(n, float) else str(n) for n in row.ravel()[:3].tolist()]
-        return " ".join(numbers + ["…"] * (row.size > 3))
+        return ", ".join(numbers + ["…"] * (row.size > 3))
 
     def entries(level: int, number: int) -> list[Any]:
         start, end = offsets[level][number : number + 2].tolist()
-        shown = range(start, min(end, start + _SHOWN))
+        shown = range(start, min(end, start + (3 if x.row_shape else _SHOWN)))
         if level + 1 < len(offsets):
             parts = [tag("span", *entries(level + 1, n), style=box + "border:1px solid #8888") for n in shown]
         else:

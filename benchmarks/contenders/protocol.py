@@ -4,7 +4,6 @@ A contender warms up on round 0. Then, for each line on standard input, it runs 
 """
 
 import json
-import resource
 import sys
 import time
 
@@ -33,7 +32,8 @@ class Job:
 
 def answer(**fields):
     """Report, and wait for the benchmark. Returns whether it wants another round."""
-    fields["megabytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    with open("/proc/self/status") as status:  # getrusage would count the parent's memory.
+        fields["megabytes"] = int(status.read().split("VmHWM:")[1].split()[0]) / 1024
     print("@" + json.dumps(fields), flush=True)
     return bool(sys.stdin.readline())
 

@@ -126,7 +126,7 @@ class Streamed:
 
 @contextlib.contextmanager
 def prefetched(items: Iterable[T], ahead: int = 2) -> Iterator[Iterator[T]]:
-    """`items`, made by a routine while the caller computes. Its error reaches the caller, and it ends with the block."""
+    """`items`, made by a routine while the caller computes. It ends with the block, and its error is raised."""
     channel = Channel(capacity=ahead)
 
     def produce() -> None:

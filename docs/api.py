@@ -1,0 +1,99 @@
+"""Write docs/api.md from the package's export lists and docstrings: python docs/api.py"""
+
+import dataclasses
+import importlib
+import inspect
+from pathlib import Path
+
+PAGES = {
+    "fnets": None,
+    "fnets.data": "data.md",
+    "fnets.training": "training.md",
+    "fnets.models": "models.md",
+    "fnets.layers": "operators.md",
+    "fnets.ops": "operators.md",
+    "fnets.parallel": "gradients.md",
+    "fnets.metrics": "gradients.md",
+    "fnets.optimizers": "gradients.md",
+    "fnets.export": "artifacts.md",
+    "fnets.concurrency": "concurrency.md",
+    "fnets.plots": "attention.md",
+}
+
+
+def _parameters(thing):
+    def shown(value):
+        return getattr(value, "__name__", "...") if callable(value) else repr(value).replace("'", '"')
+
+    parts = []
+    for parameter in inspect.signature(thing).parameters.values():
+        if parameter.name in ("self", "parent") or parameter.name.startswith("_"):
+            continue
+        if parameter.name == "name" and dataclasses.is_dataclass(thing):  # Every Linen module has it.
+            continue
+        if parameter.kind is parameter.KEYWORD_ONLY and not any(part.startswith("*") for part in parts):
+            parts.append("*")
+        stars = {parameter.VAR_POSITIONAL: "*", parameter.VAR_KEYWORD: "**"}.get(parameter.kind, "")
+        parts.append(
+            stars + parameter.name + ("" if parameter.default is parameter.empty else f"={shown(parameter.default)}")
+        )
+    return f"({', '.join(parts)})"
+
+
+def _entry(name, thing, indent="", called=True):
+    summary = " ".join((inspect.getdoc(thing) or "").split("\n\n")[0].split())
+    return f"{indent}- `{name}{_parameters(thing) if called else ''}`" + (f": {summary}" if summary else "")
+
+
+def _entries(name, thing):
+    if not inspect.isclass(thing):
+        yield _entry(name, thing)
+        return
+    returned = issubclass(thing, Exception) or name in (
+        "Ragged",
+        "Dataset",
+        "Tokenizer",
+        "Model",
+        "Report",
+        "Gradients",
+        "Task",
+    )
+    yield _entry(name, thing, called=not returned)
+    own = {
+        key: value
+        for base in reversed(thing.__mro__)
+        if base.__module__.startswith("fnets")
+        for key, value in vars(base).items()
+    }
+    for key, value in own.items():
+        if key == "__call__":
+            yield f"  - called with `{_parameters(value)}`"
+        elif not key.startswith(("_", "tree_")) and not hasattr(thing, "bind"):
+            if isinstance(value, property) or type(value).__name__ == "cached_property":
+                yield _entry(f".{key}", value, "  ", called=False)
+            elif inspect.isfunction(value) or isinstance(value, classmethod):
+                yield _entry(f".{key}", getattr(thing, key), "  ")
+
+
+def reference():
+    lines = [
+        "# API reference",
+        "",
+        "Every public name. `help(name)` gives shapes and details. `python docs/api.py` writes this page.",
+    ]
+    seen = {}
+    for module_name, page in PAGES.items():
+        module = importlib.import_module(module_name)
+        lines += ["", f"## `{module_name}`", "", *([f"Explained in [{page}]({page}).", ""] if page else [])]
+        for name in module.__all__:
+            thing = getattr(module, name)
+            if callable(thing):
+                first = seen.setdefault(thing, module_name)
+                lines += (
+                    _entries(name, thing) if first == module_name else [f"- `{name}`: the same as `{first}.{name}`."]
+                )
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    Path(__file__).with_suffix(".md").write_text(reference())
