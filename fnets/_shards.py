@@ -196,9 +196,26 @@ class Capacities:
 
     _PATIENCE = 8  # Batches that run in a shape far too large before they get one of their own.
 
-    def __init__(self, state: Any = ((), ())) -> None:
+    _OPERATIONS_IN_A_COMPILATION = 2e12  # What a CPU does in the time that a large model takes to compile.
+
+    def __init__(self, token_cost: int = 0) -> None:
+        """`token_cost` is the arithmetic that a row of filler causes, where that is known."""
+        self._token_cost = token_cost
+        self.restore(((), ()))
+
+    def restore(self, state: Any) -> None:
         self._known = [tuple(shape) for shape in state[0]]
         self._oversized = collections.Counter({tuple(key): count for key, count in state[1]})
+
+    def _tightened(self, shape: tuple[int, ...], tokens: int, slots: int) -> tuple[int, ...]:
+        """A shape with less filler, once batches of this size have spent on filler what compiling it costs."""
+        snug = round_up(tokens)
+        if shape[0] > 1.1 * snug:
+            self._oversized[slots, snug, "operations"] += (shape[0] - snug) * self._token_cost
+            if self._oversized[slots, snug, "operations"] > self._OPERATIONS_IN_A_COMPILATION:
+                shape = (snug, *shape[1:])
+                self._known.append((slots, *shape))
+        return shape
 
     def state(self) -> Any:
         """What a resumed run needs to choose the same shapes, as JSON."""
@@ -216,7 +233,7 @@ class Capacities:
         if fitting:
             best, key = min(fitting, key=sum), (slots, sum(sizes).bit_length())
             if sum(best) <= 2.5 * sum(sizes) + 2048:
-                return best
+                return self._tightened(best, sizes[0], slots) if sizes else best
             self._oversized[key] += 1
             if self._oversized[key] <= self._PATIENCE and sum(best) <= 16 * sum(sizes) + 65536:
                 return best

@@ -10,7 +10,6 @@ import numpy as np
 
 from fnets._model import Model
 from fnets._scoring import Scorer
-from fnets._shards import Capacities
 from fnets.training._batches import Shuffled, prefetched
 from fnets.training._checkpoints import Checkpoints, Position
 from fnets.training._progress import Progress
@@ -32,7 +31,7 @@ class Run:
         if checkpoints is not None and (saved := checkpoints.restore(state)) is not None:
             state, self._best_params, self._at = saved
             self._resumed_from = int(state.step)
-            self._stepper.engine.capacities = Capacities(self._at.shapes)
+            self._stepper.engine.capacities.restore(self._at.shapes)
             progress.say(f"Resuming from step {self._resumed_from}.")
         elif isinstance(setup.source, Shuffled) and (heaviest := setup.source.heaviest()):
             shards = self._stepper.cut(heaviest)

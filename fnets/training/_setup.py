@@ -13,6 +13,7 @@ import numpy as np
 from fnets._files import PathLike
 from fnets._gradients import Objective, Survey, survey
 from fnets._model import Model, encode, forward_of
+from fnets._names import named_leaves
 from fnets._ragged import Ragged, select_sequences
 from fnets._replicas import Replicas
 from fnets._scoring import Scorer
@@ -194,14 +195,22 @@ def set_up(
     steps = [batches.steps(epoch) for epoch in range(settings.epochs)]
     optimizer = settings.build_optimizer(None if None in steps else sum(filter(None, steps)))
     found = survey(objective, params, probe, np.zeros(2, np.uint32))
-    sparse = _choose_sparse(found, optimizer, trainable_part(objective, params), settings.sparse)
+    trainable = trainable_part(objective, params)
+    sparse = _choose_sparse(found, optimizer, trainable, settings.sparse)
+    dense_weights = sum(x.size for name, x in named_leaves(trainable).items() if name not in dict(found.lookups))
     if choose_places:
         places = fastest_places(places, found.jaxpr, settings.batch_tokens or settings.batch_size * tokens.mean())
 
     scorer = Scorer(forward_of(functools.partial(_contract.apply, module), task), places)
     model = Model(params, tokenizer, module, task, scorer, settings=settings.to_dict(), _trained_on=hashes)
     model._levels = ids.levels
-    return Setup(data, batches, validation, model, Stepper(objective, optimizer, Replicas(places), settings, sparse))
+    return Setup(
+        data,
+        batches,
+        validation,
+        model,
+        Stepper(objective, optimizer, Replicas(places), settings, sparse, dense_weights),
+    )
 
 
 def _first_params(

@@ -15,7 +15,7 @@ from fnets._ragged import Ragged, is_ragged
 from fnets._replicas import Replicas
 from fnets._shapes import round_up
 from fnets._sharded import Sharded
-from fnets._shards import Shards, split
+from fnets._shards import Capacities, Shards, split
 from fnets._updates import apply_gradients
 from fnets.training._batches import Batch
 from fnets.training._settings import Settings
@@ -57,12 +57,14 @@ class Stepper:
     replicas: Replicas
     settings: Settings
     sparse: bool
+    dense_weights: int  # How many each token is multiplied by, at most.
 
     def __post_init__(self) -> None:
         def train_step(state: State, own: Any) -> Any:
             return self._step(state, *own)
 
         self.engine = Sharded(train_step, self.replicas, turns=self.settings.accumulate, donate=True)
+        self.engine.capacities = Capacities(token_cost=6 * self.dense_weights)
 
     def _sums(self, params: Any, batch: Any, examples: jax.Array, key: jax.Array) -> Any:
         sums, _, hits, reports = differentiate(self.objective, params, batch, examples, key)
