@@ -46,7 +46,7 @@ def read(folder):
     import jax
 
     import fnets
-    from fnets import _compiled, _scoring
+    from fnets._inference import _compiled, _scoring
     from tests.export import specimens
 
     _scoring.jit_for = lambda *given, quickly: _compiled.jit_for(*given, quickly=True)  # Each program runs once.

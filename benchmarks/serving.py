@@ -32,7 +32,7 @@ def under_jax(path, text):
     import jax
 
     import fnets
-    from fnets._ladder import Chunk, plan
+    from fnets._inference._ladder import Chunk, plan
 
     model = fnets.load(path)
     yield model.probabilities([text])

@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 
 from fnets import _watch
-from fnets._gradients import Objective, differentiate, divide, is_rows, mean_gradients
+from fnets._engine._gradients import Objective, differentiate, divide, is_rows, mean_gradients
+from fnets._engine._replicas import Replicas
+from fnets._engine._sharded import Sharded, check_outputs
+from fnets._engine._shards import check_batch, join
+from fnets._engine._updates import apply_gradients, sparse_obstacle
 from fnets._inputs import describe, is_array, refuse_foreign
 from fnets._names import named_leaves, structure, suggest
 from fnets._ragged import Ragged, is_ragged
-from fnets._replicas import Replicas
 from fnets._shapes import is_float, is_traced
-from fnets._sharded import Sharded, check_outputs
-from fnets._shards import check_batch, join
-from fnets._updates import apply_gradients, sparse_obstacle
 
 
 class Gradients:

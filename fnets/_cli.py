@@ -153,7 +153,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     status, message = _run(options)
     if status and getattr(options, "coordinator", None):
-        from fnets._cluster import leave
+        from fnets._engine._cluster import leave
 
         leave(status, message)
     if message is not None:

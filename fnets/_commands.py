@@ -14,12 +14,12 @@ from typing import Any
 import jax
 
 import fnets
-from fnets import _cluster
+from fnets._artifacts._inspection import summary
 from fnets._cli import MODELS
+from fnets._engine import _cluster
 from fnets._files import check_writable
-from fnets._inspection import summary
+from fnets._inference._tasks import TASKS
 from fnets._predictions import write_predictions
-from fnets._tasks import TASKS
 from fnets.training._evaluate import targets_of
 
 _READING = ("text", "label", "label_separator", "encoding", "format")

@@ -5,13 +5,13 @@ import functools
 import jax
 import numpy as np
 
+from fnets._artifacts._recipes import evaluate_module
+from fnets._engine._places import get_places
 from fnets._files import PathLike
-from fnets._model import Model, forward_of
-from fnets._places import get_places
+from fnets._inference._model import Model, forward_of
+from fnets._inference._scoring import Scorer
+from fnets._inference._tasks import TASKS, Embedding
 from fnets._ragged import Ragged
-from fnets._recipes import evaluate_module
-from fnets._scoring import Scorer
-from fnets._tasks import TASKS, Embedding
 from fnets.models import Encoder
 from fnets.models._bert_files import BertFiles
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from fnets._backward import Gradients, gradient_function
-from fnets._places import get_places, keep_memory
-from fnets._replicas import Replicas
-from fnets._sharded import Forward
+from fnets._engine._places import get_places, keep_memory
+from fnets._engine._replicas import Replicas
+from fnets._engine._sharded import Forward
 
 __all__ = ["Gradients", "get_places", "keep_memory", "parallel_apply", "parallel_do"]
 

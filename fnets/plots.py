@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from fnets._display import printable
 from fnets._extras import import_extra
+from fnets._inference._display import printable
 from fnets._ragged import Ragged, expect_ragged
 
 __all__ = ["attention"]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fnets import Ragged
-from fnets._shards import Capacities, split
+from fnets._engine._shards import Capacities, split
 
 
 def chosen(capacities, steps, batch_size, seed=0):

@@ -12,10 +12,10 @@ import numpy as np
 import optax
 
 from fnets import layers, ops
+from fnets._engine._shards import token_counts
 from fnets._files import PathLike
 from fnets._ragged import Ragged, expect_ragged, is_real
 from fnets._shapes import keep_rows, offsets_of
-from fnets._shards import token_counts
 from fnets.data import Dataset, Tokenizer
 from fnets.models import _windows
 from fnets.models._bert_files import BertFiles

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from fnets._engine._shards import token_counts
 from fnets._ragged import Ragged, select_sequences
-from fnets._shards import token_counts
 from fnets.ops._ngrams import WAYS, ngram_keys, place
 
 _MOST_TOKENS = 10_000_000  # A larger corpus is judged by a sample, which bounds the memory.

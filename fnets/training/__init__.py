@@ -1,7 +1,7 @@
 """Training and evaluation, for built-in models and your own alike."""
 
-from fnets._model import Model
-from fnets._report import Report
+from fnets._inference._model import Model
+from fnets._inference._report import Report
 from fnets.training._evaluate import evaluate
 from fnets.training._fit import fit
 

@@ -13,8 +13,8 @@ from typing import Any, BinaryIO
 import jax
 import numpy as np
 
-from fnets import _cluster
-from fnets._archive import DamagedFile, pack_arrays, read_archive, unpack_arrays, write_archive
+from fnets._artifacts._archive import DamagedFile, pack_arrays, read_archive, unpack_arrays, write_archive
+from fnets._engine import _cluster
 from fnets._files import PathLike, check_writable
 from fnets._names import named_leaves, structure
 from fnets.data import Tokenizer

@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from fnets._inference._tasks import Task
 from fnets._inputs import describe
 from fnets._names import named_leaves, structure
 from fnets._ragged import Ragged
-from fnets._tasks import Task
 from fnets.data import Dataset, Tokenizer
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from fnets._places import get_places
+from fnets._engine._places import get_places
 from fnets.ops._tuning import CPU_TOKENS_WORTH_SPLITTING
 
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from fnets._inference._model import Model
+from fnets._inference._report import Report
+from fnets._inference._tasks import Task
 from fnets._inputs import describe
-from fnets._model import Model
-from fnets._report import Report
-from fnets._tasks import Task
 from fnets.data import Dataset, read
 
 

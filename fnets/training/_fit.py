@@ -5,10 +5,10 @@ from typing import Any
 
 import jax
 
-from fnets import _cluster
+from fnets._engine import _cluster
 from fnets._files import PathLike
+from fnets._inference._model import Model
 from fnets._inputs import describe
-from fnets._model import Model
 from fnets.training._checkpoints import open_checkpoints
 from fnets.training._contract import check_module
 from fnets.training._devices import asked_places

@@ -11,9 +11,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from fnets import _cluster
+from fnets._engine import _cluster
+from fnets._engine._updates import ask
 from fnets._names import named_leaves
-from fnets._updates import ask
 from fnets.training._setup import Setup
 from fnets.training._step import trainable_part
 

@@ -9,7 +9,7 @@ from typing import Any
 from rich import progress as bars
 from rich.console import Console
 
-from fnets._html import curves_html
+from fnets._inference._html import curves_html
 from fnets._markup import Markup, tag
 
 Draw = Callable[[int, str], None]

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from fnets._model import Model
-from fnets._scoring import Scorer
+from fnets._inference._model import Model
+from fnets._inference._scoring import Scorer
 from fnets.training._batches import Shuffled, prefetched
 from fnets.training._checkpoints import Checkpoints, Position
 from fnets.training._progress import Progress

@@ -10,16 +10,16 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from fnets._engine._gradients import Objective, Survey, survey
+from fnets._engine._replicas import Replicas
+from fnets._engine._shards import token_counts
+from fnets._engine._updates import sparse_obstacle
 from fnets._files import PathLike
-from fnets._gradients import Objective, Survey, survey
-from fnets._model import Model, encode, forward_of
+from fnets._inference._model import Model, encode, forward_of
+from fnets._inference._scoring import Scorer
+from fnets._inference._tasks import TASKS, Task
 from fnets._names import named_leaves
 from fnets._ragged import Ragged, select_sequences
-from fnets._replicas import Replicas
-from fnets._scoring import Scorer
-from fnets._shards import token_counts
-from fnets._tasks import TASKS, Task
-from fnets._updates import sparse_obstacle
 from fnets.data import Dataset, Tokenizer, read, read_vectors
 from fnets.data._messages import show, show_all
 from fnets.training import _contract

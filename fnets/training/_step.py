@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnets import _watch
-from fnets._gradients import Objective, add_up, differentiate, is_rows, mean_gradients, sum_real
+from fnets._engine._gradients import Objective, add_up, differentiate, is_rows, mean_gradients, sum_real
+from fnets._engine._replicas import Replicas
+from fnets._engine._sharded import Sharded
+from fnets._engine._shards import Capacities, Shards, split
+from fnets._engine._updates import apply_gradients
 from fnets._names import named_leaves, structure
 from fnets._ragged import Ragged, is_ragged
-from fnets._replicas import Replicas
 from fnets._shapes import round_up
-from fnets._sharded import Sharded
-from fnets._shards import Capacities, Shards, split
-from fnets._updates import apply_gradients
 from fnets.training._batches import Batch
 from fnets.training._settings import Settings
 

@@ -6,7 +6,7 @@ import sys
 SCRIPT = """
 import os, signal, threading, time
 import jax, jax.numpy as jnp
-from fnets._waiting import SLEEPERS
+from fnets._channels._waiting import SLEEPERS
 from fnets.concurrency import Channel, Group, go
 
 signal.signal(signal.SIGINT, signal.default_int_handler)

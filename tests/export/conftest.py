@@ -1,7 +1,8 @@
 import pytest
 
 import fnets
-from fnets import _compiled, _saved_functions, _scoring
+from fnets._artifacts import _saved_functions
+from fnets._inference import _compiled, _scoring
 from tests.export.specimens import built_in
 
 

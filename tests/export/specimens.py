@@ -6,11 +6,11 @@ import jax
 import numpy as np
 
 from fnets import Ragged, models
-from fnets._archive import read_archive, write_archive
-from fnets._model import Model, forward_of
-from fnets._recipes import evaluate_module
-from fnets._scoring import Scorer
-from fnets._tasks import TASKS
+from fnets._artifacts._archive import read_archive, write_archive
+from fnets._artifacts._recipes import evaluate_module
+from fnets._inference._model import Model, forward_of
+from fnets._inference._scoring import Scorer
+from fnets._inference._tasks import TASKS
 from fnets.data import Tokenizer
 from tests.support import random_params
 

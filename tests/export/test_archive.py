@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import fnets
-from fnets import _archive
-from fnets._archive import DamagedFile, pack_arrays, read_archive, unpack_arrays, write_archive
+from fnets._artifacts import _archive
+from fnets._artifacts._archive import DamagedFile, pack_arrays, read_archive, unpack_arrays, write_archive
 from tests.export.specimens import altered
 
 PARTS = {"noise": np.random.default_rng(0).bytes(60), "zeros": bytes(5000), "empty": b""}

@@ -13,12 +13,13 @@ import pytest
 
 import fnets
 from fnets import _cli, _commands, layers, models, ops
-from fnets._recipes import follow, recipe_of
+from fnets._artifacts._recipes import follow, recipe_of
 from tests.export.specimens import LABELS, MODULES, answers, assert_same_answers, built_in, texts, untrained
 
 FRESH_PROCESS = """
 import json, sys, fnets
-from fnets import _compiled, _scoring
+from fnets._inference import _compiled
+from fnets._inference import _scoring
 _scoring.jit_for = lambda *given, quickly: _compiled.jit_for(*given, quickly=True)
 for path, batches in json.load(sys.stdin).items():
     model = fnets.load(path)

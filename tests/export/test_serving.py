@@ -9,9 +9,10 @@ import pytest
 from jax.extend.backend import get_backend
 
 import fnets
-from fnets import Ragged, _compiled, _watch
-from fnets._ladder import Fixed, plan, request_shapes
-from fnets._scoring import Scorer
+from fnets import Ragged, _watch
+from fnets._inference import _compiled
+from fnets._inference._ladder import Fixed, plan, request_shapes
+from fnets._inference._scoring import Scorer
 from fnets._shapes import offsets_of
 from tests.export.specimens import texts
 

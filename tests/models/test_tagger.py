@@ -11,8 +11,8 @@ import pytest
 
 import fnets
 from fnets import Ragged, layers, ops
+from fnets._inference._tagging import Tagging
 from fnets._predictions import write_predictions
-from fnets._tagging import Tagging
 from fnets.models import Tagger
 from tests.support import assert_close, jit, random_params
 

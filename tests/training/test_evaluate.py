@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import fnets
-from fnets._report import classification_report
-from fnets._tasks import Multilabel, Task
+from fnets._inference._report import classification_report
+from fnets._inference._tasks import Multilabel, Task
 from tests.training.tiny import fit
 
 HOSTILE = "<img src=x onerror=alert(1)>\x1b[2J"

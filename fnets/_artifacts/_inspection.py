@@ -1,0 +1,78 @@
+"""What an artifact holds, found without running any of it."""
+
+import math
+from typing import Any
+
+from fnets._artifacts._artifact import Artifact
+from fnets._files import PathLike
+from fnets._inference._display import printable, table
+
+_MOST_LABELS_SHOWN = 50
+
+
+def inspect(path: PathLike | bytes) -> dict[str, Any]:
+    """An artifact's signature, labels, sizes, scores and versions, in types that JSON can hold. Nothing in it runs."""
+    artifact = Artifact.read(path)
+    manifest, signature = artifact.manifest, artifact.signature
+    with artifact.reading():
+        facts = {
+            "kind": "model" if "model" in manifest else "function",
+            "inputs": {port.name: str(port) for port in signature.inputs},
+            "outputs": {port.name: str(port) for port in signature.outputs},
+            "platforms": list(manifest["programs"]),
+            "weights": sum(math.prod(map(int, slot.shape)) for slot in signature.weights),
+            "parts": {name: len(data) for name, data in artifact.parts.items()},
+            "versions": {
+                "format": manifest["format_version"],
+                **manifest["versions"],
+                "stablehlo": manifest["programs"]["cpu"]["stablehlo_version"],
+            },
+        }
+        if about := manifest.get("model"):
+            facts |= {key: about[key] for key in ("task", "labels", "settings", "history")}
+            facts |= {
+                "module": about["module"] and about["module"]["module"],
+                "vocab_size": about["sizes"]["vocab_size"],
+            }
+    return facts
+
+
+def read_params(path: PathLike | bytes) -> Any:
+    """The parameters of a saved model or function, as NumPy arrays. It works whatever has become of the program."""
+    artifact = Artifact.read(path)
+    weights = artifact.weights()
+    with artifact.reading():
+        return weights["params"] if "model" in artifact.manifest else weights
+
+
+def _number(value: Any) -> str:
+    return f"{value:.4f}" if isinstance(value, float) else "" if value is None else str(value)
+
+
+def summary(facts: dict[str, Any]) -> str:
+    """The result of `inspect`, for a terminal."""
+
+    def pairs(key: str, form: str) -> str:
+        return ", ".join(form.format(*pair) for pair in facts.get(key, {}).items() if pair[1] is not None)
+
+    labels = facts.get("labels", [])
+    more = f" and {len(labels) - _MOST_LABELS_SHOWN:,} more" if len(labels) > _MOST_LABELS_SHOWN else ""
+    rows = {
+        "holds": f"a model ({facts['module'] or 'not built in'})" if facts["kind"] == "model" else "a function",
+        "task": facts.get("task"),
+        "labels": ", ".join(labels[:_MOST_LABELS_SHOWN]) + more,
+        "inputs": pairs("inputs", "{}: {}"),
+        "outputs": pairs("outputs", "{}: {}"),
+        "vocabulary": facts.get("vocab_size") and f"{facts['vocab_size']:,}",
+        "weights": f"{facts['weights']:,}",
+        "bytes": pairs("parts", "{} {:,}"),
+        "platforms": ", ".join(facts["platforms"]),
+        "versions": pairs("versions", "{} {}"),
+        "settings": pairs("settings", "{}={}"),
+    }
+    text = "\n".join(f"{name:<12}{printable(value)}" for name, value in rows.items() if value)
+    if history := facts.get("history"):
+        columns = list(dict.fromkeys(name for epoch in history for name in epoch if name != "epoch"))
+        scores = ([number, *(_number(epoch.get(name)) for name in columns)] for number, epoch in enumerate(history, 1))
+        text += "\n\n" + table([["epoch", *columns], *scores])
+    return text

@@ -1,0 +1,255 @@
+"""How a routine goes to sleep, is woken and is cancelled, and how a deadlock among sleepers is recognised.
+
+One lock guards every channel, mutex and group. A `select` can then join several queues in one step, and a waker
+removes the sleeper from all of them in one step: no queue ever holds a stale offer. Under the interpreter's own lock,
+finer locks would gain nothing.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Container, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fnets._channels._turns import Turns
+
+LOCK = threading.RLock()  # Reentrant, because a signal handler or a finalizer may close a channel.
+WATCH_SECONDS = 0.1
+CANCELLED = "the routine was cancelled"
+
+
+class Cancelled(BaseException):
+    """Unwinds a routine that has to stop. Like KeyboardInterrupt, it passes through `except Exception`."""
+
+
+class Routine:
+    """What is known about one thread, whether or not `go` started it."""
+
+    def __init__(self, name: str, turns: Turns | None = None) -> None:
+        self.name = name
+        self.turns = turns
+        self.waiter: Waiter | None = None
+        self.stopped_by: set[object] = set()
+        self.open_groups = 0
+        self.thread = threading.current_thread()
+
+    def cancel(self, cause: object) -> None:
+        """Make the present wait and all later ones raise Cancelled. The caller holds LOCK."""
+        self.stopped_by.add(cause)
+        if self.waiter is not None and not self.waiter.shielded:
+            self.waiter.wake(error=Cancelled(CANCELLED))
+
+
+class _Here(threading.local):
+    def __init__(self) -> None:
+        self.routine = Routine(threading.current_thread().name)
+
+
+HERE = _Here()
+EXITING = threading.Event()
+SLEEPERS: dict[int, Waiter] = {}
+UNSEEN: dict[Routine, BaseException] = {}  # Failures that nobody has been given yet.
+
+
+class Waitable:
+    """Something to wait for: a channel, a mutex, a routine or a group."""
+
+    _name: str
+    _turns: Turns | None
+    _in_program = False  # Whether compiled code, which runs outside Python's threads, may use it.
+
+    def _blockers(self) -> Iterable[Routine]:
+        """The routines that must each go on before a wait for this can end."""
+        return ()
+
+
+class Offer:
+    """A sleeper's place in one queue."""
+
+    __slots__ = ("index", "queue", "target", "value", "verb", "waiter")
+    waiter: Waiter
+
+    def __init__(self, verb: str, target: Waitable, queue: deque[Offer], index: int = 0, value: Any = None) -> None:
+        self.verb = verb
+        self.target = target
+        self.queue = queue
+        self.index = index
+        self.value = value
+
+
+class Waiter:
+    """One sleep of the calling routine. Make it while holding LOCK, and call `sleep` after letting go."""
+
+    __slots__ = ("error", "gate", "offers", "outcome", "routine", "shielded", "thread", "timeout", "turns")
+
+    def __init__(
+        self, offers: Sequence[Offer], timeout: float | None, turns: Turns | None, *, shielded: bool = False
+    ) -> None:
+        self.routine = HERE.routine
+        if self.routine.stopped_by and not shielded:
+            raise Cancelled(CANCELLED)
+        if EXITING.is_set() and is_native(self.routine.thread):
+            raise Cancelled(CANCELLED)
+        self.offers = offers
+        self.timeout = timeout
+        self.turns = turns
+        self.shielded = shielded
+        self.outcome: Any = None
+        self.error: BaseException | None = None
+        self.thread = threading.get_ident()
+        self.gate = threading.Lock()
+        self.gate.acquire()
+        for offer in offers:
+            offer.waiter = self
+            offer.queue.append(offer)
+        self.routine.waiter = SLEEPERS[self.thread] = self
+
+    def __str__(self) -> str:
+        return " or ".join(f"to {offer.verb} {offer.target._name}" for offer in self.offers) or "on no channel"
+
+    @property
+    def asleep(self) -> bool:
+        return self.routine.waiter is self
+
+    def withdraw(self) -> None:
+        """Leave every queue. The caller holds LOCK."""
+        if self.routine.waiter is self:
+            self.routine.waiter = None
+            SLEEPERS.pop(self.thread, None)
+            for offer in self.offers:
+                offer.queue.remove(offer)
+            self.offers = ()  # Breaks the cycle, so that a value sent is freed with its last user.
+
+    def wake(self, outcome: Any = None, error: BaseException | None = None) -> None:
+        """End the sleep, which returns `outcome` or raises `error`. The caller holds LOCK."""
+        self.withdraw()
+        self.outcome, self.error = outcome, error
+        if self.turns is None:
+            self.gate.release()
+        else:
+            self.turns.make_ready(self)
+
+    def time_out(self) -> None:
+        self.wake(error=TimeoutError(f"Waited {self.timeout:g} s {self}."))
+
+    def sleep(self) -> Any:
+        try:
+            if self.turns is None:
+                self._sleep_on_host()
+            else:
+                self.turns.sleep(self)
+        except BaseException:
+            with LOCK:
+                self.withdraw()
+            raise
+        if self.error is not None:
+            raise self.error
+        return self.outcome
+
+    def _sleep_on_host(self) -> None:
+        if self.timeout is None and not self.routine.open_groups and self.thread != threading.main_thread().ident:
+            self.gate.acquire()
+            return
+        # Short naps let the main thread see a signal that another thread took, and let a group watch for deadlock.
+        deadline = time.monotonic() + (float("inf") if self.timeout is None else self.timeout)
+        while not self.gate.acquire(timeout=max(0.0, min(WATCH_SECONDS, deadline - time.monotonic()))):
+            with LOCK:
+                if self.shielded:
+                    _cancel_stranded_callbacks()
+                stuck = self.asleep and not self.shielded and _everyone_is_stuck()
+                if self.asleep and time.monotonic() >= deadline:
+                    self.time_out()
+                elif stuck and self.routine.open_groups:
+                    self.wake(error=deadlock_error(SLEEPERS.values(), list(UNSEEN.items())))
+                    stuck = False
+            if stuck:
+                for routine in list(UNSEEN):
+                    report(routine)
+
+
+def is_native(thread: threading.Thread) -> bool:
+    """Whether Python did not start the thread, as with those on which JAX runs callbacks."""
+    return thread.name.startswith("Dummy-")
+
+
+def _all_asleep(apart_from: Container[threading.Thread] = ()) -> bool:
+    """Go's rule. Any thread that is awake, or will be, might hold any channel, so all of them must be asleep."""
+    for thread in threading.enumerate():
+        if not is_native(thread) and thread not in apart_from:
+            waiter = SLEEPERS.get(thread.ident or 0)
+            if waiter is None or waiter.timeout is not None or waiter.turns is not None:
+                return False
+    return True
+
+
+def _everyone_is_stuck() -> bool:
+    return _all_asleep() and not any(offer.target._in_program for w in SLEEPERS.values() for offer in w.offers)
+
+
+def _cancel_stranded_callbacks() -> None:
+    """Wake the compiled programs that cancelled routines wait for.
+
+    JAX may run a program on a thread of its own, where nothing tells whose it is. But when only cancelled routines
+    are awake, nobody is left to serve it.
+    """
+    offers = [offer for waiter in SLEEPERS.values() if waiter.shielded for offer in waiter.offers]
+    if _all_asleep(apart_from={routine.thread for offer in offers for routine in offer.target._blockers()}):
+        for waiter in list(SLEEPERS.values()):
+            if is_native(waiter.routine.thread):
+                waiter.wake(error=Cancelled(CANCELLED))
+
+
+def refuse_cycle(waiter: Waiter) -> None:
+    """Raise if the wait closes a ring of locks and joins, which no other thread can break. The caller holds LOCK."""
+    paths = [[waiter]]
+    seen = set()
+    while paths:
+        path = paths.pop()
+        if path[-1].timeout is not None:
+            continue
+        for blocker in (routine for offer in path[-1].offers for routine in offer.target._blockers()):
+            if blocker is waiter.routine:
+                error = deadlock_error(path, [])
+                waiter.withdraw()
+                raise error
+            if blocker.waiter is not None and blocker not in seen:
+                seen.add(blocker)
+                paths.append([*path, blocker.waiter])
+
+
+def deadlock_error(waiters: Iterable[Waiter], failures: Sequence[tuple[Routine, BaseException]]) -> RuntimeError:
+    lines = ["deadlock: none of these routines can go on."]
+    for waiter in waiters:
+        blockers = ", ".join(routine.name for offer in waiter.offers for routine in offer.target._blockers())
+        lines.append(f"  {waiter.routine.name} waits {waiter}" + (f", which needs {blockers}" if blockers else ""))
+    lines += [f"  {routine.name} has failed with {error!r}" for routine, error in failures]
+    lines.append("Match every send with a receive, close a channel after its last send, and lock in one order.")
+    error = RuntimeError("\n".join(lines))
+    error.__cause__ = failures[0][1] if failures else None
+    return error
+
+
+def report(routine: Routine) -> None:
+    """Show the routine's failure as that of a plain thread is shown, unless somebody has had it."""
+    error = UNSEEN.pop(routine, None)
+    if error is not None:
+        thread = threading.Thread(name=routine.name)
+        threading.excepthook(threading.ExceptHookArgs((type(error), error, error.__traceback__, thread)))
+
+
+def check_timeout(timeout: float | None) -> None:
+    if timeout is not None and not timeout >= 0:
+        raise ValueError(f"timeout is {timeout!r}. Give a number of seconds that is 0 or more, or None for no limit.")
+
+
+def label(kind: str, name: str | None) -> str:
+    """What errors call the object that is being constructed: its name, or else the line that makes it."""
+    if name is not None:
+        return f"the {kind} '{name}'"
+    frame = sys._getframe(2)
+    return f"the {kind} made at {os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
