@@ -7,29 +7,29 @@ import argparse
 import warnings
 from pathlib import Path
 
+import numpy as np
 from corpus import DATA, prepared
 from pages import publish
 
 import fnets
 
+SEEDS = 5
+
+
+def accuracies(vocab_size, train, test, seed):
+    module, optimizer = fnets.models.BOW(vocab_size=vocab_size, dropout=0), fnets.optimizers.adagrad(0.002)
+    model = fnets.fit(module, train, optimizer=optimizer, batch_size=128, epochs=2, valid_fraction=0, seed=seed)
+    return [*(record["accuracy"] for record in model.history), fnets.evaluate(model, test).accuracy]
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=DATA, help="holds imdb/{train,test}.csv.gz")
-    train, test = prepared(parser.parse_args().data / "imdb", 150)
-    model = fnets.fit(
-        fnets.models.BOW(vocab_size=train.vocab_size, dropout=0),
-        (train.sequences, train.labels),
-        optimizer=fnets.optimizers.adagrad(0.002),
-        batch_size=128,
-        epochs=2,
-        valid_fraction=0,
-    )
+    splits = prepared(parser.parse_args().data / "imdb", 150)
+    train, test = (fnets.read((split.sequences, split.labels)) for split in splits)
     warnings.filterwarnings("ignore", message=".*also occur in the training data")  # IMDB's own split has some.
-    ours = [
-        *(record["accuracy"] for record in model.history),
-        fnets.evaluate(model, (test.sequences, test.labels)).accuracy,
-    ]
-    head = [f"{train.vocab_size:,} ids", "training, first pass", "training, second pass", "test"]
-    publish(
-        "models.md", "fluid", [head, ["Fluid, as published", 0.85, 0.91, 0.88], ["fnets", *(f"{x:.3f}" for x in ours)]]
-    )
+    runs = np.array([accuracies(splits[0].vocab_size, train, test, seed) for seed in range(SEEDS)])
+    ours = (f"{np.median(column):.3f} ({column.min():.3f}–{column.max():.3f})" for column in runs.T)
+    head = [f"{splits[0].vocab_size:,} ids", "training, first pass", "training, second pass", "test"]
+    rows = [["Fluid, as published", 0.85, 0.91, 0.88], [f"fnets, median and range of {SEEDS} seeds", *ours]]
+    publish("models.md", "fluid", [head, *rows])
