@@ -47,7 +47,11 @@ class Replicas:
         donated = (0,) if donate else ()
         if self.count == 1:
             return jax.jit(on_one_device, donate_argnums=donated)
-        return jax.pmap(on_one_device, _AXIS, devices=self.places, donate_argnums=donated)
+        mapped = jax.pmap(on_one_device, _AXIS, devices=self.places, donate_argnums=donated)
+        if not self.is_distributed:
+            return mapped
+        # Two programs in flight may reach their collectives in another order in each process, and deadlock.
+        return lambda shared, own: jax.block_until_ready(mapped(shared, own))
 
     def replicate(self, tree: Any) -> Any:
         if self.count == 1:
