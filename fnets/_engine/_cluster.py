@@ -95,6 +95,7 @@ def joined(
     # Gloo prints its connections to standard output, which must hold results alone.
     sys.stdout = open(os.dup(1), "w", errors="backslashreplace")  # noqa: SIM115
     os.dup2(2, 1)
+    jax.config.update("jax_enable_compilation_cache", False)  # With jax 0.12, runs on cached programs have hung.
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     jax.distributed.initialize(
         coordinator,
