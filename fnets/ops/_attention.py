@@ -10,7 +10,7 @@ import numpy as np
 
 from fnets import _watch
 from fnets._inputs import describe
-from fnets._ragged import Ragged, aligned, capacity, distinct_rows, is_real, map_rows, sequence_at
+from fnets._ragged import Ragged, aligned, capacity, distinct_rows, is_dictionary, is_real, map_rows, sequence_at
 from fnets._shapes import iota, is_traced, keep_rows, resize, round_up, sum_dtype, take_rows
 from fnets.ops import _tuning
 from fnets.ops._arguments import (
@@ -94,7 +94,8 @@ def _tiled(
     if query_lengths.shape[0] == 0:
         return Ragged(jnp.zeros((capacity(q), *v.row_shape), v.dtype), q.offsets), key_offsets
     operands = (*map(distinct_rows, (q, k, v)), w, q.offsets[-1], key_offsets, key)
-    out = tiled_attention(*operands, causal=causal, dropout=dropout, tuning=_tuning.current())  # type: ignore[misc]
+    options = {"repeats": (is_dictionary(q), is_dictionary(k) and is_dictionary(v)), "tuning": _tuning.current()}
+    out = tiled_attention(*operands, causal=causal, dropout=dropout, **options)
     return Ragged(out, q.offsets), key_offsets
 
 
@@ -141,7 +142,7 @@ def _attention(
 
     def join(x: Any) -> Any:
         if isinstance(x, Ragged):
-            return Ragged(join(x.values), x.offsets)
+            return map_rows(x, join) if is_dictionary(x) else Ragged(join(x.values), x.offsets)
         return x.reshape(x.shape[0], widths[2]).astype(dtype)
 
     def narrow(weights: Ragged) -> Ragged:

@@ -2,8 +2,11 @@
 
 A tile of queries is part of one long sequence, or several whole short ones. It visits only the tiles of keys that
 belong to those sequences, and keeps a running softmax. The backward pass computes the weights again from each query's
-saved normaliser. Tiles are gathered straight from the distinct rows, and gradients are
-scattered straight back, so queries, keys and values never exist for every token.
+saved normaliser. Tiles are gathered straight from the distinct rows, and gradients are scattered straight back, so
+queries, keys and values never exist for every token.
+
+Where order plays no part, a word that a sequence repeats asks its query once, and is one key whose weight is multiplied
+by its count. That leaves a quarter of the pairs in IMDB's reviews.
 """
 
 import dataclasses
@@ -15,8 +18,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from fnets._lookups import dictionary
 from fnets._shapes import iota, is_static, keep_rows, owners, resize, take_rows
 from fnets.ops._random import survivors
+from fnets.ops._repeats import merge_repeats
 from fnets.ops._tuning import Tuning
 
 _keep = lax.optimization_barrier
@@ -41,6 +46,8 @@ class _Layout(NamedTuple):
     query_index: jax.Array
     key_index: jax.Array
     value_index: jax.Array
+    log_count: jax.Array | None  # For each key.
+    sound: jax.Array  # For each query: whether all that its sequence holds is finite.
     key: jax.Array | None
 
 
@@ -77,6 +84,12 @@ def _additive(k: jax.Array, q: jax.Array, w: jax.Array) -> jax.Array:
 def _scores(k: jax.Array, q: jax.Array, w: jax.Array | None) -> jax.Array:
     """`[heads, keys, queries]`, from `k[heads, keys, size]` and `q[heads, size, queries]`."""
     return k @ q if w is None else _additive(k, q, w)
+
+
+def _counted(scores: jax.Array, layout: _Layout, at: jax.Array) -> jax.Array:
+    if layout.log_count is None:
+        return scores
+    return scores + _window(layout.log_count, at, scores.shape[1])[None, :, None]
 
 
 def _over_keys(options: _Options, layout: _Layout, start: jax.Array, end: jax.Array, visit: Any, carry: Any) -> Any:
@@ -129,7 +142,7 @@ def _forward(options: _Options, q: Any, k: Any, v: Any, w: Any, layout: _Layout)
             out, top, total = carry
             keys = _gather(k, _window(layout.key_index, at, options.key_tile))
             values = _gather(v, _window(layout.value_index, at, options.key_tile))
-            scores = _keep(jnp.where(allowed, _scores(keys, queries, w), -jnp.inf))
+            scores = _keep(jnp.where(allowed, _counted(_scores(keys, queries, w), layout, at), -jnp.inf))
             new_top = _keep(jnp.maximum(top, scores.max(1)))
             weights, shrink = _keep((jnp.exp(scores - new_top[:, None]), jnp.exp(top - new_top)))
             return out * shrink[..., None] + _flip(drop(weights)) @ values, new_top, total * shrink + weights.sum(1)
@@ -138,7 +151,8 @@ def _forward(options: _Options, q: Any, k: Any, v: Any, w: Any, layout: _Layout)
         carry = (jnp.zeros((heads, options.query_tile, size), q.dtype), zeros + _LOWEST, zeros)
         out, top, total = _over_keys(options, layout, start, end, visit, carry)
         total = jnp.where(total == 0, 1, total)
-        tiles = ((out / total[..., None]).swapaxes(0, 1), (top + jnp.log(total)).T)
+        sound = _window(layout.sound, start, options.query_tile)
+        tiles = (keep_rows(sound, (out / total[..., None]).swapaxes(0, 1), jnp.nan), (top + jnp.log(total)).T)
         return tuple(lax.dynamic_update_slice_in_dim(b, t, start, 0) for b, t in zip(buffers, tiles, strict=True))
 
     rows = layout.query_index.shape[0]
@@ -162,16 +176,18 @@ def _attend_backward(options: _Options, residuals: Any, d_out: jax.Array) -> tup
     def attend(start: jax.Array, end: jax.Array, totals: Any) -> Any:
         index, wanted = _window(layout.query_index, start, options.query_tile), start + iota(options.query_tile) < end
         queries = _gather(q, index)
-        d_tile = _keep(keep_rows(wanted, _window(d_out, start, options.query_tile)).swapaxes(0, 1))
+        wanted &= _window(layout.sound, start, options.query_tile)
+        tile, d_tile = (keep_rows(wanted, _window(x, start, options.query_tile)) for x in (out, d_out))
+        mean, d_tile = _keep((tile * d_tile).sum(2).T[:, None]), _keep(d_tile.swapaxes(0, 1))
         shift = _keep(_window(normaliser, start, options.query_tile).T[:, None])
-        mean = _keep((d_tile * _keep(_window(out, start, options.query_tile).swapaxes(0, 1))).sum(2)[:, None])
         flipped_queries, flipped_d_tile = _flip(queries), _flip(d_tile)
 
         def visit(at: jax.Array, allowed: jax.Array, drop: Any, carry: Any) -> Any:
             d_queries, d_k, d_v, d_w = carry
             key_index, value_index = (_window(a, at, options.key_tile) for a in (layout.key_index, layout.value_index))
             keys, values = _gather(k, key_index), _gather(v, value_index)
-            weights = _keep(jnp.where(allowed, jnp.exp(_scores(keys, flipped_queries, w) - shift), 0))
+            scores = _counted(_scores(keys, flipped_queries, w), layout, at)
+            weights = _keep(jnp.where(allowed, jnp.exp(scores - shift), 0))
             d_scores = _keep(jnp.where(allowed, weights * (drop(values @ flipped_d_tile) - mean), 0))
             if w is None:
                 d_keys, d_these = d_scores @ queries, _flip(d_scores) @ keys
@@ -201,7 +217,7 @@ def _finite(table: jax.Array, index: jax.Array, offsets: jax.Array) -> tuple[jax
     return jnp.where(finite, table, 0), jax.ops.segment_sum(spoiled, owners(offsets, index.shape[0]), offsets.shape[0])
 
 
-@functools.partial(jax.jit, static_argnames=("causal", "dropout", "tuning"))
+@functools.partial(jax.jit, static_argnames=("repeats", "causal", "dropout", "tuning"))
 def tiled_attention(
     q: tuple[jax.Array, jax.Array],
     k: tuple[jax.Array, jax.Array],
@@ -211,13 +227,15 @@ def tiled_attention(
     key_offsets: jax.Array,
     key: jax.Array | None,
     *,
+    repeats: tuple[bool, bool],
     causal: bool,
     dropout: float,
     tuning: Tuning,
-) -> jax.Array:
-    """`[tokens, heads, value size]`, from scaled queries, keys and values, each `(rows[n, heads, size], index)`.
+) -> Any:
+    """Values `[tokens, heads, size]`, from scaled queries, keys and values, each `(rows[n, heads, size], index)`.
 
-    A score is `q · k`, or `w · tanh(q + k)` given `w[heads, size]`.
+    A score is `q · k`, or `w · tanh(q + k)` given `w[heads, size]`. `repeats` says whether the index of the queries,
+    and of the keys and values, may name a row twice.
     """
     tokens, keys = q[1].shape[0], k[1].shape[0]
     tiles = [tuning.query_tile, tuning.key_tile]
@@ -225,18 +243,25 @@ def tiled_attention(
         tiles = [max(tile // 4, 1) for tile in tiles]
     tiles = [min(tile, n) if is_static(n) else tile for tile, n in zip(tiles, (tokens, keys), strict=True)]
     rows, key_rows = tokens + tiles[0], keys + tiles[1]
+    tables, spoiled = zip(_finite(*q, query_offsets), _finite(*k, key_offsets), _finite(*v, key_offsets), strict=True)
+    query_index, key_index, value_index, place, log_count = q[1], k[1], v[1], None, None
+    if repeats[0] and not (causal or dropout):
+        query_offsets, (query_index,), _, place = merge_repeats(query_offsets, query_index)
+    if repeats[1] and not (causal or dropout):
+        key_offsets, (key_index, value_index), counts, _ = merge_repeats(key_offsets, key_index, value_index)
+        log_count = resize(jnp.log(jnp.maximum(counts, 1).astype(tables[0].dtype)), key_rows)
+    query_owner = owners(query_offsets, rows)
     layout = _Layout(
         query_offsets,
         key_offsets,
-        owners(query_offsets, rows),
+        query_owner,
         owners(key_offsets, key_rows),
-        resize(q[1], rows),
-        resize(k[1], key_rows),
-        resize(v[1], key_rows),
+        resize(query_index, rows),
+        resize(key_index, key_rows),
+        resize(value_index, key_rows),
+        log_count,
+        take_rows(sum(spoiled) == 0, query_owner) | (iota(rows) >= query_offsets[-1]),
         key if dropout else None,
     )
-    tables, spoiled = zip(_finite(*q, query_offsets), _finite(*k, key_offsets), _finite(*v, key_offsets), strict=True)
-    options = _Options(tiles[0], tiles[1], causal, dropout)
-    out = _attend(options, *tables, w, layout)[:tokens]
-    sound = take_rows(sum(spoiled) == 0, layout.query_owner[:tokens])
-    return keep_rows(iota(tokens) < query_offsets[-1], keep_rows(sound, out, jnp.nan))
+    out = _attend(_Options(tiles[0], tiles[1], causal, dropout), *tables, w, layout)
+    return out[:tokens] if place is None else dictionary(out, place)
