@@ -10,6 +10,7 @@ loop is written here. It runs in chunks of steps, and takes each chunk's weight 
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -28,10 +29,10 @@ class Cell(Protocol):
     def forward(self, params: Any, state: Rows, x: Rows) -> tuple[Rows, Rows]:
         """The next state, and whatever else the backward pass needs."""
 
-    def backward(self, params: Any, old: Rows, new: Rows, x: Rows, saved: Rows, d_new: Rows) -> tuple[Rows, Rows]:
-        """The gradients of the old state and of the inputs."""
+    def backward(self, params: Any, old: Rows, new: Rows, x: Rows, saved: Rows, d_new: Rows) -> tuple[Rows, Rows, Rows]:
+        """The gradients of the old state and of the inputs, and whatever else `weights` needs."""
 
-    def weights(self, params: Any, old: Rows, new: Rows, x: Rows, saved: Rows, d_new: Rows, d_x: Rows) -> Any:
+    def weights(self, params: Any, old: Rows, new: Rows, x: Rows, kept: Rows, d_x: Rows) -> Any:
         """The gradients of the parameters, summed over the rows."""
 
 
@@ -95,6 +96,10 @@ def _take(arrays: Rows, index: jax.Array) -> Rows:
     return tuple(take_rows(array, index) for array in arrays)
 
 
+def _window(array: jax.Array, at: jax.Array, width: int) -> jax.Array:
+    return lax.dynamic_slice_in_dim(array, at, width, allow_negative_indices=False)
+
+
 def _restart(starts: jax.Array, state: Rows, initial: Rows) -> Rows:
     fresh = _take(initial, jnp.maximum(starts, 0))
     return tuple(keep_rows(starts < 0, old, new) for old, new in zip(state, fresh, strict=True))
@@ -119,9 +124,7 @@ def _forward(
     def step(width: int, time: jax.Array, carry: tuple[Rows, Any]) -> tuple[Rows, Any]:
         state, buffers = carry
         at = lax.dynamic_index_in_dim(plan.base, time, keepdims=False, allow_negative_indices=False)
-
-        def window(array: jax.Array) -> jax.Array:
-            return lax.dynamic_slice_in_dim(array, at, width, allow_negative_indices=False)
+        window = functools.partial(_window, at=at, width=width)
 
         def store(buffer: jax.Array, value: jax.Array) -> jax.Array:
             return lax.dynamic_update_slice_in_dim(buffer, value, at, 0, allow_negative_indices=False)
@@ -173,32 +176,35 @@ def _run_backward(cell: Cell, widths: tuple[int, ...], chunk: int, residuals: An
     params, initial, tables, rows, plan, states, saved = residuals
     d_states = tuple(d if is_float(state) else state for d, state in zip(d_states, states, strict=True))
 
-    def operands(slot: jax.Array, before: jax.Array) -> tuple[Rows, Rows, Rows, Rows]:
-        old = _restart(take_rows(plan.starts, slot), _take(states, before), initial)
-        x = tuple(take_rows(table, take_rows(row, slot)) for table, row in zip(tables, rows, strict=True))
-        return old, _take(states, slot), x, _take(saved, slot)
+    def operands(now: Callable[[jax.Array], jax.Array], before: Callable[[jax.Array], jax.Array]) -> tuple[Rows, ...]:
+        old = _restart(now(plan.starts), tuple(map(before, states)), initial)
+        x = tuple(take_rows(table, now(row)) for table, row in zip(tables, rows, strict=True))
+        return old, tuple(map(now, states)), x, tuple(map(now, saved))
 
     def step(d_state: Rows, where: Rows) -> tuple[Rows, tuple[Rows, Rows, Rows]]:
-        slot, before, active = where
-        d_new = tuple(keep_rows(active, _add(*pair)) for pair in zip(d_state, _take(d_states, slot), strict=True))
-        d_old, d_x = cell.backward(params, *operands(slot, before), d_new)
-        continues = take_rows(plan.starts, slot) < 0
+        *firsts, active = where
+        now, before = (functools.partial(_window, at=at, width=active.shape[0]) for at in firsts)
+        d_new = tuple(keep_rows(active, _add(d, now(out))) for d, out in zip(d_state, d_states, strict=True))
+        d_old, d_x, kept = cell.backward(params, *operands(now, before), d_new)
+        continues = now(plan.starts) < 0
         passed = (keep_rows(active, keep_rows(continues, d), idle) for d, idle in zip(d_old, d_state, strict=True))
-        return tuple(passed), (d_new, d_old, d_x)
+        return tuple(passed), (kept, d_old, d_x)
 
     def run_chunk(width: int, begin: jax.Array, end: jax.Array, number: jax.Array, carry: Any) -> Any:
         d_state, d_params, d_initial, d_tables = carry
         time = end - 1 - number * chunk - iota(chunk)
         active = (time >= begin)[:, None] & (time[:, None] < plan.loads[None, :width])
         time = jnp.maximum(time, begin)
-        lane = jnp.where(active, iota(width)[None], 0)  # An idle lane repeats lane 0, with a cotangent of zero.
-        slot, before = (take_rows(plan.base, jnp.maximum(time - back, 0))[:, None] + lane for back in (0, 1))
-        d_state, results = lax.scan(step, d_state, (slot, before, active))
+        firsts = [take_rows(plan.base, jnp.maximum(time - back, 0)) for back in (0, 1)]
+        d_state, results = lax.scan(step, d_state, (*firsts, active))
 
-        slot, before, active, (d_new, d_old, d_x) = jax.tree.map(
-            lambda array: array.reshape(chunk * width, *array.shape[2:]), (slot, before, active, results)
+        lane = jnp.where(active, iota(width)[None], 0)  # An idle lane repeats lane 0, with a cotangent of zero.
+        slot, before, active, (kept, d_old, d_x) = jax.tree.map(
+            lambda array: array.reshape(chunk * width, *array.shape[2:]),
+            (*(first[:, None] + lane for first in firsts), active, results),
         )
-        d_params = jax.tree.map(_add, d_params, cell.weights(params, *operands(slot, before), d_new, d_x))
+        readers = (functools.partial(take_rows, index=index) for index in (slot, before))
+        d_params = jax.tree.map(_add, d_params, cell.weights(params, *operands(*readers)[:3], kept, d_x))
         starts = take_rows(plan.starts, slot)
         d_initial = _scatter_add(d_initial, (starts,) * len(d_old), d_old, active & (starts >= 0))
         return d_state, d_params, d_initial, _scatter_add(d_tables, _take(rows, slot), d_x, active)

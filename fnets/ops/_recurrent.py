@@ -44,7 +44,7 @@ class _LSTM:
         o = _keep(_sigmoid(z_o if peepholes is None else z_o + peepholes[2] * c))
         return (_keep(o * jnp.tanh(c)), c), (g, i, f, o)
 
-    def backward(self, params: Any, old: Rows, new: Rows, x: Rows, saved: Rows, d_new: Rows) -> tuple[Rows, Rows]:
+    def backward(self, params: Any, old: Rows, new: Rows, x: Rows, saved: Rows, d_new: Rows) -> tuple[Rows, Rows, Rows]:
         (_, transposed, peepholes), (g, i, f, o), (d_h, d_c) = params, saved, d_new
         squashed = _keep(jnp.tanh(new[1]))
         d_o = _keep(d_h * squashed * o * (1 - o))
@@ -53,15 +53,15 @@ class _LSTM:
         d_g, d_i, d_f = _keep((d_c * i * (1 - g * g), d_c * g * i * (1 - i), d_c * old[1] * f * (1 - f)))
         d_z = _keep(jnp.concatenate([d_g, d_i, d_f, d_o], 1))
         d_c = d_c * f if peepholes is None else d_c * f + d_i * peepholes[0] + d_f * peepholes[1]
-        return (d_z @ transposed, d_c), (d_z,)
+        return (d_z @ transposed, d_c), (d_z,), old[:1]
 
-    def weights(self, params: Any, old: Rows, new: Rows, x: Rows, saved: Rows, d_new: Rows, d_x: Rows) -> Any:
+    def weights(self, params: Any, old: Rows, new: Rows, x: Rows, kept: Rows, d_x: Rows) -> Any:
         d_peepholes = None
         if params[2] is not None:
             _, d_i, d_f, d_o = jnp.split(d_x[0], 4, 1)
             ones = jnp.ones((1, d_i.shape[0]), d_i.dtype)
             d_peepholes = jnp.stack([ones @ _keep(d * c) for d, c in ((d_i, old[1]), (d_f, old[1]), (d_o, new[1]))])
-        return _outer(old[0], d_x[0]), jnp.zeros_like(params[1]), d_peepholes
+        return _outer(kept[0], d_x[0]), jnp.zeros_like(params[1]), d_peepholes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +79,7 @@ class _GRU:
         candidate = _keep(jnp.tanh(x[0][:, 2 * size :] + (gates[:, size:] * h) @ params[1]))
         return (_keep(h + self._share(gates[:, :size]) * (candidate - h)),), (gates, candidate)
 
-    def backward(self, params: Any, old: Rows, new: Rows, x: Rows, saved: Rows, d_new: Rows) -> tuple[Rows, Rows]:
+    def backward(self, params: Any, old: Rows, new: Rows, x: Rows, saved: Rows, d_new: Rows) -> tuple[Rows, Rows, Rows]:
         (h,), (d_h,), candidate = _keep(old), _keep(d_new), saved[1]
         update, reset = jnp.split(saved[0], 2, 1)
         share = self._share(update)
@@ -88,12 +88,10 @@ class _GRU:
         d_update = d_h * (h - candidate if self.origin_mode else candidate - h) * update * (1 - update)
         d_gates = _keep(jnp.concatenate(_keep([d_update, d_gated * h * reset * (1 - reset)]), 1))
         d_h = d_h * (1 - share) + d_gated * reset + d_gates @ params[2]
-        return (d_h,), (_keep(jnp.concatenate([d_gates, d_candidate], 1)),)
+        return (d_h,), (_keep(jnp.concatenate([d_gates, d_candidate], 1)),), (h, reset * h)
 
-    def weights(self, params: Any, old: Rows, new: Rows, x: Rows, saved: Rows, d_new: Rows, d_x: Rows) -> Any:
-        (h,), size = _keep(old), old[0].shape[1]
-        d_gates = _outer(h, d_x[0][:, : 2 * size])
-        d_candidate = _outer(_keep(saved[0][:, size:] * h), d_x[0][:, 2 * size :])
+    def weights(self, params: Any, old: Rows, new: Rows, x: Rows, kept: Rows, d_x: Rows) -> Any:
+        d_gates, d_candidate = map(_outer, kept, jnp.split(d_x[0], [2 * old[0].shape[1]], 1))
         return d_gates, d_candidate, jnp.zeros_like(params[2]), jnp.zeros_like(params[3])
 
 

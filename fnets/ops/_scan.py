@@ -38,11 +38,12 @@ class _Differentiated:
     def forward(self, params: Any, state: Rows, x: Rows) -> tuple[Rows, Rows]:
         return self.step(params, state, x), ()
 
-    def backward(self, params: Any, old: Rows, new: Rows, x: Rows, saved: Rows, d_new: Rows) -> tuple[Rows, Rows]:
-        return _pull_back(lambda point: self.step(params, *point), (old, x), d_new)
+    def backward(self, params: Any, old: Rows, new: Rows, x: Rows, saved: Rows, d_new: Rows) -> tuple[Rows, Rows, Rows]:
+        d_old, d_x = _pull_back(lambda point: self.step(params, *point), (old, x), d_new)
+        return d_old, d_x, d_new
 
-    def weights(self, params: Any, old: Rows, new: Rows, x: Rows, saved: Rows, d_new: Rows, d_x: Rows) -> Any:
-        return _pull_back(lambda point: self.step(point, old, x), params, d_new)
+    def weights(self, params: Any, old: Rows, new: Rows, x: Rows, kept: Rows, d_x: Rows) -> Any:
+        return _pull_back(lambda point: self.step(point, old, x), params, kept)
 
 
 def _like(rows: Any) -> jax.ShapeDtypeStruct:
