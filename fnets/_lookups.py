@@ -12,7 +12,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +31,14 @@ def is_among(function: Activation, known: tuple[Activation, ...]) -> bool:
     return any(function is candidate for candidate in known)
 
 
+class Factors(NamedTuple):
+    """How a convolution made its tables: table k is `rows @ taps[k]`, and the first has `bias` added."""
+
+    rows: Any
+    taps: Any
+    bias: Any
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Lookups:
@@ -39,6 +47,7 @@ class Lookups:
     tables: tuple[Any, ...]
     indices: tuple[Any, ...]
     pending: tuple[Activation, ...] = dataclasses.field(default=(), metadata={"static": True})
+    factors: Factors | None = None
 
     @property
     def is_dictionary(self) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fnets._lookups import Lookups
+from fnets._lookups import Factors, Lookups
 from fnets._ragged import Ragged, distinct_rows
 from fnets._shapes import resize, take_rows
 from fnets.ops._arguments import expect_array, sequence_width
@@ -25,7 +25,8 @@ def _convolve(x: Ragged, taps: jax.Array, b: jax.Array | None, start: int) -> Lo
     rows = resize(rows, outside + 1)
     tables = tuple(affine(rows, tap, b if number == 0 else None) for number, tap in enumerate(taps))
     shifted = neighbours(x, range(start, start + len(taps)))
-    return Lookups(tables, tuple(jnp.where(inside, take_rows(index, at), outside) for at, inside in shifted))
+    indices = tuple(jnp.where(inside, take_rows(index, at), outside) for at, inside in shifted)
+    return Lookups(tables, indices, factors=Factors(rows, taps, b))
 
 
 def sequence_conv(x: Ragged, w: Any, b: Any = None, *, padding_start: int | None = None) -> Ragged:

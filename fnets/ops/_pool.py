@@ -3,7 +3,8 @@
 Each sequence is cut into blocks of a few tokens. A block's lookups and their reduction are written out term by term,
 which XLA fuses into one vectorised pass that never stores the tokens; a reduction over a gathered axis is many times
 slower. Only the blocks' results are scattered. A max pool finds its winners without gradients and then reads just those
-entries, so its backward pass touches one token for each sequence and channel.
+entries, so its backward pass touches one token for each sequence and channel. After a convolution it goes straight to
+the rows and the taps, and leaves out products with tables that would be nearly all zeros.
 """
 
 import dataclasses
@@ -16,11 +17,25 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fnets._lookups import RISING, Lookups, dictionary, is_among
+from fnets._lookups import RISING, Factors, Lookups, dictionary, is_among
 from fnets._ragged import Ragged, capacity, distinct_rows, expect_ragged, is_dictionary, is_real, store_of
-from fnets._shapes import iota, is_float, keep_rows, offsets_of, once, owners, per_row, resize, take_rows, widen
+from fnets._shapes import (
+    ceil_div,
+    iota,
+    is_float,
+    is_static,
+    keep_rows,
+    offsets_of,
+    once,
+    owners,
+    per_row,
+    resize,
+    take_rows,
+    widen,
+)
 from fnets.ops import _tuning
 from fnets.ops._arguments import as_pooled
+from fnets.ops._tuning import Tuning
 
 _KINDS = ("sum", "average", "sqrt", "max", "first", "last")
 
@@ -103,29 +118,64 @@ def _winners(store: Lookups, offsets: jax.Array, block: int) -> jax.Array:
     return lax.fori_loop(jnp.int32(0), jnp.int32(block), challenge, (start, jnp.zeros(start.shape, store.dtype)))[0]
 
 
-def _max(x: Ragged, block: int) -> jax.Array:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _from_factors(block: int, entries: jax.Array, factors: Factors, at: jax.Array) -> jax.Array:
+    """`entries[i, c]`, known to be the bias plus the sum over k of `rows[at[i, k, c]] · taps[k, :, c]`."""
+    return entries
+
+
+def _from_factors_backward(block: int, saved: tuple[Factors, jax.Array], cotangent: jax.Array) -> tuple[Any, ...]:
+    (factors, at), d = saved, widen(cotangent)
+    rows, columns = factors.rows.astype(d.dtype), factors.taps.astype(d.dtype).swapaxes(1, 2)
+
+    def into_rows(total: jax.Array, sequence: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        parts = (sequence[0][None, :, None] * columns).reshape(-1, rows.shape[1])
+        return total.at[sequence[1].reshape(-1)].add(parts, mode="promise_in_bounds", wrap_negative_indices=False), None
+
+    def into_taps(total: jax.Array, group: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        terms = (one[None, :, None] * take_rows(rows, where) for one, where in zip(*group, strict=True))
+        return functools.reduce(operator.add, terms, total), None
+
+    groups = tuple(resize(x, ceil_div(len(x), block) * block).reshape(-1, block, *x.shape[1:]) for x in (d, at))
+    gradients = Factors(
+        lax.scan(into_rows, jnp.zeros_like(rows), (d, at))[0],
+        lax.scan(into_taps, jnp.zeros_like(columns), groups)[0].swapaxes(1, 2),
+        None if factors.bias is None else d.sum(0),
+    )
+    return None, jax.tree.map(lambda gradient, like: gradient.astype(like.dtype), gradients, factors), None
+
+
+_from_factors.defvjp(lambda *operands: (_from_factors(*operands), operands[2:]), _from_factors_backward)
+
+
+def _max(x: Ragged, tuning: Tuning) -> jax.Array:
     store = store_of(x)
     if not isinstance(store, Lookups):
         store = dictionary(keep_rows(is_real(x), store), iota(capacity(x)))
     flat = tuple(table.reshape(table.shape[0], math.prod(x.row_shape)) for table in store.tables)
     store = dataclasses.replace(store, tables=flat)
-    winners = _winners(lax.stop_gradient(store), x.offsets[-1], block)
-    return _entries(store, winners).reshape(winners.shape[0], *x.row_shape)
+    winners = _winners(lax.stop_gradient(store), x.offsets[-1], tuning.pool_block)
+    count, rows = winners.shape[0], flat[0].shape[0]
+    if store.factors is None or not is_static(count, rows) or rows < count * tuning.sparse_from:
+        return _entries(store, winners).reshape(count, *x.row_shape)
+    entries = _entries(lax.stop_gradient(dataclasses.replace(store, pending=())), winners)
+    at = jnp.stack([take_rows(index, winners) for index in store.indices], 1)
+    return store.combine([_from_factors(tuning.pool_block, entries, store.factors, at)])
 
 
-@functools.partial(jax.jit, static_argnames=("kind", "block"))
-def _pool(x: Ragged, pad_value: Any, kind: str, block: int) -> jax.Array:
+@functools.partial(jax.jit, static_argnames=("kind", "tuning"))
+def _pool(x: Ragged, pad_value: Any, kind: str, tuning: Tuning) -> jax.Array:
     offsets = x.offsets[-1]
     lengths = jnp.diff(offsets)
     if lengths.shape[0] == 0:
         return jnp.zeros((0, *x.row_shape), x.dtype)
     if kind == "max":
-        pooled = _max(x, block)
+        pooled = _max(x, tuning)
     elif kind in ("first", "last"):
         at = jnp.clip(offsets[:-1] if kind == "first" else offsets[1:] - 1, 0, capacity(x) - 1)
         pooled = store_of(x).at(at) if isinstance(store_of(x), Lookups) else take_rows(x.values, at)
     else:
-        pooled = _sum(x, block)
+        pooled = _sum(x, tuning.pool_block)
         if kind != "sum":
             pooled = pooled if is_float(x) else pooled.astype(jnp.float32)
             size = per_row(jnp.maximum(lengths, 1).astype(pooled.dtype), pooled)
@@ -148,7 +198,7 @@ def sequence_pool(x: Ragged, kind: str, *, pad_value: float = 0) -> Any:
     expect_ragged(x, "sequence_pool", "'x'")
     if kind not in (*_KINDS, "mean"):
         raise ValueError(f"sequence_pool: unknown kind {kind!r}. Choose one of {', '.join(_KINDS)}.")
-    return as_pooled(_pool(x, pad_value, kind, _tuning.current().pool_block), x)
+    return as_pooled(_pool(x, pad_value, kind, _tuning.current()), x)
 
 
 @jax.jit

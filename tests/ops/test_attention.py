@@ -74,6 +74,19 @@ def test_attention_equals_its_twin(tuning, form, kind):
         assert_close(fast(VARIABLES, cases[queries], cases[keys]), twin(VARIABLES, cases[queries], cases[keys]), 2e-4)
 
 
+def test_keys_that_repeat_with_other_values_stay_apart():
+    index, offsets = next(layouts(64))
+
+    def attend(form):
+        def run(v):
+            inputs = (stored(form, v[n], i, offsets) for n, i in (("q", index), ("k", index % 3), ("v", index // 3)))
+            return ops.scaled_dot_product_attention(*inputs, heads=HEADS).values
+
+        return with_gradients(run)(VARIABLES)
+
+    assert_close(attend("dictionary"), attend("plain"), 2e-4)
+
+
 def test_dropout_equals_a_twin_with_the_same_mask(tuning):
     index, offsets = next(layouts(min(max(tuning.query_tile, tuning.key_tile), 128)))  # Larger masks are slow to draw.
     attend = functools.partial(ops.scaled_dot_product_attention, heads=HEADS, dropout=0.25)

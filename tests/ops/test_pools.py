@@ -86,6 +86,24 @@ def test_convolution_and_max_pool_equal_their_twin(tuning, form, window, start, 
         assert_close(fast(variables, *batch), twin(variables, *batch), 1e-4)
 
 
+@pytest.mark.parametrize(("bias", "activation"), [(True, jnp.tanh), (False, jax.nn.gelu)])
+def test_gradient_that_skips_the_convolutions_tables_equals_the_dense_one(bias, activation):
+    """To the second order, on a number of sequences that is no multiple of a block."""
+    variables = random_like({"table": (200, 3), "w": (9, 5)} | ({"b": (5,)} if bias else {}), scale=1)
+    index = np.random.default_rng(0).integers(0, 200, 90, np.int32) // 8 * 8
+    offsets = offsets_of([0, 1, 2, 30, 0, 9, 8, 7, 3, 20, 0])
+
+    def total(v, written):
+        x = ops.sequence_conv(stored("dictionary", v["table"], index, offsets), v["w"], v.get("b")).map(activation)
+        return jnp.sin(ops.sequence_pool(Ragged(x.values, x.offsets) if written else x, "max")).sum()
+
+    def gradients(written):
+        return with_gradients(lambda v: jax.grad(total)(v, written))(variables)
+
+    assert "_from_factors" in str(jax.make_jaxpr(lambda v: total(v, False))(variables))
+    assert_close(gradients(False), gradients(True), 1e-4)
+
+
 def test_max_pool_of_negative_values_and_an_empty_sequence():
     x = Ragged.from_offsets([-3.0, -1.0, 5.0], [0, 2, 2, 3])
     assert ops.sequence_pool(x, "max").tolist() == [-1, 0, 5]
