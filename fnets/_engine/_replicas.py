@@ -9,9 +9,12 @@ from jax import lax
 from jax.experimental import multihost_utils
 
 from fnets._engine._gradients import add_up
+from fnets._engine._places import usable_cores
 from fnets.ops._tuning import tuned_for
 
 _AXIS = "places"
+# With no core to spare, a kernel that hands parts of its work to other threads makes the devices wait for each other.
+_ON_ONE_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
 
 class Replicas:
@@ -47,11 +50,17 @@ class Replicas:
         donated = (0,) if donate else ()
         if self.count == 1:
             return jax.jit(on_one_device, donate_argnums=donated)
-        mapped = jax.pmap(on_one_device, _AXIS, devices=self.places, donate_argnums=donated)
-        if not self.is_distributed:
-            return mapped
-        # Two programs in flight may reach their collectives in another order in each process, and deadlock.
-        return lambda shared, own: jax.block_until_ready(mapped(shared, own))
+        if self.is_distributed:
+            mapped = jax.pmap(on_one_device, _AXIS, devices=self.places, donate_argnums=donated)
+            return lambda shared, own: jax.block_until_ready(mapped(shared, own))  # One collective at a time.
+        crowded = self.places[0].platform == "cpu" and 2 * self.count > usable_cores()
+        return jax.jit(  # `pmap` itself takes no compiler options.
+            jax.pmap(on_one_device, _AXIS, devices=self.places),
+            in_shardings=self._sharding,
+            out_shardings=self._sharding,
+            donate_argnums=donated,
+            compiler_options=_ON_ONE_CORE if crowded else None,
+        )
 
     def replicate(self, tree: Any) -> Any:
         if self.count == 1:
