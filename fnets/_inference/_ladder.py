@@ -2,9 +2,11 @@
 
 Shapes depend on the input alone, so equal inputs give equal bits. A request goes in small chunks, of which there are
 eight shapes: one sequence or several, in 64, 256, 1,024 or 4,096 tokens. Bulk goes in large chunks, in which words
-repeat more, with one shape for the whole call. A sequence too long for a chunk gets one of its own.
+repeat more, with one shape for the whole call. Where there is a chunk for each device, they share the work evenly. A
+sequence too long for a chunk gets one of its own.
 """
 
+import bisect
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -101,6 +103,11 @@ def request_shapes(levels: int, fixed: Fixed) -> list[Shape]:
     return list(dict.fromkeys(request_shape(count, room, levels, fixed) for room in rooms for count in (1, 2)))
 
 
+def shared_shape(levels: int, fixed: Fixed) -> Shape:
+    """The shape of a request's chunks when they run on all devices."""
+    return request_shape(2, REQUEST_CHUNK, levels, fixed)
+
+
 def _cuts(ends: np.ndarray, tokens: int, slots: int) -> list[range]:
     cuts, start = [], 0
     while start < len(ends) - 1:
@@ -110,8 +117,18 @@ def _cuts(ends: np.ndarray, tokens: int, slots: int) -> list[range]:
     return cuts
 
 
+def _even_cuts(ends: np.ndarray, tokens: int, slots: int, devices: int) -> list[range]:
+    """Chunks as small as they can be without another round of the devices, so that none waits for a fuller one."""
+    cuts = _cuts(ends, tokens, slots)
+    if devices == 1 or not devices <= len(cuts) <= 16 * devices:
+        return cuts
+    most = -(-len(cuts) // devices) * devices
+    least = bisect.bisect_left(range(tokens), True, key=lambda size: len(_cuts(ends, size, slots)) <= most, lo=1)
+    return _cuts(ends, least, slots)
+
+
 def plan(ids: Ragged, devices: int, fixed: Fixed) -> tuple[list[tuple[range, Shape]], list[range], Shape | None]:
-    """The chunks for one device, with their shapes; the chunks of bulk; and the shape that those start with."""
+    """The chunks for one device, with their shapes; the chunks for all devices; and the shape that those start with."""
     count, levels, marks = len(ids), ids.levels, [ids.offsets[0]]
     if count == levels == 1 and not fixed.tokens:
         return [(range(1), request_shape(1, int(marks[0][1]), 1, fixed))], [], None
@@ -129,7 +146,7 @@ def plan(ids: Ragged, devices: int, fixed: Fixed) -> tuple[list[tuple[range, Sha
     if is_bulk:
         tokens, slots = min(rung(int(1.1 * ends[-1] / devices), REQUEST_CHUNK), _BULK_CHUNK), _BULK_SLOTS
     tokens, slots = fixed.tokens or tokens, fixed.slots or slots
-    loads = {cut: int(ends[cut.stop] - ends[cut.start]) for cut in _cuts(ends, tokens, slots)}
+    loads = {cut: int(ends[cut.stop] - ends[cut.start]) for cut in _even_cuts(ends, tokens, slots, devices)}
     alone = [(cut, request_shape(1, load, levels, fixed)) for cut, load in loads.items() if load > tokens]
     cuts = [cut for cut, load in loads.items() if load <= tokens]
     if not cuts:
@@ -137,6 +154,8 @@ def plan(ids: Ragged, devices: int, fixed: Fixed) -> tuple[list[tuple[range, Sha
     most, heaviest = max(map(len, cuts)), max(loads[cut] for cut in cuts)
     shape = request_shape(most, heaviest, levels, fixed)
     if not is_bulk:
+        if 1 < devices <= len(cuts):
+            return alone, cuts, shared_shape(levels, fixed)
         return alone + [(cut, shape) for cut in cuts], [], None
     if not fixed.tokens:
         room = rung(heaviest, REQUEST_CHUNK)

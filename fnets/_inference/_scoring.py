@@ -12,7 +12,7 @@ from fnets._engine._replicas import Replicas
 from fnets._engine._sharded import check_outputs
 from fnets._inference._checks import raise_checks, run_checked
 from fnets._inference._compiled import Compiled, Shelf, jit_for
-from fnets._inference._ladder import Chunk, Fixed, Shape, plan, request_shapes, rung
+from fnets._inference._ladder import Chunk, Fixed, Shape, plan, request_shapes, rung, shared_shape
 from fnets._inputs import as_integers
 from fnets._ragged import Ragged, is_ragged, select_sequences
 from fnets._shapes import offsets_of
@@ -40,7 +40,7 @@ def _as_ids(ids: Ragged) -> Ragged:
 class Scorer:
     """`forward(weights, ids)`, compiled for these devices. It returns arrays or Raggeds, an entry for each sequence.
 
-    Requests run on the first device. Bulk runs on all, and on a CPU on all that this process has.
+    Input with a chunk for each device runs on all, and on a CPU on all that this process has. Less runs on the first.
     """
 
     def __init__(
@@ -152,3 +152,6 @@ class Scorer:
         nothing = Ragged(np.zeros(0, np.int32), (np.zeros(1, np.int32),) * levels)
         for shape in request_shapes(levels, self.fixed):
             jax.block_until_ready(self._start(weights, nothing, range(0), shape, copies)[1])
+        if self._everywhere.count > 1:
+            started = self._bulk(weights, nothing, [range(0)], shared_shape(levels, self.fixed), copies)
+            jax.block_until_ready(next(started)[2])

@@ -24,7 +24,7 @@ Rows = tuple[jax.Array, ...]
 def _on_real_rows(function: Callable[..., Rows], tokens: jax.Array, params: Any, inputs: Rows) -> Rows:
     """`function(params, *inputs)` in the first `tokens` rows. What the others hold is finite, and means nothing."""
     capacity = inputs[0].shape[0]
-    size = 512 if is_static(capacity) and capacity >= 4096 else jax.core.min_dim(capacity, 256)
+    size = 256 if is_static(capacity) and capacity >= 4096 else jax.core.min_dim(capacity, 256)
 
     def step(number: jax.Array, outputs: Rows) -> Rows:
         start = jnp.minimum(number * size, capacity - size)

@@ -15,7 +15,7 @@ from fnets import layers, ops
 from fnets._engine._shards import token_counts
 from fnets._files import PathLike
 from fnets._ragged import Ragged, expect_ragged, is_real
-from fnets._shapes import keep_rows, offsets_of
+from fnets._shapes import keep_rows, offsets_of, take_rows
 from fnets.data import Dataset, Tokenizer
 from fnets.models import _windows
 from fnets.models._bert_files import BertFiles
@@ -166,9 +166,14 @@ class Encoder(nn.Module):
         return states if flat else _windows.by_word(states, ids, windows)
 
     def __call__(self, ids: Ragged, train: bool = False) -> Any:
-        x: Any = self.hidden_states(ids, train)
-        if ids.levels == 1:
-            x = ops.sequence_pool(x, self.pooling)
+        x: Any
+        if expect_ragged(ids, "Encoder", "'ids'").levels > 1:
+            x = self.hidden_states(ids, train)
+        elif train:
+            x = ops.sequence_pool(self.hidden_states(ids, train), self.pooling)
+        else:
+            windows, own = _windows.cut_once(ids, self._room)
+            x = take_rows(ops.sequence_pool(self.encoder(ids, windows, False), self.pooling), own)
         if self.classes is not None:
             return self.head(x, train)
         if ids.levels > 1 or not self.normalize:

@@ -24,6 +24,14 @@ def cut(ids: Ragged, room: int) -> Windows:
     return Windows(offsets[:-1], length, offsets_of(length + 2), capacity(ids) + 2 * length.shape[0])
 
 
+def cut_once(ids: Ragged, room: int) -> tuple[Windows, jax.Array]:
+    """Like `cut`, but one window serves all empty texts, which a batch's spare slots are. Gives each text's window."""
+    windows, text = cut(ids, room), iota(ids.offsets[0].shape[0] - 1)
+    empty = windows.length == 0
+    own = jnp.where(empty, jnp.where(empty, text, text.shape[0]).min(initial=2**31 - 1), text)
+    return windows._replace(offsets=offsets_of(jnp.where(own == text, windows.length + 2, 0))), own
+
+
 def cover(ids: Ragged, room: int) -> Windows:
     """For each sentence of words, the fewest windows that hold all its tokens, as equal in length as they can be."""
     offsets = take_rows(ids.offsets[1], ids.offsets[0])

@@ -34,6 +34,8 @@ class _Options:
     key_tile: int
     causal: bool
     dropout: float
+    heads: int
+    dtype: Any
 
 
 class _Layout(NamedTuple):
@@ -73,27 +75,29 @@ def _scatter(total: jax.Array, index: jax.Array, wanted: jax.Array, tile: jax.Ar
     )
 
 
-def _flip(tile: jax.Array) -> jax.Array:
-    return _keep(tile.swapaxes(1, 2))
+def _scores(a: jax.Array, b: jax.Array, w: jax.Array | None = None) -> jax.Array:
+    """`[heads, m, n]`, from `a[heads, m, size]` and `b[heads, n, size]`."""
+    if w is None:
+        return jnp.einsum("hmd,hnd->hmn", a, b)
+    return jnp.einsum("hmnd,hd->hmn", jnp.tanh(a[:, :, None] + b[:, None]), w)
 
 
-def _additive(k: jax.Array, q: jax.Array, w: jax.Array) -> jax.Array:
-    return jnp.einsum("hkdq,hd->hkq", jnp.tanh(k[..., None] + q[:, None]), w)
+class _Pairs(NamedTuple):
+    """What holds for the pairs of a tile. Each array broadcasts to `[heads, queries, keys]`, or to its transpose."""
 
+    allowed: jax.Array
+    log_count: jax.Array | None
+    dropout: jax.Array | None  # Zero, or what makes up for the weights that are dropped.
 
-def _scores(k: jax.Array, q: jax.Array, w: jax.Array | None) -> jax.Array:
-    """`[heads, keys, queries]`, from `k[heads, keys, size]` and `q[heads, size, queries]`."""
-    return k @ q if w is None else _additive(k, q, w)
+    def counted(self, scores: jax.Array) -> jax.Array:
+        return scores if self.log_count is None else scores + self.log_count
 
-
-def _counted(scores: jax.Array, layout: _Layout, at: jax.Array) -> jax.Array:
-    if layout.log_count is None:
-        return scores
-    return scores + _window(layout.log_count, at, scores.shape[1])[None, :, None]
+    def drop(self, weights: jax.Array) -> jax.Array:
+        return weights if self.dropout is None else weights * self.dropout
 
 
 def _over_keys(options: _Options, layout: _Layout, start: jax.Array, end: jax.Array, visit: Any, carry: Any) -> Any:
-    """Call `visit(at, allowed[1, keys, queries], kept, carry)` for each tile of keys of these queries."""
+    """Call `visit(at, pairs, carry)` for each tile of keys of these queries."""
     query = start + iota(options.query_tile)
     owner = jnp.where(query < end, _window(layout.query_owner, start, options.query_tile), -1)
     first, last = layout.key_offsets[layout.query_owner[start]], layout.key_offsets[layout.query_owner[end - 1] + 1]
@@ -101,17 +105,16 @@ def _over_keys(options: _Options, layout: _Layout, start: jax.Array, end: jax.Ar
 
     def step(number: jax.Array, carry: Any) -> Any:
         at = first + number * options.key_tile
-        allowed = _window(layout.key_owner, at, options.key_tile)[:, None] == owner[None]
+        allowed = owner[:, None] == _window(layout.key_owner, at, options.key_tile)[None]
         if options.causal:
-            allowed &= (at + iota(options.key_tile))[:, None] <= query[None]
-
-        def drop(weights: jax.Array) -> jax.Array:
-            if layout.key is None:
-                return weights
-            kept = survivors(layout.key, options.dropout, weights.shape, start, at)
-            return jnp.where(kept, weights / (1 - options.dropout), 0)
-
-        return visit(at, _keep(allowed[None]), drop, carry)
+            allowed &= query[:, None] >= (at + iota(options.key_tile))[None]
+        pairs = _Pairs(allowed[None], None, None)
+        if layout.log_count is not None:
+            pairs = pairs._replace(log_count=_window(layout.log_count, at, options.key_tile)[None, None])
+        if layout.key is not None:
+            kept = survivors(layout.key, options.dropout, (options.heads, *allowed.shape), start, at)
+            pairs = pairs._replace(dropout=kept.astype(options.dtype) / (1 - options.dropout))
+        return visit(at, pairs, carry)
 
     return lax.fori_loop(jnp.int32(0), (last - first + options.key_tile - 1) // options.key_tile, step, carry)
 
@@ -136,16 +139,16 @@ def _forward(options: _Options, q: Any, k: Any, v: Any, w: Any, layout: _Layout)
     _, heads, size = v.shape
 
     def attend(start: jax.Array, end: jax.Array, buffers: tuple[jax.Array, jax.Array]) -> Any:
-        queries = _flip(_gather(q, _window(layout.query_index, start, options.query_tile)))
+        queries = _gather(q, _window(layout.query_index, start, options.query_tile))
 
-        def visit(at: jax.Array, allowed: jax.Array, drop: Any, carry: Any) -> Any:
+        def visit(at: jax.Array, pairs: _Pairs, carry: Any) -> Any:
             out, top, total = carry
             keys = _gather(k, _window(layout.key_index, at, options.key_tile))
             values = _gather(v, _window(layout.value_index, at, options.key_tile))
-            scores = _keep(jnp.where(allowed, _counted(_scores(keys, queries, w), layout, at), -jnp.inf))
-            new_top = _keep(jnp.maximum(top, scores.max(1)))
-            weights, shrink = _keep((jnp.exp(scores - new_top[:, None]), jnp.exp(top - new_top)))
-            return out * shrink[..., None] + _flip(drop(weights)) @ values, new_top, total * shrink + weights.sum(1)
+            scores = _keep(jnp.where(pairs.allowed, pairs.counted(_scores(queries, keys, w)), -jnp.inf))
+            new_top = _keep(jnp.maximum(top, scores.max(2)))
+            weights, shrink = _keep((jnp.exp(scores - new_top[..., None]), jnp.exp(top - new_top)))
+            return out * shrink[..., None] + pairs.drop(weights) @ values, new_top, total * shrink + weights.sum(2)
 
         zeros = jnp.zeros((heads, options.query_tile), q.dtype)
         carry = (jnp.zeros((heads, options.query_tile, size), q.dtype), zeros + _LOWEST, zeros)
@@ -180,22 +183,22 @@ def _attend_backward(options: _Options, residuals: Any, d_out: jax.Array) -> tup
         tile, d_tile = (keep_rows(wanted, _window(x, start, options.query_tile)) for x in (out, d_out))
         mean, d_tile = _keep((tile * d_tile).sum(2).T[:, None]), _keep(d_tile.swapaxes(0, 1))
         shift = _keep(_window(normaliser, start, options.query_tile).T[:, None])
-        flipped_queries, flipped_d_tile = _flip(queries), _flip(d_tile)
 
-        def visit(at: jax.Array, allowed: jax.Array, drop: Any, carry: Any) -> Any:
-            d_queries, d_k, d_v, d_w = carry
+        def visit(at: jax.Array, pairs: _Pairs, carry: Any) -> Any:
+            # With the keys first, only one of the five products needs a tile transposed.
+            (d_queries, d_k, d_v, d_w), pairs = carry, jax.tree.map(lambda x: x.swapaxes(1, 2), pairs)
             key_index, value_index = (_window(a, at, options.key_tile) for a in (layout.key_index, layout.value_index))
             keys, values = _gather(k, key_index), _gather(v, value_index)
-            scores = _counted(_scores(keys, flipped_queries, w), layout, at)
-            weights = _keep(jnp.where(allowed, jnp.exp(scores - shift), 0))
-            d_scores = _keep(jnp.where(allowed, weights * (drop(values @ flipped_d_tile) - mean), 0))
+            weights = _keep(jnp.where(pairs.allowed, jnp.exp(pairs.counted(_scores(keys, queries, w)) - shift), 0))
+            d_scores = _keep(jnp.where(pairs.allowed, weights * (pairs.drop(_scores(values, d_tile)) - mean), 0))
             if w is None:
-                d_keys, d_these = d_scores @ queries, _flip(d_scores) @ keys
+                d_keys, d_these = d_scores @ queries, _keep(d_scores.swapaxes(1, 2)) @ keys
             else:
-                d_keys, d_these, d_scorer = jax.vjp(_additive, keys, flipped_queries, w)[1](d_scores)
-                d_these, d_w = d_these.swapaxes(1, 2), d_w + d_scorer
-            used = allowed[0].any(1)
-            d_k, d_v = _scatter(d_k, key_index, used, d_keys), _scatter(d_v, value_index, used, drop(weights) @ d_tile)
+                d_keys, d_these, d_scorer = jax.vjp(_scores, keys, queries, w)[1](d_scores)
+                d_w += d_scorer
+            used = pairs.allowed[0].any(1)
+            d_k = _scatter(d_k, key_index, used, d_keys)
+            d_v = _scatter(d_v, value_index, used, pairs.drop(weights) @ d_tile)
             return d_queries + d_these, d_k, d_v, d_w
 
         d_queries, *rest = _over_keys(options, layout, start, end, visit, (jnp.zeros_like(queries), *totals[1:]))
@@ -249,7 +252,7 @@ def tiled_attention(
         query_offsets, (query_index,), _, place = merge_repeats(query_offsets, query_index)
     if repeats[1] and not (causal or dropout):
         key_offsets, (key_index, value_index), counts, _ = merge_repeats(key_offsets, key_index, value_index)
-        log_count = resize(jnp.log(jnp.maximum(counts, 1).astype(tables[0].dtype)), key_rows)
+        log_count = resize(jnp.log(jnp.maximum(counts, 1).astype(q[0].dtype)), key_rows)
     query_owner = owners(query_offsets, rows)
     layout = _Layout(
         query_offsets,
@@ -263,5 +266,5 @@ def tiled_attention(
         take_rows(sum(spoiled) == 0, query_owner) | (iota(rows) >= query_offsets[-1]),
         key if dropout else None,
     )
-    out = _attend(_Options(tiles[0], tiles[1], causal, dropout), *tables, w, layout)
+    out = _attend(_Options(tiles[0], tiles[1], causal, dropout, q[0].shape[1], q[0].dtype), *tables, w, layout)
     return out[:tokens] if place is None else dictionary(out, place)

@@ -56,10 +56,17 @@ def test_every_request_has_one_of_eight_shapes(levels):
     for _ in range(500):
         count = int(4096 ** rng.random())
         ids = random_ids(rng, count, int(min(60_000 / count, 3500) ** rng.random()), levels)
-        alone, bulk, _ = plan(ids, 4, Fixed())
+        alone, bulk, _ = plan(ids, 1, Fixed())
         assert not bulk and [number for cut, _ in alone for number in cut] == list(range(count))
         shapes |= {shape for _, shape in alone}
     assert shapes == set(request_shapes(levels, Fixed())) and len(shapes) == 8
+
+
+def test_a_request_with_a_chunk_for_each_device_is_shared_evenly():
+    ids = Ragged(np.zeros(17_000, np.int32), (offsets_of(np.full(170, 100)),))  # Four full chunks and a little.
+    alone, shared, shape = plan(ids, 2, Fixed())
+    assert not alone and [len(cut) for cut in shared] == [29] * 5 + [25] and shape in request_shapes(1, Fixed())
+    assert plan(ids, 8, Fixed())[1] == []
 
 
 def test_after_warming_up_no_request_compiles_and_bulk_on_all_devices_agrees(bow, saved, compilations):
