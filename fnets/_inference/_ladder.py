@@ -16,14 +16,16 @@ import numpy as np
 from fnets._engine._shards import encode_ids
 from fnets._lookups import dictionary
 from fnets._ragged import Ragged
+from fnets._shapes import round_up
 
 LEAST_TOKENS = 64
 REQUEST_CHUNK = 4096
 _TOKENS_FOR_A_SLOT = 16
+_FEW_TOKENS = 256
 _MOST_TOKENS_IN_A_REQUEST = 65536
 _MOST_SEQUENCES_IN_A_REQUEST = 4096
-_BULK_CHUNK = 32768
-_BULK_SLOTS = 1024
+_BULK_CHUNK = 65536
+_BULK_SLOTS = 2048
 
 
 class Fixed(NamedTuple):
@@ -58,15 +60,19 @@ class Chunk(NamedTuple):
     offsets: Sequence[np.ndarray]
 
     @classmethod
-    def cut(cls, ids: Ragged, sequences: range, *, share: bool = True) -> "Chunk":
-        """Without `share` each token has an entry of its own, which is quicker where the shape has room for that."""
+    def cut(cls, ids: Ragged, sequences: range, room: int) -> "Chunk":
+        """Finding the distinct ids is skipped where `room` holds an entry for each token, or for each possible id."""
         start, stop, levels = sequences.start, sequences.stop, []
         for offsets in ids.offsets:
             own = offsets[start : stop + 1]
             start, stop = int(own[0]), int(own[-1])
             levels.append(own - start if start else own)
         values = np.asarray(ids.values[start:stop])
-        return cls(*encode_ids(values), levels) if share else cls(values, np.arange(stop - start), levels)
+        if len(values) <= min(room, _FEW_TOKENS):
+            return cls(values, np.arange(len(values)), levels)
+        if (top := int(values.view(np.uint32).max())) < room:
+            return cls(np.arange(top + 1), values, levels)
+        return cls(*encode_ids(values), levels)
 
     def pack(self, shape: Shape) -> np.ndarray:
         """One array, because each costs a transfer. The first id and the last offsets are repeated as filler."""
@@ -160,5 +166,6 @@ def plan(ids: Ragged, devices: int, fixed: Fixed) -> tuple[list[tuple[range, Sha
     if not fixed.tokens:
         room = rung(heaviest, REQUEST_CHUNK)
         inner = (rung(max(int(mark[cut.stop] - mark[cut.start]) for cut in cuts), room // 8) for mark in marks[:-1])
-        shape = Shape(room // 4, room, (fixed.slots or rung(most, 256), *inner))
+        distinct = min(room // 4, round_up(int(np.asarray(ids.values).view(np.uint32).max()) + 1, 1024))
+        shape = Shape(distinct, room, (fixed.slots or rung(most, 256), *inner))
     return alone, cuts, shape

@@ -94,7 +94,7 @@ class Scorer:
         everywhere = replicas.count > 1
         for first in range(0, len(cuts), replicas.count):
             own = (cuts[first : first + replicas.count] + [range(0)] * replicas.count)[: replicas.count]
-            chunks = [Chunk.cut(ids, own[device]) for device in replicas.mine]
+            chunks = [Chunk.cut(ids, own[device], shape.distinct) for device in replicas.mine]
             (distinct,) = replicas.greatest([max(len(chunk.distinct) for chunk in chunks)])
             if distinct > shape.distinct:
                 shape = shape._replace(distinct=rung(distinct, 1))
@@ -107,7 +107,7 @@ class Scorer:
             )
 
     def _start(self, weights: Any, ids: Ragged, cut: range, shape: Shape, copies: Any) -> tuple[Compiled, Any]:
-        compiled, packed = self._shelf.get((shape, False), self._build), Chunk.cut(ids, cut, share=False).pack(shape)
+        compiled, packed = self._shelf.get((shape, False), self._build), Chunk.cut(ids, cut, shape.distinct).pack(shape)
         return compiled, compiled(self._placed(weights, copies, False), packed)
 
     def _collect(self, cuts: list[range], compiled: Compiled, result: Any) -> Iterator[tuple[range, Any]]:

@@ -56,9 +56,9 @@ def _blocks(offsets: jax.Array, tokens: Any, size: int) -> _Blocks:
 
 @jax.custom_vjp
 def _add_lookups(rows: jax.Array, index: jax.Array) -> jax.Array:
-    """The sum over k of `rows[index[k]]`, leaving out indices past the rows."""
-    terms = (keep_rows(at < rows.shape[0], take_rows(rows, jnp.minimum(at, rows.shape[0] - 1))) for at in index)
-    return functools.reduce(operator.add, terms)
+    """The sum over k of `rows[index[k]]`, leaving out the index one past the rows."""
+    rows = once(resize(rows, rows.shape[0] + 1))
+    return functools.reduce(operator.add, (take_rows(rows, at) for at in index))
 
 
 def _add_lookups_backward(saved: tuple[jax.Array, jax.Array], cotangent: jax.Array) -> tuple[jax.Array, None]:
@@ -175,7 +175,7 @@ def _pool(x: Ragged, pad_value: Any, kind: str, tuning: Tuning) -> jax.Array:
         at = jnp.clip(offsets[:-1] if kind == "first" else offsets[1:] - 1, 0, capacity(x) - 1)
         pooled = store_of(x).at(at) if isinstance(store_of(x), Lookups) else take_rows(x.values, at)
     else:
-        pooled = _sum(x, tuning.pool_block)
+        pooled = _sum(x, 2 * tuning.pool_block)
         if kind != "sum":
             pooled = pooled if is_float(x) else pooled.astype(jnp.float32)
             size = per_row(jnp.maximum(lengths, 1).astype(pooled.dtype), pooled)

@@ -11,7 +11,7 @@ import jax
 
 @dataclasses.dataclass(frozen=True)
 class Tuning:
-    pool_block: int  # Tokens that a pool reduces in one fused expression.
+    pool_block: int  # Tokens that a max pool reduces in one fused expression; a sum takes twice as many.
     sparse_from: float  # Rows for each sequence from which a max pool's gradient skips a convolution's products.
     lanes: tuple[int, ...]  # Sequences that a recurrence advances in one step, narrowing as they run out.
     chunk: int  # Steps of a recurrence whose weight gradients make one matrix product.
