@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from fnets._messages import printable
 from fnets._version import __version__
 
 MODELS = {name.lower(): name for name in ("Ngram", "BOW", "CNN", "LSTM", "GRU", "Attention", "Tagger")}
@@ -14,11 +15,11 @@ MODELS = {name.lower(): name for name in ("Ngram", "BOW", "CNN", "LSTM", "GRU", 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"fnets: error: {_printable(message)}. See '{self.prog} --help'.\n")
+        self.exit(2, f"fnets: error: {_lines(message)}. See '{self.prog} --help'.\n")
 
 
-def _printable(text: object) -> str:
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(text))
+def _lines(message: object) -> str:
+    return "\n".join(map(printable, str(message).split("\n")))
 
 
 def _add_reading(parser: argparse.ArgumentParser, *, labelled: bool = True) -> None:
@@ -122,7 +123,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _warn(message: Any, *_: Any, **__: Any) -> None:
-    print(f"fnets: warning: {_printable(message)}", file=sys.stderr, flush=True)
+    print(f"fnets: warning: {_lines(message)}", file=sys.stderr, flush=True)
 
 
 def _run(options: argparse.Namespace) -> tuple[int, str | None]:
@@ -145,7 +146,7 @@ def _run(options: argparse.Namespace) -> tuple[int, str | None]:
     except (ValueError, TypeError, OSError, ImportError, FloatingPointError) as error:
         if os.environ.get("FNETS_TRACEBACK"):
             raise
-        return 2, _printable(error)
+        return 2, _lines(error)
     return 0, None
 
 

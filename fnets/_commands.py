@@ -17,7 +17,7 @@ import fnets
 from fnets._artifacts._inspection import summary
 from fnets._cli import MODELS
 from fnets._engine import _cluster
-from fnets._files import check_writable
+from fnets._files import cache_folder, check_writable
 from fnets._inference._tasks import TASKS
 from fnets._predictions import write_predictions
 from fnets.training._evaluate import targets_of
@@ -32,12 +32,12 @@ def _own_the_process() -> None:
         with contextlib.suppress(AttributeError):
             stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fnets", "compiled")
         try:
-            folder.expanduser().mkdir(parents=True, exist_ok=True)
+            folder = cache_folder() / "compiled"
+            folder.mkdir(parents=True, exist_ok=True)
         except (OSError, RuntimeError):  # With nowhere to keep them, compilations are only repeated.
             return
-        jax.config.update("jax_compilation_cache_dir", str(folder.expanduser()))
+        jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 

@@ -10,6 +10,11 @@ from typing import BinaryIO
 PathLike = str | os.PathLike[str]
 
 
+def cache_folder() -> Path:
+    """Where fnets keeps what it could fetch or compute again. Raises RuntimeError if the user has no home."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fnets").expanduser()
+
+
 def _draft_of(path: Path) -> Path:
     return path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
 

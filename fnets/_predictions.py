@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 
-from fnets._inference._display import printable
 from fnets._inference._model import Model
 from fnets._inference._tagging import words_of
+from fnets._messages import printable
 from fnets.concurrency import Channel, go
 
 _MOST_TEXTS = 4096

@@ -25,7 +25,7 @@ OnName = Callable[[Any, str], Any]
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Report:
+class Verdict:
     """The outcome of one check: whether it failed, and the numbers that fill the fields of its message."""
 
     failed: Any
@@ -40,7 +40,7 @@ class Watch:
     trace: Any
     on_lookup: OnLookup | None
     on_name: OnName | None
-    reports: list[Report] = dataclasses.field(default_factory=list)
+    reports: list[Verdict] = dataclasses.field(default_factory=list)
 
 
 _watch: contextvars.ContextVar[Watch | None] = contextvars.ContextVar("fnets_watch", default=None)
@@ -78,10 +78,10 @@ def refuse(bad: Any, message: str, numbers: Callable[[Any], dict[str, Any]]) -> 
     elif watch := _reachable():
         first = jnp.min(jnp.where(bad, jnp.arange(bad.shape[0], dtype=jnp.int32), bad.shape[0]))
         found = {name: jnp.asarray(n).astype(jnp.int32) for name, n in numbers(first).items()}
-        watch.reports.append(Report(first < bad.shape[0], found, message))
+        watch.reports.append(Verdict(first < bad.shape[0], found, message))
 
 
-def raise_reports(reports: Sequence[Report], examples: np.ndarray | None = None) -> None:
+def raise_reports(reports: Sequence[Verdict], examples: np.ndarray | None = None) -> None:
     """Raise the first failed check. Reports have the leading axes of `examples[..., slot]`, which numbers the slots."""
     for report in reports:
         for shard in np.argwhere(np.asarray(report.failed)):

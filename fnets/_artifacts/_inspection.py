@@ -5,7 +5,8 @@ from typing import Any
 
 from fnets._artifacts._artifact import Artifact
 from fnets._files import PathLike
-from fnets._inference._display import printable, table
+from fnets._inference._display import table
+from fnets._messages import printable
 
 _MOST_LABELS_SHOWN = 50
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
 from fnets._channels._channel import ChannelClosed
-from fnets._channels._routines import GRACE_SECONDS, Run, Task, is_cancellation, start
+from fnets._channels._routines import GRACE_SECONDS, Started, Task, is_cancellation, start
 from fnets._channels._turns import check_place, current_turns
 from fnets._channels._waiting import (
     HERE,
@@ -42,7 +42,7 @@ class Group(Waitable):
         self._name = label("group", name)
         self._turns = current_turns()
         self._owner: Routine | None = None
-        self._members: dict[Run, None] = {}
+        self._members: dict[Started, None] = {}
         self._ending: list[threading.Thread] = []
         self._failures: list[tuple[str, BaseException]] = []
         self._queue: deque[Offer] = deque()
@@ -134,7 +134,7 @@ class Group(Waitable):
             chief.add_note(f"Also, {name} failed:\n{''.join(traceback.format_exception(error)).rstrip()}")
         return chief
 
-    def _admit(self, run: Run) -> None:
+    def _admit(self, run: Started) -> None:
         if not self._open:
             raise RuntimeError(
                 f"Cannot start a routine in {self._name}: it is not open. Call go inside its with block."
@@ -143,7 +143,7 @@ class Group(Waitable):
         if self._cancelled:
             run.cancel(self)
 
-    def _retire(self, run: Run, failure: BaseException | None) -> None:
+    def _retire(self, run: Started, failure: BaseException | None) -> None:
         del self._members[run]
         self._ending = [thread for thread in (*self._ending, run.thread) if thread.is_alive()]
         if failure is not None and self._open:

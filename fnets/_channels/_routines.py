@@ -52,7 +52,7 @@ _SETTINGS = (
 _NUMBERS = itertools.count(1)
 
 
-class Run(Routine, Waitable):
+class Started(Routine, Waitable):
     """A routine that `go` started. It does not refer to its Task, whose end shows that nobody can join it any more."""
 
     def __init__(self, call: Callable[[], Any], name: str, turns: Turns | None, group: "Group | None") -> None:
@@ -112,7 +112,7 @@ class Run(Routine, Waitable):
                     self.turns.pass_on()
 
 
-_RUNNING: dict[Run, None] = {}
+_RUNNING: dict[Started, None] = {}
 
 
 def is_cancellation(error: BaseException) -> bool:
@@ -151,7 +151,7 @@ def _inherit(turns: Turns | None) -> contextlib.AbstractContextManager[None]:
 class Task(Generic[T]):
     """A routine that is running or has ended, as `go` and `Group.go` return it."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Started) -> None:
         self._run = run
 
     def join(self, *, timeout: float | None = None) -> T:
@@ -193,7 +193,7 @@ def start(function: Callable[..., T], args: Any, kwargs: Any, group: "Group | No
         raise TypeError(f"go needs a function, not {function!r}. Write go(f, a, b) rather than go(f(a, b)).")
     turns = current_turns()
     name = getattr(function, "__name__", type(function).__name__)
-    run = Run(lambda: function(*args, **kwargs), name, turns, group)
+    run = Started(lambda: function(*args, **kwargs), name, turns, group)
     with LOCK:
         if group is not None:
             check_place(group, turns)

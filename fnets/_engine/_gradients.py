@@ -167,7 +167,7 @@ def _asked_inputs(objective: Objective, members: dict[str, Any], named: dict[str
 
 def differentiate(
     objective: Objective, params: Any, batch: Any, examples: Any, key: Any
-) -> tuple[Sums, dict[str, Any], Any, list[_watch.Report]]:
+) -> tuple[Sums, dict[str, Any], Any, list[_watch.Verdict]]:
     """The sums over the first `examples` of the batch; the summed loss's gradients for `wrt`; aux; and the checks."""
     found = survey(objective, params, batch, key)
     leaves, members = named_leaves(params), named_leaves(batch, "batch")

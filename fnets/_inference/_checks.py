@@ -38,5 +38,5 @@ def raise_checks(checks: Sequence[Check], table: np.ndarray, sequences: range | 
     """On the host: raise the first failure. `sequences` numbers the slots that are not spare."""
     for check, (failed, *numbers) in zip(checks, table.tolist(), strict=False):
         if failed:
-            report = _watch.Report(True, dict(zip(check.fields, numbers, strict=False)), check.message)
+            report = _watch.Verdict(True, dict(zip(check.fields, numbers, strict=False)), check.message)
             _watch.raise_reports([report], None if sequences is None else np.array([*sequences, -1]))

@@ -6,14 +6,9 @@ from typing import Any
 from rich.cells import cell_len
 
 from fnets._inference._report import Report
-from fnets.data._messages import show
+from fnets._messages import printable, show
 
 MOST_LABELS_IN_A_MATRIX = 20
-
-
-def printable(text: str) -> str:
-    """`text` with its control characters written out, so that it stays on one line and moves no cursor."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def table(rows: Sequence[Sequence[Any]]) -> str:

@@ -15,6 +15,7 @@ from fnets._inference._tasks import Task
 from fnets._inputs import describe
 from fnets._ragged import Ragged, is_ragged, select_sequences
 from fnets.data import Tokenizer
+from fnets.data._blocks import check_texts
 
 
 def forward_of(apply: Callable[..., Any], task: Task) -> Callable[[Any, Ragged], Any]:
@@ -26,13 +27,6 @@ def forward_of(apply: Callable[..., Any], task: Task) -> Callable[[Any, Ragged],
     return forward
 
 
-def _check_texts(texts: Any) -> None:
-    if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
-        raise TypeError(f"Expected a list of texts, but got {describe(texts)}. For one text, pass [text].")
-    if hasattr(texts, "columns") or isinstance(texts, dict):
-        raise TypeError(f"Expected a list of texts, but got {describe(texts)}. Pass its column of texts.")
-
-
 def encode(texts: Any, tokenizer: Tokenizer | None, task: Task, module: Any) -> Ragged:
     """Texts as ids on the host, after any `prepare` of the module. Without a tokenizer they are ids already."""
     ids = _ids_of(texts, tokenizer, task)
@@ -42,7 +36,7 @@ def encode(texts: Any, tokenizer: Tokenizer | None, task: Task, module: Any) -> 
 def _ids_of(texts: Any, tokenizer: Tokenizer | None, task: Task) -> Ragged:
     if is_ragged(texts):
         return Ragged(np.asarray(texts.values), tuple(map(np.asarray, texts.offsets)))
-    _check_texts(texts)
+    check_texts(texts)
     if tokenizer is not None:
         return tokenizer.encode(task.inputs(texts))
     texts = list(texts)
@@ -139,7 +133,7 @@ class Model:
         """
         self._expect("spans", "tag")
         assert isinstance(self._task, Tagging)
-        _check_texts(texts)
+        check_texts(texts)
         if self.tokenizer is None or is_ragged(texts):
             raise TypeError("Spans lie in texts, and ids have no characters to count. Call predict, for the tags.")
         texts = list(texts)

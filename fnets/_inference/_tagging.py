@@ -15,10 +15,10 @@ from fnets._inference import _schemes
 from fnets._inference._report import Report, Scores
 from fnets._inference._tasks import TASKS, Task
 from fnets._inputs import describe, is_array
+from fnets._messages import count_of, show, show_all
 from fnets._ragged import Ragged, is_ragged
 from fnets._shapes import offsets_of, widen
 from fnets.data import Dataset, split_words
-from fnets.data._messages import count_of, show, show_all
 from fnets.metrics import ChunkF1
 
 _FORBIDDEN = -1e9  # Finite, so that Viterbi's differences are never NaN.

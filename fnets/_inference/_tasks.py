@@ -11,8 +11,8 @@ import numpy as np
 from fnets import ops
 from fnets._inference._report import Report, classification_report
 from fnets._inputs import describe, is_array
+from fnets._messages import show, show_all
 from fnets.data import Dataset
-from fnets.data._messages import show, show_all
 
 
 class Task:

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from fnets.data._messages import MAX_LENGTH, not_unicode, show, too_long
+from fnets._messages import show
+from fnets.data._notices import MAX_LENGTH, not_unicode, too_long
 
 _BLOCK = 2_000_000  # Characters.
 _OVERHEAD = 50  # What a text or a word costs besides its characters.
@@ -12,11 +13,17 @@ Block = tuple[list[str], list[int] | None]
 """Texts and None; or the words of some sentences, end to end, and how many each sentence has."""
 
 
+def check_texts(texts: Any) -> None:
+    """Refuse what can be iterated over but is no list of texts, and what cannot."""
+    is_table = isinstance(texts, Mapping) or hasattr(texts, "columns")
+    if is_table or isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
+        found = "one string" if isinstance(texts, str) else f"a value of type {type(texts).__name__}"
+        remedy = "Pass its column of texts" if is_table else "For one text, pass [text]"
+        raise TypeError(f"Expected a list of texts, but got {found}. {remedy}.")
+
+
 def blocks_of(texts: Iterable[Any]) -> Iterator[Block]:
-    if isinstance(texts, str):
-        raise TypeError("Expected a list of texts, but got one string. Put it in a list: [text].")
-    if isinstance(texts, bytes | Mapping) or not isinstance(texts, Iterable) or hasattr(texts, "columns"):
-        raise TypeError(f"Expected a list of texts, but got a value of type {type(texts).__name__}.")
+    check_texts(texts)
     strings: list[str] = []
     counts: list[int] = []
     size, split = 0, False

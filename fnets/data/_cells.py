@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fnets.data._messages import MAX_LENGTH, show
+from fnets._messages import show
+from fnets.data._notices import MAX_LENGTH
 
 
 class BadCell(Exception):

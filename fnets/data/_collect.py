@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from fnets._messages import count_of
 from fnets.data._cells import BadCell, ids_of, labels_of, plain
-from fnets.data._dataset import Dataset, Inputs, Kind, Task
+from fnets.data._dataset import Dataset, Inputs, Kind, TaskName
 from fnets.data._labels import tidy_labels
-from fnets.data._messages import MAX_LENGTH, Notices, count_of, not_unicode, too_long
+from fnets.data._notices import MAX_LENGTH, Notices, not_unicode, too_long
 from fnets.data._source import Source
 from fnets.data._spool import Spool
 
@@ -125,7 +126,7 @@ def _pack(value: Any, label: str | list[str], position: int, source: Source) -> 
         raise not_unicode(f"The text in {source.place(position)}") from None
 
 
-def _task_of(inputs: Inputs, labels: list[Any]) -> Task:
+def _task_of(inputs: Inputs, labels: list[Any]) -> TaskName:
     if inputs.kind == "words":
         return "tag"
     if all(isinstance(label, str) for label in labels):

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
-from fnets.data._messages import count_of, show, show_all
+from fnets._messages import count_of, show, show_all
 from fnets.data._source import Request
 
 # A name of the first rank wins over those of the second. Two names of the same rank are a tie, which the user settles.

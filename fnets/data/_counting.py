@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from fnets.data._engine import spell
+from fnets.data._native import spell
 from fnets.data._rules import LINE_BREAK, normalise_words, text_rules
 
 MAX_WORD = 100  # Longer words, in characters, get no id of their own.

@@ -9,9 +9,9 @@ from typing import Any, Literal, overload
 
 import numpy as np
 
-from fnets.data._messages import count_of, show
+from fnets._messages import count_of, show
 
-Task = Literal["classify", "multilabel", "tag"]
+TaskName = Literal["classify", "multilabel", "tag"]
 Kind = Literal["text", "words", "ids"]
 
 _DECODERS: dict[Kind, Callable[[Any], Any]] = {
@@ -78,7 +78,7 @@ class Dataset:
     """
 
     def __init__(
-        self, inputs: Inputs, labels: list[Any], task: Task, place: Callable[[int], str], rows: np.ndarray
+        self, inputs: Inputs, labels: list[Any], task: TaskName, place: Callable[[int], str], rows: np.ndarray
     ) -> None:
         self._inputs = inputs
         self._labels = labels
@@ -97,7 +97,7 @@ class Dataset:
         return Column(self._labels, self._rows)
 
     @property
-    def task(self) -> Task:
+    def task(self) -> TaskName:
         """What the labels ask for: "classify", "multilabel" or "tag"."""
         return self._task
 

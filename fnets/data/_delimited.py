@@ -8,9 +8,10 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from fnets._messages import count_of, show, show_all
 from fnets.data._columns import find_columns, key_of, number_of, roles_named
 from fnets.data._lines import Lines
-from fnets.data._messages import MAX_LENGTH, count_of, show, show_all, too_long
+from fnets.data._notices import MAX_LENGTH, too_long
 from fnets.data._source import Record, Request, Source, lines_of
 
 Row = tuple[int, list[str]]

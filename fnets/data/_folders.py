@@ -5,8 +5,9 @@ import os
 from collections.abc import Iterator
 
 from fnets._files import PathLike
+from fnets._messages import show_all, show_path
 from fnets.data._lines import open_lines
-from fnets.data._messages import MAX_LENGTH, show_all, show_path, too_long
+from fnets.data._notices import MAX_LENGTH, too_long
 from fnets.data._source import Record, Request, Source
 
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__"}

@@ -4,7 +4,6 @@ import csv
 import gzip
 import hashlib
 import io
-import os
 import re
 import tarfile
 import tempfile
@@ -13,9 +12,9 @@ import zlib
 from pathlib import Path
 from typing import IO
 
-from fnets._files import PathLike, write_atomically
+from fnets._files import PathLike, cache_folder, write_atomically
+from fnets._messages import show, show_path
 from fnets.data._dataset import Dataset
-from fnets.data._messages import show, show_path
 from fnets.data._read import read
 
 _URL = "https://ai.stanford.edu/~amaas/data/sentiment/aclImdb_v1.tar.gz"
@@ -41,9 +40,7 @@ def fetch_imdb(
     """
     if not timeout > 0:
         raise ValueError(f"timeout must be a positive number of seconds, not {show(timeout)}.")
-    root = (
-        Path(cache) if cache is not None else Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fnets")
-    )
+    root = cache_folder() if cache is None else Path(cache)
     folder = root / ("imdb" if url == _URL else f"imdb-{hashlib.sha256(url.encode()).hexdigest()[:12]}")
     paths = {split: folder / f"{split}.csv.gz" for split in ("train", "test")}
     if not all(path.is_file() for path in paths.values()):

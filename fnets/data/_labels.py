@@ -6,7 +6,8 @@ import unicodedata
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from fnets.data._messages import Notices, count_of, not_unicode, show, show_all
+from fnets._messages import count_of, show, show_all
+from fnets.data._notices import Notices, not_unicode
 
 
 def tidy_labels(labels: list[Any], place: Callable[[int], str], notices: Notices) -> list[Any]:

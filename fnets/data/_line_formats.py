@@ -6,9 +6,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from fnets._messages import count_of, show
 from fnets.data._columns import key_of, number_of
 from fnets.data._lines import Lines
-from fnets.data._messages import MAX_LENGTH, count_of, show, too_long
+from fnets.data._notices import MAX_LENGTH, too_long
 from fnets.data._source import Record, Request, Source, lines_of, rows_of
 from fnets.data._tables import item_records
 

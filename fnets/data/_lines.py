@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from fnets._files import PathLike
-from fnets.data._messages import MAX_LENGTH, show, show_path, too_long
+from fnets._messages import show, show_path
+from fnets.data._notices import MAX_LENGTH, too_long
 
 _MAX_LINE = 6 * MAX_LENGTH + 1_000_000  # JSON may spend six characters on one.
 _HEAD_LINES, _HEAD_CHARACTERS = 300, 100_000

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fnets.data._engine import Definition
+from fnets.data._native import Definition
 
 
 def portable(definition: Definition) -> Definition:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from fnets._files import PathLike
+from fnets._messages import show, show_all
 from fnets.data._collect import collect, inputs_of
 from fnets.data._columns import roles_named
 from fnets.data._dataset import Dataset
@@ -16,7 +17,6 @@ from fnets.data._delimited import read_delimited
 from fnets.data._folders import read_folders
 from fnets.data._line_formats import looks_like_conll, read_conll, read_fasttext, read_json, read_plain
 from fnets.data._lines import Lines, open_file, open_lines, suffix_of
-from fnets.data._messages import show, show_all
 from fnets.data._source import Request, Source
 from fnets.data._tables import read_object, read_parquet
 

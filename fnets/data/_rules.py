@@ -5,7 +5,7 @@ The file is written here and not by the library, so that it has the same bytes u
 
 from collections.abc import Sequence
 
-from fnets.data._engine import Definition, spell
+from fnets.data._native import Definition, spell
 
 UNKNOWN = "<unk>"
 CHARACTER = "CHAR:"  # No lower-cased word can start with it.

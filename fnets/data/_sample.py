@@ -4,8 +4,8 @@ import random
 from collections.abc import Sequence
 from typing import Literal
 
+from fnets._messages import show
 from fnets.data._dataset import Dataset
-from fnets.data._messages import show
 from fnets.data._read import read
 
 _SIZES = {"train": 2000, "test": 400}

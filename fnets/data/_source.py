@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from fnets.data._messages import Notices
+from fnets.data._notices import Notices
 
 Record = tuple[int, Any, Any]
 """A position in the source, an input and a label, both still as the source has them."""

@@ -6,8 +6,8 @@ from typing import Any
 
 from fnets._extras import import_extra
 from fnets._files import PathLike
+from fnets._messages import show, show_all, show_path
 from fnets.data._columns import find_columns, key_of
-from fnets.data._messages import show, show_all, show_path
 from fnets.data._source import Record, Request, Source, rows_of
 
 _BATCH = 1024

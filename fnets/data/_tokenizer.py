@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fnets._files import PathLike
+from fnets._messages import show, show_all
 from fnets.data._blocks import blocks_of, check_text
 from fnets.data._counting import count_whole_words, count_words, most_frequent
-from fnets.data._engine import Definition, Engine, spell
 from fnets.data._lines import open_lines, suffix_of
-from fnets.data._messages import show, show_all
+from fnets.data._native import Definition, Engine, spell
 from fnets.data._portable import portable
 from fnets.data._rules import CHARACTER, COMMON_MARKS, UNKNOWN, text_rules, word_level, word_piece, word_rules
 from fnets.data._spool import Spool

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from fnets._files import PathLike
+from fnets._messages import count_of, show
 from fnets.data._lines import Lines, open_lines
-from fnets.data._messages import count_of, show
 from fnets.data._rules import normalise_words
 
 

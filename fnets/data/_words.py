@@ -3,8 +3,8 @@
 import re
 import unicodedata
 
+from fnets._messages import show
 from fnets.data._blocks import check_text
-from fnets.data._messages import show
 from fnets.data._rules import THAI_CLUSTER, UNSPACED
 
 # Python's \w leaves out combining marks, so the pattern runs on a copy of the text in which they are all U+0300.

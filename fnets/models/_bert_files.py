@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fnets._files import PathLike
+from fnets._messages import show
 from fnets._names import named_leaves, structure
 from fnets.data import Tokenizer
 from fnets.data._lines import open_lines
-from fnets.data._messages import show
 from fnets.data._rules import word_piece
 from fnets.models._hub import Repository
 

@@ -13,7 +13,7 @@ import safetensors
 
 from fnets._extras import import_extra
 from fnets._files import PathLike
-from fnets.data._messages import show
+from fnets._messages import show
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}

@@ -18,10 +18,10 @@ from fnets._files import PathLike
 from fnets._inference._model import Model, encode, forward_of
 from fnets._inference._scoring import Scorer
 from fnets._inference._tasks import TASKS, Task
+from fnets._messages import show, show_all
 from fnets._names import named_leaves
 from fnets._ragged import Ragged, select_sequences
 from fnets.data import Dataset, Tokenizer, read, read_vectors
-from fnets.data._messages import show, show_all
 from fnets.training import _contract
 from fnets.training._batches import Shuffled, Streamed, hold_out
 from fnets.training._devices import fastest_places

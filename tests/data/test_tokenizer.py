@@ -8,7 +8,7 @@ import pytest
 import tokenizers
 
 from fnets.data import Tokenizer, _blocks, _counting, _spool, read, split_words
-from fnets.data._engine import spell
+from fnets.data._native import spell
 from fnets.data._rules import text_rules
 
 PIECES = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "play", "##ing", "cafe", "."]

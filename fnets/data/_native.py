@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fnets.data._messages import show
+from fnets._messages import show
 
 Definition = dict[str, Any]
 """The contents of a tokenizer.json."""

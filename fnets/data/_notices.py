@@ -1,31 +1,11 @@
 """The limit on a text's length, and the wording that errors and warnings about users' data share."""
 
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+
+from fnets._messages import count_of
 
 MAX_LENGTH = 10_000_000
 """The most characters in a cell or a text, and the most ids in a sequence."""
-
-
-def show(value: object, width: int = 40) -> str:
-    """Quote a user's value for a message: short, and with its control characters escaped."""
-    if isinstance(value, str):
-        return repr(str(value[:width])) + "..." * (len(value) > width)
-    text = "".join(c if c.isprintable() else " " for c in repr(value)[: width + 1])
-    return text[:width] + "..." * (len(text) > width)
-
-
-def show_all(values: Sequence[object], most: int = 20) -> str:
-    rest = f" and {len(values) - most:,} more" if len(values) > most else ""
-    return ", ".join(show(value) for value in values[:most]) + rest
-
-
-def show_path(path: str | os.PathLike[str]) -> str:
-    return "'" + "".join(c if c.isprintable() else repr(c)[1:-1] for c in os.fspath(path)) + "'"
-
-
-def count_of(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + "s" * (count != 1)
 
 
 def too_long(thing: str) -> ValueError:
