@@ -60,7 +60,7 @@ def compare(name, python, folder):
     fnets.export.write_stablehlo(artifact, plain, capacity=CAPACITY)
     texts = fnets.data.sample("test").texts[:12]
     if name == "Tagger":
-        texts = [" ".join(text[a:b] for a, b in fnets.data.split_words(text)[:30]) for text in texts]
+        texts = [" ".join(text[a:b] for a, b in fnets.data.word_offsets(text)[:30]) for text in texts]
     else:
         texts = [*texts, "good " * CAPACITY, "the plot was not dull " * 30]
     texts = ["", "Zoë liked the film", "good", *texts]

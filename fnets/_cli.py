@@ -14,6 +14,9 @@ MODELS = {name.lower(): name for name in ("Ngram", "BOW", "CNN", "LSTM", "GRU", 
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options, allow_abbrev=False)  # Otherwise any new flag could break a script.
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"fnets: error: {_lines(message)}. See '{self.prog} --help'.\n")
 
@@ -110,8 +113,10 @@ def _parser() -> argparse.ArgumentParser:
     plain = command("stablehlo", "write an artifact out as plain StableHLO, for a compiler other than JAX's")
     plain.add_argument("-o", "--output", metavar="DIR", required=True, help="the folder to write")
     plain.add_argument("--capacity", metavar="N", type=int, help="fix the tokens of one call at N, as IREE needs")
-    plain.add_argument("--batch", metavar="N", type=int, help="with --capacity, the texts of one call (default: 1)")
-    plain.add_argument("--platform", choices=("cpu", "cuda"), default="cpu", help="whose program (default: cpu)")
+    plain.add_argument(
+        "--batch-size", metavar="N", type=int, help="with --capacity, the texts of one call (default: 1)"
+    )
+    plain.add_argument("--platform", choices=("cpu", "gpu"), default="cpu", help="whose program (default: cpu)")
 
     pretrained = command("pretrained", "save a pretrained classifier, tagger or encoder as it is", takes_model=False)
     pretrained.add_argument("name", metavar="NAME", help="the hub name or folder of a BERT or DistilBERT model")

@@ -113,7 +113,7 @@ def _inspect(options: Namespace) -> None:
 
 
 def _stablehlo(options: Namespace) -> None:
-    sizes = {} if options.batch is None else {"batch": options.batch}
+    sizes = {} if options.batch_size is None else {"batch": options.batch_size}
     fnets.export.write_stablehlo(
         options.model, options.output, capacity=options.capacity, sizes=sizes, platform=options.platform
     )

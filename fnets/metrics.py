@@ -247,7 +247,7 @@ class ChunkScores(NamedTuple):
     """How many chunks were predicted, how many the labels hold, and how many agree. A ratio over nothing is 0."""
 
     predicted: int
-    labelled: int
+    expected: int
     correct: int
 
     @property
@@ -256,11 +256,11 @@ class ChunkScores(NamedTuple):
 
     @property
     def recall(self) -> float:
-        return _ratio(self.correct, self.labelled, 0.0)
+        return _ratio(self.correct, self.expected, 0.0)
 
     @property
     def f1(self) -> float:
-        return _ratio(2 * self.correct, self.predicted + self.labelled, 0.0)
+        return _ratio(2 * self.correct, self.predicted + self.expected, 0.0)
 
 
 _SCHEMES = {"IOB": "BI", "IOE": "IE", "IOBES": "BIES", "plain": "I"}
@@ -279,7 +279,7 @@ class ChunkF1(_Metric):
 
     >>> metric = ChunkF1.from_tags(["O", "B-NP", "I-NP", "B-VP"])
     >>> metric.update([["B-NP", "B-NP", "B-VP"]], [["B-NP", "I-NP", "B-VP"]]).read()
-    ChunkScores(predicted=3, labelled=2, correct=1)
+    ChunkScores(predicted=3, expected=2, correct=1)
     """
 
     def __init__(self, types: int, scheme: str = "IOB", *, excluded: Iterable[int] = ()) -> None:

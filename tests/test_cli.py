@@ -91,6 +91,7 @@ def test_a_spreadsheet_gets_text_and_no_formula(run, folder):
         ("train train.csv -o x.fnets --epochs many", "--epochs"),
         ("train train.csv -o x.fnets --platform abacus", "abacus"),
         ("train train.csv -o x.fnets --processes 2", "go together"),
+        ("train train.csv -o x.fnets --epoch 1", "unrecognized arguments: --epoch"),
         ("evaluate m.fnets odd.csv", "'meh' at line 3"),
         ("predict train.csv", "not an fnets artifact"),
     ],

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnets._artifacts._archive import DamagedFile, damaged, dtype_named, name_of, read_archive, stream_archive
-from fnets._artifacts._programs import PLATFORMS, Program, first_line, from_envelope, from_stablehlo
+from fnets._artifacts._programs import PLATFORMS, PROGRAMS, Program, first_line, from_envelope, from_stablehlo
 from fnets._artifacts._signature import MOST_CAPACITY, Signature, Slot
 from fnets._artifacts._trees import Layout, Weights, unpack_weights
 from fnets._engine._places import get_places
@@ -26,10 +26,11 @@ WEIGHTS = "weights.safetensors"
 
 
 def check_options(platforms: Sequence[str], capacity: int | None) -> list[str]:
+    """The programs to store."""
     if isinstance(platforms, str) or "cpu" not in platforms or set(platforms) - set(PLATFORMS):
-        raise ValueError(f"platforms must be ['cpu'] or ['cpu', 'cuda'], but got {platforms!r}.")
+        raise ValueError(f"platforms must be ['cpu'] or ['cpu', 'gpu'], but got {platforms!r}.")
     check_size("capacity", capacity, LEAST_TOKENS)
-    return [platform for platform in PLATFORMS if platform in platforms]
+    return [program for platform, program in PROGRAMS.items() if platform in platforms]
 
 
 def check_size(name: str, size: int | None, least: int) -> None:

@@ -16,7 +16,7 @@ from jaxlib.mlir.dialects import stablehlo
 
 from fnets._artifacts._archive import dtype_named, name_of, pack_arrays
 from fnets._artifacts._artifact import Artifact, check_size
-from fnets._artifacts._programs import first_line, from_stablehlo
+from fnets._artifacts._programs import PROGRAMS, first_line, from_stablehlo
 from fnets._artifacts._saved_models import TOKENIZER
 from fnets._artifacts._signature import Signature, Slot
 from fnets._artifacts._trees import Weights
@@ -138,18 +138,20 @@ def write_stablehlo(
     Args:
         capacity: fix the tokens of one call at this number, and the size "batch" at 1 unless `sizes` names it.
         sizes: numbers for the artifact's other symbolic sizes, such as `{"batch": 8}`.
-        platform: whose program to write, "cpu" or "cuda".
+        platform: whose program to write, "cpu" or "gpu".
     """
     artifact = Artifact.read(path)
     signature, arrays = artifact.signature, Weights(artifact.weights()).arrays
-    if f"{platform}.stablehlo" not in artifact.parts:
+    if platform not in PROGRAMS:
+        raise ValueError(f"platform must be 'cpu' or 'gpu', but got {platform!r}.")
+    if f"{(program := PROGRAMS[platform])}.stablehlo" not in artifact.parts:
         raise ValueError(f"{name_of(path)} has no program for {platform!r}. Try 'cpu'.")
     fixed = capacity is not None or sizes or not signature.symbols
     if fixed:
         signature = signature.at(_choose_sizes(signature, capacity, sizes or {}))
     try:
         module, signature = (
-            _fixed_module(artifact, platform, signature) if fixed else (_open_module(artifact, platform), signature)
+            _fixed_module(artifact, program, signature) if fixed else (_open_module(artifact, program), signature)
         )
     except Exception as error:  # JAX promises nothing about how it refuses.
         raise ValueError(

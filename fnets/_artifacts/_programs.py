@@ -23,7 +23,8 @@ from fnets._inference._checks import repeat_checks, run_checked
 from fnets._ragged import is_ragged
 from fnets.ops import _tuning
 
-PLATFORMS = ("cpu", "cuda")
+PROGRAMS = {"cpu": "cpu", "gpu": "cuda"}  # For each platform as users name it, what its stored program is called.
+PLATFORMS = tuple(PROGRAMS)
 _STABLEHLO_VERSION = "1.15.0"  # What the oldest JAX that fnets supports writes.
 
 
@@ -134,7 +135,7 @@ class Program:
 
     def __init__(self, manifest: dict[str, Any], parts: dict[str, bytes], opener: Callable[..., Any]) -> None:
         self.signature = Signature.from_json(manifest["signature"])
-        self.platforms = [platform for platform in PLATFORMS if platform in manifest["programs"]]
+        self.platforms = [platform for platform in PROGRAMS.values() if platform in manifest["programs"]]
         self._open = lambda platform: opener(platform, self.signature, manifest, parts)
         self._exported: dict[str, Any] = {}
 

@@ -28,7 +28,7 @@ from fnets._shapes import resize
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
-def _port(name: str, example: Any, sizes: Sequence[Dimension] | None, capacity: int | None) -> Port:
+def _port(name: str, example: Any, axes: Sequence[Dimension] | None, capacity: int | None) -> Port:
     if not (isinstance(name, str) and _NAME.fullmatch(name)):
         raise ValueError(f"An input's name must be letters, digits and underscores, but one is {name!r}.")
     if is_key(example) or not (is_ragged(example) or is_array(example) or isinstance(example, np.generic)):
@@ -37,17 +37,17 @@ def _port(name: str, example: Any, sizes: Sequence[Dimension] | None, capacity: 
             "with np.asarray, Ragged.from_sequences or jax.random.key_data."
         )
     shape = (len(example),) if is_ragged(example) else example.shape
-    sizes = ("batch",)[: len(shape)] if sizes is None else sizes
+    axes = ("batch",)[: len(shape)] if axes is None else axes
     if (
-        not isinstance(sizes, list | tuple)
-        or len(sizes) > len(shape)
-        or not all(type(size) is int or (isinstance(size, str) and _NAME.fullmatch(size)) for size in sizes)
+        not isinstance(axes, list | tuple)
+        or len(axes) > len(shape)
+        or not all(type(size) is int or (isinstance(size, str) and _NAME.fullmatch(size)) for size in axes)
     ):
         raise ValueError(
-            f"sizes['{name}'] must be a tuple of up to {len(shape)} names or numbers, for the first axes, but is "
-            f"{sizes!r}. Try ('batch',), or () to keep the example's sizes."
+            f"axes['{name}'] must be a tuple of up to {len(shape)} names or numbers, for the first axes, but is "
+            f"{axes!r}. Try ('batch',), or () to keep the example's sizes."
         )
-    dimensions = [*sizes, *shape[len(sizes) :]]
+    dimensions = [*axes, *shape[len(axes) :]]
     dtype = dtype_named(jax.dtypes.canonicalize_dtype(example.dtype).name).name
     if is_ragged(example):
         return Port.ragged(name, dtype, example.row_shape, example.levels, dimensions[0], capacity)
@@ -80,7 +80,7 @@ def _bind(port: Port, wanted: Sequence[Dimension], shape: Sequence[int], known: 
             if earlier != size:
                 raise ValueError(
                     f"The input '{port.name}' has {symbol} = {size}, but '{where}' has {symbol} = {earlier}. Make them "
-                    "equal, or give the axes different names in save_function's sizes."
+                    "equal, or give them different names in save_function's axes."
                 )
 
 
@@ -124,10 +124,7 @@ def _lay_out(port: Port, x: Any, known: dict[str, tuple[int, str]]) -> list[np.n
 
 
 def _on_host(x: Any) -> Any:
-    if not is_ragged(x):
-        return np.array(x)
-    values, offsets = select_sequences(x, np.arange(len(x)))
-    return Ragged.from_offsets(values, *offsets)
+    return x[:] if is_ragged(x) else np.array(x)
 
 
 def _compile(place: Any, function: Callable[..., Any], *, quickly: bool) -> Compiled:
@@ -191,7 +188,7 @@ def save_function(
     path: PathLike,
     *,
     inputs: Mapping[str, Any],
-    sizes: Mapping[str, Sequence[Dimension]] | None = None,
+    axes: Mapping[str, Sequence[Dimension]] | None = None,
     capacity: int | None = None,
     platforms: Sequence[str] = PLATFORMS,
 ) -> None:
@@ -203,7 +200,7 @@ def save_function(
         function: a pure function that returns any nesting of arrays and Raggeds. Or a Linen module, which is applied
             to `{"params": params}`, with `train=False` if it takes that.
         inputs: an example of each input, an array or a Ragged. The examples do not go into the file.
-        sizes: for an input, its first axes: a name for a size that may vary, or a number. A Ragged has one, the number
+        axes: for an input, its first axes: a name for a size that may vary, or a number. A Ragged has one, the number
             of its sequences. The default is `("batch",)`, and other axes are as in the example.
         capacity: the most tokens in a Ragged. Only a function whose Python code needs that number needs it.
         platforms: `["cpu"]` leaves the program for NVIDIA GPUs out.
@@ -214,11 +211,11 @@ def save_function(
         raise TypeError(f"save_function takes a function or a Linen module first, but got {describe(function)}.")
     if not isinstance(inputs, Mapping):
         raise TypeError(f"inputs must be a dict with an example for each name, but got {describe(inputs)}.")
-    if unknown := [name for name in sizes or () if name not in inputs]:
-        raise ValueError(f"sizes names {unknown[0]!r}, which is not among the inputs: {', '.join(inputs)}.")
+    if unknown := [name for name in axes or () if name not in inputs]:
+        raise ValueError(f"axes names {unknown[0]!r}, which is not among the inputs: {', '.join(inputs)}.")
     platforms = check_options(platforms, capacity)
     check_writable(path)
-    ports = [_port(name, example, (sizes or {}).get(name), capacity) for name, example in inputs.items()]
+    ports = [_port(name, example, (axes or {}).get(name), capacity) for name, example in inputs.items()]
     weights, known, examples = Weights(params), dict[str, tuple[int, str]](), list[Any]()
     for port, example in zip(ports, inputs.values(), strict=True):
         arrays = _lay_out(port, example, known)
@@ -241,7 +238,7 @@ def save_function(
     except NotExportable as error:
         raise ValueError(
             f"Cannot save the function. {error}. If its Python code needs a size as a number, fix that size with "
-            "sizes=, or the number of tokens with capacity=."
+            "axes=, or the number of tokens with capacity=."
         ) from error
 
     def check() -> None:

@@ -29,17 +29,17 @@ def headline(report: Report) -> str:
 
 
 def report_text(report: Report) -> str:
-    by_class = [[label, *(f"{x:.2%}" for x in scores[:3]), scores.support] for label, scores in report.classes.items()]
+    by_class = [[label, *(f"{x:.2%}" for x in scores[:3]), scores.support] for label, scores in report.by_label.items()]
     parts = [
         headline(report),
         table([["", "precision", "recall", "F1", "support"], *by_class]),
     ]
-    if report.confusion is not None and len(report.classes) <= MOST_LABELS_IN_A_MATRIX:
-        counts = ([label, *row] for label, row in zip(report.classes, report.confusion.tolist(), strict=True))
-        parts.append(table([["expected \\ predicted", *report.classes], *counts]))
+    if report.confusion is not None and len(report.by_label) <= MOST_LABELS_IN_A_MATRIX:
+        counts = ([label, *row] for label, row in zip(report.by_label, report.confusion.tolist(), strict=True))
+        parts.append(table([["expected \\ predicted", *report.by_label], *counts]))
     if report.mistakes:
         lines = (
-            f"  {m.place}: {show(m.predicted)} ({m.probability:.0%}) for {show(m.expected)}: {show(m.text)}"
+            f"  {m.origin}: {show(m.predicted)} ({m.probability:.0%}) for {show(m.expected)}: {show(m.text)}"
             for m in report.mistakes[:3]
         )
         parts.append("\n".join(["Most confident mistakes:", *lines]))

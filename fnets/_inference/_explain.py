@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from fnets._markup import BLUE, ORANGE, block, shade, tag
-from fnets.data import split_words
+from fnets.data import word_offsets
 
 _MOST_PIECES = 256  # A longer text is left out a few words at a time, so the cost stays linear in its length.
 
@@ -50,7 +50,7 @@ def explain(
 ) -> Explanation:
     if label is not None and label not in labels:
         raise ValueError(f"{label!r} is not one of the model's labels. Choose from model.labels, or leave it out.")
-    words = split_words(text)
+    words = word_offsets(text)
     cuts = np.linspace(0, len(words), min(len(words), _MOST_PIECES) + 1).astype(int).tolist()
     spans = [(words[first][0], words[last - 1][1]) for first, last in itertools.pairwise(cuts)]
     scores = score([text, *(f"{text[:start]} {text[end:]}" for start, end in spans)]).astype(np.float64)

@@ -32,9 +32,9 @@ def model_html(model: Any) -> str:
 
 
 def report_html(report: Report) -> str:
-    by_class = ([label, *(f"{x:.1%}" for x in s[:3]), f"{s.support:,}"] for label, s in report.classes.items())
+    by_class = ([label, *(f"{x:.1%}" for x in s[:3]), f"{s.support:,}"] for label, s in report.by_label.items())
     parts = [table(["", "precision", "recall", "F1", "support"], by_class)]
-    if report.confusion is not None and len(report.classes) <= MOST_LABELS_IN_A_MATRIX:
+    if report.confusion is not None and len(report.by_label) <= MOST_LABELS_IN_A_MATRIX:
 
         def cell(count: int, total: int, right: bool) -> Markup:
             return tag(
@@ -43,9 +43,9 @@ def report_html(report: Report) -> str:
 
         rows = (
             [label, *(cell(count, sum(row), j == i) for j, count in enumerate(row))]
-            for i, (label, row) in enumerate(zip(report.classes, report.confusion.tolist(), strict=True))
+            for i, (label, row) in enumerate(zip(report.by_label, report.confusion.tolist(), strict=True))
         )
-        parts.append(table(["expected ↓, predicted →", *report.classes], rows))
+        parts.append(table(["expected ↓, predicted →", *report.by_label], rows))
     if report.mistakes:
         worst = (
             [_short(m.text), _short(m.expected), _short(m.predicted), f"{m.probability:.0%}"]

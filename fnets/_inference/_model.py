@@ -121,7 +121,7 @@ class Model:
     def predict(self, texts: Iterable[Any]) -> list[Any]:
         """For each text its label, or a list of them if the model was trained on several labels for a text.
 
-        A tagger takes lists of words, or raw texts that `fnets.data.split_words` splits, and gives a tag for each word.
+        A tagger takes lists of words, or raw texts split at `fnets.data.word_offsets`, and gives a tag for each word.
         """
         self._expect("predict", "classify", "multilabel", "tag")
         return self._task.decode(self._scores(texts))

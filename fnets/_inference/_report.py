@@ -31,7 +31,7 @@ class Mistake(NamedTuple):
     expected: Any
     predicted: Any
     probability: float
-    place: str
+    origin: str
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -42,7 +42,7 @@ class Report:
         examples: how many were scored.
         accuracy: the share of texts whose answer is wholly right; for tags, the share of words.
         precision, recall, f1: over all answers together; for tags, over spans.
-        classes: the `Scores` of each label, or of each type of span.
+        by_label: the `Scores` of each label, or of each type of span.
         loss: the mean cross-entropy of the probabilities; None for tags.
         confusion: counts `[expected, predicted]` in the order of the model's labels, if each text has one.
         mistakes: the most confident wrong answers, worst first.
@@ -53,7 +53,7 @@ class Report:
     precision: float
     recall: float
     f1: float
-    classes: dict[str, Scores]
+    by_label: dict[str, Scores]
     loss: float | None = None
     confusion: np.ndarray | None = None
     mistakes: list[Mistake] = dataclasses.field(default_factory=list)
@@ -61,13 +61,13 @@ class Report:
     @property
     def macro_f1(self) -> float:
         """The mean F1 of the labels that occur, in which a rare one counts as much as a common one."""
-        return float(np.mean([scores.f1 for scores in self.classes.values() if scores.support] or [0]))
+        return float(np.mean([scores.f1 for scores in self.by_label.values() if scores.support] or [0]))
 
     def to_dict(self) -> dict[str, Any]:
         """Everything, in types that JSON can hold."""
         return vars(self) | {
             "macro_f1": self.macro_f1,
-            "classes": {label: scores._asdict() for label, scores in self.classes.items()},
+            "by_label": {label: scores._asdict() for label, scores in self.by_label.items()},
             "confusion": None if self.confusion is None else self.confusion.tolist(),
             "mistakes": [mistake._asdict() for mistake in self.mistakes],
         }
@@ -106,11 +106,11 @@ def classification_report(labels: list[str], probabilities: np.ndarray, targets:
         len(targets),
         float(1 - wrong.mean()),
         *Scores.from_counts(*counts.sum(0))[:3],
-        classes={label: Scores.from_counts(*row) for label, row in zip(labels, counts, strict=True)},
+        by_label={label: Scores.from_counts(*row) for label, row in zip(labels, counts, strict=True)},
         loss=float(-np.log(np.maximum(likelihoods, 1e-37), dtype=np.float64).sum(1).mean()),
         confusion=confusion,
         mistakes=[
-            Mistake(data.texts[n], names(targets[n]), names(answers[n]), float(confidence[n]), data.place(n))
+            Mistake(data.texts[n], names(targets[n]), names(answers[n]), float(confidence[n]), data.origin(n))
             for n in worst
         ],
     )

@@ -18,7 +18,7 @@ from fnets._inputs import describe, is_array
 from fnets._messages import count_of, show, show_all
 from fnets._ragged import Ragged, is_ragged
 from fnets._shapes import offsets_of, widen
-from fnets.data import Dataset, split_words
+from fnets.data import Dataset, word_offsets
 from fnets.metrics import ChunkF1
 
 _FORBIDDEN = -1e9  # Finite, so that Viterbi's differences are never NaN.
@@ -34,7 +34,7 @@ class Span(NamedTuple):
 
 
 def words_of(text: Any) -> Any:
-    return [text[start:end] for start, end in split_words(text)] if isinstance(text, str) else text
+    return [text[start:end] for start, end in word_offsets(text)] if isinstance(text, str) else text
 
 
 def _ragged(sentences: Sequence[Sequence[str]], numbers: dict[str, int]) -> Ragged:
@@ -69,7 +69,7 @@ class Tagging(Task):
         if broken := found[scheme]:
             warnings.warn(
                 f"The tags follow the scheme {scheme}, except in {count_of(len(set(broken)), 'sentence')}, first at "
-                f"{data.place(broken[0])}. Those are trained on as they are, but every prediction keeps to {scheme}.",
+                f"{data.origin(broken[0])}. Those are trained on as they are, but every prediction keeps to {scheme}.",
                 stacklevel=4,
             )
         return cls(labels, scheme)
@@ -90,7 +90,7 @@ class Tagging(Task):
         if strangers := self._strangers(data):
             warnings.warn(
                 f"The training data never had {show_all(sorted({tag for _, tag in strangers}), 5)}, the tag of "
-                f"{count_of(len(strangers), 'word')} here, first in the sentence at {data.place(strangers[0][0])}. "
+                f"{count_of(len(strangers), 'word')} here, first in the sentence at {data.origin(strangers[0][0])}. "
                 "Each counts as a miss.",
                 stacklevel=4,
             )
@@ -143,7 +143,7 @@ class Tagging(Task):
     def spans(self, text: Any, tags: Sequence[str]) -> list[Span]:
         """A list of words counts as one text, with a space between each two."""
         if isinstance(text, str):
-            places = split_words(text)
+            places = word_offsets(text)
         else:
             words = list(map(str, text))
             starts = itertools.accumulate((len(word) + 1 for word in words), initial=0)
@@ -162,7 +162,7 @@ class Tagging(Task):
             metric.update(scores[start : start + 1024], expected[start : start + 1024])
         words = int(expected.offsets[0][-1])
         right = np.count_nonzero(np.asarray(scores.values)[:words] == np.asarray(expected.values)[:words])
-        counts = {kind: (n.correct, n.predicted, n.labelled) for kind, n in metric.by_type().items() if any(n)}
+        counts = {kind: (n.correct, n.predicted, n.expected) for kind, n in metric.by_type().items() if any(n)}
         total = metric.read()
         return Report(
             len(data),
@@ -170,7 +170,7 @@ class Tagging(Task):
             total.precision,
             total.recall,
             total.f1,
-            classes={kind: Scores.from_counts(*row) for kind, row in counts.items()},
+            by_label={kind: Scores.from_counts(*row) for kind, row in counts.items()},
         )
 
     def calibrate(self, scores: Any, targets: Any) -> float:

@@ -47,7 +47,7 @@ class Task:
     def number(self, label: str, data: Dataset, example: int) -> int:
         if label not in self._numbers:
             raise ValueError(
-                f"The label {show(label)} at {data.place(example)} is not among those of the training data: "
+                f"The label {show(label)} at {data.origin(example)} is not among those of the training data: "
                 f"{show_all(self.labels, 10)}. Correct it, remove the example, or train on examples of it."
             )
         return self._numbers[label]

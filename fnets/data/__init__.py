@@ -6,6 +6,6 @@ from fnets.data._read import read, read_texts
 from fnets.data._sample import sample
 from fnets.data._tokenizer import Tokenizer
 from fnets.data._vectors import read_vectors
-from fnets.data._words import split_words
+from fnets.data._words import word_offsets
 
-__all__ = ["Dataset", "Tokenizer", "fetch_imdb", "read", "read_texts", "read_vectors", "sample", "split_words"]
+__all__ = ["Dataset", "Tokenizer", "fetch_imdb", "read", "read_texts", "read_vectors", "sample", "word_offsets"]

@@ -82,7 +82,7 @@ def _doubt_about(data: Dataset, name: str) -> str | None:
     if data.task == "tag" and len(data) == 1 and not data.has_ids and any(" " in word for word in text):
         return f"Read {name} as one sentence with tags. If those are texts and their labels, give each its own line."
     if isinstance(text, str) and text.strip(" :").lower() in ("total", "sum") and data.labels.count(label) == 1:
-        return f"Read {data.place(-1)} as an example, but it looks like a row of totals. If it is, remove it."
+        return f"Read {data.origin(-1)} as an example, but it looks like a row of totals. If it is, remove it."
     return None
 
 

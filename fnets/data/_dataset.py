@@ -78,12 +78,12 @@ class Dataset:
     """
 
     def __init__(
-        self, inputs: Inputs, labels: list[Any], task: TaskName, place: Callable[[int], str], rows: np.ndarray
+        self, inputs: Inputs, labels: list[Any], task: TaskName, origin: Callable[[int], str], rows: np.ndarray
     ) -> None:
         self._inputs = inputs
         self._labels = labels
         self._task = task
-        self._place = place
+        self._origin = origin
         self._rows = rows
 
     @property
@@ -106,18 +106,9 @@ class Dataset:
         """Whether the inputs are ids already, and so need no tokenizer."""
         return self._inputs.kind == "ids"
 
-    def place(self, index: int) -> str:
+    def origin(self, index: int) -> str:
         """Where an example came from, such as "line 12 of 'train.csv'" or "row 3"."""
-        return self._place(_select(self._rows, operator.index(index)))
-
-    def fingerprint(self) -> str:
-        """A SHA-256 digest, in hex, of the examples in their order. The format that they came in plays no part."""
-        digest = hashlib.sha256(f"{self._task} {self._inputs.kind}".encode())
-        for row in self._rows.data:
-            data = self._inputs.raw(row)
-            digest.update(f"\n{self._labels[row]!a} {len(data)} ".encode())
-            digest.update(data)
-        return digest.hexdigest()
+        return self._origin(_select(self._rows, operator.index(index)))
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -130,7 +121,7 @@ class Dataset:
         rows = _select(self._rows, index)
         if isinstance(rows, int):
             return self._inputs[rows], self._labels[rows]
-        return Dataset(self._inputs, self._labels, self._task, self._place, rows)
+        return Dataset(self._inputs, self._labels, self._task, self._origin, rows)
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
         return zip(self.texts, self.labels, strict=True)
@@ -138,6 +129,16 @@ class Dataset:
     def __repr__(self) -> str:
         names = set(self.labels) if self._task == "classify" else set().union(*self.labels)
         return f"Dataset({count_of(len(self), 'example')}, {count_of(len(names), 'label')}, task={self._task!r})"
+
+
+def fingerprint(examples: Dataset) -> str:
+    """A SHA-256 digest, in hex, of the examples in their order. The format that they came in plays no part."""
+    digest = hashlib.sha256(f"{examples._task} {examples._inputs.kind}".encode())
+    for row in examples._rows.data:
+        data = examples._inputs.raw(row)
+        digest.update(f"\n{examples._labels[row]!a} {len(data)} ".encode())
+        digest.update(data)
+    return digest.hexdigest()
 
 
 def _select(rows: np.ndarray, index: Any) -> Any:

@@ -22,7 +22,7 @@ from fnets.data._native import Definition, Engine, spell
 from fnets.data._portable import portable
 from fnets.data._rules import CHARACTER, COMMON_MARKS, UNKNOWN, text_rules, word_level, word_piece, word_rules
 from fnets.data._spool import Spool
-from fnets.data._words import split_words
+from fnets.data._words import word_offsets
 
 if TYPE_CHECKING:
     from fnets._ragged import Ragged
@@ -183,7 +183,7 @@ class Tokenizer:
         return self._unknown_id
 
     @property
-    def characters(self) -> bool:
+    def _characters(self) -> bool:
         """Whether a word encodes as its own id and then those of its characters."""
         return CHARACTER + UNKNOWN in self._ids
 
@@ -205,7 +205,7 @@ class Tokenizer:
         """The int32 ids of each text, in NumPy arrays, with no special tokens added.
 
         Lists of words give two levels: sentences, their words, and each word's ids, of which there is at least one.
-        With `characters`, so do strings, which `split_words` splits. Texts are taken a block at a time, and many ids
+        With `characters`, so do strings, split at `word_offsets`. Texts are taken a block at a time, and many ids
         lie in a memory-mapped temporary file, so `texts` may be larger than memory.
         """
         from fnets._ragged import Ragged
@@ -214,12 +214,12 @@ class Tokenizer:
         return Ragged(ids, offsets)
 
     def _encode(self, texts: Iterable[Any]) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
-        if type(texts) is list and len(texts) == 1 and type(texts[0]) is str and not self.characters:  # In service.
+        if type(texts) is list and len(texts) == 1 and type(texts[0]) is str and not self._characters:  # In service.
             check_text(texts[0], 0)
             ids, lengths = self._engine.encode(texts)
             return ids, (np.array([0, *lengths], np.int32),)
         outer, inner = array.array("q", [0]), array.array("q", [0])
-        nested = self.characters
+        nested = self._characters
         with Spool() as spool:
             for strings, counts in blocks_of(texts):
                 if counts is None and not nested:
@@ -260,12 +260,12 @@ class Tokenizer:
         return hash(self._json)
 
     def __repr__(self) -> str:
-        return f"Tokenizer(vocab_size={self._size}{', characters=True' * self.characters})"
+        return f"Tokenizer(vocab_size={self._size}{', characters=True' * self._characters})"
 
 
 def _split(strings: list[str], counts: list[int] | None) -> tuple[list[str], list[int]]:
     """A block as words, whether it came as words or as raw texts."""
     if counts is not None:
         return strings, counts
-    sentences = [[text[start:stop] for start, stop in split_words(text)] for text in strings]
+    sentences = [[text[start:stop] for start, stop in word_offsets(text)] for text in strings]
     return [word for words in sentences for word in words], list(map(len, sentences))

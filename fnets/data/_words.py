@@ -20,11 +20,11 @@ _WORD = re.compile(
 _CLITIC = re.compile(r"(?<=\w)(?:n['’]t|['’](?:s|d|m|re|ve|ll))$", re.IGNORECASE)
 
 
-def split_words(text: str) -> list[tuple[int, int]]:
+def word_offsets(text: str) -> list[tuple[int, int]]:
     """The start and the end, in characters, of each word of a text.
 
     >>> text = "Zoë's well-known café costs $3.50."
-    >>> [text[start:end] for start, end in split_words(text)]
+    >>> [text[start:end] for start, end in word_offsets(text)]
     ['Zoë', "'s", 'well-known', 'café', 'costs', '$', '3.50', '.']
 
     Punctuation stands apart, except inside numbers, abbreviations and hyphenated words, and English endings such as

@@ -114,7 +114,7 @@ def _attention(
     expect_count(heads, who, "'heads'")
     expect_rate(dropout, who)
     if dropout and key is None:
-        raise ValueError(f"{who}: dropout={dropout} needs a random key. Pass key=jax.random.key(seed).")
+        raise ValueError(f"{who}: dropout={dropout} needs a random key. Pass dropout_key=jax.random.key(seed).")
     widths = [width_of(x, who, f"'{name}'") for x, name in ((queries, "queries"), (keys, "keys"), (values, "values"))]
     if widths[0] != widths[1]:
         raise ValueError(
@@ -173,7 +173,7 @@ def scaled_dot_product_attention(
     heads: int = 1,
     causal: bool = False,
     dropout: float = 0.0,
-    key: jax.Array | None = None,
+    dropout_key: jax.Array | None = None,
     return_weights: bool = False,
 ) -> Any:
     """`softmax(q kᵀ / sqrt(size)) v` within each sequence, for each head. Attention over no keys gives zeros.
@@ -184,7 +184,7 @@ def scaled_dot_product_attention(
         values: one for each key, of any width.
         heads: the heads are consecutive blocks of columns, and their results are joined again.
         causal: a query sees only the keys up to its own position.
-        dropout: the share of weights to drop, drawn from the random `key`.
+        dropout: the share of weights to drop, drawn from the random `dropout_key`.
         return_weights: also return the weights before dropout: a Ragged of vectors `[heads]`, nested by sequence,
             query and key (by sequence and key for single queries). It is meant for plots: under `jit` it reserves
             room for every query of the batch times every key.
@@ -193,7 +193,7 @@ def scaled_dot_product_attention(
         A vector as wide as the values for each query, in the form of the queries.
     """
     who = "scaled_dot_product_attention"
-    return _attention(who, queries, keys, values, None, heads, causal, dropout, key, return_weights)
+    return _attention(who, queries, keys, values, None, heads, causal, dropout, dropout_key, return_weights)
 
 
 def multi_head_attention(
@@ -205,7 +205,7 @@ def multi_head_attention(
     heads: int,
     causal: bool = False,
     dropout: float = 0.0,
-    key: jax.Array | None = None,
+    dropout_key: jax.Array | None = None,
     return_weights: bool = False,
 ) -> Any:
     """Project inputs of any width to the heads, and attend. See `scaled_dot_product_attention` for the options.
@@ -215,7 +215,9 @@ def multi_head_attention(
             (`[in, heads * value size]`). An "output" projects the joined heads. A "score" with `w[heads, key size]`
             makes the attention additive: a query and a key then score `w · tanh(q + k)`.
     """
-    return attend("multi_head_attention", queries, keys, values, params, heads, causal, dropout, key, return_weights)
+    return attend(
+        "multi_head_attention", queries, keys, values, params, heads, causal, dropout, dropout_key, return_weights
+    )
 
 
 def _weight(params: Mapping[str, Any], name: str, who: str) -> Any:

@@ -22,7 +22,7 @@ def warn_of_overlap(trained_on: np.ndarray | None, data: Dataset, what: str) -> 
     if trained_on is not None and len(seen := np.flatnonzero(np.isin(text_hashes(data), trained_on))):
         warnings.warn(
             f"{len(seen):,} of the {len(data):,} {what} texts also occur in the training data, first at "
-            f"{data.place(int(seen[0]))}. They make the score look better than it will be on new texts.",
+            f"{data.origin(int(seen[0]))}. They make the score look better than it will be on new texts.",
             stacklevel=3,
         )
 

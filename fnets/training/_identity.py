@@ -14,6 +14,7 @@ import numpy as np
 from fnets._engine import _cluster
 from fnets._engine._updates import ask
 from fnets._names import named_leaves
+from fnets.data._dataset import fingerprint
 from fnets.training._setup import Setup
 from fnets.training._step import trainable_part
 
@@ -62,11 +63,11 @@ def identity_of(setup: Setup, start_from: Any, vectors: Any) -> dict[str, Any]:
         with open(vectors, "rb") as file:
             given.append(hashlib.file_digest(file, "sha256").digest())
     return {
-        "the training data": setup.data.fingerprint(),
+        "the training data": fingerprint(setup.data),
         "the model": type(setup.model.module).__name__,
         **setup.stepper.settings.to_dict(),
         **_fields(setup.model.module, "the model"),
-        "the validation data": validation and validation.data.fingerprint(),
+        "the validation data": validation and fingerprint(validation.data),
         "the tokenizer": tokenizer and _digest(*(word.encode() for word in tokenizer.vocabulary)),
         "the starting weights": _digest(*given),
         _BEHAVIOUR: _behaviour(setup),

@@ -96,7 +96,7 @@ def _vocabulary_size(module: Any, tokenizer: Tokenizer | None, ids: Ragged, data
     if len(bad := np.flatnonzero((values < 0) | (values > (math.inf if limit is None else limit)))):
         example = int(np.searchsorted(np.cumsum(token_counts(ids, np.arange(len(ids)))), bad[0], side="right"))
         raise ValueError(
-            f"word id {values[bad[0]]} in sequence {example}, at {data.place(example)}, is outside the table"
+            f"word id {values[bad[0]]} in sequence {example}, at {data.origin(example)}, is outside the table"
             f"{'' if limit is None else f' of {limit} rows'}. Ids start at 0; leave vocab_size None to have it fitted."
         )
     return int(values.max(initial=0)) + 1
@@ -108,7 +108,7 @@ def _check_classes(module: Any, task: Task, data: Dataset) -> None:
         label = task.labels[classes]
         where = (n for n, own in enumerate(data.labels) if label in ([own] if isinstance(own, str) else own))
         raise ValueError(
-            f"The label {show(label)} at {data.place(next(where, 0))} is beyond the model's {classes} classes: the "
+            f"The label {show(label)} at {data.origin(next(where, 0))} is beyond the model's {classes} classes: the "
             f"data has {len(task.labels)} labels. Correct it, or leave the field 'classes' None."
         )
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from fnets.data import read, sample
+from fnets.data._dataset import fingerprint
 
 COLUMNS = {"text": ["a", "", "é"], "label": [1, 0, 1]}
 EXAMPLES = [("a", "1"), ("", "0"), ("é", "1")]
@@ -27,7 +28,7 @@ SOURCES = {
 def test_sources_agree(source):
     data = read(SOURCES[source]())
     assert list(data) == EXAMPLES
-    assert data.fingerprint() == read(EXAMPLES).fingerprint()
+    assert fingerprint(data) == fingerprint(read(EXAMPLES))
     assert read(data) is data
 
 
@@ -97,7 +98,7 @@ def test_choosing_examples():
     assert data[np.int64(-1)] == ("é", "1")
     assert list(data[1:]) == EXAMPLES[1:]
     assert data[np.array([True, False, True])].texts == ["a", "é"]
-    assert data[[2, 0]].place(0) == "row 2"
+    assert data[[2, 0]].origin(0) == "row 2"
     assert len(data[[]]) == 0
     assert np.asarray(data.labels).tolist() == ["1", "0", "1"]
     with pytest.raises(IndexError, match="3 examples"):
@@ -113,8 +114,8 @@ def test_the_fingerprint_sees_content_order_and_boundaries():
         [("c", "y"), ("ab", "x")],
         [("ab", "y"), ("c", "y")],
     ]
-    assert len({read(source).fingerprint() for source in sources}) == len(sources)
-    assert read(sources[0])[::-1].fingerprint() == read(sources[2]).fingerprint()
+    assert len({fingerprint(read(source)) for source in sources}) == len(sources)
+    assert fingerprint(read(sources[0])[::-1]) == fingerprint(read(sources[2]))
 
 
 def test_many_texts_stay_off_the_heap():
@@ -133,6 +134,6 @@ def test_the_sample_is_fixed_balanced_and_split_cleanly():
     assert (len(train), len(test)) == (2000, 400)
     assert not set(train.texts) & set(test.texts)
     assert 900 < train.labels.count("pos") < 1100
-    assert test.fingerprint().startswith("b2952fb87594")
+    assert fingerprint(test).startswith("b2952fb87594")
     with pytest.raises(ValueError, match="'train' and 'test'"):
         sample("valid")

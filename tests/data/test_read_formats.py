@@ -32,7 +32,7 @@ def lines(*rows):
 def test_json_lines(file, name):
     data = read(file(name, lines({"text": "a", "label": 1}) + "\n" + lines({"Label": 0.0, "Text": 7})))
     assert list(data) == [("a", "1"), ("7", "0")]
-    assert data.place(1).startswith("line 3")
+    assert data.origin(1).startswith("line 3")
 
 
 def test_a_json_array(file):
@@ -107,7 +107,7 @@ def test_a_folder_for_each_class(file, tmp_path):
         file(f"imdb/train/{name}", f"in\n{name}\n")
     data = read(tmp_path / "imdb" / "train")
     assert list(data) == [("in\nneg/1.txt", "neg"), ("in\npos/1.txt", "pos"), ("in\npos/2.txt", "pos")]
-    assert data.place(2).endswith("2.txt'")
+    assert data.origin(2).endswith("2.txt'")
     with pytest.raises(ValueError, match="perhaps .*train'"):
         read(tmp_path / "imdb")
     with pytest.raises(ValueError, match="no folder for each class"):

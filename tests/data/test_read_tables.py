@@ -163,7 +163,7 @@ def test_several_labels_in_a_cell(load):
 
 def test_places_count_lines_and_survive_slicing(load):
     data = load(CLEAN + "\nlast,pos\n")
-    assert data[::-1][[0]].place(0).startswith("line 8 of '")
+    assert data[::-1][[0]].origin(0).startswith("line 8 of '")
 
 
 def test_control_characters_stay_out_of_messages(load):

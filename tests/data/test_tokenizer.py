@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tokenizers
 
-from fnets.data import Tokenizer, _blocks, _counting, _spool, read, split_words
+from fnets.data import Tokenizer, _blocks, _counting, _spool, read, word_offsets
 from fnets.data._native import spell
 from fnets.data._rules import text_rules
 
@@ -92,7 +92,7 @@ def test_words_and_characters():
         ["<unk>", "Z", "<unk>"],
         ["<unk>"],
     ]
-    assert tokenizer.characters and empty == [] and words[2][0] != words[2][2]
+    assert "characters=True" in repr(tokenizer) and empty == [] and words[2][0] != words[2][2]
     assert library_ids(tokenizer.to_json(), "U.S.") == words[1][:1]
     assert Tokenizer.learn([list("abcdefgh")], characters=True, vocab_size=7).vocab_size == 7
 
@@ -161,7 +161,7 @@ def test_bad_files(tmp_path, name, content, message):
 @pytest.mark.parametrize(
     "texts, message",
     [
-        ("a text", "Put it in a list"),
+        ("a text", r"pass \[text\]"),
         (None, "type NoneType"),
         (["a", None], "Text 1 is None"),
         ([float("nan")], "Text 0 is nan"),
@@ -196,12 +196,12 @@ def test_every_word_of_trec_is_known(public_data):
         ("", ""),
     ],
 )
-def test_split_words(text, words):
-    assert [text[start:end] for start, end in split_words(text)] == words.split()
+def test_word_offsets(text, words):
+    assert [text[start:end] for start, end in word_offsets(text)] == words.split()
 
 
 def test_a_long_run_of_initials_is_split():
-    assert split_words("a." * 50_000 + "a")[-1] == (100_000, 100_001)
+    assert word_offsets("a." * 50_000 + "a")[-1] == (100_000, 100_001)
 
 
 def test_common_marks_can_be_left_out():

@@ -79,7 +79,7 @@ def many(tmp_path_factory):
     inputs = random_inputs(0)
     inputs |= {name: Ragged.from_sequences(inputs[name], levels=2) for name in ("documents", "weights")}
     params, path = {"table": np.arange(12, dtype=np.float32).reshape(6, 2)}, tmp_path_factory.mktemp("f") / "f.fnets"
-    save_function(mixed, params, path, inputs=inputs | {"scale": np.float32(2)}, sizes={"grid": ("rows",)})
+    save_function(mixed, params, path, inputs=inputs | {"scale": np.float32(2)}, axes={"grid": ("rows",)})
     return load_function(path)
 
 
@@ -171,7 +171,7 @@ def test_a_module_is_saved_in_evaluation_mode_and_dropout_is_refused(tmp_path):
     [
         (lambda _, x: x.values.mean(), "was not written.*filler"),
         (lambda _, x: x.lengths * (2 if x.lengths.shape[0] == 2 else 1), "was not written.*symbolic size"),
-        (lambda _, x: jnp.ones(len(x)), "Cannot save the function.*sizes="),
+        (lambda _, x: jnp.ones(len(x)), "Cannot save the function.*axes="),
         (lambda _, x: jax.pure_callback(np.negative, jax.ShapeDtypeStruct((), "int32"), x.lengths[0]), "cannot export"),
     ],
 )
@@ -186,7 +186,7 @@ def test_fixed_sizes_let_python_count(tmp_path):
         return jnp.ones(len(x)), jax.lax.associative_scan(jnp.add, x.values)[-1]
 
     inputs = {"x": Ragged.from_sequences([[1.0], [2.0, 3.0]])}
-    loaded = round_trip(function, {}, tmp_path / "f", inputs=inputs, sizes={"x": ()}, capacity=64)
+    loaded = round_trip(function, {}, tmp_path / "f", inputs=inputs, axes={"x": ()}, capacity=64)
     assert loaded(x=[[1.0] * 64, []])[1] == 64
     with pytest.raises(ValueError, match="65 tokens.*capacity of 64"):
         loaded(x=[[1.0] * 65, []])

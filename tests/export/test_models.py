@@ -164,7 +164,7 @@ def test_the_file_holds_a_program_for_each_platform_and_no_path(tmp_path):
         assert not any(text.encode() in data for name, data in members.items() if "safetensors" not in name)
     assert fnets.load(tmp_path / "m").settings == {"vectors": "glove.txt", "folder": "runs", "rate": None}
     fnets.export.write_stablehlo(tmp_path / "m", tmp_path / "cpu")
-    fnets.export.write_stablehlo(tmp_path / "m", tmp_path / "cuda", platform="cuda")
+    fnets.export.write_stablehlo(tmp_path / "m", tmp_path / "cuda", platform="gpu")
     assert "tensor<16x?xi32>" not in (tmp_path / "cpu" / "model.mlir").read_text()  # The pool's block on a GPU.
     assert "tensor<16x?xi32>" in (tmp_path / "cuda" / "model.mlir").read_text()
 
@@ -192,7 +192,9 @@ def test_inspect_shows_the_signature_labels_sizes_scores_and_versions(bow, tmp_p
     facts = json.loads(capsys.readouterr().out)
     assert (facts["labels"], facts["weights"], facts["versions"]["format"]) == (LABELS, weights, 1)
     assert (
-        _cli.main(["stablehlo", str(tmp_path / "m"), "-o", str(tmp_path / "d"), "--capacity", "80", "--batch", "3"])
+        _cli.main(
+            ["stablehlo", str(tmp_path / "m"), "-o", str(tmp_path / "d"), "--capacity", "80", "--batch-size", "3"]
+        )
         == 0
     )
     assert json.loads((tmp_path / "d" / "signature.json").read_text())["outputs"][0]["arrays"][0]["shape"] == [3, 3]

@@ -53,7 +53,7 @@ def test_stray_indices_are_clamped_and_dropped_as_before_but_in_so_many_words(tm
         return [*added, table.at[at].get(mode="promise_in_bounds", **strays)]
 
     table, at = np.arange(9, dtype=np.float32).reshape(3, 3), np.array([-1, 0, 1, 2, 3, 9, 1], np.int32)
-    save_function(function, table, tmp_path / "f", inputs={"at": at[1:4]}, sizes={"at": ("n",)}, platforms=["cpu"])
+    save_function(function, table, tmp_path / "f", inputs={"at": at[1:4]}, axes={"at": ("n",)}, platforms=["cpu"])
     write_stablehlo(tmp_path / "f", tmp_path, sizes={"n": 7})
     for found, expected in zip(run(tmp_path, at)[:3], function(jnp.asarray(table), at), strict=True):
         np.testing.assert_array_equal(found, expected)
@@ -67,7 +67,7 @@ def test_stray_indices_are_clamped_and_dropped_as_before_but_in_so_many_words(tm
         ({"capacity": 8}, "capacity must be a whole number from 64"),
         ({"sizes": {"batch": 2}}, "left open. Give a capacity"),
         ({"capacity": 64, "sizes": {"time": 2}}, "no size called 'time'"),
-        ({"platform": "tpu"}, "no program for 'tpu'"),
+        ({"platform": "tpu"}, "must be 'cpu' or 'gpu', but got 'tpu'"),
     ],
 )
 def test_a_bad_option_is_named(saved, tmp_path, options, message):

@@ -126,7 +126,7 @@ def test_spans_are_counted_as_the_conll_script_counts_them():
         expected = task.expected(data)
     report = task.report(scores_of(task, "B-PER B-PER O B-LOC", "B-PER O O", "B-LOC"), expected, data)
     assert (report.examples, report.accuracy, report.precision, report.recall) == (3, 4 / 8, 2 / 5, 2 / 5)
-    assert report.classes == {"LOC": (1 / 2, 1, 2 / 3, 1), "LST": (0, 0, 0, 1), "PER": (1 / 3, 1 / 3, 1 / 3, 3)}
+    assert report.by_label == {"LOC": (1 / 2, 1, 2 / 3, 1), "LST": (0, 0, 0, 1), "PER": (1 / 3, 1 / 3, 1 / 3, 3)}
     assert json.loads(json.dumps(report.to_dict()))["f1"] == 2 / 5
     with pytest.raises(ValueError, match="'I-LST' at row 1"):
         task.targets(data)

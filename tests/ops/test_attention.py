@@ -98,13 +98,17 @@ def test_dropout_equals_a_twin_with_the_same_mask(tuning):
     def dropped_weights(key):
         """With one-hot values, each head returns its weights."""
         one_hot = Ragged(jnp.tile(jnp.eye(len(index)), (1, HEADS)), (offsets,))
-        return attend(*inputs(VARIABLES)[:2], one_hot, key=key).values.reshape(len(index), HEADS, -1).swapaxes(0, 1)
+        return (
+            attend(*inputs(VARIABLES)[:2], one_hot, dropout_key=key)
+            .values.reshape(len(index), HEADS, -1)
+            .swapaxes(0, 1)
+        )
 
     def full_weights(v):
         return plain_weights(v["q"][index], v["k"][index], offsets, offsets)
 
     kept, other = (np.asarray(dropped_weights(jax.random.key(seed))) > 0 for seed in (0, 1))
-    fast = with_gradients(lambda v: attend(*inputs(v), key=jax.random.key(0)).values)
+    fast = with_gradients(lambda v: attend(*inputs(v), dropout_key=jax.random.key(0)).values)
     twin = with_gradients(lambda v, kept: weighted(jnp.where(kept, full_weights(v) / 0.75, 0), v["v"][index]))
     assert_close(fast(VARIABLES), twin(VARIABLES, kept), 2e-4)
 
@@ -175,7 +179,9 @@ def test_memory_grows_linearly_forward_and_backward(additive):
         x = Ragged(values, (offsets,))
         params = dict.fromkeys(IDENTITIES, IDENTITIES["query"])
         params |= {"score": {"w": VARIABLES["score"]}} if additive else {}
-        return ops.multi_head_attention(x, x, x, params, heads=HEADS, dropout=0.1, key=jax.random.key(0)).values.sum()
+        return ops.multi_head_attention(
+            x, x, x, params, heads=HEADS, dropout=0.1, dropout_key=jax.random.key(0)
+        ).values.sum()
 
     tokens = 1 << 16
     lowered = jax.jit(jax.grad(loss)).lower(np.zeros((tokens, 4), np.float32), offsets_of([tokens]))

@@ -16,10 +16,10 @@ def test_a_report_counts_what_happened():
     probabilities = np.array([[0.9, 0.1], [0.4, 0.6], [0.8, 0.2], [0.3, 0.7], [0.1, 0.9]])
     report = classification_report(["x", "y"], probabilities, np.array([0, 0, 1, 1, 1]), data)
     assert (report.examples, report.accuracy, report.confusion.tolist()) == (5, 0.6, [[1, 1], [1, 2]])
-    assert report.classes["y"] == pytest.approx((2 / 3, 2 / 3, 2 / 3, 3))
+    assert report.by_label["y"] == pytest.approx((2 / 3, 2 / 3, 2 / 3, 3))
     assert report.loss == pytest.approx(-np.log([0.9, 0.4, 0.2, 0.7, 0.9]).mean())
-    assert [(m.text, m.predicted, m.place) for m in report.mistakes] == [("c", "x", "row 2"), ("b", "y", "row 1")]
-    assert json.loads(json.dumps(report.to_dict()))["classes"]["x"]["support"] == 2
+    assert [(m.text, m.predicted, m.origin) for m in report.mistakes] == [("c", "x", "row 2"), ("b", "y", "row 1")]
+    assert json.loads(json.dumps(report.to_dict()))["by_label"]["x"]["support"] == 2
 
 
 def test_calibration_finds_the_temperature():
