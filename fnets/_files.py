@@ -15,6 +15,10 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fnets").expanduser()
 
 
+def _target_of(path: PathLike) -> Path:
+    return Path(os.path.realpath(path) if os.path.islink(path) else path)
+
+
 def _draft_of(path: Path) -> Path:
     return path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
 
@@ -24,9 +28,12 @@ def check_writable(path: PathLike) -> None:
     path = Path(path)
     if path.is_dir():
         raise IsADirectoryError(f"Cannot write '{path}': it is a folder. Give the name of a file.")
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"Cannot write '{path}': there is no folder '{path.parent}'. Create it first.")
-    draft = _draft_of(path)
+    if path.exists() and not path.is_file():  # Renaming a file into its place would destroy it.
+        raise OSError(f"Cannot write '{path}': it is a device, a pipe or a socket. Give the name of a file.")
+    target = _target_of(path)
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"Cannot write '{path}': there is no folder '{target.parent}'. Create it first.")
+    draft = _draft_of(target)
     try:
         draft.touch()
         draft.unlink()
@@ -36,9 +43,10 @@ def check_writable(path: PathLike) -> None:
 
 @contextlib.contextmanager
 def write_atomically(path: PathLike) -> Iterator[BinaryIO]:
-    """Give a binary file that takes the place of `path` once the block has ended without an error."""
+    """Give a binary file that takes the place of `path` (or of what it links to) if the block ends well."""
     check_writable(path)
-    draft = _draft_of(Path(path))
+    path = _target_of(path)
+    draft = _draft_of(path)
     try:
         with open(draft, "wb") as file:
             yield file
