@@ -18,6 +18,7 @@ from fnets._inputs import as_numbers, describe
 from fnets._names import suggest
 from fnets._ragged import Ragged, aligned, expect_ragged
 from fnets._shapes import is_float, is_traced, owners, per_row, sum_dtype
+from fnets._tags import parse_tag
 from fnets.ops._arguments import expect_count, expect_integers
 
 __all__ = ["AUC", "Accuracy", "ChunkF1", "ChunkScores", "Mean"]
@@ -264,7 +265,6 @@ class ChunkScores(NamedTuple):
 
 
 _SCHEMES = {"IOB": "BI", "IOE": "IE", "IOBES": "BIES", "plain": "I"}
-_ROLES = {"B": "B", "I": "I", "E": "E", "S": "S", "L": "E", "U": "S"}
 
 
 class ChunkF1(_Metric):
@@ -292,15 +292,10 @@ class ChunkF1(_Metric):
     def from_tags(cls, names: Sequence[str], *, excluded: Iterable[str] = ()) -> Self:
         """For tags with names, counted as the CoNLL script does: tag i is `names[i]`, such as "B-NP", "I-NP" or "O".
 
-        L and U stand for E and S. A name with no role, such as "NN", is a chunk of one token.
+        "_" may stand for "-", and L, U and M for E, S and I. A name with no role, as "NN", is a chunk of one token.
         """
-
-        def parse(name: str) -> tuple[str, str | None]:
-            role, _, kind = name.partition("-")
-            return ("O", None) if name == "O" else (_ROLES[role], kind) if role in _ROLES else ("S", name)
-
         metric = cls.__new__(cls)
-        metric._define([parse(str(name)) for name in names], excluded, tuple(names))
+        metric._define([parse_tag(str(name)) for name in names], excluded, tuple(names))
         return metric
 
     def _define(self, tags: Sequence[tuple[str, Any]], excluded: Iterable[Any], names: tuple[str, ...]) -> None:

@@ -49,7 +49,7 @@ class Tagging(Task):
 
     def __init__(self, labels: Sequence[str], scheme: str | None = None) -> None:
         super().__init__(labels)
-        self.scheme = scheme or _schemes.candidates(collections.Counter(labels))[0]
+        self.scheme = scheme or _schemes.scheme_of_names(labels)
         if self.scheme not in _schemes.SCHEMES:
             raise ValueError(f"{show(scheme)} is not a tag scheme. Choose from {show_all(_schemes.SCHEMES)}.")
 

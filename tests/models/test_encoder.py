@@ -142,7 +142,14 @@ def test_a_long_sentence_is_read_in_equal_windows_and_a_word_is_its_first_piece(
     with pytest.warns(UserWarning, match="1 of 2 texts have more than the 8 tokens.*windows"):
         tags = model.predict(["", "a good film. " * 5])
     assert list(map(len, tags)) == [0, 20]
-    assert ("O", "I-X") not in zip(["O", *tags[1]], tags[1], strict=False)
+
+
+def test_a_pretrained_tagger_may_start_a_span_with_i(tmp_path):
+    folder = Folder(tmp_path, head="Token", labels=("O", "B-X", "I-X"))
+    tensors = load_file(tmp_path / "model.safetensors")
+    save_file(tensors | {"classifier.bias": np.float32([0, 0, 100])}, folder.path / "model.safetensors")
+    assert fnets.pretrained(tmp_path).spans(["Ann films"]) == [[("X", 0, 9, "Ann films")]]
+    assert fnets.pretrained(tmp_path).predict(["Ann films"]) == [["I-X", "I-X"]]
 
 
 def test_embeddings_follow_sentence_transformers_and_survive_export(tmp_path):

@@ -74,13 +74,30 @@ def test_the_scheme_is_learned_and_gives_the_same_spans(scheme):
         ("B M E S S", "IOBES", ["a b c", "d", "e"]),
         ("B_X I_X O B_X O", "IOB2", ["a b", "d"]),
         ("PER PER O O O", "IO", ["a b"]),
-        ("NN NN I -LRB- O", "plain", list("abcde")),
+        ("NN NN I -LRB- O", "words", list("abcde")),
     ],
 )
 def test_other_spellings_of_tags(tags, scheme, spans):
     task = Tagging.learn(tagged(tags))
     assert task.scheme == scheme
     assert [span.text for span in task.spans(list("abcde"), tags.split())] == spans
+
+
+@pytest.mark.parametrize(
+    ("names", "scheme"),
+    [("O B-X I-X", "prefixed"), ("O I-X E-X", "prefixed"), ("O B-X I-X E-X S-X", "IOBES"), ("O PER LOC", "IO"),
+     ("NN VB", "words")],
+)  # fmt: skip
+def test_names_alone_rule_out_only_what_is_surely_invalid(names, scheme):
+    assert Tagging(names.split()).scheme == scheme
+
+
+def test_the_metric_reads_tags_as_the_task_does():
+    tags = ["B_PER", "M_PER", "E_PER", "O", "B-LOC", "I-LOC"]
+    assert fnets.metrics.ChunkF1.from_tags(tags).update([tags], [tags]).by_type() == {
+        "LOC": (1, 1, 1),
+        "PER": (1, 1, 1),
+    }
 
 
 def test_a_few_breaches_do_not_change_the_scheme():
