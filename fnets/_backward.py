@@ -44,19 +44,21 @@ class Gradients:
         return self._tree.unflatten(map(self._gradient, self._like))
 
     def apply(
-        self, optimizer: Any, params: Any, state: Any, *, sparse: bool = True, donate: bool = False
+        self, optimizer: Any, params: Any, state: Any, *, sparse: bool | None = None, donate: bool = False
     ) -> tuple[Any, Any]:
         """One step of an optax optimizer, which returns the new parameters and state.
 
         Args:
             sparse: update only the rows of an embedding that the batch used. SGD and Adagrad give what dense training
-                gives. Momentum, Adam and weight decay become lazy: an unused row stays as it is. An optimizer that
-                needs the whole table is refused.
+                gives. Momentum, Adam and weight decay become lazy: an unused row stays as it is. By default this
+                is done unless the optimizer needs the whole table; True makes that an error.
             donate: reuse the memory of `params` and `state`, which become invalid. It saves copying each table.
         """
-        found = {name: self._gradient(name) if not sparse else d for name, d in self._found.items()}
-        if tables := tuple(name for name, d in found.items() if is_rows(d)):
-            _refuse_unsuitable(optimizer, self._tree, tuple(self._like.values()), tables)
+        tables = tuple(name for name, d in self._found.items() if is_rows(d) and sparse is not False)
+        obstacle = _obstacle(optimizer, self._tree, tuple(self._like.values()), tables) if tables else None
+        if sparse and obstacle:
+            raise ValueError(f"'{tables[0]}' cannot be updated row by row: {obstacle}. Leave sparse out.")
+        found = self._found if tables and not obstacle else {name: self._gradient(name) for name in self._found}
         return _stepper(optimizer, donate)(params, state, found)[:2]
 
     def __iter__(self) -> Any:
@@ -91,9 +93,8 @@ def _stepper(optimizer: Any, donate: bool) -> Any:
 
 
 @functools.lru_cache(maxsize=16)
-def _refuse_unsuitable(optimizer: Any, tree: Any, leaves: tuple[Any, ...], tables: tuple[str, ...]) -> None:
-    if obstacle := sparse_obstacle(optimizer, tree.unflatten(leaves), tables):
-        raise ValueError(f"'{tables[0]}' cannot be updated row by row: {obstacle}. Pass sparse=False.")
+def _obstacle(optimizer: Any, tree: Any, leaves: tuple[Any, ...], tables: tuple[str, ...]) -> str | None:
+    return sparse_obstacle(optimizer, tree.unflatten(leaves), tables)
 
 
 def _refuse_narrowing(x: Any, what: str) -> None:

@@ -88,7 +88,7 @@ def _(v, a):
 
 @operator("sequence_conv")
 def _(v, a):
-    layer = layers.Conv(len(v["b"]), a["filter_size"], ACTIVATIONS[a["act"]], a["padding_start"])
+    layer = layers.Conv(len(v["b"]), a["filter_size"], ACTIVATIONS[a["act"]], padding_start=a["padding_start"])
     return run(layer, {"w": v["w"], "b": v["b"]}, ragged(v, v["x"]))
 
 
@@ -295,7 +295,7 @@ def net_params(z, pattern="{}", step=()):
 def _(z, a):
     params = net_params(z)
     (vocabulary, embedding), (hidden2, classes) = z["emb"].shape, z["fc2_w"].shape
-    sizes = {"embedding": embedding, "hidden": len(z["fc1_w"]), "hidden2": hidden2}
+    sizes = {"embedding": embedding, "hidden": len(z["fc1_w"]), "dense": hidden2}
     net = getattr(models, a["kind"].upper())(vocab_size=vocabulary, classes=classes, **sizes)
     optimizer = optax.chain(optimizers.adagrad(a["learning_rate"]), optimizers.scale_by_name({"emb": a["emb_lr"]}))
 

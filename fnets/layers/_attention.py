@@ -1,6 +1,7 @@
 """Attention layers. All take a Ragged of vectors or a dense `[batch, time, width]`."""
 
 from collections.abc import Callable
+from dataclasses import KW_ONLY
 from typing import Any
 
 import flax.linen as nn
@@ -25,14 +26,14 @@ class _Projection(Layer):
 class _Attention(Layer):
     heads: int
     head_size: int
+    _: KW_ONLY
     value_size: int | None = None
     features: int | None = None
     additive: bool = False
-    causal: bool = False
     dropout: float = 0.0
 
     @nn.nowrap
-    def _attend(self, queries: Any, keys: Any, values: Any, train: bool, return_weights: bool) -> Any:
+    def _attend(self, queries: Any, keys: Any, values: Any, causal: bool, train: bool, return_weights: bool) -> Any:
         who, heads = self._who, expect_count(self.heads, self._who, "'heads'")
         key_width = heads * expect_count(self.head_size, who, "'head_size'")
         value_width = (
@@ -49,7 +50,7 @@ class _Attention(Layer):
             params["output"] = _Projection(name="output")(value_width, expect_count(self.features, who, "'features'"))
         rate = self.dropout if train else 0.0
         key = self._dropout_key() if rate else None
-        return attend(who, queries, keys, values, params, heads, self.causal, rate, key, return_weights)
+        return attend(who, queries, keys, values, params, heads, causal, rate, key, return_weights)
 
 
 class MultiHeadAttention(_Attention):
@@ -66,30 +67,37 @@ class MultiHeadAttention(_Attention):
         dropout: the share of weights to drop when `train` is true.
     """
 
+    _: KW_ONLY
+    causal: bool = False
+
     @nn.compact
     def __call__(
         self, queries: Any, keys: Any, values: Any = None, *, train: bool = False, return_weights: bool = False
     ) -> Any:
-        return self._attend(queries, keys, keys if values is None else values, train, return_weights)
+        return self._attend(queries, keys, keys if values is None else values, self.causal, train, return_weights)
 
 
 class SelfAttention(_Attention):
     """Each token attends to its own sequence. The attributes are those of `MultiHeadAttention`."""
 
+    _: KW_ONLY
+    causal: bool = False
+
     @nn.compact
     def __call__(self, x: Any, *, train: bool = False, return_weights: bool = False) -> Any:
-        return self._attend(x, x, x, train, return_weights)
+        return self._attend(x, x, x, self.causal, train, return_weights)
 
 
 class AttentionPool(_Attention):
-    """One row for each sequence, from a single learned query `w`. The attributes are those of `MultiHeadAttention`."""
+    """One row for each sequence, from one learned query `w`. It has `MultiHeadAttention`'s attributes but `causal`."""
 
     @nn.compact
     def __call__(self, x: Any, *, train: bool = False, return_weights: bool = False) -> Any:
         query = self._matrix("w", 1, width_of(x, self._who, "the input"))
         count = x.offsets[-1].shape[0] - 1 if isinstance(x, Ragged) else x.shape[0]
-        queries = jnp.broadcast_to(query, (count, query.shape[1]))
-        return self._attend(as_pooled(queries, x) if isinstance(x, Ragged) else queries, x, x, train, return_weights)
+        queries: Any = jnp.broadcast_to(query, (count, query.shape[1]))
+        queries = as_pooled(queries, x) if isinstance(x, Ragged) else queries
+        return self._attend(queries, x, x, False, train, return_weights)
 
 
 class TransformerBlock(Layer):
@@ -103,6 +111,7 @@ class TransformerBlock(Layer):
 
     heads: int
     head_size: int
+    _: KW_ONLY
     hidden: int | None = None
     activation: Callable[[jax.Array], jax.Array] = jax.nn.gelu
     causal: bool = False
@@ -115,8 +124,8 @@ class TransformerBlock(Layer):
         width = width_of(x, self._who, "the input")
 
         def residual(x: Any, half: Callable[[Any], Any], name: str) -> Any:
-            norm = LayerNorm(self.epsilon, name=name)
-            out = x + Dropout(self.dropout)(half(norm(x) if self.norm_first else x), train)
+            norm = LayerNorm(epsilon=self.epsilon, name=name)
+            out = x + Dropout(self.dropout)(half(norm(x) if self.norm_first else x), train=train)
             return out if self.norm_first else norm(out)
 
         attention = SelfAttention(

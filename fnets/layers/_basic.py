@@ -1,6 +1,7 @@
 """Layers that work on each token, or on a window of them."""
 
 from collections.abc import Callable
+from dataclasses import KW_ONLY
 from typing import Any
 
 import flax.linen as nn
@@ -27,6 +28,7 @@ class Embedding(Layer):
 
     vocab_size: int | None
     features: int
+    _: KW_ONLY
     padding_idx: int | None = None
     w_init: Initializer = glorot
 
@@ -51,6 +53,7 @@ class Dense(Layer):
 
     features: int | None
     activation: Callable[[jax.Array], jax.Array] | None = None
+    _: KW_ONLY
     use_bias: bool = True
 
     @nn.compact
@@ -74,6 +77,7 @@ class Conv(Layer):
     features: int
     window: int = 3
     activation: Callable[[jax.Array], jax.Array] | None = None
+    _: KW_ONLY
     padding_start: int | None = None
 
     @nn.compact
@@ -87,6 +91,7 @@ class Conv(Layer):
 class LayerNorm(Layer):
     """Normalise the last axis of a Ragged or an array, then scale by `w` and shift by `b`."""
 
+    _: KW_ONLY
     epsilon: float = 1e-5
 
     @nn.compact
@@ -100,9 +105,10 @@ class Dropout(Layer):
     """Dropout on a Ragged or an array when `train` is true, from the random stream "dropout". See `ops.dropout`."""
 
     rate: float
+    _: KW_ONLY
     whole_tokens: bool = False
 
-    def __call__(self, x: Any, train: bool = False) -> Any:
+    def __call__(self, x: Any, *, train: bool = False) -> Any:
         expect_rate(self.rate, self._who)
         if not train or self.rate == 0:
             return x
@@ -116,6 +122,7 @@ class Positions(Layer):
         max_length: learn a table of so many positions. By default they are sines and cosines, with no limit.
     """
 
+    _: KW_ONLY
     max_length: int | None = None
 
     @nn.nowrap

@@ -1,5 +1,6 @@
 """Recurrent layers, in one or both directions and to any depth."""
 
+from dataclasses import KW_ONLY
 from typing import Any
 
 import flax.linen as nn
@@ -28,6 +29,7 @@ def _half(state: Any, number: int) -> Any:
 
 class _Recurrent(Layer):
     features: int
+    _: KW_ONLY
     bidirectional: bool = False
     reverse: bool = False
     depth: int = 1
@@ -106,6 +108,7 @@ class LSTM(_Recurrent):
         peepholes: let the gates see the cell.
     """
 
+    _: KW_ONLY
     peepholes: bool = False
 
     @nn.nowrap
@@ -130,6 +133,7 @@ class GRU(_Recurrent):
         origin_mode: the update gate weighs the old state, rather than the candidate.
     """
 
+    _: KW_ONLY
     origin_mode: bool = False
 
     @nn.nowrap

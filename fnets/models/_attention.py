@@ -1,5 +1,6 @@
 """A net of one self-attention layer."""
 
+from dataclasses import KW_ONLY
 from typing import Any
 
 import flax.linen as nn
@@ -15,6 +16,7 @@ from fnets.models._classifier import Classifier
 class Attention(Classifier):
     """embedding → self-attention → average pool → dense, tanh → dense"""
 
+    _: KW_ONLY
     heads: int = 8
     head_size: int = 64
 
@@ -22,7 +24,7 @@ class Attention(Classifier):
         return self._settings(len(data), epochs=2, learning_rate=2e-3)
 
     @nn.compact
-    def __call__(self, words: Ragged, train: bool = False) -> jax.Array:
+    def __call__(self, words: Ragged, *, train: bool = False) -> jax.Array:
         x = layers.SelfAttention(self.heads, self.head_size, name="attention")(self._embed(words, train))
-        x = layers.Dense(self.hidden2, jnp.tanh, name="fc1")(ops.sequence_pool(x, "average"))
+        x = layers.Dense(self.dense, jnp.tanh, name="fc1")(ops.sequence_pool(x, "average"))
         return layers.Dense(self.classes, name="fc2")(x)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from dataclasses import KW_ONLY
 from typing import Any
 
 import flax.linen as nn
@@ -18,14 +19,15 @@ class Classifier(nn.Module):
     Attributes:
         vocab_size: rows of the embedding; `fit` fills it in.
         classes: `fit` fills it in.
+        dense: the width of the dense layer before the last.
         dropout: the share of words dropped in training. Whole words are dropped, which costs no speed.
     """
 
+    _: KW_ONLY
     vocab_size: int | None = None
     classes: int | None = None
     embedding: int = 128
-    hidden: int = 128
-    hidden2: int = 96
+    dense: int = 96
     dropout: float = 0.3
 
     def tokenizer(self, data: Dataset, vocab_size: int | None) -> Tokenizer:
@@ -35,7 +37,7 @@ class Classifier(nn.Module):
     @nn.nowrap
     def _embed(self, words: Ragged, train: bool) -> Ragged:
         x = layers.Embedding(self.vocab_size, self.embedding, name="emb")(words)
-        return layers.Dropout(self.dropout, whole_tokens=True)(x, train)
+        return layers.Dropout(self.dropout, whole_tokens=True)(x, train=train)
 
     @nn.nowrap
     def _settings(self, examples: int, *, epochs: int, learning_rate: float, batch_size: int = 64) -> dict[str, Any]:
@@ -48,3 +50,10 @@ class Classifier(nn.Module):
             "schedule": "linear",
             "vocab_size": 20_000,
         }
+
+
+class FluidNet(Classifier):
+    """Fluid's four nets, whose first layer after the embedding is `hidden` wide."""
+
+    _: KW_ONLY
+    hidden: int = 128

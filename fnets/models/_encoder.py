@@ -38,7 +38,7 @@ def _optimizer(learning_rate: Any) -> optax.GradientTransformation:
     return optax.chain(optax.adam(learning_rate), scale_by_name({"head": 10}))
 
 
-class Encoder(nn.Module):
+class Encoder(nn.Module, kw_only=True):
     """word pieces + positions → transformer blocks → a pool and a dense layer for texts, or a CRF for words
 
     Make one with `from_pretrained`, and train it with `fit`. It adds [CLS] and [SEP] itself. Given one level of ids, it
@@ -147,8 +147,8 @@ class Encoder(nn.Module):
             layers.TransformerBlock,
             self.heads,
             self.width // self.heads,
-            self.hidden,
-            _ACTIVATIONS[self.activation],
+            hidden=self.hidden,
+            activation=_ACTIVATIONS[self.activation],
             norm_first=False,
             dropout=self.dropout,
             epsilon=self.epsilon,
@@ -158,19 +158,19 @@ class Encoder(nn.Module):
         )
         self.head = _Head(self.classes, self.pooler, self.crf, self.dropout)
 
-    def hidden_states(self, ids: Ragged, train: bool = False) -> Ragged:
+    def hidden_states(self, ids: Ragged, *, train: bool = False) -> Ragged:
         """The last block's `[width]` for each token, [CLS] and [SEP] included; for words, that of each first piece."""
         flat = expect_ragged(ids, "Encoder", "'ids'").levels == 1
         windows = (_windows.cut if flat else _windows.cover)(ids, self._room)
         states = self.encoder(ids, windows, train and not self.head_only)
         return states if flat else _windows.by_word(states, ids, windows)
 
-    def __call__(self, ids: Ragged, train: bool = False) -> Any:
+    def __call__(self, ids: Ragged, *, train: bool = False) -> Any:
         x: Any
         if expect_ragged(ids, "Encoder", "'ids'").levels > 1:
-            x = self.hidden_states(ids, train)
+            x = self.hidden_states(ids, train=train)
         elif train:
-            x = ops.sequence_pool(self.hidden_states(ids, train), self.pooling)
+            x = ops.sequence_pool(self.hidden_states(ids, train=train), self.pooling)
         else:
             windows, own = _windows.cut_once(ids, self._room)
             x = take_rows(ops.sequence_pool(self.encoder(ids, windows, False), self.pooling), own)
@@ -193,9 +193,9 @@ class _Stack(nn.Module):
     def __call__(self, ids: Ragged, windows: _windows.Windows, train: bool) -> Ragged:
         embed = layers.Embedding(self.vocab_size, self.width, name="words")
         x = _windows.lay_out(embed(ids), embed(np.array(self.special, np.int32)), windows)
-        x = layers.Positions(self.positions, name="positions")(x)
-        x = layers.LayerNorm(self.block.keywords["epsilon"], name="norm")(x)
-        x = layers.Dropout(self.block.keywords["dropout"])(x, train)
+        x = layers.Positions(max_length=self.positions, name="positions")(x)
+        x = layers.LayerNorm(epsilon=self.block.keywords["epsilon"], name="norm")(x)
+        x = layers.Dropout(self.block.keywords["dropout"])(x, train=train)
         tuned = not train and not self.is_initializing() and _tuning.current() is _tuning.CPU
         for number in range(self.depth):
             block = self.block(name=f"layer{number}")
@@ -217,5 +217,5 @@ class _Head(nn.Module):
     def __call__(self, x: Any, train: bool) -> Any:
         if self.pooler is not None:
             x = layers.Dense(x.shape[-1], _ACTIVATIONS[self.pooler], name="pooler")(x)
-        logits = layers.Dense(self.classes, name="fc")(layers.Dropout(self.dropout)(x, train))
+        logits = layers.Dense(self.classes, name="fc")(layers.Dropout(self.dropout)(x, train=train))
         return layers.CRF(name="crf")(logits) if self.crf and isinstance(x, Ragged) else logits

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from dataclasses import KW_ONLY
 from typing import Any
 
 import flax.linen as nn
@@ -38,6 +39,7 @@ class Ngram(nn.Module):
         dropout: the share of n-grams dropped in training.
     """
 
+    _: KW_ONLY
     vocab_size: int | None = None
     classes: int | None = None
     order: int = 3
@@ -72,7 +74,7 @@ class Ngram(nn.Module):
         return {"keys": keys, "scale": scale, "w": np.zeros((len(scale), width), np.float32), "b": b}
 
     @nn.compact
-    def __call__(self, words: Ragged, train: bool = False) -> jax.Array:
+    def __call__(self, words: Ragged, *, train: bool = False) -> jax.Array:
         expect_integers(expect_ragged(words, "Ngram", "the input", levels=1), "Ngram", "the input")
         classes = expect_count(self.classes, "Ngram", "'classes' (fit fills it in)")
         order = expect_count(self.order, "Ngram", "'order'")
@@ -90,7 +92,7 @@ class Ngram(nn.Module):
         values = (rows > 0 if scale is None else take_rows(scale, rows)).astype(jnp.float32)
         squares = jnp.where(jnp.tile(self._bad_ids(words, ids), order), jnp.nan, values * values)
         norm = jnp.sqrt(jnp.maximum(sum_ngrams(squares, owner, sequences), 1))
-        total = sum_ngrams(weighted_rows(w, rows, layers.Dropout(self.dropout)(values, train)), owner, sequences)
+        total = sum_ngrams(weighted_rows(w, rows, layers.Dropout(self.dropout)(values, train=train)), owner, sequences)
         logits = (total / norm.astype(total.dtype)[:, None] + _BIAS_INPUT * b.astype(total.dtype)[None]).astype(w.dtype)
         return logits if w.shape[1] == classes else jnp.concatenate([-logits, logits], 1) / 2
 

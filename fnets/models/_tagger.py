@@ -2,6 +2,7 @@
 
 import functools
 import math
+from dataclasses import KW_ONLY
 from typing import Any
 
 import flax.linen as nn
@@ -33,6 +34,7 @@ class Tagger(nn.Module):
             their spelling and context. Frequent words, which have low ids, are hidden less often.
     """
 
+    _: KW_ONLY
     vocab_size: int | None = None
     classes: int | None = None
     embedding: int = 100
@@ -67,7 +69,7 @@ class Tagger(nn.Module):
         return Tokenizer.learn(data.texts, vocab_size=vocab_size, characters=True)
 
     @nn.compact
-    def __call__(self, ids: Ragged, train: bool = False) -> tuple[Ragged, jax.Array]:
+    def __call__(self, ids: Ragged, *, train: bool = False) -> tuple[Ragged, jax.Array]:
         # The table starts near zero, so an unknown word, whose row is never trained, looks like a hidden one.
         x = layers.Embedding(self.vocab_size, self.embedding, w_init=nn.initializers.normal(0.02), name="emb")(ids)
         if ids.levels == 1:
@@ -77,8 +79,8 @@ class Tagger(nn.Module):
             x = words.map(lambda *parts: jnp.concatenate(parts, 1), *self._spelling(x))
         drop = layers.Dropout(self.dropout)
         for number in range(self.depth):
-            x = layers.LSTM(self.hidden, bidirectional=True, name=f"lstm{number}")(drop(x, train))
-        return layers.CRF(name="crf")(layers.Dense(self.classes, name="fc")(drop(x, train)))
+            x = layers.LSTM(self.hidden, bidirectional=True, name=f"lstm{number}")(drop(x, train=train))
+        return layers.CRF(name="crf")(layers.Dense(self.classes, name="fc")(drop(x, train=train)))
 
     @nn.nowrap
     def _spelling(self, x: Ragged) -> list[Ragged]:

@@ -18,10 +18,11 @@ WORDS = [f"w{number}" for number in range(29)]
 LABELS = ["=1+1", "naïve [red]", "01"]
 _SMALL = {"vocab_size": 30, "classes": 3, "embedding": 4, "hidden": 4}
 MODULES = {
-    **{name: getattr(models, name)(**_SMALL, hidden2=4) for name in ("BOW", "CNN", "GRU", "LSTM", "Attention")},
-    "Ngram": models.Ngram(30, 3, max_rows=256),
+    **{name: getattr(models, name)(**_SMALL, dense=4) for name in ("BOW", "CNN", "GRU", "LSTM")},
+    "Attention": models.Attention(vocab_size=30, classes=3, embedding=4, dense=4),
+    "Ngram": models.Ngram(vocab_size=30, classes=3, max_rows=256),
     "Tagger": models.Tagger(**_SMALL, filters=2),
-    "Encoder": models.Encoder(32, 8, 1, 2, 8, cls_id=30, sep_id=31, classes=3),
+    "Encoder": models.Encoder(vocab_size=32, width=8, depth=1, heads=2, hidden=8, cls_id=30, sep_id=31, classes=3),
 }
 
 

@@ -23,7 +23,7 @@ def round_trip(function, params, path, **options):
 class Net(nn.Module):
     @nn.compact
     def __call__(self, words, train=False):
-        x = layers.Dropout(0.5)(layers.Embedding(10, 4, name="embed")(words), train)
+        x = layers.Dropout(0.5)(layers.Embedding(10, 4, name="embed")(words), train=train)
         return layers.Dense(2, name="fc")(ops.sequence_pool(x, "sum"))
 
 

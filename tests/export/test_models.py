@@ -36,7 +36,7 @@ class Own(nn.Module):
 
     @nn.compact
     def __call__(self, words, train=False):
-        x = layers.Dropout(0.5)(layers.Embedding(self.vocab_size, 4, name="table")(words), train)
+        x = layers.Dropout(0.5)(layers.Embedding(self.vocab_size, 4, name="table")(words), train=train)
         return layers.Dense(3)(ops.sequence_pool(self.middle(x) if self.middle else x, "mean"))
 
 

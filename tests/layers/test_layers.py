@@ -1,5 +1,7 @@
 """What layers add to the operators: names, stacks and directions, states, positions and dropout."""
 
+import inspect
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -101,7 +103,10 @@ def test_a_training_step_of_attention_over_an_empty_sequence():
 
 @pytest.mark.parametrize("norm_first", [True, False])
 def test_a_transformer_block_equals_one_made_of_flax_layers(norm_first):
-    block, x = layers.TransformerBlock(2, 3, 5, causal=True, norm_first=norm_first), random_like((2, 3, 4), scale=1)
+    block, x = (
+        layers.TransformerBlock(2, 3, hidden=5, causal=True, norm_first=norm_first),
+        random_like((2, 3, 4), scale=1),
+    )
     params = random_params(block, x)
 
     def dense(p, x):
@@ -122,7 +127,7 @@ def test_a_transformer_block_equals_one_made_of_flax_layers(norm_first):
     assert_close(jit(lambda x: apply(block, params, x))(x), jit(twin)(x))
 
 
-@pytest.mark.parametrize("module", [layers.Positions(), layers.Positions(3), layers.AttentionPool(2, 2)])
+@pytest.mark.parametrize("module", [layers.Positions(), layers.Positions(max_length=3), layers.AttentionPool(2, 2)])
 def test_dense_input_gives_what_ragged_input_gives(module):
     x = random_like((2, 3, 5))
     run = jit(lambda x: apply(module, random_params(module, x), x))
@@ -141,7 +146,7 @@ def test_positions_are_sines_and_cosines_from_each_sequence_s_start():
 def test_dropout_draws_anew_for_each_token_of_one_word(form, whole_tokens):
     def run(key, train):
         x = stored(form, jnp.ones((1, 4)), np.zeros(4000, np.int32), np.array([0, 4000], np.int32))
-        return apply(layers.Dropout(0.2, whole_tokens), {}, x, train, rngs={"dropout": key}).values
+        return apply(layers.Dropout(0.2, whole_tokens=whole_tokens), {}, x, train=train, rngs={"dropout": key}).values
 
     dropped, untouched = jax.device_get(jit(lambda key: (run(key, True), run(key, False)))(jax.random.key(0)))
     assert np.unique(dropped).tolist() == [0, 1.25] and (untouched == 1).all()
@@ -160,3 +165,25 @@ def test_the_padding_vector_stays_zero_under_adamw(sparse):
         params, state = gradients(params, words).apply(optimizer, params, state, sparse=sparse)
     assert not params["w"][1].any()
     assert (np.asarray(params["w"]) != np.asarray(start["w"])).all(1).tolist() == [True, False, True, True, True]
+
+
+@pytest.mark.parametrize("package", [layers, fnets.models])
+def test_options_are_keyword_only(package):
+    sizes = (
+        {"vocab_size", "features", "heads", "head_size", "rate", "window", "activation"} if package is layers else ()
+    )
+    for kind in (getattr(package, name) for name in package.__all__):
+        fields = (f for f in inspect.signature(kind).parameters.values() if f.name not in ("parent", "name"))
+        assert all(field.kind is field.KEYWORD_ONLY or field.name in sizes for field in fields), kind
+        train = inspect.signature(kind.__call__).parameters.get("train")
+        assert train is None or train.kind is train.KEYWORD_ONLY, kind
+
+
+@pytest.mark.usefixtures("standard_promotion")
+def test_an_optimizer_that_needs_the_whole_table_gets_it():
+    table, words, optimizer = random_like((5, 3)), Ragged.from_sequences([[0, 2], [4]]), optax.lamb(0.1)
+    result = fnets.backward(lambda table, words: fnets.ops.embedding(words, table).map(lambda x: x[:, 0]))(table, words)
+    state = optimizer.init(table)
+    assert_close(result.apply(optimizer, table, state)[0], table + optimizer.update(result.grads, state, table)[0])
+    with pytest.raises(ValueError, match="cannot be updated row by row"):
+        result.apply(optimizer, table, state, sparse=True)

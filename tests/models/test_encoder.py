@@ -121,7 +121,7 @@ def test_the_loop_that_skips_filler_gives_the_results_and_gradients_of_training_
     def embed(bias, train):
         encoder = model.params["encoder"]
         params = {"encoder": encoder | {"norm": encoder["norm"] | {"b": bias}}}
-        return model.module.apply({"params": params}, ids, train)
+        return model.module.apply({"params": params}, ids, train=train)
 
     def both(bias, train):
         return embed(bias, train), jax.grad(lambda bias: jnp.sin(embed(bias, train)).mean())(bias)

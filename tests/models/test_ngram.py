@@ -37,7 +37,7 @@ def rows_of(params):
 
 def initialized(targets, rows=None, sequences=TRAINING, **fields):
     classes = targets.shape[1] if targets.ndim == 2 else int(targets.max()) + 1
-    module, ids = Ngram(WORDS, classes, **fields), Ragged.from_sequences(sequences)
+    module, ids = Ngram(vocab_size=WORDS, classes=classes, **fields), Ragged.from_sequences(sequences)
     rows = np.arange(len(sequences)) if rows is None else rows
     return module, module.initialize({}, ids, targets, rows)
 
@@ -128,7 +128,7 @@ def test_a_full_table_keeps_the_frequent_ngrams():
 
 def test_hundreds_of_classes_get_a_bounded_table():
     ids = Ragged.from_sequences(np.random.default_rng(0).integers(0, 5000, (1000, 60)))
-    params = Ngram(5000, 500).initialize({}, ids, np.arange(1000) % 500, np.arange(1000))
+    params = Ngram(vocab_size=5000, classes=500).initialize({}, ids, np.arange(1000) % 500, np.arange(1000))
     assert params["w"].shape[1] == 500
     assert params["w"].nbytes < 65 << 20
 

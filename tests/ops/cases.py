@@ -166,11 +166,13 @@ LAYERS = {
     "GRU": layer(layers.GRU(2, bidirectional=True), return_state=True),
     "LSTM": layer(layers.LSTM(2, reverse=True), return_state=True),
     "LayerNorm": layer(layers.LayerNorm()),
-    "MultiHeadAttention": layer(layers.MultiHeadAttention(2, 3, 1, 5), lambda x, ids: (evens_of(x, ids), x)),
+    "MultiHeadAttention": layer(
+        layers.MultiHeadAttention(2, 3, value_size=1, features=5), lambda x, ids: (evens_of(x, ids), x)
+    ),
     "Positions": layer(layers.Positions()),
-    "Positions learned": layer(layers.Positions(12)),
+    "Positions learned": layer(layers.Positions(max_length=12)),
     "SelfAttention": layer(layers.SelfAttention(2, 2, additive=True, causal=True)),
-    "TransformerBlock": layer(layers.TransformerBlock(2, 2, 5)),
+    "TransformerBlock": layer(layers.TransformerBlock(2, 2, hidden=5)),
 }
 
 CASES = OPERATORS | LAYERS

@@ -29,7 +29,7 @@ class Net(nn.Module):
     @nn.compact
     def __call__(self, words, train=False):
         x = layers.Embedding(self.vocab_size, self.embedding, name="embed")(words)
-        x = layers.Dropout(self.dropout)(ops.sequence_pool(x, "sum"), train)
+        x = layers.Dropout(self.dropout)(ops.sequence_pool(x, "sum"), train=train)
         return layers.Dense(self.classes, name="fc1")(x)
 
 
