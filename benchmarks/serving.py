@@ -36,10 +36,10 @@ def under_jax(path, text):
 
     model = fnets.load(path)
     yield model.probabilities([text])
-    ids, scorer = model.tokenizer.encode([text]), model._scorer
+    ids, scorer = model.tokenizer.encode([text]), model._predictor.scorer
     (((cut, shape),), _, _) = plan(ids, 1, scorer.fixed)
     compiled, packed = scorer._shelf.get((shape, False), None).function, Chunk.cut(ids, cut, share=False).pack(shape)
-    weights = vars(model)["_copies"][False]
+    weights = model._held.copies[False]
     yield median_seconds(lambda: model.probabilities([text]), lambda: jax.block_until_ready(compiled(weights, packed)))
 
 

@@ -6,7 +6,20 @@ from typing import TYPE_CHECKING, Any
 from fnets._version import __version__
 
 if TYPE_CHECKING:
-    from fnets import concurrency, data, export, layers, metrics, models, ops, optimizers, parallel, plots, training
+    from fnets import (
+        concurrency,
+        data,
+        export,
+        inference,
+        layers,
+        metrics,
+        models,
+        ops,
+        optimizers,
+        parallel,
+        plots,
+        training,
+    )
     from fnets._backward import backward
     from fnets._pretrained import pretrained
     from fnets._ragged import Ragged
@@ -24,6 +37,7 @@ __all__ = [
     "evaluate",
     "export",
     "fit",
+    "inference",
     "layers",
     "load",
     "metrics",

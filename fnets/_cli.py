@@ -32,7 +32,11 @@ def _add_reading(parser: argparse.ArgumentParser, *, labelled: bool = True) -> N
         group.add_argument("--label", metavar="COLUMN", help="the column of labels")
         group.add_argument("--label-separator", metavar="S", help="what stands between several labels in one cell")
     group.add_argument("--encoding", metavar="NAME", help="if it is not UTF-8, such as cp1252")
-    group.add_argument("--format", metavar="NAME", help="csv, tsv, jsonl, parquet, fasttext or conll")
+    group.add_argument(
+        "--format",
+        metavar="NAME",
+        help="csv, tsv, jsonl, parquet, fasttext or conll" + "; or lines, a text a line" * (not labelled),
+    )
 
 
 def _add_max_length(parser: Any) -> None:
@@ -43,7 +47,9 @@ def _add_train(train: argparse.ArgumentParser) -> None:
     train.add_argument("file", metavar="FILE", help="labelled texts: a table, fastText or CoNLL lines, or a folder")
     train.add_argument("-o", "--output", metavar="MODEL", required=True, help="the artifact to write")
     kinds = f"{', '.join(MODELS)}, or a pretrained encoder's hub name or folder (default: ngram, or tagger for tags)"
-    train.add_argument("--model", metavar="NAME", help=kinds)
+    model = train.add_mutually_exclusive_group()
+    model.add_argument("--model", metavar="NAME", help=kinds)
+    model.add_argument("--start-from", metavar="MODEL", help="or an artifact of a built-in model, to train further")
     train.add_argument("--test", metavar="FILE", help="examples to score the trained model on")
     valid = train.add_mutually_exclusive_group()
     valid.add_argument("--valid", metavar="FILE", help="examples that choose the best epoch")
@@ -58,12 +64,16 @@ def _add_train(train: argparse.ArgumentParser) -> None:
     group.add_argument("--accumulate", metavar="N", type=int, help="batches that make one update")
     group.add_argument("--learning-rate", metavar="F", type=float)
     group.add_argument("--schedule", choices=("constant", "linear", "cosine"), help="how the learning rate falls")
+    group.add_argument("--warmup", metavar="F", type=float, help="the share of the steps over which it first rises")
     group.add_argument("--clip", metavar="F", type=float, help="the greatest norm of the gradients")
     group.add_argument("--dropout", metavar="F", type=float)
+    group.add_argument("--frozen", metavar="NAME", action="append", help="a parameter or layer to leave; repeatable")
     group.add_argument("--patience", metavar="N", type=int, help="stop after N epochs without a better score")
     group.add_argument("--class-weights", choices=("balanced",), help="let rare labels count as much as common ones")
     group.add_argument("--mixed-precision", action="store_true", default=None, help="compute in bfloat16")
-    group.add_argument("--vocab-size", metavar="N", type=int, help="the most words to learn")
+    group.add_argument(
+        "--vocab-size", metavar="N", type=int, help="the most words to learn; with ids, the table's rows"
+    )
     group.add_argument("--tokenizer", metavar="FILE", help="a tokenizer.json, or a vocabulary with a word a line")
     group.add_argument("--vectors", metavar="FILE", help="word vectors in the GloVe or word2vec text format")
     group.add_argument("--seed", metavar="N", type=int, default=0)

@@ -6,7 +6,6 @@ import json
 import os
 import sys
 import tempfile
-import warnings
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -18,9 +17,8 @@ from fnets._artifacts._inspection import summary
 from fnets._cli import MODELS
 from fnets._engine import _cluster
 from fnets._files import cache_folder, check_writable
-from fnets._inference._tasks import TASKS
 from fnets._predictions import write_predictions
-from fnets.training._evaluate import targets_of
+from fnets.training._examples import check_test
 
 _READING = ("text", "label", "label_separator", "encoding", "format")
 
@@ -45,11 +43,16 @@ def _reading(options: Namespace) -> dict[str, Any]:
     return {name: value for name, value in vars(options).items() if name in _READING}
 
 
-def _module(name: str, options: Namespace) -> Any:
+def _fields(options: Namespace, *, encoder: bool, name: str) -> dict[str, Any]:
     fields = {key: value for key in ("dropout", "head_only", "max_length") if (value := vars(options)[key]) is not None}
+    if not encoder and set(fields) - {"dropout"}:
+        raise ValueError(f"--head-only and --max-length are for a pretrained encoder, not for {name!r}.")
+    return fields
+
+
+def _module(name: str, options: Namespace) -> Any:
+    fields = _fields(options, encoder=name not in MODELS, name=name)
     if name in MODELS:
-        if set(fields) - {"dropout"}:
-            raise ValueError(f"--head-only and --max-length are for a pretrained encoder, not for {name!r}.")
         return getattr(fnets.models, MODELS[name])(**fields)
     if not ("/" in name or "bert" in name.lower() or os.path.exists(name)):  # A slip of the keys is not for the hub.
         raise ValueError(
@@ -59,13 +62,25 @@ def _module(name: str, options: Namespace) -> Any:
     return fnets.models.Encoder.from_pretrained(name, **fields)
 
 
+def _starting_point(options: Namespace) -> tuple[Any, Any]:
+    """The model to go on from, and its module as the flags change it."""
+    fnets.parallel.get_places(options.devices, platform=options.platform)  # Loading would fix the number of devices.
+    model, name = fnets.load(options.start_from, platform=options.platform), options.start_from
+    if model.module is None:
+        raise ValueError(
+            f"{name!r} holds no built-in model. To train it further, call fit with start_from=, in Python."
+        )
+    return model, model.module.clone(**_fields(options, encoder=hasattr(model.module, "head_only"), name=name))
+
+
 def _save(model: Any, path: str) -> None:
     fnets.save(model, path)
     print(f"Saved '{path}' ({os.path.getsize(path) / 1e6:.1f} MB).", file=sys.stderr)
 
 
 def _train(options: Namespace) -> None:
-    module, leads = options.model and _module(options.model, options), not options.process_id
+    start, module = _starting_point(options) if options.start_from else (None, None)
+    module, leads = _module(options.model, options) if options.model else module, not options.process_id
     if leads:
         check_writable(options.output)
     files = (options.file, options.valid, options.test)
@@ -74,17 +89,16 @@ def _train(options: Namespace) -> None:
     data, valid, test = (file and fnets.read(file, **_reading(options)) for file in files)
     module = module or _module("tagger" if data.task == "tag" else "ngram", options)
     if test is not None:
-        with warnings.catch_warnings(action="ignore"):  # Training and scoring give theirs.
-            targets_of(TASKS[data.task].learn(data), test)  # An unknown label is reported now, not after training.
+        check_test(test, data, valid, start, options.vocab_size)
     settings = {name: value for name, value in vars(options).items() if name in inspect.signature(fnets.fit).parameters}
-    settings["valid"] = valid
+    settings.update(valid=valid, start_from=start)
     model = fnets.fit(module, data, **settings)
     if not leads:
         return
     _save(model, options.output)
     report = None if test is None else fnets.evaluate(model, test)
     if options.json:
-        result = {"epochs": model.history, "resumed_from": model.resumed_from}
+        result = {"epochs": model.history, "best_epoch": model.best_epoch, "resumed_from": model.resumed_from}
         print(json.dumps(result if report is None else result | {"test": report.to_dict()}))
     elif report is not None:
         print(report)

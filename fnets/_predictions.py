@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 
-from fnets._inference._model import Model
+from fnets._inference._model import Model, predictor_of, scores_of
 from fnets._inference._tagging import words_of
 from fnets._messages import printable
 from fnets.concurrency import Channel, go
@@ -64,11 +64,12 @@ class _Labels:
 
     def __init__(self, model: Model) -> None:
         self.model = model
+        self.task: Any = predictor_of(model).task
 
-    def records(self, texts: list[Any]) -> Iterator[dict[str, Any]]:
-        probabilities, labels = self.model.probabilities(texts), self.model.labels
+    def records(self, texts: list[Any], first: int) -> Iterator[dict[str, Any]]:
+        probabilities, labels = scores_of(self.model, texts, first=first), self.model.labels
         key = "label" if self.model.task == "classify" else "labels"
-        for answer, row in zip(self.model._task.decode(probabilities), probabilities.tolist(), strict=True):
+        for answer, row in zip(self.task.decode(probabilities), probabilities.tolist(), strict=True):
             yield {key: answer, "probabilities": dict(zip(labels, row, strict=True))}
 
     def fields(self, record: dict[str, Any]) -> list[str]:
@@ -82,11 +83,11 @@ class _Labels:
 
 
 class _Tags(_Labels):
-    def records(self, texts: list[Any]) -> Iterator[dict[str, Any]]:
-        task: Any = self.model._task
+    def records(self, texts: list[Any], first: int) -> Iterator[dict[str, Any]]:
         sentences = list(map(words_of, texts))
-        for text, words, tags in zip(texts, sentences, self.model.predict(sentences), strict=True):
-            yield {"words": words, "tags": tags, "spans": [span._asdict() for span in task.spans(text, tags)]}
+        answers = self.task.decode(scores_of(self.model, sentences, first=first))
+        for text, words, tags in zip(texts, sentences, answers, strict=True):
+            yield {"words": words, "tags": tags, "spans": [span._asdict() for span in self.task.spans(text, tags)]}
 
     def fields(self, record: dict[str, Any]) -> list[str]:
         return [f"{word}/{tag}" for word, tag in zip(record["words"], record["tags"], strict=True)]
@@ -95,13 +96,12 @@ class _Tags(_Labels):
         return ["text", "tags", "spans"]
 
     def row(self, text: Any, record: dict[str, Any]) -> list[Any]:
-        whole = text if isinstance(text, str) else " ".join(text)
-        return [whole, " ".join(record["tags"]), json.dumps(record["spans"], ensure_ascii=False)]
+        return [text, " ".join(record["tags"]), json.dumps(record["spans"], ensure_ascii=False)]
 
 
 class _Embeddings(_Labels):
-    def records(self, texts: list[Any]) -> Iterator[dict[str, Any]]:
-        return ({"embedding": vector.tolist()} for vector in self.model.embed(texts))
+    def records(self, texts: list[Any], first: int) -> Iterator[dict[str, Any]]:
+        return ({"embedding": vector.tolist()} for vector in scores_of(self.model, texts, first=first))
 
     def fields(self, record: dict[str, Any]) -> list[str]:
         return [f"{x:.8f}" for x in record["embedding"]]
@@ -123,12 +123,20 @@ def write_predictions(model: Model, texts: Iterable[Any], out: TextIO, form: str
 
     if form == "csv":
         write_row(style.heading())
+    first = 0
     for block in _blocks(_with_pauses(texts) if prompt else texts):
-        for text, record in zip(block, style.records(block), strict=True):
+        try:
+            records = list(style.records(block, first))
+        except (ValueError, TypeError) as error:
+            if not first:
+                raise
+            raise ValueError(f"Counting from text {first} (from 0), where the output stops: {error}") from error
+        first += len(block)
+        for text, record in zip(block, records, strict=True):
             if form == "json":
                 out.write(json.dumps(record) + "\n")
             elif form == "csv":
-                write_row(style.row(text, record))
+                write_row(style.row(text if isinstance(text, str) else " ".join(map(str, text)), record))
             else:
                 out.write("\t".join(map(printable, style.fields(record))) + "\n")
         out.flush()

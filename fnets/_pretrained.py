@@ -1,16 +1,13 @@
 """A model that someone else trained, ready to run and to save."""
 
-import functools
-
 import jax
 import numpy as np
 
-from fnets._artifacts._recipes import evaluate_module
 from fnets._engine._places import get_places
 from fnets._files import PathLike
-from fnets._inference._model import Model, forward_of
-from fnets._inference._scoring import Scorer
-from fnets._inference._tasks import TASKS, Embedding
+from fnets._inference._model import Model
+from fnets._inference._predictor import TASKS, Predictor
+from fnets._inference._tasks import Embed
 from fnets._ragged import Ragged
 from fnets.models import Encoder
 from fnets.models._bert_files import BertFiles
@@ -31,9 +28,8 @@ def pretrained(source: PathLike, *, max_length: int | None = None, platform: str
     files = BertFiles(source)
     kind, labels, head = files.head()
     module = Encoder(**files.fields(), **head, source=files.source, max_length=max_length)
-    task = Embedding(labels, module.width) if kind == "embed" else TASKS[kind](labels)
+    task = Embed(labels, module.width) if kind == "embed" else TASKS[kind](labels)
     places, levels = get_places(platform=platform), 2 if kind == "tag" else 1
     probe = Ragged(np.zeros(1, np.int32), (np.arange(2, dtype=np.int32),) * levels)
     params = files.weights(jax.eval_shape(module.init, jax.random.key(0), probe)["params"])
-    scorer = Scorer(forward_of(functools.partial(evaluate_module, module), task), places)
-    return Model(params, files.tokenizer(), module, task, scorer, _levels=levels)
+    return Model(params, files.tokenizer(), module, Predictor.of_module(module, task, levels, places))

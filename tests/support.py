@@ -103,3 +103,12 @@ class Padded:
     def __call__(self, flat):
         rows = jnp.asarray(flat)[self._at]
         return jnp.where(self.mask.reshape(self.mask.shape + (1,) * (rows.ndim - 2)), rows, 0)
+
+
+def with_later_keys(value, maps=()):
+    """JSON as a later fnets may write it: with one more key in each object, except the `maps`, whose keys are data."""
+    if isinstance(value, list):
+        return [with_later_keys(item, maps) for item in value]
+    if not isinstance(value, dict):
+        return value
+    return {"later": 1} | {key: item if key in maps else with_later_keys(item, maps) for key, item in value.items()}

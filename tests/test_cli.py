@@ -28,6 +28,8 @@ def folder(tmp_path_factory, shared_compilations):
     write(folder / "test.csv", [("text", "label"), *examples(10, seed=1)])
     write(folder / "odd.csv", [("text", "label"), ("fine", "pos"), ("dull", "meh")])
     write(folder / "one.csv", [("text", "label"), ("fine", "pos"), ("superb", "pos")])
+    for name, last in (("ids", 2), ("more-ids", 9)):
+        (folder / f"{name}.jsonl").write_text(f'{{"ids": [0], "label": "a"}}\n{{"ids": [{last}], "label": "b"}}\n')
     (folder / "empty.csv").touch()
     options = {"epochs": 10, "batch_size": 8, "valid_fraction": 0, "progress": False}
     fnets.save(fnets.fit(fnets.models.BOW(), examples(), **options), folder / "m.fnets")
@@ -57,6 +59,7 @@ def test_train_prints_json_alone_and_evaluate_agrees(run):
     result = json.loads(out)
     assert status == 0 and "epoch 3/3" in errors and result["resumed_from"] is None
     assert len(result["epochs"]) == 3 and {"loss", "seconds"} <= set(result["epochs"][0])
+    assert result["best_epoch"] == fnets.load("new.fnets").best_epoch in (1, 2, 3)
     again = json.loads(run("evaluate new.fnets test.csv --json")[1])
     assert (again["examples"], again["accuracy"]) == (10, result["test"]["accuracy"])
 
@@ -65,6 +68,28 @@ def test_predict_gives_one_result_for_each_line_in_order(run, monkeypatch):
     monkeypatch.setattr(sys.modules[_commands.write_predictions.__module__], "_MOST_TEXTS", 4)
     lines = run("predict m.fnets", b"superb warm\ndull flat\n" * 4 + b"\nsuperb")[1].splitlines()
     assert lines[:8] == ["pos", "neg"] * 4 and len(lines) == 10 and lines[9] == "pos"
+
+
+def test_predict_counts_texts_over_the_whole_input(run, folder, monkeypatch):
+    monkeypatch.setattr(sys.modules[_commands.write_predictions.__module__], "_MOST_TEXTS", 4)
+    (folder / "many.txt").write_text("fine\n" * 6 + "zzz\n")
+    assert "first text 6 (from 0)" in run("predict m.fnets many.txt")[2]
+    (folder / "mixed.jsonl").write_text('{"text": "fine"}\n' * 5 + '{"text": [1, 2]}\n')
+    assert "Counting from text 4 (from 0), where the output stops: Text 1 " in run("predict m.fnets mixed.jsonl")[2]
+
+
+def test_predict_joins_words_as_train_does(run, folder):
+    (folder / "words.jsonl").write_text('{"tokens": ["superb", "warm"]}\n{"tokens": ["dull", "flat"]}\n')
+    rows = list(csv.reader(io.StringIO(run("predict m.fnets words.jsonl --csv")[1])))
+    assert [row[:2] for row in rows[1:]] == [["superb warm", "pos"], ["dull flat", "neg"]]
+
+
+def test_train_goes_on_from_an_artifact(run):
+    flags = "--start-from m.fnets --frozen emb --frozen fc0 --warmup 0.5 --dropout 0.1 --epochs 2"
+    assert run(f"train train.csv -o further.fnets {flags}")[0] == 0
+    start, further = fnets.load("m.fnets"), fnets.load("further.fnets")
+    same = [np.array_equal(start.params[name]["w"], further.params[name]["w"]) for name in ("emb", "fc0", "fc1")]
+    assert same == [True, True, False] and further.module.dropout == 0.1
 
 
 def test_a_spreadsheet_gets_text_and_no_formula(run, folder):
@@ -92,6 +117,7 @@ def test_a_spreadsheet_gets_text_and_no_formula(run, folder):
         ("train train.csv -o x.fnets --platform abacus", "abacus"),
         ("train train.csv -o x.fnets --processes 2", "go together"),
         ("train train.csv -o x.fnets --epoch 1", "unrecognized arguments: --epoch"),
+        ("train ids.jsonl -o x.fnets --test more-ids.jsonl", "vocab_size of 10 or more"),
         ("evaluate m.fnets odd.csv", "'meh' at line 3"),
         ("predict train.csv", "not an fnets artifact"),
     ],

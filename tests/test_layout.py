@@ -14,7 +14,7 @@ TIERS = [
     "_messages _tags concurrency",
     "_backward _engine data metrics ops optimizers",
     "layers parallel",
-    "_inference models",
+    "_inference inference models",
     "_artifacts _pretrained export plots training",
     "__init__ __main__ _cli _commands _predictions",
 ]

@@ -4,12 +4,14 @@ docs/format.md specifies it. Nothing is unpacked to disk, and no size is believe
 """
 
 import hashlib
+import inspect
 import io
 import json
 import os
 import zipfile
 import zlib
-from typing import Any, BinaryIO
+from collections.abc import Callable, Mapping
+from typing import Any, BinaryIO, TypeVar
 
 import ml_dtypes
 import numpy as np
@@ -17,6 +19,9 @@ import safetensors.numpy
 
 from fnets._files import PathLike, write_atomically
 
+T = TypeVar("T")
+
+CHECKPOINT_VERSION = 1
 MOST_PARTS = 256
 MOST_MANIFEST_BYTES = 64 << 20
 MOST_INFLATED_BYTES = 1 << 30  # Over all compressed parts. The others can be no larger than the file.
@@ -27,6 +32,16 @@ _PLAIN_DTYPES = {"bool", "float16", "float32", "float64"} | {f"{u}int{n}" for u 
 
 class DamagedFile(ValueError):
     """The file is cut off, altered, or was never an archive."""
+
+
+class OtherKind(ValueError):
+    """The file is a sound archive, but not of the kind that was asked for."""
+
+
+def from_known_keys(make: Callable[..., T], stored: Mapping[str, Any], *arguments: Any) -> T:
+    """`make(*arguments, **stored)`, without the keys that a later fnets may have added."""
+    known = list(inspect.signature(make).parameters)[len(arguments) :]
+    return make(*arguments, **{key: value for key, value in stored.items() if key in known})
 
 
 def name_of(source: PathLike | bytes) -> str:
@@ -125,7 +140,7 @@ def _read(file: BinaryIO, kind: str, newest_version: int) -> tuple[dict[str, Any
 def read_archive(source: PathLike | bytes, kind: str, newest_version: int) -> tuple[dict[str, Any], dict[str, bytes]]:
     """The manifest, with the file's version under "format_version", and the parts.
 
-    Raises DamagedFile for damage, a plain ValueError for another kind or a newer version, and OSError for no file.
+    Raises DamagedFile for damage, OtherKind, a plain ValueError for a newer version, and OSError for no file.
     """
     try:
         file = io.BytesIO(source) if isinstance(source, bytes) else open(os.fspath(source), "rb")  # noqa: SIM115
@@ -139,7 +154,7 @@ def read_archive(source: PathLike | bytes, kind: str, newest_version: int) -> tu
         except Exception as error:  # zipfile, zlib and json raise a dozen types between them.
             raise damaged(source, kind, str(error) or type(error).__name__) from None
     if head["format"] != f"fnets {kind}":
-        raise ValueError(f"{name_of(source)} is an {head['format'][:40]!r} file, not an fnets {kind}. Check the path.")
+        raise OtherKind(f"{name_of(source)} is an {head['format'][:40]!r} file, not an fnets {kind}. Check the path.")
     if head["version"] > newest_version:
         raise ValueError(
             f"{name_of(source)} is an fnets {kind} of format version {head['version']}, but this fnets reads up to "

@@ -3,7 +3,9 @@
 import math
 from typing import Any
 
+from fnets._artifacts._archive import CHECKPOINT_VERSION, OtherKind, read_archive, unpack_arrays
 from fnets._artifacts._artifact import Artifact
+from fnets._artifacts._trees import rebuild
 from fnets._files import PathLike
 from fnets._inference._display import table
 from fnets._messages import printable
@@ -30,17 +32,21 @@ def inspect(path: PathLike | bytes) -> dict[str, Any]:
             },
         }
         if about := manifest.get("model"):
-            facts |= {key: about[key] for key in ("task", "labels", "settings", "history")}
+            facts |= {key: about[key] for key in ("task", "labels", "settings", "history", "best_epoch")}
             facts |= {
-                "module": about["module"] and about["module"]["module"],
+                "module": about["module"] and about["module"]["class"],
                 "vocab_size": about["sizes"]["vocab_size"],
             }
     return facts
 
 
 def read_params(path: PathLike | bytes) -> Any:
-    """The parameters of a saved model or function, as NumPy arrays. It works whatever has become of the program."""
-    artifact = Artifact.read(path)
+    """The parameters of a saved model or function, or of a checkpoint, as NumPy arrays. No program needs to run."""
+    try:
+        artifact = Artifact.read(path)
+    except OtherKind:
+        manifest, parts = read_archive(path, "checkpoint", CHECKPOINT_VERSION)
+        return rebuild(manifest["params_tree"], unpack_arrays(parts["params.safetensors"]))
     weights = artifact.weights()
     with artifact.reading():
         return weights["params"] if "model" in artifact.manifest else weights
@@ -69,6 +75,7 @@ def summary(facts: dict[str, Any]) -> str:
         "bytes": pairs("parts", "{} {:,}"),
         "platforms": ", ".join(facts["platforms"]),
         "versions": pairs("versions", "{} {}"),
+        "best epoch": _number(facts.get("best_epoch")),
         "settings": pairs("settings", "{}={}"),
     }
     text = "\n".join(f"{name:<12}{printable(value)}" for name, value in rows.items() if value)

@@ -23,6 +23,8 @@ from fnets._artifacts._trees import Weights
 from fnets._files import PathLike, write_atomically
 from fnets._inference._ladder import LEAST_TOKENS
 
+_FORMAT, _VERSION = "fnets stablehlo", 1
+
 
 def _operations(module: Any, name: str) -> list[Any]:
     found = []
@@ -123,6 +125,13 @@ def _choose_sizes(signature: Signature, capacity: int | None, sizes: Mapping[str
     return chosen
 
 
+def _holds_an_export(folder: PathLike) -> bool:
+    try:
+        return json.loads(Path(folder, "signature.json").read_bytes())["format"] == _FORMAT
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
+
+
 def write_stablehlo(
     path: PathLike,
     folder: PathLike,
@@ -158,7 +167,8 @@ def write_stablehlo(
             f"JAX {jax.__version__} cannot rewrite the StableHLO in {name_of(path)}: {first_line(error)}. Load it, "
             "save it again, and try the new file."
         ) from error
-    convention = {"entry": "main", **signature.to_json(), "checks_array": signature.results[-1]._asdict()}
+    convention = {"format": _FORMAT, "version": _VERSION, "entry": "main", **signature.to_json()}
+    convention["checks_array"] = signature.results[-1]._asdict()
     weights = zip(signature.weights, arrays.values(), strict=True)
     files = {
         "model.mlir": module.encode(),
@@ -166,14 +176,18 @@ def write_stablehlo(
     }
     with artifact.reading():
         if about := artifact.manifest.get("model"):
-            convention["task"], files["labels.json"] = about["task"], json.dumps(about["labels"]).encode()
-            if about["tokenizer"]:
+            convention |= {key: about[key] for key in ("task", "task_options")}
+            files["labels.json"] = json.dumps(about["labels"]).encode()
+            if TOKENIZER in artifact.parts:
                 files[TOKENIZER] = artifact.parts[TOKENIZER]
     files["signature.json"] = json.dumps(convention, indent=1).encode()
     try:
         Path(folder).mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise type(error)(f"Cannot make the folder '{folder}': {error.strerror}. Choose another place.") from None
+    if _holds_an_export(folder):  # In any other folder, files of these names are the user's own.
+        for name in {TOKENIZER, "labels.json"} - set(files):
+            Path(folder, name).unlink(missing_ok=True)
     for name, data in files.items():
         with write_atomically(Path(folder, name)) as file:
             file.write(data)

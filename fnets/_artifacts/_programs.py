@@ -22,6 +22,7 @@ from fnets._engine._gradients import plain
 from fnets._inference._checks import repeat_checks, run_checked
 from fnets._ragged import is_ragged
 from fnets.ops import _tuning
+from fnets.ops._random import MASK_DRAWN
 
 PROGRAMS = {"cpu": "cpu", "gpu": "cuda"}  # For each platform as users name it, what its stored program is called.
 PLATFORMS = tuple(PROGRAMS)
@@ -97,7 +98,7 @@ def export_programs(
         except Exception as error:  # Tracing runs the user's code, which may raise anything.
             elsewhere = "" if platform == "cpu" else f" for {platform} (platforms=['cpu'] leaves that out)"
             raise NotExportable(f"JAX cannot export it{elsewhere}: {first_line(error)}") from error
-        if not takes_a_key and any(equation.params.get("name") == "_bernoulli" for equation in equations):
+        if not takes_a_key and any(equation.params.get("name") == MASK_DRAWN for equation in equations):
             raise ValueError(
                 "The function draws a dropout mask from a fixed key, but an artifact must be in evaluation mode. "
                 "Call the model with train=False. To sample on purpose, take the key's data as an input."
@@ -127,7 +128,8 @@ def from_stablehlo(platform: str, signature: Signature, manifest: dict[str, Any]
     abstract = signature.abstract([*signature.arguments, *signature.results])
     stand_in = jax.jit(lambda *_: [jnp.zeros(x.shape, x.dtype) for x in abstract[count:]], keep_unused=True)
     envelope = jax.export.export(stand_in, platforms=[platform])(*abstract[:count])
-    return dataclasses.replace(envelope, mlir_module_serialized=parts[f"{platform}.stablehlo"])
+    module, convention = parts[f"{platform}.stablehlo"], manifest["programs"][platform]["jax_calling_convention"]
+    return dataclasses.replace(envelope, mlir_module_serialized=module, calling_convention_version=convention)
 
 
 class Program:

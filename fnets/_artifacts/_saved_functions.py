@@ -12,7 +12,6 @@ import numpy as np
 from fnets._artifacts._archive import dtype_named, name_of
 from fnets._artifacts._artifact import Artifact, check_options, real_arrays
 from fnets._artifacts._programs import PLATFORMS, NotExportable, Program, export_programs, from_envelope
-from fnets._artifacts._recipes import evaluate_module
 from fnets._artifacts._signature import Dimension, Port, Slot
 from fnets._artifacts._trees import Weights, is_key
 from fnets._engine._gradients import plain
@@ -21,6 +20,7 @@ from fnets._files import PathLike, check_writable
 from fnets._inference._checks import raise_checks, run_checked
 from fnets._inference._compiled import Compiled, Shelf, jit_for
 from fnets._inference._ladder import LEAST_TOKENS, rung
+from fnets._inference._module import evaluate_module
 from fnets._inputs import describe, is_array
 from fnets._ragged import Ragged, is_ragged, select_sequences
 from fnets._shapes import resize
@@ -163,7 +163,7 @@ class Function:
 
     @property
     def params(self) -> Any:
-        """The stored parameters, as NumPy arrays in dicts, lists and tuples."""
+        """The stored parameters, as NumPy arrays in dicts, lists and tuples. Changing them changes no result."""
         return self._params
 
     def __call__(self, /, *unnamed: Any, **inputs: Any) -> Any:

@@ -1,23 +1,23 @@
 """The artifact of a trained model: its program and weights, with the tokenizer, the labels and the settings."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from fnets._artifacts._archive import name_of, pack_arrays, unpack_arrays
+from fnets._artifacts._archive import from_known_keys, name_of, pack_arrays, unpack_arrays
 from fnets._artifacts._artifact import Artifact, check_options, real_arrays
 from fnets._artifacts._programs import PLATFORMS, NotExportable, Program, export_programs, first_line, from_envelope
-from fnets._artifacts._recipes import evaluate_module, follow, recipe_of
+from fnets._artifacts._recipes import follow, recipe_of
 from fnets._artifacts._signature import Port
 from fnets._artifacts._trees import Weights, plain_json
 from fnets._files import PathLike, check_writable
 from fnets._inference._ladder import Fixed
-from fnets._inference._model import Model, forward_of
+from fnets._inference._model import Model, predictor_of, weights_of
+from fnets._inference._module import SIZES, fill_fields
+from fnets._inference._predictor import TASKS, Predictor
 from fnets._inference._scoring import Scorer
-from fnets._inference._tasks import TASKS
 from fnets._inputs import describe
 from fnets._ragged import Ragged
 from fnets._shapes import offsets_of
@@ -52,9 +52,9 @@ def _fixed(port: Port) -> Fixed:
 def _probe(model: Model, lengths: Sequence[int]) -> Ragged:
     """Synthetic ids. They go into the file, so they must owe nothing to the training texts."""
     offsets = [offsets_of(np.array(lengths))]
-    for _ in range(1, model._levels):
+    for _ in range(1, predictor_of(model).levels):
         offsets.append(offsets_of(1 + np.arange(offsets[-1][-1]) % 3))
-    known = model.tokenizer.vocab_size if model.tokenizer else getattr(model.module, "vocab_size", None) or 2
+    known = model.tokenizer.vocab_size if model.tokenizer else predictor_of(model).sizes["vocab_size"] or 2
     ids = known ** np.random.default_rng(0).random(offsets[-1][-1]) - 0.5  # Frequent words have low ids.
     return Ragged(ids.astype(np.int32), tuple(offsets))
 
@@ -64,11 +64,11 @@ def _answers(forward: Callable[..., Any], weights: Any, ids: Ragged, place: Any,
 
 
 def _record_probe(model: Model) -> bytes:
-    scorer = model._scorer
+    scorer = predictor_of(model).scorer
     for lengths in _PROBE_LENGTHS:
         ids = _probe(model, lengths)
         try:
-            answers = _answers(scorer.forward, model._weights, ids, scorer.place, scorer.fixed)
+            answers = _answers(scorer.forward, weights_of(model), ids, scorer.place, scorer.fixed)
             break
         except ValueError:
             if lengths is _PROBE_LENGTHS[-1]:
@@ -87,12 +87,12 @@ def _try_out(artifact: Artifact, forward: Callable[..., Any], weights: Any, plac
 
 
 def _export(model: Model, weights: Weights, platforms: list[str], capacity: int | None) -> tuple[Any, Any]:
-    forward, fixed = model._scorer.forward, model._scorer.fixed
+    forward, fixed = predictor_of(model).scorer.forward, predictor_of(model).scorer.fixed
     if isinstance(forward, _StoredForward):
         platforms = [platform for platform in platforms if platform in forward.program.platforms]
 
     def export(sequences: int | str) -> tuple[Any, Any]:
-        port = Port.ragged("ids", "int32", (), model._levels, sequences, fixed.tokens or capacity)
+        port = Port.ragged("ids", "int32", (), predictor_of(model).levels, sequences, fixed.tokens or capacity)
         return export_programs(forward, weights, [port], platforms)
 
     try:
@@ -120,26 +120,20 @@ def save(model: Model, path: PathLike, *, platforms: Sequence[str] = PLATFORMS, 
             f"save takes what fit or load returns and then a path, but got {describe(model)} first. For a function or "
             "a module with its parameters, use fnets.export.save_function."
         )
-    prepare = getattr(model.module, "prepare", None)
-    if callable(prepare) and not prepare.__module__.startswith("fnets."):
-        raise ValueError(
-            "The module's method 'prepare' is Python that runs on the host, which an artifact cannot hold. Do its work "
-            "in __call__, with fnets.ops."
-        )
     platforms = check_options(platforms, capacity)
     check_writable(path)
-    weights = Weights(model._weights)
+    weights = Weights(weights_of(model))
     probe = _record_probe(model)
     manifest, parts = _export(model, weights, platforms, capacity)
     manifest["model"] = {
         "task": model.task,
         "labels": model.labels,
-        "task_options": model._task.options,
-        "tokenizer": model.tokenizer is not None,
+        "task_options": predictor_of(model).task.options,
         "module": recipe_of(model.module),
-        "sizes": plain_json({name: getattr(model.module, name, None) for name in ("vocab_size", "classes")}),
+        "sizes": plain_json(predictor_of(model).sizes),
         "settings": plain_json(model.settings),
         "history": plain_json(model.history),
+        "best_epoch": model.best_epoch,
     }
     parts[_PROBE] = probe
     if model.tokenizer is not None:
@@ -147,7 +141,7 @@ def save(model: Model, path: PathLike, *, platforms: Sequence[str] = PLATFORMS, 
     artifact = Artifact.gather(path, weights, manifest, parts)
 
     def check() -> None:
-        program, place = Program(artifact.manifest, artifact.parts, from_envelope), model._scorer.place
+        program, place = Program(artifact.manifest, artifact.parts, from_envelope), predictor_of(model).scorer.place
         place = artifact.places("cpu" if place.platform == "cpu" else None)[0]
         try:
             _try_out(artifact, program, artifact.weights(), place, _fixed(program.signature.inputs[0]))
@@ -169,29 +163,31 @@ def _read(path: PathLike | bytes, platform: str | None) -> tuple[Artifact, Model
     with artifact.reading():
         about, (port,) = artifact.manifest["model"], artifact.signature.inputs
         if about["task"] in TASKS:
+            task = from_known_keys(TASKS[about["task"]], about["task_options"], list(about["labels"]))
             forward = _StoredForward(Program(artifact.manifest, artifact.parts, from_envelope))
+            sizes = {name: about["sizes"][name] for name in SIZES}
             return artifact, Model(
-                params=weights["params"],
-                tokenizer=Tokenizer.from_json(artifact.parts[TOKENIZER].decode()) if about["tokenizer"] else None,
-                module=None,
-                _task=TASKS[about["task"]](list(about["labels"]), **about["task_options"]),
-                _scorer=Scorer(forward, places, _fixed(port)),
+                weights["params"],
+                Tokenizer.from_json(artifact.parts[TOKENIZER].decode()) if TOKENIZER in artifact.parts else None,
+                None,
+                Predictor(task, Scorer(forward, places, _fixed(port)), port.levels, sizes),
                 history=list(about["history"]),
+                best_epoch=about["best_epoch"],
                 settings=dict(about["settings"]),
                 temperature=float(weights["temperature"]),
-                _levels=port.levels,
             )
     raise ValueError(f"{name_of(path)} is for the task {about['task']!r}, which this fnets lacks. Upgrade fnets.")
 
 
 def _run_module(artifact: Artifact, model: Model, module: Any) -> Model:
     """The model running on this module's code, if that answers as the saved one did."""
-    forward = forward_of(functools.partial(evaluate_module, module), model._task)
+    stored = predictor_of(model)
+    predictor = Predictor.of_module(module, stored.task, stored.levels, stored.scorer.places)
     try:
-        _try_out(artifact, forward, model._weights, model._scorer.place, Fixed())
+        _try_out(artifact, predictor.scorer.forward, weights_of(model), stored.scorer.place, Fixed())
     except Exception as error:  # The module's code may have changed in any way.
         raise ValueError(first_line(error)) from error
-    return dataclasses.replace(model, module=module, _scorer=Scorer(forward, model._scorer.places))
+    return dataclasses.replace(model, module=module, _predictor=predictor)
 
 
 def load(path: PathLike | bytes, *, platform: str | None = None, module: Any = None) -> Model:
@@ -203,26 +199,26 @@ def load(path: PathLike | bytes, *, platform: str | None = None, module: Any = N
             and `classes` are filled in where they are None.
     """
     artifact, model = _read(path, platform)
+    predictor = predictor_of(model)
     with artifact.reading():
-        recipe, sizes = artifact.manifest["model"]["module"], dict(artifact.manifest["model"]["sizes"])
+        recipe = artifact.manifest["model"]["module"]
     if module is not None:
-        missing = {name: size for name, size in sizes.items() if getattr(module, name, 0) is None}
         try:
-            return _run_module(artifact, model, module.clone(**missing) if missing else module)
+            return _run_module(artifact, model, fill_fields(module, predictor.sizes))
         except ValueError as error:
             raise ValueError(f"The module is not the one that {name_of(path)} was saved from: {error}.") from error
     obstacle = "its module is not one of fnets.models"
     try:
-        module = follow(recipe)
+        module = None if recipe is None else follow(recipe)
     except (ValueError, TypeError, LookupError, AttributeError) as error:  # The program can run without it.
         obstacle = first_line(error)
-    scorer = model._scorer
+    scorer = predictor.scorer
     program, trouble = artifact.open_program(
-        scorer.place, lambda program: _try_out(artifact, program, model._weights, scorer.place, scorer.fixed)
+        scorer.place, lambda program: _try_out(artifact, program, weights_of(model), scorer.place, scorer.fixed)
     )
     if program is not None:
         scorer = Scorer(_StoredForward(program), scorer.places, scorer.fixed)
-        return dataclasses.replace(model, module=module, _scorer=scorer)
+        return dataclasses.replace(model, module=module, _predictor=dataclasses.replace(predictor, scorer=scorer))
     if module is not None:
         try:
             return _run_module(artifact, model, module)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from fnets._artifacts._archive import dtype_named
+from fnets._artifacts._archive import dtype_named, from_known_keys
 from fnets._inference._checks import Check
 from fnets._inference._ladder import LEAST_TOKENS
 from fnets._lookups import dictionary
@@ -177,9 +177,14 @@ class Signature:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Signature":
         def ports(key: str) -> list[Port]:
-            return [Port(p["name"], p["form"], [Slot(**slot) for slot in p["arrays"]]) for p in stored[key]]
+            return [
+                Port(p["name"], p["form"], [from_known_keys(Slot, slot) for slot in p["arrays"]]) for p in stored[key]
+            ]
 
-        weights, checks = [Slot(**slot) for slot in stored["weights"]], [Check(**check) for check in stored["checks"]]
+        weights, checks = (
+            [from_known_keys(Slot, slot) for slot in stored["weights"]],
+            [from_known_keys(Check, check) for check in stored["checks"]],
+        )
         signature = cls(weights, ports("inputs"), ports("outputs"), stored["output_tree"], checks)
         signature.check_limits()
         return signature

@@ -71,10 +71,10 @@ class Layout:
 def rebuild(outline: Any, leaves: Mapping[str, Any]) -> Any:
     if outline is None or isinstance(outline, str):
         return outline if outline is None else leaves[outline]
-    ((kind, children),) = outline.items()
-    if kind == "dict":
-        return {key: rebuild(child, leaves) for key, child in children}
-    return {"list": list, "tuple": tuple}[kind](rebuild(child, leaves) for child in children)
+    if "dict" in outline:
+        return {key: rebuild(child, leaves) for key, child in outline["dict"]}
+    kind = tuple if "tuple" in outline else list
+    return kind(rebuild(child, leaves) for child in outline[kind.__name__])
 
 
 def is_key(x: Any) -> bool:

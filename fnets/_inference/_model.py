@@ -1,15 +1,17 @@
 """A trained model: what `fit` and `load` return."""
 
 import dataclasses
+import operator
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
+import jax
 import numpy as np
 
 from fnets._inference._explain import Explanation, explain
 from fnets._inference._html import model_html
-from fnets._inference._scoring import Scorer
+from fnets._inference._predictor import Predictor, as_weights
 from fnets._inference._tagging import Span, Tagging
 from fnets._inference._tasks import Task
 from fnets._inputs import describe
@@ -18,19 +20,10 @@ from fnets.data import Tokenizer
 from fnets.data._blocks import check_texts
 
 
-def forward_of(apply: Callable[..., Any], task: Task) -> Callable[[Any, Ragged], Any]:
-    """The function that an artifact holds, from a module's `apply(params, ids)`."""
-
-    def forward(weights: Any, ids: Ragged) -> Any:
-        return task.finish(apply(weights["params"], ids), weights["temperature"])
-
-    return forward
-
-
-def encode(texts: Any, tokenizer: Tokenizer | None, task: Task, module: Any) -> Ragged:
-    """Texts as ids on the host, after any `prepare` of the module. Without a tokenizer they are ids already."""
+def encode(texts: Any, tokenizer: Tokenizer | None, task: Task, module: Any, first: int = 0) -> Ragged:
+    """Texts as ids on the host. Without a tokenizer they are ids already. Warnings count the texts from `first`."""
     ids = _ids_of(texts, tokenizer, task)
-    return module.prepare(ids) if hasattr(type(module), "prepare") else ids
+    return module._prepare_on_host(ids, first) if hasattr(type(module), "_prepare_on_host") else ids
 
 
 def _ids_of(texts: Any, tokenizer: Tokenizer | None, task: Task) -> Ragged:
@@ -45,15 +38,47 @@ def _ids_of(texts: Any, tokenizer: Tokenizer | None, task: Task) -> Ragged:
     return Ragged.from_sequences(texts)
 
 
+def _warn_of_unknown_words(ids: Ragged, unknown: int, first: int) -> None:
+    offsets, values = ids.offsets[0], ids.values
+    if len(ids) == 1 and np.count_nonzero(values[: offsets[1]] != unknown):  # For the latency.
+        return
+    suspects = np.flatnonzero(offsets[1:] > offsets[:-1])
+    if len(suspects := suspects[values[offsets[suspects]] == unknown]):
+        words, (starts,) = select_sequences(ids, suspects)
+        if len(strange := suspects[np.logical_and.reduceat(words == unknown, starts[:-1])]):
+            warnings.warn(
+                f"{len(strange):,} of {len(ids):,} texts have no word that the model knows, first text "
+                f"{first + strange[0]} (from 0). Their labels are guesses; check their language and encoding.",
+                stacklevel=4,
+            )
+
+
+class _Held:
+    """A model's weights with their copies on the devices. The arrays become read-only, so those cannot go stale."""
+
+    def __init__(self, params: Any, temperature: float) -> None:
+        self._leaves, self._temperature = jax.tree.leaves(params), temperature
+        for leaf in self._leaves:
+            if isinstance(leaf, np.ndarray):
+                leaf.flags.writeable = False
+        self.weights = as_weights(jax.tree.map(lambda leaf: leaf, params), temperature)
+        self.copies: dict[Any, Any] = {}
+
+    def is_of(self, params: Any, temperature: float) -> bool:
+        now, then = jax.tree.leaves(params), self._leaves
+        return temperature == self._temperature and len(now) == len(then) and all(map(operator.is_, now, then))
+
+
 @dataclasses.dataclass(eq=False, repr=False)
 class Model:
-    """A trained model, from raw text to labels. `fnets.fit` and `fnets.load` make one.
+    """A trained model, from raw text to labels. `fnets.fit`, `fnets.load` and `fnets.pretrained` make one.
 
     Attributes:
-        params: the module's parameters, a dict of NumPy arrays.
+        params: the module's parameters, in dicts of read-only NumPy arrays. To change one, put another in its place.
         tokenizer: None for a model trained on the user's own ids.
         module: the Linen module with its fields filled in. A loaded model has one only if it is built in.
         history: a dict for each epoch, with `loss`, `accuracy`, `seconds` and any `valid_` scores.
+        best_epoch: the epoch, from 1, that validation chose. None if the weights are simply those of the last.
         settings: the options of `fit` as they were resolved.
         temperature: what the logits are divided by, so that the probabilities are calibrated.
         resumed_from: the step of the checkpoint that this run began at, if any.
@@ -62,61 +87,35 @@ class Model:
     params: Any
     tokenizer: Tokenizer | None
     module: Any
-    _task: Task
-    _scorer: Scorer
+    _predictor: Predictor
     history: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    best_epoch: int | None = None
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     temperature: float = 1.0
     resumed_from: int | None = None
-    _trained_on: np.ndarray | None = None  # Hashes of the training texts. They hold within this process only.
-    _levels: int = 1  # How deeply the ids that it takes are nested.
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        if name in ("params", "temperature"):
-            super().__setattr__("_copies", {})
+    def __post_init__(self) -> None:
+        self._held = _Held(self.params, self.temperature)
+
+    def _current(self) -> _Held:
+        if not (held := self._held).is_of(self.params, self.temperature):
+            held = self._held = _Held(self.params, self.temperature)
+        return held
 
     @property
     def labels(self) -> list[str]:
         """The label names, in the order of the columns of `probabilities`."""
-        return list(self._task.labels)
+        return list(self._predictor.task.labels)
 
     @property
     def task(self) -> str:
-        """ "classify", "multilabel", "tag" or "embed"."""
-        return self._task.name
-
-    @property
-    def _weights(self) -> dict[str, Any]:
-        return {"params": self.params, "temperature": np.float32(self.temperature)}
-
-    def _encode(self, texts: Any, warn: bool) -> Ragged:
-        ids = encode(texts, self.tokenizer, self._task, self.module)
-        unknown = None if self.tokenizer is None else self.tokenizer.unknown_id
-        if warn and unknown is not None and ids.levels == 1:
-            if len(ids) == 1 and np.count_nonzero(ids.values[: ids.offsets[0][1]] != unknown):  # For the latency.
-                return ids
-            offsets, values = ids.offsets[0], ids.values
-            suspects = np.flatnonzero(offsets[1:] > offsets[:-1])
-            suspects = suspects[values[offsets[suspects]] == unknown]
-            if len(suspects):
-                words, (starts,) = select_sequences(ids, suspects)
-                if len(strange := suspects[np.logical_and.reduceat(words == unknown, starts[:-1])]):
-                    warnings.warn(
-                        f"{len(strange):,} of {len(ids):,} texts have no word that the model knows, first text "
-                        f"{strange[0]} (from 0). Their labels are guesses; check their language and encoding.",
-                        stacklevel=4,
-                    )
-        return ids
-
-    def _scores(self, texts: Any, warn: bool = True) -> Any:
-        ids, copies = self._encode(texts, warn), vars(self)["_copies"]
-        return self._scorer(self._weights, ids, copies) if len(ids) else self._task.no_scores()
+        """One of "classify", "multilabel", "tag" and "embed"."""
+        return self._predictor.task.name
 
     def probabilities(self, texts: Iterable[Any]) -> np.ndarray:
         """float32 `[texts, labels]`, with the columns in the order of `labels`."""
         self._expect("probabilities", "classify", "multilabel")
-        return self._scores(texts)
+        return scores_of(self, texts)
 
     def predict(self, texts: Iterable[Any]) -> list[Any]:
         """For each text its label, or a list of them if the model was trained on several labels for a text.
@@ -124,7 +123,7 @@ class Model:
         A tagger takes lists of words, or raw texts split at `fnets.data.word_offsets`, and gives a tag for each word.
         """
         self._expect("predict", "classify", "multilabel", "tag")
-        return self._task.decode(self._scores(texts))
+        return self._predictor.task.decode(scores_of(self, texts))
 
     def spans(self, texts: Iterable[Any]) -> list[list[Span]]:
         """For each text, a tagger's spans as `(type, start, end, text)`, with the offsets in characters.
@@ -132,17 +131,18 @@ class Model:
         A list of words counts as those words with a space between each two.
         """
         self._expect("spans", "tag")
-        assert isinstance(self._task, Tagging)
+        task = self._predictor.task
+        assert isinstance(task, Tagging)
         check_texts(texts)
         if self.tokenizer is None or is_ragged(texts):
             raise TypeError("Spans lie in texts, and ids have no characters to count. Call predict, for the tags.")
         texts = list(texts)
-        return list(map(self._task.spans, texts, self.predict(texts)))
+        return list(map(task.spans, texts, self.predict(texts)))
 
     def embed(self, texts: Iterable[Any]) -> np.ndarray:
         """float32 `[texts, width]`, from an encoder with no head that `fnets.pretrained` loaded."""
         self._expect("embed", "embed")
-        return self._scores(texts)
+        return scores_of(self, texts)
 
     def explain(self, text: str, *, label: str | None = None) -> Explanation:
         """How much each word of one text speaks for the likeliest label, or for `label`."""
@@ -151,7 +151,7 @@ class Model:
             raise TypeError(f"explain takes one text, but got {describe(text)}. Pass a string.")
 
         def score(texts: list[str]) -> np.ndarray:
-            return self._scores(texts, warn=False)  # Leaving words out may leave none that the model knows.
+            return scores_of(self, texts, warn=False)  # Leaving words out may leave none that the model knows.
 
         return explain(score, self.labels, text, label, exclusive=self.task == "classify")
 
@@ -162,10 +162,29 @@ class Model:
 
     def warm_up(self) -> None:
         """Compile now all that a request can need: up to 4,096 texts and 65,536 tokens, no text longer than 4,096."""
-        self._scorer.warm_up(self._weights, self._levels, vars(self)["_copies"])
+        held = self._current()
+        self._predictor.scorer.warm_up(held.weights, self._predictor.levels, held.copies)
 
     _repr_html_ = model_html
 
     def __repr__(self) -> str:
         name = "" if self.module is None else f"{type(self.module).__name__}, "
         return f"Model({name}task={self.task!r}, {len(self.labels)} labels)"
+
+
+def predictor_of(model: Model) -> Predictor:
+    """With `weights_of` and `scores_of`, all that the rest of fnets knows of a model beyond its public names."""
+    return model._predictor
+
+
+def weights_of(model: Model) -> dict[str, Any]:
+    return model._current().weights
+
+
+def scores_of(model: Model, texts: Any, *, first: int = 0, warn: bool = True) -> Any:
+    """What the exported function gives for these texts, which warnings count from `first`."""
+    task, tokenizer, held = model._predictor.task, model.tokenizer, model._current()
+    ids = encode(texts, tokenizer, task, model.module, first)
+    if warn and tokenizer is not None and tokenizer.unknown_id is not None and ids.levels == 1:
+        _warn_of_unknown_words(ids, tokenizer.unknown_id, first)
+    return model._predictor.scorer(held.weights, ids, held.copies) if len(ids) else task.no_scores()

@@ -13,7 +13,7 @@ import numpy as np
 from fnets import ops
 from fnets._inference import _schemes
 from fnets._inference._report import Report, Scores
-from fnets._inference._tasks import TASKS, Task
+from fnets._inference._tasks import Task
 from fnets._inputs import describe, is_array
 from fnets._messages import count_of, show, show_all
 from fnets._ragged import Ragged, is_ragged
@@ -172,9 +172,3 @@ class Tagging(Task):
             total.f1,
             by_label={kind: Scores.from_counts(*row) for kind, row in counts.items()},
         )
-
-    def calibrate(self, scores: Any, targets: Any) -> float:
-        return 1.0
-
-
-TASKS[Tagging.name] = Tagging

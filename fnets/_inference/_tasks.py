@@ -16,9 +16,9 @@ from fnets.data import Dataset
 
 
 class Task:
-    """One label for each text. `outputs` are what a module returns, and `scores` what `finish` makes of those."""
+    """`outputs` are what a module returns, and `scores` what `finish` makes of those."""
 
-    name = "classify"
+    name: str
 
     def __init__(self, labels: Sequence[str]) -> None:
         self.labels = list(labels)
@@ -53,12 +53,12 @@ class Task:
         return self._numbers[label]
 
     def inputs(self, texts: Iterable[Any]) -> Iterable[Any]:
-        """The texts in the form that the tokenizer is to get."""
-        return texts
+        """The texts in the form that the tokenizer is to get. Words are joined, as `read` joins them."""
+        return list(map(_joined, texts)) if type(texts) is list else map(_joined, texts)
 
     def targets(self, data: Dataset) -> Any:
         """The labels as numbers, with one entry for each example."""
-        return np.array([self.number(label, data, n) for n, label in enumerate(data.labels)], np.int32)
+        raise NotImplementedError
 
     def expected(self, data: Dataset) -> Any:
         """The targets that `report` needs, for examples that are scored and not trained on."""
@@ -66,10 +66,51 @@ class Task:
 
     def strata(self, targets: Any) -> np.ndarray:
         """A group for each example. A validation split takes the same share of each."""
-        return targets
+        raise NotImplementedError
 
     def check(self, outputs: Any, examples: int) -> None:
         """Refuse a module's outputs if they do not suit the task."""
+        raise NotImplementedError
+
+    def loss(self, outputs: Any, targets: Any, weights: np.ndarray | None) -> Any:
+        """One entry for each example, or a Ragged with one for each token. `weights` has one for each label."""
+        raise NotImplementedError
+
+    def hits(self, outputs: Any, targets: Any) -> Any:
+        """Whether each answer is right, for the accuracy during training."""
+        raise NotImplementedError
+
+    def finish(self, outputs: Any, temperature: jax.Array) -> Any:
+        """The last step of the exported function."""
+        raise NotImplementedError
+
+    def no_scores(self) -> Any:
+        """The scores of no texts."""
+        raise NotImplementedError
+
+    def decode(self, scores: Any) -> list[Any]:
+        raise NotImplementedError
+
+    def report(self, scores: Any, targets: Any, data: Dataset) -> Report:
+        raise NotImplementedError
+
+    def calibrate(self, scores: Any, targets: Any) -> float:
+        """The temperature for these held-out scores. It changes no answer, only its probability."""
+        return 1.0
+
+
+class Classify(Task):
+    """One label for each text."""
+
+    name = "classify"
+
+    def targets(self, data: Dataset) -> Any:
+        return np.array([self.number(label, data, n) for n, label in enumerate(data.labels)], np.int32)
+
+    def strata(self, targets: Any) -> np.ndarray:
+        return targets
+
+    def check(self, outputs: Any, examples: int) -> None:
         if not is_array(outputs) or outputs.shape != (examples, len(self.labels)):
             raise ValueError(
                 f"The model must return one logit for each of the {len(self.labels)} labels "
@@ -79,20 +120,16 @@ class Task:
             )
 
     def loss(self, outputs: Any, targets: Any, weights: np.ndarray | None) -> Any:
-        """One entry for each example, or a Ragged with one for each token. `weights` has one for each label."""
         loss = ops.cross_entropy(outputs, targets)
         return loss if weights is None else loss * jnp.asarray(weights, loss.dtype)[targets]
 
     def hits(self, outputs: Any, targets: Any) -> Any:
-        """Whether each answer is right, for the accuracy during training."""
         return outputs.argmax(1).astype(jnp.int32) == targets
 
     def finish(self, outputs: Any, temperature: jax.Array) -> Any:
-        """The last step of the exported function."""
         return jax.nn.softmax(outputs.astype(jnp.float32) / temperature)
 
     def no_scores(self) -> Any:
-        """The scores of no texts."""
         return np.zeros((0, len(self.labels)), np.float32)
 
     def decode(self, scores: Any) -> list[Any]:
@@ -108,7 +145,7 @@ class Task:
         return -((1 - doubt) * logs[np.arange(len(targets)), targets] + doubt * logs.mean(1)).mean()
 
     def calibrate(self, scores: Any, targets: Any) -> float:
-        """The temperature at which these held-out scores are likeliest. It changes no answer, only its probability.
+        """The temperature at which these scores are likeliest.
 
         The targets are softened by one example's worth, or a small set with no mistake would ask for certainty.
         """
@@ -120,7 +157,7 @@ class Task:
         return float(np.exp((low + high) / 2))
 
 
-class Multilabel(Task):
+class Multilabel(Classify):
     """Any number of labels for each text, each with a probability of its own."""
 
     name = "multilabel"
@@ -158,7 +195,7 @@ class Multilabel(Task):
         return super()._surprise(either, targets.ravel().astype(int), temperature, doubt / scores.shape[1])
 
 
-class Embedding(Task):
+class Embed(Task):
     """No labels, but a vector for each text. Nothing is trained for it: it comes with a pretrained encoder."""
 
     name = "embed"
@@ -178,10 +215,13 @@ class Embedding(Task):
         return np.zeros((0, self.width), np.float32)
 
 
+def _joined(text: Any) -> Any:
+    """What is neither a text nor its words is left for the tokenizer to refuse."""
+    is_words = isinstance(text, list | tuple) or (isinstance(text, np.ndarray) and text.ndim == 1)
+    return " ".join(text) if is_words and all(isinstance(word, str) for word in text) else text
+
+
 def _natural(label: str) -> tuple[bool, int, str]:
     """Sorts "2" before "10"."""
     number = label.isascii() and label.removeprefix("-").isdigit() and len(label) < 19
     return not number, int(label) if number else 0, label
-
-
-TASKS: dict[str, type[Task]] = {task.name: task for task in (Task, Multilabel, Embedding)}

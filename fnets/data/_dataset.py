@@ -10,6 +10,7 @@ from typing import Any, Literal, overload
 import numpy as np
 
 from fnets._messages import count_of, show
+from fnets.data._labels import respell
 
 TaskName = Literal["classify", "multilabel", "tag"]
 Kind = Literal["text", "words", "ids"]
@@ -139,6 +140,12 @@ def fingerprint(examples: Dataset) -> str:
         digest.update(f"\n{examples._labels[row]!a} {len(data)} ".encode())
         digest.update(data)
     return digest.hexdigest()
+
+
+def respelled(examples: Dataset, spelling: dict[str, str]) -> Dataset:
+    """The same examples, with other names for these labels."""
+    labels = respell(examples._labels, spelling)
+    return Dataset(examples._inputs, labels, examples._task, examples._origin, examples._rows)
 
 
 def _select(rows: np.ndarray, index: Any) -> Any:

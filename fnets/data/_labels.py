@@ -3,7 +3,7 @@
 import collections
 import re
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from fnets._messages import count_of, show, show_all
@@ -64,7 +64,19 @@ def tidy_labels(labels: list[Any], place: Callable[[int], str], notices: Notices
 
     if all(name == spelled for name, spelled in spelling.items()):
         return labels
-    return [spelling[label] if isinstance(label, str) else [spelling[name] for name in label] for label in labels]
+    return respell(labels, spelling)
+
+
+def known_spellings(names: Iterable[str], known: Sequence[str]) -> dict[str, str]:
+    """For each name that is not known, the one known label that differs from it only in case or spacing, if any."""
+    strangers, groups = sorted(set(names).difference(known)), collections.defaultdict(list)
+    for label in known if strangers else ():
+        groups[_key(label)].append(label)
+    return {name: group[0] for name in strangers if len(group := groups[_key(name)]) == 1}
+
+
+def respell(labels: list[Any], spelling: dict[str, str]) -> list[Any]:
+    return [spelling.get(x, x) if isinstance(x, str) else [spelling.get(name, name) for name in x] for x in labels]
 
 
 def _flat(labels: list[Any]) -> Iterator[str]:

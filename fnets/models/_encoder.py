@@ -1,5 +1,6 @@
 """A BERT or DistilBERT encoder on ragged layers, with a head for texts or for words."""
 
+import dataclasses
 import functools
 import math
 import warnings
@@ -31,6 +32,7 @@ def _gelu(x: jax.Array) -> jax.Array:
 
 _ACTIVATIONS: dict[str, Any] = {"gelu": _gelu, "gelu_tanh": jax.nn.gelu, "relu": jax.nn.relu, "tanh": jnp.tanh}
 _POOLS = ("mean", "first")
+_MAY_CHANGE = {"may_change": True}
 
 
 def _optimizer(learning_rate: Any) -> optax.GradientTransformation:
@@ -67,9 +69,9 @@ class Encoder(nn.Module, kw_only=True):
     activation: str = "gelu"
     epsilon: float = 1e-12
     dropout: float = 0.1
-    source: str | None = None
-    max_length: int | None = None
-    head_only: bool = False
+    source: str | None = dataclasses.field(default=None, metadata=_MAY_CHANGE)
+    max_length: int | None = dataclasses.field(default=None, metadata=_MAY_CHANGE)
+    head_only: bool = dataclasses.field(default=False, metadata=_MAY_CHANGE)
     classes: int | None = None
     pooling: str = "mean"
     pooler: str | None = None
@@ -111,30 +113,30 @@ class Encoder(nn.Module, kw_only=True):
         return BertFiles(self.source)
 
     @nn.nowrap
-    def tokenizer(self, data: Dataset | None = None, vocab_size: int | None = None) -> Tokenizer:
+    def tokenizer(self) -> Tokenizer:
         """The pretrained tokenizer, whatever the data."""
         return self._files().tokenizer()
 
     @nn.nowrap
-    def initialize(self, params: Any, *_: Any) -> Any:
-        """`params` with the pretrained weights under "encoder"."""
-        return {**params, **self._files().weights({"encoder": params["encoder"]})}
+    def initialize(self, shapes: Any) -> Any:
+        """The pretrained weights under "encoder". The head is left open, for `fit` to draw."""
+        return {**shapes, **self._files().weights({"encoder": shapes["encoder"]})}
 
     @property
     def _room(self) -> int:
         return int(self.max_length or self.positions) - 2
 
     @nn.nowrap
-    def prepare(self, ids: Ragged) -> Ragged:
-        """On the host: warn of texts that are too long, and cut them, so that their ends take no room in a batch."""
+    def _prepare_on_host(self, ids: Ragged, first: int) -> Ragged:
+        """Warn of texts that are too long, and cut them, so that their ends take no room in a batch."""
         lengths, room = token_counts(ids, np.arange(len(ids))), self._room
         if not len(long := np.flatnonzero(lengths > room)):
             return ids
         rule = "Only so many are read, from the start" if ids.levels == 1 else "Each is read in separate windows"
         warnings.warn(
             f"{len(long):,} of {len(ids):,} texts have more than the {room + 2} tokens that the encoder reads at once, "
-            f"first text {long[0]} (from 0). {rule}.",
-            stacklevel=6,
+            f"first text {first + long[0]} (from 0). {rule}.",
+            stacklevel=5,
         )
         if ids.levels > 1:
             return ids

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import KW_ONLY
+from dataclasses import KW_ONLY, field
 from typing import Any
 
 import flax.linen as nn
@@ -43,7 +43,7 @@ class Ngram(nn.Module):
     vocab_size: int | None = None
     classes: int | None = None
     order: int = 3
-    max_rows: int | None = None
+    max_rows: int | None = field(default=None, metadata={"may_change": True})
     dropout: float = 0.0
 
     def defaults(self, data: Dataset) -> dict[str, Any]:
@@ -61,7 +61,7 @@ class Ngram(nn.Module):
             "vocab_size": 500_000,
         }
 
-    def initialize(self, params: Any, ids: Ragged, targets: np.ndarray, rows: np.ndarray) -> Any:
+    def initialize(self, ids: Ragged, targets: np.ndarray, rows: np.ndarray) -> Any:
         """A table that fits the training examples. Two classes that exclude each other share one column."""
         classes = expect_count(self.classes, "Ngram", "'classes'")
         width = 1 if classes == 2 and targets.ndim == 1 else classes
@@ -104,7 +104,7 @@ class Ngram(nn.Module):
         _watch.refuse(
             bad,
             f"word id {{id}} in sequence {{sequence}} is outside the vocabulary of {size} ids. Ids run from 0 to "
-            f"{size - 1}: correct the id, or train with a larger Ngram(vocab_size=...).",
+            f"{size - 1}: correct the id, or train with a larger vocab_size.",
             lambda at: {"id": ids[at], "sequence": sequence_at(words.offsets, at)},
         )
         return bad

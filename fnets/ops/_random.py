@@ -31,6 +31,10 @@ def _bernoulli(key: jax.Array, threshold: int, shape: tuple[Any, ...], salts: tu
     return _mix(_mix(index + first) ^ second) >= np.uint32(threshold)
 
 
+MASK_DRAWN = _bernoulli.__name__  # type: ignore[attr-defined]
+"""The name by which a jaxpr shows that it draws a mask."""
+
+
 def survivors(key: jax.Array, rate: float, shape: tuple[Any, ...], *salts: jax.Array) -> jax.Array:
     """bool `shape`, each false with probability `rate`. Other integer `salts` give other masks from the same key."""
     return _bernoulli(key, int(rate * 2**32), tuple(shape), salts)

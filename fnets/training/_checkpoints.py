@@ -1,4 +1,4 @@
-"""Saving a run's whole state in a folder, and finding it again. docs/long-runs.md specifies the files."""
+"""Saving a run's whole state in a folder, and finding it again. docs/format.md specifies the files."""
 
 import contextlib
 import dataclasses
@@ -13,16 +13,35 @@ from typing import Any, BinaryIO
 import jax
 import numpy as np
 
-from fnets._artifacts._archive import DamagedFile, pack_arrays, read_archive, unpack_arrays, write_archive
+from fnets._artifacts._archive import (
+    CHECKPOINT_VERSION,
+    DamagedFile,
+    from_known_keys,
+    pack_arrays,
+    read_archive,
+    unpack_arrays,
+    write_archive,
+)
+from fnets._artifacts._trees import Layout
 from fnets._engine import _cluster
 from fnets._files import PathLike, check_writable
 from fnets._names import named_leaves, structure
 from fnets.data import Tokenizer
-from fnets.training._identity import first_difference
+from fnets.training._identity import REMEDIES, first_difference
 from fnets.training._step import State
 
-_VERSION = 1
 _NAME = re.compile(r"step-(\d+)\.checkpoint")
+
+
+@dataclasses.dataclass
+class Totals:
+    """Sums over the epoch's steps so far: of the loss and its entries, and of the right answers and all answers."""
+
+    loss: float = 0.0
+    entries: float = 0.0
+    hits: float = 0.0
+    answers: float = 0.0
+    seconds: float = 0.0
 
 
 @dataclasses.dataclass
@@ -31,13 +50,13 @@ class Position:
 
     epoch: int = 0
     batch: int = 0
-    sums: list[float] = dataclasses.field(default_factory=lambda: [0.0] * 4)
-    seconds: float = 0.0
+    totals: Totals = dataclasses.field(default_factory=Totals)
     history: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-    best_epoch: int = 0
+    best_epoch: int = 0  # The latest of equals.
     best_merit: list[float] | None = None
+    improved_epoch: int = 0  # The earliest of equals, from which patience counts.
     temperature: float = 1.0
-    shapes: Any = ((), ())  # The same shapes add numbers up in the same order, so a resumed run matches to the bit.
+    shapes: Any = None  # The same shapes add numbers up in the same order, so a resumed run matches to the bit.
 
 
 def _lock(file: BinaryIO) -> None:
@@ -69,7 +88,7 @@ class Checkpoints:
         self._found = self._newest() if self._leads else None
         if jax.process_count() > 1:
             data = _cluster.from_first(self._last_good.read_bytes() if self._last_good else b"")
-            self._found = read_archive(data, "checkpoint", _VERSION) if data else None
+            self._found = read_archive(data, "checkpoint", CHECKPOINT_VERSION) if data else None
 
     def _files(self) -> list[Path]:
         steps = {path: int(match[1]) for path in self.folder.iterdir() if (match := _NAME.fullmatch(path.name))}
@@ -79,7 +98,7 @@ class Checkpoints:
         files = self._files()
         for path, older in zip(files, [*files[1:], None], strict=False):
             try:
-                found = read_archive(path, "checkpoint", _VERSION)
+                found = read_archive(path, "checkpoint", CHECKPOINT_VERSION)
             except DamagedFile:
                 if older is None:
                     raise ValueError(
@@ -107,15 +126,18 @@ class Checkpoints:
         """Say which run this is, and refuse the checkpoints of any other."""
         self._identity = identity
         self._tokenizer = {} if tokenizer is None else {"tokenizer.json": tokenizer.to_json().encode()}
-        if self._found and (difference := first_difference(self._found[0]["identity"], identity)):
-            raise self._refuse(difference)
+        if self._found:
+            manifest = self._found[0]
+            if difference := first_difference(manifest["identity"], identity, REMEDIES if manifest["halted"] else ()):
+                raise self._refuse(difference)
 
     def restore(self, like: State) -> tuple[State, Any, Position] | None:
         """The newest state, the best parameters so far and the position, if there is a checkpoint."""
         if self._found is None:
             return None
         (manifest, parts), self._found = self._found, None
-        position, found = Position(**manifest["position"]), {}
+        totals = from_known_keys(Totals, manifest["position"]["totals"])
+        position, found = from_known_keys(Position, manifest["position"] | {"totals": totals}), {}
         for group, wanted in _groups(like, like.params if position.best_epoch else None).items():
             arrays = unpack_arrays(parts[f"{group}.safetensors"])
             for name in sorted(set(arrays) | set(wanted)):
@@ -131,15 +153,21 @@ class Checkpoints:
     def is_due(self) -> bool:
         return self._leads and time.monotonic() - self._saved_at >= self._seconds
 
-    def save(self, state: State, best: Any, position: Position) -> None:
+    def save(self, state: State, best: Any, position: Position, *, halted: bool) -> None:
         """Write a checkpoint, and only then remove all but it and the one before."""
         if not self._leads:
             return
         path = self.folder / f"step-{int(state.step):09}.checkpoint"
-        manifest = {"step": int(state.step), "identity": self._identity, "position": dataclasses.asdict(position)}
+        manifest = {
+            "step": int(state.step),
+            "halted": halted,
+            "identity": self._identity,
+            "position": dataclasses.asdict(position),
+            "params_tree": Layout(state.params, "params").outline,
+        }
         parts = {f"{group}.safetensors": pack_arrays(arrays) for group, arrays in _groups(state, best).items()}
         try:
-            write_archive(path, "checkpoint", _VERSION, manifest, parts | self._tokenizer)
+            write_archive(path, "checkpoint", CHECKPOINT_VERSION, manifest, parts | self._tokenizer)
         except OSError as error:
             kept = (
                 f" '{self._last_good.name}' is whole, and the same command resumes from it." if self._last_good else ""

@@ -1,11 +1,15 @@
-"""What `fit` asks of a module. Built-in models use nothing else; docs/models.md states it for users."""
+"""What `fit` asks of a module. docs/models.md states it for users."""
 
+import dataclasses
 import inspect
+import json
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
+from fnets._inference._module import evaluate_module, train_flag
 from fnets._inference._tasks import Task
 from fnets._inputs import describe
 from fnets._names import named_leaves, structure
@@ -27,10 +31,37 @@ def check_module(module: Any) -> None:
         )
 
 
-def offer(module: Any, name: str, *arguments: Any) -> Any:
-    """The result of one of the module's optional methods, or None if it has none of that name."""
+def offer(module: Any, name: str, **available: Any) -> Any:
+    """The result of one of the module's optional methods, which gets the arguments that it names. None without it."""
     method = getattr(module, name, None)
-    return method(*arguments) if callable(method) else None
+    if not callable(method):
+        return None
+    declared = inspect.signature(method).parameters
+    for key, argument in declared.items():
+        is_single = argument.kind not in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD)
+        if is_single and key not in available and argument.default is argument.empty:
+            raise TypeError(
+                f"The model's method '{name}' takes '{key}', but fit passes arguments by name, and has only "
+                f"{', '.join(available)}. Rename it."
+            )
+    takes_all = any(argument.kind is argument.VAR_KEYWORD for argument in declared.values())
+    return method(**{key: value for key, value in available.items() if takes_all or key in declared})
+
+
+def fields_of(module: Any, chosen: Callable[[dataclasses.Field], bool] = lambda _: True) -> dict[str, Any]:
+    """The fields of a module and of those that it holds, by dotted name, as JSON. Code is known by its name."""
+    found = {}
+    for field in dataclasses.fields(module) if dataclasses.is_dataclass(module) else ():
+        if field.init and field.name not in ("parent", "name") and chosen(field):
+            value = getattr(module, field.name)
+            found[field.name] = json.loads(json.dumps(value, default=_as_json))
+            if hasattr(value, "apply"):
+                found |= {f"{field.name}.{name}": inner for name, inner in fields_of(value, chosen).items()}
+    return found
+
+
+def _as_json(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else getattr(value, "__name__", type(value).__name__)
 
 
 def choose_tokenizer(module: Any, data: Dataset, given: Any, vocab_size: int | None) -> Tokenizer | None:
@@ -39,32 +70,22 @@ def choose_tokenizer(module: Any, data: Dataset, given: Any, vocab_size: int | N
             raise ValueError("The examples hold ids already, so a tokenizer has nothing to do. Leave it out.")
         return None
     if given is None:
-        return offer(module, "tokenizer", data, vocab_size) or Tokenizer.learn(data.texts, vocab_size=vocab_size)
+        return offer(module, "tokenizer", data=data, vocab_size=vocab_size) or Tokenizer.learn(
+            data.texts, vocab_size=vocab_size
+        )
     if hasattr(given, "backend_tokenizer") or hasattr(given, "to_str"):  # Of Transformers, or of `tokenizers`.
         return Tokenizer.from_json(getattr(given, "backend_tokenizer", given).to_str())
     return given if isinstance(given, Tokenizer) else Tokenizer.from_file(given)
 
 
-def fill_fields(module: Any, **values: int) -> Any:
-    """The module with those of these fields filled in that it has, and has left None."""
-    missing = {name: value for name, value in values.items() if getattr(module, name, 0) is None}
-    return module.clone(**missing) if missing else module
+def apply_in_training(module: Any, params: Any, ids: Ragged, key: jax.Array) -> Any:
+    return module.apply({"params": params}, ids, rngs={"dropout": key}, **train_flag(module, True))
 
 
-def _train_flag(module: Any, train: bool) -> dict[str, bool]:
-    return {"train": train} if callable(module) and "train" in inspect.signature(module.__call__).parameters else {}
-
-
-def apply(module: Any, params: Any, ids: Ragged, key: jax.Array | None = None) -> Any:
-    """The module's outputs: in training mode if there is a random key, and otherwise in evaluation mode."""
-    if key is None:
-        return module.apply({"params": params}, ids, **_train_flag(module, False))
-    return module.apply({"params": params}, ids, rngs={"dropout": key}, **_train_flag(module, True))
-
-
-def initial_params(module: Any, task: Task, probe: Ragged, seed: int) -> Any:
+def _initializer(module: Any, task: Task) -> Any:
+    @jax.jit
     def initialize(key: jax.Array, ids: Ragged) -> Any:
-        variables = module.init({"params": key, "dropout": key}, ids, **_train_flag(module, False))
+        variables = module.init({"params": key, "dropout": key}, ids, **train_flag(module, False))
         if extra := sorted(set(variables) - {"params", "intermediates", "perturbations"}):
             raise ValueError(
                 f"The model keeps state in {extra}, but fit trains pure functions of 'params', in which no example "
@@ -72,34 +93,62 @@ def initial_params(module: Any, task: Task, probe: Ragged, seed: int) -> Any:
             )
         if not variables.get("params"):
             raise ValueError("The model has no parameters, so there is nothing to train. Add a layer.")
-        task.check(apply(module, variables["params"], ids), len(ids))
+        task.check(evaluate_module(module, variables["params"], ids), len(ids))
         return variables["params"]
 
-    return jax.jit(initialize)(jax.random.key(seed), probe)
+    return initialize
 
 
-def sized_by_data(module: Any, trained_module: Any, trained: Any, probe: Ragged) -> bool:
-    """Whether trained parameters suit a module whose `initialize` may have changed their shapes: it runs on them."""
-    if type(module) is not type(trained_module) or not hasattr(module, "initialize"):
-        return False
+def initial_params(module: Any, task: Task, probe: Ragged, seed: int, **examples: Any) -> Any:
+    """What the module's `initialize` gives, and random values for all that it leaves open. Only those are drawn."""
+    initialize, key = _initializer(module, task), jax.random.key(seed)
+    if not hasattr(module, "initialize"):
+        return initialize(key, probe)
+    params = offer(module, "initialize", shapes=initialize.eval_shape(key, probe), **examples)
+    leaves = named_leaves(params)
+    if left := [name for name, leaf in leaves.items() if isinstance(leaf, jax.ShapeDtypeStruct)]:
+
+        def draw(key: jax.Array, ids: Ragged) -> dict[str, Any]:
+            drawn = named_leaves(initialize(key, ids))
+            return {name: drawn[name] for name in left}
+
+        leaves |= jax.jit(draw)(key, probe)
+    return structure(params).unflatten(leaves.values())
+
+
+def _shapes_the_net(field: dataclasses.Field) -> bool:
+    return "dropout" not in field.name and not field.metadata.get("may_change")
+
+
+def _runs_on(module: Any, params: Any, probe: Ragged) -> bool:
     try:
-        jax.eval_shape(lambda params, ids: apply(module, params, ids), trained, probe)
-    except Exception:  # `adopt` names the parameter at fault.
+        jax.eval_shape(lambda params, ids: evaluate_module(module, params, ids), params, probe)
+    except Exception:  # The comparison of shapes then names the parameter at fault.
         return False
     return True
 
 
-def adopt(params: Any, trained: Any) -> Any:
+def adopt(module: Any, task: Task, probe: Ragged, trained_module: Any, trained: Any) -> Any:
     """The trained parameters, after checking that they are this module's."""
-    ours, theirs = named_leaves(params), named_leaves(trained)
-    for name in sorted(set(ours) | set(theirs)):
-        shapes = [list(tree[name].shape) if name in tree else "absent" for tree in (ours, theirs)]
-        if shapes[0] != shapes[1]:
+    if type(module) is type(trained_module):
+        here, there = (fields_of(one, _shapes_the_net) for one in (module, trained_module))
+        if name := next((name for name in there if here.get(name) != there[name]), None):
             raise ValueError(
-                f"start_from does not suit this module: '{name}' is {shapes[1]} there and {shapes[0]} here. "
+                f"start_from does not suit this module: its field '{name}' is {there[name]!r} there and "
+                f"{here.get(name)!r} here. Pass the module that was trained, which is start_from.module."
+            )
+        if hasattr(module, "initialize") and _runs_on(module, trained, probe):  # The data chose their shapes.
+            return trained
+    shapes = _initializer(module, task).eval_shape(jax.random.key(0), probe)
+    ours, theirs = named_leaves(shapes), named_leaves(trained)
+    for name in sorted(set(ours) | set(theirs)):
+        sizes = [list(tree[name].shape) if name in tree else "absent" for tree in (ours, theirs)]
+        if sizes[0] != sizes[1]:
+            raise ValueError(
+                f"start_from does not suit this module: '{name}' is {sizes[1]} there and {sizes[0]} here. "
                 "Pass the module that was trained, with the same sizes."
             )
-    return structure(params).unflatten([theirs[name] for name in ours])
+    return structure(shapes).unflatten([theirs[name] for name in ours])
 
 
 def with_vectors(params: Any, vectors: np.ndarray, found: np.ndarray) -> Any:

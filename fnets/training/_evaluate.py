@@ -5,11 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from fnets._inference._model import Model
+from fnets._inference._model import Model, predictor_of, scores_of
 from fnets._inference._report import Report
 from fnets._inference._tasks import Task
 from fnets._inputs import describe
+from fnets._messages import show
 from fnets.data import Dataset, read
+from fnets.data._dataset import respelled
+from fnets.data._labels import known_spellings
 
 
 def text_hashes(data: Dataset) -> np.ndarray:
@@ -27,6 +30,22 @@ def warn_of_overlap(trained_on: np.ndarray | None, data: Dataset, what: str) -> 
         )
 
 
+def spelled_as(task: Task, data: Dataset) -> Dataset:
+    """The examples, with the model's spelling for each label that differs from it only in case or spacing."""
+    names = set(data.labels) if data.task == "classify" else set().union(*data.labels)
+    if not (spelling := known_spellings(names, task.labels)):
+        return data
+    changes = [f"{show(theirs)} as {show(ours)}" for theirs, ours in spelling.items()]
+    found = ([own] if isinstance(own, str) else own for own in data.labels)
+    first = next(number for number, own in enumerate(found) if not spelling.keys().isdisjoint(own))
+    warnings.warn(
+        f"Some labels differ from the model's only in case or spacing. Read {', '.join(changes[:5])}"
+        f"{', ...' * (len(changes) > 5)}; the first is {data.origin(first)}.",
+        stacklevel=3,
+    )
+    return respelled(data, spelling)
+
+
 def targets_of(task: Task, data: Dataset, *, training: bool = False) -> Any:
     if not len(data):
         raise ValueError("There are no examples to score. Give at least one.")
@@ -42,7 +61,8 @@ def evaluate(model: Model, data: Any) -> Report:
     """Score a trained or loaded model on labelled examples: a `Dataset`, or anything that `fnets.read` takes."""
     if not isinstance(model, Model):
         raise TypeError(f"evaluate takes what fit or load returns, then the data, but got {describe(model)} first.")
-    data = read(data)
-    targets = targets_of(model._task, data)
-    warn_of_overlap(model._trained_on, data, "evaluated")
-    return model._task.report(model._scores(data.texts), targets, data)
+    predictor = predictor_of(model)
+    data = spelled_as(predictor.task, read(data))
+    targets = targets_of(predictor.task, data)
+    warn_of_overlap(predictor.trained_on, data, "evaluated")
+    return predictor.task.report(scores_of(model, data.texts), targets, data)

@@ -79,17 +79,18 @@ def fit(
         patience: stop after this many epochs without a better validation score.
         class_weights: "balanced", or a weight by label, for the loss.
         calibrate: fit the probabilities' temperature on the validation examples. On by default.
-        vocab_size: the most ids in the learned vocabulary.
+        vocab_size: the most ids in the learned vocabulary. With ids of your own, the rows of the table.
         tokenizer: a `fnets.data.Tokenizer`, one of Hugging Face's, or the path of a tokenizer.json or a word list.
         vectors: a GloVe or word2vec text file, from which the embedding starts.
         start_from: a trained or loaded model, whose weights, tokenizer and labels to go on with.
-        frozen: parameters to leave as they are, by name, layer or pattern.
+        frozen: parameters to leave as they are, by name, layer or pattern, besides any that the module freezes.
         sparse: update only the used rows of embeddings, which makes momentum, Adam and weight decay lazy. By default
             this is done wherever it is sound; True makes it an error where it is not.
         mixed_precision: compute in bfloat16, and keep the parameters in float32.
         shuffle_buffer: take `data` as a stream, shuffled through a buffer of this many examples. The vocabulary, the
             labels and the validation examples come from the first bufferful.
-        steps_per_epoch: how many updates of a stream make an epoch; by default one pass over it.
+        steps_per_epoch: how many updates of a stream make an epoch; by default one pass over it. A stream gets one
+            epoch unless `epochs` asks for more.
         devices: how many, or a list from `get_places`. By default, whatever is fastest.
         checkpoints: a folder to save the run in, and to resume it from.
         checkpoint_seconds: the time between checkpoints within an epoch.
@@ -111,7 +112,7 @@ def fit(
     ):
         if saved is not None and tokenizer is None and start_from is None:
             tokenizer = saved.tokenizer
-        setup = set_up(
+        setup, params = set_up(
             module,
             data,
             asked,
@@ -123,9 +124,11 @@ def fit(
             choose_places=devices is None,
         )
         if saved is not None or setup.stepper.replicas.is_distributed:
-            identity = identity_of(setup, start_from, vectors)
+            identity = identity_of(setup, params, start_from, vectors)
             if setup.stepper.replicas.is_distributed:
                 check_processes_agree(identity)
             if saved is not None:
-                saved.identify(identity, setup.model.tokenizer)
-        return Run(setup, saved, choose_progress(progress and jax.process_index() == 0)).train(on_epoch)
+                saved.identify(identity, setup.examples.tokenizer)
+        run = Run(setup, params, saved, choose_progress(progress and jax.process_index() == 0))
+        del params  # The run has its own copy.
+        return run.train(on_epoch)

@@ -3,46 +3,41 @@
 Nothing here may depend on the number of devices or on the versions of JAX and its neighbours.
 """
 
-import dataclasses
 import hashlib
 import json
+from collections.abc import Collection
 from typing import Any
 
 import jax
 import numpy as np
 
+from fnets._artifacts._trees import plain_json
 from fnets._engine import _cluster
 from fnets._engine._updates import ask
 from fnets._names import named_leaves
 from fnets.data._dataset import fingerprint
+from fnets.training._contract import fields_of
 from fnets.training._setup import Setup
-from fnets.training._step import trainable_part
+from fnets.training._step import Stepper, trainable_part
 
-_BEHAVIOUR = "the optimizer or its learning rate"
-_DIGESTS = ("the training data", "the validation data", "the tokenizer", "the starting weights")
+_UNSHOWN = {  # Keys whose values would tell a user nothing, and what messages call them.
+    "data": "the training data",
+    "validation": "the validation data",
+    "tokenizer": "the tokenizer",
+    "start": "the starting weights",
+    "optimizer": "the optimizer or its learning rate",
+}
+REMEDIES = ("settings.learning_rate", "settings.schedule", "settings.warmup", "settings.clip", "optimizer")
+"""What may change when a run that met a NaN resumes."""
 
 
 def _digest(*parts: bytes) -> str:
     return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()
 
 
-def _fields(module: Any, prefix: str) -> dict[str, Any]:
-    found = {prefix: type(module).__name__}
-    for field in dataclasses.fields(module) if dataclasses.is_dataclass(module) else ():
-        value, name = getattr(module, field.name), f"{prefix}'s {field.name}"
-        if field.name in ("parent", "name"):
-            continue
-        if hasattr(value, "apply"):
-            found |= _fields(value, name)
-        else:
-            found[name] = json.loads(json.dumps(value, default=lambda x: getattr(x, "__name__", type(x).__name__)))
-    return found
-
-
-def _behaviour(setup: Setup) -> list[float]:
+def _behaviour(stepper: Stepper, params: Any) -> list[float]:
     """An optimizer is code, so it is known by what it does: its first steps on a miniature, and its rate later on."""
-    stepper = setup.stepper
-    trainable = trainable_part(stepper.objective, setup.model.params)
+    trainable = trainable_part(stepper.objective, params)
     start = jax.tree.map(lambda x: np.full([min(size, 2) for size in x.shape], 0.5, np.float32), trainable)
 
     def sizes(start: Any) -> jax.Array:
@@ -56,33 +51,40 @@ def _behaviour(setup: Setup) -> list[float]:
     return [*jax.jit(sizes)(start).tolist(), *(float(rate(4**power)) for power in range(10) if callable(rate))]
 
 
-def identity_of(setup: Setup, start_from: Any, vectors: Any) -> dict[str, Any]:
-    tokenizer, validation = setup.model.tokenizer, setup.validation
+def identity_of(setup: Setup, params: Any, start_from: Any, vectors: Any) -> dict[str, Any]:
+    """docs/format.md lists the keys. A path counts by its last part, so folders may move and machines may differ."""
+    tokenizer, validation = setup.examples.tokenizer, setup.examples.validation
     given = [] if start_from is None else [np.asarray(x).tobytes() for x in named_leaves(start_from.params).values()]
     if vectors is not None:
         with open(vectors, "rb") as file:
             given.append(hashlib.file_digest(file, "sha256").digest())
     return {
-        "the training data": fingerprint(setup.data),
-        "the model": type(setup.model.module).__name__,
-        **setup.stepper.settings.to_dict(),
-        **_fields(setup.model.module, "the model"),
-        "the validation data": validation and fingerprint(validation.data),
-        "the tokenizer": tokenizer and _digest(*(word.encode() for word in tokenizer.vocabulary)),
-        "the starting weights": _digest(*given),
-        _BEHAVIOUR: _behaviour(setup),
+        "data": fingerprint(setup.examples.given.data),
+        "module": type(setup.module).__name__,
+        **{f"settings.{name}": value for name, value in setup.stepper.settings.to_dict().items()},
+        **{f"module.{name}": value for name, value in plain_json(fields_of(setup.module)).items()},
+        "validation": validation and fingerprint(validation.data),
+        "tokenizer": tokenizer and _digest(*(word.encode() for word in tokenizer.vocabulary)),
+        "start": _digest(*given),
+        "optimizer": _behaviour(setup.stepper, params),
     }
 
 
-def first_difference(then: dict[str, Any], now: dict[str, Any]) -> str | None:
-    """A setting that `then` lacks is no difference: it may come from a later version of fnets."""
-    for name, old in then.items():
-        new = now.get(name, old)
-        if name == _BEHAVIOUR:
-            if len(old) != len(new) or not np.allclose(old, new, rtol=1e-3, atol=0, equal_nan=True):
-                return f"{name} differs"
-        elif old != new:
-            return f"{name} differs" if name in _DIGESTS else f"{name} was {old!r}, and is now {new!r}"
+def _differ(key: str, old: Any, new: Any) -> bool:
+    if key == "optimizer":
+        return len(old) != len(new) or not np.allclose(old, new, rtol=1e-3, atol=0, equal_nan=True)
+    return old != new
+
+
+def first_difference(then: dict[str, Any], now: dict[str, Any], ignored: Collection[str] = ()) -> str | None:
+    """A key that either lacks is no difference: the two may come from different versions of fnets."""
+    for key, old in then.items():
+        if key in now and key not in ignored and _differ(key, old, now[key]):
+            if key in _UNSHOWN:
+                return f"{_UNSHOWN[key]} differs"
+            group, _, name = key.partition(".")
+            thing = name if group == "settings" else f"the model's {name}" if name else "the model"
+            return f"{thing} was {old!r}, and is now {now[key]!r}"
     return None
 
 

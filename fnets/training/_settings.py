@@ -43,7 +43,7 @@ class Settings:
                 raise ValueError(f"{name} must be {expected}, but got {value!r}.")
 
         counts = ("epochs", "batch_size", "batch_tokens", "accumulate", "patience", "shuffle_buffer", "steps_per_epoch")
-        for name in counts:
+        for name in (*counts, "vocab_size"):
             require(name, numbers.Integral, lambda n: n >= 1, "a whole number of at least 1")
         require("seed", numbers.Integral, lambda n: 0 <= n < 2**31, "a whole number from 0 to 2**31 - 1")
         for name in ("valid_fraction", "warmup"):
@@ -76,10 +76,21 @@ class Settings:
             optimizer = optimizer(rate)
         return optimizer if self.clip is None else optax.chain(optax.clip_by_global_norm(self.clip), optimizer)
 
+    def unused(self) -> tuple[tuple[str, ...], str]:
+        """The settings of the learning rate that have no effect, and what follows "cannot apply to" in a message."""
+        if _is_built(self.optimizer):
+            remedy = "Pass optimizer=optax.adam, without calling it"
+            return ("learning_rate", "schedule", "warmup"), f"an optimizer that already has its learning rate. {remedy}"
+        if callable(self.learning_rate):
+            return ("schedule", "warmup"), "a learning_rate that is a schedule already. Give a number"
+        if self.shuffle_buffer is not None and self.steps_per_epoch is None:
+            return ("schedule", "warmup"), "a stream of unknown length. Give steps_per_epoch"
+        return (), ""
+
     def to_dict(self) -> dict[str, Any]:
-        """The settings that JSON can hold. Those that are code are left out."""
-        unused = ("learning_rate", "schedule", "warmup") if _is_built(self.optimizer) else ()
-        plain = {k: v for k, v in vars(self).items() if k != "optimizer" and k not in unused and not callable(v)}
+        """The settings that JSON can hold. Those that are code, or have no effect, are left out."""
+        unused = {"optimizer", *self.unused()[0], *(["batch_size"] if self.batch_tokens else [])}
+        plain = {name: value for name, value in vars(self).items() if name not in unused and not callable(value)}
         return {name: _for_json(value) for name, value in plain.items()}
 
 
@@ -95,11 +106,6 @@ def _is_built(optimizer: Any) -> bool:
 
 def resolve(asked: dict[str, Any], defaults: dict[str, Any]) -> Settings:
     asked = {name: value for name, value in asked.items() if value is not None}
-    if _is_built(asked.get("optimizer")) and (clash := sorted({"learning_rate", "schedule", "warmup"} & set(asked))):
-        raise ValueError(
-            f"{clash[0]} cannot apply to an optimizer that already has its learning rate. Pass optimizer=optax.adam, "
-            f"without calling it, or leave {clash[0]} out."
-        )
     if {"batch_size", "batch_tokens"} <= set(asked):
         raise ValueError("A batch is limited by batch_size or by batch_tokens. Give only one of them.")
     if "steps_per_epoch" in asked and "shuffle_buffer" not in asked:
@@ -108,7 +114,15 @@ def resolve(asked: dict[str, Any], defaults: dict[str, Any]) -> Settings:
         defaults = defaults | {"batch_tokens": None}
     if unknown := set(defaults) - {field.name for field in dataclasses.fields(Settings)}:
         raise ValueError(f"The model's defaults hold {sorted(unknown)}, which are no training settings. Remove them.")
+    frozen = dict.fromkeys([*_patterns(defaults.get("frozen", ())), *_patterns(asked.get("frozen", ()))])
     merged = defaults | asked
-    frozen = merged.get("frozen", ())
-    merged["frozen"] = (frozen,) if isinstance(frozen, str) else tuple(frozen)
-    return Settings(**merged)
+    merged["frozen"] = tuple(frozen)
+    settings = Settings(**merged)
+    unused, reason = settings.unused()
+    if clash := [name for name in unused if name in asked]:
+        raise ValueError(f"{clash[0]} cannot apply to {reason}, or leave {clash[0]} out.")
+    return settings
+
+
+def _patterns(frozen: Any) -> tuple[str, ...]:
+    return (frozen,) if isinstance(frozen, str) else tuple(frozen)

@@ -1,16 +1,15 @@
 """Small models with random weights, synthetic texts, and ways to alter an artifact."""
 
-import functools
+import dataclasses
 
 import jax
 import numpy as np
 
 from fnets import Ragged, models
 from fnets._artifacts._archive import read_archive, write_archive
-from fnets._artifacts._recipes import evaluate_module
-from fnets._inference._model import Model, forward_of
+from fnets._inference._model import Model
+from fnets._inference._predictor import TASKS, Predictor
 from fnets._inference._scoring import Scorer
-from fnets._inference._tasks import TASKS
 from fnets.data import Tokenizer
 from tests.support import random_params
 
@@ -30,10 +29,10 @@ def untrained(module, task="classify", labels=LABELS, tokenizer=True):
     """What `fit` returns, without the time that training takes."""
     levels = 2 if task == "tag" else 1
     params = random_params(module, Ragged(np.zeros(8, np.int32), (np.arange(2, dtype=np.int32),) * levels))
-    task = TASKS[task](labels)
-    scorer = Scorer(forward_of(functools.partial(evaluate_module, module), task), jax.devices()[:1], quickly=True)
+    predictor = Predictor.of_module(module, TASKS[task](labels), levels, jax.devices()[:1])
+    scorer = Scorer(predictor.scorer.forward, predictor.scorer.places, quickly=True)
     words = Tokenizer.from_words(WORDS) if tokenizer else None
-    return Model(params, words, module, task, scorer, temperature=0.7, _levels=levels)
+    return Model(params, words, module, dataclasses.replace(predictor, scorer=scorer), temperature=0.7)
 
 
 def built_in(name):

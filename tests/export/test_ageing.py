@@ -8,7 +8,9 @@ import pytest
 import fnets
 from fnets import Ragged, models, ops
 from fnets.export import load_function, read_params, save_function
-from tests.export.specimens import altered, answers, assert_same_answers, texts, without
+from tests.export.specimens import altered, answers, assert_same_answers, built_in, texts, untrained, without
+from tests.support import with_later_keys
+from tests.training.tiny import Net
 
 TEXTS = texts([7, 0, 30])
 
@@ -37,7 +39,7 @@ def test_a_rebuilt_model_whose_code_has_changed_is_refused(saved, tmp_path, monk
 
 
 def test_the_program_runs_when_the_class_is_gone(bow, saved, tmp_path):
-    loaded = fnets.load(altered(saved, tmp_path / "m", lambda m, _: m["model"]["module"].update(module="Future")))
+    loaded = fnets.load(altered(saved, tmp_path / "m", lambda m, _: m["model"]["module"].update({"class": "Future"})))
     assert loaded.module is None
     assert_same_answers(answers(loaded, TEXTS), answers(bow, TEXTS))
 
@@ -54,6 +56,22 @@ def test_the_remedy_for_a_users_own_model_works(bow, saved, tmp_path):
         fnets.load(path, module=models.CNN())
     fnets.save(fnets.load(path, module=bow.module.clone(vocab_size=None, classes=None)), path, platforms=["cpu"])
     assert_same_answers(answers(fnets.load(path), TEXTS), answers(bow, TEXTS))
+
+
+def test_a_users_own_model_keeps_its_sizes_when_it_is_saved_again(tmp_path):
+    model = untrained(Net(30, 3))
+    fnets.save(model, tmp_path / "m", platforms=["cpu"])
+    fnets.save(fnets.load(tmp_path / "m"), tmp_path / "m", platforms=["cpu"])
+    assert fnets.load(tmp_path / "m", module=Net()).module == Net(30, 3)
+
+
+@pytest.mark.parametrize("name", ["BOW", "Tagger"])
+def test_keys_that_a_later_fnets_adds_are_ignored(name, tmp_path):
+    model = built_in(name)
+    fnets.save(model, tmp_path / "m", platforms=["cpu"])
+    path = altered(tmp_path / "m", tmp_path / "later", lambda m, _: m.update(with_later_keys(m, ["random_keys"])))
+    assert_same_answers(answers(fnets.load(path), TEXTS), answers(model, TEXTS))
+    assert fnets.export.inspect(path)["module"] == name
 
 
 def test_a_function_runs_from_its_stablehlo_or_says_how_to_export_it_again(tmp_path):

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -71,7 +70,8 @@ def test_a_loaded_model_has_all_that_was_saved(bow, saved):
     assert loaded.predict([]) == [] and loaded.probabilities([]).shape == (0, 3)
     assert loaded.probabilities([""]).sum() == pytest.approx(1)
     with pytest.raises(ValueError, match="takes 1 level"):
-        loaded.predict([["w1", "w2"]])
+        loaded.predict(fnets.Ragged.from_sequences([[[1], [2]]]))
+    assert answers(loaded, [["w1", "w2"], [], "w3"]) == answers(loaded, ["w1 w2", "", "w3"])
 
 
 def test_a_loaded_model_can_be_changed_and_saved_again(bow, saved, tmp_path):
@@ -139,16 +139,11 @@ def test_an_export_that_differs_from_memory_leaves_the_old_file(tmp_path):
 
 
 def test_mistakes_are_named_before_any_work(bow, tmp_path):
-    class Preparing(Own):
-        def prepare(self, ids):
-            return ids
-
     for arguments, options, kind, message in [
         ((tmp_path / "m", bow), {}, TypeError, "what fit or load returns"),
         ((bow, tmp_path / "no" / "m"), {}, FileNotFoundError, "there is no folder"),
         ((bow, tmp_path / "m"), {"platforms": "cpu"}, ValueError, "platforms must be"),
         ((bow, tmp_path / "m"), {"capacity": 0}, ValueError, "capacity must be"),
-        ((untrained(Preparing()), tmp_path / "m"), {}, ValueError, "'prepare' is Python"),
     ]:
         with pytest.raises(kind, match=message):
             fnets.save(*arguments, **options)
@@ -169,15 +164,22 @@ def test_the_file_holds_a_program_for_each_platform_and_no_path(tmp_path):
     assert "tensor<16x?xi32>" in (tmp_path / "cuda" / "model.mlir").read_text()
 
 
-def test_a_recipe_holds_tuples_dtypes_and_built_in_modules_but_no_code():
-    module = models.BOW(embedding=(1, [2.5, None], {"a": models.CNN(dropout=0.1)}), hidden=jnp.dtype("bfloat16"))
-    assert follow(json.loads(json.dumps(recipe_of(module)))) == module
-    assert (
-        recipe_of(Own())
-        is recipe_of(models.BOW(hidden=lambda: 1))
-        is recipe_of(type("BOW", (models.BOW,), {})())
-        is None
-    )
+def test_a_recipe_holds_scalars_and_no_code():
+    module = models.BOW(embedding=np.int32(3), dropout=0.25)
+    fields = {"vocab_size": None, "classes": None, "embedding": 3, "dense": 96, "dropout": 0.25, "hidden": 128}
+    assert json.loads(json.dumps(recipe_of(module))) == {"class": "BOW", "fields": fields}
+    assert follow(recipe_of(module)) == module
+    for other in (None, Own(), models.BOW(hidden=lambda: 1), type("BOW", (models.BOW,), {})()):
+        assert recipe_of(other) is None
+
+
+def test_answers_follow_the_parameters_however_they_are_changed(saved):
+    model = fnets.load(saved)
+    model.probabilities(["w1"])
+    model.params["fc2"]["w"], model.params["fc2"]["b"] = np.zeros((4, 3), np.float32), np.zeros(3, np.float32)
+    np.testing.assert_allclose(model.probabilities(["w1"]), [[1 / 3] * 3], rtol=1e-6)
+    with pytest.raises(ValueError, match="read-only"):
+        model.params["fc2"]["b"][0] = 9
 
 
 def test_inspect_shows_the_signature_labels_sizes_scores_and_versions(bow, tmp_path, capsys, monkeypatch):
@@ -185,7 +187,7 @@ def test_inspect_shows_the_signature_labels_sizes_scores_and_versions(bow, tmp_p
     model = dataclasses.replace(bow, history=[{"loss": 0.5, "valid_accuracy": np.float32(0.875)}])
     fnets.save(model, tmp_path / "m", platforms=["cpu"])
     assert _cli.main(["inspect", str(tmp_path / "m")]) == 0
-    shown, weights = capsys.readouterr().out, sum(leaf.size for leaf in jax.tree.leaves(bow._weights))
+    shown, weights = capsys.readouterr().out, 1 + sum(leaf.size for leaf in jax.tree.leaves(bow.params))
     for text in ("BOW", "Ragged[batch] of int32", "float32[batch, 3]", ", ".join(LABELS), "0.8750", jax.__version__):
         assert text in shown
     assert _cli.main(["inspect", str(tmp_path / "m"), "--json"]) == 0

@@ -74,3 +74,16 @@ def test_a_bad_option_is_named(saved, tmp_path, options, message):
     with pytest.raises(ValueError, match=message):
         write_stablehlo(saved, tmp_path / "d", **options)
     assert not list(tmp_path.iterdir())
+
+
+def test_the_folder_states_its_format_and_keeps_nothing_of_an_earlier_export(saved, tmp_path):
+    function, folder = tmp_path / "f", tmp_path / "folder"
+    save_function(lambda w, x: w * x, np.float32(2), function, inputs={"x": np.ones(2, np.float32)}, platforms=["cpu"])
+    write_stablehlo(saved, folder)
+    signature = json.loads((folder / "signature.json").read_text())
+    assert [signature[key] for key in ("format", "version", "task_options")] == ["fnets stablehlo", 1, {}]
+    write_stablehlo(function, folder)
+    assert sorted(path.name for path in folder.iterdir()) == ["model.mlir", "signature.json", "weights.safetensors"]
+    (tmp_path / "labels.json").write_text("the user's own")
+    write_stablehlo(function, tmp_path)
+    assert (tmp_path / "labels.json").exists()

@@ -195,6 +195,17 @@ def test_training_only_the_head_leaves_the_encoder_alone(tmp_path):
     assert model.history[-1]["accuracy"] == 1
 
 
+def test_a_fine_tuned_head_goes_on_only_in_its_own_module(tmp_path):
+    Folder(tmp_path, head="Sequence")
+    start, data = fnets.pretrained(tmp_path), [("good", "pos"), ("a bad film", "neg")]
+    with pytest.raises(ValueError, match="its field 'pooling' is 'first' there and 'mean' here"):
+        fnets.fit(Encoder.from_pretrained(tmp_path), data, start_from=start)
+    module = start.module.clone(head_only=True, dropout=0.0)
+    further = fnets.fit(module, data, start_from=start, frozen="head.pooler", **SETTINGS | {"epochs": 1})
+    assert_close(further.params["encoder"], start.params["encoder"], 0)
+    assert not np.array_equal(further.params["head"]["fc"]["w"], start.params["head"]["fc"]["w"])
+
+
 def test_old_names_shards_and_half_precision_load(tmp_path):
     Folder(tmp_path)
     expected, tensors = fnets.pretrained(tmp_path).params, load_file(tmp_path / "model.safetensors")

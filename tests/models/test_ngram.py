@@ -39,7 +39,7 @@ def initialized(targets, rows=None, sequences=TRAINING, **fields):
     classes = targets.shape[1] if targets.ndim == 2 else int(targets.max()) + 1
     module, ids = Ngram(vocab_size=WORDS, classes=classes, **fields), Ragged.from_sequences(sequences)
     rows = np.arange(len(sequences)) if rows is None else rows
-    return module, module.initialize({}, ids, targets, rows)
+    return module, module.initialize(ids, targets, rows)
 
 
 def twin_features(params, sequences):
@@ -128,7 +128,7 @@ def test_a_full_table_keeps_the_frequent_ngrams():
 
 def test_hundreds_of_classes_get_a_bounded_table():
     ids = Ragged.from_sequences(np.random.default_rng(0).integers(0, 5000, (1000, 60)))
-    params = Ngram(vocab_size=5000, classes=500).initialize({}, ids, np.arange(1000) % 500, np.arange(1000))
+    params = Ngram(vocab_size=5000, classes=500).initialize(ids, np.arange(1000) % 500, np.arange(1000))
     assert params["w"].shape[1] == 500
     assert params["w"].nbytes < 65 << 20
 
@@ -179,6 +179,11 @@ def test_training_goes_on_from_a_model(model):
     )  # fmt: skip
     np.testing.assert_array_equal(again.params["scale"], model.params["scale"])
     assert 0 < np.abs(again.params["w"] - model.params["w"]).max() < 0.1 * np.abs(model.params["w"]).max()
+
+
+def test_a_table_of_another_order_is_refused(model):
+    with pytest.raises(ValueError, match="its field 'order' is 3 there and 2 here"):
+        fnets.fit(Ngram(order=2), fnets.data.sample()[:64], start_from=model)
 
 
 def test_own_ids_with_several_labels_on_one_device_and_on_three():

@@ -7,6 +7,7 @@ import sys
 import flax.linen as nn
 import jax
 import numpy as np
+import optax
 import pytest
 
 import fnets
@@ -186,7 +187,7 @@ def test_the_artifact_gives_the_same_tags_in_a_fresh_process(model, tmp_path):
     script = (
         "import fnets, jax, json, sys; jax.config.update('jax_disable_most_optimizations', True);"
         "model = fnets.load(sys.argv[1]); texts = json.load(sys.stdin);"
-        "print(json.dumps([model.predict(texts[::-1])[::-1], model._task.scheme]))"
+        "print(json.dumps([model.predict(texts[::-1])[::-1], model._predictor.task.scheme]))"
     )
     command = [sys.executable, "-c", script, tmp_path / "tagger.fnets"]
     output = subprocess.run(command, input=json.dumps(texts), capture_output=True, text=True, check=True).stdout
@@ -220,6 +221,13 @@ def test_a_module_of_bare_logits_trains_alike_on_one_device_and_three():
     assert three.predict(["dog runs the"]) == [["NN", "VB", "DT"]]
 
 
+def test_patience_ends_a_plateau():
+    data = [{"words": ["the", "dog"], "tags": ["DT", "NN"]}] * 4
+    options = {"valid_fraction": 0.25, "epochs": 9, "patience": 2, "devices": 1, "progress": False}
+    model = fnets.fit(Own(), data, optimizer=optax.sgd(0.0), **options)
+    assert len(model.history) == model.best_epoch == 3
+
+
 def test_mistakes_are_named(model):
     with pytest.raises(ValueError, match="a tag for each word, but these examples have labels for whole texts"):
         fnets.fit(Tagger(), [("good", "pos"), ("bad", "neg")])
@@ -230,7 +238,7 @@ def test_mistakes_are_named(model):
     with pytest.raises(TypeError, match=r"pass \[text\]"):
         model.spans("Anole")
     with pytest.raises(ValueError, match="class_weights cannot apply to a CRF"):
-        model._task.loss((None, None), None, np.ones(4))
+        model._predictor.task.loss((None, None), None, np.ones(4))
 
 
 def test_one_level_of_ids_is_taken_for_words():

@@ -5,12 +5,15 @@ import signal
 from pathlib import Path
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
+import fnets
 from fnets.training import _checkpoints, _step
+from tests.support import with_later_keys
 from tests.training.tiny import Net, assert_same_weights, examples, fit
 
 OPTIONS = {"module": Net(dropout=0.3), "epochs": 3, "valid_fraction": 0.2, "schedule": "linear"}
@@ -143,6 +146,46 @@ def test_nan_stops_the_run_and_keeps_the_state_before_it(tmp_path):
     assert manifest["step"] == manifest["position"]["batch"] == step - 1
     for group in ("params", "optimizer"):
         assert all(np.isfinite(x).all() for x in _checkpoints.unpack_arrays(parts[f"{group}.safetensors"]).values())
+
+
+def test_a_run_that_met_a_nan_can_be_read_and_resumes_with_a_lower_rate(tmp_path):
+    def failing(step):
+        return jnp.where(step < 8, 0.05, jnp.nan)
+
+    seen = []
+    with pytest.raises(FloatingPointError, match="at step 9.*resumes from the state after step 8"):
+        fit(learning_rate=failing, checkpoints=tmp_path, on_epoch=seen.append)
+    first = fnets.export.read_params(tmp_path / "step-000000006.checkpoint")
+    jax.tree.map(np.testing.assert_array_equal, first, seen[0].params)
+    with pytest.raises(ValueError, match="batch_size was 8"):
+        fit(batch_size=4, checkpoints=tmp_path)
+    resumed = fit(learning_rate=0.05, clip=1000.0, checkpoints=tmp_path)
+    assert resumed.resumed_from == 8
+    assert_same_weights(resumed, fit(), 1e-5)
+    with pytest.raises(ValueError, match="learning_rate was 0.05, and is now 0.01"):
+        fit(learning_rate=0.01, clip=1000.0, checkpoints=tmp_path)
+
+
+def test_later_keys_and_shapes_in_another_form_are_ignored(tmp_path, monkeypatch, undisturbed):
+    newest = crashed(tmp_path, monkeypatch, 8)[-1]
+    manifest, parts = _checkpoints.read_archive(newest, "checkpoint", 1)
+    manifest["position"]["shapes"] = 7
+    _checkpoints.write_archive(newest, "checkpoint", 1, with_later_keys(manifest), parts)
+    assert set(fnets.export.read_params(newest)) == {"embed", "fc1"}
+    resumed = fit(**OPTIONS, checkpoints=tmp_path)
+    assert resumed.resumed_from == 7
+    assert_same_weights(resumed, undisturbed, 1e-4)
+
+
+class Sourced(Net):
+    source: str = ""
+
+
+def test_a_folder_that_the_model_names_may_move(tmp_path):
+    fit(Sourced(source="/here/bert"), checkpoints=tmp_path)
+    assert fit(Sourced(source="/there/bert"), checkpoints=tmp_path).resumed_from == 12
+    with pytest.raises(ValueError, match="the model's source was 'bert', and is now 'other'"):
+        fit(Sourced(source="/here/other"), checkpoints=tmp_path)
 
 
 def test_a_checkpoint_of_format_1_resumes(tmp_path):

@@ -5,7 +5,7 @@ import pytest
 
 import fnets
 from fnets._inference._report import classification_report
-from fnets._inference._tasks import Multilabel, Task
+from fnets._inference._tasks import Classify, Multilabel
 from tests.training.tiny import fit
 
 HOSTILE = "<img src=x onerror=alert(1)>\x1b[2J"
@@ -27,7 +27,7 @@ def test_calibration_finds_the_temperature():
     logits = rng.normal(size=(4000, 3))
     overconfident = np.exp(3 * logits) / np.exp(3 * logits).sum(1, keepdims=True)
     targets = (logits + rng.gumbel(size=logits.shape)).argmax(1)
-    assert Task("abc").calibrate(overconfident, targets) == pytest.approx(3, rel=0.1)
+    assert Classify("abc").calibrate(overconfident, targets) == pytest.approx(3, rel=0.1)
     flags = logits + rng.logistic(size=logits.shape) > 0
     assert Multilabel("abc").calibrate(1 / (1 + np.exp(-3 * logits)), flags) == pytest.approx(3, rel=0.1)
 
@@ -48,6 +48,14 @@ def test_what_would_mislead_is_reported():
         fnets.evaluate(model, [("fine", "pos"), ("dull", "odd")])
     with pytest.raises(TypeError, match=r"pass \[text\]"):
         model.predict("fine")
+
+
+def test_labels_take_the_spelling_of_the_training_data():
+    other = [("fine", "POS"), ("dull", "neg"), ("flat", "N eg")]
+    with pytest.warns(UserWarning, match="Read 'POS' as 'pos'; the first is row 0"):
+        model = fit(valid=other[:2], valid_fraction=None)
+    with pytest.warns(UserWarning, match="Read 'N eg' as 'neg', 'POS' as 'pos'"):
+        assert fnets.evaluate(model, other[::2]).confusion.tolist() == [[1, 0], [0, 1]]
 
 
 def test_an_explanation_points_at_the_telling_word():

@@ -9,7 +9,7 @@ import pytest
 import fnets
 from fnets import layers, ops
 from fnets.training._batches import hold_out, prefetched
-from fnets.training._settings import Settings
+from fnets.training._settings import Settings, resolve
 from tests.training.tiny import Net, assert_same_weights, examples, fit
 
 
@@ -139,7 +139,7 @@ def test_the_best_epoch_is_kept_and_patience_stops_the_run():
     contrary = [(text, {"neg": "pos", "pos": "neg"}[label]) for text, label in examples(8, seed=1)]
     seen = []
     model = fit(valid=contrary, valid_fraction=None, epochs=9, patience=2, on_epoch=seen.append)
-    assert [len(one.history) for one in seen] == [1, 2, 3] and model.settings["kept_epoch"] == 1
+    assert [len(one.history) for one in seen] == [1, 2, 3] and model.best_epoch == 1
     assert_same_weights(model, seen[0])
     assert not np.allclose(model.params["fc1"]["w"], seen[2].params["fc1"]["w"])
 
@@ -237,6 +237,48 @@ def test_schedules(schedule, expected):
         assert [float(rate(step)) for step in (0, 2, 4, 10)] == pytest.approx([*expected, 0], abs=1e-5)
 
 
+def test_the_settings_are_those_that_took_effect_and_can_be_given_again():
+    model = fit(batch_tokens=70, valid_fraction=0.2)
+    assert_same_weights(fnets.fit(Net(), examples(), **model.settings, devices=1, progress=False), model)
+    assert not {"schedule", "warmup"} & set(Settings(learning_rate=optax.constant_schedule(1)).to_dict())
+
+
+def test_frozen_adds_to_what_the_module_freezes():
+    assert resolve({"frozen": "head.fc.b"}, {"frozen": "encoder"}).frozen == ("encoder", "head.fc.b")
+
+
+def test_the_table_holds_the_validation_ids_or_has_the_size_asked_for():
+    data = [([0, 1], "a"), ([2], "b")]
+    assert fit(data=data, valid=[([7], "a")], valid_fraction=None).module.vocab_size == 8
+    large = fit(data=data, vocab_size=20)
+    assert len(large.params["embed"]["w"]) == 20 and len(large.predict([[19]])) == 1
+    assert fit(data=data, start_from=large).module.vocab_size == 20
+
+
+def test_a_stream_that_ends_early_gives_the_model_so_far():
+    with pytest.warns(UserWarning, match="ran out in epoch 2 of 5"):
+        model = fit(data=iter(examples()), shuffle_buffer=48, steps_per_epoch=3, epochs=5)
+    assert len(model.history) == 2 and model.predict(["superb warm", "dull flat"]) == ["pos", "neg"]
+
+
+def test_a_streams_rows_with_no_label_change_nothing():
+    options = {"shuffle_buffer": 48, "epochs": 1, "valid_fraction": 0.2}
+    with pytest.warns(UserWarning, match="no label; the first is row 0"):
+        assert_same_weights(fit(data=[("a", None), *examples()], **options), fit(data=examples(), **options))
+
+
+class Started(Net):
+    def initialize(self, rows, shapes):
+        return shapes | {"embed": {"w": np.full(shapes["embed"]["w"].shape, len(rows), np.float32)}}
+
+
+def test_initialize_gets_what_it_names_and_what_it_leaves_open_is_drawn():
+    started, plain = (fit(module, optimizer=optax.sgd(0.0), epochs=1).params for module in (Started(), Net()))
+    assert (started["embed"]["w"] == 48).all() and np.array_equal(started["fc1"]["w"], plain["fc1"]["w"])
+    with pytest.raises(TypeError, match="'defaults' takes 'examples', but fit passes arguments by name.*only data"):
+        fit(type("Misnamed", (Net,), {"defaults": lambda self, examples: {}})())
+
+
 class Unpooled(Net):
     @nn.compact
     def __call__(self, words):
@@ -256,6 +298,10 @@ class Unpooled(Net):
         ({"module": Net}, "not its class"),
         ({"epochs": 0}, "epochs must be a whole number"),
         ({"optimizer": optax.sgd(1), "learning_rate": 1}, "already has its learning rate"),
+        ({"learning_rate": optax.constant_schedule(1), "warmup": 0.1}, "warmup cannot apply to a learning_rate that"),
+        ({"shuffle_buffer": 48, "schedule": "linear"}, "schedule cannot apply to a stream of unknown length"),
+        ({"data": [([0], "a"), ([1, 3], "b")], "vocab_size": 3}, "id 3 in sequence 1.*3 rows.*vocab_size of 4 or more"),
+        ({"data": [*examples(), ("a", "odd"), *examples()], "shuffle_buffer": 40}, "label 'odd' at row 48 "),
         ({"frozen": "embd"}, "no such parameter"),
         ({"class_weights": {"poss": 2}}, "'poss'"),
         ({"patience": 2}, "patience needs validation"),
