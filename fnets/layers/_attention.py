@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from fnets._ragged import Ragged
 from fnets.layers._base import Layer
 from fnets.layers._basic import Dense, Dropout, LayerNorm
-from fnets.ops._arguments import as_pooled, expect_count, width_of
+from fnets.ops._arguments import Batch, as_pooled, expect_count, width_of
 from fnets.ops._attention import attend
 
 
@@ -72,7 +72,13 @@ class MultiHeadAttention(_Attention):
 
     @nn.compact
     def __call__(
-        self, queries: Any, keys: Any, values: Any = None, *, train: bool = False, return_weights: bool = False
+        self,
+        queries: Batch,
+        keys: Batch,
+        values: Batch | None = None,
+        *,
+        train: bool = False,
+        return_weights: bool = False,
     ) -> Any:
         return self._attend(queries, keys, keys if values is None else values, self.causal, train, return_weights)
 
@@ -84,7 +90,7 @@ class SelfAttention(_Attention):
     causal: bool = False
 
     @nn.compact
-    def __call__(self, x: Any, *, train: bool = False, return_weights: bool = False) -> Any:
+    def __call__(self, x: Batch, *, train: bool = False, return_weights: bool = False) -> Any:
         return self._attend(x, x, x, self.causal, train, return_weights)
 
 
@@ -92,7 +98,7 @@ class AttentionPool(_Attention):
     """One row for each sequence, from one learned query `w`. It has `MultiHeadAttention`'s attributes but `causal`."""
 
     @nn.compact
-    def __call__(self, x: Any, *, train: bool = False, return_weights: bool = False) -> Any:
+    def __call__(self, x: Batch, *, train: bool = False, return_weights: bool = False) -> Any:
         query = self._matrix("w", 1, width_of(x, self._who, "the input"))
         count = x.offsets[-1].shape[0] - 1 if isinstance(x, Ragged) else x.shape[0]
         queries: Any = jnp.broadcast_to(query, (count, query.shape[1]))
@@ -120,7 +126,7 @@ class TransformerBlock(Layer):
     epsilon: float = 1e-5
 
     @nn.compact
-    def __call__(self, x: Any, *, train: bool = False) -> Any:
+    def __call__(self, x: Batch, *, train: bool = False) -> Any:
         width = width_of(x, self._who, "the input")
 
         def residual(x: Any, half: Callable[[Any], Any], name: str) -> Any:

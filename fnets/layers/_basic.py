@@ -1,6 +1,6 @@
 """Layers that work on each token, or on a window of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY
 from typing import Any
 
@@ -13,7 +13,7 @@ from fnets import _watch, ops
 from fnets._ragged import Ragged, aligned, sequence_at
 from fnets._shapes import iota
 from fnets.layers._base import Initializer, Layer, glorot
-from fnets.ops._arguments import expect_array, expect_count, expect_rate, sequence_width, width_of
+from fnets.ops._arguments import Batch, expect_array, expect_count, expect_rate, sequence_width, width_of
 from fnets.ops._dense import activate
 from fnets.ops._embedding import padding_row
 
@@ -33,7 +33,7 @@ class Embedding(Layer):
     w_init: Initializer = glorot
 
     @nn.compact
-    def __call__(self, ids: Any) -> Any:
+    def __call__(self, ids: Batch) -> Any:
         rows = expect_count(self.vocab_size, self._who, "'vocab_size' (fit fills in a model's field of that name)")
         padding = padding_row(self.padding_idx, rows, self._label)
 
@@ -57,10 +57,10 @@ class Dense(Layer):
     use_bias: bool = True
 
     @nn.compact
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: Batch | Sequence[Batch]) -> Any:
         features = expect_count(self.features, self._who, "'features' (fit fills in a model's field 'classes')")
         several = isinstance(x, list | tuple) and bool(x) and all(hasattr(one, "dtype") for one in x)
-        inputs = list(x) if several else [x]
+        inputs: list[Any] = list(x) if several else [x]
         if isinstance(inputs[0], Ragged):
             inputs[1:] = [aligned(one, inputs[0], self._who, f"input {n}") for n, one in enumerate(inputs[1:], 2)]
         weights = [
@@ -95,7 +95,7 @@ class LayerNorm(Layer):
     epsilon: float = 1e-5
 
     @nn.compact
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: Batch) -> Any:
         width = width_of(x, self._who, "the input")
         scale = self._parameter("w", nn.initializers.ones, width)
         return ops.layer_norm(x, scale, self._zeros("b", width), epsilon=self.epsilon)
@@ -108,7 +108,7 @@ class Dropout(Layer):
     _: KW_ONLY
     whole_tokens: bool = False
 
-    def __call__(self, x: Any, *, train: bool = False) -> Any:
+    def __call__(self, x: Batch, *, train: bool = False) -> Any:
         expect_rate(self.rate, self._who)
         if not train or self.rate == 0:
             return x
@@ -137,7 +137,7 @@ class Positions(Layer):
         )
 
     @nn.compact
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: Batch) -> Any:
         width = width_of(x, self._who, "the input")
         if isinstance(x, Ragged):
             positions: Any = ops.sequence_positions(x)

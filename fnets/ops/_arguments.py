@@ -10,6 +10,9 @@ from fnets._inputs import describe, is_array, refuse_foreign
 from fnets._ragged import Ragged, aligned, expect_ragged, is_real
 from fnets._shapes import is_float, keep_rows, resize
 
+Array = jax.Array | np.ndarray
+Batch = Ragged | Array  # Where an operator takes either, its result has the form of its input.
+
 
 def expect_array(x: Any, who: str, argument: str, shape: tuple[Any, ...] | None = None) -> jax.Array:
     """A dense array. In `shape`, a string stands for any size."""

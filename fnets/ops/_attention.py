@@ -14,6 +14,7 @@ from fnets._ragged import Ragged, aligned, capacity, distinct_rows, is_dictionar
 from fnets._shapes import iota, is_traced, keep_rows, resize, round_up, sum_dtype, take_rows
 from fnets.ops import _tuning
 from fnets.ops._arguments import (
+    Batch,
     as_pooled,
     expect_array,
     expect_count,
@@ -166,9 +167,9 @@ def _attention(
 
 
 def scaled_dot_product_attention(
-    queries: Any,
-    keys: Any,
-    values: Any,
+    queries: Batch,
+    keys: Batch,
+    values: Batch,
     *,
     heads: int = 1,
     causal: bool = False,
@@ -197,9 +198,9 @@ def scaled_dot_product_attention(
 
 
 def multi_head_attention(
-    queries: Any,
-    keys: Any,
-    values: Any,
+    queries: Batch,
+    keys: Batch,
+    values: Batch,
     params: Mapping[str, Mapping[str, Any]],
     *,
     heads: int,

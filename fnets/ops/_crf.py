@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from fnets._ragged import Ragged, aligned, expect_ragged
 from fnets._shapes import keep_rows, widen
 from fnets.ops import _tuning
-from fnets.ops._arguments import expect_array, sequence_width
+from fnets.ops._arguments import Array, expect_array, sequence_width
 from fnets.ops._dense import check_labels
 from fnets.ops._pool import sequence_pool
 from fnets.ops._rearrange import neighbours
@@ -31,7 +31,7 @@ def _prepare(emissions: Ragged, w: jax.Array) -> tuple[Ragged, Ragged, jax.Array
     return Ragged(values, emissions.offsets), Ragged(~follows, emissions.offsets), w[2:], start
 
 
-def linear_chain_crf(emissions: Ragged, tags: Ragged, w: Any) -> jax.Array:
+def linear_chain_crf(emissions: Ragged, tags: Ragged, w: Array) -> jax.Array:
     """The negative log-likelihood of each sequence's tags, `[sequences]`; 0 for an empty sequence.
 
     Args:
@@ -68,7 +68,7 @@ def _likelihood(emissions: Ragged, labels: jax.Array, w: jax.Array, _: _tuning.T
     return sequence_pool(scales.map(surprise, scores, tags, previous, is_first), "sum")
 
 
-def crf_decoding(emissions: Ragged, w: Any) -> Ragged:
+def crf_decoding(emissions: Ragged, w: Array) -> Ragged:
     """The best tag of each token, by Viterbi's algorithm. The arguments are those of `linear_chain_crf`."""
     w = _checked(emissions, w, "crf_decoding")
     return Ragged(_best_path(*jax.lax.stop_gradient((emissions, w)), _tuning.current()), emissions.offsets)

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,16 @@ from fnets._inputs import describe, is_array
 from fnets._lookups import dictionary
 from fnets._ragged import Ragged, aligned, capacity, distinct_rows, is_dictionary, is_real, map_rows, sequence_at
 from fnets._shapes import is_float, keep_rows, per_column, resize, sum_dtype, widen
-from fnets.ops._arguments import expect_array, expect_batch, expect_integers, expect_rate, row_shape, width_of
+from fnets.ops._arguments import (
+    Array,
+    Batch,
+    expect_array,
+    expect_batch,
+    expect_integers,
+    expect_rate,
+    row_shape,
+    width_of,
+)
 from fnets.ops._random import survivors
 
 
@@ -32,7 +41,7 @@ def affine(rows: jax.Array, w: jax.Array, b: jax.Array | None = None) -> jax.Arr
     return (out if b is None else out + per_column(b.astype(out.dtype), out)).astype(dtype)
 
 
-def fc(x: Any, w: Any, b: Any = None) -> Any:
+def fc(x: Batch | Sequence[Batch], w: Array | Sequence[Array], b: Array | None = None) -> Any:
     """`x @ w + b` over the last axis of a Ragged or an array.
 
     Args:
@@ -55,7 +64,7 @@ def fc(x: Any, w: Any, b: Any = None) -> Any:
     return functools.reduce(operator.add, products)
 
 
-def layer_norm(x: Any, w: Any, b: Any = None, *, epsilon: float = 1e-5) -> Any:
+def layer_norm(x: Batch, w: Array, b: Array | None = None, *, epsilon: float = 1e-5) -> Any:
     """`(x - mean) / sqrt(variance + epsilon) * w + b`, over as many last axes as the scale `w` has."""
     width_of(x, "layer_norm", "'x'")
     if not epsilon > 0:
@@ -75,7 +84,7 @@ def layer_norm(x: Any, w: Any, b: Any = None, *, epsilon: float = 1e-5) -> Any:
     return map_rows(x, normalise)
 
 
-def dropout(x: Any, rate: float, key: jax.Array, *, whole_tokens: bool = False) -> Any:
+def dropout(x: Batch, rate: float, key: jax.Array, *, whole_tokens: bool = False) -> Any:
     """Zero each entry of a Ragged or an array with probability `rate`, and scale the rest by `1 / (1 - rate)`.
 
     With `whole_tokens`, each row is kept or zeroed as one. That leaves an embedded batch on its distinct words, so it
@@ -118,19 +127,20 @@ def check_labels(labels: Any, classes: int, who: str) -> None:
     )
 
 
-def cross_entropy(logits: Any, labels: Any) -> Any:
+def cross_entropy(logits: Batch, labels: Batch) -> Any:
     """The softmax cross-entropy of each row of `logits[..., classes]`, an array or a Ragged.
 
     `labels` are integers `[...]`, or distributions `[..., classes]`. A label out of range is an error, and NaN under
     a `jit` of your own.
     """
     classes = width_of(logits, "cross_entropy", "'logits'")
-    ragged = isinstance(logits, Ragged)
-    labels = aligned(labels, logits, "cross_entropy", "'labels'") if ragged else labels
-    expect_batch(labels, "cross_entropy", "'labels'")
-    shape = (capacity(logits), *row_shape(logits)) if ragged else logits.shape
+    if isinstance(logits, Ragged):
+        labels = aligned(labels, logits, "cross_entropy", "'labels'")
+        given, shape = labels.values, (capacity(logits), *row_shape(logits))
+    else:
+        given, shape = expect_batch(labels, "cross_entropy", "'labels'"), logits.shape
     soft = is_float(labels)
-    expect_array(labels.values if ragged else labels, "cross_entropy", "'labels'", shape if soft else shape[:-1])
+    expect_array(given, "cross_entropy", "'labels'", shape if soft else shape[:-1])
     if not soft:
         check_labels(labels, classes, "cross_entropy")
 
@@ -142,9 +152,11 @@ def cross_entropy(logits: Any, labels: Any) -> Any:
         chosen = jnp.where(jax.nn.one_hot(target, classes, dtype=bool), logs, 0).sum(-1)
         return jnp.where((target >= 0) & (target < classes), -chosen, jnp.nan)
 
-    return logits.map(loss, labels) if ragged else loss(jnp.asarray(logits), jnp.asarray(labels))
+    if isinstance(logits, Ragged) and isinstance(labels, Ragged):
+        return logits.map(loss, labels)
+    return loss(jnp.asarray(logits), jnp.asarray(labels))
 
 
-def named(x: Any, name: str) -> Any:
+def named(x: Batch, name: str) -> Any:
     """`x`, a Ragged or an array, under a name by which `backward(loss, wrt=[name])` gives its gradient."""
     return _watch.name_value(expect_batch(x, "named", "'x'"), name)

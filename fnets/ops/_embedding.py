@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from fnets import _watch
@@ -10,7 +11,7 @@ from fnets._inputs import as_numbers
 from fnets._lookups import dictionary
 from fnets._ragged import Ragged, is_dictionary, is_real, sequence_at, store_of
 from fnets._shapes import iota, is_float, keep_rows, per_row, take_rows
-from fnets.ops._arguments import expect_array, expect_batch, expect_integers
+from fnets.ops._arguments import Array, Batch, expect_array, expect_batch, expect_integers
 
 
 def padding_row(padding_idx: int | None, rows: int, name: str) -> int | None:
@@ -22,7 +23,7 @@ def padding_row(padding_idx: int | None, rows: int, name: str) -> int | None:
     return padding_idx + rows if padding_idx is not None and padding_idx < 0 else padding_idx
 
 
-def embedding(ids: Any, w: Any, *, padding_idx: int | None = None, name: str = "w") -> Any:
+def embedding(ids: Batch, w: Array, *, padding_idx: int | None = None, name: str = "w") -> Any:
     """The row of `w[vocabulary, width]` for each id of a Ragged or an array.
 
     An id outside the table is an error, and gives NaN under a `jit` of your own.
@@ -37,9 +38,11 @@ def embedding(ids: Any, w: Any, *, padding_idx: int | None = None, name: str = "
     table = expect_array(w, who, "'w'", ("vocabulary", "width"))
     if not is_float(table):
         raise TypeError(f"{who}: 'w' must hold floats, but holds {table.dtype}. Cast it to float32.")
-    size = table.shape[0]
-    padding = padding_row(padding_idx, size, name)
+    return _look_up(ids, table, padding_row(padding_idx, table.shape[0], name), name)
 
+
+def _look_up(ids: Any, table: jax.Array, padding: int | None, name: str) -> Any:
+    who, size = f"embedding '{name}'", table.shape[0]
     ragged = isinstance(ids, Ragged)
     coded = ragged and is_dictionary(ids)
     if coded:

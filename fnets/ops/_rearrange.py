@@ -11,7 +11,7 @@ from fnets import _watch
 from fnets._inputs import as_integers, describe
 from fnets._ragged import Ragged, aligned, capacity, expect_ragged, is_real, sequence_at, take_tokens
 from fnets._shapes import Size, iota, is_traced, keep_rows, offsets_of, owners, resize, round_up, take_rows
-from fnets.ops._arguments import expect_count, expect_integers, one_per_sequence
+from fnets.ops._arguments import Batch, expect_count, expect_integers, one_per_sequence
 
 
 def _locate(offsets: Any, tokens: Size) -> tuple[jax.Array, jax.Array]:
@@ -92,7 +92,7 @@ def sequence_concat(parts: Sequence[Ragged]) -> Ragged:
     return Ragged(joined, (*first.offsets[:-1], offsets))
 
 
-def sequence_slice(x: Ragged, start: Any, length: Any) -> Ragged:
+def sequence_slice(x: Ragged, start: int | Batch, length: int | Batch) -> Ragged:
     """`sequence[start : start + length]` of each sequence, which must lie within it.
 
     `start` and `length` are each one integer, or one for each sequence.
@@ -125,14 +125,14 @@ def sequence_slice(x: Ragged, start: Any, length: Any) -> Ragged:
     return take_tokens(x, _at(x.offsets[-1][:-1] + first, owner) + position, (*x.offsets[:-1], offsets))
 
 
-def sequence_expand_as(x: Any, y: Ragged) -> Ragged:
+def sequence_expand_as(x: Batch, y: Ragged) -> Ragged:
     """Row i of `x[sequences, ...]`, repeated for each token of sequence i of `y`: the reverse of a pool."""
     expect_ragged(y, "sequence_expand_as", "'y'")
     rows = one_per_sequence(x, y, "sequence_expand_as", "'x'")
     return Ragged(keep_rows(is_real(y), _at(rows, _locate(y.offsets[-1], capacity(y))[0])), y.offsets)
 
 
-def sequence_expand(x: Any, y: Ragged, *, max_tokens: int | None = None) -> Ragged:
+def sequence_expand(x: Batch, y: Ragged, *, max_tokens: int | None = None) -> Ragged:
     """Item i of `x`, repeated `y.lengths[i]` times. The result has a level more, which groups each item's copies.
 
     Args:
