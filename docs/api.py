@@ -3,12 +3,14 @@
 import dataclasses
 import importlib
 import inspect
+import re
 from pathlib import Path
 
 PAGES = {
     "fnets": None,
     "fnets.data": "data.md",
     "fnets.training": "training.md",
+    "fnets.inference": "training.md",
     "fnets.models": "models.md",
     "fnets.layers": "operators.md",
     "fnets.ops": "operators.md",
@@ -19,6 +21,8 @@ PAGES = {
     "fnets.concurrency": "concurrency.md",
     "fnets.plots": "attention.md",
 }
+RETURNED = ("Dataset", "Explanation", "Function", "Gradients", "Model", "Ragged", "Report", "Task", "Tokenizer")
+"""Classes whose constructors are not public."""
 
 
 def _parameters(thing):
@@ -45,20 +49,25 @@ def _entry(name, thing, indent="", called=True):
     return f"{indent}- `{name}{_parameters(thing) if called else ''}`" + (f": {summary}" if summary else "")
 
 
+def _attributes(kind):
+    """A line for each entry under "Attributes:" in the docstring, and for each field that has none."""
+    section = inspect.getdoc(kind).partition("Attributes:\n")[2].split("\n\n")[0]
+    entries = re.findall(r"^    (\w[\w, ]*): (.*(?:\n {8}.*)*)", section, re.MULTILINE)
+    described = {tuple(names.split(", ")): " ".join(text.split()) for names, text in entries}
+    fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+    if others := [name for name in fields if name[0] != "_" and not any(name in names for names in described)]:
+        described[tuple(others)] = ""
+    for names, text in described.items():
+        yield "  - " + ", ".join(f"`.{name}`" for name in names) + (f": {text}" if text else "")
+
+
 def _entries(name, thing):
     if not inspect.isclass(thing):
         yield _entry(name, thing)
         return
-    returned = issubclass(thing, Exception) or name in (
-        "Ragged",
-        "Dataset",
-        "Tokenizer",
-        "Model",
-        "Report",
-        "Gradients",
-        "Task",
-    )
-    yield _entry(name, thing, called=not returned)
+    yield _entry(name, thing, called=not (issubclass(thing, Exception) or name in RETURNED))
+    if name in RETURNED:
+        yield from _attributes(thing)
     own = {
         key: value
         for base in reversed(thing.__mro__)
@@ -68,7 +77,7 @@ def _entries(name, thing):
     for key, value in own.items():
         if key == "__call__":
             yield f"  - called with `{_parameters(value)}`"
-        elif not key.startswith(("_", "tree_")) and not hasattr(thing, "bind"):
+        elif not key.startswith(("_", "tree_")) and key not in ("setup", *getattr(thing, "__dataclass_fields__", ())):
             if isinstance(value, property) or type(value).__name__ == "cached_property":
                 yield _entry(f".{key}", value, "  ", called=False)
             elif inspect.isfunction(value) or isinstance(value, classmethod):

@@ -18,10 +18,10 @@ class Scores(NamedTuple):
     f1: float
     support: int
 
-    @classmethod
-    def from_counts(cls, correct: int, predicted: int, expected: int) -> "Scores":
-        ratios = (correct / max(predicted, 1), correct / max(expected, 1), 2 * correct / max(predicted + expected, 1))
-        return cls(float(ratios[0]), float(ratios[1]), float(ratios[2]), int(expected))
+
+def scores_of_counts(correct: int, predicted: int, expected: int) -> Scores:
+    ratios = (correct / max(predicted, 1), correct / max(expected, 1), 2 * correct / max(predicted + expected, 1))
+    return Scores(float(ratios[0]), float(ratios[1]), float(ratios[2]), int(expected))
 
 
 class Mistake(NamedTuple):
@@ -105,8 +105,8 @@ def classification_report(labels: list[str], probabilities: np.ndarray, targets:
     return Report(
         len(targets),
         float(1 - wrong.mean()),
-        *Scores.from_counts(*counts.sum(0))[:3],
-        by_label={label: Scores.from_counts(*row) for label, row in zip(labels, counts, strict=True)},
+        *scores_of_counts(*counts.sum(0))[:3],
+        by_label={label: scores_of_counts(*row) for label, row in zip(labels, counts, strict=True)},
         loss=float(-np.log(np.maximum(likelihoods, 1e-37), dtype=np.float64).sum(1).mean()),
         confusion=confusion,
         mistakes=[

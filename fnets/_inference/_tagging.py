@@ -12,7 +12,7 @@ import numpy as np
 
 from fnets import ops
 from fnets._inference import _schemes
-from fnets._inference._report import Report, Scores
+from fnets._inference._report import Report, scores_of_counts
 from fnets._inference._tasks import Task
 from fnets._inputs import describe, is_array
 from fnets._messages import count_of, show, show_all
@@ -170,5 +170,5 @@ class Tagging(Task):
             total.precision,
             total.recall,
             total.f1,
-            by_label={kind: Scores.from_counts(*row) for kind, row in counts.items()},
+            by_label={kind: scores_of_counts(*row) for kind, row in counts.items()},
         )

@@ -21,6 +21,7 @@ class Attention(Classifier):
     head_size: int = 64
 
     def defaults(self, data: Dataset) -> dict[str, Any]:
+        """The default options of `fit` for this data."""
         return self._settings(len(data), epochs=2, learning_rate=2e-3)
 
     @nn.compact

@@ -20,6 +20,7 @@ class BOW(FluidNet):
     dropout: float = 0.5
 
     def defaults(self, data: Dataset) -> dict[str, Any]:
+        """The default options of `fit` for this data."""
         rate = 2e-3 * min(max(25_000 / len(data), 1), 9) ** 0.5  # On much data, a higher one overfits within an epoch.
         return self._settings(len(data), epochs=3, learning_rate=rate) | {"optimizer": optimizers.adagrad}
 

@@ -31,7 +31,7 @@ class Classifier(nn.Module):
     dropout: float = 0.3
 
     def tokenizer(self, data: Dataset, vocab_size: int | None) -> Tokenizer:
-        """These nets pay for each token, and commas and full stops tell them next to nothing."""
+        """Words without common punctuation: these nets pay for each token, and commas tell them next to nothing."""
         return Tokenizer.learn(data.texts, vocab_size=vocab_size, punctuation=False)
 
     @nn.nowrap

@@ -16,6 +16,7 @@ class CNN(FluidNet):
     """embedding → convolution over 3 words, tanh → max pool → dense → dense"""
 
     def defaults(self, data: Dataset) -> dict[str, Any]:
+        """The default options of `fit` for this data."""
         return self._settings(len(data), epochs=3, learning_rate=2e-3)
 
     @nn.compact

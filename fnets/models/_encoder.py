@@ -97,6 +97,7 @@ class Encoder(nn.Module, kw_only=True):
 
     @nn.nowrap
     def defaults(self, data: Dataset) -> dict[str, Any]:
+        """The default options of `fit` for this data."""
         words = np.mean([len(text.split() if isinstance(text, str) else text) for text in data.texts[:1000]])
         batch_size = 16 if len(data) < 2000 or words > 60 else 32
         shared = {"batch_size": batch_size, "schedule": "linear"}

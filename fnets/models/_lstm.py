@@ -16,6 +16,7 @@ class LSTM(FluidNet):
     """embedding → dense, tanh → LSTM with peepholes → max pool → tanh → dense, tanh → dense"""
 
     def defaults(self, data: Dataset) -> dict[str, Any]:
+        """The default options of `fit` for this data."""
         return self._settings(len(data), epochs=3, learning_rate=3e-3)
 
     @nn.compact

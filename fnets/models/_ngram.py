@@ -47,6 +47,7 @@ class Ngram(nn.Module):
     dropout: float = 0.0
 
     def defaults(self, data: Dataset) -> dict[str, Any]:
+        """The default options of `fit` for this data."""
         batch_size = min(max(1 << (len(data) // 200).bit_length(), 8), 128)
         rivals = len(set(data.labels)) if data.task == "classify" else 2
         return {

@@ -46,6 +46,7 @@ class Tagger(nn.Module):
 
     @nn.nowrap
     def defaults(self, data: Dataset) -> dict[str, Any]:
+        """The default options of `fit` for this data."""
         if data.task != "tag":
             raise ValueError(
                 "The tagger needs a tag for each word, but these examples have labels for whole texts. Choose a "
@@ -66,6 +67,7 @@ class Tagger(nn.Module):
 
     @nn.nowrap
     def tokenizer(self, data: Dataset, vocab_size: int | None) -> Tokenizer:
+        """Words and their characters."""
         return Tokenizer.learn(data.texts, vocab_size=vocab_size, characters=True)
 
     @nn.compact
