@@ -79,7 +79,7 @@ def test_after_warming_up_no_request_compiles_and_bulk_on_all_devices_agrees(bow
     assert not compilations
     np.testing.assert_allclose(loaded.probabilities(given * 60), np.tile(expected, (60, 1)), atol=1e-6)
     assert len(compilations) == 1
-    assert len(jax.tree.leaves(vars(loaded)["_copies"][True])[0].devices()) == 4
+    assert len(jax.tree.leaves(loaded._held.copies[True])[0].devices()) == 4
 
 
 def test_threads_share_a_cold_model_and_each_shape_is_compiled_once(bow, saved, compilations):
