@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from fnets import Ragged
-from fnets._engine._shards import Capacities, split
+from fnets._engine._capacities import Capacities
+from fnets._engine._shards import split
 
 
 def chosen(capacities, steps, batch_size, seed=0):

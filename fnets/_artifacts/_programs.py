@@ -152,7 +152,7 @@ class Program:
         if [list(jnp.shape(leaf)) for leaf in leaves] != [slot.shape for slot in wanted]:
             raise ValueError("The weights no longer have the shapes with which they were saved. Load the file again.")
         leaves = [jnp.asarray(leaf).astype(slot.dtype) for leaf, slot in zip(leaves, wanted, strict=True)]
-        exported = self.exported("cpu" if _tuning.current() is _tuning.CPU else "cuda")
+        exported = self.exported("cpu" if _tuning.on_cpu() else "cuda")
         *arrays, table = exported.call(*leaves, *(array for x in inputs for array in arrays_of(x)))
         repeat_checks(self.signature.checks, table)
         rest = iter(arrays)

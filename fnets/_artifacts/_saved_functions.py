@@ -15,8 +15,8 @@ from fnets._artifacts._programs import PLATFORMS, NotExportable, Program, export
 from fnets._artifacts._signature import Dimension, Port, Slot
 from fnets._artifacts._trees import Weights, is_key
 from fnets._engine._gradients import plain
-from fnets._engine._shards import encode_ids
 from fnets._files import PathLike, check_writable
+from fnets._ids import encode_ids, fill_ids
 from fnets._inference._checks import raise_checks, run_checked
 from fnets._inference._compiled import Compiled, Shelf, jit_for
 from fnets._inference._ladder import LEAST_TOKENS, rung
@@ -119,7 +119,7 @@ def _lay_out(port: Port, x: Any, known: dict[str, tuple[int, str]]) -> list[np.n
     if port.form == "ragged":
         return [resize(values, tokens), *offsets]
     distinct, index = encode_ids(values)
-    distinct = _filled(distinct, room(len(distinct), max(tokens // 4, min(tokens, 1024))), distinct[:1].sum())
+    distinct = fill_ids(distinct, room(len(distinct), max(tokens // 4, min(tokens, 1024))))
     return [distinct, resize(index, tokens), *offsets]
 
 

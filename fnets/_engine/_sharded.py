@@ -7,9 +7,10 @@ import jax
 import numpy as np
 
 from fnets import _watch
+from fnets._engine._capacities import Capacities
 from fnets._engine._gradients import check_per_example, plain
 from fnets._engine._replicas import Replicas
-from fnets._engine._shards import Capacities, Shards, check_batch, join, on_host, split
+from fnets._engine._shards import Shards, check_batch, join, on_host, split
 from fnets._names import named_leaves
 from fnets._ragged import is_ragged
 

@@ -4,23 +4,21 @@ Shards have equal numbers of slots. A spare slot holds a copy of the batch's sho
 empty sequence or a row of zeros there could send NaN back through a user's normalisation; a real example cannot.
 """
 
-import collections
 import dataclasses
 import heapq
-import math
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from fnets._ids import encode_ids, fill_ids, token_counts
 from fnets._inputs import as_numbers, describe, is_array, refuse_foreign
 from fnets._lookups import dictionary
 from fnets._names import named_leaves, structure
 from fnets._ragged import Ragged, is_ragged, select_sequences
 from fnets._shapes import is_traced, round_up
-
-_MOST_IDS_FOR_A_SCRATCH_TABLE = 1 << 24
 
 
 def check_batch(batch: Any) -> int:
@@ -53,25 +51,6 @@ def on_host(batch: Any) -> Any:
     if is_traced(batch):
         raise TypeError("A batch is split on the host, so this cannot run under jit or grad. It compiles by itself.")
     return structure(batch).unflatten([move(*pair) for pair in named_leaves(batch, "batch").items()])
-
-
-def token_counts(x: Ragged, which: np.ndarray) -> np.ndarray:
-    starts, ends = which, which + 1
-    for offsets in x.offsets:
-        starts, ends = offsets[starts], offsets[ends]
-    return ends - starts
-
-
-def encode_ids(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct ids, and the place among them of each. A scratch table does it without a sort."""
-    if not len(ids) or ids.min() < 0 or (top := int(ids.max())) > _MOST_IDS_FOR_A_SCRATCH_TABLE:
-        distinct, index = np.unique(ids, return_inverse=True)
-        return distinct, index.astype(np.int32)
-    scratch, wide, token = np.empty(top + 1, np.int32), ids.astype(np.intp), np.arange(len(ids), dtype=np.int32)
-    scratch[wide] = token
-    distinct = np.sort(ids[scratch.take(wide) == token])  # In order, a table's rows are read and written faster.
-    scratch[distinct] = token[: len(distinct)]
-    return distinct, scratch.take(wide)
 
 
 def _deal(work: np.ndarray, shards: int, slots: int) -> tuple[list[list[int]], int]:
@@ -120,13 +99,13 @@ class Shards:
         return self.tree.unflatten(members)
 
 
-def _stack(parts: Sequence[np.ndarray], rows: int, repeat: int | None = None) -> np.ndarray:
-    """Fill each part up with zeros, or with its entry at `repeat`."""
+def _stack(parts: Sequence[np.ndarray], rows: int, repeat_last: bool = False) -> np.ndarray:
+    """Fill each part up with zeros, or with its last entry."""
     out = np.zeros((len(parts), rows, *parts[0].shape[1:]), parts[0].dtype)
     for row, part in zip(out, parts, strict=True):
         row[: len(part)] = part
-        if repeat is not None and len(part):
-            row[len(part) :] = part[repeat]
+        if repeat_last:
+            row[len(part) :] = part[-1]
     return out
 
 
@@ -152,9 +131,9 @@ class _Piece:
     def stack(pieces: list["_Piece"], room: Any) -> Ragged:
         store: Any = _stack([piece.values for piece in pieces], next(room))
         if distinct := [piece.distinct for piece in pieces if piece.distinct is not None]:
-            store = dictionary(_stack(distinct, next(room), repeat=0), store)
+            store = dictionary(np.stack(list(map(fill_ids, distinct, itertools.repeat(next(room))))), store)
         outer, *inner = zip(*(piece.offsets for piece in pieces), strict=True)
-        return Ragged(store, (np.stack(outer), *(_stack(level, next(room) + 1, repeat=-1) for level in inner)))
+        return Ragged(store, (np.stack(outer), *(_stack(level, next(room) + 1, repeat_last=True) for level in inner)))
 
 
 def split(batch: Any, which: np.ndarray, shards: int, mine: Iterable[int], slots: int = 1) -> Shards:
@@ -189,64 +168,3 @@ def join(outputs: Any, shards: Shards) -> Any:
         return Ragged.from_offsets(values, *levels)
 
     return jax.tree.map(one, outputs, is_leaf=is_ragged)
-
-
-class Capacities:
-    """Chooses shapes so that few are compiled: one that is known if it fits, or else a new one with room to spare."""
-
-    _PATIENCE = 8  # Batches that run in a shape far too large before they get one of their own.
-
-    _OPERATIONS_IN_A_COMPILATION = 2e12  # What a CPU does in the time that a large model takes to compile.
-
-    def __init__(self, token_cost: int = 0) -> None:
-        """`token_cost` is the arithmetic that a row of filler causes, where that is known."""
-        self._token_cost = token_cost
-        self.restore(((), ()))
-
-    def restore(self, state: Any) -> None:
-        self._known = [tuple(shape) for shape in state[0]]
-        self._oversized = collections.Counter({tuple(key): count for key, count in state[1]})
-
-    def _tightened(self, shape: tuple[int, ...], tokens: int, slots: int) -> tuple[int, ...]:
-        """A shape with less filler, once batches of this size have spent on filler what compiling it costs."""
-        snug = round_up(tokens)
-        if shape[0] > 1.1 * snug:
-            self._oversized[slots, snug, "operations"] += (shape[0] - snug) * self._token_cost
-            if self._oversized[slots, snug, "operations"] > self._OPERATIONS_IN_A_COMPILATION:
-                shape = (snug, *shape[1:])
-                self._known.append((slots, *shape))
-        return shape
-
-    def state(self) -> Any:
-        """What a resumed run needs to choose the same shapes, as JSON."""
-        return self._known, list(self._oversized.items())
-
-    def reserve(self, sizes: Sequence[int], shards: Shards) -> None:
-        """Start with a shape for the batch that has the most tokens. Its other sizes may not be the greatest."""
-        shape = (_round(size * (1.06 if number else 1)) for number, size in enumerate(sizes))
-        self._known.append((shards.examples.shape[1], *shape))
-
-    def choose(self, sizes: Sequence[int], shards: Shards) -> tuple[int, ...]:
-        slots = shards.examples.shape[1]
-        known = [shape[1:] for shape in self._known if shape[0] == slots and len(shape) == len(sizes) + 1]
-        fitting = [shape for shape in known if all(room >= size for room, size in zip(shape, sizes, strict=True))]
-        if fitting:
-            best, key = min(fitting, key=sum), (slots, sum(sizes).bit_length())
-            if sum(best) <= 2.5 * sum(sizes) + 2048:
-                return self._tightened(best, sizes[0], slots) if sizes else best
-            self._oversized[key] += 1
-            if self._oversized[key] <= self._PATIENCE and sum(best) <= 16 * sum(sizes) + 65536:
-                return best
-        # Totals over more examples vary less, and the first size, the tokens, varies most.
-        spread = min(1.7 / math.sqrt(shards.examples.size), 0.6)
-        shape = tuple(_round(size * (1 + spread / (2 if number else 1))) for number, size in enumerate(sizes))
-        for other in known:  # Grow past near neighbours, or sizes that peak in turn would each cost a compilation.
-            if sum(other) <= 1.25 * sum(shape):
-                shape = tuple(map(max, shape, other))
-        self._known.append((slots, *shape))
-        return shape
-
-
-def _round(size: float) -> int:
-    step = 1 << max(int(size).bit_length() - 5, 5)
-    return (int(size) // step + 1) * step

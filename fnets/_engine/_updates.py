@@ -15,6 +15,7 @@ import numpy as np
 import optax
 
 from fnets._engine._gradients import is_rows
+from fnets._engine._quick import jit_quickly
 from fnets._names import named_leaves, structure
 from fnets._shapes import is_float
 from fnets._watch import read_rows
@@ -63,7 +64,7 @@ def _works_by_rows(optimizer: Any, params: Any, tables: Collection[str]) -> bool
         steps = jax.lax.scan(lambda state, g: ask(optimizer, g, state, start)[::-1], optimizer.init(start), grads)[1]
         return [step[:, :2] for name, step in named_leaves(steps).items() if name in tables]
 
-    whole, cut = jax.jit(lambda arrays: (updates(arrays, 5), updates(arrays, 3)))(drawn)
+    whole, cut = jit_quickly(lambda arrays: (updates(arrays, 5), updates(arrays, 3)))(drawn)
     return all(np.allclose(a, b, rtol=1e-3, atol=0) for a, b in zip(whole, cut, strict=True))
 
 

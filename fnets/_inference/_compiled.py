@@ -1,29 +1,16 @@
 """A bounded store of compiled functions that threads can share."""
 
-import functools
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 
+from fnets._engine._quick import quick_options
 from fnets._inference._checks import Check
 from fnets.ops._tuning import tuned_for
 
 MOST_SHAPES = 24
-
-
-@functools.cache
-def _quick_options(place: Any) -> dict[str, Any]:
-    """For a function that will run once, on a few tokens: they cut a compilation on the CPU to about a quarter."""
-    options: dict[str, Any] = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
-    older_emitters = options | {"xla_cpu_use_fusion_emitters": False}
-    try:
-        where = jax.device_put(0, place).sharding
-        jax.jit(lambda x: x).lower(jax.ShapeDtypeStruct((), "int32", sharding=where)).compile(older_emitters)
-    except jax.errors.JaxRuntimeError:  # Not every XLA has them.
-        return options
-    return older_emitters
 
 
 def jit_for(place: Any, function: Callable[..., Any], *, quickly: bool = False) -> Any:
@@ -31,7 +18,7 @@ def jit_for(place: Any, function: Callable[..., Any], *, quickly: bool = False) 
         with tuned_for(place.platform):
             return function(*arguments)
 
-    return jax.jit(run, compiler_options=_quick_options(place) if quickly and place.platform == "cpu" else None)
+    return jax.jit(run, compiler_options=quick_options() if quickly and place.platform == "cpu" else None)
 
 
 class Compiled:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fnets._engine._shards import encode_ids
+from fnets._ids import encode_ids, fill_ids
 from fnets._lookups import dictionary
 from fnets._ragged import Ragged
 from fnets._shapes import round_up
@@ -75,12 +75,10 @@ class Chunk(NamedTuple):
         return cls(*encode_ids(values), levels)
 
     def pack(self, shape: Shape) -> np.ndarray:
-        """One array, because each costs a transfer. The first id and the last offsets are repeated as filler."""
+        """One array, because each costs a transfer. The last offsets are repeated as filler."""
         packed = np.zeros(sum(shape.lengths), np.int32)
-        if len(self.distinct):
-            packed[: shape.distinct] = self.distinct[0]
-            packed[: len(self.distinct)] = self.distinct
-            packed[shape.distinct : shape.distinct + len(self.positions)] = self.positions
+        packed[: shape.distinct] = fill_ids(self.distinct, shape.distinct)
+        packed[shape.distinct : shape.distinct + len(self.positions)] = self.positions
         at = shape.distinct + shape.tokens
         for offsets, slots in zip(self.offsets, shape.slots, strict=True):
             packed[at : at + len(offsets)] = offsets

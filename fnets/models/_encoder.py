@@ -13,8 +13,8 @@ import numpy as np
 import optax
 
 from fnets import layers, ops
-from fnets._engine._shards import token_counts
 from fnets._files import PathLike
+from fnets._ids import token_counts
 from fnets._ragged import Ragged, expect_ragged, is_real
 from fnets._shapes import keep_rows, offsets_of, take_rows
 from fnets.data import Dataset, Tokenizer
@@ -199,7 +199,7 @@ class _Stack(nn.Module):
         x = layers.Positions(max_length=self.positions, name="positions")(x)
         x = layers.LayerNorm(epsilon=self.block.keywords["epsilon"], name="norm")(x)
         x = layers.Dropout(self.block.keywords["dropout"])(x, train=train)
-        tuned = not train and not self.is_initializing() and _tuning.current() is _tuning.CPU
+        tuned = not train and not self.is_initializing() and _tuning.on_cpu()
         for number in range(self.depth):
             block = self.block(name=f"layer{number}")
             if tuned:

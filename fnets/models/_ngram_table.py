@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fnets._engine._shards import token_counts
+from fnets._ids import token_counts
 from fnets._ragged import Ragged, select_sequences
 from fnets.ops._ngrams import WAYS, ngram_keys, place
 

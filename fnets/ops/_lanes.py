@@ -21,6 +21,7 @@ from fnets._shapes import Size, iota, is_float, is_static, keep_rows, owners, ta
 from fnets.ops._tuning import Tuning
 
 Rows = tuple[jax.Array, ...]
+_Reader = Callable[[jax.Array], jax.Array]  # From an array by slot, the rows of some slots.
 
 
 class Cell(Protocol):
@@ -176,16 +177,16 @@ def _run_backward(cell: Cell, widths: tuple[int, ...], chunk: int, residuals: An
     params, initial, tables, rows, plan, states, saved = residuals
     d_states = tuple(d if is_float(state) else state for d, state in zip(d_states, states, strict=True))
 
-    def operands(now: Callable[[jax.Array], jax.Array], before: Callable[[jax.Array], jax.Array]) -> tuple[Rows, ...]:
+    def operands(now: _Reader, before: _Reader) -> tuple[Rows, Rows, Rows]:
         old = _restart(now(plan.starts), tuple(map(before, states)), initial)
         x = tuple(take_rows(table, now(row)) for table, row in zip(tables, rows, strict=True))
-        return old, tuple(map(now, states)), x, tuple(map(now, saved))
+        return old, tuple(map(now, states)), x
 
     def step(d_state: Rows, where: Rows) -> tuple[Rows, tuple[Rows, Rows, Rows]]:
         *firsts, active = where
         now, before = (functools.partial(_window, at=at, width=active.shape[0]) for at in firsts)
         d_new = tuple(keep_rows(active, _add(d, now(out))) for d, out in zip(d_state, d_states, strict=True))
-        d_old, d_x, kept = cell.backward(params, *operands(now, before), d_new)
+        d_old, d_x, kept = cell.backward(params, *operands(now, before), tuple(map(now, saved)), d_new)
         continues = now(plan.starts) < 0
         passed = (keep_rows(active, keep_rows(continues, d), idle) for d, idle in zip(d_old, d_state, strict=True))
         return tuple(passed), (kept, d_old, d_x)
@@ -204,7 +205,7 @@ def _run_backward(cell: Cell, widths: tuple[int, ...], chunk: int, residuals: An
             (*(first[:, None] + lane for first in firsts), active, results),
         )
         readers = (functools.partial(take_rows, index=index) for index in (slot, before))
-        d_params = jax.tree.map(_add, d_params, cell.weights(params, *operands(*readers)[:3], kept, d_x))
+        d_params = jax.tree.map(_add, d_params, cell.weights(params, *operands(*readers), kept, d_x))
         starts = take_rows(plan.starts, slot)
         d_initial = _scatter_add(d_initial, (starts,) * len(d_old), d_old, active & (starts >= 0))
         return d_state, d_params, d_initial, _scatter_add(d_tables, _take(rows, slot), d_x, active)

@@ -29,8 +29,13 @@ CPU_TOKENS_WORTH_SPLITTING = 1000
 _platform: contextvars.ContextVar[str | None] = contextvars.ContextVar("fnets_platform", default=None)
 
 
+def on_cpu() -> bool:
+    """Whether what is being traced will run on a CPU."""
+    return (_platform.get() or jax.default_backend()) == "cpu"
+
+
 def current() -> Tuning:
-    return CPU if (_platform.get() or jax.default_backend()) == "cpu" else ACCELERATOR
+    return CPU if on_cpu() else ACCELERATOR
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fnets._engine._shards import token_counts
+from fnets._ids import token_counts
 from fnets.concurrency import Channel, ChannelClosed, go
 from fnets.training._settings import Settings
 

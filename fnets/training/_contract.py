@@ -9,12 +9,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from fnets._engine._quick import jit_quickly
 from fnets._inference._module import evaluate_module, train_flag
 from fnets._inference._tasks import Task
 from fnets._inputs import describe
 from fnets._names import named_leaves, structure
 from fnets._ragged import Ragged
 from fnets.data import Dataset, Tokenizer
+
+_VALUES_WORTH_OPTIMISING = 10_000_000  # Drawing fewer takes less time than optimising the code that draws them.
 
 
 def check_module(module: Any) -> None:
@@ -102,9 +105,9 @@ def _initializer(module: Any, task: Task) -> Any:
 def initial_params(module: Any, task: Task, probe: Ragged, seed: int, **examples: Any) -> Any:
     """What the module's `initialize` gives, and random values for all that it leaves open. Only those are drawn."""
     initialize, key = _initializer(module, task), jax.random.key(seed)
-    if not hasattr(module, "initialize"):
-        return initialize(key, probe)
-    params = offer(module, "initialize", shapes=initialize.eval_shape(key, probe), **examples)
+    params = initialize.eval_shape(key, probe)
+    if hasattr(module, "initialize"):
+        params = offer(module, "initialize", shapes=params, **examples)
     leaves = named_leaves(params)
     if left := [name for name, leaf in leaves.items() if isinstance(leaf, jax.ShapeDtypeStruct)]:
 
@@ -112,7 +115,8 @@ def initial_params(module: Any, task: Task, probe: Ragged, seed: int, **examples
             drawn = named_leaves(initialize(key, ids))
             return {name: drawn[name] for name in left}
 
-        leaves |= jax.jit(draw)(key, probe)
+        few = sum(leaves[name].size for name in left) < _VALUES_WORTH_OPTIMISING
+        leaves |= (jit_quickly if few else jax.jit)(draw)(key, probe)
     return structure(params).unflatten(leaves.values())
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fnets._engine._shards import token_counts
+from fnets._ids import token_counts
 from fnets._inference._model import Model, encode, predictor_of
 from fnets._inference._predictor import TASKS
 from fnets._inference._tasks import Task

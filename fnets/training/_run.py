@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from fnets._engine._quick import jit_quickly
 from fnets._inference._model import Model
 from fnets._inference._predictor import as_weights
 from fnets._inference._scoring import Scorer
@@ -28,7 +29,7 @@ class Run:
     def __init__(self, setup: Setup, params: Any, checkpoints: Checkpoints | None, progress: Progress) -> None:
         self._setup, self._checkpoints, self._progress = setup, checkpoints, progress
         self._stepper, self._settings, self._replicas = setup.stepper, setup.stepper.settings, setup.stepper.replicas
-        optimizer = jax.jit(self._stepper.optimizer.init)(trainable_part(self._stepper.objective, params))
+        optimizer = jit_quickly(self._stepper.optimizer.init)(trainable_part(self._stepper.objective, params))
         state = State(params, optimizer, np.int32(0), np.False_)
         self._at, self._best_params, self._resumed_from = Position(), None, None
         if checkpoints is not None and (saved := checkpoints.restore(state)) is not None:

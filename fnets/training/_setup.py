@@ -10,9 +10,9 @@ import numpy as np
 
 from fnets._engine._gradients import Objective, Survey, survey
 from fnets._engine._replicas import Replicas
-from fnets._engine._shards import token_counts
 from fnets._engine._updates import sparse_obstacle
 from fnets._files import PathLike
+from fnets._ids import token_counts
 from fnets._inference._model import Model
 from fnets._inference._module import fill_fields
 from fnets._inference._predictor import Predictor

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnets import _watch
+from fnets._engine._capacities import Capacities
 from fnets._engine._gradients import Objective, add_up, differentiate, is_rows, mean_gradients, sum_real
 from fnets._engine._replicas import Replicas
 from fnets._engine._sharded import Sharded
-from fnets._engine._shards import Capacities, Shards, split
+from fnets._engine._shards import Shards, split
 from fnets._engine._updates import apply_gradients
 from fnets._names import named_leaves, structure
 from fnets._ragged import Ragged, is_ragged
