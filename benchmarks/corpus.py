@@ -1,4 +1,4 @@
-"""The public data sets as ids, prepared as Fluid prepared IMDB."""
+"""The public data sets as ids, prepared as Fluid prepared IMDB or as fnets does."""
 
 import collections
 import dataclasses
@@ -15,20 +15,13 @@ DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 @dataclasses.dataclass
 class Corpus:
-    path: Path
-    texts: list
     sequences: list
     labels: np.ndarray
     vocab_size: int
 
     def sample(self, count):
         which = np.random.default_rng(0).permutation(len(self.labels))[:count]
-        return Corpus(
-            self.path,
-            *([items[i] for i in which] for items in (self.texts, self.sequences)),
-            self.labels[which],
-            self.vocab_size,
-        )
+        return Corpus([self.sequences[i] for i in which], self.labels[which], self.vocab_size)
 
 
 @functools.cache
@@ -41,11 +34,19 @@ def prepared(folder, more_than):
     ids = {word: id for id, (word, count) in enumerate(counts.most_common()) if count > more_than}
     return [
         Corpus(
-            path,
-            list(data.texts),
             [np.array([ids.get(word, len(ids)) for word in text], np.int32) for text in split],
             np.unique(list(data.labels), return_inverse=True)[1].astype(np.int32),
             len(ids) + 1,
         )
-        for path, data, split in zip(paths, sets, words, strict=True)
+        for data, split in zip(sets, words, strict=True)
     ]
+
+
+@functools.cache
+def tokenized(folder):
+    """The training set as `fnets train` tokenizes it for the five small nets."""
+    data, module = fnets.read(Path(folder, "train.csv.gz")), fnets.models.CNN()
+    tokenizer = module.tokenizer(data, module.defaults(data)["vocab_size"])
+    ids = tokenizer.encode(data.texts)
+    sequences = np.split(np.asarray(ids.values), ids.offsets[0][1:])[:-1]
+    return Corpus(sequences, prepared(folder, 150)[0].labels, tokenizer.vocab_size)

@@ -13,6 +13,7 @@ from pathlib import Path
 import jax
 import numpy as np
 from corpus import DATA
+from pages import publish
 from race import ALLOCATOR, HERE, environment
 
 import fnets
@@ -118,14 +119,13 @@ def main():
     with subprocess.Popen(command, stdin=pipes, stdout=pipes, text=True, env=os.environ | ALLOCATOR) as process:
         peer = Peer(process, time.process_time if options.cpu_time else time.perf_counter)
         results = [parts[name](peer, reviews, options) for name in options.parts or parts]
-    if results := list(filter(None, results)):
-        print("\n| MiniLM on IMDB, cut at 512 tokens | fnets | Transformers | speed-up (range) |\n|---|---|---|---|")
-    for title, times in results:
+    rows = [["MiniLM on IMDB, cut at 512 tokens", "fnets", "Transformers", "speed-up (range)"]]
+    for title, times in filter(None, results):
         (ours, theirs), ratios = np.median(times, 0), [b / a for a, b in times]
-        print(
-            f"| {title} | {ours:.2f} s | {theirs:.2f} s "
-            f"| {theirs / ours:.2f} ({min(ratios):.2f} to {max(ratios):.2f}) |"
-        )
+        speed_up = f"{theirs / ours:.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        rows.append([title, f"{ours:.2f} s", f"{theirs:.2f} s", speed_up])
+    if rows[1:]:
+        publish("pretrained.md", "encoders", rows)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from pages import publish
 from race import ALLOCATOR, HERE, environment
 
 PEERS = ("scikit-learn", "fasttext==0.9.3")
@@ -59,13 +60,14 @@ def main():
         if not file.is_file():
             parser.error(f"there is no file {file}")
 
-    print("| data | tool | accuracy | seconds | speed against scikit-learn | file, MB |\n|---|---|--:|--:|--:|--:|")
+    rows = [["data", "tool", "accuracy", "seconds", "speed against scikit-learn", "file, MB"]]
     for name in options.sets:
         rounds = [{tool: run(peer, options.data / name) for tool, peer in TOOLS.items()} for _ in range(options.rounds)]
         medians = {tool: [statistics.median(r[tool][n] for r in rounds) for n in range(3)] for tool in TOOLS}
         for tool, (accuracy, seconds, size) in medians.items():
             ratio = medians[REFERENCE][1] / seconds
-            print(f"| {name} | {tool} | {accuracy:.1%} | {seconds:.1f} | {ratio:.2f} | {size / 1e6:.1f} |", flush=True)
+            rows.append([name, tool, f"{accuracy:.1%}", f"{seconds:.1f}", f"{ratio:.2f}", f"{size / 1e6:.1f}"])
+    publish("ngram.md", "linear", rows)
 
 
 if __name__ == "__main__":

@@ -52,7 +52,6 @@ def _write_job(path, corpus, batch_size, rounds):
     orders = [np.concatenate([which for _, which in source.batches(epoch, 0)]) for epoch in range(rounds + 1)]
     flat = np.concatenate(corpus.sequences)
     np.savez(path, ids=flat, offsets=ids.offsets[0], labels=corpus.labels, orders=orders, vocab_size=corpus.vocab_size)
-    path.with_suffix(".json").write_text(json.dumps({"corpus": str(corpus.path), "texts": corpus.texts}))
 
 
 class _Contender:

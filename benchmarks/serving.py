@@ -38,7 +38,7 @@ def under_jax(path, text):
     yield model.probabilities([text])
     ids, scorer = model.tokenizer.encode([text]), model._predictor.scorer
     (((cut, shape),), _, _) = plan(ids, 1, scorer.fixed)
-    compiled, packed = scorer._shelf.get((shape, False), None).function, Chunk.cut(ids, cut, share=False).pack(shape)
+    compiled, packed = scorer._shelf.get((shape, False), None).function, Chunk.cut(ids, cut, shape.distinct).pack(shape)
     weights = model._held.copies[False]
     yield median_seconds(lambda: model.probabilities([text]), lambda: jax.block_until_ready(compiled(weights, packed)))
 
@@ -85,6 +85,7 @@ def main():
         return
 
     import numpy as np
+    from pages import publish
 
     import fnets
 
@@ -96,8 +97,9 @@ def main():
         jax_python, jax_size = install(folder / "jax", ROOT)
         iree_python, runtime_size = install(folder / "iree", "iree-base-runtime", "safetensors", "tokenizers")
         _, whole_size = install(folder / "iree", "iree-base-compiler")
-        print("| Model | Save | Start-up, JAX | Start-up, IREE | A text, JAX | of which compiled | A text, IREE |")
-        print("|---|--:|--:|--:|--:|--:|--:|")
+        rows = [
+            ["Model", "Save", "Start-up, JAX", "Start-up, IREE", "A text, JAX", "of which compiled", "A text, IREE"]
+        ]
         for kind in options.models:
             settings = {"epochs": 1, "valid_fraction": 0, "vocab_size": 30_000, "progress": False}
             model, start = fnets.fit(getattr(fnets.models, kind)(), data, **settings), time.perf_counter()
@@ -108,7 +110,8 @@ def main():
             iree_start, iree_time = measure(iree_python, "iree", folder / kind, texts[0])
             seconds = (f"{value:.2f} s" for value in (saving, jax_start, iree_start))
             latencies = (f"{1000 * value:.2f} ms" for value in (*jax_times, iree_time))
-            print(f"| {' | '.join([kind, *seconds, *latencies])} |", flush=True)
+            rows.append([kind, *seconds, *latencies])
+    publish("artifacts.md", "serving", rows)
     print(
         f"\nInstalled with all dependencies: fnets and JAX {jax_size:.0f} MB; IREE's runtime, the tokenizer and NumPy "
         f"{runtime_size:.0f} MB, or {whole_size:.0f} MB with IREE's compiler."

@@ -9,14 +9,13 @@ import time
 from pathlib import Path
 
 import numpy as np
-from corpus import DATA, prepared
+from corpus import DATA, prepared, tokenized
 from pages import DOCS, publish
 from race import python37, race
 
 NETS = ("bow", "cnn", "lstm", "gru", "attention")
 STEPS = {"bow": 48, "cnn": 8, "lstm": 3, "gru": 3, "attention": 2}  # In a round.
 PEERS = {"PyTorch": "torch", "Fluid": "fluid", "padded Flax": "flax"}
-OURS = {"fnets": {}, "own tokenizer": {"own_tokens": True}, "own net": {"own_net": True}}
 
 
 def spread(result):
@@ -63,49 +62,40 @@ def draw(rows):
     figure.savefig(DOCS / "speed.png", dpi=110)
 
 
+def contenders(net, corpus):
+    """Only PyTorch can run attention without padding it, and Fluid needs Python 3.7."""
+    tools = {name: tool for name, tool in PEERS.items() if tool != "fluid" or python37()}
+    tools = {"fnets": "fnets"} | ({"PyTorch": "torch"} if net == "attention" else tools)
+    return {name: (tool, corpus, 128, {}) for name, tool in tools.items()}
+
+
 def steps(options):
-    rate, rows = matrix_rate(), {}
-    times = [["net", "fnets", *PEERS, "ratio", "with its own tokenizer", "ratio", "written from layers"]]
-    costs = [
-        [
-            "net",
-            "fnets, MB",
-            *(f"{name}, MB" for name in PEERS),
-            "compilations",
-            "seconds compiling",
-            "share of the rate",
-        ]
-    ]
+    rate, rows, folder = matrix_rate(), {}, options.data / "imdb"
+    names = ("fnets", *PEERS)
+    times = [["net", *names, "ratio"]]
+    own = [["net", "fnets", "PyTorch", "ratio", "ratio to the fastest peer above", "written from layers"]]
+    costs = [["net", *(f"{name}, MB" for name in names), "compilations", "seconds compiling", "share of the rate"]]
     cases = [(net, cut) for net in options.nets for cut in ((150, 0) if net == "bow" else (150,))]
     for net, more_than in cases:
-        corpus = prepared(options.data / "imdb", more_than)[0].sample(128 * STEPS[net] // (1 if more_than else 2))
-        peers = [
-            name
-            for name, tool in PEERS.items()
-            if tool == "torch" or (net != "attention" and (tool != "fluid" or python37()))
-        ]
-        entries = {name: ("fnets", corpus, 128, extra) for name, extra in OURS.items() if more_than or not extra}
-        entries |= {name: (PEERS[name], corpus, 128, {}) for name in peers}
+        corpus = prepared(folder, more_than)[0].sample(128 * STEPS[net] // (1 if more_than else 2))
+        entries = contenders(net, corpus)
+        if more_than:
+            same = tokenized(folder).sample(len(corpus.labels))
+            entries |= {"own ids": ("fnets", same, 128, {}), "PyTorch, own ids": ("torch", same, 128, {})}
+            entries["own net"] = ("fnets", same, 128, {"own_net": True})
         title = net if more_than else f"bow, {corpus.vocab_size:,} words"
         results = rows[title] = race(net, entries, options.rounds)
-        fastest, ours = min(results[name]["ms"] for name in peers), results["fnets"]
-        cells = {name: spread(results[name]) if name in results else "" for name in (*OURS, *PEERS)}
-        ratios = [f"**{fastest / results[name]['ms']:.1f}**" if name in results else "" for name in OURS]
-        times.append(
-            [
-                title,
-                *(cells[name] for name in ("fnets", *PEERS)),
-                ratios[0],
-                cells["own tokenizer"],
-                ratios[1],
-                cells["own net"],
-            ]
-        )
-        memory = [f"{results[name]['megabytes']:.0f}" if name in results else "" for name in ("fnets", *PEERS)]
+        ms, cells = ({name: show(one) for name, one in results.items()} for show in (lambda one: one["ms"], spread))
+        fastest, ours = min(ms[name] for name in PEERS if name in ms), results["fnets"]
+        times.append([title, *(cells.get(name, "") for name in names), f"**{fastest / ms['fnets']:.1f}**"])
+        if more_than:
+            ratios = f"**{ms['PyTorch, own ids'] / ms['own ids']:.1f}**", f"{fastest / ms['own ids']:.1f}"
+            own.append([title, cells["own ids"], cells["PyTorch, own ids"], *ratios, cells["own net"]])
+        memory = [f"{results[name]['megabytes']:.0f}" if name in results else "" for name in names]
         share = f"{operations(net, corpus) / (ours['ms'] / 1e3) / rate:.0%} of {rate / 1e9:.0f} GFLOP/s"
         costs.append([title, *memory, ours["compilations"], f"{ours['compile_seconds']:.1f}", share])
-    publish("speed.md", "steps", times)
-    publish("speed.md", "costs", costs)
+    for name, table in (("steps", times), ("own", own), ("costs", costs)):
+        publish("speed.md", name, table)
     draw(rows)
 
 

@@ -1,6 +1,5 @@
 """fnets as its users run it. A round of training is an epoch of `fit`, with its batching and its default optimizer."""
 
-import json
 import tempfile
 import time
 from pathlib import Path
@@ -61,11 +60,6 @@ data = fnets.read((job.sequences, job.labels))
 module, options = built_in(vocab_size=job.vocab_size, dropout=0), {}
 if job.options.get("own_net"):
     module, options = OwnNet(), {"optimizer": module.defaults(data)["optimizer"]}
-if job.options.get("own_tokens"):
-    module, texts = built_in(dropout=0), json.loads(Path(job.options["file"]).with_suffix(".json").read_text())
-    corpus = fnets.read(texts["corpus"])
-    options = {"tokenizer": module.tokenizer(corpus, module.defaults(corpus)["vocab_size"])}
-    data = fnets.read((texts["texts"], job.labels))
 options |= {"batch_size": job.batch_size, "valid_fraction": 0, "progress": False}
 
 if job.scoring:
