@@ -115,10 +115,15 @@ def apply_gradients(
     taken = jnp.array(True)
     if sound is not None:
         taken = sound & jnp.isfinite(sum(_probe(x) for x in new[: len(leaves)] if is_float(x)))
+        # One branch, since a select for each array would be a kernel to compile for each.
+        kept = [None if name else jnp.asarray(x, part.dtype) for x, name, part in zip(whole, owners, new, strict=True)]
+        asked = [None if name else part for name, part in zip(owners, new, strict=True)]
+        chosen = jax.lax.cond(taken, lambda: asked, lambda: kept)
+        new = [part if one is None else one for part, one in zip(new, chosen, strict=True)]
 
     def store(full: jax.Array, name: str | None, part: jax.Array) -> jax.Array:
         if name is None:
-            return part if sound is None else jnp.where(taken, part, jnp.asarray(full, part.dtype))
+            return part
         ids = jnp.where(taken, touched[name].ids, -1)
         return jnp.asarray(full).at[ids].set(part, mode="drop", wrap_negative_indices=False)
 

@@ -10,8 +10,18 @@ import numpy as np
 
 from fnets import _watch
 from fnets._inputs import describe
-from fnets._ragged import Ragged, aligned, capacity, distinct_rows, is_dictionary, is_real, map_rows, sequence_at
-from fnets._shapes import iota, is_traced, keep_rows, resize, round_up, sum_dtype, take_rows
+from fnets._ragged import (
+    Ragged,
+    aligned,
+    capacity,
+    distinct_rows,
+    is_dictionary,
+    is_real,
+    map_rows,
+    sequence_at,
+    store_of,
+)
+from fnets._shapes import iota, is_traced, keep_rows, offsets_of, resize, round_up, sum_dtype, take_rows
 from fnets.ops import _tuning
 from fnets.ops._arguments import (
     Batch,
@@ -27,7 +37,7 @@ from fnets.ops._dense import dropout as drop
 from fnets.ops._dense import fc
 from fnets.ops._pool import sequence_pool, sequence_softmax
 from fnets.ops._rearrange import sequence_expand_as, sequence_positions
-from fnets.ops._tiles import tiled_attention
+from fnets.ops._tiles import Side, tiled_attention
 
 
 def _as_ragged(x: Any, who: str, argument: str) -> Ragged:
@@ -80,8 +90,9 @@ def _tiled(
         )
     query_lengths = jnp.diff(q.offsets[-1])
     key_lengths = one_per_sequence(as_pooled(jnp.diff(k.offsets[-1]), k), q, who, "'keys'")
-    key_offsets = jnp.cumulative_sum(key_lengths, include_initial=True, dtype=jnp.int32)
-    if causal and q.offsets[-1] is not k.offsets[-1]:
+    alike = q.offsets[-1] is k.offsets[-1]
+    key_offsets = q.offsets[-1] if alike else offsets_of(jnp.asarray(key_lengths))
+    if causal and not alike:
         _watch.refuse(
             query_lengths != key_lengths,
             who + ": causal attention needs as many keys as queries, but sequence {sequence} has {keys} keys and "
@@ -94,9 +105,13 @@ def _tiled(
         )
     if query_lengths.shape[0] == 0:
         return Ragged(jnp.zeros((capacity(q), *v.row_shape), v.dtype), q.offsets), key_offsets
-    operands = (*map(distinct_rows, (q, k, v)), w, q.offsets[-1], key_offsets, key)
-    options = {"repeats": (is_dictionary(q), is_dictionary(k) and is_dictionary(v)), "tuning": _tuning.current()}
-    out = tiled_attention(*operands, causal=causal, dropout=dropout, **options)
+    tables, indices = zip(*map(distinct_rows, (q, k, v)), strict=True)
+    coded = [is_dictionary(x) and store_of(x).indices[0] for x in (q, k, v)]
+    queries, keys = Side(q.offsets[-1], indices[:1]), Side(key_offsets, indices[1:])
+    shared = alike and capacity(q) == capacity(k) and coded[0] is coded[1] is coded[2]
+    repeats = (is_dictionary(q), is_dictionary(k) and is_dictionary(v))
+    options = {"repeats": repeats, "causal": causal, "dropout": dropout, "tuning": _tuning.current()}
+    out = tiled_attention(tables, queries, None if shared else keys, w, key, **options)
     return Ragged(out, q.offsets), key_offsets
 
 

@@ -11,7 +11,8 @@ by its count. That leaves a quarter of the pairs in IMDB's reviews.
 
 import dataclasses
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -21,7 +22,7 @@ from jax import lax
 from fnets._lookups import dictionary
 from fnets._shapes import iota, is_static, keep_rows, owners, resize, take_rows
 from fnets.ops._random import survivors
-from fnets.ops._repeats import merge_repeats
+from fnets.ops._repeats import Merged, merge_repeats
 from fnets.ops._tuning import Tuning
 
 _keep = lax.optimization_barrier
@@ -210,24 +211,33 @@ def _attend_backward(options: _Options, residuals: Any, d_out: jax.Array) -> tup
 _attend.defvjp(_attend_forward, _attend_backward)
 
 
-def _finite(table: jax.Array, index: jax.Array, offsets: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The table with zeros for what is not finite, and which sequences held any such thing.
+class Side(NamedTuple):
+    """The queries, or the keys and their values: each token's row in their tables."""
 
-    Sequences share tiles, and a weight of zero does not stop NaN.
-    """
-    finite = jnp.isfinite(table)
-    spoiled = take_rows(~finite.all((1, 2)), index).astype(jnp.int32)
-    return jnp.where(finite, table, 0), jax.ops.segment_sum(spoiled, owners(offsets, index.shape[0]), offsets.shape[0])
+    offsets: jax.Array
+    indices: tuple[jax.Array, ...]
+
+
+class _Arranged(NamedTuple):
+    tile: int
+    offsets: jax.Array
+    owner: jax.Array
+    indices: tuple[jax.Array, ...]
+    merged: Merged | None
+
+
+def _spoiled(side: Side, flags: Sequence[jax.Array]) -> jax.Array:
+    """For each sequence, how many of its tokens have a flagged row in one of the tables."""
+    tokens = functools.reduce(jnp.logical_or, map(take_rows, flags, itertools.cycle(side.indices))).astype(jnp.int32)
+    return jax.ops.segment_sum(tokens, owners(side.offsets, tokens.shape[0]), side.offsets.shape[0])
 
 
 @functools.partial(jax.jit, static_argnames=("repeats", "causal", "dropout", "tuning"))
 def tiled_attention(
-    q: tuple[jax.Array, jax.Array],
-    k: tuple[jax.Array, jax.Array],
-    v: tuple[jax.Array, jax.Array],
+    tables: Sequence[jax.Array],
+    queries: Side,
+    keys: Side | None,
     w: jax.Array | None,
-    query_offsets: jax.Array,
-    key_offsets: jax.Array,
     key: jax.Array | None,
     *,
     repeats: tuple[bool, bool],
@@ -235,36 +245,39 @@ def tiled_attention(
     dropout: float,
     tuning: Tuning,
 ) -> Any:
-    """Values `[tokens, heads, size]`, from scaled queries, keys and values, each `(rows[n, heads, size], index)`.
+    """Values `[tokens, heads, size]`, from tables `[rows, heads, size]` of scaled queries, of keys and of values.
 
-    A score is `q · k`, or `w · tanh(q + k)` given `w[heads, size]`. `repeats` says whether the index of the queries,
-    and of the keys and values, may name a row twice.
+    A score is `q · k`, or `w · tanh(q + k)` given `w[heads, size]`. Without `keys`, the queries' index serves all three
+    tables. `repeats` says whether a row may occur twice among the queries, and among the keys.
     """
-    tokens, keys = q[1].shape[0], k[1].shape[0]
-    tiles = [tuning.query_tile, tuning.key_tile]
-    if w is not None:  # An additive tile has one more axis.
-        tiles = [max(tile // 4, 1) for tile in tiles]
-    tiles = [min(tile, n) if is_static(n) else tile for tile, n in zip(tiles, (tokens, keys), strict=True)]
-    rows, key_rows = tokens + tiles[0], keys + tiles[1]
-    tables, spoiled = zip(_finite(*q, query_offsets), _finite(*k, key_offsets), _finite(*v, key_offsets), strict=True)
-    query_index, key_index, value_index, place, log_count = q[1], k[1], v[1], None, None
-    if repeats[0] and not (causal or dropout):
-        query_offsets, (query_index,), _, place = merge_repeats(query_offsets, query_index)
-    if repeats[1] and not (causal or dropout):
-        key_offsets, (key_index, value_index), counts, _ = merge_repeats(key_offsets, key_index, value_index)
-        log_count = resize(jnp.log(jnp.maximum(counts, 1).astype(q[0].dtype)), key_rows)
-    query_owner = owners(query_offsets, rows)
+    # Sequences share tiles, and a weight of zero does not stop NaN. So it is taken out, and put back in the result.
+    flags = [~jnp.isfinite(table).all((1, 2)) for table in tables]
+    q, k, v = (jnp.where(jnp.isfinite(table), table, 0) for table in tables)
+    spoiled = _spoiled(queries, flags) if keys is None else _spoiled(queries, flags[:1]) + _spoiled(keys, flags[1:])
+
+    def arranged(side: Side, merge: bool) -> _Arranged:
+        tokens = side.indices[0].shape[0]
+        tile = tuning.tile if w is None else tuning.tile // 4  # An additive tile has one more axis.
+        tile = min(tile, tokens) if is_static(tokens) else tile
+        merged = merge_repeats(side.offsets, *side.indices) if merge and not (causal or dropout) else None
+        offsets, indices = side if merged is None else (merged.offsets, merged.indices)
+        indices = tuple(resize(index, tokens + tile) for index in indices)
+        return _Arranged(tile, offsets, owners(offsets, tokens + tile), indices, merged)
+
+    asking = arranged(queries, repeats[0])
+    asked = asking if keys is None else arranged(keys, repeats[1])
+    counts = None if asked.merged is None else resize(asked.merged.counts, asked.owner.shape[0])
     layout = _Layout(
-        query_offsets,
-        key_offsets,
-        query_owner,
-        owners(key_offsets, key_rows),
-        resize(query_index, rows),
-        resize(key_index, key_rows),
-        resize(value_index, key_rows),
-        log_count,
-        take_rows(sum(spoiled) == 0, query_owner) | (iota(rows) >= query_offsets[-1]),
+        asking.offsets,
+        asked.offsets,
+        asking.owner,
+        asked.owner,
+        asking.indices[0],
+        asked.indices[0],
+        asked.indices[-1],
+        None if counts is None else jnp.log(jnp.maximum(counts, 1).astype(q.dtype)),
+        take_rows(spoiled == 0, asking.owner) | (iota(asking.owner.shape[0]) >= asking.offsets[-1]),
         key if dropout else None,
     )
-    out = _attend(_Options(tiles[0], tiles[1], causal, dropout, q[0].shape[1], q[0].dtype), *tables, w, layout)
-    return out[:tokens] if place is None else dictionary(out, place)
+    out = _attend(_Options(asking.tile, asked.tile, causal, dropout, q.shape[1], q.dtype), q, k, v, w, layout)
+    return out[: queries.indices[0].shape[0]] if asking.merged is None else dictionary(out, asking.merged.place)

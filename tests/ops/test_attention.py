@@ -68,7 +68,7 @@ def test_attention_equals_its_twin(tuning, form, kind):
         weights = plain_weights(v["q"][queries[0]], v["k"][keys[0]], queries[1], keys[1], score, causal)
         return weighted(weights, v["v"][keys[0]])
 
-    cases = list(layouts(max(tuning.query_tile, tuning.key_tile) // (4 if additive else 1)))
+    cases = list(layouts(tuning.tile // (4 if additive else 1)))
     pairs = [(0, 0), (0, 1), (1, 0), (2, 0), (0, 3), (3, 0)] if "cross" in kind else [(n, n) for n in range(4)]
     for queries, keys in pairs:
         assert_close(fast(VARIABLES, cases[queries], cases[keys]), twin(VARIABLES, cases[queries], cases[keys]), 2e-4)
@@ -88,7 +88,7 @@ def test_keys_that_repeat_with_other_values_stay_apart():
 
 
 def test_dropout_equals_a_twin_with_the_same_mask(tuning):
-    index, offsets = next(layouts(min(max(tuning.query_tile, tuning.key_tile), 128)))  # Larger masks are slow to draw.
+    index, offsets = next(layouts(min(tuning.tile, 128)))  # Larger masks are slow to draw.
     attend = functools.partial(ops.scaled_dot_product_attention, heads=HEADS, dropout=0.25)
 
     def inputs(v):
