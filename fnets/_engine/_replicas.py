@@ -13,8 +13,11 @@ from fnets._engine._places import usable_cores
 from fnets.ops._tuning import tuned_for
 
 _AXIS = "places"
-# With no core to spare, a kernel that hands parts of its work to other threads makes the devices wait for each other.
-_ON_ONE_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+# With no core to spare, handing kernels or parts of them to other threads only makes the devices wait for each other.
+_ON_ONE_CORE = {
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+}
 
 
 class Replicas:
