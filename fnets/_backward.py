@@ -76,6 +76,8 @@ class Gradients:
                 if name in self._like:
                     reason = "is frozen" if is_float(self._like[name]) else f"holds {self._like[name].dtype}"
                     raise KeyError(f"'{variable}' {reason}, so it has no gradient.")
+        if f"{key}@GRAD".removeprefix("params.") in self:
+            raise KeyError(f"A gradient's name ends in @GRAD. Did you mean '{key}@GRAD'?")
         raise KeyError(f"There is no gradient {key!r}; those of inputs come with wrt=. {suggest(str(key), self)}")
 
     def __repr__(self) -> str:

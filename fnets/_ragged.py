@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +31,10 @@ from fnets._shapes import (
 )
 
 _NOT_AN_ARRAY = "A Ragged is not a dense array. Use .map(f) on its tokens, ops.sequence_pool, or .to_padded()."
+_NOT_FOR_JAX = (
+    "A function of JAX or Flax got a Ragged, which is not a dense array. Apply it to the tokens, as in x.map(nn.relu), "
+    "or pool them first with ops.sequence_pool."
+)
 
 
 def _arithmetic(operation: Callable[[Any, Any], Any]) -> Callable[["Ragged", Any], "Ragged"]:
@@ -218,6 +223,11 @@ class Ragged:
 
     def __getitem__(self, which: Any) -> Any:
         """On the host: `x[i]` is one sequence, and a slice or an array of positions gives a smaller batch."""
+        if isinstance(which, tuple):
+            raise TypeError(
+                "A Ragged takes one index, which chooses sequences. For each one's first token use "
+                "ops.sequence_pool(x, 'first'), for a run of tokens ops.sequence_slice, and for columns x.map."
+            )
         _require_concrete(self, "Indexing")
         if isinstance(which, int | np.integer):
             values, offsets = select_sequences(self, np.array([range(len(self))[which]]))
@@ -234,12 +244,19 @@ class Ragged:
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:
+            # jax.numpy asks this just before it refuses an argument. Having the method would break `array * ragged`.
+            if name == "__jax_array__" and sys._getframe(1).f_code.co_name == "_arraylike":
+                raise TypeError(_NOT_FOR_JAX + " Embed ids with fnets.layers.Embedding." * (not is_float(self)))
             remedy = f" {_NOT_AN_ARRAY}" if not name.startswith("_") and hasattr(np.ndarray, name) else ""
             raise AttributeError(f"A Ragged has no attribute '{name}'.{remedy}")
 
     def __matmul__(self, _: Any) -> "Ragged":
         raise TypeError("A Ragged is not a dense array. Multiply its tokens by a matrix with ops.fc(x, w).")
 
+    def __lt__(self, _: Any) -> "Ragged":
+        raise TypeError("A Ragged has no order. For a flag for each token, write x.map(lambda tokens: tokens > 2).")
+
+    __le__ = __gt__ = __ge__ = __lt__
     __repr__ = as_text
     _repr_html_ = as_html
 

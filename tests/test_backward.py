@@ -44,7 +44,7 @@ def test_gradients_of_parameters_inputs_and_named_values(expected):
     names = "emb.w", "fc1.b", "fc1.w", "unused.w", "shift", "pooled", "embedded"
     assert sorted(result) == sorted(f"{name}@GRAD" for name in names)
     assert "fc1.w@GRAD" in result and "fc1.w" not in result
-    with pytest.raises(KeyError, match="Did you mean 'fc1.w@GRAD'"):
+    with pytest.raises(KeyError, match="ends in @GRAD. Did you mean 'fc1.w@GRAD'"):
         result["fc1.w"]
 
 

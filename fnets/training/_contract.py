@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import json
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -85,6 +86,19 @@ def apply_in_training(module: Any, params: Any, ids: Ragged, key: jax.Array) -> 
     return module.apply({"params": params}, ids, rngs={"dropout": key}, **train_flag(module, True))
 
 
+def _last_squashing(jaxpr: Any) -> str | None:
+    """Whether a traced function's one result comes straight from a "softmax" or a "sigmoid"."""
+    makers = {id(variable): equation for equation in jaxpr.eqns for variable in equation.outvars}
+    if len(jaxpr.outvars) != 1 or (last := makers.get(id(jaxpr.outvars[0]))) is None:
+        return None
+    if inner := last.params.get("jaxpr") or last.params.get("call_jaxpr"):
+        return _last_squashing(getattr(inner, "jaxpr", inner))
+    above = makers.get(id(last.invars[0])) if last.primitive.name == "div" else None
+    if above is not None and above.primitive.name == "exp":
+        return "softmax"
+    return "sigmoid" if last.primitive.name == "logistic" else None
+
+
 def _initializer(module: Any, task: Task) -> Any:
     @jax.jit
     def initialize(key: jax.Array, ids: Ragged) -> Any:
@@ -96,7 +110,17 @@ def _initializer(module: Any, task: Task) -> Any:
             )
         if not variables.get("params"):
             raise ValueError("The model has no parameters, so there is nothing to train. Add a layer.")
-        task.check(evaluate_module(module, variables["params"], ids), len(ids))
+
+        def outputs() -> Any:
+            task.check(result := evaluate_module(module, variables["params"], ids), len(ids))
+            return result
+
+        if last := _last_squashing(jax.make_jaxpr(outputs)().jaxpr):
+            warnings.warn(
+                f"The model ends in a {last}, so it returns probabilities, but fit takes logits and learns poorly "
+                f"from these. Leave the {last} out; model.probabilities applies its own.",
+                stacklevel=1,
+            )
         return variables["params"]
 
     return initialize
