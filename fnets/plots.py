@@ -5,12 +5,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from rich.cells import cell_len
 
 from fnets._extras import import_extra
-from fnets._inference._display import printable
-from fnets._ragged import Ragged, expect_ragged
+from fnets._inputs import describe
+from fnets._messages import printable
+from fnets._ragged import Ragged
 
 __all__ = ["attention"]
+
+_LONGEST = 30  # Characters of a name.
 
 
 def attention(weights: Ragged, words: Sequence[str], *, keys: Sequence[str] | None = None, sequence: int = 0) -> Any:
@@ -23,7 +27,12 @@ def attention(weights: Ragged, words: Sequence[str], *, keys: Sequence[str] | No
         keys: a name for each key, where the keys are not the queries.
     """
     figures = import_extra("matplotlib.figure", "plots", "Plotting")
-    single = expect_ragged(weights, "plots.attention", "'weights'").levels == 1
+    if not isinstance(weights, Ragged):
+        raise TypeError(
+            f"plots.attention: 'weights' must be a Ragged, but got {describe(weights)}. Call an attention layer or "
+            "operator with return_weights=True, and pass its second result."
+        )
+    single = weights.levels == 1
     grid = np.array(weights[sequence][None] if single else weights[sequence].to_list(), np.float32)
     rows, columns = [""] if single else words, words if keys is None else keys
     if grid.ndim != 3 or grid.shape[:2] != (len(rows), len(columns)) or not grid.size:
@@ -34,12 +43,17 @@ def attention(weights: Ragged, words: Sequence[str], *, keys: Sequence[str] | No
     heads = grid.shape[2]
     across = 1 if single else min(heads, 4)
     down = -(-heads // across)
-    size = (1.5 + across * min(0.25 * len(columns) + 0.3, 8), 1 + down * min(0.25 * len(rows) + 0.4, 8))
+    beside, below = ([printable(name[:_LONGEST]) + "…" * (len(name) > _LONGEST) for name in x] for x in (rows, columns))
+    left, bottom = (0.1 * max(map(cell_len, names)) for names in (beside, below))  # Inches for the longest name.
+    width, height = across * min(0.25 * len(columns) + 0.3, 8), down * min(0.25 * len(rows) + 0.4, 8)
+    size = (1.3 + left + width, 0.7 + bottom + height)
     figure = figures.Figure(figsize=size, layout="constrained")
+    figure.supxlabel("keys", fontsize=10)
+    if not single:
+        figure.supylabel("queries", fontsize=10)
     panels = list(figure.subplots(down, across, squeeze=False).flat)
     for head, panel in enumerate(panels[:heads]):
-        image = panel.imshow(grid[..., head], cmap="Blues", vmin=0, vmax=grid.max())
-        below, beside = (list(map(printable, names)) for names in (columns, rows))
+        image = panel.imshow(grid[..., head], cmap="Blues", vmin=0, vmax=grid.max(), aspect="auto")
         panel.set_xticks(range(len(below)), below * (head >= heads - across), rotation=90, parse_math=False)
         panel.set_yticks(range(len(beside)), beside * (head % across == 0), parse_math=False)
         panel.set_title(f"head {head}", fontsize=10)
@@ -48,7 +62,7 @@ def attention(weights: Ragged, words: Sequence[str], *, keys: Sequence[str] | No
     figure.colorbar(image, ax=panels[:heads], shrink=0.8)
 
     def png() -> bytes:
-        figure.savefig(buffer := io.BytesIO(), format="png")
+        figure.savefig(buffer := io.BytesIO(), format="png", bbox_inches="tight")
         return buffer.getvalue()
 
     figure._repr_png_ = png  # So that a notebook shows it without pyplot's global state.
