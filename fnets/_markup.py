@@ -16,7 +16,13 @@ class Markup(str):
 def tag(name: str, *content: Any, **attributes: Any) -> Markup:
     listed = "".join(f' {key.rstrip("_").replace("_", "-")}="{html.escape(str(v))}"' for key, v in attributes.items())
     inner = "".join(part if isinstance(part, Markup) else html.escape(str(part)) for part in content)
-    return Markup(f"<{name}{listed}>{inner}</{name}>")
+    return Markup(f"<{name}{listed}>" + f"{inner}</{name}>" * (name != "img"))
+
+
+def shortened(value: Any, width: int = 160) -> str:
+    """A text, or a list of words, labels or ids, cut to fit a table's cell."""
+    text = value if isinstance(value, str) else " ".join(map(str, value))
+    return text if len(text) <= width else text[:width] + "…"
 
 
 def shade(colour: str, strength: float) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fnets._markup import BLUE, ORANGE, block, shade, tag
+from fnets._markup import BLUE, ORANGE, Markup, block, shade, tag
 from fnets.data import word_offsets
 
 _MOST_PIECES = 256  # A longer text is left out a few words at a time, so the cost stays linear in its length.
@@ -38,11 +38,21 @@ class Explanation:
             style = "border-radius:3px;padding:1px;" + shade(BLUE if weight > 0 else ORANGE, abs(weight) / scale)
             parts += [self.text[done:start], tag("span", self.text[start:end], style=style, title=f"{weight:+.2f}")]
             done = end
-        key = tag(
-            "small", tag("span", "for", style=shade(BLUE, 1)), " ", tag("span", "against", style=shade(ORANGE, 1))
-        )
-        text = tag("p", *parts, self.text[done:], style="white-space:pre-wrap;line-height:1.7", dir="auto")
-        return block(f"{self.label} ({self.probability:.0%})", text, key)
+        # Each line takes its own direction, or a Latin word in an Arabic line would be torn apart.
+        lines = (tag("div", *line, dir="auto", style="text-align:left") for line in _lines([*parts, self.text[done:]]))
+        colours = (tag("span", word, style=shade(ink, 1)) for word, ink in (("for", BLUE), ("against", ORANGE)))
+        key = tag("small", "Words that speak ", next(colours), " and ", next(colours), " this label:")
+        text = tag("div", *lines, style="white-space:pre-wrap;line-height:1.7;margin:0 0 1em 0")
+        return block(f"{self.label} ({self.probability:.0%})", key, text)
+
+
+def _lines(parts: list[str]) -> list[list[str]]:
+    lines: list[list[str]] = [[]]
+    for part in parts:
+        first, *rest = [part] if isinstance(part, Markup) else part.split("\n")
+        lines[-1].append(first)
+        lines += ([text] for text in rest)
+    return [line if any(line) else [" "] for line in lines]
 
 
 def explain(

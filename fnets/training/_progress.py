@@ -15,14 +15,13 @@ from fnets._markup import Markup, tag
 Draw = Callable[[int, str], None]
 
 
-def _describe(record: dict[str, Any], epochs: int) -> str:
-    scores = (
+def scores_in(record: dict[str, Any], prefixes: tuple[str, ...] = ("", "valid_")) -> str:
+    return ", ".join(
         f"{name.replace('_', ' ')} {record[name]:{style}}"
-        for prefix in ("", "valid_")
+        for prefix in prefixes
         for name, style in ((f"{prefix}loss", ".4f"), (f"{prefix}accuracy", ".2%"), (f"{prefix}f1", ".2%"))
         if record.get(name) is not None
     )
-    return f"epoch {record['epoch']}/{epochs}: {', '.join(scores)} ({record['seconds']:.1f} s)"
 
 
 class Progress:
@@ -33,8 +32,9 @@ class Progress:
     def say(self, line: str) -> None:
         pass
 
-    def finished(self, history: list[dict[str, Any]], epochs: int) -> None:
-        self.say(_describe(history[-1], epochs))
+    def finished(self, history: list[dict[str, Any]], epochs: int, best: int) -> None:
+        record = history[-1]
+        self.say(f"epoch {record['epoch']}/{epochs}: {scores_in(record)} ({record['seconds']:.1f} s)")
 
     @contextlib.contextmanager
     def _bar(self, title: str, steps: int | None) -> Iterator[Draw]:
@@ -94,9 +94,10 @@ class _Notebook(Progress):
         self._lines.append(line)
         self._show()
 
-    def finished(self, history: list[dict[str, Any]], epochs: int) -> None:
-        self._curves, self._lines = curves_html(history), []
-        super().finished(history, epochs)
+    def finished(self, history: list[dict[str, Any]], epochs: int, best: int) -> None:
+        self._curves = curves_html(history, best)
+        self._lines = [line for line in self._lines if line and not line.startswith("epoch ")]
+        super().finished(history, epochs, best)
 
     @contextlib.contextmanager
     def _bar(self, title: str, steps: int | None) -> Iterator[Draw]:

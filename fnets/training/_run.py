@@ -17,7 +17,7 @@ from fnets._inference._scoring import Scorer
 from fnets.training._batches import Shuffled, prefetched
 from fnets.training._checkpoints import Checkpoints, Position, Totals
 from fnets.training._examples import Encoded
-from fnets.training._progress import Progress
+from fnets.training._progress import Progress, scores_in
 from fnets.training._setup import Setup
 from fnets.training._signals import Interruption
 from fnets.training._step import Outcome, State, trainable_part
@@ -158,7 +158,7 @@ class Run:
         temperature = 1.0 if validation is None else self._validate(params, validation, record)
         at.history.append(record)
         at.epoch, at.batch, at.totals = at.epoch + 1, 0, Totals()
-        self._progress.finished(at.history, self._settings.epochs)
+        self._progress.finished(at.history, self._settings.epochs, at.best_epoch)
         return self._model(params, temperature)
 
     def _is_over(self) -> bool:
@@ -184,5 +184,6 @@ class Run:
         if self._best_params is None:
             return self._model(jax.tree.map(np.array, self._replicas.first(self._state.params)), 1.0)
         if self._at.best_epoch < self._at.epoch:
-            self._progress.say(f"Keeping epoch {self._at.best_epoch}, the best on the validation examples.")
+            scores = scores_in(self._at.history[self._at.best_epoch - 1], ("valid_",))
+            self._progress.say(f"Keeping epoch {self._at.best_epoch}, the best on the validation examples: {scores}.")
         return self._model(self._best_params, self._at.temperature, self._at.best_epoch)
