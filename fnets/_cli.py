@@ -17,6 +17,12 @@ class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options, allow_abbrev=False)  # Otherwise any new flag could break a script.
 
+    def parse_known_args(self, *arguments: Any, **options: Any) -> Any:
+        parsed, rest = super().parse_known_args(*arguments, **options)
+        if rest:  # Here, and not in the top parser, so that the message points to the command's own help.
+            self.error(f"unrecognized arguments: {' '.join(rest)}")
+        return parsed, rest
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"fnets: error: {_lines(message)}. See '{self.prog} --help'.\n")
 
@@ -27,7 +33,8 @@ def _lines(message: object) -> str:
 
 def _add_reading(parser: argparse.ArgumentParser, *, labelled: bool = True) -> None:
     group = parser.add_argument_group("reading, where the file leaves a doubt")
-    group.add_argument("--text", metavar="COLUMN", help="the column of texts, by name or by number from 0")
+    texts = "the column of texts, by name or by number from 0; repeat it to join several"
+    group.add_argument("--text", metavar="COLUMN", action="append", help=texts)
     if labelled:
         group.add_argument("--label", metavar="COLUMN", help="the column of labels")
         group.add_argument("--label-separator", metavar="S", help="what stands between several labels in one cell")
@@ -111,10 +118,11 @@ def _parser() -> argparse.ArgumentParser:
     _add_reading(evaluate)
 
     predict = command("predict", "print one result for each text, in order")
-    predict.add_argument("file", metavar="FILE", nargs="?", help="a table, or a text a line (default: standard input)")
+    sources = "a table, a text a line, or a folder with a file for each text (default: standard input)"
+    predict.add_argument("file", metavar="FILE", nargs="?", help=sources)
     form = predict.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="a JSON object a line")
-    form.add_argument("--csv", action="store_true", help="a table of the texts, their labels and the probabilities")
+    form.add_argument("--csv", action="store_true", help="the input's columns, then the label and the probabilities")
     _add_reading(predict, labelled=False)
 
     inspect = command("inspect", "show an artifact's signature, labels, sizes, scores and versions")

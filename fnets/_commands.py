@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import tempfile
+import zipfile
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,11 @@ from fnets._artifacts._inspection import summary
 from fnets._cli import MODELS
 from fnets._engine import _cluster
 from fnets._files import cache_folder, check_writable
+from fnets._inference._model import Model, predictor_of
+from fnets._messages import show_path
 from fnets._predictions import write_predictions
-from fnets.training._examples import check_test
+from fnets.data._read import read_like, read_rows
+from fnets.training._examples import check_test, trained_columns
 
 _READING = ("text", "label", "label_separator", "encoding", "format")
 
@@ -75,7 +79,16 @@ def _starting_point(options: Namespace) -> tuple[Any, Any]:
 
 def _save(model: Any, path: str) -> None:
     fnets.save(model, path)
-    print(f"Saved '{path}' ({os.path.getsize(path) / 1e6:.1f} MB).", file=sys.stderr)
+    size = os.path.getsize(path)
+    shown = f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.0f} kB"
+    print(f"Saved {show_path(path)} ({shown}).", file=sys.stderr)
+
+
+def _load(options: Namespace) -> Model:
+    paths = (options.model, options.file)
+    if all(path and os.path.isfile(path) for path in paths) and list(map(zipfile.is_zipfile, paths)) == [False, True]:
+        raise ValueError(f"The model comes first: fnets {options.command} {' '.join(map(show_path, paths[::-1]))}")
+    return fnets.load(options.model)
 
 
 def _train(options: Namespace) -> None:
@@ -86,7 +99,8 @@ def _train(options: Namespace) -> None:
     files = (options.file, options.valid, options.test)
     if any(file and Path(file).resolve() == Path(options.output).resolve() for file in files):
         raise ValueError(f"The output '{options.output}' is one of the inputs, and would replace it. Choose another.")
-    data, valid, test = (file and fnets.read(file, **_reading(options)) for file in files)
+    data = read_like(trained_columns(start), options.file, **_reading(options))
+    valid, test = (file and read_like(trained_columns(start, data), file, **_reading(options)) for file in files[1:])
     module = module or _module("tagger" if data.task == "tag" else "ngram", options)
     if test is not None:
         check_test(test, data, valid, start, options.vocab_size)
@@ -110,15 +124,21 @@ def _pretrained(options: Namespace) -> None:
 
 
 def _evaluate(options: Namespace) -> None:
-    report = fnets.evaluate(fnets.load(options.model), fnets.read(options.file, **_reading(options)))
+    model = _load(options)
+    report = fnets.evaluate(model, read_like(predictor_of(model).columns, options.file, **_reading(options)))
     print(json.dumps(report.to_dict()) if options.json else report)
 
 
 def _predict(options: Namespace) -> None:
-    model, piped = fnets.load(options.model), options.file in (None, "-")
-    texts = fnets.data.read_texts(sys.stdin.buffer if piped else options.file, **_reading(options))
+    model, piped = _load(options), options.file in (None, "-")
+    if not piped and not os.path.exists(options.file) and " " in options.file:
+        raise FileNotFoundError(
+            f"There is no file {show_path(options.file)}. To label a text, pipe it in: echo TEXT | fnets predict MODEL"
+        )
+    source = sys.stdin.buffer if piped else options.file
+    found, rows = read_rows(predictor_of(model).columns, source, whole_rows=options.csv, **_reading(options))
     form = "json" if options.json else "csv" if options.csv else "plain"
-    write_predictions(model, texts, sys.stdout, form, prompt=piped)
+    write_predictions(model, rows, found, sys.stdout, form, prompt=piped)
 
 
 def _inspect(options: Namespace) -> None:

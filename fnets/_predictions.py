@@ -10,6 +10,7 @@ from fnets._inference._model import Model, predictor_of, scores_of
 from fnets._inference._tagging import words_of
 from fnets._messages import printable
 from fnets.concurrency import Channel, go
+from fnets.data._source import Found
 
 _MOST_TEXTS = 4096
 _MOST_CHARACTERS = 4_000_000
@@ -40,17 +41,26 @@ def _with_pauses(texts: Iterable[Any]) -> Iterator[Any]:
         timeout = None if text is None else _PAUSE
 
 
-def _blocks(texts: Iterable[Any]) -> Iterator[list[Any]]:
+def _blocks(rows: Iterable[Any]) -> Iterator[list[Any]]:
     block, size = [], 0
-    for text in texts:
-        if text is not None:
-            block.append(text)
-            size += len(text)
-        if block and (text is None or len(block) == _MOST_TEXTS or size > _MOST_CHARACTERS):
+    for row in rows:
+        if row is not None:
+            block.append(row)
+            size += sum(map(len, row[1])) if row[1] else len(row[0])
+        if block and (row is None or len(block) == _MOST_TEXTS or size > _MOST_CHARACTERS):
             yield block
             block, size = [], 0
     if block:
         yield block
+
+
+def _as_text(value: Any) -> str:
+    """A cell of the input, which in JSON or Parquet may be of any type."""
+    if value is None or isinstance(value, str):
+        return value or ""
+    if isinstance(value, list) and all(isinstance(word, str) for word in value):
+        return " ".join(value)
+    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else str(value)
 
 
 def _cell(value: Any) -> str:
@@ -76,10 +86,10 @@ class _Labels:
         return [record["label"]] if "label" in record else record["labels"]
 
     def heading(self) -> list[str]:
-        return ["text", "label", *(f"p({label})" for label in self.model.labels)]
+        return ["label", *(f"p({label})" for label in self.model.labels)]
 
-    def row(self, text: Any, record: dict[str, Any]) -> list[Any]:
-        return [text, self.fields(record), *(f"{p:.6g}" for p in record["probabilities"].values())]
+    def row(self, record: dict[str, Any]) -> list[Any]:
+        return [self.fields(record), *(f"{p:.6g}" for p in record["probabilities"].values())]
 
 
 class _Tags(_Labels):
@@ -93,10 +103,10 @@ class _Tags(_Labels):
         return [f"{word}/{tag}" for word, tag in zip(record["words"], record["tags"], strict=True)]
 
     def heading(self) -> list[str]:
-        return ["text", "tags", "spans"]
+        return ["tags", "spans"]
 
-    def row(self, text: Any, record: dict[str, Any]) -> list[Any]:
-        return [text, " ".join(record["tags"]), json.dumps(record["spans"], ensure_ascii=False)]
+    def row(self, record: dict[str, Any]) -> list[Any]:
+        return [" ".join(record["tags"]), json.dumps(record["spans"], ensure_ascii=False)]
 
 
 class _Embeddings(_Labels):
@@ -107,36 +117,50 @@ class _Embeddings(_Labels):
         return [f"{x:.8f}" for x in record["embedding"]]
 
     def heading(self) -> list[str]:
-        return ["text", *map(str, range(self.model.embed([]).shape[1]))]
+        return list(map(str, range(self.model.embed([]).shape[1])))
 
-    def row(self, text: Any, record: dict[str, Any]) -> list[Any]:
-        return [text, *self.fields(record)]
+    def row(self, record: dict[str, Any]) -> list[Any]:
+        return self.fields(record)
 
 
-def write_predictions(model: Model, texts: Iterable[Any], out: TextIO, form: str, *, prompt: bool) -> None:
-    """Write one result for each text as "plain", "json" or "csv". With `prompt`, never wait long to fill a block."""
+def write_predictions(
+    model: Model, rows: Iterable[tuple[Any, Any]], found: Found, out: TextIO, form: str, *, prompt: bool
+) -> None:
+    """Write one result for each text as "plain", "json" or "csv". With `prompt`, never wait long to fill a block.
+
+    Each text comes with its whole row, or None. `found` names the row's cells once the first has been read.
+    """
     table, show = csv.writer(out), printable if out.isatty() else str
     style = {"tag": _Tags, "embed": _Embeddings}.get(model.task, _Labels)(model)
 
     def write_row(cells: list[Any]) -> None:
         table.writerow(show(_cell(cell)) for cell in cells)
 
-    if form == "csv":
-        write_row(style.heading())
+    def write_heading() -> None:
+        ours = style.heading()
+        write_row([f"input {name}" if name in ours else name for name in found.header or ["text"]] + ours)
+
     first = 0
-    for block in _blocks(_with_pauses(texts) if prompt else texts):
+    if form == "csv":
+        rows = ((text, list(map(_as_text, cells or [text]))) for text, cells in rows)
+    for block in _blocks(_with_pauses(rows) if prompt else rows):
         try:
-            records = list(style.records(block, first))
+            records = list(style.records([text for text, _ in block], first))
         except (ValueError, TypeError) as error:
             if not first:
                 raise
             raise ValueError(f"Counting from text {first} (from 0), where the output stops: {error}") from error
+        if form == "csv" and not first:  # No earlier, so that a bad input leaves no output.
+            write_heading()
         first += len(block)
-        for text, record in zip(block, records, strict=True):
+        for (_, cells), record in zip(block, records, strict=True):
+            file = {"file": cells[0]} if found.is_folder else {}
             if form == "json":
-                out.write(json.dumps(record) + "\n")
+                out.write(json.dumps(file | record) + "\n")
             elif form == "csv":
-                write_row(style.row(text if isinstance(text, str) else " ".join(map(str, text)), record))
+                write_row(cells + [""] * (len(found.header) - len(cells)) + style.row(record))
             else:
-                out.write("\t".join(map(printable, style.fields(record))) + "\n")
+                out.write("\t".join(map(printable, [*file.values(), *style.fields(record)])) + "\n")
         out.flush()
+    if form == "csv" and not first:
+        write_heading()

@@ -92,6 +92,55 @@ def test_train_goes_on_from_an_artifact(run):
     assert same == [True, True, False] and further.module.dropout == 0.1
 
 
+def test_an_artifact_remembers_its_columns(run, folder):
+    rows = [("Comment", "Title", "What", "Queue"), *(("warm", "the", text, label) for text, label in examples())]
+    write(folder / "tickets.csv", rows)
+    flags = "--text Title --text What --label Queue --model bow --epochs 10 --batch-size 8 --valid-fraction 0"
+    errors = run(f"train tickets.csv -o t.fnets {flags}")[2].splitlines()
+    assert errors[0] == "Read 48 examples with 2 labels; texts from 'Title' + 'What', labels from 'Queue'."
+    assert errors[-1].endswith(" kB).")
+    assert fnets.export.inspect("t.fnets")["columns"] == {"text": ["Title", "What"], "label": "Queue"}
+    assert json.loads(run("evaluate t.fnets tickets.csv --json")[1])["accuracy"] > 0.9
+    assert fnets.evaluate(fnets.load("t.fnets"), "tickets.csv").accuracy > 0.9
+    write(folder / "new.csv", [("text", "what", "title"), ("superb warm", "dull flat", "the")])
+    assert run("predict t.fnets new.csv") == (0, "neg\n", "")
+    assert run("predict t.fnets new.csv --text text") == (0, "pos\n", "")
+    write(folder / "new.csv", [("Comment", "Agent"), ("superb warm", "Ann")])
+    assert "Read the texts from 'Comment', since 'new.csv' lacks 'Title', 'What'" in run("predict t.fnets new.csv")[2]
+
+
+@pytest.mark.parametrize("name", ["rows.csv", "rows.jsonl", "rows.parquet"])
+def test_predictions_stand_beside_the_other_columns(run, folder, name):
+    names, cells = ["=id", "body", "label"], [["=1+1", "superb warm", None], ["T-2", "dull flat", -3]]
+    objects = [dict(zip(names, row, strict=True)) for row in cells]
+    write(folder / "rows.csv", [names, *cells])
+    (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, objects)))
+    if name.endswith("parquet"):
+        pytest.importorskip("pyarrow.parquet").write_table(sys.modules["pyarrow"].Table.from_pylist(objects), name)
+    assert [row[:4] for row in csv.reader(io.StringIO(run(f"predict m.fnets {name} --csv")[1]))] == [
+        ["'=id", "body", "input label", "label"],
+        ["'=1+1", "superb warm", "", "pos"],
+        ["T-2", "dull flat", "-3", "neg"],
+    ]
+
+
+def test_no_texts_give_a_heading_alone(run):
+    assert run("predict m.fnets --csv")[1].split() == ["text,label,p(neg),p(pos)"]
+
+
+def test_each_file_of_a_folder_is_named_with_its_result(run, folder):
+    (folder / "inbox").mkdir()
+    (folder / "inbox/a.txt").write_text("superb\nwarm")
+    (folder / "inbox/b.txt").write_text("dull flat")
+    assert run("predict m.fnets inbox")[1] == "a.txt\tpos\nb.txt\tneg\n"
+    assert json.loads(run("predict m.fnets inbox --json")[1].splitlines()[1])["file"] == "b.txt"
+    assert "b.txt,dull flat,neg," in run("predict m.fnets inbox --csv")[1]
+
+
+def test_a_text_in_place_of_a_file_is_told_to_come_by_pipe(run, capsys):
+    assert _cli.main(["predict", "m.fnets", "a fine film"]) == 2 and "pipe it in" in capsys.readouterr().err
+
+
 def test_a_spreadsheet_gets_text_and_no_formula(run, folder):
     write(folder / "texts.csv", [("text",), ('=HYPERLINK("x") fine',), ("@dull\nflat",), ("-5 fine",)])
     rows = list(csv.reader(io.StringIO(run("predict m.fnets texts.csv --csv")[1])))
@@ -119,6 +168,9 @@ def test_a_spreadsheet_gets_text_and_no_formula(run, folder):
         ("train train.csv -o x.fnets --epoch 1", "unrecognized arguments: --epoch"),
         ("train ids.jsonl -o x.fnets --test more-ids.jsonl", "vocab_size of 10 or more"),
         ("evaluate m.fnets odd.csv", "'meh' at line 3"),
+        ("evaluate test.csv m.fnets", "The model comes first"),
+        ("predict m.fnets -o out.csv", "fnets predict --help"),
+        ("predict m.fnets test.csv --csv --text body", "no column 'body'"),
         ("predict train.csv", "not an fnets artifact"),
     ],
 )

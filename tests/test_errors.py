@@ -63,6 +63,12 @@ MISTAKES = [
     (lambda: ops.cross_entropy(X, np.zeros(2, int)), "'labels' must be a Ragged"),
     (lambda: np.asarray(X), "A Ragged is not a dense array.*map"),
     (lambda: jnp.asarray(X), "A Ragged is not a dense array.*map"),
+    (lambda: nn.relu(X), r"got a Ragged.*x.map\(nn.relu\).*sequence_pool.(?! Embed)"),
+    (lambda: jnp.concatenate([X, X], axis=1), "Ragged.* not a dense array"),
+    (lambda: inside(layer(nn.Embed, 3, 2), WORDS), "Embed ids with fnets.layers.Embedding"),
+    (lambda: X[:, 0], "takes one index.*sequence_slice"),
+    (lambda: WORDS > 2, r"x.map\(lambda tokens"),
+    (lambda: fnets.save("m.fnets", None), "Swap them"),
     (lambda: X.mean(), "no attribute 'mean'. A Ragged is not a dense array.*sequence_pool"),
     (lambda: X @ ones(4, 2), "A Ragged is not a dense array.*ops.fc"),
     (lambda: X + ones(2, 4), "sequence_expand_as"),
@@ -166,6 +172,10 @@ MISTAKES = [
 def test_a_mistake_is_explained(call, message):
     with pytest.raises((TypeError, ValueError, AttributeError), match=message):
         call()
+
+
+def test_an_array_still_multiplies_a_ragged():
+    assert (jnp.full(4, 2.0) * X).to_list() == (X * 2).to_list()
 
 
 def embedded(table, words):

@@ -1,6 +1,7 @@
 """The artifact of a trained model: its program and weights, with the tokenizer, the labels and the settings."""
 
 import dataclasses
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ from fnets._inputs import describe
 from fnets._ragged import Ragged
 from fnets._shapes import offsets_of
 from fnets.data import Tokenizer
+from fnets.data._source import Columns
 
 TOKENIZER = "tokenizer.json"
 _PROBE = "probe.safetensors"
@@ -115,6 +117,8 @@ def save(model: Model, path: PathLike, *, platforms: Sequence[str] = PLATFORMS, 
         platforms: `["cpu"]` leaves the program for NVIDIA GPUs out.
         capacity: the most tokens in a text. Only a module whose Python code needs the number of tokens needs it.
     """
+    if isinstance(model, str | os.PathLike):
+        raise TypeError("save takes the model first and the path second. Swap them: fnets.save(model, path).")
     if not isinstance(model, Model):
         raise TypeError(
             f"save takes what fit or load returns and then a path, but got {describe(model)} first. For a function or "
@@ -129,6 +133,7 @@ def save(model: Model, path: PathLike, *, platforms: Sequence[str] = PLATFORMS, 
         "task": model.task,
         "labels": model.labels,
         "task_options": predictor_of(model).task.options,
+        "columns": predictor_of(model).columns._asdict(),
         "module": recipe_of(model.module),
         "sizes": plain_json(predictor_of(model).sizes),
         "settings": plain_json(model.settings),
@@ -154,6 +159,13 @@ def save(model: Model, path: PathLike, *, platforms: Sequence[str] = PLATFORMS, 
     artifact.write(check)
 
 
+def _columns(stored: dict[str, Any]) -> Columns:
+    text, label = stored.get("text", []), stored.get("label")
+    if not (isinstance(text, list) and all(isinstance(name, str) for name in text) and isinstance(label, str | None)):
+        raise ValueError("its columns are not names")
+    return Columns(tuple(text), label)
+
+
 def _read(path: PathLike | bytes, platform: str | None) -> tuple[Artifact, Model]:
     """The model in a file, with its stored program, which has yet to be tried."""
     artifact = Artifact.read(path)
@@ -166,11 +178,12 @@ def _read(path: PathLike | bytes, platform: str | None) -> tuple[Artifact, Model
             task = from_known_keys(TASKS[about["task"]], about["task_options"], list(about["labels"]))
             forward = _StoredForward(Program(artifact.manifest, artifact.parts, from_envelope))
             sizes = {name: about["sizes"][name] for name in SIZES}
+            columns = _columns(about.get("columns", {}))
             return artifact, Model(
                 weights["params"],
                 Tokenizer.from_json(artifact.parts[TOKENIZER].decode()) if TOKENIZER in artifact.parts else None,
                 None,
-                Predictor(task, Scorer(forward, places, _fixed(port)), port.levels, sizes),
+                Predictor(task, Scorer(forward, places, _fixed(port)), port.levels, sizes, columns=columns),
                 history=list(about["history"]),
                 best_epoch=about["best_epoch"],
                 settings=dict(about["settings"]),
@@ -182,7 +195,7 @@ def _read(path: PathLike | bytes, platform: str | None) -> tuple[Artifact, Model
 def _run_module(artifact: Artifact, model: Model, module: Any) -> Model:
     """The model running on this module's code, if that answers as the saved one did."""
     stored = predictor_of(model)
-    predictor = Predictor.of_module(module, stored.task, stored.levels, stored.scorer.places)
+    predictor = Predictor.of_module(module, stored.task, stored.levels, stored.scorer.places, columns=stored.columns)
     try:
         _try_out(artifact, predictor.scorer.forward, weights_of(model), stored.scorer.place, Fixed())
     except Exception as error:  # The module's code may have changed in any way.

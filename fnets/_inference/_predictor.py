@@ -11,6 +11,7 @@ from fnets._inference._scoring import Scorer
 from fnets._inference._tagging import Tagging
 from fnets._inference._tasks import Classify, Embed, Multilabel, Task
 from fnets._ragged import Ragged
+from fnets.data._source import UNNAMED, Columns
 
 TASKS: dict[str, type[Task]] = {task.name: task for task in (Classify, Multilabel, Tagging, Embed)}
 
@@ -27,13 +28,20 @@ class Predictor:
     levels: int  # How deeply the ids that it takes are nested.
     sizes: Mapping[str, int | None]  # The module's, which outlive it in an artifact.
     trained_on: np.ndarray | None = None  # Hashes of the training texts. They hold within this process only.
+    columns: Columns = UNNAMED  # Those of the training data.
 
     @classmethod
     def of_module(
-        cls, module: Any, task: Task, levels: int, places: Sequence[Any], trained_on: np.ndarray | None = None
+        cls,
+        module: Any,
+        task: Task,
+        levels: int,
+        places: Sequence[Any],
+        trained_on: np.ndarray | None = None,
+        columns: Columns = UNNAMED,
     ) -> "Predictor":
         def forward(weights: Any, ids: Ragged) -> Any:
             return task.finish(evaluate_module(module, weights["params"], ids), weights["temperature"])
 
         sizes = {name: getattr(module, name, None) for name in SIZES}
-        return cls(task, Scorer(forward, places), levels, sizes, trained_on)
+        return cls(task, Scorer(forward, places), levels, sizes, trained_on, columns)

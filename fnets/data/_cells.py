@@ -3,6 +3,8 @@
 import datetime
 import enum
 import numbers
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,23 @@ class BadCell(Exception):
     """Its message continues "The text in line 3 of 'train.csv' ..."."""
 
 
+class Parts(tuple[Any, ...]):
+    """The cells of a row's several text columns."""
+
+
+def text_getter(columns: Sequence[int]) -> Callable[[Any], Any]:
+    """A function from a row's cells to its text cell."""
+    get = operator.itemgetter(*columns)
+    return get if len(columns) == 1 else lambda cells: Parts(get(cells))
+
+
+def _joined(parts: Parts) -> str | None:
+    texts = [text for text in map(plain, parts) if text is not None]
+    if not all(isinstance(text, str) for text in texts):
+        raise BadCell("has a list in one of its columns, but only strings can be joined. Name one text column")
+    return " ".join(filter(None, texts)) if texts else None
+
+
 def plain(cell: Any) -> Any:
     """The cell as a string, a list of other cells, or None if its value is missing."""
     if isinstance(cell, enum.Enum):
@@ -24,7 +43,7 @@ def plain(cell: Any) -> Any:
     if cell is None or type(cell).__name__ in ("NAType", "NaTType"):
         return None
     if isinstance(cell, list | tuple):
-        return list(cell)
+        return _joined(cell) if isinstance(cell, Parts) else list(cell)
     if isinstance(cell, set | frozenset):
         return sorted(cell, key=str)
     if isinstance(cell, float | np.floating):  # A column of whole numbers with a gap in it becomes one of floats.

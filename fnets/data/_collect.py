@@ -12,13 +12,14 @@ from fnets.data._cells import BadCell, ids_of, labels_of, plain
 from fnets.data._dataset import Dataset, Inputs, Kind, TaskName
 from fnets.data._labels import tidy_labels
 from fnets.data._notices import MAX_LENGTH, Notices, not_unicode, too_long
-from fnets.data._source import Source
+from fnets.data._source import Request, Source
 from fnets.data._spool import Spool
 
 _KINDS = {"text": "one string", "words": "a list of words", "ids": "a list of ids"}
 
 
-def collect(source: Source, notices: Notices, label_separator: str | None) -> Dataset:
+def collect(source: Source, request: Request, label_separator: str | None) -> Dataset:
+    notices = request.notices
     kind: Kind | None = None
     labels: list[Any] = []
     names: dict[str, str] = {}  # So that all rows share one string for each label.
@@ -68,7 +69,7 @@ def collect(source: Source, notices: Notices, label_separator: str | None) -> Da
         _check_tags(inputs, labels, place)
     if task == "multilabel":
         labels = _as_sets(labels, set(names), place)
-    dataset = Dataset(inputs, labels, task, place, np.arange(len(labels)))
+    dataset = Dataset(inputs, labels, task, place, np.arange(len(labels)), request.found.columns)
     if doubt := _doubt_about(dataset, source.name):
         notices.add(doubt)
     return dataset
@@ -86,12 +87,12 @@ def _doubt_about(data: Dataset, name: str) -> str | None:
     return None
 
 
-def inputs_of(source: Source, notices: Notices) -> Iterator[Any]:
-    """Each record's input, checked as `collect` would check it."""
-    for position, cell, _ in source.records:
+def inputs_of(source: Source, notices: Notices) -> Iterator[tuple[Any, Any]]:
+    """Each record's input, checked as `collect` would check it, and any whole row."""
+    for position, cell, row in source.records:
         value = _input_of(cell, position, source, notices)
         _pack(value, [], position, source)
-        yield "" if value is None else value
+        yield "" if value is None else value, row
 
 
 def _input_of(cell: Any, position: int, source: Source, notices: Notices) -> Any:

@@ -1,11 +1,12 @@
 """Finding the text and label columns among a table's names."""
 
+import difflib
 import re
 import unicodedata
 from collections.abc import Sequence
 
 from fnets._messages import count_of, show, show_all
-from fnets.data._source import Request
+from fnets.data._source import Columns, Request
 
 # A name of the first rank wins over those of the second. Two names of the same rank are a tie, which the user settles.
 _NAMES = {
@@ -32,9 +33,12 @@ def roles_named(names: Sequence[object], request: Request) -> int:
     """How many of the two columns these names would account for, if they were a header."""
     keys = {key_of(name[:200] if isinstance(name, str) else name) for name in names}
     found = 0
-    for role, asked in (("text", request.text), ("label", request.label)):
-        known = set().union(*_NAMES[role])
-        found += bool(keys & (known if asked is None or number_of(asked) is not None else {key_of(asked)}))
+    for role, asked, trained in (
+        ("text", request.text, request.trained.text),
+        ("label", [request.label], [request.trained.label]),
+    ):
+        wanted = {key_of(column) for column in asked if column is not None and number_of(column) is None}
+        found += bool(keys & (wanted or {key_of(name) for name in trained if name}.union(*_NAMES[role])))
     return found
 
 
@@ -43,30 +47,52 @@ def number_of(column: str | int | None) -> int | None:
     return int(column) if column is not None and re.fullmatch(r"-?[0-9]{1,9}", str(column)) else None
 
 
-def find_columns(names: Sequence[object], request: Request, source: str) -> tuple[int, int | None]:
-    """The indices of the text column and, if the request is for labels, of the label column."""
-    text = _asked_for(names, request.text, source)
-    label = _asked_for(names, request.label, source)
-    if text is None:
-        text = _by_name(names, "text", label, source)
-    if label is None and (request.labelled or text is None):
-        label = _by_name(names, "label", text, source)
-    others = [i for i, name in enumerate(names) if i not in (text, label) and not _ROW_NUMBER.fullmatch(key_of(name))]
-    if len(others) == 1 and text is None and (label is not None or not request.labelled):
-        text = others[0]
-    elif len(others) == 1 and label is None and text is not None:
-        label = others[0]
-    if text is None or (label is None and request.labelled):
-        missing = ["text"] * (text is None) + ["label"] * (label is None and request.labelled)
-        raise _unclear(names, missing, source)
-    if text == label:
-        raise ValueError(f"The column {show(names[text])} of {source} cannot be both the text and the label.")
-    return text, label if request.labelled else None
+def find_columns(names: Sequence[object], request: Request, source: str) -> tuple[list[int], int | None]:
+    """The indices of the text columns and, if the request is for labels, of the label column."""
+    texts = [_asked_for(names, column, source) for column in request.text]
+    label = None if request.label is None else _asked_for(names, request.label, source)
+    texts = texts or _as_in_training(names, request.trained.text, [label], source)
+    absent = [] if request.text else [n for n in request.trained.text if key_of(n) not in map(key_of, names)]
+    if label is None and (request.labelled or not texts):
+        label = next(iter(_as_in_training(names, [request.trained.label], texts, source)), None)
+    if not texts and (named := _by_name(names, "text", [label], request, source)) is not None:
+        texts = [named]
+    if label is None and (request.labelled or not texts):
+        label = _by_name(names, "label", texts, request, source)
+    others = [i for i, name in enumerate(names) if i not in (*texts, label) and not _ROW_NUMBER.fullmatch(key_of(name))]
+    if len(others) == 1 and not texts and (label is not None or not request.labelled):
+        texts = [others.pop()]
+    elif len(others) == 1 and label is None and texts and request.labelled:
+        label = others.pop()
+    if not texts or (label is None and request.labelled):
+        raise _unclear(
+            names, ["text"] * (not texts) + ["label"] * (label is None and request.labelled), request, source
+        )
+    if label in texts:
+        raise ValueError(f"The column {show(names[label])} of {source} cannot be both the text and the label.")
+    label, chosen = label if request.labelled else None, [names[i] for i in texts]
+    if absent and (len(request.trained.text) > 1 or (others and key_of(chosen[0]) not in _NAMES["text"][0])):
+        request.notices.add(
+            f"Read the texts from {show_all(chosen)}, since {source} lacks {show_all(absent)}, on which the model was "
+            "trained. If that is wrong, name the text column."
+        )
+    request.found.header = list(map(str, names))
+    request.found.columns = Columns(
+        tuple(map(str, chosen)) if all(name and isinstance(name, str) for name in chosen) else (),
+        name if label is not None and isinstance(name := names[label], str) and name else None,
+    )
+    return texts, label
 
 
-def _asked_for(names: Sequence[object], asked: str | int | None, source: str) -> int | None:
-    if asked is None:
-        return None
+def _as_in_training(
+    names: Sequence[object], trained: Sequence[str | None], taken: Sequence[int | None], source: str
+) -> list[int]:
+    keys = set(map(key_of, names))
+    found = (_asked_for(names, name, source) for name in trained if name and key_of(name) in keys)
+    return [i for i in found if i not in taken]
+
+
+def _asked_for(names: Sequence[object], asked: str | int, source: str) -> int:
     found = [i for i, name in enumerate(names) if name == asked]
     if not found and isinstance(asked, str):
         found = [i for i, name in enumerate(names) if key_of(name) == key_of(asked)]
@@ -80,27 +106,38 @@ def _asked_for(names: Sequence[object], asked: str | int | None, source: str) ->
     counted = ", counted from 0" if number is not None else ""
     raise ValueError(
         f"There is no column {show(asked)} in {source}. It has {count_of(len(names), 'column')}{counted}: "
-        f"{show_all(names)}."
+        f"{show_all(names)}.{_near_miss(names, asked) if number is None else ''}"
     )
 
 
-def _by_name(names: Sequence[object], role: str, taken: int | None, source: str) -> int | None:
-    keys = [key_of(name) if i != taken else "" for i, name in enumerate(names)]
+def _near_miss(names: Sequence[object], asked: object) -> str:
+    keys, key = {key_of(name): name for name in names}, key_of(asked)[:200]
+    if "," in key and keys.keys() >= set(key.split(",")):
+        return " To join several, give a list, or repeat --text."
+    close = [other for other in keys if key and key in other] or difflib.get_close_matches(key, keys, 1)
+    return f" Did you mean {show(keys[close[0]])}?" if len(close) == 1 else ""
+
+
+def _by_name(
+    names: Sequence[object], role: str, taken: Sequence[int | None], request: Request, source: str
+) -> int | None:
+    keys = [key_of(name) if i not in taken else "" for i, name in enumerate(names)]
     ranks: Sequence[set[str]] = _NAMES[role]
     if role == "text" and any(key.endswith("tags") for key in keys):  # Tags belong to the words, not to the raw text.
         ranks = [{"tokens", "words"}, *ranks]
     for rank in ranks:
         found = [i for i, key in enumerate(keys) if key in rank]
         if len(found) > 1:
-            raise _unclear(names, [role], source)
+            raise _unclear(names, [role], request, source)
         if found:
             return found[0]
     return None
 
 
-def _unclear(names: Sequence[object], roles: list[str], source: str) -> ValueError:
+def _unclear(names: Sequence[object], roles: list[str], request: Request, source: str) -> ValueError:
+    call = f"fnets.{'read' if request.labelled else 'data.read_texts'}(source, {', '.join(f'{r}=...' for r in roles)})"
     return ValueError(
         f"Cannot tell which column of {source} holds the {' and which the '.join(roles)}. Its columns are: "
-        f"{show_all(names)}. Name {'them' if len(roles) > 1 else 'it'} with {' and '.join(f'{r}=' for r in roles)} "
-        f"({' and '.join(f'--{r}' for r in roles)} on the command line)."
+        f"{show_all(names)}. Name {'them' if len(roles) > 1 else 'it'} with {' and '.join(f'--{r}' for r in roles)}, "
+        f"or in Python with {call}."
     )

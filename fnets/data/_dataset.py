@@ -1,6 +1,8 @@
 """Labelled examples, with their inputs packed into one buffer."""
 
+import collections
 import hashlib
+import itertools
 import json
 import mmap
 import operator
@@ -9,12 +11,15 @@ from typing import Any, Literal, overload
 
 import numpy as np
 
+from fnets._markup import block, shortened, table
 from fnets._messages import count_of, show
 from fnets.data._labels import respell
+from fnets.data._source import Columns
 
 TaskName = Literal["classify", "multilabel", "tag"]
 Kind = Literal["text", "words", "ids"]
 
+_LABELS_SHOWN = 12
 _DECODERS: dict[Kind, Callable[[Any], Any]] = {
     "text": lambda data: data.decode(),
     "words": lambda data: json.loads(data) if data else [],
@@ -79,12 +84,19 @@ class Dataset:
     """
 
     def __init__(
-        self, inputs: Inputs, labels: list[Any], task: TaskName, origin: Callable[[int], str], rows: np.ndarray
+        self,
+        inputs: Inputs,
+        labels: list[Any],
+        task: TaskName,
+        origin: Callable[[int], str],
+        rows: np.ndarray,
+        columns: Columns,
     ) -> None:
         self._inputs = inputs
         self._labels = labels
         self._task = task
         self._origin = origin
+        self._columns = columns
         self._rows = rows
 
     @property
@@ -122,14 +134,31 @@ class Dataset:
         rows = _select(self._rows, index)
         if isinstance(rows, int):
             return self._inputs[rows], self._labels[rows]
-        return Dataset(self._inputs, self._labels, self._task, self._origin, rows)
+        return Dataset(self._inputs, self._labels, self._task, self._origin, rows, self._columns)
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
         return zip(self.texts, self.labels, strict=True)
 
     def __repr__(self) -> str:
-        names = set(self.labels) if self._task == "classify" else set().union(*self.labels)
-        return f"Dataset({count_of(len(self), 'example')}, {count_of(len(names), 'label')}, task={self._task!r})"
+        labels = count_of(len(label_counts(self)), "label")
+        return f"Dataset({count_of(len(self), 'example')}, {labels}, task={self._task!r})"
+
+    def _repr_html_(self) -> str:
+        counts = label_counts(self).most_common()
+        by_label = [[shortened(label), f"{count:,}"] for label, count in counts[:_LABELS_SHOWN]]
+        by_label += [[f"… {len(counts) - _LABELS_SHOWN:,} more", ""]] * (len(counts) > _LABELS_SHOWN)
+        first = ([shortened(text), shortened(label)] for text, label in self[:5])
+        counted = table(["label", "words" if self._task == "tag" else "examples"], by_label)
+        return block(repr(self), counted, table(["first texts", "label"], first, left=(0, 1)))
+
+
+def label_counts(examples: Dataset) -> collections.Counter[str]:
+    labels = examples.labels
+    return collections.Counter(labels if examples.task == "classify" else itertools.chain.from_iterable(labels))
+
+
+def columns_of(examples: Dataset) -> Columns:
+    return examples._columns
 
 
 def fingerprint(examples: Dataset) -> str:
@@ -145,7 +174,7 @@ def fingerprint(examples: Dataset) -> str:
 def respelled(examples: Dataset, spelling: dict[str, str]) -> Dataset:
     """The same examples, with other names for these labels."""
     labels = respell(examples._labels, spelling)
-    return Dataset(examples._inputs, labels, examples._task, examples._origin, examples._rows)
+    return Dataset(examples._inputs, labels, examples._task, examples._origin, examples._rows, examples._columns)
 
 
 def _select(rows: np.ndarray, index: Any) -> Any:

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from fnets._messages import count_of, show, show_all
-from fnets.data._columns import find_columns, key_of, number_of, roles_named
+from fnets.data._cells import text_getter
+from fnets.data._columns import find_columns, number_of, roles_named
 from fnets.data._lines import Lines
 from fnets.data._notices import MAX_LENGTH, too_long
 from fnets.data._source import Record, Request, Source, lines_of
@@ -18,6 +19,8 @@ Row = tuple[int, list[str]]
 """The line on which a row starts, and its cells."""
 
 _SEPARATORS = ",\t;|"
+_NO_SEPARATOR = "\x1f"  # For a table of one column.
+_AS_LINES = " If each line is one text, give the format 'lines' (--format lines)."
 _MOST_TITLE_ROWS = 30
 _MOST_COLUMNS = 20_000  # A spreadsheet has 16,384.
 
@@ -51,6 +54,8 @@ def read_delimited(lines: Lines, request: Request, preferred: str) -> Source:
     if not layouts:
         return Source(lines.name, (), lines_of(lines.name))
     layout = max(layouts, key=lambda layout: (layout.named, layout.regularity))
+    if not (request.labelled or declared):
+        layout = _one_column(head, layouts, layout, request, lines.name) or layout
     first, header = layout.rows[0]
     if len(header) > _MOST_COLUMNS:
         raise ValueError(
@@ -59,20 +64,23 @@ def read_delimited(lines: Lines, request: Request, preferred: str) -> Source:
     spaced = len(header) > 1 and bool(re.search(re.escape(layout.separator) + " ", head[first - 1]))
     unnamed = None if layout.named else _columns_without_header(layout.rows, request)
     if unnamed:
-        text, label = unnamed
+        texts, label = unnamed
+        request.found.header = list(map(str, range(len(header))))
         if any(line.strip() for line in head[bool(declared) : first - 1]):
             request.notices.add(f"Skipped the lines above line {first} of {lines.name}, where the table starts.")
     else:
         try:
-            text, label = find_columns([name.strip() for name in header], request, lines.name)
+            texts, label = find_columns([name.strip() for name in header], request, lines.name)
         except ValueError as error:
-            if layout.named:
+            if layout.named or "Did you mean" in str(error):
                 raise
-            raise ValueError(f"{error} If line {first} is not a header, add one, or give the file's format.") from None
-        if not layout.named and key_of(header[text]) != key_of(request.text):
+            remedy = f"If line {first} is not a header, add one"
+            remedy += ", or give the file's format." if request.labelled else f".{_AS_LINES}"
+            raise ValueError(f"{error} {remedy}") from None
+        if not layout.named and not _heads_numbers(layout.rows):
             request.notices.add(
                 f"Took line {first} of {lines.name} for the header: {show_all(header)}. "
-                "If it is an example, add a header above it."
+                f"If it is an example, add a header above it.{'' if request.labelled else _AS_LINES}"
             )
     rest = itertools.islice(lines, first - 1, None)
     if layout.separator == "\t" and len(header) > 1:
@@ -81,7 +89,11 @@ def read_delimited(lines: Lines, request: Request, preferred: str) -> Source:
         rows = _rows(rest, first, layout.separator, spaced and not unnamed, lines.name)
     if not unnamed:
         header = next(rows)[1]
-    records = _records(rows, header, not unnamed, text, label, layout.separator, request, lines.name)
+    width = len(header)
+    while not unnamed and width > max(*texts, label or 0) + 1 and not header[width - 1].strip():
+        width -= 1
+    del request.found.header[width:]
+    records = _records(rows, header[:width], not unnamed, texts, label, layout.separator, request, lines.name)
     return Source(lines.name, records, lines_of(lines.name))
 
 
@@ -114,29 +126,65 @@ def _layout(head: list[str], separator: str, request: Request, skip: int, name: 
     return _Layout(separator, rows[start:], named[start], regularity)
 
 
-def _columns_without_header(rows: list[Row], request: Request) -> tuple[int, int | None] | None:
+def _one_column(head: list[str], layouts: list[_Layout], best: _Layout, request: Request, name: str) -> _Layout | None:
+    """The layout of texts alone under a header of one cell. Their writer had no reason to quote a comma."""
+    whole = _layout(head, _NO_SEPARATOR, request, 0, name)
+    if whole is None or any(separator in whole.rows[0][1][0] for separator in _SEPARATORS):
+        return None
+
+    def is_prose(layout: _Layout) -> bool:
+        """Whether most rows have a space after each separator."""
+        packed = re.compile(re.escape(layout.separator) + "(?! )")
+        split = sum(len(cells) > 1 and bool(packed.search(head[line - 1])) for line, cells in layout.rows)
+        return 2 * split < max(len(layout.rows) - 1, 1)
+
+    if not all(map(is_prose, layouts)):
+        return None
+    line, header = best.rows[0]
+    if len(header) == 1 or not best.named or any(len(cells) != len(header) for _, cells in best.rows):
+        return whole
+    if best.named == 1 and not request.text:  # A title above a table with spaces, or a text with a column's name in it.
+        request.notices.add(f"Took line {line} of {name} for the header: {show_all(header)}.{_AS_LINES}")
+    return None
+
+
+def _heads_numbers(rows: list[Row]) -> bool:
+    """Whether the first row is plainly a header: it has a word above a column of numbers, dates or codes."""
+    columns = zip(*(cells for _, cells in rows if len(cells) == len(rows[0][1])), strict=True)
+    return any(
+        len(below) >= 3
+        and re.search(r"[^\W\d]", top)
+        and not re.search(r"\d", top)
+        and all(re.fullmatch(r"[A-Za-z#_-]{0,8}\d[\d.,:/TZ +-]*", cell) for cell in below)
+        for top, *below in columns
+    )
+
+
+def _columns_without_header(rows: list[Row], request: Request) -> tuple[list[int], int | None] | None:
     """The text and label columns, if the first row is an example: its label is one that other rows have too."""
     first = rows[0][1]
     width = len(first)
     columns = list(zip(*(cells for _, cells in rows if len(cells) == width), strict=True))
     repeats = [i for i, column in enumerate(columns) if column[0].strip() and column[0] in column[1:]]
-    text, label = number_of(request.text), number_of(request.label)
-    if (text is None and request.text is not None) or (label is None and request.label is not None):
+    texts = [number for column in request.text if (number := number_of(column)) is not None]
+    label = number_of(request.label)
+    if len(texts) < len(request.text) or (label is None and request.label is not None):
         return None
-    if any(number is not None and not -width <= number < width for number in (text, label)):
+    if any(number is not None and not -width <= number < width for number in (*texts, label)):
         return None
-    if width == 2 and text is None and label is None:
+    texts, label = [text % width for text in texts], None if label is None else label % width
+    if width == 2 and not texts and label is None:
         distinct = [len(set(column)) for column in columns]
         label = distinct.index(min(distinct)) if 2 * min(distinct) <= max(distinct) else None
-    if width == 2 and (text is None) != (label is None):
-        text, label = (1 - label % 2, label) if label is not None else (text, 1 - (text or 0) % 2)
-    if text is None or (label is None and request.labelled):
+    if width == 2 and not texts and label is not None:
+        texts = [1 - label]
+    elif width == 2 and len(texts) == 1 and label is None:
+        label = 1 - texts[0]
+    if not texts or (label is None and request.labelled):
         return None
-    if not (repeats if label is None else label % width in repeats) or (
-        label is not None and (text - label) % width == 0
-    ):
+    if not (repeats if label is None else label in repeats) or label in texts:
         return None
-    return text % width, label % width if label is not None and request.labelled else None
+    return texts, label if request.labelled else None
 
 
 def _rows(lines: Iterable[str], first: int, separator: str, spaced: bool, name: str) -> Iterator[Row]:
@@ -185,30 +233,30 @@ def _records(
     rows: Iterator[Row],
     header: list[str],
     is_header: bool,
-    text: int,
+    texts: list[int],
     label: int | None,
     separator: str,
     request: Request,
     name: str,
 ) -> Iterator[Record]:
-    width = len(header)
-    while is_header and width > max(text, label or 0) + 1 and not header[width - 1].strip():
-        width -= 1
+    width, text, last = len(header), text_getter(texts), max(texts)
     blank: list[int] = []
     for line, cells in rows:
         if len(cells) > width and any(cell.strip() for cell in cells[width:]):
             raise ValueError(
                 f"Line {line} of {name} has {len(cells)} cells, but the {'header' if is_header else 'first row'} has "
                 f"{width}. Put a cell that holds {show(separator)} in quotation marks, or name the extra column."
+                + _AS_LINES
+                * (label is None)
             )
         if label is None:
             if width == 1 and not cells:  # An empty text, unless the file ends with it.
                 blank.append(line)
             elif width == 1 or len(cells) > 1 or "".join(cells).strip():
-                if len(cells) <= text:
+                if len(cells) <= last:
                     raise ValueError(
                         f"Line {line} of {name} has {count_of(len(cells), 'cell')}, and so no text in column "
-                        f"{show(header[text])}. Put a cell that holds a line break in quotation marks."
+                        f"{show(header[last])}. Put a cell that holds a line break in quotation marks."
                     )
                 if len(cells) < width:
                     request.notices.count("Read {rows} with fewer cells than the header", line)
@@ -216,16 +264,16 @@ def _records(
                     request.notices.count("Read {rows} of empty cells as an empty text", line)
                 yield from ((empty, "", None) for empty in blank)
                 blank.clear()
-                yield line, cells[text], None
+                yield line, text(cells), cells[:width] if request.whole_rows else None
         elif len(cells) >= width and cells[label].strip() and (cells[label] != header[label] or not is_header):
-            yield line, cells[text], cells[label]
+            yield line, text(cells), cells[label]
         elif not any(cell.strip() for cell in cells):
             continue
-        elif len(cells) <= max(text, label):
+        elif len(cells) <= max(last, label):
             request.notices.count("Skipped {rows} with no label or no text, for want of cells", line)
-        elif is_header and cells[text].lstrip("\ufeff") == header[text] and cells[label] == header[label]:
+        elif is_header and cells[last].lstrip("\ufeff") == header[last] and cells[label] == header[label]:
             request.notices.count("Skipped {rows} in which the header is repeated", line)
         else:
             if len(cells) < width:
                 request.notices.count("Read {rows} with fewer cells than the header", line)
-            yield line, cells[text], cells[label]
+            yield line, text(cells), cells[label]

@@ -46,25 +46,33 @@ def tidy_labels(labels: list[Any], place: Callable[[int], str], notices: Notices
         "If they are one class, spell them alike",
     )
 
-    broken = [name for name in counts if re.search(r"[\t\r\n]", name.strip())]
-    report(
-        broken, f"Found a tab or a line break inside the label {show_all(broken, 3)}", "Look for a stray quotation mark"
-    )
-
-    listed = [name for name in counts if re.fullmatch(r"""\[['"].*['"]\]""", name)]
-    report(listed, f"Read the printed list {show_all(listed, 3)} as one label", "JSON Lines and Parquet can hold lists")
-
-    for mark in ",;|":
-        joined = [name for name in counts if mark in name and any(part.strip() in names for part in name.split(mark))]
-        report(
-            joined,
-            f"Read {show_all(joined, 3)} as one label each",
-            f"If they are several, give the label separator {mark!r}",
+    if mostly_distinct(len(names), counts.total()) and sum(len(name.split()) for name in names) > 4 * len(names):
+        notices.add(
+            f"The labels look like texts: most are long and occur once, such as {show(list(counts)[-1])}. "
+            "Check that the text and label columns are not swapped."
         )
+    else:
+        broken = [name for name in counts if re.search(r"[\t\r\n]", name.strip())]
+        found = f"Found a tab or a line break inside the label {show_all(broken, 3)}"
+        report(broken, found, "Look for a stray quotation mark")
+
+        listed = [name for name in counts if re.fullmatch(r"""\[['"].*['"]\]""", name)]
+        found = f"Read the printed list {show_all(listed, 3)} as one label"
+        report(listed, found, "JSON Lines and Parquet can hold lists")
+
+        for mark in ",;|":
+            joined = [n for n in counts if mark in n and any(part.strip() in names for part in n.split(mark))]
+            found = f"Read {show_all(joined, 3)} as one label each"
+            report(joined, found, f"If they are several, give the label separator {mark!r}")
 
     if all(name == spelled for name, spelled in spelling.items()):
         return labels
     return respell(labels, spelling)
+
+
+def mostly_distinct(labels: int, examples: int) -> bool:
+    """Whether there are too many labels for them to be classes."""
+    return examples >= 20 and 2 * labels > examples
 
 
 def known_spellings(names: Iterable[str], known: Sequence[str]) -> dict[str, str]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fnets._messages import count_of, show
-from fnets.data._columns import key_of, number_of
+from fnets.data._columns import key_of, number_of, roles_named
 from fnets.data._lines import Lines
 from fnets.data._notices import MAX_LENGTH, too_long
 from fnets.data._source import Record, Request, Source, lines_of, rows_of
@@ -16,6 +16,7 @@ from fnets.data._tables import item_records
 _FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S*)[ \t]*")
 _SPAN_TAG = re.compile(r"[BIESLU][-_]\S+")
 _CAPITAL_TAG = re.compile(r"[A-Z][A-Z0-9$|+*_-]*|[^\w\s]+|-[A-Z]+-")
+_MOST_LINES_TO_A_HEADER = 5
 _HEADINGS = (
     {"word", "words", "token", "tokens", "text"},
     {"tag", "tags", "label", "labels", "ner", "nertag", "nertags"},
@@ -25,8 +26,32 @@ _HEADINGS = (
 def read_plain(lines: Lines, request: Request) -> Source:
     if request.labelled:
         raise ValueError(f"Plain lines of text have no labels, so {lines.name} cannot be read as examples that way.")
-    records = ((number, line.rstrip("\r\n"), None) for number, line in enumerate(lines, 1))
-    return Source(lines.name, records, lines_of(lines.name))
+
+    def records() -> Iterator[Record]:
+        unsure = request.format is None
+        for number, line in enumerate(lines, 1):
+            if unsure and number <= _MOST_LINES_TO_A_HEADER and (format := _table_format(line, number, request)):
+                unsure = False
+                request.notices.add(
+                    f"Read each line of {lines.name} as one text, but line {number} looks like part of a table. If it "
+                    f"is one, give the format {format!r} (--format {format}); if not, 'lines'."
+                )
+            yield number, line.rstrip("\r\n"), None
+
+    return Source(lines.name, records(), lines_of(lines.name))
+
+
+def _table_format(line: str, number: int, request: Request) -> str | None:
+    """The format in which this line would name a text column."""
+    if re.match(r'\s*\{\s*"[^"]*"\s*:', line):
+        return "jsonl"
+    cells = [cell.strip('"') for cell in re.split("[,\t;|]", line[:1000].strip())]
+    named = roles_named(cells, request)
+    if len(cells) == 1:
+        is_header = number == 1 and key_of(cells[0]) in ("text", *map(key_of, request.trained.text))
+    else:
+        is_header = named == 2 or (named == 1 and not any(cell.startswith(" ") for cell in cells))
+    return ("tsv" if "\t" in line else "csv") if is_header else None
 
 
 def read_fasttext(lines: Lines, request: Request) -> Source:
@@ -34,7 +59,8 @@ def read_fasttext(lines: Lines, request: Request) -> Source:
         for number, line in enumerate(lines, 1):
             if line.strip() or not request.labelled:
                 labels = _FASTTEXT_LABEL.findall(line)
-                yield number, _FASTTEXT_LABEL.sub("", line).strip(), labels if len(labels) > 1 else "".join(labels)
+                label = labels if len(labels) > 1 else "".join(labels)
+                yield number, _FASTTEXT_LABEL.sub("", line).strip(), label if request.labelled else None
 
     return Source(lines.name, records(), lines_of(lines.name))
 
@@ -72,7 +98,9 @@ def read_conll(lines: Lines, request: Request) -> Source:
     """A word on each line with its tag, and an empty line after each sentence."""
     rows = [fields for line in lines.head() if (fields := _conll_fields(line))]
     universal = bool(rows) and all(len(row) == 10 and re.fullmatch(r"[\d.-]+", row[0]) for row in rows)
-    word = _conll_column(request.text, 1 if universal else 0, lines.name)
+    if len(request.text) > 1:
+        raise ValueError(f"The words of {lines.name} cannot be joined from several CoNLL columns. Give one.")
+    word = _conll_column(request.text[0] if request.text else None, 1 if universal else 0, lines.name)
     tag = _conll_column(request.label, 3 if universal else -1, lines.name)
 
     def records() -> Iterator[Record]:
@@ -82,7 +110,7 @@ def read_conll(lines: Lines, request: Request) -> Source:
         for number, line in enumerate(itertools.chain(lines, [""]), 1):
             fields = _conll_fields(line)
             if fields == [] and words:
-                yield start, words, tags
+                yield start, words, tags if request.labelled else None
                 words, tags, size = [], [], 0
             if not fields or (universal and not fields[0].isdigit()):
                 continue

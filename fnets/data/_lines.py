@@ -36,9 +36,13 @@ _NOT_TEXT = {
     rb".{257}ustar(  )?\x00": "a tar archive. Unpack it first",
     rb"\x28\xb5\x2f\xfd": "compressed with Zstandard. Unpack it first, with: zstd -d",
     rb"ARROW1\x00": "an Arrow file. Pass fnets.read(pyarrow.feather.read_table(path))",
-    rb"PAR1\x15": "Parquet, which must be read from a file of its own, not compressed again",
+    rb"PAR1\x15": "Parquet, which cannot be read compressed again, or through a pipe. Give the plain file's name",
     rb"%PDF-\d|\x89PNG|SQLite format 3\x00|\x93NUMPY|\x80[\x02-\x05]": "not a text file. Export its data as CSV",
 }
+
+
+class NotText(ValueError):
+    """A file of a known kind that holds no lines."""
 
 
 class Lines:
@@ -124,12 +128,12 @@ def _encoding_of(start: bytes, encoding: str | None, name: str) -> str:
             return marked
     for magic, what in _NOT_TEXT.items():
         if re.match(magic, start, re.DOTALL):
-            raise ValueError(f"{name} is {what}.")
+            raise NotText(f"{name} is {what}.")
     if encoding is None and start.count(0) > max(3, len(start) // 8):
         order = "be" if start[::2].count(0) > start[1::2].count(0) else "le"
         raise ValueError(
             f"{name} is not UTF-8 text: from line 1 on it is full of zero bytes. "
-            f"If it is UTF-16 without a byte-order mark, give the encoding 'utf-16-{order}'."
+            f"If it is UTF-16 without a byte-order mark, give --encoding utf-16-{order} (encoding= in Python)."
         )
     return encoding or "utf-8"
 
@@ -163,5 +167,6 @@ def _decode(text: io.TextIOWrapper, name: str) -> Iterator[str]:
             number += len(re.findall(r"\r\n?|\n", before))
         raise ValueError(
             f"Line {number} of {name} is not {text.encoding.upper().removesuffix('-SIG')} text. "
-            "Save the file as UTF-8, or give its encoding, such as 'cp1252' for Windows in Western languages."
+            "Save the file as UTF-8, or give --encoding (encoding= in Python), such as 'cp1252' for Windows in "
+            "Western languages."
         ) from None

@@ -5,7 +5,7 @@ import functools
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any
 
 from fnets._files import PathLike
@@ -17,7 +17,7 @@ from fnets.data._delimited import read_delimited
 from fnets.data._folders import read_folders
 from fnets.data._line_formats import looks_like_conll, read_conll, read_fasttext, read_json, read_plain
 from fnets.data._lines import Lines, open_file, open_lines, suffix_of
-from fnets.data._source import Request, Source
+from fnets.data._source import UNNAMED, Columns, Found, Request, Source
 from fnets.data._tables import read_object, read_parquet
 
 _READERS: dict[str, Callable[[Lines, Request], Source]] = {
@@ -36,7 +36,7 @@ _SUFFIXES |= dict.fromkeys([".conll", ".conllu", ".iob", ".iob2", ".bio"], "conl
 def read(
     source: Any,
     *,
-    text: str | int | None = None,
+    text: str | int | Sequence[str | int] | None = None,
     label: str | int | None = None,
     encoding: str | None = None,
     format: str | None = None,
@@ -51,8 +51,9 @@ def read(
         source: The path of a file (CSV, TSV, JSON Lines, Parquet, fastText or CoNLL, compressed or not) or of a folder
             with a folder for each class; a pandas, Polars or Arrow table; a Hugging Face dataset; a dict of columns;
             an iterable of (text, label) pairs or of dicts; a tuple (texts, labels); or a Dataset, which is returned.
-        text: The name of the text column, or its number from 0. Needed only if the column is not obvious.
-        label: The same for the label column.
+        text: The name of the text column, or its number from 0. Needed only if the column is not obvious. The columns
+            of a list are joined by spaces.
+        label: The name or the number of the label column.
         encoding: The encoding of a file that is not UTF-8 and has no byte-order mark, such as "cp1252".
         format: "csv", "tsv", "jsonl", "parquet", "fasttext" or "conll", if the name and the content do not tell.
         label_separator: What stands between several labels in one cell, such as "|".
@@ -60,22 +61,31 @@ def read(
     Whatever cannot be read for certain raises ValueError, naming the line. Rows that are skipped or changed are
     reported in one warning for each kind.
     """
+    return read_like(
+        UNNAMED, source, text=text, label=label, encoding=encoding, format=format, label_separator=label_separator
+    )
+
+
+def read_like(
+    trained: Columns, source: Any, *, text: Any = None, label_separator: str | None = None, **options: Any
+) -> Dataset:
+    """`read`, preferring the columns that a model was trained on."""
     if isinstance(source, Dataset):
         return source
     if label_separator is not None and not (isinstance(label_separator, str) and label_separator):
         raise ValueError(f"The label separator must be a string such as '|', not {show(label_separator)}.")
-    request = Request(text, label, encoding, format)
+    request = Request(_text_columns(text), trained=trained, **options)
     with _open(source, request) as opened:
-        dataset = collect(opened, request.notices, label_separator)
+        dataset = collect(opened, request, label_separator)
     for message in request.notices.messages(opened.place):
-        warnings.warn(message, stacklevel=2)
+        warnings.warn(message, stacklevel=3)
     return dataset
 
 
 def read_texts(
     source: PathLike | IO[bytes],
     *,
-    text: str | int | None = None,
+    text: str | int | Sequence[str | int] | None = None,
     encoding: str | None = None,
     format: str | None = None,
 ) -> Iterator[str | list[str]]:
@@ -85,16 +95,35 @@ def read_texts(
     >>> list(read_texts(io.BytesIO(b"A fine film.\\n\\nDull.\\n")))
     ['A fine film.', '', 'Dull.']
 
-    A table gives its text column, and CoNLL gives lists of words. Other files, and streams, give a text for each line,
-    as does `format="lines"`. The options are those of `read`.
+    A table gives its text column, CoNLL gives lists of words, and a folder a text for each file. Other files, and
+    streams, give a text for each line, as does `format="lines"`. The options are those of `read`.
     """
+    for item, _ in read_rows(UNNAMED, source, text=text, encoding=encoding, format=format)[1]:
+        yield item
+
+
+def read_rows(
+    trained: Columns, source: Any, *, text: Any = None, **options: Any
+) -> tuple[Found, Iterator[tuple[Any, Any]]]:
+    """`read_texts`, preferring the columns that a model was trained on. Each text comes with any whole row."""
     if not _is_file(source):
         raise TypeError(f"read_texts takes a path or a binary stream, not a value of type {type(source).__name__}.")
-    request = Request(text, None, encoding, format, labelled=False)
-    with _open(source, request) as opened:
-        yield from inputs_of(opened, request.notices)
-    for message in request.notices.messages(opened.place):
-        warnings.warn(message, stacklevel=2)
+    request = Request(_text_columns(text), labelled=False, trained=trained, **options)
+
+    def rows() -> Iterator[tuple[Any, Any]]:
+        with _open(source, request) as opened:
+            yield from inputs_of(opened, request.notices)
+        for message in request.notices.messages(opened.place):
+            warnings.warn(message, stacklevel=3)
+
+    return request.found, rows()
+
+
+def _text_columns(text: Any) -> tuple[Any, ...]:
+    columns = () if text is None else tuple(text) if isinstance(text, list | tuple) else (text,)
+    if text is not None and not 0 < len(columns) == len(set(map(repr, columns))):
+        raise ValueError(f"Name at least one text column, and none twice, but not {show(text, 80)}.")
+    return columns
 
 
 def _is_file(source: Any) -> bool:
@@ -128,7 +157,7 @@ def _is_parquet(path: PathLike, request: Request) -> bool:
 
 
 def _format_of(lines: Lines, suffix: str | None, request: Request) -> str:
-    wants_table = request.labelled or request.text is not None
+    wants_table = request.labelled or bool(request.text)
     if suffix is None and not wants_table:  # Looking ahead would keep someone at a terminal waiting.
         return "lines"
     named = _SUFFIXES.get(suffix or "")

@@ -8,7 +8,6 @@ from typing import Any
 from fnets.data._cells import BadCell, labels_of
 from fnets.data._collect import collect
 from fnets.data._dataset import Dataset
-from fnets.data._notices import Notices
 from fnets.data._source import Record, Request, Source, rows_of
 from fnets.data._tables import item_records
 
@@ -33,8 +32,8 @@ def records_of(items: Iterable[Any]) -> Iterator[Record]:
 
 
 def read_records(records: list[Record]) -> Dataset:
-    notices = Notices()
-    data = collect(Source(_NAME, records, _PLACE), notices, None)
-    for message in notices.messages(_PLACE):
+    request = Request()
+    data = collect(Source(_NAME, records, _PLACE), request, None)
+    for message in request.notices.messages(_PLACE):
         warnings.warn(message, stacklevel=2)
     return data

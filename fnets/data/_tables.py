@@ -7,8 +7,9 @@ from typing import Any
 from fnets._extras import import_extra
 from fnets._files import PathLike
 from fnets._messages import show, show_all, show_path
+from fnets.data._cells import text_getter
 from fnets.data._columns import find_columns, key_of
-from fnets.data._source import Record, Request, Source, rows_of
+from fnets.data._source import UNNAMED, Record, Request, Source, rows_of
 
 _BATCH = 1024
 
@@ -33,7 +34,7 @@ def read_object(data: Any, request: Request) -> Source:
     elif isinstance(data, Mapping):
         records = _columnar(list(data), list(data.values()).__getitem__, request)
     elif _is_pair_of_columns(data):
-        records = _columnar(["text", "label"], data.__getitem__, request)
+        records = _pair_of_columns(data, request)
     elif isinstance(data, Iterable) and not isinstance(data, bytes | bytearray):
         records = item_records(enumerate(data), request, "the data", place)
     else:
@@ -49,13 +50,22 @@ def read_parquet(path: PathLike, request: Request) -> Source:
     arrow = import_extra("pyarrow", "parquet", "Reading Parquet")
     name = show_path(path)
 
+    def listed(column: Any) -> list[Any]:
+        return (column.cast("string") if arrow.types.is_temporal(column.type) else column).to_pylist()
+
     def records() -> Iterator[Record]:
         try:
             with parquet.ParquetFile(path) as file:
                 names = file.schema_arrow.names
-                chosen = [names[i] for i in find_columns(names, request, name) if i is not None]
-                batches = file.iter_batches(_BATCH, columns=chosen, use_threads=False)
-                yield from _batched((batch.to_pydict() for batch in batches), *chosen)
+                texts, label = find_columns(names, request, name)
+                chosen = [names[i] for i in _wanted(texts, label)]
+                batches = file.iter_batches(_BATCH, columns=None if request.whole_rows else chosen, use_threads=False)
+                if request.whole_rows:
+                    text = text_getter(texts)
+                    rows = (row for batch in batches for row in zip(*map(listed, batch.columns), strict=True))
+                    yield from ((number, text(row), row) for number, row in enumerate(rows))
+                else:
+                    yield from _batched((batch.to_pydict() for batch in batches), chosen, len(texts))
         except (arrow.ArrowException, OSError, UnicodeError) as error:
             raise ValueError(
                 f"{name} is not a whole Parquet file ({show(str(error), 120)}). Write or download it again."
@@ -76,14 +86,25 @@ def item_records(
             if not keys:
                 dicts = [other for _, other in head if isinstance(other, Mapping)] or [item]
                 names = list({key_of(key): key for other in reversed(dicts) for key in other}.values())
-                keys = [None if i is None else names[i] for i in find_columns(names, request, name)]
-            text = _lookup(item, keys[0])
-            if text is _ABSENT:
-                raise ValueError(
-                    f"There is no {show(keys[0])} in {place(position)}, whose keys are: {show_all(list(item))}."
+                texts, label = find_columns(names, request, name)
+                keys, text_of, known = (
+                    [names[i] for i in texts],
+                    text_getter(range(len(texts))),
+                    set(map(key_of, names)),
                 )
-            label = None if keys[1] is None else _lookup(item, keys[1])
-            yield position, text, None if label is _ABSENT else label
+                label_key = _ABSENT if label is None else names[label]
+            cells = [_lookup(item, key, _ABSENT) for key in keys]
+            for key, cell in zip(keys, cells, strict=True):
+                if cell is _ABSENT:
+                    raise ValueError(
+                        f"There is no {show(key)} in {place(position)}, whose keys are: {show_all(list(item))}."
+                    )
+            if request.whole_rows:
+                if not known.issuperset(map(key_of, item)):
+                    request.notices.count("Left out keys that the first row lacks, in {rows}", position)
+                yield position, text_of(cells), [_lookup(item, key) for key in names]
+            else:
+                yield position, text_of(cells), None if label_key is _ABSENT else _lookup(item, label_key)
         elif not request.labelled:
             yield position, item, None
         elif (
@@ -104,10 +125,10 @@ def item_records(
 _ABSENT = object()
 
 
-def _lookup(item: Mapping[Any, Any], key: Any) -> Any:
+def _lookup(item: Mapping[Any, Any], key: Any, default: Any = None) -> Any:
     if key in item:
         return item[key]
-    return next((value for other, value in item.items() if key_of(other) == key_of(key)), _ABSENT)
+    return next((value for other, value in item.items() if key_of(other) == key_of(key)), default)
 
 
 def _is_pair_of_columns(data: Any) -> bool:
@@ -120,17 +141,34 @@ def _is_pair_of_columns(data: Any) -> bool:
     )
 
 
+def _wanted(texts: list[int], label: int | None) -> list[int]:
+    return texts if label is None else [*texts, label]
+
+
+def _pair_of_columns(data: tuple[Any, Any], request: Request) -> Iterator[Record]:
+    yield from _columnar(["text", "label"], data.__getitem__, request)
+    request.found.columns = UNNAMED
+
+
 def _columnar(names: list[Any], column: Callable[[int], Any], request: Request) -> Iterator[Record]:
     if not names:
         return
-    indices = [i for i in find_columns(names, request, "the data") if i is not None]
-    texts, labels = (_cells(column(i), names[i]) for i in indices)
+    *parts, labels = (_cells(column(i), names[i]) for i in _wanted(*find_columns(names, request, "the data")))
+    texts = parts[0] if len(parts) == 1 else _side_by_side(parts)
     for row, (text, label) in enumerate(itertools.zip_longest(texts, labels, fillvalue=_ABSENT)):
         if text is _ABSENT or label is _ABSENT:
             longer = row + 1 + sum(1 for _ in itertools.islice(labels if text is _ABSENT else texts, 10_000_000))
             counts = (row, longer) if text is _ABSENT else (longer, row)
             raise ValueError("There are {:,} texts but {:,} labels. Give one label for each text.".format(*counts))
         yield row, text, label
+
+
+def _side_by_side(columns: list[Iterator[Any]]) -> Iterator[Any]:
+    text = text_getter(range(len(columns)))
+    for row, cells in enumerate(itertools.zip_longest(*columns, fillvalue=_ABSENT)):
+        if any(cell is _ABSENT for cell in cells):
+            raise ValueError(f"One of the text columns ends at row {row}, before the others. Make them equally long.")
+        yield text(cells)
 
 
 def _cells(column: Any, name: object) -> Iterator[Any]:
@@ -146,8 +184,8 @@ def _cells(column: Any, name: object) -> Iterator[Any]:
 
 def _hugging_face(data: Any, request: Request) -> Iterator[Record]:
     names = list(data.features)
-    text, label = (names[i] for i in find_columns(names, request, "the data") if i is not None)
-    feature = data.features[label]
+    chosen = [names[i] for i in _wanted(*find_columns(names, request, "the data"))]
+    feature = data.features[chosen[-1]]
     classes = getattr(getattr(feature, "feature", feature), "names", None)
 
     def named(value: Any) -> Any:
@@ -155,13 +193,14 @@ def _hugging_face(data: Any, request: Request) -> Iterator[Record]:
             return [named(item) for item in value]
         return classes[value] if classes and value is not None and 0 <= value < len(classes) else None
 
-    for row, cell, value in _batched(data.with_format(None).select_columns([text, label]).iter(_BATCH), text, label):
+    batches = data.with_format(None).select_columns(chosen).iter(_BATCH)
+    for row, cell, value in _batched(batches, chosen, len(chosen) - 1):
         yield row, cell, named(value) if classes else value
 
 
-def _batched(batches: Iterable[Mapping[str, list[Any]]], text: str, label: str | None = None) -> Iterator[Record]:
-    rows = itertools.count()
+def _batched(batches: Iterable[Mapping[str, list[Any]]], chosen: list[str], texts: int) -> Iterator[Record]:
+    """`chosen` names so many text columns, and then any label column."""
+    rows, text = itertools.count(), text_getter(range(texts))
     for batch in batches:
-        labels = itertools.repeat(None) if label is None else batch[label]
-        for cell, value in zip(batch[text], labels, strict=False):
-            yield next(rows), cell, value
+        for cells in zip(*(batch[name] for name in chosen), strict=True):
+            yield next(rows), text(cells), cells[texts] if len(cells) > texts else None

@@ -10,9 +10,10 @@ from fnets._inference._report import Report
 from fnets._inference._tasks import Task
 from fnets._inputs import describe
 from fnets._messages import show
-from fnets.data import Dataset, read
+from fnets.data import Dataset
 from fnets.data._dataset import respelled
 from fnets.data._labels import known_spellings
+from fnets.data._read import read_like
 
 
 def text_hashes(data: Dataset) -> np.ndarray:
@@ -58,11 +59,14 @@ def targets_of(task: Task, data: Dataset, *, training: bool = False) -> Any:
 
 
 def evaluate(model: Model, data: Any) -> Report:
-    """Score a trained or loaded model on labelled examples: a `Dataset`, or anything that `fnets.read` takes."""
+    """Score a trained or loaded model on labelled examples: a `Dataset`, or anything that `fnets.read` takes.
+
+    Where a table has the columns that the model was trained on, those are read.
+    """
     if not isinstance(model, Model):
         raise TypeError(f"evaluate takes what fit or load returns, then the data, but got {describe(model)} first.")
     predictor = predictor_of(model)
-    data = spelled_as(predictor.task, read(data))
+    data = spelled_as(predictor.task, read_like(predictor.columns, data))
     targets = targets_of(predictor.task, data)
     warn_of_overlap(predictor.trained_on, data, "evaluated")
     return predictor.task.report(scores_of(model, data.texts), targets, data)

@@ -13,9 +13,13 @@ from fnets._ids import token_counts
 from fnets._inference._model import Model, encode, predictor_of
 from fnets._inference._predictor import TASKS
 from fnets._inference._tasks import Task
-from fnets._messages import show
+from fnets._messages import count_of, show, show_all
 from fnets._ragged import Ragged
-from fnets.data import Dataset, Tokenizer, read
+from fnets.data import Dataset, Tokenizer
+from fnets.data._dataset import columns_of, label_counts
+from fnets.data._labels import mostly_distinct
+from fnets.data._read import read_like
+from fnets.data._source import UNNAMED, Columns
 from fnets.data._stream import read_records, records_of
 from fnets.training._batches import Shuffled, Streamed, hold_out
 from fnets.training._contract import choose_tokenizer
@@ -44,10 +48,36 @@ class Examples:
     source: Shuffled | Streamed
 
 
-def open_source(source: Any, shuffle_buffer: int | None) -> tuple[Dataset, Passes | None]:
+def trained_columns(start_from: Model | None, data: Dataset | None = None) -> Columns:
+    """Those of the training data or, where it has no names, of the starting point."""
+    if data is not None and columns_of(data) != UNNAMED:
+        return columns_of(data)
+    return UNNAMED if start_from is None else predictor_of(start_from).columns
+
+
+def describe_reading(data: Dataset) -> str:
+    counts, columns = label_counts(data), str(columns_of(data))
+    single = [label for label, count in counts.items() if count == 1]
+    rare = f" ({show_all(single, 3)} only once)" if single else ""
+    labels = count_of(len(counts), "tag" if data.task == "tag" else "label")
+    return f"Read {count_of(len(data), 'example')} with {labels}{rare}{columns and '; '}{columns}."
+
+
+def _warn_of_distinct_labels(task: Task, data: Dataset, unvalidated: bool) -> None:
+    if data.task == "classify" and mostly_distinct(len(task.labels), len(data)):
+        column = columns_of(data).label
+        warnings.warn(
+            f"There are {len(task.labels):,} labels for {len(data):,} examples, too few of each to learn from"
+            f"{' or to hold any out for validation' * unvalidated}. "
+            + (f"Is {show(column)} the column of labels?" if column else "Are these the right labels?"),
+            stacklevel=5,
+        )
+
+
+def open_source(source: Any, shuffle_buffer: int | None, trained: Columns) -> tuple[Dataset, Passes | None]:
     """All the examples; or a stream's first ones, and its passes. An iterator has only one."""
     if shuffle_buffer is None:
-        return read(source), None
+        return read_like(trained, source), None
     if isinstance(source, str | bytes | tuple | dict) or hasattr(source, "columns") or not isinstance(source, Iterable):
         raise TypeError(
             "shuffle_buffer is for an iterable of examples. A file or a table is shuffled whole without it."
@@ -120,9 +150,11 @@ def prepare_examples(
     data = spelled_as(task, data)
     targets = targets_of(task, data, training=True)
     _check_classes(module, task, data)
-    held_out = None if valid is None else spelled_as(task, read(valid))
+    held_out = None if valid is None else spelled_as(task, read_like(trained_columns(start_from, data), valid))
     held_out_targets = None if held_out is None else targets_of(task, held_out)
     rows, valid_rows = hold_out(task.strata(targets), settings.valid_fraction if valid is None else 0, settings.seed)
+    if start_from is None and passes is None:
+        _warn_of_distinct_labels(task, data, valid is None and settings.valid_fraction > 0 and not len(valid_rows))
 
     most = min(filter(None, (settings.vocab_size, getattr(module, "vocab_size", None))), default=None)
     tokenizer = choose_tokenizer(module, data[rows], tokenizer, most) if start_from is None else start_from.tokenizer

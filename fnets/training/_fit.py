@@ -12,6 +12,7 @@ from fnets._inputs import describe
 from fnets.training._checkpoints import open_checkpoints
 from fnets.training._contract import check_module
 from fnets.training._devices import asked_places
+from fnets.training._examples import describe_reading
 from fnets.training._identity import check_processes_agree, identity_of
 from fnets.training._progress import choose_progress
 from fnets.training._run import Run
@@ -95,7 +96,7 @@ def fit(
         checkpoints: a folder to save the run in, and to resume it from.
         checkpoint_seconds: the time between checkpoints within an epoch.
         on_epoch: called after each epoch with the model as it then is.
-        progress: show a bar, and a line for each epoch, on standard error.
+        progress: show what was read, a bar, and a line for each epoch, on standard error.
     """
     asked = {name: value for name, value in locals().items() if name in Settings.__dataclass_fields__}
     check_module(module)
@@ -129,6 +130,9 @@ def fit(
                 check_processes_agree(identity)
             if saved is not None:
                 saved.identify(identity, setup.examples.tokenizer)
-        run = Run(setup, params, saved, choose_progress(progress and jax.process_index() == 0))
+        shown = progress and jax.process_index() == 0
+        run = Run(setup, params, saved, display := choose_progress(shown))
+        if shown and shuffle_buffer is None:
+            display.say(describe_reading(setup.examples.given.data))
         del params  # The run has its own copy.
         return run.train(on_epoch)

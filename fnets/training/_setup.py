@@ -23,7 +23,7 @@ from fnets._ragged import Ragged
 from fnets.data import Dataset, read_vectors
 from fnets.training import _contract
 from fnets.training._devices import fastest_places
-from fnets.training._examples import Examples, open_source, prepare_examples
+from fnets.training._examples import Examples, open_source, prepare_examples, trained_columns
 from fnets.training._settings import Settings, resolve
 from fnets.training._step import Stepper, trainable_part
 
@@ -140,7 +140,7 @@ def set_up(
         raise ValueError("Validation examples come from valid or from valid_fraction. Give only one of them.")
     if start_from is not None and not (tokenizer is None and vectors is None):
         raise ValueError("start_from brings its own tokenizer and word vectors. Leave tokenizer and vectors out.")
-    data, passes = open_source(source, asked["shuffle_buffer"])
+    data, passes = open_source(source, asked["shuffle_buffer"], trained_columns(start_from))
     settings = _settings(module, source, data, asked)
     examples = prepare_examples(module, data, passes, settings, valid=valid, tokenizer=tokenizer, start_from=start_from)
     if settings.patience is not None and examples.validation is None:
@@ -156,5 +156,6 @@ def set_up(
         params = _contract.adopt(module, task, probe["ids"], start_from.module, start_from.params)
 
     stepper = _stepper(module, params, examples, probe, settings, places, choose_places)
-    predictor = Predictor.of_module(module, task, ids.levels, stepper.replicas.places, examples.hashes)
+    columns = trained_columns(start_from, data)
+    predictor = Predictor.of_module(module, task, ids.levels, stepper.replicas.places, examples.hashes, columns)
     return Setup(module, examples, predictor, stepper), params

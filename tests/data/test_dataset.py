@@ -32,6 +32,30 @@ def test_sources_agree(source):
     assert read(data) is data
 
 
+@pytest.mark.parametrize("source", ["dict", "dicts", "pandas", "arrow"])
+def test_several_text_columns_are_joined(source):
+    columns = {"a": ["x", None], "y": ["p", "q"], "b": [1, 2]}
+    data = {
+        "dict": lambda: columns,
+        "dicts": lambda: [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)],
+        "pandas": lambda: pytest.importorskip("pandas").DataFrame(columns),
+        "arrow": lambda: pytest.importorskip("pyarrow").table(columns),
+    }[source]()
+    assert list(read(data, text=["b", "a"], label="y")) == [("1 x", "p"), ("2", "q")]
+
+
+def test_only_strings_in_columns_of_one_length_are_joined():
+    with pytest.raises(ValueError, match="row 0 has a list"):
+        read({"a": [[1]], "b": ["x"], "label": ["p"]}, text=["a", "b"])
+    with pytest.raises(ValueError, match="ends at row 1"):
+        read({"a": ["x"], "b": ["x", "y"], "label": ["p", "q"]}, text=["a", "b"])
+
+
+def test_a_notebook_shows_counts_by_label_and_the_first_texts():
+    page = read([("<i>", "x"), *[("b", "y")] * 17])._repr_html_()
+    assert page.index(">17<") < page.index(">1<") and "&lt;i&gt;" in page and page.count(">b<") == 4
+
+
 def test_gaps_in_a_data_frame_are_reported():
     frame = pytest.importorskip("pandas").DataFrame({"text": ["a", None, "c"], "label": [1, 2, None]})
     with pytest.warns(UserWarning) as caught:

@@ -120,6 +120,11 @@ def test_parquet(tmp_path):
     parquet.write_table(arrow.table({"n": [1, 2], "text": ["a", ""], "labels": [["x", "y"], []]}), path)
     assert list(read(path)) == [("a", ["x", "y"]), ("", [])]
     assert list(read_texts(path)) == ["a", ""]
+    assert list(read_texts(path, text=["text", "n"])) == ["a 1", "2"]
+    parquet.write_to_dataset(parquet.read_table(path), tmp_path / "parts", partition_cols=["n"])
+    for folder in ("parts", "parts/n=1"):
+        with pytest.raises(ValueError, match="a folder of Parquet files.*read_table"):
+            read(tmp_path / folder)
     path.write_bytes(path.read_bytes()[:-20])
     with pytest.raises(ValueError, match="not a whole Parquet file"):
         read(path)
@@ -136,6 +141,13 @@ def test_parquet(tmp_path):
         ("a.txt", "", []),
         ("a.conll", "a\nb\n\nc\n", [["a", "b"], ["c"]]),
         ("a.csv", 'text\na\n\n""\nb\n\n', ["a", "", "", "b"]),
+        (
+            "a.csv",
+            'text\nHello, you\n"Hi; all, too"\nBye, 1,000\nx, y\n',
+            ["Hello, you", "Hi; all, too", "Bye, 1,000", "x, y"],
+        ),
+        ("a.csv", "Export\nid,text\n1,a\n2,b\n", ["a", "b"]),
+        ("a.txt", "Hello, message\nreview\n", ["Hello, message", "review"]),
         ("a.csv.gz", "id,text,label\n1,a,\n\n2,,x\n", ["a", ""]),
         ("a.jsonl", lines({"words": ["a", "b"]}, {"words": []}), [["a", "b"], []]),
         ("a.jsonl", lines("a", ""), ["a", ""]),
@@ -143,6 +155,41 @@ def test_parquet(tmp_path):
 )
 def test_one_text_for_each_input(file, name, content, texts):
     assert list(read_texts(file(name, content))) == texts
+
+
+def test_one_column_keeps_its_header_and_its_commas(file):
+    texts = ["Hello team, I paid twice", "Hi, it is late", "Thanks"]
+    path = file("a.csv", "\n".join(["Description (customer)", *texts]))
+    assert list(read_texts(path, text="Description (customer)")) == texts
+    for options in ({}, {"text": 0}):
+        with pytest.warns(UserWarning, match="Took line 1 "):
+            assert list(read_texts(path, **options)) == texts
+    with pytest.warns(UserWarning, match="Took line 2 .*--format lines"):
+        list(read_texts(file("a.csv", "Description\nHello, message\nHi, refund please\n")))
+    with pytest.raises(ValueError, match="has 2 cells.*--format lines"):
+        list(read_texts(file("a.csv", "text\nfine,pos\ndull,neg\n")))
+
+
+@pytest.mark.parametrize(
+    "content, format", [("id;text\n1;a\n", "csv"), ("Title\nn\tbody\n", "tsv"), ('{"text": "a"}\n{}\n', "jsonl")]
+)
+def test_a_table_that_is_read_as_lines_is_reported(content, format):
+    with pytest.warns(UserWarning, match=f"--format {format}"):
+        assert list(read_texts(io.BytesIO(content.encode()))) == content.splitlines()
+    assert len(list(read_texts(io.BytesIO(content.encode()), format="lines"))) == 2
+
+
+def test_a_folder_of_texts_needs_no_classes(file, tmp_path):
+    file("new/b.txt", "two\nlines\n"), file("new/a.txt", "one"), file("tables/a.csv", "text\na\n")
+    assert list(read_texts(tmp_path / "new")) == ["one", "two\nlines"]
+    with pytest.raises(ValueError, match="holds tables"):
+        list(read_texts(tmp_path / "tables"))
+    file("new/more/scan.pdf", "%PDF-1.4")
+    with pytest.raises(ValueError, match="scan.pdf' is not a text file. Move it out"):
+        read(tmp_path / "new")
+    file("new/more/scan.pdf", "three")
+    with pytest.warns(UserWarning, match="not the files beside them: 'a.txt'"):
+        assert list(read_texts(tmp_path / "new")) == ["three"]
 
 
 def test_a_stream_can_be_a_table_and_stays_open():

@@ -71,9 +71,25 @@ def test_columns_by_name_or_number(load):
     assert load("1,good,p\n2,fine,p\n", text="1", label="2")[0] == ("good", "p")
 
 
+def test_words_above_numbers_are_plainly_a_header(load):
+    assert load("Ticket,What,Queue\nT-1,good,p\nT-2,bad,n\nT-3,fine,p\n", text=1, label=2).labels == ["p", "n", "p"]
+
+
+def test_several_text_columns_are_joined(load):
+    assert load("a,b,c\nx,good,p\n,bad,n\n", text=["b", 0], label="c").texts == ["good x", "bad"]
+    assert load("x,good,p\ny,fine,p\n", text=[0, 1], label=2).texts == ["x good", "y fine"]
+
+
+def test_swapped_columns_give_one_warning_that_says_so(load):
+    rows = [("text", "label"), ("a", "Hello"), *(("a", f"Hello, my parcel\nnumber {n} is late") for n in range(20))]
+    with pytest.warns(UserWarning, match="not swapped") as caught:
+        load(written(rows))
+    assert len(caught) == 1
+
+
 def test_a_code_page_is_named_by_line_and_can_be_given(load):
     content = ("text,label\n" + "plain,pos\n" * 3000 + "café,neg\n").encode("cp1252")
-    with pytest.raises(ValueError, match="Line 3002 .* not UTF-8.*cp1252"):
+    with pytest.raises(ValueError, match="Line 3002 .* not UTF-8.*--encoding.*cp1252"):
         load(content)
     assert load(content, encoding="cp1252")[-1] == ("café", "neg")
 
@@ -95,7 +111,7 @@ REFUSED = {
     "is empty": "",
     "only a header": "text,label\n",
     "none of its 1 row has a label": "text,label\na,\n",
-    "columns are: 'a', 'b', 'c'.*text= and label=": "a,b,c\n1,2,3\n",
+    "columns are: 'a', 'b', 'c'.*fnets.read.source, text=..., label=...": "a,b,c\n1,2,3\n",
     "holds the text.*'review', 'comment', 'label'": "review,comment,label\n1,2,3\n",
     "holds the label": "text,label,label\n1,2,3\n",
     "Line 3 .* has 3 cells": "text,label\na,pos\nb, and c,neg\n",
@@ -120,6 +136,10 @@ def test_wrong_options(load, tmp_path):
     for options, message in [
         ({"label": "stars"}, "no column 'stars'.*'text', 'label'"),
         ({"text": "label", "label": "label"}, "both the text and the label"),
+        ({"text": "txt", "label": "labl"}, r"Did you mean 'text'\?$"),
+        ({"text": "text,label"}, "repeat --text"),
+        ({"text": ["text", "text"]}, "none twice"),
+        ({"text": []}, "at least one"),
         ({"encoding": "klingon"}, "not an encoding"),
         ({"format": "xml"}, "not a format"),
         ({"label_separator": ""}, "separator must be"),

@@ -188,7 +188,7 @@ def test_inspect_shows_the_signature_labels_sizes_scores_and_versions(bow, tmp_p
     fnets.save(model, tmp_path / "m", platforms=["cpu"])
     assert _cli.main(["inspect", str(tmp_path / "m")]) == 0
     shown, weights = capsys.readouterr().out, 1 + sum(leaf.size for leaf in jax.tree.leaves(bow.params))
-    for text in ("BOW", "Ragged[batch] of int32", "float32[batch, 3]", ", ".join(LABELS), "0.8750", jax.__version__):
+    for text in ("BOW", "Ragged[batch] of int32", "float32[batch, 3]", ", ".join(LABELS), "87.50%", jax.__version__):
         assert text in shown
     assert _cli.main(["inspect", str(tmp_path / "m"), "--json"]) == 0
     facts = json.loads(capsys.readouterr().out)

@@ -14,6 +14,7 @@ import fnets
 from fnets import Ragged, layers, ops
 from fnets._inference._tagging import Tagging
 from fnets._predictions import write_predictions
+from fnets.data._source import Found
 from fnets.models import Tagger
 from tests.support import assert_close, jit, random_params
 
@@ -171,7 +172,8 @@ def test_it_tags_names_that_it_never_saw(model):
 def test_the_command_line_s_forms(model):
     def written(form):
         out = io.StringIO()
-        write_predictions(model, ["Anole lives in Bonia", "", ["lives"], ""], out, form, prompt=False)
+        rows = [(text, None) for text in ("Anole lives in Bonia", "", ["lives"], "")]
+        write_predictions(model, rows, Found(), out, form, prompt=False)
         return out.getvalue().splitlines()
 
     assert written("plain") == ["Anole/B-PER\tlives/O\tin/O\tBonia/B-LOC", "", "lives/O", ""]

@@ -1,12 +1,17 @@
+import base64
 import json
+import re
+from xml.etree import ElementTree
 
+import flax.linen as nn
 import numpy as np
 import pytest
 
 import fnets
+from fnets._inference._html import curves_html
 from fnets._inference._report import classification_report
 from fnets._inference._tasks import Classify, Multilabel
-from tests.training.tiny import fit
+from tests.training.tiny import Net, examples, fit
 
 HOSTILE = "<img src=x onerror=alert(1)>\x1b[2J"
 
@@ -20,6 +25,41 @@ def test_a_report_counts_what_happened():
     assert report.loss == pytest.approx(-np.log([0.9, 0.4, 0.2, 0.7, 0.9]).mean())
     assert [(m.text, m.predicted, m.origin) for m in report.mistakes] == [("c", "x", "row 2"), ("b", "y", "row 1")]
     assert json.loads(json.dumps(report.to_dict()))["by_label"]["x"]["support"] == 2
+
+
+def test_a_shown_report_says_what_it_leaves_out():
+    labels, targets = [f"l{n}" for n in range(30)], np.array([0] * 4 + [1] * 4)
+    data = fnets.read([("word " * 20 + "cause", labels[n]) for n in targets])
+    report = classification_report(labels, np.eye(30)[[0, 2, 2, 2, 0, 0, 0, 0]], targets, data)
+    rows = [line.split() for line in repr(report).splitlines()]
+    assert ["l1", "-", "0.00%", "0.00%", "4"] in rows and ["l2", "0.00%", "-", "0.00%", "0"] in rows
+    assert ["l3", "-", "-", "-", "0"] in rows and rows.index(["l1", "l0", "4"]) + 1 == rows.index(["l0", "l2", "3"])
+    for shown in (repr(report), report._repr_html_()):
+        assert all(part in shown for part in ("(5 of 7)", "cause", "row 1", "commonest confusions"))
+
+
+def test_the_curves_are_images_which_an_untrusted_notebook_keeps():
+    page = curves_html([{"loss": 0.9, "accuracy": 0.5}, {"loss": 0.4, "accuracy": 0.8}], best=1)
+    assert set(re.findall(r"<(\w+)", page)) == {"div", "img"} and "training 0.900 to 0.400" in page
+    svg = ElementTree.fromstring(base64.b64decode(re.findall(r'base64,([^"]+)', page)[0]))
+    assert svg.tag == "{http://www.w3.org/2000/svg}svg" and "epoch (best: 1)" in svg.itertext()
+
+
+def test_labels_that_are_nearly_all_distinct_are_reported():
+    table = {"text": [text for text, _ in examples(20)], "Ticket": list(range(20))}
+    with pytest.warns(UserWarning, match="20 labels for 20 examples.*validation. Is 'Ticket' the column of labels"):
+        fit(data=table, epochs=1, valid_fraction=0.1)
+
+
+@pytest.mark.parametrize("name", ["softmax", "sigmoid"])
+def test_probabilities_in_place_of_logits_are_reported(name):
+    class Squashed(Net):
+        def __call__(self, words, train=False):
+            return getattr(nn, name)(super().__call__(words, train))
+
+    with pytest.warns(UserWarning, match=f"ends in a {name}") as caught:
+        fit(Squashed(), epochs=1)
+    assert len(caught) == 1
 
 
 def test_calibration_finds_the_temperature():
@@ -83,5 +123,11 @@ def test_attention_plots_take_any_words():
     figure = fnets.plots.attention(weights, ["$\\oops{$", "b"])
     assert figure._repr_png_().startswith(b"\x89PNG")
     np.testing.assert_allclose(figure.axes[0].images[0].get_array().sum(1), 1, rtol=1e-6)
+    figure = fnets.plots.attention(weights, ["Rückerstattungsantrag", "b"])
+    figure.draw_without_rendering()
+    assert all(figure.bbox_inches.contains(*corner) for corner in figure.get_tightbbox().corners())
+    assert (figure.get_supxlabel(), figure.get_supylabel()) == ("keys", "queries")
+    with pytest.raises(TypeError, match="return_weights=True"):
+        fnets.plots.attention(None, ["a"])
     with pytest.raises(ValueError, match="names are for 3 queries"):
         fnets.plots.attention(weights, ["a", "b", "c"])
