@@ -48,7 +48,7 @@ def tidy_labels(labels: list[Any], place: Callable[[int], str], notices: Notices
 
     if mostly_distinct(len(names), counts.total()) and sum(len(name.split()) for name in names) > 4 * len(names):
         notices.add(
-            f"The labels look like texts: most are long and occur once, such as {show(list(counts)[-1])}. "
+            "The labels look like texts: most are long and occur once. "
             "Check that the text and label columns are not swapped."
         )
     else:

@@ -104,6 +104,13 @@ def test_an_explanation_points_at_the_telling_word():
     assert (explanation.label, explanation.text[start:end]) == ("pos", "superb")
 
 
+def test_views_give_the_score_and_a_direction_to_each_line():
+    model = fit(valid_fraction=0.25)
+    accuracy = model.history[model.best_epoch - 1]["valid_accuracy"]
+    assert f"Validation accuracy: {accuracy:.1%}" in model._repr_html_()
+    assert model.explain("a fine film\nلا 2FA")._repr_html_().count('dir="auto"') == 2
+
+
 def test_users_text_stays_text_in_every_view():
     model = fit(data=[("fine", HOSTILE), ("dull", "plain")] * 8)
     report = fnets.evaluate(model, [(f"dull {HOSTILE}", HOSTILE), ("fine fine", "plain")])
