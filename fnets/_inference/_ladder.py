@@ -164,6 +164,6 @@ def plan(ids: Ragged, devices: int, fixed: Fixed) -> tuple[list[tuple[range, Sha
     if not fixed.tokens:
         room = rung(heaviest, REQUEST_CHUNK)
         inner = (rung(max(int(mark[cut.stop] - mark[cut.start]) for cut in cuts), room // 8) for mark in marks[:-1])
-        distinct = min(room // 4, round_up(int(np.asarray(ids.values).view(np.uint32).max()) + 1, 1024))
+        distinct = min(room // 4, round_up(int(np.asarray(ids.values).view(np.uint32).max(initial=0)) + 1, 1024))
         shape = Shape(distinct, room, (fixed.slots or rung(most, 256), *inner))
     return alone, cuts, shape

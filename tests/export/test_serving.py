@@ -11,7 +11,7 @@ from jax.extend.backend import get_backend
 import fnets
 from fnets import Ragged, _watch
 from fnets._inference import _compiled
-from fnets._inference._ladder import Fixed, plan, request_shapes
+from fnets._inference._ladder import Chunk, Fixed, plan, request_shapes
 from fnets._inference._scoring import Scorer
 from fnets._shapes import offsets_of
 from tests.export.specimens import texts
@@ -34,13 +34,23 @@ def echo(weights, ids):
 @pytest.mark.parametrize("fixed", [Fixed(), Fixed(16), Fixed(None, 50_000)])
 def test_input_of_any_size_is_split_and_comes_back_in_order(levels, fixed):
     scorer, rng = Scorer(echo, jax.devices()[:1], fixed), np.random.default_rng(0)
-    for count, longest in [(1, 0), (10, 6), (300, 100), (5000, 2), (2000, 300), (12, 45_000)]:
+    for count, longest in [(1, 0), (10, 6), (300, 100), (5000, 2), (5000, 0), (2000, 300), (12, 45_000)]:
         ids = random_ids(rng, count, longest, levels)
         result = scorer(np.int32(1), ids, {})
         np.testing.assert_array_equal(result["lengths"], ids.lengths + 1)
         np.testing.assert_array_equal(result["ids"].values[: len(ids.values)], ids.values)
         for found, expected in zip(result["ids"].offsets, ids.offsets, strict=True):
             np.testing.assert_array_equal(found[: len(expected)], expected)
+
+
+def test_a_small_vocabulary_is_its_own_dictionary_and_a_negative_id_is_still_seen():
+    values = np.random.default_rng(0).integers(0, 50, 600, np.int32) * 2
+    ids = Ragged(values, (offsets_of(np.array([300, 300])),))
+    chunk = Chunk.cut(ids, range(1, 2), 128)
+    assert chunk.distinct.tolist() == list(range(99)) and (chunk.positions == values[300:]).all()
+    values[400] = -1
+    chunk = Chunk.cut(ids, range(1, 2), 128)
+    assert (chunk.distinct[chunk.positions] == values[300:]).all()
 
 
 def test_a_failed_check_in_bulk_names_the_sequence_in_the_whole_input():
