@@ -140,7 +140,8 @@ def test_an_export_that_differs_from_memory_leaves_the_old_file(tmp_path):
 
 def test_mistakes_are_named_before_any_work(bow, tmp_path):
     for arguments, options, kind, message in [
-        ((tmp_path / "m", bow), {}, TypeError, "what fit or load returns"),
+        ((tmp_path / "m", bow), {}, TypeError, "the model first and the path second"),
+        ((bow.params, tmp_path / "m"), {}, TypeError, "what fit or load returns"),
         ((bow, tmp_path / "no" / "m"), {}, FileNotFoundError, "there is no folder"),
         ((bow, tmp_path / "m"), {"platforms": "cpu"}, ValueError, "platforms must be"),
         ((bow, tmp_path / "m"), {"capacity": 0}, ValueError, "capacity must be"),
