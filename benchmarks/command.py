@@ -25,11 +25,10 @@ NETS = ("bow", "cnn", "lstm", "gru", "attention")
 WATCHED = """
 import json, os, sys, time
 import jax
-import fnets
-from fnets import _cli
+from fnets import _cli, _commands
 from fnets.training import _run
 
-seen, read, count = {"compilations": 0}, fnets.read, _run.Run._count
+seen, read, count = {"compilations": 0}, _commands.read_like, _run.Run._count
 
 def reading(*arguments, **options):
     data = read(*arguments, **options)
@@ -46,7 +45,7 @@ def counting(run, outcome):
 def compiled(event, seconds, fun_name="", **_):
     seen["compilations"] += event.endswith("backend_compile_duration") and fun_name in ("jit(train_step)", "jit(_fun)")
 
-fnets.read, _run.Run._count = reading, counting
+_commands.read_like, _run.Run._count = reading, counting
 jax.monitoring.register_event_duration_secs_listener(compiled)
 status = _cli.main()
 print(json.dumps(seen))

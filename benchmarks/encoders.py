@@ -21,6 +21,7 @@ from fnets.training._batches import Shuffled
 from fnets.training._settings import Settings
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+SIZES = (4, 16)  # Of Transformers' batches when it embeds.
 FAMILIES = {
     MINILM: "AutoModel",
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": "AutoModelForSequenceClassification",
@@ -90,12 +91,13 @@ def embedding(peer, reviews, options):
     texts, model, times = list(reviews.texts[: options.texts]), fnets.pretrained(MINILM), []
     model.embed(texts)
     peer.seconds("embed", MINILM, texts[:4], 4)
-    size = min((4, 16), key=lambda size: peer.seconds("embed", MINILM, texts, size))
     for _ in range(options.rounds):
         start = peer.clock()
         model.embed(texts)
-        times.append((peer.clock() - start, peer.seconds("embed", MINILM, texts, size)))
-    return f"embedding {len(texts)} reviews; Transformers in length-sorted batches of {size}", times
+        times.append((peer.clock() - start, *(peer.seconds("embed", MINILM, texts, size) for size in SIZES)))
+    best = int(np.median(times, 0)[1:].argmin())
+    title = f"embedding {len(texts)} reviews; Transformers in length-sorted batches of {SIZES[best]}"
+    return title, [(ours, theirs[best]) for ours, *theirs in times]
 
 
 def main():
