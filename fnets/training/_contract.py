@@ -35,11 +35,15 @@ def check_module(module: Any) -> None:
         )
 
 
+def _offers(module: Any, name: str) -> bool:
+    return callable(getattr(module, name, None))
+
+
 def offer(module: Any, name: str, **available: Any) -> Any:
     """The result of one of the module's optional methods, which gets the arguments that it names. None without it."""
-    method = getattr(module, name, None)
-    if not callable(method):
+    if not _offers(module, name):
         return None
+    method = getattr(module, name)
     declared = inspect.signature(method).parameters
     for key, argument in declared.items():
         is_single = argument.kind not in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD)
@@ -130,8 +134,12 @@ def initial_params(module: Any, task: Task, probe: Ragged, seed: int, **examples
     """What the module's `initialize` gives, and random values for all that it leaves open. Only those are drawn."""
     initialize, key = _initializer(module, task), jax.random.key(seed)
     params = initialize.eval_shape(key, probe)
-    if hasattr(module, "initialize"):
+    if _offers(module, "initialize"):
         params = offer(module, "initialize", shapes=params, **examples)
+        if params is None:
+            raise TypeError(
+                "The model's method 'initialize' returned None. Return the parameters, shaped like 'shapes'."
+            )
     leaves = named_leaves(params)
     if left := [name for name, leaf in leaves.items() if isinstance(leaf, jax.ShapeDtypeStruct)]:
 
@@ -165,7 +173,7 @@ def adopt(module: Any, task: Task, probe: Ragged, trained_module: Any, trained: 
                 f"start_from does not suit this module: its field '{name}' is {there[name]!r} there and "
                 f"{here.get(name)!r} here. Pass the module that was trained, which is start_from.module."
             )
-        if hasattr(module, "initialize") and _runs_on(module, trained, probe):  # The data chose their shapes.
+        if _offers(module, "initialize") and _runs_on(module, trained, probe):  # The data chose their shapes.
             return trained
     shapes = _initializer(module, task).eval_shape(jax.random.key(0), probe)
     ours, theirs = named_leaves(shapes), named_leaves(trained)

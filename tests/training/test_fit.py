@@ -277,6 +277,10 @@ def test_initialize_gets_what_it_names_and_what_it_leaves_open_is_drawn():
     assert (started["embed"]["w"] == 48).all() and np.array_equal(started["fc1"]["w"], plain["fc1"]["w"])
     with pytest.raises(TypeError, match="'defaults' takes 'examples', but fit passes arguments by name.*only data"):
         fit(type("Misnamed", (Net,), {"defaults": lambda self, examples: {}})())
+    with pytest.raises(TypeError, match="'initialize' returned None"):
+        fit(type("Forgetful", (Net,), {"initialize": lambda self: None})())
+    unset = fit(type("Unset", (Started,), {"initialize": None})(), optimizer=optax.sgd(0.0), epochs=1).params
+    assert np.array_equal(unset["embed"]["w"], plain["embed"]["w"])
 
 
 class Unpooled(Net):
