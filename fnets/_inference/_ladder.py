@@ -25,6 +25,7 @@ _FEW_TOKENS = 256
 _MOST_TOKENS_IN_A_REQUEST = 65536
 _MOST_SEQUENCES_IN_A_REQUEST = 4096
 _BULK_CHUNK = 65536
+_BULK_AT_ONCE = 4 * _BULK_CHUNK  # Over all devices: those of a CPU share its memory.
 _BULK_SLOTS = 2048
 
 
@@ -148,7 +149,8 @@ def plan(ids: Ragged, devices: int, fixed: Fixed) -> tuple[list[tuple[range, Sha
     is_bulk = ends[-1] > _MOST_TOKENS_IN_A_REQUEST or count > _MOST_SEQUENCES_IN_A_REQUEST
     tokens, slots = REQUEST_CHUNK, REQUEST_CHUNK // _TOKENS_FOR_A_SLOT
     if is_bulk:
-        tokens, slots = min(rung(int(1.1 * ends[-1] / devices), REQUEST_CHUNK), _BULK_CHUNK), _BULK_SLOTS
+        share = min(int(1.1 * ends[-1]), _BULK_AT_ONCE) // devices
+        tokens, slots = min(rung(share, REQUEST_CHUNK), _BULK_CHUNK), _BULK_SLOTS
     tokens, slots = fixed.tokens or tokens, fixed.slots or slots
     loads = {cut: int(ends[cut.stop] - ends[cut.start]) for cut in _even_cuts(ends, tokens, slots, devices)}
     alone = [(cut, request_shape(1, load, levels, fixed)) for cut, load in loads.items() if load > tokens]

@@ -79,6 +79,11 @@ def test_a_request_with_a_chunk_for_each_device_is_shared_evenly():
     assert plan(ids, 8, Fixed())[1] == []
 
 
+def test_more_devices_do_not_hold_more_tokens_at_once():
+    ids = Ragged(np.zeros(2_000_000, np.int32), (offsets_of(np.full(10_000, 200)),))
+    assert [plan(ids, devices, Fixed())[2].tokens for devices in (1, 4, 16)] == [65_536, 65_536, 16_384]
+
+
 def test_after_warming_up_no_request_compiles_and_bulk_on_all_devices_agrees(bow, saved, compilations):
     loaded, given = fnets.load(saved), texts([4096, 0, 1, 200, 65, 1000])
     expected = bow.probabilities(given)
