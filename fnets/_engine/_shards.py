@@ -18,7 +18,7 @@ from fnets._inputs import as_numbers, describe, is_array, refuse_foreign
 from fnets._lookups import dictionary
 from fnets._names import named_leaves, structure
 from fnets._ragged import Ragged, is_ragged, select_sequences
-from fnets._shapes import is_traced, round_up
+from fnets._shapes import ceil_div, is_traced, round_up
 
 
 def check_batch(batch: Any) -> int:
@@ -67,7 +67,7 @@ def _deal(work: np.ndarray, shards: int, slots: int) -> tuple[list[list[int]], i
 
 
 def _balance(work: np.ndarray, shards: int, slots: int) -> tuple[list[Any], int]:
-    slots = max(slots, -(-len(work) // shards))
+    slots = max(slots, ceil_div(len(work), shards))
     if shards == 1:
         return [np.arange(len(work))], slots
     hands, heaviest = _deal(work, shards, slots)

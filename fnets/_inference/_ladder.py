@@ -16,7 +16,7 @@ import numpy as np
 from fnets._ids import encode_ids, fill_ids
 from fnets._lookups import dictionary
 from fnets._ragged import Ragged
-from fnets._shapes import round_up
+from fnets._shapes import ceil_div, round_up
 
 LEAST_TOKENS = 64
 REQUEST_CHUNK = 4096
@@ -127,7 +127,7 @@ def _even_cuts(ends: np.ndarray, tokens: int, slots: int, devices: int) -> list[
     cuts = _cuts(ends, tokens, slots)
     if devices == 1 or not devices <= len(cuts) <= 16 * devices:
         return cuts
-    most = -(-len(cuts) // devices) * devices
+    most = ceil_div(len(cuts), devices) * devices
     least = bisect.bisect_left(range(tokens), True, key=lambda size: len(_cuts(ends, size, slots)) <= most, lo=1)
     return _cuts(ends, least, slots)
 

@@ -17,7 +17,7 @@ from fnets._engine._shards import Shards, split
 from fnets._engine._updates import apply_gradients
 from fnets._names import named_leaves, structure
 from fnets._ragged import Ragged, is_ragged
-from fnets._shapes import round_up
+from fnets._shapes import ceil_div, round_up
 from fnets.training._batches import Batch
 from fnets.training._settings import Settings
 
@@ -108,9 +108,9 @@ class Stepper:
         (examples, which), turns, devices = batch, self.settings.accumulate, self.replicas.count
         # The last, smaller batch of an epoch keeps the slots of the others, and so their compilation.
         if self.settings.batch_tokens is None:
-            slots = -(-self.settings.batch_size // devices)
+            slots = ceil_div(self.settings.batch_size, devices)
         else:
-            slots = round_up(-(-len(which) // (devices * turns)), 4)
+            slots = round_up(ceil_div(len(which), devices * turns), 4)
         return split(examples, which, devices * turns, self.engine.mine, slots)
 
     def start(self, state: State, shards: Shards, stop: bool) -> tuple[State, Callable[[], Outcome]]:
