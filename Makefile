@@ -1,14 +1,25 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+# The property sweep, and every comparison of a kernel with its plain twin.
+KERNEL_TESTS = tests/ops tests/layers tests/models/test_ngram.py
 
-.PHONY: demo test lint notebooks
+.PHONY: demo test test-slow test-stock test-newest lint notebooks
 
 demo: $(VENV)/.installed
 	$(BIN)/fnets demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 -m "not slow"
+
+test-slow: $(VENV)/.installed-dev
+	$(BIN)/pytest -q -n 2 -m slow
+
+test-stock: $(VENV)/.installed-dev
+	FNETS_TEST_COMPILER=stock $(BIN)/pytest -q -n 2 $(KERNEL_TESTS)
+
+test-newest: $(VENV)/.installed-dev
+	$(BIN)/python .ci/newest_jax.py
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -23,9 +34,9 @@ $(BIN)/uv:
 	$(BIN)/pip install --quiet uv
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable .
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable .
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[dev]'
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable '.[dev]'
 	touch $@

@@ -84,10 +84,12 @@ def newer_python():
     return found[max(found)] if max(found, default=()) >= PYTHON_FOR_THE_NEWEST else None
 
 
-def make_environment(folder, python, *pins):
+def make_environment(folder, python, *requirements):
     uv = shutil.which("uv", path=Path(sys.executable).parent) or "uv"
     subprocess.run([uv, "venv", "--quiet", "--python", python, folder], check=True)
-    subprocess.run([uv, "pip", "install", "--quiet", "--python", folder / "bin/python", ROOT, *pins], check=True)
+    subprocess.run(
+        [uv, "pip", "install", "-q", "--compile-bytecode", "--python", folder / "bin/python", *requirements], check=True
+    )
     return folder / "bin/python"
 
 
@@ -103,8 +105,8 @@ def main():
         return
     floors = re.findall(r'"(jax|jaxlib)>=([\d.]+)"', (ROOT / "pyproject.toml").read_text())
     with tempfile.TemporaryDirectory() as folder:
-        oldest = make_environment(Path(folder, "oldest"), sys.executable, *map("==".join, floors))
-        newest = make_environment(Path(folder, "newest"), python)
+        oldest = make_environment(Path(folder, "oldest"), sys.executable, ROOT, *map("==".join, floors))
+        newest = make_environment(Path(folder, "newest"), python, ROOT)
         for writer, reader in ((oldest, newest), (newest, oldest)):
             subprocess.run([writer, __file__, "--step", "write", folder], check=True)
             subprocess.run([reader, __file__, "--step", "read", folder], check=True)

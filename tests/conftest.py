@@ -1,4 +1,8 @@
-"""Every test runs on four CPU devices, with no implicit change of rank or dtype."""
+"""Every test runs on four CPU devices, with no implicit change of rank or dtype.
+
+Compiling is most of the tests' time, so by default they and the processes that they start use the settings that compile
+quickest. FNETS_TEST_COMPILER=stock turns all of those off, which gives the compiler that users get.
+"""
 
 import gc
 import os
@@ -8,7 +12,9 @@ import jax
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
-if jax.__version_info__ < (0, 11):  # Compiling is most of the tests' time, and this version has a quicker way.
+from tests.support import STOCK_COMPILER
+
+if not STOCK_COMPILER and jax.__version_info__ < (0, 11):  # Later versions have only the new code generator.
     os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -31,7 +37,7 @@ def quick_compiles():
     """For modules that compile much and compute little: skip LLVM's optimisations, and collect garbage seldom."""
     thresholds = gc.get_threshold()
     gc.set_threshold(100_000, 20, 100)
-    jax.config.update("jax_disable_most_optimizations", True)
+    jax.config.update("jax_disable_most_optimizations", not STOCK_COMPILER)
     yield
     jax.config.update("jax_disable_most_optimizations", False)
     gc.set_threshold(*thresholds)

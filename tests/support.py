@@ -1,6 +1,6 @@
 """Batches in each stored form, and comparisons, for the tests of operators, layers and gradients."""
 
-import functools
+import os
 
 import jax
 import jax.numpy as jnp
@@ -9,21 +9,13 @@ import numpy as np
 from fnets import Ragged
 from fnets._lookups import dictionary
 
-
-@functools.cache
-def _quickest_options():
-    options = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
-    older_emitters = options | {"xla_cpu_use_fusion_emitters": False}  # A third of the time, while jaxlib has them.
-    try:
-        jax.jit(lambda: 0, compiler_options=older_emitters)()
-    except jax.errors.JaxRuntimeError:
-        return options
-    return older_emitters
+STOCK_COMPILER = os.environ.get("FNETS_TEST_COMPILER") == "stock"
 
 
 def jit(function):
-    """`jax.jit` for an outermost function, set to compile quickly rather than to run quickly."""
-    return jax.jit(function, compiler_options=_quickest_options())
+    """`jax.jit` for an outermost function, set to compile quickly unless the stock compiler is asked for."""
+    quickly = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
+    return jax.jit(function, compiler_options=None if STOCK_COMPILER else quickly)
 
 
 def offsets_of(lengths):

@@ -8,7 +8,7 @@ from tests.export.specimens import built_in
 
 @pytest.fixture(scope="module", autouse=True)
 def compile_quickly():
-    """These tests compile much and compute little. The processes that they start compile as a user's do."""
+    """These tests compile much and compute little."""
     with pytest.MonkeyPatch.context() as patch:
         for module in (_scoring, _saved_functions):
             patch.setattr(module, "jit_for", lambda *given, quickly: _compiled.jit_for(*given, quickly=True))

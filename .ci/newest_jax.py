@@ -1,0 +1,16 @@
+"""Run the whole suite under the newest JAX, which is what Python 3.12 and later install."""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from across_jax import PYTHON_FOR_THE_NEWEST, ROOT, make_environment, newer_python
+
+if __name__ == "__main__":
+    if (python := newer_python()) is None:
+        sys.exit(f"The newest JAX needs Python {'.'.join(map(str, PYTHON_FOR_THE_NEWEST))} or later. Install one.")
+    with tempfile.TemporaryDirectory() as folder:
+        python = make_environment(Path(folder, "newest"), python, "--editable", f"{ROOT}[dev]")
+        subprocess.run([python, "-c", "import jax; print('JAX', jax.__version__)"], check=True)
+        sys.exit(subprocess.run([python, "-m", "pytest", "-q", "-n", "2"], cwd=ROOT).returncode)

@@ -1,0 +1,118 @@
+"""What each release offered and stored keeps working. `record.py` wrote the folders beside this file."""
+
+import argparse
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import fnets
+from tests.compatibility import runs
+from tests.compatibility.surface import breaks, surface
+
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.json"))
+
+
+def recorded(release, name):
+    return json.loads((release / f"{name}.json").read_text())
+
+
+def each(name, having=lambda entry: True):
+    cases = [(release, key) for release in RELEASES for key, entry in recorded(release, name).items() if having(entry)]
+    return pytest.mark.parametrize(("release", "name"), cases, ids=[f"{release.name}-{key}" for release, key in cases])
+
+
+@pytest.fixture(autouse=True)
+def as_a_user_has_it(tmp_path, monkeypatch, shared_compilations):
+    monkeypatch.chdir(tmp_path)
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
+def assert_same_answers(model, expected, tolerance):
+    if model.task == "tag":
+        assert runs.answers(model) == expected
+    else:
+        np.testing.assert_allclose(runs.answers(model), expected, atol=tolerance)
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+def test_every_name_argument_and_flag_is_still_there(release):
+    assert breaks(recorded(release, "surface"), surface()) == []
+
+
+def without_the_flag(monkeypatch, flag):
+    add = argparse._ActionsContainer.add_argument
+    monkeypatch.setattr(
+        argparse._ActionsContainer, "add_argument", lambda *given, **more: flag in given or add(*given, **more)
+    )
+
+
+def replacing_dropout(function):
+    return lambda patch: patch.setattr(fnets.ops, "dropout", function)
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        (lambda patch: patch.delattr(fnets.ops, "sequence_erase"), "fnets.ops.sequence_erase is gone"),
+        (lambda patch: patch.delattr(fnets.Ragged, "to_padded"), "fnets.Ragged.to_padded is gone"),
+        (lambda patch: without_the_flag(patch, "--clip"), "fnets train --clip is gone"),
+        (replacing_dropout(lambda x, rate, key: x), "fnets.ops.dropout lacks the argument 'whole_tokens'"),
+        (
+            replacing_dropout(lambda x, rate, *, key, whole_tokens=False: x),
+            "fnets.ops.dropout no longer takes 'key' in position 2",
+        ),
+        (
+            replacing_dropout(lambda x, rate, key, *, whole_tokens=True: x),
+            "fnets.ops.dropout had the default False for 'whole_tokens', and now has True",
+        ),
+        (
+            replacing_dropout(lambda x, rate, key, *, axis, whole_tokens=False: x),
+            "fnets.ops.dropout needs the new argument 'axis'",
+        ),
+    ],
+)
+def test_the_check_notices_a_break(monkeypatch, change, complaint):
+    change(monkeypatch)
+    assert breaks(recorded(RELEASES[0], "surface"), surface()) == [complaint]
+
+
+@pytest.mark.slow
+@each("examples")
+def test_the_examples_of_the_manual_still_run(release, name):
+    source = "\n".join(recorded(release, "examples")[name])
+    exec(compile(source, f"{name} of {release.name}", "exec"), {"__name__": "__main__"})
+
+
+@pytest.mark.slow
+@each("results")
+def test_an_artifact_gives_the_same_answers_by_its_program_and_by_its_module(release, name, tmp_path):
+    expected, model = recorded(release, "results")[name]["answers"], fnets.load(release / f"{name}.fnets")
+    assert_same_answers(model, expected, 1e-5)
+    fnets.save(fnets.load(release / f"{name}.fnets", module=model.module), tmp_path / "again.fnets", platforms=["cpu"])
+    assert_same_answers(fnets.load(tmp_path / "again.fnets"), expected, 1e-5)
+    assert fnets.export.inspect(tmp_path / "again.fnets")["versions"]["format"] == 1
+
+
+@pytest.mark.slow
+@each("results", having=lambda result: "losses" in result)
+def test_a_checkpoint_resumes_to_the_same_model(release, name, tmp_path):
+    (tmp_path / "run").mkdir()
+    shutil.copy(release / f"{name}.checkpoint", tmp_path / "run" / "step-000000004.checkpoint")
+    expected, model = recorded(release, "results")[name], runs.train(name, tmp_path)
+    assert model.resumed_from == 4
+    assert [epoch["loss"] for epoch in model.history] == pytest.approx(expected["losses"], rel=1e-3)
+    kept = fnets.load(release / f"{name}.fnets")
+    kept.temperature = model.temperature  # Which examples are enough to calibrate on is no part of the format.
+    assert_same_answers(model, runs.answers(kept), 1e-3)
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+def test_a_function_gives_the_same_results(release):
+    result = fnets.export.load_function(release / "function.fnets")(ids=[[0, 1], [], [2]], scale=[1, 1, 10])
+    assert result["greatest"].tolist() == [[5, 6], [0, 0], [30, 40]]
+    assert result["vectors"].to_list() == [[[1, 6], [5, 2]], [], [[3, 4]]]
