@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     )
     from fnets._backward import backward
     from fnets._pretrained import pretrained
-    from fnets._ragged import Ragged
+    from fnets._core import Ragged
     from fnets.data import read
     from fnets.export import load, save
     from fnets.parallel import parallel_do
@@ -55,7 +55,7 @@ __all__ = [
 
 # Names are imported at first use, so that `fnets --help` need not wait for JAX.
 _HOMES = {
-    "Ragged": "_ragged",
+    "Ragged": "_core",
     "backward": "_backward",
     "evaluate": "training",
     "fit": "training",

@@ -6,6 +6,7 @@ can be the `aux` of `backward` and `parallel_do`. On concrete arrays it uses Num
 """
 
 import math
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -13,13 +14,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fnets import _watch
-from fnets._inputs import as_numbers, describe
-from fnets._names import suggest
-from fnets._ragged import Ragged, aligned, expect_ragged
-from fnets._shapes import is_float, is_traced, owners, per_row, sum_dtype
-from fnets._tags import parse_tag
-from fnets.ops._arguments import expect_count, expect_integers
+from fnets._core import (
+    Ragged,
+    aligned,
+    as_numbers,
+    describe,
+    expect_count,
+    expect_integers,
+    expect_ragged,
+    is_float,
+    is_traced,
+    owners,
+    per_row,
+    refuse,
+    suggest,
+    sum_dtype,
+)
 
 __all__ = ["AUC", "Accuracy", "ChunkF1", "ChunkScores", "Mean"]
 
@@ -55,7 +65,7 @@ class _Entries:
     def check_range(self, labels: Any, count: int, noun: str, of: str) -> None:
         expect_integers(labels, self.who, f"the {noun}s")
         bad, each = ((labels < 0) | (labels >= count)) & per_row(self.real, labels), math.prod(labels.shape[1:])
-        _watch.refuse(
+        refuse(
             bad.reshape(-1),
             f"{self.who}: {noun} {{value}} of example {{sequence}} is outside the {count} {of}, 0 to {count - 1}. "
             f"Correct the {noun}.",
@@ -221,7 +231,7 @@ class AUC(_Metric):
         labels = labels.astype(np.int32) if labels.dtype == bool else labels
         entries.check_range(labels, 2, "label", "classes")
         valid = (scores >= 0) & (scores <= 1) & (labels >= 0) & (labels <= 1)
-        _watch.refuse(
+        refuse(
             ~valid.all(tuple(range(1, valid.ndim))) & entries.real,
             "AUC: a probability of example {sequence} is not between 0 and 1. Pass logits through a softmax first.",
             lambda at: {"sequence": entries.owner[at]},
@@ -242,6 +252,25 @@ class AUC(_Metric):
         """The area so far; NaN until both classes have been seen."""
         negative, positive = self._totals.T.astype(np.float64)
         return _ratio(positive @ (np.cumsum(negative) - negative / 2), positive.sum() * negative.sum())
+
+
+PREFIXED = re.compile(r"([BIESLUM])(?:[-_](.*))?", re.DOTALL)
+_SYNONYMS = {"L": "E", "U": "S", "M": "I"}
+
+
+class Tag(NamedTuple):
+    role: str  # Begins a span, is Inside one, Ends one, is a Single word's, or is Outside.
+    kind: str | None
+
+
+OUTSIDE = Tag("O", None)  # Also what lies beyond either end of a sentence.
+
+
+def parse_tag(name: str) -> Tag:
+    """A name with no role in front, such as "NN", is a span of one word."""
+    if match := PREFIXED.fullmatch(name):
+        return Tag(_SYNONYMS.get(match[1], match[1]), match[2] or "")
+    return OUTSIDE if name == "O" else Tag("S", name)
 
 
 class ChunkScores(NamedTuple):

@@ -11,9 +11,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from fnets._inputs import describe
-from fnets._names import matches, named_leaves, select, structure
-from fnets._shapes import sum_dtype
+from fnets._core import describe, matches, named_leaves, select, structure, sum_dtype
 
 __all__ = ["adagrad", "adam", "scale_by_name"]
 

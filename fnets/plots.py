@@ -7,10 +7,8 @@ from typing import Any
 import numpy as np
 from rich.cells import cell_len
 
-from fnets._extras import import_extra
-from fnets._inputs import describe
-from fnets._messages import printable
-from fnets._ragged import Ragged
+from fnets._core import Ragged, describe, import_extra
+from fnets._views import printable
 
 __all__ = ["attention"]
 

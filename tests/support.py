@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnets import Ragged
-from fnets._lookups import dictionary
+from fnets._core.storage import dictionary
 
 STOCK_COMPILER = os.environ.get("FNETS_TEST_COMPILER") == "stock"
 

@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 
 from fnets import Ragged
-from fnets._engine._capacities import Capacities
-from fnets._engine._shards import split
 
 
 def chosen(capacities, steps, batch_size, seed=0):

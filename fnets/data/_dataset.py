@@ -7,14 +7,12 @@ import json
 import mmap
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, overload
+from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
 
-from fnets._markup import block, shortened, table
-from fnets._messages import count_of, show
-from fnets.data._labels import respell
-from fnets.data._source import Columns
+from fnets._core import count_of, show
+from fnets._views import block, html_table, shortened
 
 TaskName = Literal["classify", "multilabel", "tag"]
 Kind = Literal["text", "words", "ids"]
@@ -25,6 +23,20 @@ _DECODERS: dict[Kind, Callable[[Any], Any]] = {
     "words": lambda data: json.loads(data) if data else [],
     "ids": lambda data: np.frombuffer(data, "<i4").tolist(),
 }
+
+
+class Columns(NamedTuple):
+    """The names of the columns that examples came from, if they had names."""
+
+    text: tuple[str, ...] = ()
+    label: str | None = None
+
+    def __str__(self) -> str:
+        texts = [f"texts from {' + '.join(map(show, self.text))}"] if self.text else []
+        return ", ".join(texts + [f"labels from {show(self.label)}"] * bool(self.label))
+
+
+UNNAMED = Columns()
 
 
 class Inputs:
@@ -148,8 +160,8 @@ class Dataset:
         by_label = [[shortened(label), f"{count:,}"] for label, count in counts[:_LABELS_SHOWN]]
         by_label += [[f"… {len(counts) - _LABELS_SHOWN:,} more", ""]] * (len(counts) > _LABELS_SHOWN)
         first = ([shortened(text), shortened(label)] for text, label in self[:5])
-        counted = table(["label", "words" if self._task == "tag" else "examples"], by_label)
-        return block(repr(self), counted, table(["first texts", "label"], first, left=(0, 1)))
+        counted = html_table(["label", "words" if self._task == "tag" else "examples"], by_label)
+        return block(repr(self), counted, html_table(["first texts", "label"], first, left=(0, 1)))
 
 
 def label_counts(examples: Dataset) -> collections.Counter[str]:
@@ -193,3 +205,7 @@ def _select(rows: np.ndarray, index: Any) -> Any:
         return int(rows[chosen]) if chosen.ndim == 0 else rows[chosen] if chosen.size else rows[:0]
     except IndexError:
         raise IndexError(f"The index {show(index)} does not fit {count_of(len(rows), 'example')}.") from None
+
+
+def respell(labels: list[Any], spelling: dict[str, str]) -> list[Any]:
+    return [spelling.get(x, x) if isinstance(x, str) else [spelling.get(name, name) for name in x] for x in labels]

@@ -6,10 +6,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from fnets._files import PathLike
-from fnets._messages import count_of, show
-from fnets.data._lines import Lines, open_lines
-from fnets.data._rules import normalise_words
+from fnets._core import PathLike, count_of, show
+from fnets.data._reading import Lines, open_lines
+from fnets.data._tokenizing import normalise_words
 
 
 def read_vectors(path: PathLike, vocabulary: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:

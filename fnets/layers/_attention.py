@@ -8,11 +8,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from fnets._ragged import Ragged
-from fnets.layers._base import Layer
-from fnets.layers._basic import Dense, Dropout, LayerNorm
-from fnets.ops._arguments import Batch, as_pooled, expect_count, width_of
-from fnets.ops._attention import attend
+from fnets._core import Batch, Ragged, as_pooled, expect_count, width_of
+from fnets.layers._basic import Dense, Dropout, Layer, LayerNorm
+from fnets.ops import attend
 
 
 class _Projection(Layer):

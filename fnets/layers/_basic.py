@@ -1,4 +1,4 @@
-"""Layers that work on each token, or on a window of them."""
+"""What all layers share, and the layers that work on each token or on a window of them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY
@@ -8,14 +8,63 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax.errors import ScopeParamShapeError
 
-from fnets import _watch, ops
-from fnets._ragged import Ragged, aligned, sequence_at
-from fnets._shapes import iota
-from fnets.layers._base import Initializer, Layer, glorot
-from fnets.ops._arguments import Batch, expect_array, expect_count, expect_rate, sequence_width, width_of
-from fnets.ops._dense import activate
-from fnets.ops._embedding import padding_row
+from fnets import ops
+from fnets._core import (
+    Batch,
+    Ragged,
+    aligned,
+    expect_array,
+    expect_count,
+    expect_rate,
+    iota,
+    refuse,
+    sequence_at,
+    sequence_width,
+    width_of,
+)
+from fnets.ops import activate, padding_row
+
+Initializer = Callable[..., jax.Array]
+glorot: Initializer = nn.initializers.glorot_uniform()
+
+
+class Layer(nn.Module):
+    """Matrices start uniform in ±sqrt(6 / (rows + columns)) and biases at zero, as in Fluid. All are float32."""
+
+    @property
+    def _label(self) -> str:
+        return ".".join(self.path) or type(self).__name__
+
+    @property
+    def _who(self) -> str:
+        return f"{type(self).__name__} '{self._label}'"
+
+    @nn.nowrap
+    def _parameter(self, name: str, init: Initializer, *shape: int) -> Any:
+        try:
+            return self.param(name, init, shape, jnp.float32)
+        except ScopeParamShapeError:
+            stored = jnp.shape(self.get_variable("params", name))
+            raise ValueError(
+                f"{self._who}: this input needs '{name}' of shape {list(shape)}, but the parameters hold "
+                f"{list(stored)}. Give it input as wide as at init, or run init again."
+            ) from None
+
+    @nn.nowrap
+    def _matrix(self, name: str, rows: int, columns: int) -> Any:
+        return self._parameter(name, glorot, rows, columns)
+
+    @nn.nowrap
+    def _zeros(self, name: str, *shape: int) -> Any:
+        return self._parameter(name, nn.initializers.zeros, *shape)
+
+    @nn.nowrap
+    def _dropout_key(self) -> jax.Array:
+        if not self.has_rng("dropout") and not self.is_initializing():
+            raise ValueError(f"{self._who}: train=True needs a random key. Pass rngs={{'dropout': key}} to apply.")
+        return self.make_rng("dropout")
 
 
 class Embedding(Layer):
@@ -129,7 +178,7 @@ class Positions(Layer):
     def _refuse_longer(self, x: Any, limit: int) -> None:
         offsets = x.offsets if isinstance(x, Ragged) else (iota(x.shape[0] + 1) * x.shape[1],)
         lengths = offsets[-1][1:] - offsets[-1][:-1]
-        _watch.refuse(
+        refuse(
             lengths > limit,
             f"{self._who}: sequence {{sequence}} has {{tokens}} tokens, more than max_length={limit}. Raise it, cut "
             "the sequence with ops.sequence_slice, or leave max_length out for positions with no limit.",

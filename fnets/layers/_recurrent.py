@@ -8,10 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from fnets import ops
-from fnets._ragged import Ragged, is_ragged, map_rows
-from fnets.layers._base import Layer
-from fnets.layers._basic import Dense
-from fnets.ops._arguments import expect_array, expect_count, one_per_sequence, sequence_width
+from fnets._core import Ragged, expect_array, expect_count, is_ragged, map_rows, one_per_sequence, sequence_width
+from fnets.layers._basic import Dense, Layer
 
 
 def _join(a: Any, b: Any) -> Any:

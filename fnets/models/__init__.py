@@ -1,11 +1,11 @@
 """Whole nets. Each is a Linen module that `fnets.fit` trains as it would one of your own."""
 
-from fnets.models._attention import Attention
-from fnets.models._bow import BOW
-from fnets.models._cnn import CNN
+from fnets.models._classifiers import Attention
+from fnets.models._classifiers import BOW
+from fnets.models._classifiers import CNN
 from fnets.models._encoder import Encoder
-from fnets.models._gru import GRU
-from fnets.models._lstm import LSTM
+from fnets.models._classifiers import GRU
+from fnets.models._classifiers import LSTM
 from fnets.models._ngram import Ngram
 from fnets.models._tagger import Tagger
 

@@ -14,8 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from fnets import ops
-from fnets._ragged import Ragged
-from fnets._shapes import is_static
+from fnets._core import Ragged, is_static
 
 Rows = tuple[jax.Array, ...]
 

@@ -199,7 +199,7 @@ class _Stack(nn.Module):
         x = layers.Positions(max_length=self.positions, name="positions")(x)
         x = layers.LayerNorm(epsilon=self.block.keywords["epsilon"], name="norm")(x)
         x = layers.Dropout(self.block.keywords["dropout"])(x, train=train)
-        tuned = not train and not self.is_initializing() and _tuning.on_cpu()
+        tuned = not train and not self.is_initializing() and on_cpu()
         for number in range(self.depth):
             block = self.block(name=f"layer{number}")
             if tuned:

@@ -11,10 +11,8 @@ import jax.numpy as jnp
 import optax
 
 from fnets import layers, ops
-from fnets._ragged import Ragged
-from fnets._shapes import keep_rows
+from fnets._core import Ragged, expect_rate, keep_rows
 from fnets.data import Dataset, Tokenizer
-from fnets.ops._arguments import expect_rate
 
 
 class Tagger(nn.Module):

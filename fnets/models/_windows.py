@@ -5,9 +5,19 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from fnets._lookups import dictionary
-from fnets._ragged import Ragged, capacity, distinct_rows, take_tokens
-from fnets._shapes import Size, iota, offsets_of, owners, resize, take_rows
+from fnets._core import (
+    Ragged,
+    Size,
+    capacity,
+    dictionary,
+    distinct_rows,
+    iota,
+    offsets_of,
+    owners,
+    resize,
+    take_rows,
+    take_tokens,
+)
 
 
 class Windows(NamedTuple):

@@ -1,10 +1,10 @@
 """Pure functions on Ragged batches. All work under `jit`, `grad` and export."""
 
-from fnets.ops._attention import multi_head_attention, scaled_dot_product_attention
+from fnets.ops._attention import attend, multi_head_attention, scaled_dot_product_attention
 from fnets.ops._conv import sequence_conv
 from fnets.ops._crf import crf_decoding, linear_chain_crf
-from fnets.ops._dense import cross_entropy, dropout, fc, layer_norm, named
-from fnets.ops._embedding import embedding
+from fnets.ops._dense import activate, cross_entropy, dropout, embedding, fc, layer_norm, named, padding_row
+from fnets.ops._kernels import WAYS, ngram_keys, ngram_rows, place, sum_ngrams, weighted_rows
 from fnets.ops._pool import sequence_pool, sequence_softmax
 from fnets.ops._rearrange import (
     sequence_concat,
@@ -18,8 +18,7 @@ from fnets.ops._rearrange import (
     sequence_select,
     sequence_slice,
 )
-from fnets.ops._recurrent import dynamic_gru, dynamic_lstm
-from fnets.ops._scan import sequence_scan
+from fnets.ops._recurrent import dynamic_gru, dynamic_lstm, sequence_scan
 
 __all__ = [
     "crf_decoding",

@@ -1,4 +1,4 @@
-"""The attention operators. They check and arrange their arguments; `_tiles` does the work."""
+"""The attention operators. They check and arrange their arguments; a kernel does the work."""
 
 import math
 from collections.abc import Mapping
@@ -8,36 +8,40 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fnets import _watch
-from fnets._inputs import describe
-from fnets._ragged import (
+from fnets._core import (
+    Batch,
     Ragged,
     aligned,
-    capacity,
-    distinct_rows,
-    is_dictionary,
-    is_real,
-    map_rows,
-    sequence_at,
-    store_of,
-)
-from fnets._shapes import iota, is_traced, keep_rows, offsets_of, resize, round_up, sum_dtype, take_rows
-from fnets.ops import _tuning
-from fnets.ops._arguments import (
-    Batch,
     as_pooled,
+    capacity,
+    describe,
+    distinct_rows,
     expect_array,
     expect_count,
     expect_rate,
+    iota,
+    is_dictionary,
+    is_real,
+    is_traced,
+    keep_rows,
+    map_rows,
+    offsets_of,
     one_per_sequence,
+    refuse,
+    resize,
+    round_up,
+    sequence_at,
     sequence_width,
+    store_of,
+    sum_dtype,
+    take_rows,
     width_of,
 )
 from fnets.ops._dense import dropout as drop
 from fnets.ops._dense import fc
+from fnets.ops._kernels import Side, current_tuning, tiled_attention
 from fnets.ops._pool import sequence_pool, sequence_softmax
 from fnets.ops._rearrange import sequence_expand_as, sequence_positions
-from fnets.ops._tiles import Side, tiled_attention
 
 
 def _as_ragged(x: Any, who: str, argument: str) -> Ragged:
@@ -93,7 +97,7 @@ def _tiled(
     alike = q.offsets[-1] is k.offsets[-1]
     key_offsets = q.offsets[-1] if alike else offsets_of(jnp.asarray(key_lengths))
     if causal and not alike:
-        _watch.refuse(
+        refuse(
             query_lengths != key_lengths,
             who + ": causal attention needs as many keys as queries, but sequence {sequence} has {keys} keys and "
             "{queries} queries. Use it for self-attention only.",
@@ -110,7 +114,7 @@ def _tiled(
     queries, keys = Side(q.offsets[-1], indices[:1]), Side(key_offsets, indices[1:])
     shared = alike and capacity(q) == capacity(k) and coded[0] is coded[1] is coded[2]
     repeats = (is_dictionary(q), is_dictionary(k) and is_dictionary(v))
-    options = {"repeats": repeats, "causal": causal, "dropout": dropout, "tuning": _tuning.current()}
+    options = {"repeats": repeats, "causal": causal, "dropout": dropout, "tuning": current_tuning()}
     out = tiled_attention(tables, queries, None if shared else keys, w, key, **options)
     return Ragged(out, q.offsets), key_offsets
 

@@ -10,15 +10,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fnets._lookups import Factors, Lookups
-from fnets._ragged import Ragged, distinct_rows
-from fnets._shapes import resize, take_rows
-from fnets.ops._arguments import expect_array, sequence_width
+from fnets._core import (
+    Factors,
+    Lookups,
+    Ragged,
+    distinct_rows,
+    expect_array,
+    jit_stored,
+    resize,
+    sequence_width,
+    take_rows,
+)
 from fnets.ops._dense import affine
 from fnets.ops._rearrange import neighbours
 
 
-@functools.partial(jax.jit, static_argnames="start")
+@functools.partial(jit_stored, static_argnames="start")
 def _convolve(x: Ragged, taps: jax.Array, b: jax.Array | None, start: int) -> Lookups:
     rows, index = distinct_rows(x)
     outside = rows.shape[0]
@@ -48,4 +55,4 @@ def sequence_conv(x: Ragged, w: Any, b: Any = None, *, padding_start: int | None
     b = None if b is None else expect_array(b, "sequence_conv", "'b'", (w.shape[1],))
     window = w.shape[0] // width
     start = -(window // 2) if padding_start is None else padding_start
-    return Ragged(_convolve(x, w.reshape(window, width, -1), b, start), x.offsets)
+    return Ragged(_convolve(x, w.reshape(window, width, -1), b, start=start), x.offsets)

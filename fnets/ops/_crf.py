@@ -6,14 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fnets._ragged import Ragged, aligned, expect_ragged
-from fnets._shapes import keep_rows, widen
-from fnets.ops import _tuning
-from fnets.ops._arguments import Array, expect_array, sequence_width
+from fnets._core import Array, Ragged, aligned, expect_array, expect_ragged, keep_rows, sequence_width, widen
 from fnets.ops._dense import check_labels
+from fnets.ops._kernels import Tuning, current_tuning
 from fnets.ops._pool import sequence_pool
 from fnets.ops._rearrange import neighbours
-from fnets.ops._scan import sequence_scan
+from fnets.ops._recurrent import sequence_scan
 
 
 def _checked(emissions: Ragged, w: Any, who: str) -> jax.Array:
@@ -45,12 +43,12 @@ def linear_chain_crf(emissions: Ragged, tags: Ragged, w: Array) -> jax.Array:
     if tags.row_shape:
         raise ValueError(f"{who}: 'tags' must hold one tag for each token, but holds {tags.row_shape}. Drop that axis.")
     check_labels(tags, w.shape[1], who)
-    return _likelihood(emissions, tags.values, w, _tuning.current())
+    return _likelihood(emissions, tags.values, w, current_tuning())
 
 
 # A scan with a new cell compiles anew, so both halves are compiled here, once for each platform's tuning.
 @functools.partial(jax.jit, static_argnums=3)
-def _likelihood(emissions: Ragged, labels: jax.Array, w: jax.Array, _: _tuning.Tuning) -> jax.Array:
+def _likelihood(emissions: Ragged, labels: jax.Array, w: jax.Array, _: Tuning) -> jax.Array:
     scores, is_first, moves, start = _prepare(emissions, w)
     tags, count = Ragged(labels.astype(jnp.int32), scores.offsets), moves.shape[0]
 
@@ -71,11 +69,11 @@ def _likelihood(emissions: Ragged, labels: jax.Array, w: jax.Array, _: _tuning.T
 def crf_decoding(emissions: Ragged, w: Array) -> Ragged:
     """The best tag of each token, by Viterbi's algorithm. The arguments are those of `linear_chain_crf`."""
     w = _checked(emissions, w, "crf_decoding")
-    return Ragged(_best_path(*jax.lax.stop_gradient((emissions, w)), _tuning.current()), emissions.offsets)
+    return Ragged(_best_path(*jax.lax.stop_gradient((emissions, w)), current_tuning()), emissions.offsets)
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _best_path(emissions: Ragged, w: jax.Array, _: _tuning.Tuning) -> jax.Array:
+def _best_path(emissions: Ragged, w: jax.Array, _: Tuning) -> jax.Array:
     scores, is_first, moves, start = _prepare(emissions, w)
 
     def advance(best: jax.Array, token: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:

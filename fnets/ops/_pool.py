@@ -17,25 +17,35 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fnets._lookups import RISING, Factors, Lookups, dictionary, is_among
-from fnets._ragged import Ragged, capacity, distinct_rows, expect_ragged, is_dictionary, is_real, store_of
-from fnets._shapes import (
+from fnets._core import (
+    RISING,
+    Factors,
+    Lookups,
+    Ragged,
+    as_pooled,
+    capacity,
     ceil_div,
+    dictionary,
+    distinct_rows,
+    expect_ragged,
     iota,
+    is_among,
+    is_dictionary,
     is_float,
+    is_real,
     is_static,
+    jit_stored,
     keep_rows,
     offsets_of,
     once,
     owners,
     per_row,
     resize,
+    store_of,
     take_rows,
     widen,
 )
-from fnets.ops import _tuning
-from fnets.ops._arguments import as_pooled
-from fnets.ops._tuning import Tuning
+from fnets.ops._kernels import Tuning, current_tuning
 
 _KINDS = ("sum", "average", "sqrt", "max", "first", "last")
 
@@ -163,7 +173,7 @@ def _max(x: Ragged, tuning: Tuning) -> jax.Array:
     return store.combine([_from_factors(tuning.pool_block, entries, store.factors, at)])
 
 
-@functools.partial(jax.jit, static_argnames=("kind", "tuning"))
+@functools.partial(jit_stored, static_argnames=("kind", "tuning"))
 def _pool(x: Ragged, pad_value: Any, kind: str, tuning: Tuning) -> jax.Array:
     offsets = x.offsets[-1]
     lengths = jnp.diff(offsets)
@@ -198,7 +208,7 @@ def sequence_pool(x: Ragged, kind: str, *, pad_value: float = 0) -> Any:
     expect_ragged(x, "sequence_pool", "'x'")
     if kind not in (*_KINDS, "mean"):
         raise ValueError(f"sequence_pool: unknown kind {kind!r}. Choose one of {', '.join(_KINDS)}.")
-    return as_pooled(_pool(x, pad_value, kind, _tuning.current()), x)
+    return as_pooled(_pool(x, pad_value, kind=kind, tuning=current_tuning()), x)
 
 
 @jax.jit

@@ -7,11 +7,31 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fnets import _watch
-from fnets._inputs import as_integers, describe
-from fnets._ragged import Ragged, aligned, capacity, expect_ragged, is_real, sequence_at, take_tokens
-from fnets._shapes import Size, iota, is_traced, keep_rows, offsets_of, owners, resize, round_up, take_rows
-from fnets.ops._arguments import Batch, expect_count, expect_integers, one_per_sequence
+from fnets._core import (
+    Batch,
+    Ragged,
+    Size,
+    aligned,
+    as_integers,
+    capacity,
+    describe,
+    expect_count,
+    expect_integers,
+    expect_ragged,
+    iota,
+    is_real,
+    is_traced,
+    keep_rows,
+    offsets_of,
+    one_per_sequence,
+    owners,
+    refuse,
+    resize,
+    round_up,
+    sequence_at,
+    take_rows,
+    take_tokens,
+)
 
 
 def _locate(offsets: Any, tokens: Size) -> tuple[jax.Array, jax.Array]:
@@ -108,7 +128,7 @@ def sequence_slice(x: Ragged, start: int | Batch, length: int | Batch) -> Ragged
         return one_per_sequence(value, x, "sequence_slice", argument).astype(jnp.int32)
 
     first, count = each(start, "'start'"), each(length, "'length'")
-    _watch.refuse(
+    refuse(
         (first < 0) | (count < 0) | (first + count > available),
         "sequence_slice: {length} tokens from position {start} do not lie within sequence {sequence}, which has "
         "{available}. Limit them with jnp.minimum and x.lengths.",
@@ -154,7 +174,7 @@ def sequence_expand(x: Batch, y: Ragged, *, max_tokens: int | None = None) -> Ra
             raise TypeError("sequence_expand: the result's size is unknown under jit. Pass a bound as max_tokens.")
         max_tokens = round_up(np.dot(np.diff(x.offsets[0]), np.diff(y.offsets[0])))
     overflows = offsets[-1:] > max_tokens
-    _watch.refuse(
+    refuse(
         overflows,
         "sequence_expand: the result has {tokens} tokens, more than max_tokens={limit}. Raise max_tokens.",
         lambda _: {"tokens": offsets[-1], "limit": max_tokens},

@@ -26,7 +26,7 @@ def random_ids(rng, counts, longest, levels=1):
 
 def echo(weights, ids):
     """Cheap to compile, and any slip in cutting or joining shows."""
-    _watch.refuse(ids.lengths == 777, "sequence {sequence} is unlucky", lambda at: {"sequence": at})
+    refuse(ids.lengths == 777, "sequence {sequence} is unlucky", lambda at: {"sequence": at})
     return {"lengths": ids.lengths + weights, "ids": Ragged(ids.values, ids.offsets)}
 
 

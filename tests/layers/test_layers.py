@@ -11,7 +11,7 @@ import pytest
 
 import fnets
 from fnets import Ragged, layers, ops
-from fnets._names import named_leaves
+from fnets._core.trees import named_leaves
 from tests.support import assert_close, jit, random_like, random_params, real_entries, stored
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")

@@ -1,10 +1,10 @@
 import pytest
 
-from fnets.ops import _tuning
+from fnets.ops._kernels.tuning import current_tuning, tuned_for
 
 
 @pytest.fixture(params=["cpu", "gpu"])
 def tuning(request, quick_compiles):
     """The kernels' constants for each platform, whatever the test runs on."""
-    with _tuning.tuned_for(request.param):
-        yield _tuning.current()
+    with tuned_for(request.param):
+        yield current_tuning()

@@ -13,8 +13,8 @@ import pytest
 from jax import export
 
 from fnets import Ragged, layers, ops
-from fnets._lookups import dictionary
-from fnets.ops._tuning import tuned_for
+from fnets._core.storage import dictionary
+from fnets.ops._kernels.tuning import tuned_for
 from tests.ops.cases import CASES, OPERATORS, VOCABULARY, WIDTH
 from tests.support import assert_close, is_ragged, jit, offsets_of, random_like, stored, written_out
 

@@ -1,0 +1,103 @@
+"""Checks on the arguments of operators and layers. `who` names the operator or layer in the message."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fnets._core.arrays import Array, describe, is_array, is_float, keep_rows, refuse_foreign, resize
+from fnets._core.ragged import Ragged, aligned, expect_ragged, is_real
+
+Batch = Ragged | Array  # Where an operator takes either, its result has the form of its input.
+
+
+def expect_array(x: Any, who: str, argument: str, shape: tuple[Any, ...] | None = None) -> jax.Array:
+    """A dense array. In `shape`, a string stands for any size."""
+    if not is_array(x):
+        refuse_foreign(x, f"{who}: {argument}")
+        remedy = "Pool it with ops.sequence_pool" if isinstance(x, Ragged) else "Convert it with jnp.asarray"
+        raise TypeError(f"{who}: {argument} must be a dense array, but got {describe(x)}. {remedy}.")
+    if shape is not None and (
+        len(shape) != x.ndim or any(not isinstance(n, str) and n != m for n, m in zip(shape, x.shape, strict=True))
+    ):
+        raise ValueError(
+            f"{who}: {argument} must have shape [{', '.join(map(str, shape))}] to suit the other arguments, but has "
+            f"{list(x.shape)}. Check the widths of the inputs."
+        )
+    return x if isinstance(x, jax.Array) else jnp.asarray(x)  # The engine knows a table by its identity.
+
+
+def expect_batch(x: Any, who: str, argument: str) -> Any:
+    """A Ragged or a dense array."""
+    if not isinstance(x, Ragged) and not is_array(x):
+        refuse_foreign(x, f"{who}: {argument}")
+        raise TypeError(
+            f"{who}: {argument} must be a Ragged or an array, but got {describe(x)}. "
+            "Make one with Ragged.from_sequences or jnp.asarray."
+        )
+    return x
+
+
+def row_shape(x: Any) -> tuple[int, ...]:
+    return x.row_shape if isinstance(x, Ragged) else x.shape[1:]
+
+
+def width_of(x: Any, who: str, argument: str) -> int:
+    """The last size of a Ragged or an array, which must hold vectors of floats."""
+    expect_batch(x, who, argument)
+    shape = x.row_shape if isinstance(x, Ragged) else x.shape
+    if not is_float(x):
+        raise TypeError(
+            f"{who}: {argument} must hold vectors of floats, but holds {x.dtype}. "
+            "Pass ids through an Embedding first, or cast numbers to float32."
+        )
+    if not shape:
+        raise ValueError(f"{who}: {argument} must hold vectors, but holds single numbers. Add a last axis of size 1.")
+    return shape[-1]
+
+
+def sequence_width(x: Any, who: str, argument: str) -> int:
+    """The width of a Ragged that must hold one vector for each token."""
+    width = width_of(expect_ragged(x, who, argument), who, argument)
+    if len(x.row_shape) != 1:
+        raise ValueError(f"{who}: {argument} must hold a vector for each token, but holds {x.row_shape}. Reshape it.")
+    return width
+
+
+def expect_integers(x: Any, who: str, argument: str) -> None:
+    if not jnp.issubdtype(x.dtype, jnp.integer):
+        raise TypeError(f"{who}: {argument} must be integers, but got {x.dtype}. Cast them to int32.")
+
+
+def expect_count(n: Any, who: str, argument: str) -> int:
+    if isinstance(n, bool) or not isinstance(n, int | np.integer) or n < 1:
+        raise ValueError(f"{who}: {argument} must be a whole number of at least 1, but got {n!r}.")
+    return int(n)
+
+
+def expect_rate(rate: float, who: str) -> None:
+    if not 0 <= rate < 1:
+        raise ValueError(f"{who}: the dropout rate must be at least 0 and below 1, but got {rate}.")
+
+
+def one_per_sequence(rows: Any, x: Ragged, who: str, argument: str) -> jax.Array:
+    """Rows for the innermost sequences of `x`, given as a pool of `x` would give them."""
+    count = x.offsets[-1].shape[0] - 1
+    if x.levels > 1:
+        rows = aligned(rows, Ragged(jnp.zeros(count), x.offsets[:-1]), who, argument)
+        return keep_rows(is_real(rows), resize(rows.values, count))
+    rows = expect_array(rows, who, argument)
+    if rows.shape[:1] != (count,):
+        raise ValueError(
+            f"{who}: {argument} must have one row for each of the {count} sequences, but has shape {rows.shape}. "
+            "Take both from one batch."
+        )
+    return rows
+
+
+def as_pooled(rows: jax.Array, x: Ragged) -> Any:
+    """The reverse of `one_per_sequence`: an array, or a Ragged with the outer levels of `x`."""
+    if x.levels == 1:
+        return rows
+    return Ragged(keep_rows(is_real(Ragged(rows, x.offsets[:-1])), rows), x.offsets[:-1])

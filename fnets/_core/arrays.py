@@ -1,0 +1,192 @@
+"""Small functions on arrays whose sizes may be symbolic, and turning what users pass into arrays."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Array = jax.Array | np.ndarray
+Size = Any  # An int, or a symbolic dimension during export.
+
+
+def round_up(size: int, least: int = 8) -> int:
+    """The next of four sizes for each doubling: 8, 10, 12, 14, 16, 20, 24 and so on."""
+    size = max(int(size), least)
+    step = 1 << max(size.bit_length() - 3, 0)
+    return -(-size // step) * step
+
+
+def ceil_div(size: Size, step: int) -> Size:
+    return (size + step - 1) // step
+
+
+def is_static(*sizes: Size) -> bool:
+    return all(isinstance(size, int | np.integer) for size in sizes)
+
+
+def is_traced(*trees: Any) -> bool:
+    """Whether any array is a tracer. A Ragged answers for itself, since flattening it would write its tokens out."""
+    leaves = jax.tree.leaves(trees, is_leaf=lambda x: hasattr(x, "_is_traced"))
+    return any(isinstance(leaf, jax.core.Tracer) or getattr(leaf, "_is_traced", False) for leaf in leaves)
+
+
+def is_float(x: Any) -> bool:
+    return bool(jnp.issubdtype(x.dtype, jnp.floating))
+
+
+def sum_dtype(dtype: Any) -> np.dtype:
+    """The dtype in which values of `dtype` are added up: 5,000 ones make 256 in bfloat16."""
+    dtype = jnp.dtype(dtype)
+    return jnp.dtype(jnp.float32) if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else dtype
+
+
+def widen(x: Any) -> jax.Array:
+    x = jnp.asarray(x)
+    return x.astype(sum_dtype(x.dtype))
+
+
+def per_row(flags: Any, like: Any) -> Any:
+    """Give `flags` trailing axes, so that it broadcasts over the rows of `like`."""
+    return flags.reshape(flags.shape + (1,) * (like.ndim - flags.ndim))
+
+
+def per_column(vector: Any, like: Any) -> Any:
+    """Give `vector` leading axes, so that it broadcasts over the last axes of `like`."""
+    return vector.reshape((1,) * (like.ndim - vector.ndim) + vector.shape)
+
+
+def keep_rows(flags: Any, rows: Any, other: Any = 0) -> jax.Array:
+    """Replace the rows whose flag is false. A product with the flags would let NaN through."""
+    return jnp.where(per_row(flags, rows), rows, jnp.asarray(other, jnp.result_type(rows)))
+
+
+def resize(x: Any, rows: Size) -> Any:
+    """Cut `x`, or extend it with zeros, to so many rows."""
+    if x.shape[0] == rows:
+        return x
+    if isinstance(x, np.ndarray) and is_static(rows):
+        out = np.zeros((rows, *x.shape[1:]), x.dtype)
+        out[: len(x)] = x[:rows]
+        return out
+    x = jnp.asarray(x)
+    return jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, rows - x.shape[0], 0)] + [(0, 0, 0)] * (x.ndim - 1))
+
+
+def take_rows(rows: Any, index: Any) -> jax.Array:
+    """`rows[index]` for an index within bounds. The gradients of repeated rows add up in at least float32."""
+    rows = jnp.asarray(rows)
+    return widen(rows).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False).astype(rows.dtype)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def owners(offsets: Any, capacity: Size) -> jax.Array:
+    """For each of `capacity` rows, the sequence that holds it; filler gets the number of sequences."""
+    # A binary search. jnp.searchsorted cannot be exported with symbolic sizes, and a cumsum compiles to nine kernels.
+    offsets, row = jnp.asarray(offsets), iota(capacity)
+    last = jnp.asarray(offsets.shape[0] - 1).astype(jnp.int32)
+
+    def narrow(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        step, found = state
+        further = jnp.minimum(found + step, last)
+        return step >> 1, jnp.where(take_rows(offsets, further) <= row, further, found)
+
+    first_step = jnp.int32(1) << (31 - jax.lax.clz(last | 1))
+    return jax.lax.while_loop(lambda state: state[0] > 0, narrow, (first_step, jnp.zeros(capacity, jnp.int32)))[1]
+
+
+def offsets_of(lengths: Any) -> Any:
+    """[3, 0, 2] gives [0, 3, 3, 5], on the host if the lengths are there."""
+    xp: Any = np if isinstance(lengths, np.ndarray) else jnp
+    return xp.concatenate([xp.zeros(1, np.int32), xp.cumsum(lengths, dtype=np.int32)])
+
+
+def pad_offsets(offsets: np.ndarray) -> np.ndarray:
+    """An inner level's offsets, followed by as many empty sequences as round their number up."""
+    return np.pad(offsets, (0, round_up(len(offsets) - 1) + 1 - len(offsets)), mode="edge")
+
+
+def iota(size: Size) -> jax.Array:
+    return jnp.arange(size, dtype=jnp.int32)
+
+
+def once(x: jax.Array) -> jax.Array:
+    """`x`, computed once for all its consumers.
+
+    XLA on a CPU drops barriers before it fuses, and copies cheap expressions into each consumer, storing their gathered
+    operands instead. It never copies a division.
+    """
+    return x / jax.lax.optimization_barrier(jnp.ones_like(x)) if is_float(x) else x
+
+
+_FOREIGN = {
+    "torch": ("a PyTorch", ".detach().cpu().numpy()"),
+    "tensorflow": ("a TensorFlow", ".numpy()"),
+    "paddle": ("a Paddle", ".numpy()"),
+    "pandas": ("a pandas", ".to_numpy()"),
+    "polars": ("a Polars", ".to_numpy()"),
+    "pyarrow": ("an Arrow", ".to_numpy(), or if it holds lists with Ragged.from_sequences"),
+    "cupy": ("a CuPy", ".get()"),
+    "scipy": ("a SciPy", ".toarray()"),
+}
+
+
+def is_array(x: Any) -> bool:
+    return isinstance(x, np.ndarray | np.generic | jax.Array)
+
+
+def _foreign(x: Any) -> tuple[str, str] | None:
+    packages = (kind.__module__.split(".")[0] for kind in type(x).__mro__)
+    return next((_FOREIGN[package] for package in packages if package in _FOREIGN), None)
+
+
+def describe(x: Any) -> str:
+    """`x` as an error message names it: "a list", "a float32 array of shape (3, 4)", "a PyTorch Tensor"."""
+    if is_array(x):
+        text = f"{x.dtype} array of shape {x.shape}"
+    elif foreign := _foreign(x):
+        return f"{foreign[0]} {type(x).__name__}"
+    elif x is None:
+        return "None"
+    else:
+        text = type(x).__name__
+    return f"an {text}" if text[0] in "aeio" else f"a {text}"
+
+
+def refuse_foreign(x: Any, what: str) -> None:
+    if foreign := _foreign(x):
+        raise TypeError(f"{what} is {describe(x)}, but fnets takes NumPy and JAX arrays. Convert it with {foreign[1]}.")
+
+
+def as_numbers(x: Any, what: str, dtype: Any = None) -> Any:
+    """An array of numbers. Python floats become float32, and 64-bit integers int32 unless JAX has x64 enabled."""
+    refuse_foreign(x, what)
+    if isinstance(x, jax.Array):
+        return x if dtype is None else x.astype(dtype)
+    try:
+        array = np.asarray(x)
+    except ValueError:
+        raise ValueError(f"{what} has rows of different lengths. Use Ragged.from_sequences for those.") from None
+    if array.dtype.kind in "OSU":
+        raise TypeError(
+            f"{what} must hold numbers, but holds {'objects' if array.dtype.kind == 'O' else 'text'}. "
+            "Turn texts into ids with fnets.data.Tokenizer, and sequences into a Ragged with Ragged.from_sequences."
+        )
+    if dtype is None and (array.dtype.kind in "iu" or not is_array(x)):
+        dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+    if dtype is None or dtype == array.dtype:
+        return array
+    if array.size and array.dtype.kind in "iu" and np.dtype(dtype).kind in "iu":
+        for extreme in (int(array.min()), int(array.max())):
+            if not np.iinfo(dtype).min <= extreme <= np.iinfo(dtype).max:
+                raise ValueError(f"{what} holds {extreme}, which does not fit {np.dtype(dtype)}. Renumber the values.")
+    return array.astype(dtype)
+
+
+def as_integers(x: Any, what: str) -> Any:
+    """A one-dimensional int32 array, such as offsets or lengths."""
+    array = as_numbers(x, what)
+    if array.ndim != 1 or (array.dtype.kind not in "iu" and array.size != 0):
+        raise TypeError(f"{what} must be a flat list of integers, but got {describe(array)}. Flatten or cast it.")
+    return as_numbers(array, what, np.int32)

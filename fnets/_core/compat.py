@@ -1,0 +1,105 @@
+"""The names of JAX and the options of XLA that may change between versions.
+
+Each is looked up when it is used, so that its loss breaks only the feature that needs it.
+"""
+
+import functools
+import importlib
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.extend.core
+
+Jaxpr = Any
+Equation = Any
+
+# For a function that runs once, on little data. On a CPU these take about a quarter of the time to compile.
+COMPILE_QUICKLY = {
+    "xla_backend_optimization_level": 0,
+    "xla_llvm_disable_expensive_passes": True,
+    "xla_cpu_use_fusion_emitters": False,
+}
+# With no core to spare, handing kernels or parts of them to other threads only makes the devices wait for each other.
+RUN_ON_ONE_CORE = {
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+}
+# XLA aborts the process when one CPU device waits 60 s for another, which a long text or a busy machine can cause.
+_COLLECTIVE_TIMEOUTS = {
+    "xla_cpu_collective_call_warn_stuck_timeout_seconds": 1800,
+    "xla_cpu_collective_call_terminate_timeout_seconds": 86400,
+}
+_NEWEST_KNOWN_TO_HAVE_THE_TIMEOUTS = (0, 12, 2)
+
+
+@functools.cache
+def _is_supported(name: str, value: object) -> bool:
+    try:
+        jax.jit(lambda: 0).lower().compile({name: value})  # type: ignore[dict-item]
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
+def supported_options(options: Mapping[str, object]) -> dict[str, Any]:
+    """Those of these compiler options that this XLA has."""
+    return {name: value for name, value in options.items() if _is_supported(name, value)}
+
+
+def jit_quickly(function: Callable[..., Any]) -> Any:
+    """`jax.jit` with `COMPILE_QUICKLY`, for an outermost function on JAX's default device."""
+    on_cpu = jax.default_backend() == "cpu"
+    return jax.jit(function, compiler_options=supported_options(COMPILE_QUICKLY) if on_cpu else None)
+
+
+def _xla_knows(flags: str) -> bool:
+    """XLA aborts on a flag that it does not know, so one newer than those tested is asked in a subprocess."""
+    if jax.__version_info__ <= _NEWEST_KNOWN_TO_HAVE_THE_TIMEOUTS:
+        return True
+    command = [sys.executable, "-c", "import jaxlib.xla_client as xla; xla.CompileOptions()"]
+    return subprocess.run(command, env=os.environ | {"XLA_FLAGS": flags}, capture_output=True).returncode == 0
+
+
+def xla_flags() -> str:
+    """The user's XLA_FLAGS, which may also be the name of a file that holds them."""
+    flags = os.environ.get("XLA_FLAGS", "").strip()
+    return Path(flags).read_text() if os.path.isfile(flags) else flags
+
+
+def extend_collective_timeouts() -> None:
+    """Add the longer timeouts to XLA_FLAGS, unless the user has set them. XLA reads its flags when it starts."""
+    flags = xla_flags()
+    added = " ".join(f"--{name}={seconds}" for name, seconds in _COLLECTIVE_TIMEOUTS.items() if name not in flags)
+    if added and _xla_knows(added):
+        os.environ["XLA_FLAGS"] = f"{flags} {added}".strip()
+
+
+def backend_has_started() -> bool:
+    """Whether JAX has computed in this process, or has listed its devices. False if this JAX does not tell."""
+    try:
+        return bool(importlib.import_module("jax._src.xla_bridge").backends_are_initialized())
+    except (ImportError, AttributeError):
+        return False
+
+
+def trace_state() -> object:
+    """A value that is equal only within the same trace."""
+    return jax.extend.core.get_opaque_trace_state()
+
+
+def inner_jaxprs(equation: Equation) -> list[Jaxpr]:
+    """The bodies of a `jit`, a loop or another equation that calls a function."""
+    return list(jax.extend.core.jaxprs_in_params(equation.params))
+
+
+def scan_sizes(equation: Equation) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many of the following ones are its carry."""
+    if "ft_in" in equation.params:
+        constants, carry, _ = equation.params["ft_in"].unpack()
+        return len(constants), len(carry)
+    return equation.params["num_consts"], equation.params["num_carry"]

@@ -1,0 +1,52 @@
+"""The wording that errors and warnings share. A user's value is shown, and never interpreted."""
+
+import difflib
+import importlib
+import os
+from collections.abc import Iterable, Sequence
+from types import ModuleType
+
+from fnets._views import printable
+
+
+def show(value: object, width: int = 40) -> str:
+    """Quote a user's value for a message: short, and with its control characters escaped."""
+    if isinstance(value, str):
+        return repr(str(value[:width])) + ("..." if len(value) > width else "")
+    text = repr(value).replace("\n", " ")
+    return printable(text[:width]) + ("..." if len(text) > width else "")
+
+
+def show_all(values: Sequence[object], most: int = 20) -> str:
+    rest = f" and {len(values) - most:,} more" if len(values) > most else ""
+    return ", ".join(show(value) for value in values[:most]) + rest
+
+
+def show_path(path: str | os.PathLike[str]) -> str:
+    return f"'{printable(os.fspath(path))}'"
+
+
+def count_of(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import `module`, or say that `purpose` needs the extra of that name."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise ImportError(
+            f"{purpose} needs {module.split('.')[0]}, which comes with the extra '{extra}'. "
+            f'In the fnets checkout, run: pip install ".[{extra}]"'
+        ) from None
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:300].rstrip(".")
+
+
+def suggest(name: str, names: Iterable[str]) -> str:
+    names = list(names)
+    close = difflib.get_close_matches(name, names, n=1)
+    shown = ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
+    return (f"Did you mean '{close[0]}'? " if close else "") + f"The names are: {shown}."

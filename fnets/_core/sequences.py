@@ -1,0 +1,113 @@
+"""From nested lists, or Arrow's, to flat values and the lengths of their sequences."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from fnets._core.arrays import as_numbers, describe, is_array, refuse_foreign
+
+
+def _is_list(x: Any) -> bool:
+    return isinstance(x, Sequence) and not isinstance(x, str | bytes)
+
+
+def _nests_further(items: list[Any]) -> bool:
+    """Whether the entries of these sequences are themselves sequences, rather than tokens."""
+    entries = [entry for item in items if _is_list(item) for entry in item]
+    if not entries or not all(_is_list(entry) or getattr(entry, "ndim", 0) for entry in entries):
+        return False
+    try:
+        tokens = np.asarray(entries)
+    except ValueError:
+        return True
+    return tokens.dtype.kind in "iu" or tokens.size == 0 or tokens.ndim > 2
+
+
+def flatten_sequences(sequences: Any, levels: int | None, dtype: Any) -> tuple[Any, list[np.ndarray]]:
+    """Nested sequences as flat values and the lengths at each level, outermost first."""
+    what = "Ragged.from_sequences: 'sequences'"
+    if hasattr(sequences, "to_pylist"):
+        values, lengths = _flatten_arrow(sequences, levels)
+        return as_numbers(values, what, dtype), lengths
+    if hasattr(sequences, "to_list") and not hasattr(sequences, "columns"):  # A Series of pandas or Polars.
+        sequences = sequences.to_list()
+    refuse_foreign(sequences, what)
+    if isinstance(sequences, str | bytes | dict) or not hasattr(sequences, "__iter__"):
+        raise TypeError(f"{what} must be a list of sequences, but got {describe(sequences)}. Try [[4, 7], [9]].")
+    if levels is not None and levels < 1:
+        raise ValueError(f"Ragged.from_sequences: 'levels' must be at least 1, but got {levels}.")
+    items = list(sequences)
+    lengths = []
+    while True:
+        for number, item in enumerate(items):
+            if not (_is_list(item) or (is_array(item) and item.ndim)):
+                refuse_foreign(item, f"{what}[{number}]")
+                remedy = "Turn texts into ids with fnets.data.Tokenizer" if isinstance(item, str) else "Put it in one"
+                raise TypeError(f"{what}: sequence {number} is {describe(item)}, not a list or an array. {remedy}.")
+        lengths.append(np.array([len(item) for item in items], np.int32))
+        if not (_nests_further(items) if levels is None else len(lengths) < levels):
+            break
+        items = [entry for item in items for entry in item]
+
+    filled = {n: as_numbers(item, f"{what}: sequence {n}", dtype) for n, item in enumerate(items) if len(item)}
+    if not filled:
+        like = next((item for item in items if is_array(item)), np.zeros(0, np.int32))
+        return as_numbers(like, what, dtype), lengths
+    first = next(iter(filled.values()))
+    for number, part in filled.items():
+        if part.shape[1:] != first.shape[1:]:
+            raise ValueError(
+                f"{what}: the tokens of sequence {number} have shape {part.shape[1:]}, but earlier ones have "
+                f"{first.shape[1:]}. Give all tokens one shape, or pass levels= if the sequences are nested."
+            )
+    parts = list(filled.values())
+    if any(isinstance(part, jax.core.Tracer) for part in parts):
+        return jax.numpy.concatenate(parts), lengths
+    floats = {part.dtype for part in parts if jax.numpy.issubdtype(part.dtype, np.floating)}
+    return np.concatenate(parts, dtype=floats.pop() if len(floats) == 1 else None, casting="unsafe"), lengths
+
+
+def _flatten_arrow(column: Any, levels: int | None) -> tuple[np.ndarray, list[np.ndarray]]:
+    """An Arrow array of lists as flat values and the lengths at each level. Lists of a fixed size are the tokens."""
+    column = column.combine_chunks() if hasattr(column, "chunks") else column
+    lengths: list[np.ndarray] = []
+    row_shape: list[int] = []
+    while True:
+        if column.null_count:
+            raise ValueError(
+                f"Ragged.from_sequences: the Arrow array has a null at depth {len(lengths) + len(row_shape)}, entry "
+                f"{column.is_null().index(True)}. Fill it with fill_null, or drop its row."
+            )
+        if not hasattr(column, "value_lengths"):
+            break
+        sizes = column.value_lengths().to_numpy().astype(np.int32)
+        is_fixed = hasattr(column.type, "list_size")
+        if not lengths or (not is_fixed and not row_shape if levels is None else len(lengths) < levels):
+            lengths.append(sizes)
+        elif len(np.unique(sizes)) > 1:
+            raise ValueError("Ragged.from_sequences: the Arrow array's tokens differ in size. Pass a greater 'levels'.")
+        else:
+            row_shape.append(column.type.list_size if is_fixed else int(sizes.max(initial=0)))
+        column = column.flatten()
+    if len(lengths) < (levels or 1):
+        raise TypeError(f"Ragged.from_sequences: the Arrow array must hold lists, nested {levels or 1} deep.")
+    return column.to_numpy(zero_copy_only=False).reshape(lengths[-1].sum(), *row_shape), lengths
+
+
+def check_offsets(offsets: np.ndarray, entries: int, what: str, of: str) -> None:
+    if len(offsets) == 0 or offsets[0] != 0:
+        raise ValueError(
+            f"{what} must start at 0, but got {offsets[:4].tolist()}. Lengths [2, 3] are offsets [0, 2, 5]."
+        )
+    if (falls := np.flatnonzero(np.diff(offsets) < 0)).size:
+        at = falls[0]
+        raise ValueError(
+            f"{what} fall from {offsets[at]} to {offsets[at + 1]} at position {at + 1}. "
+            "Offsets are running totals of the lengths, so they never fall."
+        )
+    if offsets[-1] != entries:
+        raise ValueError(
+            f"{what} end at {offsets[-1]}, but there are {entries} {of}. The last offset must be that count."
+        )

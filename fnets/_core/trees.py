@@ -1,0 +1,173 @@
+"""Dotted names for the leaves of a pytree, such as `fc1.w`, and pytrees as JSON and named arrays."""
+
+import fnmatch
+import math
+import os
+import pathlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from fnets._core.archive import dtype_named, pack_arrays, unpack_arrays
+from fnets._core.arrays import describe, is_array
+from fnets._core.messages import suggest
+from fnets._core.ragged import is_ragged
+
+
+def named_leaves(tree: Any, root: str = "params") -> dict[str, Any]:
+    """The leaves in the order of `jax.tree.leaves`, a Ragged counting as one. A tree that is one leaf is `root`."""
+    pairs = jax.tree_util.tree_leaves_with_path(tree, is_leaf=is_ragged)
+    leaves = {jax.tree_util.keystr(path, simple=True, separator=".") or root: leaf for path, leaf in pairs}
+    if len(leaves) != len(pairs):
+        raise ValueError(f"Two leaves of '{root}' have the same dotted name. Rename the keys that hold a dot.")
+    return leaves
+
+
+def structure(tree: Any) -> Any:
+    return jax.tree.structure(tree, is_leaf=is_ragged)
+
+
+def matches(name: str, pattern: str) -> bool:
+    """Whether the pattern, which may hold `*`, is the name or a layer above it. A leading "params." is optional."""
+    return any(
+        candidate == pattern
+        or fnmatch.fnmatchcase(candidate, pattern)
+        or fnmatch.fnmatchcase(candidate, pattern + ".*")
+        for candidate in (name, name.removeprefix("params."))
+    )
+
+
+def select(names: Iterable[str], patterns: str | Iterable[str], argument: str) -> set[str]:
+    """The names that match any pattern. A pattern that matches nothing is a mistake."""
+    names, chosen = list(names), set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        found = {name for name in names if matches(name, pattern)}
+        if not found:
+            raise ValueError(f"{argument} names '{pattern}', but there is no such parameter. {suggest(pattern, names)}")
+        chosen |= found
+    return chosen
+
+
+def _simplify(node: Any) -> Any:
+    """The tree in dicts, lists and tuples alone. Any other container becomes a dict of its fields."""
+    if node is None or isinstance(node, int):
+        return node
+    if type(node) in (list, tuple):
+        return type(node)(map(_simplify, node))
+    if isinstance(node, Mapping):
+        return {key: _simplify(child) for key, child in node.items()}
+    children = jax.tree_util.tree_leaves_with_path(node, is_leaf=lambda child: child is not node)
+    return {jax.tree_util.keystr(path, simple=True): _simplify(child) for path, child in children}
+
+
+def _outline(node: Any, names: list[str]) -> Any:
+    if node is None or isinstance(node, int):
+        return node if node is None else names[node]
+    if not isinstance(node, dict):
+        return {type(node).__name__: [_outline(child, names) for child in node]}
+    if odd := [key for key in node if not isinstance(key, str | int)]:
+        raise TypeError(f"Only dicts with strings or integers for keys can be saved, but one has {odd[0]!r}.")
+    return {"dict": [[key, _outline(child, names)] for key, child in node.items()]}
+
+
+class Nesting:
+    """How a tree's leaves nest, a Ragged counting as one.
+
+    Attributes:
+        names: a dotted name for each leaf, in the order in which JAX flattens the tree that `rebuild` makes.
+        outline: the nesting, as JSON.
+    """
+
+    def __init__(self, tree: Any, root: str) -> None:
+        self._structure = structure(tree)
+        numbered = _simplify(self._structure.unflatten(range(self._structure.num_leaves)))
+        by_number: dict[int, str] = {}
+        taken = {"__metadata__"}
+        for path, number in jax.tree_util.tree_leaves_with_path(numbered):
+            name = jax.tree_util.keystr(path, simple=True, separator=".") or root
+            while name in taken:  # Keys may hold dots.
+                name += "_"
+            taken.add(name)
+            by_number[number] = name
+        self._order, self.names = list(by_number), list(by_number.values())
+        self.outline = _outline(numbered, [by_number[number] for number in sorted(by_number)])
+
+    def flatten(self, tree: Any) -> dict[str, Any]:
+        leaves = jax.tree.leaves(tree, is_leaf=is_ragged)
+        return {name: leaves[number] for name, number in zip(self.names, self._order, strict=True)}
+
+    def unflatten(self, leaves: Any) -> Any:
+        """The tree in its own types again, from leaves in the order of `names`."""
+        return self._structure.unflatten(leaf for _, leaf in sorted(zip(self._order, leaves, strict=True)))
+
+
+def rebuild(outline: Any, leaves: Mapping[str, Any]) -> Any:
+    if outline is None or isinstance(outline, str):
+        return outline if outline is None else leaves[outline]
+    if "dict" in outline:
+        return {key: rebuild(child, leaves) for key, child in outline["dict"]}
+    kind = tuple if "tuple" in outline else list
+    return kind(rebuild(child, leaves) for child in outline[kind.__name__])
+
+
+def is_key(x: Any) -> bool:
+    return isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+class Weights:
+    """A tree of weights as named NumPy arrays. A random key is held as its data."""
+
+    def __init__(self, tree: Any) -> None:
+        self._nesting = Nesting(tree, "params")
+        self.arrays: dict[str, np.ndarray] = {}
+        self._keys: dict[str, str] = {}
+        for name, leaf in self._nesting.flatten(tree).items():
+            if is_key(leaf):
+                self._keys[name], leaf = str(jax.random.key_impl(leaf)), jax.random.key_data(leaf)
+            if not (is_array(leaf) or isinstance(leaf, int | float | complex | np.generic)):
+                raise TypeError(f"The weight '{name}' is {describe(leaf)}, but only arrays and numbers can be saved.")
+            if isinstance(leaf, jax.core.Tracer):
+                raise TypeError(f"The weight '{name}' is being traced. Save it outside jit, grad and parallel_do.")
+            self.arrays[name] = np.asarray(leaf)
+            try:
+                dtype_named(self.arrays[name].dtype.name)
+            except ValueError as error:
+                raise TypeError(f"The weight '{name}' cannot be saved: {error}.") from None
+
+    def tree_of(self, arrays: Any) -> Any:
+        """The original tree, around other arrays."""
+        return self._nesting.unflatten(_with_keys(dict(zip(self.arrays, arrays, strict=True)), self._keys).values())
+
+    def pack(self) -> tuple[dict[str, Any], bytes]:
+        return {"tree": self._nesting.outline, "random_keys": self._keys}, pack_arrays(self.arrays)
+
+
+def _with_keys(arrays: dict[str, Any], keys: dict[str, str]) -> dict[str, Any]:
+    return arrays | {name: jax.random.wrap_key_data(arrays[name], impl=kind) for name, kind in keys.items()}
+
+
+def unpack_weights(description: dict[str, Any], data: bytes) -> Any:
+    return rebuild(description["tree"], _with_keys(unpack_arrays(data), description["random_keys"]))
+
+
+def without_folders(text: str | os.PathLike[str]) -> str:
+    """The last part of a path, and any other text as it is."""
+    path = pathlib.PurePath(text)
+    is_path = not isinstance(text, str) or path.is_absolute() or text.startswith(("~/", "./", "../"))
+    is_path = is_path or (len(path.parts) > 1 and os.path.exists(text))
+    return path.name if is_path and path.name else os.fspath(text)
+
+
+def plain_json(value: Any) -> Any:
+    """Settings or scores for the record: no path of this machine, and null for what JSON cannot hold."""
+    if isinstance(value, Mapping):
+        return {str(key): plain_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain_json(item) for item in value]
+    if isinstance(value, str | os.PathLike):
+        return without_folders(value)
+    if hasattr(value, "tolist"):
+        return plain_json(value.tolist())
+    return value if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)) else None

@@ -1,0 +1,57 @@
+"""Plain text for terminals and files. Users' text is shown, never interpreted."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich.cells import cell_len
+
+# Control characters, line and paragraph separators, and lone surrogates, which UTF-8 cannot hold.
+_BREAKING = "\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff"
+_REORDERING = "\u202a-\u202e\u2066-\u2069"  # These make a terminal show the rest of the line backwards.
+_BREAKS_A_LINE, _DISTURBS_A_TERMINAL = re.compile(f"[{_BREAKING}]"), re.compile(f"[{_BREAKING}{_REORDERING}]")
+
+
+def _escaped(match: re.Match[str]) -> str:
+    return repr(match[0])[1:-1]
+
+
+def one_line(text: str) -> str:
+    """`text` for a line of a file. Only what could break the line is written out, so joiners and wide spaces stay."""
+    return _BREAKS_A_LINE.sub(_escaped, text)
+
+
+def printable(text: str) -> str:
+    """`text` for a terminal, where it stays on one line, moves no cursor and reorders nothing."""
+    return _DISTURBS_A_TERMINAL.sub(_escaped, text)
+
+
+def shortened(value: Any, width: int = 160) -> str:
+    """A text, or a list of words, labels or ids, cut to fit a table's cell."""
+    text = " ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    return text if len(text) <= width else text[:width] + "…"
+
+
+def text_table(rows: Sequence[Sequence[Any]]) -> str:
+    """Columns two spaces apart: the first flush left, the others flush right."""
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+
+    def fill(number: int, cell: str) -> str:
+        space = " " * (widths[number] - cell_len(cell))
+        return space + cell if number else cell + space
+
+    return "\n".join("  ".join(fill(*pair) for pair in enumerate(row)).rstrip() for row in cells)
+
+
+def format_score(name: str, value: float) -> str:
+    """An entry of a run's history: shares as percentages, and other scores with four decimals."""
+    if name.endswith(("accuracy", "f1")):
+        return f"{value:.2%}"
+    return f"{value:.1f}" if name == "seconds" else f"{value:.4f}"
+
+
+def format_scores(scores: Mapping[str, Any]) -> str:
+    """The scores of an epoch, as in "loss 0.3012, valid accuracy 88.20%"."""
+    shown = {name: value for name, value in scores.items() if name not in ("epoch", "seconds") and value is not None}
+    return printable(", ".join(f"{name.replace('_', ' ')} {format_score(name, x)}" for name, x in shown.items()))

@@ -1,0 +1,144 @@
+"""Finding the text and label columns among a table's names."""
+
+import difflib
+import re
+import unicodedata
+from collections.abc import Sequence
+
+from fnets._core import count_of, show, show_all
+from fnets.data._dataset import Columns
+from fnets.data._reading.source import Request
+
+# A name of the first rank wins over those of the second. Two names of the same rank are a tie, which the user settles.
+_NAMES = {
+    "text": (
+        {"text", "texts"},
+        {"review", "sentence", "content", "body", "message", "comment", "document", "tweet", "question", "utterance"}
+        | {"reviewtext", "commenttext", "tweettext", "input", "tokens", "words", "ids", "inputids"},
+    ),
+    "label": (
+        {"label", "labels"},
+        {"class", "category", "categories", "sentiment", "target", "topic", "intent", "polarity", "rating", "stars"}
+        | {"tag", "tags", "nertags", "postags", "chunktags"},
+    ),
+}
+_ROW_NUMBER = re.compile(r"|id|idx|index|row|unnamed\d+|indexlevel\d+")
+
+
+def key_of(name: object) -> str:
+    """A name without its case, spacing and punctuation."""
+    return re.sub(r"[\s_\-.:#\ufeff\u200b]", "", unicodedata.normalize("NFKC", str(name)).casefold())
+
+
+def roles_named(names: Sequence[object], request: Request) -> int:
+    """How many of the two columns these names would account for, if they were a header."""
+    keys = {key_of(name[:200] if isinstance(name, str) else name) for name in names}
+    found = 0
+    for role, asked, trained in (
+        ("text", request.text, request.trained.text),
+        ("label", [request.label], [request.trained.label]),
+    ):
+        wanted = {key_of(column) for column in asked if column is not None and number_of(column) is None}
+        found += bool(keys & (wanted or {key_of(name) for name in trained if name}.union(*_NAMES[role])))
+    return found
+
+
+def number_of(column: str | int | None) -> int | None:
+    """The column's number, if it was given as one. The command line gives numbers as strings."""
+    return int(column) if column is not None and re.fullmatch(r"-?[0-9]{1,9}", str(column)) else None
+
+
+def find_columns(names: Sequence[object], request: Request, source: str) -> tuple[list[int], int | None]:
+    """The indices of the text columns and, if the request is for labels, of the label column."""
+    texts = [_asked_for(names, column, source) for column in request.text]
+    label = None if request.label is None else _asked_for(names, request.label, source)
+    texts = texts or _as_in_training(names, request.trained.text, [label], source)
+    absent = [] if request.text else [n for n in request.trained.text if key_of(n) not in map(key_of, names)]
+    if label is None and (request.labelled or not texts):
+        label = next(iter(_as_in_training(names, [request.trained.label], texts, source)), None)
+    if not texts and (named := _by_name(names, "text", [label], request, source)) is not None:
+        texts = [named]
+    if label is None and (request.labelled or not texts):
+        label = _by_name(names, "label", texts, request, source)
+    others = [i for i, name in enumerate(names) if i not in (*texts, label) and not _ROW_NUMBER.fullmatch(key_of(name))]
+    if len(others) == 1 and not texts and (label is not None or not request.labelled):
+        texts = [others.pop()]
+    elif len(others) == 1 and label is None and texts and request.labelled:
+        label = others.pop()
+    if not texts or (label is None and request.labelled):
+        raise _unclear(
+            names, ["text"] * (not texts) + ["label"] * (label is None and request.labelled), request, source
+        )
+    if label in texts:
+        raise ValueError(f"The column {show(names[label])} of {source} cannot be both the text and the label.")
+    label, chosen = label if request.labelled else None, [names[i] for i in texts]
+    if absent and (len(request.trained.text) > 1 or (others and key_of(chosen[0]) not in _NAMES["text"][0])):
+        request.notices.add(
+            f"Read the texts from {show_all(chosen)}, since {source} lacks {show_all(absent)}, on which the model was "
+            "trained. If that is wrong, name the text column."
+        )
+    request.found.header = list(map(str, names))
+    request.found.columns = Columns(
+        tuple(map(str, chosen)) if all(name and isinstance(name, str) for name in chosen) else (),
+        name if label is not None and isinstance(name := names[label], str) and name else None,
+    )
+    return texts, label
+
+
+def _as_in_training(
+    names: Sequence[object], trained: Sequence[str | None], taken: Sequence[int | None], source: str
+) -> list[int]:
+    keys = set(map(key_of, names))
+    found = (_asked_for(names, name, source) for name in trained if name and key_of(name) in keys)
+    return [i for i in found if i not in taken]
+
+
+def _asked_for(names: Sequence[object], asked: str | int, source: str) -> int:
+    found = [i for i, name in enumerate(names) if name == asked]
+    if not found and isinstance(asked, str):
+        found = [i for i, name in enumerate(names) if key_of(name) == key_of(asked)]
+    if len(found) > 1:
+        raise ValueError(f"There are {len(found)} columns named {show(asked)} in {source}. Rename all but one.")
+    if found:
+        return found[0]
+    number = number_of(asked)
+    if number is not None and -len(names) <= number < len(names):
+        return number % len(names)
+    counted = ", counted from 0" if number is not None else ""
+    raise ValueError(
+        f"There is no column {show(asked)} in {source}. It has {count_of(len(names), 'column')}{counted}: "
+        f"{show_all(names)}.{_near_miss(names, asked) if number is None else ''}"
+    )
+
+
+def _near_miss(names: Sequence[object], asked: object) -> str:
+    keys, key = {key_of(name): name for name in names}, key_of(asked)[:200]
+    if "," in key and keys.keys() >= set(key.split(",")):
+        return " To join several, give a list, or repeat --text."
+    close = [other for other in keys if key and key in other] or difflib.get_close_matches(key, keys, 1)
+    return f" Did you mean {show(keys[close[0]])}?" if len(close) == 1 else ""
+
+
+def _by_name(
+    names: Sequence[object], role: str, taken: Sequence[int | None], request: Request, source: str
+) -> int | None:
+    keys = [key_of(name) if i not in taken else "" for i, name in enumerate(names)]
+    ranks: Sequence[set[str]] = _NAMES[role]
+    if role == "text" and any(key.endswith("tags") for key in keys):  # Tags belong to the words, not to the raw text.
+        ranks = [{"tokens", "words"}, *ranks]
+    for rank in ranks:
+        found = [i for i, key in enumerate(keys) if key in rank]
+        if len(found) > 1:
+            raise _unclear(names, [role], request, source)
+        if found:
+            return found[0]
+    return None
+
+
+def _unclear(names: Sequence[object], roles: list[str], request: Request, source: str) -> ValueError:
+    call = f"fnets.{'read' if request.labelled else 'data.read_texts'}(source, {', '.join(f'{r}=...' for r in roles)})"
+    return ValueError(
+        f"Cannot tell which column of {source} holds the {' and which the '.join(roles)}. Its columns are: "
+        f"{show_all(names)}. Name {'them' if len(roles) > 1 else 'it'} with {' and '.join(f'--{r}' for r in roles)}, "
+        f"or in Python with {call}."
+    )

@@ -1,0 +1,156 @@
+"""What every format hands over, what the caller asks of it, and how a cell becomes an input or a label."""
+
+import dataclasses
+import datetime
+import enum
+import numbers
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fnets._core import count_of, show
+from fnets.data._dataset import UNNAMED, Columns
+from fnets.data._limits import MAX_LENGTH
+
+
+class Notices:
+    """What a reader has to report: for each kind of oddity, how often it occurred and where it did first."""
+
+    def __init__(self) -> None:
+        self._seen: dict[str, list[int]] = {}
+        self._others: list[str] = []
+
+    def count(self, kind: str, position: int) -> None:
+        """Note one more row of this kind. `kind` has a field {rows} for their number."""
+        self._seen.setdefault(kind, [0, position])[0] += 1
+
+    def add(self, message: str) -> None:
+        self._others.append(message)
+
+    def messages(self, place: Callable[[int], str]) -> list[str]:
+        return [
+            f"{kind.format(rows=count_of(count, 'row'))}; the first is {place(first)}."
+            for kind, (count, first) in self._seen.items()
+        ] + self._others
+
+
+Record = tuple[int, Any, Any]
+"""A position in the source, an input and a label, both still as the source has them.
+
+If no labels are wanted, the last is None, or the row's cells: a folder's always, a table's with `whole_rows`.
+"""
+
+
+@dataclasses.dataclass
+class Found:
+    """What a reader has learned of its source. Some learn it only with the first record."""
+
+    columns: Columns = UNNAMED
+    header: list[str] = dataclasses.field(default_factory=list)  # A name for each cell of a whole row.
+    is_folder: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    text: tuple[str | int, ...] = ()
+    label: str | int | None = None
+    encoding: str | None = None
+    format: str | None = None
+    labelled: bool = True
+    whole_rows: bool = False
+    trained: Columns = UNNAMED  # A model's, which are preferred where none are asked for.
+    found: Found = dataclasses.field(default_factory=Found)
+    notices: Notices = dataclasses.field(default_factory=Notices)
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    name: str
+    records: Iterable[Record]
+    place: Callable[[int], str]
+
+
+def lines_of(name: str) -> Callable[[int], str]:
+    return lambda line: f"line {line} of {name}"
+
+
+def rows_of(name: str | None) -> Callable[[int], str]:
+    return lambda row: f"row {row} of {name}" if name else f"row {row}"
+
+
+class BadCell(Exception):
+    """Its message continues "The text in line 3 of 'train.csv' ..."."""
+
+
+class Parts(tuple[Any, ...]):
+    """The cells of a row's several text columns."""
+
+
+def text_getter(columns: Sequence[int]) -> Callable[[Any], Any]:
+    """A function from a row's cells to its text cell."""
+    get = operator.itemgetter(*columns)
+    return get if len(columns) == 1 else lambda cells: Parts(get(cells))
+
+
+def _joined(parts: Parts) -> str | None:
+    texts = [text for text in map(plain, parts) if text is not None]
+    if not all(isinstance(text, str) for text in texts):
+        raise BadCell("has a list in one of its columns, but only strings can be joined. Name one text column")
+    return " ".join(filter(None, texts)) if texts else None
+
+
+def plain(cell: Any) -> Any:
+    """The cell as a string, a list of other cells, or None if its value is missing."""
+    if isinstance(cell, enum.Enum):
+        return cell.value if isinstance(cell.value, str) else cell.name
+    if isinstance(cell, str):
+        return str(cell)
+    if cell is None or type(cell).__name__ in ("NAType", "NaTType"):
+        return None
+    if isinstance(cell, list | tuple):
+        return _joined(cell) if isinstance(cell, Parts) else list(cell)
+    if isinstance(cell, set | frozenset):
+        return sorted(cell, key=str)
+    if isinstance(cell, float | np.floating):  # A column of whole numbers with a gap in it becomes one of floats.
+        return None if np.isnan(cell) else str(int(cell)) if float(cell).is_integer() else str(cell)
+    if isinstance(cell, numbers.Number | np.bool_ | datetime.date):
+        return str(cell)
+    if isinstance(cell, bytes):
+        try:
+            return cell.decode()
+        except UnicodeDecodeError:
+            raise BadCell("is bytes that are not UTF-8. Decode it first") from None
+    for method in ("tolist", "to_list", "as_py"):
+        if hasattr(cell, method):
+            return plain(getattr(cell, method)())
+    raise BadCell(f"is {show(cell)}, of type {type(cell).__name__}. Give a string, or a list of them")
+
+
+def ids_of(items: list[Any]) -> np.ndarray | None:
+    """The items as int32, or None if they are words."""
+    if isinstance(items[0], str):
+        for item in items:
+            if not isinstance(item, str):
+                raise BadCell(f"has {show(item)} among its words. Make every word a string")
+        return None
+    if len(items) > MAX_LENGTH:
+        raise BadCell(f"has more than the limit of {MAX_LENGTH:,} ids. Cut it, or split it into parts")
+    for item in items:
+        if isinstance(item, bool) or not isinstance(item, int | np.integer) or not 0 <= item < 2**31:
+            raise BadCell(f"holds {show(item)}. Give words as strings, or ids as whole numbers from 0 to 2**31 - 1")
+    return np.array(items, "<i4")
+
+
+def labels_of(cell: Any, separator: str | None) -> str | list[str] | None:
+    """One label, several, or None if the cell has none."""
+    value = cell if type(cell) is str else plain(cell)
+    if isinstance(value, list):
+        items = [item if type(item) is str else plain(item) for item in value]
+        if not all(isinstance(item, str) and item.strip() for item in items):
+            raise BadCell(f"is {show(value)}, with an entry that is empty or is itself a list. Give a list of names")
+        return items
+    if value is None or not value.strip():
+        return None
+    return value if separator is None else [part.strip() for part in value.split(separator) if part.strip()]

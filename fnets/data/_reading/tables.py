@@ -1,0 +1,204 @@
+"""Data that has rows and columns already: data frames, Parquet, Hugging Face datasets, dicts and lists."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from typing import Any
+
+from fnets._core import PathLike, import_extra, show, show_all, show_path
+from fnets.data._dataset import UNNAMED
+from fnets.data._reading.columns import find_columns, key_of
+from fnets.data._reading.source import Record, Request, Source, rows_of, text_getter
+
+_BATCH = 1024
+
+
+def read_object(data: Any, request: Request) -> Source:
+    library = {cls.__module__.partition(".")[0] for cls in type(data).__mro__}
+    place = rows_of(None)
+    if "datasets" in library and isinstance(data, Mapping):
+        raise ValueError(
+            f"This Hugging Face dataset has the splits {show_all(list(data))}. Pass one, as in data['train']."
+        )
+    if "polars" in library and hasattr(data, "collect"):
+        data = data.collect()
+    if "datasets" in library and getattr(data, "features", None):
+        records = _hugging_face(data, request)
+    elif "pyarrow" in library and hasattr(data, "column_names"):
+        records = _columnar(data.column_names, data.column, request)
+    elif "pandas" in library and hasattr(data, "columns"):
+        records = _columnar(list(data.columns), lambda i: data.iloc[:, i].array, request)
+    elif "polars" in library and hasattr(data, "columns"):
+        records = _columnar(data.columns, data.to_series, request)
+    elif isinstance(data, Mapping):
+        records = _columnar(list(data), list(data.values()).__getitem__, request)
+    elif _is_pair_of_columns(data):
+        records = _pair_of_columns(data, request)
+    elif isinstance(data, Iterable) and not isinstance(data, bytes | bytearray):
+        records = item_records(enumerate(data), request, "the data", place)
+    else:
+        raise TypeError(
+            f"Cannot read examples from a value of type {type(data).__name__}. "
+            "Pass a path, a data frame, (text, label) pairs, or a tuple (texts, labels)."
+        )
+    return Source("the data", records, place)
+
+
+def read_parquet(path: PathLike, request: Request) -> Source:
+    parquet = import_extra("pyarrow.parquet", "parquet", "Reading Parquet")
+    arrow = import_extra("pyarrow", "parquet", "Reading Parquet")
+    name = show_path(path)
+
+    def listed(column: Any) -> list[Any]:
+        return (column.cast("string") if arrow.types.is_temporal(column.type) else column).to_pylist()
+
+    def records() -> Iterator[Record]:
+        try:
+            with parquet.ParquetFile(path) as file:
+                names = file.schema_arrow.names
+                texts, label = find_columns(names, request, name)
+                chosen = [names[i] for i in _wanted(texts, label)]
+                batches = file.iter_batches(_BATCH, columns=None if request.whole_rows else chosen, use_threads=False)
+                if request.whole_rows:
+                    text = text_getter(texts)
+                    rows = (row for batch in batches for row in zip(*map(listed, batch.columns), strict=True))
+                    yield from ((number, text(row), row) for number, row in enumerate(rows))
+                else:
+                    yield from _batched((batch.to_pydict() for batch in batches), chosen, len(texts))
+        except (arrow.ArrowException, OSError, UnicodeError) as error:
+            raise ValueError(
+                f"{name} is not a whole Parquet file ({show(str(error), 120)}). Write or download it again."
+            ) from None
+
+    return Source(name, records(), rows_of(name))
+
+
+def item_records(
+    items: Iterable[tuple[int, Any]], request: Request, name: str, place: Callable[[int], str]
+) -> Iterator[Record]:
+    """Records from dicts, whose first one names the columns, or from (text, label) pairs."""
+    rest = iter(items)
+    head = list(itertools.islice(rest, 100 if request.labelled else 1))  # The first few may lack the label.
+    keys: list[Any] = []
+    for position, item in itertools.chain(head, rest):
+        if isinstance(item, Mapping):
+            if not keys:
+                dicts = [other for _, other in head if isinstance(other, Mapping)] or [item]
+                names = list({key_of(key): key for other in reversed(dicts) for key in other}.values())
+                texts, label = find_columns(names, request, name)
+                keys, text_of, known = (
+                    [names[i] for i in texts],
+                    text_getter(range(len(texts))),
+                    set(map(key_of, names)),
+                )
+                label_key = _ABSENT if label is None else names[label]
+            cells = [_lookup(item, key, _ABSENT) for key in keys]
+            for key, cell in zip(keys, cells, strict=True):
+                if cell is _ABSENT:
+                    raise ValueError(
+                        f"There is no {show(key)} in {place(position)}, whose keys are: {show_all(list(item))}."
+                    )
+            if request.whole_rows:
+                if not known.issuperset(map(key_of, item)):
+                    request.notices.count("Left out keys that the first row lacks, in {rows}", position)
+                yield position, text_of(cells), [_lookup(item, key) for key in names]
+            else:
+                yield position, text_of(cells), None if label_key is _ABSENT else _lookup(item, label_key)
+        elif not request.labelled:
+            yield position, item, None
+        elif (
+            isinstance(item, Sized)
+            and isinstance(item, Iterable)
+            and not isinstance(item, str | bytes | set)
+            and len(item) == 2
+        ):
+            text, label = item
+            yield position, text, label
+        else:
+            raise ValueError(
+                f"Expected a text with its label in {place(position)}, but found {show(item)}. "
+                "Give (text, label) pairs or dicts; two lists go in a tuple, (texts, labels)."
+            )
+
+
+_ABSENT = object()
+
+
+def _lookup(item: Mapping[Any, Any], key: Any, default: Any = None) -> Any:
+    if key in item:
+        return item[key]
+    return next((value for other, value in item.items() if key_of(other) == key_of(key)), default)
+
+
+def _is_pair_of_columns(data: Any) -> bool:
+    """Whether this is (texts, labels), and not a tuple of two examples."""
+    return (
+        isinstance(data, tuple)
+        and len(data) == 2
+        and not isinstance(data[0], Mapping)
+        and not all(isinstance(part, tuple) and len(part) == 2 for part in data)
+    )
+
+
+def _wanted(texts: list[int], label: int | None) -> list[int]:
+    return texts if label is None else [*texts, label]
+
+
+def _pair_of_columns(data: tuple[Any, Any], request: Request) -> Iterator[Record]:
+    yield from _columnar(["text", "label"], data.__getitem__, request)
+    request.found.columns = UNNAMED
+
+
+def _columnar(names: list[Any], column: Callable[[int], Any], request: Request) -> Iterator[Record]:
+    if not names:
+        return
+    *parts, labels = (_cells(column(i), names[i]) for i in _wanted(*find_columns(names, request, "the data")))
+    texts = parts[0] if len(parts) == 1 else _side_by_side(parts)
+    for row, (text, label) in enumerate(itertools.zip_longest(texts, labels, fillvalue=_ABSENT)):
+        if text is _ABSENT or label is _ABSENT:
+            longer = row + 1 + sum(1 for _ in itertools.islice(labels if text is _ABSENT else texts, 10_000_000))
+            counts = (row, longer) if text is _ABSENT else (longer, row)
+            raise ValueError("There are {:,} texts but {:,} labels. Give one label for each text.".format(*counts))
+        yield row, text, label
+
+
+def _side_by_side(columns: list[Iterator[Any]]) -> Iterator[Any]:
+    text = text_getter(range(len(columns)))
+    for row, cells in enumerate(itertools.zip_longest(*columns, fillvalue=_ABSENT)):
+        if any(cell is _ABSENT for cell in cells):
+            raise ValueError(f"One of the text columns ends at row {row}, before the others. Make them equally long.")
+        yield text(cells)
+
+
+def _cells(column: Any, name: object) -> Iterator[Any]:
+    if hasattr(column, "to_pylist"):
+        slices = (column.slice(start, _BATCH).to_pylist() for start in range(0, len(column), _BATCH))
+        return itertools.chain.from_iterable(slices)
+    if not isinstance(column, Iterable) and hasattr(column, "to_list"):  # A Ragged.
+        column = column.to_list()
+    if isinstance(column, str | bytes | Mapping | set) or not isinstance(column, Iterable):
+        raise TypeError(f"The column {show(name)} must be a list with an entry for each example, not {show(column)}.")
+    return iter(column)
+
+
+def _hugging_face(data: Any, request: Request) -> Iterator[Record]:
+    names = list(data.features)
+    chosen = [names[i] for i in _wanted(*find_columns(names, request, "the data"))]
+    feature = data.features[chosen[-1]]
+    classes = getattr(getattr(feature, "feature", feature), "names", None)
+
+    def named(value: Any) -> Any:
+        if isinstance(value, list):
+            return [named(item) for item in value]
+        return classes[value] if classes and value is not None and 0 <= value < len(classes) else None
+
+    batches = data.with_format(None).select_columns(chosen).iter(_BATCH)
+    for row, cell, value in _batched(batches, chosen, len(chosen) - 1):
+        yield row, cell, named(value) if classes else value
+
+
+def _batched(batches: Iterable[Mapping[str, list[Any]]], chosen: list[str], texts: int) -> Iterator[Record]:
+    """`chosen` names so many text columns, and then any label column."""
+    rows, text = itertools.count(), text_getter(range(texts))
+    for batch in batches:
+        for cells in zip(*(batch[name] for name in chosen), strict=True):
+            yield next(rows), text(cells), cells[texts] if len(cells) > texts else None

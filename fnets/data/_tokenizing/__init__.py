@@ -1,0 +1,4 @@
+"""From text to ids."""
+
+from fnets.data._tokenizing.rules import normalise_words, word_offsets
+from fnets.data._tokenizing.tokenizer import Tokenizer

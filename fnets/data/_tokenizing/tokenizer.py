@@ -1,0 +1,327 @@
+"""From text to ids, by one definition that training, artifacts and other languages share."""
+
+import array
+import functools
+import itertools
+import json
+import numbers
+import re
+import unicodedata
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fnets._core import PathLike, Ragged, pad_offsets, resize, round_up, show, show_all
+from fnets.data._limits import Spool, check_text
+from fnets.data._reading import open_lines, suffix_of
+from fnets.data._tokenizing.counting import count_whole_words, count_words, most_frequent
+from fnets.data._tokenizing.library import Definition, Engine, portable, spell
+from fnets.data._tokenizing.rules import (
+    CHARACTER,
+    COMMON_MARKS,
+    UNKNOWN,
+    text_rules,
+    word_level,
+    word_offsets,
+    word_piece,
+    word_rules,
+)
+
+_SPECIAL = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
+
+_BLOCK = 2_000_000  # Characters.
+_OVERHEAD = 50  # What a text or a word costs besides its characters.
+
+Block = tuple[list[str], list[int] | None]
+"""Texts and None; or the words of some sentences, end to end, and how many each sentence has."""
+
+
+class Tokenizer:
+    """Turns texts into ids. Make one with `learn`, `from_file`, `from_words` or `from_json`.
+
+    >>> tokenizer = Tokenizer.learn(["The cat sat.", "The dog sat."])
+    >>> tokenizer.tokens("The bird SAT.")
+    ['the', '<unk>', 'sat', '.']
+    >>> tokenizer.encode(["The cat", ""]).to_list()
+    [[2, 3], []]
+    """
+
+    def __init__(self, definition: Definition) -> None:
+        self._json = json.dumps(definition | {"padding": None, "truncation": None}, ensure_ascii=False)
+        self._engine = Engine(self._json)
+        model = definition["model"]
+        own = model.get("type") == "WordLevel" and not definition.get("added_tokens")
+        self._ids: dict[str, int] = model["vocab"] if own else self._engine.vocabulary()
+        self._size = max(self._ids.values(), default=-1) + 1
+        self._unknown_id = model.get("unk_id", self._ids.get(model.get("unk_token")))
+        if model.get("type") in ("WordLevel", "WordPiece") and self._unknown_id is None:
+            raise ValueError(f"its unknown token {show(model.get('unk_token'))} is not in its vocabulary")
+
+    @classmethod
+    def learn(
+        cls,
+        texts: Iterable[str] | Iterable[Sequence[str]],
+        *,
+        vocab_size: int | None = None,
+        min_count: int = 1,
+        punctuation: bool = True,
+        characters: bool = False,
+    ) -> "Tokenizer":
+        """Learn a vocabulary of words in one pass: the most frequent first, and then `<unk>` for all others.
+
+        Args:
+            texts: Strings, or lists of words.
+            vocab_size: The most ids to have, `<unk>` and any characters included.
+            min_count: How often a word must occur to get an id.
+            punctuation: Whether the common marks, `. , ; : ' " ( ) * / -`, are tokens. Others, such as `?`, always are.
+            characters: Make a tagger's tokenizer, which encodes a word as the id of the whole word in lower case,
+                followed by an id for each of its characters.
+        """
+        least = 4 if characters else 2
+        if vocab_size is not None and not (isinstance(vocab_size, numbers.Integral) and vocab_size >= least):
+            raise ValueError(f"vocab_size must be a whole number from {least} up, or None, not {show(vocab_size)}.")
+        if not (isinstance(min_count, numbers.Integral) and min_count >= 1):
+            raise ValueError(f"min_count must be a whole number from 1 up, not {show(min_count)}.")
+        if not characters:
+            counts = count_words((strings for strings, _ in blocks_of(texts)), vocab_size or 0)
+            for mark in () if punctuation else COMMON_MARKS:
+                counts.pop(mark, None)
+            words = most_frequent(counts, vocab_size and vocab_size - 1, min_count)
+            return cls(word_level(text_rules(punctuation=punctuation), [*words, UNKNOWN]))
+        blocks = (_split(*block)[0] for block in blocks_of(texts))
+        counts, letter_counts = count_whole_words(blocks, vocab_size or 0)
+        counts.pop(UNKNOWN, None)
+        letters = most_frequent(letter_counts, vocab_size and vocab_size // 2 - 1, min_count)
+        words = most_frequent(counts, vocab_size and vocab_size - len(letters) - 2, min_count)
+        return cls(word_level(word_rules(), [*words, UNKNOWN, *(CHARACTER + c for c in [*letters, UNKNOWN])]))
+
+    @classmethod
+    def from_words(cls, words: Iterable[str]) -> "Tokenizer":
+        """Give each word its index as its id, and add `<unk>` at the end unless it or `[UNK]` is among them.
+
+        Texts are split as `learn` splits them, and lower-cased unless some word has a capital. A list with `[UNK]` and
+        pieces that start with `##` is taken for BERT's, and gives a WordPiece tokenizer.
+        """
+        if isinstance(words, str):
+            raise TypeError("Expected a list of words, but got one string. For a file, use Tokenizer.from_file.")
+        ids: dict[str, int] = {}
+        for index, word in enumerate(words):
+            if not isinstance(word, str):
+                raise TypeError(f"Word {index} of the vocabulary is {show(word)}, not a string.")
+            check_text(word, index)
+            if ids.setdefault(str(word), index) != index:
+                raise ValueError(f"The vocabulary has {show(word)} twice, as ids {ids[word]} and {index}. Remove one.")
+        if not ids:
+            raise ValueError("The vocabulary is empty. Give it at least one word.")
+        ordinary = [word for word in ids if not _SPECIAL.fullmatch(word)]
+        lowercase = all(word == word.lower() for word in ordinary)
+        if "[UNK]" in ids and any(word.startswith("##") for word in ordinary):
+            return cls(word_piece(list(ids), lowercase))
+        rules = text_rules(lowercase)
+        odd = [word for word in ordinary if not (word.isascii() and word.isalnum())]
+        if lost := [
+            word
+            for word, pieces in zip(odd, spell(rules, odd), strict=True)
+            if pieces[:-1].decode() != word or " " in word
+        ]:
+            warnings.warn(
+                f"No text can give {len(lost):,} of the vocabulary's words, because texts are normalised and split at "
+                f"spaces and punctuation: {show_all(lost, 3)}. To split texts another way, bring a tokenizer.json.",
+                stacklevel=2,
+            )
+        unknown = next((word for word in (UNKNOWN, "[UNK]", "<UNK>") if word in ids), UNKNOWN)
+        return cls(word_level(rules, list(ids | {unknown: 0}), unknown))
+
+    @classmethod
+    def from_file(cls, path: PathLike) -> "Tokenizer":
+        """Load a tokenizer.json, or a vocabulary (see `from_words`): a word a line, perhaps with its count or id."""
+        with open_lines(path) as file:
+            lines = list(file)
+        text = "".join(lines)
+        if suffix_of(path) == ".json" or re.match(r'\s*\{\s*"\w+"\s*:', text):
+            return cls._parse(text, file.name)
+        words = [line.strip(" \t\r\n") for line in lines]
+        while words and not words[-1]:
+            words.pop()
+        if "" in words:
+            raise ValueError(
+                f"Line {words.index('') + 1} of {file.name} is empty. Each line must hold the word for an id."
+            )
+        if all(re.fullmatch(r"[^ \t]+[ \t]+[0-9]{1,18}", line) for line in words):
+            figures = [int(line.split()[-1]) for line in words]
+            words = [re.split(r"[ \t]", line)[0] for line in words]
+            if sorted(figures) == list(range(len(words))):  # Ids, and not counts.
+                words = [word for _, word in sorted(zip(figures, words, strict=True))]
+        try:
+            return cls.from_words(words)
+        except ValueError as error:
+            raise ValueError(f"Cannot use {file.name}. {error}") from None
+
+    @classmethod
+    def from_json(cls, text: str) -> "Tokenizer":
+        """Load the contents of a tokenizer.json, with its padding and truncation switched off."""
+        return cls._parse(text, "The text")
+
+    @classmethod
+    def _parse(cls, text: str, name: str) -> "Tokenizer":
+        try:
+            definition = json.loads(text)
+            if not isinstance(definition, dict) or not isinstance(definition.get("model"), dict):
+                raise ValueError("it has no 'model'")
+            return cls(portable(definition))
+        except (LookupError, TypeError, AttributeError):
+            raise ValueError(f"{name} is not a usable tokenizer.json: some of its parts are missing.") from None
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{name} is not a usable tokenizer.json: {error}.") from None
+
+    def to_json(self) -> str:
+        """The tokenizer.json, which the `tokenizers` library loads in any language."""
+        return self._json
+
+    @property
+    def vocab_size(self) -> int:
+        """One more than the largest id: the rows that an embedding needs."""
+        return self._size
+
+    @property
+    def unknown_id(self) -> int | None:
+        """The id of words outside the vocabulary, or None if this tokenizer can spell everything."""
+        return self._unknown_id
+
+    @property
+    def _characters(self) -> bool:
+        """Whether a word encodes as its own id and then those of its characters."""
+        return CHARACTER + UNKNOWN in self._ids
+
+    @functools.cached_property
+    def vocabulary(self) -> list[str]:
+        """The token for each id. An id that a tokenizer.json leaves out has the empty string."""
+        tokens = [""] * self._size
+        for token, id in self._ids.items():
+            tokens[id] = token
+        return tokens
+
+    def tokens(self, text: str) -> list[str]:
+        """The token for each id of one text, so an unknown word shows as the unknown token."""
+        if not isinstance(text, str):
+            raise TypeError(f"Expected one string, but got {show(text)}.")
+        ids, offsets = self._encode([text])
+        return [self.vocabulary[id] for id in ids[: offsets[-1][-1]].tolist()]
+
+    def encode(self, texts: Iterable[str] | Iterable[Sequence[str]]) -> Ragged:
+        """The int32 ids of each text, in NumPy arrays, with no special tokens added.
+
+        Lists of words give two levels: sentences, their words, and each word's ids, of which there is at least one.
+        With `characters`, so do strings, split at `word_offsets`. Texts are taken a block at a time, and many ids
+        lie in a memory-mapped temporary file, so `texts` may be larger than memory.
+        """
+        ids, (outer, *inner) = self._encode(texts)
+        return Ragged(ids, (outer, *map(pad_offsets, inner)))
+
+    def _encode(self, texts: Iterable[Any]) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
+        if type(texts) is list and len(texts) == 1 and type(texts[0]) is str and not self._characters:  # In service.
+            check_text(texts[0], 0)
+            ids, lengths = self._engine.encode(texts)
+            return resize(ids, round_up(len(ids))), (np.array([0, *lengths], np.int32),)
+        outer, inner = array.array("q", [0]), array.array("q", [0])
+        nested = self._characters
+        with Spool() as spool:
+            for strings, counts in blocks_of(texts):
+                if counts is None and not nested:
+                    ids, lengths = self._engine.encode(strings)
+                else:
+                    nested = True
+                    words, counts = _split(strings, counts)
+                    ids, lengths = self._encode_words(words)
+                    outer.extend(itertools.accumulate(counts, initial=outer.pop()))
+                inner.extend(itertools.accumulate(lengths, initial=inner.pop()))
+                spool.write(ids.data)
+            spool.write_zeros((round_up(inner[-1]) - inner[-1]) * np.int32().itemsize)
+            values = np.frombuffer(spool.contents(), np.int32)
+        dtype = np.int32 if inner[-1] < 2**31 else np.int64
+        return values, tuple(np.array(level, dtype) for level in ((outer, inner) if nested else (inner,)))
+
+    def _encode_words(self, words: list[str]) -> tuple[np.ndarray, list[int]]:
+        distinct = list(dict.fromkeys(words))
+        ids, lengths = self._engine.encode(distinct)
+        flat = iter(ids.tolist())
+        known = {word: list(itertools.islice(flat, length)) for word, length in zip(distinct, lengths, strict=True)}
+        other = self._ids.get(CHARACTER + UNKNOWN)
+        for word, own in known.items():
+            if not own:
+                if self._unknown_id is None:
+                    raise ValueError(
+                        f"The word {show(word)} has no tokens, and the tokenizer no unknown id. Remove it."
+                    )
+                own.append(self._unknown_id)
+            if other is not None:
+                own += [self._ids.get(CHARACTER + c, other) for c in unicodedata.normalize("NFC", word)]
+        each = [known[word] for word in words]
+        return np.fromiter(itertools.chain.from_iterable(each), np.int32), list(map(len, each))
+
+    def __eq__(self, other: object) -> bool:
+        return self._json == other._json if isinstance(other, Tokenizer) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._json)
+
+    def __repr__(self) -> str:
+        return f"Tokenizer(vocab_size={self._size}{', characters=True' * self._characters})"
+
+
+def _split(strings: list[str], counts: list[int] | None) -> tuple[list[str], list[int]]:
+    """A block as words, whether it came as words or as raw texts."""
+    if counts is not None:
+        return strings, counts
+    sentences = [[text[start:stop] for start, stop in word_offsets(text)] for text in strings]
+    return [word for words in sentences for word in words], list(map(len, sentences))
+
+
+def check_texts(texts: Any) -> None:
+    """Refuse what can be iterated over but is no list of texts, and what cannot."""
+    is_table = isinstance(texts, Mapping) or hasattr(texts, "columns")
+    if is_table or isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
+        found = "one string" if isinstance(texts, str) else f"a value of type {type(texts).__name__}"
+        remedy = "Pass its column of texts" if is_table else "For one text, pass [text]"
+        raise TypeError(f"Expected a list of texts, but got {found}. {remedy}.")
+
+
+def blocks_of(texts: Iterable[Any]) -> Iterator[Block]:
+    check_texts(texts)
+    strings: list[str] = []
+    counts: list[int] = []
+    size, split = 0, False
+    for index, text in enumerate(texts):
+        if index == 0:
+            split = not isinstance(text, str)
+        if isinstance(text, str) and not split:
+            strings.append(text)
+            whole = text
+        else:
+            words = _words_of(text, index, split)
+            strings += words
+            counts.append(len(words))
+            whole = " ".join(words)
+            size += _OVERHEAD * len(words)
+        check_text(whole, index)
+        size += len(whole) + _OVERHEAD
+        if size > _BLOCK:
+            yield strings, counts if split else None
+            strings, counts, size = [], [], 0
+    if size:
+        yield strings, counts if split else None
+
+
+def _words_of(text: Any, index: int, split: bool) -> list[str]:
+    words = text.tolist() if hasattr(text, "tolist") else text
+    if not isinstance(words, str | list | tuple):
+        raise TypeError(f"Text {index} is {show(text)}, not a string. Give '' for a text that is missing.")
+    if isinstance(words, str) or not split:
+        forms = ("a string", "a list of words")
+        raise TypeError(f"Text {index} is {forms[not split]}, but text 0 is {forms[split]}. Give them all in one form.")
+    for word in words:
+        if not isinstance(word, str):
+            raise TypeError(f"Text {index} has {show(word)} among its words. A tokenizer takes only strings.")
+    return list(words)

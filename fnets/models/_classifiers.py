@@ -1,0 +1,142 @@
+"""The five small classifiers: Fluid's four nets, and one of self-attention."""
+
+import functools
+import math
+from dataclasses import KW_ONLY
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+
+from fnets import layers, ops, optimizers
+from fnets._core import Ragged
+from fnets.data import Dataset, Tokenizer
+
+
+class Classifier(nn.Module):
+    """Maps a Ragged of word ids to logits `[sequences, classes]`.
+
+    Attributes:
+        vocab_size: rows of the embedding; `fit` fills it in.
+        classes: `fit` fills it in.
+        dense: the width of the dense layer before the last.
+        dropout: the share of words dropped in training. Whole words are dropped, which costs no speed.
+    """
+
+    _: KW_ONLY
+    vocab_size: int | None = None
+    classes: int | None = None
+    embedding: int = 128
+    dense: int = 96
+    dropout: float = 0.3
+
+    def tokenizer(self, data: Dataset, vocab_size: int | None) -> Tokenizer:
+        """Words without common punctuation: these nets pay for each token, and commas tell them next to nothing."""
+        return Tokenizer.learn(data.texts, vocab_size=vocab_size, punctuation=False)
+
+    @nn.nowrap
+    def _embed(self, words: Ragged, train: bool) -> Ragged:
+        x = layers.Embedding(self.vocab_size, self.embedding, name="emb")(words)
+        return layers.Dropout(self.dropout, whole_tokens=True)(x, train=train)
+
+    @nn.nowrap
+    def _settings(self, examples: int, *, epochs: int, learning_rate: float, batch_size: int = 64) -> dict[str, Any]:
+        """Defaults for `fit`. A small data set gets more epochs, since it needs about as many steps as a large one."""
+        return {
+            "epochs": max(epochs, min(math.ceil(600 * batch_size / examples), 30)),
+            "batch_size": batch_size,
+            "learning_rate": learning_rate,
+            "optimizer": functools.partial(optax.adam, b2=0.99),
+            "schedule": "linear",
+            "vocab_size": 20_000,
+        }
+
+
+class FluidNet(Classifier):
+    """Fluid's four nets, whose first layer after the embedding is `hidden` wide."""
+
+    _: KW_ONLY
+    hidden: int = 128
+
+
+class BOW(FluidNet):
+    """embedding → sum pool → tanh → dense, tanh → dense, tanh → dense"""
+
+    _: KW_ONLY
+    dropout: float = 0.5
+
+    def defaults(self, data: Dataset) -> dict[str, Any]:
+        """The default options of `fit` for this data."""
+        rate = 2e-3 * min(max(25_000 / len(data), 1), 9) ** 0.5  # On much data, a higher one overfits within an epoch.
+        return self._settings(len(data), epochs=3, learning_rate=rate) | {"optimizer": optimizers.adagrad}
+
+    @nn.compact
+    def __call__(self, words: Ragged, *, train: bool = False) -> jax.Array:
+        x = jnp.tanh(ops.sequence_pool(self._embed(words, train), "sum"))
+        x = layers.Dense(self.hidden, jnp.tanh, name="fc0")(x)
+        x = layers.Dense(self.dense, jnp.tanh, name="fc1")(x)
+        return layers.Dense(self.classes, name="fc2")(x)
+
+
+class CNN(FluidNet):
+    """embedding → convolution over 3 words, tanh → max pool → dense → dense"""
+
+    def defaults(self, data: Dataset) -> dict[str, Any]:
+        """The default options of `fit` for this data."""
+        return self._settings(len(data), epochs=3, learning_rate=2e-3)
+
+    @nn.compact
+    def __call__(self, words: Ragged, *, train: bool = False) -> jax.Array:
+        x = layers.Conv(self.hidden, window=3, activation=jnp.tanh, name="conv")(self._embed(words, train))
+        x = layers.Dense(self.dense, name="fc1")(ops.sequence_pool(x, "max"))
+        return layers.Dense(self.classes, name="fc2")(x)
+
+
+class LSTM(FluidNet):
+    """embedding → dense, tanh → LSTM with peepholes → max pool → tanh → dense, tanh → dense"""
+
+    def defaults(self, data: Dataset) -> dict[str, Any]:
+        """The default options of `fit` for this data."""
+        return self._settings(len(data), epochs=3, learning_rate=3e-3)
+
+    @nn.compact
+    def __call__(self, words: Ragged, *, train: bool = False) -> jax.Array:
+        x = layers.Dense(4 * self.hidden, jnp.tanh, name="fc0")(self._embed(words, train))
+        x = layers.LSTM(self.hidden, project=False, peepholes=True, name="lstm")(x)
+        x = layers.Dense(self.dense, jnp.tanh, name="fc1")(jnp.tanh(ops.sequence_pool(x, "max")))
+        return layers.Dense(self.classes, name="fc2")(x)
+
+
+class GRU(FluidNet):
+    """embedding → dense → GRU → max pool → tanh → dense, tanh → dense"""
+
+    def defaults(self, data: Dataset) -> dict[str, Any]:
+        """The default options of `fit` for this data."""
+        return self._settings(len(data), epochs=3, learning_rate=3e-3)
+
+    @nn.compact
+    def __call__(self, words: Ragged, *, train: bool = False) -> jax.Array:
+        x = layers.Dense(3 * self.hidden, name="fc0")(self._embed(words, train))
+        x = layers.GRU(self.hidden, project=False, name="gru")(x)
+        x = layers.Dense(self.dense, jnp.tanh, name="fc1")(jnp.tanh(ops.sequence_pool(x, "max")))
+        return layers.Dense(self.classes, name="fc2")(x)
+
+
+class Attention(Classifier):
+    """embedding → self-attention → average pool → dense, tanh → dense"""
+
+    _: KW_ONLY
+    heads: int = 8
+    head_size: int = 64
+
+    def defaults(self, data: Dataset) -> dict[str, Any]:
+        """The default options of `fit` for this data."""
+        return self._settings(len(data), epochs=2, learning_rate=2e-3)
+
+    @nn.compact
+    def __call__(self, words: Ragged, *, train: bool = False) -> jax.Array:
+        x = layers.SelfAttention(self.heads, self.head_size, name="attention")(self._embed(words, train))
+        x = layers.Dense(self.dense, jnp.tanh, name="fc1")(ops.sequence_pool(x, "average"))
+        return layers.Dense(self.classes, name="fc2")(x)

@@ -1,0 +1,7 @@
+"""The tuned kernels under the operators. Each has a plain twin in the tests."""
+
+from fnets.ops._kernels.attention import Side, tiled_attention
+from fnets.ops._kernels.dropout import survivors
+from fnets.ops._kernels.ngrams import WAYS, ngram_keys, ngram_rows, place, sum_ngrams, weighted_rows
+from fnets.ops._kernels.recurrence import Cell, Rows, recur
+from fnets.ops._kernels.tuning import Tuning, current_tuning

@@ -1,0 +1,306 @@
+"""The attention kernel: memory grows with the tokens, not with their square.
+
+A tile of queries is part of one long sequence, or several whole short ones. It visits only the tiles of keys that
+belong to those sequences, and keeps a running softmax. The backward pass computes the weights again from each query's
+saved normaliser. Tiles are gathered straight from the distinct rows, and gradients are scattered straight back, so
+queries, keys and values never exist for every token.
+
+Where order plays no part, a word that a sequence repeats asks its query once, and is one key whose weight is multiplied
+by its count. That leaves a quarter of the pairs in IMDB's reviews.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from fnets._core import dictionary, iota, is_static, keep_rows, offsets_of, owners, resize, take_rows
+from fnets.ops._kernels.dropout import survivors
+from fnets.ops._kernels.tuning import Tuning
+
+_keep = lax.optimization_barrier
+_LOWEST = -1e30
+
+
+@dataclasses.dataclass(frozen=True)
+class _Options:
+    query_tile: int
+    key_tile: int
+    causal: bool
+    dropout: float
+    heads: int
+    dtype: Any
+
+
+class _Tokens(NamedTuple):
+    """Arrays by token are a tile longer than the tokens, so that any tile can be sliced from them."""
+
+    query_offsets: jax.Array
+    key_offsets: jax.Array
+    query_owner: jax.Array
+    key_owner: jax.Array
+    query_index: jax.Array
+    key_index: jax.Array
+    value_index: jax.Array
+    log_count: jax.Array | None  # For each key.
+    sound: jax.Array  # For each query: whether all that its sequence holds is finite.
+    key: jax.Array | None
+
+
+def _window(array: jax.Array, start: jax.Array, size: int) -> jax.Array:
+    return lax.dynamic_slice_in_dim(array, start, size, allow_negative_indices=False)
+
+
+def _rows_of_heads(table: jax.Array, index: jax.Array) -> jax.Array:
+    """Where these rows of `table[rows, heads, size]` lie when it is laid flat, head by head. It saves a transpose."""
+    return (index[None] * table.shape[1] + iota(table.shape[1])[:, None]).reshape(-1)
+
+
+def _gather(table: jax.Array, index: jax.Array) -> jax.Array:
+    _, heads, size = table.shape
+    return take_rows(table.reshape(-1, size), _rows_of_heads(table, index)).reshape(heads, -1, size)
+
+
+def _scatter(total: jax.Array, index: jax.Array, wanted: jax.Array, tile: jax.Array) -> jax.Array:
+    flat = total.reshape(-1, total.shape[2])
+    at = jnp.where(jnp.tile(wanted, total.shape[1]), _rows_of_heads(total, index), -1)
+    return (
+        flat.at[at].add(tile.reshape(-1, tile.shape[2]), mode="drop", wrap_negative_indices=False).reshape(total.shape)
+    )
+
+
+def _scores(a: jax.Array, b: jax.Array, w: jax.Array | None = None) -> jax.Array:
+    """`[heads, m, n]`, from `a[heads, m, size]` and `b[heads, n, size]`."""
+    if w is None:
+        return jnp.einsum("hmd,hnd->hmn", a, b)
+    return jnp.einsum("hmnd,hd->hmn", jnp.tanh(a[:, :, None] + b[:, None]), w)
+
+
+class _Pairs(NamedTuple):
+    """What holds for the pairs of a tile. Each array broadcasts to `[heads, queries, keys]`, or to its transpose."""
+
+    allowed: jax.Array
+    log_count: jax.Array | None
+    dropout: jax.Array | None  # Zero, or what makes up for the weights that are dropped.
+
+    def counted(self, scores: jax.Array) -> jax.Array:
+        return scores if self.log_count is None else scores + self.log_count
+
+    def drop(self, weights: jax.Array) -> jax.Array:
+        return weights if self.dropout is None else weights * self.dropout
+
+
+def _over_keys(options: _Options, layout: _Tokens, start: jax.Array, end: jax.Array, visit: Any, carry: Any) -> Any:
+    """Call `visit(at, pairs, carry)` for each tile of keys of these queries."""
+    query = start + iota(options.query_tile)
+    owner = jnp.where(query < end, _window(layout.query_owner, start, options.query_tile), -1)
+    first, last = layout.key_offsets[layout.query_owner[start]], layout.key_offsets[layout.query_owner[end - 1] + 1]
+    last = jnp.minimum(last, end) if options.causal else last
+
+    def step(number: jax.Array, carry: Any) -> Any:
+        at = first + number * options.key_tile
+        allowed = owner[:, None] == _window(layout.key_owner, at, options.key_tile)[None]
+        if options.causal:
+            allowed &= query[:, None] >= (at + iota(options.key_tile))[None]
+        pairs = _Pairs(allowed[None], None, None)
+        if layout.log_count is not None:
+            pairs = pairs._replace(log_count=_window(layout.log_count, at, options.key_tile)[None, None])
+        if layout.key is not None:
+            kept = survivors(layout.key, options.dropout, (options.heads, *allowed.shape), start, at)
+            pairs = pairs._replace(dropout=kept.astype(options.dtype) / (1 - options.dropout))
+        return visit(at, pairs, carry)
+
+    return lax.fori_loop(jnp.int32(0), (last - first + options.key_tile - 1) // options.key_tile, step, carry)
+
+
+def _over_queries(options: _Options, layout: _Tokens, visit: Callable[..., Any], carry: Any) -> Any:
+    """Call `visit(start, end, carry)` for each tile of queries, in order."""
+    offsets, size = layout.query_offsets, options.query_tile
+
+    def step(state: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
+        start, carry = state
+        sequence = layout.query_owner[start]
+        whole = (start == offsets[sequence]) & (offsets[sequence + 1] <= start + size)
+        end = jnp.where(
+            whole, offsets[layout.query_owner[start + size]], jnp.minimum(start + size, offsets[sequence + 1])
+        )
+        return end, visit(start, end, carry)
+
+    return lax.while_loop(lambda state: state[0] < offsets[-1], step, (jnp.int32(0), carry))[1]
+
+
+def _forward(options: _Options, q: Any, k: Any, v: Any, w: Any, layout: _Tokens) -> tuple[jax.Array, jax.Array]:
+    _, heads, size = v.shape
+
+    def attend(start: jax.Array, end: jax.Array, buffers: tuple[jax.Array, jax.Array]) -> Any:
+        queries = _gather(q, _window(layout.query_index, start, options.query_tile))
+
+        def visit(at: jax.Array, pairs: _Pairs, carry: Any) -> Any:
+            out, top, total = carry
+            keys = _gather(k, _window(layout.key_index, at, options.key_tile))
+            values = _gather(v, _window(layout.value_index, at, options.key_tile))
+            scores = _keep(jnp.where(pairs.allowed, pairs.counted(_scores(queries, keys, w)), -jnp.inf))
+            new_top = _keep(jnp.maximum(top, scores.max(2)))
+            weights, shrink = _keep((jnp.exp(scores - new_top[..., None]), jnp.exp(top - new_top)))
+            return out * shrink[..., None] + pairs.drop(weights) @ values, new_top, total * shrink + weights.sum(2)
+
+        zeros = jnp.zeros((heads, options.query_tile), q.dtype)
+        carry = (jnp.zeros((heads, options.query_tile, size), q.dtype), zeros + _LOWEST, zeros)
+        out, top, total = _over_keys(options, layout, start, end, visit, carry)
+        total = jnp.where(total == 0, 1, total)
+        sound = _window(layout.sound, start, options.query_tile)
+        tiles = (keep_rows(sound, (out / total[..., None]).swapaxes(0, 1), jnp.nan), (top + jnp.log(total)).T)
+        return tuple(lax.dynamic_update_slice_in_dim(b, t, start, 0) for b, t in zip(buffers, tiles, strict=True))
+
+    rows = layout.query_index.shape[0]
+    buffers = (jnp.zeros((rows, heads, size), q.dtype), jnp.zeros((rows, heads), q.dtype))
+    return _over_queries(options, layout, attend, buffers)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(options: _Options, q: Any, k: Any, v: Any, w: Any, layout: _Tokens) -> jax.Array:
+    return _forward(options, q, k, v, w, layout)[0]
+
+
+def _attend_forward(options: _Options, *operands: Any) -> tuple[jax.Array, Any]:
+    out, normaliser = _forward(options, *operands)
+    return out, (*operands, out, normaliser)
+
+
+def _attend_backward(options: _Options, residuals: Any, d_out: jax.Array) -> tuple[Any, ...]:
+    q, k, v, w, layout, out, normaliser = residuals
+
+    def attend(start: jax.Array, end: jax.Array, totals: Any) -> Any:
+        index, wanted = _window(layout.query_index, start, options.query_tile), start + iota(options.query_tile) < end
+        queries = _gather(q, index)
+        wanted &= _window(layout.sound, start, options.query_tile)
+        tile, d_tile = (keep_rows(wanted, _window(x, start, options.query_tile)) for x in (out, d_out))
+        mean, d_tile = _keep((tile * d_tile).sum(2).T[:, None]), _keep(d_tile.swapaxes(0, 1))
+        shift = _keep(_window(normaliser, start, options.query_tile).T[:, None])
+
+        def visit(at: jax.Array, pairs: _Pairs, carry: Any) -> Any:
+            # With the keys first, only one of the five products needs a tile transposed.
+            (d_queries, d_k, d_v, d_w), pairs = carry, jax.tree.map(lambda x: x.swapaxes(1, 2), pairs)
+            key_index, value_index = (_window(a, at, options.key_tile) for a in (layout.key_index, layout.value_index))
+            keys, values = _gather(k, key_index), _gather(v, value_index)
+            weights = _keep(jnp.where(pairs.allowed, jnp.exp(pairs.counted(_scores(keys, queries, w)) - shift), 0))
+            d_scores = _keep(jnp.where(pairs.allowed, weights * (pairs.drop(_scores(values, d_tile)) - mean), 0))
+            if w is None:
+                d_keys, d_these = d_scores @ queries, _keep(d_scores.swapaxes(1, 2)) @ keys
+            else:
+                d_keys, d_these, d_scorer = jax.vjp(_scores, keys, queries, w)[1](d_scores)
+                d_w += d_scorer
+            used = pairs.allowed[0].any(1)
+            d_k = _scatter(d_k, key_index, used, d_keys)
+            d_v = _scatter(d_v, value_index, used, pairs.drop(weights) @ d_tile)
+            return d_queries + d_these, d_k, d_v, d_w
+
+        d_queries, *rest = _over_keys(options, layout, start, end, visit, (jnp.zeros_like(queries), *totals[1:]))
+        return _scatter(totals[0], index, wanted, d_queries), *rest
+
+    return *_over_queries(options, layout, attend, jax.tree.map(jnp.zeros_like, (q, k, v, w))), None
+
+
+_attend.defvjp(_attend_forward, _attend_backward)
+
+
+class _Merged(NamedTuple):
+    offsets: jax.Array
+    indices: tuple[jax.Array, ...]  # Each [tokens]: the index of each distinct token, then filler.
+    counts: jax.Array  # [tokens]: how many tokens each stands for.
+    place: jax.Array  # [tokens]: the distinct token that stands for each token.
+
+
+def _merge_repeats(offsets: jax.Array, *indices: jax.Array) -> _Merged:
+    """Make one of the tokens of a sequence that agree in all these indices. Their order is lost."""
+    tokens = indices[0].shape[0]
+    position = iota(tokens)
+    *columns, token = lax.sort((owners(offsets, tokens), *indices, position), num_keys=1 + len(indices))
+    before = jnp.maximum(position - 1, 0)
+    differs = functools.reduce(jnp.logical_or, (column != take_rows(column, before) for column in columns))
+    real = position < offsets[-1]
+    firsts = offsets_of(((differs | (position == 0)) & real).astype(jnp.int32))
+    rank, zeros = jnp.where(real, firsts[1:] - 1, tokens), jnp.zeros(tokens, jnp.int32)
+    return _Merged(
+        take_rows(firsts, offsets),
+        tuple(zeros.at[rank].set(column, mode="drop") for column in columns[1:]),
+        zeros.at[rank].add(1, mode="drop"),
+        zeros.at[token].set(jnp.where(real, rank, 0)),
+    )
+
+
+class Side(NamedTuple):
+    """The queries, or the keys and their values: each token's row in their tables."""
+
+    offsets: jax.Array
+    indices: tuple[jax.Array, ...]
+
+
+class _Arranged(NamedTuple):
+    tile: int
+    offsets: jax.Array
+    owner: jax.Array
+    indices: tuple[jax.Array, ...]
+    merged: _Merged | None
+
+
+def _spoiled(side: Side, flags: Sequence[jax.Array]) -> jax.Array:
+    """For each sequence, how many of its tokens have a flagged row in one of the tables."""
+    tokens = functools.reduce(jnp.logical_or, map(take_rows, flags, itertools.cycle(side.indices))).astype(jnp.int32)
+    return jax.ops.segment_sum(tokens, owners(side.offsets, tokens.shape[0]), side.offsets.shape[0])
+
+
+@functools.partial(jax.jit, static_argnames=("repeats", "causal", "dropout", "tuning"))
+def tiled_attention(
+    tables: Sequence[jax.Array],
+    queries: Side,
+    keys: Side | None,
+    w: jax.Array | None,
+    key: jax.Array | None,
+    *,
+    repeats: tuple[bool, bool],
+    causal: bool,
+    dropout: float,
+    tuning: Tuning,
+) -> Any:
+    """Values `[tokens, heads, size]`, from tables `[rows, heads, size]` of scaled queries, of keys and of values.
+
+    A score is `q · k`, or `w · tanh(q + k)` given `w[heads, size]`. Without `keys`, the queries' index serves all three
+    tables. `repeats` says whether a row may occur twice among the queries, and among the keys.
+    """
+    # Sequences share tiles, and a weight of zero does not stop NaN. So it is taken out, and put back in the result.
+    flags = [~jnp.isfinite(table).all((1, 2)) for table in tables]
+    q, k, v = (jnp.where(jnp.isfinite(table), table, 0) for table in tables)
+    spoiled = _spoiled(queries, flags) if keys is None else _spoiled(queries, flags[:1]) + _spoiled(keys, flags[1:])
+
+    def arranged(side: Side, merge: bool) -> _Arranged:
+        tokens = side.indices[0].shape[0]
+        tile = tuning.tile if w is None else tuning.tile // 4  # An additive tile has one more axis.
+        tile = min(tile, tokens) if is_static(tokens) else tile
+        merged = _merge_repeats(side.offsets, *side.indices) if merge and not (causal or dropout) else None
+        offsets, indices = side if merged is None else (merged.offsets, merged.indices)
+        indices = tuple(resize(index, tokens + tile) for index in indices)
+        return _Arranged(tile, offsets, owners(offsets, tokens + tile), indices, merged)
+
+    asking = arranged(queries, repeats[0])
+    asked = asking if keys is None else arranged(keys, repeats[1])
+    counts = None if asked.merged is None else resize(asked.merged.counts, asked.owner.shape[0])
+    layout = _Tokens(
+        asking.offsets,
+        asked.offsets,
+        asking.owner,
+        asked.owner,
+        asking.indices[0],
+        asked.indices[0],
+        asked.indices[-1],
+        None if counts is None else jnp.log(jnp.maximum(counts, 1).astype(q.dtype)),
+        take_rows(spoiled == 0, asking.owner) | (iota(asking.owner.shape[0]) >= asking.offsets[-1]),
+        key if dropout else None,
+    )
+    out = _attend(_Options(asking.tile, asked.tile, causal, dropout, q.shape[1], q.dtype), q, k, v, w, layout)
+    return out[: queries.indices[0].shape[0]] if asking.merged is None else dictionary(out, asking.merged.place)

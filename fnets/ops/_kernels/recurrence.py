@@ -1,0 +1,250 @@
+"""The loop under every recurrence.
+
+Sequences are laid end to end in a few lanes, longest first into the emptiest, and a lane's state is reset where a
+sequence starts. Lanes are ordered by load, so those still running are always the first ones, and the steps' states are
+stored one after the other with no gaps: a token's place there is its slot. As lanes run out, a narrower loop takes
+over, so one long text costs what its tokens cost.
+
+Trip counts are data, which keeps lengths out of the compile key but rules out automatic differentiation. The backward
+loop is written here. It runs in chunks of steps, and takes each chunk's weight gradients as one matrix product.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from fnets._core import Size, iota, is_float, is_static, keep_rows, owners, take_rows
+from fnets.ops._kernels.tuning import Tuning
+
+Rows = tuple[jax.Array, ...]
+_Reader = Callable[[jax.Array], jax.Array]  # From an array by slot, the rows of some slots.
+
+
+class Cell(Protocol):
+    """One step, on a batch of rows. A gradient has its variable's shape; that of an integer is ignored."""
+
+    def forward(self, params: Any, state: Rows, x: Rows) -> tuple[Rows, Rows]:
+        """The next state, and whatever else the backward pass needs."""
+
+    def backward(self, params: Any, old: Rows, new: Rows, x: Rows, saved: Rows, d_new: Rows) -> tuple[Rows, Rows, Rows]:
+        """The gradients of the old state and of the inputs, and whatever else `weights` needs."""
+
+    def weights(self, params: Any, old: Rows, new: Rows, x: Rows, kept: Rows, d_x: Rows) -> Any:
+        """The gradients of the parameters, summed over the rows."""
+
+
+class Schedule(NamedTuple):
+    loads: jax.Array  # [lanes], falling: the steps that each lane runs for.
+    base: jax.Array  # [tokens + 1]: the slot of lane 0 at each step.
+    slot: jax.Array  # [tokens]: the slot of each token.
+    token: jax.Array  # [slots]: the token of each slot.
+    starts: jax.Array  # [slots]: the sequence that starts in each slot, or -1.
+
+
+def _widths(tuning: Tuning, sequences: Size) -> tuple[int, ...]:
+    if not is_static(sequences):
+        return tuning.lanes
+    return tuple(sorted({min(width, max(sequences, 1)) for width in tuning.lanes}, reverse=True))
+
+
+def _schedule(offsets: jax.Array, tokens: Size, lanes: int, reverse: bool) -> Schedule:
+    lengths = jnp.diff(offsets)
+    order = jnp.argsort(-lengths)
+
+    def place(loads: jax.Array, length: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+        lane = jnp.argmin(loads).astype(jnp.int32)
+        return loads + jnp.where(iota(lanes) == lane, length, 0), (lane, loads[lane])
+
+    loads, placed = lax.scan(place, jnp.zeros(lanes, jnp.int32), lengths[order])
+    lane, begin = (jnp.zeros_like(offsets).at[order].set(column) for column in placed)
+    by_load = jnp.argsort(-loads)
+    lane = jnp.zeros(lanes, jnp.int32).at[by_load].set(iota(lanes))[lane]
+    base = (
+        functools.reduce(jnp.add, (jnp.minimum(iota(tokens + 1), load) for load in loads))
+        if lanes <= 32
+        else jnp.minimum(iota(tokens + 1)[:, None], loads[None]).sum(1, dtype=jnp.int32)
+    )
+
+    owner, token = owners(offsets, tokens), iota(tokens)
+    real = token < offsets[-1]
+    if reverse:
+        position = take_rows(offsets, jnp.minimum(owner + 1, lengths.shape[0])) - 1 - token
+    else:
+        position = token - take_rows(offsets, owner)
+    slot = take_rows(base, jnp.where(real, take_rows(begin, owner) + position, 0)) + take_rows(lane, owner)
+    slots = tokens + lanes
+    target = jnp.where(real, slot, slots)
+    return Schedule(
+        loads[by_load],
+        base,
+        jnp.where(real, slot, 0),
+        jnp.zeros(slots, jnp.int32).at[target].set(token, mode="drop"),
+        jnp.full(slots, -1, jnp.int32).at[target].set(jnp.where(position == 0, owner, -1), mode="drop"),
+    )
+
+
+def _phases(widths: tuple[int, ...], loads: jax.Array) -> list[tuple[int, jax.Array, jax.Array]]:
+    """Each width with the steps it runs from and to: until the next one can hold the lanes that are left."""
+    ends = [loads[narrower] for narrower in (*widths[1:], 0)]
+    return list(zip(widths, [jnp.int32(0), *ends[:-1]], ends, strict=True))
+
+
+def _take(arrays: Rows, index: jax.Array) -> Rows:
+    return tuple(take_rows(array, index) for array in arrays)
+
+
+def _window(array: jax.Array, at: jax.Array, width: int) -> jax.Array:
+    return lax.dynamic_slice_in_dim(array, at, width, allow_negative_indices=False)
+
+
+def _restart(starts: jax.Array, state: Rows, initial: Rows) -> Rows:
+    fresh = _take(initial, jnp.maximum(starts, 0))
+    return tuple(keep_rows(starts < 0, old, new) for old, new in zip(state, fresh, strict=True))
+
+
+def _forward(
+    cell: Cell,
+    widths: tuple[int, ...],
+    params: Any,
+    initial: Rows,
+    tables: Rows,
+    rows: Rows,
+    plan: Schedule,
+    save: bool,
+) -> tuple[Rows, Rows]:
+    state = _take(initial, jnp.zeros(widths[0], jnp.int32))
+    x = tuple(table[:1] for table in tables)
+    kept = jax.eval_shape(cell.forward, params, tuple(part[:1] for part in state), x)
+    kept = (kept[0], kept[1] if save else ())
+    buffers = jax.tree.map(lambda like: jnp.zeros((plan.token.shape[0], *like.shape[1:]), like.dtype), kept)
+
+    def step(width: int, time: jax.Array, carry: tuple[Rows, Any]) -> tuple[Rows, Any]:
+        state, buffers = carry
+        at = lax.dynamic_index_in_dim(plan.base, time, keepdims=False, allow_negative_indices=False)
+        window = functools.partial(_window, at=at, width=width)
+
+        def store(buffer: jax.Array, value: jax.Array) -> jax.Array:
+            return lax.dynamic_update_slice_in_dim(buffer, value, at, 0, allow_negative_indices=False)
+
+        # A lane that has run out computes on its neighbours' tokens, and the next step overwrites what it stores.
+        x = tuple(take_rows(table, window(row)) for table, row in zip(tables, rows, strict=True))
+        state, saved = cell.forward(params, _restart(window(plan.starts), state, initial), x)
+        return state, jax.tree.map(store, buffers, (state, saved if save else ()))
+
+    for width, begin, end in _phases(widths, plan.loads):
+        state = tuple(part[:width] for part in state)
+        state, buffers = lax.fori_loop(begin, end, functools.partial(step, width), (state, buffers))
+    # The last step's idle lanes wrote past the last slot.
+    clear = functools.partial(lax.dynamic_update_slice_in_dim, start_index=plan.base[-1], axis=0)
+    return tuple(clear(buffer, jnp.zeros_like(buffer[: widths[0]])) for buffer in buffers[0]), buffers[1]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _run(
+    cell: Cell,
+    widths: tuple[int, ...],
+    chunk: int,
+    params: Any,
+    initial: Rows,
+    tables: Rows,
+    rows: Rows,
+    plan: Schedule,
+) -> Rows:
+    return _forward(cell, widths, params, initial, tables, rows, plan, save=False)[0]
+
+
+def _run_forward(cell: Cell, widths: tuple[int, ...], _: int, *operands: Any) -> tuple[Rows, Any]:
+    states, saved = _forward(cell, widths, *operands, save=True)  # type: ignore[misc]
+    return states, (*operands, states, saved)
+
+
+def _add(a: jax.Array, b: jax.Array) -> jax.Array:
+    return a + b if is_float(a) else a
+
+
+def _scatter_add(totals: Rows, indices: Rows, parts: Rows, wanted: jax.Array) -> Rows:
+    return tuple(
+        total.at[jnp.where(wanted, index, total.shape[0])].add(part, mode="drop") if is_float(total) else total
+        for total, index, part in zip(totals, indices, parts, strict=True)
+    )
+
+
+def _run_backward(cell: Cell, widths: tuple[int, ...], chunk: int, residuals: Any, d_states: Rows) -> tuple[Any, ...]:
+    params, initial, tables, rows, plan, states, saved = residuals
+    d_states = tuple(d if is_float(state) else state for d, state in zip(d_states, states, strict=True))
+
+    def operands(now: _Reader, before: _Reader) -> tuple[Rows, Rows, Rows]:
+        old = _restart(now(plan.starts), tuple(map(before, states)), initial)
+        x = tuple(take_rows(table, now(row)) for table, row in zip(tables, rows, strict=True))
+        return old, tuple(map(now, states)), x
+
+    def step(d_state: Rows, where: Rows) -> tuple[Rows, tuple[Rows, Rows, Rows]]:
+        *firsts, active = where
+        now, before = (functools.partial(_window, at=at, width=active.shape[0]) for at in firsts)
+        d_new = tuple(keep_rows(active, _add(d, now(out))) for d, out in zip(d_state, d_states, strict=True))
+        d_old, d_x, kept = cell.backward(params, *operands(now, before), tuple(map(now, saved)), d_new)
+        continues = now(plan.starts) < 0
+        passed = (keep_rows(active, keep_rows(continues, d), idle) for d, idle in zip(d_old, d_state, strict=True))
+        return tuple(passed), (kept, d_old, d_x)
+
+    def run_chunk(width: int, begin: jax.Array, end: jax.Array, number: jax.Array, carry: Any) -> Any:
+        d_state, d_params, d_initial, d_tables = carry
+        time = end - 1 - number * chunk - iota(chunk)
+        active = (time >= begin)[:, None] & (time[:, None] < plan.loads[None, :width])
+        time = jnp.maximum(time, begin)
+        firsts = [take_rows(plan.base, jnp.maximum(time - back, 0)) for back in (0, 1)]
+        d_state, results = lax.scan(step, d_state, (*firsts, active))
+
+        lane = jnp.where(active, iota(width)[None], 0)  # An idle lane repeats lane 0, with a cotangent of zero.
+        slot, before, active, (kept, d_old, d_x) = jax.tree.map(
+            lambda array: array.reshape(chunk * width, *array.shape[2:]),
+            (*(first[:, None] + lane for first in firsts), active, results),
+        )
+        readers = (functools.partial(take_rows, index=index) for index in (slot, before))
+        d_params = jax.tree.map(_add, d_params, cell.weights(params, *operands(*readers), kept, d_x))
+        starts = take_rows(plan.starts, slot)
+        d_initial = _scatter_add(d_initial, (starts,) * len(d_old), d_old, active & (starts >= 0))
+        return d_state, d_params, d_initial, _scatter_add(d_tables, _take(rows, slot), d_x, active)
+
+    d_state = tuple(jnp.zeros((0, *part.shape[1:]), part.dtype) for part in initial)
+    totals = jax.tree.map(jnp.zeros_like, (params, initial, tables))
+    for width, begin, end in reversed(_phases(widths, plan.loads)):
+        d_state = tuple(jnp.pad(d, [(0, width - d.shape[0])] + [(0, 0)] * (d.ndim - 1)) for d in d_state)
+        body = functools.partial(run_chunk, width, begin, end)
+        d_state, *totals = lax.fori_loop(jnp.int32(0), (end - begin + chunk - 1) // chunk, body, (d_state, *totals))
+    return (*jax.tree.map(lambda total: total if is_float(total) else None, totals), None, None)
+
+
+_run.defvjp(_run_forward, _run_backward)
+
+
+@functools.partial(jax.jit, static_argnames=("cell", "reverse", "tuning"))
+def recur(
+    cell: Cell,
+    params: Any,
+    initial: Rows,
+    inputs: tuple[tuple[jax.Array, jax.Array], ...],
+    offsets: jax.Array,
+    *,
+    reverse: bool,
+    tuning: Tuning,
+) -> tuple[Rows, jax.Array, Rows]:
+    """Run `cell` over each sequence, from row i of `initial` for sequence i. Each input is a table and an index.
+
+    Returns:
+        The states by slot, the slot of each token, and the final state of each sequence.
+    """
+    tables, indices = zip(*inputs, strict=True)
+    tokens, count = indices[0].shape[0], offsets.shape[0] - 1
+    if count == 0:
+        return tuple(jnp.zeros((1, *a.shape[1:]), a.dtype) for a in initial), jnp.zeros(tokens, jnp.int32), initial
+    widths = _widths(tuning, count)
+    plan = _schedule(offsets, tokens, widths[0], reverse)
+    states = _run(cell, widths, tuning.chunk, params, initial, tables, _take(indices, plan.token), plan)
+    last = take_rows(plan.slot, jnp.clip(offsets[:-1] if reverse else offsets[1:] - 1, 0, tokens - 1))
+    final = (keep_rows(jnp.diff(offsets) > 0, *pair) for pair in zip(_take(states, last), initial, strict=True))
+    return states, plan.slot, tuple(final)
