@@ -11,6 +11,7 @@ if TYPE_CHECKING:
         data,
         export,
         inference,
+        inputs,
         layers,
         metrics,
         models,
@@ -18,18 +19,20 @@ if TYPE_CHECKING:
         optimizers,
         parallel,
         plots,
+        tasks,
         training,
     )
-    from fnets._backward import backward
-    from fnets._pretrained import pretrained
     from fnets._core import Ragged
     from fnets.data import read
     from fnets.export import load, save
-    from fnets.parallel import parallel_do
-    from fnets.training import evaluate, fit
+    from fnets.inference import Model, pretrained
+    from fnets.parallel import backward, parallel_do
+    from fnets.training import Trainer, evaluate, fit
 
 __all__ = [
+    "Model",
     "Ragged",
+    "Trainer",
     "__version__",
     "backward",
     "concurrency",
@@ -38,6 +41,7 @@ __all__ = [
     "export",
     "fit",
     "inference",
+    "inputs",
     "layers",
     "load",
     "metrics",
@@ -50,18 +54,21 @@ __all__ = [
     "pretrained",
     "read",
     "save",
+    "tasks",
     "training",
 ]
 
 # Names are imported at first use, so that `fnets --help` need not wait for JAX.
 _HOMES = {
+    "Model": "inference",
     "Ragged": "_core",
-    "backward": "_backward",
+    "Trainer": "training",
+    "backward": "parallel",
     "evaluate": "training",
     "fit": "training",
     "load": "export",
     "parallel_do": "parallel",
-    "pretrained": "_pretrained",
+    "pretrained": "inference",
     "read": "data",
     "save": "export",
 }

@@ -15,9 +15,7 @@
 [9.0, 0.0, 15.0]
 """
 
-from fnets._artifacts._inspection import inspect, read_params
-from fnets._artifacts._plain import write_stablehlo
-from fnets._artifacts._saved_functions import Function, load_function, save_function
-from fnets._artifacts._saved_models import load, save
+from fnets._export import Function, inspect, load_function, read_params, save_function, write_stablehlo
+from fnets.inference import load, save
 
 __all__ = ["Function", "inspect", "load", "load_function", "read_params", "save", "save_function", "write_stablehlo"]

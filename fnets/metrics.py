@@ -258,19 +258,19 @@ PREFIXED = re.compile(r"([BIESLUM])(?:[-_](.*))?", re.DOTALL)
 _SYNONYMS = {"L": "E", "U": "S", "M": "I"}
 
 
-class Tag(NamedTuple):
+class ParsedTag(NamedTuple):
     role: str  # Begins a span, is Inside one, Ends one, is a Single word's, or is Outside.
     kind: str | None
 
 
-OUTSIDE = Tag("O", None)  # Also what lies beyond either end of a sentence.
+OUTSIDE = ParsedTag("O", None)  # Also what lies beyond either end of a sentence.
 
 
-def parse_tag(name: str) -> Tag:
+def parse_tag(name: str) -> ParsedTag:
     """A name with no role in front, such as "NN", is a span of one word."""
     if match := PREFIXED.fullmatch(name):
-        return Tag(_SYNONYMS.get(match[1], match[1]), match[2] or "")
-    return OUTSIDE if name == "O" else Tag("S", name)
+        return ParsedTag(_SYNONYMS.get(match[1], match[1]), match[2] or "")
+    return OUTSIDE if name == "O" else ParsedTag("S", name)
 
 
 class ChunkScores(NamedTuple):

@@ -1,17 +1,235 @@
-"""Data parallelism: split a batch by work, run each shard on a device under `pmap`, and all-reduce the gradients.
+"""Named gradients of a loss with one entry for each example, on one device or several.
 
-N devices give what one device gives, for any batch size, and no result has a device axis.
+`parallel_do` splits a batch by work, runs each shard on a device under `pmap`, and all-reduces the gradients. N devices
+give what one device gives, for any batch size, and no result has a device axis.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+import functools
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from fnets._backward import Gradients, gradient_function
-from fnets._engine._places import get_places, keep_memory
-from fnets._engine._replicas import Replicas
-from fnets._engine._sharded import Forward
+import jax
+import jax.numpy as jnp
+import numpy as np
 
-__all__ = ["Gradients", "get_places", "keep_memory", "parallel_apply", "parallel_do"]
+from fnets._core import Ragged, as_names, is_float, is_ragged, is_traced, named_leaves, structure, suggest
+from fnets._engine import (
+    MIXES_EXAMPLES,
+    Differentiated,
+    LearnedBuckets,
+    Objective,
+    Replicas,
+    Runner,
+    Shard,
+    ShardResult,
+    Sums,
+    apply_gradients,
+    check_params,
+    count_examples,
+    dense_gradients,
+    differentiate,
+    divide,
+    explaining_failures,
+    for_each_example,
+    get_places,
+    has_batch_mates,
+    is_rows,
+    join,
+    keep_memory,
+    mean_gradients,
+    mixes_examples,
+    on_host,
+    refuse_narrowing,
+    sparse_obstacle,
+    trials,
+)
+
+__all__ = ["Gradients", "backward", "get_places", "keep_memory", "parallel_apply", "parallel_do"]
+
+
+class Gradients:
+    """What `backward` and `parallel_do` return. `result["fc1.w@GRAD"]` is one gradient, and iterating gives the names.
+
+    Attributes:
+        loss: the mean of the loss's entries.
+        aux: with `has_aux`, the function's second result, in input order.
+    """
+
+    def __init__(self, params: Any, common: Any, aux: Any, inputs: dict[str, Any], replicas: Replicas | None) -> None:
+        """`common` is the mean loss and its gradients, on each of the `replicas`; under a trace there are none."""
+        self._tree, self._common, self._inputs, self._replicas = structure(params), common, inputs, replicas
+        self.aux, (self.loss, self._found) = aux, replicas.first(common) if replicas else common
+        self._like = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in named_leaves(params).items()}
+
+    def _gradient(self, name: str) -> jax.Array | None:
+        like = self._like[name]
+        if name not in self._found:
+            return jnp.zeros(like.shape, like.dtype) if is_float(like) else None
+        return _make_dense(self._found[name], like.dtype) if is_rows(self._found[name]) else self._found[name]
+
+    @functools.cached_property
+    def grads(self) -> Any:
+        """A tree like the parameters, with zeros for the frozen ones and None for integers."""
+        return self._tree.unflatten(map(self._gradient, self._like))
+
+    def apply(
+        self, optimizer: Any, params: Any, state: Any, *, sparse: bool | None = None, donate: bool = False
+    ) -> tuple[Any, Any]:
+        """One step of an optax optimizer, which returns the new parameters and state.
+
+        Args:
+            sparse: update only the rows of an embedding that the batch used. SGD and Adagrad give what dense training
+                gives. Momentum, Adam and weight decay become lazy: an unused row stays as it is. By default this
+                is done unless the optimizer needs the whole table; True makes that an error.
+            donate: reuse the memory of `params` and `state`, which become invalid. It saves copying each table.
+        """
+        tables = tuple(name for name, d in self._found.items() if is_rows(d) and sparse is not False)
+        obstacle = _obstacle(optimizer, self._tree, tuple(self._like.values()), tables) if tables else None
+        if sparse and obstacle:
+            raise ValueError(f"'{tables[0]}' cannot be updated row by row: {obstacle}. Leave sparse out.")
+        step, replicas = _stepper(optimizer, bool(tables) and not obstacle, donate), self._replicas
+        if replicas is None or replicas.count == 1 or is_traced(params, state):
+            return step(params, state, self.loss, self._found)
+        # Each device takes the step on its own copy, which the next call finds there.
+        return replicas.hand_out(step(*replicas.replicate((params, state)), *self._common))
+
+    def __iter__(self) -> Iterator[str]:
+        names = (*(name for name in self._like if name in self._found), *self._inputs)
+        return (f"{name.removeprefix('params.')}@GRAD" for name in names)
+
+    def __getitem__(self, key: str) -> Any:
+        if isinstance(key, str) and key.endswith("@GRAD"):
+            variable = key.removesuffix("@GRAD")
+            if variable in self._inputs:
+                return self._inputs[variable]
+            for name in (variable, f"params.{variable}"):
+                if name in self._found:
+                    return self._gradient(name)
+                if name in self._like:
+                    reason = "is frozen" if is_float(self._like[name]) else f"holds {self._like[name].dtype}"
+                    raise KeyError(f"'{variable}' {reason}, so it has no gradient.")
+        if f"{key}@GRAD".removeprefix("params.") in self:
+            raise KeyError(f"A gradient's name ends in @GRAD. Did you mean '{key}@GRAD'?")
+        raise KeyError(f"There is no gradient {key!r}; those of inputs come with wrt=. {suggest(str(key), self)}")
+
+    def __repr__(self) -> str:
+        return f"Gradients(loss={self.loss}, names={list(self)})"
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _make_dense(gradient: Any, dtype: Any) -> jax.Array:
+    return gradient.dense().astype(dtype)
+
+
+@functools.lru_cache(maxsize=16)
+def _stepper(optimizer: Any, sparse: bool, donate: bool) -> Callable[..., tuple[Any, Any]]:
+    def step(params: Any, state: Any, loss: jax.Array, grads: dict[str, Any]) -> tuple[Any, Any]:
+        return apply_gradients(optimizer, params, state, grads if sparse else dense_gradients(grads), loss)[:2]
+
+    return jax.jit(step, donate_argnums=(0, 1) if donate else ())
+
+
+@functools.lru_cache(maxsize=16)
+def _obstacle(optimizer: Any, tree: Any, leaves: tuple[Any, ...], tables: tuple[str, ...]) -> str | None:
+    return sparse_obstacle(optimizer, tree.unflatten(leaves), tables)
+
+
+class _OnBatches:
+    """Runs whole batches in learned shapes, and tries the first for examples that depend on each other."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.replicas, self._runner, self._buckets = runner.replicas, runner, LearnedBuckets(runner.replicas)
+        self._is_tried = False
+
+    def __call__(self, shared: Any, batch: Any) -> tuple[Any, Any]:
+        """The common result on the devices, and the outputs on the host."""
+        shards, shared = self._buckets.split(on_host(batch)), self.replicas.replicate(shared)
+        with explaining_failures():
+            running = self._runner.start(shared, shards)
+            running.raise_failure()
+            if not self._is_tried and has_batch_mates(shards) and not running.program.has_effects:
+                self._is_tried = True
+                if mixes_examples(running, [self._runner.start(shared, trial) for trial in trials(shards)]):
+                    self._buckets.adds_examples = False
+                    warnings.warn(MIXES_EXAMPLES, stacklevel=3)
+            return running.common, join(running.by_shard())
+
+
+class _GradientFunction:
+    def __init__(self, objective: Objective, replicas: Replicas | None) -> None:
+        self._objective, self._replicas = objective, replicas
+
+    @functools.cached_property
+    def _run(self) -> _OnBatches:
+        replicas = self._replicas or Replicas(jax.local_devices()[:1])  # Not earlier: it would fix JAX's devices.
+
+        def gradients(shared: Any, shard: Shard) -> ShardResult:
+            params, key = shared
+            key = key if key is None or replicas.count == 1 else jax.random.fold_in(key, shard.number)
+            found = differentiate(self._objective, params, shard.batch, shard.examples, key)
+            return ShardResult(self._sums(found), (found.losses, found.aux, found.inputs), found.checks, found.jaxpr)
+
+        return _OnBatches(Runner(gradients, replicas, finish=lambda shared, sums, _: self._means(shared[0], *sums)))
+
+    @staticmethod
+    def _sums(found: Differentiated) -> tuple[Sums, dict[str, jax.Array]]:
+        return found.sums, {name: jnp.zeros((), dtype) for name, dtype in found.input_dtypes.items()}
+
+    @staticmethod
+    def _means(params: Any, sums: Sums, inputs_like: dict[str, jax.Array]) -> Any:
+        """The mean loss and its gradients; and what the inputs' gradients still need: the entries, and their dtypes."""
+        leaves = named_leaves(params)
+        grads = {name: d if is_rows(d) else d.astype(leaves[name].dtype) for name, d in mean_gradients(sums).items()}
+        return (divide(sums.loss, sums.entries), grads), (jnp.maximum(sums.entries, 1), inputs_like)
+
+    def __call__(self, params: Any, batch: Any, key: jax.Array | None = None) -> Gradients:
+        params, examples, replicas = check_params(params), count_examples(batch), None
+        for name, member in named_leaves(batch, "batch").items():
+            if name in self._objective.wrt:
+                refuse_narrowing(member, f"The batch member '{name}'")
+        if self._replicas is None and is_traced(params, batch, key):
+            found = differentiate(self._objective, params, batch, examples, key)
+            (common, (entries, like)), aux, inputs = self._means(params, *self._sums(found)), found.aux, found.inputs
+        else:
+            (common, (entries, like)), (_, aux, inputs) = self._run((params, key), batch)
+            replicas, entries = self._run.replicas, np.asarray(entries)
+
+        def mean(d: Any, dtype: Any) -> Any:
+            return (
+                Ragged(mean(d.values, dtype), d.offsets)
+                if is_ragged(d)
+                else (d / entries.astype(d.dtype)).astype(dtype)
+            )
+
+        return Gradients(params, common, aux, {name: mean(d, like[name].dtype) for name, d in inputs.items()}, replicas)
+
+
+def backward(
+    loss: Callable[..., Any],
+    *,
+    has_aux: bool = False,
+    wrt: str | Iterable[str] = (),
+    frozen: str | Iterable[str] = (),
+) -> Callable[..., Gradients]:
+    """Turn `loss(params, batch)` into a compiled function of `(params, batch)` that returns the mean and its gradients.
+
+    A batch is a pytree of arrays and Raggeds that share their first axis. The loss is an array with an entry for each
+    example, or a Ragged with one for each token. Called with a third argument, a random key, the function passes it
+    on: `loss(params, batch, key)`. A gradient has the dtype of its variable.
+
+    Args:
+        has_aux: the function returns `(loss, aux)`, where `aux` is a pytree of values in the forms of a loss.
+        wrt: members of the batch, and values marked with `ops.named`, whose gradients are wanted too.
+        frozen: parameters that get no gradient, by name (`"fc1.w"`), layer (`"fc1"`) or pattern (`"*.b"`).
+
+    >>> def loss(params, batch):
+    ...     return batch["x"] @ params["w"]
+    >>> result = backward(loss, wrt="x")({"w": jnp.ones(2)}, {"x": jnp.array([[1.0, 2.0], [3.0, 6.0]])})
+    >>> float(result.loss), result["w@GRAD"].tolist(), result["x@GRAD"].tolist()
+    (6.0, [2.0, 4.0], [[0.5, 0.5], [0.5, 0.5]])
+    """
+    return _GradientFunction(Objective(loss, has_aux, as_names(wrt), as_names(frozen)), None)
 
 
 def parallel_do(
@@ -30,7 +248,7 @@ def parallel_do(
     Args:
         places: the result of `get_places`.
     """
-    return gradient_function(loss, Replicas(places), has_aux, wrt, frozen)
+    return _GradientFunction(Objective(loss, has_aux, as_names(wrt), as_names(frozen)), Replicas(places))
 
 
 def parallel_apply(function: Callable[[Any, Any], Any], places: Sequence[Any]) -> Callable[[Any, Any], Any]:
@@ -39,10 +257,5 @@ def parallel_apply(function: Callable[[Any, Any], Any], places: Sequence[Any]) -
     The function returns a pytree of arrays with an entry for each example, and of Raggeds. They come back on the
     host, in input order.
     """
-    forward = Forward(function, Replicas(places))
-
-    def run(params: Any, batch: Any) -> Any:
-        shards = forward.split(batch)
-        return forward.collect(forward(forward.replicas.replicate(params), shards), shards)
-
-    return run
+    run = _OnBatches(Runner(for_each_example(function), Replicas(places)))
+    return lambda params, batch: run(params, batch)[1]

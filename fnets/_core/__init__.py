@@ -32,15 +32,26 @@ from fnets._core.arrays import (
     pad_offsets,
     per_column,
     per_row,
+    refuse_foreign,
     resize,
     round_up,
     sum_dtype,
     take_rows,
     widen,
 )
-from fnets._core.checks import refuse
+from fnets._core.checks import Check, Checks, evaluate_checked, raise_failure, refuse, run_checked
+from fnets._core.compat import (
+    COMPILE_QUICKLY,
+    RUN_ON_ONE_CORE,
+    Jaxpr,
+    backend_has_started,
+    extend_collective_timeouts,
+    jit_quickly,
+    supported_options,
+    xla_flags,
+)
 from fnets._core.files import PathLike, cache_folder, write_atomically
-from fnets._core.messages import count_of, import_extra, show, show_all, show_path, suggest
+from fnets._core.messages import count_of, first_line, import_extra, show, show_all, show_path, suggest
 from fnets._core.ragged import (
     Ragged,
     aligned,
@@ -58,6 +69,6 @@ from fnets._core.ragged import (
     take_tokens,
     token_counts,
 )
-from fnets._core.storage import RISING, Factors, Lookups, dictionary, is_among
-from fnets._core.tracing import lookup, name_value
-from fnets._core.trees import matches, named_leaves, select, structure
+from fnets._core.storage import RISING, Factors, Lookups, dictionary, encode_ids, is_among
+from fnets._core.tracing import has_short_floats, listening, lookup, mark, name_value, note_of, read_rows
+from fnets._core.trees import as_names, first_difference, matches, named_leaves, real_arrays, select, structure

@@ -21,7 +21,7 @@ from fnets._core.files import PathLike, write_atomically
 
 T = TypeVar("T")
 
-CHECKPOINT_VERSION = 1
+CHECKPOINT_VERSION = 2
 MOST_PARTS = 256
 MOST_MANIFEST_BYTES = 64 << 20
 MOST_INFLATED_BYTES = 1 << 30  # Over all compressed parts. The others can be no larger than the file.
@@ -197,3 +197,9 @@ def unpack_arrays(data: bytes) -> dict[str, np.ndarray]:
     for name, dtype in json.loads(header.get("__metadata__", {}).get("dtypes", "{}")).items():
         arrays[name] = arrays[name].reshape(-1).view(dtype_named(dtype)).reshape(arrays[name].shape[:-1])
     return dict(sorted(arrays.items()))
+
+
+def digest_of(tree: Any) -> str:
+    """A SHA-256 digest, in hex, of the bytes and the arrays in a tree."""
+    parts = (x if isinstance(x, bytes) else np.ascontiguousarray(x).reshape(-1).view(np.uint8) for x in jax.tree.leaves(tree))
+    return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()

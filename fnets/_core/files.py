@@ -9,6 +9,8 @@ from typing import BinaryIO
 
 PathLike = str | os.PathLike[str]
 
+_OF_THE_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
+
 
 def cache_folder() -> Path:
     """Where fnets keeps what it could fetch or compute again. Raises RuntimeError if the user has no home."""
@@ -42,16 +44,40 @@ def check_writable(path: PathLike) -> None:
 
 
 @contextlib.contextmanager
+def _removed_on_sigterm(path: Path) -> Iterator[None]:
+    """By default SIGTERM ends the process at once, and no `finally` runs. Within the block it removes this file first."""
+
+    def remove_and_end(number: int, _: object) -> None:
+        path.unlink(missing_ok=True)
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    applies = threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    if applies:
+        signal.signal(signal.SIGTERM, remove_and_end)
+    try:
+        yield
+    finally:
+        if applies:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+@contextlib.contextmanager
 def write_atomically(path: PathLike) -> Iterator[BinaryIO]:
     """Give a binary file that takes the place of `path` (or of what it links to) if the block ends well."""
     check_writable(path)
-    path = _target_of(path)
-    draft = _draft_of(path)
-    try:
-        with open(draft, "wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
+    target = _target_of(path)
+    draft = _draft_of(target)
+    with _removed_on_sigterm(draft):
+        try:
+            with open(draft, "wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(draft, target)
+        except OSError as error:
+            if error.errno not in _OF_THE_DISK:
+                raise
+            raise OSError(error.errno, f"Cannot write {show_path(path)}: {error.strerror}. Make room there.") from None
+        finally:
+            draft.unlink(missing_ok=True)

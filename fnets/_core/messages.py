@@ -8,6 +8,8 @@ from types import ModuleType
 
 from fnets._views import printable
 
+T = TypeVar("T")
+
 
 def show(value: object, width: int = 40) -> str:
     """Quote a user's value for a message: short, and with its control characters escaped."""
@@ -50,3 +52,15 @@ def suggest(name: str, names: Iterable[str]) -> str:
     close = difflib.get_close_matches(name, names, n=1)
     shown = ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
     return (f"Did you mean '{close[0]}'? " if close else "") + f"The names are: {shown}."
+
+
+def find_kind(asked: object, base: type[T], known: Mapping[str, type[T]], what: str) -> type[T]:
+    """The class that an option names or is."""
+    if isinstance(asked, type) and issubclass(asked, base):
+        return asked
+    if not isinstance(asked, str) or asked not in known:
+        raise ValueError(
+            f"There is no {what} {show(asked)}. {suggest(str(asked), known)} For one of your own, define or import its "
+            "class first."
+        )
+    return known[asked]

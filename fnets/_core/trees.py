@@ -8,12 +8,16 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from fnets._core.archive import dtype_named, pack_arrays, unpack_arrays
 from fnets._core.arrays import describe, is_array
 from fnets._core.messages import suggest
 from fnets._core.ragged import is_ragged
+
+# How far results may differ, as shares of the greatest: in float32, and with shorter floats or a GPU's TF32 products.
+TOLERANCE, COARSE_TOLERANCE = 1e-4, 3e-2
 
 
 def named_leaves(tree: Any, root: str = "params") -> dict[str, Any]:
@@ -39,10 +43,15 @@ def matches(name: str, pattern: str) -> bool:
     )
 
 
+def as_names(names: str | Iterable[str]) -> tuple[str, ...]:
+    """An option that takes one name or several."""
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
 def select(names: Iterable[str], patterns: str | Iterable[str], argument: str) -> set[str]:
     """The names that match any pattern. A pattern that matches nothing is a mistake."""
     names, chosen = list(names), set()
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+    for pattern in as_names(patterns):
         found = {name for name in names if matches(name, pattern)}
         if not found:
             raise ValueError(f"{argument} names '{pattern}', but there is no such parameter. {suggest(pattern, names)}")
@@ -171,3 +180,62 @@ def plain_json(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return plain_json(value.tolist())
     return value if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)) else None
+
+
+def real_arrays(result: Any) -> dict[str, np.ndarray]:
+    """A result's arrays by name, without filler."""
+    arrays = {}
+    for name, x in Nesting(result, "result").flatten(result).items():
+        if is_ragged(x):
+            count = len(x)
+            for level, offsets in enumerate(map(np.asarray, x.offsets)):
+                arrays[f"{name}.offsets{level}"], count = offsets[: count + 1], int(offsets[count])
+            arrays[f"{name}.values"] = np.asarray(x.values)[:count]
+        else:
+            arrays[name] = np.asarray(x)
+    return arrays
+
+
+def first_difference(expected: dict[str, np.ndarray], found: dict[str, np.ndarray], tolerance: float) -> str | None:
+    """How two results differ, if they do. Floats may differ by `tolerance`, as a share of the greatest."""
+    for name, wanted in expected.items():
+        got = found.get(name)
+        if got is None or got.shape != wanted.shape:
+            return f"'{name}' has the shape {None if got is None else list(got.shape)}, not {list(wanted.shape)}"
+        if jnp.issubdtype(wanted.dtype, jnp.inexact):
+            wanted, got = wanted.astype(np.complex128), got.astype(np.complex128)
+            scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+            wrong = ~np.isclose(got, wanted, rtol=0, atol=tolerance * scale + 1e-6, equal_nan=True)
+        else:
+            wrong = got != wanted
+        if wrong.any():
+            at = tuple(np.argwhere(wrong)[0].tolist())
+            return f"'{name}' has {found[name][at]} at {list(at)}, not {expected[name][at]}"
+    return None
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Static:
+    value: Any
+
+
+def hide_static(params: Any) -> Any:
+    """The tree without its leaves that are no parameters, such as the functions and rates in an Equinox module."""
+
+    def one(path: tuple[Any, ...], leaf: Any) -> Any:
+        refuse_foreign(leaf, f"The parameter '{jax.tree_util.keystr(path, simple=True, separator='.')}'")
+        is_attribute = bool(path) and isinstance(path[-1], jax.tree_util.GetAttrKey)
+        return leaf if is_array(leaf) or (isinstance(leaf, float) and not is_attribute) else _Static(leaf)
+
+    return jax.tree_util.tree_map_with_path(one, params)
+
+
+def show_static(params: Any) -> Any:
+    """The reverse of `hide_static`."""
+    return jax.tree.map(lambda x: x.value if isinstance(x, _Static) else x, params, is_leaf=lambda x: type(x) is _Static)
+
+
+def copy_to_host(tree: Any) -> Any:
+    """NumPy arrays that share no memory with the tree's. Random keys, and leaves that are no arrays, keep their type."""
+    return jax.tree.map(lambda x: jnp.copy(x) if is_key(x) else np.array(x) if is_array(x) else x, tree)

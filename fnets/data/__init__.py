@@ -2,7 +2,7 @@
 
 from fnets.data._corpora import fetch_imdb, sample
 from fnets.data._dataset import Dataset
-from fnets.data._reading import read, read_texts
+from fnets.data._reading import read, read_rows, read_texts
 from fnets.data._tokenizing import Tokenizer, word_offsets
 from fnets.data._vectors import read_vectors
 

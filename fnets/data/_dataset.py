@@ -14,10 +14,11 @@ import numpy as np
 from fnets._core import count_of, show
 from fnets._views import block, html_table, shortened
 
-TaskName = Literal["classify", "multilabel", "tag"]
+LabelForm = Literal["one", "several", "per word"]
 Kind = Literal["text", "words", "ids"]
 
 _LABELS_SHOWN = 12
+_USUAL_TASK = {"one": "classify", "several": "multilabel", "per word": "tag"}
 _DECODERS: dict[Kind, Callable[[Any], Any]] = {
     "text": lambda data: data.decode(),
     "words": lambda data: json.loads(data) if data else [],
@@ -77,6 +78,9 @@ class Column(Sequence[Any]):
             return NotImplemented
         return len(self) == len(other) and all(map(operator.eq, self, other))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
     def __repr__(self) -> str:
         shown = [show(item) for item in self[:3]]
         return "[" + ", ".join(shown + [f"... {len(self) - 3:,} more"] * (len(self) > 3)) + "]"
@@ -99,14 +103,14 @@ class Dataset:
         self,
         inputs: Inputs,
         labels: list[Any],
-        task: TaskName,
+        label_form: LabelForm,
         origin: Callable[[int], str],
         rows: np.ndarray,
         columns: Columns,
     ) -> None:
         self._inputs = inputs
         self._labels = labels
-        self._task = task
+        self._label_form = label_form
         self._origin = origin
         self._columns = columns
         self._rows = rows
@@ -122,9 +126,14 @@ class Dataset:
         return Column(self._labels, self._rows)
 
     @property
-    def task(self) -> TaskName:
-        """What the labels ask for: "classify", "multilabel" or "tag"."""
-        return self._task
+    def label_form(self) -> LabelForm:
+        """Whether an example has "one" label, "several", or one "per word"."""
+        return self._label_form
+
+    @property
+    def task(self) -> str:
+        """The task that `fit` takes for labels of this form: "classify", "multilabel" or "tag"."""
+        return _USUAL_TASK[self._label_form]
 
     @property
     def has_ids(self) -> bool:
@@ -146,27 +155,44 @@ class Dataset:
         rows = _select(self._rows, index)
         if isinstance(rows, int):
             return self._inputs[rows], self._labels[rows]
-        return Dataset(self._inputs, self._labels, self._task, self._origin, rows, self._columns)
+        return Dataset(self._inputs, self._labels, self._label_form, self._origin, rows, self._columns)
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
         return zip(self.texts, self.labels, strict=True)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle or a copy holds these examples alone, and not the storage that they share."""
+        texts = [self._inputs.raw(row) for row in self._rows.data]
+        inputs = (self._inputs.kind, bytearray().join(texts), np.cumsum([0, *map(len, texts)]))
+        return _restore, (inputs, list(self.labels), self._label_form, list(map(self._origin, self._rows.data)), self._columns)
+
     def __repr__(self) -> str:
         labels = count_of(len(label_counts(self)), "label")
-        return f"Dataset({count_of(len(self), 'example')}, {labels}, task={self._task!r})"
+        return f"Dataset({count_of(len(self), 'example')}, {labels}, task={self.task!r})"
 
     def _repr_html_(self) -> str:
         counts = label_counts(self).most_common()
         by_label = [[shortened(label), f"{count:,}"] for label, count in counts[:_LABELS_SHOWN]]
         by_label += [[f"… {len(counts) - _LABELS_SHOWN:,} more", ""]] * (len(counts) > _LABELS_SHOWN)
         first = ([shortened(text), shortened(label)] for text, label in self[:5])
-        counted = html_table(["label", "words" if self._task == "tag" else "examples"], by_label)
+        counted = html_table(["label", "words" if self._label_form == "per word" else "examples"], by_label)
         return block(repr(self), counted, html_table(["first texts", "label"], first, left=(0, 1)))
+
+
+def _restore(inputs: Any, labels: list[Any], form: LabelForm, origins: list[str], columns: Columns) -> Dataset:
+    return Dataset(Inputs(*inputs), labels, form, origins.__getitem__, np.arange(len(labels)), columns)
 
 
 def label_counts(examples: Dataset) -> collections.Counter[str]:
     labels = examples.labels
-    return collections.Counter(labels if examples.task == "classify" else itertools.chain.from_iterable(labels))
+    return collections.Counter(labels if examples.label_form == "one" else itertools.chain.from_iterable(labels))
+
+
+def first_with_label(examples: Dataset, labels: Collection[str]) -> tuple[str, str]:
+    """The first of these labels to occur, and its example's origin."""
+    found = ((label, number) for number, own in enumerate(examples.labels) for label in as_names(own))
+    label, number = next(pair for pair in found if pair[0] in labels)
+    return label, examples.origin(number)
 
 
 def columns_of(examples: Dataset) -> Columns:
@@ -175,7 +201,7 @@ def columns_of(examples: Dataset) -> Columns:
 
 def fingerprint(examples: Dataset) -> str:
     """A SHA-256 digest, in hex, of the examples in their order. The format that they came in plays no part."""
-    digest = hashlib.sha256(f"{examples._task} {examples._inputs.kind}".encode())
+    digest = hashlib.sha256(f"{examples.task} {examples._inputs.kind}".encode())
     for row in examples._rows.data:
         data = examples._inputs.raw(row)
         digest.update(f"\n{examples._labels[row]!a} {len(data)} ".encode())
@@ -186,7 +212,7 @@ def fingerprint(examples: Dataset) -> str:
 def respelled(examples: Dataset, spelling: dict[str, str]) -> Dataset:
     """The same examples, with other names for these labels."""
     labels = respell(examples._labels, spelling)
-    return Dataset(examples._inputs, labels, examples._task, examples._origin, examples._rows, examples._columns)
+    return Dataset(examples._inputs, labels, examples.label_form, examples._origin, examples._rows, examples._columns)
 
 
 def _select(rows: np.ndarray, index: Any) -> Any:

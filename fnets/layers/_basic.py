@@ -218,3 +218,20 @@ class CRF(Layer):
     def __call__(self, emissions: Ragged) -> tuple[Ragged, jax.Array]:
         tags = sequence_width(emissions, self._who, "the emissions")
         return emissions, self._matrix("w", tags + 2, tags)
+
+
+@contextlib.contextmanager
+def noting_dropout() -> Iterator[dict[str, bool]]:
+    """For each dropout layer with a rate that is called in the block, fnets' or Flax's: whether it dropped anything."""
+    drops: dict[str, bool] = {}
+
+    def note(call: Callable[..., Any], arguments: Any, named: Any, context: Any) -> Any:
+        result, layer = call(*arguments, **named), context.module
+        is_dropout = isinstance(layer, Dropout | nn.Dropout) and context.method_name == "__call__"
+        if is_dropout and arguments and isinstance(layer.rate, float) and layer.rate > 0:
+            name = ".".join(layer.path)
+            drops[name] = drops.get(name, False) or result is not arguments[0]
+        return result
+
+    with nn.intercept_methods(note):
+        yield drops

@@ -2,3 +2,6 @@
 
 from fnets.data._reading.lines import Lines, open_lines, suffix_of
 from fnets.data._reading.read import read, read_texts
+
+
+from fnets.data._reading.read import read_rows

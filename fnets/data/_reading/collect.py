@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fnets._core import count_of, show, show_all
-from fnets.data._dataset import Dataset, Inputs, Kind, TaskName, respell
+from fnets.data._dataset import Dataset, Inputs, Kind, respell
 from fnets.data._limits import MAX_LENGTH, Spool, not_unicode, too_long
 from fnets.data._reading.source import BadCell, Notices, Request, Source, ids_of, labels_of, plain
 
@@ -64,12 +64,12 @@ def collect(source: Source, request: Request, label_separator: str | None) -> Da
         return place_at(positions[row])
 
     labels = tidy_labels(labels, place, notices)
-    task = _task_of(inputs, labels)
-    if task == "tag":
+    form = _form_of(inputs, labels)
+    if form == "per word":
         _check_tags(inputs, labels, place)
-    if task == "multilabel":
+    if form == "several":
         labels = _as_sets(labels, set(names), place)
-    dataset = Dataset(inputs, labels, task, place, np.arange(len(labels)), request.found.columns)
+    dataset = Dataset(inputs, labels, form, place, np.arange(len(labels)), request.found.columns)
     if doubt := _doubt_about(dataset, source.name):
         notices.add(doubt)
     return dataset
@@ -80,7 +80,7 @@ def _doubt_about(data: Dataset, name: str) -> str | None:
     text, label = data[-1]
     if len(data) > 1 and not any(data.texts):
         return f"Every text in {name} is empty. Check that the right column is the text."
-    if data.task == "tag" and len(data) == 1 and not data.has_ids and any(" " in word for word in text):
+    if data.label_form == "per word" and len(data) == 1 and not data.has_ids and any(" " in word for word in text):
         return f"Read {name} as one sentence with tags. If those are texts and their labels, give each its own line."
     if isinstance(text, str) and text.strip(" :").lower() in ("total", "sum") and data.labels.count(label) == 1:
         return f"Read {data.origin(-1)} as an example, but it looks like a row of totals. If it is, remove it."
@@ -127,18 +127,18 @@ def _pack(value: Any, label: str | list[str], position: int, source: Source) -> 
         raise not_unicode(f"The text in {source.place(position)}") from None
 
 
-def _task_of(inputs: Inputs, labels: list[Any]) -> TaskName:
+def _form_of(inputs: Inputs, labels: list[Any]) -> LabelForm:
     if inputs.kind == "words":
-        return "tag"
+        return "per word"
     if all(isinstance(label, str) for label in labels):
-        return "classify"
+        return "one"
     if inputs.kind == "ids":  # A few rows with too few tags are mistakes in tags, not sets of labels.
         fitting = sum(
             isinstance(label, list) and 4 * len(label) == len(inputs.raw(row)) for row, label in enumerate(labels)
         )
         if fitting > 0.75 * len(labels):
-            return "tag"
-    return "multilabel"
+            return "per word"
+    return "several"
 
 
 def _check_tags(inputs: Inputs, labels: list[Any], place: Callable[[int], str]) -> None:

@@ -261,6 +261,9 @@ class Tokenizer:
         each = [known[word] for word in words]
         return np.fromiter(itertools.chain.from_iterable(each), np.int32), list(map(len, each))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tokenizer.from_json, (self._json,)
+
     def __eq__(self, other: object) -> bool:
         return self._json == other._json if isinstance(other, Tokenizer) else NotImplemented
 

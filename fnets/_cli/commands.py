@@ -1,0 +1,151 @@
+"""What each command calls."""
+
+from inspect import signature
+
+from fnets.export import inspect
+
+from fnets.data import read_rows
+
+_READING = ("text", "label", "label_separator", "encoding", "format")
+
+
+def _reading(options: Namespace) -> dict[str, Any]:
+    return {name: value for name, value in vars(options).items() if name in _READING}
+
+
+def _fields(options: Namespace, *, encoder: bool, name: str) -> dict[str, Any]:
+    fields = {key: value for key in ("dropout", "head_only", "max_length") if (value := vars(options)[key]) is not None}
+    if not encoder and set(fields) - {"dropout"}:
+        raise ValueError(f"--head-only and --max-length are for a pretrained encoder, not for {name!r}.")
+    return fields
+
+
+def _module(name: str, options: Namespace) -> Any:
+    fields = _fields(options, encoder=name not in MODELS, name=name)
+    if name in MODELS:
+        return getattr(models, MODELS[name])(**fields)
+    if not ("/" in name or "bert" in name.lower() or os.path.exists(name)):  # A slip of the keys is not for the hub.
+        raise ValueError(
+            f"There is no model {name!r}. Choose one of {', '.join(MODELS)}, or give a pretrained encoder's folder or "
+            "its hub name, such as sentence-transformers/all-MiniLM-L6-v2."
+        )
+    return models.Encoder.from_pretrained(name, **fields)
+
+
+def _starting_point(options: Namespace) -> tuple[Any, Any]:
+    """The model to go on from, and its module as the flags change it."""
+    model, name = load(options.start_from, platform=options.platform, devices=options.devices), options.start_from
+    if model.module is None:
+        raise ValueError(
+            f"{name!r} holds no built-in model. To train it further, call fit with start_from=, in Python."
+        )
+    return model, model.module.clone(**_fields(options, encoder=hasattr(model.module, "head_only"), name=name))
+
+
+def _save(model: Any, path: str) -> None:
+    save(model, path)
+    size = os.path.getsize(path)
+    shown = f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.0f} kB"
+    print(f"Saved {show_path(path)} ({shown}).", file=sys.stderr)
+
+
+def _load(options: Namespace) -> Model:
+    paths = (options.model, options.file)
+    if all(path and os.path.isfile(path) for path in paths) and list(map(zipfile.is_zipfile, paths)) == [False, True]:
+        raise ValueError(f"The model comes first: fnets {options.command} {' '.join(map(show_path, paths[::-1]))}")
+    return load(options.model)
+
+
+def _train(options: Namespace) -> None:
+    start, module = _starting_point(options) if options.start_from else (None, None)
+    module, leads = _module(options.model, options) if options.model else module, not options.process_id
+    if leads:
+        check_writable(options.output)
+    files = (options.file, options.valid, options.test)
+    if any(file and Path(file).resolve() == Path(options.output).resolve() for file in files):
+        raise ValueError(f"The output '{options.output}' is one of the inputs, and would replace it. Choose another.")
+    data = read_like(trained_columns(start), options.file, **_reading(options))
+    valid, test = (file and read_like(trained_columns(start, data), file, **_reading(options)) for file in files[1:])
+    module = module or _module(TASKS[data.task].default_model, options)
+    if test is not None:
+        check_test(test, data, valid, start, options.vocab_size)
+    settings = {name: value for name, value in vars(options).items() if name in signature(fit).parameters}
+    settings.update(valid=valid, start_from=start)
+    model = fit(module, data, **settings)
+    if not leads:
+        return
+    _save(model, options.output)
+    report = None if test is None else evaluate(model, test)
+    if options.json:
+        result = {"epochs": model.history, "best_epoch": model.best_epoch, "resumed_from": model.resumed_from}
+        print(json.dumps(result if report is None else result | {"test": report.to_dict()}))
+    elif report is not None:
+        print(report)
+
+
+def _pretrained(options: Namespace) -> None:
+    check_writable(options.output)
+    _save(pretrained(options.name, max_length=options.max_length), options.output)
+
+
+def _evaluate(options: Namespace) -> None:
+    model = _load(options)
+    report = evaluate(model, read_like(model.columns, options.file, **_reading(options)))
+    print(json.dumps(report.to_dict()) if options.json else report)
+
+
+def _predict(options: Namespace) -> None:
+    model, piped = _load(options), options.file in (None, "-")
+    if not piped and not os.path.exists(options.file) and " " in options.file:
+        raise FileNotFoundError(
+            f"There is no file {show_path(options.file)}. To label a text, pipe it in: echo TEXT | fnets predict MODEL"
+        )
+    source = sys.stdin.buffer if piped else options.file
+    found, rows = read_rows(model.columns, source, whole_rows=options.csv, **_reading(options))
+    form = "json" if options.json else "csv" if options.csv else "plain"
+    write_predictions(model, rows, found, sys.stdout, form, prompt=piped)
+
+
+def _inspect(options: Namespace) -> None:
+    facts = inspect(options.model)
+    print(json.dumps(facts) if options.json else describe_artifact(facts))
+
+
+def _stablehlo(options: Namespace) -> None:
+    sizes = {} if options.batch_size is None else {"batch": options.batch_size}
+    write_stablehlo(
+        options.model, options.output, capacity=options.capacity, sizes=sizes, platform=options.platform
+    )
+
+
+def _demo(_: Namespace) -> None:
+    train, test = sample("train"), sample("test")
+    print(f"Training a convolutional net on {len(train):,} synthetic reviews.", flush=True)
+    model = fit(models.CNN(), train)
+    print(f"\n{evaluate(model, test)}\n")
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "demo.fnets")
+        save(model, path)
+        print(f"Exported one artifact of {path.stat().st_size / 1e3:.0f} kB. Loaded again, it says:")
+        loaded = load(path)
+    texts = ["The acting was wonderful.", "The plot was dull.", "The ending was not superb."]
+    for text, label, row in zip(texts, loaded.predict(texts), loaded.probabilities(texts), strict=True):
+        print(f"  {label} ({row.max():.0%})  {text}")
+    print("\nNext, a file of your own: fnets train FILE -o MODEL")
+
+
+_COMMANDS = {
+    "train": _train,
+    "evaluate": _evaluate,
+    "predict": _predict,
+    "inspect": _inspect,
+    "stablehlo": _stablehlo,
+    "pretrained": _pretrained,
+    "demo": _demo,
+}
+
+
+def run(options: Namespace) -> None:
+    own_the_process()
+    with joined(*(getattr(options, name, None) for name in ("coordinator", "processes", "process_id", "devices"))):
+        _COMMANDS[options.command](options)

@@ -1,0 +1,132 @@
+"""The commands and their flags."""
+
+MODELS = {name.lower(): name for name in ("Ngram", "BOW", "CNN", "LSTM", "GRU", "Attention", "Tagger")}
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options, allow_abbrev=False)  # Otherwise any new flag could break a script.
+
+    def parse_known_args(self, *arguments: Any, **options: Any) -> Any:
+        parsed, rest = super().parse_known_args(*arguments, **options)
+        if rest:  # Here, and not in the top parser, so that the message points to the command's own help.
+            self.error(f"unrecognized arguments: {' '.join(rest)}")
+        return parsed, rest
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"fnets: error: {printable_lines(message)}. See '{self.prog} --help'.\n")
+
+
+def printable_lines(message: object) -> str:
+    return "\n".join(map(printable, str(message).split("\n")))
+
+
+def _add_reading(parser: argparse.ArgumentParser, *, labelled: bool = True) -> None:
+    group = parser.add_argument_group("reading, where the file leaves a doubt")
+    texts = "the column of texts, by name or by number from 0; repeat it to join several"
+    group.add_argument("--text", metavar="COLUMN", action="append", help=texts)
+    if labelled:
+        group.add_argument("--label", metavar="COLUMN", help="the column of labels")
+        group.add_argument("--label-separator", metavar="S", help="what stands between several labels in one cell")
+    group.add_argument("--encoding", metavar="NAME", help="if it is not UTF-8, such as cp1252")
+    formats = "csv, tsv, jsonl, parquet, fasttext or conll"
+    group.add_argument("--format", metavar="NAME", help=formats if labelled else f"{formats}; or lines, a text a line")
+
+
+def _add_max_length(parser: Any) -> None:
+    parser.add_argument("--max-length", metavar="N", type=int, help="tokens to read at once (default: the model's)")
+
+
+def _add_train(train: argparse.ArgumentParser) -> None:
+    train.add_argument("file", metavar="FILE", help="labelled texts: a table, fastText or CoNLL lines, or a folder")
+    train.add_argument("-o", "--output", metavar="MODEL", required=True, help="the artifact to write")
+    kinds = f"{', '.join(MODELS)}, or a pretrained encoder's hub name or folder (default: ngram, or tagger for tags)"
+    model = train.add_mutually_exclusive_group()
+    model.add_argument("--model", metavar="NAME", help=kinds)
+    model.add_argument("--start-from", metavar="MODEL", help="or an artifact of a built-in model, to train further")
+    train.add_argument("--test", metavar="FILE", help="examples to score the trained model on")
+    valid = train.add_mutually_exclusive_group()
+    valid.add_argument("--valid", metavar="FILE", help="examples that choose the best epoch")
+    valid.add_argument("--valid-fraction", metavar="F", type=float, help="or the share of FILE to hold out for that")
+    train.add_argument("--json", action="store_true", help="print one JSON object")
+    _add_reading(train)
+
+    group = train.add_argument_group("training, with defaults that depend on the model")
+    group.add_argument("--epochs", metavar="N", type=int)
+    group.add_argument("--batch-size", metavar="N", type=int, help="examples in a batch, over all devices")
+    group.add_argument("--batch-tokens", metavar="N", type=int, help="or fill each batch up to so many tokens")
+    group.add_argument("--accumulate", metavar="N", type=int, help="batches that make one update")
+    group.add_argument("--learning-rate", metavar="F", type=float)
+    group.add_argument("--schedule", choices=("constant", "linear", "cosine"), help="how the learning rate falls")
+    group.add_argument("--warmup", metavar="F", type=float, help="the share of the steps over which it first rises")
+    group.add_argument("--clip", metavar="F", type=float, help="the greatest norm of the gradients")
+    group.add_argument("--dropout", metavar="F", type=float)
+    group.add_argument("--frozen", metavar="NAME", action="append", help="a parameter or layer to leave; repeatable")
+    group.add_argument("--patience", metavar="N", type=int, help="stop after N epochs without a better score")
+    group.add_argument("--class-weights", choices=("balanced",), help="let rare labels count as much as common ones")
+    group.add_argument("--mixed-precision", action="store_true", default=None, help="compute in bfloat16")
+    group.add_argument(
+        "--vocab-size", metavar="N", type=int, help="the most words to learn; with ids, the table's rows"
+    )
+    group.add_argument("--tokenizer", metavar="FILE", help="a tokenizer.json, or a vocabulary with a word a line")
+    group.add_argument("--vectors", metavar="FILE", help="word vectors in the GloVe or word2vec text format")
+    group.add_argument("--seed", metavar="N", type=int, default=0)
+    group.add_argument("--checkpoints", metavar="DIR", help="save the run there; the same command resumes it")
+    group.add_argument("--checkpoint-seconds", metavar="F", type=float, default=60.0, help="(default: %(default)s)")
+
+    group = train.add_argument_group("a pretrained encoder")
+    group.add_argument("--head-only", action="store_true", default=None, help="leave the encoder's weights as they are")
+    _add_max_length(group)
+
+    group = train.add_argument_group("devices")
+    group.add_argument("--devices", metavar="N", type=int, help="over all processes (default: whatever is fastest)")
+    group.add_argument("--platform", metavar="NAME", help="cpu, gpu or tpu")
+    group.add_argument("--coordinator", metavar="HOST:PORT", help="train in several processes; process 0 listens there")
+    group.add_argument("--processes", metavar="N", type=int)
+    group.add_argument("--process-id", metavar="I", type=int, help="from 0")
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="fnets", description="Train models on labelled texts, and run the artifacts that result.")
+    parser.add_argument("--version", action="version", version=f"fnets {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+
+    def command(name: str, summary: str, *, takes_model: bool = True) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary[0].upper() + summary[1:] + ".")
+        if takes_model:
+            sub.add_argument("model", metavar="MODEL", help="an artifact")
+        return sub
+
+    _add_train(command("train", "train a model and save it as one artifact", takes_model=False))
+
+    evaluate = command("evaluate", "score an artifact on labelled examples")
+    evaluate.add_argument("file", metavar="FILE")
+    evaluate.add_argument("--json", action="store_true", help="print one JSON object")
+    _add_reading(evaluate)
+
+    predict = command("predict", "print one result for each text, in order")
+    sources = "a table, a text a line, or a folder with a file for each text (default: standard input)"
+    predict.add_argument("file", metavar="FILE", nargs="?", help=sources)
+    form = predict.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="a JSON object a line")
+    form.add_argument("--csv", action="store_true", help="the input's columns, then the label and the probabilities")
+    _add_reading(predict, labelled=False)
+
+    inspect = command("inspect", "show an artifact's signature, labels, sizes, scores and versions")
+    inspect.add_argument("--json", action="store_true", help="print one JSON object")
+
+    plain = command("stablehlo", "write an artifact out as plain StableHLO, for a compiler other than JAX's")
+    plain.add_argument("-o", "--output", metavar="DIR", required=True, help="the folder to write")
+    plain.add_argument("--capacity", metavar="N", type=int, help="fix the tokens of one call at N, as IREE needs")
+    plain.add_argument(
+        "--batch-size", metavar="N", type=int, help="with --capacity, the texts of one call (default: 1)"
+    )
+    plain.add_argument("--platform", choices=("cpu", "gpu"), default="cpu", help="whose program (default: cpu)")
+
+    pretrained = command("pretrained", "save a pretrained classifier, tagger or encoder as it is", takes_model=False)
+    pretrained.add_argument("name", metavar="NAME", help="the hub name or folder of a BERT or DistilBERT model")
+    pretrained.add_argument("-o", "--output", metavar="MODEL", required=True, help="the artifact to write")
+    _add_max_length(pretrained)
+
+    command("demo", "train, evaluate, export and predict on a small synthetic sample", takes_model=False)
+    return parser

@@ -1,0 +1,141 @@
+"""Finding devices, giving JAX more CPU devices while that is still possible, and what the process may use."""
+
+import contextlib
+import ctypes
+import math
+import os
+import sys
+import types
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from fnets._core import backend_has_started, ceil_div, extend_collective_timeouts, xla_flags
+
+_MOST_CPU_DEVICES_UNASKED = 16  # Each holds a copy of the parameters and the optimizer's state.
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_fork = types.SimpleNamespace(parent_has_started=False, has_lost_threads=False)
+
+
+def _before_fork() -> None:
+    _fork.parent_has_started = backend_has_started()
+
+
+def _after_fork_in_child() -> None:
+    _fork.has_lost_threads = _fork.parent_has_started
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)
+
+
+def refuse_forked_process() -> None:
+    """XLA's threads do not survive a fork, so a child of a process that has computed would wait for them for ever."""
+    if _fork.has_lost_threads:
+        raise RuntimeError(
+            "This process was forked after JAX had started in its parent, and JAX cannot compute here. Fork before "
+            "anything computes: fnets.load is safe, but not fit, predict or warm_up. Or start workers with 'spawn', "
+            "as in multiprocessing.get_context('spawn')."
+        )
+
+
+def _cgroup_limits(controller: str, *files: str) -> Iterator[list[int]]:
+    """The numbers in these files, for each of this process's cgroups and their parents that sets a limit there."""
+    with contextlib.suppress(OSError):  # Only Linux has them.
+        for _, controllers, path in (line.split(":", 2) for line in _OWN_CGROUPS.read_text().splitlines()):
+            own = Path(path.lstrip("/"))
+            for folder in (own, *own.parents) if controller in controllers.split(",") else ():
+                with contextlib.suppress(OSError, ValueError):  # "max" is no number, and no limit.
+                    words = " ".join((_CGROUPS / controllers / folder / file).read_text() for file in files).split()
+                    yield list(map(int, words))
+
+
+def usable_cores() -> int:
+    """The cores that the process may run on, or as many as its container's share of time amounts to."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    shares = [*_cgroup_limits("", "cpu.max"), *_cgroup_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
+    return min([cores, *(ceil_div(quota, period) for quota, period in shares if quota > 0)])
+
+
+def usable_memory() -> float:
+    """The bytes of the machine, or of the process's container."""
+    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
+    limits = [*_cgroup_limits("", "memory.max"), *_cgroup_limits("memory", "memory.limit_in_bytes")]
+    return min([machine, *(limit for (limit,) in limits)])
+
+
+def start_backend(cpu_devices: int | None = None) -> None:
+    """Start JAX with so many CPU devices in this process, unless it has started or the user has chosen a number."""
+    refuse_forked_process()
+    chosen = jax.config.jax_num_cpu_devices  # type: ignore[attr-defined]
+    if chosen < 0 and "xla_force_host_platform_device_count" not in xla_flags():
+        # A smaller request now should not rule out a device for each core later.
+        cores = 1 if jax.distributed.is_initialized() else min(usable_cores(), _MOST_CPU_DEVICES_UNASKED)
+        with contextlib.suppress(RuntimeError):  # JAX has started.
+            jax.config.update("jax_num_cpu_devices", max(cpu_devices or 1, cores))
+    if not backend_has_started():
+        extend_collective_timeouts()
+    jax.devices()
+
+
+def get_places(count: int | None = None, *, platform: str | None = None) -> list[Any]:
+    """Devices for `parallel_do`: accelerators if there are any, and otherwise CPU devices.
+
+    JAX fixes its CPU devices at first use, so call this before anything else computes. Later calls may ask for fewer.
+
+    Args:
+        count: how many, over all processes. By default all accelerators, or a CPU device for each core.
+        platform: "cpu", "gpu" or "tpu". "cpu" gives CPU devices on any machine.
+    """
+    if count is not None and (isinstance(count, bool) or not isinstance(count, int) or count < 1):
+        raise ValueError(f"The number of devices must be a whole number of at least 1, but got {count!r}.")
+    start_backend(None if jax.distributed.is_initialized() else count)
+    try:
+        devices = jax.devices(platform)
+    except RuntimeError:
+        raise ValueError(
+            f"There is no platform {platform!r} here; JAX runs on {jax.default_backend()!r}. For an NVIDIA GPU, "
+            "install fnets with the extra 'cuda'."
+        ) from None
+    if count is None:
+        return devices
+    if count > len(devices):
+        kind = devices[0].platform
+        remedy = (
+            f"JAX fixes their number at first use. Call fnets.parallel.get_places({count}) before anything else "
+            "computes; in a notebook, restart the kernel and put it in the first cell."
+            if kind == "cpu"
+            else "Ask for fewer, or pass platform='cpu'."
+        )
+        raise ValueError(
+            f"{count} devices were asked for, but JAX has {len(devices)} on the platform '{kind}'. {remedy}"
+        )
+    processes = jax.process_count()
+    if count % processes:
+        raise ValueError(f"{count} devices cannot be shared equally by {processes} processes. Ask for a multiple.")
+    by_process = ([device for device in devices if device.process_index == number] for number in range(processes))
+    return [device for own in by_process for device in own[: count // processes]]
+
+
+def choose_places(devices: int | list[Any] | tuple[Any, ...] | None, platform: str | None) -> list[Any]:
+    """The devices of a list, so many, or all that there are."""
+    return list(devices) if isinstance(devices, list | tuple) else get_places(devices, platform=platform)
+
+
+def local_places(places: Sequence[Any]) -> list[Any]:
+    return [place for place in places if place.process_index == jax.process_index()]
+
+
+def keep_memory() -> None:
+    """Let the process keep the memory it frees, which makes training on a CPU faster. Call it before JAX computes.
+
+    XLA allocates its temporaries in each step, and glibc maps fresh pages for any above 32 MB. This turns that off for
+    the whole process, so its memory never shrinks. The command line does it. It does nothing without glibc.
+    """
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
+    if mallopt is not None:
+        trim_threshold, mmap_max, arena_max = -1, -4, -8
+        for setting, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
+            mallopt(setting, value)

@@ -1,0 +1,100 @@
+"""Running a function on any number of examples of any length, from any number of threads."""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from fnets._engine.bucketing import FixedBuckets
+from fnets._engine.mixing import mixes_examples, trials
+from fnets._engine.packing import Shards, join
+from fnets._engine.replicas import Replicas, explain_failure
+from fnets._engine.runner import MOST_PREDICTION_SHAPES, Runner, Running, for_each_example
+
+T = TypeVar("T")
+
+
+class Resident:
+    """Weights on the host, with their copies on the devices that have needed them."""
+
+    def __init__(self, tree: Any) -> None:
+        self.tree, self._lock = tree, threading.Lock()
+        self._copies: dict[tuple[Any, ...], Any] = {}
+
+    def on(self, replicas: Replicas) -> Any:
+        if replicas.places not in self._copies:
+            with self._lock:
+                if replicas.places not in self._copies:
+                    self._copies[replicas.places] = replicas.replicate(self.tree)
+        return self._copies[replicas.places]
+
+
+class Predictor:
+    """`function(weights, *inputs)`, which returns arrays or Raggeds with an entry for each example, in fixed shapes.
+
+    Input with a chunk for each device runs on all of them, and less on this process's first.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        places: Sequence[Any],
+        buckets: FixedBuckets,
+        *,
+        quickly: bool = False,
+    ) -> None:
+        self.function, self.buckets = function, buckets
+        runner = functools.partial(
+            Runner, for_each_example(lambda weights, inputs: function(weights, *inputs)), quickly=quickly, most_shapes=MOST_PREDICTION_SHAPES
+        )
+        self._all = runner(Replicas(places))
+        self.place = self._all.replicas.local[0]
+        self._first = runner(Replicas([self.place])) if len(places) > 1 else self._all
+
+    def _start(self, weights: Resident, shards: Shards) -> Running:
+        runner = self._all if len(shards.positions) > 1 else self._first
+        return runner.start(weights.on(runner.replicas), shards)
+
+    def __call__(self, weights: Resident, batch: Any) -> Any:
+        """The results for a tuple of inputs on the host, which have at least one example."""
+        results: list[tuple[Any, Any]] = []
+        running: list[Running] = []
+
+        def collect() -> None:
+            running[0].raise_failure()
+            results.extend(result for result in running.pop(0).by_shard() if len(result[0]))
+
+        try:
+            for shards in self.buckets.split(batch, self._all.replicas):
+                running.append(self._start(weights, shards))
+                if len(running) > 1:  # The devices work on one round while the host cuts the next.
+                    collect()
+            collect()
+        except (ValueError, jax.errors.JaxRuntimeError) as error:
+            explain_failure(error)
+            raise
+        return join(results)
+
+    def warm_up(self, weights: Resident, like: Any) -> None:
+        """Compile every shape that a request can have, for batches like this one."""
+        for shards in self.buckets.every_request(like, self._all.replicas):
+            self._start(weights, shards).by_shard()
+
+    def mixes_examples(self, weights: Resident, batch: Any) -> bool:
+        """Whether the results for the first few examples depend on each other."""
+        shards = next(self.buckets.split(batch, self._first.replicas))
+        real, *tried = (self._start(weights, one) for one in (shards, *trials(shards)))
+        return mixes_examples(real, tried)
+
+
+class Deferred(Generic[T]):
+    """A value that is made at its first use, once, whichever threads ask for it."""
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        self._make, self._lock = functools.cache(make), threading.Lock()
+
+    def __call__(self) -> T:
+        with self._lock:
+            return self._make()

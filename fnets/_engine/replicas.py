@@ -1,0 +1,172 @@
+"""One function on each of several devices, in one process or several: `pmap`, or plain `jit` when there is one.
+
+What is the same on every device has no device axis. It is an array with a copy on each, and stays there between calls.
+"""
+
+import contextlib
+import functools
+import re
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.experimental import multihost_utils
+
+from fnets._core import COMPILE_QUICKLY, RUN_ON_ONE_CORE, ceil_div, first_line, supported_options
+from fnets._engine.devices import local_places, refuse_forked_process, usable_cores, usable_memory
+from fnets._engine.gradients import add_up
+from fnets.ops import tuned_for
+
+_AXIS = "places"
+LOST_CONTACT = (
+    "Lost contact with another process of this run. Start all of them again; with checkpoints, the run resumes."
+)
+_SIGNS_OF_A_LOST_PEER = re.compile(
+    "connection (reset|closed|refused)|broken pipe|socket (unexpectedly )?closed|remote process exited|heartbeat",
+    re.IGNORECASE,
+)
+# For each array that `Replicas.hand_out` gave and that is still alive, by its id: its copies on the other devices.
+_other_copies: dict[int, list[jax.Array]] = {}
+
+
+def explain_failure(error: Exception) -> None:
+    """If XLA's error means that memory ran out or that another process has died, raise one that says so."""
+    if re.match("RESOURCE_EXHAUSTED|[A-Z_]+: .*Out of memory", str(error)):
+        raise MemoryError(f"{first_line(error)}. Give shorter inputs or smaller batches, or more memory.") from error
+    if (
+        jax.distributed.is_initialized()
+        and re.match("[A-Z_]+: ", str(error))
+        and _SIGNS_OF_A_LOST_PEER.search(str(error))
+    ):
+        raise ConnectionError(f"{LOST_CONTACT} JAX says: {first_line(error)}.") from error
+
+
+@contextlib.contextmanager
+def explaining_failures() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, jax.errors.JaxRuntimeError) as error:
+        explain_failure(error)
+        raise
+
+
+def from_first_process(data: bytes) -> bytes:
+    """The bytes of process 0, in every process."""
+    size = int(multihost_utils.broadcast_one_to_all(np.int32(ceil_div(len(data), 4))))
+    spare = int(multihost_utils.broadcast_one_to_all(np.int32(-len(data) % 4)))
+    if size == 0:
+        return b""
+    words = np.frombuffer(data + bytes(spare), np.int32) if jax.process_index() == 0 else np.zeros(size, np.int32)
+    return np.asarray(multihost_utils.broadcast_one_to_all(words)).tobytes()[: 4 * size - spare]
+
+
+def in_any_process(flag: bool) -> bool:
+    return bool(multihost_utils.process_allgather(np.bool_(flag)).any())
+
+
+class Replicas:
+    """The devices of a run, which may belong to several processes. Each process handles its own."""
+
+    def __init__(self, places: Sequence[Any]) -> None:
+        if not isinstance(places, list | tuple) or not places or not all(isinstance(p, jax.Device) for p in places):
+            raise TypeError(
+                f"'places' must be a list of devices, but got {places!r}. Use fnets.parallel.get_places(count)."
+            )
+        if len(set(places)) < len(places) or len({place.platform for place in places}) > 1:
+            raise ValueError(
+                "'places' must be different devices of one platform. Use fnets.parallel.get_places(count)."
+            )
+        self.places, self.count, self.platform = tuple(places), len(places), places[0].platform
+        self.local = local_places(places)
+        self.mine = list(map(places.index, self.local))
+        self.is_distributed = len(self.local) < self.count
+        mesh, spec = jax.sharding.Mesh(np.array(self.local), (_AXIS,)), jax.sharding.PartitionSpec
+        self._replicated, self._split = (jax.sharding.NamedSharding(mesh, axes) for axes in (spec(), spec(_AXIS)))
+
+    def compile(self, function: Callable[[Any, Any], Any], *, donate: bool = False, quickly: bool = False) -> Any:
+        """Compile `function(shared, own)`, which returns what is common to the devices and what is each one's own."""
+
+        @functools.wraps(function)
+        def on_one_device(shared: Any, own: Any) -> Any:
+            with tuned_for(self.platform):
+                common, own = function(shared, own)
+            return common, lax.all_gather(own, _AXIS) if self.is_distributed else own
+
+        donated, on_cpu = (0,) if donate else (), self.platform == "cpu"
+        if self.count == 1:
+            options = supported_options(COMPILE_QUICKLY) if quickly and on_cpu else None
+            return jax.jit(on_one_device, donate_argnums=donated, compiler_options=options)
+        pmap = functools.partial(jax.pmap, on_one_device, _AXIS, in_axes=(None, 0), devices=self.places)
+        if self.is_distributed:
+            mapped = pmap(out_axes=None, donate_argnums=donated)
+            return lambda shared, own: jax.block_until_ready(mapped(shared, own))  # One collective at a time.
+        return jax.jit(  # `pmap` itself takes no compiler options.
+            pmap(out_axes=(None, 0)),
+            in_shardings=(self._replicated, self._split),
+            out_shardings=(self._replicated, self._split),
+            donate_argnums=donated,
+            compiler_options=supported_options(RUN_ON_ONE_CORE) if on_cpu and 2 * self.count > usable_cores() else None,
+        )
+
+    def check_memory(self, compiled: Any, *arguments: Any) -> None:
+        """Refuse a call that the machine cannot hold. Linux would grant the memory, and kill the process later."""
+        if self.count == 1 and self.platform == "cpu":
+            needed, usable = compiled.lower(*arguments).compile().memory_analysis().temp_size_in_bytes, usable_memory()
+            if needed > usable:
+                raise MemoryError(
+                    f"An input this long needs {needed / 1e9:,.1f} GB with this model, and there are "
+                    f"{usable / 1e9:,.1f}. Cut it, or split it into parts."
+                )
+
+    def by_device(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
+        """Arrays with a first axis of this process's shards, as a compiled function takes its `own`."""
+        return arrays if self.count == 1 else [x.reshape(len(self.local), -1, *x.shape[1:]) for x in arrays]
+
+    def each(self, x: jax.Array) -> np.ndarray:
+        """One of a compiled function's own results, with a first axis of all the shards."""
+        array = np.asarray(x)
+        return array if self.count == 1 else array.reshape(x.shape[0] * x.shape[1], *x.shape[2:])
+
+    def replicate(self, tree: Any) -> Any:
+        """The tree with a copy on each device. What `hand_out` gave is there already."""
+        refuse_forked_process()
+        if self.count == 1:
+            return jax.device_put(tree, self.places[0])
+
+        def with_copies(x: Any) -> Any:
+            copies = [x, *_other_copies.get(id(x), ())]
+            if id(x) in _other_copies and [not copy.is_deleted() and copy.device for copy in copies] == self.local:
+                return jax.make_array_from_single_device_arrays(x.shape, self._replicated, copies)
+            return x
+
+        return jax.device_put(jax.tree.map(with_copies, tree), self._replicated)
+
+    def first(self, tree: Any) -> Any:
+        """The first device's copy of what is the same on all."""
+        return tree if self.count == 1 else jax.tree.map(lambda x: x.addressable_data(0), tree)
+
+    def hand_out(self, tree: Any) -> Any:
+        """`first`, for users' code, which cannot mix sets of devices. The other copies live as long as that one."""
+
+        def first_copy(x: jax.Array) -> jax.Array:
+            first, *others = (shard.data for shard in x.addressable_shards)
+            _other_copies[id(first)] = others
+            weakref.finalize(first, _other_copies.pop, id(first), None)
+            return first
+
+        return tree if self.count == 1 else jax.tree.map(first_copy, tree)
+
+    def greatest(self, numbers: Sequence[int]) -> list[int]:
+        """The greatest of each number over all processes."""
+        if not self.is_distributed or not numbers:
+            return list(numbers)
+        return multihost_utils.process_allgather(np.array(numbers, np.int32)).max(0).tolist()
+
+    def all_reduce(self, tree: Any) -> Any:
+        """Inside a compiled function: add up over the devices. Of a table's gradient, only the touched rows travel."""
+        if self.count == 1:
+            return tree
+        return add_up(tree, lambda arrays: lax.psum(arrays, _AXIS), lambda array: lax.all_gather(array, _AXIS))

@@ -1,0 +1,160 @@
+"""Running a function on shards: it is compiled for each shape, its sums are added up, and failed checks are raised."""
+
+import functools
+import math
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from fnets._core import Check, Checks, Jaxpr, has_short_floats, raise_failure, run_checked
+from fnets._engine.bucketing import BULK_CHUNK
+from fnets._engine.devices import refuse_forked_process
+from fnets._engine.gradients import add_up, check_outputs, is_rows
+from fnets._engine.packing import Shape, Shard, Shards
+from fnets._engine.replicas import Replicas
+
+MOST_PREDICTION_SHAPES = 24
+
+
+class ShardResult(NamedTuple):
+    """What a function gives for one shard."""
+
+    sums: Any  # They are added up over all shards.
+    outputs: Any  # Arrays with an entry for each example, and Raggeds.
+    checks: Checks
+    jaxpr: Jaxpr
+
+
+class Program:
+    """A function for one shape, and what tracing it has found out. Of the first callers, only one compiles."""
+
+    function: Any
+    meanings: Sequence[Check]
+    output_tree: Any
+    rounds_coarsely: bool
+    has_effects: bool
+
+    def __init__(self) -> None:
+        self._is_compiled, self._lock = False, threading.Lock()
+
+    def __call__(self, *arguments: Any) -> Any:
+        if self._is_compiled:
+            return self.function(*arguments)
+        with self._lock:
+            result = self.function(*arguments)
+            self._is_compiled = True
+            return result
+
+
+class Running:
+    """A call that was started. `common` is on the devices, and the methods wait for the rest."""
+
+    def __init__(self, program: Program, shards: Shards, replicas: Replicas, common: Any, own: list[Any]) -> None:
+        self.program, self.common = program, common
+        self._positions, self._names, self._replicas, self._own = shards.positions, shards.names, replicas, own
+
+    def raise_failure(self) -> None:
+        for positions, table in zip(self._positions, self._replicas.each(self._own[0]), strict=True):
+            examples = positions if self._names is None else self._names[positions]
+            raise_failure(table, self.program.meanings, examples)
+
+    def by_shard(self) -> list[tuple[Any, Any]]:
+        """For each shard, the positions of its examples in the batch, and its outputs in NumPy arrays."""
+        arrays, tree = list(map(self._replicas.each, self._own[1:])), self.program.output_tree
+        return [(positions, tree.unflatten([x[n] for x in arrays])) for n, positions in enumerate(self._positions)]
+
+
+class Runner:
+    """`function(shared, shard)`, which gives a `ShardResult`, on some devices. Threads may share it.
+
+    Args:
+        finish: `finish(shared, sums, failed)` makes the common result of the sums over all shards, and of the number
+            of failed checks. By default the result is the sums.
+        donate: let the program overwrite `shared`.
+        quickly: compile quickly rather than well, for a function that will run once.
+        most_shapes: keep only so many of the programs that were used last.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[Any, Shard], ShardResult],
+        replicas: Replicas,
+        *,
+        finish: Callable[[Any, Any, jax.Array], Any] | None = None,
+        donate: bool = False,
+        quickly: bool = False,
+        most_shapes: float = math.inf,
+    ) -> None:
+        self.replicas, self._function, self._finish = replicas, function, finish
+        self._donate, self._quickly, self._most_shapes = donate, quickly, most_shapes
+        self._programs: dict[Hashable, Program] = {}
+        self._lock = threading.Lock()
+
+    def start(self, shared: Any, shards: Shards, flags: Sequence[int] = ()) -> Running:
+        """Queue a call. `shared` is the same on all devices, as `Replicas.replicate` gives it."""
+        refuse_forked_process()
+        shape, packed = shards.pack(flags)
+        key, packed = (shape, *((x.shape, x.dtype) for x in packed)), self.replicas.by_device(packed)
+        with self._lock:
+            is_new = key not in self._programs
+            program = self._programs[key] = self._build(shape) if is_new else self._programs.pop(key)
+            if len(self._programs) > self._most_shapes:
+                del self._programs[next(iter(self._programs))]  # JAX frees a program when its function goes.
+        if max((room.rows for room in shards.rooms), default=0) > BULK_CHUNK and max(map(len, shards.positions)) == 1:
+            self.replicas.check_memory(program.function, shared, packed)
+        return Running(program, shards, self.replicas, *program(shared, packed))
+
+    def _build(self, shape: Shape) -> Program:
+        program, function, finish, replicas = Program(), self._function, self._finish, self.replicas
+        found = weakref.proxy(program)  # The program holds the function, and must be freed without a collection.
+
+        def on_shard(shared: Any, packed: list[jax.Array]) -> tuple[Any, list[jax.Array]]:
+            result = function(shared, shape.unpack(packed))
+            arrays, found.output_tree = jax.tree.flatten(result.outputs)
+            found.meanings, found.has_effects = result.checks.meanings, bool(result.jaxpr.effects)
+            found.rounds_coarsely = replicas.platform != "cpu" or has_short_floats(result.jaxpr)
+            return result.sums, [result.checks.table, *arrays]
+
+        def on_device(shared: Any, packed: list[jax.Array]) -> tuple[Any, list[jax.Array]]:
+            sums, own = _in_turns(functools.partial(on_shard, shared), packed)
+            if finish is None:
+                return replicas.all_reduce(sums), own
+            return finish(shared, *replicas.all_reduce((sums, own[0][..., 0].sum(dtype=jnp.int32)))), own
+
+        on_device.__name__ = getattr(function, "__name__", "run")  # Profiles and the compilation cache show it.
+        program.function = replicas.compile(on_device, donate=self._donate, quickly=self._quickly)
+        return program
+
+
+def _in_turns(function: Callable[[Any], Any], packed: list[jax.Array]) -> tuple[Any, list[jax.Array]]:
+    """A device's shards one after the other, so that only one's activations are in memory."""
+    first = [x[0] for x in packed]
+    if len(packed[0]) == 1:
+        sums, own = function(first)
+        return sums, [x[None] for x in own]
+    function = jax.jit(function)
+    like = jax.tree.leaves(jax.eval_shape(function, first)[0], is_leaf=is_rows)
+
+    def add(totals: list[jax.Array], turn: list[jax.Array]) -> Any:
+        sums, own = function(turn)
+        dense = (leaf for leaf in jax.tree.leaves(sums, is_leaf=is_rows) if not is_rows(leaf))
+        rows = jax.tree.map(lambda leaf: leaf if is_rows(leaf) else 0, sums, is_leaf=is_rows)
+        return [total + leaf for total, leaf in zip(totals, dense, strict=True)], (rows, own)
+
+    totals, (rows, own) = jax.lax.scan(add, [jnp.zeros_like(leaf) for leaf in like if not is_rows(leaf)], packed)
+    return add_up(rows, lambda _: totals, lambda stacked: stacked), own
+
+
+def for_each_example(function: Callable[[Any, Any], Any]) -> Callable[[Any, Shard], ShardResult]:
+    """`function(params, batch)`, whose results have an entry for each example, as a `Runner` takes it."""
+
+    def forward(params: Any, shard: Shard) -> ShardResult:
+        return ShardResult(
+            None, *run_checked(lambda: check_outputs(function(params, shard.batch), shard.batch, "The result"))
+        )
+
+    return forward

@@ -1,0 +1,130 @@
+"""A stored function with its weights: exporting it, writing and reading its file, and finding a way to run it."""
+
+import concurrent.futures
+
+T = TypeVar("T")
+
+KIND, NEWEST_VERSION = "artifact", 2
+WEIGHTS, TOKENIZER = "weights.safetensors", "tokenizer.json"
+
+
+def check_options(platforms: Sequence[str], capacity: int | None) -> list[str]:
+    """The programs to store."""
+    if isinstance(platforms, str) or "cpu" not in platforms or set(platforms) - set(PLATFORMS):
+        raise ValueError(f"platforms must be ['cpu'] or ['cpu', 'gpu'], but got {platforms!r}.")
+    check_size("capacity", capacity, LEAST_TOKENS)
+    return [program for platform, program in PROGRAMS.items() if platform in platforms]
+
+
+def check_size(name: str, size: int | None, least: int) -> None:
+    if size is not None and (type(size) is not int or not least <= size <= MOST_CAPACITY):
+        raise ValueError(f"{name} must be a whole number from {least} to {MOST_CAPACITY:,}, but got {size!r}.")
+
+
+@dataclasses.dataclass
+class Artifact:
+    """The contents of a file whose checksums have been verified, or of one that is about to be written."""
+
+    source: PathLike | bytes
+    manifest: dict[str, Any]
+    parts: dict[str, bytes]
+    version: int = 1
+
+    @classmethod
+    def read(cls, source: PathLike | bytes) -> "Artifact":
+        manifest, parts = read_archive(source, KIND, NEWEST_VERSION)
+        return cls(source, manifest, parts, manifest.pop("format_version"))
+
+    @classmethod
+    def export(
+        cls, function: Callable[..., Any], weights: Any, inputs: list[Port], platforms: Sequence[str], path: PathLike
+    ) -> "Artifact":
+        """The artifact of `function(weights, *inputs)`."""
+        weights = Weights(weights)
+        (manifest, parts), (description, data) = export_programs(function, weights, inputs, platforms), weights.pack()
+        manifest = {"versions": {"fnets": __version__, "jax": jax.__version__}, **manifest, "weights": description}
+        return cls(path, json.loads(json.dumps(manifest)), parts | {WEIGHTS: data})
+
+    def stream(self, file: BinaryIO) -> None:
+        stream_archive(file, KIND, self.version, self.manifest, self.parts)
+
+    def write(self, compare: Callable[[Program], str | None], remedy: str) -> None:
+        """Write the file while the stored program is tried, and let it appear if `compare` finds no difference."""
+        assert not isinstance(self.source, bytes)
+        with write_atomically(self.source) as file, concurrent.futures.ThreadPoolExecutor(1) as pool:
+            writing = pool.submit(self.stream, file)
+            if difference := compare(Program(self.manifest, self.parts, from_envelope)):
+                raise ValueError(
+                    f"{name_of(self.source)} was not written, because the stored program gives other answers than the "
+                    f"code in memory: {difference}. {remedy}."
+                )
+            writing.result()
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """For code that interprets the contents: what does not fit the format is damage."""
+        try:
+            yield
+        except DamagedFile:
+            raise
+        except (LookupError, TypeError, ValueError, AttributeError, RecursionError, OverflowError) as error:
+            reason = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
+            raise damaged(self.source, KIND, reason) from None
+
+    @property
+    def signature(self) -> Signature:
+        with self.reading():
+            return Signature.from_json(self.manifest["signature"])
+
+    def weights(self) -> Any:
+        with self.reading():
+            tree = unpack_weights(self.manifest["weights"], self.parts[WEIGHTS])
+            found = [ArraySpec.of(*pair)[::2] for pair in Weights(tree).arrays.items()]
+            if found != [spec[::2] for spec in self.signature.weights]:
+                raise ValueError("its weights do not fit its program")
+            return tree
+
+    def places(self, platform: str | None, devices: Any = None) -> list[Any]:
+        """This process's devices of that platform, or of the best one for which there is a program."""
+        places = local_places(choose_places(devices, platform))
+        with self.reading():
+            has_cuda = "cuda" in self.manifest["programs"]
+        if places[0].platform == "cpu" or (has_cuda and "cuda" in places[0].client.platform_version.lower()):
+            return places
+        if platform is not None or isinstance(devices, list | tuple):
+            raise ValueError(f"{name_of(self.source)} has no program for {places[0].platform!r}. Pass platform='cpu'.")
+        return self.places("cpu", devices)
+
+    def tolerance(self, *places: Any) -> float:
+        """For a comparison of results from these devices."""
+        with self.reading():
+            coarse = self.manifest["programs"]["cpu"]["short_floats"] or any(p.platform != "cpu" for p in places)
+        return COARSE_TOLERANCE if coarse else TOLERANCE
+
+    def defer(self, open_on_devices: Callable[[], T], platform: str | None) -> Deferred[T]:
+        """Put off what starts JAX until the first use, so that a process may still fork. What must fail, fails now."""
+        signature, deferred = self.signature, Deferred(open_on_devices)
+        with self.reading():
+            dtypes = {dtype_named(spec.dtype) for spec in (*signature.arguments, *signature.results)}
+        if any(jax.dtypes.canonicalize_dtype(dtype) != dtype for dtype in dtypes):
+            raise ValueError(f"{name_of(self.source)} computes in 64 bits. Set JAX_ENABLE_X64=1 to load it.")
+        if platform not in (None, "cpu") or self.open_program("cpu", lambda _: None)[0] is None:
+            deferred()
+        return deferred
+
+    def open_program(self, platform: str, try_out: Callable[[Program], None]) -> tuple[Program | None, str]:
+        """The program, or None and the reasons. `try_out` is for whatever this very version of JAX did not check."""
+        with self.reading():
+            saved_by = self.manifest["versions"]["jax"]
+        reasons: list[str] = []
+        for opener, what in ((from_envelope, "its export"), (from_stablehlo, "its StableHLO")):
+            try:
+                program = Program(self.manifest, self.parts, opener)
+                program.exported(PROGRAMS[platform]).mlir_module()
+                if reasons or saved_by != jax.__version__:
+                    try_out(program)
+                return program, ""
+            except Exception as error:  # JAX promises nothing about how it refuses.
+                reasons.append(f"{what} ({first_line(error)})")
+        history = f"{name_of(self.source)} was saved with JAX {saved_by}, and JAX {jax.__version__}"
+        return None, f"{history} can run neither {' nor '.join(reasons)}"

@@ -1,0 +1,127 @@
+"""What an artifact holds, without running any of it: its facts, its parameters, and a folder of standard files."""
+
+_FORMAT, _VERSION = "fnets stablehlo", 1
+
+
+def inspect(path: PathLike | bytes) -> dict[str, Any]:
+    """An artifact's signature, labels, sizes, scores and versions, in types that JSON can hold. Nothing in it runs."""
+    artifact = Artifact.read(path)
+    manifest, signature = artifact.manifest, artifact.signature
+    with artifact.reading():
+        facts = {
+            "kind": "model" if "model" in manifest else "function",
+            "inputs": {port.name: str(port) for port in signature.inputs},
+            "outputs": {port.name: str(port) for port in signature.outputs},
+            "platforms": list(manifest["programs"]),
+            "weights": sum(math.prod(map(int, spec.shape)) for spec in signature.weights),
+            "parts": {name: len(data) for name, data in artifact.parts.items()},
+            "versions": {
+                "format": artifact.version,
+                **manifest["versions"],
+                "stablehlo": manifest["programs"]["cpu"]["stablehlo_version"],
+            },
+        }
+        if about := manifest.get("model"):
+            facts |= {key: about[key] for key in ("task", "labels", "settings", "history", "best_epoch")}
+            facts |= {
+                "module": about["module"] and about["module"]["class"],
+                "columns": {"text": [], "label": None} | about.get("columns", {}),
+                "vocab_size": about["sizes"]["vocab_size"],
+            }
+    return facts
+
+
+def read_params(path: PathLike | bytes) -> Any:
+    """The parameters of a saved model or function, or of a checkpoint, as NumPy arrays. No program needs to run."""
+    try:
+        artifact = Artifact.read(path)
+    except OtherKind:
+        manifest, parts = read_archive(path, "checkpoint", CHECKPOINT_VERSION)
+        return rebuild(manifest["params_tree"], unpack_arrays(parts["params.safetensors"]))
+    weights = artifact.weights()
+    with artifact.reading():
+        return weights["params"] if "model" in artifact.manifest else weights
+
+
+def _choose_sizes(signature: Signature, capacity: int | None, sizes: Mapping[str, int]) -> dict[str, int]:
+    check_size("capacity", capacity, LEAST_TOKENS)
+    for name, size in sizes.items():
+        if name not in signature.symbols:
+            found = ", ".join(signature.symbols) or "none"
+            raise ValueError(f"The artifact has no size called {name!r} that can vary. Those that can: {found}.")
+        check_size(name, size, LEAST_TOKENS if name in signature.capacities else 1)
+    chosen = {"batch": 1} | dict.fromkeys(signature.capacities if capacity else (), capacity or 0) | dict(sizes)
+    if missing := [name for name in signature.symbols if name not in chosen]:
+        remedy = "a capacity" if missing[0] in signature.capacities else f"sizes={{'{missing[0]}': N}}"
+        raise ValueError(f"To fix any size is to fix all, but '{missing[0]}' is left open. Give {remedy}.")
+    return chosen
+
+
+def _holds_an_export(folder: PathLike) -> bool:
+    try:
+        return json.loads(Path(folder, "signature.json").read_bytes())["format"] == _FORMAT
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
+
+
+def write_stablehlo(
+    path: PathLike,
+    folder: PathLike,
+    *,
+    capacity: int | None = None,
+    sizes: Mapping[str, int] | None = None,
+    platform: str = "cpu",
+) -> None:
+    """Write an artifact out as `model.mlir`, `weights.safetensors` and `signature.json`, the calling convention.
+
+    A model also gets `labels.json` and its `tokenizer.json`. IREE needs fixed sizes, which `capacity` gives.
+
+    Args:
+        capacity: fix the tokens of one call at this number, and the size "batch" at 1 unless `sizes` names it.
+        sizes: numbers for the artifact's other symbolic sizes, such as `{"batch": 8}`.
+        platform: whose program to write, "cpu" or "gpu".
+    """
+    from fnets._export.rewriting import fixed_module, open_module
+
+    artifact = Artifact.read(path)
+    signature, arrays = artifact.signature, Weights(artifact.weights()).arrays
+    if platform not in PROGRAMS:
+        raise ValueError(f"platform must be 'cpu' or 'gpu', but got {platform!r}.")
+    if f"{(program := PROGRAMS[platform])}.stablehlo" not in artifact.parts:
+        raise ValueError(f"{name_of(path)} has no program for {platform!r}. Try 'cpu'.")
+    fixed = capacity is not None or sizes or not signature.symbols
+    if fixed:
+        signature = signature.at(_choose_sizes(signature, capacity, sizes or {}))
+    try:
+        module, signature = (
+            fixed_module(artifact, program, signature) if fixed else (open_module(artifact, program), signature)
+        )
+    except Exception as error:  # JAX promises nothing about how it refuses.
+        raise ValueError(
+            f"JAX {jax.__version__} cannot rewrite the StableHLO in {name_of(path)}: {first_line(error)}. Load it, "
+            "save it again, and try the new file."
+        ) from error
+    convention = {"format": _FORMAT, "version": _VERSION, "entry": "main", **signature.to_json()}
+    convention["checks_array"] = signature.results[-1]._asdict()
+    weights = zip(signature.weights, arrays.values(), strict=True)
+    files = {
+        "model.mlir": module.encode(),
+        "weights.safetensors": pack_arrays({s.name: a.astype(dtype_named(s.dtype), copy=False) for s, a in weights}),
+    }
+    with artifact.reading():
+        if about := artifact.manifest.get("model"):
+            convention |= {key: about[key] for key in ("task", "task_options")}
+            files["labels.json"] = json.dumps(about["labels"]).encode()
+            if TOKENIZER in artifact.parts:
+                files[TOKENIZER] = artifact.parts[TOKENIZER]
+    files["signature.json"] = json.dumps(convention, indent=1).encode()
+    try:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise type(error)(f"Cannot make the folder '{folder}': {error.strerror}. Choose another place.") from None
+    if _holds_an_export(folder):  # In any other folder, files of these names are the user's own.
+        for name in {TOKENIZER, "labels.json"} - set(files):
+            Path(folder, name).unlink(missing_ok=True)
+    for name, data in files.items():
+        with write_atomically(Path(folder, name)) as file:
+            file.write(data)

@@ -1,0 +1,240 @@
+"""The artifact of any pure function of parameters and named inputs."""
+
+_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_Sizes = dict[str, tuple[int, str]]  # For each symbol, its size and the input that gave it.
+
+
+def _port(name: str, example: Any, axes: Sequence[Dimension] | None, capacity: int | None) -> Port:
+    if not (isinstance(name, str) and _NAME.fullmatch(name)):
+        raise ValueError(f"An input's name must be letters, digits and underscores, but one is {name!r}.")
+    if is_key(example) or not (is_ragged(example) or is_array(example) or isinstance(example, np.generic)):
+        raise TypeError(
+            f"The example of '{name}' must be an array of numbers or a Ragged, but is {describe(example)}. Make one "
+            "with np.asarray, Ragged.from_sequences or jax.random.key_data."
+        )
+    shape = (len(example),) if is_ragged(example) else example.shape
+    axes = ("batch",)[: len(shape)] if axes is None else axes
+    if (
+        not isinstance(axes, list | tuple)
+        or len(axes) > len(shape)
+        or not all(type(size) is int or (isinstance(size, str) and _NAME.fullmatch(size)) for size in axes)
+    ):
+        raise ValueError(
+            f"axes['{name}'] must be a tuple of up to {len(shape)} names or numbers, for the first axes, but is "
+            f"{axes!r}. Try ('batch',), or () to keep the example's sizes."
+        )
+    return Port.like(name, example, axes, capacity)
+
+
+def _cast(array: np.ndarray, port: Port) -> np.ndarray:
+    dtype = dtype_named(port.arrays[0].dtype)
+    if array.dtype == dtype or not array.size:
+        return array.astype(dtype, copy=False)
+    kinds = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+    given, wanted = ([jnp.issubdtype(d, kind) for kind in kinds] for d in (array.dtype, dtype))
+    if not any(given) or given.index(True) > wanted.index(True):
+        raise TypeError(f"The input '{port.name}' must hold {dtype}, but holds {array.dtype}. Convert it.")
+    cast = array.astype(dtype)
+    if wanted[1] and (cast != array).any():
+        raise ValueError(f"The input '{port.name}' holds {array[cast != array][0]}, which does not fit {dtype}.")
+    return cast
+
+
+def _bind(port: Port, wanted: Sequence[Dimension], shape: Sequence[int], known: _Sizes) -> None:
+    """Check a shape, and note what it says of the symbolic sizes."""
+    if len(wanted) != len(shape) or any(type(w) is int and w != size for w, size in zip(wanted, shape, strict=True)):
+        raise ValueError(f"The input '{port.name}' must be {port}, but has the sizes {list(shape)}.")
+    for symbol, size in zip(wanted, shape, strict=True):
+        if isinstance(symbol, str):
+            earlier, where = known.setdefault(symbol, (size, port.name))
+            if not size:
+                raise ValueError(f"The input '{port.name}' has {symbol} = 0, but a symbolic size is at least 1.")
+            if earlier != size:
+                raise ValueError(
+                    f"The input '{port.name}' has {symbol} = {size}, but '{where}' has {symbol} = {earlier}. Make them "
+                    "equal, or give them different names in save_function's axes."
+                )
+
+
+def _conform(port: Port, x: Any, known: _Sizes) -> Any:
+    """An input in the port's dtype, on the host, after checking its sizes."""
+    if port.form == "dense":
+        if is_ragged(x):
+            raise TypeError(f"The input '{port.name}' must be {port}, but is a Ragged.")
+        array = _cast(np.asarray(x), port)
+        _bind(port, port.arrays[0].shape, array.shape, known)
+        return array
+    x = x if is_ragged(x) else Ragged.from_sequences(x, levels=port.levels)
+    if x.levels != port.levels:
+        raise ValueError(f"The input '{port.name}' must be {port}, but has {x.levels} level(s) of nesting.")
+    (values, offsets), row_shape = select_sequences(x, np.arange(len(x))), port.arrays[0].shape[1:]
+    values = _cast(values if len(values) else values.reshape(0, *row_shape), port)
+    _bind(port, [port.sequences, *row_shape], [len(x), *values.shape[1:]], known)
+    return Ragged(values, tuple(offsets))
+
+
+def _room(port: Port, needs: Room) -> Room:
+    """A function may mix its examples, so none are added, and only a Ragged's tokens are padded."""
+
+    def padded(size: int, least: int) -> int:
+        if isinstance(port.capacity, str):
+            return power_of_two(size, least)
+        if size > port.capacity:
+            raise ValueError(
+                f"The input '{port.name}' has {size:,} tokens, but the function was saved with a capacity of "
+                f"{port.capacity:,}. Pass fewer, or save it with a greater capacity."
+            )
+        return port.capacity
+
+    if port.form == "dense":
+        return needs
+    tokens, (outer, *inner) = padded(needs.rows, LEAST_TOKENS), needs.sequences
+    distinct = padded(needs.distinct, max(tokens // 4, min(tokens, 1024)))
+    return Room(tokens, distinct, (outer, *(padded(count, tokens // 4) for count in inner)))
+
+
+class _Call:
+    """`function(params, *inputs)` on one device, for inputs that are taken whole."""
+
+    def __init__(self, function: Callable[..., Any], ports: list[Port], params: Any, place: Any, quickly: bool) -> None:
+        def run(params: Any, shard: Shard) -> ShardResult:
+            given = (x if port.arrays[0].shape else x[0] for port, x in zip(ports, shard.batch, strict=True))
+            result, checks, jaxpr = run_checked(lambda: function(params, *given))
+            return ShardResult(result, None, checks, jaxpr)
+
+        self._runner = Runner(run, Replicas([place]), quickly=quickly, most_shapes=MOST_PREDICTION_SHAPES)
+        self._ports, self._params = ports, self._runner.replicas.replicate(params)
+
+    def __call__(self, inputs: Mapping[str, Any]) -> Any:
+        known: _Sizes = {}
+        given = [_conform(port, inputs[port.name], known) for port in self._ports]
+        pieces = [Piece.cut(x, range(len(x))) if is_ragged(x) else Piece(np.atleast_1d(x)) for x in given]
+        rooms = [_room(port, piece.needs()) for port, piece in zip(self._ports, pieces, strict=True)]
+        examples = range(max((room.sequences[0] if room.sequences else room.rows for room in rooms), default=0))
+        with explaining_failures():
+            running = self._runner.start(self._params, Shards(structure(given), {0: pieces}, rooms, [examples]))
+            running.raise_failure()
+            return jax.tree.map(lambda x: x[:] if is_ragged(x) else np.array(x), running.common, is_leaf=is_ragged)
+
+
+class Function:
+    """What `load_function` returns. Call it with its inputs by name, from any thread.
+
+    An input is an array, a Ragged, or nested lists. The result nests as the function's did, with NumPy arrays.
+    """
+
+    def __init__(self, artifact: Artifact, platform: str | None) -> None:
+        self._params, self._platform, self._signature = artifact.weights(), platform, artifact.signature
+        self._artifact, self._call = artifact, artifact.defer(self._open, platform)
+
+    def _open(self) -> _Call:
+        place = self._artifact.places(self._platform)[0]
+
+        def try_out(program: Program) -> None:
+            specs = program.signature.at(dict.fromkeys(program.signature.symbols, LEAST_TOKENS)).arguments
+            where = jax.device_put(0, place).sharding
+            arguments = (jax.ShapeDtypeStruct(spec.shape, dtype_named(spec.dtype), sharding=where) for spec in specs)
+            jit_quickly(program.exported(PROGRAMS[place.platform]).call).lower(*arguments).compile()
+
+        program, trouble = self._artifact.open_program(place.platform, try_out)
+        if program is None:
+            raise ValueError(
+                f"{trouble}. The weights are intact: to export them again, call "
+                "fnets.export.save_function(your_function, fnets.export.read_params(path), path, inputs=...)."
+            )
+        return _Call(program, self._signature.inputs, self._artifact.weights(), place, quickly=False)
+
+    @property
+    def params(self) -> Any:
+        """The stored parameters, as NumPy arrays in dicts, lists and tuples. Changing them changes no result."""
+        return self._params
+
+    def __call__(self, /, *unnamed: Any, **inputs: Any) -> Any:
+        ports = self._signature.inputs
+        if unnamed or set(inputs) != {port.name for port in ports}:
+            got = ", ".join(["an input without a name", *inputs] if unnamed else inputs) or "nothing"
+            raise TypeError(f"Call it as f({', '.join(f'{port.name}=...' for port in ports)}), but got {got}.")
+        return self._call()(inputs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Function, (self._artifact, self._platform)
+
+    def __repr__(self) -> str:
+        sides = (self._signature.inputs, self._signature.outputs)
+        inputs, outputs = (", ".join(f"{port.name}: {port}" for port in ports) for ports in sides)
+        return f"Function({inputs}) -> {outputs}"
+
+
+def save_function(
+    function: Any,
+    params: Any,
+    path: PathLike,
+    *,
+    inputs: Mapping[str, Any],
+    axes: Mapping[str, Sequence[Dimension]] | None = None,
+    capacity: int | None = None,
+    platforms: Sequence[str] = PLATFORMS,
+) -> None:
+    """Write `function(params, **inputs)` with its parameters to one file, for `load_function`.
+
+    The stored program is checked against the function in memory on `inputs`, and the file appears whole or not at all.
+
+    Args:
+        function: a pure function that returns any nesting of arrays and Raggeds. Or a Linen module, which is applied
+            to `{"params": params}`, with `train=False` if it takes that.
+        inputs: an example of each input, an array or a Ragged. The examples do not go into the file.
+        axes: for an input, its first axes: a name for a size that may vary, or a number. A Ragged has one, the number
+            of its sequences. The default is `("batch",)`, and other axes are as in the example.
+        capacity: the most tokens in a Ragged. Only a function whose Python code needs that number needs it.
+        platforms: `["cpu"]` leaves the program for NVIDIA GPUs out.
+    """
+    if is_module(function):
+        function = functools.partial(evaluate_module, function)
+    if not callable(function):
+        raise TypeError(f"save_function takes a function or a Linen module first, but got {describe(function)}.")
+    if not isinstance(inputs, Mapping):
+        raise TypeError(f"inputs must be a dict with an example for each name, but got {describe(inputs)}.")
+    if unknown := [name for name in axes or () if name not in inputs]:
+        raise ValueError(f"axes names {unknown[0]!r}, which is not among the inputs: {', '.join(inputs)}.")
+    platforms = check_options(platforms, capacity)
+    check_writable(path)
+    ports = [_port(name, example, (axes or {}).get(name), capacity) for name, example in inputs.items()]
+
+    def by_position(params: Any, *given: Any) -> Any:
+        return function(params, **dict(zip(inputs, given, strict=True)))
+
+    def with_other_padding(params: Any, *given: Any) -> Any:
+        """In plain form and with more padding than the artifact gets, so that a result which reads padding shows."""
+        extra = 0 if capacity else 8
+        padded = (Ragged(resize(x.values, len(x.values) + extra), x.offsets) if is_ragged(x) else x for x in given)
+        return by_position(params, *padded)
+
+    place, weights = local_places(get_places(platform=None if "cuda" in platforms else "cpu"))[0], Weights(params)
+    params = weights.tree_of(weights.arrays.values())
+    expected = real_arrays(_Call(with_other_padding, ports, params, place, quickly=True)(inputs))
+    try:
+        artifact = Artifact.export(by_position, params, ports, platforms, path)
+    except NotExportable as error:
+        raise ValueError(
+            f"Cannot save the function. {error}. If its Python code needs a size as a number, fix that size with "
+            "axes=, or the number of tokens with capacity=."
+        ) from error
+
+    def compare(program: Program) -> str | None:
+        stored = _Call(program, ports, artifact.weights(), artifact.places(None)[0], quickly=True)
+        return first_difference(expected, real_arrays(stored(inputs)), artifact.tolerance(place))
+
+    remedy = "The function must be pure, and must not read a Ragged's padding or compare a symbolic size in Python"
+    artifact.write(compare, remedy)
+
+
+def load_function(path: PathLike | bytes, *, platform: str | None = None) -> Function:
+    """The function in a file that `save_function` wrote. An artifact is a program: load only what you trust.
+
+    Args:
+        platform: "cpu" or "gpu". By default an NVIDIA GPU if there is one.
+    """
+    artifact = Artifact.read(path)
+    if "model" in artifact.manifest:
+        raise ValueError(f"{name_of(path)} holds a model, not a function. Open it with fnets.load.")
+    return Function(artifact, platform)

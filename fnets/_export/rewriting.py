@@ -1,0 +1,91 @@
+"""Rewriting stored StableHLO for compilers other than XLA, such as IREE. It is imported only when it is used."""
+
+from jax.extend.mlir import deserialize_portable_artifact, refine_polymorphic_shapes
+from jax.interpreters.mlir import ir_constant, make_ir_context
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
+
+
+def _operations(module: Any, name: str) -> list[Any]:
+    found = []
+
+    def visit(operation: Any) -> Any:
+        if operation.name == name:
+            found.append(operation)
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(visit)
+    return found
+
+
+def _bounds(indices: Any, axis: int, limits: list[int]) -> Any:
+    """A tensor like `indices` that holds the limit of each entry of an index vector, which lies along `axis`."""
+    kind = indices.type
+    limit, axes = (np.array(limits), [axis]) if axis < kind.rank else (np.array(limits[0]), [])
+    constant = ir_constant(limit.astype(np.int32))
+    constant = stablehlo.convert(ir.RankedTensorType.get(limit.shape, kind.element_type), constant)
+    return stablehlo.broadcast_in_dim(kind, constant, axes)
+
+
+def _clamp_gather(gather: Any) -> None:
+    table, indices = gather.operands
+    numbers = stablehlo.GatherDimensionNumbers(gather.attributes["dimension_numbers"])
+    window = list(ir.DenseI64ArrayAttr(gather.attributes["slice_sizes"]))
+    limits = [table.type.shape[axis] - window[axis] for axis in numbers.start_index_map]
+    low, high = (_bounds(indices, numbers.index_vector_dim, ends) for ends in ([0] * len(limits), limits))
+    gather.operands[1] = stablehlo.minimum(stablehlo.maximum(indices, low), high)
+
+
+def _guard_scatter(scatter: Any) -> None:
+    """Give the operand one more entry along each indexed axis, send stray indices there, and cut it off again."""
+    numbers = stablehlo.ScatterDimensionNumbers(scatter.attributes["scatter_dimension_numbers"])
+    axes = list(numbers.scattered_dims_to_operand_dims)
+    if len(scatter.results) != 1 or set(axes) - set(numbers.inserted_window_dims):
+        return
+    (operand, indices, _), result = scatter.operands, scatter.result
+    shape, element = list(operand.type.shape), operand.type.element_type
+    low, high = (_bounds(indices, numbers.index_vector_dim, [shape[a] * top for a in axes]) for top in (0, 1))
+    negative = stablehlo.compare(indices, low, stablehlo.ComparisonDirectionAttr.get("LT"))
+    scatter.operands[1] = stablehlo.select(negative, high, stablehlo.minimum(indices, high))
+    zero = stablehlo.convert(ir.RankedTensorType.get([], element), ir_constant(np.int32(0)))
+    nothing = [0] * len(shape)
+    scatter.operands[0] = stablehlo.pad(operand, zero, nothing, [int(a in axes) for a in range(len(shape))], nothing)
+    result.set_type(scatter.operands[0].type)
+    cut = stablehlo.SliceOp(result, nothing, shape, [1] * len(shape))
+    cut.operation.move_after(scatter)
+    result.replace_all_uses_except(cut.result, cut.operation)
+
+
+def _spell_out_bounds(module: Any) -> None:
+    """StableHLO clamps a gather's stray index and drops a scatter's. IREE does neither, and touches stray memory."""
+    for name, rewrite in (("stablehlo.gather", _clamp_gather), ("stablehlo.scatter", _guard_scatter)):
+        for operation in _operations(module, name):
+            if operation.operands[1].type.element_type.width >= 32 and 0 not in operation.operands[1].type.shape:
+                with ir.InsertionPoint(operation), ir.Location.unknown():
+                    rewrite(operation)
+    module.operation.verify()
+
+
+def open_module(artifact: Artifact, platform: str) -> str:
+    with make_ir_context() as context:
+        module = deserialize_portable_artifact(artifact.parts[f"{platform}.stablehlo"], context)
+        for call in _operations(module, "stablehlo.custom_call"):
+            if ir.StringAttr(call.attributes["call_target_name"]).value == "shape_assertion":
+                call.erase()
+        return module.operation.get_asm(enable_debug_info=False)
+
+
+def fixed_module(artifact: Artifact, platform: str, signature: Signature) -> tuple[str, Signature]:
+    """The module for a signature whose arguments have fixed sizes, and that signature with its results fixed too."""
+    exported = from_stablehlo(platform, artifact.signature, artifact.manifest, artifact.parts)
+    arguments = (jax.ShapeDtypeStruct(spec.shape, dtype_named(spec.dtype)) for spec in signature.arguments)
+    lowered = jax.jit(exported.call, keep_unused=True).trace(*arguments).lower(lowering_platforms=(platform,))
+    results, bytecode = iter(lowered.out_info), io.BytesIO()
+    outputs = [p._replace(arrays=[ArraySpec.of(spec.name, next(results)) for spec in p.arrays]) for p in signature.outputs]
+    lowered.compiler_ir().operation.write_bytecode(bytecode)  # type: ignore[union-attr]
+    with make_ir_context():
+        module = ir.Module.parse(refine_polymorphic_shapes(bytecode.getvalue(), enable_shardy=True))
+        _spell_out_bounds(module)
+        with ir.Location.unknown():
+            module.operation.attributes["sym_name"] = ir.StringAttr.get("module")
+        return str(module), dataclasses.replace(signature, outputs=outputs)

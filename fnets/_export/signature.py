@@ -1,0 +1,219 @@
+"""The calling convention of a stored program: which flat arrays it takes and gives. docs/format.md specifies it."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from fnets._artifacts._archive import dtype_named, from_known_keys
+from fnets._inference._checks import Check
+from fnets._inference._ladder import LEAST_TOKENS
+from fnets._lookups import dictionary
+from fnets._ragged import Ragged, is_dictionary, is_ragged, store_of
+from fnets._shapes import is_static
+
+Dimension = int | str  # A string is a symbolic size, or an expression of some.
+
+MOST_LEVELS = 8
+MOST_CAPACITY = 1 << 24
+
+
+class ArraySpec(NamedTuple):
+    """One argument or result of the program."""
+
+    name: str
+    dtype: str
+    shape: Sequence[Dimension]
+
+    @classmethod
+    def of(cls, name: str, array: Any) -> "ArraySpec":
+        shape = [int(size) if is_static(size) else str(size) for size in array.shape]
+        return cls(name, jax.dtypes.canonicalize_dtype(array.dtype).name, shape)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+class Port(NamedTuple):
+    """An input or an output. Its `form` says what its arrays are.
+
+    "dense": the array. "ragged": the values, then the offsets of each level. "ids": the distinct ids, the place among
+    them of each token, then the offsets of each level.
+    """
+
+    name: str
+    form: str
+    arrays: Sequence[ArraySpec]
+
+    @classmethod
+    def of(cls, name: str, x: Any) -> "Port":
+        if not is_ragged(x):
+            return cls(name, "dense", [ArraySpec.of(name, x)])
+        roles = ["distinct", "index"] if is_dictionary(x) else ["values"]
+        roles += [f"offsets{level}" for level in range(x.levels)]
+        arrays = [ArraySpec.of(f"{name}.{role}", array) for role, array in zip(roles, arrays_of(x), strict=True)]
+        return cls(name, "ids" if is_dictionary(x) else "ragged", arrays)
+
+    @classmethod
+    def like(cls, name: str, example: Any, axes: Sequence[Dimension], capacity: int | None) -> "Port":
+        """An input like this example, whose first axes have these sizes."""
+        dtype = dtype_named(jax.dtypes.canonicalize_dtype(example.dtype).name).name
+        if is_ragged(example):
+            return cls._ragged(name, dtype, example.row_shape, example.levels, [*axes, len(example)][0], capacity)
+        return cls(name, "dense", [ArraySpec(name, dtype, [*axes, *example.shape[len(axes) :]])])
+
+    @classmethod
+    def _ragged(
+        cls, name: str, dtype: str, row_shape: Sequence[int], levels: int, count: Dimension, capacity: int | None
+    ) -> "Port":
+        """An input of `count` sequences. Its other sizes are `capacity`, or else symbolic."""
+
+        def size(role: str) -> Dimension:
+            return capacity or f"{name}_{role}"
+
+        counts = [count, *(size(f"level{level}") for level in range(1, levels))]
+        offsets = [
+            ArraySpec(f"{name}.offsets{level}", "int32", [f"{n} + 1" if isinstance(n, str) else n + 1])
+            for level, n in enumerate(counts)
+        ]
+        if row_shape or not jnp.issubdtype(dtype_named(dtype), jnp.integer):
+            return cls(name, "ragged", [ArraySpec(f"{name}.values", dtype, [size("tokens"), *row_shape]), *offsets])
+        coded = [ArraySpec(f"{name}.distinct", dtype, [size("distinct")]), ArraySpec(f"{name}.index", "int32", [size("tokens")])]
+        return cls(name, "ids", [*coded, *offsets])
+
+    @property
+    def levels(self) -> int:
+        return len(self.arrays) - (2 if self.form == "ids" else 1)
+
+    @property
+    def capacity(self) -> Dimension:
+        return self.arrays[self.form == "ids"].shape[0]
+
+    @property
+    def sequences(self) -> Dimension:
+        size = self.arrays[-self.levels].shape[0]
+        if self.form == "dense":
+            return size
+        return size.removesuffix(" + 1") if isinstance(size, str) else size - 1
+
+    def arrays_for(self, x: Any) -> list[Any]:
+        """The arrays of an input, after checking its nesting."""
+        if (levels := x.levels if is_ragged(x) else 0) != self.levels:
+            raise ValueError(
+                f"The input '{self.name}' must be {self}, but has {levels} level(s) of nesting. Give it in the form "
+                "that the model was trained on."
+            )
+        return arrays_of(x)
+
+    def assemble(self, arrays: Iterator[Any]) -> Any:
+        """The array or Ragged that the next few of `arrays` make."""
+        values = dictionary(next(arrays), next(arrays)) if self.form == "ids" else next(arrays)
+        return values if self.form == "dense" else Ragged(values, tuple(next(arrays) for _ in range(self.levels)))
+
+    def __str__(self) -> str:
+        if self.form == "dense":
+            return str(self.arrays[0])
+        row = list(self.arrays[0].shape[1:]) or ""
+        nesting = f" in {self.levels} levels" if self.levels > 1 else ""
+        return f"Ragged[{self.sequences}] of {self.arrays[0].dtype}{row}{nesting}"
+
+
+def arrays_of(x: Any) -> list[Any]:
+    if not is_ragged(x):
+        return [x]
+    store = store_of(x)
+    return [*((*store.tables, *store.indices) if is_dictionary(x) else (x.values,)), *x.offsets]
+
+
+@dataclasses.dataclass
+class Signature:
+    """The program takes the weights and then the inputs, and gives the outputs and then the table of its checks."""
+
+    weights: list[ArraySpec]
+    inputs: list[Port]
+    outputs: list[Port] = dataclasses.field(default_factory=list)
+    output_tree: Any = None
+    checks: list[Check] = dataclasses.field(default_factory=list)
+
+    @property
+    def arguments(self) -> list[ArraySpec]:
+        return [*self.weights, *(spec for port in self.inputs for spec in port.arrays)]
+
+    @property
+    def results(self) -> list[ArraySpec]:
+        table = [max(len(self.checks), 1), 1 + max((len(check.fields) for check in self.checks), default=0)]
+        return [*(spec for port in self.outputs for spec in port.arrays), ArraySpec("checks", "int32", table)]
+
+    @property
+    def symbols(self) -> list[str]:
+        """The names of the sizes that may vary."""
+        sizes = (size for spec in self.arguments for size in spec.shape if isinstance(size, str))
+        return list(dict.fromkeys(size.removesuffix(" + 1") for size in sizes))
+
+    @property
+    def capacities(self) -> list[str]:
+        """The symbols that measure room, which may hold filler: all of a Ragged's but its number of sequences."""
+        ragged = (port for port in self.inputs if port.form != "dense")
+        sizes = (spec.shape[0] for port in ragged for spec in port.arrays if spec is not port.arrays[-port.levels])
+        return [size.removesuffix(" + 1") for size in sizes if isinstance(size, str)]
+
+    def at(self, sizes: Mapping[str, int]) -> "Signature":
+        """The signature with numbers for the symbols of its inputs."""
+        values = {**sizes, **{f"{name} + 1": size + 1 for name, size in sizes.items()}}
+
+        def fix(spec: ArraySpec) -> ArraySpec:
+            return spec._replace(shape=[values[size] if isinstance(size, str) else size for size in spec.shape])
+
+        return dataclasses.replace(self, inputs=[p._replace(arrays=list(map(fix, p.arrays))) for p in self.inputs])
+
+    @property
+    def constraints(self) -> list[str]:
+        """What the program may assume of its sizes, beyond that each is at least 1."""
+        capacities = (port.capacity for port in self.inputs if port.form != "dense")
+        return [f"{size} >= {LEAST_TOKENS}" for size in capacities if isinstance(size, str)]
+
+    def abstract(self, arrays: Sequence[ArraySpec]) -> list[jax.ShapeDtypeStruct]:
+        """These arrays with symbolic sizes, all in one scope."""
+        scope = jax.export.SymbolicScope(self.constraints)
+        shapes = (jax.export.symbolic_shape(", ".join(map(str, spec.shape)), scope=scope) for spec in arrays)
+        return [jax.ShapeDtypeStruct(shape, dtype_named(spec.dtype)) for shape, spec in zip(shapes, arrays, strict=True)]
+
+    def to_json(self) -> dict[str, Any]:
+        def ports(ports: list[Port]) -> list[Any]:
+            return [{"name": p.name, "form": p.form, "arrays": [spec._asdict() for spec in p.arrays]} for p in ports]
+
+        return {
+            "weights": [spec._asdict() for spec in self.weights],
+            "inputs": ports(self.inputs),
+            "outputs": ports(self.outputs),
+            "output_tree": self.output_tree,
+            "checks": [check._asdict() for check in self.checks],
+            "constraints": self.constraints,
+        }
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Signature":
+        def ports(key: str) -> list[Port]:
+            return [
+                Port(p["name"], p["form"], [from_known_keys(ArraySpec, spec) for spec in p["arrays"]]) for p in stored[key]
+            ]
+
+        weights, checks = (
+            [from_known_keys(ArraySpec, spec) for spec in stored["weights"]],
+            [Check(check["message"], tuple(check["fields"])) for check in stored["checks"]],
+        )
+        signature = cls(weights, ports("inputs"), ports("outputs"), stored["output_tree"], checks)
+        signature.check_limits()
+        return signature
+
+    def check_limits(self) -> None:
+        for port in self.inputs:
+            if port.form == "dense":
+                continue
+            if not 1 <= port.levels <= MOST_LEVELS:
+                raise ValueError(f"'{port.name}' has {port.levels} levels, and the limit is {MOST_LEVELS}")
+            for size in (port.capacity, port.sequences):
+                if not isinstance(size, str) and not 1 <= size <= MOST_CAPACITY:
+                    raise ValueError(f"'{port.name}' has a capacity of {size:,}, and the limit is {MOST_CAPACITY:,}")

@@ -1,0 +1,51 @@
+"""Which words drove a prediction, found by leaving each out. It needs no gradients, so it serves artifacts too."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable
+
+import numpy as np
+
+
+_MOST_PIECES = 256  # A longer text is left out a few words at a time, so the cost stays linear in its length.
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Explanation:
+    """What `Model.explain` returns. A notebook shows it as the text in colours.
+
+    Attributes:
+        spans: the character offsets of each word.
+        weights: how far the log-odds of `label` fall without that word. A negative weight speaks against the label.
+    """
+
+    text: str
+    label: str
+    probability: float
+    spans: list[tuple[int, int]]
+    weights: list[float]
+
+    def __repr__(self) -> str:
+        strongest = sorted(zip(self.weights, self.spans, strict=True), key=lambda pair: -abs(pair[0]))[:5]
+        words = "".join(f", {self.text[start:end]!r} {weight:+.2f}" for weight, (start, end) in strongest)
+        return f"Explanation({self.label!r} {self.probability:.0%}{words})"
+
+    def _repr_html_(self) -> str:
+        for_it, against = tag("span", "for", style=shade(BLUE, 1)), tag("span", "against", style=shade(ORANGE, 1))
+        key = tag("small", "Words that speak ", for_it, " and ", against, " this label:")
+        return block(f"{self.label} ({self.probability:.0%})", key, highlighted(self.text, self.spans, self.weights))
+
+
+
+
+def explain(score: Callable[[list[str]], np.ndarray], task: Classify, text: str, label: str | None) -> Explanation:
+    labels = list(task.labels)
+    if label is not None and label not in labels:
+        raise ValueError(f"{label!r} is not one of the model's labels. Choose from model.labels, or leave it out.")
+    words = word_offsets(text)
+    cuts = np.linspace(0, len(words), min(len(words), _MOST_PIECES) + 1).astype(int).tolist()
+    spans = [(words[first][0], words[last - 1][1]) for first, last in itertools.pairwise(cuts)]
+    scores = score([text, *(f"{text[:start]} {text[end:]}" for start, end in spans)]).astype(np.float64)
+    column = int(scores[0].argmax()) if label is None else labels.index(label)
+    odds = np.log(scores[:, column] + 1e-37) - np.log(task.rest(scores, column) + 1e-37)
+    return Explanation(text, labels[column], float(scores[0, column]), spans, (odds[0] - odds[1:]).tolist())

@@ -1,0 +1,249 @@
+"""A trained model: its inputs, a function, parameters and a task."""
+
+ONLY_INPUT = "ids"  # The name of a model's input, where it has one and the user gave it none.
+
+
+class _HeldWeights(Resident):
+    """What a model's function takes, and an artifact stores. The arrays become read-only, so no copy can go stale."""
+
+    def __init__(self, params: Any, temperature: float) -> None:
+        super().__init__({"params": hide_static(params), "temperature": np.float32(temperature)})
+        self._leaves, self._temperature = jax.tree.leaves(params), temperature
+        self.artifact: Any = None  # Of these very weights, once there is one.
+        for leaf in self._leaves:
+            if isinstance(leaf, np.ndarray):
+                leaf.flags.writeable = False
+
+    def is_of(self, params: Any, temperature: float) -> bool:
+        now, then = jax.tree.leaves(params), self._leaves
+        return temperature == self._temperature and len(now) == len(then) and all(map(operator.is_, now, then))
+
+
+def module_function(module: Any, task: Task, names: Sequence[str]) -> Callable[..., Any]:
+    """From the weights and each encoded input to the scores. A module gets its one input, or a dict of several."""
+
+    def forward(weights: Any, *inputs: Any) -> Any:
+        given = inputs[0] if len(inputs) == 1 else dict(zip(names, inputs, strict=True))
+        return task.finish(evaluate_module(module, show_static(weights["params"]), given), weights["temperature"])
+
+    return forward
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Model:
+    """A trained model, from raw values to answers. `fit`, `load`, `pretrained` and `Model.from_module` make one.
+
+    It can be pickled, and then travels as its artifact.
+
+    Attributes:
+        params: the module's parameters, in read-only NumPy arrays. To change one, put another in its place.
+        module: the Linen module with its fields filled in. A loaded model has one only if it is built in.
+        inputs: for each input by name, how its raw values are encoded.
+        task_spec: the `fnets.tasks.Task`, whose name is `task`.
+        history: a dict for each epoch, with `loss`, `accuracy`, `seconds` and any `valid_` scores.
+        best_epoch: the epoch, from 1, that validation chose. None if the weights are simply those of the last.
+        settings: the options of `fit` as they were resolved.
+        temperature: what the logits are divided by, so that the probabilities are calibrated.
+        resumed_from: the step of the checkpoint that this run began at, if any.
+        columns: the names of the training table's columns, which `evaluate` and the command line prefer.
+    """
+
+    params: Any
+    module: Any
+    inputs: dict[str, Input]
+    task_spec: Task
+    _predictor: Callable[[], Predictor]
+    history: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    best_epoch: int | None = None
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    temperature: float = 1.0
+    resumed_from: int | None = None
+    columns: Columns = UNNAMED
+    _trained_on: np.ndarray | None = None  # Hashes of the training texts. They hold within this process only.
+
+    def __post_init__(self) -> None:
+        self._held = _HeldWeights(self.params, self.temperature)
+
+    @classmethod
+    def from_module(
+        cls,
+        module: Any,
+        params: Any,
+        *,
+        inputs: Input | Tokenizer | Mapping[str, Input],
+        task: Task | str,
+        labels: Sequence[str] = (),
+        devices: int | list[Any] | None = None,
+        platform: str | None = None,
+    ) -> "Model":
+        """Turn weights from any loop into a model, which predicts from raw values and which `save` takes.
+
+        Args:
+            module: a Linen module, which is applied with `train=False` if it takes that, or a function
+                `module(params, x)`. It gets the one encoded input, or a dict of several, and returns what the task
+                takes, such as logits `[examples, labels]`.
+            params: its parameters. The model keeps a copy.
+            inputs: one of `fnets.inputs`, a tokenizer for texts, or a dict of inputs by name.
+            task: one of `fnets.tasks`, or its name with its `labels`.
+            devices: how many, or a list from `get_places`. By default all, for large requests.
+        """
+        if isinstance(module, type) or not (is_module(module) or callable(module)):
+            raise TypeError(f"from_module takes a Linen module or a function first, but got {describe(module)}.")
+        if not isinstance(task, Task):
+            task = make_task(find_kind(task, Task, TASKS, "task"), labels, {})
+        if isinstance(inputs, Tokenizer):
+            inputs = offer(task.input, "learn", values=(), tokenizer=inputs, module=module)
+        named = dict(inputs) if isinstance(inputs, Mapping) else {ONLY_INPUT: inputs}
+        if not named or not all(isinstance(one, Input) for one in named.values()):
+            raise TypeError(
+                f"inputs must be a tokenizer, an input such as fnets.inputs.Ids(), or a dict of inputs, but got "
+                f"{describe(inputs)}."
+            )
+        if is_module(module):
+            params = params["params"] if isinstance(params, Mapping) and set(params) == {"params"} else params
+            module = fill_fields(module, vocab_size=next(iter(named.values())).size, classes=task.classes)
+        function = module_function(module, task, list(named))
+        predictor = Deferred(lambda: Predictor(function, choose_places(devices, platform), FixedBuckets()))
+        return cls(copy_to_host(params), module, named, task, predictor)  # type: ignore[arg-type]
+
+    @property
+    def _weights(self) -> _HeldWeights:
+        if not (held := self._held).is_of(self.params, self.temperature):
+            held = self._held = _HeldWeights(self.params, self.temperature)
+        return held
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        """That of the first input which has one. None for a model trained on the user's own ids."""
+        return next(filter(None, (getattr(one, "tokenizer", None) for one in self.inputs.values())), None)
+
+    @property
+    def labels(self) -> list[str]:
+        """The label names, in the order of the columns of `probabilities`."""
+        return list(self.task_spec.labels)
+
+    @property
+    def task(self) -> str:
+        """The name of its task, such as "classify", "multilabel", "tag" or "embed"."""
+        return self.task_spec.name
+
+    def encode(self, texts: Any, *, first: int = 0) -> tuple[Any, ...]:
+        """Each input's array or Ragged, on the host. Messages count the examples from `first`.
+
+        A model of several inputs takes a table or a dict of columns, or a list of dicts or of tuples.
+        """
+        columns = [texts] if len(self.inputs) == 1 else _columns_of(texts, list(self.inputs))
+        return tuple(one.encode(column, first) for one, column in zip(self.inputs.values(), columns, strict=True))
+
+    def run(self, encoded: tuple[Any, ...]) -> Any:
+        """The scores for what `encode` gave, as the artifact gives them: an array `[examples, ...]` or a Ragged."""
+        if len(encoded) > 1 and any(map(len, encoded)):
+            count_examples(dict(zip(self.inputs, encoded, strict=True)))
+        if not len(encoded[0]):
+            return take(self.run(probes_of(self)[-1]), np.arange(0))
+        return self._predictor()(self._weights, encoded)
+
+    def scores(self, texts: Any, *, first: int = 0) -> Any:
+        """`run` of `encode`, with a warning for values that the model can only guess at."""
+        encoded = self.encode(texts, first=first)
+        for one, x in zip(self.inputs.values(), encoded, strict=True):
+            one.warn(x, first)
+        return self.run(encoded)
+
+    def probabilities(self, texts: Iterable[Any]) -> np.ndarray:
+        """float32 `[texts, labels]`, with the columns in the order of `labels`."""
+        self._expect("probabilities")
+        return self.scores(texts)
+
+    def predict(self, texts: Iterable[Any]) -> list[Any]:
+        """For each text its label, or a list of them if the model was trained on several labels for a text.
+
+        A tagger takes lists of words, or raw texts split at `fnets.data.word_offsets`, and gives a tag for each word.
+        """
+        return self._expect("predict").decode(self.scores(texts))
+
+    def spans(self, texts: Iterable[Any]) -> list[list[Span]]:
+        """For each text, a tagger's spans as `(type, start, end, text)`, with the offsets in characters.
+
+        A list of words counts as those words with a space between each two.
+        """
+        task = self._expect("spans")
+        check_texts(texts)
+        if self.tokenizer is None or is_ragged(texts):
+            raise TypeError("Spans lie in texts, and ids have no characters to count. Call predict, for the tags.")
+        texts = list(texts)
+        return list(map(task.spans, texts, self.predict(texts)))
+
+    def embed(self, texts: Iterable[Any]) -> np.ndarray:
+        """float32 `[texts, width]`, from an encoder with no head that `fnets.pretrained` loaded."""
+        self._expect("embed")
+        return self.scores(texts)
+
+    def explain(self, text: str, *, label: str | None = None) -> Explanation:
+        """How much each word of one text speaks for the likeliest label, or for `label`."""
+        task = self._expect("explain")
+        if not isinstance(text, str):
+            raise TypeError(f"explain takes one text, but got {describe(text)}. Pass a string.")
+        return explain(lambda texts: self.run(self.encode(texts)), task, text, label)
+
+    def _expect(self, method: str) -> Any:
+        """The task, if it gives the answer to this method."""
+        if method not in self.task_spec.methods:
+            instead = " or ".join(self.task_spec.methods[:2])
+            raise TypeError(f"This model's task is {self.task!r}, so it has no answer to {method}. Call {instead}.")
+        return self.task_spec
+
+    def warm_up(self) -> None:
+        """Compile now all that a request can need: up to 4,096 texts and 65,536 tokens, no text longer than 4,096."""
+        self._predictor().warm_up(self._weights, probes_of(self)[0])
+
+    def __copy__(self) -> "Model":
+        return dataclasses.replace(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
+        params, history, settings = copy.deepcopy((self.params, self.history, self.settings), memo)
+        return dataclasses.replace(self, params=params, history=history, settings=settings)
+
+    def __repr__(self) -> str:
+        name = f"{type(self.module).__name__}, " if is_module(self.module) else ""
+        return f"Model({name}task={self.task!r}, {len(self.labels)} labels)"
+
+    def _repr_html_(self) -> str:
+        layers: dict[str, dict[str, Any]] = collections.defaultdict(dict)
+        for name, array in named_leaves(self._weights.tree["params"]).items():
+            layer, _, own = name.rpartition(".")
+            layers[layer or own][own] = array
+        sizes = {layer: sum(map(np.size, own.values())) for layer, own in layers.items()}
+        rows = [
+            [layer, ", ".join(f"{name}{list(np.shape(x))}" for name, x in own.items()), f"{sizes[layer]:,}"]
+            for layer, own in layers.items()
+        ]
+        facts = f"Task: {self.task}." + (f" Labels: {shortened(', '.join(self.labels))}." if self.labels else "")
+        if self.best_epoch and (accuracy := self.history[self.best_epoch - 1].get("valid_accuracy")) is not None:
+            facts += f" Validation accuracy: {accuracy:.1%}, at epoch {self.best_epoch}."
+        title = f"{type(self.module).__name__ if is_module(self.module) else 'Model'}: {sum(sizes.values()):,} parameters"
+        return block(title, html_table(["layer", "arrays", "parameters"], rows, left=(0, 1)), tag("p", facts))
+
+
+def probes_of(model: Model) -> list[tuple[Any, ...]]:
+    """Synthetic encoded batches, the more searching first."""
+    found = [one.probes() for one in model.inputs.values()]
+    batches = [tuple(own[min(turn, len(own) - 1)] for own in found) for turn in range(max(map(len, found)))]
+    return [take(batch, np.arange(min(map(len, batch)))) for batch in batches]
+
+
+def _columns_of(examples: Any, names: list[str]) -> list[Any]:
+    try:
+        if isinstance(examples, Mapping) or hasattr(examples, "columns"):
+            return [examples[name] for name in names]
+        rows = [row if isinstance(row, Mapping) else dict(zip(names, row, strict=True)) for row in examples]
+        return [[row[name] for row in rows] for name in names]
+    except (KeyError, TypeError, ValueError):
+        raise ValueError(
+            f"This model takes the inputs {show_all(names)}. Give a table with those columns, or for each example a "
+            "dict with those keys or a tuple in that order."
+        ) from None
+
+
+def pretrained(source: PathLike, *, max_length: int | None = None, platform: str | None = None) -> Model:
+    pass

@@ -1,0 +1,65 @@
+"""What every kind of input does."""
+
+INPUTS: dict[str, type["Input"]] = {}
+
+
+class Input:
+    """How one column's raw values become an array or a Ragged, on the host. An artifact stores it.
+
+    A subclass sets `name` and `samples`, and defines `encode`. Defining the class is what makes its name known to
+    `fit` and `load`.
+
+    Attributes:
+        name: what `fit`'s option and artifacts call it.
+        samples: a few synthetic raw values, on which `save` tries the model. What they encode to goes into the file.
+        size: the rows that an embedding of it needs, which `fit` puts into a module's field `vocab_size`.
+    """
+
+    name: ClassVar[str]
+    samples: ClassVar[Sequence[Any]]
+    size: int | None = None
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            INPUTS[cls.name] = cls
+
+    @classmethod
+    def learn(cls, values: Sequence[Any]) -> Self:
+        """The input for these training values. It may also take `held_out`, `vocab_size`, `tokenizer` and `module`."""
+        return cls()
+
+    def encode(self, values: Iterable[Any], first: int = 0) -> Ragged | np.ndarray:
+        """A Ragged or an array with an entry for each value. Messages count the values from `first`."""
+        raise NotImplementedError
+
+    def admit(self, encoded: Any, origin: Callable[[int], str]) -> None:
+        """Before training, refuse examples that the model cannot take. `origin(i)` says where example i came from."""
+
+    def is_blank(self, encoded: Any) -> bool:
+        """Whether these training examples hold nothing to learn from."""
+        return False
+
+    def warn(self, encoded: Any, first: int) -> None:
+        """Before predicting, warn of values for which the answer will be a guess."""
+
+    def probes(self) -> list[Any]:
+        """Encoded synthetic batches. `save` takes the first that the model accepts."""
+        return [self.encode(self.samples)]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The constructor's arguments, as JSON can hold them."""
+        return {}
+
+    @property
+    def files(self) -> dict[str, bytes]:
+        """Whatever else an artifact must keep, by the name of a file."""
+        return {}
+
+    @classmethod
+    def from_stored(cls, options: Mapping[str, Any], files: Mapping[str, bytes]) -> Self:
+        """The input again, from its `options` and `files`."""
+        return from_known_keys(cls, options)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({'' if self.size is None else f'size={self.size}'})"

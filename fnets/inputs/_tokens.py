@@ -1,0 +1,208 @@
+"""The inputs that give ids: texts, the words of sentences, and ids that the user has made."""
+
+_PROBE_LENGTHS = ([5, 0, 11, 1], [1, 1])  # The second is for a module that refuses the first.
+_TOKENIZER = "tokenizer.json"
+
+
+class _Tokens(Input):
+    def __init__(self, max_length: int | None, reserved: int) -> None:
+        self.max_length, self.reserved = max_length, reserved
+
+    def _ids_of(self, values: Iterable[Any]) -> Ragged:
+        raise NotImplementedError
+
+    @property
+    def _levels(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"max_length": self.max_length, "reserved": self.reserved}
+
+    def encode(self, values: Iterable[Any], first: int = 0) -> Ragged:
+        """int32 ids. A Ragged is taken to be ids already."""
+        if isinstance(values, Ragged):
+            ids = _as_ids(values)
+        else:
+            check_texts(values)
+            ids = self._ids_of(values)
+        if len(ids.values) > MAX_LENGTH and (lengths := token_counts(ids, np.arange(len(ids)))).max() > MAX_LENGTH:
+            raise ValueError(
+                f"Text {first + lengths.argmax()} has {lengths.max():,} tokens, and the limit is {MAX_LENGTH:,}. Cut "
+                "it, or split it into parts."
+            )
+        return ids if self.max_length is None else self._within(ids, self.max_length - self.reserved, first)
+
+    def _within(self, ids: Ragged, room: int, first: int) -> Ragged:
+        """Warn of texts that are too long, and cut them, so that their ends take no room in a batch."""
+        lengths = token_counts(ids, np.arange(len(ids)))
+        if not len(long := np.flatnonzero(lengths > room)):
+            return ids
+        rule = "Only so many are read, from the start" if ids.levels == 1 else "Each is read in separate windows"
+        warnings.warn(
+            f"{len(long):,} of {len(ids):,} texts have more than the {self.max_length} tokens that the model reads at "
+            f"once, first text {first + long[0]} (from 0). {rule}.",
+            stacklevel=5,
+        )
+        if ids.levels > 1:
+            return ids
+        runs = np.stack([np.minimum(lengths, room), np.maximum(lengths - room, 0)], 1)
+        kept = np.repeat(np.tile([True, False], len(ids)), runs.ravel())
+        return Ragged.from_offsets(ids.values[: len(kept)][kept], offsets_of(runs[:, 0]))
+
+    def is_blank(self, encoded: Ragged) -> bool:
+        return not encoded.offsets[-1][-1]
+
+    def probes(self) -> list[Ragged]:
+        """Synthetic ids. They go into the file, so they must owe nothing to the training texts."""
+        found = []
+        for lengths in _PROBE_LENGTHS:
+            offsets = [offsets_of(np.array(lengths))]
+            for _ in range(1, self._levels):
+                offsets.append(offsets_of(1 + np.arange(offsets[-1][-1]) % 3))
+            ids = (self.size or 2) ** np.random.default_rng(0).random(offsets[-1][-1]) - 0.5  # Low ids are frequent.
+            found.append(Ragged(ids.astype(np.int32), tuple(offsets)))
+        return found
+
+
+def _as_ids(x: Ragged) -> Ragged:
+    values, offsets = np.asarray(x.values), tuple(map(np.asarray, x.offsets))
+    if values.dtype == np.int32 and values.ndim == 1:
+        return Ragged(values, offsets)
+    if values.ndim > 1 or (offsets[-1][-1] and values.dtype.kind not in "iu"):
+        raise TypeError(f"This model takes one whole number for each token, but got {x!r}. Pass ids.")
+    return Ragged(as_integers(values[: offsets[-1][-1]], "The ids"), offsets)
+
+
+def reading_limits(module: Any) -> dict[str, int]:
+    """`max_length` and `reserved`, for a module that reads only so many tokens at once."""
+    return offer(module, "reading_limits") or {}
+
+
+class Text(_Tokens):
+    """A string, as the ids that a tokenizer gives it: a Ragged of int32. A list of words is joined by spaces.
+
+    Args:
+        max_length: cut each text to the tokens that the model reads at once, with a warning.
+        reserved: how many of those the model adds itself.
+    """
+
+    name = "text"
+
+    def __init__(self, tokenizer: Tokenizer, *, max_length: int | None = None, reserved: int = 0) -> None:
+        if not isinstance(tokenizer, Tokenizer):
+            raise TypeError(f"{type(self).__name__} takes a fnets.data.Tokenizer, but got {describe(tokenizer)}.")
+        super().__init__(max_length, reserved)
+        self.tokenizer, self.size = tokenizer, tokenizer.vocab_size
+
+    @classmethod
+    def learn(cls, values: Sequence[Any], *, vocab_size: int | None = None, tokenizer: Any = None, module: Any = None) -> Self:
+        """With the tokenizer given, or else with a vocabulary of the commonest words."""
+        return cls(tokenizer or Tokenizer.learn(values, vocab_size=vocab_size), **reading_limits(module))
+
+    @property
+    def _levels(self) -> int:
+        return self.encode([""]).levels
+
+    def _ids_of(self, values: Iterable[Any]) -> Ragged:
+        return self.tokenizer.encode(list(map(_joined, values)) if type(values) is list else map(_joined, values))
+
+    def is_blank(self, encoded: Ragged) -> bool:
+        ids = encoded.values[: encoded.offsets[-1][-1]]
+        return not len(ids) or bool(ids.min() == ids.max() == self.tokenizer.unknown_id)
+
+    def warn(self, encoded: Ragged, first: int) -> None:
+        offsets, values, unknown = encoded.offsets[0], encoded.values, self.tokenizer.unknown_id
+        if unknown is None or encoded.levels > 1:
+            return
+        if len(encoded) == 1 and np.count_nonzero(values[: offsets[1]] != unknown):  # For the latency.
+            return
+        suspects = np.flatnonzero(offsets[1:] > offsets[:-1])
+        if len(suspects := suspects[values[offsets[suspects]] == unknown]):
+            words, (starts,) = select_sequences(encoded, suspects)
+            if len(strange := suspects[np.logical_and.reduceat(words == unknown, starts[:-1])]):
+                warnings.warn(
+                    f"{len(strange):,} of {len(encoded):,} texts have no word that the model knows, first text "
+                    f"{first + strange[0]} (from 0). Their labels are guesses; check their language and encoding.",
+                    stacklevel=4,
+                )
+
+    @property
+    def files(self) -> dict[str, bytes]:
+        return {_TOKENIZER: self.tokenizer.to_json().encode()}
+
+    @classmethod
+    def from_stored(cls, options: Mapping[str, Any], files: Mapping[str, bytes]) -> Self:
+        return from_known_keys(cls, options, Tokenizer.from_json(files[_TOKENIZER].decode()))
+
+
+def _joined(text: Any) -> Any:
+    """What is neither a text nor its words is left for the tokenizer to refuse."""
+    is_words = isinstance(text, list | tuple) or (isinstance(text, np.ndarray) and text.ndim == 1)
+    return " ".join(text) if is_words and all(isinstance(word, str) for word in text) else text
+
+
+def words_of(text: Any) -> Any:
+    """A string split at `word_offsets`, and a list of words as it is."""
+    return [text[start:end] for start, end in word_offsets(text)] if isinstance(text, str) else text
+
+
+class Words(Text):
+    """A sentence, as the ids of each of its words: a Ragged of two levels. A string is split at `word_offsets`."""
+
+    name = "words"
+
+    def _ids_of(self, values: Iterable[Any]) -> Ragged:
+        return self.tokenizer.encode(map(words_of, values))
+
+
+class Ids(_Tokens):
+    """A list of ids that the user has made, which needs no tokenizer.
+
+    Args:
+        size: one more than the greatest id, where that is known.
+        levels: how deeply the lists of one example are nested.
+        max_length, reserved: as for `Text`.
+    """
+
+    name = "ids"
+
+    def __init__(self, size: int | None = None, *, levels: int = 1, max_length: int | None = None, reserved: int = 0) -> None:
+        super().__init__(max_length, reserved)
+        self.size, self.levels = size, levels
+        self._limit = math.inf if size is None else size + 1  # The embedding may take one more, as its padding_idx.
+
+    @classmethod
+    def learn(
+        cls, values: Sequence[Any], *, held_out: Sequence[Any] = (), vocab_size: int | None = None, module: Any = None
+    ) -> Self:
+        """With the size that the module or `vocab_size` fixes, or else the least that holds every id."""
+        fixed, lists = getattr(module, "vocab_size", None), itertools.chain(values, held_out)
+        size = fixed or vocab_size or 1 + max(map(max, filter(len, lists)), default=0)
+        ids = cls(size, **reading_limits(module))
+        ids._limit = size + 1 if fixed else size
+        return ids
+
+    @property
+    def _levels(self) -> int:
+        return self.levels
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"size": self.size, "levels": self.levels, **super().options}
+
+    def _ids_of(self, values: Iterable[Any]) -> Ragged:
+        values = list(values)
+        if any(isinstance(value, str) for value in values):
+            raise TypeError("This model was trained on ids and has no tokenizer, but got texts. Pass lists of ids.")
+        return _as_ids(Ragged.from_sequences(values))
+
+    def admit(self, encoded: Ragged, origin: Callable[[int], str]) -> None:
+        ids = encoded.values[: encoded.offsets[-1][-1]]
+        if len(bad := np.flatnonzero((ids < 0) | (ids >= self._limit))):
+            example = int(np.searchsorted(np.cumsum(token_counts(encoded, np.arange(len(encoded)))), bad[0], "right"))
+            remedy = "Ids start at 0" if ids[bad[0]] < 0 else f"Train with a vocab_size of {ids.max() + 1} or more"
+            raise ValueError(
+                f"word id {ids[bad[0]]} in sequence {example}, at {origin(example)}, is outside the table of "
+                f"{self.size} rows. {remedy}."
+            )

@@ -1,0 +1,11 @@
+"""What a model is for: its targets, loss, answers and scores. Subclass `Task` for one of your own."""
+
+from fnets.tasks._base import Task
+from fnets.tasks._classify import Classify, Multilabel
+from fnets.tasks._embed import Embed
+from fnets.tasks._report import Mistake, Report, Scores
+from fnets.tasks._tag import Span, Tag
+
+__all__ = ["Classify", "Embed", "Multilabel", "Tag", "Task"]
+
+

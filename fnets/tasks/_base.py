@@ -1,0 +1,214 @@
+"""What every task does, and what those share whose answers are labels."""
+
+TASKS: dict[str, type["Task"]] = {}
+
+
+class Task:
+    """What a model is for. `outputs` are what its module returns, and `scores` what `finish` makes of those.
+
+    A subclass sets `name`, and defines `targets`, `loss` and `metrics`; all the rest has a default. Defining the class
+    is what makes its name known to `fit` and `load`.
+
+    Attributes:
+        name: what `fit`'s option, `Model.task` and artifacts call it.
+        input: the kind of input that strings are for this task.
+        methods: those of `Model` that give its answers.
+        default_model: what the command line trains for it.
+        labels: the names of its labels, if it has any.
+    """
+
+    name: ClassVar[str]
+    input: ClassVar[type[Input]] = Text
+    methods: ClassVar[tuple[str, ...]] = ("predict",)
+    default_model: ClassVar[str] = "ngram"
+    labels: Sequence[str] = ()
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            TASKS[cls.name] = cls
+
+    @classmethod
+    def learn(cls, data: Dataset) -> Self:
+        """The task for these training examples, with whatever it takes from them, such as their labels."""
+        return cls()
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The constructor's arguments besides any `labels`, as JSON can hold them. An artifact stores them."""
+        return {}
+
+    @property
+    def classes(self) -> int | None:
+        """The outputs for each example or word, which `fit` puts into a module's field `classes`."""
+        return len(self.labels) or 1
+
+    def conform(self, data: Dataset, remedy: str | None = None) -> Dataset:
+        """The examples as this task takes them, after checking them. Those to train on come with a `remedy`."""
+        return data
+
+    def targets(self, data: Dataset) -> np.ndarray | Ragged:
+        """What the loss compares the outputs with: an entry for each example."""
+        raise NotImplementedError
+
+    def strata(self, targets: Any) -> np.ndarray:
+        """A group for each example. A validation split takes the same share of each."""
+        return np.zeros(len(targets), int)
+
+    def weighted(self, class_weights: str | Mapping[str, float], data: Dataset) -> Self:
+        """The task with a loss that weighs its labels."""
+        raise ValueError(f"class_weights cannot apply to the task {self.name!r}. Leave it out.")
+
+    def check(self, outputs: Any, examples: int) -> None:
+        """Refuse a module's outputs if they do not suit the task."""
+
+    def loss(self, outputs: Any, targets: Any) -> jax.Array | Ragged:
+        """Under a trace: an entry for each example, or a Ragged with one for each token."""
+        raise NotImplementedError
+
+    def training_metrics(self, outputs: Any, targets: Any) -> dict[str, Any]:
+        """Under a trace: values for each example or token, whose means the history of training keeps."""
+        return {}
+
+    def finish(self, outputs: Any, temperature: jax.Array) -> Any:
+        """Under a trace: the scores, which the artifact gives. `temperature` is what `calibrate` gave, or 1."""
+        return outputs
+
+    def decode(self, scores: Any) -> list[Any]:
+        """On the host: the answers of `Model.predict`."""
+        return scores.to_list() if is_ragged(scores) else scores.tolist()
+
+    def metrics(self, scores: Any, targets: Any) -> dict[str, float]:
+        """On the host: how good the scores are. The one called "loss" chooses the best epoch, by being least."""
+        raise NotImplementedError
+
+    def report(self, scores: Any, data: Dataset) -> Report:
+        """What `evaluate` returns."""
+        found = {name: float(value) for name, value in self.metrics(scores, self.targets(data)).items()}
+        return Report(len(data), accuracy=found.pop("accuracy", None), loss=found.pop("loss", None), metrics=found)
+
+    def merit(self, report: Report) -> list[float]:
+        """Of two epochs, the one with the greater list is the better."""
+        return [-(report.loss or 0.0)]
+
+    def calibrate(self, scores: Any, data: Dataset) -> float:
+        """The temperature for these held-out scores."""
+        return 1.0
+
+    def records(self, values: Sequence[Any], scores: Any) -> list[dict[str, Any]]:
+        """For `fnets predict`: the JSON object of each answer."""
+        return [{"value": answer} for answer in self.decode(scores)]
+
+    def fields(self, record: dict[str, Any]) -> list[str]:
+        """For `fnets predict`: the fields of an answer's line."""
+        return [str(record["value"])]
+
+    def headings(self) -> list[str]:
+        """For `fnets predict --csv`: the names of the columns that `cells` fills."""
+        return ["value"]
+
+    def cells(self, record: dict[str, Any]) -> list[str]:
+        """For `fnets predict --csv`: the cells of an answer."""
+        return self.fields(record)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({count_of(len(self.labels), 'label') if self.labels else ''})"
+
+
+def make_task(kind: type[Task], labels: Sequence[str], options: Mapping[str, Any]) -> Task:
+    """A task from what an artifact keeps of it."""
+    return from_known_keys(kind, {"labels": list(labels), **options})
+
+
+class LabelTask(Task):
+    """A task whose targets are among a list of labels."""
+
+    forms: ClassVar[tuple[LabelForm, ...]]  # Those of the data sets that it takes.
+    _weights: np.ndarray | None = None
+
+    def __init__(self, labels: Sequence[str]) -> None:
+        self.labels = list(map(str, labels))
+        self._numbers = {label: number for number, label in enumerate(self.labels)}
+        if not 0 < len(self._numbers) == len(self.labels):
+            raise ValueError(f"The task {self.name!r} needs labels that all differ, but got {show(labels, 80)}.")
+
+    @classmethod
+    def _check_form(cls, data: Dataset) -> None:
+        if data.label_form not in cls.forms:
+            raise ValueError(
+                f"The model's task is {cls.name!r}, but these examples' labels are for {data.task!r}. Read them as the "
+                "training data was read."
+            )
+
+    @classmethod
+    def _labels_of(cls, data: Dataset) -> list[str]:
+        cls._check_form(data)
+        labels = sorted(label_counts(data), key=_natural)
+        if len(labels) < 2:
+            raise ValueError(
+                "The training data has only "
+                f"{f'one label, {show(labels[0])}' if labels else 'examples with no label'}. "
+                "A model needs examples of at least two; check that the label column is the right one."
+            )
+        return labels
+
+    @classmethod
+    def learn(cls, data: Dataset) -> Self:
+        return cls(cls._labels_of(data))
+
+    def conform(self, data: Dataset, remedy: str | None = None) -> Dataset:
+        """With the model's spelling for each label that differs from it only in case or spacing."""
+        self._check_form(data)
+        names = set(label_counts(data))
+        if spelling := known_spellings(names, self.labels):
+            changes = [f"{show(theirs)} as {show(ours)}" for theirs, ours in spelling.items()]
+            warnings.warn(
+                f"Some labels differ from the model's only in case or spacing. Read {', '.join(changes[:5])}"
+                f"{', ...' if len(changes) > 5 else ''}; the first is {first_with_label(data, spelling)[1]}.",
+                stacklevel=3,
+            )
+            data = respelled(data, spelling)
+        if unknown := names.difference(self.labels, spelling):
+            self._on_unknown_labels(data, unknown, remedy)
+        return data
+
+    def _on_unknown_labels(self, data: Dataset, unknown: set[str], remedy: str | None) -> None:
+        label, origin = first_with_label(data, unknown)
+        raise ValueError(
+            f"The label {show(label)} at {origin} is not among the model's: {show_all(self.labels, 10)}. "
+            f"{remedy or 'Correct it, remove the example, or train on examples of it'}."
+        )
+
+    def weighted(self, class_weights: str | Mapping[str, float], data: Dataset) -> Self:
+        found, task = label_counts(data), copy.copy(self)
+        counts = np.array([max(found[label], 1) for label in self.labels])
+        if isinstance(class_weights, Mapping):
+            given = {str(label): weight for label, weight in class_weights.items()}
+            for label, weight in given.items():
+                if label not in self.labels or not 0 < weight < math.inf:
+                    raise ValueError(
+                        f"class_weights gives {show(label)} the weight {weight}. Give weights above 0 to labels of the "
+                        f"data: {show_all(self.labels, 10)}."
+                    )
+            asked = np.array([given.get(label, 1.0) for label in self.labels])
+        elif isinstance(class_weights, str) and class_weights == "balanced":
+            asked = None
+        else:
+            raise ValueError(
+                f"class_weights must be 'balanced' or a dict from label to weight, but got {show(class_weights)}."
+            )
+        task._weights = self._scale_weights(asked, counts, len(data)).astype(np.float32)
+        return task
+
+    def _scale_weights(self, asked: np.ndarray | None, counts: np.ndarray, examples: int) -> np.ndarray:
+        """The weights asked for, or balanced ones, so that they average 1 over the examples."""
+        weights = 1 / counts if asked is None else asked
+        return weights * counts.sum() / (weights @ counts)
+
+    def merit(self, report: Report) -> list[float]:
+        return [report.macro_f1 if self._weights is not None else report.f1 or 0.0, -(report.loss or 0.0)]
+
+
+def _natural(label: str) -> tuple[bool, int, str]:
+    """Sorts "2" before "10"."""
+    number = label.isascii() and label.removeprefix("-").isdigit() and len(label) < 19
+    return not number, int(label) if number else 0, label

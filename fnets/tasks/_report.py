@@ -1,0 +1,144 @@
+"""How well a model did on labelled examples, and how that is shown."""
+
+_MOST_LABELS_IN_A_MATRIX = 20
+_MISTAKES_SHOWN = 5
+_CONFUSIONS_SHOWN = 10
+_SCORES_HEADING = ["", "precision", "recall", "F1", "support"]
+
+
+class Scores(NamedTuple):
+    """Precision, recall and F1 of one label, and the number of times that it was the right answer."""
+
+    precision: float
+    recall: float
+    f1: float
+    support: int
+
+
+def scores_of_counts(correct: int, predicted: int, expected: int) -> Scores:
+    ratios = (correct / max(predicted, 1), correct / max(expected, 1), 2 * correct / max(predicted + expected, 1))
+    return Scores(float(ratios[0]), float(ratios[1]), float(ratios[2]), int(expected))
+
+
+class Mistake(NamedTuple):
+    """A wrong answer, with the probability that the model gave it and the example's place in its file."""
+
+    text: Any
+    expected: Any
+    predicted: Any
+    probability: float
+    origin: str
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Report:
+    """What `fnets.evaluate` returns. Print it for a table. What a task does not measure is None or empty.
+
+    Attributes:
+        examples: how many were scored.
+        accuracy: the share of texts whose answer is wholly right; for tags, the share of words.
+        precision, recall, f1: over all answers together; for tags, over spans.
+        by_label: the `Scores` of each label, or of each type of span.
+        loss: the mean cross-entropy of the probabilities; None for tags.
+        confusion: counts `[expected, predicted]` in the order of the model's labels, if each text has one.
+        mistakes: the most confident wrong answers, worst first.
+        metrics: any other scores, by name.
+    """
+
+    examples: int
+    accuracy: float | None = None
+    precision: float | None = None
+    recall: float | None = None
+    f1: float | None = None
+    by_label: dict[str, Scores] = dataclasses.field(default_factory=dict)
+    loss: float | None = None
+    confusion: np.ndarray | None = None
+    mistakes: list[Mistake] = dataclasses.field(default_factory=list)
+    metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+
+    @property
+    def macro_f1(self) -> float:
+        """The mean F1 of the labels that occur, in which a rare one counts as much as a common one."""
+        return float(np.mean([scores.f1 for scores in self.by_label.values() if scores.support] or [0]))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything, in types that JSON can hold. Each of the `metrics` has a key of its own."""
+        return {name: value for name, value in vars(self).items() if name != "metrics"} | {
+            "macro_f1": self.macro_f1 if self.f1 is not None else None,
+            "by_label": {label: scores._asdict() for label, scores in self.by_label.items()},
+            "confusion": None if self.confusion is None else self.confusion.tolist(),
+            "mistakes": [mistake._asdict() for mistake in self.mistakes],
+            **self.metrics,
+        }
+
+    def _headline(self) -> str:
+        if self.f1 is None:
+            scores = format_scores({"loss": self.loss, "accuracy": self.accuracy, **self.metrics})
+        else:
+            overall = f"macro F1 {self.macro_f1:.2%}" if self.confusion is not None else f"F1 {self.f1:.2%}"
+            scores = f"accuracy {self.accuracy:.2%}, {overall}"
+        return f"{scores} on {self.examples:,} examples"
+
+    def _score_rows(self, style: str) -> list[list[str]]:
+        """A row for each label, with a dash where the denominator is zero."""
+        answered = [None] * len(self.by_label) if self.confusion is None else self.confusion.sum(0).tolist()
+        rows = []
+        for (label, scores), answers in zip(self.by_label.items(), answered, strict=True):
+            defined = (answers != 0, scores.support, scores.support or answers != 0)
+            shares = (f"{x:{style}}" if known else "-" for x, known in zip(scores[:3], defined, strict=True))
+            rows.append([label, *shares, f"{scores.support:,}"])
+        return rows
+
+    def _matrix(self) -> list[tuple[str, list[int]]]:
+        """The rows of the confusion matrix, if there is one that is small enough to show."""
+        if self.confusion is None or len(self.by_label) > _MOST_LABELS_IN_A_MATRIX:
+            return []
+        return list(zip(self.by_label, self.confusion.tolist(), strict=True))
+
+    def _commonest_confusions(self) -> list[list[str]]:
+        """A table with its heading, for a matrix too large to show. Empty if nothing was confused."""
+        if self.confusion is None or self._matrix():
+            return []
+        labels, cells = list(self.by_label), np.argwhere(self.confusion).tolist()
+        wrong = sorted((-self.confusion[i, j], i, j) for i, j in cells if i != j)[:_CONFUSIONS_SHOWN]
+        rows = [[labels[i], labels[j], f"{-count:,}"] for count, i, j in wrong]
+        return rows and [["commonest confusions: expected", "predicted", "examples"], *rows]
+
+    def _mistakes_title(self) -> str:
+        total = round(self.examples * (1 - (self.accuracy or 0)))
+        return "Most confident mistakes" + (f" ({_MISTAKES_SHOWN} of {total:,})" if total > _MISTAKES_SHOWN else "")
+
+    def __repr__(self) -> str:
+        parts = [self._headline()]
+        if self.f1 is not None:
+            parts.append(text_table([_SCORES_HEADING, *self._score_rows(".2%")]))
+        if matrix := self._matrix():
+            parts.append(text_table([["expected \\ predicted", *self.by_label], *([name, *row] for name, row in matrix)]))
+        if confusions := self._commonest_confusions():
+            parts.append(text_table(confusions))
+        if self.mistakes:
+            lines = [f"{self._mistakes_title()}:"]
+            for mistake in self.mistakes[:_MISTAKES_SHOWN]:
+                text, expected, predicted = (f"'{printable(shortened(part))}'" for part in mistake[:3])
+                lines += [f"  {mistake.origin}: {predicted} ({mistake.probability:.0%}) for {expected}", f"    {text}"]
+            parts.append("\n".join(lines))
+        return "\n\n".join(parts)
+
+    def _repr_html_(self) -> str:
+        parts = [] if self.f1 is None else [html_table(_SCORES_HEADING, self._score_rows(".1%"))]
+        if matrix := self._matrix():
+            rows = (
+                [label, *(count_cell(count, sum(row), right=j == i) for j, count in enumerate(row))]
+                for i, (label, row) in enumerate(matrix)
+            )
+            parts.append(html_table(["expected ↓, predicted →", *self.by_label], rows))
+        if confusions := self._commonest_confusions():
+            parts.append(html_table(confusions[0], confusions[1:], left=(0, 1)))
+        if self.mistakes:
+            worst = (
+                [*map(shortened, (m.text, m.origin, m.expected, m.predicted)), f"{m.probability:.0%}"]
+                for m in self.mistakes[:_MISTAKES_SHOWN]
+            )
+            heading = [self._mistakes_title().lower(), "origin", "expected", "predicted", "probability"]
+            parts.append(html_table(heading, worst, left=range(4)))
+        return block(self._headline(), *parts)

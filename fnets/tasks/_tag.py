@@ -1,0 +1,227 @@
+"""The task of giving each word a tag, and the schemes by which tags mark spans."""
+
+_FORBIDDEN = -1e9  # Finite, so that Viterbi's differences are never NaN.
+
+
+class Span(NamedTuple):
+    """Words that belong together. `text` is `whole_text[start:end]`, counted in characters."""
+
+    type: str
+    start: int
+    end: int
+    text: str
+
+
+def _joined(a: ParsedTag, b: ParsedTag) -> bool:
+    return a.kind == b.kind and a.role in "BI" and b.role in "IE"
+
+
+def _same_kind(a: ParsedTag, b: ParsedTag) -> bool:
+    return a.kind == b.kind
+
+
+# Whether tag b may follow tag a.
+_RULES: dict[str, Callable[[ParsedTag, ParsedTag], bool]] = {
+    "IOB2": lambda a, b: b.role != "I" or _joined(a, b),
+    "IOB1": lambda a, b: b.role != "B" or _same_kind(a, b),
+    "IOE2": lambda a, b: a.role != "I" or _joined(a, b),
+    "IOE1": lambda a, b: a.role != "E" or _same_kind(a, b),
+    "IOBES": lambda a, b: (a.role not in "BI" and b.role not in "IE") or _joined(a, b),
+    "prefixed": lambda a, b: True,
+    "IO": lambda a, b: True,
+    "words": lambda a, b: True,
+}
+_SCHEMES = tuple(_RULES)
+
+
+@functools.lru_cache(maxsize=4096)
+def _parse(name: str, scheme: str) -> ParsedTag:
+    if scheme == "words":
+        return ParsedTag("S", name)
+    return ParsedTag("I", name) if scheme == "IO" and name != "O" else parse_tag(name)
+
+
+def _candidates(counts: collections.Counter[str]) -> tuple[str, ...]:
+    """The schemes that use tags like these, the commonest first. A few stray tags do not decide."""
+    roles: collections.Counter[str] = collections.Counter()
+    for name, count in counts.items():
+        if PREFIXED.fullmatch(name):
+            roles[parse_tag(name).role] += count
+    if 2 * roles.total() <= counts.total() - counts["O"]:
+        return ("IO",) if 2 * counts["O"] > counts.total() else ("words",)
+    if 2 * roles["E"] > roles["B"]:
+        return ("IOBES",) if 2 * roles["B"] > roles["E"] else ("IOE2", "IOE1")
+    return ("IOB2", "IOB1") if roles["B"] else ("IOB1",)
+
+
+def _scheme_of_names(names: Sequence[str]) -> str:
+    """The scheme of tags whose sentences are not at hand. Where the names fit two, it forbids nothing."""
+    found = _candidates(collections.Counter(names))
+    return "prefixed" if len(found) > 1 else "IO" if found == ("words",) and "O" in names else found[0]
+
+
+def _breaches(sentences: Iterable[Sequence[str]], scheme: str) -> list[int]:
+    """The number of each sentence that breaks the scheme, once for each time that it does."""
+    rule, verdicts, found = _RULES[scheme], {}, []
+    for number, tags in enumerate(sentences):
+        for pair in itertools.pairwise(["O", *tags, "O"]):
+            if pair not in verdicts:
+                verdicts[pair] = rule(_parse(pair[0], scheme), _parse(pair[1], scheme))
+            if not verdicts[pair]:
+                found.append(number)
+    return found
+
+
+def _allowed_moves(names: Sequence[str], scheme: str) -> np.ndarray:
+    """bool `[tags + 2, tags]`, laid out as a CRF's weights are: first tags, last tags, and then moves."""
+    rule, tags = _RULES[scheme], [_parse(name, scheme) for name in names]
+    ends = [[rule(OUTSIDE, tag) for tag in tags], [rule(tag, OUTSIDE) for tag in tags]]
+    return np.array([*ends, *([rule(a, b) for b in tags] for a in tags)])
+
+
+def _spans_of(names: Sequence[str], scheme: str) -> Iterator[tuple[str, int, int]]:
+    """The type, first word and last word of each span of a sentence."""
+    first = 0
+    for at, (tag, following) in enumerate(itertools.pairwise([*(_parse(name, scheme) for name in names), OUTSIDE])):
+        if not _joined(tag, following):
+            if tag.kind is not None:
+                yield tag.kind, first, at
+            first = at + 1
+
+
+class Tag(LabelTask):
+    """A tag for each word. A module returns a Ragged of logits `[labels]`, or what `layers.CRF` makes of that.
+
+    Args:
+        scheme: how the tags mark spans, such as "IOB2". By default the loosest that their names allow.
+    """
+
+    name = "tag"
+    input = Words
+    methods = ("predict", "spans")
+    default_model = "tagger"
+    forms = ("per word",)
+
+    def __init__(self, labels: Sequence[str], scheme: str | None = None) -> None:
+        super().__init__(labels)
+        self.scheme = scheme or _scheme_of_names(labels)
+        if self.scheme not in _SCHEMES:
+            raise ValueError(f"{show(scheme)} is not a tag scheme. Choose from {show_all(_SCHEMES)}.")
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"scheme": self.scheme}
+
+    @classmethod
+    def learn(cls, data: Dataset) -> Self:
+        labels = cls._labels_of(data)
+        found = {name: _breaches(data.labels, name) for name in _candidates(label_counts(data))}
+        scheme = min(found, key=lambda name: len(found[name]))
+        if broken := found[scheme]:
+            warnings.warn(
+                f"The tags follow the scheme {scheme}, except in {count_of(len(set(broken)), 'sentence')}, first at "
+                f"{data.origin(broken[0])}. Those are trained on as they are, but every prediction keeps to {scheme}.",
+                stacklevel=4,
+            )
+        return cls(labels, scheme)
+
+    def _on_unknown_labels(self, data: Dataset, unknown: set[str], remedy: str | None) -> None:
+        if remedy is not None:
+            return super()._on_unknown_labels(data, unknown, remedy)
+        counts = label_counts(data)
+        return warnings.warn(
+            f"The training data never had {show_all(sorted(unknown), 5)}, the tag of "
+            f"{count_of(sum(counts[tag] for tag in unknown), 'word')} here, first in the sentence at "
+            f"{first_with_label(data, unknown)[1]}. Each counts as a miss.",
+            stacklevel=4,
+        )
+
+    def targets(self, data: Dataset) -> Ragged:
+        values = np.fromiter((self._numbers[tag] for tags in data.labels for tag in tags), np.int32)
+        return Ragged.from_offsets(values, offsets_of(np.fromiter(map(len, data.labels), np.int32)))
+
+    def strata(self, targets: Ragged) -> np.ndarray:
+        """Each sentence's rarest tag, by rank."""
+        offsets = targets.offsets[0]
+        tags = np.asarray(targets.values)[: offsets[-1]]
+        ranks = np.argsort(np.argsort(np.bincount(tags), kind="stable"))[tags]
+        strata = np.full(len(targets), len(self.labels))
+        np.minimum.at(strata, np.repeat(np.arange(len(targets)), np.diff(offsets)), ranks)
+        return strata
+
+    def check(self, outputs: Any, examples: int) -> None:
+        tags = len(self.labels)
+        logits, w = outputs if isinstance(outputs, tuple) and len(outputs) == 2 else (outputs, None)
+        suits = is_ragged(logits) and (logits.levels, len(logits), logits.row_shape) == (1, examples, (tags,))
+        if not suits or not (w is None or (is_array(w) and w.shape == (tags + 2, tags))):
+            found = f"{logits.levels} level(s) of {list(logits.row_shape)}" if is_ragged(logits) else describe(logits)
+            raise ValueError(
+                f"These examples have a tag for each word, so the model must return a Ragged of one level with "
+                f"{tags} logits for each word, or what layers.CRF makes of that, but returned {found}. Use the model "
+                "Tagger, or pool each word's ids with ops.sequence_pool and end with Dense(self.classes)."
+            )
+
+    def loss(self, outputs: Any, targets: Ragged) -> jax.Array | Ragged:
+        weights = self._weights
+        if is_ragged(outputs):
+            loss = ops.cross_entropy(outputs, targets)
+            return loss if weights is None else loss.map(lambda x, tag: x * jnp.asarray(weights, x.dtype)[tag], targets)
+        if weights is not None:
+            raise ValueError("class_weights cannot apply to a CRF, whose loss is for whole sentences. Leave it out.")
+        return ops.linear_chain_crf(outputs[0], targets, outputs[1])
+
+    def training_metrics(self, outputs: Any, targets: Ragged) -> dict[str, Ragged]:
+        return {"accuracy": self.finish(outputs, jnp.float32(1)) == targets}
+
+    def finish(self, outputs: Any, temperature: jax.Array) -> Ragged:
+        allowed = _allowed_moves(self.labels, self.scheme)
+        if is_ragged(outputs) and allowed.all():
+            return outputs.map(lambda logits: logits.argmax(1).astype(jnp.int32))
+        logits, w = (outputs, np.zeros(allowed.shape, np.float32)) if is_ragged(outputs) else outputs
+        return ops.crf_decoding(logits, jnp.where(allowed, widen(w), _FORBIDDEN))
+
+    def decode(self, scores: Ragged) -> list[list[str]]:
+        return [[self.labels[number] for number in tags] for tags in scores.to_list()]
+
+    def spans(self, text: Any, tags: Sequence[str]) -> list[Span]:
+        """A list of words counts as one text, with a space between each two."""
+        if isinstance(text, str):
+            places = word_offsets(text)
+        else:
+            words = list(map(str, text))
+            starts = itertools.accumulate((len(word) + 1 for word in words), initial=0)
+            text, places = " ".join(words), [(start, after - 1) for start, after in itertools.pairwise(starts)]
+        bounds = (
+            (kind, places[first][0], places[last][1]) for kind, first, last in _spans_of(tags, self.scheme)
+        )
+        return [Span(kind, start, end, text[start:end]) for kind, start, end in bounds]
+
+    def report(self, scores: Ragged, data: Dataset) -> Report:
+        correct, predicted, expected = (collections.Counter[str]() for _ in range(3))
+        right = words = 0
+        for ours, theirs in zip(self.decode(scores), data.labels, strict=True):
+            found, wanted = (set(_spans_of(tags, self.scheme)) for tags in (ours, theirs))
+            for counts, spans in ((correct, found & wanted), (predicted, found), (expected, wanted)):
+                counts.update(kind for kind, _, _ in spans)
+            right, words = right + sum(map(operator.eq, ours, theirs)), words + len(theirs)
+        return Report(
+            len(data),
+            right / max(words, 1),
+            *scores_of_counts(correct.total(), predicted.total(), expected.total())[:3],
+            by_label={k: scores_of_counts(correct[k], predicted[k], expected[k]) for k in sorted(predicted | expected)},
+        )
+
+    def records(self, values: Sequence[Any], scores: Ragged) -> list[dict[str, Any]]:
+        return [
+            {"words": words_of(text), "tags": tags, "spans": [span._asdict() for span in self.spans(text, tags)]}
+            for text, tags in zip(values, self.decode(scores), strict=True)
+        ]
+
+    def fields(self, record: dict[str, Any]) -> list[str]:
+        return [f"{word}/{tag}" for word, tag in zip(record["words"], record["tags"], strict=True)]
+
+    def headings(self) -> list[str]:
+        return ["tags", "spans"]
+
+    def cells(self, record: dict[str, Any]) -> list[str]:
+        return [" ".join(record["tags"]), json.dumps(record["spans"], ensure_ascii=False)]

@@ -1,0 +1,175 @@
+"""Which examples make each batch. The order follows from the seed and the epoch alone, so a run can resume anywhere."""
+
+DEFAULT_BATCH_SIZE = 32
+_PAUSE_SECONDS = 0.1  # How often the loop gets a turn while a stream has no data.
+Selection = tuple[Any, np.ndarray | None]  # A batch on the host, and which of its examples to take.
+
+
+def check_counts(**counts: Any) -> None:
+    for name, count in counts.items():
+        if count is not None and (isinstance(count, bool) or not isinstance(count, numbers.Integral) or count < 1):
+            raise ValueError(f"{name} must be a whole number of at least 1, but got {count!r}.")
+
+
+def check_seed(seed: Any) -> None:
+    if isinstance(seed, bool) or not isinstance(seed, numbers.Integral) or not 0 <= seed < 2**31:
+        raise ValueError(f"seed must be a whole number from 0 to 2**31 - 1, but got {seed!r}.")
+
+
+class Batches:
+    """The batches of each epoch, for data that is at hand, in memory or mapped from a file.
+
+    `Trainer.train` makes one from its options. Make your own to train on some of the examples, or to count the steps
+    for a schedule.
+
+    Args:
+        data: a pytree of arrays and Raggeds that share their first axis.
+        batch_size: the examples in a batch; 32 by default.
+        batch_tokens: fill each batch up to this many tokens instead.
+        examples: the numbers of the examples to take; by default all.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        *,
+        batch_size: int | None = None,
+        batch_tokens: int | None = None,
+        examples: np.ndarray | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+    ) -> None:
+        check_counts(batch_size=batch_size, batch_tokens=batch_tokens)
+        if batch_size and batch_tokens:
+            raise ValueError("A batch is limited by batch_size or by batch_tokens. Give only one of them.")
+        self.data, everything = on_host(data), np.arange(count_examples(data))
+        self.batch_size, self.batch_tokens = None if batch_tokens else batch_size or DEFAULT_BATCH_SIZE, batch_tokens
+        self.examples, self.shuffle, self.seed = everything if examples is None else everything[examples], shuffle, seed
+        self._tokens = count_tokens(self.data, everything)
+
+    def plan(self, epoch: int) -> list[np.ndarray]:
+        """The numbers of the examples in each batch of this epoch, which counts from 0."""
+        generator = np.random.default_rng([self.seed, 1, epoch])
+        order = generator.permutation(self.examples) if self.shuffle else self.examples
+        if self.batch_size is not None:
+            return np.split(order, range(self.batch_size, len(order), self.batch_size))
+        ends, starts = np.concatenate([[0], np.cumsum(np.maximum(self._tokens[order], 1))]), [0]
+        while starts[-1] < len(order):
+            fitting = int(np.searchsorted(ends, ends[starts[-1]] + self.batch_tokens, side="right")) - 1
+            starts.append(max(fitting, starts[-1] + 1))
+        return np.split(order, starts[1:-1])
+
+
+class AtHand:
+    """What the loop needs of `Batches`."""
+
+    def __init__(self, batches: Batches) -> None:
+        self._batches, self.batch_size = batches, batches.batch_size
+
+    def steps(self, epoch: int) -> int | None:
+        return len(self._batches.plan(epoch))
+
+    def usual_tokens(self) -> float | None:
+        return self._batches.batch_tokens or (self.batch_size or 0) * self._batches._tokens[self._batches.examples].mean()
+
+    def heaviest(self, epochs: range) -> Selection | None:
+        """The batch with the most tokens, if the others are so near that one shape can serve them all."""
+        batches = [which for epoch in epochs[:5] for which in self._batches.plan(epoch)]
+        tokens = np.array([self._batches._tokens[which].sum() for which in batches])
+        is_even = self.batch_size is not None and tokens.max() <= 1.3 * np.median(tokens)
+        return (self._batches.data, batches[tokens.argmax()]) if is_even else None
+
+    def identity(self) -> dict[str, Any]:
+        batches = self._batches
+        return {f"batches.{name}": getattr(batches, name) for name in ("batch_size", "batch_tokens", "shuffle", "seed")}
+
+    def digest(self) -> str | None:
+        return digest_of([real_arrays(self._batches.data), self._batches.examples])
+
+    @contextlib.contextmanager
+    def epoch(self, epoch: int, skip: int) -> Iterator[Iterator[Selection | None]]:
+        yield ((self._batches.data, which) for which in self._batches.plan(epoch)[skip:])
+
+
+class Stream:
+    """Ready-made batches, read ahead by a routine. Resuming reads them again up to the same place.
+
+    Args:
+        batches: an iterable, which is read once in each pass, or a function from the number of the pass to one.
+        group: how many of them make one update.
+    """
+
+    batch_size = None
+
+    def __init__(self, batches: Any, steps_per_epoch: int | None, group: int, first_epoch: int = 0) -> None:
+        self._batches, self._steps, self._group = batches, steps_per_epoch, group
+        self._epoch, self._updates = first_epoch, self._all_updates(first_epoch)
+
+    def _all_updates(self, first_pass: int) -> Iterator[list[Any]]:
+        """An empty list marks the end of a pass."""
+        for number in itertools.count(first_pass):
+            batches, is_empty = iter(self._batches(number) if callable(self._batches) else self._batches), True
+            while group := list(itertools.islice(batches, self._group)):
+                is_empty = False
+                yield group
+            if is_empty:
+                return
+            yield []
+
+    def _next_epoch(self) -> Iterator[list[Any]]:
+        self._epoch += 1
+        if self._steps is None:
+            return itertools.takewhile(len, self._updates)
+        return itertools.islice(filter(len, self._updates), self._steps)
+
+    def steps(self, epoch: int) -> int | None:
+        return self._steps
+
+    def usual_tokens(self) -> float | None:
+        return None
+
+    def heaviest(self, epochs: range) -> Selection | None:
+        return None
+
+    def identity(self) -> dict[str, Any]:
+        return {"batches.steps_per_epoch": self._steps}
+
+    def digest(self) -> str | None:
+        return None
+
+    def epoch(self, epoch: int, skip: int) -> contextlib.AbstractContextManager[Iterator[Selection | None]]:
+        """None comes now and then while the stream has no data."""
+
+        def selections() -> Iterator[Selection]:
+            while self._epoch < epoch:
+                collections.deque(self._next_epoch(), maxlen=0)
+            for group in itertools.islice(self._next_epoch(), skip, None):
+                group = list(map(on_host, group))
+                yield group[0] if len(group) == 1 else concatenate(group, list(map(count_examples, group))), None
+
+        return prefetched(selections(), pause=_PAUSE_SECONDS)
+
+
+def is_stream(data: Any) -> bool:
+    """Whether this is batches, and not a pytree of examples. A list is batches."""
+    if isinstance(data, list):
+        forms = {
+            (structure(batch), *((x.dtype, row_shape(x)) for x in jax.tree.leaves(batch, is_leaf=is_ragged)))
+            for batch in filter(count_examples, data)
+        }
+        if len(forms) > 1:
+            raise ValueError(
+                "A list is taken for a list of batches, but its entries differ in form. Give the members of a data set "
+                "in a tuple or a dict."
+            )
+        return True
+    if is_array(data) or is_ragged(data) or not jax.tree_util.all_leaves([data]):
+        return False
+    if hasattr(data, "shape"):
+        refuse_foreign(data, "The data")
+    if isinstance(data, str | bytes | Dataset) or not (callable(data) or isinstance(data, Iterable)):
+        raise TypeError(
+            f"Trainer takes a pytree of arrays and Raggeds, or a stream of such batches, but got {describe(data)}. "
+            "Encode texts with a fnets.data.Tokenizer, or call fnets.fit."
+        )
+    return True

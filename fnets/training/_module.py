@@ -1,0 +1,178 @@
+"""What `fit` asks of a module: its first parameters, and its loss. docs/models.md states it for users."""
+
+_VALUES_WORTH_OPTIMISING = 10_000_000  # Drawing fewer takes less time than optimising the code that draws them.
+
+
+def check_module(module: Any) -> None:
+    if isinstance(module, type):
+        raise TypeError(f"fit takes a module, not its class. Pass {module.__name__}(), with the parentheses.")
+    if not is_module(module):
+        if hasattr(module, "predict"):
+            remedy = "To train it further, call fit(model.module, data, start_from=model)"
+        elif isinstance(module, str | os.PathLike):
+            remedy = (
+                f"For a pretrained encoder, call fit(fnets.models.Encoder.from_pretrained({show(module, 80)}), data). "
+                "The built-in nets are classes of fnets.models"
+            )
+        else:
+            remedy = "Try fit(fnets.models.CNN(), data), or fnets.Trainer for a loss of your own"
+        raise TypeError(
+            f"fit takes a Flax Linen module first and the data second, but got {describe(module)}. {remedy}."
+        )
+
+
+def _last_squashing(jaxpr: Any) -> str | None:
+    """Whether a traced function's one result comes straight from a "softmax" or a "sigmoid"."""
+    makers = {id(variable): equation for equation in jaxpr.eqns for variable in equation.outvars}
+    if len(jaxpr.outvars) != 1 or (last := makers.get(id(jaxpr.outvars[0]))) is None:
+        return None
+    if inner := inner_jaxprs(last):
+        return _last_squashing(inner[-1])
+    above = makers.get(id(last.invars[0])) if last.primitive.name == "div" else None
+    if above is not None and above.primitive.name == "exp":
+        return "softmax"
+    return "sigmoid" if last.primitive.name == "logistic" else None
+
+
+def _initializer(module: Any, task: Task) -> Any:
+    @jax.jit
+    def initialize(key: jax.Array, ids: Any) -> Any:
+        evaluating, flags = in_mode(module, train=False)
+        variables = evaluating.init({"params": key, "dropout": key}, ids, **flags)
+        if extra := sorted(set(variables) - {"params", "intermediates", "perturbations"}):
+            raise ValueError(
+                f"The model keeps state in {extra}, but fit trains pure functions of 'params', in which no example "
+                "depends on its batch. Use layers.LayerNorm in place of batch normalisation, and freeze constants."
+            )
+        if not variables.get("params"):
+            raise ValueError("The model has no parameters, so there is nothing to train. Add a layer.")
+
+        def outputs() -> Any:
+            task.check(result := evaluate_module(module, variables["params"], ids), len(ids))
+            return result
+
+        last = _last_squashing(jax.make_jaxpr(outputs)().jaxpr)
+        if last and task.labels:
+            warnings.warn(
+                f"The model ends in a {last}, so it returns probabilities, but fit takes logits and learns poorly "
+                f"from these. Leave the {last} out; model.probabilities applies its own.",
+                stacklevel=1,
+            )
+        return variables["params"]
+
+    return initialize
+
+
+def _initial_params(module: Any, task: Task, probe: Any, seed: int, **examples: Any) -> Any:
+    """What the module's `initialize` gives, and random values for all that it leaves open. Only those are drawn."""
+    initialize, key = _initializer(module, task), jax.random.key(seed)
+    params = initialize.eval_shape(key, probe)
+    if offers(module, "initialize"):
+        params = offer(module, "initialize", shapes=params, **examples)
+        if params is None:
+            raise TypeError(
+                "The model's method 'initialize' returned None. Return the parameters, shaped like 'shapes'."
+            )
+    leaves = named_leaves(params)
+    if left := [name for name, leaf in leaves.items() if isinstance(leaf, jax.ShapeDtypeStruct)]:
+
+        def draw(key: jax.Array, ids: Any) -> dict[str, Any]:
+            drawn = named_leaves(initialize(key, ids))
+            return {name: drawn[name] for name in left}
+
+        few = sum(leaves[name].size for name in left) < _VALUES_WORTH_OPTIMISING
+        leaves |= (jit_quickly if few else jax.jit)(draw)(key, probe)
+    return structure(params).unflatten(leaves.values())
+
+
+def _shapes_the_net(field: dataclasses.Field) -> bool:
+    return "dropout" not in field.name and not field.metadata.get("may_change")
+
+
+def _runs_on(module: Any, params: Any, probe: Any) -> bool:
+    try:
+        jax.eval_shape(lambda params, ids: evaluate_module(module, params, ids), params, probe)
+    except Exception:  # The comparison of shapes then names the parameter at fault.
+        return False
+    return True
+
+
+def _adopt(module: Any, task: Task, probe: Any, trained_module: Any, trained: Any) -> Any:
+    """The trained parameters, after checking that they are this module's."""
+    if type(module) is type(trained_module):
+        here, there = (fields_of(one, _shapes_the_net) for one in (module, trained_module))
+        if name := next((name for name in there if here.get(name) != there[name]), None):
+            raise ValueError(
+                f"start_from does not suit this module: its field '{name}' is {there[name]!r} there and "
+                f"{here.get(name)!r} here. Pass the module that was trained, which is start_from.module."
+            )
+        if offers(module, "initialize") and _runs_on(module, trained, probe):  # The data chose their shapes.
+            return trained
+    shapes = _initializer(module, task).eval_shape(jax.random.key(0), probe)
+    ours, theirs = named_leaves(shapes), named_leaves(trained)
+    for name in sorted(set(ours) | set(theirs)):
+        sizes = [list(tree[name].shape) if name in tree else "absent" for tree in (ours, theirs)]
+        if sizes[0] != sizes[1]:
+            raise ValueError(
+                f"start_from does not suit this module: '{name}' is {sizes[1]} there and {sizes[0]} here. "
+                "Pass the module that was trained, with the same sizes."
+            )
+    return structure(shapes).unflatten([theirs[name] for name in ours])
+
+
+def _with_vectors(params: Any, vectors: np.ndarray, found: np.ndarray) -> Any:
+    """The parameters with word vectors in the one table that has a row for each word."""
+    leaves = named_leaves(params)
+    tables = [name for name, leaf in leaves.items() if leaf.shape == vectors.shape]
+    if len(tables) != 1:
+        raise ValueError(
+            f"The word vectors need one embedding of {len(vectors)} rows and {vectors.shape[1]} features, but the "
+            f"model has {len(tables)}. Use Embedding(self.vocab_size, {vectors.shape[1]})."
+        )
+    leaves[tables[0]] = np.where(found[:, None], vectors, leaves[tables[0]])
+    return structure(params).unflatten(leaves.values())
+
+
+def start_module(module: Any, examples: Examples, seed: int, start_from: Model | None, vectors: PathLike | None) -> Any:
+    """The module with its fields filled in, and its first parameters."""
+    task, encoded, classes = examples.task, examples.batch["inputs"], getattr(module, "classes", None)
+    if isinstance(classes, int) and 0 <= classes < len(task.labels) and task.labels[classes] in label_counts(examples.data):
+        label, origin = first_with_label(examples.data, [task.labels[classes]])
+        raise ValueError(
+            f"The label {show(label)} at {origin} is beyond the model's {classes} classes: the data has "
+            f"{len(task.labels)} labels. Correct it, or leave the field 'classes' None."
+        )
+    module = fill_fields(module, vocab_size=examples.input.size, classes=task.classes)
+    probe = take(encoded, examples.rows[np.argsort(count_tokens(encoded, examples.rows), kind="stable")[:3]])
+    if start_from is not None:
+        return module, _adopt(module, task, probe, start_from.module, start_from.params)
+    offered = {"ids": encoded, "targets": examples.batch["targets"], "rows": examples.rows}
+    if vectors is None:
+        return module, _initial_params(module, task, probe, seed, **offered)
+    if (tokenizer := getattr(examples.input, "tokenizer", None)) is None:
+        raise ValueError("Word vectors are matched by their words, but the examples hold ids. Leave vectors out.")
+    table, found = read_vectors(vectors, tokenizer.vocabulary)
+    if isinstance(getattr(module, "embedding", None), int):
+        module = module.clone(embedding=table.shape[1])
+    return module, _with_vectors(_initial_params(module, task, probe, seed, **offered), table, found)
+
+
+def module_loss(module: Any, task: Task) -> Callable[[Any, dict[str, Any], jax.Array], tuple[Any, Any]]:
+    """The task's loss and metrics for the module in training mode, as `Trainer` takes them."""
+    training, flags = in_mode(module, train=True)
+    has_warned = False
+
+    def loss(params: Any, batch: dict[str, Any], key: jax.Array) -> tuple[Any, Any]:
+        nonlocal has_warned
+        with noting_dropout() as drops:
+            outputs = training.apply({"params": params}, batch["inputs"], rngs={"dropout": key}, **flags)
+        if drops and not any(drops.values()) and not has_warned:
+            has_warned = True
+            warnings.warn(
+                f"The model trains without dropout: its layer '{next(iter(drops))}' drops nothing. Give the module an "
+                "argument 'train', which fit sets, and hand it on to each layer that drops out.",
+                stacklevel=1,
+            )
+        return task.loss(outputs, batch["targets"]), task.training_metrics(outputs, batch["targets"])
+
+    return loss

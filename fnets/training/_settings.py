@@ -1,0 +1,143 @@
+"""The options of `fit` that shape the result: what was asked for, else the model's defaults, else the general ones."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import optax
+
+
+_SCHEDULES = ("constant", "linear", "cosine")
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    epochs: int = 5
+    batch_size: int = DEFAULT_BATCH_SIZE
+    batch_tokens: int | None = None
+    accumulate: int = 1
+    optimizer: Any = optax.adam
+    learning_rate: Any = 2e-3
+    schedule: str = "constant"
+    warmup: float = 0.0
+    clip: float | None = None
+    patience: int | None = None
+    valid_fraction: float = 0.1
+    vocab_size: int | None = 30_000
+    class_weights: Any = None
+    calibrate: bool = True
+    frozen: tuple[str, ...] = ()
+    sparse: bool | None = None
+    mixed_precision: bool = False
+    shuffle_buffer: int | None = None
+    steps_per_epoch: int | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        def require(name: str, kind: type, fits: Callable[[Any], bool], expected: str) -> None:
+            value = getattr(self, name)
+            if value is not None and (isinstance(value, bool) or not isinstance(value, kind) or not fits(value)):
+                raise ValueError(f"{name} must be {expected}, but got {value!r}.")
+
+        counts = ("epochs", "batch_size", "batch_tokens", "accumulate", "patience", "shuffle_buffer", "steps_per_epoch")
+        check_counts(**{name: getattr(self, name) for name in (*counts, "vocab_size")})
+        check_seed(self.seed)
+        for name in ("valid_fraction", "warmup"):
+            require(name, numbers.Real, lambda x: 0 <= x < 1, "at least 0 and below 1")
+        require("clip", numbers.Real, lambda x: 0 < x < math.inf, "a number above 0")
+        if not callable(self.learning_rate):
+            require("learning_rate", numbers.Real, lambda x: 0 < x < math.inf, "a number above 0, or an optax schedule")
+        require("schedule", str, _SCHEDULES.__contains__, "one of " + ", ".join(map(repr, _SCHEDULES)))
+        if not is_optimizer(self.optimizer) and not callable(self.optimizer):
+            raise TypeError(
+                f"optimizer must be like optax.adam or optax.adam(1e-3), but got {describe(self.optimizer)}."
+            )
+
+    def build_optimizer(self, steps: int | None) -> optax.GradientTransformation:
+        """The optimizer for a run of so many steps. If that is not known, the learning rate stays constant."""
+        optimizer, rate = self.optimizer, self.learning_rate
+        if not is_optimizer(optimizer):
+            if not callable(rate) and steps is not None:
+                rising = int(self.warmup * steps)
+                rest = {
+                    "constant": optax.constant_schedule(rate),
+                    "linear": optax.linear_schedule(rate, 0.0, steps - rising),
+                    "cosine": optax.cosine_decay_schedule(rate, steps - rising),
+                }[self.schedule]
+                rate = (
+                    optax.join_schedules([optax.linear_schedule(rate / rising, rate, rising), rest], [rising])
+                    if rising
+                    else rest
+                )
+            optimizer = optimizer(rate)
+        return optimizer if self.clip is None else optax.chain(optax.clip_by_global_norm(self.clip), optimizer)
+
+    def batch_limit(self, batches: int = 1) -> dict[str, Any]:
+        """The option of `Batches` for so many batches at once."""
+        if self.batch_tokens is None:
+            return {"batch_size": self.batch_size * batches}
+        return {"batch_tokens": self.batch_tokens * batches}
+
+    def unused(self) -> tuple[tuple[str, ...], str]:
+        """The settings of the learning rate that have no effect, and what follows "cannot apply to" in a message."""
+        if is_optimizer(self.optimizer):
+            remedy = "Pass optimizer=optax.adam, without calling it"
+            return ("learning_rate", "schedule", "warmup"), f"an optimizer that already has its learning rate. {remedy}"
+        if callable(self.learning_rate):
+            return ("schedule", "warmup"), "a learning_rate that is a schedule already. Give a number"
+        if self.shuffle_buffer is not None and self.steps_per_epoch is None:
+            return ("schedule", "warmup"), "a stream of unknown length. Give steps_per_epoch"
+        return (), ""
+
+    def to_dict(self) -> dict[str, Any]:
+        """The settings that JSON can hold. Those that are code, or have no effect, are left out."""
+        unused = {"optimizer", *self.unused()[0], *(["batch_size"] if self.batch_tokens else [])}
+        plain = {name: value for name, value in vars(self).items() if name not in unused and not callable(value)}
+        return {name: _for_json(value) for name, value in plain.items()}
+
+
+def _for_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _for_json(item) for key, item in value.items()}
+    return list(value) if isinstance(value, tuple) else value.item() if hasattr(value, "item") else value
+
+
+
+
+def merge_settings(asked: dict[str, Any], defaults: dict[str, Any]) -> Settings:
+    asked = {name: value for name, value in asked.items() if value is not None}
+    if {"batch_size", "batch_tokens"} <= set(asked):
+        raise ValueError("A batch is limited by batch_size or by batch_tokens. Give only one of them.")
+    if "steps_per_epoch" in asked and "shuffle_buffer" not in asked:
+        raise ValueError("steps_per_epoch divides a stream into epochs, so it needs shuffle_buffer too.")
+    if "batch_size" in asked:
+        defaults = defaults | {"batch_tokens": None}
+    if unknown := set(defaults) - {field.name for field in dataclasses.fields(Settings)}:
+        raise ValueError(f"The model's defaults hold {sorted(unknown)}, which are no training settings. Remove them.")
+    frozen = dict.fromkeys([*as_names(defaults.get("frozen", ())), *as_names(asked.get("frozen", ()))])
+    merged = defaults | asked
+    merged["frozen"] = tuple(frozen)
+    settings = Settings(**merged)
+    unused, reason = settings.unused()
+    if clash := [name for name in unused if name in asked]:
+        raise ValueError(f"{clash[0]} cannot apply to {reason}, or leave {clash[0]} out.")
+    return settings
+
+
+def choose_settings(module: Any, data: Dataset, asked: dict[str, Any], least_validation: int) -> Settings:
+    """Unless the user asks for it, no validation set is held out that would have under twice `least_validation`."""
+    if not len(data):
+        raise ValueError("There are no examples to train on. Give at least one of each label.")
+    defaults = dict(offer(module, "defaults", data=data) or {})
+    if asked["shuffle_buffer"] is not None:
+        defaults["epochs"] = 1
+    if data.has_ids:  # No vocabulary is learned, so there is none to limit.
+        defaults["vocab_size"] = None
+    settings = merge_settings(asked, defaults)
+    is_wanted = asked["valid_fraction"] is not None or settings.patience is not None
+    is_enough = round(settings.valid_fraction * len(data)) >= 2 * least_validation
+    return settings if is_wanted or is_enough else dataclasses.replace(settings, valid_fraction=0.0)
+
+

@@ -1,0 +1,296 @@
+"""The compiled training step, and the state that it carries on the devices."""
+
+# Steps at which examples are tried for dependence on each other. At the first, a last layer of zeros can hide it.
+_TRIED_STEPS = (0, 32)
+_KEY_NAMES = ("key", "rng", "rngs", "dropout_key")
+
+
+class Carry(NamedTuple):
+    params: Any  # Without static leaves.
+    optimizer: Any  # None until the first step.
+    step: Any  # Updates so far. With the seed, it is all the random state there is.
+    seed: Any
+    halted: Any  # Set by a step that failed, so that the steps queued behind it change nothing.
+
+
+class StepResult:
+    """What one step found, before its update.
+
+    Attributes:
+        loss: the mean of the loss's entries.
+    """
+
+    def __init__(self, running: Running, totals: dict[str, list[float]]) -> None:
+        self._running, self._totals, self.loss = running, totals, mean_of(totals["loss"])
+
+    @functools.cached_property
+    def aux(self) -> Any:
+        """With `has_aux`, the loss function's second result, on the host and in the order of the batch."""
+        return join([(positions, aux) for positions, (_, aux) in self._running.by_shard()])
+
+    def __repr__(self) -> str:
+        return f"StepResult(loss={self.loss:.6g})"
+
+
+def mean_of(total: Sequence[float]) -> float:
+    return total[0] / max(total[1], 1)
+
+
+class State:
+    """The parameters and all else that a `Trainer` carries from step to step. Between steps they stay on the devices.
+
+    A step reuses the memory of the state that an earlier step returned, so go on with the new one. Parameters that you
+    have taken from a state stay valid, and so does a state from `init` or one that is given to `train`.
+
+    Attributes:
+        step: the updates so far.
+        history: a dict for each finished epoch, with `loss`, `seconds`, the means of `aux` and any `valid_` scores.
+        best_epoch: the epoch, from 1, that validation chose. None if the parameters are simply the last.
+        resumed_from: the step of the checkpoint that the last `train` began at, if any.
+        result: the `StepResult` of the last step, if any.
+    """
+
+    def __init__(self, carry: Carry, replicas: Replicas | None, step: int, history: list[dict[str, Any]]) -> None:
+        """Without `replicas`, the arrays are on the host, and no step will overwrite them."""
+        self._carry: Carry | None = carry
+        self._replicas, self.step, self.history = replicas, step, history
+        self._lent: list[tuple[int, weakref.ref[jax.Array]]] = []
+        self.best_epoch: int | None = None
+        self.resumed_from: int | None = None
+        self.result: StepResult | None = None
+
+    @property
+    def _arrays(self) -> Carry:
+        if self._carry is None:
+            raise RuntimeError(
+                "This state went into a step, which reused its memory. Go on with the state that the step returned. To "
+                "keep parameters for later, take state.params before the step."
+            )
+        return self._carry
+
+    def _lend(self, tree: Any) -> Any:
+        """Arrays that share the first device's memory. If one is still held at the next step, that makes a copy."""
+
+        def view(x: jax.Array) -> jax.Array:
+            first = x.addressable_data(0)
+            if is_key(x):
+                return jnp.copy(first)
+            lent = jax.make_array_from_single_device_arrays(x.shape, first.sharding, [first])
+            self._lent.append((id(x), weakref.ref(lent)))
+            return lent
+
+        return jax.tree.map(jnp.asarray if self._replicas is None else view, tree)
+
+    @property
+    def params(self) -> Any:
+        """The parameters, in the tree that `init` was given and with no device axis."""
+        return show_static(self._lend(self._arrays.params))
+
+    @property
+    def optimizer_state(self) -> Any:
+        """That of the optimizer, or None before the first step."""
+        return self._lend(self._arrays.optimizer)
+
+    def _on_host(self) -> Carry:
+        return self._arrays if self._replicas is None else copy_to_host(self._replicas.first(self._arrays))
+
+    def _take(self, replicas: Replicas) -> Carry:
+        """Arrays on these devices that a step may overwrite."""
+        if self._replicas is None or self._replicas.places != replicas.places:
+            return replicas.replicate(copy_to_host(self._on_host()))
+        held, carry = {owner for owner, lent in self._lent if lent() is not None}, self._arrays
+        self._carry, self._lent = None, []
+        return jax.tree.map(lambda x: jnp.copy(x) if id(x) in held else x, carry) if held else carry
+
+    def __repr__(self) -> str:
+        return f"State(step={self.step}, epochs={len(self.history)})"
+
+
+def key_parameter(loss: Callable[..., Any]) -> inspect.Parameter | None:
+    """The third parameter of the loss, if it is for a random key."""
+    kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    third = [parameter for parameter in inspect.signature(loss).parameters.values() if parameter.kind in kinds][2:]
+    return third[0] if third and (third[0].default is third[0].empty or third[0].name in _KEY_NAMES) else None
+
+
+def trainable_part(objective: Objective, params: Any) -> Any:
+    """The tree that the optimizer sees, with None for whatever is frozen."""
+    leaves = named_leaves(params)
+    names = set(objective.trainable(leaves))
+    if not names:
+        raise ValueError("frozen leaves no parameter to train. Freeze fewer.")
+    return structure(params).unflatten([leaf if name in names else None for name, leaf in leaves.items()])
+
+
+def _totals(losses: Any, aux: Any, examples: jax.Array) -> dict[str, tuple[jax.Array, jax.Array]]:
+    """The sum and the count of the loss, and of each entry of a dict `aux` that has one number for an example or token."""
+    named = {name: x for name, x in aux.items() if isinstance(name, str)} if isinstance(aux, Mapping) else {}
+    numbers = {name: x for name, x in named.items() if (is_ragged(x) or is_array(x)) and not row_shape(x)}
+    return {name: sum_real(x, examples) for name, x in numbers.items() if name not in ("epoch", "seconds")} | losses
+
+
+def _multiplies_in_a_loop(jaxpr: Jaxpr) -> bool:
+    loops = (equation for equation in equations(jaxpr) if equation.primitive.name in ("while", "scan"))
+    inside = (equation for loop in loops for body in inner_jaxprs(loop) for equation in equations(body))
+    return any(equation.primitive.name == "dot_general" for equation in inside)
+
+
+def _fastest_places(places: list[Any], jaxpr: Jaxpr, batch_tokens: float) -> list[Any]:
+    """All the devices, unless one is faster.
+
+    On a CPU, XLA spreads a large matrix product over the cores by itself, so more devices only add an all-reduce. A
+    loop of small products runs on one core, and gains from a device for each. The choice follows from the program and
+    not from a timing, so the same seed gives the same run.
+    """
+    if places[0].platform != "cpu" or jax.process_count() > 1:
+        return places
+    if not _multiplies_in_a_loop(jaxpr):
+        return places[:1]
+    return places[: max(1, int(batch_tokens // CPU_TOKENS_WORTH_SPLITTING))]
+
+
+def _updates_rows(traced: TracedLoss, optimizer: Any, params: Any, asked: bool | None) -> bool:
+    if asked is False or not (traced.tables or traced.tied):
+        return False
+    obstacle = sparse_obstacle(optimizer, params, traced.tables) if traced.tables else None
+    if asked and (obstacle or traced.tied):
+        reason = obstacle or "the model also uses the table outside its Embedding, as tied weights do"
+        name = min(traced.tables if obstacle else traced.tied)
+        raise ValueError(f"'{name}' cannot be updated row by row: {reason}. Leave sparse out, for dense updates.")
+    return obstacle is None
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """What a `Trainer` was given."""
+
+    objective: Objective
+    optimizer: Any
+    takes_key: bool
+    needs_key: bool
+    accumulate: int
+    sparse: bool | None
+    places: list[Any]
+    may_use_fewer: bool
+
+    def with_optimizer_state(self, carry: Carry) -> Carry:
+        if carry.optimizer is not None:
+            return carry
+        return carry._replace(optimizer=jit_quickly(self.optimizer.init)(trainable_part(self.objective, carry.params)))
+
+
+class Outcome(NamedTuple):
+    result: StepResult
+    is_taken: bool
+    stop: bool  # Some process was asked to stop.
+
+
+class Stepper:
+    """The compiled step for one loss, on the devices and with the updates that suit it."""
+
+    def __init__(self, recipe: Recipe, params: Any, batch: Any, batch_tokens: float) -> None:
+        """A few examples of the batch are traced, and nothing is computed."""
+        self._recipe, found = recipe, []
+
+        def trace(params: Any, batch: Any) -> None:
+            found.append(trace_loss(recipe.objective, params, batch, jax.random.key(0) if recipe.takes_key else None))
+
+        jax.eval_shape(trace, params, take(batch, np.arange(min(count_examples(batch), 3))))
+        traced, trainable = found[0], trainable_part(recipe.objective, params)
+        self._sparse = _updates_rows(traced, recipe.optimizer, trainable, recipe.sparse)
+        places = _fastest_places(recipe.places, traced.jaxpr, batch_tokens) if recipe.may_use_fewer else recipe.places
+        # Each token is multiplied by at most the dense weights: once forwards and twice backwards, two operations each.
+        self._token_cost = 6 * sum(x.size for name, x in named_leaves(trainable).items() if name not in traced.tables)
+        self.replicas, self._calls = Replicas(places), 0
+        self._tried_steps = [] if traced.jaxpr.effects else list(_TRIED_STEPS)  # A trial would repeat a callback.
+        self._mixes_examples = False
+        self._runner = Runner(self.train_step, self.replicas, finish=self._update, donate=True)
+        self._validator = Runner(self._validate, self.replicas)
+
+    def new_buckets(self) -> LearnedBuckets:
+        return LearnedBuckets(self.replicas, self._recipe.accumulate, self._token_cost)
+
+    def split(self, buckets: LearnedBuckets, batch: Any, examples: np.ndarray | None, batch_size: int | None) -> Shards:
+        """With a `batch_size`, the last and smaller batch of an epoch keeps the compilation of the others."""
+        buckets.adds_examples = not self._mixes_examples
+        return buckets.split(batch, examples, self.slots(batch_size))
+
+    def slots(self, batch_size: int | None) -> int | None:
+        return batch_size and ceil_div(batch_size, self.replicas.count * self._recipe.accumulate)
+
+    def _key(self, carry: Carry, shard: Shard) -> jax.Array:
+        key = jax.random.fold_in(jax.random.key(carry.seed), carry.step)
+        return key if self.replicas.count * self._recipe.accumulate == 1 else jax.random.fold_in(key, shard.number)
+
+    def train_step(self, carry: Carry, shard: Shard) -> ShardResult:
+        key = self._key(carry, shard) if self._recipe.takes_key else None
+        found = differentiate(self._recipe.objective, carry.params, shard.batch, shard.examples, key)
+        totals = _totals({"loss": found.sums[:2]}, found.aux, shard.examples)
+        return ShardResult((found.sums, totals, shard.flags), (found.losses, found.aux), found.checks, found.jaxpr)
+
+    def _update(self, carry: Carry, reduced: Any, failed: jax.Array) -> Any:
+        (sums, totals, (stop, is_trial)), recipe = reduced, self._recipe
+        grads = mean_gradients(sums) if self._sparse else dense_gradients(mean_gradients(sums))
+        sound = jnp.isfinite(sums.loss) & (failed == 0) & ~carry.halted & (is_trial == 0)
+        trainable, loss = trainable_part(recipe.objective, carry.params), divide(sums.loss, sums.entries)
+        moved, optimizer, taken = apply_gradients(recipe.optimizer, trainable, carry.optimizer, grads, loss, sound)
+        params = structure(carry.params).unflatten((named_leaves(carry.params) | named_leaves(moved)).values())
+        halted = jnp.where(is_trial == 0, ~taken, carry.halted)
+        pairs = [(taken, stop), *totals.values()]
+        numbers = jnp.stack([number.astype(jnp.float32) for pair in pairs for number in pair]).reshape(-1, 2)
+        # One array for the host to read, with the names of its rows as the key.
+        return Carry(params, optimizer, carry.step + taken.astype(jnp.int32), carry.seed, halted), {tuple(totals): numbers}
+
+    def start(self, carry: Carry, shards: Shards, *, stop: bool = False) -> tuple[Carry, Callable[[], Outcome]]:
+        """Queue one step. The function returned waits for it, and raises any failed check."""
+        tried = []
+        if self._tried_steps and self._calls >= self._tried_steps[0] and has_batch_mates(shards):
+            del self._tried_steps[0]
+            for trial in trials(shards):
+                tried.append(self._runner.start(carry, trial, (False, True)))
+                carry = tried[-1].common[0]
+        running = self._runner.start(carry, shards, (stop, False))
+        (carry, named), running.common = running.common, None
+        self._calls += 1
+
+        def wait() -> Outcome:
+            ((names, numbers),) = named.items()
+            (is_taken, stop), *totals = np.asarray(self.replicas.first(numbers)).tolist()
+            if not is_taken:
+                running.raise_failure()
+            elif tried and mixes_examples(running, tried):
+                self._mixes_examples, self._tried_steps = True, []
+                warnings.warn(MIXES_EXAMPLES, stacklevel=3)
+            return Outcome(StepResult(running, dict(zip(names, totals, strict=True))), bool(is_taken), bool(stop))
+
+        return carry, wait
+
+    def going_on(self, carry: Carry) -> Carry:
+        """After a step that failed: the state from before it."""
+        return carry._replace(halted=self.replicas.replicate(np.False_))
+
+    def _validate(self, carry: Carry, shard: Shard) -> ShardResult:
+        objective, leaves = self._recipe.objective, named_leaves(carry.params)
+        params = structure(carry.params).unflatten(objective.cast(leaves))
+        key = jax.random.key(carry.seed) if self._recipe.needs_key else None
+        (loss, aux), checks, jaxpr = run_checked(lambda: objective.call(params, shard.batch, key))
+        return ShardResult(_totals({"loss": sum_real(loss, shard.examples)}, aux, shard.examples), None, checks, jaxpr)
+
+    def validate(self, carry: Carry, shards: Shards) -> dict[str, np.ndarray]:
+        """The sum and the count of the loss and of its aux."""
+        running = self._validator.start(carry, shards)
+        running.raise_failure()
+        return {name: np.array(pair, np.float64) for name, pair in self.replicas.first(running.common).items()}
+
+
+def loss_first(names: Iterable[str]) -> list[str]:
+    return sorted(names, key=lambda name: name != "loss")
+
+
+def not_finite(result: StepResult, step: int, where: str = "") -> str:
+    what = "gradient or the update" if math.isfinite(result.loss) else "loss"
+    return f"The {what} became NaN or infinite at step {step}{where}. Lower the learning rate, or clip the gradients."
+
+
+def is_optimizer(x: object) -> bool:
+    return hasattr(x, "init") and hasattr(x, "update")
