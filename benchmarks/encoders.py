@@ -21,6 +21,7 @@ from fnets.training._batches import Shuffled
 from fnets.training._settings import Settings
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MAX_LENGTH = 512  # Where contenders/with_transformers.py cuts a text.
 SIZES = (4, 16)  # Of Transformers' batches when it embeds.
 FAMILIES = {
     MINILM: "AutoModel",
@@ -54,7 +55,7 @@ def agreement(peer, reviews, options):
         with tempfile.TemporaryDirectory() as folder:
             peer.seconds("outputs", name, texts, head, f"{folder}/theirs.npz")
             theirs = dict(np.load(f"{folder}/theirs.npz"))
-        model = fnets.pretrained(name)
+        model = fnets.pretrained(name, max_length=MAX_LENGTH)
         run = jax.jit(model.module.apply, static_argnames="method")
         states = run({"params": model.params}, model.tokenizer.encode(texts), method="hidden_states")
         scores = (model.embed if model.task == "embed" else model.probabilities)(texts)
@@ -88,7 +89,7 @@ def step(peer, reviews, options):
 
 def embedding(peer, reviews, options):
     """From raw texts to vectors. Transformers gets whichever batch size suits it best."""
-    texts, model, times = list(reviews.texts[: options.texts]), fnets.pretrained(MINILM), []
+    texts, model, times = list(reviews.texts[: options.texts]), fnets.pretrained(MINILM, max_length=MAX_LENGTH), []
     model.embed(texts)
     peer.seconds("embed", MINILM, texts[:4], 4)
     for _ in range(options.rounds):

@@ -1,8 +1,8 @@
 """Translating what Transformers saves for BERT and DistilBERT into an `Encoder`'s fields, tokenizer and parameters."""
 
+import functools
 import json
 import re
-import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,70 +14,115 @@ from fnets.data import Tokenizer
 from fnets.data._lines import open_lines
 from fnets.data._rules import word_piece
 from fnets.models._hub import Repository
+from fnets.models._sentence_transformers import SentenceSettings, encoder_folder
 
 
 class _Family(NamedTuple):
-    settings: dict[str, str]  # For each field, its key in config.json.
-    block: str
-    parts: dict[str, str]  # For each layer of a block, its name in the file.
-    pooler: str
+    sizes: dict[str, str]  # For each field of the Encoder, its key in config.json.
+    options: dict[str, str]  # The same for fields that have a default.
+    layers: dict[str, str]  # For each layer of the Encoder, its name among the weights. {} is a block's number.
+    token_types: str | None  # The weight that tells the texts of a pair apart.
     pooler_activation: str
 
 
-_PARTS = ("attention.query", "attention.key", "attention.value", "attention.output", "norm1", "fc1", "fc2", "norm2")
-_FIELDS = ("width", "depth", "heads", "hidden", "activation", "dropout")
-
-
-def _family(settings: str, block: str, parts: str, pooler: str, activation: str) -> _Family:
-    keys = dict(zip(_FIELDS, settings.split(), strict=True))
-    keys |= {"vocab_size": "vocab_size", "positions": "max_position_embeddings"}
-    return _Family(keys, block, dict(zip(_PARTS, parts.split(), strict=True)), pooler, activation)
-
-
-_FAMILIES = {
-    "bert": _family(
-        "hidden_size num_hidden_layers num_attention_heads intermediate_size hidden_act hidden_dropout_prob",
-        "encoder.layer",
-        "attention.self.query attention.self.key attention.self.value attention.output.dense "
-        "attention.output.LayerNorm intermediate.dense output.dense output.LayerNorm",
-        "pooler.dense",
-        "tanh",
-    ),
-    "distilbert": _family(
-        "dim n_layers n_heads hidden_dim activation dropout",
-        "transformer.layer",
-        "attention.q_lin attention.k_lin attention.v_lin attention.out_lin sa_layer_norm ffn.lin1 ffn.lin2 "
-        "output_layer_norm",
-        "pre_classifier",
-        "relu",
-    ),
-}
+_BERT = _Family(
+    sizes={
+        "vocab_size": "vocab_size",
+        "positions": "max_position_embeddings",
+        "width": "hidden_size",
+        "depth": "num_hidden_layers",
+        "heads": "num_attention_heads",
+        "hidden": "intermediate_size",
+    },
+    options={"activation": "hidden_act", "dropout": "hidden_dropout_prob", "epsilon": "layer_norm_eps"},
+    layers={
+        "encoder.words": "embeddings.word_embeddings",
+        "encoder.positions": "embeddings.position_embeddings",
+        "encoder.norm": "embeddings.LayerNorm",
+        "encoder.layer{}.attention.query": "encoder.layer.{}.attention.self.query",
+        "encoder.layer{}.attention.key": "encoder.layer.{}.attention.self.key",
+        "encoder.layer{}.attention.value": "encoder.layer.{}.attention.self.value",
+        "encoder.layer{}.attention.output": "encoder.layer.{}.attention.output.dense",
+        "encoder.layer{}.norm1": "encoder.layer.{}.attention.output.LayerNorm",
+        "encoder.layer{}.fc1": "encoder.layer.{}.intermediate.dense",
+        "encoder.layer{}.fc2": "encoder.layer.{}.output.dense",
+        "encoder.layer{}.norm2": "encoder.layer.{}.output.LayerNorm",
+        "head.pooler": "pooler.dense",
+        "head.fc": "classifier",
+    },
+    token_types="embeddings.token_type_embeddings.weight",
+    pooler_activation="tanh",
+)
+_DISTILBERT = _Family(
+    sizes=_BERT.sizes | {"width": "dim", "depth": "n_layers", "heads": "n_heads", "hidden": "hidden_dim"},
+    options={"activation": "activation", "dropout": "dropout"},
+    layers={
+        "encoder.words": "embeddings.word_embeddings",
+        "encoder.positions": "embeddings.position_embeddings",
+        "encoder.norm": "embeddings.LayerNorm",
+        "encoder.layer{}.attention.query": "transformer.layer.{}.attention.q_lin",
+        "encoder.layer{}.attention.key": "transformer.layer.{}.attention.k_lin",
+        "encoder.layer{}.attention.value": "transformer.layer.{}.attention.v_lin",
+        "encoder.layer{}.attention.output": "transformer.layer.{}.attention.out_lin",
+        "encoder.layer{}.norm1": "transformer.layer.{}.sa_layer_norm",
+        "encoder.layer{}.fc1": "transformer.layer.{}.ffn.lin1",
+        "encoder.layer{}.fc2": "transformer.layer.{}.ffn.lin2",
+        "encoder.layer{}.norm2": "transformer.layer.{}.output_layer_norm",
+        "head.pooler": "pre_classifier",
+        "head.fc": "classifier",
+    },
+    token_types=None,
+    pooler_activation="relu",
+)
+_FAMILIES = {"bert": _BERT, "distilbert": _DISTILBERT}
 _ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "relu": "relu"}
-_SPECIAL = ("cls", "sep", "unk", "pad", "mask")
+_SPECIAL = {f"{role}_token": f"[{role.upper()}]" for role in ("cls", "sep", "unk", "pad", "mask")}
+# For each option of a BertNormalizer, its key in tokenizer_config.json and its default.
 _NORMALIZING = {
-    "do_lower_case": "lowercase",
-    "tokenize_chinese_chars": "handle_chinese_chars",
-    "strip_accents": "strip_accents",
+    "lowercase": ("do_lower_case", True),
+    "handle_chinese_chars": ("tokenize_chinese_chars", True),
+    "strip_accents": ("strip_accents", None),
 }
-_POOLING = {"mean": "mean", "mean_tokens": "mean", "cls": "first", "cls_token": "first"}
+_BERT_TOKENIZER = re.compile(r"(\w*Bert|Electra|MPNet)Tokenizer(Fast|Legacy)?")
+_PLAIN_TOKENIZERS = ("PreTrainedTokenizerFast", "TokenizersBackend")  # They run a tokenizer.json as it is.
 
 
 class BertFiles:
-    """A pretrained model whose architecture is supported."""
+    """A pretrained model whose architecture is supported.
 
-    def __init__(self, source: PathLike) -> None:
-        self._files = files = Repository(source)
-        self.source, self.name = files.source, files.name
+    With `whole`, it is to run as it was published. Without, only its encoder is wanted, for a new head.
+    """
+
+    def __init__(self, source: PathLike, *, whole: bool = False) -> None:
+        root = Repository(source)
+        self._files = files = root.inside(encoder_folder(root))
+        self.source, self.name, self.unreachable = files.source, files.name, files.unreachable
+        if files.optional_json("adapter_config.json"):
+            raise ValueError(
+                f"{self.name} has an adapter in its adapter_config.json, which fnets cannot apply. Merge it into the "
+                "weights with PEFT's merge_and_unload, and save that model to a new folder."
+            )
         if not (config := files.json("config.json")):
             raise FileNotFoundError(f"{self.name} has no config.json. Give a model as Transformers saves one.")
+        self._head = re.search(r"For(Sequence|Token)Classification", str(config.get("architectures")))
+        self._sentence = SentenceSettings(root, enabled=whole and not self._head)
+        config |= self._sentence.config_overrides
         kind = config.get("model_type")
         if not isinstance(kind, str) or kind not in _FAMILIES:
             raise self._unsupported(f"the architecture {show(kind)}")
         if (positions := config.get("position_embedding_type", "absolute")) != "absolute":
             raise self._unsupported(f"positions of the kind {show(positions)}")
-        if config.get("is_decoder") or config.get("quantization_config"):
-            raise self._unsupported("causal attention" if config.get("is_decoder") else "quantized weights")
+        if config.get("is_decoder") or config.get("is_causal"):
+            raise self._unsupported("causal attention")
+        if config.get("quantization_config"):
+            raise self._unsupported("quantized weights")
+        for key in ("auto_map", "transformers_weights"):  # Code of its own, and weights in another file.
+            if whole and config.get(key):
+                raise files.cannot_apply(f"the setting '{key}'", "config.json")
         self._config, self._kind, self._family = config, kind, _FAMILIES[kind]
+        for key in self._family.sizes.values():
+            if not (type(config.get(key)) is int and config[key] > 0):
+                raise ValueError(f"The config.json of {self.name} needs a whole number above 0 as its '{key}'.")
 
     def _unsupported(self, what: str) -> ValueError:
         return ValueError(
@@ -87,75 +132,120 @@ class BertFiles:
 
     def fields(self) -> dict[str, Any]:
         """The encoder's fields, without those of a head."""
-        given = {"hidden_act": "gelu", "activation": "gelu", "hidden_dropout_prob": 0.1, "dropout": 0.1} | self._config
-        fields = {field: given.get(key) for field, key in self._family.settings.items()}
-        for field, key in self._family.settings.items():
-            if field not in ("activation", "dropout") and not (type(fields[field]) is int and fields[field] > 0):
-                raise ValueError(f"The config.json of {self.name} needs a whole number above 0 as its '{key}'.")
-        if str(fields["activation"]) not in _ACTIVATIONS:
-            raise self._unsupported(f"the activation {show(fields['activation'])}")
-        tokenizer, names = self.tokenizer(), self._special_tokens()
-        if tokenizer.vocab_size > fields["vocab_size"]:
+        keys = self._family.sizes | self._family.options
+        fields = {field: self._config[key] for field, key in keys.items() if key in self._config}
+        if (activation := str(fields.get("activation", "gelu"))) not in _ACTIVATIONS:
+            raise self._unsupported(f"the activation {show(activation)}")
+        if self.tokenizer.vocab_size > fields["vocab_size"]:
             raise ValueError(
-                f"The tokenizer of {self.name} has {tokenizer.vocab_size:,} ids, but its embedding only "
+                f"The tokenizer of {self.name} has {self.tokenizer.vocab_size:,} ids, but its embedding only "
                 f"{fields['vocab_size']:,} rows. Put the model's own tokenizer beside it."
             )
-        for role in ("cls", "sep"):
-            if names[role] not in tokenizer.vocabulary:
-                raise ValueError(
-                    f"The tokenizer of {self.name} lacks {show(names[role])}. Put the model's own tokenizer beside it."
-                )
-            fields[f"{role}_id"] = tokenizer.vocabulary.index(names[role])
-        return fields | {
-            "activation": _ACTIVATIONS[fields["activation"]],
-            "epsilon": given.get("layer_norm_eps", 1e-12),
-        }
+        return fields | {"activation": _ACTIVATIONS[activation], "cls_id": self._id("cls"), "sep_id": self._id("sep")}
 
-    def _special_tokens(self) -> dict[str, str]:
-        given = self._files.json("tokenizer_config.json")
-        tokens: dict[str, Any] = {role: given.get(f"{role}_token") or f"[{role.upper()}]" for role in _SPECIAL}
-        return {role: token["content"] if isinstance(token, dict) else token for role, token in tokens.items()}
+    def _id(self, role: str) -> int:
+        if (token := _content(self._tokenizer_config[f"{role}_token"])) not in self.tokenizer.vocabulary:
+            raise ValueError(
+                f"The tokenizer of {self.name} lacks {show(token)}. Put the model's own tokenizer beside it."
+            )
+        return self.tokenizer.vocabulary.index(token)
 
-    def tokenizer(self) -> Tokenizer:
-        """As in Transformers, tokenizer_config.json has the last word on case and accents."""
+    @functools.cached_property
+    def _tokenizer_config(self) -> dict[str, Any]:
         given = self._files.json("tokenizer_config.json")
-        if "Japanese" in str(given.get("tokenizer_class")):
+        given["tokenizer_class"] = str(given.get("tokenizer_class") or self._config.get("tokenizer_class") or "")
+        if "added_tokens_decoder" not in given:  # Which replaces the older files.
+            given |= self._files.optional_json("special_tokens_map.json")
+        given |= self._sentence.tokenizer_overrides
+        return given | {key: given.get(key) or default for key, default in _SPECIAL.items()}
+
+    @functools.cached_property
+    def _definition(self) -> dict[str, Any]:
+        """The tokenizer.json as it was saved, or what the vocab.txt stands for."""
+        given, kind = self._tokenizer_config, self._tokenizer_config["tokenizer_class"]
+        if "Japanese" in kind:
             raise self._unsupported("a tokenizer that needs MeCab")
-        try:
-            definition = self._files.json("tokenizer.json") or self._from_vocabulary()
-        except ConnectionError:  # Then it was never fetched, so if the model ran before, it ran on its vocab.txt.
-            definition = self._from_vocabulary()
-        normalizer = definition.get("normalizer") or {}
-        for step in normalizer.get("normalizers", [normalizer]):
-            if step.get("type") == "BertNormalizer":
-                step |= {ours: given[theirs] for theirs, ours in _NORMALIZING.items() if theirs in given}
-        return Tokenizer._parse(json.dumps(definition), f"The tokenizer of {self.name}")
-
-    def _from_vocabulary(self) -> dict[str, Any]:
+        if kind.endswith("Legacy") and (given.get("never_split") or not given.get("do_basic_tokenize", True)):
+            raise self._unsupported(f"never_split or do_basic_tokenize for a {kind} in its tokenizer_config.json")
+        if definition := self._files.optional_json("tokenizer.json"):
+            return definition
         if (path := self._files.find("vocab.txt")) is None:
             raise FileNotFoundError(
                 f"{self.name} has neither a tokenizer.json nor a vocab.txt. Save the model's tokenizer beside it."
             )
+        if kind and not _BERT_TOKENIZER.fullmatch(kind):
+            raise self._unsupported(f"the tokenizer_class {show(kind)} without a tokenizer.json")
         with open_lines(path) as lines:
             definition = word_piece([line.rstrip("\r\n") for line in lines], lowercase=True)
-        model, names = definition["model"], self._special_tokens()
-        model["unk_token"] = names["unk"]
-        special = {name: model["vocab"][name] for name in names.values() if name in model["vocab"]}
-        added = dict(special)
-        if len(model["vocab"]) < self._config.get("vocab_size", 0):
-            added |= self._files.json("added_tokens.json")
-        plain = {"single_word": False, "lstrip": False, "rstrip": False}
-        definition["added_tokens"] = [
-            {"id": id, "content": token, **plain, "normalized": token not in special, "special": token in special}
-            for token, id in sorted(added.items(), key=lambda pair: pair[1])
-        ]
+        definition["model"]["unk_token"] = _content(given["unk_token"])
         return definition
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        """The tokenizer, with the settings of all the other files written into its definition."""
+        saved = self._parse(self._definition)
+        definition, given = json.loads(saved.to_json()), self._tokenizer_config
+        normalizer, kind = definition.get("normalizer"), given["tokenizer_class"]
+        steps = normalizer.get("normalizers", [normalizer]) if normalizer else []
+        for step in steps:
+            if step.get("type") == "BertNormalizer" and kind not in _PLAIN_TOKENIZERS:
+                for option, (key, default) in _NORMALIZING.items():
+                    step[option] = given.get(key, default if _BERT_TOKENIZER.fullmatch(kind) else step.get(option))
+        if self._sentence.lowercase and {"type": "Lowercase"} not in steps:
+            definition["normalizer"] = {"type": "Sequence", "normalizers": [{"type": "Lowercase"}, *steps]}
+        definition["added_tokens"] = self._added_tokens(definition.get("added_tokens") or [], saved.vocabulary)
+        tokenizer = saved if definition == json.loads(saved.to_json()) else self._parse(definition)
+        for token in definition["added_tokens"]:  # The library numbers them itself, without gaps.
+            if tokenizer.vocabulary[token["id"] : token["id"] + 1] != [token["content"]]:
+                raise ValueError(
+                    f"The tokenizer files of {self.name} disagree on the id of {show(token['content'])}. Load the "
+                    "tokenizer in Transformers and save it again."
+                )
+        return tokenizer
+
+    def _parse(self, definition: dict[str, Any]) -> Tokenizer:
+        return Tokenizer._parse(json.dumps(definition), f"The tokenizer of {self.name}")
+
+    def _added_tokens(self, saved: list[dict[str, Any]], vocabulary: list[str]) -> list[dict[str, Any]]:
+        """The tokens that are found in a text before it is split. Those with no row in the embedding are left out."""
+        given = self._tokenizer_config
+        named = [token for key, token in given.items() if key.endswith("_token") and isinstance(token, str | dict)]
+        extra = given.get("extra_special_tokens") or given.get("additional_special_tokens") or []
+        named += extra.values() if isinstance(extra, dict) else extra
+        special = {_content(token): token for token in named}
+        ids = {token: vocabulary.index(token) for token in special if token in vocabulary}
+        if "added_tokens_decoder" not in given and len(vocabulary) < self._config["vocab_size"]:
+            ids |= self._files.optional_json("added_tokens.json")
+        tokens = {id: _added_token(id, special.get(token, token), token in special) for token, id in ids.items()}
+        tokens |= {token["id"]: token for token in saved}
+        for id, token in given.get("added_tokens_decoder", {}).items():
+            if int(id) < self._config["vocab_size"]:
+                tokens[int(id)] = tokens.get(int(id), {}) | _added_token(int(id), token, token.get("special", False))
+        split = given.get("split_special_tokens")
+        return [token for _, token in sorted(tokens.items()) if not (split and token["special"])]
+
+    def reading(self) -> dict[str, Any]:
+        """The fields that say how much of a text the published model reads, and from which end."""
+        given = self._tokenizer_config
+        processor = json.loads(self.tokenizer.to_json()).get("post_processor") or {}
+        needs_one = given["tokenizer_class"] in _PLAIN_TOKENIZERS
+        if (processor or needs_one) and _ids_around_text(processor) != (self._id("cls"), self._id("sep")):
+            raise self._files.cannot_apply("a post_processor other than [CLS] text [SEP]", "tokenizer.json")
+        positions = self._config["max_position_embeddings"]
+        limit = given.get("model_max_length") or given.get("max_len") or positions
+        if not (isinstance(limit, int | float) and limit >= 3):
+            raise ValueError(
+                f"{self.name} has {show(limit)} as the max_seq_length in its sentence_bert_config.json or the "
+                "model_max_length in its tokenizer_config.json. Make that a number from 3 up."
+            )
+        side = given.get("truncation_side") or (self._definition.get("truncation") or {}).get("direction", "right")
+        return {"max_length": int(limit) if limit < positions else None, "truncation_side": str(side).lower()}
 
     def head(self) -> tuple[str, list[str], dict[str, Any]]:
         """The task that the model was saved for, its labels, and the fields that describe its head."""
-        config, saved_as = self._config, " ".join(map(str, self._config.get("architectures") or []))
-        if "ForSequenceClassification" not in saved_as and "ForTokenClassification" not in saved_as:
-            return "embed", [], self._pooling()
+        if self._head is None:
+            return "embed", [], self._sentence.fields(self.tokenizer)
+        config = self._config
         names = config.get("id2label") or {str(n): f"LABEL_{n}" for n in range(config.get("num_labels", 2))}
         labels = [str(names[str(n)]) for n in range(len(names)) if str(n) in names]
         if len(set(labels)) != len(names):
@@ -166,49 +256,16 @@ class BertFiles:
                 f"The head of {self.name} gives scores, as a reranker's or a regression's does, and fnets runs only "
                 "heads that give labels. To train a new head on its encoder, use Encoder.from_pretrained."
             )
-        if "ForTokenClassification" in saved_as:
+        if self._head[1] == "Token":
             return "tag", labels, {"classes": len(labels), "crf": False}
         fields = {"classes": len(labels), "pooling": "first", "pooler": self._family.pooler_activation}
         return "multilabel" if several else "classify", labels, fields
 
-    def _pooling(self) -> dict[str, Any]:
-        """What Sentence Transformers would do after the encoder."""
-        fields: dict[str, Any] = {}
-        try:
-            steps = self._files.json("modules.json", list)
-        except ConnectionError:
-            steps = []
-            warnings.warn(
-                f"The hub cannot be asked how {self.name} pools its states, so embeddings are their plain mean.",
-                stacklevel=4,
-            )
-        for step in steps:
-            kind = str(step.get("type")).rpartition(".")[2]
-            if kind == "Pooling":
-                given = self._files.json(f"{step.get('path')}/config.json")
-                modes = [key[13:] for key, on in given.items() if key.startswith("pooling_mode_") and on]
-                mode = str(given.get("pooling_mode") or " and ".join(modes) or "mean")
-                if mode not in _POOLING:
-                    raise self._unsupported(f"the pooling {show(mode)}")
-                fields["pooling"] = _POOLING[mode]
-            elif kind == "Normalize":
-                fields["normalize"] = True
-            elif kind != "Transformer":
-                raise self._unsupported(f"a step {show(kind)} after its encoder")
-        return fields
-
     def _their_name(self, ours: str) -> str:
         layer, _, kind = ours.rpartition(".")
-        if block := re.fullmatch(r"encoder\.layer(\d+)\.(.+)", layer):
-            layer = f"{self._family.block}.{block[1]}.{self._family.parts[block[2]]}"
-        others = {
-            "encoder.words": "embeddings.word_embeddings",
-            "encoder.positions": "embeddings.position_embeddings",
-            "encoder.norm": "embeddings.LayerNorm",
-            "head.pooler": self._family.pooler,
-            "head.fc": "classifier",
-        }
-        return f"{others.get(layer, layer)}.{'weight' if kind == 'w' else 'bias'}"
+        numbers = re.findall(r"\.layer(\d+)", layer)
+        theirs = self._family.layers[re.sub(r"\.layer\d+", ".layer{}", layer)].format(*numbers)
+        return f"{theirs}.{'weight' if kind == 'w' else 'bias'}"
 
     def weights(self, like: Any) -> Any:
         """float32 values for this tree of an `Encoder`'s parameters, or of their shapes."""
@@ -233,9 +290,36 @@ class BertFiles:
             name = self._their_name(ours)
             if not name.startswith("embeddings."):  # PyTorch keeps a matrix as [out, in].
                 return np.ascontiguousarray(take(name, shape[::-1]).T)
-            if self._kind == "bert" and ours == "encoder.positions.w":  # Every token of a single text has type 0.
+            if self._family.token_types and ours == "encoder.positions.w":  # Every token of a single text has type 0.
                 types = (self._config.get("type_vocab_size", 2), shape[1])
-                return take(name, shape) + take("embeddings.token_type_embeddings.weight", types)[:1]
+                return take(name, shape) + take(self._family.token_types, types)[:1]
             return take(name, shape)
 
         return structure(like).unflatten([value(name, leaf.shape) for name, leaf in named_leaves(like).items()])
+
+
+def _content(token: str | dict[str, Any]) -> str:
+    return token["content"] if isinstance(token, dict) else token
+
+
+def _added_token(id: int, token: str | dict[str, Any], special: bool) -> dict[str, Any]:
+    """An entry of a tokenizer.json's added_tokens."""
+    options = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": not special}
+    if isinstance(token, dict):
+        options = {key: token.get(key, default) for key, default in options.items()}
+    return {"id": id, "content": _content(token), **options, "special": special}
+
+
+def _ids_around_text(processor: dict[str, Any]) -> tuple[int, ...]:
+    """The ids that a post-processor puts before and after one text of type 0. Empty if it does anything else."""
+    match processor:
+        case {"processors": [only] | [{"type": "ByteLevel"}, only]}:
+            return _ids_around_text(only)
+        case {"cls": [_, first], "sep": [_, last]}:
+            return first, last
+        case {"single": [{"SpecialToken": before}, {"Sequence": text}, {"SpecialToken": after}]}:
+            ids = [processor["special_tokens"][token["id"]]["ids"] for token in (before, after)]
+            return () if any(part["type_id"] for part in (before, text, after)) else (*ids[0], *ids[1])
+        case {"single": [{"ids": [first], "type_id": 0}, {"seq": _, "type_id": 0}, {"ids": [last], "type_id": 0}]}:
+            return first, last  # Version 2.0 of the format.
+    return ()

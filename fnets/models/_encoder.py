@@ -50,12 +50,17 @@ class Encoder(nn.Module, kw_only=True):
     Attributes:
         source: the hub name or folder from which `fit` takes the tokenizer and the first weights.
         max_length: the most tokens read at once, with the two special ones; by default all the `positions`. A longer
-            text is cut to its beginning. A longer sentence to tag is read in the fewest windows of equal length.
+            text is cut. A longer sentence to tag is read in the fewest windows of equal length.
         head_only: have `fit` leave the encoder as it is.
         pooling: the "mean" of a text's states, or the "first", that of [CLS].
         pooler: the activation of a dense layer after the pool, which classifiers from Transformers have.
         normalize: give embeddings a length of 1.
         crf: put a CRF on the words' logits.
+        truncation_side: the end of a long text that is cut off, "right" or "left".
+        prompt_ids: ids, with spaces between them, that are read between [CLS] and each text. They count towards
+            `max_length`. Sentences to tag get none.
+        pool_start: how many states the pool skips, to leave out [CLS] and the prompt.
+        truncate_dim: keep only so many features of an embedding, after `normalize`.
     """
 
     vocab_size: int
@@ -77,6 +82,10 @@ class Encoder(nn.Module, kw_only=True):
     pooler: str | None = None
     normalize: bool = False
     crf: bool = True
+    truncation_side: str = "right"
+    prompt_ids: str = ""
+    pool_start: int = 0
+    truncate_dim: int | None = None
 
     def __post_init__(self) -> None:
         length = self.max_length
@@ -87,11 +96,23 @@ class Encoder(nn.Module, kw_only=True):
             )
         if self.pooling not in _POOLS:
             raise ValueError(f"pooling must be 'mean' or 'first', but got {self.pooling!r}.")
+        if self.truncation_side not in ("right", "left"):
+            raise ValueError(f"truncation_side must be 'right' or 'left', but got {self.truncation_side!r}.")
+        if self.prompt_ids and self.truncation_side == "left":
+            raise ValueError(
+                "The truncation_side 'left' would cut off the prompt. Remove it from tokenizer_config.json, or remove "
+                "the default_prompt_name from config_sentence_transformers.json."
+            )
+        if self.prompt_ids and len(self._special(levels=1)) >= self._limit:
+            raise ValueError(f"The prompt leaves a text none of the {self._limit} tokens. Give a larger max_length.")
         super().__post_init__()
 
     @classmethod
     def from_pretrained(cls, source: PathLike, **fields: Any) -> Self:
-        """The encoder of a hub name or a folder, with a new head for `fit` to train. `fields` are any attributes."""
+        """The encoder of a hub name or a folder, with a new head for `fit` to train. `fields` are any attributes.
+
+        It takes the architecture, the weights and the tokenizer, but no length limit, prompt or pooling.
+        """
         files = BertFiles(source)
         return cls(source=files.source, **files.fields() | fields)
 
@@ -116,7 +137,7 @@ class Encoder(nn.Module, kw_only=True):
     @nn.nowrap
     def tokenizer(self) -> Tokenizer:
         """The pretrained tokenizer, whatever the data."""
-        return self._files().tokenizer()
+        return self._files().tokenizer
 
     @nn.nowrap
     def initialize(self, shapes: Any) -> Any:
@@ -124,26 +145,42 @@ class Encoder(nn.Module, kw_only=True):
         return {**shapes, **self._files().weights({"encoder": shapes["encoder"]})}
 
     @property
-    def _room(self) -> int:
-        return int(self.max_length or self.positions) - 2
+    def _limit(self) -> int:
+        return int(self.max_length or self.positions)
+
+    @nn.nowrap
+    def _special(self, levels: int) -> tuple[int, ...]:
+        """The ids that are added to each window. The last goes after its text, and the others before."""
+        prompt = self.prompt_ids.split() if levels == 1 else []
+        return self.cls_id, *map(int, prompt), self.sep_id
+
+    @nn.nowrap
+    def _windows_of(self, ids: Ragged) -> _windows.Windows:
+        added = len(self._special(ids.levels))
+        if ids.levels > 1:
+            return _windows.cover(ids, self._limit - added)
+        return _windows.cut(ids, self._limit - added, added, self.truncation_side)
 
     @nn.nowrap
     def _prepare_on_host(self, ids: Ragged, first: int) -> Ragged:
         """Warn of texts that are too long, and cut them, so that their ends take no room in a batch."""
-        lengths, room = token_counts(ids, np.arange(len(ids))), self._room
+        lengths, room = token_counts(ids, np.arange(len(ids))), self._limit - len(self._special(ids.levels))
         if not len(long := np.flatnonzero(lengths > room)):
             return ids
-        rule = "Only so many are read, from the start" if ids.levels == 1 else "Each is read in separate windows"
+        end = "start" if self.truncation_side == "right" else "end"
+        rule = f"Only so many are read, from the {end}" if ids.levels == 1 else "Each is read in separate windows"
         warnings.warn(
-            f"{len(long):,} of {len(ids):,} texts have more than the {room + 2} tokens that the encoder reads at once, "
-            f"first text {first + long[0]} (from 0). {rule}.",
+            f"{len(long):,} of {len(ids):,} texts have more than the {self._limit} tokens that the encoder reads at "
+            f"once, first text {first + long[0]} (from 0). {rule}.",
             stacklevel=5,
         )
         if ids.levels > 1:
             return ids
-        runs = np.stack([np.minimum(lengths, room), np.maximum(lengths - room, 0)], 1)
-        kept = np.repeat(np.tile([True, False], len(ids)), runs.ravel())
-        return Ragged(np.asarray(ids.values)[: len(kept)][kept], (offsets_of(runs[:, 0]),))
+        kept = np.minimum(lengths, room)
+        skipped = lengths - kept if self.truncation_side == "left" else np.zeros_like(kept)
+        runs = np.stack([skipped, kept, lengths - skipped - kept], 1)
+        mask = np.repeat(np.tile([False, True, False], len(ids)), runs.ravel())
+        return Ragged(np.asarray(ids.values)[: len(mask)][mask], (offsets_of(kept),))
 
     def setup(self) -> None:
         block = functools.partial(
@@ -156,46 +193,52 @@ class Encoder(nn.Module, kw_only=True):
             dropout=self.dropout,
             epsilon=self.epsilon,
         )
-        self.encoder = _Stack(
-            self.vocab_size, self.width, self.positions, (self.cls_id, self.sep_id), self.depth, block
-        )
+        self.encoder = _Stack(self.vocab_size, self.width, self.positions, self.depth, block)
         self.head = _Head(self.classes, self.pooler, self.crf, self.dropout)
 
     def hidden_states(self, ids: Ragged, *, train: bool = False) -> Ragged:
-        """The last block's `[width]` for each token, [CLS] and [SEP] included; for words, that of each first piece."""
+        """The last block's `[width]` for each token, the added ones included; for words, that of each first piece."""
         flat = expect_ragged(ids, "Encoder", "'ids'").levels == 1
-        windows = (_windows.cut if flat else _windows.cover)(ids, self._room)
-        states = self.encoder(ids, windows, train and not self.head_only)
+        windows = self._windows_of(ids)
+        states = self.encoder(ids, self._special(ids.levels), windows, train and not self.head_only)
         return states if flat else _windows.by_word(states, ids, windows)
+
+    @nn.nowrap
+    def _pool(self, states: Ragged) -> jax.Array:
+        if self.pool_start:
+            start = jnp.minimum(states.lengths, self.pool_start)
+            states = ops.sequence_slice(states, start, states.lengths - start)
+        return ops.sequence_pool(states, self.pooling)
 
     def __call__(self, ids: Ragged, *, train: bool = False) -> Any:
         x: Any
         if expect_ragged(ids, "Encoder", "'ids'").levels > 1:
             x = self.hidden_states(ids, train=train)
         elif train:
-            x = ops.sequence_pool(self.hidden_states(ids, train=train), self.pooling)
+            x = self._pool(self.hidden_states(ids, train=train))
         else:
-            windows, own = _windows.cut_once(ids, self._room)
-            x = take_rows(ops.sequence_pool(self.encoder(ids, windows, False), self.pooling), own)
+            windows, own = _windows.share_empty(self._windows_of(ids))
+            x = take_rows(self._pool(self.encoder(ids, self._special(ids.levels), windows, False)), own)
         if self.classes is not None:
             return self.head(x, train)
-        if ids.levels > 1 or not self.normalize:
+        if ids.levels > 1:
             return x
-        return x * jax.lax.rsqrt(jnp.maximum(jnp.square(x).sum(1, keepdims=True), 1e-24))
+        if self.normalize:
+            x = x * jax.lax.rsqrt(jnp.maximum(jnp.square(x).sum(1, keepdims=True), 1e-24))
+        return x[:, : self.truncate_dim]
 
 
 class _Stack(nn.Module):
     vocab_size: int
     width: int
     positions: int
-    special: tuple[int, int]
     depth: int
     block: functools.partial[layers.TransformerBlock]
 
     @nn.compact
-    def __call__(self, ids: Ragged, windows: _windows.Windows, train: bool) -> Ragged:
+    def __call__(self, ids: Ragged, special: tuple[int, ...], windows: _windows.Windows, train: bool) -> Ragged:
         embed = layers.Embedding(self.vocab_size, self.width, name="words")
-        x = _windows.lay_out(embed(ids), embed(np.array(self.special, np.int32)), windows)
+        x = _windows.lay_out(embed(ids), embed(np.array(special, np.int32)), windows)
         x = layers.Positions(max_length=self.positions, name="positions")(x)
         x = layers.LayerNorm(epsilon=self.block.keywords["epsilon"], name="norm")(x)
         x = layers.Dropout(self.block.keywords["dropout"])(x, train=train)

@@ -1,11 +1,12 @@
 """Finding and reading the files of a pretrained model, in a folder or on the Hugging Face Hub."""
 
+import copy
 import json
 import os
 import re
 from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PurePosixPath
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -29,6 +30,8 @@ class Repository:
         self.name = f"'{os.fspath(source)}'"
         self._folder = path.resolve() if source and path.is_dir() else None
         self.source = str(self._folder or source)
+        self._subfolder = PurePosixPath()
+        self.unreachable: dict[str, str] = {}  # Why a file could not be downloaded. Shared with what `inside` returns.
         if self._folder is None and path.is_file():
             raise ValueError(f"{self.name} is a file. Give the folder that holds config.json and model.safetensors.")
         if self._folder is None and not (isinstance(source, str) and _HUB_NAME.fullmatch(source)):
@@ -37,8 +40,22 @@ class Repository:
                 "'sentence-transformers/all-MiniLM-L6-v2'. Check the path."
             )
 
+    def inside(self, subfolder: str) -> Self:
+        """The same model, with file names relative to a subfolder."""
+        inner = copy.copy(self)
+        inner._subfolder = self._subfolder / subfolder
+        return inner
+
+    def cannot_apply(self, setting: str, file: str) -> ValueError:
+        """The error for a setting that would change the model's results."""
+        return ValueError(
+            f"{self.name} has {setting} in its {file}, which fnets cannot apply. Choose another model, or train a new "
+            "head on this one's encoder with Encoder.from_pretrained."
+        )
+
     def find(self, file: str) -> Path | None:
         """Where a file lies on this machine, or None if the model has none of that name."""
+        file = str(self._subfolder / file)
         if Path(file).is_absolute() or ".." in Path(file).parts:
             raise ValueError(f"{self.name} refers to {show(file)}, which lies outside it. Correct that file name.")
         if self._folder is not None:
@@ -47,6 +64,8 @@ class Repository:
         known = hub.try_to_load_from_cache(self.source, file)
         if known is not None:  # The cache also remembers which files a model lacks.
             return Path(known) if isinstance(known, str) else None
+        if self.unreachable:  # Waiting for the network once is enough.
+            raise self._not_downloaded(file, next(iter(self.unreachable.values())))
         try:
             return Path(hub.hf_hub_download(self.source, file))
         except Exception as error:  # The HTTP client's errors have no common base with the hub's.
@@ -62,8 +81,11 @@ class Repository:
                 f"{self.name} is not a folder, and the hub gives no {file} for that name. Check the name; for a "
                 "private or gated model, log in with 'hf auth login'."
             )
-        reason = str(cause).strip().partition("\n")[0]
-        raise ConnectionError(
+        raise self._not_downloaded(file, str(cause).strip().partition("\n")[0])
+
+    def _not_downloaded(self, file: str, reason: str) -> ConnectionError:
+        self.unreachable[file] = reason
+        return ConnectionError(
             f"{self.name} is not a folder, and its {file} is not in the cache and could not be downloaded: "
             f"{show(reason, 160)}. Check the network, or copy the model's folder to this machine and give its path."
         )
@@ -78,6 +100,13 @@ class Repository:
         except (ValueError, RecursionError):
             pass
         raise ValueError(f"The {file} of {self.name} is damaged: it is not a JSON {kind.__name__}. Fetch it again.")
+
+    def optional_json(self, file: str, kind: type = dict) -> Any:
+        """Like `json`, but also empty if the file is not cached and the hub is out of reach."""
+        try:
+            return self.json(file, kind)
+        except ConnectionError:
+            return kind()
 
     def _weight_files(self) -> Iterable[Path]:
         if single := self.find("model.safetensors"):

@@ -1,6 +1,6 @@
-"""Laying texts out as a BERT encoder reads them: in windows of limited length, each between two special tokens."""
+"""Laying texts out as a BERT encoder reads them: in windows of limited length, each between special tokens."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,19 +17,20 @@ class Windows(NamedTuple):
     capacity: Size
 
 
-def cut(ids: Ragged, room: int) -> Windows:
-    """One window for each text, with its first `room` tokens."""
+def cut(ids: Ragged, room: int, added: int, side: str) -> Windows:
+    """One window for each text, cut at `side` to `room` tokens, with space for `added` special ones."""
     offsets = jnp.asarray(ids.offsets[0])
     length = jnp.minimum(jnp.diff(offsets), room)
-    return Windows(offsets[:-1], length, offsets_of(length + 2), capacity(ids) + 2 * length.shape[0])
+    start = offsets[1:] - length if side == "left" else offsets[:-1]
+    return Windows(start, length, offsets_of(length + added), capacity(ids) + added * length.shape[0])
 
 
-def cut_once(ids: Ragged, room: int) -> tuple[Windows, jax.Array]:
-    """Like `cut`, but one window serves all empty texts, which a batch's spare slots are. Gives each text's window."""
-    windows, text = cut(ids, room), iota(ids.offsets[0].shape[0] - 1)
+def share_empty(windows: Windows) -> tuple[Windows, jax.Array]:
+    """Let one window of `cut` serve all empty texts, which a batch's spare slots are. Gives each text's window."""
+    text = iota(windows.length.shape[0])
     empty = windows.length == 0
     own = jnp.where(empty, jnp.where(empty, text, text.shape[0]).min(initial=2**31 - 1), text)
-    return windows._replace(offsets=offsets_of(jnp.where(own == text, windows.length + 2, 0))), own
+    return windows._replace(offsets=offsets_of(jnp.where(own == text, jnp.diff(windows.offsets), 0))), own
 
 
 def cover(ids: Ragged, room: int) -> Windows:
@@ -47,14 +48,15 @@ def cover(ids: Ragged, room: int) -> Windows:
     return Windows(start, length, offsets_of(jnp.where(among > 0, length + 2, 0)), capacity(ids) + 2 * count)
 
 
-def lay_out(x: Ragged, special: Any, windows: Windows) -> Ragged:
-    """A sequence for each window: `special[0]`, its vectors of `x`, and `special[1]`."""
+def lay_out(x: Ragged, special: jax.Array, windows: Windows) -> Ragged:
+    """A sequence for each window: `special[:-1]`, its vectors of `x`, and `special[-1]`."""
     rows, index = distinct_rows(x)
     window = owners(windows.offsets, windows.capacity)
     start, length = (take_rows(resize(a, windows.offsets.shape[0]), window) for a in windows[:2])
     position = iota(windows.capacity) - take_rows(windows.offsets, window)
-    own = 2 + take_rows(index, jnp.clip(start + position - 1, 0, index.shape[0] - 1))
-    source = jnp.where(position == 0, 0, jnp.where(position > length, 1, own))
+    before = special.shape[0] - 1
+    own = special.shape[0] + take_rows(index, jnp.clip(start + position - before, 0, index.shape[0] - 1))
+    source = jnp.where(position < before, position, jnp.where(position >= before + length, before, own))
     return Ragged(dictionary(jnp.concatenate([special, rows]), source), (windows.offsets,))
 
 
