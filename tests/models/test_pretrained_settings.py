@@ -1,0 +1,124 @@
+"""A folder's settings give what Transformers and Sentence Transformers gave in `record_pretrained.py`, or an error."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fnets
+from fnets.models import Encoder
+from tests.models import pretrained_cases as cases
+from tests.models.pretrained_cases import BERT, MODEL, POOL, TOKENIZER, pool, prompt, steps, tokenizer_json, write
+from tests.support import assert_close, jit
+
+pytestmark = [pytest.mark.usefixtures("quick_compiles"), pytest.mark.filterwarnings("ignore:.*the encoder reads at")]
+
+RECORDED = json.loads(Path(__file__).with_name("pretrained.json").read_text())
+LEFT, PROMPTED = "a subfolder with an older file name, and truncation on the left", "a prompt that the mean leaves out"
+
+
+@pytest.mark.parametrize("name", cases.EMBEDDERS)
+def test_embeddings_are_those_of_sentence_transformers(name, tmp_path):
+    model, expected = fnets.pretrained(write(tmp_path, cases.EMBEDDERS[name])), np.array(RECORDED[name])
+    assert_close(model.embed(cases.TEXTS), expected)
+    assert model.embed([]).shape == (0, expected.shape[1])
+
+
+@pytest.mark.parametrize("name", [LEFT, PROMPTED])
+def test_the_traced_function_needs_no_help_from_the_host(name, tmp_path):
+    model = fnets.pretrained(write(tmp_path, cases.EMBEDDERS[name]))
+    assert_close(
+        jit(model.module.apply)({"params": model.params}, model.tokenizer.encode(cases.TEXTS)), np.array(RECORDED[name])
+    )
+
+
+def test_an_artifact_keeps_the_settings(tmp_path):
+    files = cases.EMBEDDERS[PROMPTED] | {BERT: {"do_lower_case": True}, TOKENIZER: {"do_lower_case": False}}
+    model = fnets.pretrained(write(tmp_path / "model", files))
+    fnets.save(model, tmp_path / "saved.fnets", platforms=["cpu"])
+    loaded = fnets.load(tmp_path / "saved.fnets")
+    assert_close(loaded.embed(cases.TEXTS), np.array(RECORDED[PROMPTED]))
+    assert loaded.module.clone(source=None) == model.module.clone(source=None)
+
+
+@pytest.mark.parametrize("name", cases.TOKENIZERS)
+def test_ids_are_those_of_sentence_transformers(name, tmp_path):
+    model = fnets.pretrained(write(tmp_path, cases.TOKENIZERS[name]))
+    ids = fnets.data.Tokenizer.from_json(model.tokenizer.to_json()).encode(cases.ODD_TEXTS).to_list()
+    assert [[model.module.cls_id, *text[:10], model.module.sep_id] for text in ids] == RECORDED[name]
+
+
+@pytest.mark.parametrize("name", cases.CLASSIFIERS)
+def test_heads_give_what_transformers_gives(name, tmp_path):
+    model = fnets.pretrained(write(tmp_path, cases.CLASSIFIERS[name]))
+    if model.task == "tag":
+        found = jit(model.module.apply)({"params": model.params}, model.tokenizer.encode([cases.SENTENCE]))[0]
+    else:
+        found = model.probabilities(cases.TEXTS)
+    assert_close(found, np.array(RECORDED[name]))
+
+
+def test_max_length_wins_up_to_the_positions(tmp_path):
+    write(tmp_path, {BERT: {"max_seq_length": 6}, MODEL: prompt("a good ")})
+    assert fnets.pretrained(tmp_path, max_length=12).module.max_length == 12
+    with pytest.raises(ValueError, match="to this encoder's 12 positions"):
+        fnets.pretrained(tmp_path, max_length=13)
+    with pytest.raises(ValueError, match="prompt leaves a text none of the 4 tokens"):
+        fnets.pretrained(tmp_path, max_length=4)
+    assert fnets.pretrained(write(tmp_path, {BERT: {"max_seq_length": 99}})).module.max_length is None
+
+
+def test_a_new_head_takes_only_the_encoder_s_place_from_sentence_transformers(tmp_path):
+    plain = Encoder.from_pretrained(
+        write(tmp_path / "plain", {"modules.json": None, TOKENIZER: {"do_lower_case": False}})
+    )
+    files = {
+        "modules.json": steps("Transformer", "Pooling", "Dense", encoder="0_BERT"),
+        f"0_BERT/{BERT}": {"max_seq_length": 6, "do_lower_case": True},
+        f"0_BERT/{TOKENIZER}": {"do_lower_case": False, "model_max_length": 6, "truncation_side": "left"},
+        MODEL: prompt("a ") | {"truncate_dim": 3},
+    }
+    encoder = Encoder.from_pretrained(write(tmp_path / "full", files))
+    assert encoder.clone(source=plain.source) == plain
+    assert encoder.tokenizer() == plain.tokenizer()
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({MODEL: prompt("film")}, f"prompt 'film' in the {MODEL}.*would fuse"),
+        ({MODEL: prompt("a ") | {"default_prompt_name": "other"}}, "default_prompt_name 'other', but no prompt"),
+        ({MODEL: prompt("a "), TOKENIZER: {"truncation_side": "left"}}, "would cut off the prompt"),
+        ({MODEL: {"model_type": "SparseEncoder"}}, f"model_type 'SparseEncoder' in its {MODEL}"),
+        ({MODEL: {"truncate_dim": 0}}, f"truncate_dim 0 in its {MODEL}"),
+        ({BERT: {"max_seq_length": "all"}}, "'all' as the max_seq_length"),
+        ({BERT: {"transformer_task": "fill-mask"}}, f"transformer_task 'fill-mask' in its {BERT}"),
+        ({BERT: {"processing_kwargs": {"text": {"max_length": 4}}}}, "the processing_kwargs"),
+        ({BERT: {"tokenizer_name_or_path": "other"}}, "the tokenizer_name_or_path 'other'"),
+        ({BERT: {"model_kwargs": {"variant": "fp16"}}}, "the model argument 'variant'"),
+        ({BERT: {"config_kwargs": {"is_decoder": True}}}, "causal attention"),
+        ({BERT: {"tokenizer_args": [1]}}, "needs a JSON dict as its 'tokenizer_args'"),
+        ({POOL: pool(pooling_mode=["mean", "max"])}, f"pooling 'mean and max' in its {POOL}"),
+        ({"modules.json": steps("Transformer", "Pooling", "Dense")}, "Dense' as step 2 in its modules.json"),
+        ({"modules.json": steps("Transformer", "Normalize", "Pooling")}, "Normalize' as step 1"),
+        ({"modules.json": steps("Transformer", package="custom")}, "'custom.Transformer' as step 0"),
+        (
+            {"modules.json": cases.NORMALIZED, "2_Normalize/config.json": {"module_input_name": "token_embeddings"}},
+            "module_input_name 'token_embeddings' in its 2_Normalize/config.json",
+        ),
+        ({"adapter_config.json": {"peft_type": "LORA"}}, "adapter_config.json.*merge_and_unload"),
+        ({"config.json": {"is_causal": True}}, "causal attention"),
+        ({"config.json": {"auto_map": {"AutoModel": "own.Model"}}}, "'auto_map' in its config.json"),
+        ({"tokenizer.json": tokenizer_json(template=("[CLS]", "A"))}, "a post_processor other than"),
+        ({"tokenizer.json": tokenizer_json(template=("[PAD]", "A", "[SEP]"))}, "a post_processor other than"),
+        ({"tokenizer.json": tokenizer_json(post_processor=None), TOKENIZER: cases.PLAIN}, "a post_processor other"),
+        ({TOKENIZER: {"tokenizer_class": "BertweetTokenizer"}}, "'BertweetTokenizer' without a tokenizer.json"),
+        ({TOKENIZER: {"tokenizer_class": "BertTokenizerLegacy", "never_split": ["a.b"]}}, "never_split"),
+        ({TOKENIZER: {"truncation_side": "both"}}, "truncation_side must be 'right' or 'left'"),
+        ({"added_tokens.json": {"zebra": 15}}, "disagree on the id of"),
+    ],
+)
+def test_a_setting_that_cannot_be_applied_is_named(files, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        fnets.pretrained(write(tmp_path, files))
