@@ -5,9 +5,6 @@ the program runs. One made inside a traced function joins that function's routin
 the flow of data in the program, which therefore differentiates and exports like any other.
 """
 
-from fnets._channels._channel import Channel, ChannelClosed, select
-from fnets._channels._group import Group
-from fnets._channels._mutex import Mutex
-from fnets._channels._routines import Task, go
+from fnets._concurrency import Channel, ChannelClosed, Group, Mutex, Task, go, select
 
 __all__ = ["Channel", "ChannelClosed", "Group", "Mutex", "Task", "go", "select"]

@@ -10,7 +10,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
 TIERS = [
-    "_channels _extras _files _ids _inputs _lookups _markup _names _ragged _ragged_views _shapes _version "
+    "_concurrency _extras _files _ids _inputs _lookups _markup _names _ragged _ragged_views _shapes _version "
     "_watch _messages _tags concurrency",
     "_backward _engine data metrics ops optimizers",
     "layers parallel",

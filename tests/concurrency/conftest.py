@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from fnets._channels._waiting import SLEEPERS
+from fnets._concurrency.waiting import SLEEPERS
 
 
 @pytest.fixture(autouse=True)

@@ -1,12 +1,14 @@
-"""What depends on the whole process: deadlock, Ctrl-C and the exit."""
+"""What depends on the whole process: deadlock, Ctrl-C, the exit, and a JAX that lacks a name."""
 
 import subprocess
 import sys
 
+import pytest
+
 SCRIPT = """
 import os, signal, threading, time
 import jax, jax.numpy as jnp
-from fnets._channels._waiting import SLEEPERS
+from fnets._concurrency.waiting import SLEEPERS
 from fnets.concurrency import Channel, Group, go
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -87,3 +89,38 @@ def test_deadlock_ctrl_c_and_exit():
     ]:
         assert line in done.stdout
     assert done.stderr.count("KeyError: 'held to the end'") == 1
+
+
+WITHOUT_A_NAME = """
+import sys
+import jax, jax.extend.core
+del {name}
+from fnets.concurrency import Channel, Group, Mutex, go, select
+
+channel = Channel(1)
+with Group() as group, Mutex():
+    group.go(channel.send, jax.numpy.ones(2))
+    assert select(channel)[1].sum() == 2
+assert "fnets._concurrency.tracing" not in sys.modules and "flax" not in sys.modules
+
+for feature in (lambda x: go(abs, x).join(), channel.send):
+    try:
+        jax.jit(feature)(1.0)
+        print("works")
+    except AttributeError as error:
+        print(error.name)
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "routines_and_host_channels"),
+    [
+        ("jax.interpreters.batching.fancy_primitive_batchers", "works fancy_primitive_batchers"),
+        ("jax.extend.core.set_current_trace", "set_current_trace works"),
+        ("jax.extend.core.find_top_trace", "find_top_trace find_top_trace"),
+    ],
+)
+def test_only_traced_features_need_the_unstable_names_of_jax(name, routines_and_host_channels):
+    program = WITHOUT_A_NAME.format(name=name)
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60)
+    assert done.stdout.split() == routines_and_host_channels.split(), done.stderr

@@ -1,4 +1,4 @@
-"""What may be sent on a channel."""
+"""What may be sent on a channel, and the types in which a compiled program sends and receives it."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -16,6 +16,7 @@ _SCALAR_FITS: dict[type, tuple[Any, ...]] = {
     float: (jnp.inexact,),
     complex: (jnp.complexfloating,),
 }
+SCALARS = tuple(_SCALAR_FITS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,3 +82,55 @@ def refuse_tracers(message: Any, channel: str) -> None:
                 f"Cannot send a tracer on {channel} from the host: it has no value outside the function being traced. "
                 "Send it from that function, or from a routine that the function starts with go."
             )
+
+
+def conform(value: Any, wanted: list[Any], structure: Any, channel: str) -> list[np.ndarray]:
+    leaves, found = jax.tree.flatten(value)
+    if found != structure:
+        raise TypeError(f"The program expects {structure} from {channel}, and received {found}. Make like= match.")
+    arrays = []
+    for leaf, want in zip(leaves, wanted, strict=True):
+        array = np.asarray(leaf)
+        if type(leaf) in SCALARS:
+            MessageType(want.dtype, want.shape).check(leaf, channel)
+        elif array.shape != want.shape or jax.dtypes.canonicalize_dtype(array.dtype) != want.dtype:
+            raise TypeError(
+                f"The program expects {want.dtype}{list(want.shape)} from {channel}, and received "
+                f"{array.dtype}{list(array.shape)}. Send values of one type, and make like= match."
+            )
+        arrays.append(np.asarray(leaf, want.dtype))
+    return arrays
+
+
+def incoming_type(sources: Sequence[tuple[str, MessageType | None]], like: Any) -> Any:
+    """The pytree of shapes and dtypes that the program receives from the named channels; None if there are none."""
+    if not sources:
+        return None
+    if like is not None:
+        return jax.tree.map(_type_of, like)
+    types = set()
+    for channel, declared in sources:
+        if declared is None or declared.dtype is None or declared.shape is None or None in declared.shape:
+            raise TypeError(
+                f"Cannot receive from {channel} in a traced function: the type of its values is not known. Make the "
+                "channel with dtype= and a full shape=, or pass like= with an example."
+            )
+        types.add(jax.ShapeDtypeStruct(declared.shape, jax.dtypes.canonicalize_dtype(declared.dtype)))
+    if len(types) > 1:
+        raise TypeError(
+            f"Cannot select among {' and '.join(name for name, _ in sources)} in a traced function: the value "
+            "received must have one type. Give the channels the same dtype= and shape=."
+        )
+    return types.pop()
+
+
+def _type_of(example: Any) -> jax.ShapeDtypeStruct:
+    example = example if hasattr(example, "dtype") else np.asarray(example)
+    return jax.ShapeDtypeStruct(example.shape, jax.dtypes.canonicalize_dtype(example.dtype))
+
+
+def with_dtype(message: Any, declared: MessageType | None) -> Any:
+    """Give the message's Python numbers the channel's dtype, since they arrive as arrays."""
+    if declared is None or declared.dtype is None:
+        return message
+    return jax.tree.map(lambda leaf: np.asarray(leaf, declared.dtype) if type(leaf) in SCALARS else leaf, message)

@@ -3,56 +3,73 @@
 One lock guards every channel, mutex and group. A `select` can then join several queues in one step, and a waker
 removes the sleeper from all of them in one step: no queue ever holds a stale offer. Under the interpreter's own lock,
 finer locks would gain nothing.
+
+Ctrl-C can raise in the main thread whenever a function is entered, a built-in returns or a loop repeats. So a change
+of several steps is written to be repeatable, and is repeated if it is interrupted, before the lock is let go.
 """
 
-from __future__ import annotations
-
+import dataclasses
+import functools
 import os
 import sys
 import threading
 import time
+import weakref
 from collections import deque
-from collections.abc import Container, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import Any, Protocol, TypeVar, cast
 
-if TYPE_CHECKING:
-    from fnets._channels._turns import Turns
+F = TypeVar("F", bound=Callable[..., object])
 
 LOCK = threading.RLock()  # Reentrant, because a signal handler or a finalizer may close a channel.
 WATCH_SECONDS = 0.1
-CANCELLED = "the routine was cancelled"
 
 
 class Cancelled(BaseException):
     """Unwinds a routine that has to stop. Like KeyboardInterrupt, it passes through `except Exception`."""
 
+    def __str__(self) -> str:
+        return "the routine was cancelled"
+
+
+class ChannelClosed(Exception):
+    """Raised by a send on a closed channel, and by a second close."""
+
+
+class Scheduler(Protocol):
+    """Decides when the routines of a traced function run. On the host there is none."""
+
+    def make_ready(self, waiter: "Waiter") -> None: ...
+    def sleep(self, waiter: "Waiter") -> None: ...
+    def settle(self) -> None: ...
+
 
 class Routine:
     """What is known about one thread, whether or not `go` started it."""
 
-    def __init__(self, name: str, turns: Turns | None = None) -> None:
+    def __init__(self, name: str) -> None:
         self.name = name
-        self.turns = turns
         self.waiter: Waiter | None = None
         self.stopped_by: set[object] = set()
-        self.open_groups = 0
+        self.open_groups: set[Waitable] = set()
         self.thread = threading.current_thread()
 
     def cancel(self, cause: object) -> None:
         """Make the present wait and all later ones raise Cancelled. The caller holds LOCK."""
         self.stopped_by.add(cause)
         if self.waiter is not None and not self.waiter.shielded:
-            self.waiter.wake(error=Cancelled(CANCELLED))
+            self.waiter.wake(error=Cancelled())
 
 
 class _Here(threading.local):
     def __init__(self) -> None:
         self.routine = Routine(threading.current_thread().name)
+        self.last_exit: Callable[[], functools.partial[object] | None] = lambda: None
 
 
 HERE = _Here()
 EXITING = threading.Event()
-SLEEPERS: dict[int, Waiter] = {}
+SLEEPERS: dict[int, "Waiter"] = {}
 UNSEEN: dict[Routine, BaseException] = {}  # Failures that nobody has been given yet.
 
 
@@ -60,96 +77,107 @@ class Waitable:
     """Something to wait for: a channel, a mutex, a routine or a group."""
 
     _name: str
-    _turns: Turns | None
+    _turns: Scheduler | None
     _in_program = False  # Whether compiled code, which runs outside Python's threads, may use it.
 
-    def _blockers(self) -> Iterable[Routine]:
+    def _blockers(self) -> Sequence[Routine]:
         """The routines that must each go on before a wait for this can end."""
         return ()
 
 
+@dataclasses.dataclass(slots=True, eq=False)
 class Offer:
     """A sleeper's place in one queue."""
 
-    __slots__ = ("index", "queue", "target", "value", "verb", "waiter")
-    waiter: Waiter
-
-    def __init__(self, verb: str, target: Waitable, queue: deque[Offer], index: int = 0, value: Any = None) -> None:
-        self.verb = verb
-        self.target = target
-        self.queue = queue
-        self.index = index
-        self.value = value
+    verb: str
+    target: Waitable
+    queue: "deque[Offer]"
+    index: int = 0
+    value: Any = None
+    waiter: "Waiter" = dataclasses.field(init=False)
 
 
 class Waiter:
-    """One sleep of the calling routine. Make it while holding LOCK, and call `sleep` after letting go."""
-
-    __slots__ = ("error", "gate", "offers", "outcome", "routine", "shielded", "thread", "timeout", "turns")
+    """One wait of the calling routine."""
 
     def __init__(
-        self, offers: Sequence[Offer], timeout: float | None, turns: Turns | None, *, shielded: bool = False
+        self, offers: Sequence[Offer], timeout: float | None, turns: Scheduler | None, *, shielded: bool = False
     ) -> None:
         self.routine = HERE.routine
-        if self.routine.stopped_by and not shielded:
-            raise Cancelled(CANCELLED)
-        if EXITING.is_set() and is_native(self.routine.thread):
-            raise Cancelled(CANCELLED)
         self.offers = offers
         self.timeout = timeout
         self.turns = turns
         self.shielded = shielded
+        self.asleep = False
         self.outcome: Any = None
         self.error: BaseException | None = None
         self.thread = threading.get_ident()
         self.gate = threading.Lock()
         self.gate.acquire()
-        for offer in offers:
-            offer.waiter = self
-            offer.queue.append(offer)
-        self.routine.waiter = SLEEPERS[self.thread] = self
 
     def __str__(self) -> str:
         return " or ".join(f"to {offer.verb} {offer.target._name}" for offer in self.offers) or "on no channel"
 
-    @property
-    def asleep(self) -> bool:
-        return self.routine.waiter is self
-
-    def withdraw(self) -> None:
-        """Leave every queue. The caller holds LOCK."""
-        if self.routine.waiter is self:
-            self.routine.waiter = None
-            SLEEPERS.pop(self.thread, None)
-            for offer in self.offers:
-                offer.queue.remove(offer)
-            self.offers = ()  # Breaks the cycle, so that a value sent is freed with its last user.
-
-    def wake(self, outcome: Any = None, error: BaseException | None = None) -> None:
-        """End the sleep, which returns `outcome` or raises `error`. The caller holds LOCK."""
-        self.withdraw()
-        self.outcome, self.error = outcome, error
-        if self.turns is None:
-            self.gate.release()
-        else:
-            self.turns.make_ready(self)
-
-    def time_out(self) -> None:
-        self.wake(error=TimeoutError(f"Waited {self.timeout:g} s {self}."))
-
-    def sleep(self) -> Any:
+    def wait(self, attempt: Callable[[], object]) -> Any:
+        """Return what `attempt` gives under LOCK. If that is false, join the queues and sleep until woken."""
         try:
+            with LOCK:
+                if not (outcome := attempt()):
+                    self._join_queues()
+            if outcome:
+                if self.turns is not None:
+                    self.turns.settle()
+                return outcome
             if self.turns is None:
                 self._sleep_on_host()
             else:
                 self.turns.sleep(self)
         except BaseException:
-            with LOCK:
-                self.withdraw()
+            atomically(self._withdraw)
             raise
         if self.error is not None:
             raise self.error
         return self.outcome
+
+    def _join_queues(self) -> None:
+        if (self.routine.stopped_by and not self.shielded) or (EXITING.is_set() and is_native(self.routine.thread)):
+            raise Cancelled
+        if not self.shielded and self.offers and self.offers[0].target._blockers():
+            _refuse_cycle(self)
+        self.asleep = True
+        self.routine.waiter = SLEEPERS[self.thread] = self
+        for offer in self.offers:
+            offer.waiter = self
+            offer.queue.append(offer)
+
+    def _withdraw(self) -> None:
+        self.asleep = False
+        if self.routine.waiter is self:
+            self.routine.waiter = None
+            del SLEEPERS[self.thread]
+        for offer in self.offers:
+            if offer in offer.queue:
+                offer.queue.remove(offer)
+        self.offers = ()  # Breaks the cycle, so that a value sent is freed with its last user.
+
+    def wake(self, outcome: object = None, error: BaseException | None = None) -> None:
+        """End the sleep, which returns `outcome` or raises `error`. The caller holds LOCK."""
+        atomically(self._wake, outcome, error)
+
+    def _wake(self, outcome: object, error: BaseException | None) -> None:
+        self.outcome, self.error = outcome, error
+        self._withdraw()
+        if self.turns is None:
+            self.open_gate()
+        else:
+            self.turns.make_ready(self)
+
+    def open_gate(self) -> None:
+        if self.gate.locked():
+            self.gate.release()
+
+    def time_out(self) -> None:
+        self.wake(error=TimeoutError(f"Waited {self.timeout:g} s {self}."))
 
     def _sleep_on_host(self) -> None:
         if self.timeout is None and not self.routine.open_groups and self.thread != threading.main_thread().ident:
@@ -170,6 +198,42 @@ class Waiter:
             if stuck:
                 for routine in list(UNSEEN):
                     report(routine)
+
+
+def atomically(step: Callable[..., None], *args: object) -> None:
+    """Do all of a repeatable step under LOCK, or none of it, even if a signal handler raises."""
+    with LOCK:
+        try:
+            step(*args)
+        except BaseException:
+            step(*args)
+            raise
+
+
+class _WatchedExit(staticmethod):
+    """Gives each `with` statement an `__exit__` of its own. On the class, as ExitStack finds it, it is the function."""
+
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., object]:
+        if instance is None:
+            return self.__func__
+        call = functools.partial(self.__func__, instance)
+        HERE.last_exit = weakref.ref(call)
+        return call
+
+
+def watched_exit(method: F) -> F:
+    """Decorate an `__exit__` for `watch_exit`."""
+    return cast(F, _WatchedExit(method))
+
+
+def watch_exit(instance: object, rescue: Callable[[object], None]) -> object:
+    """In `__enter__`, return a watch. If it still exists when the `with` statement has ended, `rescue` gets it.
+
+    Ctrl-C can land on the very entry of `__exit__`, where no `try` is open yet. But the statement has looked up its
+    `__exit__` before it calls `__enter__`, and drops it however it ends, which a weak reference sees.
+    """
+    call = HERE.last_exit()
+    return weakref.ref(call, rescue) if call is not None and call.args[0] is instance else None
 
 
 def is_native(thread: threading.Thread) -> bool:
@@ -201,10 +265,10 @@ def _cancel_stranded_callbacks() -> None:
     if _all_asleep(apart_from={routine.thread for offer in offers for routine in offer.target._blockers()}):
         for waiter in list(SLEEPERS.values()):
             if is_native(waiter.routine.thread):
-                waiter.wake(error=Cancelled(CANCELLED))
+                waiter.wake(error=Cancelled())
 
 
-def refuse_cycle(waiter: Waiter) -> None:
+def _refuse_cycle(waiter: Waiter) -> None:
     """Raise if the wait closes a ring of locks and joins, which no other thread can break. The caller holds LOCK."""
     paths = [[waiter]]
     seen = set()
@@ -214,9 +278,7 @@ def refuse_cycle(waiter: Waiter) -> None:
             continue
         for blocker in (routine for offer in path[-1].offers for routine in offer.target._blockers()):
             if blocker is waiter.routine:
-                error = deadlock_error(path, [])
-                waiter.withdraw()
-                raise error
+                raise deadlock_error(path, [])
             if blocker.waiter is not None and blocker not in seen:
                 seen.add(blocker)
                 paths.append([*path, blocker.waiter])
@@ -240,6 +302,27 @@ def report(routine: Routine) -> None:
     if error is not None:
         thread = threading.Thread(name=routine.name)
         threading.excepthook(threading.ExceptHookArgs((type(error), error, error.__traceback__, thread)))
+
+
+def check_place(thing: Waitable, turns: Scheduler | None) -> None:
+    """Raise unless `thing` was made in the place where it is now used."""
+    if thing._turns is turns:
+        return
+    if thing._turns is None:
+        raise RuntimeError(
+            f"Cannot use {thing._name} in a traced function: it belongs to the host, and would act once, while the "
+            "function is traced, and not when it runs. Make it inside the function."
+        )
+    if turns is None:
+        raise RuntimeError(
+            f"Cannot use {thing._name} on the host: it belongs to a traced function, and exists only while that is "
+            "traced. Make it outside the function to talk to the host, and start the function's routines with go."
+        )
+    raise RuntimeError(
+        f"Cannot use {thing._name} here: it belongs to another traced function. The body of a scan, a cond or an "
+        "inner jit or grad is traced on its own, once, however often it runs. Use a Python loop, pass the values in "
+        "as arguments, or make it inside the body."
+    )
 
 
 def check_timeout(timeout: float | None) -> None:

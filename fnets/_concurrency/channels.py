@@ -1,21 +1,34 @@
 """Channels and `select`, after Go's: a buffer, a queue of senders and a queue of receivers."""
 
+import functools
 import operator
 import random
 from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from fnets._channels import _callbacks
-from fnets._channels._messages import PLAIN_TYPES, MessageType, refuse_tracers
-from fnets._channels._turns import Turns, check_place, current_turns
-from fnets._channels._waiting import CANCELLED, HERE, LOCK, Cancelled, Offer, Waitable, Waiter, check_timeout, label
+from fnets._concurrency.messages import PLAIN_TYPES, MessageType, incoming_type, refuse_tracers, with_dtype
+from fnets._concurrency.routines import current_turns
+from fnets._concurrency.waiting import (
+    HERE,
+    LOCK,
+    Cancelled,
+    ChannelClosed,
+    Offer,
+    Waitable,
+    Waiter,
+    atomically,
+    check_place,
+    check_timeout,
+    label,
+)
 
+if TYPE_CHECKING:
+    from fnets._concurrency.tracing import Turns
+
+Outcome = tuple[int, Any, bool]  # The position of a case, the value received, and whether the channel was open.
+_NOT_READY = (-1, None, False)
 _RANDOM = random.Random()  # Our own, so that select neither follows nor disturbs a seed of the user's.
-
-
-class ChannelClosed(Exception):
-    """Raised by a send on a closed channel, and by a second close."""
 
 
 class Channel(Waitable):
@@ -90,23 +103,21 @@ class Channel(Waitable):
         if timeout is not None:
             check_timeout(timeout)
         if HERE.routine.stopped_by:
-            raise Cancelled(CANCELLED)
-        with LOCK:
-            received = self._take()
-            if received is None:
-                waiter = Waiter((Offer("receive from", self, self._receivers),), timeout, turns)
-        if received is None:
-            return waiter.sleep()[1:]
-        if turns is not None:
-            turns.settle()
-        return received
+            raise Cancelled
+        if turns is None:
+            with LOCK:
+                if outcome := self._take():
+                    return outcome[1], outcome[2]
+        return Waiter((Offer("receive from", self, self._receivers),), timeout, turns).wait(self._take)[1:]
 
     def close(self) -> None:
         """Refuse further sends and wake all who wait. Buffered values stay; a second close raises ChannelClosed."""
         turns = current_turns()
         if self._is_remote(turns):
+            from fnets._concurrency.tracing import call_host
+
             self._in_program = True
-            _callbacks.call_host(lambda _: self._close(), (), None, self._name)
+            call_host(lambda _: self._close(), (), None, self._name)
             return
         self._close()
         if turns is not None:
@@ -129,7 +140,7 @@ class Channel(Waitable):
         state = "closed" if self._closed else "open"
         return f"<Channel: {self._name}, {state}, holding {len(self._buffer)} of {self._capacity}>"
 
-    def _is_remote(self, turns: Turns | None) -> bool:
+    def _is_remote(self, turns: "Turns | None") -> bool:
         """Whether a traced function is using a channel of the host. Any other use away from home is an error."""
         if self._turns is turns:
             return False
@@ -148,21 +159,18 @@ class Channel(Waitable):
         if timeout is not None:
             check_timeout(timeout)
         if HERE.routine.stopped_by:
-            raise Cancelled(CANCELLED)
-        with LOCK:
-            sent = self._give(value)
-            if sent is None:
-                waiter = Waiter((Offer("send on", self, self._senders, 0, value),), timeout, self._turns)
-        if sent is None:
-            return waiter.sleep()[2]
-        if self._turns is not None:
-            self._turns.settle()
-        return sent
+            raise Cancelled
+        if self._turns is None:
+            with LOCK:
+                if outcome := self._give(value):
+                    return outcome[2]
+        offer = Offer("send on", self, self._senders, 0, value)
+        return Waiter((offer,), timeout, self._turns).wait(functools.partial(self._give, value))[2]
 
-    def _give(self, value: Any) -> bool | None:
-        """The status of a send, or None if it has to wait. The caller holds LOCK."""
+    def _give(self, value: Any, position: int = 0) -> Outcome | None:
+        """Send, or return None if that has to wait. The caller holds LOCK."""
         if self._closed:
-            return False
+            return position, None, False
         if self._receivers:
             offer = self._receivers[0]
             offer.waiter.wake((offer.index, value, True))
@@ -170,26 +178,32 @@ class Channel(Waitable):
             self._buffer.append(value)
         else:
             return None
-        return True
+        return position, None, True
 
-    def _take(self) -> tuple[Any, bool] | None:
-        """The result of a receive, or None if it has to wait. The caller holds LOCK."""
+    def _take(self, position: int = 0) -> Outcome | None:
+        """Receive, or return None if that has to wait. The caller holds LOCK."""
         if self._senders:
             offer = self._senders[0]
-            self._buffer.append(offer.value)
-            offer.waiter.wake((offer.index, None, True))
+            try:
+                offer.waiter.wake((offer.index, None, True))
+            finally:
+                if offer.waiter.outcome:  # Even after Ctrl-C, the value is taken exactly if its sender is told so.
+                    self._buffer.append(offer.value)
         if self._buffer:
-            return self._buffer.popleft(), True
-        return (None, False) if self._closed else None
+            return position, self._buffer.popleft(), True
+        return (position, None, False) if self._closed else None
 
     def _close(self) -> None:
         with LOCK:
             if self._closed:
                 raise ChannelClosed(f"Cannot close {self._name} again. Let one routine close it, after the last send.")
-            self._closed = True
-            for queue in (self._receivers, self._senders):
-                while queue:
-                    queue[0].waiter.wake((queue[0].index, None, False))
+            atomically(self._close_and_wake)
+
+    def _close_and_wake(self) -> None:
+        self._closed = True
+        for queue in (self._receivers, self._senders):
+            while queue:
+                queue[0].waiter.wake((queue[0].index, None, False))
 
     def _send_refused(self) -> ChannelClosed:
         return ChannelClosed(
@@ -256,32 +270,25 @@ def _parse(position: int, case: Any) -> _Case:
 
 
 def _select(
-    cases: list[_Case], turns: Turns | None, timeout: float | None, *, default: bool, strict: bool
-) -> tuple[int, Any, bool]:
+    cases: list[_Case], turns: "Turns | None", timeout: float | None, *, default: bool, strict: bool
+) -> Outcome:
     if HERE.routine.stopped_by:
-        raise Cancelled(CANCELLED)
-    with LOCK:
-        outcome = _first_ready((_RANDOM if turns is None else turns.random).sample(cases, len(cases)))
-        if outcome is None:
-            if default and turns is None:
-                return -1, None, False
-            offers = [
-                Offer("send on", channel, channel._senders, position, value)
-                if sends
-                else Offer("receive from", channel, channel._receivers, position)
-                for position, channel, sends, value in cases
-            ]
-            # In a trace, a default gives up the turn first: a loop that polls would otherwise never see a change.
-            waiter = Waiter(offers, 0 if default else timeout, turns)
-    if outcome is None:
-        try:
-            outcome = waiter.sleep()
-        except TimeoutError:
-            if default:
-                return -1, None, False
-            raise
-    elif turns is not None:
-        turns.settle()
+        raise Cancelled
+    shuffled = (_RANDOM if turns is None else turns.random).sample(cases, len(cases))
+    offers = [
+        Offer("send on", channel, channel._senders, position, value)
+        if sends
+        else Offer("receive from", channel, channel._receivers, position)
+        for position, channel, sends, value in cases
+    ]
+    # In a trace, a default gives up the turn first: a loop that polls would otherwise never see a change.
+    otherwise = _NOT_READY if default and turns is None else None
+    try:
+        outcome = Waiter(offers, 0 if default else timeout, turns).wait(lambda: _first_ready(shuffled) or otherwise)
+    except TimeoutError:
+        if default:
+            return _NOT_READY
+        raise
     if strict and not outcome[2]:
         for case in cases:
             if case.position == outcome[0] and case.sends:
@@ -289,19 +296,16 @@ def _select(
     return outcome
 
 
-def _first_ready(cases: list[_Case]) -> tuple[int, Any, bool] | None:
+def _first_ready(cases: list[_Case]) -> Outcome | None:
     for position, channel, sends, value in cases:
-        if sends:
-            if (sent := channel._give(value)) is not None:
-                return position, None, sent
-        elif (received := channel._take()) is not None:
-            return position, *received
+        if outcome := channel._give(value, position) if sends else channel._take(position):
+            return outcome
     return None
 
 
 def _in_program(
     cases: list[_Case],
-    turns: Turns | None,
+    turns: "Turns | None",
     timeout: float | None,
     *,
     default: bool = False,
@@ -309,21 +313,23 @@ def _in_program(
     like: Any = None,
 ) -> tuple[Any, Any, Any]:
     """Make a select among channels of the host a step of the program being traced."""
+    from fnets._concurrency.tracing import refuse_self_rendezvous, select_on_host
+
     assert turns is not None
     check_timeout(timeout)
     for _, channel, sends, value in cases:
         if sends and channel._type is not None:
             channel._type.check(value, channel._name)
         if channel._capacity == 0:
-            _callbacks.refuse_self_rendezvous(turns, channel, sends)
+            refuse_self_rendezvous(turns, channel, sends)
         channel._in_program = True
     sources = [(case.channel._name, case.channel._type) for case in cases if not case.sends]
-    messages = [_callbacks.with_dtype(case.value, case.channel._type) for case in cases]
+    messages = [with_dtype(case.value, case.channel._type) for case in cases]
     blanks = [case._replace(value=None) for case in cases]  # The program outlives the trace, and must keep no tracer.
 
-    def perform(values: list[Any]) -> tuple[int, Any, bool]:
+    def perform(values: list[Any]) -> Outcome:
         filled = [case._replace(value=value) for case, value in zip(blanks, values, strict=True)]
         return _select(filled, None, timeout, default=default, strict=strict)
 
     names = " or ".join(case.channel._name for case in cases)
-    return _callbacks.select_on_host(perform, messages, _callbacks.incoming_type(sources, like), names)
+    return select_on_host(perform, messages, incoming_type(sources, like), names)

@@ -1,0 +1,9 @@
+"""The parts of `fnets.concurrency`, and the prefetcher that the rest of fnets uses."""
+
+from fnets._concurrency.channels import Channel, select
+from fnets._concurrency.mutex import Mutex
+from fnets._concurrency.prefetch import prefetched
+from fnets._concurrency.routines import Group, Task, go
+from fnets._concurrency.waiting import ChannelClosed
+
+__all__ = ["Channel", "ChannelClosed", "Group", "Mutex", "Task", "go", "prefetched", "select"]

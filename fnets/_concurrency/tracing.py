@@ -1,0 +1,283 @@
+"""The traced half, which needs JAX's unstable names and so is imported only under a trace.
+
+The routines of one traced function run one at a time, in an order that is the same at every trace. Each is a thread
+that has been handed the function's trace. Only the one whose turn it is runs, so JAX sees one sequential program, and
+values cross channels as tracers. The function itself goes last: nothing tells us when it is about to return, so
+whenever it runs, the others have already gone as far as they can.
+
+A compiled program reaches a channel of the host through ordered callbacks, behind a guard.
+"""
+
+import contextlib
+import functools
+import inspect
+import random
+import sys
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import io_callback
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir, partial_eval
+
+from fnets._concurrency.messages import SCALARS, conform
+from fnets._concurrency.waiting import HERE, LOCK, WATCH_SECONDS, Cancelled, Routine, Waitable, Waiter, deadlock_error
+
+_PATIENCE = 1000  # Turns that the function lets pass, in case its routines keep each other busy until it stops them.
+_TICK = 1e-3  # The least that a timed wait lasts, so that a polling loop cannot hold the clock still.
+
+
+def _stack(thread: int) -> Iterator[FrameType]:
+    frame = sys._current_frames().get(thread)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _is_jax_call_holding(frame: FrameType, trace: Any) -> bool:
+    if not (frame.f_code.co_flags & inspect.CO_OPTIMIZED and frame.f_globals.get("__name__", "").startswith("jax.")):
+        return False
+    variables = frame.f_locals
+    holds = any(value is trace for value in variables.values())
+    if isinstance(variables, dict):  # Before Python 3.13 the frame keeps this copy, which JAX would report as a leak.
+        variables.clear()
+    return holds
+
+
+class Turns:
+    """The scheduler of one trace. Its clock is imaginary: time passes only when no routine can run."""
+
+    def __init__(self, trace: Any) -> None:
+        self.trace = weakref.ref(trace)
+        self.root = HERE.routine
+        self.routines: dict[Routine, Waiter] = {}  # Each with its wait for a first turn.
+        self.failures: list[tuple[Routine, BaseException]] = []
+        self.host_uses: dict[tuple[Waitable, bool], set[Routine]] = {}
+        self.random = random.Random(0)
+        self.ended = False
+        self._ready: deque[Waiter] = deque()
+        self._ready_root: Waiter | None = None
+        self._root_passed_over = 0
+        self._clock = 0.0
+        self._deadlines: dict[Waiter, float] = {}
+        self._thread = threading.get_ident()
+        self._tracing_call: tuple[int, object] | None = None
+        self._next_look = 0.0
+
+    def enlist(self, routine: Routine) -> None:
+        """Add a routine. The first one makes us find the call in JAX that owns the trace, so as to notice its end."""
+        first_turn = self.routines[routine] = Waiter((), None, self)
+        first_turn.routine = routine
+        self.make_ready(first_turn)
+        if self._tracing_call is None:
+            trace = self.trace()
+            for frame in _stack(self._thread):
+                if _is_jax_call_holding(frame, trace):
+                    self._tracing_call = (id(frame), frame.f_code)  # The frame itself would keep the trace alive.
+
+    def surroundings(self) -> contextlib.AbstractContextManager[None]:
+        """Capture the trace for a new routine, whose thread enters it when its first turn comes."""
+        if getattr(jax.config, "check_vma", False):
+            raise RuntimeError(
+                "Cannot start a routine under this shard_map: its check of varying axes cannot be handed to another "
+                "thread, and gradients would be wrong. Pass check_vma=False to shard_map, or use jax.pmap."
+            )
+        return self._enter(self.trace(), jax.sharding.get_abstract_mesh())
+
+    @contextlib.contextmanager
+    def _enter(self, trace: Any, mesh: jax.sharding.AbstractMesh) -> Iterator[None]:
+        self._await_turn(self.routines[HERE.routine])
+        with jax.sharding.use_abstract_mesh(mesh), core.set_current_trace(trace):
+            yield
+
+    def _has_returned(self) -> bool:
+        if self._tracing_call is None or time.monotonic() < self._next_look:
+            return False
+        self._next_look = time.monotonic() + WATCH_SECONDS / 2
+        return all((id(frame), frame.f_code) != self._tracing_call for frame in _stack(self._thread))
+
+    def make_ready(self, waiter: Waiter) -> None:
+        self._deadlines.pop(waiter, None)
+        if self.ended:
+            waiter.open_gate()
+        elif waiter.routine is self.root:
+            self._ready_root, self._root_passed_over = waiter, 0
+        elif waiter not in self._ready:
+            self._ready.append(waiter)
+
+    def pass_on(self) -> None:
+        """Give the turn to the next routine. The caller holds LOCK and the turn."""
+        if self.ended:
+            return
+        if not self._ready and self._ready_root is None:
+            self._break_stall()
+        self._root_passed_over += 1
+        if self._ready_root is not None and (not self._ready or self._root_passed_over > _PATIENCE):
+            self._ready_root.open_gate()
+            self._ready_root = None
+        else:
+            self._ready[0].open_gate()
+            self._ready.popleft()
+
+    def _break_stall(self) -> None:
+        if self._deadlines:
+            first = min(self._deadlines, key=self._deadlines.__getitem__)
+            self._clock = self._deadlines[first]
+            first.time_out()
+            return
+        waiters = [routine.waiter for routine in (self.root, *self.routines) if routine.waiter is not None]
+        waiters[0].wake(error=deadlock_error(waiters, self.failures))
+        for routine in self.routines:
+            routine.cancel(self)
+
+    def sleep(self, waiter: Waiter) -> None:
+        try:
+            with LOCK:
+                if not waiter.asleep:
+                    self.make_ready(waiter)
+                elif waiter.timeout is not None:
+                    self._deadlines[waiter] = self._clock + max(waiter.timeout, _TICK)
+                self.pass_on()
+            self._await_turn(waiter)
+        except BaseException:
+            self.end()
+            raise
+
+    def _await_turn(self, waiter: Waiter) -> None:
+        while not waiter.gate.acquire(timeout=WATCH_SECONDS):
+            if self._has_returned():
+                self.end()
+        if self.ended and not waiter.shielded:
+            raise Cancelled
+
+    def settle(self) -> None:
+        """In the traced function itself, let the routines that are ready run first."""
+        if self._ready and HERE.routine is self.root:
+            self.sleep(Waiter((), None, self, shielded=True))
+
+    def end(self) -> None:
+        """Unwind the routines that are left when the function has returned or was interrupted."""
+        with LOCK:
+            self.ended = True
+            self.failures.clear()
+            for routine in self.routines:
+                routine.cancel(self)
+            while self._ready:
+                self._ready.popleft().open_gate()
+
+
+_TURNS: weakref.WeakKeyDictionary[Any, Turns] = weakref.WeakKeyDictionary()
+
+
+def turns_of_trace() -> Turns:
+    trace = core.find_top_trace(())
+    with LOCK:
+        if trace not in _TURNS:
+            _TURNS[trace] = Turns(trace)
+        return _TURNS[trace]
+
+
+def _refuse_gradient(*_: Any, channel: str) -> NoReturn:
+    raise TypeError(
+        f"Cannot differentiate a value sent on {channel}: no gradient comes back from the host, so it would silently "
+        "be zero. Send jax.lax.stop_gradient(value), or make the channel inside the function that is differentiated."
+    )
+
+
+def _batch(axis: object, operands: Sequence[Any], dims: Sequence[int | None], *, channel: str) -> tuple[Any, Any]:
+    if all(dim is None for dim in dims):
+        return _guard().bind(*operands, channel=channel), dims
+    raise TypeError(
+        f"Cannot send on {channel} under vmap: the batch's values have no order. Send the whole batch outside the "
+        "vmap, or use jax.lax.map."
+    )
+
+
+def _refuse_splitting(*_: Any, channel: str) -> NoReturn:
+    raise TypeError(
+        f"Cannot use {channel} in a loop that is differentiated: JAX would drop the call, or move it out "
+        "of the loop. Receive before it and send after it, or take the gradient inside its body."
+    )
+
+
+def _lower(context: Any, *operands: Any, channel: str) -> Sequence[Any]:
+    if context.module_context.lowering_parameters.for_export:
+        raise TypeError(
+            f"Cannot export a function that uses {channel}: that channel lives on the host, in this process. Pass its "
+            "values as arguments and results, or make the channel inside the function."
+        )
+    return operands
+
+
+@functools.cache
+def _guard() -> core.Primitive:
+    """An identity on all that leaves the program, whose rules for differentiation, batching and export refuse.
+
+    So the reason is given even when a function is transformed long after it was traced.
+    """
+    guard = core.Primitive("fnets_to_host")
+    guard.multiple_results = True
+    guard.def_impl(lambda *operands, channel: operands)
+    guard.def_abstract_eval(lambda *operands, channel: operands)
+    ad.primitive_jvps[guard] = _refuse_gradient
+    batching.fancy_primitive_batchers[guard] = _batch
+    partial_eval.custom_partial_eval_rules[guard] = _refuse_splitting
+    mlir.register_lowering(guard, _lower)
+    return guard
+
+
+def call_host(function: Callable[[Any], Any], message: Any, result_type: Any, channel: str) -> Any:
+    """Have the program call `function` with a NumPy copy of `message`, in order with its other uses of channels."""
+    leaves, structure = jax.tree.flatten(message)
+    texts = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, str | bytes)}
+    for leaf in leaves:
+        if not isinstance(leaf, (jax.Array, np.ndarray, np.generic, str, bytes, *SCALARS)):
+            raise TypeError(
+                f"Cannot send a {type(leaf).__name__} on {channel} from a traced function: a tracer inside it would "
+                "reach the host without a value. Send arrays, Raggeds, strings or pytrees of them."
+            )
+    arrays = [jnp.asarray(0 if index in texts else leaf) for index, leaf in enumerate(leaves)]
+
+    def callback(_: Any, *operands: Any) -> Any:
+        # The operands may be views of buffers that the program goes on to overwrite.
+        copies = [texts[index] if index in texts else np.array(operand) for index, operand in enumerate(operands)]
+        return function(jax.tree.unflatten(structure, copies))
+
+    # The first operand gives the guard something to hold when nothing is sent.
+    operands = _guard().bind(jnp.zeros((), jnp.int32), *arrays, channel=channel)
+    return io_callback(callback, result_type, *operands, ordered=True)
+
+
+def select_on_host(
+    perform: Callable[[list[Any]], tuple[int, Any, bool]], messages: list[Any], incoming: Any, channel: str
+) -> tuple[jax.Array, Any, jax.Array]:
+    """Have the program call `perform`, and return its index, its value (or else zeros) and its status as arrays."""
+    wanted, structure = jax.tree.flatten(incoming)
+
+    def callback(values: list[Any]) -> tuple[Any, list[np.ndarray], Any]:
+        index, value, ok = perform(values)
+        if value is None:
+            return np.int32(index), [np.zeros(leaf.shape, leaf.dtype) for leaf in wanted], np.bool_(ok)
+        return np.int32(index), conform(value, wanted, structure, channel), np.bool_(ok)
+
+    result_type = (jax.ShapeDtypeStruct((), np.int32), wanted, jax.ShapeDtypeStruct((), np.bool_))
+    index, leaves, ok = call_host(callback, messages, result_type, channel)
+    return index, jax.tree.unflatten(structure, leaves), ok
+
+
+def refuse_self_rendezvous(turns: Turns, channel: Waitable, sends: bool) -> None:
+    """Raise if two routines of one traced function stand at the two ends of an unbuffered channel of the host."""
+    turns.host_uses.setdefault((channel, sends), set()).add(HERE.routine)
+    if turns.host_uses.get((channel, not sends), set()) - {HERE.routine}:
+        raise RuntimeError(
+            f"deadlock: two routines of a traced function would meet on {channel._name}, which belongs to the host, "
+            "but the compiled program uses the host's channels one step at a time. Make it inside the function."
+        )
