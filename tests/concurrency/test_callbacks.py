@@ -118,20 +118,51 @@ def test_a_gradient_is_never_silently_zero(wrap):
     assert jax.grad(wrap(scaled))(2.0) == 6
 
 
-def test_a_loop_may_hold_a_gradient_but_a_gradient_cannot_hold_a_loop():
-    channel = scalars(3)
-    for value in (1.0, 2.0, 3.0):
-        channel.send(value)
+def three_times(f):
+    return lambda w: jax.lax.scan(lambda *_: (None, f(w)), None, length=3)[1].sum()
+
+
+def loss_on_channels():
+    """A loss that receives 1, 2, 3, 4 in turn and sends each back, and a function that closes and lists both ends."""
+    inbox, outbox = scalars(4), Channel(8)
+    for value in (1.0, 2.0, 3.0, 4.0):
+        inbox.send(value)
 
     def loss(w):
-        return w * channel.recv()[0]
+        value = inbox.recv(timeout=20)[0]
+        outbox.send(value)
+        return w * value
 
-    def three_times(f):
-        return lambda w: jax.lax.scan(lambda *_: (None, f(w)), None, length=3)[1].sum()
+    def left_and_sent():
+        jax.effects_barrier()
+        inbox.close()
+        outbox.close()
+        return list(inbox), list(outbox)
 
-    with pytest.raises(TypeError, match="loop that is differentiated"):
-        jax.grad(three_times(loss))(1.0)
+    return loss, left_and_sent
+
+
+def test_a_loop_may_hold_a_gradient():
+    loss, left_and_sent = loss_on_channels()
     assert jax.jit(three_times(jax.grad(loss)))(1.0) == 6
+    assert left_and_sent() == ([4], [1, 2, 3])
+
+
+def test_the_gradient_of_a_scan_is_exact_or_refused_where_jax_would_move_the_calls():
+    loss, left_and_sent = loss_on_channels()
+    if jax.__version_info__ < (0, 11):
+        with pytest.raises(TypeError, match="loop that is differentiated"):
+            jax.grad(three_times(loss))(1.0)
+        assert left_and_sent() == ([1, 2, 3, 4], [])
+    else:
+        assert jax.grad(three_times(loss))(1.0) == 6
+        assert left_and_sent() == ([4], [1, 2, 3])
+
+
+def test_the_gradient_of_a_while_loop_is_refused():
+    loss, _ = loss_on_channels()
+    with pytest.raises(TypeError, match="loop that is differentiated"):
+        jax.grad(lambda w: jax.lax.while_loop(lambda w: w < 5, loss, w))(1.0)
 
 
 def test_what_cannot_reach_the_host_is_refused():
