@@ -58,7 +58,7 @@ _SETTINGS = (
 )
 _NUMBERS = itertools.count(1)
 _RUNNING: dict["Started", None] = {}
-_LINEN_ERRORS = re.compile("unbound module|inside 'init' or 'apply'|Name in use|Duplicate use of")
+_LINEN_ERRORS = re.compile("unbound module|inside 'init' or 'apply'|Name in use")
 _LINEN_ADVICE = (
     "This happened in a routine, where Flax does not know the enclosing module. Construct the layer before calling go, "
     "or give it name= and parent=self. Routines that share a layer must hold a Mutex while they call it."

@@ -3,9 +3,10 @@
 import jax
 import numpy as np
 import pytest
+from flax import errors
 from flax import linen as nn
 
-from fnets.concurrency import Group, Mutex, go
+from fnets.concurrency import Channel, Group, Mutex, go
 
 pytestmark = [pytest.mark.timeout(60), pytest.mark.parametrize("run", [lambda f: f, jax.jit], ids=["eager", "jit"])]
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -69,3 +70,21 @@ def test_a_layer_constructed_in_a_routine_says_what_to_do(run, layer):
         with pytest.raises(Exception, match="Construct the layer before calling go") as raised:
             run(call)(first, X)
         assert str(raised.value).count("parent=self") == 1
+
+
+def test_routines_inside_one_layer_at_once_are_told_to_use_a_mutex(run):
+    class Meeting(nn.Module):
+        @nn.compact
+        def __call__(self, meet):
+            self.param("scale", nn.initializers.ones, ())
+            meet()
+
+    def body(_, x):
+        layer, channel = Meeting(), Channel()
+        with Group() as group:
+            group.go(layer, lambda: (channel.send(1), channel.recv()))
+            channel.recv()
+            group.go(layer, channel.close)
+
+    with pytest.raises(errors.NameInUseError, match="must hold a Mutex"):
+        run(model(body).init)(KEY, X)
