@@ -2,6 +2,8 @@
 
 from fnets._core.arguments import (
     Batch,
+    Form,
+    Pooled,
     as_pooled,
     expect_array,
     expect_batch,
@@ -19,6 +21,7 @@ from fnets._core.arrays import (
     as_integers,
     as_numbers,
     ceil_div,
+    common_dtype,
     describe,
     iota,
     is_array,
@@ -39,6 +42,7 @@ from fnets._core.arrays import (
     widen,
 )
 from fnets._core.checks import refuse
+from fnets._core.compat import creates_linen_parameter, vary, varying_axes
 from fnets._core.files import PathLike, cache_folder, write_atomically
 from fnets._core.messages import count_of, import_extra, show, show_all, show_path, suggest
 from fnets._core.ragged import (
@@ -57,6 +61,7 @@ from fnets._core.ragged import (
     store_of,
     take_tokens,
     token_counts,
+    zero_unused_rows,
 )
 from fnets._core.storage import RISING, Factors, Lookups, dictionary, is_among
 from fnets._core.tracing import lookup, name_value

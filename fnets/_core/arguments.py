@@ -1,6 +1,6 @@
 """Checks on the arguments of operators and layers. `who` names the operator or layer in the message."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,9 @@ import numpy as np
 from fnets._core.arrays import Array, describe, is_array, is_float, keep_rows, refuse_foreign, resize
 from fnets._core.ragged import Ragged, aligned, expect_ragged, is_real
 
-Batch = Ragged | Array  # Where an operator takes either, its result has the form of its input.
+Batch = Ragged | Array
+Form = TypeVar("Form", Ragged, jax.Array, Array, Batch)  # For a result that has the form of the input.
+Pooled = jax.Array | Ragged  # A row for each sequence: an array, or for nested input a Ragged with one level fewer.
 
 
 def expect_array(x: Any, who: str, argument: str, shape: tuple[Any, ...] | None = None) -> jax.Array:

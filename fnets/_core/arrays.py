@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fnets._core.compat import vary
+
 Array = jax.Array | np.ndarray
 Size = Any  # An int, or a symbolic dimension during export.
 
@@ -40,6 +42,12 @@ def sum_dtype(dtype: Any) -> np.dtype:
     """The dtype in which values of `dtype` are added up: 5,000 ones make 256 in bfloat16."""
     dtype = jnp.dtype(dtype)
     return jnp.dtype(jnp.float32) if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else dtype
+
+
+def common_dtype(*operands: Any) -> np.dtype:
+    """The dtype to which JAX promotes these arrays and Raggeds, also where promotion is strict. None is skipped."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*(x.dtype for x in operands if x is not None))
 
 
 def widen(x: Any) -> jax.Array:
@@ -93,7 +101,8 @@ def owners(offsets: Any, capacity: Size) -> jax.Array:
         return step >> 1, jnp.where(take_rows(offsets, further) <= row, further, found)
 
     first_step = jnp.int32(1) << (31 - jax.lax.clz(last | 1))
-    return jax.lax.while_loop(lambda state: state[0] > 0, narrow, (first_step, jnp.zeros(capacity, jnp.int32)))[1]
+    found = vary(jnp.zeros(capacity, jnp.int32), offsets)
+    return jax.lax.while_loop(lambda state: state[0] > 0, narrow, (first_step, found))[1]
 
 
 def offsets_of(lengths: Any) -> Any:

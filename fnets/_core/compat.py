@@ -103,3 +103,30 @@ def scan_sizes(equation: Equation) -> tuple[int, int]:
         constants, carry, _ = equation.params["ft_in"].unpack()
         return len(constants), len(carry)
     return equation.params["num_consts"], equation.params["num_carry"]
+
+
+def varying_axes(*trees: Any) -> frozenset[Any]:
+    """Inside `shard_map`, the mesh axes along which any of these arrays differs between devices. Elsewhere, none."""
+    tracers = (leaf for leaf in jax.tree.leaves(trees) if isinstance(leaf, jax.core.Tracer))
+    return frozenset(axis for tracer in tracers for axis in jax.typeof(tracer).mat.varying)
+
+
+def vary(tree: Any, *others: Any) -> Any:
+    """The arrays of `tree`, each typed as varying wherever any of them or of `others` does.
+
+    Inside `shard_map` a loop's carry must keep its type, and a gradient must have that of its variable. The cast's own
+    gradient is a sum over devices, so it belongs outside any loop whose trip count differs between them.
+    """
+    axes = varying_axes(tree, others)
+
+    def cast(x: Any) -> Any:
+        missing = tuple(sorted(axes - varying_axes(x), key=str))
+        return jax.lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(cast, tree)
+
+
+def creates_linen_parameter(equation: Equation) -> bool:
+    """Whether the equation was traced while Flax gave a parameter its first value."""
+    traceback = equation.source_info.traceback
+    return traceback is not None and any(code.co_qualname == "Scope.param" for code in traceback.raw_frames()[0])

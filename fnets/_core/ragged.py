@@ -246,6 +246,7 @@ class Ragged:
         _require_concrete(self, "to_arrow")
         arrow = import_extra("pyarrow", "parquet", "Ragged.to_arrow")
         values, levels = select_sequences(self, np.arange(len(self)))
+        values = values.astype(np.float32) if values.dtype == jnp.bfloat16 else values  # Arrow has no bfloat16.
         column = arrow.array(values.reshape(-1))
         for size in reversed(self.row_shape):
             column = arrow.FixedSizeListArray.from_arrays(column, size)
@@ -490,12 +491,25 @@ def map_rows(x: Any, function: Callable[[jax.Array], jax.Array]) -> Any:
     )
 
 
-def take_tokens(x: Ragged, source: Any, offsets: tuple[Any, ...]) -> Ragged:
-    """A batch with these offsets whose token t is token `source[t]` of `x`. The sources of filler are ignored."""
+def zero_unused_rows(x: Ragged) -> Ragged:
+    """`x`, with zeros in the rows of its dictionary that no token uses. NaN there would reach a weight's gradient."""
+    if not is_dictionary(x):
+        return x
+    rows, index = distinct_rows(x)
+    used = jnp.zeros(rows.shape[0], bool).at[jnp.where(is_real(x), index, rows.shape[0])].set(True, mode="drop")
+    return Ragged(dictionary(keep_rows(used, rows), index), x.offsets)
+
+
+def take_tokens(x: Ragged, source: Any, offsets: tuple[Any, ...], *, takes_all: bool = False) -> Ragged:
+    """A batch with these offsets whose token t is token `source[t]` of `x`. The sources of filler are ignored.
+
+    `takes_all` promises that no token of `x` is left out.
+    """
     real = iota(source.shape[0]) < offsets[-1][-1]
     source = jnp.where(real, jnp.clip(source, 0, capacity(x) - 1), 0)
     if isinstance(x._store, Lookups) and is_float(x):  # A dictionary of ids must hold only ids that are in use.
-        return Ragged(x._store.reindexed(source), offsets)
+        taken = Ragged(x._store.reindexed(source), offsets)
+        return taken if takes_all else zero_unused_rows(taken)
     return Ragged(keep_rows(real, take_rows(x.values, source)), offsets)
 
 

@@ -28,6 +28,8 @@ def _nests_further(items: list[Any]) -> bool:
 def flatten_sequences(sequences: Any, levels: int | None, dtype: Any) -> tuple[Any, list[np.ndarray]]:
     """Nested sequences as flat values and the lengths at each level, outermost first."""
     what = "Ragged.from_sequences: 'sequences'"
+    if levels is not None and levels < 1:
+        raise ValueError(f"Ragged.from_sequences: 'levels' must be at least 1, but got {levels}.")
     if hasattr(sequences, "to_pylist"):
         values, lengths = _flatten_arrow(sequences, levels)
         return as_numbers(values, what, dtype), lengths
@@ -36,8 +38,6 @@ def flatten_sequences(sequences: Any, levels: int | None, dtype: Any) -> tuple[A
     refuse_foreign(sequences, what)
     if isinstance(sequences, str | bytes | dict) or not hasattr(sequences, "__iter__"):
         raise TypeError(f"{what} must be a list of sequences, but got {describe(sequences)}. Try [[4, 7], [9]].")
-    if levels is not None and levels < 1:
-        raise ValueError(f"Ragged.from_sequences: 'levels' must be at least 1, but got {levels}.")
     items = list(sequences)
     lengths = []
     while True:
@@ -71,6 +71,8 @@ def flatten_sequences(sequences: Any, levels: int | None, dtype: Any) -> tuple[A
 
 def _flatten_arrow(column: Any, levels: int | None) -> tuple[np.ndarray, list[np.ndarray]]:
     """An Arrow array of lists as flat values and the lengths at each level. Lists of a fixed size are the tokens."""
+    if hasattr(column, "columns"):
+        raise TypeError(f"Ragged.from_sequences: got {describe(column)}. Pass one column of it, as in table['ids'].")
     column = column.combine_chunks() if hasattr(column, "chunks") else column
     lengths: list[np.ndarray] = []
     row_shape: list[int] = []
@@ -93,6 +95,7 @@ def _flatten_arrow(column: Any, levels: int | None) -> tuple[np.ndarray, list[np
         column = column.flatten()
     if len(lengths) < (levels or 1):
         raise TypeError(f"Ragged.from_sequences: the Arrow array must hold lists, nested {levels or 1} deep.")
+    column = column.cast("int32") if column.type == "null" else column  # Arrow infers no type for empty lists.
     return column.to_numpy(zero_copy_only=False).reshape(lengths[-1].sum(), *row_shape), lengths
 
 

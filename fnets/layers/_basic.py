@@ -12,9 +12,10 @@ from flax.errors import ScopeParamShapeError
 
 from fnets import ops
 from fnets._core import (
-    Batch,
+    Form,
     Ragged,
     aligned,
+    common_dtype,
     expect_array,
     expect_count,
     expect_rate,
@@ -28,6 +29,16 @@ from fnets.ops import activate, padding_row
 
 Initializer = Callable[..., jax.Array]
 glorot: Initializer = nn.initializers.glorot_uniform()
+
+
+def add_promoted(x: Any, y: Any) -> Any:
+    """`x + y` for two Raggeds or two arrays, in their common dtype."""
+    dtype = common_dtype(x, y)
+
+    def add(a: jax.Array, b: jax.Array) -> jax.Array:
+        return jnp.asarray(a, dtype) + jnp.asarray(b, dtype)
+
+    return x.map(add, y) if isinstance(x, Ragged) else add(x, y)
 
 
 class Layer(nn.Module):
@@ -82,7 +93,7 @@ class Embedding(Layer):
     w_init: Initializer = glorot
 
     @nn.compact
-    def __call__(self, ids: Batch) -> Any:
+    def __call__(self, ids: Form) -> Form:
         rows = expect_count(self.vocab_size, self._who, "'vocab_size' (fit fills in a model's field of that name)")
         padding = padding_row(self.padding_idx, rows, self._label)
 
@@ -106,10 +117,10 @@ class Dense(Layer):
     use_bias: bool = True
 
     @nn.compact
-    def __call__(self, x: Batch | Sequence[Batch]) -> Any:
+    def __call__(self, x: Form | Sequence[Form]) -> Form:
         features = expect_count(self.features, self._who, "'features' (fit fills in a model's field 'classes')")
         several = isinstance(x, list | tuple) and bool(x) and all(hasattr(one, "dtype") for one in x)
-        inputs: list[Any] = list(x) if several else [x]
+        inputs: Any = list(x) if several else [x]
         if isinstance(inputs[0], Ragged):
             inputs[1:] = [aligned(one, inputs[0], self._who, f"input {n}") for n, one in enumerate(inputs[1:], 2)]
         weights = [
@@ -144,7 +155,7 @@ class LayerNorm(Layer):
     epsilon: float = 1e-5
 
     @nn.compact
-    def __call__(self, x: Batch) -> Any:
+    def __call__(self, x: Form) -> Form:
         width = width_of(x, self._who, "the input")
         scale = self._parameter("w", nn.initializers.ones, width)
         return ops.layer_norm(x, scale, self._zeros("b", width), epsilon=self.epsilon)
@@ -157,7 +168,7 @@ class Dropout(Layer):
     _: KW_ONLY
     whole_tokens: bool = False
 
-    def __call__(self, x: Batch, *, train: bool = False) -> Any:
+    def __call__(self, x: Form, *, train: bool = False) -> Form:
         expect_rate(self.rate, self._who)
         if not train or self.rate == 0:
             return x
@@ -186,7 +197,7 @@ class Positions(Layer):
         )
 
     @nn.compact
-    def __call__(self, x: Batch) -> Any:
+    def __call__(self, x: Form) -> Form:
         width = width_of(x, self._who, "the input")
         if isinstance(x, Ragged):
             positions: Any = ops.sequence_positions(x)
@@ -196,7 +207,7 @@ class Positions(Layer):
         if self.max_length is not None:
             table = self._matrix("w", expect_count(self.max_length, self._who, "'max_length'"), width)
             self._refuse_longer(x, len(table))
-            return x + ops.embedding(positions, table, name=self._label)
+            return add_promoted(x, ops.embedding(positions, table, name=self._label))
 
         def waves(position: jax.Array) -> jax.Array:
             rates = (1e4 ** (-(np.arange(width) // 2 * 2) / width)).astype(np.float32)

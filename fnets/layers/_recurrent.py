@@ -65,7 +65,7 @@ class _Recurrent(Layer):
         return self.copy(parent=self, name=name, **changes)
 
     @nn.compact
-    def __call__(self, x: Ragged, initial: Any = None, *, return_state: bool = False) -> Any:
+    def __call__(self, x: Ragged, initial: Any = None, *, return_state: bool = False) -> Ragged | tuple[Ragged, Any]:
         sequence_width(x, self._who, "the input")
         expect_count(self.features, self._who, "'features'")
         if expect_count(self.depth, self._who, "'depth'") == 1 and initial is not None:

@@ -4,7 +4,7 @@ from fnets.ops._attention import attend, multi_head_attention, scaled_dot_produc
 from fnets.ops._conv import sequence_conv
 from fnets.ops._crf import crf_decoding, linear_chain_crf
 from fnets.ops._dense import activate, cross_entropy, dropout, embedding, fc, layer_norm, named, padding_row
-from fnets.ops._kernels import WAYS, ngram_keys, ngram_rows, place, sum_ngrams, weighted_rows
+from fnets.ops._kernels import WAYS, ngram_keys, ngram_rows, on_cpu, place, sum_ngrams, weighted_rows
 from fnets.ops._pool import sequence_pool, sequence_softmax
 from fnets.ops._rearrange import (
     sequence_concat,

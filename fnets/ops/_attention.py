@@ -9,11 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnets._core import (
+    Array,
     Batch,
+    Form,
     Ragged,
     aligned,
     as_pooled,
     capacity,
+    common_dtype,
     describe,
     distinct_rows,
     expect_array,
@@ -153,9 +156,10 @@ def _attention(
         )
     k = _as_ragged(keys, who, "'keys'")
     v = aligned(_as_ragged(values, who, "'values'"), k, who, "'values', whose partner is 'keys',")
-    dtype = jax.dtypes.canonicalize_dtype(v.dtype)
+    w = None if w is None else expect_array(w, who, "the score's 'w'", (heads, widths[0] // heads))
+    dtype = common_dtype(queries, k, v, w)
     wide = sum_dtype(dtype)
-    w = None if w is None else expect_array(w, who, "the score's 'w'", (heads, widths[0] // heads)).astype(wide)
+    w = None if w is None else w.astype(wide)
 
     def split(x: Any, scale: float = 1) -> Any:
         return map_rows(x, lambda rows: rows.astype(wide).reshape(rows.shape[0], heads, rows.shape[1] // heads) * scale)
@@ -186,7 +190,7 @@ def _attention(
 
 
 def scaled_dot_product_attention(
-    queries: Batch,
+    queries: Form,
     keys: Batch,
     values: Batch,
     *,
@@ -195,7 +199,7 @@ def scaled_dot_product_attention(
     dropout: float = 0.0,
     dropout_key: jax.Array | None = None,
     return_weights: bool = False,
-) -> Any:
+) -> Form | tuple[Form, Ragged]:
     """`softmax(q kᵀ / sqrt(size)) v` within each sequence, for each head. Attention over no keys gives zeros.
 
     Args:
@@ -217,17 +221,17 @@ def scaled_dot_product_attention(
 
 
 def multi_head_attention(
-    queries: Batch,
+    queries: Form,
     keys: Batch,
     values: Batch,
-    params: Mapping[str, Mapping[str, Any]],
+    params: Mapping[str, Mapping[str, Array]],
     *,
     heads: int,
     causal: bool = False,
     dropout: float = 0.0,
     dropout_key: jax.Array | None = None,
     return_weights: bool = False,
-) -> Any:
+) -> Form | tuple[Form, Ragged]:
     """Project inputs of any width to the heads, and attend. See `scaled_dot_product_attention` for the options.
 
     Args:

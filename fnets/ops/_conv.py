@@ -5,15 +5,16 @@ outside its sequence looks up an extra row of zeros.
 """
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from fnets._core import (
+    Array,
     Factors,
     Lookups,
     Ragged,
+    common_dtype,
     distinct_rows,
     expect_array,
     jit_stored,
@@ -29,14 +30,14 @@ from fnets.ops._rearrange import neighbours
 def _convolve(x: Ragged, taps: jax.Array, b: jax.Array | None, start: int) -> Lookups:
     rows, index = distinct_rows(x)
     outside = rows.shape[0]
-    rows = resize(rows, outside + 1)
+    rows = resize(rows.astype(common_dtype(rows, taps, b)), outside + 1)
     tables = tuple(affine(rows, tap, b if number == 0 else None) for number, tap in enumerate(taps))
     shifted = neighbours(x, range(start, start + len(taps)))
     indices = tuple(jnp.where(inside, take_rows(index, at), outside) for at, inside in shifted)
     return Lookups(tables, indices, factors=Factors(rows, taps, b))
 
 
-def sequence_conv(x: Ragged, w: Any, b: Any = None, *, padding_start: int | None = None) -> Ragged:
+def sequence_conv(x: Ragged, w: Array, b: Array | None = None, *, padding_start: int | None = None) -> Ragged:
     """Token t becomes `concat(x[t + s], ..., x[t + s + window - 1]) @ w + b`, with zeros beyond its sequence's ends.
 
     Args:

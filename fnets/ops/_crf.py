@@ -6,7 +6,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fnets._core import Array, Ragged, aligned, expect_array, expect_ragged, keep_rows, sequence_width, widen
+from fnets._core import (
+    Array,
+    Ragged,
+    aligned,
+    common_dtype,
+    expect_array,
+    expect_ragged,
+    jit_stored,
+    keep_rows,
+    sequence_width,
+    sum_dtype,
+    vary,
+)
 from fnets.ops._dense import check_labels
 from fnets.ops._kernels import Tuning, current_tuning
 from fnets.ops._pool import sequence_pool
@@ -21,8 +33,8 @@ def _checked(emissions: Ragged, w: Any, who: str) -> jax.Array:
 
 def _prepare(emissions: Ragged, w: jax.Array) -> tuple[Ragged, Ragged, jax.Array, jax.Array]:
     """The emissions plus the scores of the first and last tag; which tokens come first; the moves; a zero state."""
-    values = widen(emissions.values)
-    w = w.astype(values.dtype)
+    dtype = sum_dtype(common_dtype(emissions, w))
+    values, w = vary((emissions.values.astype(dtype), w.astype(dtype)), emissions.offsets)
     (_, follows), (_, precedes) = neighbours(emissions, (-1, 1))
     values = values + keep_rows(~follows, w[:1]) + keep_rows(~precedes, w[1:2])
     start = jnp.zeros((emissions.offsets[0].shape[0] - 1, w.shape[1]), values.dtype)
@@ -43,12 +55,12 @@ def linear_chain_crf(emissions: Ragged, tags: Ragged, w: Array) -> jax.Array:
     if tags.row_shape:
         raise ValueError(f"{who}: 'tags' must hold one tag for each token, but holds {tags.row_shape}. Drop that axis.")
     check_labels(tags, w.shape[1], who)
-    return _likelihood(emissions, tags.values, w, current_tuning())
+    return _likelihood(emissions, tags.values, w, tuning=current_tuning())
 
 
 # A scan with a new cell compiles anew, so both halves are compiled here, once for each platform's tuning.
-@functools.partial(jax.jit, static_argnums=3)
-def _likelihood(emissions: Ragged, labels: jax.Array, w: jax.Array, _: Tuning) -> jax.Array:
+@functools.partial(jit_stored, static_argnames="tuning")
+def _likelihood(emissions: Ragged, labels: jax.Array, w: jax.Array, tuning: Tuning) -> jax.Array:
     scores, is_first, moves, start = _prepare(emissions, w)
     tags, count = Ragged(labels.astype(jnp.int32), scores.offsets), moves.shape[0]
 
@@ -63,18 +75,18 @@ def _likelihood(emissions: Ragged, labels: jax.Array, w: jax.Array, _: Tuning) -
 
     scales, _ = sequence_scan(advance, start, (scores, is_first))
     previous = Ragged(jnp.roll(tags.values, 1), tags.offsets)
-    return sequence_pool(scales.map(surprise, scores, tags, previous, is_first), "sum")
+    return jnp.asarray(sequence_pool(scales.map(surprise, scores, tags, previous, is_first), "sum"))
 
 
 def crf_decoding(emissions: Ragged, w: Array) -> Ragged:
     """The best tag of each token, by Viterbi's algorithm. The arguments are those of `linear_chain_crf`."""
     w = _checked(emissions, w, "crf_decoding")
-    return Ragged(_best_path(*jax.lax.stop_gradient((emissions, w)), current_tuning()), emissions.offsets)
+    return Ragged(_best_path(emissions, w, tuning=current_tuning()), emissions.offsets)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _best_path(emissions: Ragged, w: jax.Array, _: Tuning) -> jax.Array:
-    scores, is_first, moves, start = _prepare(emissions, w)
+@functools.partial(jit_stored, static_argnames="tuning")
+def _best_path(emissions: Ragged, w: jax.Array, tuning: Tuning) -> jax.Array:
+    scores, is_first, moves, start = _prepare(*jax.lax.stop_gradient((Ragged(emissions.values, emissions.offsets), w)))
 
     def advance(best: jax.Array, token: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         paths = best[:, None] + moves

@@ -12,10 +12,12 @@ import jax.numpy as jnp
 from fnets._core import (
     Array,
     Batch,
+    Form,
     Ragged,
     aligned,
     as_numbers,
     capacity,
+    common_dtype,
     describe,
     dictionary,
     distinct_rows,
@@ -43,6 +45,7 @@ from fnets._core import (
     take_rows,
     widen,
     width_of,
+    zero_unused_rows,
 )
 from fnets.ops._kernels import survivors
 
@@ -56,13 +59,13 @@ def activate(x: Any, activation: Callable[[jax.Array], jax.Array] | None, who: s
 
 
 def affine(rows: jax.Array, w: jax.Array, b: jax.Array | None = None) -> jax.Array:
-    """`rows @ w + b` in the wider of the operands' dtypes, summed in at least float32."""
-    dtype = rows.dtype if rows.dtype.itemsize >= w.dtype.itemsize else w.dtype
+    """`rows @ w + b` in the operands' common dtype, summed in at least float32."""
+    dtype = common_dtype(rows, w, b)
     out = jnp.matmul(rows.astype(dtype), w.astype(dtype), preferred_element_type=sum_dtype(dtype))
     return (out if b is None else out + per_column(b.astype(out.dtype), out)).astype(dtype)
 
 
-def fc(x: Batch | Sequence[Batch], w: Array | Sequence[Array], b: Array | None = None) -> Any:
+def fc(x: Form | Sequence[Form], w: Array | Sequence[Array], b: Array | None = None) -> Form:
     """`x @ w + b` over the last axis of a Ragged or an array.
 
     Args:
@@ -75,17 +78,21 @@ def fc(x: Batch | Sequence[Batch], w: Array | Sequence[Array], b: Array | None =
         raise ValueError(f"fc: a list of {len(weights)} weights needs a list of as many inputs. Give one for each.")
     if len({isinstance(one, Ragged) for one in inputs}) > 1:
         raise TypeError("fc: the inputs mix Raggeds and arrays. Repeat the arrays with ops.sequence_expand_as.")
-    products: list[Any] = []
+    matrices = []
     features: int | str = "out"
     for one, matrix in zip(inputs, weights, strict=True):
-        matrix = expect_array(matrix, "fc", "'w'", (width_of(one, "fc", "'x'"), features))
-        features = matrix.shape[1]
-        bias = None if b is None or products else expect_array(b, "fc", "'b'", (features,))
-        products.append(map_rows(one, functools.partial(affine, w=matrix, b=bias)))
+        matrices.append(expect_array(matrix, "fc", "'w'", (width_of(one, "fc", "'x'"), features)))
+        features = matrices[0].shape[1]
+    bias = None if b is None else expect_array(b, "fc", "'b'", (features,))
+    dtype = common_dtype(*inputs, *matrices, bias)
+    products = (
+        map_rows(one, functools.partial(affine, w=matrix.astype(dtype), b=None if number else bias))
+        for number, (one, matrix) in enumerate(zip(inputs, matrices, strict=True))
+    )
     return functools.reduce(operator.add, products)
 
 
-def layer_norm(x: Batch, w: Array, b: Array | None = None, *, epsilon: float = 1e-5) -> Any:
+def layer_norm(x: Form, w: Array, b: Array | None = None, *, epsilon: float = 1e-5) -> Form:
     """`(x - mean) / sqrt(variance + epsilon) * w + b`, over as many last axes as the scale `w` has."""
     width_of(x, "layer_norm", "'x'")
     if not epsilon > 0:
@@ -94,18 +101,19 @@ def layer_norm(x: Batch, w: Array, b: Array | None = None, *, epsilon: float = 1
     rank = max(expect_array(w, "layer_norm", "'w'").ndim, 1)
     scale = expect_array(w, "layer_norm", "'w'", shape[-rank:])
     shift = jnp.zeros_like(scale) if b is None else expect_array(b, "layer_norm", "'b'", scale.shape)
-    axes = tuple(range(-rank, 0))
+    axes, dtype = tuple(range(-rank, 0)), common_dtype(x, scale, shift)
 
     def normalise(rows: jax.Array) -> jax.Array:
-        centred = widen(rows) - widen(rows).mean(axes, keepdims=True)
+        rows = rows.astype(sum_dtype(dtype))
+        centred = rows - rows.mean(axes, keepdims=True)
         out = centred * jax.lax.rsqrt(jnp.square(centred).mean(axes, keepdims=True) + epsilon)
         out = out * per_column(scale.astype(out.dtype), out) + per_column(shift.astype(out.dtype), out)
-        return out.astype(rows.dtype)
+        return out.astype(dtype)
 
     return map_rows(x, normalise)
 
 
-def dropout(x: Batch, rate: float, key: jax.Array, *, whole_tokens: bool = False) -> Any:
+def dropout(x: Form, rate: float, key: jax.Array, *, whole_tokens: bool = False) -> Form:
     """Zero each entry of a Ragged or an array with probability `rate`, and scale the rest by `1 / (1 - rate)`.
 
     With `whole_tokens`, each row is kept or zeroed as one. That leaves an embedded batch on its distinct words, so it
@@ -121,7 +129,7 @@ def dropout(x: Batch, rate: float, key: jax.Array, *, whole_tokens: bool = False
     if whole_tokens and isinstance(x, Ragged) and is_dictionary(x):
         rows, index = distinct_rows(x)
         index = jnp.where(survivors(key, rate, index.shape), index, rows.shape[0])
-        return Ragged(dictionary(resize(rows / (1 - rate), rows.shape[0] + 1), index), x.offsets)
+        return zero_unused_rows(Ragged(dictionary(resize(rows / (1 - rate), rows.shape[0] + 1), index), x.offsets))
 
     def drop(rows: jax.Array) -> jax.Array:
         shape = rows.shape[: max(rows.ndim - 1, 1)] if whole_tokens else rows.shape
@@ -148,7 +156,7 @@ def check_labels(labels: Any, classes: int, who: str) -> None:
     )
 
 
-def cross_entropy(logits: Batch, labels: Batch) -> Any:
+def cross_entropy(logits: Form, labels: Batch) -> Form:
     """The softmax cross-entropy of each row of `logits[..., classes]`, an array or a Ragged.
 
     `labels` are integers `[...]`, or distributions `[..., classes]`. A label out of range is an error, and NaN under
@@ -166,7 +174,7 @@ def cross_entropy(logits: Batch, labels: Batch) -> Any:
         check_labels(labels, classes, "cross_entropy")
 
     def loss(scores: jax.Array, target: jax.Array) -> jax.Array:
-        logs = jax.nn.log_softmax(widen(scores))
+        logs = jax.nn.log_softmax(widen(scores.astype(common_dtype(scores, target))))
         if soft:
             return -jnp.where(target > 0, target.astype(logs.dtype) * logs, 0).sum(-1)
         target = target.astype(jnp.int32)
@@ -178,7 +186,7 @@ def cross_entropy(logits: Batch, labels: Batch) -> Any:
     return loss(jnp.asarray(logits), jnp.asarray(labels))
 
 
-def named(x: Batch, name: str) -> Any:
+def named(x: Form, name: str) -> Form:
     """`x`, a Ragged or an array, under a name by which `backward(loss, wrt=[name])` gives its gradient."""
     return name_value(expect_batch(x, "named", "'x'"), name)
 
@@ -192,7 +200,7 @@ def padding_row(padding_idx: int | None, rows: int, name: str) -> int | None:
     return padding_idx + rows if padding_idx is not None and padding_idx < 0 else padding_idx
 
 
-def embedding(ids: Batch, w: Array, *, padding_idx: int | None = None, name: str = "w") -> Any:
+def embedding(ids: Form, w: Array, *, padding_idx: int | None = None, name: str = "w") -> Form:
     """The row of `w[vocabulary, width]` for each id of a Ragged or an array.
 
     An id outside the table is an error, and gives NaN under a `jit` of your own.
@@ -244,7 +252,8 @@ def _look_up(ids: Any, table: jax.Array, padding: int | None, name: str) -> Any:
     touched = jnp.where(wanted & inside & in_use, words, jnp.asarray(-1).astype(words.dtype)).astype(jnp.int32)
     if coded:  # An artifact's caller may point at a copy of the first id, and the lookup gives those its row.
         rows = lookup(table, touched, distinct=True)
-        return Ragged(dictionary(keep_rows(wanted, keep_rows(inside, rows, jnp.nan)), index), ids.offsets)
+        rows = keep_rows(wanted & (ids.offsets[-1][-1] > 0), keep_rows(inside, rows, jnp.nan))
+        return Ragged(dictionary(rows, index), ids.offsets)
     rows = lookup(table, touched.reshape(-1), distinct=False).reshape(*words.shape, table.shape[1])
     rows = keep_rows(wanted & in_use, keep_rows(inside, rows, jnp.nan))
     return Ragged(rows, ids.offsets) if ragged else rows

@@ -21,6 +21,7 @@ from fnets._core import (
     RISING,
     Factors,
     Lookups,
+    Pooled,
     Ragged,
     as_pooled,
     capacity,
@@ -43,6 +44,7 @@ from fnets._core import (
     resize,
     store_of,
     take_rows,
+    vary,
     widen,
 )
 from fnets.ops._kernels import Tuning, current_tuning
@@ -88,7 +90,7 @@ def _sum(x: Ragged, block: int) -> jax.Array:
     blocks = _blocks(offsets, tokens, block)
     token = blocks.start[None] + iota(block)[:, None]
     at = jnp.where(token < blocks.end[None], take_rows(index, jnp.minimum(token, tokens - 1)), rows.shape[0])
-    return jax.ops.segment_sum(_add_lookups(widen(rows), at), blocks.owner, offsets.shape[0] - 1)
+    return jax.ops.segment_sum(_add_lookups(*vary((widen(rows), at))), blocks.owner, offsets.shape[0] - 1)
 
 
 def _entries(store: Lookups, tokens: jax.Array) -> jax.Array:
@@ -125,7 +127,8 @@ def _winners(store: Lookups, offsets: jax.Array, block: int) -> jax.Array:
         wins = (step == 0) | (value > leader[1]) | (value != value)
         return jnp.where(wins, at, leader[0]), jnp.where(wins, value, leader[1])
 
-    return lax.fori_loop(jnp.int32(0), jnp.int32(block), challenge, (start, jnp.zeros(start.shape, store.dtype)))[0]
+    leader = vary((start, jnp.zeros(start.shape, store.dtype)))
+    return lax.fori_loop(jnp.int32(0), jnp.int32(block), challenge, leader)[0]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -170,7 +173,7 @@ def _max(x: Ragged, tuning: Tuning) -> jax.Array:
         return _entries(store, winners).reshape(count, *x.row_shape)
     entries = _entries(lax.stop_gradient(dataclasses.replace(store, pending=())), winners)
     at = jnp.stack([take_rows(index, winners) for index in store.indices], 1)
-    return store.combine([_from_factors(tuning.pool_block, entries, store.factors, at)])
+    return store.combine([_from_factors(tuning.pool_block, *vary((entries, store.factors, at)))])
 
 
 @functools.partial(jit_stored, static_argnames=("kind", "tuning"))
@@ -194,7 +197,7 @@ def _pool(x: Ragged, pad_value: Any, kind: str, tuning: Tuning) -> jax.Array:
     return keep_rows(lengths > 0, pooled, pad_value)
 
 
-def sequence_pool(x: Ragged, kind: str, *, pad_value: float = 0) -> Any:
+def sequence_pool(x: Ragged, kind: str, *, pad_value: float = 0) -> Pooled:
     """One row for each sequence: `[sequences, ...]`, or for nested input a Ragged with one level fewer.
 
     Args:
@@ -211,7 +214,7 @@ def sequence_pool(x: Ragged, kind: str, *, pad_value: float = 0) -> Any:
     return as_pooled(_pool(x, pad_value, kind=kind, tuning=current_tuning()), x)
 
 
-@jax.jit
+@jit_stored
 def _softmax(x: Ragged) -> Ragged:
     offsets, real = x.offsets[-1], is_real(x)
     owner, count = owners(offsets, capacity(x)), offsets.shape[0] - 1

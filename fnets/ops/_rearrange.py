@@ -72,7 +72,7 @@ def sequence_reverse(x: Ragged) -> Ragged:
     """Each sequence from its last token to its first."""
     expect_ragged(x, "sequence_reverse", "'x'")
     owner, position = _locate(x.offsets[-1], capacity(x))
-    return take_tokens(x, _at(x.offsets[-1][1:], owner) - 1 - position, x.offsets)
+    return take_tokens(x, _at(x.offsets[-1][1:], owner) - 1 - position, x.offsets, takes_all=True)
 
 
 def sequence_flatten(x: Ragged) -> Ragged:
@@ -83,7 +83,7 @@ def sequence_flatten(x: Ragged) -> Ragged:
     """
     if expect_ragged(x, "sequence_flatten", "'x'").levels < 2:
         raise ValueError("sequence_flatten: 'x' must have two or more levels, but has one. It is flat already.")
-    return take_tokens(x, iota(capacity(x)), (*x.offsets[:-2], take_rows(x.offsets[-1], x.offsets[-2])))
+    return take_tokens(x, iota(capacity(x)), (*x.offsets[:-2], take_rows(x.offsets[-1], x.offsets[-2])), takes_all=True)
 
 
 def sequence_concat(parts: Sequence[Ragged]) -> Ragged:

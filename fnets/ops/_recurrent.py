@@ -14,9 +14,14 @@ from jax import lax
 from jax.tree import unflatten
 
 from fnets._core import (
+    Array,
+    Batch,
+    Pooled,
     Ragged,
     aligned,
     as_pooled,
+    common_dtype,
+    creates_linen_parameter,
     describe,
     dictionary,
     distinct_rows,
@@ -28,7 +33,10 @@ from fnets._core import (
     keep_rows,
     one_per_sequence,
     sequence_width,
+    sum_dtype,
     take_rows,
+    vary,
+    varying_axes,
     widen,
 )
 from fnets.ops._kernels import Cell, Rows, current_tuning, recur
@@ -109,22 +117,23 @@ class _GRU:
         return d_gates, d_candidate, jnp.zeros_like(params[2]), jnp.zeros_like(params[3])
 
 
-def _checked(x: Ragged, w: Any, gates: int, who: str) -> jax.Array:
+def _checked(x: Ragged, w: Any, b: Any, gates: int, who: str) -> tuple[jax.Array, jax.Array | None]:
     width = sequence_width(x, who, "'x'")
     if width % gates:
         raise ValueError(
             f"{who}: 'x' must be {gates} times as wide as the state, but is {width} wide. Project it with fc."
         )
-    return expect_array(w, who, "'w'", (width // gates, width)).astype(widen(jnp.zeros((), x.dtype)).dtype)
+    b = None if b is None else expect_array(b, who, "'b'", (width,))
+    return expect_array(w, who, "'w'", (width // gates, width)), b
 
 
 def _recur(
     cell: Cell, params: Any, x: Ragged, b: Any, initial: Sequence[Any], reverse: bool, who: str
-) -> tuple[tuple[Ragged, ...], tuple[Any, ...]]:
+) -> tuple[tuple[Ragged, ...], tuple[Pooled, ...]]:
     rows, index = distinct_rows(x)
-    dtype, rows = rows.dtype, widen(rows)
-    if b is not None:
-        rows = rows + expect_array(b, who, "'b'", rows.shape[1:]).astype(rows.dtype)[None]
+    dtype = common_dtype(rows, b, *params)
+    params, rows, b = jax.tree.map(lambda operand: operand.astype(sum_dtype(dtype)), (params, rows, b))
+    rows = rows if b is None else rows + b[None]
     shape = (x.offsets[-1].shape[0] - 1, params[0].shape[0])
     start = tuple(
         jnp.zeros(shape, rows.dtype)
@@ -132,6 +141,7 @@ def _recur(
         else expect_array(one_per_sequence(part, x, who, "'initial'"), who, "'initial'", shape).astype(rows.dtype)
         for part in initial
     )
+    params = vary(params, start, rows, index, x.offsets[-1])
     states, slot, final = recur(
         cell, params, start, ((rows, index),), x.offsets[-1], reverse=reverse, tuning=current_tuning()
     )
@@ -140,8 +150,14 @@ def _recur(
 
 
 def dynamic_lstm(
-    x: Ragged, w: Any, b: Any = None, *, peepholes: Any = None, initial: Any = None, reverse: bool = False
-) -> tuple[tuple[Ragged, ...], tuple[Any, ...]]:
+    x: Ragged,
+    w: Array,
+    b: Array | None = None,
+    *,
+    peepholes: Array | None = None,
+    initial: Sequence[Batch | None] | None = None,
+    reverse: bool = False,
+) -> tuple[tuple[Ragged, ...], tuple[Pooled, ...]]:
     """An LSTM over inputs that are already projected. Its blocks of columns are candidate, input, forget and output.
 
     Args:
@@ -156,17 +172,23 @@ def dynamic_lstm(
         `(h, c)` for each token, and the final `(h, c)` of each sequence, which for an empty one is the initial.
     """
     who = "dynamic_lstm"
-    w = _checked(x, w, 4, who)
+    w, b = _checked(x, w, b, 4, who)
     if peepholes is not None:
-        peepholes = expect_array(peepholes, who, "'peepholes'", (3, w.shape[0])).astype(w.dtype)[:, None]
+        peepholes = expect_array(peepholes, who, "'peepholes'", (3, w.shape[0]))[:, None]
     if initial is not None and not (isinstance(initial, tuple | list) and len(initial) == 2):
         raise TypeError(f"{who}: 'initial' must be a pair (h, c). Give None for a part that starts at zero.")
     return _recur(_LSTM(), (w, lax.stop_gradient(w).T, peepholes), x, b, initial or (None, None), reverse, who)
 
 
 def dynamic_gru(
-    x: Ragged, w: Any, b: Any = None, *, initial: Any = None, reverse: bool = False, origin_mode: bool = False
-) -> tuple[Ragged, Any]:
+    x: Ragged,
+    w: Array,
+    b: Array | None = None,
+    *,
+    initial: Batch | None = None,
+    reverse: bool = False,
+    origin_mode: bool = False,
+) -> tuple[Ragged, Pooled]:
     """A GRU over inputs that are already projected. Its blocks of columns are update, reset and candidate.
 
     The reset gate applies before the candidate's product, and the new state is `(1 - update) * h + update * candidate`.
@@ -182,7 +204,7 @@ def dynamic_gru(
     Returns:
         The state for each token, and the final state of each sequence, which for an empty one is the initial.
     """
-    w = _checked(x, w, 3, "dynamic_gru")
+    w, b = _checked(x, w, b, 3, "dynamic_gru")
     gates, candidate = jnp.split(w, [2 * w.shape[0]], 1)
     params = (gates, candidate, *lax.stop_gradient((gates.T, candidate.T)))
     (states,), (final,) = _recur(_GRU(origin_mode), params, x, b, (initial,), reverse, "dynamic_gru")
@@ -218,8 +240,22 @@ class _Differentiated:
         return _pull_back(lambda point: self.step(point, old, x), params, kept)
 
 
-def _like(rows: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype)
+def _trace_cell(cell: Callable[[Any, Any], Any], state: Any, tokens: Any, others: Any) -> tuple[Any, Any]:
+    """The cell's jaxpr and the shapes of its result, for one row of these arrays.
+
+    Inside `shard_map` the rows vary wherever these arrays, `others` or what the cell closes over do.
+    """
+    rows = vary(jax.tree.map(lambda a: jnp.zeros(a.shape[1:], a.dtype), (state, tokens)), state, tokens, others)
+    traced, result = jax.make_jaxpr(lambda rows: cell(*rows), return_shape=True)(rows)
+    if any(map(creates_linen_parameter, traced.eqns)):
+        raise ValueError(
+            "sequence_scan: a Flax layer is first used inside the cell, and parameters cannot be created there. Build "
+            "the layer outside the cell and call it once before the scan, as in gru = nn.GRUCell(8); "
+            "gru(jnp.zeros(8), jnp.zeros(x.row_shape))."
+        )
+    if varying_axes(traced.consts) - varying_axes(rows):
+        return _trace_cell(cell, state, tokens, (others, traced.consts))
+    return traced, result
 
 
 def sequence_scan(
@@ -228,7 +264,7 @@ def sequence_scan(
     """Run `state, y = cell(state, token)` along each sequence.
 
     The cell sees one token of one sequence, with no batch axis. It may close over parameters, which get gradients. It
-    must be pure: in a Linen module, create its parameters before the scan.
+    must be pure: in a Linen module, call each of its layers once before the scan, which creates their parameters.
 
     Args:
         initial: a pytree of arrays `[sequences, ...]`.
@@ -253,12 +289,12 @@ def sequence_scan(
     if any(jnp.issubdtype(part.dtype, jax.dtypes.prng_key) for part in parts):
         raise TypeError(f"{who}: 'initial' cannot hold random keys. Carry jax.random.key_data(keys) instead.")
 
-    state_like = unflatten(state_tree, map(_like, parts))
-    token_like = unflatten(x_tree, (_like(table) for table, _ in inputs))
-    traced, result = jax.make_jaxpr(cell, return_shape=True)(state_like, token_like)
+    state, tables = unflatten(state_tree, parts), unflatten(x_tree, (table for table, _ in inputs))
+    traced, result = _trace_cell(cell, state, tables, (inputs, first.offsets[-1]))
     if not isinstance(result, tuple) or len(result) != 2:
         raise TypeError(f"{who}: the cell must return a pair (state, y), but returned {describe(result)}.")
-    expected, found = (jax.tree.map(lambda a: f"{a.dtype}{list(a.shape)}", tree) for tree in (state_like, result[0]))
+    expected = jax.tree.map(lambda a: f"{a.dtype}{list(a.shape[1:])}", state)
+    found = jax.tree.map(lambda a: f"{a.dtype}{list(a.shape)}", result[0])
     if expected != found:
         raise TypeError(
             f"{who}: the cell must return a state like one row of 'initial', {expected}, but returned {found}. "
@@ -272,7 +308,7 @@ def sequence_scan(
         # Parameters and tables come widened, so that their gradients add up in at least float32.
         narrowed = [a.astype(dtype) if is_float(a) else a for a, dtype in zip((*params, *token), dtypes, strict=True)]
         one = jax.vmap(lambda *rows: jax.core.eval_jaxpr(traced.jaxpr, narrowed[: len(params)], *rows))
-        return tuple(one(*state[: len(parts)], *narrowed[len(params) :]))
+        return vary(tuple(one(*state[: len(parts)], *narrowed[len(params) :])), state)
 
     count = first.offsets[-1].shape[0] - 1
     states, slot, final = recur(

@@ -1,6 +1,7 @@
 """What layers add to the operators: names, stacks and directions, states, positions and dropout."""
 
 import inspect
+from collections.abc import Callable
 
 import flax.linen as nn
 import jax
@@ -8,11 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.sharding import Mesh, PartitionSpec
 
 import fnets
 from fnets import Ragged, layers, ops
+from fnets._core.tracing import equations
 from fnets._core.trees import named_leaves
-from tests.support import assert_close, jit, random_like, random_params, real_entries, stored
+from fnets.ops._kernels.tuning import tuned_for
+from tests.support import (
+    assert_close,
+    jit,
+    random_like,
+    random_params,
+    real_entries,
+    stored,
+    with_gradients,
+)
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -127,6 +139,138 @@ def test_a_transformer_block_equals_one_made_of_flax_layers(norm_first):
     assert_close(jit(lambda x: apply(block, params, x))(x), jit(twin)(x))
 
 
+class BlockOfLayers(layers.TransformerBlock):
+    """The plain twin: the public layers, one after the other, on all rows."""
+
+    @nn.compact
+    def __call__(self, x, *, train=False):
+        def residual(x, half, name):
+            norm = layers.LayerNorm(epsilon=self.epsilon, name=name)
+            out = x + layers.Dropout(self.dropout)(half(norm(x) if self.norm_first else x), train=train)
+            return out if self.norm_first else norm(out)
+
+        options = {"features": x.row_shape[0], "causal": self.causal, "dropout": self.dropout, "name": "attention"}
+        attention = layers.SelfAttention(self.heads, self.head_size, **options)
+        widen, narrow = layers.Dense(self.hidden, self.activation, name="fc1"), layers.Dense(x.row_shape[0], name="fc2")
+        return residual(residual(x, lambda x: attention(x, train=train), "norm1"), lambda x: narrow(widen(x)), "norm2")
+
+
+def block_and_twin(**options):
+    return [kind(2, 3, hidden=5, **options) for kind in (layers.TransformerBlock, BlockOfLayers)]
+
+
+def test_a_transformer_block_starts_with_the_parameters_of_its_twin():
+    assert_close(*jit(lambda key: [block.init(key, X) for block in block_and_twin()])(jax.random.key(0)), 0)
+
+
+@pytest.mark.parametrize(
+    ("form", "options"),
+    [
+        ("plain", {"norm_first": False, "epsilon": 0.1}),
+        pytest.param("dictionary", {"causal": True}, marks=pytest.mark.slow),
+        pytest.param("plain", {"dropout": 0.3}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_transformer_block_equals_its_twin_over_several_chunks(form, options):
+    """Of 600 rows, the tokens fill none, one chunk exactly, a part of the second, and the last, which overlaps."""
+    blocks, index = block_and_twin(**options), np.arange(600, dtype=np.int32) % 7
+    variables = random_params(blocks[1], X), random_like((7, 4), scale=1)
+
+    def compiled(block):
+        def run(variables, offsets):
+            x = stored(form, variables[1], index, offsets)
+            return apply(block, variables[0], x, train=True, rngs={"dropout": jax.random.key(0)}).values
+
+        return jit(run), with_gradients(run)
+
+    (values, gradients), twin = compiled(blocks[0]), compiled(blocks[1])[1]
+    for tokens in (0, 256, 300, 590):
+        offsets = np.array([0, tokens // 3, tokens // 3, tokens], np.int32)
+        expected = twin(variables, offsets)
+        assert_close(values(variables, offsets), expected[0], 1e-4)
+        assert_close(gradients(variables, offsets), expected, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("platform", "form", "train", "rows"),
+    [
+        ("cpu", "plain", False, {256}),
+        ("cpu", "dictionary", False, {7, 256}),
+        ("cpu", "plain", True, {600}),
+        ("gpu", "plain", False, {600}),
+    ],
+)
+def test_a_stack_is_traced_once_and_multiplies_as_few_rows_as_it_can(platform, form, train, rows):
+    block = layers.TransformerBlock(2, 3, hidden=5, dropout=0.1)
+
+    def stack(params):
+        x = stored(form, random_like((7, 4)), np.zeros(600, np.int32), np.array([0, 300], np.int32))
+        return [apply(block, params, x, train=train, rngs={"dropout": jax.random.key(0)}) for _ in range(2)]
+
+    with tuned_for(platform):
+        program = jax.make_jaxpr(stack)(random_params(block, X)).jaxpr
+    products = [e.outvars[0].aval.shape for e in equations(program) if e.primitive.name == "dot_general"]
+    assert {shape[0] for shape in products if len(shape) == 2} == rows
+    first, second = (e.params["jaxpr"] for e in program.eqns if e.params.get("name") == "_shared_trace")
+    assert first is second
+
+
+@pytest.mark.slow
+def test_a_transformer_block_loops_under_shard_map_and_with_symbolic_sizes():
+    block, mesh, split = layers.TransformerBlock(2, 3), Mesh(jax.devices()[:2], "devices"), PartitionSpec("devices")
+    params = random_params(block, X)
+
+    def run(params, values, offsets):
+        return apply(block, params, Ragged(values, (offsets,))).values
+
+    sharded = jax.shard_map(run, mesh=mesh, in_specs=(PartitionSpec(), split, split), out_specs=split)
+    values, offsets = random_like((1200, 4)), np.array([0, 9, 590, 0, 0, 3], np.int32)
+    exported = jax.export.export(jax.jit(run))(
+        params, jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 4"), np.float32), offsets[:3]
+    )
+    alone = [jit(exported.call)(params, *own) for own in zip(np.split(values, 2), np.split(offsets, 2), strict=True)]
+    assert_close(jit(sharded)(params, values, offsets), np.concatenate(alone))
+    jax.eval_shape(jax.grad(lambda params: sharded(params, values, offsets).sum()), params)
+
+
+def test_a_transformer_block_trains_the_parameters_of_its_activation():
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            slope = self.param("slope", nn.initializers.ones, ())
+            x = layers.TransformerBlock(1, 2, activation=lambda rows: jax.nn.leaky_relu(rows, slope), name="first")(x)
+            return layers.TransformerBlock(1, 2, activation=nn.PReLU(name="prelu"), name="second")(x).values.sum()
+
+    grads = jit(jax.grad(lambda params: apply(Net(), params, X)))(random_params(Net(), X))
+    assert grads["slope"] != 0 and grads["prelu"]["negative_slope"] != 0
+
+
+class Scanning(nn.Module):
+    make: Callable
+    called_before: bool
+
+    @nn.compact
+    def __call__(self, x):
+        cell = self.make()
+        if self.called_before:
+            cell(jnp.zeros(4), jnp.zeros(x.row_shape))
+        return ops.sequence_scan(cell, jnp.zeros((len(x), 4)), x)[1]
+
+
+def dense_cell():
+    dense = layers.Dense(4)
+    return lambda state, token: (dense(state + token),) * 2
+
+
+@pytest.mark.parametrize("make", [lambda: nn.GRUCell(4), dense_cell])
+def test_a_layer_first_used_inside_a_scan_is_refused_and_the_remedy_works(make):
+    with pytest.raises(ValueError, match="call it once before the scan"):
+        jax.eval_shape(Scanning(make, False).init, jax.random.key(0), X)
+    net = Scanning(make, True)
+    grads = jit(jax.grad(lambda params: apply(net, params, X).sum()))(random_params(net, X))
+    assert all(leaf.any() for leaf in jax.tree.leaves(jax.device_get(grads)))
+
+
 @pytest.mark.parametrize("module", [layers.Positions(), layers.Positions(max_length=3), layers.AttentionPool(2, 2)])
 def test_dense_input_gives_what_ragged_input_gives(module):
     x = random_like((2, 3, 5))
@@ -167,8 +311,9 @@ def test_the_padding_vector_stays_zero_under_adamw(sparse):
     assert (np.asarray(params["w"]) != np.asarray(start["w"])).all(1).tolist() == [True, False, True, True, True]
 
 
-@pytest.mark.parametrize("package", [layers, fnets.models])
-def test_options_are_keyword_only(package):
+@pytest.mark.parametrize("name", ["layers", "models"])
+def test_options_are_keyword_only(name):
+    package = getattr(fnets, name)
     sizes = (
         {"vocab_size", "features", "heads", "head_size", "rate", "window", "activation"} if package is layers else ()
     )

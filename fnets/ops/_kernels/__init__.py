@@ -4,4 +4,4 @@ from fnets.ops._kernels.attention import Side, tiled_attention
 from fnets.ops._kernels.dropout import survivors
 from fnets.ops._kernels.ngrams import WAYS, ngram_keys, ngram_rows, place, sum_ngrams, weighted_rows
 from fnets.ops._kernels.recurrence import Cell, Rows, recur
-from fnets.ops._kernels.tuning import Tuning, current_tuning
+from fnets.ops._kernels.tuning import Tuning, current_tuning, on_cpu

@@ -19,7 +19,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fnets._core import dictionary, iota, is_static, keep_rows, offsets_of, owners, resize, take_rows
+from fnets._core import dictionary, iota, is_static, keep_rows, offsets_of, owners, resize, take_rows, vary
 from fnets.ops._kernels.dropout import survivors
 from fnets.ops._kernels.tuning import Tuning
 
@@ -115,7 +115,9 @@ def _over_keys(options: _Options, layout: _Tokens, start: jax.Array, end: jax.Ar
             pairs = pairs._replace(dropout=kept.astype(options.dtype) / (1 - options.dropout))
         return visit(at, pairs, carry)
 
-    return lax.fori_loop(jnp.int32(0), (last - first + options.key_tile - 1) // options.key_tile, step, carry)
+    return lax.fori_loop(
+        jnp.int32(0), (last - first + options.key_tile - 1) // options.key_tile, step, vary(carry, layout)
+    )
 
 
 def _over_queries(options: _Options, layout: _Tokens, visit: Callable[..., Any], carry: Any) -> Any:
@@ -131,7 +133,7 @@ def _over_queries(options: _Options, layout: _Tokens, visit: Callable[..., Any],
         )
         return end, visit(start, end, carry)
 
-    return lax.while_loop(lambda state: state[0] < offsets[-1], step, (jnp.int32(0), carry))[1]
+    return lax.while_loop(lambda state: state[0] < offsets[-1], step, vary((jnp.int32(0), carry), layout))[1]
 
 
 def _forward(options: _Options, q: Any, k: Any, v: Any, w: Any, layout: _Tokens) -> tuple[jax.Array, jax.Array]:
@@ -180,7 +182,9 @@ def _attend_backward(options: _Options, residuals: Any, d_out: jax.Array) -> tup
         queries = _gather(q, index)
         wanted &= _window(layout.sound, start, options.query_tile)
         tile, d_tile = (keep_rows(wanted, _window(x, start, options.query_tile)) for x in (out, d_out))
-        mean, d_tile = _keep((tile * d_tile).sum(2).T[:, None]), _keep(d_tile.swapaxes(0, 1))
+        mean, d_tile = _keep((tile * d_tile).sum(2).T[:, None]), d_tile.swapaxes(0, 1)
+        # A weight of zero would not keep one sequence's NaN from the others' values. Its own get it back from the keys.
+        d_finite = _keep(jnp.where(jnp.isfinite(d_tile), d_tile, 0))
         shift = _keep(_window(normaliser, start, options.query_tile).T[:, None])
 
         def visit(at: jax.Array, pairs: _Pairs, carry: Any) -> Any:
@@ -189,7 +193,7 @@ def _attend_backward(options: _Options, residuals: Any, d_out: jax.Array) -> tup
             key_index, value_index = (_window(a, at, options.key_tile) for a in (layout.key_index, layout.value_index))
             keys, values = _gather(k, key_index), _gather(v, value_index)
             weights = _keep(jnp.where(pairs.allowed, jnp.exp(pairs.counted(_scores(keys, queries, w)) - shift), 0))
-            d_scores = _keep(jnp.where(pairs.allowed, weights * (pairs.drop(_scores(values, d_tile)) - mean), 0))
+            d_scores = _keep(jnp.where(pairs.allowed, weights * (pairs.drop(_scores(values, d_finite)) - mean), 0))
             if w is None:
                 d_keys, d_these = d_scores @ queries, _keep(d_scores.swapaxes(1, 2)) @ keys
             else:
@@ -197,7 +201,8 @@ def _attend_backward(options: _Options, residuals: Any, d_out: jax.Array) -> tup
                 d_w += d_scorer
             used = pairs.allowed[0].any(1)
             d_k = _scatter(d_k, key_index, used, d_keys)
-            d_v = _scatter(d_v, value_index, used, pairs.drop(weights) @ d_tile)
+            d_values = jnp.where(jnp.isfinite(d_keys[..., :1]), pairs.drop(weights) @ d_finite, jnp.nan)
+            d_v = _scatter(d_v, value_index, used, d_values)
             return d_queries + d_these, d_k, d_v, d_w
 
         d_queries, *rest = _over_keys(options, layout, start, end, visit, (jnp.zeros_like(queries), *totals[1:]))
@@ -302,5 +307,5 @@ def tiled_attention(
         take_rows(spoiled == 0, asking.owner) | (iota(asking.owner.shape[0]) >= asking.offsets[-1]),
         key if dropout else None,
     )
-    out = _attend(_Options(asking.tile, asked.tile, causal, dropout, q.shape[1], q.dtype), q, k, v, w, layout)
+    out = _attend(_Options(asking.tile, asked.tile, causal, dropout, q.shape[1], q.dtype), *vary((q, k, v, w, layout)))
     return out[: queries.indices[0].shape[0]] if asking.merged is None else dictionary(out, asking.merged.place)

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fnets._core import iota, lookup, owners, take_rows, widen
+from fnets._core import iota, lookup, owners, take_rows, vary, widen
 
 WAYS = 4
 
@@ -76,7 +76,7 @@ def _without_repeats(rows: jax.Array, owner: jax.Array, sequences: Any) -> jax.A
         settled = take_rows(rows, winner) == -state
         return salt + np.uint32(0x3C6EF372), jnp.where(settled, jnp.where(winner == entry, -state, 0), state)
 
-    return lax.while_loop(lambda carry: carry[1].min() < 0, settle, (jnp.uint32(0), -rows))[1]
+    return lax.while_loop(lambda carry: carry[1].min() < 0, settle, (jnp.uint32(0), vary(-rows, owner)))[1]
 
 
 @functools.partial(jax.jit, static_argnames=("orders", "size"))

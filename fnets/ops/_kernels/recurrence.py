@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fnets._core import Size, iota, is_float, is_static, keep_rows, owners, take_rows
+from fnets._core import Size, iota, is_float, is_static, keep_rows, owners, take_rows, vary, varying_axes
 from fnets.ops._kernels.tuning import Tuning
 
 Rows = tuple[jax.Array, ...]
@@ -59,7 +59,7 @@ def _schedule(offsets: jax.Array, tokens: Size, lanes: int, reverse: bool) -> Sc
         lane = jnp.argmin(loads).astype(jnp.int32)
         return loads + jnp.where(iota(lanes) == lane, length, 0), (lane, loads[lane])
 
-    loads, placed = lax.scan(place, jnp.zeros(lanes, jnp.int32), lengths[order])
+    loads, placed = lax.scan(place, vary(jnp.zeros(lanes, jnp.int32), offsets), lengths[order])
     lane, begin = (jnp.zeros_like(offsets).at[order].set(column) for column in placed)
     by_load = jnp.argsort(-loads)
     lane = jnp.zeros(lanes, jnp.int32).at[by_load].set(iota(lanes))[lane]
@@ -137,7 +137,7 @@ def _forward(
 
     for width, begin, end in _phases(widths, plan.loads):
         state = tuple(part[:width] for part in state)
-        state, buffers = lax.fori_loop(begin, end, functools.partial(step, width), (state, buffers))
+        state, buffers = lax.fori_loop(begin, end, functools.partial(step, width), vary((state, buffers), initial))
     # The last step's idle lanes wrote past the last slot.
     clear = functools.partial(lax.dynamic_update_slice_in_dim, start_index=plan.base[-1], axis=0)
     return tuple(clear(buffer, jnp.zeros_like(buffer[: widths[0]])) for buffer in buffers[0]), buffers[1]
@@ -176,6 +176,11 @@ def _scatter_add(totals: Rows, indices: Rows, parts: Rows, wanted: jax.Array) ->
 def _run_backward(cell: Cell, widths: tuple[int, ...], chunk: int, residuals: Any, d_states: Rows) -> tuple[Any, ...]:
     params, initial, tables, rows, plan, states, saved = residuals
     d_states = tuple(d if is_float(state) else state for d, state in zip(d_states, states, strict=True))
+    # Inside shard_map, the gradient of a parameter that devices share is summed over them in each chunk. All must then
+    # run as many chunks, and one that has no token computes on ones, since zeros could give NaN.
+    in_step = any(varying_axes(plan) - varying_axes(param) for param in jax.tree.leaves(params))
+    if in_step:
+        tables = tuple(keep_rows(plan.loads[0] > 0, table, 1) for table in tables)
 
     def operands(now: _Reader, before: _Reader) -> tuple[Rows, Rows, Rows]:
         old = _restart(now(plan.starts), tuple(map(before, states)), initial)
@@ -195,7 +200,7 @@ def _run_backward(cell: Cell, widths: tuple[int, ...], chunk: int, residuals: An
         d_state, d_params, d_initial, d_tables = carry
         time = end - 1 - number * chunk - iota(chunk)
         active = (time >= begin)[:, None] & (time[:, None] < plan.loads[None, :width])
-        time = jnp.maximum(time, begin)
+        time = jnp.where(time >= begin, time, 0)
         firsts = [take_rows(plan.base, jnp.maximum(time - back, 0)) for back in (0, 1)]
         d_state, results = lax.scan(step, d_state, (*firsts, active))
 
@@ -215,7 +220,9 @@ def _run_backward(cell: Cell, widths: tuple[int, ...], chunk: int, residuals: An
     for width, begin, end in reversed(_phases(widths, plan.loads)):
         d_state = tuple(jnp.pad(d, [(0, width - d.shape[0])] + [(0, 0)] * (d.ndim - 1)) for d in d_state)
         body = functools.partial(run_chunk, width, begin, end)
-        d_state, *totals = lax.fori_loop(jnp.int32(0), (end - begin + chunk - 1) // chunk, body, (d_state, *totals))
+        chunks = (end - begin + chunk - 1) // chunk
+        chunks = lax.pmax(chunks, tuple(sorted(varying_axes(plan), key=str))) if in_step else chunks
+        d_state, *totals = lax.fori_loop(jnp.int32(0), chunks, body, (vary(d_state, initial), *totals))
     return (*jax.tree.map(lambda total: total if is_float(total) else None, totals), None, None)
 
 
@@ -244,7 +251,8 @@ def recur(
         return tuple(jnp.zeros((1, *a.shape[1:]), a.dtype) for a in initial), jnp.zeros(tokens, jnp.int32), initial
     widths = _widths(tuning, count)
     plan = _schedule(offsets, tokens, widths[0], reverse)
-    states = _run(cell, widths, tuning.chunk, params, initial, tables, _take(indices, plan.token), plan)
+    initial, tables, rows = vary((initial, tables, _take(indices, plan.token)), params, plan)
+    states = _run(cell, widths, tuning.chunk, params, initial, tables, rows, plan)
     last = take_rows(plan.slot, jnp.clip(offsets[:-1] if reverse else offsets[1:] - 1, 0, tokens - 1))
     final = (keep_rows(jnp.diff(offsets) > 0, *pair) for pair in zip(_take(states, last), initial, strict=True))
     return states, plan.slot, tuple(final)
