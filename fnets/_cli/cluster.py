@@ -1,5 +1,19 @@
 """Several processes on `jax.distributed`: joining them, and ending when one is lost."""
 
+import contextlib
+import os
+import re
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+from typing import NoReturn
+
+import jax
+
+from fnets._core import first_line
+from fnets._engine import LOST_CONTACT, explaining_failures, in_any_process, start_backend
+
 _HEARTBEAT_SECONDS = 50
 _leaving = threading.Lock()
 

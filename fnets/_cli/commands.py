@@ -1,10 +1,27 @@
 """What each command calls."""
 
+import json
+import os
+import sys
+import tempfile
+import zipfile
+from argparse import Namespace
 from inspect import signature
+from pathlib import Path
+from typing import Any
 
+from fnets import models
+from fnets._cli.cluster import joined
+from fnets._cli.output import describe_artifact, write_predictions
+from fnets._cli.parser import MODELS
+from fnets._cli.process import own_the_process
+from fnets._core import check_writable, show_path
+from fnets._export import write_stablehlo
+from fnets.data import read_like, read_rows, sample
 from fnets.export import inspect
-
-from fnets.data import read_rows
+from fnets.inference import Model, load, pretrained, save
+from fnets.tasks import TASKS
+from fnets.training import check_test, evaluate, fit, trained_columns
 
 _READING = ("text", "label", "label_separator", "encoding", "format")
 
@@ -113,9 +130,7 @@ def _inspect(options: Namespace) -> None:
 
 def _stablehlo(options: Namespace) -> None:
     sizes = {} if options.batch_size is None else {"batch": options.batch_size}
-    write_stablehlo(
-        options.model, options.output, capacity=options.capacity, sizes=sizes, platform=options.platform
-    )
+    write_stablehlo(options.model, options.output, capacity=options.capacity, sizes=sizes, platform=options.platform)
 
 
 def _demo(_: Namespace) -> None:

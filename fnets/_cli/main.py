@@ -1,5 +1,18 @@
 """Running a command, and telling the user's mistakes from faults of fnets."""
 
+import argparse
+import dis
+import os
+import signal
+import sys
+import traceback
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from fnets._cli.parser import make_parser, printable_lines
+
 _FAULT, _MISTAKE, _READER_HAS_GONE = 1, 2, 141  # Exit statuses.
 _RAISE = dis.opmap["RAISE_VARARGS"]
 _PACKAGE = Path(__file__).parents[1]

@@ -1,11 +1,24 @@
 """What the commands print: predictions, which are written as they are made and in constant memory, and facts."""
 
+import contextlib
+import csv
+import io
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, TextIO
+
+from fnets._concurrency import prefetched
+from fnets._views import format_score, one_line, printable, text_table
+from fnets.data import Columns, Found
+from fnets.inference import Model
+
 _MOST_TEXTS = 4096
 _MOST_CHARACTERS = 4_000_000
 _MOST_LABELS_SHOWN = 50
 _PAUSE = 0.05  # Seconds of silence on a pipe, after which its writer may be waiting for the answers so far.
-# Where a spreadsheet would see a formula start: at the cell's start, or after what another locale splits at. A cell that
-# is a plain number is none.
+# Where a spreadsheet would see a formula start: at the cell's start, or after what another locale splits at.
+# A cell that is a plain number is none.
 _FORMULA = re.compile(r"""(?:^(?![-+]?\d+(?:\.\d+)?\Z)|(?<=[;\t\r\n]))(?=[\s"]*[=+\-@＝＋－＠])|^(?=[\t\r])""")
 
 

@@ -1,5 +1,11 @@
 """The commands and their flags."""
 
+import argparse
+from typing import Any, NoReturn
+
+from fnets._version import __version__
+from fnets._views import printable
+
 MODELS = {name.lower(): name for name in ("Ngram", "BOW", "CNN", "LSTM", "GRU", "Attention", "Tagger")}
 
 

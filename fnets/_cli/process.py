@@ -1,5 +1,17 @@
 """Settings that a library must leave alone, but a program that owns its process may choose."""
 
+import contextlib
+import io
+import os
+import re
+import sys
+from pathlib import Path
+
+import jax
+
+from fnets._core import cache_folder
+from fnets._engine import keep_memory
+
 _MOST_CACHED_BYTES = 1 << 30
 _TORN_ENTRY = re.compile(r"Error reading persistent compilation cache entry for '([^'/]+)'")
 

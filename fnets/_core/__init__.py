@@ -1,7 +1,24 @@
 """What all of fnets stands on: the Ragged, checks on traced values, named trees and stored files."""
 
+from fnets._core.archive import (
+    CHECKPOINT_VERSION,
+    DamagedFile,
+    OtherKind,
+    damaged,
+    digest_of,
+    dtype_named,
+    from_known_keys,
+    name_of,
+    pack_arrays,
+    read_archive,
+    stream_archive,
+    unpack_arrays,
+    write_archive,
+)
 from fnets._core.arguments import (
     Batch,
+    Form,
+    Pooled,
     as_pooled,
     expect_array,
     expect_batch,
@@ -19,6 +36,7 @@ from fnets._core.arrays import (
     as_integers,
     as_numbers,
     ceil_div,
+    common_dtype,
     describe,
     iota,
     is_array,
@@ -45,13 +63,18 @@ from fnets._core.compat import (
     RUN_ON_ONE_CORE,
     Jaxpr,
     backend_has_started,
+    creates_linen_parameter,
     extend_collective_timeouts,
+    inner_jaxprs,
     jit_quickly,
     supported_options,
+    vary,
+    varying_axes,
     xla_flags,
 )
-from fnets._core.files import PathLike, cache_folder, write_atomically
-from fnets._core.messages import count_of, first_line, import_extra, show, show_all, show_path, suggest
+from fnets._core.files import PathLike, cache_folder, check_writable, write_atomically
+from fnets._core.messages import count_of, find_kind, first_line, import_extra, show, show_all, show_path, suggest
+from fnets._core.modules import evaluate_module, fields_of, fill_fields, in_mode, is_module, offer, offers
 from fnets._core.ragged import (
     Ragged,
     aligned,
@@ -68,7 +91,28 @@ from fnets._core.ragged import (
     store_of,
     take_tokens,
     token_counts,
+    zero_unused_rows,
 )
 from fnets._core.storage import RISING, Factors, Lookups, dictionary, encode_ids, is_among
-from fnets._core.tracing import has_short_floats, listening, lookup, mark, name_value, note_of, read_rows
-from fnets._core.trees import as_names, first_difference, matches, named_leaves, real_arrays, select, structure
+from fnets._core.tracing import equations, has_short_floats, listening, lookup, mark, name_value, note_of, read_rows
+from fnets._core.trees import (
+    COARSE_TOLERANCE,
+    TOLERANCE,
+    Nesting,
+    Weights,
+    as_names,
+    copy_to_host,
+    first_difference,
+    hide_static,
+    is_key,
+    matches,
+    named_leaves,
+    plain_json,
+    real_arrays,
+    rebuild,
+    select,
+    show_static,
+    structure,
+    unpack_weights,
+    without_folders,
+)

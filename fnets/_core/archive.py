@@ -13,6 +13,7 @@ import zlib
 from collections.abc import Callable, Mapping
 from typing import Any, BinaryIO, TypeVar
 
+import jax
 import ml_dtypes
 import numpy as np
 import safetensors.numpy
@@ -201,5 +202,8 @@ def unpack_arrays(data: bytes) -> dict[str, np.ndarray]:
 
 def digest_of(tree: Any) -> str:
     """A SHA-256 digest, in hex, of the bytes and the arrays in a tree."""
-    parts = (x if isinstance(x, bytes) else np.ascontiguousarray(x).reshape(-1).view(np.uint8) for x in jax.tree.leaves(tree))
+    parts = (
+        x if isinstance(x, bytes) else np.ascontiguousarray(x).reshape(-1).view(np.uint8).data
+        for x in jax.tree.leaves(tree)
+    )
     return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()

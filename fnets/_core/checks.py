@@ -161,7 +161,7 @@ _ROWS_INSIDE: dict[str, Callable[..., list[jax.Array]]] = {
 
 def _evaluate(traced: Jaxpr, *arguments: Any) -> tuple[list[Any], list[jax.Array]]:
     """A jaxpr's results, and a row for each of its checks. XLA drops whatever is computed again and not needed."""
-    jaxpr, constants = getattr(traced, "jaxpr", traced), getattr(traced, "consts", [])
+    jaxpr, constants = (traced.jaxpr, traced.consts) if hasattr(traced, "consts") else (traced, [])
     checking = [equation for equation in jaxpr.eqns if _meanings(equation)]
     widened = jaxpr.replace(outvars=[*jaxpr.outvars, *(variable for e in checking for variable in e.invars)])
     values = iter(jax.core.eval_jaxpr(widened, constants, *arguments))

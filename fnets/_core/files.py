@@ -1,11 +1,16 @@
 """Writing files so that they appear whole or not at all."""
 
 import contextlib
+import errno
 import os
 import secrets
+import signal
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
+
+from fnets._core.messages import show_path
 
 PathLike = str | os.PathLike[str]
 
@@ -45,14 +50,16 @@ def check_writable(path: PathLike) -> None:
 
 @contextlib.contextmanager
 def _removed_on_sigterm(path: Path) -> Iterator[None]:
-    """By default SIGTERM ends the process at once, and no `finally` runs. Within the block it removes this file first."""
+    """By default SIGTERM ends the process at once, and no `finally` runs. In this block it first removes the file."""
 
     def remove_and_end(number: int, _: object) -> None:
         path.unlink(missing_ok=True)
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
 
-    applies = threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    applies = (
+        threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    )
     if applies:
         signal.signal(signal.SIGTERM, remove_and_end)
     try:

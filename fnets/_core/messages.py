@@ -3,8 +3,9 @@
 import difflib
 import importlib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import ModuleType
+from typing import TypeVar
 
 from fnets._views import printable
 

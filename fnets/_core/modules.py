@@ -1,5 +1,13 @@
 """Calling a Linen module and reading its fields, for training and for artifacts alike. It needs no import of Flax."""
 
+import dataclasses
+import inspect
+import json
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
 # The names that modules give to their flag, and its value in training.
 _TRAINING_FLAGS = {"train": True, "training": True, "is_training": True, "is_train": True, "deterministic": False}
 

@@ -1,5 +1,6 @@
 """Dotted names for the leaves of a pytree, such as `fc1.w`, and pytrees as JSON and named arrays."""
 
+import dataclasses
 import fnmatch
 import math
 import os
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnets._core.archive import dtype_named, pack_arrays, unpack_arrays
-from fnets._core.arrays import describe, is_array
+from fnets._core.arrays import describe, is_array, refuse_foreign
 from fnets._core.messages import suggest
 from fnets._core.ragged import is_ragged
 
@@ -233,9 +234,11 @@ def hide_static(params: Any) -> Any:
 
 def show_static(params: Any) -> Any:
     """The reverse of `hide_static`."""
-    return jax.tree.map(lambda x: x.value if isinstance(x, _Static) else x, params, is_leaf=lambda x: type(x) is _Static)
+    return jax.tree.map(
+        lambda x: x.value if isinstance(x, _Static) else x, params, is_leaf=lambda x: type(x) is _Static
+    )
 
 
 def copy_to_host(tree: Any) -> Any:
-    """NumPy arrays that share no memory with the tree's. Random keys, and leaves that are no arrays, keep their type."""
+    """NumPy arrays that share no memory with the tree's. Random keys and other leaves keep their type."""
     return jax.tree.map(lambda x: jnp.copy(x) if is_key(x) else np.array(x) if is_array(x) else x, tree)

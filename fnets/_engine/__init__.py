@@ -1,11 +1,12 @@
 """The one engine under gradients, training and prediction: it packs batches, runs them on devices, and updates."""
 
-from fnets._engine.bucketing import LearnedBuckets
-from fnets._engine.devices import get_places, keep_memory
+from fnets._engine.bucketing import LEAST_TOKENS, FixedBuckets, LearnedBuckets, power_of_two
+from fnets._engine.devices import choose_places, get_places, keep_memory, local_places, start_backend
 from fnets._engine.gradients import (
     Differentiated,
     Objective,
     Sums,
+    TracedLoss,
     check_params,
     dense_gradients,
     differentiate,
@@ -13,9 +14,23 @@ from fnets._engine.gradients import (
     is_rows,
     mean_gradients,
     refuse_narrowing,
+    sum_real,
+    trace_loss,
 )
 from fnets._engine.mixing import MIXES_EXAMPLES, has_batch_mates, mixes_examples, trials
-from fnets._engine.packing import Shard, count_examples, join, on_host
-from fnets._engine.replicas import Replicas, explaining_failures
-from fnets._engine.runner import Runner, ShardResult, for_each_example
-from fnets._engine.updates import apply_gradients, sparse_obstacle
+from fnets._engine.packing import (
+    Piece,
+    Room,
+    Shard,
+    Shards,
+    concatenate,
+    count_examples,
+    count_tokens,
+    join,
+    on_host,
+    take,
+)
+from fnets._engine.prediction import Deferred, Predictor, Resident
+from fnets._engine.replicas import LOST_CONTACT, Replicas, explaining_failures, from_first_process, in_any_process
+from fnets._engine.runner import MOST_PREDICTION_SHAPES, Runner, Running, ShardResult, for_each_example
+from fnets._engine.updates import apply_gradients, ask_optimizer, sparse_obstacle

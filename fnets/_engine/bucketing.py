@@ -1,8 +1,8 @@
 """Which examples share a shard, and which shape it is padded to, so that few shapes are compiled and little is padding.
 
-Training learns its shapes from its batches. It pads with copies of a real example, because zeros can give NaN gradients.
-Prediction has fixed shapes, so that equal requests give equal bits and all can be compiled ahead, and it pads with empty
-sequences.
+Training learns its shapes from its batches. It pads with copies of a real example, because zeros can give NaN
+gradients. Prediction has fixed shapes, so that equal requests give equal bits and all can be compiled ahead, and it
+pads with empty sequences.
 """
 
 import bisect

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from fnets._core import first_difference, is_float, per_row, real_arrays
+from fnets._core import COARSE_TOLERANCE, TOLERANCE, first_difference, is_float, per_row, real_arrays
 from fnets._engine.packing import Piece, Shards, take
 from fnets._engine.runner import Running
 

@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import jax
 
@@ -47,7 +47,10 @@ class Predictor:
     ) -> None:
         self.function, self.buckets = function, buckets
         runner = functools.partial(
-            Runner, for_each_example(lambda weights, inputs: function(weights, *inputs)), quickly=quickly, most_shapes=MOST_PREDICTION_SHAPES
+            Runner,
+            for_each_example(lambda weights, inputs: function(weights, *inputs)),
+            quickly=quickly,
+            most_shapes=MOST_PREDICTION_SHAPES,
         )
         self._all = runner(Replicas(places))
         self.place = self._all.replicas.local[0]

@@ -29,7 +29,7 @@ class ShardResult(NamedTuple):
     jaxpr: Jaxpr
 
 
-class Program:
+class Compiled:
     """A function for one shape, and what tracing it has found out. Of the first callers, only one compiles."""
 
     function: Any
@@ -53,7 +53,7 @@ class Program:
 class Running:
     """A call that was started. `common` is on the devices, and the methods wait for the rest."""
 
-    def __init__(self, program: Program, shards: Shards, replicas: Replicas, common: Any, own: list[Any]) -> None:
+    def __init__(self, program: Compiled, shards: Shards, replicas: Replicas, common: Any, own: list[Any]) -> None:
         self.program, self.common = program, common
         self._positions, self._names, self._replicas, self._own = shards.positions, shards.names, replicas, own
 
@@ -91,7 +91,7 @@ class Runner:
     ) -> None:
         self.replicas, self._function, self._finish = replicas, function, finish
         self._donate, self._quickly, self._most_shapes = donate, quickly, most_shapes
-        self._programs: dict[Hashable, Program] = {}
+        self._programs: dict[Hashable, Compiled] = {}
         self._lock = threading.Lock()
 
     def start(self, shared: Any, shards: Shards, flags: Sequence[int] = ()) -> Running:
@@ -108,9 +108,9 @@ class Runner:
             self.replicas.check_memory(program.function, shared, packed)
         return Running(program, shards, self.replicas, *program(shared, packed))
 
-    def _build(self, shape: Shape) -> Program:
-        program, function, finish, replicas = Program(), self._function, self._finish, self.replicas
-        found = weakref.proxy(program)  # The program holds the function, and must be freed without a collection.
+    def _build(self, shape: Shape) -> Compiled:
+        program, function, finish, replicas = Compiled(), self._function, self._finish, self.replicas
+        found: Any = weakref.proxy(program)  # It holds the function, and must be freed without a collection.
 
         def on_shard(shared: Any, packed: list[jax.Array]) -> tuple[Any, list[jax.Array]]:
             result = function(shared, shape.unpack(packed))

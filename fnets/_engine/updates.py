@@ -63,9 +63,8 @@ def _works_by_rows(optimizer: Any, params: Any, tables: Collection[str]) -> bool
             optimizer.init(start),
             earlier,
         )
-        whole, part = (
-            ask_optimizer(optimizer, *given, 1.0)[0] for given in ((last, state, start), cut((last, state, start)))
-        )
+        whole, _ = ask_optimizer(optimizer, last, state, start, 1.0)
+        part, _ = ask_optimizer(optimizer, cut(last), cut(state), cut(start), 1.0)
         return jax.tree.map(lambda x: x[:2] if x.ndim else x, (whole, part))
 
     whole, part = map(jax.tree.leaves, jit_quickly(updates)(tree.unflatten(drawn)))

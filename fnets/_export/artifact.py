@@ -1,6 +1,33 @@
 """A stored function with its weights: exporting it, writing and reading its file, and finding a way to run it."""
 
 import concurrent.futures
+import contextlib
+import dataclasses
+import json
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, BinaryIO, TypeVar
+
+import jax
+
+from fnets._core import (
+    COARSE_TOLERANCE,
+    TOLERANCE,
+    DamagedFile,
+    PathLike,
+    Weights,
+    damaged,
+    dtype_named,
+    first_line,
+    name_of,
+    read_archive,
+    stream_archive,
+    unpack_weights,
+    write_atomically,
+)
+from fnets._engine import LEAST_TOKENS, Deferred, choose_places, local_places
+from fnets._export.programs import PLATFORMS, PROGRAMS, Program, export_programs, from_envelope, from_stablehlo
+from fnets._export.signature import MOST_CAPACITY, ArraySpec, Port, Signature
+from fnets._version import __version__
 
 T = TypeVar("T")
 

@@ -1,5 +1,32 @@
 """What an artifact holds, without running any of it: its facts, its parameters, and a folder of standard files."""
 
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from fnets._core import (
+    CHECKPOINT_VERSION,
+    OtherKind,
+    PathLike,
+    Weights,
+    dtype_named,
+    first_line,
+    name_of,
+    pack_arrays,
+    read_archive,
+    rebuild,
+    unpack_arrays,
+    write_atomically,
+)
+from fnets._engine import LEAST_TOKENS
+from fnets._export.artifact import TOKENIZER, Artifact, check_size
+from fnets._export.programs import PROGRAMS
+from fnets._export.signature import Signature
+
 _FORMAT, _VERSION = "fnets stablehlo", 1
 
 

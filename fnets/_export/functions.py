@@ -1,5 +1,54 @@
 """The artifact of any pure function of parameters and named inputs."""
 
+import functools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fnets._core import (
+    PathLike,
+    Ragged,
+    Weights,
+    check_writable,
+    describe,
+    dtype_named,
+    evaluate_module,
+    first_difference,
+    is_array,
+    is_key,
+    is_module,
+    is_ragged,
+    jit_quickly,
+    name_of,
+    real_arrays,
+    resize,
+    run_checked,
+    select_sequences,
+    structure,
+)
+from fnets._engine import (
+    LEAST_TOKENS,
+    MOST_PREDICTION_SHAPES,
+    Piece,
+    Replicas,
+    Room,
+    Runner,
+    Shard,
+    ShardResult,
+    Shards,
+    explaining_failures,
+    get_places,
+    local_places,
+    power_of_two,
+)
+from fnets._export.artifact import Artifact, check_options
+from fnets._export.programs import PLATFORMS, PROGRAMS, NotExportable, Program
+from fnets._export.signature import Dimension, Port
+
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _Sizes = dict[str, tuple[int, str]]  # For each symbol, its size and the input that gave it.
 

@@ -5,19 +5,26 @@ StableHLO that older and newer compilers read alike.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from fnets._artifacts._signature import Port, Signature, ArraySpec, arrays_of
-from fnets._artifacts._trees import Layout, Weights, is_key, rebuild
-from fnets._engine._gradients import plain
-from fnets._inference._checks import repeat_checks, run_checked
-from fnets._ragged import is_ragged
-from fnets.ops import _tuning
-from fnets.ops._random import MASK_DRAWN
+from fnets._core import (
+    Checks,
+    Nesting,
+    Weights,
+    equations,
+    first_line,
+    has_short_floats,
+    is_key,
+    is_ragged,
+    rebuild,
+    run_checked,
+)
+from fnets._export.signature import ArraySpec, Port, Signature, arrays_of
+from fnets.ops import MASK_DRAWN, on_cpu, tuned_for
 
 PROGRAMS = {"cpu": "cpu", "gpu": "cuda"}  # For each platform as users name it, what its stored program is called.
 PLATFORMS = tuple(PROGRAMS)
@@ -26,8 +33,6 @@ _STABLEHLO_VERSION = "1.15.0"  # What the oldest JAX that fnets supports writes.
 
 class NotExportable(ValueError):
     """JAX cannot trace or serialize the function with the sizes left open."""
-
-
 
 
 def _portable(serialized: bytes) -> tuple[bytes, str]:
@@ -49,10 +54,6 @@ def _portable(serialized: bytes) -> tuple[bytes, str]:
         except jax.errors.JaxRuntimeError:  # It uses a newer operation, or another dialect.
             version = stablehlo.get_current_version()
             return serialize_portable_artifact(stripped(), version, True), version
-
-
-
-
 
 
 def export_programs(

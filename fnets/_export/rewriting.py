@@ -1,9 +1,20 @@
 """Rewriting stored StableHLO for compilers other than XLA, such as IREE. It is imported only when it is used."""
 
+import dataclasses
+import io
+from typing import Any
+
+import jax
+import numpy as np
 from jax.extend.mlir import deserialize_portable_artifact, refine_polymorphic_shapes
 from jax.interpreters.mlir import ir_constant, make_ir_context
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
+
+from fnets._core import dtype_named
+from fnets._export.artifact import Artifact
+from fnets._export.programs import from_stablehlo
+from fnets._export.signature import ArraySpec, Signature
 
 
 def _operations(module: Any, name: str) -> list[Any]:
@@ -81,7 +92,9 @@ def fixed_module(artifact: Artifact, platform: str, signature: Signature) -> tup
     arguments = (jax.ShapeDtypeStruct(spec.shape, dtype_named(spec.dtype)) for spec in signature.arguments)
     lowered = jax.jit(exported.call, keep_unused=True).trace(*arguments).lower(lowering_platforms=(platform,))
     results, bytecode = iter(lowered.out_info), io.BytesIO()
-    outputs = [p._replace(arrays=[ArraySpec.of(spec.name, next(results)) for spec in p.arrays]) for p in signature.outputs]
+    outputs = [
+        p._replace(arrays=[ArraySpec.of(spec.name, next(results)) for spec in p.arrays]) for p in signature.outputs
+    ]
     lowered.compiler_ir().operation.write_bytecode(bytecode)  # type: ignore[union-attr]
     with make_ir_context():
         module = ir.Module.parse(refine_polymorphic_shapes(bytecode.getvalue(), enable_shardy=True))

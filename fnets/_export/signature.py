@@ -7,12 +7,18 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from fnets._artifacts._archive import dtype_named, from_known_keys
-from fnets._inference._checks import Check
-from fnets._inference._ladder import LEAST_TOKENS
-from fnets._lookups import dictionary
-from fnets._ragged import Ragged, is_dictionary, is_ragged, store_of
-from fnets._shapes import is_static
+from fnets._core import (
+    Check,
+    Ragged,
+    dictionary,
+    dtype_named,
+    from_known_keys,
+    is_dictionary,
+    is_ragged,
+    is_static,
+    store_of,
+)
+from fnets._engine import LEAST_TOKENS
 
 Dimension = int | str  # A string is a symbolic size, or an expression of some.
 
@@ -80,7 +86,10 @@ class Port(NamedTuple):
         ]
         if row_shape or not jnp.issubdtype(dtype_named(dtype), jnp.integer):
             return cls(name, "ragged", [ArraySpec(f"{name}.values", dtype, [size("tokens"), *row_shape]), *offsets])
-        coded = [ArraySpec(f"{name}.distinct", dtype, [size("distinct")]), ArraySpec(f"{name}.index", "int32", [size("tokens")])]
+        coded = [
+            ArraySpec(f"{name}.distinct", dtype, [size("distinct")]),
+            ArraySpec(f"{name}.index", "int32", [size("tokens")]),
+        ]
         return cls(name, "ids", [*coded, *offsets])
 
     @property
@@ -178,7 +187,9 @@ class Signature:
         """These arrays with symbolic sizes, all in one scope."""
         scope = jax.export.SymbolicScope(self.constraints)
         shapes = (jax.export.symbolic_shape(", ".join(map(str, spec.shape)), scope=scope) for spec in arrays)
-        return [jax.ShapeDtypeStruct(shape, dtype_named(spec.dtype)) for shape, spec in zip(shapes, arrays, strict=True)]
+        return [
+            jax.ShapeDtypeStruct(shape, dtype_named(spec.dtype)) for shape, spec in zip(shapes, arrays, strict=True)
+        ]
 
     def to_json(self) -> dict[str, Any]:
         def ports(ports: list[Port]) -> list[Any]:
@@ -197,7 +208,8 @@ class Signature:
     def from_json(cls, stored: dict[str, Any]) -> "Signature":
         def ports(key: str) -> list[Port]:
             return [
-                Port(p["name"], p["form"], [from_known_keys(ArraySpec, spec) for spec in p["arrays"]]) for p in stored[key]
+                Port(p["name"], p["form"], [from_known_keys(ArraySpec, spec) for spec in p["arrays"]])
+                for p in stored[key]
             ]
 
         weights, checks = (

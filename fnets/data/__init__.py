@@ -1,9 +1,31 @@
 """From files to examples, and from text to ids, in NumPy on the host."""
 
 from fnets.data._corpora import fetch_imdb, sample
-from fnets.data._dataset import Dataset
-from fnets.data._reading import read, read_rows, read_texts
-from fnets.data._tokenizing import Tokenizer, word_offsets
+from fnets.data._dataset import (
+    UNNAMED,
+    Columns,
+    Dataset,
+    LabelForm,
+    columns_of,
+    fingerprint,
+    first_with_label,
+    label_counts,
+    respelled,
+)
+from fnets.data._limits import MAX_LENGTH
+from fnets.data._reading import (
+    Found,
+    known_spellings,
+    mostly_distinct,
+    open_lines,
+    read,
+    read_like,
+    read_records,
+    read_rows,
+    read_texts,
+    records_of,
+)
+from fnets.data._tokenizing import Tokenizer, check_texts, word_offsets, word_piece
 from fnets.data._vectors import read_vectors
 
 __all__ = ["Dataset", "Tokenizer", "fetch_imdb", "read", "read_texts", "read_vectors", "sample", "word_offsets"]

@@ -6,12 +6,12 @@ import itertools
 import json
 import mmap
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
 
-from fnets._core import count_of, show
+from fnets._core import as_names, count_of, show
 from fnets._views import block, html_table, shortened
 
 LabelForm = Literal["one", "several", "per word"]
@@ -164,7 +164,13 @@ class Dataset:
         """A pickle or a copy holds these examples alone, and not the storage that they share."""
         texts = [self._inputs.raw(row) for row in self._rows.data]
         inputs = (self._inputs.kind, bytearray().join(texts), np.cumsum([0, *map(len, texts)]))
-        return _restore, (inputs, list(self.labels), self._label_form, list(map(self._origin, self._rows.data)), self._columns)
+        return _restore, (
+            inputs,
+            list(self.labels),
+            self._label_form,
+            list(map(self._origin, self._rows.data)),
+            self._columns,
+        )
 
     def __repr__(self) -> str:
         labels = count_of(len(label_counts(self)), "label")

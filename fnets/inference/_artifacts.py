@@ -1,5 +1,42 @@
 """The artifact of a model: that of its function, with its inputs, its task and the record of its training."""
 
+import copy
+import copyreg
+import dataclasses
+import io
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from fnets._core import (
+    COARSE_TOLERANCE,
+    PathLike,
+    Ragged,
+    Weights,
+    check_writable,
+    describe,
+    fill_fields,
+    first_difference,
+    first_line,
+    is_float,
+    name_of,
+    pack_arrays,
+    plain_json,
+    real_arrays,
+    show,
+    unpack_arrays,
+    without_folders,
+)
+from fnets._engine import MIXES_EXAMPLES, FixedBuckets, Predictor, Resident, get_places, local_places
+from fnets._export import PLATFORMS, PROGRAMS, TOKENIZER, WEIGHTS, Artifact, NotExportable, Port, Program, check_options
+from fnets.data import Columns
+from fnets.inference._model import ONLY_INPUT, Model, module_function, probes_of
+from fnets.inputs import INPUTS, NO_LIMITS, Ids, Input, Text, Words, reading_limits
+from fnets.tasks import TASKS, Task, make_task
+
 T = TypeVar("T")
 
 _PROBE = "probe.safetensors"
@@ -25,8 +62,12 @@ def _recipe_of(module: Any) -> dict[str, Any] | None:
     name = type(module).__name__
     if (kind := _built_in(name)) is not type(module):
         return None
-    names = (field.name for field in dataclasses.fields(kind) if field.name not in ("parent", "name"))
-    fields = {field: _scalar(getattr(module, field)) for field in names}
+    fields = {
+        field.name: _scalar(getattr(module, field.name))
+        for field in dataclasses.fields(kind)
+        if field.name not in ("parent", "name")
+        and not (field.metadata.get("stored_if_set") and getattr(module, field.name) == field.default)
+    }
     is_plain = all(isinstance(value, str | int | float | None) for value in fields.values())
     return {"class": name, "fields": fields} if is_plain else None
 
@@ -50,7 +91,7 @@ def _fits_format_1(model: Model, recipe: Any, sizes: dict[str, Any], port: Port)
         return False
     own, limits = model.inputs[ONLY_INPUT], reading_limits(recipe and model.module)
     if own.files:
-        return type(own) is model.task_spec.input and own.options == {"max_length": None, "reserved": 0} | limits
+        return type(own) is model.task_spec.input and own.options == NO_LIMITS | limits
     return type(own) is Ids and own.options == Ids(sizes["vocab_size"], levels=port.levels, **limits).options
 
 
@@ -74,7 +115,10 @@ def _describe(model: Model, artifact: Artifact) -> Artifact:
         version, files = 1, model.inputs[ONLY_INPUT].files
     else:
         about["inputs"] = [{"name": name, "kind": x.name, "options": x.options} for name, x in model.inputs.items()]
-        version, files = 2, {f"{name}/{file}": data for name, x in model.inputs.items() for file, data in x.files.items()}
+        version, files = (
+            2,
+            {f"{name}/{file}": data for name, x in model.inputs.items() for file, data in x.files.items()},
+        )
     return Artifact(artifact.source, artifact.manifest | {"model": about}, artifact.parts | files, version)
 
 
@@ -217,7 +261,9 @@ def _read_task_and_inputs(artifact: Artifact, module: Any) -> tuple[Task, dict[s
             files = {name.removeprefix(folder): x for name, x in artifact.parts.items() if name.startswith(folder)}
             inputs[entry["name"]] = kind.from_stored(entry["options"], files)
         if artifact.version == 1:
-            inputs[ONLY_INPUT] = _format_1_input(task, module, artifact.parts, about["sizes"]["vocab_size"], ports[0].levels)
+            inputs[ONLY_INPUT] = _format_1_input(
+                task, module, artifact.parts, about["sizes"]["vocab_size"], ports[0].levels
+            )
         if list(inputs) != [port.name for port in ports]:
             raise ValueError("its inputs do not fit its program")
     return task, inputs
@@ -244,7 +290,9 @@ def _module_predictor(artifact: Artifact, model: Model, weights: Resident, place
     return Predictor(function, places, FixedBuckets())
 
 
-def _stored_predictor(artifact: Artifact, model: Model, weights: Resident, places: list[Any], obstacle: str) -> Predictor:
+def _stored_predictor(
+    artifact: Artifact, model: Model, weights: Resident, places: list[Any], obstacle: str
+) -> Predictor:
     """The predictor of the stored program or, if JAX can no longer run that, of a built-in module."""
 
     def try_out(program: Program) -> None:
@@ -286,7 +334,11 @@ def load(
     with artifact.reading():
         about, weights = artifact.manifest["model"], artifact.weights()
         recipe, sizes = about["module"], {name: about["sizes"][name] for name in ("vocab_size", "classes")}
-        record = {"history": list(about["history"]), "best_epoch": about["best_epoch"], "settings": dict(about["settings"])}
+        record = {
+            "history": list(about["history"]),
+            "best_epoch": about["best_epoch"],
+            "settings": dict(about["settings"]),
+        }
         record |= {"temperature": float(weights["temperature"]), "columns": _columns(about.get("columns", {}))}
         params = weights["params"]
     del artifact.parts[WEIGHTS]

@@ -6,6 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from fnets._views import BLUE, ORANGE, block, highlighted, shade, tag
+from fnets.data import word_offsets
+from fnets.tasks import Classify
 
 _MOST_PIECES = 256  # A longer text is left out a few words at a time, so the cost stays linear in its length.
 
@@ -34,8 +37,6 @@ class Explanation:
         for_it, against = tag("span", "for", style=shade(BLUE, 1)), tag("span", "against", style=shade(ORANGE, 1))
         key = tag("small", "Words that speak ", for_it, " and ", against, " this label:")
         return block(f"{self.label} ({self.probability:.0%})", key, highlighted(self.text, self.spans, self.weights))
-
-
 
 
 def explain(score: Callable[[list[str]], np.ndarray], task: Classify, text: str, label: str | None) -> Explanation:

@@ -1,5 +1,37 @@
 """A trained model: its inputs, a function, parameters and a task."""
 
+import collections
+import copy
+import dataclasses
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from fnets._core import (
+    PathLike,
+    copy_to_host,
+    describe,
+    evaluate_module,
+    fill_fields,
+    find_kind,
+    hide_static,
+    is_module,
+    is_ragged,
+    named_leaves,
+    offer,
+    show_all,
+    show_static,
+)
+from fnets._engine import Deferred, FixedBuckets, Predictor, Resident, choose_places, count_examples, take
+from fnets._views import block, html_table, shortened, tag
+from fnets.data import UNNAMED, Columns, Tokenizer, check_texts
+from fnets.inference._explanation import Explanation, explain
+from fnets.inputs import Input
+from fnets.tasks import TASKS, Span, Task, make_task
+
 ONLY_INPUT = "ids"  # The name of a model's input, where it has one and the user gave it none.
 
 
@@ -221,7 +253,9 @@ class Model:
         facts = f"Task: {self.task}." + (f" Labels: {shortened(', '.join(self.labels))}." if self.labels else "")
         if self.best_epoch and (accuracy := self.history[self.best_epoch - 1].get("valid_accuracy")) is not None:
             facts += f" Validation accuracy: {accuracy:.1%}, at epoch {self.best_epoch}."
-        title = f"{type(self.module).__name__ if is_module(self.module) else 'Model'}: {sum(sizes.values()):,} parameters"
+        title = (
+            f"{type(self.module).__name__ if is_module(self.module) else 'Model'}: {sum(sizes.values()):,} parameters"
+        )
         return block(title, html_table(["layer", "arrays", "parameters"], rows, left=(0, 1)), tag("p", facts))
 
 
@@ -245,5 +279,27 @@ def _columns_of(examples: Any, names: list[str]) -> list[Any]:
         ) from None
 
 
-def pretrained(source: PathLike, *, max_length: int | None = None, platform: str | None = None) -> Model:
-    pass
+def pretrained(
+    source: PathLike,
+    *,
+    max_length: int | None = None,
+    platform: str | None = None,
+    devices: int | list[Any] | None = None,
+) -> Model:
+    """A BERT or DistilBERT model from the Hugging Face Hub or a folder, as a `Model` that `save` can export.
+
+    One that was fine-tuned to classify texts or to tag words keeps its head and its labels. Any other has the task
+    "embed": `model.embed(texts)` follows its Sentence Transformers files, and without those takes the mean. To
+    train a new head, give `fit` a `fnets.models.Encoder.from_pretrained(source)`.
+
+    Args:
+        source: a name such as "sentence-transformers/all-MiniLM-L6-v2", or a folder that Transformers saved.
+        max_length: the most tokens to read at once, up to the model's positions. By default what its files say.
+        platform: "cpu" or "gpu". By default an accelerator if there is one.
+        devices: how many, or a list from `get_places`. By default all, for large requests.
+    """
+    from fnets.models import read_published  # It imports Flax, which a loaded model does without.
+
+    places, found = choose_places(devices, platform), read_published(source, max_length)
+    task = make_task(TASKS[found.task], found.labels, {"width": found.width})
+    return Model.from_module(found.module, found.params, inputs=found.tokenizer, task=task, devices=places)

@@ -1,5 +1,12 @@
 """What every kind of input does."""
 
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from fnets._core import Ragged, from_known_keys
+
 INPUTS: dict[str, type["Input"]] = {}
 
 

@@ -1,12 +1,37 @@
 """The inputs that give ids: texts, the words of sentences, and ids that the user has made."""
 
+import itertools
+import math
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from fnets._core import (
+    Ragged,
+    as_integers,
+    describe,
+    from_known_keys,
+    offer,
+    offsets_of,
+    select_sequences,
+    show,
+    token_counts,
+)
+from fnets.data import MAX_LENGTH, Tokenizer, check_texts, word_offsets
+from fnets.inputs._base import Input
+
 _PROBE_LENGTHS = ([5, 0, 11, 1], [1, 1])  # The second is for a module that refuses the first.
+NO_LIMITS = {"max_length": None, "reserved": 0, "cut": "right"}
 _TOKENIZER = "tokenizer.json"
 
 
 class _Tokens(Input):
-    def __init__(self, max_length: int | None, reserved: int) -> None:
-        self.max_length, self.reserved = max_length, reserved
+    def __init__(self, max_length: int | None, reserved: int, cut: str) -> None:
+        if cut not in ("right", "left"):
+            raise ValueError(f"cut must be 'right' or 'left', but got {show(cut)}.")
+        self.max_length, self.reserved, self.cut = max_length, reserved, cut
 
     def _ids_of(self, values: Iterable[Any]) -> Ragged:
         raise NotImplementedError
@@ -17,7 +42,7 @@ class _Tokens(Input):
 
     @property
     def options(self) -> dict[str, Any]:
-        return {"max_length": self.max_length, "reserved": self.reserved}
+        return {"max_length": self.max_length, "reserved": self.reserved, "cut": self.cut}
 
     def encode(self, values: Iterable[Any], first: int = 0) -> Ragged:
         """int32 ids. A Ragged is taken to be ids already."""
@@ -38,7 +63,8 @@ class _Tokens(Input):
         lengths = token_counts(ids, np.arange(len(ids)))
         if not len(long := np.flatnonzero(lengths > room)):
             return ids
-        rule = "Only so many are read, from the start" if ids.levels == 1 else "Each is read in separate windows"
+        end = "start" if self.cut == "right" else "end"
+        rule = f"Only so many are read, from the {end}" if ids.levels == 1 else "Each is read in separate windows"
         warnings.warn(
             f"{len(long):,} of {len(ids):,} texts have more than the {self.max_length} tokens that the model reads at "
             f"once, first text {first + long[0]} (from 0). {rule}.",
@@ -46,9 +72,11 @@ class _Tokens(Input):
         )
         if ids.levels > 1:
             return ids
-        runs = np.stack([np.minimum(lengths, room), np.maximum(lengths - room, 0)], 1)
-        kept = np.repeat(np.tile([True, False], len(ids)), runs.ravel())
-        return Ragged.from_offsets(ids.values[: len(kept)][kept], offsets_of(runs[:, 0]))
+        kept = np.minimum(lengths, room)
+        skipped = lengths - kept if self.cut == "left" else np.zeros_like(kept)
+        runs = np.stack([skipped, kept, lengths - skipped - kept], 1)
+        is_kept = np.repeat(np.tile([False, True, False], len(ids)), runs.ravel())
+        return Ragged.from_offsets(ids.values[: len(is_kept)][is_kept], offsets_of(kept))
 
     def is_blank(self, encoded: Ragged) -> bool:
         return not encoded.offsets[-1][-1]
@@ -74,8 +102,8 @@ def _as_ids(x: Ragged) -> Ragged:
     return Ragged(as_integers(values[: offsets[-1][-1]], "The ids"), offsets)
 
 
-def reading_limits(module: Any) -> dict[str, int]:
-    """`max_length` and `reserved`, for a module that reads only so many tokens at once."""
+def reading_limits(module: Any) -> dict[str, Any]:
+    """`max_length`, `reserved` and `cut`, for a module that reads only so many tokens at once."""
     return offer(module, "reading_limits") or {}
 
 
@@ -85,18 +113,23 @@ class Text(_Tokens):
     Args:
         max_length: cut each text to the tokens that the model reads at once, with a warning.
         reserved: how many of those the model adds itself.
+        cut: the end of a long text that is cut off, "right" or "left".
     """
 
     name = "text"
 
-    def __init__(self, tokenizer: Tokenizer, *, max_length: int | None = None, reserved: int = 0) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, *, max_length: int | None = None, reserved: int = 0, cut: str = "right"
+    ) -> None:
         if not isinstance(tokenizer, Tokenizer):
             raise TypeError(f"{type(self).__name__} takes a fnets.data.Tokenizer, but got {describe(tokenizer)}.")
-        super().__init__(max_length, reserved)
+        super().__init__(max_length, reserved, cut)
         self.tokenizer, self.size = tokenizer, tokenizer.vocab_size
 
     @classmethod
-    def learn(cls, values: Sequence[Any], *, vocab_size: int | None = None, tokenizer: Any = None, module: Any = None) -> Self:
+    def learn(
+        cls, values: Sequence[Any], *, vocab_size: int | None = None, tokenizer: Any = None, module: Any = None
+    ) -> Self:
         """With the tokenizer given, or else with a vocabulary of the commonest words."""
         return cls(tokenizer or Tokenizer.learn(values, vocab_size=vocab_size), **reading_limits(module))
 
@@ -162,13 +195,21 @@ class Ids(_Tokens):
     Args:
         size: one more than the greatest id, where that is known.
         levels: how deeply the lists of one example are nested.
-        max_length, reserved: as for `Text`.
+        max_length, reserved, cut: as for `Text`.
     """
 
     name = "ids"
 
-    def __init__(self, size: int | None = None, *, levels: int = 1, max_length: int | None = None, reserved: int = 0) -> None:
-        super().__init__(max_length, reserved)
+    def __init__(
+        self,
+        size: int | None = None,
+        *,
+        levels: int = 1,
+        max_length: int | None = None,
+        reserved: int = 0,
+        cut: str = "right",
+    ) -> None:
+        super().__init__(max_length, reserved, cut)
         self.size, self.levels = size, levels
         self._limit = math.inf if size is None else size + 1  # The embedding may take one more, as its padding_idx.
 

@@ -1,7 +1,7 @@
 """Flax Linen modules over `fnets.ops`. Weights are named `w` and biases `b`."""
 
 from fnets.layers._attention import AttentionPool, MultiHeadAttention, SelfAttention, TransformerBlock
-from fnets.layers._basic import CRF, Conv, Dense, Dropout, Embedding, LayerNorm, Positions
+from fnets.layers._basic import CRF, Conv, Dense, Dropout, Embedding, LayerNorm, Positions, noting_dropout
 from fnets.layers._recurrent import GRU, LSTM
 
 __all__ = [

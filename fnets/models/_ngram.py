@@ -57,7 +57,7 @@ class Ngram(nn.Module):
     def defaults(self, data: Dataset) -> dict[str, Any]:
         """The default options of `fit` for this data."""
         batch_size = min(max(1 << (len(data) // 200).bit_length(), 8), 128)
-        rivals = len(set(data.labels)) if data.task == "classify" else 2
+        rivals = len(set(data.labels)) if data.label_form == "one" else 2
         return {
             "epochs": min(max(math.ceil(40_000 / len(data)), 2), 5),
             "batch_size": batch_size,

@@ -45,7 +45,7 @@ class Tagger(nn.Module):
     @nn.nowrap
     def defaults(self, data: Dataset) -> dict[str, Any]:
         """The default options of `fit` for this data."""
-        if data.task != "tag":
+        if data.label_form != "per word":
             raise ValueError(
                 "The tagger needs a tag for each word, but these examples have labels for whole texts. Choose a "
                 'classifier, or give CoNLL columns or JSON such as {"words": ["Hi", "Ann"], "tags": ["O", "B-PER"]}.'

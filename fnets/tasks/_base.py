@@ -1,5 +1,19 @@
 """What every task does, and what those share whose answers are labels."""
 
+import copy
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import jax
+import numpy as np
+
+from fnets._core import Ragged, count_of, from_known_keys, is_ragged, show, show_all
+from fnets.data import Dataset, LabelForm, first_with_label, known_spellings, label_counts, respelled
+from fnets.inputs import Input, Text
+from fnets.tasks._report import Report
+
 TASKS: dict[str, type["Task"]] = {}
 
 

@@ -1,5 +1,20 @@
 """The tasks of giving a whole text one label, or any number of them."""
 
+import dataclasses
+import warnings
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fnets import ops
+from fnets._core import as_names, describe, is_array, show, show_all
+from fnets.data import Dataset, LabelForm, columns_of, mostly_distinct
+from fnets.tasks._base import LabelTask
+from fnets.tasks._report import Mistake, Report, scores_of_counts
+
 _MISTAKES_KEPT = 20
 _TEMPERATURES = (0.02, 50)
 
@@ -160,7 +175,7 @@ class Multilabel(Classify):
         return jax.nn.sigmoid(outputs.astype(jnp.float32) / temperature)
 
     def decode(self, scores: np.ndarray) -> list[Any]:
-        return [[self.labels[number] for number in np.flatnonzero(row)] for row in scores > 0.5]
+        return [[self.labels[number] for number in np.flatnonzero(row).tolist()] for row in scores > 0.5]
 
     def rest(self, scores: np.ndarray, column: int) -> np.ndarray:
         return np.maximum(1 - scores[:, column], 1e-8)

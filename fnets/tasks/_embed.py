@@ -1,8 +1,18 @@
 """The task of giving each text a vector."""
 
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fnets.data import Dataset
+from fnets.tasks._base import Task
+
 
 class Embed(Task):
-    """No labels, but a vector `[width]` for each text. Nothing is trained for it: it comes with a pretrained encoder."""
+    """No labels, but a vector `[width]` for each text. It is not trained, but comes with a pretrained encoder."""
 
     name = "embed"
     methods = ("embed",)

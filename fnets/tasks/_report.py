@@ -1,5 +1,12 @@
 """How well a model did on labelled examples, and how that is shown."""
 
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fnets._views import block, count_cell, format_scores, html_table, printable, shortened, text_table
+
 _MOST_LABELS_IN_A_MATRIX = 20
 _MISTAKES_SHOWN = 5
 _CONFUSIONS_SHOWN = 10
@@ -113,7 +120,9 @@ class Report:
         if self.f1 is not None:
             parts.append(text_table([_SCORES_HEADING, *self._score_rows(".2%")]))
         if matrix := self._matrix():
-            parts.append(text_table([["expected \\ predicted", *self.by_label], *([name, *row] for name, row in matrix)]))
+            parts.append(
+                text_table([["expected \\ predicted", *self.by_label], *([name, *row] for name, row in matrix)])
+            )
         if confusions := self._commonest_confusions():
             parts.append(text_table(confusions))
         if self.mistakes:

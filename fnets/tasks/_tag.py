@@ -1,5 +1,26 @@
 """The task of giving each word a tag, and the schemes by which tags mark spans."""
 
+import collections
+import functools
+import itertools
+import json
+import operator
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fnets import ops
+from fnets._core import Ragged, count_of, describe, is_array, is_ragged, offsets_of, show, show_all, widen
+from fnets.data import Dataset, first_with_label, label_counts, word_offsets
+from fnets.inputs import Words, words_of
+from fnets.metrics import OUTSIDE, PREFIXED, ParsedTag, parse_tag
+from fnets.tasks._base import LabelTask
+from fnets.tasks._report import Report, scores_of_counts
+
 _FORBIDDEN = -1e9  # Finite, so that Viterbi's differences are never NaN.
 
 
@@ -191,9 +212,7 @@ class Tag(LabelTask):
             words = list(map(str, text))
             starts = itertools.accumulate((len(word) + 1 for word in words), initial=0)
             text, places = " ".join(words), [(start, after - 1) for start, after in itertools.pairwise(starts)]
-        bounds = (
-            (kind, places[first][0], places[last][1]) for kind, first, last in _spans_of(tags, self.scheme)
-        )
+        bounds = ((kind, places[first][0], places[last][1]) for kind, first, last in _spans_of(tags, self.scheme))
         return [Span(kind, start, end, text[start:end]) for kind, start, end in bounds]
 
     def report(self, scores: Ragged, data: Dataset) -> Report:

@@ -1,5 +1,20 @@
 """Which examples make each batch. The order follows from the seed and the epoch alone, so a run can resume anywhere."""
 
+import collections
+import contextlib
+import itertools
+import numbers
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from fnets._concurrency import prefetched
+from fnets._core import describe, digest_of, is_array, is_ragged, real_arrays, refuse_foreign, row_shape, structure
+from fnets._engine import concatenate, count_examples, count_tokens, on_host
+from fnets.data import Dataset
+
 DEFAULT_BATCH_SIZE = 32
 _PAUSE_SECONDS = 0.1  # How often the loop gets a turn while a stream has no data.
 Selection = tuple[Any, np.ndarray | None]  # A batch on the host, and which of its examples to take.
@@ -12,7 +27,7 @@ def check_counts(**counts: Any) -> None:
 
 
 def check_seed(seed: Any) -> None:
-    if isinstance(seed, bool) or not isinstance(seed, numbers.Integral) or not 0 <= seed < 2**31:
+    if isinstance(seed, bool) or not isinstance(seed, numbers.Integral) or not 0 <= int(seed) < 2**31:
         raise ValueError(f"seed must be a whole number from 0 to 2**31 - 1, but got {seed!r}.")
 
 
@@ -70,9 +85,11 @@ class AtHand:
         return len(self._batches.plan(epoch))
 
     def usual_tokens(self) -> float | None:
-        return self._batches.batch_tokens or (self.batch_size or 0) * self._batches._tokens[self._batches.examples].mean()
+        return (
+            self._batches.batch_tokens or (self.batch_size or 0) * self._batches._tokens[self._batches.examples].mean()
+        )
 
-    def heaviest(self, epochs: range) -> Selection | None:
+    def heaviest(self, epochs: range) -> tuple[Any, np.ndarray] | None:
         """The batch with the most tokens, if the others are so near that one shape can serve them all."""
         batches = [which for epoch in epochs[:5] for which in self._batches.plan(epoch)]
         tokens = np.array([self._batches._tokens[which].sum() for which in batches])
@@ -128,7 +145,7 @@ class Stream:
     def usual_tokens(self) -> float | None:
         return None
 
-    def heaviest(self, epochs: range) -> Selection | None:
+    def heaviest(self, epochs: range) -> tuple[Any, np.ndarray] | None:
         return None
 
     def identity(self) -> dict[str, Any]:

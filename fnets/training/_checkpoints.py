@@ -4,6 +4,37 @@ A run's identity is what must agree for it to resume, and among its processes. N
 devices, or on the versions of JAX and its neighbours.
 """
 
+import contextlib
+import dataclasses
+import json
+import re
+import sys
+import time
+import warnings
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, BinaryIO, Self
+
+import jax
+import numpy as np
+
+from fnets._core import (
+    CHECKPOINT_VERSION,
+    DamagedFile,
+    Nesting,
+    PathLike,
+    Weights,
+    check_writable,
+    from_known_keys,
+    jit_quickly,
+    pack_arrays,
+    read_archive,
+    unpack_arrays,
+    write_archive,
+)
+from fnets._engine import ask_optimizer, from_first_process, in_any_process
+from fnets.training._step import Carry
+
 _NAME = re.compile(r"step-(\d+)\.checkpoint")
 _UNSHOWN = {  # Keys of the identity whose values would tell a user nothing, and what messages call them.
     "data": "the training data",
@@ -174,7 +205,9 @@ class Checkpoints:
                 break
             except DamagedFile:
                 if older is None:
-                    raise ValueError(f"Every checkpoint in '{self.folder}' is damaged. Empty it to start again.") from None
+                    raise ValueError(
+                        f"Every checkpoint in '{self.folder}' is damaged. Empty it to start again."
+                    ) from None
                 warnings.warn(f"The checkpoint '{path}' is damaged. Falling back on '{older.name}'.", stacklevel=4)
         if jax.process_count() > 1:
             data = from_first_process(self._last_good.read_bytes() if self._last_good else b"")
@@ -209,7 +242,11 @@ class Checkpoints:
             trees[group] = wanted.tree_of(arrays[name] for name in wanted.arrays)
         leaves = (trees["optimizer"][str(number)] for number in range(len(trees["optimizer"])))
         optimizer = jax.tree.unflatten(jax.tree.structure(like.optimizer), leaves)
-        return like._replace(params=trees["params"], optimizer=optimizer, step=np.int32(manifest["step"])), trees["best"], position
+        return (
+            like._replace(params=trees["params"], optimizer=optimizer, step=np.int32(manifest["step"])),
+            trees["best"],
+            position,
+        )
 
     def _is_due(self) -> bool:
         return jax.process_index() == 0 and time.monotonic() - self._saved_at >= self._seconds
@@ -226,7 +263,9 @@ class Checkpoints:
             "position": dataclasses.asdict(position),
             "params_tree": Nesting(carry.params, "params").outline,
         }
-        parts = {f"{group}.safetensors": pack_arrays(Weights(tree).arrays) for group, tree in _groups(carry, best).items()}
+        parts = {
+            f"{group}.safetensors": pack_arrays(Weights(tree).arrays) for group, tree in _groups(carry, best).items()
+        }
         try:
             write_archive(path, "checkpoint", CHECKPOINT_VERSION, manifest, self.files | parts)
         except OSError as error:

@@ -1,5 +1,33 @@
 """From what `fit` is given to encoded inputs and targets: the task, the input, and the validation split."""
 
+import dataclasses
+import inspect
+import itertools
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from fnets._core import count_of, find_kind, offer, show_all
+from fnets._engine import take
+from fnets.data import (
+    UNNAMED,
+    Columns,
+    Dataset,
+    Tokenizer,
+    columns_of,
+    label_counts,
+    read_like,
+    read_records,
+    records_of,
+)
+from fnets.inference import ONLY_INPUT, Model
+from fnets.inputs import INPUTS, Ids, Input
+from fnets.tasks import TASKS, Task
+from fnets.training._batches import Batches
+from fnets.training._settings import Settings
+
 T = TypeVar("T")
 Passes = Iterator[Iterable[Any]]
 
@@ -93,7 +121,11 @@ def _learn_input(
             raise ValueError(f"The examples hold {kind.name} already, so a tokenizer has nothing to do. Leave it out.")
     else:
         vocab_size = min(filter(None, (vocab_size, getattr(module, "vocab_size", None))), default=None)
-        tokenizer = offer(module, "tokenizer", data=data, vocab_size=vocab_size) if tokenizer is None else _as_tokenizer(tokenizer)
+        tokenizer = (
+            offer(module, "tokenizer", data=data, vocab_size=vocab_size)
+            if tokenizer is None
+            else _as_tokenizer(tokenizer)
+        )
     offered = {"held_out": held_out, "vocab_size": vocab_size, "tokenizer": tokenizer, "module": module}
     return offer(kind, "learn", values=data.texts, **offered)
 
@@ -116,7 +148,15 @@ def check_test(test: Dataset, data: Dataset, valid: Dataset | None, start_from: 
 
 
 def prepare_examples(
-    module: Any, data: Dataset, settings: Settings, *, task: Any, inputs: Any, valid: Any, tokenizer: Any, start_from: Model | None
+    module: Any,
+    data: Dataset,
+    settings: Settings,
+    *,
+    task: Any,
+    inputs: Any,
+    valid: Any,
+    tokenizer: Any,
+    start_from: Model | None,
 ) -> Examples:
     task = _choose_task(task, data, start_from)
     data = task.conform(data, _NEW_LABEL if start_from else "Correct it, or add it to the task's labels")

@@ -1,5 +1,40 @@
 """`fit` and `evaluate`: a module, an input and a task put together over `Trainer`."""
 
+import contextlib
+import copy
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import jax
+
+from fnets._core import PathLike, copy_to_host, describe, digest_of, fields_of, named_leaves, plain_json
+from fnets._engine import choose_places, explaining_failures, local_places
+from fnets._views import choose_progress
+from fnets.data import Columns, Tokenizer, fingerprint, read_like
+from fnets.inference import Model
+from fnets.inputs import Input
+from fnets.tasks import Report, Task
+from fnets.training._batches import Batches
+from fnets.training._checkpoints import Checkpoints
+from fnets.training._examples import (
+    Examples,
+    Passes,
+    describe_reading,
+    open_source,
+    prepare_examples,
+    stream_batches,
+    trained_columns,
+    warn_of_overlap,
+)
+from fnets.training._loop import Validation
+from fnets.training._module import check_module, module_loss, start_module
+from fnets.training._settings import Settings, choose_settings
+from fnets.training._step import State
+from fnets.training._trainer import Trainer
+
 _LEAST_VALIDATION = 10  # Fewer examples say next to nothing about an epoch or a temperature.
 _TOKENIZER = "tokenizer.json"
 
@@ -99,7 +134,9 @@ def fit(
         first, passes = open_source(data, shuffle_buffer, trained_columns(start_from))
         settings = choose_settings(module, first, asked, least)
         if passes and isinstance(data, Iterator) and settings.epochs > 1 and not settings.steps_per_epoch:
-            raise ValueError("An iterator can be read only once. Give steps_per_epoch, or an iterable that starts again.")
+            raise ValueError(
+                "An iterator can be read only once. Give steps_per_epoch, or an iterable that starts again."
+            )
         examples = prepare_examples(
             module, first, settings, task=task, inputs=inputs, valid=valid, tokenizer=tokenizer, start_from=start_from
         )
@@ -132,13 +169,17 @@ def fit(
             patience=settings.patience,
             hooks=[functools.partial(models.show_to, on_epoch)] if on_epoch else [],
             checkpoints=saved,
-            identity=_identity(module, examples, settings, start_from, vectors, least) if saved or jax.process_count() > 1 else {},
+            identity=_identity(module, examples, settings, start_from, vectors, least)
+            if saved or jax.process_count() > 1
+            else {},
             progress=progress,
         )
         return models.of(state, state.best_epoch or len(state.history))
 
 
-def _check_arguments(module: Any, valid: Any, fraction: Any, start_from: Any, brought: tuple[Any, ...], on_epoch: Any) -> None:
+def _check_arguments(
+    module: Any, valid: Any, fraction: Any, start_from: Any, brought: tuple[Any, ...], on_epoch: Any
+) -> None:
     check_module(module)
     if start_from is not None and not isinstance(start_from, Model):
         raise TypeError(f"start_from must be what fit or load returns, but got {describe(start_from)}.")
@@ -170,7 +211,11 @@ class _Models:
         # Processes validate together, but each uses its model alone.
         self._blank = make(devices=local_places(places))
         self._shared = self._blank if len(local_places(places)) == len(places) else make(devices=places)
-        self._blank.settings, self._blank.columns, self._blank._trained_on = settings.to_dict(), columns, examples.hashes
+        self._blank.settings, self._blank.columns, self._blank._trained_on = (
+            settings.to_dict(),
+            columns,
+            examples.hashes,
+        )
         self._task, self._validation = examples.task, examples.validation
         is_enough = examples.validation is not None and len(examples.validation[0]) >= least
         self._chooses, self._calibrates = is_enough or settings.patience is not None, is_enough and settings.calibrate

@@ -1,5 +1,25 @@
 """The training loop: epochs, validation, early stopping, hooks, checkpoints and signals."""
 
+import copy
+import dataclasses
+import math
+import signal
+import threading
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from fnets._core import copy_to_host, describe, hide_static, is_array
+from fnets._engine import count_examples, count_tokens, in_any_process
+from fnets._views import Progress, format_scores
+from fnets.training._batches import AtHand, Stream, check_counts
+from fnets.training._checkpoints import Checkpoints, Position
+from fnets.training._step import Outcome, Recipe, State, Stepper, loss_first, mean_of, not_finite
+
 
 @dataclasses.dataclass(frozen=True)
 class Hook:
@@ -135,7 +155,9 @@ class Run:
 
     def _call_hooks(self, due: Sequence[Hook]) -> None:
         answers = [hook.function(self._state) for hook in due]
-        wants_to_stop = any(np.asarray(x).dtype == bool and bool(x) for x in answers if isinstance(x, bool) or is_array(x))
+        wants_to_stop = any(
+            np.asarray(x).dtype == bool and bool(x) for x in answers if isinstance(x, bool) or is_array(x)
+        )
         if due and self._state._replicas and self._state._replicas.is_distributed:
             wants_to_stop = in_any_process(wants_to_stop)
         self._is_stopped |= wants_to_stop
@@ -145,7 +167,9 @@ class Run:
             self._save(halted=True)
             message = not_finite(outcome.result, step, f", in epoch {self._at.epoch + 1}")
             if self.checkpoints is not None:
-                message += f" The run then resumes from the state after step {step - 1}, in '{self.checkpoints.folder}'."
+                message += (
+                    f" The run then resumes from the state after step {step - 1}, in '{self.checkpoints.folder}'."
+                )
             raise FloatingPointError(message)
         self._at.batch, self._state.result = self._at.batch + 1, outcome.result
         for name, (total, count) in outcome.result._totals.items():
@@ -204,7 +228,10 @@ class Run:
 
     def _finish_epoch(self) -> None:
         at = self._at
-        record = {"epoch": at.epoch + 1, **{name: mean_of(at.totals[name]) for name in loss_first(at.totals)}}
+        record: dict[str, Any] = {
+            "epoch": at.epoch + 1,
+            **{name: mean_of(at.totals[name]) for name in loss_first(at.totals)},
+        }
         record["seconds"] = at.seconds
         scores, merit = Validation({}, None) if self.validate is None else self.validate(self._state)
         record |= {f"valid_{name}": None if value is None else float(value) for name, value in scores.items()}
@@ -213,7 +240,11 @@ class Run:
             if at.best_merit is None or merit > at.best_merit:
                 at.improved_epoch = at.epoch + 1
             if at.best_merit is None or merit >= at.best_merit:
-                self._best, at.best_epoch, at.best_merit = hide_static(copy_to_host(self._state.params)), at.epoch + 1, merit
+                self._best, at.best_epoch, at.best_merit = (
+                    hide_static(copy_to_host(self._state.params)),
+                    at.epoch + 1,
+                    merit,
+                )
         at.history.append(record)
         at.epoch, at.batch, at.totals, at.seconds = at.epoch + 1, 0, {}, 0.0
         self.progress.finished(at.history, self.epochs.stop, at.best_epoch)
@@ -224,7 +255,13 @@ class Run:
         state, at = self._state, self._at
         if self._best is not None and (at.best_epoch < at.epoch or at.batch):
             valid = {name: x for name, x in at.history[at.best_epoch - 1].items() if name.startswith("valid_")}
-            self.progress.say(f"Keeping epoch {at.best_epoch}, the best on the validation examples: {format_scores(valid)}.")
+            self.progress.say(
+                f"Keeping epoch {at.best_epoch}, the best on the validation examples: {format_scores(valid)}."
+            )
             state = State(state._on_host()._replace(params=self._best), None, state.step, at.history)
-        state.best_epoch, state.resumed_from, state.result = at.best_epoch or None, self._resumed_from, self._state.result
+        state.best_epoch, state.resumed_from, state.result = (
+            at.best_epoch or None,
+            self._resumed_from,
+            self._state.result,
+        )
         return state

@@ -1,5 +1,37 @@
 """What `fit` asks of a module: its first parameters, and its loss. docs/models.md states it for users."""
 
+import dataclasses
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from fnets._core import (
+    PathLike,
+    describe,
+    evaluate_module,
+    fields_of,
+    fill_fields,
+    in_mode,
+    inner_jaxprs,
+    is_module,
+    jit_quickly,
+    named_leaves,
+    offer,
+    offers,
+    show,
+    structure,
+)
+from fnets._engine import count_tokens, take
+from fnets.data import first_with_label, label_counts, read_vectors
+from fnets.inference import Model
+from fnets.layers import noting_dropout
+from fnets.tasks import Task
+from fnets.training._examples import Examples
+
 _VALUES_WORTH_OPTIMISING = 10_000_000  # Drawing fewer takes less time than optimising the code that draws them.
 
 
@@ -136,7 +168,11 @@ def _with_vectors(params: Any, vectors: np.ndarray, found: np.ndarray) -> Any:
 def start_module(module: Any, examples: Examples, seed: int, start_from: Model | None, vectors: PathLike | None) -> Any:
     """The module with its fields filled in, and its first parameters."""
     task, encoded, classes = examples.task, examples.batch["inputs"], getattr(module, "classes", None)
-    if isinstance(classes, int) and 0 <= classes < len(task.labels) and task.labels[classes] in label_counts(examples.data):
+    if (
+        isinstance(classes, int)
+        and 0 <= classes < len(task.labels)
+        and task.labels[classes] in label_counts(examples.data)
+    ):
         label, origin = first_with_label(examples.data, [task.labels[classes]])
         raise ValueError(
             f"The label {show(label)} at {origin} is beyond the model's {classes} classes: the data has "

@@ -8,6 +8,10 @@ from typing import Any
 
 import optax
 
+from fnets._core import as_names, describe, offer
+from fnets.data import Dataset
+from fnets.training._batches import DEFAULT_BATCH_SIZE, check_counts, check_seed
+from fnets.training._step import is_optimizer
 
 _SCHEDULES = ("constant", "linear", "cosine")
 
@@ -104,8 +108,6 @@ def _for_json(value: Any) -> Any:
     return list(value) if isinstance(value, tuple) else value.item() if hasattr(value, "item") else value
 
 
-
-
 def merge_settings(asked: dict[str, Any], defaults: dict[str, Any]) -> Settings:
     asked = {name: value for name, value in asked.items() if value is not None}
     if {"batch_size", "batch_tokens"} <= set(asked):
@@ -139,5 +141,3 @@ def choose_settings(module: Any, data: Dataset, asked: dict[str, Any], least_val
     is_wanted = asked["valid_fraction"] is not None or settings.patience is not None
     is_enough = round(settings.valid_fraction * len(data)) >= 2 * least_validation
     return settings if is_wanted or is_enough else dataclasses.replace(settings, valid_fraction=0.0)
-
-

@@ -1,5 +1,62 @@
 """The compiled training step, and the state that it carries on the devices."""
 
+import dataclasses
+import functools
+import inspect
+import math
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fnets._core import (
+    Jaxpr,
+    ceil_div,
+    copy_to_host,
+    equations,
+    inner_jaxprs,
+    is_array,
+    is_key,
+    is_ragged,
+    jit_quickly,
+    named_leaves,
+    row_shape,
+    run_checked,
+    show_static,
+    structure,
+)
+from fnets._engine import (
+    MIXES_EXAMPLES,
+    LearnedBuckets,
+    Objective,
+    Replicas,
+    Runner,
+    Running,
+    Shard,
+    ShardResult,
+    Shards,
+    TracedLoss,
+    apply_gradients,
+    count_examples,
+    dense_gradients,
+    differentiate,
+    divide,
+    has_batch_mates,
+    join,
+    mean_gradients,
+    mixes_examples,
+    sparse_obstacle,
+    sum_real,
+    take,
+    trace_loss,
+    trials,
+)
+from fnets.ops import CPU_TOKENS_WORTH_SPLITTING
+
 # Steps at which examples are tried for dependence on each other. At the first, a last layer of zeros can hide it.
 _TRIED_STEPS = (0, 32)
 _KEY_NAMES = ("key", "rng", "rngs", "dropout_key")
@@ -123,7 +180,7 @@ def trainable_part(objective: Objective, params: Any) -> Any:
 
 
 def _totals(losses: Any, aux: Any, examples: jax.Array) -> dict[str, tuple[jax.Array, jax.Array]]:
-    """The sum and the count of the loss, and of each entry of a dict `aux` that has one number for an example or token."""
+    """The sum and the count of the loss, and of each entry of a dict `aux` with a number an example or token."""
     named = {name: x for name, x in aux.items() if isinstance(name, str)} if isinstance(aux, Mapping) else {}
     numbers = {name: x for name, x in named.items() if (is_ragged(x) or is_array(x)) and not row_shape(x)}
     return {name: sum_real(x, examples) for name, x in numbers.items() if name not in ("epoch", "seconds")} | losses
@@ -239,7 +296,9 @@ class Stepper:
         pairs = [(taken, stop), *totals.values()]
         numbers = jnp.stack([number.astype(jnp.float32) for pair in pairs for number in pair]).reshape(-1, 2)
         # One array for the host to read, with the names of its rows as the key.
-        return Carry(params, optimizer, carry.step + taken.astype(jnp.int32), carry.seed, halted), {tuple(totals): numbers}
+        return Carry(params, optimizer, carry.step + taken.astype(jnp.int32), carry.seed, halted), {
+            tuple(totals): numbers
+        }
 
     def start(self, carry: Carry, shards: Shards, *, stop: bool = False) -> tuple[Carry, Callable[[], Outcome]]:
         """Queue one step. The function returned waits for it, and raises any failed check."""

@@ -1,5 +1,59 @@
 """Training any loss over any pytree of arrays and Raggeds."""
 
+import collections
+import contextlib
+import dataclasses
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fnets._core import (
+    PathLike,
+    Weights,
+    as_names,
+    copy_to_host,
+    describe,
+    digest_of,
+    hide_static,
+    is_float,
+    plain_json,
+    show,
+    show_static,
+)
+from fnets._engine import (
+    LearnedBuckets,
+    Objective,
+    Replicas,
+    check_params,
+    choose_places,
+    count_examples,
+    count_tokens,
+    explaining_failures,
+    local_places,
+    on_host,
+)
+from fnets._views import choose_progress
+from fnets.training._batches import DEFAULT_BATCH_SIZE, AtHand, Batches, Stream, check_counts, check_seed, is_stream
+from fnets.training._checkpoints import Checkpoints, behaviour_of, check_processes_agree
+from fnets.training._loop import Hook, Run, Validation
+from fnets.training._step import (
+    Carry,
+    Recipe,
+    State,
+    Stepper,
+    StepResult,
+    is_optimizer,
+    key_parameter,
+    loss_first,
+    mean_of,
+    not_finite,
+    trainable_part,
+)
+
 
 class Trainer:
     """A loss, an optimizer and devices. It shuffles, batches, updates tables by rows, validates and keeps checkpoints.

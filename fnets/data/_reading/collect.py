@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fnets._core import count_of, show, show_all
-from fnets.data._dataset import Dataset, Inputs, Kind, respell
+from fnets.data._dataset import Dataset, Inputs, Kind, LabelForm, respell
 from fnets.data._limits import MAX_LENGTH, Spool, not_unicode, too_long
 from fnets.data._reading.source import BadCell, Notices, Request, Source, ids_of, labels_of, plain
 

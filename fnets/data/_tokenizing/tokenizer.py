@@ -141,7 +141,7 @@ class Tokenizer:
             lines = list(file)
         text = "".join(lines)
         if suffix_of(path) == ".json" or re.match(r'\s*\{\s*"\w+"\s*:', text):
-            return cls._parse(text, file.name)
+            return cls.from_json(text, name=file.name)
         words = [line.strip(" \t\r\n") for line in lines]
         while words and not words[-1]:
             words.pop()
@@ -160,12 +160,8 @@ class Tokenizer:
             raise ValueError(f"Cannot use {file.name}. {error}") from None
 
     @classmethod
-    def from_json(cls, text: str) -> "Tokenizer":
-        """Load the contents of a tokenizer.json, with its padding and truncation switched off."""
-        return cls._parse(text, "The text")
-
-    @classmethod
-    def _parse(cls, text: str, name: str) -> "Tokenizer":
+    def from_json(cls, text: str, *, name: str = "The text") -> "Tokenizer":
+        """Load the contents of a tokenizer.json, with its padding and truncation off. Errors call it by `name`."""
         try:
             definition = json.loads(text)
             if not isinstance(definition, dict) or not isinstance(definition.get("model"), dict):

@@ -1,7 +1,7 @@
 """The tuned kernels under the operators. Each has a plain twin in the tests."""
 
 from fnets.ops._kernels.attention import Side, tiled_attention
-from fnets.ops._kernels.dropout import survivors
+from fnets.ops._kernels.dropout import MASK_DRAWN, survivors
 from fnets.ops._kernels.ngrams import WAYS, ngram_keys, ngram_rows, place, sum_ngrams, weighted_rows
 from fnets.ops._kernels.recurrence import Cell, Rows, recur
-from fnets.ops._kernels.tuning import Tuning, current_tuning, tuned_for
+from fnets.ops._kernels.tuning import CPU_TOKENS_WORTH_SPLITTING, Tuning, current_tuning, on_cpu, tuned_for

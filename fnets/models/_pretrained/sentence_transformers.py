@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from fnets._messages import show
+from fnets._core import show
 from fnets.data import Tokenizer
-from fnets.models._hub import Repository
+from fnets.models._pretrained.hub import Repository
 
 _STEPS = ["Transformer", "Pooling", "Normalize"]
 _POOLING = {"mean": "mean", "mean_tokens": "mean", "cls": "first", "cls_token": "first"}

@@ -7,14 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fnets._files import PathLike
-from fnets._messages import show
-from fnets._names import named_leaves, structure
-from fnets.data import Tokenizer
-from fnets.data._lines import open_lines
-from fnets.data._rules import word_piece
-from fnets.models._hub import Repository
-from fnets.models._sentence_transformers import SentenceSettings, encoder_folder
+from fnets._core import PathLike, named_leaves, show, structure
+from fnets.data import Tokenizer, open_lines, word_piece
+from fnets.models._pretrained.hub import Repository
+from fnets.models._pretrained.sentence_transformers import SentenceSettings, encoder_folder
 
 
 class _Family(NamedTuple):
@@ -204,7 +200,7 @@ class BertFiles:
         return tokenizer
 
     def _parse(self, definition: dict[str, Any]) -> Tokenizer:
-        return Tokenizer._parse(json.dumps(definition), f"The tokenizer of {self.name}")
+        return Tokenizer.from_json(json.dumps(definition), name=f"The tokenizer of {self.name}")
 
     def _added_tokens(self, saved: list[dict[str, Any]], vocabulary: list[str]) -> list[dict[str, Any]]:
         """The tokens that are found in a text before it is split. Those with no row in the embedding are left out."""

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import warnings
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import flax.linen as nn
 import jax
@@ -13,15 +13,10 @@ import numpy as np
 import optax
 
 from fnets import layers, ops
-from fnets._files import PathLike
-from fnets._ids import token_counts
-from fnets._ragged import Ragged, expect_ragged, is_real
-from fnets._shapes import keep_rows, offsets_of, take_rows
+from fnets._core import PathLike, Ragged, expect_ragged, is_real, keep_rows, show_all, take_rows
 from fnets.data import Dataset, Tokenizer
-from fnets.models import _windows
-from fnets.models._bert_files import BertFiles
-from fnets.models._blockwise import transformer_block
-from fnets.ops import _tuning
+from fnets.models._pretrained.bert import BertFiles
+from fnets.models._pretrained.windows import Windows, by_word, cover, cut, lay_out, share_empty
 from fnets.optimizers import scale_by_name
 
 
@@ -33,6 +28,7 @@ def _gelu(x: jax.Array) -> jax.Array:
 _ACTIVATIONS: dict[str, Any] = {"gelu": _gelu, "gelu_tanh": jax.nn.gelu, "relu": jax.nn.relu, "tanh": jnp.tanh}
 _POOLS = ("mean", "first")
 _MAY_CHANGE = {"may_change": True}
+_STORED_IF_SET = {"stored_if_set": True}  # fnets 0.1 lacks the field, and can rebuild an encoder that does not name it.
 
 
 def _optimizer(learning_rate: Any) -> optax.GradientTransformation:
@@ -82,10 +78,10 @@ class Encoder(nn.Module, kw_only=True):
     pooler: str | None = None
     normalize: bool = False
     crf: bool = True
-    truncation_side: str = "right"
-    prompt_ids: str = ""
-    pool_start: int = 0
-    truncate_dim: int | None = None
+    truncation_side: str = dataclasses.field(default="right", metadata=_STORED_IF_SET)
+    prompt_ids: str = dataclasses.field(default="", metadata=_STORED_IF_SET)
+    pool_start: int = dataclasses.field(default=0, metadata=_STORED_IF_SET)
+    truncate_dim: int | None = dataclasses.field(default=None, metadata=_STORED_IF_SET)
 
     def __post_init__(self) -> None:
         length = self.max_length
@@ -155,32 +151,16 @@ class Encoder(nn.Module, kw_only=True):
         return self.cls_id, *map(int, prompt), self.sep_id
 
     @nn.nowrap
-    def _windows_of(self, ids: Ragged) -> _windows.Windows:
+    def _windows_of(self, ids: Ragged) -> Windows:
         added = len(self._special(ids.levels))
         if ids.levels > 1:
-            return _windows.cover(ids, self._limit - added)
-        return _windows.cut(ids, self._limit - added, added, self.truncation_side)
+            return cover(ids, self._limit - added)
+        return cut(ids, self._limit - added, added, self.truncation_side)
 
     @nn.nowrap
-    def _prepare_on_host(self, ids: Ragged, first: int) -> Ragged:
-        """Warn of texts that are too long, and cut them, so that their ends take no room in a batch."""
-        lengths, room = token_counts(ids, np.arange(len(ids))), self._limit - len(self._special(ids.levels))
-        if not len(long := np.flatnonzero(lengths > room)):
-            return ids
-        end = "start" if self.truncation_side == "right" else "end"
-        rule = f"Only so many are read, from the {end}" if ids.levels == 1 else "Each is read in separate windows"
-        warnings.warn(
-            f"{len(long):,} of {len(ids):,} texts have more than the {self._limit} tokens that the encoder reads at "
-            f"once, first text {first + long[0]} (from 0). {rule}.",
-            stacklevel=5,
-        )
-        if ids.levels > 1:
-            return ids
-        kept = np.minimum(lengths, room)
-        skipped = lengths - kept if self.truncation_side == "left" else np.zeros_like(kept)
-        runs = np.stack([skipped, kept, lengths - skipped - kept], 1)
-        mask = np.repeat(np.tile([False, True, False], len(ids)), runs.ravel())
-        return Ragged(np.asarray(ids.values)[: len(mask)][mask], (offsets_of(kept),))
+    def reading_limits(self) -> dict[str, Any]:
+        """The options of its input, which warns of texts that are too long and cuts them before they are batched."""
+        return {"max_length": self._limit, "reserved": len(self._special(levels=1)), "cut": self.truncation_side}
 
     def setup(self) -> None:
         block = functools.partial(
@@ -201,7 +181,7 @@ class Encoder(nn.Module, kw_only=True):
         flat = expect_ragged(ids, "Encoder", "'ids'").levels == 1
         windows = self._windows_of(ids)
         states = self.encoder(ids, self._special(ids.levels), windows, train and not self.head_only)
-        return states if flat else _windows.by_word(states, ids, windows)
+        return states if flat else by_word(states, ids, windows)
 
     @nn.nowrap
     def _pool(self, states: Ragged) -> jax.Array:
@@ -217,7 +197,7 @@ class Encoder(nn.Module, kw_only=True):
         elif train:
             x = self._pool(self.hidden_states(ids, train=train))
         else:
-            windows, own = _windows.share_empty(self._windows_of(ids))
+            windows, own = share_empty(self._windows_of(ids))
             x = take_rows(self._pool(self.encoder(ids, self._special(ids.levels), windows, False)), own)
         if self.classes is not None:
             return self.head(x, train)
@@ -236,20 +216,14 @@ class _Stack(nn.Module):
     block: functools.partial[layers.TransformerBlock]
 
     @nn.compact
-    def __call__(self, ids: Ragged, special: tuple[int, ...], windows: _windows.Windows, train: bool) -> Ragged:
+    def __call__(self, ids: Ragged, special: tuple[int, ...], windows: Windows, train: bool) -> Ragged:
         embed = layers.Embedding(self.vocab_size, self.width, name="words")
-        x = _windows.lay_out(embed(ids), embed(np.array(special, np.int32)), windows)
+        x = lay_out(embed(ids), embed(np.array(special, np.int32)), windows)
         x = layers.Positions(max_length=self.positions, name="positions")(x)
         x = layers.LayerNorm(epsilon=self.block.keywords["epsilon"], name="norm")(x)
         x = layers.Dropout(self.block.keywords["dropout"])(x, train=train)
-        tuned = not train and not self.is_initializing() and on_cpu()
         for number in range(self.depth):
-            block = self.block(name=f"layer{number}")
-            if tuned:
-                params: Any = self.get_variable("params", f"layer{number}")
-                x = transformer_block(params, x, block.heads, block.activation, block.epsilon)
-            else:
-                x = block(x, train=train)
+            x = self.block(name=f"layer{number}")(x, train=train)
         return Ragged(keep_rows(is_real(x), x.values), x.offsets)
 
 
@@ -265,3 +239,34 @@ class _Head(nn.Module):
             x = layers.Dense(x.shape[-1], _ACTIVATIONS[self.pooler], name="pooler")(x)
         logits = layers.Dense(self.classes, name="fc")(layers.Dropout(self.dropout)(x, train=train))
         return layers.CRF(name="crf")(logits) if self.crf and isinstance(x, Ragged) else logits
+
+
+class Published(NamedTuple):
+    """A model as its authors run it. `task` is the name of one of `fnets.tasks`."""
+
+    module: Encoder
+    params: Any
+    tokenizer: Tokenizer
+    task: str
+    labels: list[str]
+    width: int  # Of an embedding.
+
+
+def read_published(source: PathLike, max_length: int | None) -> Published:
+    files = BertFiles(source, whole=True)
+    task, labels, head = files.head()
+    fields = files.fields() | files.reading() | head
+    if max_length is not None:
+        fields["max_length"] = max_length
+    module = Encoder(**fields, source=files.source)
+    one_token = Ragged(np.zeros(1, np.int32), (np.arange(2, dtype=np.int32),))
+    params = files.weights(jax.eval_shape(lambda: module.init(jax.random.key(0), one_token))["params"])
+    if files.unreachable:
+        warnings.warn(
+            f"The hub cannot be asked whether {files.name} has {show_all(list(files.unreachable), 4)}, so any settings "
+            "there are left out; without modules.json, embeddings are a plain mean. Load it once with a network.",
+            stacklevel=3,
+        )
+    return Published(
+        module, params, files.tokenizer, task, labels, min(module.width, module.truncate_dim or module.width)
+    )
