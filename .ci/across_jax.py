@@ -46,10 +46,10 @@ def read(folder):
     import jax
 
     import fnets
-    from fnets._inference import _compiled, _scoring
+    from fnets._engine import Replicas
     from tests.export import specimens
 
-    _scoring.jit_for = lambda *given, quickly: _compiled.jit_for(*given, quickly=True)  # Each program runs once.
+    Replicas.compile = specimens.quick_compile  # Each program runs once.
 
     def only_the_program(manifest, _):
         manifest["model"]["module"] = None

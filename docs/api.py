@@ -10,6 +10,8 @@ PAGES = {
     "fnets": None,
     "fnets.data": "data.md",
     "fnets.training": "training.md",
+    "fnets.inputs": "own-models.md",
+    "fnets.tasks": "own-models.md",
     "fnets.inference": "training.md",
     "fnets.models": "models.md",
     "fnets.layers": "operators.md",
@@ -21,7 +23,8 @@ PAGES = {
     "fnets.concurrency": "concurrency.md",
     "fnets.plots": "attention.md",
 }
-RETURNED = ("Dataset", "Explanation", "Function", "Gradients", "Model", "Ragged", "Report", "Task", "Tokenizer")
+RETURNED = {"Dataset", "Explanation", "Function", "Gradients", "Model", "Ragged", "Report", "State", "StepResult"}
+RETURNED |= {"Task", "Tokenizer"}
 """Classes whose constructors are not public."""
 
 

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import fnets
-from fnets import _cli, _commands
+from fnets import _cli
+from fnets._cli import commands, output
 from tests.training.tiny import examples
 
 pytestmark = pytest.mark.usefixtures("shared_compilations")
@@ -39,7 +40,7 @@ def folder(tmp_path_factory, shared_compilations):
 @pytest.fixture
 def run(folder, monkeypatch, capsys):
     monkeypatch.chdir(folder)
-    monkeypatch.setattr(_commands, "_own_the_process", lambda: None)
+    monkeypatch.setattr(commands, "own_the_process", lambda: None)
 
     def run(line, given=b""):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(given)))
@@ -54,7 +55,7 @@ def run(folder, monkeypatch, capsys):
 
 def test_train_prints_json_alone_and_evaluate_agrees(run):
     status, out, errors = run(
-        "train train.csv -o new.fnets --model bow --epochs 3 --batch-size 8 --test test.csv --json"
+        "train train.csv -o new.fnets --model bow --epochs 3 --batch-size 8 --valid-fraction 0.25 --test test.csv --json"
     )
     result = json.loads(out)
     assert status == 0 and "epoch 3/3" in errors and result["resumed_from"] is None
@@ -65,13 +66,13 @@ def test_train_prints_json_alone_and_evaluate_agrees(run):
 
 
 def test_predict_gives_one_result_for_each_line_in_order(run, monkeypatch):
-    monkeypatch.setattr(sys.modules[_commands.write_predictions.__module__], "_MOST_TEXTS", 4)
+    monkeypatch.setattr(output, "_MOST_TEXTS", 4)
     lines = run("predict m.fnets", b"superb warm\ndull flat\n" * 4 + b"\nsuperb")[1].splitlines()
     assert lines[:8] == ["pos", "neg"] * 4 and len(lines) == 10 and lines[9] == "pos"
 
 
 def test_predict_counts_texts_over_the_whole_input(run, folder, monkeypatch):
-    monkeypatch.setattr(sys.modules[_commands.write_predictions.__module__], "_MOST_TEXTS", 4)
+    monkeypatch.setattr(output, "_MOST_TEXTS", 4)
     (folder / "many.txt").write_text("fine\n" * 6 + "zzz\n")
     assert "first text 6 (from 0)" in run("predict m.fnets many.txt")[2]
     (folder / "mixed.jsonl").write_text('{"text": "fine"}\n' * 5 + '{"text": [1, 2]}\n')

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from fnets._files import write_atomically
+from fnets._core import write_atomically
 
 
 def write(path):

@@ -61,6 +61,10 @@ def module_function(module: Any, task: Task, names: Sequence[str]) -> Callable[.
     return forward
 
 
+def _input_for(tokenizer: Tokenizer, task: Task, module: Any) -> Input:
+    return offer(task.input, "learn", values=(), tokenizer=tokenizer, module=module)
+
+
 @dataclasses.dataclass(eq=False, repr=False)
 class Model:
     """A trained model, from raw values to answers. `fit`, `load`, `pretrained` and `Model.from_module` make one.
@@ -124,7 +128,7 @@ class Model:
         if not isinstance(task, Task):
             task = make_task(find_kind(task, Task, TASKS, "task"), labels, {})
         if isinstance(inputs, Tokenizer):
-            inputs = offer(task.input, "learn", values=(), tokenizer=inputs, module=module)
+            inputs = _input_for(inputs, task, module)
         named = dict(inputs) if isinstance(inputs, Mapping) else {ONLY_INPUT: inputs}
         if not named or not all(isinstance(one, Input) for one in named.values()):
             raise TypeError(
@@ -148,6 +152,10 @@ class Model:
     def tokenizer(self) -> Tokenizer | None:
         """That of the first input which has one. None for a model trained on the user's own ids."""
         return next(filter(None, (getattr(one, "tokenizer", None) for one in self.inputs.values())), None)
+
+    @tokenizer.setter
+    def tokenizer(self, tokenizer: Tokenizer) -> None:
+        self.inputs = {ONLY_INPUT: _input_for(tokenizer, self.task_spec, self.module)}
 
     @property
     def labels(self) -> list[str]:

@@ -107,7 +107,6 @@ def test_a_checkpoint_resumes_to_the_same_model(release, name, tmp_path):
     assert model.resumed_from == 4
     assert [epoch["loss"] for epoch in model.history] == pytest.approx(expected["losses"], rel=1e-3)
     kept = fnets.load(release / f"{name}.fnets")
-    kept.temperature = model.temperature  # Which examples are enough to calibrate on is no part of the format.
     assert_same_answers(model, runs.answers(kept), 1e-3)
 
 

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 import tokenizers
 
-from fnets.data import Tokenizer, _blocks, _counting, _spool, read, word_offsets
-from fnets.data._native import spell
-from fnets.data._rules import text_rules
+from fnets.data import Tokenizer, _limits, read, word_offsets
+from fnets.data._tokenizing import counting
+from fnets.data._tokenizing import tokenizer as tokenizing
+from fnets.data._tokenizing.library import spell
+from fnets.data._tokenizing.rules import text_rules
 
 PIECES = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "play", "##ing", "cafe", "."]
 
@@ -44,22 +46,22 @@ def test_the_vocabulary_is_ordered_and_limited():
 
 
 def test_counting_agrees_with_the_stored_definition(monkeypatch):
-    monkeypatch.setattr(_counting, "_MOST_PENDING", 5000)
+    monkeypatch.setattr(counting, "_MOST_PENDING", 5000)
     parts = [*map(chr, range(128)), *"éİΣßǰJ中ไม่＜…\u0338\u030c\u0301\u00ad\u200b\u00a0\u0085😀", "<br />", "<br", "/>"]
     parts += ["Word", "eightchr", "ninechars"] * 10
     rng = random.Random(0)
     texts = ["".join(rng.choices(parts, k=rng.randrange(30))) for _ in range(3000)]
     expected = collections.Counter(b"".join(spell(text_rules(), texts)).decode().split(" ")[:-1])
-    assert _counting.count_words((texts[i : i + 100] for i in range(0, 3000, 100)), 0) == expected
+    assert counting.count_words((texts[i : i + 100] for i in range(0, 3000, 100)), 0) == expected
     tokenizer = Tokenizer.learn(texts)
     counts = np.bincount(tokenizer.encode(texts).values, minlength=tokenizer.vocab_size)
     assert dict(zip(tokenizer.vocabulary, counts.tolist(), strict=True)) == expected | {"<unk>": 0}
 
 
 def test_counting_forgets_rare_words_to_bound_its_memory(monkeypatch):
-    monkeypatch.setattr(_counting, "_MOST_PENDING", 0)
-    monkeypatch.setattr(_counting, "_MOST_DISTINCT", 20)
-    counts = _counting.count_words(([f"common rare{i}"] for i in range(100)), 0)
+    monkeypatch.setattr(counting, "_MOST_PENDING", 0)
+    monkeypatch.setattr(counting, "_MOST_DISTINCT", 20)
+    counts = counting.count_words(([f"common rare{i}"] for i in range(100)), 0)
     assert len(counts) <= 20 and counts["common"] == 100
 
 
@@ -68,8 +70,8 @@ def test_blocks_and_spilling_change_nothing(monkeypatch, characters):
     texts = [f"w{i % 7} " * (i % 5 * 40) for i in range(50)]
     tokenizer = Tokenizer.learn(texts, characters=characters)
     expected = [tokenizer.encode([text]).to_list()[0] for text in texts]
-    monkeypatch.setattr(_blocks, "_BLOCK", 2000)
-    monkeypatch.setattr(_spool, "_IN_MEMORY", 100)
+    monkeypatch.setattr(tokenizing, "_BLOCK", 2000)
+    monkeypatch.setattr(_limits, "_IN_MEMORY", 100)
     ids = tokenizer.encode(iter(texts))
     assert ids.to_list() == expected
     assert ids.values.dtype == np.int32 and not ids.values.flags.writeable

@@ -1,17 +1,15 @@
 import pytest
 
 import fnets
-from fnets._artifacts import _saved_functions
-from fnets._inference import _compiled, _scoring
-from tests.export.specimens import built_in
+from fnets._engine import Replicas
+from tests.export.specimens import built_in, quick_compile
 
 
 @pytest.fixture(scope="module", autouse=True)
 def compile_quickly():
     """These tests compile much and compute little."""
     with pytest.MonkeyPatch.context() as patch:
-        for module in (_scoring, _saved_functions):
-            patch.setattr(module, "jit_for", lambda *given, quickly: _compiled.jit_for(*given, quickly=True))
+        patch.setattr(Replicas, "compile", quick_compile)
         yield
 
 

@@ -2,14 +2,11 @@
 
 import dataclasses
 
-import jax
 import numpy as np
 
-from fnets import Ragged, models
-from fnets._artifacts._archive import read_archive, write_archive
-from fnets._inference._model import Model
-from fnets._inference._predictor import TASKS, Predictor
-from fnets._inference._scoring import Scorer
+from fnets import Model, Ragged, inputs, models
+from fnets._core.archive import read_archive, write_archive
+from fnets._engine import Replicas
 from fnets.data import Tokenizer
 from tests.support import random_params
 
@@ -29,10 +26,14 @@ def untrained(module, task="classify", labels=LABELS, tokenizer=True):
     """What `fit` returns, without the time that training takes."""
     levels = 2 if task == "tag" else 1
     params = random_params(module, Ragged(np.zeros(8, np.int32), (np.arange(2, dtype=np.int32),) * levels))
-    predictor = Predictor.of_module(module, TASKS[task](labels), levels, jax.devices()[:1])
-    scorer = Scorer(predictor.scorer.forward, predictor.scorer.places, quickly=True)
-    words = Tokenizer.from_words(WORDS) if tokenizer else None
-    return Model(params, words, module, dataclasses.replace(predictor, scorer=scorer), temperature=0.7)
+    words = Tokenizer.from_words(WORDS) if tokenizer else inputs.Ids(module.vocab_size)
+    model = Model.from_module(module, params, inputs=words, task=task, labels=labels, devices=1)
+    return dataclasses.replace(model, temperature=0.7)
+
+
+def quick_compile(replicas, function, *, donate=False, quickly=False, compile=Replicas.compile):
+    """To put in the place of `Replicas.compile`."""
+    return compile(replicas, function, donate=donate, quickly=True)
 
 
 def built_in(name):
@@ -57,7 +58,7 @@ def assert_same_answers(found, expected):
 
 def altered(source, target, change, version=1):
     """A copy with valid checksums, whose manifest and parts `change` has had its way with."""
-    manifest, parts = read_archive(source, "artifact", 1)
+    manifest, parts = read_archive(source, "artifact", 2)
     change(manifest, parts)
     write_archive(target, "artifact", version, manifest, parts)
     return target

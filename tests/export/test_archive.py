@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import fnets
-from fnets._artifacts import _archive
-from fnets._artifacts._archive import DamagedFile, pack_arrays, read_archive, unpack_arrays, write_archive
+from fnets._core import archive as archives
+from fnets._core.archive import DamagedFile, pack_arrays, read_archive, unpack_arrays, write_archive
 from tests.export.specimens import altered
 
 PARTS = {"noise": np.random.default_rng(0).bytes(60), "zeros": bytes(5000), "empty": b""}
@@ -112,7 +112,7 @@ def test_declared_sizes_meet_the_limits_before_anything_is_allocated(small, save
 
 
 def test_the_writer_keeps_to_the_limit_of_the_reader(tmp_path, monkeypatch):
-    monkeypatch.setattr(_archive, "MOST_INFLATED_BYTES", 8000)
+    monkeypatch.setattr(archives, "MOST_INFLATED_BYTES", 8000)
     parts = {"one": bytes(5000), "two": bytes(5000)}
     write_archive(tmp_path / "a", "sample", 1, {}, parts)
     assert read_archive(tmp_path / "a", "sample", 1)[1] == parts

@@ -11,15 +11,16 @@ import numpy as np
 import pytest
 
 import fnets
-from fnets import _cli, _commands, layers, models, ops
-from fnets._artifacts._recipes import follow, recipe_of
+from fnets import _cli, layers, models, ops
+from fnets._cli import commands
+from fnets.inference._artifacts import _follow, _recipe_of
 from tests.export.specimens import LABELS, MODULES, answers, assert_same_answers, built_in, texts, untrained
 
 FRESH_PROCESS = """
 import json, sys, fnets
-from fnets._inference import _compiled
-from fnets._inference import _scoring
-_scoring.jit_for = lambda *given, quickly: _compiled.jit_for(*given, quickly=True)
+from fnets._engine import Replicas
+compile = Replicas.compile
+Replicas.compile = lambda *given, **options: compile(*given, **options | {"quickly": True})
 for path, batches in json.load(sys.stdin).items():
     model = fnets.load(path)
     print(json.dumps([model.predict(b) if model.task == "tag" else model.probabilities(b).tolist() for b in batches]))
@@ -69,7 +70,7 @@ def test_a_loaded_model_has_all_that_was_saved(bow, saved):
     jax.tree.map(np.testing.assert_array_equal, loaded.params, bow.params)
     assert loaded.predict([]) == [] and loaded.probabilities([]).shape == (0, 3)
     assert loaded.probabilities([""]).sum() == pytest.approx(1)
-    with pytest.raises(ValueError, match="takes 1 level"):
+    with pytest.raises(ValueError, match="must be Ragged.* but has 2 level"):
         loaded.predict(fnets.Ragged.from_sequences([[[1], [2]]]))
     assert answers(loaded, [["w1", "w2"], [], "w3"]) == answers(loaded, ["w1 w2", "", "w3"])
 
@@ -133,7 +134,7 @@ def test_a_module_that_counts_its_tokens_in_python_needs_a_capacity(tmp_path):
 def test_an_export_that_differs_from_memory_leaves_the_old_file(tmp_path):
     (tmp_path / "m").write_text("old")
     model = untrained(Own(lambda x: x * (2.0 if isinstance(x.values.shape[0], int) else 1.0)))
-    with pytest.raises(ValueError, match="was not written, because it gives other answers"):
+    with pytest.raises(ValueError, match="was not written, because the stored program gives other answers"):
         fnets.save(model, tmp_path / "m", platforms=["cpu"])
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
 
@@ -168,10 +169,10 @@ def test_the_file_holds_a_program_for_each_platform_and_no_path(tmp_path):
 def test_a_recipe_holds_scalars_and_no_code():
     module = models.BOW(embedding=np.int32(3), dropout=0.25)
     fields = {"vocab_size": None, "classes": None, "embedding": 3, "dense": 96, "dropout": 0.25, "hidden": 128}
-    assert json.loads(json.dumps(recipe_of(module))) == {"class": "BOW", "fields": fields}
-    assert follow(recipe_of(module)) == module
+    assert json.loads(json.dumps(_recipe_of(module))) == {"class": "BOW", "fields": fields}
+    assert _follow(_recipe_of(module)) == module
     for other in (None, Own(), models.BOW(hidden=lambda: 1), type("BOW", (models.BOW,), {})()):
-        assert recipe_of(other) is None
+        assert _recipe_of(other) is None
 
 
 def test_answers_follow_the_parameters_however_they_are_changed(saved):
@@ -184,7 +185,7 @@ def test_answers_follow_the_parameters_however_they_are_changed(saved):
 
 
 def test_inspect_shows_the_signature_labels_sizes_scores_and_versions(bow, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(_commands, "_own_the_process", lambda: None)
+    monkeypatch.setattr(commands, "own_the_process", lambda: None)
     model = dataclasses.replace(bow, history=[{"loss": 0.5, "valid_accuracy": np.float32(0.875)}])
     fnets.save(model, tmp_path / "m", platforms=["cpu"])
     assert _cli.main(["inspect", str(tmp_path / "m")]) == 0

@@ -9,11 +9,10 @@ import pytest
 from jax.extend.backend import get_backend
 
 import fnets
-from fnets import Ragged, _watch
-from fnets._inference import _compiled
-from fnets._inference._ladder import Chunk, Fixed, plan, request_shapes
-from fnets._inference._scoring import Scorer
-from fnets._shapes import offsets_of
+from fnets import Ragged
+from fnets._core import offsets_of, refuse
+from fnets._engine import FixedBuckets, Predictor, Replicas, Resident, prediction
+from fnets._engine.packing import Piece
 from tests.export.specimens import texts
 
 
@@ -24,6 +23,15 @@ def random_ids(rng, counts, longest, levels=1):
     return Ragged(rng.integers(0, 50_000, offsets[-1][-1]).astype(np.int32), tuple(offsets))
 
 
+def scorer_of(function, places, buckets=FixedBuckets()):  # noqa: B008
+    predictor, weights = Predictor(function, places, buckets), Resident(np.int32(1))
+    return lambda ids: predictor(weights, (ids,))
+
+
+def request_shapes(like):
+    return {shards.rooms[0] for shards in FixedBuckets().every_request(like, Replicas(jax.devices()[:1]))}
+
+
 def echo(weights, ids):
     """Cheap to compile, and any slip in cutting or joining shows."""
     refuse(ids.lengths == 777, "sequence {sequence} is unlucky", lambda at: {"sequence": at})
@@ -31,12 +39,12 @@ def echo(weights, ids):
 
 
 @pytest.mark.parametrize("levels", [1, 2])
-@pytest.mark.parametrize("fixed", [Fixed(), Fixed(16), Fixed(None, 50_000)])
+@pytest.mark.parametrize("fixed", [FixedBuckets(), FixedBuckets(16), FixedBuckets(None, 50_000)])
 def test_input_of_any_size_is_split_and_comes_back_in_order(levels, fixed):
-    scorer, rng = Scorer(echo, jax.devices()[:1], fixed), np.random.default_rng(0)
+    scorer, rng = scorer_of(echo, jax.devices()[:1], fixed), np.random.default_rng(0)
     for count, longest in [(1, 0), (10, 6), (300, 100), (5000, 2), (5000, 0), (2000, 300), (12, 45_000)]:
         ids = random_ids(rng, count, longest, levels)
-        result = scorer(np.int32(1), ids, {})
+        result = scorer(ids)
         np.testing.assert_array_equal(result["lengths"], ids.lengths + 1)
         np.testing.assert_array_equal(result["ids"].values[: len(ids.values)], ids.values)
         for found, expected in zip(result["ids"].offsets, ids.offsets, strict=True):
@@ -46,18 +54,18 @@ def test_input_of_any_size_is_split_and_comes_back_in_order(levels, fixed):
 def test_a_small_vocabulary_is_its_own_dictionary_and_a_negative_id_is_still_seen():
     values = np.random.default_rng(0).integers(0, 50, 600, np.int32) * 2
     ids = Ragged(values, (offsets_of(np.array([300, 300])),))
-    chunk = Chunk.cut(ids, range(1, 2), 128)
-    assert chunk.distinct.tolist() == list(range(99)) and (chunk.positions == values[300:]).all()
+    chunk = Piece.cut(ids, range(1, 2), 128)
+    assert chunk.distinct.tolist() == list(range(99)) and (chunk.values == values[300:]).all()
     values[400] = -1
-    chunk = Chunk.cut(ids, range(1, 2), 128)
-    assert (chunk.distinct[chunk.positions] == values[300:]).all()
+    chunk = Piece.cut(ids, range(1, 2), 128)
+    assert (chunk.distinct[chunk.values] == values[300:]).all()
 
 
 def test_a_failed_check_in_bulk_names_the_sequence_in_the_whole_input():
     lengths = np.full(3000, 100)
     lengths[2345] = 777
     with pytest.raises(ValueError, match="sequence 2345 is unlucky"):
-        Scorer(echo, jax.devices())(0, Ragged(np.zeros(lengths.sum(), np.int32), (offsets_of(lengths),)), {})
+        scorer_of(echo, jax.devices())(Ragged(np.zeros(lengths.sum(), np.int32), (offsets_of(lengths),)))
 
 
 @pytest.mark.parametrize("levels", [1, 2])
@@ -66,22 +74,23 @@ def test_every_request_has_one_of_eight_shapes(levels):
     for _ in range(500):
         count = int(4096 ** rng.random())
         ids = random_ids(rng, count, int(min(60_000 / count, 3500) ** rng.random()), levels)
-        alone, bulk, _ = plan(ids, 1, Fixed())
-        assert not bulk and [number for cut, _ in alone for number in cut] == list(range(count))
-        shapes |= {shape for _, shape in alone}
-    assert shapes == set(request_shapes(levels, Fixed())) and len(shapes) == 8
+        rounds = FixedBuckets().plan([ids], 1)
+        assert [number for (chunk,), _ in rounds for number in chunk] == list(range(count))
+        shapes |= {room for _, room in rounds}
+    assert shapes == request_shapes(ids) and len(shapes) == 8
 
 
 def test_a_request_with_a_chunk_for_each_device_is_shared_evenly():
     ids = Ragged(np.zeros(17_000, np.int32), (offsets_of(np.full(170, 100)),))  # Four full chunks and a little.
-    alone, shared, shape = plan(ids, 2, Fixed())
-    assert not alone and [len(cut) for cut in shared] == [29] * 5 + [25] and shape in request_shapes(1, Fixed())
-    assert plan(ids, 8, Fixed())[1] == []
+    rounds = FixedBuckets().plan([ids], 2)
+    assert [list(map(len, chunks)) for chunks, _ in rounds] == [[29, 29], [29, 29], [29, 25]]
+    assert {room for _, room in rounds} < request_shapes(ids)
+    assert all(len(chunks) == 1 for chunks, _ in FixedBuckets().plan([ids], 8))
 
 
 def test_more_devices_do_not_hold_more_tokens_at_once():
     ids = Ragged(np.zeros(2_000_000, np.int32), (offsets_of(np.full(10_000, 200)),))
-    assert [plan(ids, devices, Fixed())[2].tokens for devices in (1, 4, 16)] == [65_536, 65_536, 16_384]
+    assert [FixedBuckets().plan([ids], devices)[0][1].rows for devices in (1, 4, 16)] == [65_536, 65_536, 16_384]
 
 
 def test_after_warming_up_no_request_compiles_and_bulk_on_all_devices_agrees(bow, saved, compilations):
@@ -94,7 +103,7 @@ def test_after_warming_up_no_request_compiles_and_bulk_on_all_devices_agrees(bow
     assert not compilations
     np.testing.assert_allclose(loaded.probabilities(given * 60), np.tile(expected, (60, 1)), atol=1e-6)
     assert len(compilations) == 1
-    assert len(jax.tree.leaves(loaded._held.copies[True])[0].devices()) == 4
+    assert tuple(jax.devices()) in loaded._held._copies
 
 
 def test_threads_share_a_cold_model_and_each_shape_is_compiled_once(bow, saved, compilations):
@@ -113,10 +122,10 @@ def test_threads_share_a_cold_model_and_each_shape_is_compiled_once(bow, saved, 
 
 
 def test_programs_beyond_the_bound_are_freed(monkeypatch):
-    monkeypatch.setattr(_compiled, "MOST_SHAPES", 2)
-    scorer, counts = Scorer(lambda _, ids: jnp.diff(ids.offsets[0]), jax.devices()[:1]), []
+    monkeypatch.setattr(prediction, "MOST_PREDICTION_SHAPES", 2)
+    scorer, counts = scorer_of(lambda _, ids: jnp.diff(ids.offsets[0]), jax.devices()[:1]), []
     for length in (1, 100, 1000, 4000, 8000, 16_000):
-        assert scorer(0, Ragged(np.zeros(length, np.int32), (offsets_of(np.array([length])),)), {}) == [length]
+        assert scorer(Ragged(np.zeros(length, np.int32), (offsets_of(np.array([length])),))) == [length]
         gc.collect()
         counts.append(len(get_backend().live_executables()))
     assert counts[0] + 1 == counts[1] == counts[-1]

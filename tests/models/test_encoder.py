@@ -7,7 +7,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import fnets
-from fnets import Ragged, _cli, _commands
+from fnets import Ragged
+from fnets._cli import commands, parser
 from fnets.models import Encoder
 from tests.models.bert_folder import LAYERS, WIDTH, Folder, softmax
 from tests.support import assert_close, jit
@@ -117,9 +118,11 @@ def test_fine_tuning_for_tags_starts_from_the_weights_and_moves_them(tmp_path):
 
 def test_training_only_the_head_leaves_the_encoder_alone(tmp_path):
     Folder(tmp_path)
-    options = _cli._parser().parse_args(["train", "-", "-o-", f"--model={tmp_path}", "--head-only", "--dropout=0"])
+    options = parser.make_parser().parse_args(
+        ["train", "-", "-o-", f"--model={tmp_path}", "--head-only", "--dropout=0"]
+    )
     data = [("good", "pos"), ("a bad film", "neg"), ("", "pos")] * 4
-    model = fnets.fit(_commands._module(options.model, options), data, **SETTINGS | {"learning_rate": 0.1})
+    model = fnets.fit(commands._module(options.model, options), data, **SETTINGS | {"learning_rate": 0.1})
     assert_close(model.params["encoder"], fnets.pretrained(tmp_path).params["encoder"], 0)
     assert model.history[-1]["accuracy"] == 1
 

@@ -9,8 +9,8 @@ import pytest
 
 import fnets
 from fnets import Ragged
-from fnets.models import Ngram, _ngram_table
-from fnets.ops._ngrams import WAYS, _without_repeats, ngram_keys, place
+from fnets.models import Ngram, _ngram
+from fnets.ops._kernels.ngrams import WAYS, _without_repeats, ngram_keys, place
 from tests.support import assert_close, jit, offsets_of
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -135,7 +135,7 @@ def test_hundreds_of_classes_get_a_bounded_table():
 
 def test_a_large_corpus_is_sampled(monkeypatch):
     whole = set(rows_of(initialized(np.arange(60) % 3)[1]))
-    monkeypatch.setattr(_ngram_table, "_MOST_TOKENS", 60)
+    monkeypatch.setattr(_ngram, "_MOST_TOKENS", 60)
     assert 60 < len(rows_of(initialized(np.arange(60) % 3)[1])) < len(whole) / 2
 
 

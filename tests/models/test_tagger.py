@@ -12,10 +12,10 @@ import pytest
 
 import fnets
 from fnets import Ragged, layers, ops
-from fnets._inference._tagging import Tagging
-from fnets._predictions import write_predictions
-from fnets.data._source import Found
+from fnets._cli.output import write_predictions
+from fnets.data import Found
 from fnets.models import Tagger
+from fnets.tasks import Tag
 from tests.support import assert_close, jit, random_params
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -63,7 +63,7 @@ def model(quick_compiles):
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_the_scheme_is_learned_and_gives_the_same_spans(scheme):
-    task = Tagging.learn(tagged(SCHEMES[scheme]))
+    task = Tag.learn(tagged(SCHEMES[scheme]))
     assert task.scheme == scheme
     spans = task.spans("Ann  Lee Bob saw Rome", SCHEMES[scheme].split())
     assert spans == [("PER", 0, 8, "Ann  Lee"), ("PER", 9, 12, "Bob"), ("LOC", 17, 21, "Rome")]
@@ -80,7 +80,7 @@ def test_the_scheme_is_learned_and_gives_the_same_spans(scheme):
     ],
 )
 def test_other_spellings_of_tags(tags, scheme, spans):
-    task = Tagging.learn(tagged(tags))
+    task = Tag.learn(tagged(tags))
     assert task.scheme == scheme
     assert [span.text for span in task.spans(list("abcde"), tags.split())] == spans
 
@@ -91,7 +91,7 @@ def test_other_spellings_of_tags(tags, scheme, spans):
      ("NN VB", "words")],
 )  # fmt: skip
 def test_names_alone_rule_out_only_what_is_surely_invalid(names, scheme):
-    assert Tagging(names.split()).scheme == scheme
+    assert Tag(names.split()).scheme == scheme
 
 
 def test_the_metric_reads_tags_as_the_task_does():
@@ -104,7 +104,7 @@ def test_the_metric_reads_tags_as_the_task_does():
 
 def test_a_few_breaches_do_not_change_the_scheme():
     with pytest.warns(UserWarning, match="IOB2, except in 1 sentence, first at row 3"):
-        assert Tagging.learn(tagged(*[SCHEMES["IOB2"]] * 3, "O I-PER")).scheme == "IOB2"
+        assert Tag.learn(tagged(*[SCHEMES["IOB2"]] * 3, "O I-PER")).scheme == "IOB2"
 
 
 def is_valid(tags, scheme):
@@ -130,7 +130,7 @@ def is_valid(tags, scheme):
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_decoding_gives_the_best_of_the_valid_sequences(scheme):
     labels = ["O", *(f"{role}-{kind}" for role in {"IOB": "BI", "IOE": "IE"}.get(scheme[:-1], "BIES") for kind in "XY")]
-    task, rng = Tagging(labels, scheme), np.random.default_rng(0)
+    task, rng = Tag(labels, scheme), np.random.default_rng(0)
     emissions = [100 * rng.normal(size=(length, len(labels))).astype(np.float32) for length in [0, 1, 2, 3] * 8]
     found = task.decode(task.finish(Ragged.from_sequences(emissions), 1.0))
     for scores, tags in zip(emissions, found, strict=True):
@@ -139,16 +139,16 @@ def test_decoding_gives_the_best_of_the_valid_sequences(scheme):
 
 
 def test_spans_are_counted_as_the_conll_script_counts_them():
-    task = Tagging(["O", "B-LOC", "B-PER", "I-PER"])
+    task = Tag(["O", "B-LOC", "B-PER", "I-PER"])
     data = tagged("B-PER I-PER O B-LOC", "I-PER O I-LST", "B-PER")
     with pytest.warns(UserWarning, match="never had 'I-LST', the tag of 1 word here.*row 1"):
-        expected = task.expected(data)
-    report = task.report(scores_of(task, "B-PER B-PER O B-LOC", "B-PER O O", "B-LOC"), expected, data)
+        task.conform(data)
+    report = task.report(scores_of(task, "B-PER B-PER O B-LOC", "B-PER O O", "B-LOC"), data)
     assert (report.examples, report.accuracy, report.precision, report.recall) == (3, 4 / 8, 2 / 5, 2 / 5)
     assert report.by_label == {"LOC": (1 / 2, 1, 2 / 3, 1), "LST": (0, 0, 0, 1), "PER": (1 / 3, 1 / 3, 1 / 3, 3)}
     assert json.loads(json.dumps(report.to_dict()))["f1"] == 2 / 5
     with pytest.raises(ValueError, match="'I-LST' at row 1"):
-        task.targets(data)
+        task.conform(data, "Correct it")
 
 
 def test_it_tags_names_that_it_never_saw(model):

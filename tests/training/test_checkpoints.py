@@ -12,11 +12,12 @@ import optax
 import pytest
 
 import fnets
-from fnets.training import _checkpoints, _step
+from fnets._core.archive import CHECKPOINT_VERSION, read_archive, unpack_arrays, write_archive
+from fnets.training import Checkpoints, _step
 from tests.support import with_later_keys
 from tests.training.tiny import Net, assert_same_weights, examples, fit
 
-OPTIONS = {"module": Net(dropout=0.3), "epochs": 3, "valid_fraction": 0.2, "schedule": "linear"}
+OPTIONS = {"module": Net(dropout=0.3), "epochs": 3, "valid_fraction": 0.22, "schedule": "linear"}
 
 
 class Crash(Exception):
@@ -30,10 +31,10 @@ def crash():
 def at_step(monkeypatch, number, action):
     start, calls = _step.Stepper.start, iter(range(1, 10**6))
 
-    def starting(*arguments):
+    def starting(*arguments, **options):
         if next(calls) == number:
             action()
-        return start(*arguments)
+        return start(*arguments, **options)
 
     monkeypatch.setattr(_step.Stepper, "start", starting)
 
@@ -113,7 +114,7 @@ def test_another_run_is_refused(finished, change, message):
 
 
 def test_two_runs_cannot_share_a_folder(tmp_path):
-    with _checkpoints.open_checkpoints(tmp_path, 1), pytest.raises(OSError, match="Another run is using"):
+    with Checkpoints(tmp_path), pytest.raises(OSError, match="Another run is using"):
         fit(checkpoints=tmp_path)
 
 
@@ -142,10 +143,10 @@ def test_nan_stops_the_run_and_keeps_the_state_before_it(tmp_path):
     step = order.index(47) // 8 + 1
     with pytest.raises(FloatingPointError, match=f"loss became NaN or infinite at step {step}, in epoch 1"):
         fit(Fragile(), data, checkpoints=tmp_path, devices=2)
-    manifest, parts = _checkpoints.read_archive(max(tmp_path.glob("*.checkpoint")), "checkpoint", 1)
+    manifest, parts = read_archive(max(tmp_path.glob("*.checkpoint")), "checkpoint", CHECKPOINT_VERSION)
     assert manifest["step"] == manifest["position"]["batch"] == step - 1
     for group in ("params", "optimizer"):
-        assert all(np.isfinite(x).all() for x in _checkpoints.unpack_arrays(parts[f"{group}.safetensors"]).values())
+        assert all(np.isfinite(x).all() for x in unpack_arrays(parts[f"{group}.safetensors"]).values())
 
 
 def test_a_run_that_met_a_nan_can_be_read_and_resumes_with_a_lower_rate(tmp_path):
@@ -168,9 +169,9 @@ def test_a_run_that_met_a_nan_can_be_read_and_resumes_with_a_lower_rate(tmp_path
 
 def test_later_keys_and_shapes_in_another_form_are_ignored(tmp_path, monkeypatch, undisturbed):
     newest = crashed(tmp_path, monkeypatch, 8)[-1]
-    manifest, parts = _checkpoints.read_archive(newest, "checkpoint", 1)
+    manifest, parts = read_archive(newest, "checkpoint", CHECKPOINT_VERSION)
     manifest["position"]["shapes"] = 7
-    _checkpoints.write_archive(newest, "checkpoint", 1, with_later_keys(manifest), parts)
+    write_archive(newest, "checkpoint", CHECKPOINT_VERSION, with_later_keys(manifest), parts)
     assert set(fnets.export.read_params(newest)) == {"embed", "fc1"}
     resumed = fit(**OPTIONS, checkpoints=tmp_path)
     assert resumed.resumed_from == 7

@@ -1,4 +1,5 @@
 import base64
+import itertools
 import json
 import re
 from xml.etree import ElementTree
@@ -8,9 +9,8 @@ import numpy as np
 import pytest
 
 import fnets
-from fnets._inference._html import curves_html
-from fnets._inference._report import classification_report
-from fnets._inference._tasks import Classify, Multilabel
+from fnets._views.progress import curves_html
+from fnets.tasks import Classify, Multilabel
 from tests.training.tiny import Net, examples, fit
 
 HOSTILE = "<img src=x onerror=alert(1)>\x1b[2J"
@@ -19,7 +19,7 @@ HOSTILE = "<img src=x onerror=alert(1)>\x1b[2J"
 def test_a_report_counts_what_happened():
     data = fnets.read([("a", "x"), ("b", "x"), ("c", "y"), ("d", "y"), ("e", "y")])
     probabilities = np.array([[0.9, 0.1], [0.4, 0.6], [0.8, 0.2], [0.3, 0.7], [0.1, 0.9]])
-    report = classification_report(["x", "y"], probabilities, np.array([0, 0, 1, 1, 1]), data)
+    report = Classify(["x", "y"]).report(probabilities, data)
     assert (report.examples, report.accuracy, report.confusion.tolist()) == (5, 0.6, [[1, 1], [1, 2]])
     assert report.by_label["y"] == pytest.approx((2 / 3, 2 / 3, 2 / 3, 3))
     assert report.loss == pytest.approx(-np.log([0.9, 0.4, 0.2, 0.7, 0.9]).mean())
@@ -30,7 +30,7 @@ def test_a_report_counts_what_happened():
 def test_a_shown_report_says_what_it_leaves_out():
     labels, targets = [f"l{n}" for n in range(30)], np.array([0] * 4 + [1] * 4)
     data = fnets.read([("word " * 20 + "cause", labels[n]) for n in targets])
-    report = classification_report(labels, np.eye(30)[[0, 2, 2, 2, 0, 0, 0, 0]], targets, data)
+    report = Classify(labels).report(np.eye(30)[[0, 2, 2, 2, 0, 0, 0, 0]], data)
     rows = [line.split() for line in repr(report).splitlines()]
     assert ["l1", "-", "0.00%", "0.00%", "4"] in rows and ["l2", "0.00%", "-", "0.00%", "0"] in rows
     assert ["l3", "-", "-", "-", "0"] in rows and rows.index(["l1", "l0", "4"]) + 1 == rows.index(["l0", "l2", "3"])
@@ -67,9 +67,11 @@ def test_calibration_finds_the_temperature():
     logits = rng.normal(size=(4000, 3))
     overconfident = np.exp(3 * logits) / np.exp(3 * logits).sum(1, keepdims=True)
     targets = (logits + rng.gumbel(size=logits.shape)).argmax(1)
-    assert Classify("abc").calibrate(overconfident, targets) == pytest.approx(3, rel=0.1)
+    data = fnets.read([("text", "abc"[n]) for n in targets])
+    assert Classify("abc").calibrate(overconfident, data) == pytest.approx(3, rel=0.1)
     flags = logits + rng.logistic(size=logits.shape) > 0
-    assert Multilabel("abc").calibrate(1 / (1 + np.exp(-3 * logits)), flags) == pytest.approx(3, rel=0.1)
+    data = fnets.read([("text", list(itertools.compress("abc", row))) for row in flags])
+    assert Multilabel("abc").calibrate(1 / (1 + np.exp(-3 * logits)), data) == pytest.approx(3, rel=0.1)
 
 
 def test_probabilities_use_the_temperature():

@@ -8,9 +8,12 @@ import pytest
 
 import fnets
 from fnets import layers, ops
-from fnets.training._batches import hold_out, prefetched
-from fnets.training._settings import Settings, resolve
+from fnets.training import Batches, _examples
+from fnets.training._examples import hold_out
+from fnets.training._settings import Settings, merge_settings
 from tests.training.tiny import Net, assert_same_weights, examples, fit
+
+TAGGED = [(["Ann", "sang"], ["B-PER", "O"]), (["sang"], ["O"])]
 
 
 @pytest.fixture(scope="module")
@@ -94,6 +97,7 @@ class Tied(Net):
     ("module", "optimizer", "reason"),
     [
         (Net(), optax.lamb(0.1), "other rows"),
+        (Net(), optax.contrib.muon(0.1), "other rows"),
         (Net(), optax.adafactor(0.1, min_dim_size_to_factor=2), "not shaped like the table"),
         (Net(), optax.MultiSteps(optax.sgd(0.1), 8), "later step"),
         (Tied(), optax.sgd(0.1), "tied weights"),
@@ -104,7 +108,9 @@ def test_sparse_updates_are_refused_where_they_would_go_wrong(module, optimizer,
         fit(module, optimizer=optimizer, sparse=True)
 
 
-@pytest.mark.parametrize(("module", "optimizer"), [(Net(), optax.lamb(0.1)), (Tied(), optax.adam(0.1))])
+@pytest.mark.parametrize(
+    ("module", "optimizer"), [(Net(), optax.lamb(0.1)), (Net(), optax.contrib.muon(0.1)), (Tied(), optax.adam(0.1))]
+)
 def test_by_default_those_train_densely(module, optimizer):
     assert_same_weights(fit(module, optimizer=optimizer), fit(module, optimizer=optimizer, sparse=False))
 
@@ -184,8 +190,7 @@ def test_a_vocabulary_file_fixes_the_ids(tmp_path):
 
 def test_batches_fill_a_token_budget():
     ids = fnets.Ragged.from_sequences([[1] * n for n in (3, 30, 0, 5, 4, 2, 6, 1)])
-    source = fnets.training._batches.Shuffled({"ids": ids}, np.arange(8), Settings(batch_tokens=10))
-    batches = [which for _, which in source.batches(0, 0)]
+    batches = Batches({"ids": ids}, batch_tokens=10).plan(0)
     assert sorted(np.concatenate(batches)) == list(range(8)) and len(batches) <= 5
     assert all(len(which) == 1 or ids.lengths[which].sum() <= 10 for which in batches)
     assert fit(batch_tokens=70).predict(["superb warm", "dull flat"]) == ["pos", "neg"]
@@ -201,20 +206,18 @@ def test_an_endless_stream_trains_through_a_buffer():
 
 
 def test_a_stream_gives_each_example_once_in_each_pass(monkeypatch):
-    from fnets.training._batches import Streamed
+    monkeypatch.setattr(_examples, "_STREAM_BLOCK", 7)
+    records, settings = [([n], "ab"[n % 2]) for n in range(23)], Settings(batch_size=5, shuffle_buffer=6)
+    head, task = fnets.read(records[:6]), fnets.tasks.Classify("ab")
+    known = _examples.Examples(task, fnets.inputs.Ids(), head, {}, np.delete(np.arange(6), 4), None, None)
 
-    monkeypatch.setattr(Streamed, "_BLOCK", 7)
+    def one_pass(number):
+        batches = _examples.stream_batches(known, iter([records]), settings, number)
+        return [np.concatenate(batch["inputs"].to_list()).tolist() for batch in batches]
 
-    def encode(block):
-        return {"ids": fnets.Ragged.from_sequences([[n] for n in block])}
-
-    def epoch(number, skip=0):
-        source = Streamed(iter([range(23)] * 2), np.array([4]), encode, Settings(batch_size=5, shuffle_buffer=6))
-        return [batch["ids"].values[which].tolist() for batch, which in source.batches(number, skip)]
-
-    assert list(map(len, epoch(1))) == [5, 5, 5, 5, 2]
-    assert sorted(np.concatenate(epoch(1))) == [n for n in range(23) if n != 4]
-    assert epoch(0) != epoch(1) and epoch(1, skip=2) == epoch(1)[2:]
+    assert list(map(len, one_pass(1))) == [5, 5, 5, 5, 2]
+    assert sorted(np.concatenate(one_pass(1))) == [n for n in range(23) if n != 4]
+    assert one_pass(0) != one_pass(1) == one_pass(1)
 
 
 def test_a_readers_error_reaches_the_caller_and_no_thread_stays():
@@ -225,8 +228,6 @@ def test_a_readers_error_reaches_the_caller_and_no_thread_stays():
     before = set(threading.enumerate())
     with pytest.raises(OSError, match="the disk has gone"):
         fit(data=stream(), shuffle_buffer=48, epochs=1)
-    with prefetched(iter(int, 1)) as endless:
-        assert next(endless) == 0
     assert set(threading.enumerate()) <= before
 
 
@@ -244,7 +245,7 @@ def test_the_settings_are_those_that_took_effect_and_can_be_given_again():
 
 
 def test_frozen_adds_to_what_the_module_freezes():
-    assert resolve({"frozen": "head.fc.b"}, {"frozen": "encoder"}).frozen == ("encoder", "head.fc.b")
+    assert merge_settings({"frozen": "head.fc.b"}, {"frozen": "encoder"}).frozen == ("encoder", "head.fc.b")
 
 
 def test_the_table_holds_the_validation_ids_or_has_the_size_asked_for():
@@ -300,6 +301,13 @@ class Unpooled(Net):
         ({"module": Padded(), "data": [([0], "a")] * 20 + [([1, 7], "b")]}, "id 7 in sequence 20.*'embed' of 5 rows"),
         ({"module": Unpooled()}, "Pool over the tokens"),
         ({"module": Net}, "not its class"),
+        ({"module": "sentence-transformers/all-MiniLM-L6-v2"}, r"Encoder.from_pretrained\('sentence-transformers/all-"),
+        ({"data": [("", "a"), (" ", "b")] * 150}, "No example.* has a word"),
+        ({"data": [([], "a"), ([], "b")] * 9, "inputs": "ids"}, "No example.* has a word"),
+        ({"module": fnets.models.BOW(), "data": [("?", "a"), ("...", "b")] * 9}, "No example.* has a word"),
+        ({"module": fnets.models.Ngram(), "data": TAGGED}, "a tag for each word.*Tagger"),
+        ({"module": fnets.models.CNN(), "data": TAGGED}, "a tag for each word.*Tagger"),
+        ({"task": "regres"}, "no task 'regres'.*The names are: classify"),
         ({"epochs": 0}, "epochs must be a whole number"),
         ({"optimizer": optax.sgd(1), "learning_rate": 1}, "already has its learning rate"),
         ({"learning_rate": optax.constant_schedule(1), "warmup": 0.1}, "warmup cannot apply to a learning_rate that"),
