@@ -133,6 +133,10 @@ OPERATORS = {
     "sequence_expand_as": Case(lambda p, x, ids: ops.sequence_expand_as(first(x), ids)),
     "sequence_flatten": Case(lambda p, x, ids: ops.sequence_flatten(x) if x.levels > 1 else x),
     "sequence_pool": Case(lambda p, x, ids: (pools(x), ops.sequence_pool(ids, "max"), ops.sequence_pool(ids, "sum"))),
+    # Written out and flat, the batch has enough rows for the max pool's own gradient of a convolution.
+    "sequence_pool of a convolution": Case(
+        lambda p, x, ids: ops.sequence_pool(ops.sequence_conv(x * 2, p["taps"], p["b"]), "max"), nests=False
+    ),
     "sequence_positions": Case(lambda p, x, ids: ops.sequence_positions(x)),
     "sequence_reverse": Case(lambda p, x, ids: (ops.sequence_reverse(x), ops.sequence_reverse(ids))),
     "sequence_scan": Case(scan),

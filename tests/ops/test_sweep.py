@@ -423,7 +423,11 @@ def test_values_and_gradients_can_be_traced_under_shard_map(name, form, split):
 
 
 @pytest.mark.parametrize(
-    "name", [name if name in KERNELS else pytest.param(name, marks=pytest.mark.slow) for name in CASES]
+    "name",
+    [
+        name if name in ("sequence_scan", "sequence_pool") else pytest.param(name, marks=pytest.mark.slow)
+        for name in CASES
+    ],
 )
 def test_devices_with_different_lengths_give_what_each_gives_alone(name):
     variables, batches = (CASES[name].params(), TABLE), shards(name, "dictionary")
