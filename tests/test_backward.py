@@ -153,3 +153,34 @@ def test_batches_of_varying_length_share_a_few_compilations(compilations):
         lengths = rng.lognormal(4, 0.7, 32).astype(int)
         gradients(PARAMS["emb"]["w"], Ragged.from_sequences([rng.integers(9, size=n) for n in lengths]))
     assert 1 <= len(compilations) <= 3
+
+
+@pytest.mark.parametrize("devices", [None, 2])
+def test_an_embedded_ragged_is_its_values_and_offsets_to_jax(devices):
+    rng = np.random.default_rng(0)
+    shapes = {"table": (5, 4), "w": (2, 4, 4), "conv": (3, 4, 4)}
+    params = {name: rng.normal(size=shape).astype(np.float32) / 2 for name, shape in shapes.items()}
+    words = Ragged.from_sequences([[1, 1, 4], [], [2], [0, 3]])
+
+    def loss(params, words):
+        h = ops.embedding(words, params["table"])
+        h, _ = jax.lax.scan(lambda h, w: (h + ops.fc(h, w), None), h, params["w"])
+        h = jax.lax.fori_loop(0, 2, lambda n, h: h + ops.fc(h, params["w"][n]), h)
+        h = h + ops.sequence_conv(ops.embedding(words, params["table"]), params["conv"])
+        h = jax.lax.cond(params["w"].sum() > 0, lambda h: h, jax.checkpoint(lambda h: h * 2.0), h)
+        h = jax.tree.map(lambda x: jnp.square(x) if x.dtype == jnp.float32 else x, h)
+        return ops.sequence_pool(h, "sum").sum(1)
+
+    gradients = fnets.parallel_do(loss, jax.devices()[:devices]) if devices else fnets.backward(loss)
+    result = gradients(params, words)
+    assert_close((result.loss, result.grads), jit(jax.value_and_grad(lambda p: loss(p, words).mean()))(params))
+
+
+def test_batches_that_fill_a_token_budget_share_a_few_compilations(compilations):
+    rng = np.random.default_rng(0)
+    words = Ragged.from_sequences([rng.integers(0, 50, n) for n in rng.lognormal(2.5, 0.8, 3000).astype(int)])
+    gradients = fnets.backward(lambda table, words: ops.sequence_pool(ops.embedding(words, table), "sum")[:, 0])
+    batches = fnets.training.Batches(words, batch_tokens=900).plan(0)
+    for which in batches:
+        gradients(np.ones((50, 1), np.float32), words[which])
+    assert len(set(map(len, batches))) > 15 and len(compilations) <= 5

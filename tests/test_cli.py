@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -10,7 +11,11 @@ import pytest
 
 import fnets
 from fnets import _cli
-from fnets._cli import commands, output
+from fnets._cli import cluster, commands, output, process
+from fnets._engine import replicas
+from fnets.data import Found
+from fnets.inputs import _tokens
+from tests.export.specimens import MODULES, untrained
 from tests.training.tiny import examples
 
 pytestmark = pytest.mark.usefixtures("shared_compilations")
@@ -183,16 +188,14 @@ def test_a_mistake_gives_one_message_before_any_training(run, line, message):
 def test_a_new_process_answers_each_line_as_it_comes(folder, shared_compilations):
     command = [sys.executable, "-m", "fnets", "predict", folder / "m.fnets", "--json"]
     environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(shared_compilations)}
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
-    ) as process:
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment) as child:
         try:
-            print("a superb film", file=process.stdin, flush=True)
-            answer = json.loads(process.stdout.readline())
-            process.stdin.close()
-            assert process.wait(60) == 0
+            print("a superb film", file=child.stdin, flush=True)
+            answer = json.loads(child.stdout.readline())
+            child.stdin.close()
+            assert child.wait(60) == 0
         finally:
-            process.kill()
+            child.kill()
     expected = fnets.load(folder / "m.fnets").probabilities(["a superb film"])[0]
     assert answer["label"] == "pos"
     np.testing.assert_allclose([answer["probabilities"][label] for label in ("neg", "pos")], expected, atol=1e-5)
@@ -203,3 +206,71 @@ def test_help_does_not_wait_for_jax():
         [sys.executable, "-X", "importtime", "-m", "fnets", "--help"], capture_output=True, text=True
     )
     assert "train" in result.stdout and "fnets._cli" in result.stderr and " jax" not in result.stderr
+
+
+@pytest.mark.parametrize("cell", ["ok;=1+1;", "ok;@SUM(A1)", "ok\t+1+1", 'ok; "=1+1"', "ok\n=1+1", " =1+1"])
+def test_no_separator_that_a_spreadsheet_splits_at_starts_a_formula(run, folder, cell):
+    write(folder / "texts.csv", [("text", "note"), ("fine", cell)])
+    out = run("predict m.fnets texts.csv --csv")[1]
+    assert not any(re.match(r'[\s"]*[=+@-]', part) for part in re.split("[,;\t\n]", out))
+    assert list(csv.reader(io.StringIO(out)))[1][1].replace("'", "") == cell
+
+
+def test_labels_reach_a_file_as_they_were_in_utf_8_whatever_the_locale(tmp_path):
+    label = "می\u200cشود Zoë"
+    fnets.save(untrained(MODULES["BOW"].clone(classes=1), labels=[label]), tmp_path / "m", platforms=["cpu"])
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "XDG_CACHE_HOME": str(tmp_path)}
+
+    def predict(*flags):
+        command = [sys.executable, "-m", "fnets", "predict", tmp_path / "m", *flags]
+        return subprocess.run(command, input=b"w1\n", capture_output=True, env=os.environ | ascii_only, check=True)
+
+    assert predict().stdout.decode() == f"{label}\n"
+    entries = list(tmp_path.glob("fnets/compiled/*"))
+    for entry in entries:
+        entry.write_bytes(entry.read_bytes()[:20])
+    healed = predict("--csv")
+    assert healed.stdout.decode().endswith(f"w1,{label},1\r\n") and healed.stderr == b""
+    assert entries and all(
+        not entry.exists() or entry.stat().st_size > 20 for entry in entries if "forward" in entry.name
+    )
+
+
+def test_csv_rows_keep_one_line_end_where_text_files_get_two(folder):
+    windows = io.TextIOWrapper(io.BytesIO(), newline="\r\n")
+    output.write_predictions(fnets.load(folder / "m.fnets"), [("fine", None)], Found(), windows, "csv", prompt=False)
+    assert windows.buffer.getvalue().count(b"\r") == windows.buffer.getvalue().count(b"\r\n") == 2
+
+
+def test_the_compilation_cache_keeps_the_entries_used_last(tmp_path, monkeypatch):
+    monkeypatch.setattr(process, "_MOST_CACHED_BYTES", 25)
+    for number in range(4):
+        (tmp_path / str(number)).write_bytes(bytes(10))
+        os.utime(tmp_path / str(number), (number, number))
+    process._trim(tmp_path)
+    assert sorted(os.listdir(tmp_path)) == ["2", "3"]
+
+
+@pytest.mark.parametrize("bug", [lambda *_: int("x"), lambda *_: np.zeros(2) + np.zeros(3), lambda *_: len(5)])
+def test_a_bug_is_not_called_the_users_mistake(run, monkeypatch, bug):
+    monkeypatch.setattr(fnets.tasks.Classify, "decode", bug)
+    status, _, errors = run("predict m.fnets", b"fine\n")
+    assert status == 1 and "Traceback" in errors and "a bug in fnets" in errors
+
+
+def test_an_input_past_the_limit_or_the_memory_gives_one_message(run, monkeypatch):
+    monkeypatch.setattr(replicas, "usable_memory", lambda: 1000)
+    status, _, errors = run("predict m.fnets", b"fine " * 70_000)
+    assert status == 2 and "Out of memory" in errors and len(errors.splitlines()) == 1
+    monkeypatch.setattr(_tokens, "MAX_LENGTH", 99)
+    assert "Text 1 has 100 tokens, and the limit is 99" in run("predict m.fnets", b"fine\n" + b"fine " * 100)[2]
+
+
+@pytest.mark.parametrize(
+    ("host", "given", "expected"),
+    [("127.0.0.1", "", "127.0.0.1:0"), ("node0", "127.0.0.1:0", "127.0.0.1:0"), ("node0", "", r"(\[::\]|0.0.0.0):0")],
+)
+def test_process_0_listens_where_jax_would(monkeypatch, host, given, expected):
+    monkeypatch.setenv("JAX_COORDINATOR_BIND_ADDRESS", given)
+    monkeypatch.setattr(cluster.socket, "create_server", lambda *_, **__: io.BytesIO())
+    assert re.fullmatch(expected, cluster._bind_address(host, 0))

@@ -1,4 +1,8 @@
+import errno
 import os
+import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -26,3 +30,26 @@ def test_a_link_is_followed(tmp_path, exists):
     (tmp_path / "latest").symlink_to("model")
     write(tmp_path / "latest")
     assert (tmp_path / "latest").is_symlink() and (tmp_path / "model").read_bytes() == b"new"
+
+
+def test_a_full_disk_is_reported_with_the_path(tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="Cannot write '.*model': No space left"):
+        write(tmp_path / "model")
+    assert not os.listdir(tmp_path)
+
+
+def test_sigterm_in_the_middle_of_writing_leaves_the_old_file_and_no_draft(tmp_path):
+    program = """
+import signal, sys
+from fnets._core import write_atomically
+with write_atomically(sys.argv[1]) as file:
+    file.write(b"new")
+    signal.raise_signal(signal.SIGTERM)
+"""
+    (tmp_path / "model").write_bytes(b"old")
+    assert subprocess.run([sys.executable, "-c", program, tmp_path / "model"]).returncode == -signal.SIGTERM
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]

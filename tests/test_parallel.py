@@ -157,3 +157,20 @@ def test_the_forward_pass_alone_comes_back_in_order():
     doubled, totals = parallel_apply(lambda k, x: (x * k, ops.sequence_pool(x, "sum")), cpus(4))(np.int32(2), words)
     assert doubled.to_list() == [[2 * n] * (n % 4) for n in range(10)]
     assert totals.tolist() == [n * (n % 4) for n in range(10)]
+
+
+def test_a_loop_keeps_its_table_on_the_devices_and_in_place():
+    def loss(table, words):
+        return (ops.sequence_pool(ops.embedding(words, table), "sum")[:, 0] - 1) ** 2
+
+    optimizer, words = optax.sgd(0.1), Ragged.from_sequences([[1, 2], [], [2]])
+    tables = []
+    for gradients in (fnets.backward(loss), fnets.parallel_do(loss, jax.devices()[:2])):
+        table, addresses = jnp.zeros((100_000, 2)), []
+        state = optimizer.init(table)
+        for _ in range(3):
+            table, state = gradients(table, words).apply(optimizer, table, state, donate=True)
+            addresses.append(table.unsafe_buffer_pointer())
+        assert len(set(addresses)) == 1
+        tables.append(table)
+    assert_close(*tables)

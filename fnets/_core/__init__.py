@@ -94,7 +94,17 @@ from fnets._core.ragged import (
     zero_unused_rows,
 )
 from fnets._core.storage import RISING, Factors, Lookups, dictionary, encode_ids, is_among
-from fnets._core.tracing import equations, has_short_floats, listening, lookup, mark, name_value, note_of, read_rows
+from fnets._core.tracing import (
+    equations,
+    has_short_floats,
+    is_listened_to,
+    listening,
+    lookup,
+    mark,
+    name_value,
+    note_of,
+    read_rows,
+)
 from fnets._core.trees import (
     COARSE_TOLERANCE,
     TOLERANCE,

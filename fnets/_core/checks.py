@@ -51,18 +51,29 @@ def _fill(message: str, numbers: dict[str, Any]) -> str:
     return message
 
 
-def refuse(bad: Any, message: str, numbers: Callable[[Any], dict[str, Any]]) -> None:
-    """Raise ValueError if any of `bad[n]` is true. `numbers(first such position)` fills the message's `{fields}`."""
+def refuse(
+    bad: Any,
+    message: str,
+    numbers: Callable[[Any], dict[str, Any]],
+    special: Sequence[tuple[Callable[[dict[str, Any]], Any], str]] = (),
+) -> None:
+    """Raise ValueError if any of `bad[n]` is true. `numbers(first such position)` fills the message's `{fields}`.
+
+    `special` holds other messages, each after a test of the numbers that says whether it applies.
+    """
     if bad.shape[0] == 0:
         return
+    messages = [*special, (lambda _: True, message)]
     if is_traced(bad):
         first = jnp.min(jnp.where(bad, iota(bad.shape[0]), bad.shape[0]))
         found = numbers(first)
-        row = jnp.stack([jnp.asarray(entry).astype(jnp.int32) for entry in (first < bad.shape[0], *found.values())])
-        mark(row, _NOTE + json.dumps([message, list(found)]))
+        for applies, text in messages:
+            row = ((first < bad.shape[0]) & applies(found), *found.values())
+            mark(jnp.stack([jnp.asarray(x).astype(jnp.int32) for x in row]), _NOTE + json.dumps([text, list(found)]))
     elif np.any(bad := np.asarray(bad)):
         with jax.ensure_compile_time_eval():
-            raise ValueError(_fill(message, {name: int(n) for name, n in numbers(int(bad.argmax())).items()}))
+            found = {name: int(n) for name, n in numbers(int(bad.argmax())).items()}
+        raise ValueError(_fill(next(text for applies, text in messages if applies(found)), found))
 
 
 def raise_failure(table: np.ndarray, meanings: Sequence[Check], examples: Sequence[int] | None = None) -> None:

@@ -83,3 +83,8 @@ def lookup(table: jax.Array, ids: jax.Array, *, distinct: bool) -> jax.Array:
 def name_value(x: Any, name: str) -> Any:
     listener = _reachable()
     return listener.on_name(x, name) if listener else x
+
+
+def is_listened_to() -> bool:
+    """Whether the engine is tracing this very code, in order to differentiate it."""
+    return _reachable() is not None

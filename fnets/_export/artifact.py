@@ -82,7 +82,7 @@ class Artifact:
             writing = pool.submit(self.stream, file)
             if difference := compare(Program(self.manifest, self.parts, from_envelope)):
                 raise ValueError(
-                    f"{name_of(self.source)} was not written, because the stored program gives other answers than the "
+                    f"{name_of(self.source)} was not written, because it gives other answers than the "
                     f"code in memory: {difference}. {remedy}."
                 )
             writing.result()

@@ -174,7 +174,8 @@ class Function:
 
     def __init__(self, artifact: Artifact, platform: str | None) -> None:
         self._params, self._platform, self._signature = artifact.weights(), platform, artifact.signature
-        self._artifact, self._call = artifact, artifact.defer(self._open, platform)
+        self._artifact = artifact
+        self._call = artifact.defer(self._open, platform)
 
     def _open(self) -> _Call:
         place = self._artifact.places(self._platform)[0]

@@ -25,7 +25,7 @@ from fnets._core import (
     token_counts,
 )
 from fnets.data import Dataset
-from fnets.ops import WAYS, ngram_keys, ngram_rows, place, sum_ngrams, weighted_rows
+from fnets.ops import WAYS, ngram_keys, ngram_rows, place, sum_ngrams, sum_weighted_rows
 
 _MOST_ROWS = 2_000_000
 _MOST_WEIGHTS = 1 << 24
@@ -56,6 +56,11 @@ class Ngram(nn.Module):
 
     def defaults(self, data: Dataset) -> dict[str, Any]:
         """The default options of `fit` for this data."""
+        if data.label_form == "per word":
+            raise ValueError(
+                "Ngram gives a label to a whole text, but these examples have a tag for each word. Use the model "
+                "Tagger, or a pretrained Encoder."
+            )
         batch_size = min(max(1 << (len(data) // 200).bit_length(), 8), 128)
         rivals = len(set(data.labels)) if data.label_form == "one" else 2
         return {
@@ -101,7 +106,7 @@ class Ngram(nn.Module):
         values = (rows > 0 if scale is None else take_rows(scale, rows)).astype(jnp.float32)
         squares = jnp.where(jnp.tile(self._bad_ids(words, ids), order), jnp.nan, values * values)
         norm = jnp.sqrt(jnp.maximum(sum_ngrams(squares, owner, sequences), 1))
-        total = sum_ngrams(weighted_rows(w, rows, layers.Dropout(self.dropout)(values, train=train)), owner, sequences)
+        total = sum_weighted_rows(w, layers.Dropout(self.dropout)(values, train=train), rows, owner, sequences)
         logits = (total / norm.astype(total.dtype)[:, None] + _BIAS_INPUT * b.astype(total.dtype)[None]).astype(w.dtype)
         return logits if w.shape[1] == classes else jnp.concatenate([-logits, logits], 1) / 2
 

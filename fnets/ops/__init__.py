@@ -13,8 +13,8 @@ from fnets.ops._kernels import (
     on_cpu,
     place,
     sum_ngrams,
+    sum_weighted_rows,
     tuned_for,
-    weighted_rows,
 )
 from fnets.ops._pool import sequence_pool, sequence_softmax
 from fnets.ops._rearrange import (

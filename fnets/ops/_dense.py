@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from fnets._core import (
     Array,
@@ -164,6 +165,12 @@ def cross_entropy(logits: Form, labels: Batch) -> Form:
     """
     classes = width_of(logits, "cross_entropy", "'logits'")
     if isinstance(logits, Ragged):
+        if isinstance(labels, jax.Array | np.ndarray) and labels.shape[:1] == (logits.offsets[0].shape[0] - 1,):
+            raise TypeError(
+                "cross_entropy: 'logits' is a Ragged with a row for each token, but 'labels' has an entry for each "
+                "sequence. To classify sequences, pool their tokens first, with ops.sequence_pool. To tag tokens, give "
+                "the labels as a Ragged."
+            )
         labels = aligned(labels, logits, "cross_entropy", "'labels'")
         given, shape = labels.values, (capacity(logits), *row_shape(logits))
     else:
@@ -241,12 +248,15 @@ def _look_up(ids: Any, table: jax.Array, padding: int | None, name: str) -> Any:
         }
 
     bad = wanted & ~inside
-    remedy = f"Ids run from 0 to {size - 1}: correct the id or make the table larger"
+    fault = f"word id {{id}} in sequence {{sequence}} is outside the table '{name}' of {size} rows. Ids run from 0"
+    negative = f"{fault}: correct it. If it is padding, leave it out, as Ragged.from_padded does."
+    remedy = f"to {size - 1}: correct the id or make the table larger"
     remedy += "." if padding == size else f", or pass padding_idx={size} for id {size}."
     refuse(
         take_rows(bad, index) & is_real(ids) if coded else (bad & in_use).reshape(-1),
-        f"word id {{id}} in sequence {{sequence}} is outside the table '{name}' of {size} rows. {remedy}",
+        f"{fault} {remedy}",
         offender,
+        special=[(lambda found: found["id"] < 0, negative)],
     )
 
     touched = jnp.where(wanted & inside & in_use, words, jnp.asarray(-1).astype(words.dtype)).astype(jnp.int32)

@@ -2,11 +2,13 @@
 
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
 import fnets
 from fnets import Ragged, models, ops
+from fnets._core.archive import pack_arrays, unpack_arrays
 from fnets.export import load_function, read_params, save_function
 from tests.export.specimens import altered, answers, assert_same_answers, built_in, texts, untrained, without
 from tests.support import with_later_keys
@@ -95,3 +97,17 @@ def test_the_artifact_of_format_1_opens_for_ever():
     for model in (fnets.load(path), fnets.load(path, module=fnets.load(path).module)):
         assert model.labels == ["=1+1", "naïve [red]", "01"]
         np.testing.assert_allclose(model.probabilities(["w1 w2 W3 strange w28", "", "w7"]), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("change", [without(), without(".jax"), without(".jax", ".stablehlo")])
+def test_a_probe_that_was_answered_with_tf32_products_loads_on_a_cpu(bow, saved, tmp_path, change):
+    """Release 0.1 answered the probe on the device that saved the model."""
+
+    def coarsen(manifest, parts):
+        change(manifest, parts)
+        del manifest["probe_platform"]
+        probe = unpack_arrays(parts["probe.safetensors"])
+        probe["answer.result"] = np.asarray(jax.lax.reduce_precision(probe["answer.result"] * 1.002, 8, 10))
+        parts["probe.safetensors"] = pack_arrays(probe)
+
+    assert_same_answers(answers(fnets.load(altered(saved, tmp_path / "old", coarsen)), TEXTS), answers(bow, TEXTS))

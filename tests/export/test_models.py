@@ -70,7 +70,7 @@ def test_a_loaded_model_has_all_that_was_saved(bow, saved):
     jax.tree.map(np.testing.assert_array_equal, loaded.params, bow.params)
     assert loaded.predict([]) == [] and loaded.probabilities([]).shape == (0, 3)
     assert loaded.probabilities([""]).sum() == pytest.approx(1)
-    with pytest.raises(ValueError, match="must be Ragged.* but has 2 level"):
+    with pytest.raises(ValueError, match="takes 1 level"):
         loaded.predict(fnets.Ragged.from_sequences([[[1], [2]]]))
     assert answers(loaded, [["w1", "w2"], [], "w3"]) == answers(loaded, ["w1 w2", "", "w3"])
 
@@ -134,7 +134,7 @@ def test_a_module_that_counts_its_tokens_in_python_needs_a_capacity(tmp_path):
 def test_an_export_that_differs_from_memory_leaves_the_old_file(tmp_path):
     (tmp_path / "m").write_text("old")
     model = untrained(Own(lambda x: x * (2.0 if isinstance(x.values.shape[0], int) else 1.0)))
-    with pytest.raises(ValueError, match="was not written, because the stored program gives other answers"):
+    with pytest.raises(ValueError, match="was not written, because it gives other answers"):
         fnets.save(model, tmp_path / "m", platforms=["cpu"])
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
 

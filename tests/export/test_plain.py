@@ -30,7 +30,7 @@ def test_a_fixed_capacity_gives_standard_operations_and_the_same_answers(bow, sa
     assert not re.search(r"custom_call|\?|loc\(", (folder / "model.mlir").read_text())
     assert json.loads((folder / "labels.json").read_text()) == LABELS
     distinct, index = np.unique(
-        Tokenizer.from_file(folder / "tokenizer.json").encode(given).values, return_inverse=True
+        Tokenizer.from_file(folder / "tokenizer.json").encode(given).values[:70], return_inverse=True
     )
     distinct = np.concatenate([distinct, distinct[:1].repeat(70 - len(distinct))])
     probabilities, checks = run(folder, distinct, index.astype(np.int32), np.array([0, 30, 30, 70, 70], np.int32))

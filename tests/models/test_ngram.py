@@ -10,6 +10,7 @@ import pytest
 import fnets
 from fnets import Ragged
 from fnets.models import Ngram, _ngram
+from fnets.ops._kernels import ngrams as kernel
 from fnets.ops._kernels.ngrams import WAYS, _without_repeats, ngram_keys, place
 from tests.support import assert_close, jit, offsets_of
 
@@ -54,8 +55,9 @@ def twin_features(params, sequences):
     return x
 
 
-@pytest.mark.parametrize(("classes", "learned"), [(2, True), (3, True), (3, False)])
-def test_values_and_gradients_are_the_twins_whatever_the_filler(classes, learned):
+@pytest.mark.parametrize(("classes", "learned"), [(2, True), (3, True), (3, False), (20, True)])
+def test_values_and_gradients_are_the_twins_whatever_the_filler(classes, learned, monkeypatch):
+    monkeypatch.setattr(kernel, "_BLOCK_TOKENS", 16)
     module, params = initialized(np.arange(60) % classes, max_rows=None if learned else 50)
     params = params if learned else jax.eval_shape(module.init, jax.random.key(0), Ragged.from_sequences(BATCH))
     params = params if learned else params["params"]
@@ -200,3 +202,10 @@ def test_own_ids_with_several_labels_on_one_device_and_on_three():
 def test_trec(public_data):
     model = fnets.fit(Ngram(), fnets.read(public_data / "trec/train.csv.gz"), progress=False)
     assert fnets.evaluate(model, fnets.read(public_data / "trec/test.csv.gz")).accuracy >= 0.89
+
+
+def test_the_memory_for_a_long_text_does_not_grow_with_the_classes():
+    module, tokens = Ngram(vocab_size=WORDS, classes=2000, max_rows=100), 1 << 20
+    words = Ragged(np.zeros(tokens, np.int32), (offsets_of([tokens]),))
+    compiled = jax.jit(module.apply).lower(jax.eval_shape(module.init, jax.random.key(0), words), words).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 200 * tokens

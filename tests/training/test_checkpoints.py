@@ -171,7 +171,7 @@ def test_later_keys_and_shapes_in_another_form_are_ignored(tmp_path, monkeypatch
     newest = crashed(tmp_path, monkeypatch, 8)[-1]
     manifest, parts = read_archive(newest, "checkpoint", CHECKPOINT_VERSION)
     manifest["position"]["shapes"] = 7
-    write_archive(newest, "checkpoint", CHECKPOINT_VERSION, with_later_keys(manifest), parts)
+    write_archive(newest, "checkpoint", CHECKPOINT_VERSION, with_later_keys(manifest, ["totals"]), parts)
     assert set(fnets.export.read_params(newest)) == {"embed", "fc1"}
     resumed = fit(**OPTIONS, checkpoints=tmp_path)
     assert resumed.resumed_from == 7
@@ -195,3 +195,12 @@ def test_a_checkpoint_of_format_1_resumes(tmp_path):
     model = fit(data=data, epochs=3, valid_fraction=0.2, checkpoints=tmp_path)
     assert model.resumed_from == 8 and len(model.history) == 3
     assert model.predict(["superb film", "poor plot"]) == ["pos", "neg"]
+
+
+def test_a_file_system_without_locks_gives_a_warning(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", refuse)
+    with pytest.warns(UserWarning, match="Cannot lock .*Training goes on"):
+        assert len(fit(checkpoints=tmp_path).history) == 2

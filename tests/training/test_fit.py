@@ -1,13 +1,16 @@
+import inspect
 import threading
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
 import fnets
 from fnets import layers, ops
+from fnets.data._reading.read import records_of
 from fnets.training import Batches, _examples
 from fnets.training._examples import hold_out
 from fnets.training._settings import Settings, merge_settings
@@ -212,7 +215,7 @@ def test_a_stream_gives_each_example_once_in_each_pass(monkeypatch):
     known = _examples.Examples(task, fnets.inputs.Ids(), head, {}, np.delete(np.arange(6), 4), None, None)
 
     def one_pass(number):
-        batches = _examples.stream_batches(known, iter([records]), settings, number)
+        batches = _examples.stream_batches(known, iter([records_of(records)]), settings, number)
         return [np.concatenate(batch["inputs"].to_list()).tolist() for batch in batches]
 
     assert list(map(len, one_pass(1))) == [5, 5, 5, 5, 2]
@@ -304,9 +307,8 @@ class Unpooled(Net):
         ({"module": "sentence-transformers/all-MiniLM-L6-v2"}, r"Encoder.from_pretrained\('sentence-transformers/all-"),
         ({"data": [("", "a"), (" ", "b")] * 150}, "No example.* has a word"),
         ({"data": [([], "a"), ([], "b")] * 9, "inputs": "ids"}, "No example.* has a word"),
-        ({"module": fnets.models.BOW(), "data": [("?", "a"), ("...", "b")] * 9}, "No example.* has a word"),
+        ({"module": fnets.models.BOW(), "data": [(",", "a"), ("...", "b")] * 9}, "No example.* has a word"),
         ({"module": fnets.models.Ngram(), "data": TAGGED}, "a tag for each word.*Tagger"),
-        ({"module": fnets.models.CNN(), "data": TAGGED}, "a tag for each word.*Tagger"),
         ({"task": "regres"}, "no task 'regres'.*The names are: classify"),
         ({"epochs": 0}, "epochs must be a whole number"),
         ({"optimizer": optax.sgd(1), "learning_rate": 1}, "already has its learning rate"),
@@ -320,6 +322,94 @@ class Unpooled(Net):
         ({"devices": 5}, "restart the kernel"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Every text in the data is empty")
 def test_mistakes_are_named(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         fit(**options)
+
+
+def dropping(flag, in_training):
+    def __call__(self, words, **flags):
+        return Net(self.vocab_size, self.classes, dropout=0.5, name="net")(words, flags[flag] == in_training)
+
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    __call__.__signature__ = inspect.Signature([inspect.Parameter(name, kind) for name in ("self", "words", flag)])
+    return type("Flagged", (Net,), {"__call__": nn.compact(__call__)})()
+
+
+class FlagAsField(Net):
+    deterministic: bool = True
+
+    @nn.compact
+    def __call__(self, words):
+        return Net(self.vocab_size, self.classes, dropout=0.5, name="net")(words, not self.deterministic)
+
+
+@pytest.mark.parametrize(
+    "module",
+    [dropping("training", True), dropping("is_training", True), dropping("deterministic", False), FlagAsField()],
+)
+def test_the_usual_names_of_the_training_flag_are_passed(module):
+    model, expected = fit(module), fit(dropping("train", True))
+    assert_same_weights(model, expected)
+    np.testing.assert_array_equal(model.probabilities(["a fine film"]), expected.probabilities(["a fine film"]))
+
+
+@pytest.mark.parametrize(
+    "drop", [lambda x, on: layers.Dropout(0.5)(x, train=on), lambda x, on: nn.Dropout(0.5)(x, deterministic=not on)]
+)
+def test_dropout_that_no_flag_reaches_is_reported(drop):
+    class Odd(Net):
+        @nn.compact
+        def __call__(self, words, learning=False):
+            return drop(Net(self.vocab_size, self.classes)(words), learning)
+
+    with pytest.warns(UserWarning, match="trains without dropout.*argument 'train'"):
+        fit(Odd(), epochs=1)
+
+
+def test_with_several_labels_balancing_weighs_each_against_its_own_negatives():
+    data = [("film", ["common"])] * 8 + [("film", ["common", "rare"])] * 2 + [("film", [])] * 6
+    options = {"data": data, "epochs": 150, "batch_size": 16}
+    for weights, expected in [(None, [10 / 16, 2 / 16]), ("balanced", [0.5, 0.5]), ({"rare": 3}, [10 / 16, 6 / 20])]:
+        assert fit(**options, class_weights=weights).probabilities(["film"])[0] == pytest.approx(expected, abs=0.01)
+
+
+def test_nothing_is_chosen_or_calibrated_on_a_handful():
+    default = fit(data=examples(16), valid_fraction=None)
+    assert default.settings["valid_fraction"] == 0 and "valid_loss" not in default.history[0]
+    contrary = [(text, {"neg": "pos", "pos": "neg"}[label]) for text, label in examples(2, seed=1)]
+    given = fit(data=examples(16), valid=contrary, valid_fraction=None)
+    assert (given.temperature, given.best_epoch) == (1, None) and given.history[0]["valid_loss"] > 0
+    assert_same_weights(given, default)
+
+
+def test_a_trained_model_is_not_told_to_gain_a_label_by_training(trained):
+    with pytest.raises(ValueError, match="'odd' at row 48.*cannot gain labels.*without start_from"):
+        fit(data=[*examples(), ("a", "odd")], start_from=trained)
+
+
+def test_one_device_binds_scoring_too(trained):
+    trained.predict(["fine film " * 50] * 400)
+    assert list(trained._held._copies) == [tuple(jax.devices()[:1])]
+
+
+class Layer(nn.Module):
+    @nn.compact
+    def __call__(self, h, _):
+        return h + layers.Dense(4, jnp.tanh, name="fc")(h), None
+
+
+class Scanned(Net):
+    @nn.compact
+    def __call__(self, words):
+        stack = nn.scan(nn.remat(Layer), variable_axes={"params": 0}, split_rngs={"params": True}, length=2)
+        h, _ = stack(name="stack")(layers.Embedding(self.vocab_size, 4, name="embed")(words), None)
+        return layers.Dense(self.classes, name="fc1")(ops.sequence_pool(h, "sum"))
+
+
+def test_layers_may_be_scanned_and_rematerialised(tmp_path):
+    model = fit(Scanned(), sparse=True)
+    assert_same_weights(fit(Scanned(), devices=2), model, 1e-4)
+    fnets.save(model, tmp_path / "m", platforms=["cpu"])
+    assert fnets.load(tmp_path / "m").predict(["superb warm", "dull flat"]) == ["pos", "neg"]

@@ -18,9 +18,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fnets._core import iota, lookup, owners, take_rows, vary, widen
+from fnets._core import ceil_div, iota, is_listened_to, lookup, owners, sum_dtype, take_rows, vary, widen
 
 WAYS = 4
+_MANY_CLASSES = 16
+_BLOCK_TOKENS = 256
 
 
 def _mix(x: Any) -> Any:
@@ -104,7 +106,39 @@ def sum_ngrams(x: jax.Array, owner: jax.Array, sequences: Any) -> jax.Array:
     return jax.ops.segment_sum(functools.reduce(operator.add, list(by_order)), owner, sequences)
 
 
-def weighted_rows(w: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
-    """`w[rows] * values` in at least float32, in a form that lets the engine update `w` by rows."""
+def _sum_at_once(w: jax.Array, values: jax.Array, rows: jax.Array, owner: jax.Array, sequences: Any) -> jax.Array:
     found = widen(lookup(w, rows, distinct=False))
-    return found * values.astype(found.dtype)[:, None]
+    return sum_ngrams(found * values.astype(found.dtype)[:, None], owner, sequences)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(4,))
+def _sum_in_blocks(w: jax.Array, values: jax.Array, rows: jax.Array, owner: jax.Array, sequences: Any) -> jax.Array:
+    capacity = owner.shape[0]
+    size, by_order = jax.core.min_dim(capacity, _BLOCK_TOKENS), (int(rows.shape[0] // capacity), capacity)
+
+    def add(number: jax.Array, total: jax.Array) -> jax.Array:
+        start = jnp.minimum(number * size, capacity - size)  # The last block may overlap the one before.
+        own = jnp.where(start + iota(size) >= number * size, lax.dynamic_slice_in_dim(owner, start, size), sequences)
+        block = (lax.dynamic_slice_in_dim(x.reshape(by_order), start, size, 1).reshape(-1) for x in (values, rows))
+        weights, found = next(block), widen(take_rows(w, next(block)))
+        by_token = (found * weights.astype(found.dtype)[:, None]).reshape(by_order[0], size, w.shape[1])
+        return total.at[own].add(functools.reduce(operator.add, list(by_token)), mode="drop")
+
+    blocks = ceil_div((owner < sequences).sum(dtype=jnp.int32), size)
+    zeros = jnp.zeros((sequences, w.shape[1]), sum_dtype(w.dtype))
+    return lax.fori_loop(jnp.int32(0), blocks, add, vary(zeros, w, values, rows, owner))
+
+
+@_sum_in_blocks.defjvp
+def _derivative(sequences: Any, primals: Any, tangents: Any) -> Any:
+    rows, owner = primals[2:]
+    return jax.jvp(lambda w, values: _sum_at_once(w, values, rows, owner, sequences), primals[:2], tangents[:2])
+
+
+def sum_weighted_rows(w: jax.Array, values: jax.Array, rows: jax.Array, owner: jax.Array, sequences: Any) -> jax.Array:
+    """Each sequence's sum of `w[rows] * values`, in at least float32. The engine can update `w` by rows.
+
+    Prediction with many classes goes through the tokens in blocks, so its memory is not that of `[tokens, classes]`.
+    """
+    in_blocks = w.shape[1] >= _MANY_CLASSES and not is_listened_to()
+    return (_sum_in_blocks if in_blocks else _sum_at_once)(w, values, rows, owner, sequences)

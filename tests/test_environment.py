@@ -1,0 +1,89 @@
+"""Containers, XLA's flags, and a JAX that lacks a name which fnets uses."""
+
+import os
+import subprocess
+import sys
+
+import jax
+import pytest
+
+from fnets._core import compat
+from fnets._engine import devices, replicas
+
+
+def run(program, **environment):
+    result = subprocess.run(
+        [sys.executable, "-c", program], env=os.environ | environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout.strip()
+
+
+@pytest.mark.parametrize(
+    ("own", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "200000 100000"}, 2),
+        ("0::/pod/app", {"pod/cpu.max": "250000 100000", "pod/app/cpu.max": "max 100000"}, 3),
+        (
+            "4:cpu,cpuacct:/gone",
+            {"cpu,cpuacct/cpu.cfs_quota_us": "50000", "cpu,cpuacct/cpu.cfs_period_us": "100000"},
+            1,
+        ),
+        ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
+        ("0::/", {}, 64),
+    ],
+)
+def test_a_containers_share_of_the_cores_counts(tmp_path, monkeypatch, own, files, cores):
+    for name, text in (files | {"own": own}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(devices, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(devices, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    assert devices.usable_cores() == cores
+
+
+def test_xla_flags_may_name_a_file(tmp_path):
+    (tmp_path / "flags.txt").write_text("--xla_force_host_platform_device_count=3\n")
+    assert run("import fnets; print(len(fnets.parallel.get_places()))", XLA_FLAGS=str(tmp_path / "flags.txt")) == "3"
+
+
+def test_a_flag_that_a_later_xla_lacks_is_left_out(monkeypatch):
+    monkeypatch.setattr(compat, "_NEWEST_KNOWN_TO_HAVE_THE_TIMEOUTS", (0,))
+    monkeypatch.setenv("XLA_FLAGS", "")
+    with monkeypatch.context() as patch:
+        patch.setattr(compat, "_COLLECTIVE_TIMEOUTS", {"xla_flag_that_was_dropped": 1})
+        compat.extend_collective_timeouts()
+    assert os.environ["XLA_FLAGS"] == ""
+    compat.extend_collective_timeouts()
+    assert "terminate_timeout_seconds" in os.environ["XLA_FLAGS"]
+    assert compat.supported_options({"xla_option_that_was_dropped": True}) == {}
+
+
+def test_a_name_that_jax_drops_breaks_only_its_feature(tmp_path):
+    program = f"""
+import jax.extend.mlir, jax.interpreters.batching, pytest
+del jax.interpreters.batching.fancy_primitive_batchers, jax.extend.mlir.refine_polymorphic_shapes
+import fnets
+from tests.training.tiny import examples, fit
+fnets.save(fit(data=iter(examples()), shuffle_buffer=48, epochs=1), {str(tmp_path / "m")!r}, platforms=["cpu"])
+print(fnets.load({str(tmp_path / "m")!r}).predict(["superb warm"]))
+with pytest.raises(ImportError, match="refine_polymorphic_shapes"):
+    fnets.export.write_stablehlo({str(tmp_path / "m")!r}, {str(tmp_path)!r}, capacity=64)
+"""
+    assert run(program, JAX_DISABLE_MOST_OPTIMIZATIONS="1") == "['pos']"
+
+
+@pytest.mark.parametrize(
+    ("message", "kind"),
+    [
+        ("UNKNOWN: Gloo all-reduce failed: Connection closed by peer", ConnectionError),
+        ("RESOURCE_EXHAUSTED: Out of memory allocating 17179869184 bytes.", MemoryError),
+        ("INTERNAL: NCCL operation failed: invalid usage. Duplicate GPU detected", ValueError),
+        ("The label 'coordination' is not among the model's", ValueError),
+    ],
+)
+def test_only_a_lost_peer_is_called_one(monkeypatch, message, kind):
+    monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
+    with pytest.raises(kind, match=message[:40]), replicas.explaining_failures():
+        raise ValueError(message)
