@@ -10,7 +10,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Hashable
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Any, Literal, overload
 
 import flax.linen as nn
 import jax
@@ -117,6 +117,10 @@ class SelfAttention(_Attention):
     _: KW_ONLY
     causal: bool = False
 
+    @overload
+    def __call__(self, x: Form, *, train: bool = False, return_weights: Literal[False] = False) -> Form: ...
+    @overload
+    def __call__(self, x: Form, *, train: bool = False, return_weights: Literal[True]) -> tuple[Form, Ragged]: ...
     @nn.compact
     def __call__(self, x: Form, *, train: bool = False, return_weights: bool = False) -> Form | tuple[Form, Ragged]:
         return self._attend(x, x, x, self.causal, train, return_weights)

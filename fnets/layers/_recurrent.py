@@ -1,7 +1,7 @@
 """Recurrent layers, in one or both directions and to any depth."""
 
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Any, Literal, overload
 
 import flax.linen as nn
 import jax
@@ -64,6 +64,10 @@ class _Recurrent(Layer):
     def _part(self, name: str, **changes: Any) -> Any:
         return self.copy(parent=self, name=name, **changes)
 
+    @overload
+    def __call__(self, x: Ragged, initial: Any = None, *, return_state: Literal[False] = False) -> Ragged: ...
+    @overload
+    def __call__(self, x: Ragged, initial: Any = None, *, return_state: Literal[True]) -> tuple[Ragged, Any]: ...
     @nn.compact
     def __call__(self, x: Ragged, initial: Any = None, *, return_state: bool = False) -> Ragged | tuple[Ragged, Any]:
         sequence_width(x, self._who, "the input")

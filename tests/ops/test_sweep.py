@@ -22,7 +22,7 @@ from fnets._core import is_dictionary, store_of
 from fnets._core.storage import Lookups, dictionary
 from fnets._core.tracing import equations
 from fnets.ops._kernels.tuning import tuned_for
-from tests.ops.cases import CASES, OPERATORS, SHARED_PARAMS, VOCABULARY, WIDTH
+from tests.ops.cases import CASES, OPERATORS, SHARED_PARAMS, VOCABULARY, WIDTH, unit
 from tests.support import assert_close, is_ragged, jit, offsets_of, random_like, stored, written_out
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -436,6 +436,19 @@ def test_devices_with_different_lengths_give_what_each_gives_alone(name):
     found = jax.device_get(jit(on_each_device(name, "dictionary"))(variables, stacked(batches)))
     for device, (_, outputs) in enumerate(alone):
         assert_close(jax.tree.map(operator.itemgetter(device), found), (total, outputs))
+
+
+def test_a_device_with_no_token_spoils_no_shared_parameter_of_a_cell():
+    """The cell has no gradient at zero, and the first device runs three chunks of steps."""
+
+    def loss(w, values, offsets):
+        x = Ragged(values, (offsets,))
+        return ops.sequence_scan(lambda h, token: (unit((h + token) @ w), ()), jnp.zeros((1, WIDTH)), x)[1].sum()
+
+    w, values, offsets = SHARED_PARAMS["w"], random_like((80, WIDTH)), np.array([0, 40, 0, 0], np.int32)
+    whole, split, mesh = PartitionSpec(), PartitionSpec("devices"), Mesh(jax.devices()[:2], "devices")
+    sharded = jax.shard_map(jax.grad(loss), mesh=mesh, in_specs=(whole, split, split), out_specs=whole)
+    assert_close(jit(sharded)(w, values, offsets), jit(jax.grad(loss))(w, values[:40], offsets[:2]), 1e-4)
 
 
 def test_ngrams_are_found_under_shard_map():
