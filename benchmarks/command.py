@@ -25,27 +25,28 @@ NETS = ("bow", "cnn", "lstm", "gru", "attention")
 WATCHED = """
 import json, os, sys, time
 import jax
-from fnets import _cli, _commands
-from fnets.training import _run
+from fnets import _cli
+from fnets._cli import commands
+from fnets.training import _loop
 
-seen, read, count = {"compilations": 0}, _commands.read_like, _run.Run._count
+seen, read, count = {"compilations": 0}, commands.read_like, _loop.Run._count
 
 def reading(*arguments, **options):
     data = read(*arguments, **options)
     seen["read"] = time.perf_counter()
     return data
 
-def counting(run, outcome):
+def counting(run, *outcome):
     seen.setdefault("first_step", time.perf_counter() - seen["read"])
     if "FIRST_STEP_ONLY" in os.environ:
         print(json.dumps(seen), flush=True)
         os._exit(0)
-    count(run, outcome)
+    count(run, *outcome)
 
 def compiled(event, seconds, fun_name="", **_):
     seen["compilations"] += event.endswith("backend_compile_duration") and fun_name in ("jit(train_step)", "jit(_fun)")
 
-_commands.read_like, _run.Run._count = reading, counting
+commands.read_like, _loop.Run._count = reading, counting
 jax.monitoring.register_event_duration_secs_listener(compiled)
 status = _cli.main()
 print(json.dumps(seen))

@@ -17,8 +17,7 @@ from pages import publish
 from race import ALLOCATOR, HERE, environment
 
 import fnets
-from fnets.training._batches import Shuffled
-from fnets.training._settings import Settings
+from fnets.training import Batches
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MAX_LENGTH = 512  # Where contenders/with_transformers.py cuts a text.
@@ -72,11 +71,11 @@ def step(peer, reviews, options):
     data = reviews[: size * count]
     module = fnets.models.Encoder.from_pretrained(MINILM)
     ids = module.tokenizer().encode(data.texts)
-    source, times, began = Shuffled({"ids": ids}, np.arange(len(data)), Settings(batch_size=size)), [], [0.0]
+    source, times, began = Batches(ids, batch_size=size), [], [0.0]
 
     def take_turn(model):
         ours = peer.clock() - began[0]
-        parts = [data[which] for _, which in source.batches(len(times), 0)]
+        parts = [data[which] for which in source.plan(len(times))]
         batches = [(list(part.texts), list(map(model.labels.index, part.labels))) for part in parts]
         theirs = peer.seconds("train", MINILM, batches if times else batches[:1])
         times.append((ours / count, theirs / count))

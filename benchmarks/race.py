@@ -12,8 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from fnets import Ragged
-from fnets.training._batches import Shuffled
-from fnets.training._settings import Settings
+from fnets.training import Batches
 
 HERE = Path(__file__).resolve().parent
 # What `fnets.parallel.keep_memory` sets, so that the peers have it too.
@@ -48,8 +47,8 @@ def _interpreter(tool):
 def _write_job(path, corpus, batch_size, rounds):
     """The peers get the batches that `fit` will draw."""
     ids = Ragged.from_sequences(corpus.sequences)
-    source = Shuffled({"ids": ids}, np.arange(len(ids)), Settings(batch_size=batch_size))
-    orders = [np.concatenate([which for _, which in source.batches(epoch, 0)]) for epoch in range(rounds + 1)]
+    batches = Batches(ids, batch_size=batch_size)
+    orders = [np.concatenate(batches.plan(epoch)) for epoch in range(rounds + 1)]
     flat = np.concatenate(corpus.sequences)
     np.savez(path, ids=flat, offsets=ids.offsets[0], labels=corpus.labels, orders=orders, vocab_size=corpus.vocab_size)
 
@@ -59,7 +58,8 @@ class _Contender:
         self._log = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
         command = [_interpreter(tool), HERE / "contenders" / f"with_{tool}.py", json.dumps(options)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
-        self._process = stack.enter_context(subprocess.Popen(command, **pipes, text=True, env=os.environ | ALLOCATOR))
+        settings = os.environ | ALLOCATOR | ({"PYTHONPATH": options["checkout"]} if "checkout" in options else {})
+        self._process = stack.enter_context(subprocess.Popen(command, **pipes, text=True, env=settings))
         self.result, self.times = self._answer(), []
 
     def _answer(self):
@@ -92,4 +92,5 @@ def race(net, entries, rounds, mode="train"):
         times = 1e3 * np.array(contenders[name].times) / -(-len(corpus.labels) // batch_size)
         results[name] = contenders[name].result | {"ms": np.median(times), "low": times.min(), "high": times.max()}
         print(f"{net}, {name}: {results[name]}", file=sys.stderr, flush=True)
+        results[name]["times"] = times
     return results

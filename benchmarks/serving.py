@@ -32,14 +32,14 @@ def under_jax(path, text):
     import jax
 
     import fnets
-    from fnets._inference._ladder import Chunk, plan
 
     model = fnets.load(path)
     yield model.probabilities([text])
-    ids, scorer = model.tokenizer.encode([text]), model._predictor.scorer
-    (((cut, shape),), _, _) = plan(ids, 1, scorer.fixed)
-    compiled, packed = scorer._shelf.get((shape, False), None).function, Chunk.cut(ids, cut, shape.distinct).pack(shape)
-    weights = model._held.copies[False]
+    predictor = model._predictor()
+    runner = predictor._first
+    (compiled,) = (program.function for program in runner._programs.values())
+    _, packed = next(predictor.buckets.split(model.encode([text]), runner.replicas)).pack()
+    weights = model._weights.on(runner.replicas)
     yield median_seconds(lambda: model.probabilities([text]), lambda: jax.block_until_ready(compiled(weights, packed)))
 
 

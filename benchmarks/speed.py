@@ -1,6 +1,6 @@
 """fnets beside PyTorch, Fluid and padded Flax. Writes the tables and the chart of docs/speed.md.
 
-python benchmarks/speed.py [PART ...] [--data FOLDER]
+python benchmarks/speed.py [PART ...] [--data FOLDER] [--compare CHECKOUT]
 """
 
 import argparse
@@ -168,13 +168,76 @@ def growth(options):
     publish("speed.md", "growth", rows)
 
 
+def loops(options):
+    """A loop of the user's own, on the same words in tables of two sizes. Each round times all four in turn."""
+    import jax
+    import optax
+
+    import fnets
+    from fnets import ops
+
+    places, rng, optimizer = fnets.parallel.get_places(2), np.random.default_rng(0), optax.adam(1e-3)
+    words = rng.integers(0, 10_000, (128, 100), np.int32)
+
+    def loss(table, words):
+        return (ops.sequence_pool(ops.embedding(words, table), "mean").sum(1) - 1) ** 2
+
+    def with_trainer(table, batch):
+        trainer = fnets.Trainer(loss, optimizer, devices=places)
+        state = trainer.init(table)
+        while True:
+            state, result = trainer.step(state, batch)
+            yield result.loss
+
+    def with_parallel_do(table, batch):
+        gradients, table = fnets.parallel_do(loss, places), jax.numpy.asarray(table)
+        state = optimizer.init(table)
+        while True:
+            table, state = gradients(table, batch).apply(optimizer, table, state, donate=True)
+            yield jax.block_until_ready(table)
+
+    rows = [["on two devices", "10,000 rows", "1,000,000 rows", "ratio"]]
+    for name, loop in (("`Trainer.step`", with_trainer), ("`parallel_do` and `apply`", with_parallel_do)):
+        batches = {size: fnets.Ragged.from_sequences(words * (size // 10_000)) for size in (10_000, 1_000_000)}
+        running = [loop(rng.random((size, 64), np.float32), batch) for size, batch in batches.items()]
+        times = np.zeros((100 * options.rounds, 2))
+        for turn, side in np.ndindex(times.shape):
+            start = time.perf_counter()
+            next(running[side])
+            times[turn, side] = 1e3 * (time.perf_counter() - start)
+        few, many = np.median(times[10:], 0)
+        rows.append([name, f"{few:.1f}", f"{many:.1f}", f"{many / few:.2f}"])
+    publish("speed.md", "loops", rows)
+
+
+def compare(options):
+    """This checkout and another in turns. It prints the ratios of their times, and changes no page."""
+    imdb, trec = tokenized(options.data / "imdb"), prepared(options.data / "trec", 0)[0]
+    for net in options.nets:
+        cases = {
+            "step": (imdb.sample(128 * STEPS[net]), 128, "train", {}),
+            "step of a user's net": (imdb.sample(128 * STEPS[net]), 128, "train", {"own_net": True}),
+            "step on TREC": (trec.sample(768 * min(STEPS[net], 7)), 128, "train", {}),
+            "step of 4 reviews": (imdb.sample(32 * min(STEPS[net], 16)), 4, "train", {}),
+            "scoring": (imdb.sample(128 * 2 * STEPS[net]), 128, "score", {}),
+        }
+        for title, (corpus, size, mode, flags) in cases.items():
+            sides = {"this": flags, "other": flags | {"checkout": str(options.compare.resolve())}}
+            found = race(net, {name: ("fnets", corpus, size, own) for name, own in sides.items()}, options.rounds, mode)
+            ratio = np.median(np.divide(found["this"]["times"], found["other"]["times"]))
+            print(
+                f"{net}, {title}: {spread(found['this'])} ms against {spread(found['other'])}: {ratio:.2f}", flush=True
+            )
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (steps, small, scoring, tables, growth)}
+    parts = {part.__name__: part for part in (steps, small, scoring, tables, loops, growth)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(parts)} (default: all)")
     parser.add_argument("--data", type=Path, default=DATA, help="holds imdb/ and trec/, each with {train,test}.csv.gz")
     parser.add_argument("--nets", nargs="+", choices=NETS, default=NETS)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--compare", type=Path, metavar="CHECKOUT", help="instead, race another checkout of fnets")
     options = parser.parse_args()
-    for name in options.parts or parts:
-        parts[name](options)
+    for part in [compare] if options.compare else map(parts.__getitem__, options.parts or parts):
+        part(options)

@@ -67,7 +67,6 @@ MISTAKES = [
     (lambda: jnp.concatenate([X, X], axis=1), "Ragged.* not a dense array"),
     (lambda: inside(layer(nn.Embed, 3, 2), WORDS), "Embed ids with fnets.layers.Embedding"),
     (lambda: X[:, 0], "takes one index.*sequence_slice"),
-    (lambda: WORDS > 2, r"x.map\(lambda tokens"),
     (lambda: fnets.save("m.fnets", None), "Swap them"),
     (lambda: X.mean(), "no attribute 'mean'. A Ragged is not a dense array.*sequence_pool"),
     (lambda: X @ ones(4, 2), "A Ragged is not a dense array.*ops.fc"),

@@ -1,6 +1,7 @@
-"""The tiers of docs/architecture.md, and the public names."""
+"""The layout of docs/architecture.md, and the public names."""
 
 import ast
+import graphlib
 import runpy
 import subprocess
 import sys
@@ -8,41 +9,97 @@ from pathlib import Path
 
 import pytest
 
+import fnets
+
 ROOT = Path(__file__).resolve().parents[1]
+# From the bottom. A part imports only from the lines before its own.
 TIERS = [
-    "_concurrency _extras _files _ids _inputs _lookups _markup _names _ragged _ragged_views _shapes _version "
-    "_watch _messages _tags concurrency",
-    "_backward _engine data metrics ops optimizers",
-    "layers parallel",
-    "_inference inference models",
-    "_artifacts _pretrained export plots training",
-    "__init__ __main__ _cli _commands _predictions",
+    "_version _views",
+    "_core",
+    "_concurrency ops data metrics optimizers",
+    "_engine concurrency layers inputs plots",
+    "_export models parallel tasks",
+    "inference",
+    "export training",
+    "_cli",
+    "__init__ __main__",
 ]
 TIER = {part: number for number, parts in enumerate(TIERS) for part in parts.split()}
+SOURCES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text())
+    for path in sorted(ROOT.glob("fnets/**/*.py"))
+}
 
 
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def imports(tree):
+    """The dotted name of all that is imported anywhere in the file."""
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
+def own_imports(tree):
+    """`from package import name` gives the name that the package exports, even if it has a file of that name."""
+    sources = (node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and node.module != "fnets")
+    packages = (name for name in imports(tree) if name.count(".") == 1 and name in SOURCES)
+    plain = (alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names)
+    return {name for name in (*sources, *packages, *plain) if name.startswith("fnets.")}
+
+
+def part_of(module):
+    return [*module.split("."), "__init__"][1]
+
+
+def faults(sources):
+    for module, tree in sources.items():
+        for other in own_imports(tree):
+            if part_of(other) != part_of(module) and TIER[part_of(other)] >= TIER[part_of(module)]:
+                yield f"{module} imports {other}, which is not below it"
+            if not f"{module}.".startswith(other.rpartition(".")[0] + "."):
+                yield f"{module} reaches past an __init__.py for {other}"
+    try:
+        graphlib.TopologicalSorter({module: own_imports(tree) for module, tree in sources.items()}).prepare()
+    except graphlib.CycleError as error:
+        yield f"a cycle: {error.args[1]}"
+
+
+def test_imports_point_down_through_packages_and_in_no_cycle():
+    assert list(faults(SOURCES)) == []
+
+
 @pytest.mark.parametrize(
-    "part",
-    sorted({path.stem for path in ROOT.glob("fnets/*") if path.suffix == ".py" or (path / "__init__.py").exists()}),
+    ("module", "line", "fault"),
+    [
+        ("fnets.data._vectors", "from fnets.training import fit", "not below it"),
+        ("fnets.parallel", "from fnets._engine.runner import Runner", "reaches past"),
+        ("fnets.data._vectors", "from fnets.data._reading.lines import Lines", "reaches past"),
+        ("fnets._engine.packing", "from fnets._engine.runner import Runner", "a cycle"),
+    ],
 )
-def test_imports_point_down(part):
-    for path in [*ROOT.glob(f"fnets/{part}.py"), *ROOT.glob(f"fnets/{part}/*.py")]:
-        for name in imports(path):
-            package, _, rest = name.partition(".")
-            assert package != "pickle" and not name.startswith("jax._src"), (path, name)
-            assert package != "flax" or part in ("layers", "models"), (path, name)
-            if package == "fnets":
-                other = rest.partition(".")[0] or "__init__"
-                assert TIER[other] <= TIER[part], (path, name)
-                assert other != "training" or part not in ("export", "_artifacts"), (path, name)
+def test_each_kind_of_fault_is_found(module, line, fault):
+    assert any(fault in found for found in faults(SOURCES | {module: ast.parse(line)}))
+
+
+def test_flax_and_the_private_parts_of_jax_stay_where_they_belong():
+    for module, tree in SOURCES.items():
+        for name in imports(tree):
+            assert name != "pickle" and not name.startswith("jax._src"), module
+            assert not name.startswith("flax") or part_of(module) in ("layers", "models"), module
+
+
+def test_no_other_file_tests_for_the_name_of_a_task_or_an_input():
+    kinds = [*fnets.tasks.TASKS.values(), *fnets.inputs.INPUTS.values()]
+    names = {kind.name for kind in kinds if kind.__module__.startswith("fnets")}
+    for module, tree in SOURCES.items():
+        for test in (node for node in ast.walk(tree) if isinstance(node, ast.Compare)):
+            constants = {node.value for node in ast.walk(test) if isinstance(node, ast.Constant)}
+            subjects = {getattr(node, "attr", None) or getattr(node, "id", None) for node in ast.walk(test)}
+            assert not (constants & names and subjects & {"task", "task_spec", "input", "inputs", "name"}), (
+                module,
+                test.lineno,
+            )
 
 
 def test_the_reference_lists_todays_public_names():

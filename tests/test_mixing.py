@@ -33,7 +33,7 @@ def centred(x):
 
 MIXERS = {
     "convolution": lambda x: x.map(nn.Conv(4, (5,))),
-    "attention": lambda x: x.map(nn.SelfAttention(2)),
+    "attention": lambda x: x.map(nn.MultiHeadDotProductAttention(2)),
     "running sum": lambda x: x.map(lambda rows: jnp.cumsum(rows, 0)),
     "batch statistics": centred,
 }
@@ -92,4 +92,4 @@ def test_on_one_device_a_loss_that_mixes_gets_its_batch_with_no_copies_added():
     with pytest.warns(UserWarning, match=MIXES):
         gradients(params, batch)
     fewer = {"x": batch["x"][:5]}
-    assert gradients(params, fewer).loss == pytest.approx(in_batch_negatives(params, fewer).mean(), 1e-5)
+    assert gradients(params, fewer).loss == pytest.approx(float(in_batch_negatives(params, fewer).mean()), 1e-5)

@@ -14,6 +14,8 @@ from fnets import layers, ops
 
 fnets.parallel.keep_memory()
 job, compilations = Job(), []
+if not Path(fnets.__file__).is_relative_to(job.options.get("checkout", "/")):
+    raise SystemExit(f"fnets comes from {fnets.__file__}, not from the checkout asked for.")
 
 
 class OwnNet(nn.Module):

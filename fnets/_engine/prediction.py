@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 import jax
+import numpy as np
 
 from fnets._engine.bucketing import FixedBuckets
 from fnets._engine.mixing import mixes_examples, trials
-from fnets._engine.packing import Shards, join
+from fnets._engine.packing import Shards, count_examples, count_tokens, join, take
 from fnets._engine.replicas import Replicas, explain_failure
 from fnets._engine.runner import MOST_PREDICTION_SHAPES, Runner, Running, for_each_example
 
@@ -86,7 +87,8 @@ class Predictor:
             self._start(weights, shards).by_shard()
 
     def mixes_examples(self, weights: Resident, batch: Any) -> bool:
-        """Whether the results for the first few examples depend on each other."""
+        """Whether the results for the longest few examples depend on each other."""
+        batch = take(batch, np.argsort(-count_tokens(batch, np.arange(count_examples(batch))), kind="stable"))
         shards = next(self.buckets.split(batch, self._first.replicas))
         real, *tried = (self._start(weights, one) for one in (shards, *trials(shards)))
         return mixes_examples(real, tried)

@@ -25,7 +25,15 @@ from fnets._core import (
     write_atomically,
 )
 from fnets._engine import LEAST_TOKENS, Deferred, choose_places, local_places
-from fnets._export.programs import PLATFORMS, PROGRAMS, Program, export_programs, from_envelope, from_stablehlo
+from fnets._export.programs import (
+    PLATFORMS,
+    PROGRAMS,
+    Program,
+    export_programs,
+    from_envelope,
+    from_stablehlo,
+    is_readable,
+)
 from fnets._export.signature import MOST_CAPACITY, ArraySpec, Port, Signature
 from fnets._version import __version__
 
@@ -135,7 +143,7 @@ class Artifact:
             dtypes = {dtype_named(spec.dtype) for spec in (*signature.arguments, *signature.results)}
         if any(jax.dtypes.canonicalize_dtype(dtype) != dtype for dtype in dtypes):
             raise ValueError(f"{name_of(self.source)} computes in 64 bits. Set JAX_ENABLE_X64=1 to load it.")
-        if platform not in (None, "cpu") or self.open_program("cpu", lambda _: None)[0] is None:
+        if platform not in (None, "cpu") or not is_readable(self.parts.get("cpu.stablehlo", b"")):
             deferred()
         return deferred
 

@@ -56,6 +56,20 @@ def _portable(serialized: bytes) -> tuple[bytes, str]:
             return serialize_portable_artifact(stripped(), version, True), version
 
 
+def is_readable(module: bytes) -> bool:
+    """Whether this JAX can parse the StableHLO. It starts no thread, which a forked process would wait for."""
+    from jax.extend.mlir import deserialize_portable_artifact
+    from jax.interpreters.mlir import make_ir_context
+
+    with make_ir_context() as context:
+        context.enable_multithreading(False)
+        try:
+            deserialize_portable_artifact(module, context)
+        except Exception:  # JAX promises nothing about how it refuses.
+            return False
+    return True
+
+
 def export_programs(
     function: Callable[..., Any], weights: Weights, inputs: list[Port], platforms: Sequence[str]
 ) -> tuple[dict[str, Any], dict[str, bytes]]:

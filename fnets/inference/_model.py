@@ -56,7 +56,9 @@ def module_function(module: Any, task: Task, names: Sequence[str]) -> Callable[.
 
     def forward(weights: Any, *inputs: Any) -> Any:
         given = inputs[0] if len(inputs) == 1 else dict(zip(names, inputs, strict=True))
-        return task.finish(evaluate_module(module, show_static(weights["params"]), given), weights["temperature"])
+        outputs = evaluate_module(module, show_static(weights["params"]), given)
+        task.check(outputs, inputs[0].offsets[0].shape[0] - 1 if is_ragged(inputs[0]) else inputs[0].shape[0])
+        return task.finish(outputs, weights["temperature"])
 
     return forward
 

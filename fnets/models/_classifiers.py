@@ -3,7 +3,7 @@
 import functools
 import math
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Any, cast
 
 import flax.linen as nn
 import jax
@@ -13,6 +13,10 @@ import optax
 from fnets import layers, ops, optimizers
 from fnets._core import Ragged
 from fnets.data import Dataset, Tokenizer
+
+
+def _pool(x: Ragged, kind: str) -> jax.Array:
+    return cast(jax.Array, ops.sequence_pool(x, kind))
 
 
 class Classifier(nn.Module):
@@ -74,7 +78,7 @@ class BOW(FluidNet):
 
     @nn.compact
     def __call__(self, words: Ragged, *, train: bool = False) -> jax.Array:
-        x = jnp.tanh(ops.sequence_pool(self._embed(words, train), "sum"))
+        x = jnp.tanh(_pool(self._embed(words, train), "sum"))
         x = layers.Dense(self.hidden, jnp.tanh, name="fc0")(x)
         x = layers.Dense(self.dense, jnp.tanh, name="fc1")(x)
         return layers.Dense(self.classes, name="fc2")(x)
@@ -89,8 +93,8 @@ class CNN(FluidNet):
 
     @nn.compact
     def __call__(self, words: Ragged, *, train: bool = False) -> jax.Array:
-        x = layers.Conv(self.hidden, window=3, activation=jnp.tanh, name="conv")(self._embed(words, train))
-        x = layers.Dense(self.dense, name="fc1")(ops.sequence_pool(x, "max"))
+        h = layers.Conv(self.hidden, window=3, activation=jnp.tanh, name="conv")(self._embed(words, train))
+        x = layers.Dense(self.dense, name="fc1")(_pool(h, "max"))
         return layers.Dense(self.classes, name="fc2")(x)
 
 
@@ -103,9 +107,9 @@ class LSTM(FluidNet):
 
     @nn.compact
     def __call__(self, words: Ragged, *, train: bool = False) -> jax.Array:
-        x = layers.Dense(4 * self.hidden, jnp.tanh, name="fc0")(self._embed(words, train))
-        x = layers.LSTM(self.hidden, project=False, peepholes=True, name="lstm")(x)
-        x = layers.Dense(self.dense, jnp.tanh, name="fc1")(jnp.tanh(ops.sequence_pool(x, "max")))
+        h = layers.Dense(4 * self.hidden, jnp.tanh, name="fc0")(self._embed(words, train))
+        h = layers.LSTM(self.hidden, project=False, peepholes=True, name="lstm")(h)
+        x = layers.Dense(self.dense, jnp.tanh, name="fc1")(jnp.tanh(_pool(h, "max")))
         return layers.Dense(self.classes, name="fc2")(x)
 
 
@@ -118,9 +122,9 @@ class GRU(FluidNet):
 
     @nn.compact
     def __call__(self, words: Ragged, *, train: bool = False) -> jax.Array:
-        x = layers.Dense(3 * self.hidden, name="fc0")(self._embed(words, train))
-        x = layers.GRU(self.hidden, project=False, name="gru")(x)
-        x = layers.Dense(self.dense, jnp.tanh, name="fc1")(jnp.tanh(ops.sequence_pool(x, "max")))
+        h = layers.Dense(3 * self.hidden, name="fc0")(self._embed(words, train))
+        h = layers.GRU(self.hidden, project=False, name="gru")(h)
+        x = layers.Dense(self.dense, jnp.tanh, name="fc1")(jnp.tanh(_pool(h, "max")))
         return layers.Dense(self.classes, name="fc2")(x)
 
 
@@ -137,6 +141,6 @@ class Attention(Classifier):
 
     @nn.compact
     def __call__(self, words: Ragged, *, train: bool = False) -> jax.Array:
-        x = layers.SelfAttention(self.heads, self.head_size, name="attention")(self._embed(words, train))
-        x = layers.Dense(self.dense, jnp.tanh, name="fc1")(ops.sequence_pool(x, "average"))
+        h = layers.SelfAttention(self.heads, self.head_size, name="attention")(self._embed(words, train))
+        x = layers.Dense(self.dense, jnp.tanh, name="fc1")(_pool(h, "average"))
         return layers.Dense(self.classes, name="fc2")(x)

@@ -3,7 +3,7 @@
 import functools
 import math
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Any, cast
 
 import flax.linen as nn
 import jax
@@ -13,6 +13,10 @@ import optax
 from fnets import layers, ops
 from fnets._core import Ragged, expect_rate, keep_rows
 from fnets.data import Dataset, Tokenizer
+
+
+def _by_word(x: Ragged, kind: str) -> Ragged:
+    return cast(Ragged, ops.sequence_pool(x, kind))
 
 
 class Tagger(nn.Module):
@@ -75,7 +79,7 @@ class Tagger(nn.Module):
         if ids.levels == 1:
             x = self._hide_rare(x, ids, train)
         else:
-            words = self._hide_rare(ops.sequence_pool(x, "first"), ops.sequence_pool(ids, "first"), train)
+            words = self._hide_rare(_by_word(x, "first"), _by_word(ids, "first"), train)
             x = words.map(lambda *parts: jnp.concatenate(parts, 1), *self._spelling(x))
         drop = layers.Dropout(self.dropout)
         for number in range(self.depth):
@@ -88,7 +92,7 @@ class Tagger(nn.Module):
         skipped = jnp.minimum(lengths, 1)
         characters = ops.sequence_slice(x, Ragged(skipped, x.offsets[:1]), Ragged(lengths - skipped, x.offsets[:1]))
         grams = layers.Conv(self.filters, 5, jnp.tanh, name="conv")(layers.LayerNorm(name="norm")(characters))
-        return [ops.sequence_pool(grams, kind) for kind in ("first", "max", "last")]
+        return [_by_word(grams, kind) for kind in ("first", "max", "last")]
 
     @nn.nowrap
     def _hide_rare(self, words: Ragged, ids: Ragged, train: bool) -> Ragged:

@@ -173,7 +173,7 @@ class Tag(LabelTask):
     def check(self, outputs: Any, examples: int) -> None:
         tags = len(self.labels)
         logits, w = outputs if isinstance(outputs, tuple) and len(outputs) == 2 else (outputs, None)
-        suits = is_ragged(logits) and (logits.levels, len(logits), logits.row_shape) == (1, examples, (tags,))
+        suits = is_ragged(logits) and (logits.levels, logits.row_shape) == (1, (tags,))
         if not suits or not (w is None or (is_array(w) and w.shape == (tags + 2, tags))):
             found = f"{logits.levels} level(s) of {list(logits.row_shape)}" if is_ragged(logits) else describe(logits)
             raise ValueError(

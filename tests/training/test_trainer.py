@@ -59,7 +59,9 @@ def test_steps_are_those_of_plain_jax_and_optax(devices):
         value, grads = jax.value_and_grad(lambda p: loss(p, part(which)).mean())(params)  # noqa: B023
         updates, moments = optimizer.update(grads, moments)
         params = optax.apply_updates(params, updates)
-        assert result.loss == pytest.approx(value, 1e-5) and result.aux.tolist() == [len(WORDS[n]) for n in which]
+        assert result.loss == pytest.approx(float(value), 1e-5) and result.aux.tolist() == [
+            len(WORDS[n]) for n in which
+        ]
     assert_same(state.params, params, 1e-5)
     assert state.step == 3
 
@@ -76,7 +78,9 @@ def test_each_epoch_sees_each_example_once_in_an_order_of_its_own():
     assert all(sorted(plan) == list(range(40)) for plan in plans) and len(set(map(tuple, plans))) == 4
     trainer = Trainer(lambda p, b: (loss(p, b), {"age": b["age"]}), optax.sgd(0.0), has_aux=True)
     (record,) = trainer.train(trainer.init(PARAMS), DATA, batch_tokens=20, progress=False).history
-    assert (record["loss"], record["age"]) == pytest.approx((loss(PARAMS, DATA).mean(), DATA["age"].mean()), 1e-4)
+    assert (record["loss"], record["age"]) == pytest.approx(
+        (float(loss(PARAMS, DATA).mean()), DATA["age"].mean()), 1e-4
+    )
 
 
 def test_training_goes_on_from_a_state_which_stays_valid():
@@ -121,7 +125,7 @@ def test_validation_chooses_the_epoch_and_patience_ends_the_run():
     state = train(noisy, valid=contrary, epochs=9, patience=2, hooks=[lambda state: seen.append(state.params)])
     assert (state.best_epoch, len(state.history)) == (1, 3)
     assert_same(state.params, seen[0])
-    assert state.history[0]["valid_loss"] == pytest.approx(loss(seen[0], contrary).mean(), 1e-5)
+    assert state.history[0]["valid_loss"] == pytest.approx(float(loss(seen[0], contrary).mean()), 1e-5)
 
 
 def test_a_function_may_validate():
@@ -263,7 +267,7 @@ def test_parameters_come_from_any_library_and_become_a_model(make, tmp_path):
 
 
 def test_a_step_updates_a_table_in_place():
-    """The time is in benchmarks/rows.py."""
+    """The time is in benchmarks/speed.py."""
     trainer, table = Trainer(loss, optax.adam(0.1), devices=1), np.zeros((100_000, 3), np.float32)
     state, _ = trainer.step(trainer.init(PARAMS | {"table": table}), DATA)
     address = state.params["table"].unsafe_buffer_pointer()

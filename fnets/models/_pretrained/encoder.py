@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import warnings
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import flax.linen as nn
 import jax
@@ -188,7 +188,7 @@ class Encoder(nn.Module, kw_only=True):
         if self.pool_start:
             start = jnp.minimum(states.lengths, self.pool_start)
             states = ops.sequence_slice(states, start, states.lengths - start)
-        return ops.sequence_pool(states, self.pooling)
+        return cast(jax.Array, ops.sequence_pool(states, self.pooling))
 
     def __call__(self, ids: Ragged, *, train: bool = False) -> Any:
         x: Any

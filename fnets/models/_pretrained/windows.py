@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from fnets._core import (
+    Array,
     Ragged,
     Size,
     capacity,
@@ -58,7 +59,7 @@ def cover(ids: Ragged, room: int) -> Windows:
     return Windows(start, length, offsets_of(jnp.where(among > 0, length + 2, 0)), capacity(ids) + 2 * count)
 
 
-def lay_out(x: Ragged, special: jax.Array, windows: Windows) -> Ragged:
+def lay_out(x: Ragged, special: Array, windows: Windows) -> Ragged:
     """A sequence for each window: `special[:-1]`, its vectors of `x`, and `special[-1]`."""
     rows, index = distinct_rows(x)
     window = owners(windows.offsets, windows.capacity)

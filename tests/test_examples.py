@@ -1,0 +1,55 @@
+"""The programs of examples/ run, use no private name, and print what they should."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+
+import fnets
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys, shared_compilations):
+    def run(name):
+        assert not re.search(r"\._[a-z]|import _", (EXAMPLES / name).read_text())
+        monkeypatch.setattr(sys, "argv", [name, str(tmp_path)])
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out.splitlines()
+
+    return run
+
+
+def test_bag_of_words(run, tmp_path):
+    assert run("bag_of_words.py")[-1] == "['pos', 'neg']"
+    models = [fnets.load(tmp_path / f"pass-{number}.fnets") for number in (0, 2)]
+    first, last = (fnets.evaluate(model, fnets.data.sample("test")) for model in models)
+    assert last.accuracy > 0.8 and last.loss != first.loss
+
+
+def test_self_attention(run):
+    *_, scores, padding = run("self_attention.py")
+    assert float(re.search(r"AUC (\S+)", scores)[1]) > 0.85 and padding.endswith(": 0.0")
+
+
+def test_named_gradient(run):
+    norm, *differences = (float(line.split()[-1]) for line in run("named_gradient.py"))
+    assert norm > 0.1 and len(differences) == 2 and max(differences) < 1e-6
+
+
+def test_gradient_dtypes(run):
+    assert run("gradient_dtypes.py") == [
+        "scale@GRAD float16",
+        "table@GRAD bfloat16",
+        "w@GRAD float32",
+        "weight@GRAD float16",
+    ]
+
+
+def test_routines(run):
+    assert run("routines.py") == ["on the host: 30.0", "under jit: 30.0", "its derivative: 20.0"]
