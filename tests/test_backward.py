@@ -158,7 +158,7 @@ def test_batches_of_varying_length_share_a_few_compilations(compilations):
 @pytest.mark.parametrize("devices", [None, 2])
 def test_an_embedded_ragged_is_its_values_and_offsets_to_jax(devices):
     rng = np.random.default_rng(0)
-    shapes = {"table": (5, 4), "w": (2, 4, 4), "conv": (3, 4, 4)}
+    shapes = {"table": (5, 4), "w": (2, 4, 4), "conv": (12, 4)}
     params = {name: rng.normal(size=shape).astype(np.float32) / 2 for name, shape in shapes.items()}
     words = Ragged.from_sequences([[1, 1, 4], [], [2], [0, 3]])
 

@@ -60,7 +60,7 @@ MISTAKES = [
     (lambda: inside(layer(layers.Embedding, 3, 2), [[1]]), "'here': 'ids' must be a Ragged or an array.*got a list"),
     (lambda: inside(layer(layers.GRU, 4), X, X), "GRU 'here': 'initial' must be a dense array.*sequence_pool"),
     (lambda: ops.cross_entropy(ones(2, 3), WORDS), "'labels' must be a dense array, but got a Ragged"),
-    (lambda: ops.cross_entropy(X, np.zeros(2, int)), "'labels' must be a Ragged"),
+    (lambda: ops.cross_entropy(X, np.zeros(3, int)), "'labels' must be a Ragged"),
     (lambda: np.asarray(X), "A Ragged is not a dense array.*map"),
     (lambda: jnp.asarray(X), "A Ragged is not a dense array.*map"),
     (lambda: nn.relu(X), r"got a Ragged.*x.map\(nn.relu\).*sequence_pool.(?! Embed)"),

@@ -96,7 +96,7 @@ def test_no_other_file_tests_for_the_name_of_a_task_or_an_input():
         for test in (node for node in ast.walk(tree) if isinstance(node, ast.Compare)):
             constants = {node.value for node in ast.walk(test) if isinstance(node, ast.Constant)}
             subjects = {getattr(node, "attr", None) or getattr(node, "id", None) for node in ast.walk(test)}
-            assert not (constants & names and subjects & {"task", "task_spec", "input", "inputs", "name"}), (
+            assert not (constants & names and subjects & {"task", "task_spec", "input", "name"}), (
                 module,
                 test.lineno,
             )

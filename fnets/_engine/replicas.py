@@ -99,12 +99,16 @@ class Replicas:
         if self.count == 1:
             options = supported_options(COMPILE_QUICKLY) if quickly and on_cpu else None
             return jax.jit(on_one_device, donate_argnums=donated, compiler_options=options)
-        pmap = functools.partial(jax.pmap, on_one_device, _AXIS, in_axes=(None, 0), devices=self.places)
+        # `own` is nested, or jax 0.10 takes the two axes for those of the leaves whenever there are just two leaves.
+        pmap = functools.partial(
+            jax.pmap, lambda shared, own: on_one_device(shared, *own), _AXIS, in_axes=(None, (0,)), devices=self.places
+        )
         if self.is_distributed:
             mapped = pmap(out_axes=None, donate_argnums=donated)
-            return lambda shared, own: jax.block_until_ready(mapped(shared, own))  # One collective at a time.
+            return lambda shared, own: jax.block_until_ready(mapped(shared, (own,)))  # One collective at a time.
+        mapped = pmap(out_axes=(None, 0))
         return jax.jit(  # `pmap` itself takes no compiler options.
-            pmap(out_axes=(None, 0)),
+            functools.wraps(function)(lambda shared, own: mapped(shared, (own,))),
             in_shardings=(self._replicated, self._split),
             out_shardings=(self._replicated, self._split),
             donate_argnums=donated,

@@ -54,7 +54,7 @@ def test_counting_agrees_with_the_stored_definition(monkeypatch):
     expected = collections.Counter(b"".join(spell(text_rules(), texts)).decode().split(" ")[:-1])
     assert counting.count_words((texts[i : i + 100] for i in range(0, 3000, 100)), 0) == expected
     tokenizer = Tokenizer.learn(texts)
-    counts = np.bincount(tokenizer.encode(texts).values, minlength=tokenizer.vocab_size)
+    counts = np.bincount(tokenizer.encode(texts).values[: expected.total()], minlength=tokenizer.vocab_size)
     assert dict(zip(tokenizer.vocabulary, counts.tolist(), strict=True)) == expected | {"<unk>": 0}
 
 

@@ -40,10 +40,11 @@ class Own(nn.Module):
         return layers.Dense(3)(ops.sequence_pool(self.middle(x) if self.middle else x, "mean"))
 
 
-def test_in_a_fresh_process_every_kind_of_model_gives_what_it_gave_in_memory(tmp_path):
+@pytest.mark.parametrize("names", [["CNN"], pytest.param(sorted(set(MODULES) - {"CNN"}), marks=pytest.mark.slow)])
+def test_in_a_fresh_process_every_kind_of_model_gives_what_it_gave_in_memory(names, tmp_path):
     """Each text is also moved among other batch mates, which changes the filler too."""
     assert set(MODULES) == set(models.__all__)
-    kinds = {name: built_in(name) for name in MODULES} | {"own": untrained(Own(), "multilabel")}
+    kinds = {name: built_in(name) for name in names} | {"own": untrained(Own(), "multilabel")}
     rng, jobs, expected = np.random.default_rng(0), {}, []
     for seed, (name, model) in enumerate(kinds.items()):
         given = texts([0, 1, 130, *rng.integers(0, 40, 16), 0], seed)

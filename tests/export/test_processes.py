@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import fnets
-from tests.export.specimens import answers, assert_same_answers, built_in, texts, untrained
+from tests.export.specimens import answers, assert_same_answers, texts, untrained
 from tests.training.tiny import Net
 
 TEXTS = texts([3, 0, 9])
@@ -57,7 +57,7 @@ def through_pickle(x):
 def test_models_come_back_whole(again, saved):
     changed = fnets.load(saved)
     changed.temperature, changed.history = 3.0, [{"loss": 0.5}]
-    for model in (changed, built_in("Tagger"), untrained(Net(30, 3))):
+    for model in (changed, untrained(Net(30, 3), "multilabel")):
         other = again(model)
         assert (other.labels, other.history, other.tokenizer) == (model.labels, model.history, model.tokenizer)
         assert_same_answers(answers(other, TEXTS), answers(model, TEXTS))

@@ -189,7 +189,7 @@ def test_the_artifact_gives_the_same_tags_in_a_fresh_process(model, tmp_path):
     script = (
         "import fnets, jax, json, sys; jax.config.update('jax_disable_most_optimizations', True);"
         "model = fnets.load(sys.argv[1]); texts = json.load(sys.stdin);"
-        "print(json.dumps([model.predict(texts[::-1])[::-1], model._predictor.task.scheme]))"
+        "print(json.dumps([model.predict(texts[::-1])[::-1], model.task_spec.scheme]))"
     )
     command = [sys.executable, "-c", script, tmp_path / "tagger.fnets"]
     output = subprocess.run(command, input=json.dumps(texts), capture_output=True, text=True, check=True).stdout
@@ -240,7 +240,7 @@ def test_mistakes_are_named(model):
     with pytest.raises(TypeError, match=r"pass \[text\]"):
         model.spans("Anole")
     with pytest.raises(ValueError, match="class_weights cannot apply to a CRF"):
-        model._predictor.task.loss((None, None), None, np.ones(4))
+        model.task_spec.weighted("balanced", synthetic(9, 0)).loss((None, None), None)
 
 
 def test_one_level_of_ids_is_taken_for_words():

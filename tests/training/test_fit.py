@@ -306,7 +306,7 @@ class Unpooled(Net):
         ({"module": Net}, "not its class"),
         ({"module": "sentence-transformers/all-MiniLM-L6-v2"}, r"Encoder.from_pretrained\('sentence-transformers/all-"),
         ({"data": [("", "a"), (" ", "b")] * 150}, "No example.* has a word"),
-        ({"data": [([], "a"), ([], "b")] * 9, "inputs": "ids"}, "No example.* has a word"),
+        ({"data": [([], "a"), ([], "b")] * 9}, "No example.* has a word"),
         ({"module": fnets.models.BOW(), "data": [(",", "a"), ("...", "b")] * 9}, "No example.* has a word"),
         ({"module": fnets.models.Ngram(), "data": TAGGED}, "a tag for each word.*Tagger"),
         ({"task": "regres"}, "no task 'regres'.*The names are: classify"),

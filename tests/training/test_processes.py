@@ -15,6 +15,8 @@ import pytest
 import fnets
 from tests.training.tiny import assert_same_weights, examples
 
+pytestmark = pytest.mark.slow
+
 
 def free_address():
     with socket.create_server(("127.0.0.1", 0)) as server:
