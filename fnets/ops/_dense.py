@@ -35,6 +35,7 @@ from fnets._core import (
     lookup,
     map_rows,
     name_value,
+    once,
     per_column,
     per_row,
     refuse,
@@ -260,10 +261,10 @@ def _look_up(ids: Any, table: jax.Array, padding: int | None, name: str) -> Any:
     )
 
     touched = jnp.where(wanted & inside & in_use, words, jnp.asarray(-1).astype(words.dtype)).astype(jnp.int32)
-    if coded:  # An artifact's caller may point at a copy of the first id, and the lookup gives those its row.
-        rows = lookup(table, touched, distinct=True)
-        rows = keep_rows(wanted & (ids.offsets[-1][-1] > 0), keep_rows(inside, rows, jnp.nan))
-        return Ragged(dictionary(rows, index), ids.offsets)
-    rows = lookup(table, touched.reshape(-1), distinct=False).reshape(*words.shape, table.shape[1])
-    rows = keep_rows(wanted & in_use, keep_rows(inside, rows, jnp.nan))
-    return Ragged(rows, ids.offsets) if ragged else rows
+    rows = lookup(table, touched.reshape(-1), distinct=coded).reshape(*words.shape, table.shape[1])
+    # An artifact's caller may point at a copy of the first id, and the lookup gives those its row.
+    wanted &= ids.offsets[-1][-1] > 0 if coded else in_use
+    # 1 keeps a row, and NaN or 0 replaces it. Worked out for each entry instead, that makes the gather half as fast.
+    verdict = once(jnp.where(wanted, jnp.where(inside, 1, jnp.nan), 0).astype(rows.dtype))
+    rows = keep_rows(verdict == 1, rows, verdict[..., None])
+    return Ragged(dictionary(rows, index) if coded else rows, ids.offsets) if ragged else rows
