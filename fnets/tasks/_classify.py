@@ -161,12 +161,14 @@ class Multilabel(Classify):
         return np.where(targets.any(1), targets[:, rarest_first].argmax(1), -1)
 
     def _scale_weights(self, asked: np.ndarray | None, counts: np.ndarray, examples: int) -> np.ndarray:
-        """Each label's positives are weighed against its own negatives, which keep a weight of 1."""
+        """Each label's positives are weighed against its own negatives."""
         return np.maximum(examples - counts, 1) / counts if asked is None else asked
 
     def loss(self, outputs: jax.Array, targets: jax.Array) -> jax.Array:
         losses = jax.nn.softplus(jnp.where(targets, -outputs, outputs).astype(jnp.float32))
-        return (losses if self._weights is None else jnp.where(targets, losses * self._weights[None], losses)).sum(1)
+        if self._weights is not None:  # The heavier side gets 1, or a rare label's positives would swamp the others.
+            losses *= jnp.where(targets, self._weights[None], 1) / np.maximum(self._weights[None], 1)
+        return losses.sum(1)
 
     def training_metrics(self, outputs: jax.Array, targets: jax.Array) -> dict[str, jax.Array]:
         return {"accuracy": ((outputs > 0) == targets).all(1)}

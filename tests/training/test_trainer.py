@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import fnets
 from fnets import Ragged, Trainer, layers, ops
@@ -217,7 +216,13 @@ def linen():
     return Net().init(jax.random.key(0), DATA["words"]), Net().apply
 
 
+def import_nnx():
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)  # It can lag behind the newest JAX.
+
+
 def nnx_module():
+    nnx = import_nnx()
+
     class Net(nnx.Module):
         def __init__(self, rngs):
             self.table, self.out = nnx.Param(jnp.zeros((12, 4))), nnx.Linear(4, 1, rngs=rngs)
@@ -229,12 +234,13 @@ def nnx_module():
 
 
 def nnx_state():
+    nnx = import_nnx()
     graph, state = nnx.split(nnx_module()[0])
     return state, lambda state, words: nnx.merge(graph, state)(words)
 
 
 def equinox():
-    eqx = pytest.importorskip("equinox")
+    eqx = pytest.importorskip("equinox", exc_type=ImportError)
 
     class Net(eqx.Module):
         table: jax.Array
