@@ -50,3 +50,10 @@ def tokenized(folder):
     ids = tokenizer.encode(data.texts)
     sequences = np.split(np.asarray(ids.values), ids.offsets[0][1:])[:-1]
     return Corpus(sequences, prepared(folder, 150)[0].labels, tokenizer.vocab_size)
+
+
+def series(folder, split):
+    """Float frames, from an .npz of `values`, `lengths` and `label`."""
+    with np.load(Path(folder, f"{split}.npz")) as file:
+        sequences = np.split(file["values"].astype(np.float32), np.cumsum(file["lengths"])[:-1])
+        return Corpus(sequences, file["label"], 0)

@@ -37,7 +37,7 @@ def python37():
 
 
 def _interpreter(tool):
-    if tool == "torch":
+    if tool.startswith("torch"):
         return environment("torch", sys.executable, "torch==2.13.0", "numpy")
     if tool == "fluid":
         return environment("fluid", python37(), "paddlepaddle==1.8.5", "protobuf<3.21")

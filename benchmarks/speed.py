@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from corpus import DATA, prepared, tokenized
+from corpus import DATA, prepared, series, tokenized
 from pages import DOCS, publish
 from race import python37, race
 
@@ -168,6 +168,18 @@ def growth(options):
     publish("speed.md", "growth", rows)
 
 
+def frames(options):
+    from fnets.models import TCN
+
+    corpus, rows = series(options.data / "plaid", "train"), [["series in a batch", "fnets", "PyTorch", "ratio"]]
+    corpus.labels = np.unique(corpus.labels, return_inverse=True)[1]
+    for size in (16, 64):
+        entries = {tool: (tool, corpus, size, {"filters": TCN.filters, "depth": TCN.depth}) for tool in ("fnets", "torch_tcn")}
+        ours, theirs = race("tcn", entries, options.rounds).values()
+        rows.append([size, spread(ours), spread(theirs), f"**{theirs['ms'] / ours['ms']:.1f}**"])
+    publish("speed.md", "frames", rows)
+
+
 def loops(options):
     """A loop of the user's own, on the same words in tables of two sizes. Each round times all four in turn."""
     import jax
@@ -231,7 +243,7 @@ def compare(options):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (steps, small, scoring, tables, loops, growth)}
+    parts = {part.__name__: part for part in (steps, small, frames, scoring, tables, loops, growth)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(parts)} (default: all)")
     parser.add_argument("--data", type=Path, default=DATA, help="holds imdb/ and trec/, each with {train,test}.csv.gz")

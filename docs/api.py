@@ -10,7 +10,7 @@ PAGES = {
     "fnets": None,
     "fnets.data": "data.md",
     "fnets.training": "training.md",
-    "fnets.inputs": "own-models.md",
+    "fnets.inputs": "inputs.md",
     "fnets.tasks": "own-models.md",
     "fnets.inference": "training.md",
     "fnets.models": "models.md",

@@ -12,11 +12,21 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
+
 import fnets
 
 EXAMPLE = Path(__file__).with_name("predict_with_iree.py")
 TOLERANCE = 1e-4
 CAPACITY = 256
+KINDS = {
+    "review text": "text",
+    "code": "characters",
+    "price": "number",
+    "shop": "category",
+    "clicks": "ids",
+    "trace": "vectors",
+}
 
 
 class UntrainedEncoder(fnets.models.Encoder):
@@ -35,7 +45,26 @@ def make_environment(folder):
     return python
 
 
+def mixed_rows(count, seed):
+    """Synthetic rows with an input of each kind. Some are missing or empty, and another seed has other categories."""
+    rng = np.random.default_rng(seed)
+    return [
+        {
+            "review text": text,
+            "code": "abé"[: number % 4],
+            "price": rng.normal(50, 9) if number % 5 else None,
+            "shop": f"shop {number % 3 + seed}",
+            "clicks": rng.integers(0, 4, number % 3).tolist(),
+            "trace": rng.normal(size=(number % 7, 2)).tolist(),
+            "label": rng.normal(),
+        }
+        for number, text in enumerate(fnets.data.sample("train").texts[:count])
+    ]
+
+
 def train(name):
+    if name == "Tabular":
+        return fnets.fit(None, mixed_rows(256, 0), task="regress", inputs=KINDS, epochs=2, devices=1, progress=False)
     data, options = fnets.data.sample("train")[:256], {}
     if name == "Encoder":
         module = UntrainedEncoder(vocab_size=500, width=32, depth=2, heads=2, hidden=64, cls_id=498, sep_id=499)
@@ -54,7 +83,7 @@ def records(command, texts):
 
 
 def compare(name, python, folder):
-    """The difference in each probability. A sentence whose tags differ counts as 1."""
+    """The difference in each probability or value. A sentence whose tags differ counts as 1."""
     artifact, plain = folder / f"{name}.fnets", folder / name
     fnets.save(train(name), artifact)
     fnets.export.write_stablehlo(artifact, plain, capacity=CAPACITY)
@@ -64,12 +93,16 @@ def compare(name, python, folder):
     else:
         texts = [*texts, "good " * CAPACITY, "the plot was not dull " * 30]
     texts = ["", "Zoë liked the film", "good", *texts]
+    if name == "Tabular":
+        texts = list(map(json.dumps, mixed_rows(12, 1)))
     expected = records([sys.executable, "-m", "fnets", "predict", artifact, "--json"], texts)
     found = records([python, EXAMPLE, plain], texts)
     if not len(expected) == len(found) == len(texts):
         sys.exit(f"{name}: {len(texts)} texts gave {len(expected)} results in fnets and {len(found)} in IREE.")
     if name == "Tagger":
         return [float(ours["tags"] != theirs["tags"]) for ours, theirs in zip(expected, found, strict=True)]
+    if name == "Tabular":
+        return [abs(ours["value"] - theirs["value"]) for ours, theirs in zip(expected, found, strict=True)]
     pairs = ((ours["probabilities"], theirs["probabilities"]) for ours, theirs in zip(expected, found, strict=True))
     return [abs(ours[label] - theirs[label]) for ours, theirs in pairs for label in ours]
 

@@ -10,7 +10,7 @@ from rich.cells import cell_len
 from fnets._core import Ragged, describe, import_extra
 from fnets._views import printable
 
-__all__ = ["attention"]
+__all__ = ["attention", "predictions"]
 
 _LONGEST = 30  # Characters of a name.
 
@@ -58,7 +58,32 @@ def attention(weights: Ragged, words: Sequence[str], *, keys: Sequence[str] | No
     for panel in panels[heads:]:
         panel.remove()
     figure.colorbar(image, ax=panels[:heads], shrink=0.8)
+    return _for_notebooks(figure)
 
+
+def predictions(report: Any) -> Any:
+    """A Matplotlib figure of predicted against expected numbers, with a panel for each target.
+
+    Args:
+        report: what `fnets.evaluate` gives for a model whose task is "regress".
+    """
+    figures = import_extra("matplotlib.figure", "plots", "Plotting")
+    if getattr(report, "points", None) is None:
+        raise TypeError(f"plots.predictions takes the report of a model that regresses, but got {describe(report)}.")
+    across = min(len(report.by_target), 3)
+    down = -(-len(report.by_target) // across)
+    figure = figures.Figure(figsize=(3.8 * across, 3.8 * down), layout="constrained")
+    for number, (name, scores) in enumerate(report.by_target.items()):
+        points, panel = report.points[:, number], figure.add_subplot(down, across, number + 1)
+        panel.axline((points.min(), points.min()), slope=1, color="grey", linewidth=1)
+        panel.scatter(*points.T, s=10, alpha=min(max(8 / len(points) ** 0.5, 0.2), 0.8), linewidths=0)
+        panel.update_datalim([(points.min(),) * 2, (points.max(),) * 2])
+        panel.set_title(f"{printable(name[:_LONGEST])}: RMSE {scores['rmse']:.4g}", fontsize=10, parse_math=False)
+        panel.set(xlabel="expected", ylabel="predicted", aspect="equal")
+    return _for_notebooks(figure)
+
+
+def _for_notebooks(figure: Any) -> Any:
     def png() -> bytes:
         figure.savefig(buffer := io.BytesIO(), format="png", bbox_inches="tight")
         return buffer.getvalue()

@@ -53,3 +53,16 @@ def test_gradient_dtypes(run):
 
 def test_routines(run):
     assert run("routines.py") == ["on the host: 30.0", "under jit: 30.0", "its derivative: 20.0"]
+
+
+def test_recommender(run):
+    assert float(re.match(r"rmse ([\d.]+)", run("recommender.py")[-1])[1]) < 0.4
+
+
+@pytest.mark.slow
+def test_semantic_roles(run):
+    assert run("semantic_roles.py")[-1] == "right: True"
+
+
+def test_word2vec(run):
+    assert run("word2vec.py") == ["nearest to cat: dog fox hen"]

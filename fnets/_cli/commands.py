@@ -15,30 +15,46 @@ from fnets._cli.cluster import joined
 from fnets._cli.output import describe_artifact, write_predictions
 from fnets._cli.parser import MODELS
 from fnets._cli.process import own_the_process
-from fnets._core import check_writable, show_path
+from fnets._core import check_writable, find_kind, show, show_path
 from fnets._export import write_stablehlo
 from fnets.data import read_like, read_rows, sample
 from fnets.export import inspect
-from fnets.inference import Model, load, pretrained, save
-from fnets.tasks import TASKS
-from fnets.training import check_test, evaluate, fit, trained_columns
+from fnets.inference import Model, load, pretrained, reading_of, save
+from fnets.inputs import INPUTS, Input
+from fnets.tasks import TASKS, Task
+from fnets.training import check_test, default_module, evaluate, fit, trained_columns
 
 _READING = ("text", "label", "label_separator", "encoding", "format")
 
 
-def _reading(options: Namespace) -> dict[str, Any]:
-    return {name: value for name, value in vars(options).items() if name in _READING}
+def _reading(options: Namespace, task: str | None = None) -> dict[str, Any]:
+    """Without a task that could take several, the last --label counts."""
+    reading = {name: value for name, value in vars(options).items() if name in _READING}
+    if reading.get("label") and task is None:
+        reading["label"] = reading["label"][-1]
+    return reading
+
+
+def _inputs(flags: list[str] | None) -> dict[str, str | None] | None:
+    """The kind of each column that --input names. A name that holds a colon needs its kind after another."""
+    inputs: dict[str, str | None] = {}
+    for flag in flags or ():
+        column, colon, kind = flag.rpartition(":")
+        if (column := column if colon else flag) in inputs:
+            raise ValueError(f"--input names {show(column)} twice. Give each column once.")
+        inputs[column] = find_kind(kind.lower(), Input, INPUTS, "input").name if colon else None
+    return inputs or None
 
 
 def _fields(options: Namespace, *, encoder: bool, name: str) -> dict[str, Any]:
     fields = {key: value for key in ("dropout", "head_only", "max_length") if (value := vars(options)[key]) is not None}
     if not encoder and set(fields) - {"dropout"}:
-        raise ValueError(f"--head-only and --max-length are for a pretrained encoder, not for {name!r}.")
+        raise ValueError(f"--head-only and --max-length are for a pretrained encoder, not for {name}.")
     return fields
 
 
 def _module(name: str, options: Namespace) -> Any:
-    fields = _fields(options, encoder=name not in MODELS, name=name)
+    fields = _fields(options, encoder=name not in MODELS, name=repr(name))
     if name in MODELS:
         return getattr(models, MODELS[name])(**fields)
     if not ("/" in name or "bert" in name.lower() or os.path.exists(name)):  # A slip of the keys is not for the hub.
@@ -56,7 +72,7 @@ def _starting_point(options: Namespace) -> tuple[Any, Any]:
         raise ValueError(
             f"{name!r} holds no built-in model. To train it further, call fit with start_from=, in Python."
         )
-    return model, model.module.clone(**_fields(options, encoder=hasattr(model.module, "head_only"), name=name))
+    return model, model.module.clone(**_fields(options, encoder=hasattr(model.module, "head_only"), name=repr(name)))
 
 
 def _save(model: Any, path: str) -> None:
@@ -81,13 +97,17 @@ def _train(options: Namespace) -> None:
     files = (options.file, options.valid, options.test)
     if any(file and Path(file).resolve() == Path(options.output).resolve() for file in files):
         raise ValueError(f"The output '{options.output}' is one of the inputs, and would replace it. Choose another.")
-    data = read_like(trained_columns(start), options.file, **_reading(options))
-    valid, test = (file and read_like(trained_columns(start, data), file, **_reading(options)) for file in files[1:])
-    module = module or _module(TASKS[data.task].default_model, options)
+    if start is not None and (options.task or options.input):
+        raise ValueError("--start-from brings its own task and inputs. Leave --task and --input out.")
+    task = options.task and find_kind(options.task, Task, TASKS, "task").name
+    reading = _reading(options, task or trained_columns(start).task)
+    data = read_like(trained_columns(start), options.file, task=task, inputs=_inputs(options.input), **reading)
+    valid, test = (file and read_like(trained_columns(start, data), file, **reading) for file in files[1:])
+    module = module or default_module(data, **_fields(options, encoder=False, name="the default model"))
     if test is not None:
         check_test(test, data, valid, start, options.vocab_size)
     settings = {name: value for name, value in vars(options).items() if name in signature(fit).parameters}
-    settings.update(valid=valid, start_from=start)
+    settings.update(task=None, valid=valid, start_from=start)
     model = fit(module, data, **settings)
     if not leads:
         return
@@ -107,7 +127,7 @@ def _pretrained(options: Namespace) -> None:
 
 def _evaluate(options: Namespace) -> None:
     model = _load(options)
-    report = evaluate(model, read_like(model.columns, options.file, **_reading(options)))
+    report = evaluate(model, read_like(reading_of(model), options.file, **_reading(options, reading_of(model).task)))
     print(json.dumps(report.to_dict()) if options.json else report)
 
 
@@ -118,7 +138,7 @@ def _predict(options: Namespace) -> None:
             f"There is no file {show_path(options.file)}. To label a text, pipe it in: echo TEXT | fnets predict MODEL"
         )
     source = sys.stdin.buffer if piped else options.file
-    found, rows = read_rows(model.columns, source, whole_rows=options.csv, **_reading(options))
+    found, rows = read_rows(reading_of(model), source, whole_rows=options.csv, **_reading(options))
     form = "json" if options.json else "csv" if options.csv else "plain"
     write_predictions(model, rows, found, sys.stdout, form, prompt=piped)
 

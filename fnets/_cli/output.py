@@ -8,6 +8,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 
+import numpy as np
+
 from fnets._concurrency import prefetched
 from fnets._views import format_score, one_line, printable, text_table
 from fnets.data import Columns, Found
@@ -22,12 +24,18 @@ _PAUSE = 0.05  # Seconds of silence on a pipe, after which its writer may be wai
 _FORMULA = re.compile(r"""(?:^(?![-+]?\d+(?:\.\d+)?\Z)|(?<=[;\t\r\n]))(?=[\s"]*[=+\-@＝＋－＠])|^(?=[\t\r])""")
 
 
+def _size(value: Any) -> int:
+    if isinstance(value, dict):
+        return sum(map(_size, value.values()))
+    return len(value) if isinstance(value, str | list) else np.size(value)
+
+
 def _blocks(rows: Iterable[Any]) -> Iterator[list[Any]]:
     block, size = [], 0
     for row in rows:
         if row is not None:
             block.append(row)
-            size += sum(map(len, row[1])) if row[1] else len(row[0])
+            size += sum(map(len, row[1])) if row[1] else _size(row[0])
         if block and (row is None or len(block) == _MOST_TEXTS or size > _MOST_CHARACTERS):
             yield block
             block, size = [], 0
@@ -37,6 +45,7 @@ def _blocks(rows: Iterable[Any]) -> Iterator[list[Any]]:
 
 def _as_text(value: Any) -> str:
     """A cell of the input, which in JSON or Parquet may be of any type."""
+    value = value.tolist() if isinstance(value, np.ndarray) else value
     if value is None or isinstance(value, str):
         return value or ""
     if isinstance(value, list) and all(isinstance(word, str) for word in value):
@@ -106,16 +115,24 @@ def describe_artifact(facts: dict[str, Any]) -> str:
         shown = {name: f"{x:.4g}" if isinstance(x, float) else x for name, x in facts.get(key, {}).items()}
         return ", ".join(form.format(*pair) for pair in shown.items() if pair[1] is not None)
 
-    labels = facts.get("labels", [])
+    labels, size = facts.get("labels", []), facts.get("vocab_size")
     more = f" and {len(labels) - _MOST_LABELS_SHOWN:,} more" if len(labels) > _MOST_LABELS_SHOWN else ""
     rows = {
         "holds": f"a model ({facts['module'] or 'not built in'})" if facts["kind"] == "model" else "a function",
         "task": facts.get("task"),
         "labels": ", ".join(labels[:_MOST_LABELS_SHOWN]) + more,
-        "trained on": "columns" in facts and str(Columns(facts["columns"]["text"], facts["columns"]["label"])),
+        "trained on": "columns" in facts
+        and str(
+            Columns(
+                facts["columns"]["text"],
+                facts["columns"]["label"],
+                tuple(facts.get("kinds", {}).values()) if len(facts["inputs"]) > 1 else (),
+            )
+        ),
         "inputs": pairs("inputs", "{}: {}"),
         "outputs": pairs("outputs", "{}: {}"),
-        "vocabulary": facts.get("vocab_size") and f"{facts['vocab_size']:,}",
+        "kinds": pairs("kinds", "{}: {}"),
+        "vocabulary": pairs("vocab_size", "{} {:,}") if isinstance(size, dict) else size and f"{size:,}",
         "weights": f"{facts['weights']:,}" + (", with the temperature" if facts["kind"] == "model" else ""),
         "bytes": pairs("parts", "{} {:,}"),
         "platforms": ", ".join(facts["platforms"]),

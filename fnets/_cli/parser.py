@@ -6,7 +6,9 @@ from typing import Any, NoReturn
 from fnets._version import __version__
 from fnets._views import printable
 
-MODELS = {name.lower(): name for name in ("Ngram", "BOW", "CNN", "LSTM", "GRU", "Attention", "Tagger")}
+MODELS = {
+    name.lower(): name for name in ("Ngram", "BOW", "CNN", "LSTM", "GRU", "Attention", "Tagger", "TCN", "Tabular")
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -32,7 +34,9 @@ def _add_reading(parser: argparse.ArgumentParser, *, labelled: bool = True) -> N
     texts = "the column of texts, by name or by number from 0; repeat it to join several"
     group.add_argument("--text", metavar="COLUMN", action="append", help=texts)
     if labelled:
-        group.add_argument("--label", metavar="COLUMN", help="the column of labels")
+        group.add_argument(
+            "--label", metavar="COLUMN", action="append", help="the column of labels; repeat it for several targets"
+        )
         group.add_argument("--label-separator", metavar="S", help="what stands between several labels in one cell")
     group.add_argument("--encoding", metavar="NAME", help="if it is not UTF-8, such as cp1252")
     formats = "csv, tsv, jsonl, parquet, fasttext or conll"
@@ -44,12 +48,17 @@ def _add_max_length(parser: Any) -> None:
 
 
 def _add_train(train: argparse.ArgumentParser) -> None:
-    train.add_argument("file", metavar="FILE", help="labelled texts: a table, fastText or CoNLL lines, or a folder")
+    train.add_argument("file", metavar="FILE", help="labelled examples: a table, fastText or CoNLL lines, or a folder")
     train.add_argument("-o", "--output", metavar="MODEL", required=True, help="the artifact to write")
-    kinds = f"{', '.join(MODELS)}, or a pretrained encoder's hub name or folder (default: ngram, or tagger for tags)"
+    kinds = f"{', '.join(MODELS)}, or a pretrained encoder's hub name or folder (default: by the inputs and task)"
     model = train.add_mutually_exclusive_group()
     model.add_argument("--model", metavar="NAME", help=kinds)
     model.add_argument("--start-from", metavar="MODEL", help="or an artifact of a built-in model, to train further")
+    train.add_argument(
+        "--task", metavar="NAME", help="classify, multilabel, tag or regress (default: by the labels' form)"
+    )
+    columns = "a column to keep apart from the others, and its kind: text, characters, words, ids, vectors, number or category"
+    train.add_argument("--input", metavar="COLUMN[:KIND]", action="append", help=f"{columns}; repeatable")
     train.add_argument("--test", metavar="FILE", help="examples to score the trained model on")
     valid = train.add_mutually_exclusive_group()
     valid.add_argument("--valid", metavar="FILE", help="examples that choose the best epoch")
@@ -93,7 +102,7 @@ def _add_train(train: argparse.ArgumentParser) -> None:
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="fnets", description="Train models on labelled texts, and run the artifacts that result.")
+    parser = _Parser(prog="fnets", description="Train models on labelled examples, and run the artifacts that result.")
     parser.add_argument("--version", action="version", version=f"fnets {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
 

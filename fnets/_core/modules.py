@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,7 @@ def evaluate_module(module: Any, params: Any, /, *arguments: Any, **named: Any) 
     return module.apply({"params": params}, *arguments, **named | flags)
 
 
-def fill_fields(module: Any, **sizes: int | None) -> Any:
+def fill_fields(module: Any, **sizes: Any) -> Any:
     """The module with those of these fields filled in that it has, and has left None."""
     missing = {name: size for name, size in sizes.items() if getattr(module, name, 0) is None}
     return module.clone(**missing) if missing else module
@@ -51,6 +51,8 @@ def fields_of(module: Any, chosen: Callable[[dataclasses.Field], bool] = lambda 
 
 
 def _as_json(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
     return value.item() if isinstance(value, np.generic) else getattr(value, "__name__", type(value).__name__)
 
 

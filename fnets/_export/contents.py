@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -54,6 +55,7 @@ def inspect(path: PathLike | bytes) -> dict[str, Any]:
                 "module": about["module"] and about["module"]["class"],
                 "columns": {"text": [], "label": None} | about.get("columns", {}),
                 "vocab_size": about["sizes"]["vocab_size"],
+                **({"kinds": {x["name"]: x["kind"] for x in about["inputs"]}} if "inputs" in about else {}),
             }
     return facts
 
@@ -101,7 +103,7 @@ def write_stablehlo(
 ) -> None:
     """Write an artifact out as `model.mlir`, `weights.safetensors` and `signature.json`, the calling convention.
 
-    A model also gets `labels.json` and its `tokenizer.json`. IREE needs fixed sizes, which `capacity` gives.
+    A model also gets `labels.json` and its inputs' files. IREE needs fixed sizes, which `capacity` gives.
 
     Args:
         capacity: fix the tokens of one call at this number, and the size "batch" at 1 unless `sizes` names it.
@@ -141,6 +143,11 @@ def write_stablehlo(
             files["labels.json"] = json.dumps(about["labels"]).encode()
             if TOKENIZER in artifact.parts:
                 files[TOKENIZER] = artifact.parts[TOKENIZER]
+            for entry, port in zip(about.get("inputs", ()), signature.inputs, strict=False):
+                own = {name: data for name, data in artifact.parts.items() if name.startswith(f"{port.name}/")}
+                names = {name.partition("/")[2]: re.sub(r"[^\w.-]", ".", name) for name in own}
+                files |= dict(zip(names.values(), own.values(), strict=True))
+                convention.setdefault("encodings", []).append(entry | {"files": names})
     files["signature.json"] = json.dumps(convention, indent=1).encode()
     try:
         Path(folder).mkdir(parents=True, exist_ok=True)

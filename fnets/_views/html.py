@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from fnets._views.text import printable, shortened
+
 BLUE, ORANGE = "33,133,220", "235,125,30"
 # Jupyter would read dollars and backslashes as mathematics.
 _PLAIN = "tex2jax_ignore mathjax_ignore"
@@ -91,8 +93,33 @@ def highlighted(text: str, spans: Sequence[tuple[int, int]], weights: Sequence[f
     return tag("div", *shown, style="white-space:pre-wrap;line-height:1.7;margin:0 0 1em 0")
 
 
-def _chart(history: list[dict[str, Any]], measure: str, best: int) -> Markup:
+def _text(x: float, y: float, words: str, anchor: str = "end", fill: str = _GREY) -> Markup:
+    return tag("text", words, x=x, y=y, text_anchor=anchor, fill=fill, font_size=12)
+
+
+def _image(parts: Sequence[Markup], description: str, width: int, height: int) -> Markup:
     """An image, because Jupyter strips inline SVG from a notebook that is not trusted."""
+    svg = tag("svg", *parts, xmlns="http://www.w3.org/2000/svg", width=width, height=height, font_family="sans-serif")
+    address = "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()
+    return tag("img", src=address, alt=description, width=width, height=height)
+
+
+def scatter(points: np.ndarray, name: str) -> Markup:
+    """Predictions against the truth, from `[points, 2]`, with the diagonal on which they would be equal."""
+    finite = points[np.isfinite(points).all(1)]
+    low, high = (finite.min(), finite.max()) if len(finite) else (0, 1)
+    shares, name = ((finite - low) / (high - low or 1)).tolist(), printable(shortened(name, 20))
+    opacity = min(max(8 / len(points) ** 0.5, 0.2), 0.8)
+    dots = (tag("circle", cx=round(70 + 220 * x, 1), cy=round(252 - 220 * y, 1), r=2.5) for x, y in shares)
+    parts = [tag("path", d="M62 24V260H298M70 252L290 32", fill="none", stroke=_GREY)]
+    parts += [tag("g", *dots, fill=f"rgb({BLUE})", fill_opacity=f"{opacity:.2f}")]
+    parts += [_text(62, 14, "predicted", "start"), _text(180, 292, f"expected {name}", "middle")]
+    for value, x, y in ((low, 70, 256), (high, 290, 36)):
+        parts += [_text(x, 276, f"{value:.4g}", "middle"), _text(57, y, f"{value:.4g}")]
+    return _image(parts, f"Predicted against expected {name}, from {low:.4g} to {high:.4g}. ", 330, 300)
+
+
+def _chart(history: list[dict[str, Any]], measure: str, best: int) -> Markup:
     style = ".1%" if measure.endswith("accuracy") else ".3f"
     series = {
         (title, colour): [record[key] for record in history]
@@ -105,13 +132,10 @@ def _chart(history: list[dict[str, Any]], measure: str, best: int) -> Markup:
         x, y = epoch / max(len(history) - 1, 1), (value - low) / (high - low or 1)
         return round(62 + 240 * x, 1), round(150 - 115 * y, 1)
 
-    def text(x: float, y: float, words: str, anchor: str = "end", fill: str = _GREY) -> Markup:
-        return tag("text", words, x=x, y=y, text_anchor=anchor, fill=fill, font_size=12)
-
-    parts = [tag("path", d="M54 28V158H310", fill="none", stroke=_GREY), text(54, 16, measure, "start")]
-    parts += [text(49, point(0, value)[1] + 4, f"{value:{style}}") for value in (low, high)]
-    parts += [text(point(n, low)[0], 174, str(n + 1), "middle") for n in {0, len(history) - 1}]
-    parts.append(text(182, 174, f"epoch (best: {best})" if best else "epoch", "middle"))
+    parts = [tag("path", d="M54 28V158H310", fill="none", stroke=_GREY), _text(54, 16, measure, "start")]
+    parts += [_text(49, point(0, value)[1] + 4, f"{value:{style}}") for value in (low, high)]
+    parts += [_text(point(n, low)[0], 174, str(n + 1), "middle") for n in {0, len(history) - 1}]
+    parts.append(_text(182, 174, f"epoch (best: {best})" if best else "epoch", "middle"))
     if best:
         parts.append(tag("path", d=f"M{point(best - 1, low)[0]} 28V158", stroke=_GREY, stroke_dasharray="3 3"))
     for number, ((title, colour), values) in enumerate(series.items()):
@@ -120,13 +144,11 @@ def _chart(history: list[dict[str, Any]], measure: str, best: int) -> Markup:
             tag("polyline", points=" ".join(f"{x},{y}" for x, y in points), fill="none", stroke=ink, stroke_width=2)
         )
         parts += [
-            text(235 + 75 * number, 16, title, fill=ink),
+            _text(235 + 75 * number, 16, title, fill=ink),
             *(tag("circle", cx=x, cy=y, r=3, fill=ink) for x, y in points),
         ]
-    svg = tag("svg", *parts, xmlns="http://www.w3.org/2000/svg", width=330, height=182, font_family="sans-serif")
     ends = ", ".join(f"{title} {values[0]:{style}} to {values[-1]:{style}}" for (title, _), values in series.items())
-    address = "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()
-    return tag("img", src=address, alt=f"{measure} by epoch: {ends}. ", width=330, height=182)
+    return _image(parts, f"{measure} by epoch: {ends}. ", 330, 182)
 
 
 def curves(history: list[dict[str, Any]], best: int) -> Markup:

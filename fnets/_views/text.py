@@ -27,7 +27,11 @@ def printable(text: str) -> str:
 
 
 def shortened(value: Any, width: int = 160) -> str:
-    """A text, or a list of words, labels or ids, cut to fit a table's cell."""
+    """A text, or a list of words, labels or ids, cut to fit a table's cell. Frames show their shape."""
+    if isinstance(value, Mapping):
+        value = ", ".join(f"{name}: {shortened(own, width // len(value))}" for name, own in value.items())
+    elif getattr(value, "ndim", 0) == 2:
+        value = "{:,} frames of {}".format(*value.shape)
     text = " ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
     return text if len(text) <= width else text[:width] + "…"
 
@@ -48,7 +52,9 @@ def format_score(name: str, value: float) -> str:
     """An entry of a run's history: shares as percentages, and other scores with four decimals."""
     if name.endswith(("accuracy", "f1")):
         return f"{value:.2%}"
-    return f"{value:.1f}" if name == "seconds" else f"{value:.4f}"
+    return (
+        f"{value:.1f}" if name == "seconds" else f"{value:.4f}" if abs(value) >= 1e-3 or not value else f"{value:.3g}"
+    )
 
 
 def format_scores(scores: Mapping[str, Any]) -> str:

@@ -7,23 +7,33 @@ from fnets.data._dataset import (
     Dataset,
     LabelForm,
     columns_of,
+    describe_labels,
     fingerprint,
     first_with_label,
+    forms_of,
+    input_hashes,
     label_counts,
+    one_input,
     respelled,
 )
 from fnets.data._limits import MAX_LENGTH
 from fnets.data._reading import (
+    BadCell,
     Found,
+    cells_of,
     known_spellings,
     mostly_distinct,
     open_lines,
+    parse_category,
+    parse_frames,
+    parse_number,
     read,
     read_like,
     read_records,
     read_rows,
     read_texts,
     records_of,
+    with_numbers,
 )
 from fnets.data._tokenizing import Tokenizer, check_texts, word_offsets, word_piece
 from fnets.data._vectors import read_vectors

@@ -1,6 +1,7 @@
 """Labelled examples, with their inputs packed into one buffer."""
 
 import collections
+import dataclasses
 import hashlib
 import itertools
 import json
@@ -11,55 +12,84 @@ from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
 
-from fnets._core import as_names, count_of, show
+from fnets._core import as_names, count_of, show, show_all
 from fnets._views import block, html_table, shortened
 
-LabelForm = Literal["one", "several", "per word"]
-Kind = Literal["text", "words", "ids"]
+LabelForm = Literal["one", "several", "per word", "numbers"]
+Form = Literal["text", "words", "ids", "number", "vectors"]
 
 _LABELS_SHOWN = 12
-_USUAL_TASK = {"one": "classify", "several": "multilabel", "per word": "tag"}
-_DECODERS: dict[Kind, Callable[[Any], Any]] = {
+USUAL_TASK: dict[LabelForm, str] = {"one": "classify", "several": "multilabel", "per word": "tag", "numbers": "regress"}
+_DECODERS: dict[Form, Callable[[Any], Any]] = {
     "text": lambda data: data.decode(),
     "words": lambda data: json.loads(data) if data else [],
     "ids": lambda data: np.frombuffer(data, "<i4").tolist(),
+    "number": lambda data: np.frombuffer(data, "<f8").item(),
+    "vectors": lambda data: np.frombuffer(data, "<f4"),
 }
 
 
 class Columns(NamedTuple):
-    """The names of the columns that examples came from, if they had names."""
+    """The names of the columns that examples came from, if they had names, and how they were read."""
 
     text: tuple[str, ...] = ()
-    label: str | None = None
+    label: str | tuple[str, ...] | None = None
+    kinds: tuple[str | None, ...] = ()  # Of inputs that are kept apart. Without any, the columns are joined.
+    task: str | None = None
 
     def __str__(self) -> str:
-        texts = [f"texts from {' + '.join(map(show, self.text))}"] if self.text else []
-        return ", ".join(texts + [f"labels from {show(self.label)}"] * bool(self.label))
+        found = f"texts from {' + '.join(map(show, self.text))}"
+        if self.kinds:
+            found = "inputs " + ", ".join(
+                f"{show(name)} ({kind})" for name, kind in zip(self.text, self.kinds, strict=False)
+            )
+        labels = [f"labels from {show_all(as_names(self.label))}"] if self.label else []
+        return ", ".join([found, *labels] if self.text else labels)
 
 
 UNNAMED = Columns()
 
 
-class Inputs:
-    """Inputs end to end: texts as UTF-8, lists of words as JSON, ids as little-endian int32."""
+class Store:
+    """One input's values end to end: texts as UTF-8, lists of words as JSON, and numbers in little-endian order.
 
-    def __init__(self, kind: Kind, buffer: bytearray | mmap.mmap, offsets: np.ndarray) -> None:
-        self.kind = kind
+    Attributes:
+        kind: the name of the kind of input that it is for, if that was given or follows from its form.
+    """
+
+    def __init__(
+        self, form: Form, buffer: bytearray | mmap.mmap, offsets: np.ndarray, kind: str | None = None, width: int = 0
+    ) -> None:
+        self.form, self.kind, self.width = form, kind or (None if form in ("text", "words") else form), width
         self._buffer = buffer
         self._offsets = offsets.data  # Indexing a memoryview is several times as fast as indexing an array.
-        self._decode = _DECODERS[kind]
+        self._decode = _DECODERS[form]
 
     def raw(self, row: int) -> bytes | bytearray:
         return self._buffer[self._offsets[row] : self._offsets[row + 1]]
 
     def __getitem__(self, row: int) -> Any:
-        return self._decode(self.raw(row))
+        value = self._decode(self.raw(row))
+        return value.reshape(-1, self.width) if self.width else value
+
+    def arguments_for(self, rows: np.ndarray) -> tuple[Any, ...]:
+        """Those of a store that holds these rows alone."""
+        parts = list(map(self.raw, rows.data))
+        return self.form, bytearray().join(parts), np.cumsum([0, *map(len, parts)]), self.kind, self.width
+
+
+class _SideBySide:
+    def __init__(self, stores: dict[str, Store]) -> None:
+        self.stores = stores
+
+    def __getitem__(self, row: Any) -> Any:
+        return {name: store[row] for name, store in self.stores.items()}
 
 
 class Column(Sequence[Any]):
     """Some rows of the inputs or the labels. It behaves as a list that cannot change, and copies nothing."""
 
-    def __init__(self, items: Inputs | list[Any], rows: np.ndarray) -> None:
+    def __init__(self, items: Store | _SideBySide | list[Any], rows: np.ndarray) -> None:
         self._items = items
         self._rows = rows
 
@@ -76,7 +106,7 @@ class Column(Sequence[Any]):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Column | list | tuple):
             return NotImplemented
-        return len(self) == len(other) and all(map(operator.eq, self, other))
+        return len(self) == len(other) and all(map(_equal, self, other))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)
@@ -86,6 +116,11 @@ class Column(Sequence[Any]):
         return "[" + ", ".join(shown + [f"... {len(self) - 3:,} more"] * (len(self) > 3)) + "]"
 
 
+def _equal(a: Any, b: Any) -> bool:
+    return np.array_equal(a, b) if isinstance(a, np.ndarray) else bool(a == b)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Dataset:
     """Examples, each an input and its label. `fnets.read` makes one.
 
@@ -99,46 +134,48 @@ class Dataset:
     An integer gives one example. A slice, an array of indices or a mask gives a Dataset that shares this one's storage.
     """
 
-    def __init__(
-        self,
-        inputs: Inputs,
-        labels: list[Any],
-        label_form: LabelForm,
-        origin: Callable[[int], str],
-        rows: np.ndarray,
-        columns: Columns,
-    ) -> None:
-        self._inputs = inputs
-        self._labels = labels
-        self._label_form = label_form
-        self._origin = origin
-        self._columns = columns
-        self._rows = rows
+    _stores: dict[str, Store]
+    _labels: list[Any]
+    _label_form: LabelForm
+    _origin: Callable[[int], str]
+    _rows: np.ndarray
+    _columns: Columns
 
     @property
     def texts(self) -> Sequence[Any]:
-        """The inputs: each a string, a list of words to tag or, if `has_ids`, a list of integers."""
-        return Column(self._inputs, self._rows)
+        """The inputs: each a string, a list of words or ids, an array of frames or a number; or a dict of several."""
+        store, *others = self._stores.values()
+        return Column(_SideBySide(self._stores) if others else store, self._rows)
+
+    @property
+    def inputs(self) -> dict[str, Sequence[Any]]:
+        """The values of each input, by name."""
+        return {name: Column(store, self._rows) for name, store in self._stores.items()}
+
+    @property
+    def kinds(self) -> dict[str, str | None]:
+        """The name of each input's kind, such as "number". It is None for texts, whose kind the task chooses."""
+        return {name: store.kind for name, store in self._stores.items()}
 
     @property
     def labels(self) -> Sequence[Any]:
-        """The labels: a string each to classify, otherwise a list of strings each."""
+        """The labels: for each example a string or a float, or a list of them."""
         return Column(self._labels, self._rows)
 
     @property
     def label_form(self) -> LabelForm:
-        """Whether an example has "one" label, "several", or one "per word"."""
+        """Whether an example has "one" label, "several", one "per word" or frame, or "numbers"."""
         return self._label_form
 
     @property
     def task(self) -> str:
-        """The task that `fit` takes for labels of this form: "classify", "multilabel" or "tag"."""
-        return _USUAL_TASK[self._label_form]
+        """The task that `read` was given, or else "classify", "multilabel" or "tag", by the labels' form."""
+        return self._columns.task or USUAL_TASK[self._label_form]
 
     @property
     def has_ids(self) -> bool:
         """Whether the inputs are ids already, and so need no tokenizer."""
-        return self._inputs.kind == "ids"
+        return forms_of(self) == ["ids"]
 
     def origin(self, index: int) -> str:
         """Where an example came from, such as "line 12 of 'train.csv'" or "row 3"."""
@@ -153,44 +190,70 @@ class Dataset:
     def __getitem__(self, index: slice | Sequence[int] | np.ndarray) -> "Dataset": ...
     def __getitem__(self, index: Any) -> Any:
         rows = _select(self._rows, index)
-        if isinstance(rows, int):
-            return self._inputs[rows], self._labels[rows]
-        return Dataset(self._inputs, self._labels, self._label_form, self._origin, rows, self._columns)
+        return (
+            (self.texts[index], self._labels[rows]) if isinstance(rows, int) else dataclasses.replace(self, _rows=rows)
+        )
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
         return zip(self.texts, self.labels, strict=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle or a copy holds these examples alone, and not the storage that they share."""
-        texts = [self._inputs.raw(row) for row in self._rows.data]
-        inputs = (self._inputs.kind, bytearray().join(texts), np.cumsum([0, *map(len, texts)]))
-        return _restore, (
-            inputs,
-            list(self.labels),
-            self._label_form,
-            list(map(self._origin, self._rows.data)),
-            self._columns,
-        )
+        stores = {name: store.arguments_for(self._rows) for name, store in self._stores.items()}
+        origins = list(map(self._origin, self._rows.data))
+        return _restore, (stores, list(self.labels), self._label_form, origins, self._columns)
 
     def __repr__(self) -> str:
-        labels = count_of(len(label_counts(self)), "label")
-        return f"Dataset({count_of(len(self), 'example')}, {labels}, task={self.task!r})"
+        return f"Dataset({count_of(len(self), 'example')}, {describe_labels(self)}, task={self.task!r})"
 
     def _repr_html_(self) -> str:
+        columns = [*self.inputs.values(), self.labels]
+        first = ([shortened(column[row]) for column in columns] for row in range(min(len(self), 5)))
+        heading = [*(self._stores if self._columns.kinds else ["first texts"]), "label"]
+        return block(repr(self), self._labels_table(), html_table(heading, first, left=range(len(heading))))
+
+    def _labels_table(self) -> str:
+        if self._label_form == "numbers" and len(self):
+            targets = np.array(list(self.labels)).reshape(len(self), -1).T
+            rows = ([f"{x:.4g}" for x in (own.min(), own.mean(), own.max(), own.std())] for own in targets)
+            return html_table(["least target", "mean", "greatest", "standard deviation"], rows, left=())
         counts = label_counts(self).most_common()
         by_label = [[shortened(label), f"{count:,}"] for label, count in counts[:_LABELS_SHOWN]]
         by_label += [[f"… {len(counts) - _LABELS_SHOWN:,} more", ""]] * (len(counts) > _LABELS_SHOWN)
-        first = ([shortened(text), shortened(label)] for text, label in self[:5])
-        counted = html_table(["label", "words" if self._label_form == "per word" else "examples"], by_label)
-        return block(repr(self), counted, html_table(["first texts", "label"], first, left=(0, 1)))
+        return html_table(["label", "words" if self._label_form == "per word" else "examples"], by_label)
 
 
-def _restore(inputs: Any, labels: list[Any], form: LabelForm, origins: list[str], columns: Columns) -> Dataset:
-    return Dataset(Inputs(*inputs), labels, form, origins.__getitem__, np.arange(len(labels)), columns)
+def _restore(stores: Any, labels: list[Any], form: LabelForm, origins: list[str], columns: Columns) -> Dataset:
+    stores = {name: Store(*arguments) for name, arguments in stores.items()}
+    return Dataset(stores, labels, form, origins.__getitem__, np.arange(len(labels)), columns)
+
+
+def forms_of(examples: Dataset) -> list[Form]:
+    return [store.form for store in examples._stores.values()]
+
+
+def one_input(examples: Dataset, name: str) -> Dataset:
+    """The examples without their other inputs."""
+    return dataclasses.replace(examples, _stores={name: examples._stores[name]})
+
+
+def describe_labels(examples: Dataset, noun: str = "label") -> str:
+    if examples.label_form == "numbers":
+        return count_of(np.size(examples._labels[0]), "numeric target")
+    return count_of(len(label_counts(examples)), noun)
+
+
+def input_hashes(examples: Dataset) -> np.ndarray | None:
+    """A hash of each example's inputs, for this process. None if they are too plain for a repeat to mean anything."""
+    stores = examples._stores.values()
+    if all(store.kind in ("number", "category") for store in stores):
+        return None
+    rows = zip(*(map(bytes, map(store.raw, examples._rows.data)) for store in stores), strict=True)
+    return np.fromiter(map(hash, rows), np.int64, len(examples))
 
 
 def label_counts(examples: Dataset) -> collections.Counter[str]:
-    labels = examples.labels
+    labels = () if examples.label_form == "numbers" else examples.labels
     return collections.Counter(labels if examples.label_form == "one" else itertools.chain.from_iterable(labels))
 
 
@@ -207,9 +270,9 @@ def columns_of(examples: Dataset) -> Columns:
 
 def fingerprint(examples: Dataset) -> str:
     """A SHA-256 digest, in hex, of the examples in their order. The format that they came in plays no part."""
-    digest = hashlib.sha256(f"{examples.task} {examples._inputs.kind}".encode())
-    for row in examples._rows.data:
-        data = examples._inputs.raw(row)
+    digest = hashlib.sha256(f"{USUAL_TASK[examples.label_form]} {' '.join(forms_of(examples))}".encode())
+    for row, store in itertools.product(examples._rows.data, examples._stores.values()):
+        data = store.raw(row)
         digest.update(f"\n{examples._labels[row]!a} {len(data)} ".encode())
         digest.update(data)
     return digest.hexdigest()
@@ -217,8 +280,7 @@ def fingerprint(examples: Dataset) -> str:
 
 def respelled(examples: Dataset, spelling: dict[str, str]) -> Dataset:
     """The same examples, with other names for these labels."""
-    labels = respell(examples._labels, spelling)
-    return Dataset(examples._inputs, labels, examples.label_form, examples._origin, examples._rows, examples._columns)
+    return dataclasses.replace(examples, _labels=respell(examples._labels, spelling))
 
 
 def _select(rows: np.ndarray, index: Any) -> Any:

@@ -16,6 +16,7 @@ from fnets._core import (
     PathLike,
     Ragged,
     Weights,
+    as_names,
     check_writable,
     describe,
     fill_fields,
@@ -33,14 +34,15 @@ from fnets._core import (
 from fnets._engine import MIXES_EXAMPLES, FixedBuckets, Predictor, Resident, get_places, local_places
 from fnets._export import PLATFORMS, PROGRAMS, TOKENIZER, WEIGHTS, Artifact, NotExportable, Port, Program, check_options
 from fnets.data import Columns
-from fnets.inference._model import ONLY_INPUT, Model, module_function, probes_of
-from fnets.inputs import INPUTS, NO_LIMITS, Ids, Input, Text, Words, reading_limits
-from fnets.tasks import TASKS, Task, make_task
+from fnets.inference._model import Model, fields_for, module_function, probes_of
+from fnets.inputs import INPUTS, NO_LIMITS, Ids, Input, Text, reading_limits
+from fnets.tasks import TASKS, Classify, Embed, Multilabel, Tag, Task, make_task
 
 T = TypeVar("T")
 
 _PROBE = "probe.safetensors"
 _SLOTS_IF_FIXED = 16
+_TASKS_OF_FORMAT_1 = (Classify, Multilabel, Tag, Embed)
 _MOST_FLIPPED_ANSWERS = 0.1  # The share of a probe's whole numbers, such as tags, that coarse rounding may change.
 
 
@@ -52,6 +54,8 @@ def _built_in(name: str) -> type | None:
 
 
 def _scalar(value: Any) -> Any:
+    if isinstance(value, Mapping):  # The sizes of several inputs.
+        return plain_json(value)
     if isinstance(value, str | os.PathLike):
         return without_folders(value)
     return value.item() if isinstance(value, np.generic) else value
@@ -68,7 +72,7 @@ def _recipe_of(module: Any) -> dict[str, Any] | None:
         if field.name not in ("parent", "name")
         and not (field.metadata.get("stored_if_set") and getattr(module, field.name) == field.default)
     }
-    is_plain = all(isinstance(value, str | int | float | None) for value in fields.values())
+    is_plain = all(isinstance(value, str | int | float | dict | None) for value in fields.values())
     return {"class": name, "fields": fields} if is_plain else None
 
 
@@ -87,9 +91,9 @@ def _format_1_input(task: Task, module: Any, files: Mapping[str, bytes], size: i
 
 
 def _fits_format_1(model: Model, recipe: Any, sizes: dict[str, Any], port: Port) -> bool:
-    if list(model.inputs) != [ONLY_INPUT] or port.form != "ids" or model.task_spec.input not in (Text, Words):
+    if list(model.inputs) != [Text.port] or port.form != "ids" or type(model.task_spec) not in _TASKS_OF_FORMAT_1:
         return False
-    own, limits = model.inputs[ONLY_INPUT], reading_limits(recipe and model.module)
+    own, limits = model.inputs[Text.port], reading_limits(recipe and model.module)
     if own.files:
         return type(own) is model.task_spec.input and own.options == NO_LIMITS | limits
     return type(own) is Ids and own.options == Ids(sizes["vocab_size"], levels=port.levels, **limits).options
@@ -98,13 +102,14 @@ def _fits_format_1(model: Model, recipe: Any, sizes: dict[str, Any], port: Port)
 def _describe(model: Model, artifact: Artifact) -> Artifact:
     """The function's artifact with all that makes it a model's, in the oldest format that can hold it."""
     recipe, task = _recipe_of(model.module), model.task_spec
-    sizes = {"vocab_size": next(iter(model.inputs.values())).size, "classes": task.classes}
+    sizes = fields_for(model.inputs, task)
+    del sizes["per_token"]
     sizes = plain_json({name: getattr(model.module, name, size) for name, size in sizes.items()})
     about = {
         "task": task.name,
         "labels": model.labels,
         "task_options": task.options,
-        "columns": model.columns._asdict(),
+        "columns": {"text": model.columns.text, "label": model.columns.label},
         "module": recipe,
         "sizes": sizes,
         "settings": plain_json(model.settings),
@@ -112,14 +117,18 @@ def _describe(model: Model, artifact: Artifact) -> Artifact:
         "best_epoch": model.best_epoch,
     }
     if _fits_format_1(model, recipe, sizes, artifact.signature.inputs[0]):
-        version, files = 1, model.inputs[ONLY_INPUT].files
+        version, files = 1, model.inputs[Text.port].files
     else:
         about["inputs"] = [{"name": name, "kind": x.name, "options": x.options} for name, x in model.inputs.items()]
-        version, files = (
-            2,
-            {f"{name}/{file}": data for name, x in model.inputs.items() for file, data in x.files.items()},
-        )
+        folders = zip(artifact.signature.inputs, model.inputs.values(), strict=True)
+        version, files = 2, {f"{port.name}/{file}": data for port, x in folders for file, data in x.files.items()}
     return Artifact(artifact.source, artifact.manifest | {"model": about}, artifact.parts | files, version)
+
+
+def _port_names(model: Model) -> list[str]:
+    """The inputs' names, or numbers for them if any is no identifier, since symbolic sizes are named after them."""
+    are_plain = all(name.isascii() and name.isidentifier() and name != "answer" for name in model.inputs)
+    return list(model.inputs) if are_plain else [f"input{number}" for number in range(len(model.inputs))]
 
 
 def _buckets_of(artifact: Artifact) -> FixedBuckets:
@@ -158,7 +167,7 @@ def _record_probe(model: Model, predictor: Predictor) -> tuple[tuple[Any, ...], 
                 raise
     if predictor.mixes_examples(model._weights, probe):
         warnings.warn(MIXES_EXAMPLES, stacklevel=4)
-    inputs = real_arrays(dict(zip(model.inputs, probe, strict=True)))
+    inputs = real_arrays(dict(zip(_port_names(model), probe, strict=True)))
     return probe, pack_arrays(inputs | {f"answer.{name}": array for name, array in answers.items()})
 
 
@@ -171,7 +180,7 @@ def _export(model: Model, platforms: Sequence[str], capacity: int | None, path: 
     probe, answers = _record_probe(model, Predictor(function, cpu, buckets, quickly=True))
 
     def export(sequences: int | str) -> Artifact:
-        examples = zip(model.inputs, probe, strict=True)
+        examples = zip(_port_names(model), probe, strict=True)
         ports = [Port.like(name, x, [buckets.slots or sequences], buckets.tokens or capacity) for name, x in examples]
         return Artifact.export(function, model._weights.tree, ports, platforms, path)
 
@@ -256,24 +265,24 @@ def _read_task_and_inputs(artifact: Artifact, module: Any) -> tuple[Task, dict[s
     input_kinds = [_stored_kind(name, INPUTS, "input", artifact) for name in input_names]
     with artifact.reading():
         task, inputs = make_task(task_kind, about["labels"], about["task_options"]), {}
-        for entry, kind in zip(listed, input_kinds, strict=True):
-            folder = f"{entry['name']}/"
+        for entry, kind, port in zip(listed, input_kinds, ports, strict=False):
+            folder = f"{port.name}/"
             files = {name.removeprefix(folder): x for name, x in artifact.parts.items() if name.startswith(folder)}
             inputs[entry["name"]] = kind.from_stored(entry["options"], files)
         if artifact.version == 1:
-            inputs[ONLY_INPUT] = _format_1_input(
+            inputs[Text.port] = _format_1_input(
                 task, module, artifact.parts, about["sizes"]["vocab_size"], ports[0].levels
             )
-        if list(inputs) != [port.name for port in ports]:
+        if len(inputs) != len(ports):
             raise ValueError("its inputs do not fit its program")
     return task, inputs
 
 
 def _columns(stored: dict[str, Any]) -> Columns:
     text, label = stored.get("text", []), stored.get("label")
-    if not (isinstance(text, list) and all(isinstance(name, str) for name in text) and isinstance(label, str | None)):
+    if not isinstance(text, list) or not all(isinstance(name, str) for name in (*text, *as_names(label or ()))):
         raise ValueError("its columns are not names")
-    return Columns(tuple(text), label)
+    return Columns(tuple(text), tuple(label) if isinstance(label, list) else label)
 
 
 def _module_predictor(artifact: Artifact, model: Model, weights: Resident, places: list[Any]) -> Predictor:
@@ -347,6 +356,7 @@ def load(
     except (ValueError, TypeError, LookupError, AttributeError) as error:  # The program can run without it.
         obstacle = first_line(error)
     task, inputs = _read_task_and_inputs(artifact, module)
+    module = fill_fields(module, per_token=task.per_token)
     model = Model(params, module, inputs, task, None, **record)  # type: ignore[arg-type]
     as_loaded, held = copy.copy(model), model._weights  # The user may change the model before its first use.
     if not is_given:

@@ -4,7 +4,7 @@ import collections
 import copy
 import dataclasses
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -22,17 +22,16 @@ from fnets._core import (
     is_ragged,
     named_leaves,
     offer,
+    show,
     show_all,
     show_static,
 )
 from fnets._engine import Deferred, FixedBuckets, Predictor, Resident, choose_places, count_examples, take
 from fnets._views import block, html_table, shortened, tag
-from fnets.data import UNNAMED, Columns, Tokenizer, check_texts
+from fnets.data import UNNAMED, Columns, Tokenizer, cells_of, check_texts
 from fnets.inference._explanation import Explanation, explain
-from fnets.inputs import Input
+from fnets.inputs import INPUTS, Ids, Input, Text, Words
 from fnets.tasks import TASKS, Span, Task, make_task
-
-ONLY_INPUT = "ids"  # The name of a model's input, where it has one and the user gave it none.
 
 
 class _HeldWeights(Resident):
@@ -51,11 +50,22 @@ class _HeldWeights(Resident):
         return temperature == self._temperature and len(now) == len(then) and all(map(operator.is_, now, then))
 
 
+def as_given(names: Iterable[str], encoded: Sequence[Any]) -> Any:
+    """What a module gets: its one input, or a dict of several."""
+    return encoded[0] if len(encoded) == 1 else dict(zip(names, encoded, strict=True))
+
+
+def fields_for(inputs: Mapping[str, Input], task: Task) -> dict[str, Any]:
+    """What is filled into those of a module's fields that are None."""
+    sizes = as_given(inputs, [one.size for one in inputs.values()])
+    return {"vocab_size": sizes, "classes": task.classes, "per_token": task.per_token}
+
+
 def module_function(module: Any, task: Task, names: Sequence[str]) -> Callable[..., Any]:
-    """From the weights and each encoded input to the scores. A module gets its one input, or a dict of several."""
+    """From the weights and each encoded input to the scores."""
 
     def forward(weights: Any, *inputs: Any) -> Any:
-        given = inputs[0] if len(inputs) == 1 else dict(zip(names, inputs, strict=True))
+        given = as_given(names, inputs)
         outputs = evaluate_module(module, show_static(weights["params"]), given)
         task.check(outputs, inputs[0].offsets[0].shape[0] - 1 if is_ragged(inputs[0]) else inputs[0].shape[0])
         return task.finish(outputs, weights["temperature"])
@@ -131,7 +141,7 @@ class Model:
             task = make_task(find_kind(task, Task, TASKS, "task"), labels, {})
         if isinstance(inputs, Tokenizer):
             inputs = _input_for(inputs, task, module)
-        named = dict(inputs) if isinstance(inputs, Mapping) else {ONLY_INPUT: inputs}
+        named = dict(inputs) if isinstance(inputs, Mapping) else {getattr(inputs, "port", ""): inputs}
         if not named or not all(isinstance(one, Input) for one in named.values()):
             raise TypeError(
                 f"inputs must be a tokenizer, an input such as fnets.inputs.Ids(), or a dict of inputs, but got "
@@ -139,7 +149,7 @@ class Model:
             )
         if is_module(module):
             params = params["params"] if isinstance(params, Mapping) and set(params) == {"params"} else params
-            module = fill_fields(module, vocab_size=next(iter(named.values())).size, classes=task.classes)
+            module = fill_fields(module, **fields_for(named, task))
         function = module_function(module, task, list(named))
         predictor = Deferred(lambda: Predictor(function, choose_places(devices, platform), FixedBuckets()))
         return cls(copy_to_host(params), module, named, task, predictor)  # type: ignore[arg-type]
@@ -157,7 +167,7 @@ class Model:
 
     @tokenizer.setter
     def tokenizer(self, tokenizer: Tokenizer) -> None:
-        self.inputs = {ONLY_INPUT: _input_for(tokenizer, self.task_spec, self.module)}
+        self.inputs = {Text.port: _input_for(tokenizer, self.task_spec, self.module)}
 
     @property
     def labels(self) -> list[str]:
@@ -174,8 +184,9 @@ class Model:
 
         A model of several inputs takes a table or a dict of columns, or a list of dicts or of tuples.
         """
-        columns = [texts] if len(self.inputs) == 1 else _columns_of(texts, list(self.inputs))
-        return tuple(one.encode(column, first) for one, column in zip(self.inputs.values(), columns, strict=True))
+        if len(self.inputs) == 1:
+            return tuple(one.encode(texts, first) for one in self.inputs.values())
+        return encode_all(self.inputs, _columns_of(texts, list(self.inputs)), first)
 
     def run(self, encoded: tuple[Any, ...]) -> Any:
         """The scores for what `encode` gave, as the artifact gives them: an array `[examples, ...]` or a Ragged."""
@@ -188,8 +199,8 @@ class Model:
     def scores(self, texts: Any, *, first: int = 0) -> Any:
         """`run` of `encode`, with a warning for values that the model can only guess at."""
         encoded = self.encode(texts, first=first)
-        for one, x in zip(self.inputs.values(), encoded, strict=True):
-            one.warn(x, first)
+        if len(encoded) == 1:  # With several, the others may well decide.
+            next(iter(self.inputs.values())).warn(encoded[0], first)
         return self.run(encoded)
 
     def probabilities(self, texts: Iterable[Any]) -> np.ndarray:
@@ -200,6 +211,9 @@ class Model:
     def predict(self, texts: Iterable[Any]) -> list[Any]:
         """For each text its label, or a list of them if the model was trained on several labels for a text.
 
+        A model that regresses gives floats, or a list of them for several targets. A model of several inputs takes a
+        table or a dict of columns, or a dict or a tuple for each example.
+
         A tagger takes lists of words, or raw texts split at `fnets.data.word_offsets`, and gives a tag for each word.
         """
         return self._expect("predict").decode(self.scores(texts))
@@ -207,11 +221,11 @@ class Model:
     def spans(self, texts: Iterable[Any]) -> list[list[Span]]:
         """For each text, a tagger's spans as `(type, start, end, text)`, with the offsets in characters.
 
-        A list of words counts as those words with a space between each two.
+        A list of words counts as those words with a space between each two. Spans of frames count frames.
         """
         task = self._expect("spans")
         check_texts(texts)
-        if self.tokenizer is None or is_ragged(texts):
+        if isinstance(self.inputs.get(Ids.port), Ids) or is_ragged(texts):
             raise TypeError("Spans lie in texts, and ids have no characters to count. Call predict, for the tags.")
         texts = list(texts)
         return list(map(task.spans, texts, self.predict(texts)))
@@ -224,7 +238,7 @@ class Model:
     def explain(self, text: str, *, label: str | None = None) -> Explanation:
         """How much each word of one text speaks for the likeliest label, or for `label`."""
         task = self._expect("explain")
-        if not isinstance(text, str):
+        if len(self.inputs) > 1 or not isinstance(text, str):
             raise TypeError(f"explain takes one text, but got {describe(text)}. Pass a string.")
         return explain(lambda texts: self.run(self.encode(texts)), task, text, label)
 
@@ -248,7 +262,7 @@ class Model:
 
     def __repr__(self) -> str:
         name = f"{type(self.module).__name__}, " if is_module(self.module) else ""
-        return f"Model({name}task={self.task!r}, {len(self.labels)} labels)"
+        return f"Model({name}task={self.task!r}{f', {len(self.labels)} labels' if self.labels else ''})"
 
     def _repr_html_(self) -> str:
         layers: dict[str, dict[str, Any]] = collections.defaultdict(dict)
@@ -261,6 +275,8 @@ class Model:
             for layer, own in layers.items()
         ]
         facts = f"Task: {self.task}." + (f" Labels: {shortened(', '.join(self.labels))}." if self.labels else "")
+        if reading_of(self).kinds:
+            facts += " Inputs: " + ", ".join(f"{name} ({one.name})" for name, one in self.inputs.items()) + "."
         if self.best_epoch and (accuracy := self.history[self.best_epoch - 1].get("valid_accuracy")) is not None:
             facts += f" Validation accuracy: {accuracy:.1%}, at epoch {self.best_epoch}."
         title = (
@@ -276,17 +292,48 @@ def probes_of(model: Model) -> list[tuple[Any, ...]]:
     return [take(batch, np.arange(min(map(len, batch)))) for batch in batches]
 
 
+def encode_all(inputs: Mapping[str, Input], columns: Iterable[Any], first: int = 0) -> tuple[Any, ...]:
+    """Each input's column, encoded. If there are several, an error says which it is about."""
+    encoded = []
+    for (name, one), column in zip(inputs.items(), columns, strict=True):
+        try:
+            encoded.append(one.encode(column, first))
+        except (ValueError, TypeError) as error:
+            if len(inputs) > 1:
+                error.args = (f"The input {show(name)}: {error}",)
+            raise
+    return tuple(encoded)
+
+
 def _columns_of(examples: Any, names: list[str]) -> list[Any]:
-    try:
-        if isinstance(examples, Mapping) or hasattr(examples, "columns"):
-            return [examples[name] for name in names]
-        rows = [row if isinstance(row, Mapping) else dict(zip(names, row, strict=True)) for row in examples]
-        return [[row[name] for row in rows] for name in names]
-    except (KeyError, TypeError, ValueError):
-        raise ValueError(
-            f"This model takes the inputs {show_all(names)}. Give a table with those columns, or for each example a "
-            "dict with those keys or a tuple in that order."
-        ) from None
+    """The values of each input, from a table, a dict of columns, dicts or tuples."""
+
+    def named(row: Any) -> Mapping[str, Any]:
+        is_tuple = isinstance(row, Sequence | np.ndarray) and not isinstance(row, str) and len(row) == len(names)
+        return row if isinstance(row, Mapping) else dict(zip(names, row, strict=True)) if is_tuple else {}
+
+    def check(keys: Collection[Any], where: str) -> None:
+        if absent := [name for name in names if name not in keys]:
+            raise ValueError(
+                f"This model takes the inputs {show_all(names)}, but {where} has no {show(absent[0])}. Give a table "
+                "with those columns, or for each example a dict with those keys or a tuple in that order."
+            )
+
+    if isinstance(examples, Mapping) or hasattr(examples, "columns") or hasattr(examples, "column_names"):
+        check(list(getattr(examples, "column_names", None) or getattr(examples, "columns", examples)), "the table")
+        return [examples[name] if is_ragged(examples[name]) else list(cells_of(examples[name], name)) for name in names]
+    rows = list(map(named, examples))
+    for number, row in enumerate(rows):
+        check(row, f"example {number} (from 0)")
+    return [[row[name] for row in rows] for name in names]
+
+
+def reading_of(model: Model) -> Columns:
+    """How a file is read for this model. For texts and for labels, the cells tell more than a name would."""
+    kinds = tuple(one.name for one in model.inputs.values())
+    is_plain = len(kinds) == 1 and INPUTS[kinds[0]] in (Text, Words, Ids) and not model.columns.kinds
+    text = tuple(model.inputs) if len(kinds) > 1 else model.columns.text
+    return Columns(text, model.columns.label, () if is_plain else kinds, None if model.labels else model.task)
 
 
 def pretrained(

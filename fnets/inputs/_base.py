@@ -19,11 +19,15 @@ class Input:
     Attributes:
         name: what `fit`'s option and artifacts call it.
         samples: a few synthetic raw values, on which `save` tries the model. What they encode to goes into the file.
+        port: what a model calls it, if it has no other input.
+        default_model: what is trained for it where no model is named, if not the task's.
         size: the rows that an embedding of it needs, which `fit` puts into a module's field `vocab_size`.
     """
 
     name: ClassVar[str]
-    samples: ClassVar[Sequence[Any]]
+    samples: Sequence[Any]
+    port: ClassVar[str] = "x"
+    default_model: ClassVar[str | None] = None
     size: int | None = None
 
     def __init_subclass__(cls) -> None:

@@ -1,9 +1,11 @@
-"""The inputs that give ids: texts, the words of sentences, and ids that the user has made."""
+"""The inputs that give ids: texts, the words of sentences, characters, and ids that the user has made."""
 
+import collections
 import itertools
 import math
+import unicodedata
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -28,6 +30,8 @@ _TOKENIZER = "tokenizer.json"
 
 
 class _Tokens(Input):
+    port = "ids"
+
     def __init__(self, max_length: int | None, reserved: int, cut: str) -> None:
         if cut not in ("right", "left"):
             raise ValueError(f"cut must be 'right' or 'left', but got {show(cut)}.")
@@ -187,6 +191,52 @@ class Words(Text):
 
     def _ids_of(self, values: Iterable[Any]) -> Ragged:
         return self.tokenizer.encode(map(words_of, values))
+
+
+class Characters(_Tokens):
+    """A string, as an id for each character of its NFC form: a Ragged of int32. Unknown ones share the last id.
+
+    Args:
+        alphabet: the characters that have ids, in their order.
+        max_length, reserved, cut: as for `Text`.
+    """
+
+    name = "characters"
+    _levels = 1
+
+    def __init__(self, alphabet: str, *, max_length: int | None = None, reserved: int = 0, cut: str = "right") -> None:
+        super().__init__(max_length, reserved, cut)
+        self.alphabet, self.size, codes = alphabet, len(alphabet) + 1, _code_points(alphabet)
+        self._ids = np.full(int(codes.max(initial=0)) + 2, len(alphabet), np.int32)
+        self._ids[codes] = np.arange(len(alphabet))
+
+    @classmethod
+    def learn(cls, values: Sequence[Any], *, vocab_size: int | None = None, module: Any = None) -> Self:
+        """With the characters that occur, the commonest first."""
+        counts = collections.Counter(itertools.chain.from_iterable(_normalized(values)))
+        most = getattr(module, "vocab_size", None) or vocab_size
+        alphabet = "".join(character for character, _ in counts.most_common(most and most - 1))
+        return cls(alphabet, **reading_limits(module))
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"alphabet": self.alphabet, **super().options}
+
+    def _ids_of(self, values: Iterable[Any]) -> Ragged:
+        texts = list(_normalized(values))
+        ids = self._ids.take(_code_points("".join(texts)), mode="clip")
+        return Ragged.from_offsets(ids, offsets_of(np.array(list(map(len, texts)), np.int32)))
+
+
+def _code_points(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<i4")
+
+
+def _normalized(texts: Iterable[Any]) -> Iterator[str]:
+    for number, text in enumerate(map(_joined, texts)):
+        if not isinstance(text, str):
+            raise TypeError(f"Text {number} is {describe(text)}, but characters come from a string.")
+        yield unicodedata.normalize("NFC", text)
 
 
 class Ids(_Tokens):

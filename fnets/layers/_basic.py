@@ -140,12 +140,15 @@ class Conv(Layer):
     activation: Callable[[jax.Array], jax.Array] | None = None
     _: KW_ONLY
     padding_start: int | None = None
+    dilation: int = 1
 
     @nn.compact
     def __call__(self, x: Ragged) -> Ragged:
         rows = expect_count(self.window, self._who, "'window'") * sequence_width(x, self._who, "the input")
         w = self._matrix("w", rows, expect_count(self.features, self._who, "'features'"))
-        out = ops.sequence_conv(x, w, self._zeros("b", self.features), padding_start=self.padding_start)
+        out = ops.sequence_conv(
+            x, w, self._zeros("b", self.features), padding_start=self.padding_start, dilation=self.dilation
+        )
         return activate(out, self.activation, self._who)
 
 

@@ -3,24 +3,22 @@
 import functools
 import math
 from dataclasses import KW_ONLY
-from typing import Any, cast
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
 
-from fnets import layers, ops, optimizers
-from fnets._core import Ragged
-from fnets.data import Dataset, Tokenizer
-
-
-def _pool(x: Ragged, kind: str) -> jax.Array:
-    return cast(jax.Array, ops.sequence_pool(x, kind))
+from fnets import layers, optimizers
+from fnets._core import Ragged, is_float, is_ragged
+from fnets.data import Dataset, Tokenizer, forms_of
+from fnets.models._common import expect_one_sequence, pool
+from fnets.models._tcn import shape_and_level
 
 
 class Classifier(nn.Module):
-    """Maps a Ragged of word ids to logits `[sequences, classes]`.
+    """Maps a Ragged of word ids, or of frames, which a dense layer embeds, to logits `[sequences, classes]`.
 
     Attributes:
         vocab_size: rows of the embedding; `fit` fills it in.
@@ -42,14 +40,18 @@ class Classifier(nn.Module):
 
     @nn.nowrap
     def _embed(self, words: Ragged, train: bool) -> Ragged:
+        if is_ragged(words) and is_float(words):  # A frame that is dropped whole would tear the signal.
+            return layers.Dense(self.embedding, jnp.tanh, name="emb")(shape_and_level(words)[0])
         x = layers.Embedding(self.vocab_size, self.embedding, name="emb")(words)
         return layers.Dropout(self.dropout, whole_tokens=True)(x, train=train)
 
     @nn.nowrap
-    def _settings(self, examples: int, *, epochs: int, learning_rate: float, batch_size: int = 64) -> dict[str, Any]:
+    def _settings(self, data: Dataset, *, epochs: int, learning_rate: float, batch_size: int = 64) -> dict[str, Any]:
         """Defaults for `fit`. A small data set gets more epochs, since it needs about as many steps as a large one."""
+        expect_one_sequence(data, type(self).__name__)
+        steps = 1500 if forms_of(data) == ["vectors"] else 600
         return {
-            "epochs": max(epochs, min(math.ceil(600 * batch_size / examples), 30)),
+            "epochs": max(epochs, min(math.ceil(steps * batch_size / len(data)), 30)),
             "batch_size": batch_size,
             "learning_rate": learning_rate,
             "optimizer": functools.partial(optax.adam, b2=0.99),
@@ -74,11 +76,11 @@ class BOW(FluidNet):
     def defaults(self, data: Dataset) -> dict[str, Any]:
         """The default options of `fit` for this data."""
         rate = 2e-3 * min(max(25_000 / len(data), 1), 9) ** 0.5  # On much data, a higher one overfits within an epoch.
-        return self._settings(len(data), epochs=3, learning_rate=rate) | {"optimizer": optimizers.adagrad}
+        return self._settings(data, epochs=3, learning_rate=rate) | {"optimizer": optimizers.adagrad}
 
     @nn.compact
     def __call__(self, words: Ragged, *, train: bool = False) -> jax.Array:
-        x = jnp.tanh(_pool(self._embed(words, train), "sum"))
+        x = jnp.tanh(pool(self._embed(words, train), "sum"))
         x = layers.Dense(self.hidden, jnp.tanh, name="fc0")(x)
         x = layers.Dense(self.dense, jnp.tanh, name="fc1")(x)
         return layers.Dense(self.classes, name="fc2")(x)
@@ -89,12 +91,12 @@ class CNN(FluidNet):
 
     def defaults(self, data: Dataset) -> dict[str, Any]:
         """The default options of `fit` for this data."""
-        return self._settings(len(data), epochs=3, learning_rate=2e-3)
+        return self._settings(data, epochs=3, learning_rate=2e-3)
 
     @nn.compact
     def __call__(self, words: Ragged, *, train: bool = False) -> jax.Array:
         h = layers.Conv(self.hidden, window=3, activation=jnp.tanh, name="conv")(self._embed(words, train))
-        x = layers.Dense(self.dense, name="fc1")(_pool(h, "max"))
+        x = layers.Dense(self.dense, name="fc1")(pool(h, "max"))
         return layers.Dense(self.classes, name="fc2")(x)
 
 
@@ -103,13 +105,13 @@ class LSTM(FluidNet):
 
     def defaults(self, data: Dataset) -> dict[str, Any]:
         """The default options of `fit` for this data."""
-        return self._settings(len(data), epochs=3, learning_rate=3e-3)
+        return self._settings(data, epochs=3, learning_rate=3e-3)
 
     @nn.compact
     def __call__(self, words: Ragged, *, train: bool = False) -> jax.Array:
         h = layers.Dense(4 * self.hidden, jnp.tanh, name="fc0")(self._embed(words, train))
         h = layers.LSTM(self.hidden, project=False, peepholes=True, name="lstm")(h)
-        x = layers.Dense(self.dense, jnp.tanh, name="fc1")(jnp.tanh(_pool(h, "max")))
+        x = layers.Dense(self.dense, jnp.tanh, name="fc1")(jnp.tanh(pool(h, "max")))
         return layers.Dense(self.classes, name="fc2")(x)
 
 
@@ -118,13 +120,13 @@ class GRU(FluidNet):
 
     def defaults(self, data: Dataset) -> dict[str, Any]:
         """The default options of `fit` for this data."""
-        return self._settings(len(data), epochs=3, learning_rate=3e-3)
+        return self._settings(data, epochs=3, learning_rate=3e-3)
 
     @nn.compact
     def __call__(self, words: Ragged, *, train: bool = False) -> jax.Array:
         h = layers.Dense(3 * self.hidden, name="fc0")(self._embed(words, train))
         h = layers.GRU(self.hidden, project=False, name="gru")(h)
-        x = layers.Dense(self.dense, jnp.tanh, name="fc1")(jnp.tanh(_pool(h, "max")))
+        x = layers.Dense(self.dense, jnp.tanh, name="fc1")(jnp.tanh(pool(h, "max")))
         return layers.Dense(self.classes, name="fc2")(x)
 
 
@@ -137,10 +139,10 @@ class Attention(Classifier):
 
     def defaults(self, data: Dataset) -> dict[str, Any]:
         """The default options of `fit` for this data."""
-        return self._settings(len(data), epochs=2, learning_rate=2e-3)
+        return self._settings(data, epochs=2, learning_rate=2e-3)
 
     @nn.compact
     def __call__(self, words: Ragged, *, train: bool = False) -> jax.Array:
         h = layers.SelfAttention(self.heads, self.head_size, name="attention")(self._embed(words, train))
-        x = layers.Dense(self.dense, jnp.tanh, name="fc1")(_pool(h, "average"))
+        x = layers.Dense(self.dense, jnp.tanh, name="fc1")(pool(h, "average"))
         return layers.Dense(self.classes, name="fc2")(x)

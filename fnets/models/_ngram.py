@@ -17,6 +17,7 @@ from fnets._core import (
     expect_count,
     expect_integers,
     expect_ragged,
+    is_float,
     is_real,
     refuse,
     select_sequences,
@@ -25,6 +26,7 @@ from fnets._core import (
     token_counts,
 )
 from fnets.data import Dataset
+from fnets.models._common import expect_one_sequence
 from fnets.ops import WAYS, ngram_keys, ngram_rows, place, sum_ngrams, sum_weighted_rows
 
 _MOST_ROWS = 2_000_000
@@ -61,6 +63,7 @@ class Ngram(nn.Module):
                 "Ngram gives a label to a whole text, but these examples have a tag for each word. Use the model "
                 "Tagger, or a pretrained Encoder."
             )
+        expect_one_sequence(data, "Ngram", ("text", "words", "ids"))
         batch_size = min(max(1 << (len(data) // 200).bit_length(), 8), 128)
         rivals = len(set(data.labels)) if data.label_form == "one" else 2
         return {
@@ -68,7 +71,8 @@ class Ngram(nn.Module):
             "batch_size": batch_size,
             # Plain SGD for a rare n-gram, which keeps its scale in force, and smaller steps for a frequent one.
             "optimizer": functools.partial(optax.adagrad, initial_accumulator_value=1 / batch_size**2, eps=0.0),
-            "learning_rate": max(8.0, 4.5 * math.log(rivals)),  # To beat more rivals, a logit must be larger.
+            # To beat more rivals, a logit must be larger. A squared error has no bound on its slope.
+            "learning_rate": 0.7 if data.label_form == "numbers" else max(8.0, 4.5 * math.log(rivals)),
             "schedule": "linear",
             # Two hundred examples settle the epoch and the temperature, and a handful settle nothing.
             "valid_fraction": min(max(200 / len(data), 0.05), 0.1) if len(data) >= 200 else 0.0,
@@ -80,6 +84,15 @@ class Ngram(nn.Module):
         classes = expect_count(self.classes, "Ngram", "'classes'")
         width = 1 if classes == 2 and targets.ndim == 1 else classes
         most = self.max_rows or min(_MOST_ROWS, _MOST_WEIGHTS // width)
+        if is_float(targets):  # An n-gram's evidence is then for a high or a low value of each target.
+            targets = np.concatenate([targets > 0, targets <= 0], 1)
+            keys, scale = learn_table(ids, targets, rows, classes=2 * classes, orders=self.order, most=most)
+            return {
+                "keys": keys,
+                "scale": scale,
+                "w": np.zeros((len(scale), width), np.float32),
+                "b": np.zeros(width, np.float32),
+            }
         keys, scale = learn_table(ids, targets, rows, classes=classes, orders=self.order, most=most)
         b = np.zeros(width, np.float32)
         if targets.ndim == 2:

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import optax
 
 from fnets import layers, ops
-from fnets._core import Ragged, expect_rate, keep_rows
+from fnets._core import Ragged, expect_rate, is_float, keep_rows
 from fnets.data import Dataset, Tokenizer
+from fnets.models._common import expect_one_sequence
 
 
 def _by_word(x: Ragged, kind: str) -> Ragged:
@@ -23,7 +24,8 @@ class Tagger(nn.Module):
     """word embedding beside a convolution over its characters → bidirectional LSTM → dense → CRF
 
     It takes a Ragged of sentences, their words, and each word's id followed by those of its characters. One level of
-    ids is taken for words alone. It returns a Ragged of scores `[classes]` for each word, and the CRF's transitions.
+    ids is taken for words alone, and frames go through a dense layer.
+    It returns a Ragged of scores `[classes]` for each word, and the CRF's transitions.
 
     Attributes:
         vocab_size: rows of the one table of words and characters; `fit` fills it in.
@@ -54,6 +56,7 @@ class Tagger(nn.Module):
                 "The tagger needs a tag for each word, but these examples have labels for whole texts. Choose a "
                 'classifier, or give CoNLL columns or JSON such as {"words": ["Hi", "Ann"], "tags": ["O", "B-PER"]}.'
             )
+        expect_one_sequence(data, "Tagger")
         batch_size = min(max(len(data) // 128, 8), 32)
         return {
             "epochs": min(max(math.ceil(3900 * batch_size / len(data)), 4), 30),
@@ -74,6 +77,14 @@ class Tagger(nn.Module):
 
     @nn.compact
     def __call__(self, ids: Ragged, *, train: bool = False) -> tuple[Ragged, jax.Array]:
+        x = layers.Dense(self.embedding, jnp.tanh, name="emb")(ids) if is_float(ids) else self._embed(ids, train)
+        drop = layers.Dropout(self.dropout)
+        for number in range(self.depth):
+            x = layers.LSTM(self.hidden, bidirectional=True, name=f"lstm{number}")(drop(x, train=train))
+        return layers.CRF(name="crf")(layers.Dense(self.classes, name="fc")(drop(x, train=train)))
+
+    @nn.nowrap
+    def _embed(self, ids: Ragged, train: bool) -> Ragged:
         # The table starts near zero, so an unknown word, whose row is never trained, looks like a hidden one.
         x = layers.Embedding(self.vocab_size, self.embedding, w_init=nn.initializers.normal(0.02), name="emb")(ids)
         if ids.levels == 1:
@@ -81,10 +92,7 @@ class Tagger(nn.Module):
         else:
             words = self._hide_rare(_by_word(x, "first"), _by_word(ids, "first"), train)
             x = words.map(lambda *parts: jnp.concatenate(parts, 1), *self._spelling(x))
-        drop = layers.Dropout(self.dropout)
-        for number in range(self.depth):
-            x = layers.LSTM(self.hidden, bidirectional=True, name=f"lstm{number}")(drop(x, train=train))
-        return layers.CRF(name="crf")(layers.Dense(self.classes, name="fc")(drop(x, train=train)))
+        return x
 
     @nn.nowrap
     def _spelling(self, x: Ragged) -> list[Ragged]:

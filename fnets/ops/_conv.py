@@ -17,6 +17,7 @@ from fnets._core import (
     common_dtype,
     distinct_rows,
     expect_array,
+    expect_count,
     jit_stored,
     resize,
     sequence_width,
@@ -26,18 +27,20 @@ from fnets.ops._dense import affine
 from fnets.ops._rearrange import neighbours
 
 
-@functools.partial(jit_stored, static_argnames="start")
-def _convolve(x: Ragged, taps: jax.Array, b: jax.Array | None, start: int) -> Lookups:
+@functools.partial(jit_stored, static_argnames="shifts")
+def _convolve(x: Ragged, taps: jax.Array, b: jax.Array | None, shifts: range) -> Lookups:
     rows, index = distinct_rows(x)
     outside = rows.shape[0]
     rows = resize(rows.astype(common_dtype(rows, taps, b)), outside + 1)
     tables = tuple(affine(rows, tap, b if number == 0 else None) for number, tap in enumerate(taps))
-    shifted = neighbours(x, range(start, start + len(taps)))
+    shifted = neighbours(x, shifts)
     indices = tuple(jnp.where(inside, take_rows(index, at), outside) for at, inside in shifted)
     return Lookups(tables, indices, factors=Factors(rows, taps, b))
 
 
-def sequence_conv(x: Ragged, w: Array, b: Array | None = None, *, padding_start: int | None = None) -> Ragged:
+def sequence_conv(
+    x: Ragged, w: Array, b: Array | None = None, *, padding_start: int | None = None, dilation: int = 1
+) -> Ragged:
     """Token t becomes `concat(x[t + s], ..., x[t + s + window - 1]) @ w + b`, with zeros beyond its sequence's ends.
 
     Args:
@@ -45,6 +48,7 @@ def sequence_conv(x: Ragged, w: Array, b: Array | None = None, *, padding_start:
         w: `[window * width, filters]`.
         b: `[filters]`.
         padding_start: s, by default `-(window // 2)`. `1 - window` looks only backwards.
+        dilation: d, the distance between taps, which then read `x[t + s * d]`, `x[t + (s + 1) * d]` and so on.
     """
     width = sequence_width(x, "sequence_conv", "'x'")
     w = expect_array(w, "sequence_conv", "'w'", ("window * width", "filters"))
@@ -56,4 +60,6 @@ def sequence_conv(x: Ragged, w: Array, b: Array | None = None, *, padding_start:
     b = None if b is None else expect_array(b, "sequence_conv", "'b'", (w.shape[1],))
     window = w.shape[0] // width
     start = -(window // 2) if padding_start is None else padding_start
-    return Ragged(_convolve(x, w.reshape(window, width, -1), b, start=start), x.offsets)
+    step = expect_count(dilation, "sequence_conv", "'dilation'")
+    shifts = range(start * step, (start + window) * step, step)
+    return Ragged(_convolve(x, w.reshape(window, width, -1), b, shifts=shifts), x.offsets)

@@ -3,7 +3,8 @@
 from fnets.tasks._base import TASKS, Task, make_task
 from fnets.tasks._classify import Classify, Multilabel
 from fnets.tasks._embed import Embed
+from fnets.tasks._regress import Regress
 from fnets.tasks._report import Mistake, Report, Scores
 from fnets.tasks._tag import Span, Tag
 
-__all__ = ["Classify", "Embed", "Multilabel", "Tag", "Task"]
+__all__ = ["Classify", "Embed", "Multilabel", "Regress", "Tag", "Task"]

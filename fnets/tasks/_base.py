@@ -27,7 +27,8 @@ class Task:
         name: what `fit`'s option, `Model.task` and artifacts call it.
         input: the kind of input that strings are for this task.
         methods: those of `Model` that give its answers.
-        default_model: what the command line trains for it.
+        default_model: what is trained for it where no model is named.
+        per_token: whether it answers for each token, which `fit` puts into a module's field of that name.
         labels: the names of its labels, if it has any.
     """
 
@@ -35,6 +36,7 @@ class Task:
     input: ClassVar[type[Input]] = Text
     methods: ClassVar[tuple[str, ...]] = ("predict",)
     default_model: ClassVar[str] = "ngram"
+    per_token: ClassVar[bool] = False
     labels: Sequence[str] = ()
 
     def __init_subclass__(cls) -> None:

@@ -1,6 +1,7 @@
 """The tasks of giving a whole text one label, or any number of them."""
 
 import dataclasses
+import re
 import warnings
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
@@ -16,6 +17,8 @@ from fnets.tasks._base import LabelTask
 from fnets.tasks._report import Mistake, Report, scores_of_counts
 
 _MISTAKES_KEPT = 20
+_MOST_SCORES = 11  # Up to so many numbers with fractions, such as half stars, may well be meant as classes.
+_NUMBER = re.compile(r"[-+]?\d*\.?\d+(e[-+]?\d+)?")
 _TEMPERATURES = (0.02, 50)
 
 
@@ -30,7 +33,17 @@ class Classify(LabelTask):
     @classmethod
     def learn(cls, data: Dataset) -> Self:
         task = super().learn(data)
-        if data.label_form == "one" and mostly_distinct(len(task.labels), len(data)):
+        if (
+            len(task.labels) > _MOST_SCORES
+            and all(map(_NUMBER.fullmatch, task.labels))
+            and any("." in x for x in task.labels)
+        ):
+            warnings.warn(
+                f"The labels are {len(task.labels):,} different numbers, each taken for a class of its own. To predict "
+                "a number, give task='regress' (--task regress).",
+                stacklevel=4,
+            )
+        elif data.label_form == "one" and mostly_distinct(len(task.labels), len(data)):
             column = columns_of(data).label
             warnings.warn(
                 f"There are {len(task.labels):,} labels for {len(data):,} examples, too few of each to learn from or "

@@ -1,15 +1,27 @@
 """How well a model did on labelled examples, and how that is shown."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fnets._views import block, count_cell, format_scores, html_table, printable, shortened, text_table
+from fnets._views import (
+    block,
+    count_cell,
+    format_score,
+    format_scores,
+    html_table,
+    printable,
+    scatter,
+    shortened,
+    text_table,
+)
 
 _MOST_LABELS_IN_A_MATRIX = 20
 _MISTAKES_SHOWN = 5
 _CONFUSIONS_SHOWN = 10
+_TARGETS_DRAWN = 6
 _SCORES_HEADING = ["", "precision", "recall", "F1", "support"]
 
 
@@ -37,6 +49,13 @@ class Mistake(NamedTuple):
     origin: str
 
 
+def _for_json(value: Any) -> Any:
+    """An example's input. Frames are too many to list, and JSON has no NaN."""
+    if isinstance(value, Mapping):
+        return {name: _for_json(own) for name, own in value.items()}
+    return shortened(value) if isinstance(value, np.ndarray) else None if value != value else value
+
+
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Report:
     """What `fnets.evaluate` returns. Print it for a table. What a task does not measure is None or empty.
@@ -49,7 +68,10 @@ class Report:
         loss: the mean cross-entropy of the probabilities; None for tags.
         confusion: counts `[expected, predicted]` in the order of the model's labels, if each text has one.
         mistakes: the most confident wrong answers, worst first.
-        metrics: any other scores, by name.
+        metrics: any other scores, by name, which are attributes too: for numbers, `rmse`, `mae`, `pearson` and
+            `spearman`. A correlation with a constant is None.
+        by_target: those scores for each numeric target.
+        points: `[examples, targets, 2]`, the expected and the predicted numbers of up to 2,000 examples.
     """
 
     examples: int
@@ -61,7 +83,14 @@ class Report:
     loss: float | None = None
     confusion: np.ndarray | None = None
     mistakes: list[Mistake] = dataclasses.field(default_factory=list)
-    metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+    metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
+    by_target: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    points: np.ndarray | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in vars(self).get("metrics", ()):
+            raise AttributeError(f"This report has no score {name!r}.")
+        return self.metrics[name]
 
     @property
     def macro_f1(self) -> float:
@@ -70,17 +99,22 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """Everything, in types that JSON can hold. Each of the `metrics` has a key of its own."""
-        return {name: value for name, value in vars(self).items() if name != "metrics"} | {
+        left_out = ("metrics", "points") if self.by_target else ("metrics", "points", "by_target")
+        return {name: value for name, value in vars(self).items() if name not in left_out} | {
             "macro_f1": self.macro_f1 if self.f1 is not None else None,
             "by_label": {label: scores._asdict() for label, scores in self.by_label.items()},
             "confusion": None if self.confusion is None else self.confusion.tolist(),
-            "mistakes": [mistake._asdict() for mistake in self.mistakes],
+            "mistakes": [mistake._asdict() | {"text": _for_json(mistake.text)} for mistake in self.mistakes],
             **self.metrics,
         }
 
     def _headline(self) -> str:
         if self.f1 is None:
-            scores = format_scores({"loss": self.loss, "accuracy": self.accuracy, **self.metrics})
+            scores = format_scores(
+                {"accuracy": self.accuracy, **self.metrics}
+                if self.metrics
+                else {"loss": self.loss, "accuracy": self.accuracy}
+            )
         else:
             overall = f"macro F1 {self.macro_f1:.2%}" if self.confusion is not None else f"F1 {self.f1:.2%}"
             scores = f"accuracy {self.accuracy:.2%}, {overall}"
@@ -95,6 +129,14 @@ class Report:
             shares = (f"{x:{style}}" if known else "-" for x, known in zip(scores[:3], defined, strict=True))
             rows.append([label, *shares, f"{scores.support:,}"])
         return rows
+
+    def _target_rows(self) -> list[list[str]]:
+        """A table with its heading, if there are several targets."""
+        rows = [
+            [target, *("-" if x is None else format_score(name, x) for name, x in scores.items())]
+            for target, scores in self.by_target.items()
+        ]
+        return [["", *self.metrics], *rows] if len(rows) > 1 else []
 
     def _matrix(self) -> list[tuple[str, list[int]]]:
         """The rows of the confusion matrix, if there is one that is small enough to show."""
@@ -123,8 +165,7 @@ class Report:
             parts.append(
                 text_table([["expected \\ predicted", *self.by_label], *([name, *row] for name, row in matrix)])
             )
-        if confusions := self._commonest_confusions():
-            parts.append(text_table(confusions))
+        parts += map(text_table, filter(None, (self._commonest_confusions(), self._target_rows())))
         if self.mistakes:
             lines = [f"{self._mistakes_title()}:"]
             for mistake in self.mistakes[:_MISTAKES_SHOWN]:
@@ -143,6 +184,10 @@ class Report:
             parts.append(html_table(["expected ↓, predicted →", *self.by_label], rows))
         if confusions := self._commonest_confusions():
             parts.append(html_table(confusions[0], confusions[1:], left=(0, 1)))
+        if targets := self._target_rows():
+            parts.append(html_table(targets[0], targets[1:]))
+        if self.points is not None:
+            parts += (scatter(self.points[:, n], name) for n, name in enumerate(list(self.by_target)[:_TARGETS_DRAWN]))
         if self.mistakes:
             worst = (
                 [*map(shortened, (m.text, m.origin, m.expected, m.predicted)), f"{m.probability:.0%}"]

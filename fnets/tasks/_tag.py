@@ -6,7 +6,7 @@ import itertools
 import json
 import operator
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -110,8 +110,12 @@ def _spans_of(names: Sequence[str], scheme: str) -> Iterator[tuple[str, int, int
             first = at + 1
 
 
+def _is_text(value: Any) -> bool:
+    return not isinstance(value, Mapping) and all(isinstance(word, str) for word in itertools.islice(value, 1))
+
+
 class Tag(LabelTask):
-    """A tag for each word. A module returns a Ragged of logits `[labels]`, or what `layers.CRF` makes of that.
+    """A tag for each word or frame. A module returns a Ragged of logits `[labels]`, or what `layers.CRF` makes of that.
 
     Args:
         scheme: how the tags mark spans, such as "IOB2". By default the loosest that their names allow.
@@ -121,6 +125,7 @@ class Tag(LabelTask):
     input = Words
     methods = ("predict", "spans")
     default_model = "tagger"
+    per_token = True
     forms = ("per word",)
 
     def __init__(self, labels: Sequence[str], scheme: str | None = None) -> None:
@@ -205,7 +210,9 @@ class Tag(LabelTask):
         return [[self.labels[number] for number in tags] for tags in scores.to_list()]
 
     def spans(self, text: Any, tags: Sequence[str]) -> list[Span]:
-        """A list of words counts as one text, with a space between each two."""
+        """A list of words counts as one text, with a space between each two. Other spans count their frames or ids."""
+        if not _is_text(text):
+            return [Span(kind, first, last + 1, "") for kind, first, last in _spans_of(tags, self.scheme)]
         if isinstance(text, str):
             places = word_offsets(text)
         else:
@@ -232,11 +239,14 @@ class Tag(LabelTask):
 
     def records(self, values: Sequence[Any], scores: Ragged) -> list[dict[str, Any]]:
         return [
-            {"words": words_of(text), "tags": tags, "spans": [span._asdict() for span in self.spans(text, tags)]}
+            ({"words": words_of(text)} if _is_text(text) else {})
+            | {"tags": tags, "spans": [span._asdict() for span in self.spans(text, tags)]}
             for text, tags in zip(values, self.decode(scores), strict=True)
         ]
 
     def fields(self, record: dict[str, Any]) -> list[str]:
+        if "words" not in record:
+            return record["tags"]
         return [f"{word}/{tag}" for word, tag in zip(record["words"], record["tags"], strict=True)]
 
     def headings(self) -> list[str]:

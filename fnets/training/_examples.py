@@ -4,12 +4,12 @@ import dataclasses
 import inspect
 import itertools
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
-from fnets._core import count_of, find_kind, offer, show_all
+from fnets._core import count_of, find_kind, offer, show, show_all
 from fnets._engine import take
 from fnets.data import (
     UNNAMED,
@@ -17,13 +17,17 @@ from fnets.data import (
     Dataset,
     Tokenizer,
     columns_of,
+    describe_labels,
+    forms_of,
+    input_hashes,
     label_counts,
+    one_input,
     read_like,
     read_records,
     records_of,
 )
-from fnets.inference import ONLY_INPUT, Model
-from fnets.inputs import INPUTS, Ids, Input
+from fnets.inference import Model, as_given, encode_all, reading_of
+from fnets.inputs import INPUTS, Ids, Input, Text
 from fnets.tasks import TASKS, Task
 from fnets.training._batches import Batches
 from fnets.training._settings import Settings
@@ -39,22 +43,23 @@ _LATE_LABEL = "The labels come from the stream's first bufferful. Correct this o
 @dataclasses.dataclass
 class Examples:
     task: Task
-    input: Input
+    inputs: dict[str, Input]
     data: Dataset  # Of a stream, its first examples.
-    batch: dict[str, Any]  # Their "inputs" and "targets".
+    batch: dict[str, Any]  # Their "inputs", as the module gets them, and their "targets".
     rows: np.ndarray  # Those of them that are trained on.
-    hashes: np.ndarray  # Of their texts.
-    validation: tuple[Dataset, Any] | None  # With its encoded inputs.
+    hashes: np.ndarray | None  # Of their inputs.
+    validation: tuple[Dataset, tuple[Any, ...]] | None  # With each encoded input.
 
-
-def text_hashes(data: Dataset) -> np.ndarray:
-    return np.fromiter(
-        (hash(text if isinstance(text, str) else tuple(text)) for text in data.texts), np.int64, len(data)
-    )
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        """That of the one input, if it has one."""
+        one, *others = self.inputs.values()
+        return None if others else getattr(one, "tokenizer", None)
 
 
 def warn_of_overlap(trained_on: np.ndarray | None, data: Dataset, what: str) -> None:
-    if trained_on is not None and len(seen := np.flatnonzero(np.isin(text_hashes(data), trained_on))):
+    hashes = None if trained_on is None else input_hashes(data)
+    if trained_on is not None and hashes is not None and len(seen := np.flatnonzero(np.isin(hashes, trained_on))):
         warnings.warn(
             f"{len(seen):,} of the {len(data):,} {what} texts also occur in the training data, first at "
             f"{data.origin(int(seen[0]))}. They make the score look better than it will be on new texts.",
@@ -75,30 +80,38 @@ def trained_columns(start_from: Model | None, data: Dataset | None = None) -> Co
     """Those of the training data or, where it has no names, of the starting point."""
     if data is not None and columns_of(data) != UNNAMED:
         return columns_of(data)
-    return UNNAMED if start_from is None else start_from.columns
+    return UNNAMED if start_from is None else reading_of(start_from)
 
 
 def describe_reading(data: Dataset) -> str:
     counts, columns = label_counts(data), str(columns_of(data))
     single = [label for label, count in counts.items() if count == 1]
     rare = f" ({show_all(single, 3)} only once)" if single else ""
-    labels = count_of(len(counts), "tag" if data.label_form == "per word" else "label")
+    labels = describe_labels(data, "tag" if data.label_form == "per word" else "label")
     return f"Read {count_of(len(data), 'example')} with {labels}{rare}{columns and '; '}{columns}."
 
 
-def open_source(source: Any, shuffle_buffer: int | None, trained: Columns) -> tuple[Dataset, Passes | None]:
+def as_asked(trained: Columns, task: Any, inputs: Any) -> dict[str, Any]:
+    """The options of `read` that those of `fit` stand for. One kind of input has no column's name."""
+    if inputs is None or isinstance(inputs, Mapping | list | tuple):
+        return {"trained": trained, "task": task, "inputs": inputs}
+    kind = type(inputs) if isinstance(inputs, Input) else find_kind(inputs, Input, INPUTS, "input")
+    return {"trained": trained._replace(kinds=(kind.name,)), "task": task}
+
+
+def open_source(source: Any, shuffle_buffer: int | None, reading: dict[str, Any]) -> tuple[Dataset, Passes | None]:
     """All the examples; or a stream's first ones, and its passes. An iterator has only one."""
     if shuffle_buffer is None:
-        return read_like(trained, source), None
+        return read_like(source=source, **reading), None
     if isinstance(source, str | bytes | tuple | dict) or hasattr(source, "columns") or not isinstance(source, Iterable):
         raise TypeError(
             "shuffle_buffer is for an iterable of examples. A file or a table is shuffled whole without it."
         )
     items = iter(source)
-    records = records_of(items)
+    records = records_of(items, **reading)
     head = list(itertools.islice(records, shuffle_buffer))
-    later = () if items is source else map(records_of, itertools.repeat(source))
-    return read_records(head), itertools.chain([itertools.chain(head, records)], later)
+    later = () if items is source else (records_of(source, **reading) for _ in itertools.count())
+    return read_records(head, **reading), itertools.chain([itertools.chain(head, records)], later)
 
 
 def _as_tokenizer(given: Any) -> Tokenizer:
@@ -107,19 +120,54 @@ def _as_tokenizer(given: Any) -> Tokenizer:
     return given if isinstance(given, Tokenizer) else Tokenizer.from_file(given)
 
 
-def _choose_task(asked: Any, data: Dataset, start_from: Model | None) -> Task:
+def choose_task(asked: Any, data: Dataset, start_from: Model | None) -> tuple[Task, Dataset]:
+    """The task, and the training examples as it takes them."""
+    if not len(data):
+        raise ValueError("There are no examples to train on. Give at least one of each label.")
     if start_from is not None:
-        return start_from.task_spec
-    return asked if isinstance(asked, Task) else find_kind(asked or data.task, Task, TASKS, "task").learn(data)
+        return start_from.task_spec, start_from.task_spec.conform(data, _NEW_LABEL)
+    task = asked if isinstance(asked, Task) else find_kind(asked or data.task, Task, TASKS, "task").learn(data)
+    return task, task.conform(data, "Correct it, or add it to the task's labels")
+
+
+def _kinds(asked: Any, data: Dataset, task: type[Task] | Task) -> dict[str, Any]:
+    """For each input of the data, an `Input` or its class."""
+    named = asked if isinstance(asked, Mapping) else {}
+    if unknown := [name for name in named if name not in data.kinds and len(data.kinds) > 1]:
+        raise ValueError(f"inputs names {show(unknown[0])}, but the data has {show_all(list(data.kinds))}.")
+    if len(data.kinds) == 1 and not isinstance(asked, list | tuple):
+        named = dict.fromkeys(data.kinds, next(iter(named.values())) if named else asked)
+    elif asked is not None and not isinstance(asked, Mapping | list | tuple):
+        raise ValueError(f"The data has the inputs {show_all(list(data.kinds))}. Give a dict with a kind for each.")
+    usual = {
+        name: task.input if form == "words" or len(data.kinds) == 1 else Text
+        for name, form in zip(data.kinds, forms_of(data), strict=True)
+    }
+    chosen = {name: named.get(name) or kind or usual[name] for name, kind in data.kinds.items()}
+    return {name: x if isinstance(x, Input) else find_kind(x, Input, INPUTS, "input") for name, x in chosen.items()}
+
+
+def default_module(data: Dataset, task: Any = None, inputs: Any = None, **fields: Any) -> Any:
+    """The built-in net that suits the inputs and the task."""
+    from fnets import models
+
+    task = task if isinstance(task, Task) else find_kind(task or data.task, Task, TASKS, "task")
+    first, *others = _kinds(inputs, data, task).values()
+    name = "tabular" if others else first.default_model or task.default_model
+    return {known.lower(): getattr(models, known) for known in models.__all__}[name](**fields)
 
 
 def _learn_input(
-    kind: type[Input], module: Any, data: Dataset, held_out: Sequence[Any], tokenizer: Any, vocab_size: int | None
+    kind: Input | type[Input],
+    module: Any,
+    data: Dataset,
+    held_out: Sequence[Any],
+    tokenizer: Any,
+    vocab_size: int | None,
 ) -> Input:
-    if "tokenizer" not in inspect.signature(kind.learn).parameters:
-        if tokenizer is not None:
-            raise ValueError(f"The examples hold {kind.name} already, so a tokenizer has nothing to do. Leave it out.")
-    else:
+    if isinstance(kind, Input):
+        return kind
+    if "tokenizer" in inspect.signature(kind.learn).parameters:
         vocab_size = min(filter(None, (vocab_size, getattr(module, "vocab_size", None))), default=None)
         tokenizer = (
             offer(module, "tokenizer", data=data, vocab_size=vocab_size)
@@ -130,21 +178,51 @@ def _learn_input(
     return offer(kind, "learn", values=data.texts, **offered)
 
 
-def _encode(input: Input, data: Dataset) -> Any:
-    input.admit(encoded := input.encode(data.texts), data.origin)
+def _learn_inputs(
+    kinds: dict[str, Any], module: Any, data: Dataset, held_out: Dataset, tokenizer: Any, vocab_size: int | None
+) -> dict[str, Input]:
+    """By their columns' names, or by its own if there is one. A `tokenizer` and a `vocab_size` are for every text."""
+    learners = [kind for kind in kinds.values() if not isinstance(kind, Input)]
+    if tokenizer is not None and not any("tokenizer" in inspect.signature(x.learn).parameters for x in learners):
+        found = next(iter(kinds.values())).name
+        raise ValueError(f"The examples hold {found} already, so a tokenizer has nothing to do. Leave it out.")
+    if len(kinds) > 1 and getattr(module, "vocab_size", None) is not None:
+        module = module.clone(vocab_size=None)  # It cannot limit them all.
+    inputs = {}
+    for (name, kind), others in zip(kinds.items(), _columns_for(kinds, held_out), strict=True):
+        limit = None if len(kinds) > 1 and kind is Ids else vocab_size
+        inputs[name] = _learn_input(kind, module, one_input(data, name), others, tokenizer, limit)
+    return inputs if len(inputs) > 1 else {one.port: one for one in inputs.values()}
+
+
+def _columns_for(inputs: Collection[str], data: Dataset) -> list[Sequence[Any]]:
+    if len(inputs) == len(data.inputs) == 1:
+        return [data.texts]
+    if set(inputs) - set(data.inputs) or len(inputs) == 1:
+        raise ValueError(
+            f"The model's inputs are {show_all(list(inputs))}, but the examples have {show_all(list(data.inputs))}. "
+            "Read them as the training data was read."
+        )
+    return [data.inputs[name] for name in inputs]
+
+
+def _encode(inputs: dict[str, Input], data: Dataset) -> tuple[Any, ...]:
+    encoded = encode_all(inputs, _columns_for(inputs, data))
+    for one, x in zip(inputs.values(), encoded, strict=True):
+        one.admit(x, data.origin)
     return encoded
 
 
 def check_test(test: Dataset, data: Dataset, valid: Dataset | None, start_from: Model | None, rows: int | None) -> None:
     """Raise now what scoring `test` would raise after training on `data`, with `rows` as the option `vocab_size`."""
     with warnings.catch_warnings(action="ignore"):  # Training and scoring give theirs.
-        _choose_task(None, data, start_from).conform(test)
-    if test.has_ids != data.has_ids:
+        choose_task(None, data, start_from)[0].conform(test)
+    if len(data.kinds) == 1 and test.has_ids != data.has_ids:
         raise ValueError("The training and the test examples must both hold texts, or both ids. Give them in one form.")
     if test.has_ids and start_from is not None:
-        _encode(start_from.inputs[ONLY_INPUT], test)
+        _encode(start_from.inputs, test)
     elif test.has_ids:
-        _encode(Ids.learn(data.texts, held_out=valid.texts if valid else (), vocab_size=rows), test)
+        _encode({Ids.port: Ids.learn(data.texts, held_out=valid.texts if valid else (), vocab_size=rows)}, test)
 
 
 def prepare_examples(
@@ -152,14 +230,12 @@ def prepare_examples(
     data: Dataset,
     settings: Settings,
     *,
-    task: Any,
+    task: Task,
     inputs: Any,
     valid: Any,
     tokenizer: Any,
     start_from: Model | None,
 ) -> Examples:
-    task = _choose_task(task, data, start_from)
-    data = task.conform(data, _NEW_LABEL if start_from else "Correct it, or add it to the task's labels")
     targets = task.targets(data)
     rows, valid_rows = hold_out(task.strata(targets), settings.valid_fraction if valid is None else 0, settings.seed)
     held_out = data[valid_rows] if valid is None else task.conform(read_like(trained_columns(start_from, data), valid))
@@ -168,27 +244,24 @@ def prepare_examples(
     if settings.class_weights is not None:
         task = task.weighted(settings.class_weights, data[rows])
 
-    if start_from is not None:
-        input, *others = start_from.inputs.values()
-        if others:
-            raise ValueError("fit trains models of one input, and start_from has several. Train it with fnets.Trainer.")
-    elif isinstance(inputs, Input):
-        input = inputs
+    if start_from is None:
+        inputs = _learn_inputs(_kinds(inputs, data, task), module, data[rows], held_out, tokenizer, settings.vocab_size)
     else:
-        kind = find_kind(inputs or (Ids if data.has_ids else task.input), Input, INPUTS, "input")
-        input = _learn_input(kind, module, data[rows], held_out.texts, tokenizer, settings.vocab_size)
-    encoded, hashes, validation = _encode(input, data), text_hashes(data[rows]), None
-    if input.is_blank(encoded):
+        inputs = start_from.inputs
+    encoded, hashes, validation = _encode(inputs, data), input_hashes(data[rows]), None
+    if all(one.is_blank(x) for one, x in zip(inputs.values(), encoded, strict=True)):
         raise ValueError(
-            f"No example, from {data.origin(0)} on, has a word that the model can read, so there is nothing to learn "
-            "from. Check that the right column is the text."
+            f"No example, from {data.origin(0)} on, has a word or a value that the model can read and that varies, so "
+            "there is nothing to learn from. Check that the right column is the input."
         )
     if valid is not None:
         warn_of_overlap(hashes, held_out, "validation")
-        validation = held_out, _encode(input, held_out)
+        validation = held_out, _encode(inputs, held_out)
     elif len(held_out):
         validation = held_out, take(encoded, valid_rows)
-    return Examples(task, input, data, {"inputs": encoded, "targets": targets}, rows, hashes, validation)
+    return Examples(
+        task, inputs, data, {"inputs": as_given(inputs, encoded), "targets": targets}, rows, hashes, validation
+    )
 
 
 def _through_buffer(items: Iterable[T], size: int, generator: np.random.Generator) -> Iterator[T]:
@@ -211,8 +284,9 @@ def stream_batches(examples: Examples, passes: Passes, settings: Settings, numbe
     rest: list[Any] = []
     while fresh := list(itertools.islice(shuffled, _STREAM_BLOCK)):
         records = [*rest, *fresh]
-        data = examples.task.conform(read_records(records), _LATE_LABEL)
-        encoded = {"inputs": examples.input.encode(data.texts), "targets": examples.task.targets(data)}
+        data = examples.task.conform(read_records(records, columns_of(examples.data)), _LATE_LABEL)
+        given = encode_all(examples.inputs, _columns_for(examples.inputs, data))
+        encoded = {"inputs": as_given(examples.inputs, given), "targets": examples.task.targets(data)}
         *whole, last = Batches(encoded, **settings.batch_limit(), shuffle=False).plan(0)
         yield from (take(encoded, which) for which in whole)
         rest = records[last[0] :]

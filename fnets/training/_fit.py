@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from fnets._core import PathLike, copy_to_host, describe, digest_of, fields_of, 
 from fnets._engine import choose_places, explaining_failures, local_places
 from fnets._views import choose_progress
 from fnets.data import Columns, Tokenizer, fingerprint, read_like
-from fnets.inference import Model
+from fnets.inference import Model, reading_of
 from fnets.inputs import Input
 from fnets.tasks import Report, Task
 from fnets.training._batches import Batches
@@ -22,6 +22,9 @@ from fnets.training._checkpoints import Checkpoints
 from fnets.training._examples import (
     Examples,
     Passes,
+    as_asked,
+    choose_task,
+    default_module,
     describe_reading,
     open_source,
     prepare_examples,
@@ -44,7 +47,7 @@ def fit(
     data: Any,
     *,
     task: Task | type[Task] | str | None = None,
-    inputs: Input | type[Input] | str | None = None,
+    inputs: Input | type[Input] | str | Sequence[str] | Mapping[str, Any] | None = None,
     epochs: int | None = None,
     batch_size: int | None = None,
     batch_tokens: int | None = None,
@@ -86,11 +89,12 @@ def fit(
     (3, (2, 2))
 
     Args:
-        module: a Linen module from a Ragged of ids to logits. Its fields `vocab_size` and `classes` are filled in
-            where they are None, and it is passed `train=` if it takes that.
+        module: a Linen module from the encoded input, or a dict of several, to logits. Its fields `vocab_size` and
+            `classes` are filled in where they are None, and it is passed `train=` if it takes that. None chooses the
+            built-in net that suits the inputs and the task.
         data: a `Dataset`, or anything that `fnets.read` takes.
         task: one of `fnets.tasks` or your own, as an instance, a class or a name. By default `data.task`.
-        inputs: likewise one of `fnets.inputs`, for the texts. By default the task's, or ids.
+        inputs: likewise one of `fnets.inputs`, for the one input; or columns and their kinds, as `fnets.read` takes.
         batch_size: examples in a batch, over all devices.
         batch_tokens: fill each batch up to this many tokens instead.
         accumulate: batches that make one update. They run in turn, so they need the memory of one.
@@ -129,9 +133,17 @@ def fit(
     with jax.default_device(local_places(places)[0]), explaining_failures(), saved or contextlib.nullcontext():
         # A resumed run keeps the vocabulary and the rule for validation that it began with.
         least = saved.identity.get("least_validation", _LEAST_VALIDATION) if saved else _LEAST_VALIDATION
-        if saved and _TOKENIZER in saved.files and tokenizer is None and start_from is None:
+        if (
+            saved
+            and _TOKENIZER in saved.files
+            and tokenizer is None
+            and start_from is None
+            and not isinstance(inputs, Input)
+        ):
             tokenizer = Tokenizer.from_json(saved.files[_TOKENIZER].decode())
-        first, passes = open_source(data, shuffle_buffer, trained_columns(start_from))
+        first, passes = open_source(data, shuffle_buffer, as_asked(trained_columns(start_from), task, inputs))
+        task, first = choose_task(task, first, start_from)
+        module = default_module(first, task, inputs) if module is None else module
         settings = choose_settings(module, first, asked, least)
         if passes and isinstance(data, Iterator) and settings.epochs > 1 and not settings.steps_per_epoch:
             raise ValueError(
@@ -156,8 +168,8 @@ def fit(
         state = trainer.init(params, seed=settings.seed)
         del params  # The state has its own copy.
         models = _Models(module, examples, settings, places, trained_columns(start_from, first), least)
-        if saved:
-            saved.files |= examples.input.files
+        if saved and examples.tokenizer:
+            saved.files[_TOKENIZER] = examples.tokenizer.to_json().encode()
         if progress and not passes and jax.process_index() == 0:
             choose_progress(shown=True).say(describe_reading(examples.data))
         state = trainer.train(
@@ -180,7 +192,8 @@ def fit(
 def _check_arguments(
     module: Any, valid: Any, fraction: Any, start_from: Any, brought: tuple[Any, ...], on_epoch: Any
 ) -> None:
-    check_module(module)
+    if module is not None:
+        check_module(module)
     if start_from is not None and not isinstance(start_from, Model):
         raise TypeError(f"start_from must be what fit or load returns, but got {describe(start_from)}.")
     if start_from is not None and any(option is not None for option in brought):
@@ -207,7 +220,7 @@ class _Models:
     def __init__(
         self, module: Any, examples: Examples, settings: Settings, places: list[Any], columns: Columns, least: int
     ) -> None:
-        make = functools.partial(Model.from_module, module, {}, inputs=examples.input, task=examples.task)
+        make = functools.partial(Model.from_module, module, {}, inputs=examples.inputs, task=examples.task)
         # Processes validate together, but each uses its model alone.
         self._blank = make(devices=local_places(places))
         self._shared = self._blank if len(local_places(places)) == len(places) else make(devices=places)
@@ -224,7 +237,7 @@ class _Models:
     def _report(self, state: State, epoch: int) -> Report:
         assert self._validation is not None
         data, encoded = self._validation
-        scores = dataclasses.replace(self._shared, params=state.params).run((encoded,))
+        scores = dataclasses.replace(self._shared, params=state.params).run(encoded)
         if self._calibrates:
             self._temperatures[epoch] = self._task.calibrate(scores, data)
         return self._task.report(scores, data)
@@ -261,12 +274,12 @@ def _identity(
     if vectors is not None:
         with open(vectors, "rb") as file:
             start.append(hashlib.file_digest(file, "sha256").digest())
-    tokenizer, rate = getattr(examples.input, "tokenizer", None), settings.learning_rate
+    tokenizer, rate = examples.tokenizer, settings.learning_rate
     return {
         "data": fingerprint(examples.data),
         "module": type(module).__name__,
         "task": examples.task.name,
-        "input": examples.input.name,
+        "input": " ".join(one.name for one in examples.inputs.values()),
         **{f"settings.{name}": value for name, value in settings.to_dict().items()},
         **{f"module.{name}": value for name, value in plain_json(fields_of(module)).items()},
         "validation": examples.validation and fingerprint(examples.validation[0]),
@@ -284,9 +297,9 @@ def evaluate(model: Model, data: Any) -> Report:
     """
     if not isinstance(model, Model):
         raise TypeError(f"evaluate takes what fit or load returns, then the data, but got {describe(model)} first.")
-    data = read_like(model.columns, data)
+    data = read_like(reading_of(model), data)
     if not len(data):
         raise ValueError("There are no examples to score. Give at least one.")
     data = model.task_spec.conform(data)
     warn_of_overlap(model._trained_on, data, "evaluated")
-    return model.task_spec.report(model.scores(data.texts), data)
+    return model.task_spec.report(model.scores(data.texts if len(data.kinds) == 1 else data.inputs), data)

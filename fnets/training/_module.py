@@ -18,6 +18,7 @@ from fnets._core import (
     in_mode,
     inner_jaxprs,
     is_module,
+    is_ragged,
     jit_quickly,
     named_leaves,
     offer,
@@ -27,7 +28,7 @@ from fnets._core import (
 )
 from fnets._engine import count_tokens, take
 from fnets.data import first_with_label, label_counts, read_vectors
-from fnets.inference import Model
+from fnets.inference import Model, fields_for
 from fnets.layers import noting_dropout
 from fnets.tasks import Task
 from fnets.training._examples import Examples
@@ -80,7 +81,10 @@ def _initializer(module: Any, task: Task) -> Any:
             raise ValueError("The model has no parameters, so there is nothing to train. Add a layer.")
 
         def outputs() -> Any:
-            task.check(result := evaluate_module(module, variables["params"], ids), len(ids))
+            task.check(
+                result := evaluate_module(module, variables["params"], ids),
+                len(jax.tree.leaves(ids, is_leaf=is_ragged)[0]),
+            )
             return result
 
         last = _last_squashing(jax.make_jaxpr(outputs)().jaxpr)
@@ -178,15 +182,17 @@ def start_module(module: Any, examples: Examples, seed: int, start_from: Model |
             f"The label {show(label)} at {origin} is beyond the model's {classes} classes: the data has "
             f"{len(task.labels)} labels. Correct it, or leave the field 'classes' None."
         )
-    module = fill_fields(module, vocab_size=examples.input.size, classes=task.classes)
+    module = fill_fields(module, **fields_for(examples.inputs, task))
     probe = take(encoded, examples.rows[np.argsort(count_tokens(encoded, examples.rows), kind="stable")[:3]])
     if start_from is not None:
         return module, _adopt(module, task, probe, start_from.module, start_from.params)
     offered = {"ids": encoded, "targets": examples.batch["targets"], "rows": examples.rows}
     if vectors is None:
         return module, _initial_params(module, task, probe, seed, **offered)
-    if (tokenizer := getattr(examples.input, "tokenizer", None)) is None:
-        raise ValueError("Word vectors are matched by their words, but the examples hold ids. Leave vectors out.")
+    if (tokenizer := examples.tokenizer) is None:
+        raise ValueError(
+            "Word vectors are matched by their words, but the examples' input is not one text. Leave vectors out."
+        )
     table, found = read_vectors(vectors, tokenizer.vocabulary)
     if isinstance(getattr(module, "embedding", None), int):
         module = module.clone(embedding=table.shape[1])

@@ -130,8 +130,6 @@ def merge_settings(asked: dict[str, Any], defaults: dict[str, Any]) -> Settings:
 
 def choose_settings(module: Any, data: Dataset, asked: dict[str, Any], least_validation: int) -> Settings:
     """Unless the user asks for it, no validation set is held out that would have under twice `least_validation`."""
-    if not len(data):
-        raise ValueError("There are no examples to train on. Give at least one of each label.")
     defaults = dict(offer(module, "defaults", data=data) or {})
     if asked["shuffle_buffer"] is not None:
         defaults["epochs"] = 1

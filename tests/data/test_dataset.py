@@ -103,7 +103,7 @@ def test_the_task_follows_from_the_data(examples, task, has_ids, first):
         ((["a", "b", "c"], ["x"]), "3 texts but 1 label"),
         ([("a", "x"), ([1], "x")], "row 1 is a list of ids"),
         ([([1, -1], "x")], "holds -1"),
-        ([([0.5], "x")], "holds 0.5"),
+        ([([-1], "x")], "holds -1"),
         ([(["a", None], ["x", "y"])], "None among its words"),
         ([(["a", "b"], ["x"])], "2 words but 1 tag"),
         ([("a", [0, 1, 0]), ("b", [1, 1, 0])], "yes-or-no flags"),

@@ -17,6 +17,8 @@ MODULES = {
     **{name: getattr(models, name)(**_SMALL, dense=4) for name in ("BOW", "CNN", "GRU", "LSTM")},
     "Attention": models.Attention(vocab_size=30, classes=3, embedding=4, dense=4),
     "Ngram": models.Ngram(vocab_size=30, classes=3, max_rows=256),
+    "TCN": models.TCN(vocab_size=30, classes=3, per_token=False, filters=4, depth=2),
+    "Tabular": models.Tabular(vocab_size=30, classes=3, embedding=4, hidden=4),
     "Tagger": models.Tagger(**_SMALL, filters=2),
     "Encoder": models.Encoder(vocab_size=32, width=8, depth=1, heads=2, hidden=8, cls_id=30, sep_id=31, classes=3),
 }

@@ -125,6 +125,7 @@ OPERATORS = {
     ),
     "sequence_concat": Case(lambda p, x, ids: ops.sequence_concat([evens_of(x, ids), x])),
     "sequence_conv": Case(lambda p, x, ids: ops.sequence_conv(x, p["taps"], p["b"])),
+    "sequence_conv with a dilation": Case(lambda p, x, ids: ops.sequence_conv(x, p["taps"], p["b"], dilation=2)),
     "sequence_enumerate": Case(lambda p, x, ids: ops.sequence_enumerate(ids, 3, pad_value=-1)),
     "sequence_erase": Case(lambda p, x, ids: ops.sequence_erase(ids, [0, 3])),
     "sequence_expand": Case(

@@ -2,56 +2,129 @@
 
 import array
 import collections
-import json
+import dataclasses
+import itertools
+import math
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from fnets._core import count_of, show, show_all
-from fnets.data._dataset import Dataset, Inputs, Kind, LabelForm, respell
-from fnets.data._limits import MAX_LENGTH, Spool, not_unicode, too_long
-from fnets.data._reading.source import BadCell, Notices, Request, Source, ids_of, labels_of, plain
+from fnets.data._dataset import USUAL_TASK, Columns, Dataset, LabelForm, Store, forms_of, respell
+from fnets.data._limits import not_unicode
+from fnets.data._reading.cells import ColumnPacker, parse_number
+from fnets.data._reading.source import BadCell, Notices, Parts, Record, Request, Source, labels_of, plain
 
-_KINDS = {"text": "one string", "words": "a list of words", "ids": "a list of ids"}
+_LABEL_FORMS = {task: form for form, task in USUAL_TASK.items()}
+
+
+class _Packers:
+    """A packer for each input. The first record tells how many there are, if the request does not."""
+
+    def __init__(self, source: Source, request: Request) -> None:
+        self._source, self._request, self.by_name = source, request, dict[str, ColumnPacker]()
+
+    def _start(self, cell: Any) -> None:
+        request, place = self._request, self._source.place
+        names = request.text[: len(request.kinds)] or (cell if isinstance(cell, Mapping) else ())
+        kinds = request.kinds if request.text or not names else ()
+        self.by_name = {str(n): ColumnPacker(str(n), kind, place) for n, kind in itertools.zip_longest(names, kinds)}
+        self.is_named = bool(self.by_name)
+        self.by_name = self.by_name or {"text": ColumnPacker(None, next(iter(kinds), None), place)}
+
+    def split(self, cell: Any, position: int) -> Iterable[tuple[ColumnPacker, Any]]:
+        if not self.by_name:
+            self._start(cell)
+        if self.is_named and isinstance(cell, Mapping):
+            cell = tuple(cell[name] for name in self.by_name if name in cell)
+        elif len(self.by_name) == 1:
+            cell = (cell,)
+        if not isinstance(cell, tuple | list) or len(cell) != len(self.by_name):
+            raise ValueError(
+                f"Expected the inputs {show_all(list(self.by_name))} in {self._source.place(position)}. Give a dict "
+                "with those keys, or a tuple in that order."
+            )
+        return zip(self.by_name.values(), cell, strict=True)
+
+
+def _with_all_targets(records: Iterable[Record], more: int) -> Iterator[Record]:
+    for position, cells, label in records:
+        inputs = cells[:-more]
+        yield position, inputs[0] if len(inputs) == 1 else Parts(inputs), [label, *cells[-more:]]
+
+
+def _targets_of(cell: Any, separator: str | None) -> float | list[float] | None:
+    """None if a number is missing."""
+    value = cell if isinstance(cell, int | float) else plain(cell)
+    value = value.split(separator) if separator and isinstance(value, str) else value
+    numbers = list(map(parse_number, value if isinstance(value, list) else [value]))
+    return None if not numbers or any(map(math.isnan, numbers)) else numbers if len(numbers) > 1 else numbers[0]
+
+
+def _check_targets(labels: list[Any], place: Callable[[int], str]) -> None:
+    counts = [len(label) if isinstance(label, list) else 1 for label in labels]
+    if (odd := next((row for row, count in enumerate(counts) if count != counts[0]), None)) is not None:
+        raise ValueError(
+            f"There {'is 1 target' if counts[odd] == 1 else f'are {counts[odd]} targets'} in {place(odd)}, but "
+            f"{counts[0]} in {place(0)}. Give each example the same number."
+        )
+
+
+def with_numbers(data: Dataset) -> Dataset:
+    """The examples with numbers for labels, however they were read."""
+    if data.label_form == "numbers":
+        return data
+    labels = data._labels.copy()
+    for number, row in enumerate(data._rows.data):
+        try:
+            if (numbers := _targets_of(data._labels[row], None)) is None:
+                raise BadCell("is missing. Fill it in, or remove the example")
+        except BadCell as error:
+            raise ValueError(f"The label in {data.origin(number)} {error}.") from None
+        labels[row] = numbers
+    data = dataclasses.replace(data, _labels=labels, _label_form="numbers")
+    _check_targets(list(data.labels), data.origin)
+    return data
 
 
 def collect(source: Source, request: Request, label_separator: str | None) -> Dataset:
-    notices = request.notices
-    kind: Kind | None = None
+    notices, packers, form = request.notices, _Packers(source, request), _LABEL_FORMS.get(request.task or "")
+    records = _with_all_targets(source.records, request.more_labels) if request.more_labels else source.records
     labels: list[Any] = []
     names: dict[str, str] = {}  # So that all rows share one string for each label.
-    offsets, positions = array.array("q", [0]), array.array("q")
-    unlabelled = 0
-    with Spool() as spool:
-        for position, cell, label_cell in source.records:
+    positions, unlabelled = array.array("q"), 0
+    try:
+        for position, cell, label_cell in records:
             try:
-                label = labels_of(label_cell, label_separator)
+                label: Any = (_targets_of if form == "numbers" else labels_of)(label_cell, label_separator)
             except BadCell as error:
                 raise ValueError(f"The label in {source.place(position)} {error}.") from None
-            if label is None and label_separator is not None:
+            if label is None and label_separator is not None and form != "numbers":
                 notices.count("Read {rows} with an empty label cell as having none of the labels", position)
                 label = []
             elif label is None:
                 notices.count("Skipped {rows} with no label", position)
                 unlabelled += 1
                 continue
-            found, data = _pack(_input_of(cell, position, source, notices), label, position, source)
-            kind = kind or found
-            if kind and found and found != kind:
-                raise ValueError(
-                    f"The text in {source.place(position)} is {_KINDS[found]}, but the first one is {_KINDS[kind]}. "
-                    "Give them all in one form."
-                )
-            spool.write(data)
-            offsets.append(offsets[-1] + len(data))
+            may_be_tags = isinstance(label, list) and form in (None, "per word")
+            for packer, own in packers.split(cell, position):
+                if not packer.add(own, position, keeps_words=may_be_tags):
+                    notices.count("Read {rows} whose text is missing as an empty text", position)
             positions.append(position)
-            labels.append(
-                names.setdefault(label, label) if isinstance(label, str) else [names.setdefault(n, n) for n in label]
-            )
-        inputs = Inputs(kind or "text", spool.contents(), np.array(offsets))
+            if form != "numbers":
+                label = (
+                    names.setdefault(label, label)
+                    if isinstance(label, str)
+                    else [names.setdefault(n, n) for n in label]
+                )
+            labels.append(label)
+        stores = {name: packer.finish() for name, packer in packers.by_name.items()}
+    finally:
+        for packer in packers.by_name.values():
+            packer.spool.close()
     if not labels:
         cause = (
             f"none of its {count_of(unlabelled, 'row')} has a label" if unlabelled else "it is empty, or only a header"
@@ -63,21 +136,49 @@ def collect(source: Source, request: Request, label_separator: str | None) -> Da
     def place(row: int) -> str:
         return place_at(positions[row])
 
-    labels = tidy_labels(labels, place, notices)
-    form = _form_of(inputs, labels)
-    if form == "per word":
-        _check_tags(inputs, labels, place)
-    if form == "several":
-        labels = _as_sets(labels, set(names), place)
-    dataset = Dataset(inputs, labels, form, place, np.arange(len(labels)), request.found.columns)
+    if form == "numbers":
+        _check_targets(labels, place)
+    elif form or not request.task:  # The labels of a user's own task stay as they are.
+        labels = tidy_labels(labels, place, notices)
+    form, labels = _shaped(form, stores, labels, place, keeps_order=bool(request.task))
+    dataset = Dataset(stores, labels, form, place, np.arange(len(labels)), _columns(request, stores, packers.is_named))
     if doubt := _doubt_about(dataset, source.name):
         notices.add(doubt)
     return dataset
 
 
+def _columns(request: Request, stores: dict[str, Store], is_named: bool) -> Columns:
+    text, label = request.found.columns[:2]
+    if request.more_labels and text and isinstance(label, str):
+        text, label = text[: -request.more_labels], (label, *text[-request.more_labels :])
+    kinds = tuple(store.kind or "text" for store in stores.values())
+    return Columns(tuple(stores) if is_named else text, label, kinds if is_named or request.kinds else (), request.task)
+
+
+def _shaped(
+    form: LabelForm | None,
+    stores: dict[str, Store],
+    labels: list[Any],
+    place: Callable[[int], str],
+    *,
+    keeps_order: bool,
+) -> tuple[LabelForm, list[Any]]:
+    """The labels' form, which they tell if the task does not, and the labels in that form."""
+    sequences = [store for store in stores.values() if store.form in ("words", "ids", "vectors")]
+    if (found := form or _form_of(sequences, labels)) == "per word":
+        _check_tags((sequences or list(stores.values()))[0], labels, place)
+    elif found == "several" and (form or not keeps_order):
+        labels = _as_sets(labels, set(_flat(labels)), place)
+    elif found == "one" and (row := next((n for n, x in enumerate(labels) if isinstance(x, list)), None)) is not None:
+        raise ValueError(f"There is a list of labels in {place(row)}. Give one, or the task 'multilabel' or 'tag'.")
+    return found, labels
+
+
 def _doubt_about(data: Dataset, name: str) -> str | None:
     """A warning for examples that are well formed, but are probably something else."""
     text, label = data[-1]
+    if forms_of(data) not in (["text"], ["words"], ["ids"]):
+        return None
     if len(data) > 1 and not any(data.texts):
         return f"Every text in {name} is empty. Check that the right column is the text."
     if data.label_form == "per word" and len(data) == 1 and not data.has_ids and any(" " in word for word in text):
@@ -87,67 +188,41 @@ def _doubt_about(data: Dataset, name: str) -> str | None:
     return None
 
 
-def inputs_of(source: Source, notices: Notices) -> Iterator[tuple[Any, Any]]:
-    """Each record's input, checked as `collect` would check it, and any whole row."""
+def inputs_of(source: Source, request: Request) -> Iterator[tuple[Any, Any]]:
+    """Each record's input or dict of inputs, checked as `collect` would check it, and any whole row."""
+    packers = _Packers(source, request)
     for position, cell, row in source.records:
-        value = _input_of(cell, position, source, notices)
-        _pack(value, [], position, source)
-        yield "" if value is None else value, row
+        values = [packer.check(own, position, keeps_words=True)[0] for packer, own in packers.split(cell, position)]
+        if any(value is None for value in values):
+            request.notices.count("Read {rows} whose text is missing as an empty text", position)
+        values = ["" if value is None else value for value in values]
+        yield values[0] if len(values) == 1 else dict(zip(packers.by_name, values, strict=True)), row
 
 
-def _input_of(cell: Any, position: int, source: Source, notices: Notices) -> Any:
-    try:
-        value = cell if type(cell) is str else plain(cell)
-    except BadCell as error:
-        raise ValueError(f"The text in {source.place(position)} {error}.") from None
-    if value is None:
-        notices.count("Read {rows} whose text is missing as an empty text", position)
-    return value
-
-
-def _pack(value: Any, label: str | list[str], position: int, source: Source) -> tuple[Kind | None, bytes]:
-    """The input's kind, unless it could be of any, and its bytes."""
-    try:
-        if isinstance(value, str):
-            if len(value) > MAX_LENGTH:
-                raise too_long(f"The text in {source.place(position)}")
-            return "text", value.encode()
-        if not value:
-            return None, b""
-        if (ids := ids_of(value)) is not None:
-            return "ids", ids.tobytes()
-        if isinstance(label, str):  # One label for all the words: a text that was split beforehand.
-            return _pack(" ".join(value), label, position, source)
-        if sum(map(len, value)) + len(value) - 1 > MAX_LENGTH:
-            raise too_long(f"The text in {source.place(position)}")
-        return "words", json.dumps(value, ensure_ascii=False).encode()
-    except BadCell as error:
-        raise ValueError(f"The text in {source.place(position)} {error}.") from None
-    except UnicodeEncodeError:
-        raise not_unicode(f"The text in {source.place(position)}") from None
-
-
-def _form_of(inputs: Inputs, labels: list[Any]) -> LabelForm:
-    if inputs.kind == "words":
+def _form_of(sequences: list[Store], labels: list[Any]) -> LabelForm:
+    if any(store.form == "words" for store in sequences):
         return "per word"
     if all(isinstance(label, str) for label in labels):
         return "one"
-    if inputs.kind == "ids":  # A few rows with too few tags are mistakes in tags, not sets of labels.
-        fitting = sum(
-            isinstance(label, list) and 4 * len(label) == len(inputs.raw(row)) for row, label in enumerate(labels)
-        )
+    for store in sequences[:1]:  # A few rows with too few tags are mistakes in tags, not sets of labels.
+        fitting = sum(isinstance(label, list) and len(label) == len(store[row]) for row, label in enumerate(labels))
         if fitting > 0.75 * len(labels):
             return "per word"
     return "several"
 
 
-def _check_tags(inputs: Inputs, labels: list[Any], place: Callable[[int], str]) -> None:
+def _check_tags(inputs: Store, labels: list[Any], place: Callable[[int], str]) -> None:
+    if inputs.form in ("text", "number") and any(map(inputs.raw, range(len(labels)))):
+        raise ValueError(
+            f"Tags need a list of words, ids or frames, from {place(0)} on. Name the kind 'words' to split a text."
+        )
+    sentence, word = ("sequence", "frame") if inputs.form == "vectors" else ("sentence", "word")
     for row, tags in enumerate(labels):
         words = len(inputs[row])
         if isinstance(tags, str) or len(tags) != words:
             found = "one label" if isinstance(tags, str) else count_of(len(tags), "tag")
             raise ValueError(
-                f"The sentence in {place(row)} has {count_of(words, 'word')} but {found}. Give one tag for each word. "
+                f"The {sentence} in {place(row)} has {count_of(words, word)} but {found}. Give one tag for each {word}. "
                 "For several labels of the whole text, give the text as one string."
             )
 

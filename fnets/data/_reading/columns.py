@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
-from fnets._core import count_of, show, show_all
+from fnets._core import as_names, count_of, show, show_all
 from fnets.data._dataset import Columns
 from fnets.data._reading.source import Request
 
@@ -36,7 +36,7 @@ def roles_named(names: Sequence[object], request: Request) -> int:
     found = 0
     for role, asked, trained in (
         ("text", request.text, request.trained.text),
-        ("label", [request.label], [request.trained.label]),
+        ("label", [request.label], as_names(request.trained.label or ())),
     ):
         wanted = {key_of(column) for column in asked if column is not None and number_of(column) is None}
         found += bool(keys & (wanted or {key_of(name) for name in trained if name}.union(*_NAMES[role])))
@@ -55,7 +55,7 @@ def find_columns(names: Sequence[object], request: Request, source: str) -> tupl
     texts = texts or _as_in_training(names, request.trained.text, [label], source)
     absent = [] if request.text else [n for n in request.trained.text if key_of(n) not in map(key_of, names)]
     if label is None and (request.labelled or not texts):
-        label = next(iter(_as_in_training(names, [request.trained.label], texts, source)), None)
+        label = next(iter(_as_in_training(names, as_names(request.trained.label or ()), texts, source)), None)
     if not texts and (named := _by_name(names, "text", [label], request, source)) is not None:
         texts = [named]
     if label is None and (request.labelled or not texts):

@@ -5,7 +5,7 @@ import functools
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
 from fnets._core import PathLike, show, show_all
@@ -36,7 +36,9 @@ def read(
     source: Any,
     *,
     text: str | int | Sequence[str | int] | None = None,
-    label: str | int | None = None,
+    inputs: str | Sequence[str] | Mapping[str, Any] | None = None,
+    label: str | int | Sequence[str | int] | None = None,
+    task: Any = None,
     encoding: str | None = None,
     format: str | None = None,
     label_separator: str | None = None,
@@ -52,7 +54,12 @@ def read(
             an iterable of (text, label) pairs or of dicts; a tuple (texts, labels); or a Dataset, which is returned.
         text: The name of the text column, or its number from 0. Needed only if the column is not obvious. The columns
             of a list are joined by spaces.
-        label: The name or the number of the label column.
+        inputs: In place of `text`, columns to keep apart: their names, or a dict from each to its kind, which is "text",
+            "characters", "words", "ids", "vectors", "number", "category" or one of your own. Without a kind, a column
+            of numbers is a "number", one of lists "ids" or "vectors", and any other a "text".
+        label: The name or the number of the label column. To regress on several targets, a list.
+        task: The name or the class of one of `fnets.tasks`. With "regress", the labels are numbers. By default the
+            labels' form tells "classify" from "multilabel" and "tag".
         encoding: The encoding of a file that is not UTF-8 and has no byte-order mark, such as "cp1252".
         format: "csv", "tsv", "jsonl", "parquet", "fasttext" or "conll", if the name and the content do not tell.
         label_separator: What stands between several labels in one cell, such as "|".
@@ -60,20 +67,48 @@ def read(
     Whatever cannot be read for certain raises ValueError, naming the line. Rows that are skipped or changed are
     reported in one warning for each kind.
     """
-    return read_like(
-        UNNAMED, source, text=text, label=label, encoding=encoding, format=format, label_separator=label_separator
-    )
+    options = {"encoding": encoding, "format": format, "label_separator": label_separator}
+    return read_like(UNNAMED, source, text=text, inputs=inputs, label=label, task=task, **options)
 
 
-def read_like(
-    trained: Columns, source: Any, *, text: Any = None, label_separator: str | None = None, **options: Any
-) -> Dataset:
+def _name_of(kind: Any) -> str | None:
+    if kind is not None and not isinstance(name := getattr(kind, "name", kind), str):
+        raise TypeError(f"A task or a kind of input is given by its name or its class, but got {show(kind)}.")
+    return None if kind is None else name
+
+
+def _request(
+    trained: Columns, *, text: Any = None, inputs: Any = None, label: Any = None, task: Any = None, **options: Any
+) -> Request:
+    """What is not asked for is read as it was for training. Several inputs or targets must then have the same names."""
+    if inputs is not None and text is not None:
+        raise ValueError("text joins columns, and inputs keeps them apart. Give only one of them.")
+    columns, kinds, task = _text_columns(text), trained.kinds, _name_of(task) or trained.task
+    if inputs is not None:
+        asked = inputs if isinstance(inputs, Mapping) else dict.fromkeys(_text_columns(inputs))
+        columns, kinds = _text_columns(list(asked)), tuple(map(_name_of, asked.values()))
+    elif len(kinds) > 1:
+        if text is not None:
+            raise ValueError(f"The model takes the inputs {show_all(trained.text)} by name. Leave the text column out.")
+        columns = trained.text
+    if isinstance(trained.label, tuple):
+        label = trained.label if label is None and options.get("labelled", True) else label
+        trained = trained._replace(label=None)
+    label, *more = _text_columns(label) or [None]
+    if more and not (task and (columns := columns or trained.text)):
+        raise ValueError(
+            "Several label columns are targets for task='regress'. Give that, and name the text or inputs."
+        )
+    return Request((*columns, *more), kinds, task, label, len(more), trained=trained, **options)
+
+
+def read_like(trained: Columns, source: Any, *, label_separator: str | None = None, **options: Any) -> Dataset:
     """`read`, preferring the columns that a model was trained on."""
     if isinstance(source, Dataset):
         return source
     if label_separator is not None and not (isinstance(label_separator, str) and label_separator):
         raise ValueError(f"The label separator must be a string such as '|', not {show(label_separator)}.")
-    request = Request(_text_columns(text), trained=trained, **options)
+    request = _request(trained, **options)
     with _open(source, request) as opened:
         dataset = collect(opened, request, label_separator)
     for message in request.notices.messages(opened.place):
@@ -101,17 +136,15 @@ def read_texts(
         yield item
 
 
-def read_rows(
-    trained: Columns, source: Any, *, text: Any = None, **options: Any
-) -> tuple[Found, Iterator[tuple[Any, Any]]]:
+def read_rows(trained: Columns, source: Any, **options: Any) -> tuple[Found, Iterator[tuple[Any, Any]]]:
     """`read_texts`, preferring the columns that a model was trained on. Each text comes with any whole row."""
     if not _is_file(source):
         raise TypeError(f"read_texts takes a path or a binary stream, not a value of type {type(source).__name__}.")
-    request = Request(_text_columns(text), labelled=False, trained=trained, **options)
+    request = _request(trained, labelled=False, **options)
 
     def rows() -> Iterator[tuple[Any, Any]]:
         with _open(source, request) as opened:
-            yield from inputs_of(opened, request.notices)
+            yield from inputs_of(opened, request)
         for message in request.notices.messages(opened.place):
             warnings.warn(message, stacklevel=3)
 
@@ -121,7 +154,7 @@ def read_rows(
 def _text_columns(text: Any) -> tuple[Any, ...]:
     columns = () if text is None else tuple(text) if isinstance(text, list | tuple) else (text,)
     if text is not None and not 0 < len(columns) == len(set(map(repr, columns))):
-        raise ValueError(f"Name at least one text column, and none twice, but not {show(text, 80)}.")
+        raise ValueError(f"Name at least one column, and none twice, but not {show(text, 80)}.")
     return columns
 
 
@@ -182,10 +215,10 @@ def _is_unlabelled(record: Record) -> bool:
     return False
 
 
-def records_of(items: Iterable[Any]) -> Iterator[Record]:
+def records_of(items: Iterable[Any], trained: Columns = UNNAMED, **options: Any) -> Iterator[Record]:
     """A record for each pair or dict that has a label, so that n records make n examples."""
     warned = False
-    for record in item_records(enumerate(items), Request(), _NAME, _PLACE):
+    for record in item_records(enumerate(items), _request(trained, **options), _NAME, _PLACE):
         if not _is_unlabelled(record):
             yield record
         elif not warned:
@@ -193,8 +226,8 @@ def records_of(items: Iterable[Any]) -> Iterator[Record]:
             warnings.warn(f"Skipping the stream's rows with no label; the first is {_PLACE(record[0])}.", stacklevel=2)
 
 
-def read_records(records: list[Record]) -> Dataset:
-    request = Request()
+def read_records(records: list[Record], trained: Columns = UNNAMED, **options: Any) -> Dataset:
+    request = _request(trained, **options)
     data = collect(Source(_NAME, records, _PLACE), request, None)
     for message in request.notices.messages(_PLACE):
         warnings.warn(message, stacklevel=2)

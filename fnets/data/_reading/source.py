@@ -55,7 +55,10 @@ class Found:
 @dataclasses.dataclass(frozen=True)
 class Request:
     text: tuple[str | int, ...] = ()
+    kinds: tuple[str | None, ...] = ()  # One for each input, if they are kept apart.
+    task: str | None = None
     label: str | int | None = None
+    more_labels: int = 0  # So many of the last text columns hold further targets.
     encoding: str | None = None
     format: str | None = None
     labelled: bool = True
@@ -139,7 +142,10 @@ def ids_of(items: list[Any]) -> np.ndarray | None:
         raise BadCell(f"has more than the limit of {MAX_LENGTH:,} ids. Cut it, or split it into parts")
     for item in items:
         if isinstance(item, bool) or not isinstance(item, int | np.integer) or not 0 <= item < 2**31:
-            raise BadCell(f"holds {show(item)}. Give words as strings, or ids as whole numbers from 0 to 2**31 - 1")
+            raise BadCell(
+                f"holds {show(item)}. Give words as strings, or ids as whole numbers from 0 to 2**31 - 1; for a "
+                "series of numbers, name the kind 'vectors'"
+            )
     return np.array(items, "<i4")
 
 

@@ -151,7 +151,7 @@ def _pair_of_columns(data: tuple[Any, Any], request: Request) -> Iterator[Record
 def _columnar(names: list[Any], column: Callable[[int], Any], request: Request) -> Iterator[Record]:
     if not names:
         return
-    *parts, labels = (_cells(column(i), names[i]) for i in _wanted(*find_columns(names, request, "the data")))
+    *parts, labels = (cells_of(column(i), names[i]) for i in _wanted(*find_columns(names, request, "the data")))
     texts = parts[0] if len(parts) == 1 else _side_by_side(parts)
     for row, (text, label) in enumerate(itertools.zip_longest(texts, labels, fillvalue=_ABSENT)):
         if text is _ABSENT or label is _ABSENT:
@@ -169,7 +169,7 @@ def _side_by_side(columns: list[Iterator[Any]]) -> Iterator[Any]:
         yield text(cells)
 
 
-def _cells(column: Any, name: object) -> Iterator[Any]:
+def cells_of(column: Any, name: object) -> Iterator[Any]:
     if hasattr(column, "to_pylist"):
         slices = (column.slice(start, _BATCH).to_pylist() for start in range(0, len(column), _BATCH))
         return itertools.chain.from_iterable(slices)

@@ -15,6 +15,7 @@ import optax
 from fnets import layers, ops
 from fnets._core import PathLike, Ragged, expect_ragged, is_real, keep_rows, show_all, take_rows
 from fnets.data import Dataset, Tokenizer
+from fnets.models._common import expect_one_sequence
 from fnets.models._pretrained.bert import BertFiles
 from fnets.models._pretrained.windows import Windows, by_word, cover, cut, lay_out, share_empty
 from fnets.optimizers import scale_by_name
@@ -115,6 +116,7 @@ class Encoder(nn.Module, kw_only=True):
     @nn.nowrap
     def defaults(self, data: Dataset) -> dict[str, Any]:
         """The default options of `fit` for this data."""
+        expect_one_sequence(data, "Encoder", ("text", "words", "ids"))
         words = np.mean([len(text.split() if isinstance(text, str) else text) for text in data.texts[:1000]])
         batch_size = 16 if len(data) < 2000 or words > 60 else 32
         shared = {"batch_size": batch_size, "schedule": "linear"}

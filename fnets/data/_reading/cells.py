@@ -1,0 +1,179 @@
+"""From a cell of an input's column to a number, to frames, or to the bytes that a Dataset keeps."""
+
+import array
+import json
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from fnets._core import count_of, show
+from fnets.data._dataset import Form, Store
+from fnets.data._limits import MAX_LENGTH, Spool, not_unicode, too_long
+from fnets.data._reading.source import BadCell, ids_of, plain
+
+_MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none"}
+_FORMS = {"text": "one string", "words": "a list of words", "ids": "a list of ids", "vectors": "a list of floats"}
+
+
+def parse_number(cell: Any) -> float:
+    """NaN stands for a missing one."""
+    value = cell if isinstance(cell, int | float | np.number | np.bool_) else plain(cell)
+    if value is None or (isinstance(value, str) and value.strip().lower() in _MISSING):
+        return math.nan
+    try:
+        if not math.isinf(number := float(value)):
+            return number
+    except (ValueError, TypeError, OverflowError):
+        pass
+    raise BadCell(f"is {show(value)}, which is not a number. Write it like 1234.5, or leave it empty if it is missing")
+
+
+def _parse_list(cell: Any) -> Any:
+    """A table of text holds a list as JSON, or as numbers with spaces between them."""
+    if not isinstance(cell, str):
+        return cell
+    try:
+        return json.loads(cell if cell.lstrip().startswith("[") else f"[{','.join(cell.split())}]")
+    except (ValueError, RecursionError):
+        raise BadCell(f"is {show(cell)}, which is not a list of numbers. Write it like [0.5, 2] or [[1, 2]]") from None
+
+
+def parse_frames(cell: Any, width: int | None) -> np.ndarray:
+    """float32 `[time, width]`. A flat list has a width of 1, and a missing cell has no frames."""
+    value = cell if isinstance(cell, np.ndarray) and cell.dtype != object else plain(_parse_list(cell))
+    try:
+        with np.errstate(over="ignore"):
+            frames = np.asarray(() if value is None else value, np.float32)
+    except (ValueError, TypeError, OverflowError):
+        raise BadCell("has frames of different widths, or one that is not numbers. Give [time, width] floats") from None
+    if frames.ndim not in (1, 2) or (len(frames) and not frames.size):
+        raise BadCell(f"has the shape {list(frames.shape)}. Give [time, width] floats, or a flat list for a width of 1")
+    if not len(frames):
+        return frames.reshape(0, width or 0)
+    frames = frames.reshape(len(frames), -1)
+    if len(frames) > MAX_LENGTH:
+        raise BadCell(f"has more than the limit of {MAX_LENGTH:,} frames. Cut it, or split it into parts")
+    if width not in (None, frames.shape[1]):
+        raise BadCell(
+            f"has frames of {count_of(frames.shape[1], 'number')}, but the width is {width}. Give [time, width] "
+            "floats, with time first"
+        )
+    if not (is_finite := np.isfinite(frames)).all():
+        frame, feature = np.argwhere(~is_finite)[0]
+        raise BadCell(f"has {frames[frame, feature]} in frame {frame}, feature {feature} (from 0). Fill in or drop it")
+    return frames
+
+
+def parse_category(cell: Any) -> str:
+    """Its name, which is the same for 7, 7.0 and "7". The empty string stands for a missing one."""
+    if isinstance(value := plain(cell), list):
+        raise BadCell(f"is the list {show(value)}, but a category is one value. Read a list of them as text")
+    return (value or "").strip()
+
+
+def _holds_frames(value: Any) -> bool:
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        return value.size > 0 and (value.ndim > 1 or value.dtype.kind == "f") and value.dtype.kind in "biuf"
+    if not isinstance(value, list) or not value or isinstance(value[0], str):
+        return False
+    return isinstance(value[0], list | tuple | np.ndarray) or any(isinstance(x, float | np.floating) for x in value)
+
+
+def _all_numbers(texts: Iterable[str]) -> bool:
+    try:
+        return not np.isnan(np.fromiter(map(parse_number, texts), float)).all()
+    except BadCell:
+        return False
+
+
+# The kinds of input whose cells are not taken as they come: their form, and what reads one.
+_READERS: dict[str | None, tuple[Form, Callable[[Any], Any]]] = {
+    "number": ("number", parse_number),
+    "category": ("text", parse_category),
+    "vectors": ("vectors", lambda cell: cell),
+    "ids": ("ids", lambda cell: plain(_parse_list(cell))),
+    "words": ("words", lambda cell: cell.split() if isinstance(cell, str) else plain(cell)),
+}
+
+
+class ColumnPacker:
+    """Checks the cells of one input, and packs them end to end.
+
+    Args:
+        name: its column, if the caller named it.
+        kind: the name of its kind of input. With None, the cells tell.
+    """
+
+    def __init__(self, name: str | None, kind: str | None, place: Callable[[int], str]) -> None:
+        self._name, self._kind, self._place = name, kind, place
+        self._form: Form | None = _READERS[kind][0] if kind in _READERS else None
+        self._width: int | None = None
+        self._offsets, self.spool = array.array("q", [0]), Spool()
+
+    def _where(self, position: int) -> str:
+        return f"The {'text' if self._name is None else f'input {show(self._name)}'} in {self._place(position)}"
+
+    def check(self, cell: Any, position: int, *, keeps_words: bool) -> tuple[Any, Form | None, bytes]:
+        """The cell's value, which is None if it is missing; its form, unless it could be of any; and its bytes."""
+        try:
+            if self._kind in _READERS:
+                value = _READERS[self._kind][1](cell)
+            else:
+                value = cell if type(cell) is str or _holds_frames(cell) else plain(cell)
+            if self._form == "number":
+                return value, "number", np.array(value, "<f8").tobytes()
+            if self._kind == "vectors" or _holds_frames(value):
+                frames = parse_frames(value, self._width)
+                self._width = frames.shape[1] or None
+                return frames, "vectors", frames.astype("<f4", copy=False).tobytes()
+            return value, *self._pack_tokens(value, position, keeps_words and self._kind in (None, "words"))
+        except BadCell as error:
+            raise ValueError(f"{self._where(position)} {error}.") from None
+        except UnicodeEncodeError:
+            raise not_unicode(self._where(position)) from None
+
+    def _pack_tokens(self, value: Any, position: int, keeps_words: bool) -> tuple[Form | None, bytes]:
+        if isinstance(value, str):
+            if len(value) > MAX_LENGTH:
+                raise too_long(self._where(position))
+            return "text", value.encode()
+        if not value:
+            return None, b""
+        if (ids := ids_of(value)) is not None:
+            return "ids", ids.tobytes()
+        _, joined = self._pack_tokens(" ".join(value), position, keeps_words)
+        if keeps_words or self._kind == "words":
+            return "words", json.dumps(value, ensure_ascii=False).encode()
+        return "text", joined
+
+    def add(self, cell: Any, position: int, *, keeps_words: bool) -> bool:
+        """Returns whether the cell had a value. Without `keeps_words`, a list of words is a text that was split."""
+        value, form, data = self.check(cell, position, keeps_words=keeps_words)
+        self._form = self._form or form
+        if form and form != self._form:
+            remedy = " If all are series of numbers, name the kind 'vectors'." * ("vectors" in (form, self._form))
+            raise ValueError(
+                f"{self._where(position)} is {_FORMS[form]}, but the first one is {_FORMS[self._form or form]}. "
+                f"Give them all in one form.{remedy}"
+            )
+        self.spool.write(data)
+        self._offsets.append(self._offsets[-1] + len(data))
+        return value is not None
+
+    def finish(self) -> Store:
+        """A named column that has no kind, and whose strings are all numbers, is one of numbers."""
+        store = Store(
+            self._form or "text", self.spool.contents(), np.array(self._offsets), self._kind, self._width or 0
+        )
+        rows = range(len(self._offsets) - 1)
+        if (
+            self._name is not None
+            and self._kind is None
+            and store.form == "text"
+            and _all_numbers(map(store.__getitem__, rows))
+        ):
+            numbers = np.fromiter((parse_number(store[row]) for row in rows), "<f8")
+            return Store("number", bytearray(numbers.tobytes()), 8 * np.arange(len(numbers) + 1))
+        return store

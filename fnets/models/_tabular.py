@@ -1,0 +1,100 @@
+"""A net that joins any mix of inputs."""
+
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import KW_ONLY
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+
+from fnets import layers, ops
+from fnets._core import is_float, is_ragged
+from fnets.data import Dataset
+from fnets.models._common import pool
+from fnets.models._tcn import Convolutions, shape_and_level
+
+_NEAR_ZERO = nn.initializers.normal(0.01)  # A rare value then stays near the unknown one, which gives zeros.
+
+
+class Tabular(nn.Module):
+    """a vector for each input → a linear term + products of pairs + dense, GELU → dense
+
+    It takes one input or a dict of several, and returns logits `[examples, classes]`. A category is looked up, a text
+    is a bag of its tokens, and frames go through convolutions. The products of the vectors, as in a factorisation
+    machine, let it learn which user likes which film.
+
+    Attributes:
+        vocab_size: the rows of each input's table, by name if there are several; `fit` fills it in.
+        classes: `fit` fills it in.
+        embedding: the width of each input's vector.
+        dropout: the share of tokens, and of the features of each vector, that training drops.
+    """
+
+    _: KW_ONLY
+    vocab_size: Any = None
+    classes: int | None = None
+    embedding: int = 32
+    hidden: int = 128
+    dropout: float = 0.3
+
+    @nn.nowrap
+    def defaults(self, data: Dataset) -> dict[str, Any]:
+        """The default options of `fit` for this data."""
+        if data.label_form == "per word":
+            raise ValueError("Tabular gives one answer to an example, but these have a tag for each word. Use Tagger.")
+        batch_size = min(max(1 << (len(data) // 400).bit_length(), 16), 256)
+        return {
+            "epochs": min(max(math.ceil(2000 * batch_size / len(data)), 6), 50),
+            "batch_size": batch_size,
+            "learning_rate": 3e-3,
+            "optimizer": functools.partial(optax.adam, b2=0.99),
+            "schedule": "linear",
+            "valid_fraction": min(max(1000 / len(data), 0.02), 0.1),
+            "vocab_size": 20_000,
+        }
+
+    @nn.compact
+    def __call__(self, inputs: Any, *, train: bool = False) -> jax.Array:
+        named = inputs if isinstance(inputs, Mapping) else {"": inputs}
+        vectors, numbers = [], []
+        for number, (name, x) in enumerate(sorted(named.items())):
+            size = self.vocab_size.get(name) if isinstance(self.vocab_size, Mapping) else self.vocab_size
+            vector, own_numbers = _Field(size, self.embedding, self.dropout, name=f"input{number}")(x, train)
+            vectors.append(vector)
+            numbers += own_numbers
+        stacked = jnp.stack(vectors)
+        products = (jnp.square(stacked.sum(0)) - jnp.square(stacked).sum(0)) / 2
+        features = jnp.concatenate([*vectors, products, *numbers], 1)
+        hidden = layers.Dense(self.hidden, jax.nn.gelu, name="fc0")(features)
+        hidden = layers.Dense(self.hidden // 2, jax.nn.gelu, name="fc1")(hidden)
+        return layers.Dense(self.classes, name="fc2")([hidden, features])
+
+
+class _Field(nn.Module):
+    """One input as a vector `[examples, width]`, and any numbers that describe it."""
+
+    size: int | None
+    width: int
+    dropout: float
+
+    @nn.compact
+    def __call__(self, x: Any, train: bool) -> tuple[jax.Array, list[jax.Array]]:
+        drop = functools.partial(layers.Dropout(self.dropout), train=train)
+        if not is_ragged(x) and is_float(x):
+            x = x.reshape(x.shape[0], math.prod(x.shape[1:]))
+            tame = jnp.arcsinh(x)
+            return layers.Dense(self.width, use_bias=False, name="fc")(tame) / 4, [x, tame]
+        if not is_ragged(x):
+            return drop(layers.Embedding(self.size, self.width, padding_idx=0, w_init=_NEAR_ZERO, name="emb")(x)), []
+        if is_float(x):
+            x, level = shape_and_level(x)
+            x = Convolutions(self.width, depth=5, window=3, name="convolutions")(x)
+            return drop(pool(x, "average")), [pool(x, "max"), level]
+        x = layers.Embedding(self.size, self.width, w_init=_NEAR_ZERO, name="emb")(x)
+        x = x if x.levels == 1 else ops.sequence_flatten(x)
+        bag = pool(layers.Dropout(self.dropout, whole_tokens=True)(x, train=train), "sqrt")
+        return drop(bag), [jnp.log1p(x.lengths.astype(bag.dtype))[:, None] - 2]

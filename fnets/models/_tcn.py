@@ -1,0 +1,114 @@
+"""A temporal convolutional net, for sequences of floats."""
+
+import functools
+import math
+from dataclasses import KW_ONLY
+from typing import Any, cast
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+
+from fnets import layers, ops
+from fnets._core import Ragged, expect_ragged, is_float, keep_rows
+from fnets.data import Dataset
+from fnets.models._common import expect_one_sequence, pool, small_share
+
+_QUIET = 1e-4  # A spread, in standard deviations of the training data, below which a sequence counts as flat.
+
+
+def _over_frames(rows: jax.Array, like: Ragged) -> jax.Array:
+    return ops.sequence_expand_as(rows, like).values
+
+
+def _standardised(x: Ragged) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The frames less their sequence's mean and over its spread; and each sequence's mean and spread."""
+    mean = pool(x, "average")
+    centred = Ragged(x.values - _over_frames(mean, x), x.offsets)
+    spread = jnp.sqrt(pool(centred * centred, "average") + _QUIET**2)
+    return centred.values / _over_frames(spread, x), mean, spread
+
+
+def shape_and_level(frames: Ragged) -> tuple[Ragged, jax.Array]:
+    """Each frame, beside itself and its change standardised within its sequence; and what that standardising hides.
+
+    A quiet signal then shows its shape as clearly as a loud one, and a smooth one its small ripples.
+    """
+    is_later = ops.sequence_positions(frames).values > 0
+    changes = keep_rows(is_later, frames.values - jnp.roll(frames.values, 1, 0))
+    shape, mean, spread = _standardised(frames)
+    ripples, _, roughness = _standardised(Ragged(changes, frames.offsets))
+    length = jnp.log1p(frames.lengths.astype(mean.dtype))[:, None] - 4
+    level = jnp.concatenate([jnp.arcsinh(mean), jnp.log(spread) / 2, jnp.log(roughness / spread), length], 1)
+    return Ragged(jnp.concatenate([jnp.arcsinh(frames.values), shape, ripples], 1), frames.offsets), level
+
+
+class Convolutions(nn.Module):
+    """Residual blocks of a layer norm, a convolution and a ReLU. Each block's dilation is twice the last one's."""
+
+    filters: int
+    depth: int
+    window: int
+
+    @nn.compact
+    def __call__(self, x: Ragged) -> Ragged:
+        x = layers.Dense(self.filters, name="input")(x)
+        for level in range(self.depth):
+            convolve = layers.Conv(self.filters, self.window, jax.nn.relu, dilation=2**level, name=f"conv{level}")
+            x = x + convolve(layers.LayerNorm(name=f"norm{level}")(x))
+        return layers.LayerNorm(name="norm")(x)
+
+
+class TCN(nn.Module):
+    """frames → dense → dilated convolutions → average and max pool → dense, GELU → dense
+
+    Maps a Ragged of frames `[width]`, or of ids, to logits `[sequences, classes]`.
+
+    Attributes:
+        vocab_size: for ids, the rows of their embedding; `fit` fills it in.
+        classes: `fit` fills it in.
+        per_token: leave the pools out, and return a Ragged of logits for each frame; `fit` fills it in.
+        depth: the number of convolutions. A frame sees `(window - 1) * (2**depth - 1)` others.
+        dropout: on the pooled features.
+    """
+
+    _: KW_ONLY
+    vocab_size: int | None = None
+    classes: int | None = None
+    per_token: bool | None = None
+    filters: int = 32
+    depth: int = 6
+    window: int = 3
+    dropout: float = 0.1
+
+    @nn.nowrap
+    def defaults(self, data: Dataset) -> dict[str, Any]:
+        """The default options of `fit` for this data."""
+        expect_one_sequence(data, "TCN")
+        batch_size = 16 if len(data) < 5000 else 32
+        return {
+            "epochs": min(max(math.ceil(3400 * batch_size / len(data)), 5), 150),
+            "batch_size": batch_size,
+            "learning_rate": 1e-2,
+            "optimizer": functools.partial(optax.adamw, weight_decay=0.05),
+            "schedule": "cosine",
+            "warmup": 0.05,
+            "clip": 1.0,
+            "valid_fraction": small_share(len(data), least=4000),
+        }
+
+    @nn.compact
+    def __call__(self, x: Ragged, *, train: bool = False) -> jax.Array | Ragged:
+        if is_float(expect_ragged(x, "TCN", "the input")):
+            x, level = shape_and_level(x)
+            x = Ragged(jnp.concatenate([x.values, _over_frames(level, x)], 1), x.offsets)
+        else:
+            x, level = layers.Embedding(self.vocab_size, self.filters, name="emb")(x), None
+            x = x if x.levels == 1 else cast(Ragged, ops.sequence_pool(x, "average"))
+        x = Convolutions(self.filters, self.depth, self.window, name="convolutions")(x)
+        if self.per_token:
+            return layers.Dense(self.classes, name="fc2")(x)
+        pooled = layers.Dropout(self.dropout)(jnp.concatenate([pool(x, "average"), pool(x, "max")], 1), train=train)
+        hidden = layers.Dense(4 * self.filters, jax.nn.gelu, name="fc1")([pooled] if level is None else [pooled, level])
+        return layers.Dense(self.classes, name="fc2")(hidden)

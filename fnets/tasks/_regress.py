@@ -1,0 +1,134 @@
+"""The task of giving each example a number, or several."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fnets._core import as_names, count_of, describe, is_array, plain_json, show
+from fnets.data import Dataset, columns_of, with_numbers
+from fnets.inputs import mean_and_scale
+from fnets.tasks._base import Task
+from fnets.tasks._report import Report
+
+_POINTS_KEPT = 2000
+
+
+def _ranks(x: np.ndarray) -> np.ndarray:
+    """Equal values share the mean of their ranks."""
+    _, group, counts = np.unique(x, return_inverse=True, return_counts=True)
+    return (np.cumsum(counts) - (counts - 1) / 2)[group]
+
+
+def _correlation(a: np.ndarray, b: np.ndarray) -> float:
+    return float(np.corrcoef(a, b)[0, 1]) if np.ptp(a) and np.ptp(b) else math.nan
+
+
+def _scores(predicted: np.ndarray, expected: np.ndarray) -> dict[str, float]:
+    return {
+        "rmse": math.sqrt(np.square(predicted - expected).mean()),
+        "mae": np.abs(predicted - expected).mean(),
+        "pearson": _correlation(predicted, expected),
+        "spearman": _correlation(_ranks(predicted), _ranks(expected)),
+    }
+
+
+class Regress(Task):
+    """A number for each example, or several. A module returns `[examples, targets]`, in standard deviations.
+
+    The loss is the mean squared error on that scale, and the scores are in the user's units: `[examples]` for one
+    target, and `[examples, targets]` for several.
+
+    Args:
+        mean, scale: of each target in training. With the defaults, a module returns the one target as it is.
+        names: what reports call the targets.
+    """
+
+    name = "regress"
+
+    def __init__(
+        self, mean: float | Sequence[float] = 0.0, scale: float | Sequence[float] = 1.0, names: Sequence[str] = ()
+    ) -> None:
+        self.mean, self.scale = np.broadcast_arrays(*(np.array(x, np.float64, ndmin=1) for x in (mean, scale)))
+        self.names = list(names) if len(names) == len(self.mean) else list(map(str, range(len(self.mean))))
+
+    @classmethod
+    def learn(cls, data: Dataset) -> Self:
+        data = with_numbers(data)
+        targets = np.array(list(data.labels)).reshape(len(data), -1)
+        if not np.ptp(targets, 0).any():
+            raise ValueError(f"Every target is {show(data.labels[0])}, so there is nothing to learn. Check the column.")
+        return cls(*mean_and_scale(targets), names=as_names(columns_of(data).label or ()))
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"mean": self.mean.tolist(), "scale": self.scale.tolist(), "names": self.names}
+
+    @property
+    def classes(self) -> int:
+        return len(self.mean)
+
+    def conform(self, data: Dataset, remedy: str | None = None) -> Dataset:
+        data = with_numbers(data)
+        if (found := np.size(data.labels[0])) != self.classes:
+            raise ValueError(
+                f"The model has {count_of(self.classes, 'target')}, but the examples have {found}, from "
+                f"{data.origin(0)} on. Read them as the training data was read."
+            )
+        return data
+
+    def _expected(self, data: Dataset) -> np.ndarray:
+        return np.array(list(data.labels), np.float64).reshape(len(data), self.classes)
+
+    def targets(self, data: Dataset) -> np.ndarray:
+        return ((self._expected(data) - self.mean) / self.scale).astype(np.float32)
+
+    def strata(self, targets: np.ndarray) -> np.ndarray:
+        """Quantiles of the first target, with about twenty examples in each and no more than ten."""
+        return (_ranks(targets[:, 0]) * min(len(targets) // 20, 10) // (len(targets) + 1)).astype(int)
+
+    def check(self, outputs: Any, examples: int) -> None:
+        shapes = [(examples, self.classes), (examples,)] if self.classes == 1 else [(examples, self.classes)]
+        if not is_array(outputs) or outputs.shape not in shapes:
+            raise ValueError(
+                f"The model must return a number for each target, [{examples}, {self.classes}] for {examples} "
+                f"examples, but returned {describe(outputs)}. Pool over the tokens, end with Dense(self.classes), and "
+                "leave the field 'classes' None."
+            )
+
+    def _columns(self, outputs: jax.Array) -> jax.Array:
+        return outputs.astype(jnp.float32).reshape(outputs.shape[0], self.classes)
+
+    def loss(self, outputs: jax.Array, targets: jax.Array) -> jax.Array:
+        return jnp.square(self._columns(outputs) - targets).mean(1)
+
+    def training_metrics(self, outputs: jax.Array, targets: jax.Array) -> dict[str, jax.Array]:
+        return {"mae": (jnp.abs(self._columns(outputs) - targets) * np.float32(self.scale[None])).mean(1)}
+
+    def finish(self, outputs: jax.Array, temperature: jax.Array) -> jax.Array:
+        values = self._columns(outputs) * np.float32(self.scale[None]) + np.float32(self.mean[None])
+        return values[:, 0] if self.classes == 1 else values
+
+    def report(self, scores: np.ndarray, data: Dataset) -> Report:
+        """With several targets, each score is the mean of theirs."""
+        expected = self._expected(data)
+        predicted = scores.astype(np.float64).reshape(expected.shape)
+        each = {name: _scores(predicted[:, n], expected[:, n]) for n, name in enumerate(self.names)}
+        means = {score: np.mean([own[score] for own in each.values()]) for score in each[self.names[0]]}
+        shown = np.random.default_rng(0).permutation(len(data))[:_POINTS_KEPT]
+        return Report(
+            len(data),
+            loss=float(np.square((predicted - expected) / self.scale).mean()),
+            metrics=plain_json(means),
+            by_target=plain_json(each),
+            points=np.stack([expected[shown], predicted[shown]], 2),
+        )
+
+    def fields(self, record: dict[str, Any]) -> list[str]:
+        return [f"{value:.7g}" for value in np.ravel(record["value"])]
+
+    def headings(self) -> list[str]:
+        return ["value"] if self.classes == 1 else self.names
