@@ -1,4 +1,4 @@
-"""Default settings on four public sets of series and tables, scored through the artifact. Writes docs/inputs.md's table.
+"""Default settings on four public sets, scored through the artifact. Writes the table of docs/inputs.md.
 
 python benchmarks/any_input.py [--data FOLDER] [--seeds N]
 """
@@ -36,16 +36,17 @@ def run(folder, seeds):
         with tempfile.TemporaryDirectory() as scratch:
             fnets.save(model := fnets.fit(None, train, seed=seed, progress=False), Path(scratch, "model.fnets"))
             scores.append(fnets.evaluate(fnets.load(Path(scratch, "model.fnets")), test).to_dict()[measure])
-    style, seconds = ".1%" if measure == "accuracy" else ".3f", (time.perf_counter() - start) / seeds
+    print(f"{folder.name}: {(time.perf_counter() - start) / seeds:.0f} s for each seed.")
+    style = ".1%" if measure == "accuracy" else ".3f"
     each = f" ({', '.join(f'{score:{style}}' for score in scores)})" if seeds > 1 else ""
-    return [f"`{folder.name}`", type(model.module).__name__, measure, f"**{np.mean(scores):{style}}**{each}", f"{seconds:.0f}"]
+    return [f"`{folder.name}`", type(model.module).__name__, measure, f"**{np.mean(scores):{style}}**{each}"]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, default=DATA)
     parser.add_argument("--seeds", type=int, default=3, help="for plaid, whose test set is small")
-    options, rows = parser.parse_args(), [["data", "net", "measure", "test", "seconds"]]
+    options, rows = parser.parse_args(), [["data", "net", "measure", "test"]]
     fnets.parallel.keep_memory()
     warnings.simplefilter("ignore")
     for name in ("plaid", "fsdd", *TABLES):

@@ -60,7 +60,7 @@ def run(folder, monkeypatch, capsys):
 
 def test_train_prints_json_alone_and_evaluate_agrees(run):
     status, out, errors = run(
-        "train train.csv -o new.fnets --model bow --epochs 3 --batch-size 8 --valid-fraction 0.25 --test test.csv --json"
+        "train train.csv -o new.fnets --model bow --epochs 3 --valid-fraction 0.25 --test test.csv --json"
     )
     result = json.loads(out)
     assert status == 0 and "epoch 3/3" in errors and result["resumed_from"] is None

@@ -28,7 +28,10 @@ class Net(nn.Module):
         self.convs = nn.ModuleList(
             nn.Conv1d(FILTERS, FILTERS, WINDOW, padding=2**level, dilation=2**level) for level in range(DEPTH)
         )
-        self.hidden, self.output = nn.Linear(2 * FILTERS + 3 * WIDTH + 1, 4 * FILTERS), nn.Linear(4 * FILTERS, job.classes)
+        self.hidden, self.output = (
+            nn.Linear(2 * FILTERS + 3 * WIDTH + 1, 4 * FILTERS),
+            nn.Linear(4 * FILTERS, job.classes),
+        )
 
     def convolve(self, conv, x):
         if not self.channels_last:

@@ -57,7 +57,7 @@ def _add_train(train: argparse.ArgumentParser) -> None:
     train.add_argument(
         "--task", metavar="NAME", help="classify, multilabel, tag or regress (default: by the labels' form)"
     )
-    columns = "a column to keep apart from the others, and its kind: text, characters, words, ids, vectors, number or category"
+    columns = "a column to keep apart, and its kind: text, characters, words, ids, vectors, number or category"
     train.add_argument("--input", metavar="COLUMN[:KIND]", action="append", help=f"{columns}; repeatable")
     train.add_argument("--test", metavar="FILE", help="examples to score the trained model on")
     valid = train.add_mutually_exclusive_group()

@@ -111,8 +111,8 @@ class Port(NamedTuple):
         """The arrays of an input, after checking its nesting."""
         if (levels := x.levels if is_ragged(x) else 0) != self.levels:
             raise ValueError(
-                f"The input '{self.name}' takes {self.levels} level(s) of nesting, but got {levels}. Give it in the form "
-                "that the model was trained on."
+                f"The input '{self.name}' takes {self.levels} level(s) of nesting, but got {levels}. Give it in the "
+                "form that the model was trained on."
             )
         return arrays_of(x)
 

@@ -70,8 +70,8 @@ class _Tokens(Input):
         end = "start" if self.cut == "right" else "end"
         rule = f"Only so many are read, from the {end}" if ids.levels == 1 else "Each is read in separate windows"
         warnings.warn(
-            f"{len(long):,} of {len(ids):,} texts have more than the {self.max_length} tokens that the encoder reads at "
-            f"once, first text {first + long[0]} (from 0). {rule}.",
+            f"{len(long):,} of {len(ids):,} texts have more than the {self.max_length} tokens that the encoder reads "
+            f"at once, first text {first + long[0]} (from 0). {rule}.",
             stacklevel=5,
         )
         if ids.levels > 1:

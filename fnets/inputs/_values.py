@@ -126,7 +126,7 @@ class Vectors(Input):
         self.samples = [generator.normal(mean, scale, (length, self.width)) for length in _SAMPLE_LENGTHS]
 
     @staticmethod
-    def _frames(values: Iterable[Any], width: int | None, first: int) -> tuple[np.ndarray, np.ndarray]:
+    def _frames(values: Any, width: int | None, first: int) -> tuple[np.ndarray, np.ndarray]:
         """All frames end to end, and their offsets. Without a `width`, the first example that has frames sets it."""
 
         def parse(value: Any) -> np.ndarray:
@@ -134,7 +134,7 @@ class Vectors(Input):
             width = (frames := parse_frames(value, width)).shape[1] or None
             return frames
 
-        if is_ragged(values):
+        if isinstance(values, Ragged):
             rows, (offsets, *inner) = select_sequences(values, np.arange(len(values)))
             if inner:
                 raise ValueError(f"Sequences of floats have one level of nesting, but got {values!r}.")
@@ -153,8 +153,8 @@ class Vectors(Input):
 
     def encode(self, values: Iterable[Any], first: int = 0) -> Ragged:
         frames, offsets = self._frames(values, self.width, first)
-        frames -= np.float32(self.mean)
-        frames /= np.float32(self.scale)
+        frames -= np.array(self.mean, np.float32)
+        frames /= np.array(self.scale, np.float32)
         return Ragged.from_offsets(frames, offsets)
 
     def is_blank(self, encoded: Ragged) -> bool:

@@ -72,7 +72,7 @@ class Ngram(nn.Module):
             # Plain SGD for a rare n-gram, which keeps its scale in force, and smaller steps for a frequent one.
             "optimizer": functools.partial(optax.adagrad, initial_accumulator_value=1 / batch_size**2, eps=0.0),
             # To beat more rivals, a logit must be larger. A squared error has no bound on its slope.
-            "learning_rate": 0.7 if data.label_form == "numbers" else max(8.0, 4.5 * math.log(rivals)),
+            "learning_rate": 0.5 if data.label_form == "numbers" else max(8.0, 4.5 * math.log(rivals)),
             "schedule": "linear",
             # Two hundred examples settle the epoch and the temperature, and a handful settle nothing.
             "valid_fraction": min(max(200 / len(data), 0.05), 0.1) if len(data) >= 200 else 0.0,

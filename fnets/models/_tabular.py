@@ -31,7 +31,8 @@ class Tabular(nn.Module):
         vocab_size: the rows of each input's table, by name if there are several; `fit` fills it in.
         classes: `fit` fills it in.
         embedding: the width of each input's vector.
-        dropout: the share of tokens, and of the features of each vector, that training drops.
+        dropout: the share of the features of each vector that training drops. A text's tokens, which are
+            easily learned by heart, face that chance twice.
     """
 
     _: KW_ONLY
@@ -96,5 +97,5 @@ class _Field(nn.Module):
             return drop(pool(x, "average")), [pool(x, "max"), level]
         x = layers.Embedding(self.size, self.width, w_init=_NEAR_ZERO, name="emb")(x)
         x = x if x.levels == 1 else ops.sequence_flatten(x)
-        bag = pool(layers.Dropout(self.dropout, whole_tokens=True)(x, train=train), "sqrt")
+        bag = pool(layers.Dropout(1 - (1 - self.dropout) ** 2, whole_tokens=True)(x, train=train), "sqrt")
         return drop(bag), [jnp.log1p(x.lengths.astype(bag.dtype))[:, None] - 2]

@@ -19,7 +19,7 @@ _QUIET = 1e-4  # A spread, in standard deviations of the training data, below wh
 
 
 def _over_frames(rows: jax.Array, like: Ragged) -> jax.Array:
-    return ops.sequence_expand_as(rows, like).values
+    return jnp.asarray(ops.sequence_expand_as(rows, like).values)
 
 
 def _standardised(x: Ragged) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -27,7 +27,7 @@ def _standardised(x: Ragged) -> tuple[jax.Array, jax.Array, jax.Array]:
     mean = pool(x, "average")
     centred = Ragged(x.values - _over_frames(mean, x), x.offsets)
     spread = jnp.sqrt(pool(centred * centred, "average") + _QUIET**2)
-    return centred.values / _over_frames(spread, x), mean, spread
+    return jnp.asarray(centred.values) / _over_frames(spread, x), mean, spread
 
 
 def shape_and_level(frames: Ragged) -> tuple[Ragged, jax.Array]:

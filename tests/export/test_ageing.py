@@ -111,3 +111,15 @@ def test_a_probe_that_was_answered_with_tf32_products_loads_on_a_cpu(bow, saved,
         parts["probe.safetensors"] = pack_arrays(probe)
 
     assert_same_answers(answers(fnets.load(altered(saved, tmp_path / "old", coarsen)), TEXTS), answers(bow, TEXTS))
+
+
+def test_the_artifact_of_format_2_opens_for_ever():
+    """A small Tabular with an input of each kind, trained on synthetic rows."""
+    path = Path(__file__).with_name("format-2.fnets")
+    given = [
+        ("a fine film", "ab", 52.5, 3, "film 1", [1, 4], [[0.5, -1.0], [2.0, 0.0]]),
+        ("", "z", None, "new", None, [], []),
+    ]
+    for model in (fnets.load(path), fnets.load(path, module=fnets.load(path).module)):
+        assert (model.task, list(model.inputs)[:3]) == ("regress", ["Review text", "code", "age"])
+        assert model.predict(given) == pytest.approx([7.52592, 6.39768], abs=1e-4)

@@ -189,8 +189,9 @@ def test_a_folder_that_the_model_names_may_move(tmp_path):
         fit(Sourced(source="/here/other"), checkpoints=tmp_path)
 
 
-def test_a_checkpoint_of_format_1_resumes(tmp_path):
-    shutil.copy(Path(__file__).with_name("format-1.checkpoint"), tmp_path / "step-000000008.checkpoint")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_of_each_format_resumes(tmp_path, version):
+    shutil.copy(Path(__file__).with_name(f"format-{version}.checkpoint"), tmp_path / "step-000000008.checkpoint")
     data = [("fine film", "pos"), ("dull plot", "neg"), ("superb", "pos"), ("flat and poor", "neg")] * 10
     model = fit(data=data, epochs=3, valid_fraction=0.2, checkpoints=tmp_path)
     assert model.resumed_from == 8 and len(model.history) == 3

@@ -111,7 +111,7 @@ def collect(source: Source, request: Request, label_separator: str | None) -> Da
                 continue
             may_be_tags = isinstance(label, list) and form in (None, "per word")
             for packer, own in packers.split(cell, position):
-                if not packer.add(own, position, keeps_words=may_be_tags):
+                if not packer.add(own, position, keeps_words=may_be_tags) and not packers.is_named:
                     notices.count("Read {rows} whose text is missing as an empty text", position)
             positions.append(position)
             if form != "numbers":
@@ -193,7 +193,7 @@ def inputs_of(source: Source, request: Request) -> Iterator[tuple[Any, Any]]:
     packers = _Packers(source, request)
     for position, cell, row in source.records:
         values = [packer.check(own, position, keeps_words=True)[0] for packer, own in packers.split(cell, position)]
-        if any(value is None for value in values):
+        if values[0] is None and not packers.is_named:
             request.notices.count("Read {rows} whose text is missing as an empty text", position)
         values = ["" if value is None else value for value in values]
         yield values[0] if len(values) == 1 else dict(zip(packers.by_name, values, strict=True)), row
@@ -222,8 +222,8 @@ def _check_tags(inputs: Store, labels: list[Any], place: Callable[[int], str]) -
         if isinstance(tags, str) or len(tags) != words:
             found = "one label" if isinstance(tags, str) else count_of(len(tags), "tag")
             raise ValueError(
-                f"The {sentence} in {place(row)} has {count_of(words, word)} but {found}. Give one tag for each {word}. "
-                "For several labels of the whole text, give the text as one string."
+                f"The {sentence} in {place(row)} has {count_of(words, word)} but {found}. Give one tag for each "
+                f"{word}. For several labels of the whole text, give the text as one string."
             )
 
 

@@ -54,7 +54,7 @@ def read(
             an iterable of (text, label) pairs or of dicts; a tuple (texts, labels); or a Dataset, which is returned.
         text: The name of the text column, or its number from 0. Needed only if the column is not obvious. The columns
             of a list are joined by spaces.
-        inputs: In place of `text`, columns to keep apart: their names, or a dict from each to its kind, which is "text",
+        inputs: In place of `text`, columns to keep apart: their names, or a dict from each to its kind: "text",
             "characters", "words", "ids", "vectors", "number", "category" or one of your own. Without a kind, a column
             of numbers is a "number", one of lists "ids" or "vectors", and any other a "text".
         label: The name or the number of the label column. To regress on several targets, a list.
