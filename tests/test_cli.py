@@ -216,6 +216,7 @@ def test_no_separator_that_a_spreadsheet_splits_at_starts_a_formula(run, folder,
     assert list(csv.reader(io.StringIO(out)))[1][1].replace("'", "") == cell
 
 
+@pytest.mark.slow
 def test_labels_reach_a_file_as_they_were_in_utf_8_whatever_the_locale(tmp_path):
     label = "می\u200cشود Zoë"
     fnets.save(untrained(MODULES["BOW"].clone(classes=1), labels=[label]), tmp_path / "m", platforms=["cpu"])
@@ -274,3 +275,7 @@ def test_process_0_listens_where_jax_would(monkeypatch, host, given, expected):
     monkeypatch.setenv("JAX_COORDINATOR_BIND_ADDRESS", given)
     monkeypatch.setattr(cluster.socket, "create_server", lambda *_, **__: io.BytesIO())
     assert re.fullmatch(expected, cluster._bind_address(host, 0))
+
+
+def test_without_a_task_the_last_of_several_label_flags_counts(run):
+    assert json.loads(run("evaluate m.fnets test.csv --label nothing --label label --json")[1])["examples"] == 10

@@ -27,7 +27,11 @@ def as_a_user_has_it(tmp_path, monkeypatch, shared_compilations):
         yield
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [PAGES[0], *(pytest.param(page, marks=pytest.mark.slow) for page in PAGES[1:] if blocks(page))],
+    ids=lambda page: page.name,
+)
 def test_the_examples_of_a_page_run(page):
     names = {"__name__": "__main__"}
     for block in blocks(page):

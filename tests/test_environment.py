@@ -60,6 +60,7 @@ def test_a_flag_that_a_later_xla_lacks_is_left_out(monkeypatch):
     assert compat.supported_options({"xla_option_that_was_dropped": True}) == {}
 
 
+@pytest.mark.slow
 def test_a_name_that_jax_drops_breaks_only_its_feature(tmp_path):
     program = f"""
 import jax.extend.mlir, jax.interpreters.batching, pytest

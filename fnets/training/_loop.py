@@ -264,4 +264,5 @@ class Run:
             self._resumed_from,
             self._state.result,
         )
+        state._is_kept = True
         return state

@@ -97,7 +97,7 @@ class State:
     """The parameters and all else that a `Trainer` carries from step to step. Between steps they stay on the devices.
 
     A step reuses the memory of the state that an earlier step returned, so go on with the new one. Parameters that you
-    have taken from a state stay valid, and so does a state from `init` or one that is given to `train`.
+    have taken from a state stay valid, and so does a state that `init` or `train` returned, or that `train` is given.
 
     Attributes:
         step: the updates so far.
@@ -112,6 +112,7 @@ class State:
         self._carry: Carry | None = carry
         self._replicas, self.step, self.history = replicas, step, history
         self._lent: list[tuple[int, weakref.ref[jax.Array]]] = []
+        self._is_kept = False  # A step gets a copy of it.
         self.best_epoch: int | None = None
         self.resumed_from: int | None = None
         self.result: StepResult | None = None
@@ -156,6 +157,8 @@ class State:
         if self._replicas is None or self._replicas.places != replicas.places:
             return replicas.replicate(copy_to_host(self._on_host()))
         held, carry = {owner for owner, lent in self._lent if lent() is not None}, self._arrays
+        if self._is_kept:
+            return jax.tree.map(jnp.copy, carry)
         self._carry, self._lent = None, []
         return jax.tree.map(lambda x: jnp.copy(x) if id(x) in held else x, carry) if held else carry
 

@@ -121,7 +121,8 @@ def _call_breaks(then, now):
 
 def _flag_breaks(then, now):
     for key in ("action", "type", "nargs", "default"):
-        if then[key] != now[key]:
+        # A flag that may be repeated takes the same calls. tests/test_cli.py checks that its last value still counts.
+        if then[key] != now[key] and (then[key], now[key]) != ("_StoreAction", "_AppendAction"):
             yield f"had the {key} {then[key]!r}, and now has {now[key]!r}"
     if now["required"] and not then["required"]:
         yield "is now required"

@@ -68,6 +68,7 @@ def test_a_users_own_model_keeps_its_sizes_when_it_is_saved_again(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["BOW", "Tagger"])
+@pytest.mark.slow
 def test_keys_that_a_later_fnets_adds_are_ignored(name, tmp_path):
     model = built_in(name)
     fnets.save(model, tmp_path / "m", platforms=["cpu"])

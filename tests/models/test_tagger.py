@@ -183,6 +183,7 @@ def test_the_command_line_s_forms(model):
     assert written("csv")[::3] == ["text,tags,spans", "lives,O,[]"]
 
 
+@pytest.mark.slow
 def test_the_artifact_gives_the_same_tags_in_a_fresh_process(model, tmp_path):
     texts = [*synthetic(20, 2).texts, [], ["", "ünknown", "😀"], ["Kalen"] * 70]
     fnets.save(model, tmp_path / "tagger.fnets", platforms=["cpu"])

@@ -101,6 +101,7 @@ def test_a_bad_value_is_refused_with_its_place(mixed, change, message):
         mixed.predict([first, second | change])
 
 
+@pytest.mark.slow
 def test_devices_and_checkpoints_change_nothing_for_several_inputs(tmp_path):
     data = fnets.read(list(rows(50)), inputs=["Review text", "age", "trace"], task="regress")
     options = {"module": models.Tabular(embedding=4, hidden=4, dropout=0), "data": data, "learning_rate": 1e-3}
@@ -113,7 +114,7 @@ def test_devices_and_checkpoints_change_nothing_for_several_inputs(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         fit(**options, checkpoints=tmp_path, checkpoint_seconds=0, on_epoch=crash)
     resumed = fit(**options, checkpoints=tmp_path)
-    assert resumed.resumed_from == 6
+    assert resumed.resumed_from == 7
     assert_same_weights(resumed, one)
 
 

@@ -212,7 +212,7 @@ def test_a_stream_gives_each_example_once_in_each_pass(monkeypatch):
     monkeypatch.setattr(_examples, "_STREAM_BLOCK", 7)
     records, settings = [([n], "ab"[n % 2]) for n in range(23)], Settings(batch_size=5, shuffle_buffer=6)
     head, task = fnets.read(records[:6]), fnets.tasks.Classify("ab")
-    known = _examples.Examples(task, fnets.inputs.Ids(), head, {}, np.delete(np.arange(6), 4), None, None)
+    known = _examples.Examples(task, {"ids": fnets.inputs.Ids()}, head, {}, np.delete(np.arange(6), 4), None, None)
 
     def one_pass(number):
         batches = _examples.stream_batches(known, iter([records_of(records)]), settings, number)

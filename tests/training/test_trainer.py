@@ -86,6 +86,7 @@ def test_training_goes_on_from_a_state_which_stays_valid():
     trainer = Trainer(noisy, optax.adam(0.05), devices=1)
     first = trainer.train(trainer.init(PARAMS), DATA, **QUIET)
     for _ in range(2):
+        trainer.step(first, DATA)
         assert_same(trainer.train(first, DATA, **QUIET).params, train(noisy, epochs=2).params, 1e-6)
     assert not np.allclose(train(noisy, seed=1).params["w"], first.params["w"])
 
