@@ -83,6 +83,7 @@ def test_several_targets_come_from_several_columns_or_a_list(tmp_path):
     [
         (TABLE | {"age": [1, "old", 2]}, {"inputs": KINDS}, "input 'age' in row 1 is 'old', which is not a number"),
         (TABLE | {"age": ["1,5", 1, 2]}, {"inputs": KINDS}, "'1,5', which is not a number. Write it like 1234.5"),
+        (TABLE | {"age": [1, "old", 2]}, {"inputs": ["review", "age"]}, "row 1 is 'old', but most of that column is"),
         (TABLE | {"age": [1, 2, np.inf]}, {"inputs": KINDS}, "row 2 is inf"),
         (TABLE | {"shop": [1, 2, [3]]}, {"inputs": KINDS}, "'shop' in row 2 is the list"),
         (TABLE, {"inputs": ["review", "agee"]}, "no column 'agee'.*Did you mean 'age'"),
@@ -101,3 +102,8 @@ def test_several_targets_come_from_several_columns_or_a_list(tmp_path):
 def test_mistakes_are_named_with_their_place(given, options, message):
     with pytest.raises(ValueError, match=message):
         fnets.read(given, **options)
+
+
+def test_a_row_of_totals_is_reported():
+    with pytest.warns(UserWarning, match="row 2 as an example, but it looks like a row of totals"):
+        fnets.read(TABLE | {"review": ["a", "b", "Total"]}, inputs=KINDS, task="regress")

@@ -3,7 +3,7 @@
 import array
 import json
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -81,11 +81,11 @@ def _holds_frames(value: Any) -> bool:
     return isinstance(value[0], list | tuple | np.ndarray) or any(isinstance(x, float | np.floating) for x in value)
 
 
-def _all_numbers(texts: Iterable[str]) -> bool:
+def _number_or_infinity(text: str) -> float:
     try:
-        return not np.isnan(np.fromiter(map(parse_number, texts), float)).all()
+        return parse_number(text)
     except BadCell:
-        return False
+        return math.inf
 
 
 # The kinds of input whose cells are not taken as they come: their form, and what reads one.
@@ -162,18 +162,19 @@ class ColumnPacker:
         self._offsets.append(self._offsets[-1] + len(data))
         return value is not None
 
-    def finish(self) -> Store:
+    def finish(self, positions: Sequence[int]) -> Store:
         """A named column that has no kind, and whose strings are all numbers, is one of numbers."""
-        store = Store(
-            self._form or "text", self.spool.contents(), np.array(self._offsets), self._kind, self._width or 0
-        )
-        rows = range(len(self._offsets) - 1)
-        if (
-            self._name is not None
-            and self._kind is None
-            and store.form == "text"
-            and _all_numbers(map(store.__getitem__, rows))
-        ):
-            numbers = np.fromiter((parse_number(store[row]) for row in rows), "<f8")
+        offsets = np.array(self._offsets)
+        store = Store(self._form or "text", self.spool.contents(), offsets, self._kind, self._width or 0)
+        if self._name is None or self._kind is not None or store.form != "text":
+            return store
+        numbers = np.fromiter((_number_or_infinity(store[row]) for row in range(len(positions))), "<f8")
+        words, found = np.flatnonzero(np.isinf(numbers)).tolist(), np.isfinite(numbers).sum()
+        if found and not words:
             return Store("number", bytearray(numbers.tobytes()), 8 * np.arange(len(numbers) + 1))
+        if found > len(words):
+            raise ValueError(
+                f"{self._where(positions[words[0]])} is {show(store[words[0]])}, but most of that column is numbers. "
+                "Correct it, or name the column's kind: 'number', 'category' or 'text'."
+            )
         return store

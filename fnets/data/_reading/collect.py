@@ -121,7 +121,7 @@ def collect(source: Source, request: Request, label_separator: str | None) -> Da
                     else [names.setdefault(n, n) for n in label]
                 )
             labels.append(label)
-        stores = {name: packer.finish() for name, packer in packers.by_name.items()}
+        stores = {name: packer.finish(positions) for name, packer in packers.by_name.items()}
     finally:
         for packer in packers.by_name.values():
             packer.spool.close()
@@ -177,14 +177,15 @@ def _shaped(
 def _doubt_about(data: Dataset, name: str) -> str | None:
     """A warning for examples that are well formed, but are probably something else."""
     text, label = data[-1]
+    first = next(iter(data.inputs.values()))[-1]
+    if isinstance(first, str) and first.strip(" :").lower() in ("total", "sum") and data.labels.count(label) == 1:
+        return f"Read {data.origin(-1)} as an example, but it looks like a row of totals. If it is, remove it."
     if forms_of(data) not in (["text"], ["words"], ["ids"]):
         return None
     if len(data) > 1 and not any(data.texts):
         return f"Every text in {name} is empty. Check that the right column is the text."
     if data.label_form == "per word" and len(data) == 1 and not data.has_ids and any(" " in word for word in text):
         return f"Read {name} as one sentence with tags. If those are texts and their labels, give each its own line."
-    if isinstance(text, str) and text.strip(" :").lower() in ("total", "sum") and data.labels.count(label) == 1:
-        return f"Read {data.origin(-1)} as an example, but it looks like a row of totals. If it is, remove it."
     return None
 
 
