@@ -7,7 +7,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from fnets._core import Ragged, describe, is_ragged, offsets_of, select_sequences
+from fnets._core import Ragged, describe, offsets_of, select_sequences
 from fnets.data import BadCell, parse_category, parse_frames, parse_number
 from fnets.inputs._base import Input
 

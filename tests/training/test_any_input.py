@@ -16,6 +16,8 @@ import scipy.stats
 import fnets
 from fnets import Ragged, _cli, inputs, models, tasks
 from fnets._cli import commands
+from fnets._core.modules import fields_of
+from tests.export.specimens import MODULES
 from tests.training.tiny import Net, assert_same_weights, examples, fit
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -234,3 +236,13 @@ def test_views_show_each_input(mixed):
     data = fnets.read(list(rows(9)), inputs=KINDS, task="regress")
     assert "frames of 2" in data._repr_html_() and "standard deviation" in data._repr_html_()
     assert "age (number)" in mixed._repr_html_()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["CNN", "GRU", "LSTM", "Attention", "TCN", "Tabular", "Encoder"])
+def test_every_net_for_whole_texts_can_regress(name):
+    module = MODULES[name].clone(classes=None, dropout=0, vocab_size=32 if name == "Encoder" else None)
+    if name == "Encoder":
+        module = type("Untrained", (models.Encoder,), {"initialize": None, "tokenizer": None})(**fields_of(module))
+    model = fit(module, SCORED, task="regress", epochs=12, learning_rate=0.02, vocab_size=13)
+    assert model.predict(["the film was superb", "the film was dull"]) == pytest.approx([1050, 1000], abs=15)
