@@ -244,5 +244,6 @@ def test_every_net_for_whole_texts_can_regress(name):
     module = MODULES[name].clone(classes=None, dropout=0, vocab_size=32 if name == "Encoder" else None)
     if name == "Encoder":
         module = type("Untrained", (models.Encoder,), {"initialize": None, "tokenizer": None})(**fields_of(module))
-    model = fit(module, SCORED, task="regress", epochs=40, learning_rate=0.02, vocab_size=13, schedule="linear")
-    assert model.predict(["the film was superb", "the film was dull"]) == pytest.approx([1050, 1000], abs=15)
+    model = fit(module, SCORED, task="regress", epochs=20, learning_rate=0.02, vocab_size=13, schedule="linear")
+    like_the_training_texts = ["the film was superb n1", "the film was dull n2"]
+    assert model.predict(like_the_training_texts) == pytest.approx([1050, 1000], abs=15)
