@@ -99,8 +99,3 @@ def encode_ids(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return distinct, scratch.take(wide)
 
 
-def fill_ids(distinct: np.ndarray, room: int) -> np.ndarray:
-    """A dictionary of ids, filled up with copies of its first. That is how an embedding tells its filler."""
-    filled = np.full(room, distinct[0] if len(distinct) else 0, distinct.dtype)
-    filled[: len(distinct)] = distinct
-    return filled

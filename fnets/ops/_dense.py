@@ -232,7 +232,7 @@ def _look_up(ids: Any, table: jax.Array, padding: int | None, name: str) -> Any:
     coded = ragged and is_dictionary(ids)
     if coded:
         words, index = jnp.asarray(store_of(ids).tables[0]), store_of(ids).indices[0]
-        # `fill_ids` fills a dictionary of ids up with copies of its first.
+        # A dictionary of ids is padded with copies of its first.
         in_use = ((words != words[0]) | (iota(words.shape[0]) == 0)) & (ids.offsets[-1][-1] > 0)
     else:
         words = jnp.asarray(as_numbers(ids.values if ragged else ids, f"{who}: 'ids'"))

@@ -12,10 +12,11 @@ from fnets._concurrency.waiting import SLEEPERS
 def no_routine_is_left():
     before = set(threading.enumerate())
     yield
-    for thread in set(threading.enumerate()) - before:
-        if thread.name.startswith("fnets"):
-            thread.join(10)
-            assert not thread.is_alive(), f"{thread.name} outlived its test"
+    deadline = time.monotonic() + 10
+    # Not `join`: after an interrupted `go`, the thread may be listed before it has started.
+    while left := [thread.name for thread in set(threading.enumerate()) - before if thread.name.startswith("fnets")]:
+        assert time.monotonic() < deadline, f"{left} outlived their test"
+        time.sleep(0.001)
 
 
 @pytest.fixture

@@ -166,7 +166,8 @@ def _shaped(
     """The labels' form, which they tell if the task does not, and the labels in that form."""
     sequences = [store for store in stores.values() if store.form in ("words", "ids", "vectors")]
     if (found := form or _form_of(sequences, labels)) == "per word":
-        _check_tags((sequences or list(stores.values()))[0], labels, place)
+        tagged = max(sequences, key=lambda store: _rows_with_a_tag_each(store, labels), default=None)
+        _check_tags(tagged or next(iter(stores.values())), labels, place)  # Other inputs may have any length.
     elif found == "several" and (form or not keeps_order):
         labels = _as_sets(labels, set(_flat(labels)), place)
     elif found == "one" and (row := next((n for n, x in enumerate(labels) if isinstance(x, list)), None)) is not None:
@@ -205,11 +206,13 @@ def _form_of(sequences: list[Store], labels: list[Any]) -> LabelForm:
         return "per word"
     if all(isinstance(label, str) for label in labels):
         return "one"
-    for store in sequences[:1]:  # A few rows with too few tags are mistakes in tags, not sets of labels.
-        fitting = sum(isinstance(label, list) and len(label) == len(store[row]) for row, label in enumerate(labels))
-        if fitting > 0.75 * len(labels):
-            return "per word"
-    return "several"
+    # A few rows with too few tags are mistakes in tags, not sets of labels.
+    is_tagged = any(_rows_with_a_tag_each(store, labels) > 0.75 * len(labels) for store in sequences)
+    return "per word" if is_tagged else "several"
+
+
+def _rows_with_a_tag_each(inputs: Store, labels: list[Any]) -> int:
+    return sum(isinstance(label, list) and len(label) == len(inputs[row]) for row, label in enumerate(labels))
 
 
 def _check_tags(inputs: Store, labels: list[Any], place: Callable[[int], str]) -> None:
