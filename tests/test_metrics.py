@@ -1,12 +1,15 @@
 """Metrics against direct counts; streaming, merging, and counting under jit, export and parallel_do."""
 
+import functools
 import itertools
 import math
 
 import jax
 import numpy as np
 import pytest
+import sacrebleu
 
+import fnets
 from fnets import Ragged, metrics
 from fnets.parallel import parallel_apply
 from tests.support import jit, offsets_of, real_entries
@@ -171,3 +174,35 @@ def test_tag_names_with_hyphens_other_roles_and_no_role():
 def test_mistakes_are_explained(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def random_texts(seed, count, longest):
+    rng = np.random.default_rng(seed)
+    return [" ".join(rng.choice(list("abcd"), rng.integers(longest))) for _ in range(count)]
+
+
+@pytest.mark.parametrize(("count", "longest"), [(40, 30), (3, 8), (2, 6), (5, 4), (1, 1)])
+def test_bleu_is_sacrebleus(count, longest):
+    for seed in range(0, 20, 2):
+        ours, theirs = random_texts(seed, count, longest), random_texts(seed + 1, count, longest)
+        halves = [fnets.metrics.BLEU().update(ours[part], theirs[part]) for part in (slice(1), slice(1, None))]
+        expected = sacrebleu.corpus_bleu(ours, [theirs], tokenize="none").score
+        assert halves[0].merge(halves[1]).read() == pytest.approx(expected)
+
+
+def test_edit_distance_is_levenshteins():
+    @functools.cache
+    def edits(a, b):
+        return (
+            min(edits(a[1:], b) + 1, edits(a, b[1:]) + 1, edits(a[1:], b[1:]) + (a[0] != b[0]))
+            if a and b
+            else len(a + b)
+        )
+
+    ours, theirs = ([text.replace(" ", "") for text in random_texts(seed, 200, 9)] for seed in (0, 1))
+    expected = [[edits(a, b), len(b)] for a, b in zip(ours, theirs, strict=True)]
+    ids = [Ragged.from_sequences([list(text.encode()) for text in texts]) for texts in (ours, theirs)]
+    assert fnets.metrics.EditDistance().count(*ids).tolist() == expected
+    assert fnets.metrics.EditDistance().count(map(list, ours), map(" ".join, theirs)).tolist() == expected
+    with pytest.raises(ValueError, match="1 sequences are predicted, but 2 expected"):
+        fnets.metrics.EditDistance().update(["a"], ["a", "b"])

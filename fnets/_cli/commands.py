@@ -25,6 +25,12 @@ from fnets.tasks import TASKS, Task
 from fnets.training import check_test, default_module, evaluate, fit, trained_columns
 
 _READING = ("text", "label", "label_separator", "encoding", "format")
+_FIELDS = {
+    "dropout": "a net that drops out",
+    "head_only": "a pretrained encoder",
+    "max_length": "a pretrained encoder or seq2seq",
+    **dict.fromkeys(["architecture", "beam", "n_best"], "seq2seq"),
+}
 
 
 def _reading(options: Namespace, task: str | None = None) -> dict[str, Any]:
@@ -46,17 +52,19 @@ def _inputs(flags: list[str] | None) -> dict[str, str | None] | None:
     return inputs or None
 
 
-def _fields(options: Namespace, *, encoder: bool, name: str) -> dict[str, Any]:
-    fields = {key: value for key in ("dropout", "head_only", "max_length") if (value := vars(options)[key]) is not None}
-    if not encoder and set(fields) - {"dropout"}:
-        raise ValueError(f"--head-only and --max-length are for a pretrained encoder, not for {name}.")
+def _fields(options: Namespace, kind: Any, name: str) -> dict[str, Any]:
+    """The flags that set a field of the module, after checking that its class has them."""
+    fields = {key: value for key in _FIELDS if (value := vars(options)[key]) is not None}
+    if lacking := [key for key in fields if key not in kind.__dataclass_fields__]:
+        raise ValueError(f"--{lacking[0].replace('_', '-')} is for {_FIELDS[lacking[0]]}, not for {name}.")
     return fields
 
 
 def _module(name: str, options: Namespace) -> Any:
-    fields = _fields(options, encoder=name not in MODELS, name=repr(name))
+    kind = getattr(models, MODELS.get(name, "Encoder"))
+    fields = _fields(options, kind, repr(name))
     if name in MODELS:
-        return getattr(models, MODELS[name])(**fields)
+        return kind(**fields)
     if not ("/" in name or "bert" in name.lower() or os.path.exists(name)):  # A slip of the keys is not for the hub.
         raise ValueError(
             f"There is no model {name!r}. Choose one of {', '.join(MODELS)}, or give a pretrained encoder's folder or "
@@ -72,7 +80,7 @@ def _starting_point(options: Namespace) -> tuple[Any, Any]:
         raise ValueError(
             f"{name!r} holds no built-in model. To train it further, call fit with start_from=, in Python."
         )
-    return model, model.module.clone(**_fields(options, encoder=hasattr(model.module, "head_only"), name=repr(name)))
+    return model, model.module.clone(**_fields(options, model.module, repr(name)))
 
 
 def _save(model: Any, path: str) -> None:
@@ -103,9 +111,11 @@ def _train(options: Namespace) -> None:
     reading = _reading(options, task or trained_columns(start).task)
     data = read_like(trained_columns(start), options.file, task=task, inputs=_inputs(options.input), **reading)
     valid, test = (file and read_like(trained_columns(start, data), file, **reading) for file in files[1:])
-    module = module or default_module(data, **_fields(options, encoder=False, name="the default model"))
+    if module is None:
+        module = default_module(data)
+        module = module.clone(**_fields(options, module, "the default model"))
     if test is not None:
-        check_test(test, data, valid, start, options.vocab_size)
+        check_test(test, data, valid, start, options.vocab_size, options.tokenizer)
     settings = {name: value for name, value in vars(options).items() if name in signature(fit).parameters}
     settings.update(task=None, valid=valid, start_from=start)
     model = fit(module, data, **settings)

@@ -7,7 +7,8 @@ from fnets._version import __version__
 from fnets._views import printable
 
 MODELS = {
-    name.lower(): name for name in ("Ngram", "BOW", "CNN", "LSTM", "GRU", "Attention", "Tagger", "TCN", "Tabular")
+    name.lower(): name
+    for name in ("Ngram", "BOW", "CNN", "LSTM", "GRU", "Attention", "Tagger", "TCN", "Tabular", "Seq2Seq")
 }
 
 
@@ -43,8 +44,10 @@ def _add_reading(parser: argparse.ArgumentParser, *, labelled: bool = True) -> N
     group.add_argument("--format", metavar="NAME", help=formats if labelled else f"{formats}; or lines, a text a line")
 
 
-def _add_max_length(parser: Any) -> None:
-    parser.add_argument("--max-length", metavar="N", type=int, help="tokens to read at once (default: the model's)")
+def _add_max_length(parser: Any, more: str = "") -> None:
+    parser.add_argument(
+        "--max-length", metavar="N", type=int, help=f"tokens to read at once (default: the model's){more}"
+    )
 
 
 def _add_train(train: argparse.ArgumentParser) -> None:
@@ -55,7 +58,9 @@ def _add_train(train: argparse.ArgumentParser) -> None:
     model.add_argument("--model", metavar="NAME", help=kinds)
     model.add_argument("--start-from", metavar="MODEL", help="or an artifact of a built-in model, to train further")
     train.add_argument(
-        "--task", metavar="NAME", help="classify, multilabel, tag or regress (default: by the labels' form)"
+        "--task",
+        metavar="NAME",
+        help="classify, multilabel, tag, regress, generate or transcribe (default: by the labels' form)",
     )
     columns = "a column to keep apart, and its kind: text, characters, words, ids, vectors, number or category"
     train.add_argument("--input", metavar="COLUMN[:KIND]", action="append", help=f"{columns}; repeatable")
@@ -91,7 +96,12 @@ def _add_train(train: argparse.ArgumentParser) -> None:
 
     group = train.add_argument_group("a pretrained encoder")
     group.add_argument("--head-only", action="store_true", default=None, help="leave the encoder's weights as they are")
-    _add_max_length(group)
+    _add_max_length(group, "; for seq2seq, the most to write (default: twice the longest target's)")
+
+    group = train.add_argument_group("seq2seq")
+    group.add_argument("--architecture", choices=("lstm", "transformer"), help="(default: by the size of the data)")
+    group.add_argument("--beam", metavar="N", type=int, help="hypotheses that the search keeps (default: 5)")
+    group.add_argument("--n-best", metavar="N", type=int, help="answers that predict --json gives (default: 1)")
 
     group = train.add_argument_group("devices")
     group.add_argument("--devices", metavar="N", type=int, help="over all processes (default: whatever is fastest)")

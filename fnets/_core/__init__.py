@@ -57,7 +57,7 @@ from fnets._core.arrays import (
     take_rows,
     widen,
 )
-from fnets._core.checks import Check, Checks, evaluate_checked, raise_failure, refuse, run_checked
+from fnets._core.checks import Check, Checks, evaluate_apart, evaluate_checked, raise_failure, refuse, run_checked
 from fnets._core.compat import (
     COMPILE_QUICKLY,
     RUN_ON_ONE_CORE,
@@ -93,7 +93,7 @@ from fnets._core.ragged import (
     token_counts,
     zero_unused_rows,
 )
-from fnets._core.storage import RISING, Factors, Lookups, dictionary, encode_ids, is_among
+from fnets._core.storage import RISING, Activation, Factors, Lookups, dictionary, encode_ids, is_among
 from fnets._core.tracing import (
     equations,
     has_short_floats,

@@ -21,6 +21,7 @@ from fnets._core.compat import Equation, Jaxpr, inner_jaxprs, scan_sizes
 from fnets._core.tracing import mark, note_of
 
 _NOTE = "check "
+_APART = "checked_apart"  # The name of a call whose checks its caller gathers.
 _UNKNOWN = -1  # The sequence of a check under vmap, which sees only a part of the batch.
 
 
@@ -40,9 +41,23 @@ class Checks:
     meanings: tuple[Check, ...] = dataclasses.field(metadata={"static": True})
 
     def repeat(self) -> None:
-        """Under a trace: make these checks, of a stored program, part of the program being traced."""
+        """Make these checks, of a stored program or a loop, part of the program being traced; or else raise now."""
+        if not is_traced(self.table):
+            raise_failure(np.asarray(self.table), self.meanings)
         for row, check in zip(self.table, self.meanings, strict=False):
             mark(row[: 1 + len(check.fields)], _NOTE + json.dumps(check))
+
+    def or_else(self, later: "Checks") -> "Checks":
+        """The first failure of each check, of two runs of one program."""
+        return Checks(jnp.where(self.table[:, :1] != 0, self.table, later.table), self.meanings)
+
+    def renumbered(self, sequences: jax.Array) -> "Checks":
+        """With `sequences[i]` wherever a message names sequence i."""
+        is_sequence = np.zeros(self.table.shape, bool)
+        for row, check in zip(is_sequence, self.meanings, strict=False):
+            row[1 : 1 + len(check.fields)] = [field == "sequence" for field in check.fields]
+        renumbered = sequences.at[self.table].get(mode="clip")
+        return Checks(jnp.where(is_sequence & (self.table != _UNKNOWN), renumbered, self.table), self.meanings)
 
 
 def _fill(message: str, numbers: dict[str, Any]) -> str:
@@ -98,6 +113,8 @@ def _meanings(equation: Equation) -> list[Check]:
         return [Check(message, tuple(fields))]
     # The checks inside are computed beside the equation itself, which would repeat a callback.
     if equation.primitive.name not in _ROWS_INSIDE or equation.effects:
+        return []
+    if equation.params.get("name") == _APART:
         return []
     bodies = [equation.params["body_jaxpr"].jaxpr] if equation.primitive.name == "while" else inner_jaxprs(equation)
     return [check for body in bodies for inner in body.eqns for check in _meanings(inner)]
@@ -189,6 +206,19 @@ def evaluate_checked(traced: Jaxpr, *arguments: Any) -> tuple[list[Any], Checks]
     width = max((row.shape[0] for row in rows), default=1)
     table = jnp.stack([resize(row, width) for row in rows]) if rows else jnp.zeros((1, 1), jnp.int32)
     return results, Checks(table, tuple(check for equation in traced.eqns for check in _meanings(equation)))
+
+
+def evaluate_apart(traced: Jaxpr, *arguments: Any) -> tuple[list[Any], Checks]:
+    """`evaluate_checked`, whose checks nobody else gathers. The caller must `repeat` them.
+
+    Gathering a check that depends on a loop's carry runs the loop again. A costly loop carries the outcomes instead.
+    """
+
+    def evaluate(*arguments: Any) -> tuple[list[Any], Checks]:
+        return evaluate_checked(traced, *arguments)
+
+    evaluate.__name__ = _APART
+    return jax.jit(evaluate)(*arguments)
 
 
 def run_checked(function: Callable[[], Any]) -> tuple[Any, Checks, Jaxpr]:

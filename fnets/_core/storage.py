@@ -97,5 +97,3 @@ def encode_ids(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     distinct = np.sort(ids[scratch.take(wide) == token])  # In order, a table's rows are read and written faster.
     scratch[distinct] = token[: len(distinct)]
     return distinct, scratch.take(wide)
-
-

@@ -40,7 +40,7 @@ from fnets._version import __version__
 T = TypeVar("T")
 
 KIND, NEWEST_VERSION = "artifact", 2
-WEIGHTS, TOKENIZER = "weights.safetensors", "tokenizer.json"
+WEIGHTS = "weights.safetensors"
 
 
 def check_options(platforms: Sequence[str], capacity: int | None) -> list[str]:

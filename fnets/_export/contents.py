@@ -24,9 +24,10 @@ from fnets._core import (
     write_atomically,
 )
 from fnets._engine import LEAST_TOKENS
-from fnets._export.artifact import TOKENIZER, Artifact, check_size
+from fnets._export.artifact import Artifact, check_size
 from fnets._export.programs import PROGRAMS
 from fnets._export.signature import Signature
+from fnets.data import TOKENIZER_FILE
 
 _FORMAT, _VERSION = "fnets stablehlo", 1
 
@@ -141,8 +142,8 @@ def write_stablehlo(
         if about := artifact.manifest.get("model"):
             convention |= {key: about[key] for key in ("task", "task_options")}
             files["labels.json"] = json.dumps(about["labels"]).encode()
-            if TOKENIZER in artifact.parts:
-                files[TOKENIZER] = artifact.parts[TOKENIZER]
+            if TOKENIZER_FILE in artifact.parts:
+                files[TOKENIZER_FILE] = artifact.parts[TOKENIZER_FILE]
             for entry, port in zip(about.get("inputs", ()), signature.inputs, strict=False):
                 own = {name: data for name, data in artifact.parts.items() if name.startswith(f"{port.name}/")}
                 names = {name.partition("/")[2]: re.sub(r"[^\w.-]", ".", name) for name in own}
@@ -154,7 +155,7 @@ def write_stablehlo(
     except OSError as error:
         raise type(error)(f"Cannot make the folder '{folder}': {error.strerror}. Choose another place.") from None
     if _holds_an_export(folder):  # In any other folder, files of these names are the user's own.
-        for name in {TOKENIZER, "labels.json"} - set(files):
+        for name in {TOKENIZER_FILE, "labels.json"} - set(files):
             Path(folder, name).unlink(missing_ok=True)
     for name, data in files.items():
         with write_atomically(Path(folder, name)) as file:

@@ -50,10 +50,14 @@ def text_table(rows: Sequence[Sequence[Any]]) -> str:
 
 def format_score(name: str, value: float) -> str:
     """An entry of a run's history: shares as percentages, and other scores with four decimals."""
-    if name.endswith(("accuracy", "f1")):
+    if name.endswith(("accuracy", "f1", "error_rate")):
         return f"{value:.2%}"
     return (
-        f"{value:.1f}" if name == "seconds" else f"{value:.4f}" if abs(value) >= 1e-3 or not value else f"{value:.3g}"
+        f"{value:.1f}"
+        if name.endswith(("seconds", "bleu"))
+        else f"{value:.4f}"
+        if abs(value) >= 1e-3 or not value
+        else f"{value:.3g}"
     )
 
 

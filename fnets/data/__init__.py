@@ -34,8 +34,9 @@ from fnets.data._reading import (
     read_texts,
     records_of,
     with_numbers,
+    with_tokens,
 )
-from fnets.data._tokenizing import Tokenizer, check_texts, word_offsets, word_piece
+from fnets.data._tokenizing import TOKENIZER_FILE, Tokenizer, check_texts, word_offsets, word_piece
 from fnets.data._vectors import read_vectors
 
 __all__ = ["Dataset", "Tokenizer", "fetch_imdb", "read", "read_texts", "read_vectors", "sample", "word_offsets"]

@@ -7,7 +7,7 @@ import itertools
 import json
 import mmap
 import operator
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
@@ -15,11 +15,18 @@ import numpy as np
 from fnets._core import as_names, count_of, show, show_all
 from fnets._views import block, html_table, shortened
 
-LabelForm = Literal["one", "several", "per word", "numbers"]
+LabelForm = Literal["one", "several", "per word", "numbers", "tokens"]
 Form = Literal["text", "words", "ids", "number", "vectors"]
 
 _LABELS_SHOWN = 12
-USUAL_TASK: dict[LabelForm, str] = {"one": "classify", "several": "multilabel", "per word": "tag", "numbers": "regress"}
+USUAL_TASK: dict[LabelForm, str] = {
+    "one": "classify",
+    "several": "multilabel",
+    "per word": "tag",
+    "numbers": "regress",
+    "tokens": "generate",
+}
+_COUNT_HEADINGS = {"per word": ["label", "words"], "tokens": ["token", "times"]}
 _DECODERS: dict[Form, Callable[[Any], Any]] = {
     "text": lambda data: data.decode(),
     "words": lambda data: json.loads(data) if data else [],
@@ -164,7 +171,7 @@ class Dataset:
 
     @property
     def label_form(self) -> LabelForm:
-        """Whether an example has "one" label, "several", one "per word" or frame, or "numbers"."""
+        """Whether an example has "one" label, "several", one "per word" or frame, "numbers" or a string of "tokens"."""
         return self._label_form
 
     @property
@@ -220,7 +227,7 @@ class Dataset:
         counts = label_counts(self).most_common()
         by_label = [[shortened(label), f"{count:,}"] for label, count in counts[:_LABELS_SHOWN]]
         by_label += [[f"… {len(counts) - _LABELS_SHOWN:,} more", ""]] * (len(counts) > _LABELS_SHOWN)
-        return html_table(["label", "words" if self._label_form == "per word" else "examples"], by_label)
+        return html_table(_COUNT_HEADINGS.get(self._label_form, ["label", "examples"]), by_label)
 
 
 def _restore(stores: Any, labels: list[Any], form: LabelForm, origins: list[str], columns: Columns) -> Dataset:
@@ -240,7 +247,7 @@ def one_input(examples: Dataset, name: str) -> Dataset:
 def describe_labels(examples: Dataset, noun: str = "label") -> str:
     if examples.label_form == "numbers":
         return count_of(np.size(examples._labels[0]), "numeric target")
-    return count_of(len(label_counts(examples)), noun)
+    return count_of(len(label_counts(examples)), "target token" if examples.label_form == "tokens" else noun)
 
 
 def input_hashes(examples: Dataset) -> np.ndarray | None:
@@ -253,7 +260,8 @@ def input_hashes(examples: Dataset) -> np.ndarray | None:
 
 
 def label_counts(examples: Dataset) -> collections.Counter[str]:
-    labels = () if examples.label_form == "numbers" else examples.labels
+    labels: Iterable[Any] = () if examples.label_form == "numbers" else examples.labels
+    labels = map(str.split, labels) if examples.label_form == "tokens" else labels
     return collections.Counter(labels if examples.label_form == "one" else itertools.chain.from_iterable(labels))
 
 

@@ -32,8 +32,8 @@ from fnets._core import (
     without_folders,
 )
 from fnets._engine import MIXES_EXAMPLES, FixedBuckets, Predictor, Resident, get_places, local_places
-from fnets._export import PLATFORMS, PROGRAMS, TOKENIZER, WEIGHTS, Artifact, NotExportable, Port, Program, check_options
-from fnets.data import Columns
+from fnets._export import PLATFORMS, PROGRAMS, WEIGHTS, Artifact, NotExportable, Port, Program, check_options
+from fnets.data import TOKENIZER_FILE, Columns
 from fnets.inference._model import Model, fields_for, module_function, probes_of
 from fnets.inputs import INPUTS, NO_LIMITS, Ids, Input, Text, reading_limits
 from fnets.tasks import TASKS, Classify, Embed, Multilabel, Tag, Task, make_task
@@ -85,7 +85,7 @@ def _follow(recipe: dict[str, Any]) -> Any:
 
 def _format_1_input(task: Task, module: Any, files: Mapping[str, bytes], size: int | None, levels: int) -> Input:
     """Format 1 has one input, which follows from the task and from whether there is a tokenizer."""
-    if TOKENIZER in files:
+    if TOKENIZER_FILE in files:
         return task.input.from_stored(reading_limits(module), files)
     return Ids(size, levels=levels, **reading_limits(module))
 

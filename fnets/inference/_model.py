@@ -197,11 +197,12 @@ class Model:
         return self._predictor()(self._weights, encoded)
 
     def scores(self, texts: Any, *, first: int = 0) -> Any:
-        """`run` of `encode`, with a warning for values that the model can only guess at."""
+        """`run` of `encode`, with a warning for values that the model can only guess at, or cuts short."""
         encoded = self.encode(texts, first=first)
         if len(encoded) == 1:  # With several, the others may well decide.
             next(iter(self.inputs.values())).warn(encoded[0], first)
-        return self.run(encoded)
+        self.task_spec.warn(scores := self.run(encoded), first)
+        return scores
 
     def probabilities(self, texts: Iterable[Any]) -> np.ndarray:
         """float32 `[texts, labels]`, with the columns in the order of `labels`."""
@@ -211,12 +212,17 @@ class Model:
     def predict(self, texts: Iterable[Any]) -> list[Any]:
         """For each text its label, or a list of them if the model was trained on several labels for a text.
 
-        A model that regresses gives floats, or a list of them for several targets. A model of several inputs takes a
-        table or a dict of columns, or a dict or a tuple for each example.
+        A model that regresses gives floats, or a list of them for several targets, and one that generates or
+        transcribes gives strings. A model of several inputs takes a table or a dict of columns, or a dict or a tuple
+        for each example.
 
         A tagger takes lists of words, or raw texts split at `fnets.data.word_offsets`, and gives a tag for each word.
         """
         return self._expect("predict").decode(self.scores(texts))
+
+    def n_best(self, texts: Iterable[Any]) -> list[list[tuple[str, float]]]:
+        """For each text, the answers that a generating model's search kept, with their scores, the best first."""
+        return self._expect("n_best").n_best(self.scores(texts))
 
     def spans(self, texts: Iterable[Any]) -> list[list[Span]]:
         """For each text, a tagger's spans as `(type, start, end, text)`, with the offsets in characters.

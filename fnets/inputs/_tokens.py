@@ -21,12 +21,11 @@ from fnets._core import (
     show,
     token_counts,
 )
-from fnets.data import MAX_LENGTH, Tokenizer, check_texts, word_offsets
+from fnets.data import MAX_LENGTH, TOKENIZER_FILE, Tokenizer, check_texts, word_offsets
 from fnets.inputs._base import Input
 
 _PROBE_LENGTHS = ([5, 0, 11, 1], [1, 1])  # The second is for a module that refuses the first.
 NO_LIMITS = {"max_length": None, "reserved": 0, "cut": "right"}
-_TOKENIZER = "tokenizer.json"
 
 
 class _Tokens(Input):
@@ -166,11 +165,11 @@ class Text(_Tokens):
 
     @property
     def files(self) -> dict[str, bytes]:
-        return {_TOKENIZER: self.tokenizer.to_json().encode()}
+        return {TOKENIZER_FILE: self.tokenizer.to_json().encode()}
 
     @classmethod
     def from_stored(cls, options: Mapping[str, Any], files: Mapping[str, bytes]) -> Self:
-        return from_known_keys(cls, options, Tokenizer.from_json(files[_TOKENIZER].decode()))
+        return from_known_keys(cls, options, Tokenizer.from_json(files[TOKENIZER_FILE].decode()))
 
 
 def _joined(text: Any) -> Any:

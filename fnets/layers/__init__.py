@@ -1,8 +1,9 @@
 """Flax Linen modules over `fnets.ops`. Weights are named `w` and biases `b`."""
 
-from fnets.layers._attention import AttentionPool, MultiHeadAttention, SelfAttention, TransformerBlock
+from fnets.layers._attention import AttentionPool, MultiHeadAttention, SelfAttention
 from fnets.layers._basic import CRF, Conv, Dense, Dropout, Embedding, LayerNorm, Positions, noting_dropout
 from fnets.layers._recurrent import GRU, LSTM
+from fnets.layers._transformer import DecoderBlock, TransformerBlock
 
 __all__ = [
     "CRF",
@@ -10,6 +11,7 @@ __all__ = [
     "LSTM",
     "AttentionPool",
     "Conv",
+    "DecoderBlock",
     "Dense",
     "Dropout",
     "Embedding",

@@ -200,17 +200,11 @@ class Positions(Layer):
             lambda at: {"sequence": sequence_at(offsets[:-1], at), "tokens": jnp.asarray(lengths)[at]},
         )
 
-    @nn.compact
-    def __call__(self, x: Form) -> Form:
+    @nn.nowrap
+    def _added(self, x: Any, positions: Any) -> Any:
         width = width_of(x, self._who, "the input")
-        if isinstance(x, Ragged):
-            positions: Any = ops.sequence_positions(x)
-        else:
-            shape = expect_array(x, self._who, "the input", ("batch", "time", "width")).shape
-            positions = jnp.broadcast_to(iota(shape[1])[None], shape[:2])
         if self.max_length is not None:
             table = self._matrix("w", expect_count(self.max_length, self._who, "'max_length'"), width)
-            self._refuse_longer(x, len(table))
             return add_promoted(x, ops.embedding(positions, table, name=self._label))
 
         def waves(position: jax.Array) -> jax.Array:
@@ -220,6 +214,24 @@ class Positions(Layer):
             return both.reshape(*position.shape, width).astype(x.dtype)
 
         return x + (positions.map(waves) if isinstance(x, Ragged) else waves(positions))
+
+    @nn.compact
+    def __call__(self, x: Form) -> Form:
+        width_of(x, self._who, "the input")
+        if isinstance(x, Ragged):
+            positions: Any = ops.sequence_positions(x)
+        else:
+            shape = expect_array(x, self._who, "the input", ("batch", "time", "width")).shape
+            positions = jnp.broadcast_to(iota(shape[1])[None], shape[:2])
+        if self.max_length is not None:
+            self._refuse_longer(x, expect_count(self.max_length, self._who, "'max_length'"))
+        return self._added(x, positions)
+
+    @nn.compact
+    def step(self, positions: jax.Array, x: jax.Array) -> jax.Array:
+        """For a decoder: one token of each sequence, `x[rows, width]`, with its position of `positions[rows]` added."""
+        x = expect_array(x, self._who, "the input of a step")
+        return self._added(x, expect_array(positions, self._who, "'positions'", x.shape[:-1]))
 
 
 class CRF(Layer):

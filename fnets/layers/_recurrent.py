@@ -8,7 +8,18 @@ import jax
 import jax.numpy as jnp
 
 from fnets import ops
-from fnets._core import Ragged, expect_array, expect_count, is_ragged, map_rows, one_per_sequence, sequence_width
+from fnets._core import (
+    Activation,
+    Form,
+    Ragged,
+    expect_array,
+    expect_count,
+    is_ragged,
+    map_rows,
+    one_per_sequence,
+    sequence_width,
+    width_of,
+)
 from fnets.layers._basic import Dense, Layer
 
 
@@ -32,20 +43,36 @@ class _Recurrent(Layer):
     reverse: bool = False
     depth: int = 1
     project: bool = True
+    gate_activation: Activation | None = None
+    candidate_activation: Activation | None = None
+
+    @nn.nowrap
+    def _one_step(self, state: Any, x: jax.Array) -> tuple[Any, jax.Array]:
+        raise NotImplementedError
+
+    @nn.nowrap
+    def _layers(self, state: Any) -> list[tuple[Any, Any]]:
+        """Each layer of a stack, with its state."""
+        if state is not None and not (isinstance(state, list) and len(state) == self.depth):
+            raise TypeError(f"{self._who}: the state must be a list of {self.depth} states, one for each layer.")
+        return [
+            (self._part(f"layer{number}", depth=1, project=self.project or number > 0), own)
+            for number, own in enumerate(state or [None] * self.depth)
+        ]
 
     @nn.nowrap
     def _one_way(self, x: Ragged, initial: Any) -> tuple[Ragged, Any]:
         raise NotImplementedError
 
     @nn.nowrap
-    def _operands(self, x: Ragged, gates: int) -> tuple[Ragged, jax.Array, jax.Array]:
+    def _operands(self, x: Form, gates: int) -> tuple[Form, jax.Array, jax.Array]:
         width = gates * self.features
         if self.project:
             x = Dense(width, use_bias=False, name="input")(x)
-        elif x.row_shape != (width,):
+        elif (found := width_of(x, self._who, "the input")) != width:
             raise ValueError(
                 f"{self._who}: with project=False the input must be {gates} * {self.features} = {width} wide, but is "
-                f"{x.row_shape[0]}. Put a Dense({width}) before it, or leave project=True."
+                f"{found}. Put a Dense({width}) before it, or leave project=True."
             )
         return x, self._matrix("w", self.features, width), self._zeros("b", width)
 
@@ -77,11 +104,8 @@ class _Recurrent(Layer):
         if self.bidirectional and self.reverse:
             raise ValueError(f"{self._who}: a bidirectional layer reads both ways already. Leave out reverse=True.")
         if self.depth > 1:
-            if initial is not None and not (isinstance(initial, list) and len(initial) == self.depth):
-                raise TypeError(f"{self._who}: 'initial' must be a list of {self.depth} states, one for each layer.")
             final: Any = []
-            for number, start in enumerate(initial or [None] * self.depth):
-                layer = self._part(f"layer{number}", depth=1, project=self.project or number > 0)
+            for layer, start in self._layers(initial):
                 x, state = layer(x, start, return_state=True)
                 final.append(state)
         elif self.bidirectional:
@@ -96,6 +120,24 @@ class _Recurrent(Layer):
             x, final = self._one_way(x, initial)
         return (x, final) if return_state else x
 
+    @nn.compact
+    def step(self, state: Any, x: jax.Array) -> tuple[Any, jax.Array]:
+        """The next state and the output `[..., features]`, for one token `x[..., width]`. A state of None is zeros.
+
+        It has the parameters of a call on whole sequences, and can be a cell of `ops.sequence_scan`.
+        """
+        x = expect_array(x, self._who, "the input of a step")
+        expect_count(self.features, self._who, "'features'")
+        if self.bidirectional:
+            raise ValueError(f"{self._who}: a bidirectional layer needs whole sequences, and cannot run in steps.")
+        if expect_count(self.depth, self._who, "'depth'") == 1:
+            return self._one_step(state, x)
+        states = []
+        for layer, own in self._layers(state):
+            own, x = layer.step(own, x)
+            states.append(own)
+        return states, x
+
 
 class LSTM(_Recurrent):
     """An LSTM over a Ragged of vectors. It gives `[features]` for each token, and twice that if bidirectional.
@@ -108,10 +150,12 @@ class LSTM(_Recurrent):
         depth: the number of layers in a stack.
         project: map the input to the four gates with `input.w`. Without, it must be `4 * features` wide already.
         peepholes: let the gates see the cell.
+        gate_activation, candidate_activation, cell_activation: by default the sigmoid, tanh and tanh.
     """
 
     _: KW_ONLY
     peepholes: bool = False
+    cell_activation: Activation | None = None
 
     @nn.nowrap
     def _state_parts(self, initial: Any) -> list[Any]:
@@ -120,12 +164,25 @@ class LSTM(_Recurrent):
         return list(initial)
 
     @nn.nowrap
+    def _options(self) -> dict[str, Any]:
+        return {
+            "peepholes": self._zeros("peepholes", 3, self.features) if self.peepholes else None,
+            "gate_activation": self.gate_activation,
+            "candidate_activation": self.candidate_activation,
+            "cell_activation": self.cell_activation,
+        }
+
+    @nn.nowrap
     def _one_way(self, x: Ragged, initial: Any) -> tuple[Ragged, Any]:
-        peepholes = self._zeros("peepholes", 3, self.features) if self.peepholes else None
-        states, final = ops.dynamic_lstm(
-            *self._operands(x, 4), peepholes=peepholes, initial=initial, reverse=self.reverse
-        )
+        options = self._options()
+        states, final = ops.dynamic_lstm(*self._operands(x, 4), initial=initial, reverse=self.reverse, **options)
         return states[0], final
+
+    @nn.nowrap
+    def _one_step(self, state: Any, x: jax.Array) -> tuple[Any, jax.Array]:
+        options, (x, w, b) = self._options(), self._operands(x, 4)
+        state = ops.lstm_unit(x, state, w, b, **options)
+        return state, state[0]
 
 
 class GRU(_Recurrent):
@@ -133,13 +190,26 @@ class GRU(_Recurrent):
 
     Attributes:
         origin_mode: the update gate weighs the old state, rather than the candidate.
+        gate_activation, candidate_activation: by default the sigmoid and tanh.
     """
 
     _: KW_ONLY
     origin_mode: bool = False
 
     @nn.nowrap
+    def _options(self) -> dict[str, Any]:
+        return {
+            "origin_mode": self.origin_mode,
+            "gate_activation": self.gate_activation,
+            "candidate_activation": self.candidate_activation,
+        }
+
+    @nn.nowrap
     def _one_way(self, x: Ragged, initial: Any) -> tuple[Ragged, Any]:
-        return ops.dynamic_gru(
-            *self._operands(x, 3), initial=initial, reverse=self.reverse, origin_mode=self.origin_mode
-        )
+        return ops.dynamic_gru(*self._operands(x, 3), initial=initial, reverse=self.reverse, **self._options())
+
+    @nn.nowrap
+    def _one_step(self, state: Any, x: jax.Array) -> tuple[Any, jax.Array]:
+        x, w, b = self._operands(x, 3)
+        state = ops.gru_unit(x, state, w, b, **self._options())
+        return state, state

@@ -3,8 +3,9 @@
 from fnets.models._classifiers import BOW, CNN, GRU, LSTM, Attention
 from fnets.models._ngram import Ngram
 from fnets.models._pretrained import Encoder, read_published
+from fnets.models._seq2seq import Seq2Seq
 from fnets.models._tabular import Tabular
 from fnets.models._tagger import Tagger
 from fnets.models._tcn import TCN
 
-__all__ = ["BOW", "CNN", "GRU", "LSTM", "TCN", "Attention", "Encoder", "Ngram", "Tabular", "Tagger"]
+__all__ = ["BOW", "CNN", "GRU", "LSTM", "TCN", "Attention", "Encoder", "Ngram", "Seq2Seq", "Tabular", "Tagger"]

@@ -3,6 +3,7 @@
 from fnets.ops._attention import attend, multi_head_attention, scaled_dot_product_attention
 from fnets.ops._conv import sequence_conv
 from fnets.ops._crf import crf_decoding, linear_chain_crf
+from fnets.ops._ctc import ctc_decoding, ctc_loss
 from fnets.ops._dense import activate, cross_entropy, dropout, embedding, fc, layer_norm, named, padding_row
 from fnets.ops._kernels import (
     CPU_TOKENS_WORTH_SPLITTING,
@@ -18,31 +19,48 @@ from fnets.ops._kernels import (
 )
 from fnets.ops._pool import sequence_pool, sequence_softmax
 from fnets.ops._rearrange import (
+    lod_reset,
     sequence_concat,
     sequence_enumerate,
     sequence_erase,
     sequence_expand,
     sequence_expand_as,
     sequence_flatten,
+    sequence_mask,
     sequence_positions,
+    sequence_reshape,
     sequence_reverse,
     sequence_select,
     sequence_slice,
 )
-from fnets.ops._recurrent import dynamic_gru, dynamic_lstm, sequence_scan
+from fnets.ops._recurrent import dynamic_gru, dynamic_lstm, gru_unit, lstm_unit
+from fnets.ops._scan import sequence_scan
+from fnets.ops._search import Hypotheses, beam_search, greedy_search, sample
+from fnets.ops._stepwise import KeyValueCache, StaticSequence
 
 __all__ = [
+    "Hypotheses",
+    "KeyValueCache",
+    "StaticSequence",
+    "beam_search",
     "crf_decoding",
     "cross_entropy",
+    "ctc_decoding",
+    "ctc_loss",
     "dropout",
     "dynamic_gru",
     "dynamic_lstm",
     "embedding",
     "fc",
+    "greedy_search",
+    "gru_unit",
     "layer_norm",
     "linear_chain_crf",
+    "lod_reset",
+    "lstm_unit",
     "multi_head_attention",
     "named",
+    "sample",
     "scaled_dot_product_attention",
     "sequence_concat",
     "sequence_conv",
@@ -51,8 +69,10 @@ __all__ = [
     "sequence_expand",
     "sequence_expand_as",
     "sequence_flatten",
+    "sequence_mask",
     "sequence_pool",
     "sequence_positions",
+    "sequence_reshape",
     "sequence_reverse",
     "sequence_scan",
     "sequence_select",

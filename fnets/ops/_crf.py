@@ -23,7 +23,7 @@ from fnets.ops._dense import check_labels
 from fnets.ops._kernels import Tuning, current_tuning
 from fnets.ops._pool import sequence_pool
 from fnets.ops._rearrange import neighbours
-from fnets.ops._recurrent import sequence_scan
+from fnets.ops._scan import sequence_scan
 
 
 def _checked(emissions: Ragged, w: Any, who: str) -> jax.Array:

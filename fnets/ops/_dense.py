@@ -158,13 +158,15 @@ def check_labels(labels: Any, classes: int, who: str) -> None:
     )
 
 
-def cross_entropy(logits: Form, labels: Batch) -> Form:
+def cross_entropy(logits: Form, labels: Batch, *, label_smoothing: float = 0.0) -> Form:
     """The softmax cross-entropy of each row of `logits[..., classes]`, an array or a Ragged.
 
     `labels` are integers `[...]`, or distributions `[..., classes]`. A label out of range is an error, and NaN under
-    a `jit` of your own.
+    a `jit` of your own. `label_smoothing` is the share of each label that is spread evenly over all classes.
     """
     classes = width_of(logits, "cross_entropy", "'logits'")
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"cross_entropy: 'label_smoothing' must be from 0 to 1, but got {label_smoothing}.")
     if isinstance(logits, Ragged):
         if isinstance(labels, jax.Array | np.ndarray) and labels.shape[:1] == (logits.offsets[0].shape[0] - 1,):
             raise TypeError(
@@ -184,10 +186,12 @@ def cross_entropy(logits: Form, labels: Batch) -> Form:
     def loss(scores: jax.Array, target: jax.Array) -> jax.Array:
         logs = jax.nn.log_softmax(widen(scores.astype(common_dtype(scores, target))))
         if soft:
-            return -jnp.where(target > 0, target.astype(logs.dtype) * logs, 0).sum(-1)
-        target = target.astype(jnp.int32)
-        chosen = jnp.where(jax.nn.one_hot(target, classes, dtype=bool), logs, 0).sum(-1)
-        return jnp.where((target >= 0) & (target < classes), -chosen, jnp.nan)
+            chosen = jnp.where(target > 0, target.astype(logs.dtype) * logs, 0).sum(-1)
+        else:
+            target = target.astype(jnp.int32)
+            chosen = jnp.where(jax.nn.one_hot(target, classes, dtype=bool), logs, 0).sum(-1)
+            chosen = jnp.where((target >= 0) & (target < classes), chosen, jnp.nan)
+        return -(1 - label_smoothing) * chosen - label_smoothing * logs.mean(-1) if label_smoothing else -chosen
 
     if isinstance(logits, Ragged) and isinstance(labels, Ragged):
         return logits.map(loss, labels)

@@ -1,5 +1,6 @@
 """Operators that move tokens about. Each works on the innermost sequences and keeps the levels around them."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -8,13 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnets._core import (
+    Array,
     Batch,
     Ragged,
     Size,
     aligned,
     as_integers,
+    as_pooled,
     capacity,
+    ceil_div,
     describe,
+    expect_array,
     expect_count,
     expect_integers,
     expect_ragged,
@@ -34,7 +39,7 @@ from fnets._core import (
 )
 
 
-def _locate(offsets: Any, tokens: Size) -> tuple[jax.Array, jax.Array]:
+def locate(offsets: Any, tokens: Size) -> tuple[jax.Array, jax.Array]:
     """The sequence of each token and its position there. Filler counts as part of the last sequence."""
     owner = jnp.minimum(owners(offsets, tokens), jnp.maximum(offsets.shape[0] - 2, 0))
     return owner, iota(tokens) - take_rows(offsets, owner)
@@ -47,7 +52,7 @@ def _at(rows: Any, owner: jax.Array) -> jax.Array:
 
 def neighbours(x: Ragged, shifts: Iterable[int]) -> list[tuple[jax.Array, jax.Array]]:
     """For each shift, where every token's neighbour lies, and whether that is within its own sequence."""
-    owner, position = _locate(x.offsets[-1], capacity(x))
+    owner, position = locate(x.offsets[-1], capacity(x))
     length, token = _at(jnp.diff(x.offsets[-1]), owner), iota(capacity(x))
     return [
         (
@@ -65,13 +70,13 @@ def sequence_positions(x: Ragged) -> Ragged:
     [[0, 1], [], [0, 1, 2]]
     """
     expect_ragged(x, "sequence_positions", "'x'")
-    return Ragged(keep_rows(is_real(x), _locate(x.offsets[-1], capacity(x))[1]), x.offsets)
+    return Ragged(keep_rows(is_real(x), locate(x.offsets[-1], capacity(x))[1]), x.offsets)
 
 
 def sequence_reverse(x: Ragged) -> Ragged:
     """Each sequence from its last token to its first."""
     expect_ragged(x, "sequence_reverse", "'x'")
-    owner, position = _locate(x.offsets[-1], capacity(x))
+    owner, position = locate(x.offsets[-1], capacity(x))
     return take_tokens(x, _at(x.offsets[-1][1:], owner) - 1 - position, x.offsets, takes_all=True)
 
 
@@ -106,7 +111,7 @@ def sequence_concat(parts: Sequence[Ragged]) -> Ragged:
     total = sum(map(capacity, parts))
     joined, start = jnp.zeros((total, *first.row_shape), first.dtype), offsets[:-1]
     for part, length in zip(parts, lengths, strict=True):
-        owner, position = _locate(part.offsets[-1], capacity(part))
+        owner, position = locate(part.offsets[-1], capacity(part))
         target = jnp.where(is_real(part), _at(start, owner) + position, total)
         joined, start = joined.at[target].set(part.values, mode="drop"), start + length
     return Ragged(joined, (*first.offsets[:-1], offsets))
@@ -141,7 +146,7 @@ def sequence_slice(x: Ragged, start: int | Batch, length: int | Batch) -> Ragged
     )
     first = jnp.clip(first, 0, available)  # Under a user's jit, a slice that runs over still stays in its sequence.
     offsets = offsets_of(jnp.clip(count, 0, available - first))
-    owner, position = _locate(offsets, capacity(x))
+    owner, position = locate(offsets, capacity(x))
     return take_tokens(x, _at(x.offsets[-1][:-1] + first, owner) + position, (*x.offsets[:-1], offsets))
 
 
@@ -149,7 +154,7 @@ def sequence_expand_as(x: Batch, y: Ragged) -> Ragged:
     """Row i of `x[sequences, ...]`, repeated for each token of sequence i of `y`: the reverse of a pool."""
     expect_ragged(y, "sequence_expand_as", "'y'")
     rows = one_per_sequence(x, y, "sequence_expand_as", "'x'")
-    return Ragged(keep_rows(is_real(y), _at(rows, _locate(y.offsets[-1], capacity(y))[0])), y.offsets)
+    return Ragged(keep_rows(is_real(y), _at(rows, locate(y.offsets[-1], capacity(y))[0])), y.offsets)
 
 
 def sequence_expand(x: Batch, y: Ragged, *, max_tokens: int | None = None) -> Ragged:
@@ -179,7 +184,7 @@ def sequence_expand(x: Batch, y: Ragged, *, max_tokens: int | None = None) -> Ra
         "sequence_expand: the result has {tokens} tokens, more than max_tokens={limit}. Raise max_tokens.",
         lambda _: {"tokens": offsets[-1], "limit": max_tokens},
     )
-    copy, position = _locate(offsets, max_tokens)
+    copy, position = locate(offsets, max_tokens)
     starts = sequence_expand_as(x.offsets[0][:-1], groups).values
     return take_tokens(x, take_rows(starts, copy) + position, (y.offsets[0], jnp.minimum(offsets, max_tokens)))
 
@@ -197,15 +202,17 @@ def sequence_select(x: Ragged, keep: Ragged) -> Ragged:
     return take_tokens(x, source, (*x.offsets[:-1], take_rows(before, x.offsets[-1])))
 
 
-def _expect_ids(ids: Any, who: str) -> None:
-    expect_integers(expect_ragged(ids, who, "'ids'"), who, "'ids'")
+def expect_ids(ids: Any, who: str, argument: str = "'ids'") -> None:
+    expect_integers(expect_ragged(ids, who, argument), who, argument)
     if ids.row_shape:
-        raise ValueError(f"{who}: 'ids' must hold one id for each token, but holds {ids.row_shape}. Drop that axis.")
+        raise ValueError(
+            f"{who}: {argument} must hold one id for each token, but holds {ids.row_shape}. Drop that axis."
+        )
 
 
 def sequence_erase(ids: Ragged, tokens: Sequence[int]) -> Ragged:
     """`ids` without those listed in `tokens`. A sequence left with none stays, empty."""
-    _expect_ids(ids, "sequence_erase")
+    expect_ids(ids, "sequence_erase")
     unwanted = as_integers(tokens, "sequence_erase: 'tokens'")
     dtype = ids.dtype if ids.dtype.itemsize >= 4 else np.int32  # In a narrower one, a listed id might wrap round.
     keep = ids.map(lambda values: (values.astype(dtype)[:, None] != unwanted.astype(dtype)[None]).all(1))
@@ -218,7 +225,71 @@ def sequence_enumerate(ids: Ragged, window: int, *, pad_value: int = 0) -> Ragge
     >>> sequence_enumerate(Ragged.from_sequences([[4, 7], [9]]), 2).to_list()
     [[[4, 7], [7, 0]], [[9, 0]]]
     """
-    _expect_ids(ids, "sequence_enumerate")
+    expect_ids(ids, "sequence_enumerate")
     values, shifts = ids.values, range(expect_count(window, "sequence_enumerate", "'window'"))
     columns = [keep_rows(inside, take_rows(values, at), pad_value) for at, inside in neighbours(ids, shifts)]
     return Ragged(keep_rows(is_real(ids), jnp.stack(columns, 1)), ids.offsets)
+
+
+def sequence_mask(lengths: Any, max_length: int | None = None) -> jax.Array:
+    """bool `[sequences, max_length]`, true at each position before its sequence's length. It is for padded code.
+
+    `max_length` defaults to the greatest length, and must be given under `jit`.
+
+    >>> sequence_mask([2, 0]).tolist()
+    [[True, True], [False, False]]
+    """
+    lengths = as_integers(lengths, "sequence_mask: 'lengths'")
+    if max_length is None and is_traced(lengths):
+        raise TypeError("sequence_mask: the greatest length is unknown under jit. Pass max_length.")
+    max_length = int(np.max(lengths, initial=0)) if max_length is None else max_length
+    refuse(
+        lengths < 0,
+        "sequence_mask: sequence {sequence} has the length {length}. Give lengths of at least 0.",
+        lambda at: {"sequence": at, "length": jnp.asarray(lengths)[at]},
+    )
+    return iota(max_length)[None] < jnp.asarray(lengths)[:, None]
+
+
+def lod_reset(x: Batch, like: Ragged | Sequence[int] | Array) -> Ragged:
+    """The tokens of a Ragged, or the rows of an array, cut into other sequences: a Ragged's, or those of offsets.
+
+    >>> lod_reset(Ragged.from_sequences([[4, 7], [9, 1]]), [0, 1, 4]).to_list()
+    [[4], [7, 9, 1]]
+    """
+    who = "lod_reset"
+    values, tokens = (
+        (x.values, x.offsets[-1][-1]) if isinstance(x, Ragged) else (x, expect_array(x, who, "'x'").shape[0])
+    )
+    offsets = like.offsets if isinstance(like, Ragged) else (as_integers(like, f"{who}: the offsets"),)
+    bounds = jnp.asarray(offsets[-1])
+    refuse(
+        ((bounds[0] != 0) | (bounds[-1] != tokens) | (jnp.diff(bounds) < 0).any())[None],
+        who + ": the offsets must rise from 0 to the {tokens} tokens of 'x', but run from {first} to {last}.",
+        lambda _: {"tokens": tokens, "first": bounds[0], "last": bounds[-1]},
+    )
+    return Ragged(resize(values, 1) if values.shape[0] == 0 else values, offsets)
+
+
+def sequence_reshape(x: Ragged, width: int) -> Ragged:
+    """The numbers of each sequence, in their order, as vectors `[width]`. They must fill whole vectors.
+
+    >>> sequence_reshape(Ragged.from_offsets([[1, 2], [3, 4], [5, 6], [7, 8]], [0, 2, 4]), 4).to_list()
+    [[[1, 2, 3, 4]], [[5, 6, 7, 8]]]
+    """
+    who = "sequence_reshape"
+    each, width = math.prod(expect_ragged(x, who, "'x'").row_shape), expect_count(width, who, "'width'")
+    # So many old tokens make so many new ones.
+    old, new = width // math.gcd(each, width), each // math.gcd(each, width)
+    lengths = jnp.diff(x.offsets[-1])
+    refuse(
+        lengths % old != 0,
+        f"{who}: sequence {{sequence}} has {{tokens}} tokens of {each} numbers, which do not fill vectors of {width}. "
+        f"Cut it to a multiple of {old} tokens with ops.sequence_slice.",
+        lambda at: {"sequence": sequence_at(x.offsets[:-1], at), "tokens": lengths[at]},
+    )
+    # Under a user's jit, the tokens that are left over still stay out of the next sequence.
+    whole = x if old == 1 else sequence_slice(x, 0, as_pooled(lengths // old * old, x))
+    groups = ceil_div(capacity(whole), old)
+    values = resize(keep_rows(is_real(whole), whole.values), groups * old).reshape(groups * new, width)
+    return Ragged(values, (*x.offsets[:-1], whole.offsets[-1] // old * new))

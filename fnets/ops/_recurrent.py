@@ -1,45 +1,38 @@
-"""Fluid's LSTM and GRU, and a cell of the user's own, on the kernel that runs every recurrence.
+"""Fluid's LSTM and GRU: one step of each, and whole sequences on the kernel that runs every recurrence.
 
+With the usual activations, the backward passes are written out, and any others are left to automatic differentiation.
 All gates of a step pass through one tanh, since σ(z) = tanh(z / 2) / 2 + 1 / 2, and the gates are saved for the
 backward pass. Barriers stop XLA from computing an activation again in each consumer. States are at least float32.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.tree import unflatten
 
 from fnets._core import (
+    Activation,
     Array,
     Batch,
     Pooled,
     Ragged,
-    aligned,
     as_pooled,
     common_dtype,
-    creates_linen_parameter,
-    describe,
     dictionary,
     distinct_rows,
     expect_array,
-    expect_ragged,
-    is_float,
-    is_ragged,
-    is_real,
-    keep_rows,
     one_per_sequence,
     sequence_width,
     sum_dtype,
-    take_rows,
     vary,
-    varying_axes,
-    widen,
+    width_of,
 )
 from fnets.ops._kernels import Cell, Rows, current_tuning, recur
+from fnets.ops._scan import Differentiated
 
 _keep = lax.optimization_barrier
 
@@ -117,14 +110,78 @@ class _GRU:
         return d_gates, d_candidate, jnp.zeros_like(params[2]), jnp.zeros_like(params[3])
 
 
-def _checked(x: Ragged, w: Any, b: Any, gates: int, who: str) -> tuple[jax.Array, jax.Array | None]:
-    width = sequence_width(x, who, "'x'")
+@dataclasses.dataclass(frozen=True)
+class _LSTMStep:
+    """One step on rows, with any activations. The parameters are those of `_LSTM`."""
+
+    gate: Activation
+    candidate: Activation
+    cell: Activation
+
+    def __call__(self, params: Any, state: Rows, x: Rows) -> Rows:
+        (w, _, peepholes), (h, c) = params, state
+        z_g, z_i, z_f, z_o = jnp.split(x[0] + h @ w, 4, 1)
+        if peepholes is not None:
+            z_i, z_f = z_i + peepholes[0] * c, z_f + peepholes[1] * c
+        c = self.gate(z_f) * c + self.gate(z_i) * self.candidate(z_g)
+        return self.gate(z_o if peepholes is None else z_o + peepholes[2] * c) * self.cell(c), c
+
+
+@dataclasses.dataclass(frozen=True)
+class _GRUStep:
+    """One step on rows, with any activations. The parameters are those of `_GRU`."""
+
+    gate: Activation
+    candidate: Activation
+    origin_mode: bool
+
+    def __call__(self, params: Any, state: Rows, x: Rows) -> Rows:
+        (h,), size = state, state[0].shape[1]
+        update, reset = jnp.split(self.gate(x[0][:, : 2 * size] + h @ params[0]), 2, 1)
+        candidate = self.candidate(x[0][:, 2 * size :] + (reset * h) @ params[1])
+        return (h + (1 - update if self.origin_mode else update) * (candidate - h),)
+
+
+def _activations(who: str, *chosen: Any) -> list[Activation]:
+    """The gates' activation and then the others, with the usual one for None."""
+    if wrong := [one for one in chosen if one is not None and not callable(one)]:
+        raise TypeError(
+            f"{who}: an activation must be a function, but got {wrong[0]!r}. Pass jax.nn.relu, for example."
+        )
+    return [chosen[0] or _sigmoid, *(one or jnp.tanh for one in chosen[1:])]
+
+
+def _checked(width: int, w: Any, b: Any, gates: int, who: str) -> tuple[jax.Array, jax.Array | None]:
     if width % gates:
         raise ValueError(
             f"{who}: 'x' must be {gates} times as wide as the state, but is {width} wide. Project it with fc."
         )
     b = None if b is None else expect_array(b, who, "'b'", (width,))
     return expect_array(w, who, "'w'", (width // gates, width)), b
+
+
+def _lstm_operands(width: int, w: Any, b: Any, peepholes: Any, state: Any, who: str) -> tuple[Any, Any, Sequence[Any]]:
+    w, b = _checked(width, w, b, 4, who)
+    if peepholes is not None:
+        peepholes = expect_array(peepholes, who, "'peepholes'", (3, w.shape[0]))[:, None]
+    if state is not None and not (isinstance(state, tuple | list) and len(state) == 2):
+        raise TypeError(f"{who}: the state must be a pair (h, c). Give None for a part that starts at zero.")
+    return (w, lax.stop_gradient(w).T, peepholes), b, state or (None, None)
+
+
+def _gru_operands(width: int, w: Any, b: Any, who: str) -> tuple[Any, Any]:
+    w, b = _checked(width, w, b, 3, who)
+    gates, candidate = jnp.split(w, [2 * w.shape[0]], 1)
+    return (gates, candidate, *lax.stop_gradient((gates.T, candidate.T))), b
+
+
+def _one_step(step: Callable[..., Rows], params: Any, x: Any, b: Any, state: Sequence[Any], who: str) -> Rows:
+    x = expect_array(x, who, "'x'")
+    shape, dtype = (*x.shape[:-1], params[0].shape[0]), common_dtype(x, b, *params)
+    state = [jnp.zeros(shape, dtype) if part is None else expect_array(part, who, "the state", shape) for part in state]
+    params, x, b, state = jax.tree.map(lambda operand: operand.astype(sum_dtype(dtype)), (params, x, b, state))
+    x, *rows = (part.reshape(math.prod(shape[:-1]), part.shape[-1]) for part in (x, *state))
+    return tuple(part.reshape(shape).astype(dtype) for part in step(params, rows, (x if b is None else x + b[None],)))
 
 
 def _recur(
@@ -157,6 +214,9 @@ def dynamic_lstm(
     peepholes: Array | None = None,
     initial: Sequence[Batch | None] | None = None,
     reverse: bool = False,
+    gate_activation: Activation | None = None,
+    candidate_activation: Activation | None = None,
+    cell_activation: Activation | None = None,
 ) -> tuple[tuple[Ragged, ...], tuple[Pooled, ...]]:
     """An LSTM over inputs that are already projected. Its blocks of columns are candidate, input, forget and output.
 
@@ -167,17 +227,36 @@ def dynamic_lstm(
         peepholes: `[3, H]`, from the cell to the input, forget and output gates.
         initial: `(h, c)`, each `[sequences, H]`; zeros by default.
         reverse: read each sequence from its end. Every output stays at the place of its input.
+        gate_activation: of the three gates; the sigmoid by default.
+        candidate_activation: of what the input gate lets in; tanh by default.
+        cell_activation: of what the output gate lets out; tanh by default.
 
     Returns:
         `(h, c)` for each token, and the final `(h, c)` of each sequence, which for an empty one is the initial.
     """
-    who = "dynamic_lstm"
-    w, b = _checked(x, w, b, 4, who)
-    if peepholes is not None:
-        peepholes = expect_array(peepholes, who, "'peepholes'", (3, w.shape[0]))[:, None]
-    if initial is not None and not (isinstance(initial, tuple | list) and len(initial) == 2):
-        raise TypeError(f"{who}: 'initial' must be a pair (h, c). Give None for a part that starts at zero.")
-    return _recur(_LSTM(), (w, lax.stop_gradient(w).T, peepholes), x, b, initial or (None, None), reverse, who)
+    who, chosen = "dynamic_lstm", (gate_activation, candidate_activation, cell_activation)
+    params, b, initial = _lstm_operands(sequence_width(x, who, "'x'"), w, b, peepholes, initial, who)
+    cell: Cell = Differentiated(_LSTMStep(*_activations(who, *chosen))) if any(chosen) else _LSTM()
+    return _recur(cell, params, x, b, initial, reverse, who)
+
+
+def lstm_unit(
+    x: Array,
+    state: Sequence[Array | None] | None,
+    w: Array,
+    b: Array | None = None,
+    *,
+    peepholes: Array | None = None,
+    gate_activation: Activation | None = None,
+    candidate_activation: Activation | None = None,
+    cell_activation: Activation | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """One step of `dynamic_lstm`: the next `(h, c)`, each `[..., H]`, from `x[..., 4H]`. A state of None is zeros."""
+    who = "lstm_unit"
+    params, b, state = _lstm_operands(width_of(x, who, "'x'"), w, b, peepholes, state, who)
+    step = _LSTMStep(*_activations(who, gate_activation, candidate_activation, cell_activation))
+    h, c = _one_step(step, params, x, b, state, who)
+    return h, c
 
 
 def dynamic_gru(
@@ -188,6 +267,8 @@ def dynamic_gru(
     initial: Batch | None = None,
     reverse: bool = False,
     origin_mode: bool = False,
+    gate_activation: Activation | None = None,
+    candidate_activation: Activation | None = None,
 ) -> tuple[Ragged, Pooled]:
     """A GRU over inputs that are already projected. Its blocks of columns are update, reset and candidate.
 
@@ -200,128 +281,32 @@ def dynamic_gru(
         initial: `[sequences, H]`; zeros by default.
         reverse: read each sequence from its end. Every output stays at the place of its input.
         origin_mode: swap the roles of `update` and `1 - update`.
+        gate_activation: of the two gates; the sigmoid by default.
+        candidate_activation: tanh by default.
 
     Returns:
         The state for each token, and the final state of each sequence, which for an empty one is the initial.
     """
-    w, b = _checked(x, w, b, 3, "dynamic_gru")
-    gates, candidate = jnp.split(w, [2 * w.shape[0]], 1)
-    params = (gates, candidate, *lax.stop_gradient((gates.T, candidate.T)))
-    (states,), (final,) = _recur(_GRU(origin_mode), params, x, b, (initial,), reverse, "dynamic_gru")
+    who, chosen = "dynamic_gru", (gate_activation, candidate_activation)
+    params, b = _gru_operands(sequence_width(x, who, "'x'"), w, b, who)
+    gate, candidate = _activations(who, *chosen)
+    cell: Cell = Differentiated(_GRUStep(gate, candidate, origin_mode)) if any(chosen) else _GRU(origin_mode)
+    (states,), (final,) = _recur(cell, params, x, b, (initial,), reverse, who)
     return states, final
 
 
-def _pull_back(function: Callable[[Any], Rows], point: Any, cotangents: Rows) -> Any:
-    """A vector-Jacobian product in which an integer stands for its own gradient."""
-    outputs, pull = jax.vjp(function, point)
-    (gradients,) = pull(
-        tuple(
-            d if is_float(out) else jnp.zeros(out.shape, jax.dtypes.float0)
-            for d, out in zip(cotangents, outputs, strict=True)
-        )
-    )
-    return jax.tree.map(lambda value, d: d if is_float(value) else value, point, gradients)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Differentiated:
-    """A cell whose backward pass computes the step again, under automatic differentiation."""
-
-    step: Callable[[Any, Rows, Rows], Rows]
-
-    def forward(self, params: Any, state: Rows, x: Rows) -> tuple[Rows, Rows]:
-        return self.step(params, state, x), ()
-
-    def backward(self, params: Any, old: Rows, new: Rows, x: Rows, saved: Rows, d_new: Rows) -> tuple[Rows, Rows, Rows]:
-        d_old, d_x = _pull_back(lambda point: self.step(params, *point), (old, x), d_new)
-        return d_old, d_x, d_new
-
-    def weights(self, params: Any, old: Rows, new: Rows, x: Rows, kept: Rows, d_x: Rows) -> Any:
-        return _pull_back(lambda point: self.step(point, old, x), params, kept)
-
-
-def _trace_cell(cell: Callable[[Any, Any], Any], state: Any, tokens: Any, others: Any) -> tuple[Any, Any]:
-    """The cell's jaxpr and the shapes of its result, for one row of these arrays.
-
-    Inside `shard_map` the rows vary wherever these arrays, `others` or what the cell closes over do.
-    """
-    rows = vary(jax.tree.map(lambda a: jnp.zeros(a.shape[1:], a.dtype), (state, tokens)), state, tokens, others)
-    traced, result = jax.make_jaxpr(lambda rows: cell(*rows), return_shape=True)(rows)
-    if any(map(creates_linen_parameter, traced.eqns)):
-        raise ValueError(
-            "sequence_scan: a Flax layer is first used inside the cell, and parameters cannot be created there. Build "
-            "the layer outside the cell and call it once before the scan, as in gru = nn.GRUCell(8); "
-            "gru(jnp.zeros(8), jnp.zeros(x.row_shape))."
-        )
-    if varying_axes(traced.consts) - varying_axes(rows):
-        return _trace_cell(cell, state, tokens, (others, traced.consts))
-    return traced, result
-
-
-def sequence_scan(
-    cell: Callable[[Any, Any], tuple[Any, Any]], initial: Any, x: Any, *, reverse: bool = False
-) -> tuple[Any, Any]:
-    """Run `state, y = cell(state, token)` along each sequence.
-
-    The cell sees one token of one sequence, with no batch axis. It may close over parameters, which get gradients. It
-    must be pure: in a Linen module, call each of its layers once before the scan, which creates their parameters.
-
-    Args:
-        initial: a pytree of arrays `[sequences, ...]`.
-        x: a Ragged, or a pytree of Raggeds with the same lengths.
-        reverse: read each sequence from its end. Every output stays at the place of its input.
-
-    Returns:
-        A Ragged for each array in `y`, and the final state of each sequence, which for an empty one is the initial.
-
-    >>> x = Ragged.from_sequences([[1, 2, 3], [], [5]])
-    >>> totals, final = sequence_scan(lambda total, n: (total + n, total + n), jnp.zeros(3, jnp.int32), x)
-    >>> totals.to_list(), final.tolist()
-    ([[1, 3, 6], [], [5]], [6, 0, 5])
-    """
-    who = "sequence_scan"
-    members, x_tree = jax.tree.flatten(x, is_leaf=is_ragged)
-    first = expect_ragged(members[0] if members and is_ragged(members[0]) else x, who, "'x'")
-    inputs = [distinct_rows(aligned(member, first, who, "each member of 'x'")) for member in members]
-    parts, state_tree = jax.tree.flatten(initial, is_leaf=is_ragged)
-    parts = [one_per_sequence(part, first, who, "each array in 'initial'") for part in parts]
-
-    if any(jnp.issubdtype(part.dtype, jax.dtypes.prng_key) for part in parts):
-        raise TypeError(f"{who}: 'initial' cannot hold random keys. Carry jax.random.key_data(keys) instead.")
-
-    state, tables = unflatten(state_tree, parts), unflatten(x_tree, (table for table, _ in inputs))
-    traced, result = _trace_cell(cell, state, tables, (inputs, first.offsets[-1]))
-    if not isinstance(result, tuple) or len(result) != 2:
-        raise TypeError(f"{who}: the cell must return a pair (state, y), but returned {describe(result)}.")
-    expected = jax.tree.map(lambda a: f"{a.dtype}{list(a.shape[1:])}", state)
-    found = jax.tree.map(lambda a: f"{a.dtype}{list(a.shape)}", result[0])
-    if expected != found:
-        raise TypeError(
-            f"{who}: the cell must return a state like one row of 'initial', {expected}, but returned {found}. "
-            "Give 'initial' that structure, shape and dtype."
-        )
-    outputs, y_tree = jax.tree.flatten(result[1])
-    consts = [jnp.asarray(const) for const in traced.consts]
-    dtypes = [array.dtype for array in (*consts, *(table for table, _ in inputs))]
-
-    def step(params: Any, state: Rows, token: Rows) -> Rows:
-        # Parameters and tables come widened, so that their gradients add up in at least float32.
-        narrowed = [a.astype(dtype) if is_float(a) else a for a, dtype in zip((*params, *token), dtypes, strict=True)]
-        one = jax.vmap(lambda *rows: jax.core.eval_jaxpr(traced.jaxpr, narrowed[: len(params)], *rows))
-        return vary(tuple(one(*state[: len(parts)], *narrowed[len(params) :])), state)
-
-    count = first.offsets[-1].shape[0] - 1
-    states, slot, final = recur(
-        _Differentiated(step),
-        [widen(const) if is_float(const) else const for const in consts],
-        (*parts, *(jnp.zeros((count, *y.shape), y.dtype) for y in outputs)),
-        tuple((widen(table), index) for table, index in inputs),
-        first.offsets[-1],
-        reverse=reverse,
-        tuning=current_tuning(),
-    )
-    ys = (
-        Ragged(dictionary(y, slot) if is_float(y) else keep_rows(is_real(first), take_rows(y, slot)), first.offsets)
-        for y in states[len(parts) :]
-    )
-    return unflatten(y_tree, ys), unflatten(state_tree, (as_pooled(part, first) for part in final[: len(parts)]))
+def gru_unit(
+    x: Array,
+    state: Array | None,
+    w: Array,
+    b: Array | None = None,
+    *,
+    origin_mode: bool = False,
+    gate_activation: Activation | None = None,
+    candidate_activation: Activation | None = None,
+) -> jax.Array:
+    """One step of `dynamic_gru`: the next state `[..., H]`, from `x[..., 3H]`. A state of None is zeros."""
+    who = "gru_unit"
+    params, b = _gru_operands(width_of(x, who, "'x'"), w, b, who)
+    gate, candidate = _activations(who, gate_activation, candidate_activation)
+    return _one_step(_GRUStep(gate, candidate, origin_mode), params, x, b, (state,), who)[0]

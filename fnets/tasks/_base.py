@@ -45,8 +45,13 @@ class Task:
 
     @classmethod
     def learn(cls, data: Dataset) -> Self:
-        """The task for these training examples, with whatever it takes from them, such as their labels."""
+        """The task for these training examples, with what it takes from them. It may also take `tokenizer`."""
         return cls()
+
+    @classmethod
+    def model_for(cls, inputs: Sequence[Input | type[Input]]) -> str:
+        """What is trained on these inputs where no model is named."""
+        return "tabular" if len(inputs) > 1 else inputs[0].default_model or cls.default_model
 
     @property
     def options(self) -> dict[str, Any]:
@@ -74,6 +79,10 @@ class Task:
         """The task with a loss that weighs its labels."""
         raise ValueError(f"class_weights cannot apply to the task {self.name!r}. Leave it out.")
 
+    def training_arguments(self, targets: Any) -> tuple[Any, ...]:
+        """Under a trace: what a module gets after its input while it is trained, such as the earlier target tokens."""
+        return ()
+
     def check(self, outputs: Any, examples: int) -> None:
         """Refuse a module's outputs if they do not suit the task."""
 
@@ -88,6 +97,9 @@ class Task:
     def finish(self, outputs: Any, temperature: jax.Array) -> Any:
         """Under a trace: the scores, which the artifact gives. `temperature` is what `calibrate` gave, or 1."""
         return outputs
+
+    def warn(self, scores: Any, first: int) -> None:
+        """On the host: warn of answers that are not whole. Messages count the examples from `first`."""
 
     def decode(self, scores: Any) -> list[Any]:
         """On the host: the answers of `Model.predict`."""

@@ -40,12 +40,12 @@ def scores_of_counts(correct: int, predicted: int, expected: int) -> Scores:
 
 
 class Mistake(NamedTuple):
-    """A wrong answer, with the probability that the model gave it and the example's place in its file."""
+    """A wrong answer, with any probability that the model gave it, and the example's place in its file."""
 
     text: Any
     expected: Any
     predicted: Any
-    probability: float
+    probability: float | None
     origin: str
 
 
@@ -67,9 +67,9 @@ class Report:
         by_label: the `Scores` of each label, or of each type of span.
         loss: the mean cross-entropy of the probabilities; None for tags.
         confusion: counts `[expected, predicted]` in the order of the model's labels, if each text has one.
-        mistakes: the most confident wrong answers, worst first.
+        mistakes: the most confident wrong answers, worst first; for sequences, those that need the most edits.
         metrics: any other scores, by name, which are attributes too: for numbers, `rmse`, `mae`, `pearson` and
-            `spearman`. A correlation with a constant is None.
+            `spearman`; for sequences, `error_rate` (edits for each token) and `bleu`. What is undefined is None.
         by_target: those scores for each numeric target.
         points: `[examples, targets, 2]`, the expected and the predicted numbers of up to 2,000 examples.
     """
@@ -155,7 +155,8 @@ class Report:
 
     def _mistakes_title(self) -> str:
         total = round(self.examples * (1 - (self.accuracy or 0)))
-        return "Most confident mistakes" + (f" ({_MISTAKES_SHOWN} of {total:,})" if total > _MISTAKES_SHOWN else "")
+        title = "Worst mistakes" if self.mistakes[0].probability is None else "Most confident mistakes"
+        return title + (f" ({_MISTAKES_SHOWN} of {total:,})" if total > _MISTAKES_SHOWN else "")
 
     def __repr__(self) -> str:
         parts = [self._headline()]
@@ -170,7 +171,13 @@ class Report:
             lines = [f"{self._mistakes_title()}:"]
             for mistake in self.mistakes[:_MISTAKES_SHOWN]:
                 text, expected, predicted = (f"'{printable(shortened(part))}'" for part in mistake[:3])
-                lines += [f"  {mistake.origin}: {predicted} ({mistake.probability:.0%}) for {expected}", f"    {text}"]
+                if mistake.probability is None:
+                    lines += [f"  {mistake.origin}: {text}", f"    predicted {predicted}", f"    expected  {expected}"]
+                else:
+                    lines += [
+                        f"  {mistake.origin}: {predicted} ({mistake.probability:.0%}) for {expected}",
+                        f"    {text}",
+                    ]
             parts.append("\n".join(lines))
         return "\n\n".join(parts)
 
@@ -189,10 +196,13 @@ class Report:
         if self.points is not None:
             parts += (scatter(self.points[:, n], name) for n, name in enumerate(list(self.by_target)[:_TARGETS_DRAWN]))
         if self.mistakes:
-            worst = (
-                [*map(shortened, (m.text, m.origin, m.expected, m.predicted)), f"{m.probability:.0%}"]
-                for m in self.mistakes[:_MISTAKES_SHOWN]
+            heading, shown = (
+                [self._mistakes_title().lower(), "origin", "expected", "predicted"],
+                self.mistakes[:_MISTAKES_SHOWN],
             )
-            heading = [self._mistakes_title().lower(), "origin", "expected", "predicted", "probability"]
+            worst = [list(map(shortened, (m.text, m.origin, m.expected, m.predicted))) for m in shown]
+            if shown[0].probability is not None:
+                heading.append("probability")
+                worst = [[*row, f"{m.probability:.0%}"] for row, m in zip(worst, shown, strict=True)]
             parts.append(html_table(heading, worst, left=range(4)))
         return block(self._headline(), *parts)

@@ -120,13 +120,21 @@ def _as_tokenizer(given: Any) -> Tokenizer:
     return given if isinstance(given, Tokenizer) else Tokenizer.from_file(given)
 
 
-def choose_task(asked: Any, data: Dataset, start_from: Model | None) -> tuple[Task, Dataset]:
+def _takes_tokenizer(kind: Any) -> bool:
+    return "tokenizer" in inspect.signature(kind.learn).parameters
+
+
+def choose_task(asked: Any, data: Dataset, start_from: Model | None, tokenizer: Any = None) -> tuple[Task, Dataset]:
     """The task, and the training examples as it takes them."""
     if not len(data):
         raise ValueError("There are no examples to train on. Give at least one of each label.")
     if start_from is not None:
         return start_from.task_spec, start_from.task_spec.conform(data, _NEW_LABEL)
-    task = asked if isinstance(asked, Task) else find_kind(asked or data.task, Task, TASKS, "task").learn(data)
+    if not isinstance(task := asked, Task):
+        kind = find_kind(asked or data.task, Task, TASKS, "task")
+        task = kind.learn(
+            data, **({"tokenizer": _as_tokenizer(tokenizer)} if tokenizer and _takes_tokenizer(kind) else {})
+        )
     return task, task.conform(data, "Correct it, or add it to the task's labels")
 
 
@@ -147,14 +155,13 @@ def _kinds(asked: Any, data: Dataset, task: type[Task] | Task) -> dict[str, Any]
     return {name: x if isinstance(x, Input) else find_kind(x, Input, INPUTS, "input") for name, x in chosen.items()}
 
 
-def default_module(data: Dataset, task: Any = None, inputs: Any = None, **fields: Any) -> Any:
+def default_module(data: Dataset, task: Any = None, inputs: Any = None) -> Any:
     """The built-in net that suits the inputs and the task."""
     from fnets import models
 
     task = task if isinstance(task, Task) else find_kind(task or data.task, Task, TASKS, "task")
-    first, *others = _kinds(inputs, data, task).values()
-    name = "tabular" if others else first.default_model or task.default_model
-    return {known.lower(): getattr(models, known) for known in models.__all__}[name](**fields)
+    name = task.model_for(list(_kinds(inputs, data, task).values()))
+    return {known.lower(): getattr(models, known) for known in models.__all__}[name]()
 
 
 def _learn_input(
@@ -167,7 +174,7 @@ def _learn_input(
 ) -> Input:
     if isinstance(kind, Input):
         return kind
-    if "tokenizer" in inspect.signature(kind.learn).parameters:
+    if _takes_tokenizer(kind):
         vocab_size = min(filter(None, (vocab_size, getattr(module, "vocab_size", None))), default=None)
         tokenizer = (
             offer(module, "tokenizer", data=data, vocab_size=vocab_size)
@@ -182,10 +189,6 @@ def _learn_inputs(
     kinds: dict[str, Any], module: Any, data: Dataset, held_out: Dataset, tokenizer: Any, vocab_size: int | None
 ) -> dict[str, Input]:
     """By their columns' names, or by its own if there is one. A `tokenizer` and a `vocab_size` are for every text."""
-    learners = [kind for kind in kinds.values() if not isinstance(kind, Input)]
-    if tokenizer is not None and not any("tokenizer" in inspect.signature(x.learn).parameters for x in learners):
-        found = next(iter(kinds.values())).name
-        raise ValueError(f"The examples hold {found} already, so a tokenizer has nothing to do. Leave it out.")
     if len(kinds) > 1 and getattr(module, "vocab_size", None) is not None:
         module = module.clone(vocab_size=None)  # It cannot limit them all.
     inputs = {}
@@ -213,10 +216,12 @@ def _encode(inputs: dict[str, Input], data: Dataset) -> tuple[Any, ...]:
     return encoded
 
 
-def check_test(test: Dataset, data: Dataset, valid: Dataset | None, start_from: Model | None, rows: int | None) -> None:
+def check_test(
+    test: Dataset, data: Dataset, valid: Dataset | None, start_from: Model | None, rows: int | None, tokenizer: Any
+) -> None:
     """Raise now what scoring `test` would raise after training on `data`, with `rows` as the option `vocab_size`."""
     with warnings.catch_warnings(action="ignore"):  # Training and scoring give theirs.
-        choose_task(None, data, start_from)[0].conform(test)
+        choose_task(None, data, start_from, tokenizer)[0].conform(test)
     if len(data.kinds) == 1 and test.has_ids != data.has_ids:
         raise ValueError("The training and the test examples must both hold texts, or both ids. Give them in one form.")
     if test.has_ids and start_from is not None:
@@ -245,7 +250,12 @@ def prepare_examples(
         task = task.weighted(settings.class_weights, data[rows])
 
     if start_from is None:
-        inputs = _learn_inputs(_kinds(inputs, data, task), module, data[rows], held_out, tokenizer, settings.vocab_size)
+        kinds = _kinds(inputs, data, task)
+        learners = [task, *(kind for kind in kinds.values() if not isinstance(kind, Input))]
+        if tokenizer is not None and not any(map(_takes_tokenizer, learners)):
+            found = next(iter(kinds.values())).name
+            raise ValueError(f"The examples hold {found} already, so a tokenizer has nothing to do. Leave it out.")
+        inputs = _learn_inputs(kinds, module, data[rows], held_out, tokenizer, settings.vocab_size)
     else:
         inputs = start_from.inputs
     encoded, hashes, validation = _encode(inputs, data), input_hashes(data[rows]), None

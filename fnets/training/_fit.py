@@ -13,7 +13,7 @@ import jax
 from fnets._core import PathLike, copy_to_host, describe, digest_of, fields_of, named_leaves, plain_json
 from fnets._engine import choose_places, explaining_failures, local_places
 from fnets._views import choose_progress
-from fnets.data import Columns, Tokenizer, fingerprint, read_like
+from fnets.data import TOKENIZER_FILE, Columns, Tokenizer, fingerprint, read_like
 from fnets.inference import Model, reading_of
 from fnets.inputs import Input
 from fnets.tasks import Report, Task
@@ -39,7 +39,6 @@ from fnets.training._step import State
 from fnets.training._trainer import Trainer
 
 _LEAST_VALIDATION = 10  # Fewer examples say next to nothing about an epoch or a temperature.
-_TOKENIZER = "tokenizer.json"
 
 
 def fit(
@@ -110,6 +109,7 @@ def fit(
         calibrate: fit the probabilities' temperature on the validation examples. On by default.
         vocab_size: the most ids in the learned vocabulary. With ids of your own, the rows of the table.
         tokenizer: a `fnets.data.Tokenizer`, one of Hugging Face's, or the path of a tokenizer.json or a word list.
+            It also splits the targets of "generate" and "transcribe".
         vectors: a GloVe or word2vec text file, from which the embedding starts.
         start_from: a trained or loaded model, whose weights, tokenizer and labels to go on with.
         frozen: parameters to leave as they are, by name, layer or pattern, besides any that the module freezes.
@@ -133,16 +133,16 @@ def fit(
     with jax.default_device(local_places(places)[0]), explaining_failures(), saved or contextlib.nullcontext():
         # A resumed run keeps the vocabulary and the rule for validation that it began with.
         least = saved.identity.get("least_validation", _LEAST_VALIDATION) if saved else _LEAST_VALIDATION
+        first, passes = open_source(data, shuffle_buffer, as_asked(trained_columns(start_from), task, inputs))
+        task, first = choose_task(task, first, start_from, tokenizer)
         if (
             saved
-            and _TOKENIZER in saved.files
+            and TOKENIZER_FILE in saved.files
             and tokenizer is None
             and start_from is None
             and not isinstance(inputs, Input)
         ):
-            tokenizer = Tokenizer.from_json(saved.files[_TOKENIZER].decode())
-        first, passes = open_source(data, shuffle_buffer, as_asked(trained_columns(start_from), task, inputs))
-        task, first = choose_task(task, first, start_from)
+            tokenizer = Tokenizer.from_json(saved.files[TOKENIZER_FILE].decode())
         module = default_module(first, task, inputs) if module is None else module
         settings = choose_settings(module, first, asked, least)
         if passes and isinstance(data, Iterator) and settings.epochs > 1 and not settings.steps_per_epoch:
@@ -169,7 +169,7 @@ def fit(
         del params  # The state has its own copy.
         models = _Models(module, examples, settings, places, trained_columns(start_from, first), least)
         if saved and examples.tokenizer:
-            saved.files[_TOKENIZER] = examples.tokenizer.to_json().encode()
+            saved.files[TOKENIZER_FILE] = examples.tokenizer.to_json().encode()
         if progress and not passes and jax.process_index() == 0:
             choose_progress(shown=True).say(describe_reading(examples.data))
         state = trainer.train(

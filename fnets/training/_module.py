@@ -1,6 +1,7 @@
 """What `fit` asks of a module: its first parameters, and its loss. docs/models.md states it for users."""
 
 import dataclasses
+import inspect
 import os
 import warnings
 from collections.abc import Callable
@@ -67,11 +68,15 @@ def _last_squashing(jaxpr: Any) -> str | None:
     return "sigmoid" if last.primitive.name == "logistic" else None
 
 
+def _arguments(task: Task, batch: dict[str, Any]) -> tuple[Any, ...]:
+    return batch["inputs"], *task.training_arguments(batch["targets"])
+
+
 def _initializer(module: Any, task: Task) -> Any:
     @jax.jit
-    def initialize(key: jax.Array, ids: Any) -> Any:
-        evaluating, flags = in_mode(module, train=False)
-        variables = evaluating.init({"params": key, "dropout": key}, ids, **flags)
+    def initialize(key: jax.Array, batch: dict[str, Any]) -> Any:
+        (evaluating, flags), arguments = in_mode(module, train=False), _arguments(task, batch)
+        variables = evaluating.init({"params": key, "dropout": key}, *arguments, **flags)
         if extra := sorted(set(variables) - {"params", "intermediates", "perturbations"}):
             raise ValueError(
                 f"The model keeps state in {extra}, but fit trains pure functions of 'params', in which no example "
@@ -82,8 +87,8 @@ def _initializer(module: Any, task: Task) -> Any:
 
         def outputs() -> Any:
             task.check(
-                result := evaluate_module(module, variables["params"], ids),
-                len(jax.tree.leaves(ids, is_leaf=is_ragged)[0]),
+                result := evaluate_module(module, variables["params"], *arguments),
+                len(jax.tree.leaves(batch, is_leaf=is_ragged)[0]),
             )
             return result
 
@@ -112,8 +117,8 @@ def _initial_params(module: Any, task: Task, probe: Any, seed: int, **examples: 
     leaves = named_leaves(params)
     if left := [name for name, leaf in leaves.items() if isinstance(leaf, jax.ShapeDtypeStruct)]:
 
-        def draw(key: jax.Array, ids: Any) -> dict[str, Any]:
-            drawn = named_leaves(initialize(key, ids))
+        def draw(key: jax.Array, batch: dict[str, Any]) -> dict[str, Any]:
+            drawn = named_leaves(initialize(key, batch))
             return {name: drawn[name] for name in left}
 
         few = sum(leaves[name].size for name in left) < _VALUES_WORTH_OPTIMISING
@@ -125,9 +130,9 @@ def _shapes_the_net(field: dataclasses.Field) -> bool:
     return "dropout" not in field.name and not field.metadata.get("may_change")
 
 
-def _runs_on(module: Any, params: Any, probe: Any) -> bool:
+def _runs_on(module: Any, task: Task, params: Any, probe: Any) -> bool:
     try:
-        jax.eval_shape(lambda params, ids: evaluate_module(module, params, ids), params, probe)
+        jax.eval_shape(lambda params, batch: evaluate_module(module, params, *_arguments(task, batch)), params, probe)
     except Exception:  # The comparison of shapes then names the parameter at fault.
         return False
     return True
@@ -142,7 +147,7 @@ def _adopt(module: Any, task: Task, probe: Any, trained_module: Any, trained: An
                 f"start_from does not suit this module: its field '{name}' is {there[name]!r} there and "
                 f"{here.get(name)!r} here. Pass the module that was trained, which is start_from.module."
             )
-        if offers(module, "initialize") and _runs_on(module, trained, probe):  # The data chose their shapes.
+        if offers(module, "initialize") and _runs_on(module, task, trained, probe):  # The data chose their shapes.
             return trained
     shapes = _initializer(module, task).eval_shape(jax.random.key(0), probe)
     ours, theirs = named_leaves(shapes), named_leaves(trained)
@@ -169,6 +174,18 @@ def _with_vectors(params: Any, vectors: np.ndarray, found: np.ndarray) -> Any:
     return structure(params).unflatten(leaves.values())
 
 
+def _check_arguments(module: Any, task: Task, batch: dict[str, Any]) -> None:
+    extra = jax.eval_shape(task.training_arguments, take(batch["targets"], np.arange(1)))
+    try:
+        inspect.signature(module.__call__).bind_partial(None, *extra)
+    except TypeError:
+        raise TypeError(
+            f"For the task {task.name!r}, a model takes {1 + len(extra)} arguments in training, but "
+            f"{type(module).__name__} does not. Use the model {task.default_model}, or see the "
+            f"docstring of {type(task).__name__}."
+        ) from None
+
+
 def start_module(module: Any, examples: Examples, seed: int, start_from: Model | None, vectors: PathLike | None) -> Any:
     """The module with its fields filled in, and its first parameters."""
     task, encoded, classes = examples.task, examples.batch["inputs"], getattr(module, "classes", None)
@@ -183,10 +200,15 @@ def start_module(module: Any, examples: Examples, seed: int, start_from: Model |
             f"{len(task.labels)} labels. Correct it, or leave the field 'classes' None."
         )
     module = fill_fields(module, **fields_for(examples.inputs, task))
-    probe = take(encoded, examples.rows[np.argsort(count_tokens(encoded, examples.rows), kind="stable")[:3]])
+    offered = {"ids": encoded, "targets": examples.batch["targets"], "rows": examples.rows}
+    if start_from is None:
+        module = fill_fields(module, **offer(module, "default_fields", **offered) or {})
+    elif offers(module, "default_fields"):
+        module = fill_fields(module, **fields_of(start_from.module))
+    _check_arguments(module, task, examples.batch)
+    probe = take(examples.batch, examples.rows[np.argsort(count_tokens(encoded, examples.rows), kind="stable")[:3]])
     if start_from is not None:
         return module, _adopt(module, task, probe, start_from.module, start_from.params)
-    offered = {"ids": encoded, "targets": examples.batch["targets"], "rows": examples.rows}
     if vectors is None:
         return module, _initial_params(module, task, probe, seed, **offered)
     if (tokenizer := examples.tokenizer) is None:
@@ -207,7 +229,7 @@ def module_loss(module: Any, task: Task) -> Callable[[Any, dict[str, Any], jax.A
     def loss(params: Any, batch: dict[str, Any], key: jax.Array) -> tuple[Any, Any]:
         nonlocal has_warned
         with noting_dropout() as drops:
-            outputs = training.apply({"params": params}, batch["inputs"], rngs={"dropout": key}, **flags)
+            outputs = training.apply({"params": params}, *_arguments(task, batch), rngs={"dropout": key}, **flags)
         if drops and not any(drops.values()) and not has_warned:
             has_warned = True
             warnings.warn(

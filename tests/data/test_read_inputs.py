@@ -112,6 +112,6 @@ def test_a_row_of_totals_is_reported():
 def test_tags_belong_to_whichever_input_has_their_length():
     rows = [{"question": [1] * n, "words": [2, 3], "tags": ["O", "X"]} for n in (1, 3, 5)]
     options = {"inputs": {"question": "ids", "words": "ids"}, "label": "tags"}
-    assert read(rows, **options).task == read(rows, task="tag", **options).task == "tag"
+    assert fnets.read(rows, **options).task == fnets.read(rows, task="tag", **options).task == "tag"
     with pytest.raises(ValueError, match="row 3 has 1 word but 2 tags"):
-        read([*rows, {"question": [1, 1], "words": [2], "tags": ["O", "X"]}], task="tag", **options)
+        fnets.read([*rows, {"question": [1, 1], "words": [2], "tags": ["O", "X"]}], task="tag", **options)

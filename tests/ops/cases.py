@@ -1,4 +1,4 @@
-"""One call of every operator and layer, for the sweeps. A name starts with the public name that it covers.
+"""One call of every operator and layer, for the sweeps. A name holds the public names that it covers.
 
 A case is a function of parameters, vectors `x` of width 4, and `ids` with the same lengths. It returns arrays with a
 row for each sequence, and Raggeds.
@@ -94,12 +94,72 @@ def padded(p, x, ids):
     return dense, Ragged.from_padded(dense * 3, x.lengths)
 
 
+def scan_with_static(p, x, ids):
+    def cell(state, token, source):
+        seen = source.attend(state + token, heads=2, w=p["score"]) + source.token(1) + source.to_padded(3).sum(0)
+        return jnp.tanh(seen), seen
+
+    return ops.sequence_scan(cell, first(x), x, static=evens_of(x, ids))
+
+
+def units(p, x, ids):
+    def both(rows):
+        h, c = ops.lstm_unit(rows, (rows[:, :1], None), p["lstm"], p["b"], peepholes=p["peepholes"])
+        return h + c + ops.gru_unit(ops.fc(rows, p["to_gru"]), rows[:, :2], p["gru"], gate_activation=jnp.cos)
+
+    return x.map(both)
+
+
+def beam_search(p, x, ids):
+    def step(cache, tokens, source):
+        cache = cache.append(*[ops.embedding(tokens, p["table"])] * 2)
+        return cache, 3 * ops.fc(source.attend(cache.attend(ops.embedding(tokens, p["table"]))), p["to_gru"])
+
+    cache, limits = ops.KeyValueCache.empty(x.lengths.shape[0], 4, WIDTH), x.lengths
+    options = {"max_length": 4, "beam": 3, "n_best": 2, "lanes": 2}
+    return ops.beam_search(step, cache, start=0, end=1, static=x, limits=limits, **options)
+
+
+def one_each(p, x, ids):
+    def step(state, tokens):
+        state = ops.fc([state, ops.embedding(tokens, p["table"])], [p["w"], p["w2"]]).astype(state.dtype)
+        return state, ops.fc(state, p["table"].T)
+
+    keys = jax.vmap(lambda n: jax.random.fold_in(jax.random.key(0), n))(x.lengths)
+    options = {"start": 0, "end": 1, "max_length": 3, "prompt": ids}
+    sampled = ops.sample(step, first(x), keys, top_k=6, top_p=0.9, lanes=3, **options)
+    return sampled, ops.greedy_search(step, first(x), **options)
+
+
+def ctc(p, x, ids):
+    labels = ops.sequence_select(ids, ops.sequence_positions(ids) % 3 == 0).map(lambda ids: ids % 2 + 1)
+    return ops.ctc_loss(x, labels, blank=3), ops.ctc_decoding(x, blank=3)
+
+
+def reshaped(p, x, ids):
+    pairs = ops.sequence_slice(x, 0, x.lengths // 2 * 2)
+    return (
+        ops.sequence_reshape(pairs, 8),
+        ops.lod_reset(ops.sequence_reshape(x, 2), 2 * x.offsets[0]),
+        ops.sequence_mask(x.lengths, 6),
+    )
+
+
 OPERATORS = {
+    "beam_search Hypotheses KeyValueCache": Case(beam_search, nests=False),
+    "ctc_loss ctc_decoding": Case(ctc, nests=False),
+    "greedy_search sample": Case(one_each, nests=False),
+    "lstm_unit gru_unit": Case(units),
+    "sequence_reshape lod_reset sequence_mask": Case(reshaped, nests=False),
+    "sequence_scan StaticSequence": Case(scan_with_static),
     "Ragged.map": Case(lambda p, x, ids: (x.map(unit), x.map(jnp.tanh), p["b"] / x, x * x - 1)),
     "Ragged.to_padded": Case(padded, nests=False),
     "crf_decoding": Case(lambda p, x, ids: ops.crf_decoding(x, p["moves"]), nests=False),
     "cross_entropy": Case(
-        lambda p, x, ids: (ops.cross_entropy(x, ids.map(lambda i: i % 4)), ops.cross_entropy(x, x.map(jax.nn.softmax)))
+        lambda p, x, ids: (
+            ops.cross_entropy(x, ids.map(lambda i: i % 4), label_smoothing=0.1),
+            ops.cross_entropy(x, x.map(jax.nn.softmax)),
+        )
     ),
     "dropout": Case(
         lambda p, x, ids: [undone(x, ops.dropout(x, 0.5, jax.random.key(0), whole_tokens=flag)) for flag in (0, 1)]
@@ -165,6 +225,7 @@ LAYERS = {
     "AttentionPool": layer(layers.AttentionPool(2, 3, additive=True), return_weights=True),
     "CRF": dataclasses.replace(layer(layers.CRF(), then=lambda out: ops.crf_decoding(*out)), nests=False),
     "Conv": layer(layers.Conv(3, 4, jnp.tanh), then=lambda out: (out, ops.sequence_pool(out, "max"))),
+    "DecoderBlock": layer(layers.DecoderBlock(2, 2, hidden=5), lambda x, ids: (x, evens_of(x, ids))),
     "Dense": layer(layers.Dense(3, unit)),
     "Dropout": Case(dropout_layer),
     "Embedding": layer(layers.Embedding(VOCABULARY, 3), lambda x, ids: (ids,)),

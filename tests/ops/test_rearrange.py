@@ -70,3 +70,30 @@ def test_expand_groups_the_copies_of_each_item():
 def test_erasing_an_id_that_narrow_ids_cannot_hold_erases_nothing():
     x = Ragged.from_sequences([[0, 1, 255]], dtype=np.uint8)
     assert jit(lambda x: ops.sequence_erase(x, [256, -1, 1]))(x).to_list() == [[0, 255]]
+
+
+def test_a_reshape_keeps_each_sequences_numbers_in_order():
+    x = Ragged.from_offsets(np.arange(18).reshape(9, 2), [0, 2, 3], [0, 3, 3, 9])
+    assert ops.sequence_reshape(x, 3).to_list() == [
+        [[[0, 1, 2], [3, 4, 5]], []],
+        [np.arange(6, 18).reshape(4, 3).tolist()],
+    ]
+    with pytest.raises(ValueError, match="sequence 0 has 3 tokens of 2 numbers, which do not fill vectors of 4"):
+        ops.sequence_reshape(x, 4)
+    assert jax.jit(lambda x: ops.sequence_reshape(x, 4))(x).to_list()[1][0][0] == [6, 7, 8, 9]
+
+
+def test_new_offsets_must_cover_the_tokens():
+    nested = Ragged.from_sequences([[[0], [0, 0]], []])
+    assert ops.lod_reset(np.array([5, 6, 7]), nested).to_list() == [[[5], [6, 7]], []]
+    for offsets in ([0, 2], [1, 3], [0, 4, 3]):
+        with pytest.raises(ValueError, match="must rise from 0 to the 3 tokens"):
+            ops.lod_reset(nested, offsets)
+
+
+def test_a_mask_needs_its_length_under_jit():
+    assert ops.sequence_mask([3, 1], 2).tolist() == [[True, True], [True, False]]
+    with pytest.raises(TypeError, match="Pass max_length"):
+        jax.jit(ops.sequence_mask)(np.array([1]))
+    with pytest.raises(ValueError, match="sequence 1 has the length -1"):
+        ops.sequence_mask([1, -1])

@@ -1,5 +1,6 @@
 """The LSTM, the GRU, the scan and the CRF against plain twins, in values and gradients."""
 
+import functools
 import itertools
 
 import jax
@@ -7,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fnets import Ragged, ops
-from tests.support import Padded, assert_close, jit, offsets_of, random_like, stored, with_gradients
+from fnets import Ragged, layers, ops
+from tests.support import Padded, assert_close, jit, offsets_of, random_like, random_params, stored, with_gradients
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -91,6 +92,97 @@ def test_gru_equals_its_twin(tuning, form, origin_mode, reverse):
 
     shapes = {"table": (WORDS, 3 * SIZE), "w": (SIZE, 3 * SIZE), "b": (3 * SIZE,)}
     compare(tuning, form, shapes, fast, step, lambda v: v["h"], reverse)
+
+
+OTHER_ACTIVATIONS = {"gate_activation": jax.nn.soft_sign, "candidate_activation": jnp.sin}
+
+
+def test_lstm_with_other_activations_equals_its_twin(tuning):
+    def fast(v, x):
+        options = {"peepholes": v["p"], "initial": (v["h"], v["c"]), "cell_activation": jax.nn.sigmoid}
+        return ops.dynamic_lstm(x, v["w"], **options, **OTHER_ACTIVATIONS)
+
+    def step(v, state, x):
+        (h, c), p, gate = state, v["p"][:, None], jax.nn.soft_sign
+        g, i, f, o = jnp.split(x + h @ v["w"], 4, 1)
+        c = gate(f + p[1] * c) * c + gate(i + p[0] * c) * jnp.sin(g)
+        return gate(o + p[2] * c) * jax.nn.sigmoid(c), c
+
+    shapes = {"table": (WORDS, 4 * SIZE), "w": (SIZE, 4 * SIZE), "p": (3, SIZE)}
+    compare(tuning, "dictionary", shapes, fast, step, lambda v: (v["h"], v["c"]), False)
+
+
+def test_gru_with_other_activations_follows_the_formula():
+    v = random_like({"x": (1, 3 * SIZE), "w": (SIZE, 3 * SIZE), "h": (1, SIZE)})
+    (x_u, x_r, x_c), (w_u, w_r, w_c), h = np.split(v["x"], 3, 1), np.split(v["w"], 3, 1), v["h"]
+    u, r = jax.nn.soft_sign(x_u + h @ w_u), jax.nn.soft_sign(x_r + h @ w_r)
+    found = jit(lambda: ops.gru_unit(v["x"], h, v["w"], **OTHER_ACTIVATIONS))()
+    assert_close(found, (1 - u) * h + u * jnp.sin(x_c + (r * h) @ w_c))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [layers.LSTM(SIZE, depth=2, peepholes=True), layers.GRU(SIZE, origin_mode=True, **OTHER_ACTIVATIONS)],
+    ids=["lstm", "gru"],
+)
+def test_steps_give_what_the_layer_gives_on_the_same_parameters(layer):
+    x = Ragged.from_offsets(random_like((8, 2)), [0, 5, 8])
+    variables = {"params": random_params(layer, x)}
+    from_a_step = jax.eval_shape(lambda: layer.init(jax.random.key(0), None, x.values[0], method="step"))
+    assert jax.tree.map(np.shape, from_a_step) == jax.tree.map(np.shape, variables)
+
+    def whole(variables):
+        return layer.apply(variables, x).values[5:]
+
+    def in_steps(variables):
+        step = functools.partial(layer.apply, variables, method="step")
+        state, first = step(None, x.values[5])
+        return jnp.concatenate([first[None], jax.lax.scan(step, state, x.values[6:])[1]])
+
+    assert_close(with_gradients(in_steps)(variables), with_gradients(whole)(variables))
+
+
+@pytest.mark.parametrize("is_additive", [False, True])
+def test_a_scan_that_attends_equals_its_twin(tuning, is_additive):
+    count, longest = batches(tuning)[0], 2 * tuning.span_tile + 3
+    offsets = offsets_of([3, longest, 0, *np.random.default_rng(1).integers(0, 9, count - 3)])
+    rows = np.arange(offsets[-1] + 2)
+
+    def fast(v, x):
+        def cell(h, token, source):
+            keys, values = source["keys"], source["values"]
+            seen = keys.attend(jnp.tile(h, 2), values, heads=3, w=v["w"] if is_additive else None)
+            return (jnp.tanh(token + seen + values.token(keys.length - 1) + values.to_padded(2).sum(0)),) * 2
+
+        static = {name: stored("plain", v[name], rows, offsets) for name in ("keys", "values")}
+        return ops.sequence_scan(cell, v["h"], x, static=static)
+
+    def step(v, h, x):
+        layout = Padded(offsets, longest)
+        q, k, values = (
+            jnp.tile(h, (1, 2)).reshape(-1, 1, 3, 2),
+            layout(v["keys"]).reshape(count, -1, 3, 2),
+            layout(v["values"]),
+        )
+        scores = (jnp.tanh(q + k) * v["w"][None, None] if is_additive else q * k / 2**0.5).sum(3)
+        weights = jax.nn.softmax(jnp.where(layout.mask[..., None], scores, -1e9), 1)
+        last = values[jnp.arange(count), jnp.maximum(layout.lengths - 1, 0)]
+        return jnp.tanh(x + (weights * values).sum(1) + last + values[:, :2].sum(1))
+
+    shapes = {"table": (WORDS, SIZE), "keys": (len(rows), 6), "values": (len(rows), SIZE), "w": (3, 2)}
+    compare(tuning, "plain", shapes, fast, step, lambda v: v["h"], False)
+
+
+def test_a_scan_that_attends_can_be_mapped_over_its_memory():
+    x, memories = Ragged.from_offsets(random_like((8, 2)), [0, 5, 8]), random_like((2, 8, 2), seed=1)
+
+    def final(memory):
+        static = Ragged(memory, (np.array([0, 2, 8], np.int32),))
+        return ops.sequence_scan(
+            lambda h, token, own: (own.attend(h + token), ()), jnp.zeros((2, 2)), x, static=static
+        )[1]
+
+    assert_close(*jit(lambda: (jax.vmap(final)(memories), jax.lax.map(final, memories)))())
 
 
 def test_scan_equals_its_twin(tuning):

@@ -102,7 +102,7 @@ def company(rng, sequence, slot, words):
 
 
 def test_the_sweep_leaves_nothing_out():
-    assert set(ops.__all__) | set(layers.__all__) <= {name.split()[0] for name in CASES}
+    assert set(ops.__all__) | set(layers.__all__) <= {word for name in CASES for word in name.split()}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -143,6 +143,13 @@ def test_attention_passes_a_nan_cotangent_on_to_the_values_of_its_own_sequence()
     assert np.isnan(found[:, 2]).tolist() == [True] * 3 + [False] * 5
 
 
+LOG_PROBABILITIES = (
+    "cross_entropy",
+    "linear_chain_crf",
+    "ctc_loss",
+    "beam_search",
+    "greedy_search",
+)  # At least float32.
 READ_THE_FORM = ("dropout", "embedding", "fc", "sequence_conv", "sequence_pool", "sequence_reverse")
 
 
@@ -181,7 +188,7 @@ def test_results_and_gradients_keep_the_dtype(name, dtype, form):
     with jax.enable_x64(dtype == "float64"):
         grads, outputs = jax.eval_shape(traced(name, form), variables, arrange([[[1]]] * 4, form, False), np.int32(0))
     assert {str(leaf.dtype) for leaf in jax.tree.leaves(grads)} == {dtype}
-    losses = name in ("cross_entropy", "linear_chain_crf")  # A loss is at least float32.
+    losses = name.startswith(LOG_PROBABILITIES)
     floats = {str(out.dtype) for out in jax.tree.leaves(outputs) if jnp.issubdtype(out.dtype, jnp.floating)}
     assert floats <= {"float32" if losses and dtype == "bfloat16" else dtype}
 
@@ -194,9 +201,9 @@ def test_a_batch_of_no_sequences_gives_no_rows(name):
 
 
 @pytest.mark.parametrize(("inputs", "params"), [("float16", "bfloat16"), ("bfloat16", "float32")])
-@pytest.mark.parametrize("name", [name for name in CASES if name not in ("Ragged.map", "sequence_scan")])
+@pytest.mark.parametrize("name", [name for name in CASES if not name.startswith(("Ragged.map", "sequence_scan"))])
 def test_mixed_floats_are_promoted_as_by_jax(name, inputs, params):
-    """The two cases left out do arithmetic of their own, which strict promotion refuses."""
+    """The cases left out do arithmetic of their own, which strict promotion refuses."""
     params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, params), CASES[name].params())
     arrays = jax.ShapeDtypeStruct(TABLE.shape, inputs), *arrange([[[1]]] * 4, "dictionary", False)
     program = jax.make_jaxpr(functools.partial(call, CASES[name], "dictionary"))(params, *arrays)
@@ -205,7 +212,7 @@ def test_mixed_floats_are_promoted_as_by_jax(name, inputs, params):
     floats = {str(out.dtype) for out in program.out_avals if jnp.issubdtype(out.dtype, jnp.floating)}
     if any(own) and table:
         assert floats <= {"float32"}
-    elif table and name != "cross_entropy":
+    elif table and not name.startswith(LOG_PROBABILITIES):
         assert floats <= {inputs}
 
 

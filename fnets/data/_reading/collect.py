@@ -2,6 +2,7 @@
 
 import array
 import collections
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -18,7 +19,7 @@ from fnets.data._limits import not_unicode
 from fnets.data._reading.cells import ColumnPacker, parse_number
 from fnets.data._reading.source import BadCell, Notices, Parts, Record, Request, Source, labels_of, plain
 
-_LABEL_FORMS = {task: form for form, task in USUAL_TASK.items()}
+_LABEL_FORMS: dict[str, LabelForm] = {task: form for form, task in USUAL_TASK.items()} | {"transcribe": "tokens"}
 
 
 class _Packers:
@@ -64,6 +65,36 @@ def _targets_of(cell: Any, separator: str | None) -> float | list[float] | None:
     return None if not numbers or any(map(math.isnan, numbers)) else numbers if len(numbers) > 1 else numbers[0]
 
 
+def _tokens_of(cell: Any, separator: str | None) -> str | None:
+    """None if the cell is missing. An empty one is a target with no tokens."""
+    value = plain(cell)
+    value = value.split(separator) if separator and isinstance(value, str) else value
+    if isinstance(value, list):
+        tokens = list(map(plain, value))
+        if not all(isinstance(token, str) and len(token.split()) <= 1 for token in tokens):
+            raise BadCell(f"is {show(value)}, but a token is a string with no space in it. Write one as '_'")
+        value = " ".join(tokens)
+    if value is not None and re.search("[\ud800-\udfff]", value):
+        raise BadCell("is not valid Unicode. Check how it was decoded")
+    return value
+
+
+_LABEL_READERS = {"numbers": _targets_of, "tokens": _tokens_of}
+
+
+def with_tokens(data: Dataset) -> Dataset:
+    """The examples with a string of tokens for each label, however they were read."""
+    if data.label_form == "tokens":
+        return data
+    labels = data._labels.copy()
+    for number, row in enumerate(data._rows.data):
+        try:
+            labels[row] = _tokens_of(data._labels[row], None)
+        except BadCell as error:
+            raise ValueError(f"The label in {data.origin(number)} {error}.") from None
+    return dataclasses.replace(data, _labels=labels, _label_form="tokens")
+
+
 def _check_targets(labels: list[Any], place: Callable[[int], str]) -> None:
     counts = [len(label) if isinstance(label, list) else 1 for label in labels]
     if (odd := next((row for row, count in enumerate(counts) if count != counts[0]), None)) is not None:
@@ -95,26 +126,28 @@ def collect(source: Source, request: Request, label_separator: str | None) -> Da
     records = _with_all_targets(source.records, request.more_labels) if request.more_labels else source.records
     labels: list[Any] = []
     names: dict[str, str] = {}  # So that all rows share one string for each label.
-    positions, unlabelled = array.array("q"), 0
+    positions, unlabelled, read_label = array.array("q"), 0, _LABEL_READERS.get(form or "", labels_of)
     try:
         for position, cell, label_cell in records:
             try:
-                label: Any = (_targets_of if form == "numbers" else labels_of)(label_cell, label_separator)
+                label: Any = read_label(label_cell, label_separator)
             except BadCell as error:
                 raise ValueError(f"The label in {source.place(position)} {error}.") from None
-            if label is None and label_separator is not None and form != "numbers":
+            if label is None and label_separator is not None and form not in _LABEL_READERS:
                 notices.count("Read {rows} with an empty label cell as having none of the labels", position)
                 label = []
             elif label is None:
                 notices.count("Skipped {rows} with no label", position)
                 unlabelled += 1
                 continue
+            elif label == "":
+                notices.count("Read {rows} with an empty label cell as having a target of no tokens", position)
             may_be_tags = isinstance(label, list) and form in (None, "per word")
             for packer, own in packers.split(cell, position):
                 if not packer.add(own, position, keeps_words=may_be_tags) and not packers.is_named:
                     notices.count("Read {rows} whose text is missing as an empty text", position)
             positions.append(position)
-            if form != "numbers":
+            if form not in _LABEL_READERS:
                 label = (
                     names.setdefault(label, label)
                     if isinstance(label, str)
@@ -138,7 +171,7 @@ def collect(source: Source, request: Request, label_separator: str | None) -> Da
 
     if form == "numbers":
         _check_targets(labels, place)
-    elif form or not request.task:  # The labels of a user's own task stay as they are.
+    elif form != "tokens" and (form or not request.task):  # Tokens, and the labels of a user's task, stay as they are.
         labels = tidy_labels(labels, place, notices)
     form, labels = _shaped(form, stores, labels, place, keeps_order=bool(request.task))
     dataset = Dataset(stores, labels, form, place, np.arange(len(labels)), _columns(request, stores, packers.is_named))
@@ -175,11 +208,23 @@ def _shaped(
     return found, labels
 
 
+def is_unlabelled(cell: Any, task: str | None) -> bool:
+    """Whether `collect` skips a row with this label."""
+    with contextlib.suppress(BadCell):  # `collect` says what is wrong with it.
+        return _LABEL_READERS.get(_LABEL_FORMS.get(task or "", ""), labels_of)(cell, None) is None
+    return False
+
+
 def _doubt_about(data: Dataset, name: str) -> str | None:
     """A warning for examples that are well formed, but are probably something else."""
     text, label = data[-1]
     first = next(iter(data.inputs.values()))[-1]
-    if isinstance(first, str) and first.strip(" :").lower() in ("total", "sum") and data.labels.count(label) == 1:
+    if (
+        isinstance(first, str)
+        and first.strip(" :").lower() in ("total", "sum")
+        and data.labels.count(label) == 1
+        and data.label_form != "tokens"
+    ):
         return f"Read {data.origin(-1)} as an example, but it looks like a row of totals. If it is, remove it."
     if forms_of(data) not in (["text"], ["words"], ["ids"]):
         return None

@@ -10,13 +10,13 @@ from typing import IO, Any
 
 from fnets._core import PathLike, show, show_all
 from fnets.data._dataset import UNNAMED, Columns, Dataset
-from fnets.data._reading.collect import collect, inputs_of
+from fnets.data._reading.collect import collect, inputs_of, is_unlabelled
 from fnets.data._reading.columns import roles_named
 from fnets.data._reading.delimited import read_delimited
 from fnets.data._reading.folders import read_folders
 from fnets.data._reading.line_formats import looks_like_conll, read_conll, read_fasttext, read_json, read_plain
 from fnets.data._reading.lines import Lines, open_file, open_lines, suffix_of
-from fnets.data._reading.source import BadCell, Found, Record, Request, Source, labels_of, rows_of
+from fnets.data._reading.source import Found, Record, Request, Source, rows_of
 from fnets.data._reading.tables import item_records, read_object, read_parquet
 
 _READERS: dict[str, Callable[[Lines, Request], Source]] = {
@@ -58,8 +58,9 @@ def read(
             "characters", "words", "ids", "vectors", "number", "category" or one of your own. Without a kind, a column
             of numbers is a "number", one of lists "ids" or "vectors", and any other a "text".
         label: The name or the number of the label column. To regress on several targets, a list.
-        task: The name or the class of one of `fnets.tasks`. With "regress", the labels are numbers. By default the
-            labels' form tells "classify" from "multilabel" and "tag".
+        task: The name or the class of one of `fnets.tasks`. With "regress", the labels are numbers, and with
+            "generate" and "transcribe" strings of tokens. By default the labels' form tells "classify" from
+            "multilabel" and "tag".
         encoding: The encoding of a file that is not UTF-8 and has no byte-order mark, such as "cp1252".
         format: "csv", "tsv", "jsonl", "parquet", "fasttext" or "conll", if the name and the content do not tell.
         label_separator: What stands between several labels in one cell, such as "|".
@@ -209,17 +210,11 @@ def _format_of(lines: Lines, suffix: str | None, request: Request) -> str:
 _NAME, _PLACE = "the stream", rows_of(None)
 
 
-def _is_unlabelled(record: Record) -> bool:
-    with contextlib.suppress(BadCell):  # `read_records` says what is wrong with it.
-        return labels_of(record[2], None) is None
-    return False
-
-
 def records_of(items: Iterable[Any], trained: Columns = UNNAMED, **options: Any) -> Iterator[Record]:
     """A record for each pair or dict that has a label, so that n records make n examples."""
-    warned = False
-    for record in item_records(enumerate(items), _request(trained, **options), _NAME, _PLACE):
-        if not _is_unlabelled(record):
+    warned, request = False, _request(trained, **options)
+    for record in item_records(enumerate(items), request, _NAME, _PLACE):
+        if not is_unlabelled(record[2], request.task):
             yield record
         elif not warned:
             warned = True

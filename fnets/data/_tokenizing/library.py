@@ -35,6 +35,9 @@ class Engine:
     def ids(self, text: str) -> list[int]:
         return self._native.encode(text, add_special_tokens=False).ids
 
+    def decode(self, ids: list[int]) -> str:
+        return self._native.decode(ids, skip_special_tokens=False)
+
     def encode(self, texts: list[str]) -> tuple[np.ndarray, list[int]]:
         """All the ids, end to end, and how many each text has."""
         if len(texts) == 1:

@@ -4,4 +4,6 @@ from fnets.ops._kernels.attention import Side, tiled_attention
 from fnets.ops._kernels.dropout import MASK_DRAWN, survivors
 from fnets.ops._kernels.ngrams import WAYS, ngram_keys, ngram_rows, place, sum_ngrams, sum_weighted_rows
 from fnets.ops._kernels.recurrence import Cell, Rows, recur
+from fnets.ops._kernels.search import Candidates, Found, Search, Tasks, best_candidates, largest, normalisers
+from fnets.ops._kernels.spans import Spans, one_span_attention, span_attention
 from fnets.ops._kernels.tuning import CPU_TOKENS_WORTH_SPLITTING, Tuning, current_tuning, on_cpu, tuned_for

@@ -1,0 +1,322 @@
+"""Transformer blocks, for encoders and decoders.
+
+Batches come in a few shapes, so many of their rows are filler, and a transformer's time goes into products over rows.
+On a CPU, all in a block that treats rows alone therefore runs a chunk at a time, in a loop that ends with the last real
+token. The feed-forward net's wide values then also stay in the cache. Such a loop has no derivative, so that is taken
+from the same function on all rows.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import KW_ONLY
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from fnets import ops
+from fnets._core import (
+    Batch,
+    Form,
+    Ragged,
+    Size,
+    ceil_div,
+    describe,
+    expect_array,
+    expect_count,
+    expect_rate,
+    iota,
+    is_dictionary,
+    is_traced,
+    jit_stored,
+    keep_rows,
+    sequence_width,
+    store_of,
+    vary,
+    width_of,
+)
+from fnets.layers._attention import Projection
+from fnets.layers._basic import Dropout, Layer, add_promoted
+from fnets.ops import KeyValueCache, StaticSequence, activate
+
+_CHUNK_ROWS = 256
+_KEYS = 5  # For the places where a block with a memory drops out.
+
+
+class _BlockAttention(Layer):
+    """The parameters of a block's attention, named as in `MultiHeadAttention`."""
+
+    @nn.compact
+    def __call__(self, width: int, inner: int, key_width: int) -> dict[str, Any]:
+        shapes = {
+            "query": (width, inner),
+            "key": (key_width, inner),
+            "value": (key_width, inner),
+            "output": (inner, width),
+        }
+        return {name: Projection(name=name)(*shape) for name, shape in shapes.items()}
+
+
+class _Norm(Layer):
+    """The parameters of a layer norm."""
+
+    @nn.compact
+    def __call__(self, width: int) -> dict[str, jax.Array]:
+        return {"w": self._parameter("w", nn.initializers.ones, width), "b": self._zeros("b", width)}
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _in_chunks(function: Callable[..., Any], tokens: jax.Array, params: Any, inputs: list[jax.Array]) -> Any:
+    """The arrays `function(params, *inputs)` in the first `tokens` rows, and zeros in the others."""
+    capacity = inputs[0].shape[0]
+    size = jax.core.min_dim(capacity, _CHUNK_ROWS)
+
+    def step(number: jax.Array, outputs: list[jax.Array]) -> list[jax.Array]:
+        start = jnp.minimum(number * size, capacity - size)
+        parts = function(params, *(jax.lax.dynamic_slice_in_dim(x, start, size) for x in inputs))
+        parts = [keep_rows(start + iota(size) < tokens, part) for part in parts]
+        return [jax.lax.dynamic_update_slice_in_dim(*pair, start, 0) for pair in zip(outputs, parts, strict=True)]
+
+    zeros = [jnp.zeros(like.shape, like.dtype) for like in jax.eval_shape(function, params, *inputs)]
+    return jax.lax.fori_loop(jnp.int32(0), ceil_div(tokens, size), step, vary(zeros, tokens, params, inputs))
+
+
+@_in_chunks.defjvp
+def _in_chunks_derivative(function: Callable[..., Any], primals: Any, tangents: Any) -> Any:
+    def on_all_rows(params: Any, inputs: list[jax.Array]) -> list[jax.Array]:
+        offsets = (jnp.pad(primals[0][None], (1, 0)),)
+        return [out.values for out in function(params, *(Ragged(rows, offsets) for rows in inputs))]
+
+    return jax.jvp(on_all_rows, primals[1:], tangents[1:])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Block:
+    """What a block computes.
+
+    `keys` are for dropout: on the weights and after each half, and then on the weights of the attention over the memory
+    and after that.
+    """
+
+    heads: int
+    activation: Callable[[jax.Array], jax.Array]
+    causal: bool
+    norm_first: bool
+    dropout: float
+    attention_dropout: float
+    epsilon: float
+
+    def __call__(self, params: Any, keys: list[Any], x: Any, in_chunks: bool) -> Any:
+        def run(function: Callable[..., Any], loop: bool, *inputs: Any) -> list[Any]:
+            if not loop:
+                return function(params, *inputs)
+            outputs = _in_chunks(function, x.offsets[-1][-1], params, [one.values for one in inputs])
+            return [Ragged(rows, x.offsets) for rows in outputs]
+
+        projected = run(self._project, in_chunks and not is_dictionary(x), x)
+        attended = self._attend(*projected, keys[0], causal=self.causal)
+        return run(functools.partial(self._finish, keys=keys), in_chunks, x, attended)[0]
+
+    def _before(self, norm: Any, x: Any) -> Any:
+        return ops.layer_norm(x, **norm, epsilon=self.epsilon) if self.norm_first else x
+
+    def _after(self, norm: Any, x: Any, half: Any, key: Any) -> Any:
+        x = add_promoted(x, ops.dropout(half, self.dropout, key))
+        return x if self.norm_first else ops.layer_norm(x, **norm, epsilon=self.epsilon)
+
+    def _project(self, params: Any, x: Any) -> list[Any]:
+        x = self._before(params["norm1"], x)
+        return [ops.fc(x, **params["attention"][name]) for name in ("query", "key", "value")]
+
+    def _finish(self, params: Any, x: Any, attended: Any, keys: list[Any], to_memory: Any = None) -> list[Any]:
+        """`to_memory(queries)` is a decoder's attention over its memory."""
+        x = self._after(params["norm1"], x, ops.fc(attended, **params["attention"]["output"]), keys[1])
+        if to_memory is not None:
+            norm, cross = params["cross_norm"], params["cross_attention"]
+            attended = to_memory(ops.fc(self._before(norm, x), **cross["query"]))
+            x = self._after(norm, x, ops.fc(attended, **cross["output"]), keys[4])
+        wide = activate(ops.fc(self._before(params["norm2"], x), **params["fc1"]), self.activation, "TransformerBlock")
+        return [self._after(params["norm2"], x, ops.fc(wide, **params["fc2"]), keys[2])]
+
+    def _attend(self, queries: Any, keys: Any, values: Any, key: Any, **options: bool) -> Any:
+        return ops.scaled_dot_product_attention(
+            queries, keys, values, heads=self.heads, dropout=self.attention_dropout, dropout_key=key, **options
+        )
+
+    def with_memory(self, params: Any, keys: list[Any], x: Any, memory: Any, weigh: bool) -> tuple[Any, Any]:
+        """The block's result and, with `weigh`, the weights of its attention over the memory."""
+        weights = []
+
+        def to_memory(queries: Any) -> Any:
+            found = self._attend(queries, *_keys_and_values(params, memory), keys[3], return_weights=weigh)
+            weights.append(found[1] if weigh else None)
+            return found[0] if weigh else found
+
+        attended = self._attend(*self._project(params, x), keys[0], causal=self.causal)
+        return self._finish(params, x, attended, keys, to_memory)[0], weights[0]
+
+    def step(self, params: Any, cache: KeyValueCache, x: Any, memory: Any) -> tuple[KeyValueCache, jax.Array]:
+        queries, *added = self._project(params, x)
+        cache = cache.append(*added)
+        to_memory = memory and functools.partial(memory[0].attend, values=memory[1], heads=self.heads)
+        return cache, self._finish(params, x, cache.attend(queries, heads=self.heads), [None] * _KEYS, to_memory)[0]
+
+
+def _keys_and_values(params: Any, memory: Any) -> tuple[Any, Any]:
+    return ops.fc(memory, **params["cross_attention"]["key"]), ops.fc(memory, **params["cross_attention"]["value"])
+
+
+@functools.partial(jit_stored, static_argnames=("block", "on_cpu"))
+def _shared_trace_with_memory(params: Any, keys: list[Any], x: Any, memory: Any, block: _Block, on_cpu: bool) -> Any:
+    """As `_shared_trace`. The kernels are tuned for the platform, so that is part of the key."""
+    return block.with_memory(params, keys, x, memory, weigh=False)
+
+
+@functools.partial(jit_stored, static_argnames=("block", "on_cpu"))
+def _shared_trace(params: Any, keys: list[Any], x: Any, block: _Block, on_cpu: bool) -> Any:
+    """Under `jit`, so that the equal blocks of a stack are traced once."""
+    return block(params, keys, x, in_chunks=on_cpu and isinstance(x, Ragged) and not block.dropout)
+
+
+def _is_static_function(activation: Any, width: int) -> bool:
+    """Whether an activation can be a static argument. One that has or closes over parameters cannot."""
+    if isinstance(activation, nn.Module) or not isinstance(activation, Hashable) or not callable(activation):
+        return False
+    return not is_traced(jax.make_jaxpr(lambda: activation(jnp.zeros((1, width), jnp.float32)))().consts)
+
+
+class _Transformer(Layer):
+    heads: int
+    head_size: int
+    _: KW_ONLY
+    hidden: int | None = None
+    activation: Callable[[jax.Array], jax.Array] = jax.nn.gelu
+    causal: bool = False
+    norm_first: bool = True
+    dropout: float = 0.0
+    epsilon: float = 1e-5
+    attention_dropout: float | None = None
+
+    @nn.nowrap
+    def _width(self, x: Any, argument: str) -> int:
+        width = width_of(x, self._who, argument)
+        if isinstance(x, Ragged):
+            return sequence_width(x, self._who, argument)
+        expect_array(x, self._who, argument, ("batch", "time", "width"))
+        return width
+
+    @nn.nowrap
+    def _block(self, train: bool) -> _Block:
+        rates = (self.dropout, self.dropout if self.attention_dropout is None else self.attention_dropout)
+        for rate in rates:
+            expect_rate(rate, self._who)
+        dropout, attention_dropout = rates if train else (0.0, 0.0)
+        return _Block(
+            self.heads, self.activation, self.causal, self.norm_first, dropout, attention_dropout, self.epsilon
+        )
+
+    @nn.nowrap
+    def _run(self, x: Any, memory: Any, train: bool, weigh: bool) -> tuple[Any, Any]:
+        who, width, block = self._who, self._width(x, "the input"), self._block(train)
+        inner = expect_count(self.heads, who, "'heads'") * expect_count(self.head_size, who, "'head_size'")
+        hidden = expect_count(self.hidden or 4 * width, who, "'hidden'")
+        attention = _BlockAttention(name="attention")
+        params = {
+            "attention": attention(width, inner, width),
+            "norm1": _Norm(name="norm1")(width),
+            "fc1": Projection(name="fc1")(width, hidden),
+            "fc2": Projection(name="fc2")(hidden, width),
+            "norm2": _Norm(name="norm2")(width),
+        }
+        drops, keys = block.dropout or block.attention_dropout, [None] * _KEYS
+        if drops:
+            more = [Dropout(block.dropout) for _ in range(2 if memory is None else _KEYS - 1)]
+            keys = [part._dropout_key() for part in (attention, *more)]
+        is_shared = not self.is_initializing() and _is_static_function(self.activation, hidden)
+        if memory is None and is_shared:
+            out, weights = _shared_trace(params, keys, x, block=block, on_cpu=ops.on_cpu()), None
+        elif memory is None:
+            out, weights = block(params, keys, x, in_chunks=False), None
+        else:
+            cross = _BlockAttention(name="cross_attention")(width, inner, self._width(memory, "the memory"))
+            params |= {"cross_attention": cross, "cross_norm": _Norm(name="cross_norm")(width)}
+            if is_shared and not weigh:  # Outside a jit, the weights need less room.
+                out, weights = _shared_trace_with_memory(params, keys, x, memory, block=block, on_cpu=ops.on_cpu())
+            else:
+                out, weights = block.with_memory(params, keys, x, memory, weigh)
+        return Ragged(store_of(out), x.offsets) if isinstance(x, Ragged) else out, weights
+
+
+class TransformerBlock(_Transformer):
+    """Self-attention, then a feed-forward net, each with a residual and a layer norm. The width stays as it is.
+
+    Attributes:
+        hidden: the width inside the feed-forward net; four times the input's by default.
+        norm_first: normalise before each half. BERT normalises after the residual.
+        dropout: on each half's output, when `train` is true.
+        attention_dropout: on the attention weights; by default the same.
+    """
+
+    @nn.compact
+    def __call__(self, x: Form, *, train: bool = False) -> Form:
+        return self._run(x, None, train, weigh=False)[0]
+
+
+class DecoderBlock(_Transformer):
+    """Causal self-attention, attention over a `memory` if one is given, and a feed-forward net. See `TransformerBlock`.
+
+    A call takes whole sequences, for training, and creates the parameters. With `return_weights`, it also gives those
+    of the attention over the memory. `step` takes one token of each sequence, on the same parameters.
+    """
+
+    _: KW_ONLY
+    causal: bool = True
+
+    @nn.compact
+    def __call__(
+        self, x: Form, memory: Batch | None = None, *, train: bool = False, return_weights: bool = False
+    ) -> Any:
+        if return_weights and memory is None:
+            raise ValueError(f"{self._who}: the weights are those of the attention over a memory. Give one.")
+        out, weights = self._run(x, memory, train, return_weights)
+        return (out, weights) if return_weights else out
+
+    @nn.nowrap
+    def _params(self, *, with_memory: bool) -> Any:
+        params = self.variables.get("params", {})
+        if not params or with_memory != ("cross_attention" in params):
+            raise ValueError(
+                f"{self._who}: its parameters come from a call on whole sequences, and it has had none "
+                f"{'with' if with_memory else 'without'} a memory. Let init make that call, and then decode alike."
+            )
+        return params
+
+    def empty_cache(self, sequences: Size, max_length: int, dtype: Any = jnp.float32) -> KeyValueCache:
+        """The state before the first `step`, with room for `max_length` tokens in each sequence."""
+        return KeyValueCache.empty(sequences, max_length, self.heads * self.head_size, dtype)
+
+    def project_memory(self, memory: Ragged) -> tuple[Ragged, Ragged]:
+        """The memory's keys and values, which all steps share. Give them to a search as `static`."""
+        self._width(memory, "the memory")
+        return _keys_and_values(self._params(with_memory=True), memory)
+
+    def step(
+        self, cache: KeyValueCache, x: jax.Array, memory: Sequence[StaticSequence] | None = None
+    ) -> tuple[KeyValueCache, jax.Array]:
+        """The cache with one more token, `x[rows, width]`, and that token's result `[rows, width]`.
+
+        Args:
+            memory: a `StaticSequence` of each part of what `project_memory` gave, as a search passes them.
+        """
+        if not self.causal:
+            raise ValueError(f"{self._who}: a block that sees later tokens cannot run in steps. Leave causal=True.")
+        is_pair = isinstance(memory, tuple | list) and [type(part) for part in memory] == [StaticSequence] * 2
+        if not isinstance(cache, KeyValueCache) or not (memory is None or is_pair):
+            raise TypeError(
+                f"{self._who}: step takes what empty_cache gave, the tokens' vectors, and a StaticSequence of each "
+                f"part of project_memory, but got {describe(cache)} first and {describe(memory)} last."
+            )
+        x = expect_array(x, self._who, "the input", (cache.lengths.shape[0], "width"))
+        return self._block(train=False).step(self._params(with_memory=memory is not None), cache, x, memory)

@@ -1,0 +1,267 @@
+"""An encoder and a decoder with attention, recurrent or a transformer, with beam search."""
+
+import functools
+import math
+from dataclasses import KW_ONLY, field
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from fnets import layers, ops
+from fnets._core import Ragged, Size, expect_count, expect_ragged, is_float, round_up, show, token_counts
+from fnets.data import Dataset, Tokenizer, with_tokens
+from fnets.models._common import expect_one_sequence
+
+_BOUNDARY = 0  # The id that starts and ends a target.
+_LANES = 32
+_CACHED_TOKENS = 40_000  # Over all hypotheses that are searched at once.
+_TOKENS_FOR_A_TRANSFORMER = 200_000  # Among the targets. With fewer, the recurrent net learns more in the same time.
+_TOKENS_IN_A_RUN = 2_500_000
+
+
+class _Tied(nn.Module):
+    """The targets' embedding, which is also the last layer."""
+
+    classes: int
+    width: int
+
+    def setup(self) -> None:
+        self.w = self.param("w", nn.initializers.normal(self.width**-0.5), (self.classes, self.width), jnp.float32)
+        self.b = self.param("b", nn.initializers.zeros, (self.classes,), jnp.float32)
+
+    def __call__(self, ids: Any) -> Any:
+        return ops.embedding(ids, self.w, name="target") * math.sqrt(self.width)
+
+    def logits(self, x: Any) -> Any:
+        return ops.fc(x, self.w.T, self.b)
+
+
+class _Transformer(nn.Module):
+    depth: int
+    heads: int
+    width: int
+    dropout: float
+
+    def setup(self) -> None:
+        sizes = (self.heads, self.width // self.heads)
+        options: dict[str, Any] = {"hidden": 2 * self.width, "activation": jax.nn.relu, "dropout": self.dropout}
+        self.encoder = [layers.TransformerBlock(*sizes, **options, attention_dropout=0.0) for _ in range(self.depth)]
+        self.decoder = [layers.DecoderBlock(*sizes, **options, attention_dropout=0.0) for _ in range(self.depth)]
+        self.positions, self.norm = layers.Positions(), layers.LayerNorm()
+
+    def encode(self, x: Ragged, train: bool) -> Ragged:
+        x = self.positions(x)
+        for block in self.encoder:
+            x = block(x, train=train)
+        return self.norm(x)
+
+    def decode(self, x: Ragged, memory: Ragged, train: bool, weigh: bool) -> tuple[Ragged, Any]:
+        x = self.positions(x)
+        for block in self.decoder[:-1]:
+            x = block(x, memory, train=train)
+        last = self.decoder[-1](x, memory, train=train, return_weights=weigh)
+        return last if weigh else (last, None)
+
+    def start(self, memory: Ragged, count: Size, max_length: int) -> tuple[Any, Any]:
+        caches = [block.empty_cache(count, max_length, memory.dtype) for block in self.decoder]
+        return caches, [block.project_memory(memory) for block in self.decoder]
+
+    def step(self, state: Any, x: jax.Array, static: Any) -> tuple[Any, jax.Array]:
+        x, caches = self.positions.step(state[0].lengths, x), []
+        for block, cache, memory in zip(self.decoder, state, static, strict=True):
+            cache, x = block.step(cache, x, memory)
+            caches.append(cache)
+        return caches, x
+
+
+class _AttentiveLSTM(nn.Module):
+    """An LSTM and then attention over the memory, each with a residual. The LSTM of a later one sees what this saw."""
+
+    heads: int
+    width: int
+    dropout: float
+
+    def setup(self) -> None:
+        self.lstm, self.drop = layers.LSTM(self.width), layers.Dropout(self.dropout)
+        self.norm1, self.norm2 = layers.LayerNorm(), layers.LayerNorm()
+        self.query, self.key, self.value = (layers.Dense(self.width) for _ in range(3))
+
+    def __call__(self, x: Ragged, memory: Ragged, train: bool, weigh: bool) -> tuple[Ragged, Any]:
+        x = x + self.drop(self.lstm(self.norm1(x)), train=train)
+        found: Any = ops.scaled_dot_product_attention(
+            self.query(self.norm2(x)), *self.project_memory(memory), heads=self.heads, return_weights=weigh
+        )
+        attended, weights = found if weigh else (found, None)
+        return x + self.drop(attended, train=train), weights
+
+    def project_memory(self, memory: Ragged) -> tuple[Ragged, Ragged]:
+        return self.key(memory), self.value(memory)
+
+    def step(self, state: Any, x: jax.Array, memory: Any) -> tuple[Any, jax.Array]:
+        state, out = self.lstm.step(state, self.norm1(x))
+        x = x + out
+        return state, x + memory[0].attend(self.query(self.norm2(x)), memory[1], heads=self.heads)
+
+
+class _Recurrent(nn.Module):
+    depth: int
+    heads: int
+    width: int
+    dropout: float
+
+    def setup(self) -> None:
+        self.encoder = [layers.LSTM(self.width // 2, bidirectional=True) for _ in range(self.depth)]
+        self.norms = [layers.LayerNorm() for _ in range(self.depth)]
+        self.decoder = [_AttentiveLSTM(self.heads, self.width, self.dropout) for _ in range(self.depth)]
+        self.positions, self.drop = layers.Positions(), layers.Dropout(self.dropout)
+
+    def encode(self, x: Ragged, train: bool) -> Ragged:
+        for lstm, norm in zip(self.encoder, self.norms, strict=True):
+            x = norm(x + self.drop(lstm(x), train=train))
+        return self.positions(x)
+
+    def decode(self, x: Ragged, memory: Ragged, train: bool, weigh: bool) -> tuple[Ragged, Any]:
+        for layer in self.decoder:
+            x, weights = layer(x, memory, train, weigh and layer is self.decoder[-1])
+        return x, weights
+
+    def start(self, memory: Ragged, count: Size, max_length: int) -> tuple[Any, Any]:
+        zeros = jnp.zeros((count, self.width), memory.dtype)
+        return [(zeros, zeros)] * self.depth, [layer.project_memory(memory) for layer in self.decoder]
+
+    def step(self, state: Any, x: jax.Array, static: Any) -> tuple[Any, jax.Array]:
+        states = []
+        for layer, own, memory in zip(self.decoder, state, static, strict=True):
+            own, x = layer.step(own, x, memory)
+            states.append(own)
+        return states, x
+
+
+_ARCHITECTURES = {"lstm": _Recurrent, "transformer": _Transformer}
+
+
+def _searching(default: Any) -> Any:
+    return field(default=default, metadata={"may_change": True})
+
+
+class Seq2Seq(nn.Module):
+    """source → encoder → decoder with attention → a token at a time, for the task "generate"
+
+    The source is a Ragged of ids or of frames. Given it alone, the net returns the `ops.Hypotheses` of a beam search,
+    with no tokens for an empty source. Given also `previous`, the id 0 and then each target's ids, it returns a Ragged
+    of logits `[classes]` for the token after each. `return_weights` adds those of the last attention over the source.
+
+    Attributes:
+        vocab_size: for a source of ids, the rows of their embedding; `fit` fills it in.
+        classes: the targets' ids; `fit` fills it in.
+        architecture: "lstm" or "transformer". By default `fit` chooses by the number of target tokens.
+        depth: the layers of the encoder, and of the decoder.
+        max_length: the most tokens in an answer, with its end. By default twice the longest target's, and at least 32.
+        beam, n_best, length_penalty: see `ops.beam_search`.
+    """
+
+    _: KW_ONLY
+    vocab_size: int | None = None
+    classes: int | None = None
+    architecture: str | None = None
+    width: int = 192
+    depth: int = 2
+    heads: int = 4
+    dropout: float | None = None
+    max_length: int | None = _searching(None)
+    beam: int = _searching(5)
+    n_best: int = _searching(1)
+    length_penalty: float = _searching(1.0)
+
+    @nn.nowrap
+    def tokenizer(self, data: Dataset, vocab_size: int | None) -> Tokenizer:
+        """For a source that is text. Words that occur once share the unknown id, so that training meets it too."""
+        return Tokenizer.learn(data.texts, vocab_size=vocab_size, min_count=2 if len(data) >= 1000 else 1)
+
+    @nn.nowrap
+    def defaults(self, data: Dataset) -> dict[str, Any]:
+        """The default options of `fit` for this data."""
+        expect_one_sequence(data, "Seq2Seq")
+        tokens = sum(len(target.split()) + 1 for target in with_tokens(data).labels)
+        return {
+            "epochs": min(max(round(_TOKENS_IN_A_RUN / tokens), 3), 60),
+            "batch_size": min(max(1 << (len(data) // 200).bit_length(), 16), 64),
+            "learning_rate": 2e-3,
+            "optimizer": functools.partial(optax.adamw, b2=0.98, weight_decay=0.05),
+            "schedule": "linear",
+            "warmup": 0.1,
+            "clip": 1.0,
+            "valid_fraction": min(0.03, 500 / len(data)),
+        }
+
+    @nn.nowrap
+    def default_fields(self, targets: Any, rows: np.ndarray) -> dict[str, Any]:
+        """For the fields that are None, values that suit these targets."""
+        if not isinstance(targets, Ragged):
+            raise ValueError("Seq2Seq writes a sequence of tokens for each example. Give it the task 'generate'.")
+        lengths = token_counts(targets, rows)
+        is_large = lengths.sum() >= _TOKENS_FOR_A_TRANSFORMER
+        return {
+            "architecture": "transformer" if is_large else "lstm",
+            "dropout": 0.1 if is_large else 0.25,
+            "max_length": round_up(2 * lengths.max(), 32),
+        }
+
+    def setup(self) -> None:
+        if self.architecture not in _ARCHITECTURES:
+            raise ValueError(
+                f"Seq2Seq: 'architecture' must be 'lstm' or 'transformer', but is {show(self.architecture)}."
+            )
+        for name in ("classes", "width", "depth", "heads", "max_length", "beam", "n_best"):
+            expect_count(getattr(self, name), "Seq2Seq", f"'{name}'")
+        if self.width % math.lcm(2, self.heads):
+            raise ValueError(f"Seq2Seq: 'width' must be even and a multiple of {self.heads} heads, not {self.width}.")
+        if self.n_best > self.beam:
+            raise ValueError(f"Seq2Seq: a beam of {self.beam} cannot give the {self.n_best} best. Widen it.")
+        self.source = layers.Embedding(self.vocab_size, self.width, w_init=nn.initializers.normal(self.width**-0.5))
+        self.frames, self.target = layers.Dense(self.width), _Tied(self.classes, self.width)
+        self.net = _ARCHITECTURES[self.architecture](self.depth, self.heads, self.width, self.dropout or 0.0)
+        self.drop, self.norm = layers.Dropout(self.dropout or 0.0), layers.LayerNorm()
+
+    def _encode(self, source: Ragged, train: bool) -> Ragged:
+        is_frames = is_float(expect_ragged(source, "Seq2Seq", "the source"))
+        x: Any = self.frames(source) if is_frames else self.source(source) * math.sqrt(self.width)
+        x = x if x.levels == 1 else ops.sequence_pool(x, "average")
+        return self.net.encode(self.drop(x, train=train), train)
+
+    def _step(self, state: Any, tokens: jax.Array, static: Any) -> tuple[Any, jax.Array]:
+        state, x = self.net.step(state, self.target(tokens), static)
+        return state, self.target.logits(self.norm(x))
+
+    def __call__(
+        self, source: Ragged, previous: Ragged | None = None, *, train: bool = False, return_weights: bool = False
+    ) -> Any:
+        memory = self._encode(source, train)
+        if previous is not None or self.is_initializing():
+            previous = (
+                Ragged(jnp.zeros(memory.values.shape[0], jnp.int32), memory.offsets) if previous is None else previous
+            )
+            x, weights = self.net.decode(self.drop(self.target(previous), train=train), memory, train, return_weights)
+            logits = self.target.logits(self.norm(x))
+            return (logits, weights) if return_weights else logits
+        if return_weights:
+            raise ValueError("Seq2Seq: the weights are those for given tokens. Pass them as 'previous'.")
+        assert self.max_length is not None
+        state, static = self.net.start(memory, source.lengths.shape[0], self.max_length)
+        return ops.beam_search(
+            self._step,
+            state,
+            start=_BOUNDARY,
+            end=_BOUNDARY,
+            max_length=self.max_length,
+            beam=self.beam,
+            n_best=self.n_best,
+            length_penalty=self.length_penalty,
+            static=static,
+            limits=jnp.where(source.lengths > 0, self.max_length, 0),
+            lanes=min(max(_CACHED_TOKENS // (self.beam * self.max_length), 1), _LANES),
+        )

@@ -1,0 +1,121 @@
+"""Attention for a few queries at a time, each group over its own span of a table that all share.
+
+That is what one step of a decoder needs. A loop whose trip count is the longest span takes a tile of keys from each,
+and keeps a running softmax. So the table is stored once, and no bound on the spans enters the compile key. The backward
+pass computes the weights again from the saved normalisers.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from fnets._core import ceil_div, iota, keep_rows, take_rows, vary
+
+_LOWEST = -1e30
+
+
+class Spans(NamedTuple):
+    """Span i holds rows `starts[i]` to `starts[i] + lengths[i]` of the table, or those that `pointers` lists there."""
+
+    starts: jax.Array
+    lengths: jax.Array
+    pointers: jax.Array | None = None
+
+
+def _tile(spans: Spans, number: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
+    """The rows of a tile, `[spans, size]`, and which are inside. The rest repeat the first, so no NaN gets in."""
+    position = number * size + iota(size)[None]
+    inside = position < spans.lengths[:, None]
+    at = jnp.where(spans.lengths > 0, spans.starts, 0)[:, None] + jnp.where(inside, position, 0)
+    return at if spans.pointers is None else take_rows(spans.pointers, at), inside
+
+
+def _scores(q: jax.Array, keys: jax.Array, w: jax.Array | None) -> jax.Array:
+    """`[spans, queries, keys, heads]`, from `[spans, queries, heads, size]` and `[spans, keys, heads, size]`."""
+    q, keys = q[:, :, None], keys[:, None]
+    return (q * keys if w is None else jnp.tanh(q + keys) * w[None, None, None]).sum(4)
+
+
+def _mix(weights: jax.Array, values: jax.Array) -> jax.Array:
+    return (weights[..., None] * values[:, None]).sum(2)
+
+
+def _over_tiles(spans: Spans, size: int, visit: Any, carry: Any) -> Any:
+    tiles = ceil_div(spans.lengths.max(initial=0), size)
+    return lax.fori_loop(jnp.int32(0), tiles, lambda n, carry: visit(*_tile(spans, n, size), carry), vary(carry, spans))
+
+
+def _forward(size: int, q: Any, k: Any, v: Any, w: Any, spans: Spans) -> tuple[jax.Array, jax.Array]:
+    def visit(rows: jax.Array, inside: jax.Array, carry: Any) -> Any:
+        out, top, total = carry
+        scores = jnp.where(inside[:, None, :, None], _scores(q, take_rows(k, rows), w), -jnp.inf)
+        new_top = jnp.maximum(top, scores.max(2))
+        weights, shrink = jnp.exp(scores - new_top[:, :, None]), jnp.exp(top - new_top)
+        return out * shrink[..., None] + _mix(weights, take_rows(v, rows)), new_top, total * shrink + weights.sum(2)
+
+    zeros = jnp.zeros(q.shape[:3], q.dtype)
+    carry = (jnp.zeros((*q.shape[:3], v.shape[2]), q.dtype), zeros + _LOWEST, zeros)
+    out, top, total = _over_tiles(spans, size, visit, carry)
+    total = jnp.where(total == 0, 1, total)
+    return keep_rows(spans.lengths > 0, out / total[..., None]), top + jnp.log(total)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(size: int, q: Any, k: Any, v: Any, w: Any, spans: Spans) -> jax.Array:
+    return _forward(size, q, k, v, w, spans)[0]
+
+
+def _attend_forward(size: int, *operands: Any) -> tuple[jax.Array, Any]:
+    out, normaliser = _forward(size, *operands)
+    return out, (*operands, out, normaliser)
+
+
+def _attend_backward(size: int, residuals: Any, d_out: jax.Array) -> tuple[Any, ...]:
+    q, k, v, w, spans, out, normaliser = residuals
+    mean = (out * d_out).sum(3)[:, :, None]
+
+    def visit(rows: jax.Array, inside: jax.Array, totals: Any) -> Any:
+        d_q, d_k, d_v, d_w = totals
+        scores, pull = jax.vjp(_scores, q, take_rows(k, rows), w)
+        weights = jnp.where(inside[:, None, :, None], jnp.exp(scores - normaliser[:, :, None]), 0)
+        d_weights, d_values = jax.vjp(_mix, weights, take_rows(v, rows))[1](d_out)
+        d_these, d_keys, d_scorer = pull(jnp.where(inside[:, None, :, None], weights * (d_weights - mean), 0))
+        target = jnp.where(inside, rows, k.shape[0])
+        d_k, d_v = d_k.at[target].add(d_keys, mode="drop"), d_v.at[target].add(d_values, mode="drop")
+        return d_q + d_these, d_k, d_v, None if w is None else d_w + d_scorer
+
+    d_q, *others = _over_tiles(spans, size, visit, jax.tree.map(jnp.zeros_like, (q, k, v, w)))
+    return keep_rows(spans.lengths > 0, d_q), *others, None
+
+
+_attend.defvjp(_attend_forward, _attend_backward)
+
+
+def span_attention(q: jax.Array, k: jax.Array, v: jax.Array, w: jax.Array | None, spans: Spans, tile: int) -> jax.Array:
+    """Values `[spans, queries, heads, size]`, from scaled queries of that shape and tables `[rows, heads, size]`.
+
+    A score is `q · k`, or `w · tanh(q + k)` given `w[heads, size]`. An empty span gives zeros.
+    """
+    return _attend(tile, *vary((q, k, v, w, spans)))
+
+
+def one_span_attention(q: jax.Array, k: jax.Array, v: jax.Array, w: jax.Array | None, span: Spans, tile: int) -> Any:
+    """`span_attention` with no axis of spans. Under `vmap`, the tables and their gradients stay shared."""
+
+    def alone(own: tuple[jax.Array, Spans], shared: Any) -> jax.Array:
+        q, spans = jax.tree.map(lambda x: x[None], own)
+        return span_attention(q, *shared, spans, tile)[0]
+
+    mapped = jax.custom_batching.custom_vmap(alone)
+
+    @mapped.def_vmap
+    def together(count: Any, is_mapped: Any, own: Any, shared: Any) -> tuple[jax.Array, bool]:
+        if any(jax.tree.leaves(is_mapped[1])):
+            return jax.vmap(alone, jax.tree.map(lambda flag: 0 if flag else None, tuple(is_mapped)))(own, shared), True
+        q, spans = jax.tree.map(lambda x, flag: x if flag else lax.broadcast(x, (count,)), own, is_mapped[0])
+        return span_attention(q, *shared, spans, tile), True
+
+    return mapped((q, span), (k, v, w))

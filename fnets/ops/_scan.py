@@ -1,0 +1,178 @@
+"""A cell of the user's own, on the kernel that runs every recurrence."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.tree import unflatten
+
+from fnets._core import (
+    Jaxpr,
+    Ragged,
+    aligned,
+    as_pooled,
+    creates_linen_parameter,
+    describe,
+    dictionary,
+    distinct_rows,
+    expect_ragged,
+    iota,
+    is_float,
+    is_ragged,
+    is_real,
+    keep_rows,
+    one_per_sequence,
+    take_rows,
+    vary,
+    varying_axes,
+    widen,
+)
+from fnets.ops._kernels import Rows, current_tuning, recur
+from fnets.ops._rearrange import sequence_expand_as
+from fnets.ops._stepwise import StaticSequence
+
+
+def _pull_back(function: Callable[[Any], Rows], point: Any, cotangents: Rows) -> Any:
+    """A vector-Jacobian product in which an integer stands for its own gradient."""
+    outputs, pull = jax.vjp(function, point)
+    (gradients,) = pull(
+        tuple(
+            d if is_float(out) else jnp.zeros(out.shape, jax.dtypes.float0)
+            for d, out in zip(cotangents, outputs, strict=True)
+        )
+    )
+    return jax.tree.map(lambda value, d: d if is_float(value) else value, point, gradients)
+
+
+@dataclasses.dataclass(frozen=True)
+class Differentiated:
+    """A cell whose backward pass computes the step again, under automatic differentiation."""
+
+    step: Callable[[Any, Rows, Rows], Rows]
+
+    def forward(self, params: Any, state: Rows, x: Rows) -> tuple[Rows, Rows]:
+        return self.step(params, state, x), ()
+
+    def backward(self, params: Any, old: Rows, new: Rows, x: Rows, saved: Rows, d_new: Rows) -> tuple[Rows, Rows, Rows]:
+        d_old, d_x = _pull_back(lambda point: self.step(params, *point), (old, x), d_new)
+        return d_old, d_x, d_new
+
+    def weights(self, params: Any, old: Rows, new: Rows, x: Rows, kept: Rows, d_x: Rows) -> Any:
+        return _pull_back(lambda point: self.step(point, old, x), params, kept)
+
+
+def trace_step(step: Callable[..., Any], arguments: tuple[Any, ...], others: Any, who: str) -> tuple[Jaxpr, Any]:
+    """The jaxpr of `step(*arguments)`, and the shapes of its result, which must be a pair.
+
+    Inside `shard_map` the arguments vary wherever any of them, `others` or what the step closes over do.
+    """
+    arguments = vary(arguments, others)
+    traced, result = jax.make_jaxpr(lambda arguments: step(*arguments), return_shape=True)(arguments)
+    if any(map(creates_linen_parameter, traced.eqns)):
+        raise ValueError(
+            f"{who}: a Flax layer is first used inside the loop, and parameters cannot be created there. Build the "
+            "layer outside and call it once before the loop, as in gru = layers.GRU(8); "
+            "gru.step(None, jnp.zeros(width))."
+        )
+    if not isinstance(result, tuple) or len(result) != 2:
+        raise TypeError(f"{who}: the function must return a pair (state, output), but returned {describe(result)}.")
+    if varying_axes(traced.consts) - varying_axes(arguments):
+        return trace_step(step, arguments, traced.consts, who)
+    expected, found = (jax.tree.map(lambda a: f"{a.dtype}{list(a.shape)}", x) for x in (arguments[0], result[0]))
+    if expected != found:
+        raise TypeError(
+            f"{who}: the function must return a state like the one that it is given, {expected}, but returned {found}. "
+            "Give the initial state that structure, shape and dtype."
+        )
+    return traced, result[1]
+
+
+def is_view(x: object) -> bool:
+    return isinstance(x, StaticSequence)
+
+
+def views_of(static: Any, who: str) -> Any:
+    """The pytree with a `StaticSequence` of all its sequences for each Ragged."""
+    return jax.tree.map(
+        lambda x: StaticSequence.of(expect_ragged(x, who, "each member of 'static'")), static, is_leaf=is_ragged
+    )
+
+
+def _with_static(cell: Callable[..., Any], static: Any, x: Ragged) -> tuple[Callable[[Any, Any], Any], Ragged]:
+    """A cell whose token is a pair, and the second of each pair: the number of its sequence."""
+    views = views_of(static, "sequence_scan")
+    for member in jax.tree.leaves(static, is_leaf=is_ragged):
+        one_per_sequence(as_pooled(jnp.diff(member.offsets[-1]), member), x, "sequence_scan", "'static'")
+
+    def seeing(state: Any, pair: tuple[Any, jax.Array]) -> Any:
+        return cell(state, pair[0], jax.tree.map(lambda view: view._chosen(pair[1]), views, is_leaf=is_view))
+
+    return seeing, sequence_expand_as(as_pooled(iota(x.offsets[-1].shape[0] - 1), x), x)
+
+
+def sequence_scan(
+    cell: Callable[..., tuple[Any, Any]], initial: Any, x: Any, *, reverse: bool = False, static: Any = None
+) -> tuple[Any, Any]:
+    """Run `state, y = cell(state, token)` along each sequence.
+
+    The cell sees one token of one sequence, with no batch axis. It may close over parameters, which get gradients. It
+    must be pure: in a Linen module, call each of its layers once before the scan, which creates their parameters.
+
+    Args:
+        initial: a pytree of arrays `[sequences, ...]`.
+        x: a Ragged, or a pytree of Raggeds with the same lengths.
+        reverse: read each sequence from its end. Every output stays at the place of its input.
+        static: a Ragged or a pytree of them, with as many sequences as `x` but any lengths, such as an encoder's
+            states. The cell then takes a third argument: that pytree, with a `StaticSequence` for each Ragged.
+
+    Returns:
+        A Ragged for each array in `y`, and the final state of each sequence, which for an empty one is the initial.
+
+    >>> x = Ragged.from_sequences([[1, 2, 3], [], [5]])
+    >>> totals, final = sequence_scan(lambda total, n: (total + n, total + n), jnp.zeros(3, jnp.int32), x)
+    >>> totals.to_list(), final.tolist()
+    ([[1, 3, 6], [], [5]], [6, 0, 5])
+    """
+    who = "sequence_scan"
+    members, x_tree = jax.tree.flatten(x, is_leaf=is_ragged)
+    first = expect_ragged(members[0] if members and is_ragged(members[0]) else x, who, "'x'")
+    if static is not None:
+        cell, sequences = _with_static(cell, static, first)
+        return sequence_scan(cell, initial, (x, sequences), reverse=reverse)
+    inputs = [distinct_rows(aligned(member, first, who, "each member of 'x'")) for member in members]
+    parts, state_tree = jax.tree.flatten(initial, is_leaf=is_ragged)
+    parts = [one_per_sequence(part, first, who, "each array in 'initial'") for part in parts]
+
+    if any(jnp.issubdtype(part.dtype, jax.dtypes.prng_key) for part in parts):
+        raise TypeError(f"{who}: 'initial' cannot hold random keys. Carry jax.random.key_data(keys) instead.")
+
+    state, tables = unflatten(state_tree, parts), unflatten(x_tree, (table for table, _ in inputs))
+    rows = jax.tree.map(lambda a: jnp.zeros(a.shape[1:], a.dtype), (state, tables))
+    traced, y = trace_step(cell, rows, (state, inputs, first.offsets[-1]), who)
+    outputs, y_tree = jax.tree.flatten(y)
+    consts = [jnp.asarray(const) for const in traced.consts]
+    dtypes = [array.dtype for array in (*consts, *(table for table, _ in inputs))]
+
+    def step(params: Any, state: Rows, token: Rows) -> Rows:
+        # Parameters and tables come widened, so that their gradients add up in at least float32.
+        narrowed = [a.astype(dtype) if is_float(a) else a for a, dtype in zip((*params, *token), dtypes, strict=True)]
+        one = jax.vmap(lambda *rows: jax.core.eval_jaxpr(traced.jaxpr, narrowed[: len(params)], *rows))
+        return vary(tuple(one(*state[: len(parts)], *narrowed[len(params) :])), state)
+
+    count = first.offsets[-1].shape[0] - 1
+    states, slot, final = recur(
+        Differentiated(step),
+        [widen(const) if is_float(const) else const for const in consts],
+        (*parts, *(jnp.zeros((count, *y.shape), y.dtype) for y in outputs)),
+        tuple((widen(table), index) for table, index in inputs),
+        first.offsets[-1],
+        reverse=reverse,
+        tuning=current_tuning(),
+    )
+    ys = (
+        Ragged(dictionary(y, slot) if is_float(y) else keep_rows(is_real(first), take_rows(y, slot)), first.offsets)
+        for y in states[len(parts) :]
+    )
+    return unflatten(y_tree, ys), unflatten(state_tree, (as_pooled(part, first) for part in final[: len(parts)]))

@@ -1,0 +1,332 @@
+"""Decoding with any step function: beam search, greedy decoding and sampling. A kernel runs the loop."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from fnets._core import (
+    Array,
+    Checks,
+    Ragged,
+    Size,
+    as_numbers,
+    capacity,
+    describe,
+    evaluate_apart,
+    expect_array,
+    expect_count,
+    expect_integers,
+    expect_ragged,
+    iota,
+    is_float,
+    is_key,
+    is_ragged,
+    is_real,
+    is_static,
+    keep_rows,
+    offsets_of,
+    refuse,
+    sum_dtype,
+    take_rows,
+    take_tokens,
+    vary,
+    widen,
+)
+from fnets.ops._kernels import Candidates, Found, Search, Tasks, best_candidates, largest, normalisers
+from fnets.ops._rearrange import expect_ids, locate
+from fnets.ops._scan import is_view, trace_step, views_of
+from fnets.ops._stepwise import KeyValueCache
+
+Step = Callable[..., tuple[Any, jax.Array]]
+
+
+class Hypotheses(NamedTuple):
+    """What a search found. Beam search gives each field one more level, which holds a sequence's best hypotheses.
+
+    Attributes:
+        tokens: a Ragged of int32, without the start, the prompt and the end.
+        scores: `[sequences]`, the log-probability of the tokens and the end, under any length penalty.
+        is_cut: bool `[sequences]`, whether the limit came before the end.
+    """
+
+    tokens: Ragged
+    scores: Any
+    is_cut: Any
+
+
+def _is_cache(x: object) -> bool:
+    return isinstance(x, KeyValueCache)
+
+
+class _Model:
+    """A user's step, as the kernel takes it. Its state is the user's, and the outcomes of the step's checks."""
+
+    def __init__(self, who: str, step: Step, initial: Any, static: Any, copies: int, tasks: Tasks, lanes: Size) -> None:
+        self._initial, self._views, self._copies = initial, views_of(static, who), copies
+
+        def checked(state: Any, tokens: jax.Array, sequences: jax.Array) -> Any:
+            views = jax.tree.map(lambda view: view._chosen(sequences, copies), self._views, is_leaf=is_view)
+            return step(state, tokens) if static is None else step(state, tokens, views)
+
+        rows = lanes * copies
+        arguments = (self._fresh(iota(lanes)), jnp.zeros(rows, jnp.int32), iota(lanes))
+        traced, logits = trace_step(checked, arguments, tasks, who)
+        if not isinstance(logits, jax.ShapeDtypeStruct) or logits.shape[:-1] != (rows,) or not is_float(logits):
+            found = f"{logits.dtype}{list(logits.shape)}" if hasattr(logits, "shape") else describe(logits)
+            raise TypeError(f"{who}: the step must return logits [{rows}, vocabulary] for {rows} tokens, not {found}.")
+        self.vocabulary, self.dtype = logits.shape[1], sum_dtype(logits.dtype)
+        self.constants = lax.stop_gradient(traced.consts)
+        self._traced = traced.replace(consts=self.constants)
+        leaves = vary(jax.tree.leaves(arguments), tasks, self.constants)
+        self._checks = jax.eval_shape(lambda: evaluate_apart(self._traced, *leaves)[1])
+
+    def _fresh(self, sequences: jax.Array) -> Any:
+        rows = jnp.repeat(sequences, self._copies)
+        return jax.tree.map(
+            lambda x: x._with_rows(rows.shape[0]) if _is_cache(x) else take_rows(x, rows),
+            self._initial,
+            is_leaf=_is_cache,
+        )
+
+    def start(self, sequences: jax.Array) -> tuple[Any, Checks]:
+        return self._fresh(sequences), jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), self._checks)
+
+    def step(self, state: tuple[Any, Checks], sequences: jax.Array, tokens: jax.Array) -> tuple[Any, jax.Array]:
+        leaves, tree = jax.tree.flatten(state[0])
+        (*leaves, logits), checks = evaluate_apart(self._traced, *leaves, tokens, sequences)
+        checks = state[1].or_else(checks.renumbered(jnp.repeat(sequences, self._copies)))
+        return (tree.unflatten(leaves), checks), widen(logits)
+
+    def follow(self, state: tuple[Any, Checks], parents: jax.Array, is_new: jax.Array, sequences: jax.Array) -> Any:
+        def one(x: Any, fresh: Any) -> Any:
+            return x._continued(parents, is_new) if _is_cache(x) else keep_rows(is_new, fresh, take_rows(x, parents))
+
+        return jax.tree.map(one, state[0], self._fresh(sequences), is_leaf=_is_cache), state[1]
+
+
+def _count_sequences(who: str, state: Any, **others: Any) -> Size:
+    """The number of sequences, on which the state and all else that has an entry for each must agree."""
+    counts = []
+    for x in jax.tree.leaves(state, is_leaf=lambda x: _is_cache(x) or is_ragged(x)):
+        if is_ragged(x) or not (_is_cache(x) or jnp.ndim(x)) or is_key(x):
+            raise TypeError(
+                f"{who}: the state must hold arrays of numbers with a row for each sequence, but holds {describe(x)}. "
+                "Repeat a scalar for each sequence, and pass Raggeds as static."
+            )
+        counts.append(("the state", (x.lengths if _is_cache(x) else x).shape[0]))
+    for name, tree in others.items():
+        for x in jax.tree.leaves(tree, is_leaf=is_ragged):
+            x = expect_ragged(x, who, f"'{name}'", levels=1).lengths if is_ragged(x) else x
+            counts += [(f"'{name}'", x.shape[0])] if jnp.ndim(x) else []
+    if not counts:
+        raise ValueError(f"{who}: nothing tells the number of sequences. Give 'start' as an array with one for each.")
+    if other := next((pair for pair in counts if pair[1] != counts[0][1]), None):
+        raise ValueError(
+            f"{who}: {counts[0][0]} is for {counts[0][1]} sequences, but {other[0]} for {other[1]}. Give each one row "
+            "for each sequence; the search makes the copies for its hypotheses."
+        )
+    return counts[0][1]
+
+
+def _tasks(who: str, state: Any, static: Any, start: Any, prompt: Any, limits: Any, max_length: int) -> Tasks:
+    start, limits = as_numbers(start, f"{who}: 'start'"), max_length if limits is None else limits
+    limits = as_numbers(limits, f"{who}: 'limits'")
+    count = _count_sequences(who, state, static=static, start=start, limits=limits, prompt=prompt)
+
+    def each(x: Any, argument: str) -> jax.Array:
+        expect_integers(x, who, argument)
+        return jnp.broadcast_to(expect_array(x, who, argument, (count,)[: x.ndim]).astype(jnp.int32), (count,))
+
+    for cache in filter(_is_cache, jax.tree.leaves(state, is_leaf=_is_cache)):
+        message = f"{who}: the cache of sequence {{sequence}} must start empty. Pass its tokens as prompt."
+        refuse(cache.lengths > 0, message, lambda at: {"sequence": at})
+    prompt = Ragged(jnp.zeros(1, jnp.int32), (jnp.zeros(count + 1, jnp.int32),)) if prompt is None else prompt
+    expect_ids(prompt, who, "'prompt'")
+    limits = jnp.clip(each(limits, "'limits'"), 0, max_length)
+    # Neighbours in the order have about as much to attend to, and the last to start are the quickest.
+    work = sum((x.lengths for x in jax.tree.leaves(static, is_leaf=is_ragged) if is_ragged(x)), limits)
+    order = jnp.argsort(jnp.where(limits > 0, -work, 0)).astype(jnp.int32)
+    prompts = keep_rows(is_real(prompt), prompt.values).astype(jnp.int32)
+    return Tasks(each(start, "'start'"), limits, prompts, jnp.asarray(prompt.offsets[0]), order)
+
+
+def _search(
+    who: str, search: Search, step: Step, state: Any, static: Any, lanes: int | None, *given: Any
+) -> tuple[Ragged, Ragged, Ragged]:
+    """The tokens, the scores and the flags of each sequence's hypotheses. `given` is its start, prompt and limit."""
+    tasks = _tasks(who, state, static, *given, expect_count(search.max_length, who, "'max_length'"))  # type: ignore[call-arg]
+    count = tasks.limits.shape[0]
+    if lanes is None:  # Each keeps its own lane, so that the step may close over arrays with a row for each.
+        tasks, width = tasks._replace(order=iota(count)), count
+    else:
+        width = jax.core.min_dim(expect_count(lanes, who, "'lanes'"), count)
+    model = _Model(who, step, lax.stop_gradient(state), static, search.beam, tasks, width)
+    if search.end is not None and not 0 <= search.end < model.vocabulary:
+        raise ValueError(f"{who}: 'end' must be one of the {model.vocabulary} tokens or None, but is {search.end}.")
+    if is_static(count) and count == 0:
+        none = jnp.zeros(1, jnp.int32)
+        return Ragged(none, (none, none)), Ragged(none.astype(model.dtype), (none,)), Ragged(none > 0, (none,))
+    found, (_, checks) = search.run(model, tasks, width, model.dtype, (tasks, model.constants))
+    checks.repeat()
+    refuse(
+        jnp.isnan(found.scores).any(1),
+        who + ": the step gave NaN or infinity for sequence {sequence}. Check the parameters and the input.",
+        lambda at: {"sequence": at},
+    )
+    return _without_padding(found)
+
+
+def _without_padding(found: Found) -> tuple[Ragged, Ragged, Ragged]:
+    count, n_best, max_length = found.tokens.shape
+    outer = offsets_of((found.scores != -jnp.inf).sum(1, dtype=jnp.int32))
+    sequence, rank = locate(outer, count * n_best)
+    source = sequence * n_best + rank
+    lengths, scores, is_cut = (take_tokens(Ragged(x.reshape(-1), (outer,)), source, (outer,)) for x in found[1:])
+    tokens = Ragged(found.tokens.reshape(-1), (outer, offsets_of(lengths.values)))
+    hypothesis, position = locate(tokens.offsets[1], capacity(tokens))
+    return take_tokens(tokens, take_rows(source, hypothesis) * max_length + position, tokens.offsets), scores, is_cut
+
+
+def _the_one(tokens: Ragged, scores: Ragged, is_cut: Ragged) -> Hypotheses:
+    """Without the level of hypotheses. A sequence that has none gets no tokens, and a score of minus infinity."""
+    first, exists = jnp.minimum(scores.offsets[0][:-1], capacity(scores) - 1), scores.lengths > 0
+    return Hypotheses(
+        Ragged(tokens.values, (take_rows(tokens.offsets[1], tokens.offsets[0]),)),
+        jnp.where(exists, take_rows(scores.values, first), -jnp.inf),
+        exists & take_rows(is_cut.values, first),
+    )
+
+
+def beam_search(
+    step: Step,
+    state: Any,
+    *,
+    start: int | Array,
+    end: int | None,
+    max_length: int,
+    beam: int = 4,
+    n_best: int = 1,
+    length_penalty: float = 1.0,
+    static: Any = None,
+    prompt: Ragged | None = None,
+    limits: Array | None = None,
+    lanes: int | None = None,
+) -> Hypotheses:
+    """The `n_best` likeliest continuations of each sequence, the best first, as a Ragged of two levels.
+
+    >>> table = jnp.log(jnp.array([[0.0, 0.6, 0.4], [0.5, 0.3, 0.2], [0.9, 0.05, 0.05]]))
+    >>> def step(state, tokens):
+    ...     return state, table[tokens]
+    >>> beam_search(step, (), start=[0], end=0, max_length=4, n_best=2, length_penalty=0).tokens.to_list()
+    [[[2], [1]]]
+
+    Args:
+        step: `state, logits = step(state, tokens)`, from int32 `[rows]` to `[rows, vocabulary]`. A row is a hypothesis,
+            and must not depend on the others. A logit of minus infinity forbids its token.
+        state: a pytree of arrays `[sequences, ...]` and of empty `KeyValueCache`s. The search copies and reorders rows.
+        start: the token that the first step reads, or one for each sequence.
+        end: the token that ends a hypothesis. With None, all run to the limit.
+        max_length: the most tokens that a hypothesis gets, its end included. One without an end by then is cut off.
+        beam: how many hypotheses go on at each step.
+        n_best: at most `beam`. A sequence gets fewer if no more are possible.
+        length_penalty: a score is the log-probability over `length ** length_penalty`, where the end counts too.
+        static: a Ragged or a pytree of them, such as an encoder's states. The step then takes a third argument: that
+            pytree, with a `StaticSequence` for each Ragged.
+        prompt: a Ragged of tokens that each sequence reads after `start`. They count for neither score nor length.
+        limits: a lower `max_length` for each sequence. A limit of 0 gives one empty hypothesis, at no cost.
+        lanes: search only so many sequences at once, and start the next as each ends, which saves time and memory. The
+            step must then have all that is a sequence's own from `state` and `static`.
+    """
+    who = "beam_search"
+    if expect_count(n_best, who, "'n_best'") > expect_count(beam, who, "'beam'"):
+        raise ValueError(f"{who}: a beam of {beam} cannot give the {n_best} best. Widen it, or lower n_best.")
+    if not math.isfinite(length_penalty):
+        raise ValueError(f"{who}: 'length_penalty' must be a number such as 1.0, but got {length_penalty}.")
+
+    def propose(logits: jax.Array, scores: jax.Array, *_: jax.Array) -> Candidates:
+        return best_candidates(logits, scores, 2 * beam)  # At most half of them are the end.
+
+    search = Search(propose, end, max_length, beam, n_best, length_penalty)
+    return Hypotheses(*_search(who, search, step, state, static, lanes, start, prompt, limits))
+
+
+def greedy_search(
+    step: Step,
+    state: Any,
+    *,
+    start: int | Array,
+    end: int | None,
+    max_length: int,
+    static: Any = None,
+    prompt: Ragged | None = None,
+    limits: Array | None = None,
+    lanes: int | None = None,
+) -> Hypotheses:
+    """Each sequence's continuation by the likeliest token at every step. The arguments are those of `beam_search`."""
+    search = Search(lambda logits, scores, *_: best_candidates(logits, scores, 1), end, max_length)
+    return _the_one(*_search("greedy_search", search, step, state, static, lanes, start, prompt, limits))
+
+
+def _truncated(logits: jax.Array, top_k: int | None, top_p: Any) -> jax.Array:
+    """Tokens that tie with the last one that is kept are kept too."""
+    if top_k is not None and top_k < logits.shape[1]:
+        logits = jnp.where(logits < largest(logits, top_k)[0][:, -1:], -jnp.inf, logits)
+    if top_p is not None:
+        falling = -jnp.sort(-logits, axis=1)
+        shares = jax.nn.softmax(falling)
+        is_kept = (jnp.cumsum(shares, 1) - shares < top_p) | (top_p >= 1)
+        logits = jnp.where(logits < jnp.where(is_kept, falling, jnp.inf).min(1, keepdims=True), -jnp.inf, logits)
+    return logits
+
+
+def sample(
+    step: Step,
+    state: Any,
+    key: jax.Array,
+    *,
+    start: int | Array,
+    end: int | None,
+    max_length: int,
+    temperature: float | Array = 1.0,
+    top_k: int | None = None,
+    top_p: float | Array | None = None,
+    static: Any = None,
+    prompt: Ragged | None = None,
+    limits: Array | None = None,
+    lanes: int | None = None,
+) -> Hypotheses:
+    """A random continuation of each sequence, scored by the step's own probabilities. See `beam_search` for the rest.
+
+    Args:
+        key: a random key for each sequence, or the keys' data. One key for all is combined with each one's number in
+            the batch, so a sequence's tokens then depend on its place.
+        temperature: what the logits are divided by. It may be traced, as may `top_p`.
+        top_k: then keep only so many of the likeliest tokens.
+        top_p: then keep only the fewest of the likeliest whose probabilities add up to this.
+    """
+    who = "sample"
+    key = key if is_key(expect_array(key, who, "'key'")) else jax.random.wrap_key_data(key)
+    _count_sequences(who, state, start=as_numbers(start, f"{who}: 'start'"), prompt=prompt, static=static, key=key)
+    top_k = None if top_k is None else expect_count(top_k, who, "'top_k'")
+    for name, value, most in (("temperature", temperature, math.inf), ("top_p", 1 if top_p is None else top_p, 1)):
+        value = expect_array(as_numbers(value, f"{who}: '{name}'"), who, f"'{name}'", ())
+        expected = "above 0" + (f" and at most {most}" if most == 1 else "; greedy_search takes the likeliest token")
+        refuse(~((value > 0) & (value <= most))[None], f"{who}: '{name}' must be {expected}.", lambda _: {})
+
+    def draw(sequence: jax.Array, time: jax.Array, logits: jax.Array) -> jax.Array:
+        own = key[sequence] if key.ndim else jax.random.fold_in(key, sequence)
+        return jax.random.categorical(jax.random.fold_in(own, jnp.maximum(time, 0)), logits).astype(jnp.int32)
+
+    def propose(logits: jax.Array, scores: jax.Array, sequences: jax.Array, time: jax.Array) -> Candidates:
+        logits, cast = logits[:, 0], functools.partial(jnp.asarray, dtype=logits.dtype)
+        shaped = _truncated(logits / cast(temperature), top_k, None if top_p is None else cast(top_p))
+        tokens = jax.vmap(draw)(sequences, time, shaped)[:, None]
+        logs = jnp.take_along_axis(logits, tokens, 1) - normalisers(logits, logits.max(1))[:, None]
+        return Candidates(scores + logs, jnp.zeros_like(tokens), tokens)
+
+    return _the_one(*_search(who, Search(propose, end, max_length), step, state, static, lanes, start, prompt, limits))

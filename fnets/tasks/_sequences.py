@@ -1,0 +1,252 @@
+"""The tasks whose answers are sequences of tokens: by a decoder that generates them, or by CTC over frames."""
+
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fnets import ops
+from fnets._core import Ragged, describe, is_ragged, offsets_of, plain_json, show
+from fnets.data import Dataset, Tokenizer, check_texts, label_counts, with_tokens
+from fnets.inputs import Input
+from fnets.metrics import BLEU, EditDistance
+from fnets.tasks._base import Task
+from fnets.tasks._report import Mistake, Report
+
+UNKNOWN = "<unk>"
+_FEW_TOKENS = 1000  # So few are an alphabet, in which the rarest counts too.
+_MOST_TOKENS = 30_000
+_MISTAKES_KEPT = 20
+
+
+class _SequenceTask(Task):
+    """Token i has the id i + 1, and 0 is for the task's own use."""
+
+    def __init__(self, tokens: Sequence[str] = (), tokenizer: Tokenizer | str | None = None) -> None:
+        self.tokenizer = Tokenizer.from_json(tokenizer) if isinstance(tokenizer, str) else tokenizer
+        self.tokens = list(map(str, tokens)) if self.tokenizer is None else self.tokenizer.vocabulary
+        self._ids = {token: id for id, token in enumerate(self.tokens, 1)}
+        if self.tokenizer is None and not 0 < len(self._ids) == len(self.tokens):
+            name = type(self).__name__
+            raise ValueError(
+                f"The task {self.name!r} needs a tokenizer, or tokens that all differ, but got {show(tokens, 80)}. "
+                f"To take them from the examples, call fnets.tasks.{name}.learn(data)."
+            )
+
+    @classmethod
+    def learn(cls, data: Dataset, *, tokenizer: Tokenizer | None = None, **options: Any) -> Self:
+        """With the tokenizer, or else the targets' tokens. Of over 1,000, those that occur once become `<unk>`."""
+        counts = label_counts(with_tokens(data))
+        if not counts:
+            raise ValueError("No target has a token, so there is nothing to learn. Check the label column.")
+        tokens = [token for token, count in counts.most_common(_MOST_TOKENS) if count > 1 or len(counts) <= _FEW_TOKENS]
+        if tokenizer is None and 2 * sum(counts[token] for token in tokens) < counts.total():
+            raise ValueError(
+                f"Most of the targets' tokens occur only once, such as {show(counts.most_common()[-1][0])}. Spaces "
+                "separate the tokens: put one between each two characters, or give a tokenizer."
+            )
+        unknown = [UNKNOWN] if len(tokens) < len(counts) and UNKNOWN not in tokens else []
+        return cls(tokens + unknown, tokenizer, **options)
+
+    @classmethod
+    def model_for(cls, inputs: Sequence[Input | type[Input]]) -> str:
+        return cls.default_model
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"tokens": self.tokens} if self.tokenizer is None else {"tokenizer": self.tokenizer.to_json()}
+
+    @property
+    def classes(self) -> int:
+        return len(self.tokens) + 1
+
+    def conform(self, data: Dataset, remedy: str | None = None) -> Dataset:
+        """In scoring, a token that the model lacks is simply an error of the model's."""
+        data = with_tokens(data)
+        if remedy is not None and self.tokenizer is None:
+            self._ids_of(data.labels, data.origin, remedy)
+        return data
+
+    def _ids_of(self, texts: Iterable[str], origin: Callable[[int], str], remedy: str) -> Ragged:
+        if self.tokenizer is not None:
+            ids = self.tokenizer.encode(texts)
+            return Ragged(ids.values + 1, ids.offsets)
+        targets, unknown = [text.split() for text in texts], self._ids.get(UNKNOWN, 0)
+        values = np.fromiter((self._ids.get(token, unknown) for target in targets for token in target), np.int32)
+        offsets = offsets_of(np.fromiter(map(len, targets), np.int32))
+        if not values.all():
+            number = int(offsets.searchsorted(values.argmin(), "right")) - 1
+            token = targets[number][values.argmin() - offsets[number]]
+            raise ValueError(f"The token {show(token)} at {origin(number)} is not among the model's. {remedy}.")
+        return Ragged.from_offsets(values, offsets)
+
+    def encode(self, texts: Iterable[str]) -> Ragged:
+        """The int32 ids of these targets, from 1 up."""
+        check_texts(texts)
+        return self._ids_of(texts, "text {} (from 0)".format, "Correct it")
+
+    def _text(self, ids: Sequence[int]) -> str:
+        if self.tokenizer is not None:
+            return self.tokenizer.decode(id - 1 for id in ids)
+        return " ".join(self.tokens[id - 1] for id in ids)
+
+    def report(self, scores: Any, data: Dataset) -> Report:
+        predicted, expected = self.decode(scores), list(data.labels)
+        counts = EditDistance().count(predicted, expected)
+        worst = np.argsort(-counts[:, 0], kind="stable")[: min(_MISTAKES_KEPT, np.count_nonzero(counts[:, 0]))].tolist()
+        found = {"error_rate": EditDistance().add(counts).read(), "bleu": BLEU().update(predicted, expected).read()}
+        return Report(
+            len(data),
+            accuracy=float(np.mean(counts[:, 0] == 0)),
+            mistakes=[Mistake(data.texts[n], expected[n], predicted[n], None, data.origin(n)) for n in worst],
+            metrics=plain_json(found),
+        )
+
+    def merit(self, report: Report) -> list[float]:
+        return [-(report.error_rate or 0.0), report.accuracy or 0.0]
+
+    def records(self, values: Sequence[Any], scores: Any) -> list[dict[str, Any]]:
+        return [{"text": text} for text in self.decode(scores)]
+
+    def fields(self, record: dict[str, Any]) -> list[str]:
+        return [record["text"]]
+
+    def headings(self) -> list[str]:
+        return ["text"]
+
+    def _check_logits(self, outputs: Any, expected: str) -> None:
+        if not is_ragged(outputs) or (outputs.levels, outputs.row_shape) != (1, (self.classes,)):
+            found = (
+                f"{outputs.levels} level(s) of {list(outputs.row_shape)}" if is_ragged(outputs) else describe(outputs)
+            )
+            raise ValueError(
+                f"For the task {self.name!r}, the model must return a Ragged with {self.classes} logits for each "
+                f"{expected}, but returned {found}. Use the model {self.default_model}, or end with "
+                "Dense(self.classes)."
+            )
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({len(self.tokens):,} tokens)"
+
+
+class Generate(_SequenceTask):
+    """A sequence of tokens for each example, one token after the other. The id 0 starts and ends each.
+
+    In training, `module(x, previous)` gets the start and the target's tokens, and returns a Ragged of logits
+    `[classes]` for the token after each. To predict, `module(x)` returns the `ops.Hypotheses` of a search. The scores
+    are a dict of their fields, with a level for each example's hypotheses.
+
+    Args:
+        tokens: those of the targets, which are split at white space.
+        tokenizer: or what splits the targets and joins the answers.
+        label_smoothing: see `ops.cross_entropy`.
+    """
+
+    name = "generate"
+    methods = ("predict", "n_best")
+    default_model = "seq2seq"
+
+    def __init__(
+        self, tokens: Sequence[str] = (), tokenizer: Tokenizer | str | None = None, label_smoothing: float = 0.1
+    ) -> None:
+        super().__init__(tokens, tokenizer)
+        self.label_smoothing = label_smoothing
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return super().options | {"label_smoothing": self.label_smoothing}
+
+    def targets(self, data: Dataset) -> Ragged:
+        """Each target's ids, and then the end."""
+        ids = self._ids_of(data.labels, data.origin, "Correct it")
+        (offsets,) = ids.offsets
+        values = np.insert(ids.values[: offsets[-1]], offsets[1:], 0)
+        return Ragged.from_offsets(values, offsets + np.arange(len(offsets), dtype=np.int32))
+
+    def training_arguments(self, targets: Ragged) -> tuple[Ragged]:
+        return (
+            Ragged(
+                jnp.where(ops.sequence_positions(targets).values > 0, jnp.roll(targets.values, 1), 0), targets.offsets
+            ),
+        )
+
+    def check(self, outputs: Any, examples: int) -> None:
+        if not isinstance(outputs, ops.Hypotheses):
+            self._check_logits(outputs, "token of its second argument")
+
+    def loss(self, outputs: Ragged, targets: Ragged) -> Ragged:
+        return ops.cross_entropy(outputs, targets, label_smoothing=self.label_smoothing)
+
+    def finish(self, outputs: Any, temperature: jax.Array) -> dict[str, Ragged]:
+        if not isinstance(outputs, ops.Hypotheses):
+            raise ValueError(
+                "Given its input alone, a model that generates must return what ops.beam_search or ops.greedy_search "
+                f"gives, but returned {describe(outputs)}."
+            )
+        tokens, scores, is_cut = outputs
+        if tokens.levels == 1:
+            each = jnp.arange(scores.shape[0] + 1, dtype=jnp.int32)
+            tokens, scores, is_cut = (
+                Ragged(tokens.values, (each, *tokens.offsets)),
+                Ragged(scores, (each,)),
+                Ragged(is_cut, (each,)),
+            )
+        return {"tokens": tokens, "scores": scores, "is_cut": is_cut}
+
+    def warn(self, scores: dict[str, Ragged], first: int) -> None:
+        if cut := [number for number, flags in enumerate(scores["is_cut"].to_list()) if any(flags[:1])]:
+            warnings.warn(
+                f"{len(cut):,} of {len(scores['is_cut']):,} answers were cut off at the model's max_length, first that "
+                f"of example {first + cut[0]} (from 0). Give shorter inputs, or raise max_length.",
+                stacklevel=4,
+            )
+
+    def n_best(self, scores: dict[str, Ragged]) -> list[list[tuple[str, float]]]:
+        """For each example, the text and the score of each hypothesis, the best first."""
+        examples = zip(scores["tokens"].to_list(), scores["scores"].to_list(), strict=True)
+        return [list(zip(map(self._text, tokens), own, strict=True)) for tokens, own in examples]
+
+    def decode(self, scores: dict[str, Ragged]) -> list[str]:
+        return [self._text(hypotheses[0]) if hypotheses else "" for hypotheses in scores["tokens"].to_list()]
+
+    def records(self, values: Sequence[Any], scores: dict[str, Ragged]) -> list[dict[str, Any]]:
+        return [
+            {
+                "text": found[0][0] if found else "",
+                "is_cut": any(flags[:1]),
+                "n_best": [{"text": text, "score": score} for text, score in found],
+            }
+            for found, flags in zip(self.n_best(scores), scores["is_cut"].to_list(), strict=True)
+        ]
+
+
+class Transcribe(_SequenceTask):
+    """A sequence of tokens for each example, in the order of its frames, by CTC. The id 0 is the blank.
+
+    A module returns a Ragged of logits `[classes]`, for each frame or for fewer. The scores are a Ragged of ids.
+
+    Args:
+        tokens, tokenizer: as for `Generate`.
+    """
+
+    name = "transcribe"
+    default_model = "tcn"
+    per_token = True
+
+    def targets(self, data: Dataset) -> Ragged:
+        return self._ids_of(data.labels, data.origin, "Correct it")
+
+    def check(self, outputs: Any, examples: int) -> None:
+        self._check_logits(outputs, "frame")
+
+    def loss(self, outputs: Ragged, targets: Ragged) -> jax.Array:
+        return ops.ctc_loss(outputs, targets)
+
+    def finish(self, outputs: Ragged, temperature: jax.Array) -> Ragged:
+        return ops.ctc_decoding(outputs)
+
+    def decode(self, scores: Ragged) -> list[str]:
+        return list(map(self._text, scores.to_list()))
