@@ -174,9 +174,7 @@ def frames(options):
     corpus, rows = series(options.data / "plaid", "train"), [["series in a batch", "fnets", "PyTorch", "ratio"]]
     corpus.labels = np.unique(corpus.labels, return_inverse=True)[1]
     for size in (16, 64):
-        entries = {
-            tool: (tool, corpus, size, {"filters": TCN.filters, "depth": TCN.depth}) for tool in ("fnets", "torch_tcn")
-        }
+        entries = {tool: (tool, corpus, size, {"filters": 32, "depth": TCN.depth}) for tool in ("fnets", "torch_tcn")}
         ours, theirs = race("tcn", entries, options.rounds).values()
         rows.append([size, spread(ours), spread(theirs), f"**{theirs['ms'] / ours['ms']:.1f}**"])
     publish("speed.md", "frames", rows)

@@ -69,6 +69,9 @@ def train(name):
     if name == "Encoder":
         module = UntrainedEncoder(vocab_size=500, width=32, depth=2, heads=2, hidden=64, cls_id=498, sep_id=499)
         options = {"vocab_size": 498, "learning_rate": 1e-3}
+    elif name == "Seq2Seq":
+        module = fnets.models.Seq2Seq(architecture="transformer", width=16, depth=1, heads=2)
+        data, options = [(text, " ".join(text.split()[:3])) for text in data.texts], {"task": "generate"}
     else:
         module = getattr(fnets.models, name)()
     if name == "Tagger":
@@ -83,7 +86,7 @@ def records(command, texts):
 
 
 def compare(name, python, folder):
-    """The difference in each probability or value. A sentence whose tags differ counts as 1."""
+    """The difference in each probability or value. A sentence whose tags or tokens differ counts as 1."""
     artifact, plain = folder / f"{name}.fnets", folder / name
     fnets.save(train(name), artifact)
     fnets.export.write_stablehlo(artifact, plain, capacity=CAPACITY)
@@ -99,8 +102,8 @@ def compare(name, python, folder):
     found = records([python, EXAMPLE, plain], texts)
     if not len(expected) == len(found) == len(texts):
         sys.exit(f"{name}: {len(texts)} texts gave {len(expected)} results in fnets and {len(found)} in IREE.")
-    if name == "Tagger":
-        return [float(ours["tags"] != theirs["tags"]) for ours, theirs in zip(expected, found, strict=True)]
+    if key := {"Tagger": "tags", "Seq2Seq": "text"}.get(name):
+        return [float(ours[key] != theirs[key]) for ours, theirs in zip(expected, found, strict=True)]
     if name == "Tabular":
         return [abs(ours["value"] - theirs["value"]) for ours, theirs in zip(expected, found, strict=True)]
     pairs = ((ours["probabilities"], theirs["probabilities"]) for ours, theirs in zip(expected, found, strict=True))

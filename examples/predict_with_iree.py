@@ -124,6 +124,9 @@ class Model:
 
     def predict(self, example):
         result, *offsets = self.run(example)
+        if self.signature["task"] in ("generate", "transcribe"):  # The first hypothesis is the best.
+            ids, *_, bounds = offsets[-3:] if self.signature["task"] == "generate" else (result, *offsets)
+            return {"text": " ".join(self.signature["task_options"]["tokens"][id - 1] for id in ids[: bounds[1]])}
         if self.signature["task"] == "tag":
             return {"tags": [self.labels[number] for number in result[: offsets[0][1]]]}
         if self.signature["task"] == "regress":

@@ -66,3 +66,20 @@ def test_semantic_roles(run):
 
 def test_word2vec(run):
     assert run("word2vec.py") == ["nearest to cat: dog fox hen"]
+
+
+@pytest.mark.slow
+def test_translation(run):
+    assert run("translation.py")[-1] == "the red cat sees the dog"
+
+
+@pytest.mark.slow
+def test_ctc(run):
+    *_, read, scores = run("ctc.py")
+    assert read == "read: 4 4 1" and float(scores.split()[-1]) < 0.05
+
+
+@pytest.mark.slow
+def test_language_model(run):
+    *text, _, loss = run("language_model.py")
+    assert float(loss.split()[-1]) < 0.3 and {"the cat eats", "the dog sleeps"} <= set(text)

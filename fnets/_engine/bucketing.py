@@ -30,6 +30,7 @@ BULK_CHUNK = 65536
 _BULK_AT_ONCE = 4 * BULK_CHUNK  # Over all devices: those of a CPU share its memory.
 _BULK_SLOTS = 2048
 
+_SPARE = 1.12  # For distinct ids and inner sequences, beyond what the batches with the most tokens have.
 _PATIENCE = 8  # Batches that run in a shape far too large before they get one of their own.
 _OPERATIONS_IN_A_COMPILATION = 2e12  # What a CPU does in the time that a large model takes to compile.
 
@@ -95,10 +96,13 @@ class LearnedBuckets:
         self._known, self._oversized = known, oversized
         return True
 
-    def reserve(self, batch: Any, examples: np.ndarray, slots: int | None) -> None:
-        """Start with a shape for the batch that has the most tokens. Its other sizes may not be the greatest."""
-        _, slots, sizes = self._cut(batch, examples, slots)
-        self._known.append((slots, *(_round(size * (1.06 if number else 1)) for number, size in enumerate(sizes))))
+    def reserve(self, batch: Any, heaviest: Sequence[np.ndarray], slots: int | None) -> None:
+        """Start with a shape for the batches that have the most tokens. Their other sizes may not be the greatest."""
+        cuts = [self._cut(batch, examples, slots) for examples in heaviest]
+        pieces = (piece for piece in cuts[0][0].pieces[self._mine[0]] if piece.offsets)
+        spares = [_SPARE if n else 1 for piece in pieces for n, _ in enumerate(_varying_sizes([piece]))]
+        slots, *sizes = map(max, zip(*((slots, *sizes) for _, slots, sizes in cuts), strict=True))
+        self._known.append((slots, *(_round(size * spare) for size, spare in zip(sizes, spares, strict=True))))
 
     def split(self, batch: Any, examples: np.ndarray | None = None, slots: int | None = None) -> Shards:
         """These examples of a batch on the host, by default all. `slots` is a shard's, if the caller knows it."""

@@ -13,6 +13,7 @@ import numpy as np
 
 from fnets._core import (
     COARSE_TOLERANCE,
+    Nesting,
     PathLike,
     Ragged,
     Weights,
@@ -23,6 +24,7 @@ from fnets._core import (
     first_difference,
     first_line,
     is_float,
+    is_ragged,
     name_of,
     pack_arrays,
     plain_json,
@@ -31,7 +33,16 @@ from fnets._core import (
     unpack_arrays,
     without_folders,
 )
-from fnets._engine import MIXES_EXAMPLES, FixedBuckets, Predictor, Resident, get_places, local_places
+from fnets._engine import (
+    MIXES_EXAMPLES,
+    FixedBuckets,
+    Predictor,
+    Resident,
+    count_examples,
+    get_places,
+    local_places,
+    take,
+)
 from fnets._export import PLATFORMS, PROGRAMS, WEIGHTS, Artifact, NotExportable, Port, Program, check_options
 from fnets.data import TOKENIZER_FILE, Columns
 from fnets.inference._model import Model, fields_for, module_function, probes_of
@@ -137,17 +148,31 @@ def _buckets_of(artifact: Artifact) -> FixedBuckets:
     return FixedBuckets(*(size if isinstance(size, int) else None for size in sizes))
 
 
+def _stored_value(stored: Mapping[str, np.ndarray], name: str, levels: int) -> Any:
+    if not levels:
+        return stored[name]
+    return Ragged(stored[f"{name}.values"], tuple(stored[f"{name}.offsets{level}"] for level in range(levels)))
+
+
+def _most_examples_agree(expected: dict[str, np.ndarray], answers: Any) -> bool:
+    """For answers that were searched for. Coarse rounding can tip one choice, and all that follows it then differs."""
+    found = Nesting(answers, "result").flatten(answers)
+    if set(real_arrays(answers)) != set(expected) or not any(is_ragged(x) and not is_float(x) for x in found.values()):
+        return False
+    wanted = {name: _stored_value(expected, name, x.levels if is_ragged(x) else 0) for name, x in found.items()}
+    pairs = ((take(wanted, one), take(found, one)) for one in np.arange(count_examples(found))[:, None])
+    agree = [not first_difference(real_arrays(a), real_arrays(b), COARSE_TOLERANCE) for a, b in pairs]
+    return 2 * sum(agree) > len(agree)
+
+
 def _probe_difference(artifact: Artifact, predictor: Predictor, weights: Resident, tolerance: float) -> str | None:
     """How the predictor's answers to the stored probe differ from those of the model that was saved."""
     stored = unpack_arrays(artifact.parts[_PROBE])
-    inputs = tuple(
-        Ragged(stored[f"{port.name}.values"], tuple(stored[f"{port.name}.offsets{n}"] for n in range(port.levels)))
-        if port.levels
-        else stored[port.name]
-        for port in artifact.signature.inputs
-    )
+    inputs = tuple(_stored_value(stored, port.name, port.levels) for port in artifact.signature.inputs)
     expected = {name.removeprefix("answer."): array for name, array in stored.items() if name.startswith("answer.")}
-    found = real_arrays(predictor(weights, inputs))
+    found = real_arrays(answers := predictor(weights, inputs))
+    if tolerance == COARSE_TOLERANCE and _most_examples_agree(expected, answers):
+        return None
     for name, wanted in list(expected.items()) if tolerance == COARSE_TOLERANCE else ():
         is_comparable = not is_float(wanted) and name in found and found[name].shape == wanted.shape
         if is_comparable and np.count_nonzero(found[name] != wanted) <= _MOST_FLIPPED_ANSWERS * wanted.size:

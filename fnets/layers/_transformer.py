@@ -32,6 +32,7 @@ from fnets._core import (
     is_traced,
     jit_stored,
     keep_rows,
+    once,
     sequence_width,
     store_of,
     vary,
@@ -109,59 +110,65 @@ class _Block:
     epsilon: float
 
     def __call__(self, params: Any, keys: list[Any], x: Any, in_chunks: bool) -> Any:
-        def run(function: Callable[..., Any], loop: bool, *inputs: Any) -> list[Any]:
-            if not loop:
-                return function(params, *inputs)
+        def run_in_chunks(function: Callable[..., Any], *inputs: Ragged) -> list[Ragged]:
             outputs = _in_chunks(function, x.offsets[-1][-1], params, [one.values for one in inputs])
             return [Ragged(rows, x.offsets) for rows in outputs]
 
-        projected = run(self._project, in_chunks and not is_dictionary(x), x)
-        attended = self._attend(*projected, keys[0], causal=self.causal)
-        return run(functools.partial(self._finish, keys=keys), in_chunks, x, attended)[0]
+        projected = run_in_chunks(self._project, x) if in_chunks and not is_dictionary(x) else self._project(params, x)
+        attended = self._attend(projected, keys[0], causal=self.causal)
+        if in_chunks:
+            return run_in_chunks(lambda *arguments: [self._finish(*arguments, keys=keys)], x, attended)[0]
+        return self._finish(params, x, attended, keys=keys)
 
     def _before(self, norm: Any, x: Any) -> Any:
         return ops.layer_norm(x, **norm, epsilon=self.epsilon) if self.norm_first else x
 
     def _after(self, norm: Any, x: Any, half: Any, key: Any) -> Any:
-        x = add_promoted(x, ops.dropout(half, self.dropout, key))
+        x = once(add_promoted(x, ops.dropout(half, self.dropout, key)))
         return x if self.norm_first else ops.layer_norm(x, **norm, epsilon=self.epsilon)
 
     def _project(self, params: Any, x: Any) -> list[Any]:
         x = self._before(params["norm1"], x)
         return [ops.fc(x, **params["attention"][name]) for name in ("query", "key", "value")]
 
-    def _finish(self, params: Any, x: Any, attended: Any, keys: list[Any], to_memory: Any = None) -> list[Any]:
-        """`to_memory(queries)` is a decoder's attention over its memory."""
+    def _finish(self, params: Any, x: Any, attended: Any, *, keys: list[Any], to_memory: Any = None) -> Any:
+        """`to_memory(queries)` is a decoder's attention over its memory, from an array to an array."""
+        if isinstance(x, Ragged):  # Padding is then replaced once, and not around every operator.
+            return x.map(functools.partial(self._finish, params, keys=keys, to_memory=to_memory), attended)
         x = self._after(params["norm1"], x, ops.fc(attended, **params["attention"]["output"]), keys[1])
         if to_memory is not None:
             norm, cross = params["cross_norm"], params["cross_attention"]
             attended = to_memory(ops.fc(self._before(norm, x), **cross["query"]))
             x = self._after(norm, x, ops.fc(attended, **cross["output"]), keys[4])
         wide = activate(ops.fc(self._before(params["norm2"], x), **params["fc1"]), self.activation, "TransformerBlock")
-        return [self._after(params["norm2"], x, ops.fc(wide, **params["fc2"]), keys[2])]
+        return self._after(params["norm2"], x, ops.fc(wide, **params["fc2"]), keys[2])
 
-    def _attend(self, queries: Any, keys: Any, values: Any, key: Any, **options: bool) -> Any:
+    def _attend(self, projected: Sequence[Any], key: Any, **options: bool) -> Any:
         return ops.scaled_dot_product_attention(
-            queries, keys, values, heads=self.heads, dropout=self.attention_dropout, dropout_key=key, **options
+            *projected, heads=self.heads, dropout=self.attention_dropout, dropout_key=key, **options
         )
 
     def with_memory(self, params: Any, keys: list[Any], x: Any, memory: Any, weigh: bool) -> tuple[Any, Any]:
         """The block's result and, with `weigh`, the weights of its attention over the memory."""
         weights = []
 
-        def to_memory(queries: Any) -> Any:
-            found = self._attend(queries, *_keys_and_values(params, memory), keys[3], return_weights=weigh)
-            weights.append(found[1] if weigh else None)
-            return found[0] if weigh else found
+        def to_memory(rows: jax.Array) -> jax.Array:
+            queries = Ragged(rows, x.offsets) if isinstance(x, Ragged) else rows
+            found = self._attend([queries, *_keys_and_values(params, memory)], keys[3], return_weights=weigh)
+            found, own = found if weigh else (found, None)
+            weights.append(own)
+            return found.values if isinstance(x, Ragged) else found
 
-        attended = self._attend(*self._project(params, x), keys[0], causal=self.causal)
-        return self._finish(params, x, attended, keys, to_memory)[0], weights[0]
+        attended = self._attend(self._project(params, x), keys[0], causal=self.causal)
+        return self._finish(params, x, attended, keys=keys, to_memory=to_memory), weights[0]
 
     def step(self, params: Any, cache: KeyValueCache, x: Any, memory: Any) -> tuple[KeyValueCache, jax.Array]:
         queries, *added = self._project(params, x)
         cache = cache.append(*added)
         to_memory = memory and functools.partial(memory[0].attend, values=memory[1], heads=self.heads)
-        return cache, self._finish(params, x, cache.attend(queries, heads=self.heads), [None] * _KEYS, to_memory)[0]
+        return cache, self._finish(
+            params, x, cache.attend(queries, heads=self.heads), keys=[None] * _KEYS, to_memory=to_memory
+        )
 
 
 def _keys_and_values(params: Any, memory: Any) -> tuple[Any, Any]:
@@ -230,8 +237,8 @@ class _Transformer(Layer):
             "fc2": Projection(name="fc2")(hidden, width),
             "norm2": _Norm(name="norm2")(width),
         }
-        drops, keys = block.dropout or block.attention_dropout, [None] * _KEYS
-        if drops:
+        keys: list[Any] = [None] * _KEYS
+        if block.dropout or block.attention_dropout:
             more = [Dropout(block.dropout) for _ in range(2 if memory is None else _KEYS - 1)]
             keys = [part._dropout_key() for part in (attention, *more)]
         is_shared = not self.is_initializing() and _is_static_function(self.activation, hidden)

@@ -8,11 +8,10 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from fnets import layers, ops
-from fnets._core import Ragged, Size, expect_count, expect_ragged, is_float, round_up, show, token_counts
+from fnets._core import Ragged, Size, expect_count, expect_ragged, is_float, round_up, show
 from fnets.data import Dataset, Tokenizer, with_tokens
 from fnets.models._common import expect_one_sequence
 
@@ -20,7 +19,8 @@ _BOUNDARY = 0  # The id that starts and ends a target.
 _LANES = 32
 _CACHED_TOKENS = 40_000  # Over all hypotheses that are searched at once.
 _TOKENS_FOR_A_TRANSFORMER = 200_000  # Among the targets. With fewer, the recurrent net learns more in the same time.
-_TOKENS_IN_A_RUN = 2_500_000
+_TOKENS_IN_A_RUN = 2_800_000
+_LEAST_STEPS = 1500
 
 
 class _Tied(nn.Module):
@@ -144,6 +144,10 @@ class _Recurrent(nn.Module):
 _ARCHITECTURES = {"lstm": _Recurrent, "transformer": _Transformer}
 
 
+def _target_tokens(data: Dataset) -> int:
+    return sum(len(target.split()) + 1 for target in with_tokens(data).labels)
+
+
 def _searching(default: Any) -> Any:
     return field(default=default, metadata={"may_change": True})
 
@@ -158,7 +162,8 @@ class Seq2Seq(nn.Module):
     Attributes:
         vocab_size: for a source of ids, the rows of their embedding; `fit` fills it in.
         classes: the targets' ids; `fit` fills it in.
-        architecture: "lstm" or "transformer". By default `fit` chooses by the number of target tokens.
+        architecture: "lstm" or "transformer". By default `fit` chooses it, the width and the dropout: with 200,000
+            target tokens or more a transformer of 256 and 0.15, and with fewer an LSTM of 128 and 0.25.
         depth: the layers of the encoder, and of the decoder.
         max_length: the most tokens in an answer, with its end. By default twice the longest target's, and at least 32.
         beam, n_best, length_penalty: see `ops.beam_search`.
@@ -168,7 +173,7 @@ class Seq2Seq(nn.Module):
     vocab_size: int | None = None
     classes: int | None = None
     architecture: str | None = None
-    width: int = 192
+    width: int | None = None
     depth: int = 2
     heads: int = 4
     dropout: float | None = None
@@ -186,11 +191,13 @@ class Seq2Seq(nn.Module):
     def defaults(self, data: Dataset) -> dict[str, Any]:
         """The default options of `fit` for this data."""
         expect_one_sequence(data, "Seq2Seq")
-        tokens = sum(len(target.split()) + 1 for target in with_tokens(data).labels)
+        tokens, batch_size = _target_tokens(data), min(max(1 << (len(data) // 200).bit_length(), 16), 64)
+        most_epochs = min(max(math.ceil(_LEAST_STEPS * batch_size / len(data)), 40), 150)
         return {
-            "epochs": min(max(round(_TOKENS_IN_A_RUN / tokens), 3), 60),
-            "batch_size": min(max(1 << (len(data) // 200).bit_length(), 16), 64),
-            "learning_rate": 2e-3,
+            "epochs": min(max(round(_TOKENS_IN_A_RUN / tokens), 3), most_epochs),
+            "batch_size": batch_size,
+            "even_batches": True,
+            "learning_rate": 0.5 / (self.width or self._sizes(tokens)["width"]),
             "optimizer": functools.partial(optax.adamw, b2=0.98, weight_decay=0.05),
             "schedule": "linear",
             "warmup": 0.1,
@@ -199,37 +206,36 @@ class Seq2Seq(nn.Module):
         }
 
     @nn.nowrap
-    def default_fields(self, targets: Any, rows: np.ndarray) -> dict[str, Any]:
-        """For the fields that are None, values that suit these targets."""
-        if not isinstance(targets, Ragged):
+    def _sizes(self, tokens: int) -> dict[str, Any]:
+        if tokens >= _TOKENS_FOR_A_TRANSFORMER:
+            return {"architecture": "transformer", "width": 256, "dropout": 0.15}
+        return {"architecture": "lstm", "width": 128, "dropout": 0.25}
+
+    @nn.nowrap
+    def default_fields(self, data: Dataset, targets: Any) -> dict[str, Any]:
+        """For the fields that are None, values that suit this data."""
+        if data.label_form != "tokens":
             raise ValueError("Seq2Seq writes a sequence of tokens for each example. Give it the task 'generate'.")
-        lengths = token_counts(targets, rows)
-        is_large = lengths.sum() >= _TOKENS_FOR_A_TRANSFORMER
-        return {
-            "architecture": "transformer" if is_large else "lstm",
-            "dropout": 0.1 if is_large else 0.25,
-            "max_length": round_up(2 * lengths.max(), 32),
-        }
+        return self._sizes(_target_tokens(data)) | {"max_length": round_up(2 * targets.lengths.max(), 32)}
 
     def setup(self) -> None:
         if self.architecture not in _ARCHITECTURES:
-            raise ValueError(
-                f"Seq2Seq: 'architecture' must be 'lstm' or 'transformer', but is {show(self.architecture)}."
-            )
-        for name in ("classes", "width", "depth", "heads", "max_length", "beam", "n_best"):
-            expect_count(getattr(self, name), "Seq2Seq", f"'{name}'")
-        if self.width % math.lcm(2, self.heads):
-            raise ValueError(f"Seq2Seq: 'width' must be even and a multiple of {self.heads} heads, not {self.width}.")
+            found = show(self.architecture)
+            raise ValueError(f"Seq2Seq: 'architecture' must be 'lstm' or 'transformer', but is {found}.")
+        names = ("classes", "width", "depth", "heads", "max_length", "beam", "n_best")
+        classes, width, *_ = (expect_count(getattr(self, name), "Seq2Seq", f"'{name}'") for name in names)
+        if width % math.lcm(2, self.heads):
+            raise ValueError(f"Seq2Seq: 'width' must be even and a multiple of {self.heads} heads, not {width}.")
         if self.n_best > self.beam:
             raise ValueError(f"Seq2Seq: a beam of {self.beam} cannot give the {self.n_best} best. Widen it.")
-        self.source = layers.Embedding(self.vocab_size, self.width, w_init=nn.initializers.normal(self.width**-0.5))
-        self.frames, self.target = layers.Dense(self.width), _Tied(self.classes, self.width)
-        self.net = _ARCHITECTURES[self.architecture](self.depth, self.heads, self.width, self.dropout or 0.0)
+        self.source = layers.Embedding(self.vocab_size, width, w_init=nn.initializers.normal(width**-0.5))
+        self.frames, self.target = layers.Dense(width), _Tied(classes, width)
+        self.net = _ARCHITECTURES[self.architecture](self.depth, self.heads, width, self.dropout or 0.0)
         self.drop, self.norm = layers.Dropout(self.dropout or 0.0), layers.LayerNorm()
 
     def _encode(self, source: Ragged, train: bool) -> Ragged:
         is_frames = is_float(expect_ragged(source, "Seq2Seq", "the source"))
-        x: Any = self.frames(source) if is_frames else self.source(source) * math.sqrt(self.width)
+        x: Any = self.frames(source) if is_frames else self.source(source) * math.sqrt(self.target.width)
         x = x if x.levels == 1 else ops.sequence_pool(x, "average")
         return self.net.encode(self.drop(x, train=train), train)
 

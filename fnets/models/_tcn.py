@@ -15,6 +15,7 @@ from fnets._core import Ragged, expect_ragged, is_float, keep_rows
 from fnets.data import Dataset
 from fnets.models._common import expect_one_sequence, pool, small_share
 
+_FILTERS = 32
 _QUIET = 1e-4  # A spread, in standard deviations of the training data, below which a sequence counts as flat.
 
 
@@ -50,13 +51,15 @@ class Convolutions(nn.Module):
     filters: int
     depth: int
     window: int
+    dropout: float = 0.0
 
     @nn.compact
-    def __call__(self, x: Ragged) -> Ragged:
-        x = layers.Dense(self.filters, name="input")(x)
+    def __call__(self, x: Ragged, train: bool = False) -> Ragged:
+        drop = functools.partial(layers.Dropout(self.dropout), train=train)
+        x = layers.Dense(self.filters, name="input")(drop(x))
         for level in range(self.depth):
             convolve = layers.Conv(self.filters, self.window, jax.nn.relu, dilation=2**level, name=f"conv{level}")
-            x = x + convolve(layers.LayerNorm(name=f"norm{level}")(x))
+            x = x + drop(convolve(layers.LayerNorm(name=f"norm{level}")(x)))
         return layers.LayerNorm(name="norm")(x)
 
 
@@ -69,15 +72,16 @@ class TCN(nn.Module):
         vocab_size: for ids, the rows of their embedding; `fit` fills it in.
         classes: `fit` fills it in.
         per_token: leave the pools out, and return a Ragged of logits for each frame; `fit` fills it in.
+        filters: by default 32, and 64 where the targets are tokens to transcribe.
         depth: the number of convolutions. A frame sees `(window - 1) * (2**depth - 1)` others.
-        dropout: on the pooled features.
+        dropout: on the pooled features; with `per_token`, on the input and on each convolution's output.
     """
 
     _: KW_ONLY
     vocab_size: int | None = None
     classes: int | None = None
     per_token: bool | None = None
-    filters: int = 32
+    filters: int | None = None
     depth: int = 6
     window: int = 3
     dropout: float = 0.1
@@ -90,6 +94,7 @@ class TCN(nn.Module):
         return {
             "epochs": min(max(math.ceil(3400 * batch_size / len(data)), 5), 150),
             "batch_size": batch_size,
+            "even_batches": data.label_form == "tokens",
             "learning_rate": 1e-2,
             "optimizer": functools.partial(optax.adamw, weight_decay=0.05),
             "schedule": "cosine",
@@ -98,17 +103,25 @@ class TCN(nn.Module):
             "valid_fraction": small_share(len(data), least=4000),
         }
 
+    @nn.nowrap
+    def default_fields(self, data: Dataset) -> dict[str, Any]:
+        """For the fields that are None, values that suit this data."""
+        return {"filters": 2 * _FILTERS if data.label_form == "tokens" else _FILTERS}
+
     @nn.compact
     def __call__(self, x: Ragged, *, train: bool = False) -> jax.Array | Ragged:
+        filters = self.filters or _FILTERS
         if is_float(expect_ragged(x, "TCN", "the input")):
             x, level = shape_and_level(x)
             x = Ragged(jnp.concatenate([x.values, _over_frames(level, x)], 1), x.offsets)
         else:
-            x, level = layers.Embedding(self.vocab_size, self.filters, name="emb")(x), None
+            x, level = layers.Embedding(self.vocab_size, filters, name="emb")(x), None
             x = x if x.levels == 1 else cast(Ragged, ops.sequence_pool(x, "average"))
-        x = Convolutions(self.filters, self.depth, self.window, name="convolutions")(x)
+        x = Convolutions(
+            filters, self.depth, self.window, self.dropout if self.per_token else 0.0, name="convolutions"
+        )(x, train)
         if self.per_token:
             return layers.Dense(self.classes, name="fc2")(x)
         pooled = layers.Dropout(self.dropout)(jnp.concatenate([pool(x, "average"), pool(x, "max")], 1), train=train)
-        hidden = layers.Dense(4 * self.filters, jax.nn.gelu, name="fc1")([pooled] if level is None else [pooled, level])
+        hidden = layers.Dense(4 * filters, jax.nn.gelu, name="fc1")([pooled] if level is None else [pooled, level])
         return layers.Dense(self.classes, name="fc2")(hidden)

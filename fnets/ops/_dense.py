@@ -184,18 +184,30 @@ def cross_entropy(logits: Form, labels: Batch, *, label_smoothing: float = 0.0) 
         check_labels(labels, classes, "cross_entropy")
 
     def loss(scores: jax.Array, target: jax.Array) -> jax.Array:
-        logs = jax.nn.log_softmax(widen(scores.astype(common_dtype(scores, target))))
-        if soft:
-            chosen = jnp.where(target > 0, target.astype(logs.dtype) * logs, 0).sum(-1)
-        else:
-            target = target.astype(jnp.int32)
-            chosen = jnp.where(jax.nn.one_hot(target, classes, dtype=bool), logs, 0).sum(-1)
-            chosen = jnp.where((target >= 0) & (target < classes), chosen, jnp.nan)
-        return -(1 - label_smoothing) * chosen - label_smoothing * logs.mean(-1) if label_smoothing else -chosen
+        scores = widen(scores.astype(common_dtype(scores, target)))
+        if not soft:
+            return _surprise(scores, target.astype(jnp.int32), label_smoothing)
+        target = (1 - label_smoothing) * target.astype(scores.dtype) + label_smoothing / classes
+        return -jnp.where(target > 0, target * jax.nn.log_softmax(scores), 0).sum(-1)
 
     if isinstance(logits, Ragged) and isinstance(labels, Ragged):
-        return logits.map(loss, labels)
+        real = is_real(logits)
+        return Ragged(keep_rows(real, loss(*(keep_rows(real, x.values) for x in (logits, labels)))), logits.offsets)
     return loss(jnp.asarray(logits), jnp.asarray(labels))
+
+
+def _surprise(scores: jax.Array, labels: jax.Array, smoothing: float) -> jax.Array:
+    """With many classes, the time goes into passes over the scores. This never writes the log-probabilities out."""
+    classes, top = scores.shape[-1], jax.lax.stop_gradient(scores.max(-1))
+    is_label = jax.nn.one_hot(labels, classes, dtype=bool)
+    if smoothing:
+        expected = (
+            scores * jnp.where(is_label, 1 - smoothing + smoothing / classes, smoothing / classes).astype(scores.dtype)
+        ).sum(-1)
+    else:
+        expected = jnp.where(is_label, scores, 0).sum(-1)
+    losses = jnp.log(jnp.exp(scores - top[..., None]).sum(-1)) + (top - expected)
+    return jnp.where((labels >= 0) & (labels < classes), losses, jnp.nan)
 
 
 def named(x: Form, name: str) -> Form:

@@ -100,7 +100,7 @@ class _Model:
         leaves, tree = jax.tree.flatten(state[0])
         (*leaves, logits), checks = evaluate_apart(self._traced, *leaves, tokens, sequences)
         checks = state[1].or_else(checks.renumbered(jnp.repeat(sequences, self._copies)))
-        return (tree.unflatten(leaves), checks), widen(logits)
+        return (jax.tree.unflatten(tree, leaves), checks), widen(logits)
 
     def follow(self, state: tuple[Any, Checks], parents: jax.Array, is_new: jax.Array, sequences: jax.Array) -> Any:
         def one(x: Any, fresh: Any) -> Any:

@@ -3,7 +3,7 @@
 import copy
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
@@ -78,6 +78,9 @@ class Task:
     def weighted(self, class_weights: str | Mapping[str, float], data: Dataset) -> Self:
         """The task with a loss that weighs its labels."""
         raise ValueError(f"class_weights cannot apply to the task {self.name!r}. Leave it out.")
+
+    def admit(self, inputs: Any, targets: Any, origin: Callable[[int], str]) -> None:
+        """Before training, refuse encoded examples that cannot be learned. `origin(i)` says where example i is from."""
 
     def training_arguments(self, targets: Any) -> tuple[Any, ...]:
         """Under a trace: what a module gets after its input while it is trained, such as the earlier target tokens."""

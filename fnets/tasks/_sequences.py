@@ -1,5 +1,6 @@
 """The tasks whose answers are sequences of tokens: by a decoder that generates them, or by CTC over frames."""
 
+import itertools
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnets import ops
-from fnets._core import Ragged, describe, is_ragged, offsets_of, plain_json, show
+from fnets._core import Ragged, count_of, describe, is_ragged, offsets_of, plain_json, show
 from fnets.data import Dataset, Tokenizer, check_texts, label_counts, with_tokens
 from fnets.inputs import Input
 from fnets.metrics import BLEU, EditDistance
@@ -230,11 +231,34 @@ class Transcribe(_SequenceTask):
 
     Args:
         tokens, tokenizer: as for `Generate`.
+        skip_impossible: learn nothing from an example that has too few frames for its target, and do not refuse it.
     """
 
     name = "transcribe"
     default_model = "tcn"
     per_token = True
+
+    def __init__(
+        self, tokens: Sequence[str] = (), tokenizer: Tokenizer | str | None = None, skip_impossible: bool = False
+    ) -> None:
+        super().__init__(tokens, tokenizer)
+        self.skip_impossible = skip_impossible
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return super().options | {"skip_impossible": self.skip_impossible}
+
+    def admit(self, inputs: Any, targets: Ragged, origin: Callable[[int], str]) -> None:
+        """A module that subsamples its frames may still leave too few. The loss then says so."""
+        if self.skip_impossible or not is_ragged(inputs):
+            return
+        needed = np.array([len(ids) + sum(a == b for a, b in itertools.pairwise(ids)) for ids in targets.to_list()])
+        if len(short := np.flatnonzero(inputs.lengths < needed)):
+            raise ValueError(
+                f"The target at {origin(int(short[0]))} needs {needed[short[0]]:,} frames, one for each token and one "
+                f"between equal neighbours, but its input has {inputs.lengths[short[0]]:,}. Remove the "
+                f"{count_of(len(short), 'example')} like that, or use the task 'generate'."
+            )
 
     def targets(self, data: Dataset) -> Ragged:
         return self._ids_of(data.labels, data.origin, "Correct it")
@@ -243,7 +267,7 @@ class Transcribe(_SequenceTask):
         self._check_logits(outputs, "frame")
 
     def loss(self, outputs: Ragged, targets: Ragged) -> jax.Array:
-        return ops.ctc_loss(outputs, targets)
+        return ops.ctc_loss(outputs, targets, skip_impossible=self.skip_impossible)
 
     def finish(self, outputs: Ragged, temperature: jax.Array) -> Ragged:
         return ops.ctc_decoding(outputs)

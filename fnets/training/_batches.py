@@ -42,6 +42,8 @@ class Batches:
         batch_size: the examples in a batch; 32 by default.
         batch_tokens: fill each batch up to this many tokens instead.
         examples: the numbers of the examples to take; by default all.
+        even: give every shuffled batch its share of long and short examples. All then have about as many tokens, and
+            next to none of their common shape is padding.
     """
 
     def __init__(
@@ -53,6 +55,7 @@ class Batches:
         examples: np.ndarray | None = None,
         shuffle: bool = True,
         seed: int = 0,
+        even: bool = False,
     ) -> None:
         check_counts(batch_size=batch_size, batch_tokens=batch_tokens)
         if batch_size and batch_tokens:
@@ -60,12 +63,14 @@ class Batches:
         self.data, everything = on_host(data), np.arange(count_examples(data))
         self.batch_size, self.batch_tokens = None if batch_tokens else batch_size or DEFAULT_BATCH_SIZE, batch_tokens
         self.examples, self.shuffle, self.seed = everything if examples is None else everything[examples], shuffle, seed
-        self._tokens = count_tokens(self.data, everything)
+        self.even, self._tokens = even, count_tokens(self.data, everything)
 
     def plan(self, epoch: int) -> list[np.ndarray]:
         """The numbers of the examples in each batch of this epoch, which counts from 0."""
         generator = np.random.default_rng([self.seed, 1, epoch])
         order = generator.permutation(self.examples) if self.shuffle else self.examples
+        if self.batch_size is not None and self.even and self.shuffle:
+            order = self._dealt(order, self.batch_size, generator)
         if self.batch_size is not None:
             return np.split(order, range(self.batch_size, len(order), self.batch_size))
         ends, starts = np.concatenate([[0], np.cumsum(np.maximum(self._tokens[order], 1))]), [0]
@@ -73,6 +78,12 @@ class Batches:
             fitting = int(np.searchsorted(ends, ends[starts[-1]] + self.batch_tokens, side="right")) - 1
             starts.append(max(fitting, starts[-1] + 1))
         return np.split(order, starts[1:-1])
+
+    def _dealt(self, order: np.ndarray, size: int, generator: np.random.Generator) -> np.ndarray:
+        """An order in which each full batch has one example from each of `size` bands of length."""
+        full, rest = np.split(order, [len(order) // size * size])
+        bands = full[np.argsort(self._tokens[full], kind="stable")].reshape(size, len(full) // size)
+        return np.concatenate([generator.permuted(bands, axis=1).T.ravel(), rest])
 
 
 class AtHand:
@@ -89,16 +100,22 @@ class AtHand:
             self._batches.batch_tokens or (self.batch_size or 0) * self._batches._tokens[self._batches.examples].mean()
         )
 
-    def heaviest(self, epochs: range) -> tuple[Any, np.ndarray] | None:
-        """The batch with the most tokens, if the others are so near that one shape can serve them all."""
+    def heaviest(self, epochs: range) -> tuple[Any, list[np.ndarray]] | None:
+        """For each Ragged the batch with most of its tokens, if the others are so near that one shape can serve all."""
         batches = [which for epoch in epochs[:5] for which in self._batches.plan(epoch)]
         tokens = np.array([self._batches._tokens[which].sum() for which in batches])
-        is_even = self.batch_size is not None and tokens.max() <= 1.3 * np.median(tokens)
-        return (self._batches.data, batches[tokens.argmax()]) if is_even else None
+        if self.batch_size is None or tokens.max() > 1.3 * np.median(tokens):
+            return None
+        members = jax.tree.leaves(self._batches.data, is_leaf=is_ragged)
+        members = list(filter(is_ragged, members)) or members[:1]
+        return self._batches.data, [max(batches, key=lambda which: count_tokens(x, which).sum()) for x in members]
 
     def identity(self) -> dict[str, Any]:
         batches = self._batches
-        return {f"batches.{name}": getattr(batches, name) for name in ("batch_size", "batch_tokens", "shuffle", "seed")}
+        return {
+            f"batches.{name}": getattr(batches, name)
+            for name in ("batch_size", "batch_tokens", "shuffle", "seed", "even")
+        }
 
     def digest(self) -> str | None:
         return digest_of([real_arrays(self._batches.data), self._batches.examples])
@@ -145,7 +162,7 @@ class Stream:
     def usual_tokens(self) -> float | None:
         return None
 
-    def heaviest(self, epochs: range) -> tuple[Any, np.ndarray] | None:
+    def heaviest(self, epochs: range) -> tuple[Any, list[np.ndarray]] | None:
         return None
 
     def identity(self) -> dict[str, Any]:

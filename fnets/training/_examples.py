@@ -264,6 +264,7 @@ def prepare_examples(
             f"No example, from {data.origin(0)} on, has a word or a value that the model can read and that varies, so "
             "there is nothing to learn from. Check that the right column is the input."
         )
+    task.admit(as_given(inputs, encoded), targets, data.origin)
     if valid is not None:
         warn_of_overlap(hashes, held_out, "validation")
         validation = held_out, _encode(inputs, held_out)

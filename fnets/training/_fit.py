@@ -50,6 +50,7 @@ def fit(
     epochs: int | None = None,
     batch_size: int | None = None,
     batch_tokens: int | None = None,
+    even_batches: bool | None = None,
     accumulate: int | None = None,
     optimizer: Any = None,
     learning_rate: float | Callable[[Any], Any] | None = None,
@@ -96,6 +97,7 @@ def fit(
         inputs: likewise one of `fnets.inputs`, for the one input; or columns and their kinds, as `fnets.read` takes.
         batch_size: examples in a batch, over all devices.
         batch_tokens: fill each batch up to this many tokens instead.
+        even_batches: give every batch its share of long and short examples, which spares padding.
         accumulate: batches that make one update. They run in turn, so they need the memory of one.
         optimizer: an optax optimizer, or a function from a learning rate to one, such as `optax.adam`.
         learning_rate: a number, or an optax schedule.
@@ -210,7 +212,7 @@ def _batches(examples: Examples, passes: Passes | None, settings: Settings) -> t
         steps = settings.steps_per_epoch and settings.steps_per_epoch * settings.epochs
         return functools.partial(stream_batches, examples, passes, settings), steps
     limit = settings.batch_limit(settings.accumulate)
-    batches = Batches(examples.batch, **limit, examples=examples.rows, seed=settings.seed)
+    batches = Batches(examples.batch, **limit, examples=examples.rows, seed=settings.seed, even=settings.even_batches)
     return batches, sum(len(batches.plan(epoch)) for epoch in range(settings.epochs))
 
 

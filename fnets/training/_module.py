@@ -202,7 +202,7 @@ def start_module(module: Any, examples: Examples, seed: int, start_from: Model |
     module = fill_fields(module, **fields_for(examples.inputs, task))
     offered = {"ids": encoded, "targets": examples.batch["targets"], "rows": examples.rows}
     if start_from is None:
-        module = fill_fields(module, **offer(module, "default_fields", **offered) or {})
+        module = fill_fields(module, **offer(module, "default_fields", data=examples.data, **offered) or {})
     elif offers(module, "default_fields"):
         module = fill_fields(module, **fields_of(start_from.module))
     _check_arguments(module, task, examples.batch)

@@ -21,6 +21,7 @@ class Settings:
     epochs: int = 5
     batch_size: int = DEFAULT_BATCH_SIZE
     batch_tokens: int | None = None
+    even_batches: bool = False
     accumulate: int = 1
     optimizer: Any = optax.adam
     learning_rate: Any = 2e-3

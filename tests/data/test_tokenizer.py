@@ -212,3 +212,14 @@ def test_common_marks_can_be_left_out():
     expected = ["well", "so", "so", "isn", "t", "it", "?", "7", "10", "!"]
     assert tokenizer.tokens(text) == expected
     assert sorted(tokenizer.vocabulary) == sorted({*expected, "<unk>"})
+
+
+def test_ids_decode_by_the_tokenizers_own_decoder():
+    spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
+    model = {"type": "BPE", "vocab": {"▁": 0, "a": 1, "B": 2, "▁a": 3}, "merges": [["▁", "a"]]}
+    tokenizer = Tokenizer.from_json(
+        json.dumps({"version": "1.0", "model": model, "pre_tokenizer": spaces, "decoder": spaces})
+    )
+    assert tokenizer.decode(tokenizer.encode(["aB B a"])[0]) == "aB B a" and tokenizer.decode([]) == ""
+    with pytest.raises(ValueError, match="The id 4 is outside the vocabulary"):
+        tokenizer.decode([4])

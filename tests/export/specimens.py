@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from fnets import Model, Ragged, inputs, models
+from fnets import Model, Ragged, inputs, models, tasks
 from fnets._core.archive import read_archive, write_archive
 from fnets._engine import Replicas
 from fnets.data import Tokenizer
@@ -17,6 +17,9 @@ MODULES = {
     **{name: getattr(models, name)(**_SMALL, dense=4) for name in ("BOW", "CNN", "GRU", "LSTM")},
     "Attention": models.Attention(vocab_size=30, classes=3, embedding=4, dense=4),
     "Ngram": models.Ngram(vocab_size=30, classes=3, max_rows=256),
+    "Seq2Seq": models.Seq2Seq(
+        vocab_size=30, classes=4, architecture="transformer", width=4, depth=1, heads=2, max_length=6, beam=2, n_best=2
+    ),
     "TCN": models.TCN(vocab_size=30, classes=3, per_token=False, filters=4, depth=2),
     "Tabular": models.Tabular(vocab_size=30, classes=3, embedding=4, hidden=4),
     "Tagger": models.Tagger(**_SMALL, filters=2),
@@ -39,6 +42,8 @@ def quick_compile(replicas, function, *, donate=False, quickly=False, compile=Re
 
 
 def built_in(name):
+    if name == "Seq2Seq":
+        return untrained(MODULES[name], tasks.Generate(["=1+1", "naïve", "01"]))
     return untrained(MODULES[name], "tag", ["O", "B-X", "I-X"]) if name == "Tagger" else untrained(MODULES[name])
 
 
@@ -48,6 +53,8 @@ def texts(lengths, seed=0):
 
 
 def answers(model, given):
+    if model.task == "generate":  # Random weights write no end, of which `predict` would warn.
+        return [[text for text, _ in found] for found in model.task_spec.n_best(model.run(model.encode(given)))]
     return model.predict(given) if model.task == "tag" else model.probabilities(given).tolist()
 
 

@@ -23,7 +23,11 @@ compile = Replicas.compile
 Replicas.compile = lambda *given, **options: compile(*given, **options | {"quickly": True})
 for path, batches in json.load(sys.stdin).items():
     model = fnets.load(path)
-    print(json.dumps([model.predict(b) if model.task == "tag" else model.probabilities(b).tolist() for b in batches]))
+    answer = {
+        "tag": model.predict,
+        "generate": lambda texts: [[text for text, _ in found] for found in model.n_best(texts)],
+    }.get(model.task, lambda texts: model.probabilities(texts).tolist())
+    print(json.dumps(list(map(answer, batches))))
 assert not any(name.startswith(("tests", "fnets.training")) for name in sys.modules)
 """
 

@@ -53,6 +53,7 @@ class Tokenizer:
         self._json = json.dumps(definition | {"padding": None, "truncation": None}, ensure_ascii=False)
         self._engine = Engine(self._json)
         model, self._has_decoder = definition["model"], bool(definition.get("decoder"))
+        self._continues_a_word = model.get("continuing_subword_prefix")
         own = model.get("type") == "WordLevel" and not definition.get("added_tokens")
         self._ids: dict[str, int] = model["vocab"] if own else self._engine.vocabulary()
         self._size = max(self._ids.values(), default=-1) + 1
@@ -218,13 +219,16 @@ class Tokenizer:
         return Ragged(ids, (outer, *map(pad_offsets, inner)))
 
     def decode(self, ids: Iterable[int]) -> str:
-        """The text of one sequence of ids, by the tokenizer's decoder. Without one, spaces separate the tokens."""
+        """The text of one sequence of ids, by the tokenizer's decoder. Without one, spaces separate the words."""
         ids = list(map(int, ids))
         if outside := [id for id in ids if not 0 <= id < self._size]:
             raise ValueError(
                 f"The id {outside[0]} is outside the vocabulary, whose ids run from 0 to {self._size - 1}."
             )
-        return self._engine.decode(ids) if self._has_decoder else " ".join(self.vocabulary[id] for id in ids)
+        if self._has_decoder:
+            return self._engine.decode(ids)
+        text = " ".join(self.vocabulary[id] for id in ids)
+        return text.replace(f" {self._continues_a_word}", "") if self._continues_a_word else text
 
     def _encode(self, texts: Iterable[Any]) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
         if type(texts) is list and len(texts) == 1 and type(texts[0]) is str and not self._characters:  # In service.

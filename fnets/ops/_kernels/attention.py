@@ -286,6 +286,8 @@ def tiled_attention(
     def arranged(side: Side, merge: bool) -> _Arranged:
         tokens = side.indices[0].shape[0]
         tile = tuning.tile if w is None else tuning.tile // 4  # An additive tile has one more axis.
+        if is_static(tokens, side.offsets.shape[0]) and tokens < tuning.short_sequences * side.offsets.shape[0]:
+            tile //= 2  # Most pairs in a tile are of different sequences.
         tile = min(tile, tokens) if is_static(tokens) else tile
         merged = _merge_repeats(side.offsets, *side.indices) if merge and not (causal or dropout) else None
         offsets, indices = side if merged is None else (merged.offsets, merged.indices)

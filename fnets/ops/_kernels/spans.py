@@ -105,9 +105,11 @@ def span_attention(q: jax.Array, k: jax.Array, v: jax.Array, w: jax.Array | None
 def one_span_attention(q: jax.Array, k: jax.Array, v: jax.Array, w: jax.Array | None, span: Spans, tile: int) -> Any:
     """`span_attention` with no axis of spans. Under `vmap`, the tables and their gradients stay shared."""
 
-    def alone(own: tuple[jax.Array, Spans], shared: Any) -> jax.Array:
-        q, spans = jax.tree.map(lambda x: x[None], own)
-        return span_attention(q, *shared, spans, tile)[0]
+    def batched(own: tuple[jax.Array, Spans], shared: tuple[jax.Array, jax.Array, jax.Array | None]) -> jax.Array:
+        return span_attention(own[0], *shared, own[1], tile)
+
+    def alone(own: Any, shared: Any) -> jax.Array:
+        return batched(jax.tree.map(lambda x: x[None], own), shared)[0]
 
     mapped = jax.custom_batching.custom_vmap(alone)
 
@@ -115,7 +117,7 @@ def one_span_attention(q: jax.Array, k: jax.Array, v: jax.Array, w: jax.Array | 
     def together(count: Any, is_mapped: Any, own: Any, shared: Any) -> tuple[jax.Array, bool]:
         if any(jax.tree.leaves(is_mapped[1])):
             return jax.vmap(alone, jax.tree.map(lambda flag: 0 if flag else None, tuple(is_mapped)))(own, shared), True
-        q, spans = jax.tree.map(lambda x, flag: x if flag else lax.broadcast(x, (count,)), own, is_mapped[0])
-        return span_attention(q, *shared, spans, tile), True
+        own = jax.tree.map(lambda x, flag: x if flag else lax.broadcast(x, (count,)), own, is_mapped[0])
+        return batched(own, shared), True
 
     return mapped((q, span), (k, v, w))

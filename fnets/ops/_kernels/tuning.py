@@ -16,12 +16,15 @@ class Tuning:
     lanes: tuple[int, ...]  # Sequences that a recurrence advances in one step, narrowing as they run out.
     chunk: int  # Steps of a recurrence whose weight gradients make one matrix product.
     tile: int  # Queries, and keys, that meet in one step of attention.
+    short_sequences: int  # Tokens in the average sequence below which attention halves its tile.
     span_tile: int  # Keys that each query of a decoder's step meets at once.
 
 
 # A CPU wants work that stays in its cache, and pays little for a trip round a loop. A GPU wants the opposite.
-CPU = Tuning(pool_block=8, sparse_from=10, lanes=(12, 2), chunk=16, tile=64, span_tile=8)
-ACCELERATOR = Tuning(pool_block=16, sparse_from=math.inf, lanes=(256,), chunk=32, tile=1024, span_tile=64)
+CPU = Tuning(pool_block=8, sparse_from=10, lanes=(12, 2), chunk=16, tile=64, short_sequences=24, span_tile=8)
+ACCELERATOR = Tuning(
+    pool_block=16, sparse_from=math.inf, lanes=(256,), chunk=32, tile=1024, short_sequences=0, span_tile=64
+)
 
 # A CPU device that gets fewer tokens than this in a step saves less time than the all-reduce costs.
 CPU_TOKENS_WORTH_SPLITTING = 1000

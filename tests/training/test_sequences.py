@@ -1,0 +1,199 @@
+"""The tasks generate and transcribe, from reading to a loaded artifact."""
+
+import json
+import warnings
+
+import numpy as np
+import pytest
+
+import fnets
+from fnets import Ragged, _cli, models, tasks
+from fnets._cli import commands
+from fnets._core import real_arrays
+from fnets.data import Tokenizer
+from fnets.inference._artifacts import _most_examples_agree
+from tests.export.specimens import MODULES, texts, untrained
+from tests.support import assert_close, jit
+from tests.training.tiny import assert_same_weights
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+SOUNDS = {"a": "a", "b": "A", "c": "<k> =s"}  # Case and markup are the tokens' own.
+SMALL = models.Seq2Seq(architecture="transformer", width=32, depth=1, heads=2, dropout=0.0, beam=3, n_best=2)
+
+
+def spoken(word):
+    return " ".join(map(SOUNDS.get, word))
+
+
+def words(count, seed=0):
+    rng = np.random.default_rng(seed)
+    return ["".join(rng.choice(list(SOUNDS), rng.integers(1, 5))) for _ in range(count)]
+
+
+def fit(module, count, **options):
+    options = {
+        "inputs": "characters",
+        "task": "generate",
+        "valid_fraction": 0,
+        "devices": 1,
+        "progress": False,
+    } | options
+    return fnets.fit(module, [(word, spoken(word)) for word in words(count)], **options)
+
+
+@pytest.fixture(scope="module")
+def speller():
+    return fit(SMALL, 640, epochs=20, batch_size=32, learning_rate=0.01)
+
+
+def test_it_learns_and_an_answer_is_its_own(speller):
+    given = words(40, seed=1)
+    assert speller.predict(given) == list(map(spoken, given))
+    found = speller.n_best(["", *given])
+    assert found[0] == [("", 0)] and all(len(own) == 2 and 0 > own[0][1] > own[1][1] for own in found[1:])
+    for own, alone in zip(found[1:], speller.n_best(given[::-1] + ["b"] * 3)[-4::-1], strict=True):
+        assert [text for text, _ in own] == [text for text, _ in alone]
+        assert_close([score for _, score in own], [score for _, score in alone])
+    assert speller.predict([]) == [] and set(speller.predict(["aßa"])[0].split()) <= set(speller.task_spec.tokens)
+
+
+def test_a_report_counts_edits_and_takes_unknown_tokens(speller):
+    examples = [("abab", "a A a A"), ("ab", "a new"), ("", ""), ("ca", "a")]
+    with warnings.catch_warnings(action="ignore"):
+        report = fnets.evaluate(speller, examples)
+    assert (report.accuracy, report.error_rate) == (0.5, 3 / 7) and 0 < report.bleu < 100
+    assert [mistake[:3] for mistake in report.mistakes] == [("ca", "a", "<k> =s a"), ("ab", "a new", "a A")]
+    assert "Worst mistakes" in repr(report) and "&lt;k&gt;" in report._repr_html_()
+    assert json.loads(json.dumps(report.to_dict()))["error_rate"] == 3 / 7
+
+
+@pytest.mark.slow
+def test_an_answer_that_is_cut_off_is_reported_and_devices_change_nothing(speller):
+    def with_limit(devices):
+        parts = {"inputs": speller.inputs, "task": speller.task_spec, "devices": devices}
+        return fnets.Model.from_module(speller.module.clone(max_length=3), speller.params, **parts)
+
+    with pytest.warns(UserWarning, match="1 of 2 answers were cut off .* example 1"):
+        assert with_limit(1).predict(["ab", "abab"]) == ["a A", "a A a"]
+    many = speller.encode(words(700))
+    one, two = (with_limit(devices).run(many) for devices in (1, 2))
+    assert_close(one, two)
+
+
+@pytest.mark.parametrize("architecture", ["transformer", pytest.param("lstm", marks=pytest.mark.slow)])
+def test_the_search_scores_as_training_does(architecture):
+    model = untrained(
+        MODULES["Seq2Seq"].clone(architecture=architecture, depth=2, length_penalty=0.0), tasks.Generate("xyz")
+    )
+    (source,), apply = model.encode(texts([3, 1, 20])), jit(lambda *x: model.module.apply({"params": model.params}, *x))
+    found = apply(source)
+    whole = [
+        [*own[1], *[0] * (not cut[1])] for own, cut in zip(found.tokens.to_list(), found.is_cut.to_list(), strict=True)
+    ]
+    targets = Ragged.from_sequences(whole)
+    losses = fnets.ops.cross_entropy(apply(source, *model.task_spec.training_arguments(targets)), targets)
+    assert_close([-sum(own) for own in losses.to_list()], [own[1] for own in found.scores.to_list()], 1e-4)
+
+
+@pytest.mark.slow
+def test_devices_and_checkpoints_change_nothing(tmp_path):
+    def stop(_):
+        raise KeyboardInterrupt
+
+    options = {"epochs": 2, "batch_size": 7, "optimizer": fnets.optimizers.adagrad, "learning_rate": 1e-3}
+    with pytest.raises(KeyboardInterrupt):
+        fit(SMALL, 30, **options, checkpoints=tmp_path, on_epoch=stop)
+    resumed = fit(SMALL, 30, **options, checkpoints=tmp_path)
+    assert_same_weights(resumed, whole := fit(SMALL, 30, **options))
+    losses = ([epoch["loss"] for epoch in model.history] for model in (whole, fit(SMALL, 30, **options, devices=3)))
+    assert_close(*losses, 1e-4)
+
+
+@pytest.mark.slow
+def test_the_command_line(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(commands, "own_the_process", lambda: None)
+    monkeypatch.setattr(commands, "default_module", lambda data: SMALL)
+    (tmp_path / "words.csv").write_text("source,target\n" + "".join(f"{w},{spoken(w)}\n" for w in words(640)))
+    (tmp_path / "new.txt").write_text("cab\n\n")
+
+    def run(command):
+        assert not _cli.main(command.split())
+        return capsys.readouterr().out.splitlines()
+
+    run("train words.csv --task generate --input source:characters --label target -o m --n-best 3 --epochs 20")
+    assert run("predict m new.txt") == ["<k> =s a A", ""]
+    assert run("predict m new.txt --csv")[:2] == ["input text,text", "cab,<k> =s a A"]
+    record = json.loads(run("predict m new.txt --json")[0])
+    assert (record["text"], record["is_cut"], len(record["n_best"])) == ("<k> =s a A", False, 3)
+    assert json.loads(run("evaluate m words.csv --json")[0])["error_rate"] < 0.01
+
+
+def test_targets_are_read_as_they_are():
+    rows = [("x", "Ab  ab"), ("y", ["NA", 1]), ("z", ""), ("w", None)]
+    with pytest.warns(UserWarning) as said:
+        data = fnets.read(rows, task="generate")
+    assert data.labels == ["Ab  ab", "NA 1", ""] and "4 target tokens" in repr(data) and len(said) == 2
+    task = tasks.Generate.learn(data)
+    assert task.targets(data).to_list() == [[1, 2, 0], [3, 4, 0], [0]]
+    with pytest.raises(ValueError, match="The token 'new' at row 1 is not among the model's. Remove it"):
+        task.conform(fnets.read([("x", "Ab"), ("y", "ab new")], task="generate"), "Remove it")
+    with pytest.raises(ValueError, match="row 0 is .* a token is a string with no space"):
+        fnets.read([("x", ["a b"])], task="transcribe")
+
+
+def test_rare_words_share_a_token_and_targets_with_no_spaces_are_refused():
+    task = tasks.Generate.learn(fnets.read([("x", f"the end {n}") for n in range(1100)], task="generate"))
+    assert task.tokens == ["the", "end", "<unk>"] and task.encode(["the 7"]).to_list() == [[1, 3]]
+    with pytest.raises(ValueError, match="occur only once.* between each two characters"):
+        tasks.Generate.learn(fnets.read([("x", f"w{n}") for n in range(1100)], task="generate"))
+
+
+def test_a_tokenizer_splits_the_targets_and_joins_the_answers():
+    pieces = Tokenizer.from_words(["[UNK]", "un", "##do", "it"])
+    task = fnets.training._examples.choose_task(
+        "transcribe", fnets.read([("x", "undo it")], task="generate"), None, pieces
+    )[0]
+    again = tasks.make_task(tasks.Transcribe, [], json.loads(json.dumps(task.options)))
+    assert again.encode(["undo it"]).to_list() == [[2, 3, 4]] and again.decode(task.encode(["undo it", ""])) == [
+        "undo it",
+        "",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("module", "task", "message"),
+    [
+        (None, "transcribe", "target at row 1 needs 3 frames.* its input has 2"),
+        (models.TCN(), "generate", "takes 2 arguments in training, but TCN does not"),
+        (SMALL, "classify", "Give it the task 'generate'"),
+        (SMALL.clone(n_best=9), "generate", "a beam of 3 cannot give the 9 best"),
+        (SMALL.clone(architecture="rnn"), "generate", "must be 'lstm' or 'transformer'"),
+    ],
+)
+def test_a_mistake_is_named_before_training(module, task, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        fnets.fit(module, [("abc", "a b"), ("aa", "a a")], inputs="characters", task=task, progress=False)
+
+
+@pytest.mark.parametrize(("task", "net"), [("generate", models.Seq2Seq), ("transcribe", models.TCN)])
+def test_the_task_chooses_the_net_for_frames(task, net):
+    assert type(fnets.training.default_module(fnets.read([(np.ones((3, 2)), "a")], task=task))) is net
+
+
+def test_under_coarse_rounding_a_probe_forgives_one_search_that_went_another_way():
+    def answers(*tokens):
+        return {"tokens": Ragged.from_sequences(tokens), "scores": np.float32([-len(own) for own in tokens])}
+
+    expected = real_arrays(answers([1], [], [2, 2], [3]))
+    assert _most_examples_agree(expected, answers([1], [], [2, 1, 1], [3]))
+    assert not _most_examples_agree(expected, answers([1], [], [2, 1, 1], [2]))
+
+
+def test_even_batches_hold_every_example_once_and_about_as_many_tokens():
+    lengths = np.random.default_rng(0).integers(0, 100, 1003)
+    data = Ragged.from_offsets(np.zeros(lengths.sum(), np.int32), np.cumsum([0, *lengths]))
+    first, second = map(fnets.training.Batches(data, batch_size=20, even=True).plan, (0, 1))
+    assert sorted(np.concatenate(first)) == list(range(1003)) and len(first[-1]) == 3
+    assert np.ptp([lengths[which].sum() for which in first[:-1]]) < 50
+    assert not {frozenset(which) for which in first} & {frozenset(which) for which in second}
