@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 # The property sweep, and every comparison of a kernel with its plain twin.
 KERNEL_TESTS = tests/ops tests/layers tests/models/test_ngram.py
 
-.PHONY: demo test test-slow test-stock test-newest lint notebooks
+.PHONY: demo test test-slow test-stock test-newest lint notebooks check-iree check-across-jax check-installs
 
 demo: $(VENV)/.installed
 	$(BIN)/fnets demo
@@ -28,6 +28,15 @@ lint: $(VENV)/.installed-dev
 
 notebooks: $(VENV)/.installed-dev
 	PATH="$(abspath $(BIN)):$$PATH" jupyter execute --inplace notebooks/*.ipynb
+
+check-iree: $(VENV)/.installed-dev
+	$(BIN)/python examples/check_iree.py
+
+check-across-jax: $(VENV)/.installed-dev
+	$(BIN)/python .ci/across_jax.py
+
+check-installs: $(VENV)/.installed-dev
+	$(BIN)/python .ci/installs.py
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)

@@ -24,7 +24,7 @@ PAGES = {
     "fnets.plots": "attention.md",
 }
 RETURNED = {"Dataset", "Explanation", "Function", "Gradients", "Model", "Ragged", "Report", "State", "StepResult"}
-RETURNED |= {"Task", "Tokenizer"}
+RETURNED |= {"KeyValueCache", "StaticSequence", "Task", "Tokenizer"}
 """Classes whose constructors are not public."""
 
 

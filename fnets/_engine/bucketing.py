@@ -30,7 +30,6 @@ BULK_CHUNK = 65536
 _BULK_AT_ONCE = 4 * BULK_CHUNK  # Over all devices: those of a CPU share its memory.
 _BULK_SLOTS = 2048
 
-_SPARE = 1.12  # For distinct ids and inner sequences, beyond what the batches with the most tokens have.
 _PATIENCE = 8  # Batches that run in a shape far too large before they get one of their own.
 _OPERATIONS_IN_A_COMPILATION = 2e12  # What a CPU does in the time that a large model takes to compile.
 
@@ -63,6 +62,11 @@ def _balance(work: np.ndarray, shards: int, slots: int) -> tuple[list[Any], int]
 def _round(size: float) -> int:
     step = 1 << max(int(size).bit_length() - 5, 5)
     return (int(size) // step + 1) * step
+
+
+def _with_spare(size: int) -> float:
+    """Three standard deviations of a count, and at least 6%."""
+    return size + max(3 * math.sqrt(size), 0.06 * size)
 
 
 class LearnedBuckets:
@@ -99,10 +103,11 @@ class LearnedBuckets:
     def reserve(self, batch: Any, heaviest: Sequence[np.ndarray], slots: int | None) -> None:
         """Start with a shape for the batches that have the most tokens. Their other sizes may not be the greatest."""
         cuts = [self._cut(batch, examples, slots) for examples in heaviest]
-        pieces = (piece for piece in cuts[0][0].pieces[self._mine[0]] if piece.offsets)
-        spares = [_SPARE if n else 1 for piece in pieces for n, _ in enumerate(_varying_sizes([piece]))]
         slots, *sizes = map(max, zip(*((slots, *sizes) for _, slots, sizes in cuts), strict=True))
-        self._known.append((slots, *(_round(size * spare) for size, spare in zip(sizes, spares, strict=True))))
+        pieces = cuts[0][0].pieces[self._mine[0]]
+        is_tokens = [number == 0 for piece in pieces for number, _ in enumerate(_varying_sizes([piece]))]
+        rooms = (size if exact else _with_spare(size) for size, exact in zip(sizes, is_tokens, strict=True))
+        self._known.append((slots, *map(_round, rooms)))
 
     def split(self, batch: Any, examples: np.ndarray | None = None, slots: int | None = None) -> Shards:
         """These examples of a batch on the host, by default all. `slots` is a shard's, if the caller knows it."""

@@ -247,7 +247,7 @@ def one_input(examples: Dataset, name: str) -> Dataset:
 def describe_labels(examples: Dataset, noun: str = "label") -> str:
     if examples.label_form == "numbers":
         return count_of(np.size(examples._labels[0]), "numeric target")
-    return count_of(len(label_counts(examples)), "target token" if examples.label_form == "tokens" else noun)
+    return count_of(len(label_counts(examples)), "different target token" if examples.label_form == "tokens" else noun)
 
 
 def input_hashes(examples: Dataset) -> np.ndarray | None:

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import optax
 
 from fnets import layers, ops
-from fnets._core import Ragged, Size, expect_count, expect_ragged, is_float, round_up, show
-from fnets.data import Dataset, Tokenizer, with_tokens
+from fnets._core import Ragged, Size, expect_count, expect_ragged, is_float, refuse, round_up, show
+from fnets.data import Dataset, Tokenizer, mostly_distinct, with_tokens
 from fnets.models._common import expect_one_sequence
 
 _BOUNDARY = 0  # The id that starts and ends a target.
@@ -148,7 +148,8 @@ def _target_tokens(data: Dataset) -> int:
     return sum(len(target.split()) + 1 for target in with_tokens(data).labels)
 
 
-def _searching(default: Any) -> Any:
+def _may_change(default: Any) -> Any:
+    """A field that shapes no parameter."""
     return field(default=default, metadata={"may_change": True})
 
 
@@ -166,6 +167,7 @@ class Seq2Seq(nn.Module):
             target tokens or more a transformer of 256 and 0.15, and with fewer an LSTM of 128 and 0.25.
         depth: the layers of the encoder, and of the decoder.
         max_length: the most tokens in an answer, with its end. By default twice the longest target's, and at least 32.
+        max_source_length: a longer source is an error. Attention's time grows with the square of the length.
         beam, n_best, length_penalty: see `ops.beam_search`.
     """
 
@@ -177,14 +179,21 @@ class Seq2Seq(nn.Module):
     depth: int = 2
     heads: int = 4
     dropout: float | None = None
-    max_length: int | None = _searching(None)
-    beam: int = _searching(5)
-    n_best: int = _searching(1)
-    length_penalty: float = _searching(1.0)
+    max_length: int | None = _may_change(None)
+    max_source_length: int = _may_change(4096)
+    beam: int = _may_change(5)
+    n_best: int = _may_change(1)
+    length_penalty: float = _may_change(1.0)
 
     @nn.nowrap
     def tokenizer(self, data: Dataset, vocab_size: int | None) -> Tokenizer:
         """For a source that is text. Words that occur once share the unknown id, so that training meets it too."""
+        words = [text for text in data.texts if isinstance(text, str) and len(text.split()) == 1]
+        if len(words) > 0.9 * len(data) and mostly_distinct(len(set(words)), len(words)):
+            raise ValueError(
+                f"Each source is one word, such as {show(words[0])}, and most occur once, so nothing would carry over "
+                "to new words. Read their characters, with --input COLUMN:characters or inputs='characters'."
+            )
         return Tokenizer.learn(data.texts, vocab_size=vocab_size, min_count=2 if len(data) >= 1000 else 1)
 
     @nn.nowrap
@@ -222,7 +231,7 @@ class Seq2Seq(nn.Module):
         if self.architecture not in _ARCHITECTURES:
             found = show(self.architecture)
             raise ValueError(f"Seq2Seq: 'architecture' must be 'lstm' or 'transformer', but is {found}.")
-        names = ("classes", "width", "depth", "heads", "max_length", "beam", "n_best")
+        names = ("classes", "width", "depth", "heads", "max_length", "max_source_length", "beam", "n_best")
         classes, width, *_ = (expect_count(getattr(self, name), "Seq2Seq", f"'{name}'") for name in names)
         if width % math.lcm(2, self.heads):
             raise ValueError(f"Seq2Seq: 'width' must be even and a multiple of {self.heads} heads, not {width}.")
@@ -237,6 +246,14 @@ class Seq2Seq(nn.Module):
         is_frames = is_float(expect_ragged(source, "Seq2Seq", "the source"))
         x: Any = self.frames(source) if is_frames else self.source(source) * math.sqrt(self.target.width)
         x = x if x.levels == 1 else ops.sequence_pool(x, "average")
+        lengths, limit = jnp.asarray(x.lengths), self.max_source_length
+        refuse(
+            lengths > limit,
+            f"Seq2Seq: the source of example {{sequence}} has {{tokens}} tokens, more than max_source_length={limit}. "
+            "Split it into sentences, or raise that field.",
+            lambda at: {"sequence": at, "tokens": lengths[at]},
+        )
+        x = ops.sequence_slice(x, 0, jnp.minimum(lengths, limit))  # So that the error does not wait for the attention.
         return self.net.encode(self.drop(x, train=train), train)
 
     def _step(self, state: Any, tokens: jax.Array, static: Any) -> tuple[Any, jax.Array]:

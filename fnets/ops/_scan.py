@@ -152,6 +152,10 @@ def sequence_scan(
     rows = jax.tree.map(lambda a: jnp.zeros(a.shape[1:], a.dtype), (state, tables))
     traced, y = trace_step(cell, rows, (state, inputs, first.offsets[-1]), who)
     outputs, y_tree = jax.tree.flatten(y)
+    # An output that is also a part of the state, as it often is, is stored once.
+    made = list(map(id, traced.jaxpr.outvars))
+    sources = [made.index(variable) for variable in made[len(parts) :]]
+    stored = sorted({*range(len(parts)), *sources})
     consts = [jnp.asarray(const) for const in traced.consts]
     dtypes = [array.dtype for array in (*consts, *(table for table, _ in inputs))]
 
@@ -159,13 +163,14 @@ def sequence_scan(
         # Parameters and tables come widened, so that their gradients add up in at least float32.
         narrowed = [a.astype(dtype) if is_float(a) else a for a, dtype in zip((*params, *token), dtypes, strict=True)]
         one = jax.vmap(lambda *rows: jax.core.eval_jaxpr(traced.jaxpr, narrowed[: len(params)], *rows))
-        return vary(tuple(one(*state[: len(parts)], *narrowed[len(params) :])), state)
+        results = one(*state[: len(parts)], *narrowed[len(params) :])
+        return vary(tuple(results[n] for n in stored), state)
 
     count = first.offsets[-1].shape[0] - 1
     states, slot, final = recur(
         Differentiated(step),
         [widen(const) if is_float(const) else const for const in consts],
-        (*parts, *(jnp.zeros((count, *y.shape), y.dtype) for y in outputs)),
+        (*parts, *(jnp.zeros((count, *y.shape), y.dtype) for n, y in enumerate(outputs, len(parts)) if n in stored)),
         tuple((widen(table), index) for table, index in inputs),
         first.offsets[-1],
         reverse=reverse,
@@ -173,6 +178,6 @@ def sequence_scan(
     )
     ys = (
         Ragged(dictionary(y, slot) if is_float(y) else keep_rows(is_real(first), take_rows(y, slot)), first.offsets)
-        for y in states[len(parts) :]
+        for y in (states[stored.index(source)] for source in sources)
     )
     return unflatten(y_tree, ys), unflatten(state_tree, (as_pooled(part, first) for part in final[: len(parts)]))

@@ -133,7 +133,7 @@ def _count_sequences(who: str, state: Any, **others: Any) -> Size:
     return counts[0][1]
 
 
-def _tasks(who: str, state: Any, static: Any, start: Any, prompt: Any, limits: Any, max_length: int) -> Tasks:
+def _tasks(who: str, state: Any, static: Any, max_length: int, *, start: Any, prompt: Any, limits: Any) -> Tasks:
     start, limits = as_numbers(start, f"{who}: 'start'"), max_length if limits is None else limits
     limits = as_numbers(limits, f"{who}: 'limits'")
     count = _count_sequences(who, state, static=static, start=start, limits=limits, prompt=prompt)
@@ -156,10 +156,10 @@ def _tasks(who: str, state: Any, static: Any, start: Any, prompt: Any, limits: A
 
 
 def _search(
-    who: str, search: Search, step: Step, state: Any, static: Any, lanes: int | None, *given: Any
+    who: str, search: Search, step: Step, state: Any, static: Any, lanes: int | None, **given: Any
 ) -> tuple[Ragged, Ragged, Ragged]:
-    """The tokens, the scores and the flags of each sequence's hypotheses. `given` is its start, prompt and limit."""
-    tasks = _tasks(who, state, static, *given, expect_count(search.max_length, who, "'max_length'"))  # type: ignore[call-arg]
+    """The tokens, the scores and the flags of each sequence's hypotheses. `given` is for `_tasks`."""
+    tasks = _tasks(who, state, static, expect_count(search.max_length, who, "'max_length'"), **given)
     count = tasks.limits.shape[0]
     if lanes is None:  # Each keeps its own lane, so that the step may close over arrays with a row for each.
         tasks, width = tasks._replace(order=iota(count)), count
@@ -252,7 +252,7 @@ def beam_search(
         return best_candidates(logits, scores, 2 * beam)  # At most half of them are the end.
 
     search = Search(propose, end, max_length, beam, n_best, length_penalty)
-    return Hypotheses(*_search(who, search, step, state, static, lanes, start, prompt, limits))
+    return Hypotheses(*_search(who, search, step, state, static, lanes, start=start, prompt=prompt, limits=limits))
 
 
 def greedy_search(
@@ -269,7 +269,9 @@ def greedy_search(
 ) -> Hypotheses:
     """Each sequence's continuation by the likeliest token at every step. The arguments are those of `beam_search`."""
     search = Search(lambda logits, scores, *_: best_candidates(logits, scores, 1), end, max_length)
-    return _the_one(*_search("greedy_search", search, step, state, static, lanes, start, prompt, limits))
+    return _the_one(
+        *_search("greedy_search", search, step, state, static, lanes, start=start, prompt=prompt, limits=limits)
+    )
 
 
 def _truncated(logits: jax.Array, top_k: int | None, top_p: Any) -> jax.Array:
@@ -311,7 +313,10 @@ def sample(
     """
     who = "sample"
     key = key if is_key(expect_array(key, who, "'key'")) else jax.random.wrap_key_data(key)
-    _count_sequences(who, state, start=as_numbers(start, f"{who}: 'start'"), prompt=prompt, static=static, key=key)
+    if key.ndim:
+        start = as_numbers(start, f"{who}: 'start'")
+        count = _count_sequences(who, state, key=key, start=start, prompt=prompt, static=static)
+        start = jnp.broadcast_to(start, (count,))
     top_k = None if top_k is None else expect_count(top_k, who, "'top_k'")
     for name, value, most in (("temperature", temperature, math.inf), ("top_p", 1 if top_p is None else top_p, 1)):
         value = expect_array(as_numbers(value, f"{who}: '{name}'"), who, f"'{name}'", ())
@@ -329,4 +334,8 @@ def sample(
         logs = jnp.take_along_axis(logits, tokens, 1) - normalisers(logits, logits.max(1))[:, None]
         return Candidates(scores + logs, jnp.zeros_like(tokens), tokens)
 
-    return _the_one(*_search(who, Search(propose, end, max_length), step, state, static, lanes, start, prompt, limits))
+    return _the_one(
+        *_search(
+            who, Search(propose, end, max_length), step, state, static, lanes, start=start, prompt=prompt, limits=limits
+        )
+    )

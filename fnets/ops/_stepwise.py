@@ -42,9 +42,11 @@ def _attend(who: str, query: Any, keys: Any, values: Any, w: Any, heads: int, sp
     dtype = common_dtype(query, keys, values, w)
     if 0 in query.shape:
         return jnp.zeros((*query.shape[:-1], size), dtype)
-    q, k, v, w = jax.tree.map(lambda x: jnp.asarray(x, sum_dtype(dtype)), (query, keys, values, w))
+    q, k, v, w = jax.tree.map(
+        lambda x: jnp.asarray(x, sum_dtype(dtype)), (query, keys, None if values is keys else values, w)
+    )
     q = q.reshape(*spans.starts.shape, -1, heads, width // heads) * (1 / math.sqrt(width // heads) if w is None else 1)
-    k, v = (table.reshape(table.shape[0], heads, -1) for table in (k, v))
+    k, v = jax.tree.map(lambda table: table.reshape(table.shape[0], heads, -1), (k, v))
     kernel = span_attention if spans.starts.ndim else one_span_attention
     return kernel(q, k, v, w, spans, current_tuning().span_tile).reshape(*query.shape[:-1], size).astype(dtype)
 

@@ -177,7 +177,8 @@ def _with_vectors(params: Any, vectors: np.ndarray, found: np.ndarray) -> Any:
 def _check_arguments(module: Any, task: Task, batch: dict[str, Any]) -> None:
     extra = jax.eval_shape(task.training_arguments, take(batch["targets"], np.arange(1)))
     try:
-        inspect.signature(module.__call__).bind_partial(None, *extra)
+        if extra:
+            inspect.signature(module.__call__).bind_partial(None, *extra, **in_mode(module, train=True)[1])
     except TypeError:
         raise TypeError(
             f"For the task {task.name!r}, a model takes {1 + len(extra)} arguments in training, but "

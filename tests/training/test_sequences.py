@@ -57,6 +57,12 @@ def test_it_learns_and_an_answer_is_its_own(speller):
     assert speller.predict([]) == [] and set(speller.predict(["aßa"])[0].split()) <= set(speller.task_spec.tokens)
 
 
+def test_a_source_past_the_limit_is_an_error():
+    model = untrained(MODULES["Seq2Seq"].clone(max_source_length=5), tasks.Generate("xyz"))
+    with pytest.raises(ValueError, match="example 1 has 6 tokens, more than max_source_length=5"):
+        model.module.apply({"params": model.params}, *model.encode(texts([5, 6])))
+
+
 def test_a_report_counts_edits_and_takes_unknown_tokens(speller):
     examples = [("abab", "a A a A"), ("ab", "a new"), ("", ""), ("ca", "a")]
     with warnings.catch_warnings(action="ignore"):
@@ -133,7 +139,7 @@ def test_targets_are_read_as_they_are():
     rows = [("x", "Ab  ab"), ("y", ["NA", 1]), ("z", ""), ("w", None)]
     with pytest.warns(UserWarning) as said:
         data = fnets.read(rows, task="generate")
-    assert data.labels == ["Ab  ab", "NA 1", ""] and "4 target tokens" in repr(data) and len(said) == 2
+    assert data.labels == ["Ab  ab", "NA 1", ""] and "4 different target tokens" in repr(data) and len(said) == 2
     task = tasks.Generate.learn(data)
     assert task.targets(data).to_list() == [[1, 2, 0], [3, 4, 0], [0]]
     with pytest.raises(ValueError, match="The token 'new' at row 1 is not among the model's. Remove it"):
@@ -174,6 +180,11 @@ def test_a_tokenizer_splits_the_targets_and_joins_the_answers():
 def test_a_mistake_is_named_before_training(module, task, message):
     with pytest.raises((ValueError, TypeError), match=message):
         fnets.fit(module, [("abc", "a b"), ("aa", "a a")], inputs="characters", task=task, progress=False)
+
+
+def test_single_words_that_are_read_as_texts_are_refused():
+    with pytest.raises(ValueError, match="Each source is one word.*characters"):
+        fnets.fit(None, [(f"w{number}", "a b") for number in range(30)], task="generate")
 
 
 @pytest.mark.parametrize(("task", "net"), [("generate", models.Seq2Seq), ("transcribe", models.TCN)])

@@ -49,6 +49,8 @@ def _over_tiles(spans: Spans, size: int, visit: Any, carry: Any) -> Any:
 
 
 def _forward(size: int, q: Any, k: Any, v: Any, w: Any, spans: Spans) -> tuple[jax.Array, jax.Array]:
+    v = k if v is None else v
+
     def visit(rows: jax.Array, inside: jax.Array, carry: Any) -> Any:
         out, top, total = carry
         scores = jnp.where(inside[:, None, :, None], _scores(q, take_rows(k, rows), w), -jnp.inf)
@@ -81,10 +83,11 @@ def _attend_backward(size: int, residuals: Any, d_out: jax.Array) -> tuple[Any, 
         d_q, d_k, d_v, d_w = totals
         scores, pull = jax.vjp(_scores, q, take_rows(k, rows), w)
         weights = jnp.where(inside[:, None, :, None], jnp.exp(scores - normaliser[:, :, None]), 0)
-        d_weights, d_values = jax.vjp(_mix, weights, take_rows(v, rows))[1](d_out)
+        d_weights, d_values = jax.vjp(_mix, weights, take_rows(k if v is None else v, rows))[1](d_out)
         d_these, d_keys, d_scorer = pull(jnp.where(inside[:, None, :, None], weights * (d_weights - mean), 0))
         target = jnp.where(inside, rows, k.shape[0])
-        d_k, d_v = d_k.at[target].add(d_keys, mode="drop"), d_v.at[target].add(d_values, mode="drop")
+        d_k = d_k.at[target].add(d_keys + d_values if v is None else d_keys, mode="drop")
+        d_v = None if v is None else d_v.at[target].add(d_values, mode="drop")
         return d_q + d_these, d_k, d_v, None if w is None else d_w + d_scorer
 
     d_q, *others = _over_tiles(spans, size, visit, jax.tree.map(jnp.zeros_like, (q, k, v, w)))
@@ -94,18 +97,25 @@ def _attend_backward(size: int, residuals: Any, d_out: jax.Array) -> tuple[Any, 
 _attend.defvjp(_attend_forward, _attend_backward)
 
 
-def span_attention(q: jax.Array, k: jax.Array, v: jax.Array, w: jax.Array | None, spans: Spans, tile: int) -> jax.Array:
+def span_attention(
+    q: jax.Array, k: jax.Array, v: jax.Array | None, w: jax.Array | None, spans: Spans, tile: int
+) -> jax.Array:
     """Values `[spans, queries, heads, size]`, from scaled queries of that shape and tables `[rows, heads, size]`.
 
-    A score is `q · k`, or `w · tanh(q + k)` given `w[heads, size]`. An empty span gives zeros.
+    A score is `q · k`, or `w · tanh(q + k)` given `w[heads, size]`. An empty span gives zeros. Without `v`, the keys
+    are the values too.
     """
     return _attend(tile, *vary((q, k, v, w, spans)))
 
 
-def one_span_attention(q: jax.Array, k: jax.Array, v: jax.Array, w: jax.Array | None, span: Spans, tile: int) -> Any:
+def one_span_attention(
+    q: jax.Array, k: jax.Array, v: jax.Array | None, w: jax.Array | None, span: Spans, tile: int
+) -> Any:
     """`span_attention` with no axis of spans. Under `vmap`, the tables and their gradients stay shared."""
 
-    def batched(own: tuple[jax.Array, Spans], shared: tuple[jax.Array, jax.Array, jax.Array | None]) -> jax.Array:
+    def batched(
+        own: tuple[jax.Array, Spans], shared: tuple[jax.Array, jax.Array | None, jax.Array | None]
+    ) -> jax.Array:
         return span_attention(own[0], *shared, own[1], tile)
 
     def alone(own: Any, shared: Any) -> jax.Array:
