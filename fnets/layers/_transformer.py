@@ -143,7 +143,7 @@ class _Block:
         wide = activate(ops.fc(self._before(params["norm2"], x), **params["fc1"]), self.activation, "TransformerBlock")
         return self._after(params["norm2"], x, ops.fc(wide, **params["fc2"]), keys[2])
 
-    def _attend(self, projected: Sequence[Any], key: Any, **options: bool) -> Any:
+    def _attend(self, projected: Sequence[Any], key: Any, **options: Any) -> Any:
         return ops.scaled_dot_product_attention(
             *projected, heads=self.heads, dropout=self.attention_dropout, dropout_key=key, **options
         )

@@ -35,12 +35,13 @@ def _tile(spans: Spans, number: jax.Array, size: int) -> tuple[jax.Array, jax.Ar
 
 def _scores(q: jax.Array, keys: jax.Array, w: jax.Array | None) -> jax.Array:
     """`[spans, queries, keys, heads]`, from `[spans, queries, heads, size]` and `[spans, keys, heads, size]`."""
-    q, keys = q[:, :, None], keys[:, None]
-    return (q * keys if w is None else jnp.tanh(q + keys) * w[None, None, None]).sum(4)
+    if w is None:  # On a CPU, a product and a sum take up to ten times as long as this.
+        return jnp.einsum("nmhd,nthd->nmth", q, keys)
+    return jnp.einsum("nmthd,hd->nmth", jnp.tanh(q[:, :, None] + keys[:, None]), w)
 
 
 def _mix(weights: jax.Array, values: jax.Array) -> jax.Array:
-    return (weights[..., None] * values[:, None]).sum(2)
+    return jnp.einsum("nmth,nthd->nmhd", weights, values)
 
 
 def _over_tiles(spans: Spans, size: int, visit: Any, carry: Any) -> Any:
