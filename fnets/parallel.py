@@ -24,6 +24,7 @@ from fnets._engine import (
     Shard,
     ShardResult,
     Sums,
+    WholeBatch,
     apply_gradients,
     check_params,
     count_examples,
@@ -43,9 +44,19 @@ from fnets._engine import (
     refuse_narrowing,
     sparse_obstacle,
     trials,
+    whole_batch,
 )
 
-__all__ = ["Gradients", "backward", "get_places", "keep_memory", "parallel_apply", "parallel_do"]
+__all__ = [
+    "Gradients",
+    "WholeBatch",
+    "backward",
+    "get_places",
+    "keep_memory",
+    "parallel_apply",
+    "parallel_do",
+    "whole_batch",
+]
 
 
 class Gradients:
@@ -148,7 +159,7 @@ class _OnBatches:
         with explaining_failures():
             running = self._runner.start(shared, shards)
             running.raise_failure()
-            if not self._is_tried and has_batch_mates(shards) and not running.program.has_effects:
+            if not self._is_tried and has_batch_mates(shards) and running.program.may_be_tried:
                 self._is_tried = True
                 if mixes_examples(running, [self._runner.start(shared, trial) for trial in trials(shards)]):
                     self._buckets.adds_examples = False
@@ -243,7 +254,7 @@ def parallel_do(
     """`fnets.backward` on several devices, with the same arguments and the same result.
 
     Each device gets about the same number of tokens, and its own random key. An example's loss must not depend on
-    its batch mates. With several processes, each calls the function with the same batch.
+    its batch mates, except through `whole_batch`. With several processes, each calls the function with the same batch.
 
     Args:
         places: the result of `get_places`.

@@ -17,17 +17,18 @@ from fnets._cli.parser import MODELS
 from fnets._cli.process import own_the_process
 from fnets._core import check_writable, find_kind, show, show_path
 from fnets._export import write_stablehlo
-from fnets.data import read_like, read_rows, sample
+from fnets.data import Dataset, forms_of, label_counts, read_like, read_rows, sample
 from fnets.export import inspect
 from fnets.inference import Model, load, pretrained, reading_of, save
 from fnets.inputs import INPUTS, Input
 from fnets.tasks import TASKS, Task
 from fnets.training import check_test, default_module, evaluate, fit, trained_columns
 
+_FEW_FOR_A_LABEL = 30
 _READING = ("text", "label", "label_separator", "encoding", "format")
 _FIELDS = {
     "dropout": "a net that drops out",
-    "head_only": "a pretrained encoder",
+    **dict.fromkeys(["head_only", "revision"], "a pretrained encoder"),
     "max_length": "a pretrained encoder or seq2seq",
     **dict.fromkeys(["architecture", "beam", "n_best"], "seq2seq"),
 }
@@ -83,6 +84,16 @@ def _starting_point(options: Namespace) -> tuple[Any, Any]:
     return model, model.module.clone(**_fields(options, model.module, repr(name)))
 
 
+def _mention_few_shot(data: Dataset) -> None:
+    counts = label_counts(data)
+    if len(counts) > 1 and forms_of(data) == ["text"] and len(data) < _FEW_FOR_A_LABEL * len(counts):
+        print(
+            f"With about {max(round(len(data) / len(counts)), 1)} examples for each label, a pretrained encoder is "
+            "usually far more accurate. Add: --model sentence-transformers/all-MiniLM-L6-v2 --head-only",
+            file=sys.stderr,
+        )
+
+
 def _save(model: Any, path: str) -> None:
     save(model, path)
     size = os.path.getsize(path)
@@ -114,6 +125,8 @@ def _train(options: Namespace) -> None:
     if module is None:
         module = default_module(data)
         module = module.clone(**_fields(options, module, "the default model"))
+    if leads and start is None and isinstance(module, models.Ngram):
+        _mention_few_shot(data)
     if test is not None:
         check_test(test, data, valid, start, options.vocab_size, options.tokenizer)
     settings = {name: value for name, value in vars(options).items() if name in signature(fit).parameters}
@@ -132,7 +145,8 @@ def _train(options: Namespace) -> None:
 
 def _pretrained(options: Namespace) -> None:
     check_writable(options.output)
-    _save(pretrained(options.name, max_length=options.max_length), options.output)
+    model = pretrained(options.name, revision=options.revision, pairs=options.pairs, max_length=options.max_length)
+    _save(model, options.output)
 
 
 def _evaluate(options: Namespace) -> None:

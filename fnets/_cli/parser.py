@@ -44,7 +44,8 @@ def _add_reading(parser: argparse.ArgumentParser, *, labelled: bool = True) -> N
     group.add_argument("--format", metavar="NAME", help=formats if labelled else f"{formats}; or lines, a text a line")
 
 
-def _add_max_length(parser: Any, more: str = "") -> None:
+def _add_encoder(parser: Any, more: str = "") -> None:
+    parser.add_argument("--revision", metavar="NAME", help="the commit, tag or branch to download")
     parser.add_argument(
         "--max-length", metavar="N", type=int, help=f"tokens to read at once (default: the model's){more}"
     )
@@ -60,7 +61,7 @@ def _add_train(train: argparse.ArgumentParser) -> None:
     train.add_argument(
         "--task",
         metavar="NAME",
-        help="classify, multilabel, tag, regress, generate or transcribe (default: by the labels' form)",
+        help="classify, multilabel, tag, regress, generate, transcribe or match (default: by the labels' form)",
     )
     columns = "a column to keep apart, and its kind: text, characters, words, ids, vectors, number or category"
     train.add_argument("--input", metavar="COLUMN[:KIND]", action="append", help=f"{columns}; repeatable")
@@ -96,7 +97,7 @@ def _add_train(train: argparse.ArgumentParser) -> None:
 
     group = train.add_argument_group("a pretrained encoder")
     group.add_argument("--head-only", action="store_true", default=None, help="leave the encoder's weights as they are")
-    _add_max_length(group, "; for seq2seq, the most to write (default: twice the longest target's)")
+    _add_encoder(group, "; for seq2seq, the most to write (default: twice the longest target's)")
 
     group = train.add_argument_group("seq2seq")
     group.add_argument("--architecture", choices=("lstm", "transformer"), help="(default: by the size of the data)")
@@ -148,10 +149,16 @@ def make_parser() -> argparse.ArgumentParser:
     )
     plain.add_argument("--platform", choices=("cpu", "gpu"), default="cpu", help="whose program (default: cpu)")
 
-    pretrained = command("pretrained", "save a pretrained classifier, tagger or encoder as it is", takes_model=False)
-    pretrained.add_argument("name", metavar="NAME", help="the hub name or folder of a BERT or DistilBERT model")
+    pretrained = command(
+        "pretrained", "save a pretrained classifier, reranker, tagger or encoder as it is", takes_model=False
+    )
+    pretrained.add_argument(
+        "name", metavar="NAME", help="the hub name or folder of a BERT, RoBERTa, XLM-R, MPNet or ModernBERT"
+    )
     pretrained.add_argument("-o", "--output", metavar="MODEL", required=True, help="the artifact to write")
-    _add_max_length(pretrained)
+    pairs = "whether its head reads pairs of texts (default: as its files tell)"
+    pretrained.add_argument("--pairs", action=argparse.BooleanOptionalAction, help=pairs)
+    _add_encoder(pretrained)
 
     command("demo", "train, evaluate, export and predict on a small synthetic sample", takes_model=False)
     return parser

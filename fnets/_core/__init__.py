@@ -55,6 +55,7 @@ from fnets._core.arrays import (
     round_up,
     sum_dtype,
     take_rows,
+    unit_length,
     widen,
 )
 from fnets._core.checks import Check, Checks, evaluate_apart, evaluate_checked, raise_failure, refuse, run_checked
@@ -68,6 +69,7 @@ from fnets._core.compat import (
     inner_jaxprs,
     jit_quickly,
     supported_options,
+    trace_state,
     vary,
     varying_axes,
     xla_flags,

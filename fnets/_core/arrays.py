@@ -199,3 +199,9 @@ def as_integers(x: Any, what: str) -> Any:
     if array.ndim != 1 or (array.dtype.kind not in "iu" and array.size != 0):
         raise TypeError(f"{what} must be a flat list of integers, but got {describe(array)}. Flatten or cast it.")
     return as_numbers(array, what, np.int32)
+
+
+def unit_length(x: jax.Array) -> jax.Array:
+    """The vectors on the last axis, scaled to a length of 1. Zeros stay zeros, and have a finite gradient."""
+    wide = widen(x)
+    return (wide * jax.lax.rsqrt(jnp.maximum(jnp.square(wide).sum(-1, keepdims=True), 1e-24))).astype(x.dtype)

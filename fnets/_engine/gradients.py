@@ -38,6 +38,7 @@ from fnets._core import (
     take_rows,
     widen,
 )
+from fnets._engine.gathering import in_shard, over_all_devices, sees_whole_batch
 
 _ADDED_ZEROS = "zeros"
 
@@ -115,9 +116,10 @@ class Objective:
     def cast(self, leaves: dict[str, Any]) -> list[Any]:
         return [x.astype(self.compute_dtype) if self.compute_dtype and is_float(x) else x for x in leaves.values()]
 
-    def call(self, params: Any, batch: Any, key: jax.Array | None) -> tuple[Any, Any]:
-        """The loss of each example and the aux, after checking their forms."""
-        result = self.loss(params, batch) if key is None else self.loss(params, batch, key)
+    def call(self, params: Any, batch: Any, key: jax.Array | None, examples: Any) -> tuple[Any, Any]:
+        """The loss of each example and the aux, after checking their forms. The first so many `examples` are real."""
+        with in_shard(examples):
+            result = self.loss(params, batch) if key is None else self.loss(params, batch, key)
         is_several = isinstance(result, tuple | list)
         if is_several and len(result) > 2:
             raise TypeError(
@@ -223,7 +225,9 @@ class TracedLoss(NamedTuple):
     tied: set[str]  # Those that lookups use, and something else too.
 
 
-def trace_loss(objective: Objective, params: Any, batch: Any, key: jax.Array | None) -> TracedLoss:
+def trace_loss(
+    objective: Objective, params: Any, batch: Any, key: jax.Array | None, examples: Any = None
+) -> TracedLoss:
     leaves, members, owners = named_leaves(params), named_leaves(batch, "batch"), list[_Lookup | str]()
 
     def run(values: list[jax.Array]) -> Any:
@@ -231,7 +235,9 @@ def trace_loss(objective: Objective, params: Any, batch: Any, key: jax.Array | N
         # A member that cannot have a gradient may share its name with a value of ops.named that can.
         given = [recorder.on_member(x, name) if is_float(x) else x for name, x in members.items()]
         with listening(recorder.on_lookup, recorder.on_name):
-            loss, aux = objective.call(structure(params).unflatten(values), structure(batch).unflatten(given), key)
+            loss, aux = objective.call(
+                structure(params).unflatten(values), structure(batch).unflatten(given), key, examples
+            )
         for name in (name for name in objective.wrt if name not in recorder.owners):
             if name not in members:
                 raise ValueError(
@@ -267,20 +273,24 @@ def differentiate(
     objective: Objective, params: Any, batch: Any, examples: Any, key: jax.Array | None
 ) -> Differentiated:
     """The loss over the first `examples` of the batch, and its gradients."""
-    traced, leaves = trace_loss(objective, params, batch, key), named_leaves(params)
+    traced, leaves = trace_loss(objective, params, batch, key, examples), named_leaves(params)
+    is_shared = sees_whole_batch(traced.jaxpr.jaxpr)
 
     def mean_loss(dense: dict[str, jax.Array], zeros: list[jax.Array]) -> Any:
         results, checks = evaluate_checked(traced.jaxpr, *objective.cast(leaves | dense), *zeros)
         loss, aux, arrays = traced.result_tree.unflatten(results)
         total, count = sum_real(loss, examples)
-        # The mean rather than the sum, whose gradients could overflow float16.
-        return divide(total, count), (total, count, loss, aux, arrays, checks)
+        # The mean rather than the sum, whose gradients could overflow float16. Devices that pass each other
+        # cotangents must divide alike.
+        divisor = over_all_devices(count) if is_shared else count
+        return divide(total, divisor), (total, count, divisor, loss, aux, arrays, checks)
 
     dense = {name: leaves[name] for name in objective.trainable(leaves) if name not in traced.tables}
     zeros = [jnp.zeros(like.shape, like.dtype) for like in traced.jaxpr.in_avals[len(leaves) :]]
-    gradients, (total, count, loss, aux, arrays, checks) = jax.grad(mean_loss, (0, 1), has_aux=True)(dense, zeros)
+    gradients, found = jax.grad(mean_loss, (0, 1), has_aux=True)(dense, zeros)
+    total, count, divisor, loss, aux, arrays, checks = found
     grads, d_zeros = jax.tree.map(
-        lambda mean: jnp.where(count > 0, widen(mean) * count.astype(sum_dtype(mean.dtype)), 0), gradients
+        lambda mean: jnp.where(divisor > 0, widen(mean) * divisor.astype(sum_dtype(mean.dtype)), 0), gradients
     )
     lookups, inputs, dtypes = collections.defaultdict(list), {}, {}
     for owner, array, d, like in zip(traced.owners, arrays, d_zeros, zeros, strict=True):

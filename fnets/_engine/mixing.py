@@ -18,7 +18,8 @@ MIXES_EXAMPLES = (
     "An example's result changes with the other examples in its batch, so it depends on how batches are formed and on "
     "the number of devices. If a function in Ragged.map mixes tokens, as flax.linen.Conv, attention and recurrent "
     "layers do, use fnets.layers.Conv, SelfAttention or LSTM in its place. Other causes are shapes such as [N, 1] and "
-    "[N] that broadcast to [N, N], statistics over the batch, and in-batch negatives."
+    "[N] that broadcast to [N, N], and statistics over the batch. For in-batch negatives, use "
+    "fnets.parallel.whole_batch."
 )
 
 

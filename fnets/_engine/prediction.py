@@ -46,7 +46,7 @@ class Predictor:
         *,
         quickly: bool = False,
     ) -> None:
-        self.function, self.buckets = function, buckets
+        self.function, self.places, self.buckets = function, places, buckets
         runner = functools.partial(
             Runner,
             for_each_example(lambda weights, inputs: function(weights, *inputs)),

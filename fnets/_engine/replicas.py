@@ -17,6 +17,7 @@ from jax.experimental import multihost_utils
 
 from fnets._core import COMPILE_QUICKLY, RUN_ON_ONE_CORE, ceil_div, first_line, supported_options
 from fnets._engine.devices import local_places, refuse_forked_process, usable_cores, usable_memory
+from fnets._engine.gathering import across
 from fnets._engine.gradients import add_up
 from fnets.ops import tuned_for
 
@@ -91,7 +92,7 @@ class Replicas:
 
         @functools.wraps(function)
         def on_one_device(shared: Any, own: Any) -> Any:
-            with tuned_for(self.platform):
+            with tuned_for(self.platform), across(_AXIS if self.count > 1 else None):
                 common, own = function(shared, own)
             return common, lax.all_gather(own, _AXIS) if self.is_distributed else own
 

@@ -13,11 +13,17 @@ import jax.numpy as jnp
 from fnets._core import Check, Checks, Jaxpr, has_short_floats, raise_failure, run_checked
 from fnets._engine.bucketing import BULK_CHUNK
 from fnets._engine.devices import refuse_forked_process
+from fnets._engine.gathering import sees_whole_batch
 from fnets._engine.gradients import add_up, check_outputs, is_rows
 from fnets._engine.packing import Shape, Shard, Shards
 from fnets._engine.replicas import Replicas
 
 MOST_PREDICTION_SHAPES = 24
+
+
+def may_be_tried(jaxpr: Jaxpr) -> bool:
+    """Whether to try if examples depend on each other. A trial would repeat a callback, and some ask to depend."""
+    return not sees_whole_batch(jaxpr) and not jaxpr.effects
 
 
 class ShardResult(NamedTuple):
@@ -36,7 +42,7 @@ class Compiled:
     meanings: Sequence[Check]
     output_tree: Any
     rounds_coarsely: bool
-    has_effects: bool
+    may_be_tried: bool
 
     def __init__(self) -> None:
         self._is_compiled, self._lock = False, threading.Lock()
@@ -115,7 +121,7 @@ class Runner:
         def on_shard(shared: Any, packed: list[jax.Array]) -> tuple[Any, list[jax.Array]]:
             result = function(shared, shape.unpack(packed))
             arrays, found.output_tree = jax.tree.flatten(result.outputs)
-            found.meanings, found.has_effects = result.checks.meanings, bool(result.jaxpr.effects)
+            found.meanings, found.may_be_tried = result.checks.meanings, may_be_tried(result.jaxpr)
             found.rounds_coarsely = replicas.platform != "cpu" or has_short_floats(result.jaxpr)
             return result.sums, [result.checks.table, *arrays]
 
@@ -153,8 +159,11 @@ def for_each_example(function: Callable[[Any, Any], Any]) -> Callable[[Any, Shar
     """`function(params, batch)`, whose results have an entry for each example, as a `Runner` takes it."""
 
     def forward(params: Any, shard: Shard) -> ShardResult:
-        return ShardResult(
-            None, *run_checked(lambda: check_outputs(function(params, shard.batch), shard.batch, "The result"))
+        outputs, checks, jaxpr = run_checked(
+            lambda: check_outputs(function(params, shard.batch), shard.batch, "The result")
         )
+        if sees_whole_batch(jaxpr):
+            raise ValueError("whole_batch is for a loss. A prediction has no batch to depend on, so leave it out.")
+        return ShardResult(None, outputs, checks, jaxpr)
 
     return forward

@@ -6,6 +6,7 @@ from fnets.data._dataset import (
     Columns,
     Dataset,
     LabelForm,
+    checksums,
     columns_of,
     describe_labels,
     fingerprint,
@@ -15,9 +16,11 @@ from fnets.data._dataset import (
     label_counts,
     one_input,
     respelled,
+    stacked,
 )
 from fnets.data._limits import MAX_LENGTH
 from fnets.data._reading import (
+    PAIR_NAMES,
     BadCell,
     Found,
     cells_of,

@@ -7,6 +7,7 @@ import itertools
 import json
 import mmap
 import operator
+import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, overload
 
@@ -15,7 +16,7 @@ import numpy as np
 from fnets._core import as_names, count_of, show, show_all
 from fnets._views import block, html_table, shortened
 
-LabelForm = Literal["one", "several", "per word", "numbers", "tokens"]
+LabelForm = Literal["one", "several", "per word", "numbers", "tokens", "none"]
 Form = Literal["text", "words", "ids", "number", "vectors"]
 
 _LABELS_SHOWN = 12
@@ -25,6 +26,7 @@ USUAL_TASK: dict[LabelForm, str] = {
     "per word": "tag",
     "numbers": "regress",
     "tokens": "generate",
+    "none": "match",
 }
 _COUNT_HEADINGS = {"per word": ["label", "words"], "tokens": ["token", "times"]}
 _DECODERS: dict[Form, Callable[[Any], Any]] = {
@@ -171,7 +173,7 @@ class Dataset:
 
     @property
     def label_form(self) -> LabelForm:
-        """Whether an example has "one" label, "several", one "per word" or frame, "numbers" or a string of "tokens"."""
+        """Whether an example has "one" label, "several", one "per word" or frame, "numbers", "tokens" or "none"."""
         return self._label_form
 
     @property
@@ -244,7 +246,30 @@ def one_input(examples: Dataset, name: str) -> Dataset:
     return dataclasses.replace(examples, _stores={name: examples._stores[name]})
 
 
+def stacked(examples: Dataset) -> Dataset:
+    """The values of all inputs as those of one, with no labels: the first example's, then the second's, and so on."""
+    stores = list(examples._stores.values())
+    first = stores[0]
+    parts = [store.raw(row) for row in examples._rows.data for store in stores]
+    store = Store(first.form, bytearray().join(parts), np.cumsum([0, *map(len, parts)]), first.kind, first.width)
+
+    def origin(row: int) -> str:
+        return examples.origin(row // len(stores))
+
+    columns = Columns(task=examples._columns.task)
+    return Dataset({"text": store}, [None] * len(parts), "none", origin, np.arange(len(parts)), columns)
+
+
+def checksums(examples: Dataset) -> np.ndarray:
+    """int32 `[examples, inputs]`: a number for each value, which equal values share in any process."""
+    stores = examples._stores.values()
+    found = [[zlib.crc32(store.raw(row)) for store in stores] for row in examples._rows.data]
+    return np.array(found, np.uint32).reshape(len(examples), len(stores)).view(np.int32)
+
+
 def describe_labels(examples: Dataset, noun: str = "label") -> str:
+    if examples.label_form == "none":
+        return "no labels"
     if examples.label_form == "numbers":
         return count_of(np.size(examples._labels[0]), "numeric target")
     return count_of(len(label_counts(examples)), "different target token" if examples.label_form == "tokens" else noun)
@@ -260,7 +285,7 @@ def input_hashes(examples: Dataset) -> np.ndarray | None:
 
 
 def label_counts(examples: Dataset) -> collections.Counter[str]:
-    labels: Iterable[Any] = () if examples.label_form == "numbers" else examples.labels
+    labels: Iterable[Any] = () if examples.label_form in ("numbers", "none") else examples.labels
     labels = map(str.split, labels) if examples.label_form == "tokens" else labels
     return collections.Counter(labels if examples.label_form == "one" else itertools.chain.from_iterable(labels))
 

@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -11,7 +12,6 @@ import jax
 import numpy as np
 
 from fnets._core import (
-    PathLike,
     copy_to_host,
     describe,
     evaluate_module,
@@ -22,15 +22,18 @@ from fnets._core import (
     is_ragged,
     named_leaves,
     offer,
+    offers,
     show,
     show_all,
     show_static,
+    unit_length,
 )
 from fnets._engine import Deferred, FixedBuckets, Predictor, Resident, choose_places, count_examples, take
 from fnets._views import block, html_table, shortened, tag
 from fnets.data import UNNAMED, Columns, Tokenizer, cells_of, check_texts
 from fnets.inference._explanation import Explanation, explain
-from fnets.inputs import INPUTS, Ids, Input, Text, Words
+from fnets.inference._ranking import Ranked, rank
+from fnets.inputs import INPUTS, Ids, Input, Text, Words, cut_together
 from fnets.tasks import TASKS, Span, Task, make_task
 
 
@@ -51,14 +54,15 @@ class _HeldWeights(Resident):
 
 
 def as_given(names: Iterable[str], encoded: Sequence[Any]) -> Any:
-    """What a module gets: its one input, or a dict of several."""
-    return encoded[0] if len(encoded) == 1 else dict(zip(names, encoded, strict=True))
+    """What a module gets: its one input, or a dict of several. JAX would sort the keys of a plain dict."""
+    return encoded[0] if len(encoded) == 1 else collections.OrderedDict(zip(names, encoded, strict=True))
 
 
 def fields_for(inputs: Mapping[str, Input], task: Task) -> dict[str, Any]:
     """What is filled into those of a module's fields that are None."""
-    sizes = as_given(inputs, [one.size for one in inputs.values()])
-    return {"vocab_size": sizes, "classes": task.classes, "per_token": task.per_token}
+    sizes = {name: one.size for name, one in inputs.items()}
+    vocab_size = sizes if len(sizes) > 1 else next(iter(sizes.values()))
+    return {"vocab_size": vocab_size, "classes": task.classes, "per_token": task.per_token}
 
 
 def module_function(module: Any, task: Task, names: Sequence[str]) -> Callable[..., Any]:
@@ -69,6 +73,15 @@ def module_function(module: Any, task: Task, names: Sequence[str]) -> Callable[.
         outputs = evaluate_module(module, show_static(weights["params"]), given)
         task.check(outputs, inputs[0].offsets[0].shape[0] - 1 if is_ragged(inputs[0]) else inputs[0].shape[0])
         return task.finish(outputs, weights["temperature"])
+
+    return forward
+
+
+def features_function(module: Any, names: Sequence[str]) -> Callable[..., Any]:
+    """From the weights and each encoded input to what the head of a module with `features` reads."""
+
+    def forward(weights: Any, *inputs: Any) -> Any:
+        return module.apply({"params": weights["params"]}, as_given(names, inputs), method="features")
 
     return forward
 
@@ -190,11 +203,14 @@ class Model:
 
     def run(self, encoded: tuple[Any, ...]) -> Any:
         """The scores for what `encode` gave, as the artifact gives them: an array `[examples, ...]` or a Ragged."""
+        return self._run(self._predictor(), encoded)
+
+    def _run(self, predictor: Predictor, encoded: tuple[Any, ...]) -> Any:
         if len(encoded) > 1 and any(map(len, encoded)):
             count_examples(dict(zip(self.inputs, encoded, strict=True)))
         if not len(encoded[0]):
-            return take(self.run(probes_of(self)[-1]), np.arange(0))
-        return self._predictor()(self._weights, encoded)
+            return take(self._run(predictor, probes_of(self)[-1]), np.arange(0))
+        return predictor(self._weights, encoded)
 
     def scores(self, texts: Any, *, first: int = 0) -> Any:
         """`run` of `encode`, with a warning for values that the model can only guess at, or cuts short."""
@@ -237,9 +253,34 @@ class Model:
         return list(map(task.spans, texts, self.predict(texts)))
 
     def embed(self, texts: Iterable[Any]) -> np.ndarray:
-        """float32 `[texts, width]`, from an encoder with no head that `fnets.pretrained` loaded."""
-        self._expect("embed")
-        return self.scores(texts)
+        """float32 `[texts, width]`, from a model that embeds or was trained to match.
+
+        An encoder that was fine-tuned to classify or regress single texts gives what its head reads, at a length of 1.
+        """
+        has_features = offers(self.module, "features") and len(self.inputs) == 1 and not self.task_spec.per_token
+        if "embed" in self.task_spec.methods or not has_features:
+            self._expect("embed")
+            return self.scores(texts)
+        return self._run(self._embedder, self.encode(texts))
+
+    @functools.cached_property
+    def _embedder(self) -> Predictor:
+        features = features_function(self.module, list(self.inputs))
+        places = self._predictor().places
+        return Predictor(lambda *arguments: unit_length(features(*arguments)), places, FixedBuckets())
+
+    def rank(
+        self, query: str, passages: Iterable[str], *, top: int | None = None, label: str | None = None
+    ) -> list[Ranked]:
+        """The passages as `(index, score, text)`, the best for the query first.
+
+        A model of pairs scores the query with each passage, and a model that embeds gives their cosine.
+
+        Args:
+            top: keep only so many.
+            label: for a model that classifies pairs, the label whose probability is the score.
+        """
+        return rank(self, query, passages, top, label)
 
     def explain(self, text: str, *, label: str | None = None) -> Explanation:
         """How much each word of one text speaks for the likeliest label, or for `label`."""
@@ -308,7 +349,7 @@ def encode_all(inputs: Mapping[str, Input], columns: Iterable[Any], first: int =
             if len(inputs) > 1:
                 error.args = (f"The input {show(name)}: {error}",)
             raise
-    return tuple(encoded)
+    return cut_together(list(inputs.values()), encoded, first)
 
 
 def _columns_of(examples: Any, names: list[str]) -> list[Any]:
@@ -340,29 +381,3 @@ def reading_of(model: Model) -> Columns:
     is_plain = len(kinds) == 1 and INPUTS[kinds[0]] in (Text, Words, Ids) and not model.columns.kinds
     text = tuple(model.inputs) if len(kinds) > 1 else model.columns.text
     return Columns(text, model.columns.label, () if is_plain else kinds, None if model.labels else model.task)
-
-
-def pretrained(
-    source: PathLike,
-    *,
-    max_length: int | None = None,
-    platform: str | None = None,
-    devices: int | list[Any] | None = None,
-) -> Model:
-    """A BERT or DistilBERT model from the Hugging Face Hub or a folder, as a `Model` that `save` can export.
-
-    One that was fine-tuned to classify texts or to tag words keeps its head and its labels. Any other has the task
-    "embed": `model.embed(texts)` follows its Sentence Transformers files, and without those takes the mean. To
-    train a new head, give `fit` a `fnets.models.Encoder.from_pretrained(source)`.
-
-    Args:
-        source: a name such as "sentence-transformers/all-MiniLM-L6-v2", or a folder that Transformers saved.
-        max_length: the most tokens to read at once, up to the model's positions. By default what its files say.
-        platform: "cpu" or "gpu". By default an accelerator if there is one.
-        devices: how many, or a list from `get_places`. By default all, for large requests.
-    """
-    from fnets.models import read_published  # It imports Flax, which a loaded model does without.
-
-    places, found = choose_places(devices, platform), read_published(source, max_length)
-    task = make_task(TASKS[found.task], found.labels, {"width": found.width})
-    return Model.from_module(found.module, found.params, inputs=found.tokenizer, task=task, devices=places)

@@ -6,8 +6,9 @@ import math
 import unicodedata
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
+import jax
 import numpy as np
 
 from fnets._core import (
@@ -24,12 +25,15 @@ from fnets._core import (
 from fnets.data import MAX_LENGTH, TOKENIZER_FILE, Tokenizer, check_texts, word_offsets
 from fnets.inputs._base import Input
 
+Lengths = TypeVar("Lengths", np.ndarray, jax.Array)
+
 _PROBE_LENGTHS = ([5, 0, 11, 1], [1, 1])  # The second is for a module that refuses the first.
 NO_LIMITS = {"max_length": None, "reserved": 0, "cut": "right"}
 
 
 class _Tokens(Input):
     port = "ids"
+    paired = False
 
     def __init__(self, max_length: int | None, reserved: int, cut: str) -> None:
         if cut not in ("right", "left"):
@@ -59,7 +63,9 @@ class _Tokens(Input):
                 f"Text {first + lengths.argmax()} has {lengths.max():,} tokens, and the limit is {MAX_LENGTH:,}. Cut "
                 "it, or split it into parts."
             )
-        return ids if self.max_length is None else self._within(ids, self.max_length - self.reserved, first)
+        if self.max_length is None or self.paired:
+            return ids
+        return self._within(ids, self.max_length - self.reserved, first)
 
     def _within(self, ids: Ragged, room: int, first: int) -> Ragged:
         """Warn of texts that are too long, and cut them, so that their ends take no room in a batch."""
@@ -73,9 +79,10 @@ class _Tokens(Input):
             f"at once, first text {first + long[0]} (from 0). {rule}.",
             stacklevel=5,
         )
-        if ids.levels > 1:
-            return ids
-        kept = np.minimum(lengths, room)
+        return ids if ids.levels > 1 else self._cut_to(ids, np.minimum(lengths, room))
+
+    def _cut_to(self, ids: Ragged, kept: np.ndarray) -> Ragged:
+        lengths = np.diff(ids.offsets[0])
         skipped = lengths - kept if self.cut == "left" else np.zeros_like(kept)
         runs = np.stack([skipped, kept, lengths - skipped - kept], 1)
         is_kept = np.repeat(np.tile([False, True, False], len(ids)), runs.ravel())
@@ -105,8 +112,31 @@ def _as_ids(x: Ragged) -> Ragged:
     return Ragged(as_integers(values[: offsets[-1][-1]], "The ids"), offsets)
 
 
+def kept_of_pair(first: Lengths, second: Lengths, room: int) -> tuple[Lengths, Lengths]:
+    """The tokens that each text keeps. The longer loses first. An odd token is the longer's, or else the second's."""
+    half = (room + (first > second).astype(first.dtype)) // 2
+    kept = first.clip(max=(room - second).clip(min=half))
+    return kept, second.clip(max=room - kept)
+
+
+def cut_together(inputs: Sequence[Input], encoded: Sequence[Any], first: int) -> tuple[Any, ...]:
+    """The encoded inputs, in which two texts that are `paired` are cut to their common limit, with a warning."""
+    texts = [one for one in inputs if isinstance(one, Text) and one.paired]
+    if not len(texts) == len(inputs) == 2 or texts[0].max_length is None or len(encoded[0]) != len(encoded[1]):
+        return tuple(encoded)
+    lengths, room = [np.diff(ids.offsets[0]) for ids in encoded], texts[0].max_length - texts[0].reserved
+    if not len(long := np.flatnonzero(lengths[0] + lengths[1] > room)):
+        return tuple(encoded)
+    warnings.warn(
+        f"{len(long):,} of {len(lengths[0]):,} pairs have more than the {texts[0].max_length} tokens that the encoder "
+        f"reads at once, first pair {first + long[0]} (from 0). The longer text of each is cut first.",
+        stacklevel=5,
+    )
+    return tuple(map(Text._cut_to, texts, encoded, kept_of_pair(lengths[0], lengths[1], room)))
+
+
 def reading_limits(module: Any) -> dict[str, Any]:
-    """`max_length`, `reserved` and `cut`, for a module that reads only so many tokens at once."""
+    """The options of `Text` for a module that reads only so many tokens at once."""
     return offer(module, "reading_limits") or {}
 
 
@@ -117,17 +147,28 @@ class Text(_Tokens):
         max_length: cut each text to the tokens that the model reads at once, with a warning.
         reserved: how many of those the model adds itself.
         cut: the end of a long text that is cut off, "right" or "left".
+        paired: the limit is for the model's two texts together.
     """
 
     name = "text"
 
     def __init__(
-        self, tokenizer: Tokenizer, *, max_length: int | None = None, reserved: int = 0, cut: str = "right"
+        self,
+        tokenizer: Tokenizer,
+        *,
+        max_length: int | None = None,
+        reserved: int = 0,
+        cut: str = "right",
+        paired: bool = False,
     ) -> None:
         if not isinstance(tokenizer, Tokenizer):
             raise TypeError(f"{type(self).__name__} takes a fnets.data.Tokenizer, but got {describe(tokenizer)}.")
         super().__init__(max_length, reserved, cut)
-        self.tokenizer, self.size = tokenizer, tokenizer.vocab_size
+        self.tokenizer, self.size, self.paired = tokenizer, tokenizer.vocab_size, paired
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return super().options | ({"paired": True} if self.paired else {})
 
     @classmethod
     def learn(
@@ -141,7 +182,27 @@ class Text(_Tokens):
         return self.encode([""]).levels
 
     def _ids_of(self, values: Iterable[Any]) -> Ragged:
-        return self.tokenizer.encode(list(map(_joined, values)) if type(values) is list else map(_joined, values))
+        return self.tokenizer.encode(list(self._joined(values)) if type(values) is list else self._joined(values))
+
+    def _joined(self, values: Iterable[Any]) -> Iterator[Any]:
+        """The texts. Two strings with spaces in them are no list of words, and an encoder would misread them."""
+        has_warned = False
+        for number, value in enumerate(values):
+            is_two = type(value) is not str and _is_words(value) and len(value) == 2
+            is_pair = is_two and any(len(text.split()) > 1 for text in value)
+            if is_pair and self.max_length is not None:
+                raise ValueError(
+                    f"Text {number} is a pair, {show(value)}, but this model reads single texts. Pass strings. A model "
+                    "for pairs is trained on two inputs, or loaded with fnets.pretrained(name, pairs=True)."
+                )
+            if not has_warned and (is_pair or (is_two and self.max_length is not None and isinstance(value, tuple))):
+                has_warned = True
+                warnings.warn(
+                    f"Text {number} looks like a pair, {show(value)}, but this model reads single texts, so the two "
+                    "are joined. A model for pairs is trained on two inputs.",
+                    stacklevel=2,
+                )
+            yield _joined(value)
 
     def is_blank(self, encoded: Ragged) -> bool:
         ids = encoded.values[: encoded.offsets[-1][-1]]
@@ -172,10 +233,14 @@ class Text(_Tokens):
         return from_known_keys(cls, options, Tokenizer.from_json(files[TOKENIZER_FILE].decode()))
 
 
+def _is_words(text: Any) -> bool:
+    is_list = isinstance(text, list | tuple) or (isinstance(text, np.ndarray) and text.ndim == 1)
+    return is_list and all(isinstance(word, str) for word in text)
+
+
 def _joined(text: Any) -> Any:
     """What is neither a text nor its words is left for the tokenizer to refuse."""
-    is_words = isinstance(text, list | tuple) or (isinstance(text, np.ndarray) and text.ndim == 1)
-    return " ".join(text) if is_words and all(isinstance(word, str) for word in text) else text
+    return " ".join(text) if _is_words(text) else text
 
 
 def words_of(text: Any) -> Any:

@@ -17,7 +17,7 @@ from fnets._core import (
     width_of,
 )
 from fnets.layers._basic import Layer
-from fnets.ops import attend
+from fnets.ops import Order, attend
 
 
 class Projection(Layer):
@@ -38,7 +38,7 @@ class _Attention(Layer):
     dropout: float = 0.0
 
     @nn.nowrap
-    def _attend(self, queries: Any, keys: Any, values: Any, causal: bool, train: bool, return_weights: bool) -> Any:
+    def _attend(self, queries: Any, keys: Any, values: Any, order: Order, train: bool, return_weights: bool) -> Any:
         who, heads = self._who, expect_count(self.heads, self._who, "'heads'")
         key_width = heads * expect_count(self.head_size, who, "'head_size'")
         value_width = (
@@ -55,7 +55,7 @@ class _Attention(Layer):
             params["output"] = Projection(name="output")(value_width, expect_count(self.features, who, "'features'"))
         rate = self.dropout if train else 0.0
         key = self._dropout_key() if rate else None
-        return attend(who, queries, keys, values, params, heads, causal, rate, key, return_weights)
+        return attend(who, queries, keys, values, params, heads, order, rate, key, return_weights)
 
 
 class MultiHeadAttention(_Attention):
@@ -85,14 +85,22 @@ class MultiHeadAttention(_Attention):
         train: bool = False,
         return_weights: bool = False,
     ) -> Form | tuple[Form, Ragged]:
-        return self._attend(queries, keys, keys if values is None else values, self.causal, train, return_weights)
+        return self._attend(
+            queries, keys, keys if values is None else values, Order(self.causal), train, return_weights
+        )
 
 
 class SelfAttention(_Attention):
-    """Each token attends to its own sequence. The attributes are those of `MultiHeadAttention`."""
+    """Each token attends to its own sequence. It has the attributes of `MultiHeadAttention`, and two more.
+
+    Attributes:
+        window, rotary_base: as in `ops.scaled_dot_product_attention`.
+    """
 
     _: KW_ONLY
     causal: bool = False
+    window: int | None = None
+    rotary_base: float | None = None
 
     @overload
     def __call__(self, x: Form, *, train: bool = False, return_weights: Literal[False] = False) -> Form: ...
@@ -100,7 +108,8 @@ class SelfAttention(_Attention):
     def __call__(self, x: Form, *, train: bool = False, return_weights: Literal[True]) -> tuple[Form, Ragged]: ...
     @nn.compact
     def __call__(self, x: Form, *, train: bool = False, return_weights: bool = False) -> Form | tuple[Form, Ragged]:
-        return self._attend(x, x, x, self.causal, train, return_weights)
+        order = Order(self.causal, self.window, rotary_base=self.rotary_base)
+        return self._attend(x, x, x, order, train, return_weights)
 
 
 class AttentionPool(_Attention):
@@ -114,4 +123,4 @@ class AttentionPool(_Attention):
         count = x.offsets[-1].shape[0] - 1 if isinstance(x, Ragged) else x.shape[0]
         queries: Any = jnp.broadcast_to(query, (count, query.shape[1]))
         queries = as_pooled(queries, x) if isinstance(x, Ragged) else queries
-        return self._attend(queries, x, x, False, train, return_weights)
+        return self._attend(queries, x, x, Order(), train, return_weights)

@@ -108,24 +108,28 @@ class _Block:
     dropout: float
     attention_dropout: float
     epsilon: float
+    gated: bool
+    window: int | None = None
+    rotary_base: float | None = None
 
-    def __call__(self, params: Any, keys: list[Any], x: Any, in_chunks: bool) -> Any:
+    def __call__(self, params: Any, keys: list[Any], x: Any, bias: Any, in_chunks: bool) -> Any:
         def run_in_chunks(function: Callable[..., Any], *inputs: Ragged) -> list[Ragged]:
             outputs = _in_chunks(function, x.offsets[-1][-1], params, [one.values for one in inputs])
             return [Ragged(rows, x.offsets) for rows in outputs]
 
         projected = run_in_chunks(self._project, x) if in_chunks and not is_dictionary(x) else self._project(params, x)
-        attended = self._attend(projected, keys[0], causal=self.causal)
+        order = {"causal": self.causal, "window": self.window, "position_bias": bias, "rotary_base": self.rotary_base}
+        attended = self._attend(projected, keys[0], **order)
         if in_chunks:
             return run_in_chunks(lambda *arguments: [self._finish(*arguments, keys=keys)], x, attended)[0]
         return self._finish(params, x, attended, keys=keys)
 
     def _before(self, norm: Any, x: Any) -> Any:
-        return ops.layer_norm(x, **norm, epsilon=self.epsilon) if self.norm_first else x
+        return ops.layer_norm(x, **norm, epsilon=self.epsilon) if self.norm_first and norm else x
 
     def _after(self, norm: Any, x: Any, half: Any, key: Any) -> Any:
         x = once(add_promoted(x, ops.dropout(half, self.dropout, key)))
-        return x if self.norm_first else ops.layer_norm(x, **norm, epsilon=self.epsilon)
+        return x if self.norm_first or not norm else ops.layer_norm(x, **norm, epsilon=self.epsilon)
 
     def _project(self, params: Any, x: Any) -> list[Any]:
         x = self._before(params["norm1"], x)
@@ -140,7 +144,12 @@ class _Block:
             norm, cross = params["cross_norm"], params["cross_attention"]
             attended = to_memory(ops.fc(self._before(norm, x), **cross["query"]))
             x = self._after(norm, x, ops.fc(attended, **cross["output"]), keys[4])
-        wide = activate(ops.fc(self._before(params["norm2"], x), **params["fc1"]), self.activation, "TransformerBlock")
+        wide = ops.fc(self._before(params["norm2"], x), **params["fc1"])
+        if self.gated:
+            gate, wide = jnp.split(wide, 2, axis=-1)
+            wide = activate(gate, self.activation, "TransformerBlock") * wide
+        else:
+            wide = activate(wide, self.activation, "TransformerBlock")
         return self._after(params["norm2"], x, ops.fc(wide, **params["fc2"]), keys[2])
 
     def _attend(self, projected: Sequence[Any], key: Any, **options: Any) -> Any:
@@ -182,9 +191,9 @@ def _shared_trace_with_memory(params: Any, keys: list[Any], x: Any, memory: Any,
 
 
 @functools.partial(jit_stored, static_argnames=("block", "on_cpu"))
-def _shared_trace(params: Any, keys: list[Any], x: Any, block: _Block, on_cpu: bool) -> Any:
+def _shared_trace(params: Any, keys: list[Any], x: Any, bias: Any, block: _Block, on_cpu: bool) -> Any:
     """Under `jit`, so that the equal blocks of a stack are traced once."""
-    return block(params, keys, x, in_chunks=on_cpu and isinstance(x, Ragged) and not block.dropout)
+    return block(params, keys, x, bias, in_chunks=on_cpu and isinstance(x, Ragged) and not block.dropout)
 
 
 def _is_static_function(activation: Any, width: int) -> bool:
@@ -205,6 +214,8 @@ class _Transformer(Layer):
     dropout: float = 0.0
     epsilon: float = 1e-5
     attention_dropout: float | None = None
+    gated: bool = False
+    attention_norm: bool = True
 
     @nn.nowrap
     def _width(self, x: Any, argument: str) -> int:
@@ -221,19 +232,28 @@ class _Transformer(Layer):
             expect_rate(rate, self._who)
         dropout, attention_dropout = rates if train else (0.0, 0.0)
         return _Block(
-            self.heads, self.activation, self.causal, self.norm_first, dropout, attention_dropout, self.epsilon
+            self.heads,
+            self.activation,
+            self.causal,
+            self.norm_first,
+            dropout,
+            attention_dropout,
+            self.epsilon,
+            self.gated,
         )
 
     @nn.nowrap
-    def _run(self, x: Any, memory: Any, train: bool, weigh: bool) -> tuple[Any, Any]:
-        who, width, block = self._who, self._width(x, "the input"), self._block(train)
+    def _run(
+        self, block: _Block, x: Any, *, bias: Any = None, memory: Any = None, weigh: bool = False
+    ) -> tuple[Any, Any]:
+        who, width = self._who, self._width(x, "the input")
         inner = expect_count(self.heads, who, "'heads'") * expect_count(self.head_size, who, "'head_size'")
         hidden = expect_count(self.hidden or 4 * width, who, "'hidden'")
         attention = _BlockAttention(name="attention")
         params = {
             "attention": attention(width, inner, width),
-            "norm1": _Norm(name="norm1")(width),
-            "fc1": Projection(name="fc1")(width, hidden),
+            "norm1": _Norm(name="norm1")(width) if self.attention_norm else None,
+            "fc1": Projection(name="fc1")(width, 2 * hidden if self.gated else hidden),
             "fc2": Projection(name="fc2")(hidden, width),
             "norm2": _Norm(name="norm2")(width),
         }
@@ -243,9 +263,9 @@ class _Transformer(Layer):
             keys = [part._dropout_key() for part in (attention, *more)]
         is_shared = not self.is_initializing() and _is_static_function(self.activation, hidden)
         if memory is None and is_shared:
-            out, weights = _shared_trace(params, keys, x, block=block, on_cpu=ops.on_cpu()), None
+            out, weights = _shared_trace(params, keys, x, bias, block=block, on_cpu=ops.on_cpu()), None
         elif memory is None:
-            out, weights = block(params, keys, x, in_chunks=False), None
+            out, weights = block(params, keys, x, bias, in_chunks=False), None
         else:
             cross = _BlockAttention(name="cross_attention")(width, inner, self._width(memory, "the memory"))
             params |= {"cross_attention": cross, "cross_norm": _Norm(name="cross_norm")(width)}
@@ -264,11 +284,20 @@ class TransformerBlock(_Transformer):
         norm_first: normalise before each half. BERT normalises after the residual.
         dropout: on each half's output, when `train` is true.
         attention_dropout: on the attention weights; by default the same.
+        gated: make the feed-forward net's first layer twice as wide, and multiply the activation of its first half by
+            its second half, as in GeGLU and SwiGLU.
+        attention_norm: False leaves out the attention's layer norm, for an input that has just been through one.
+        window, rotary_base: as in `ops.scaled_dot_product_attention`, like a call's `position_bias`.
     """
 
+    _: KW_ONLY
+    window: int | None = None
+    rotary_base: float | None = None
+
     @nn.compact
-    def __call__(self, x: Form, *, train: bool = False) -> Form:
-        return self._run(x, None, train, weigh=False)[0]
+    def __call__(self, x: Form, *, train: bool = False, position_bias: jax.Array | None = None) -> Form:
+        block = dataclasses.replace(self._block(train), window=self.window, rotary_base=self.rotary_base)
+        return self._run(block, x, bias=position_bias)[0]
 
 
 class DecoderBlock(_Transformer):
@@ -287,7 +316,7 @@ class DecoderBlock(_Transformer):
     ) -> Any:
         if return_weights and memory is None:
             raise ValueError(f"{self._who}: the weights are those of the attention over a memory. Give one.")
-        out, weights = self._run(x, memory, train, return_weights)
+        out, weights = self._run(self._block(train), x, memory=memory, weigh=return_weights)
         return (out, weights) if return_weights else out
 
     @nn.nowrap
@@ -298,7 +327,7 @@ class DecoderBlock(_Transformer):
                 f"{self._who}: its parameters come from a call on whole sequences, and it has had none "
                 f"{'with' if with_memory else 'without'} a memory. Let init make that call, and then decode alike."
             )
-        return params
+        return {"norm1": None, **params}
 
     def empty_cache(self, sequences: Size, max_length: int, dtype: Any = jnp.float32) -> KeyValueCache:
         """The state before the first `step`, with room for `max_length` tokens in each sequence."""

@@ -58,6 +58,8 @@ class Ngram(nn.Module):
 
     def defaults(self, data: Dataset) -> dict[str, Any]:
         """The default options of `fit` for this data."""
+        if data.label_form == "none":
+            raise ValueError("Ngram learns from labels, and makes no vectors. Use the model BOW, or an Encoder.")
         if data.label_form == "per word":
             raise ValueError(
                 "Ngram gives a label to a whole text, but these examples have a tag for each word. Use the model "

@@ -1,6 +1,6 @@
 """Pure functions on Ragged batches. All work under `jit`, `grad` and export."""
 
-from fnets.ops._attention import attend, multi_head_attention, scaled_dot_product_attention
+from fnets.ops._attention import Order, attend, multi_head_attention, scaled_dot_product_attention
 from fnets.ops._conv import sequence_conv
 from fnets.ops._crf import crf_decoding, linear_chain_crf
 from fnets.ops._ctc import ctc_decoding, ctc_loss

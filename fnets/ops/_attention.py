@@ -1,8 +1,9 @@
 """The attention operators. They check and arrange their arguments; a kernel does the work."""
 
 import math
+import numbers
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +30,7 @@ from fnets._core import (
     keep_rows,
     map_rows,
     offsets_of,
+    once,
     one_per_sequence,
     refuse,
     resize,
@@ -45,6 +47,55 @@ from fnets.ops._dense import fc
 from fnets.ops._kernels import Side, current_tuning, tiled_attention
 from fnets.ops._pool import sequence_pool, sequence_softmax
 from fnets.ops._rearrange import sequence_expand_as, sequence_positions
+
+_WIDEST_WINDOW = 2**30  # A row number plus this fits in int32.
+
+
+class Order(NamedTuple):
+    """How the positions of a query and a key count. These are options of `scaled_dot_product_attention`."""
+
+    causal: bool = False
+    window: int | None = None
+    position_bias: Any = None
+    rotary_base: float | None = None
+
+    @property
+    def name(self) -> str | None:
+        """What messages call attention with these options, if any is set."""
+        given = [f"attention with a {name}" for name in self._fields[1:] if getattr(self, name) is not None]
+        return "causal attention" if self.causal else next(iter(given), None)
+
+
+def _checked(order: Order, heads: int, size: int, who: str) -> Order:
+    window, bias, base = order[1:]
+    if window is not None and (isinstance(window, bool) or not isinstance(window, numbers.Integral) or window < 0):
+        raise ValueError(f"{who}: 'window' must be a whole number from 0 up, or None, but got {window!r}.")
+    if bias is not None:
+        bias = jnp.asarray(expect_array(bias, who, "'position_bias'", (heads, "distances")))
+        if bias.shape[1] % 2 == 0:
+            raise ValueError(
+                f"{who}: 'position_bias' has {bias.shape[1]} columns, but needs an odd number: one for each distance "
+                "from -R to R."
+            )
+    if base is not None and not (isinstance(base, numbers.Real) and 0 < float(base) < math.inf):
+        raise ValueError(f"{who}: 'rotary_base' must be a number above 0, such as 10000, but got {base!r}.")
+    if base is not None and size % 2:
+        raise ValueError(f"{who}: rotary positions turn pairs of features, but a head has {size}. Make that even.")
+    return order._replace(window=None if window is None else min(int(window), _WIDEST_WINDOW), position_bias=bias)
+
+
+def _rotated(x: Ragged, base: float) -> Ragged:
+    """Feature i of a head and the one half a head later, turned by the position times `base ** (-2i / size)`."""
+    size = x.row_shape[1]
+    rates = 1 / np.float32(base) ** (np.arange(0, size, 2, dtype=np.float32) / np.float32(size))
+
+    def turn(rows: jax.Array, positions: jax.Array) -> jax.Array:
+        angles = positions.astype(rows.dtype)[:, None, None] * rates.astype(rows.dtype)[None, None]
+        cos, sin = once(jnp.cos(angles)), once(jnp.sin(angles))
+        first, second = jnp.split(rows, 2, axis=2)
+        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], 2)
+
+    return x.map(turn, sequence_positions(x))
 
 
 def _as_ragged(x: Any, who: str, argument: str) -> Ragged:
@@ -68,7 +119,7 @@ def _pooling(q: Any, k: Ragged, v: Ragged, w: Any, dropout: float, key: Any) -> 
     return sequence_pool(v.map(lambda v, p: v * p[..., None], drop(weights, dropout, key)), "sum"), weights
 
 
-def _all_weights(q: Ragged, k: Ragged, key_offsets: Any, w: Any, causal: bool) -> Ragged:
+def _all_weights(q: Ragged, k: Ragged, key_offsets: Any, w: Any, order: Order) -> Ragged:
     """Every weight, nested by sequence, query and key."""
     if is_traced(q.offsets, k.offsets):
         pairs = capacity(q) * capacity(k)
@@ -82,13 +133,19 @@ def _all_weights(q: Ragged, k: Ragged, key_offsets: Any, w: Any, causal: bool) -
     at = sequence_expand_as(first_key, grid).values + position
     keys = keep_rows(is_real(grid), take_rows(k.values, at))
     scores = _pair_scores(sequence_expand_as(q, grid).values, keys, w)
-    if causal:
-        scores = keep_rows(position <= sequence_expand_as(sequence_positions(q), grid).values, scores, -jnp.inf)
+    distance = position - sequence_expand_as(sequence_positions(q), grid).values
+    if order.position_bias is not None:
+        reach = order.position_bias.shape[1] // 2
+        scores += take_rows(order.position_bias.T, jnp.clip(distance, -reach, reach) + reach)
+    if order.causal:
+        scores = keep_rows(distance <= 0, scores, -jnp.inf)
+    if order.window is not None:
+        scores = keep_rows(jnp.abs(distance) <= order.window, scores, -jnp.inf)
     return sequence_softmax(Ragged(scores, grid.offsets))
 
 
 def _tiled(
-    q: Ragged, k: Ragged, v: Ragged, w: Any, causal: bool, dropout: float, key: Any, who: str
+    q: Ragged, k: Ragged, v: Ragged, w: Any, order: Order, dropout: float, key: Any, who: str
 ) -> tuple[Any, Any]:
     if q.levels != k.levels or q.offsets[0].shape != k.offsets[0].shape:
         raise ValueError(
@@ -99,11 +156,11 @@ def _tiled(
     key_lengths = one_per_sequence(as_pooled(jnp.diff(k.offsets[-1]), k), q, who, "'keys'")
     alike = q.offsets[-1] is k.offsets[-1]
     key_offsets = q.offsets[-1] if alike else offsets_of(jnp.asarray(key_lengths))
-    if causal and not alike:
+    if order.name and not alike:
         refuse(
             query_lengths != key_lengths,
-            who + ": causal attention needs as many keys as queries, but sequence {sequence} has {keys} keys and "
-            "{queries} queries. Use it for self-attention only.",
+            f"{who}: {order.name} needs as many keys as queries, "
+            "but sequence {sequence} has {keys} keys and {queries} queries. Use it for self-attention only.",
             lambda at: {
                 "sequence": sequence_at(q.offsets[:-1], at),
                 "keys": key_lengths[at],
@@ -117,8 +174,10 @@ def _tiled(
     queries, keys = Side(q.offsets[-1], indices[:1]), Side(key_offsets, indices[1:])
     shared = alike and capacity(q) == capacity(k) and coded[0] is coded[1] is coded[2]
     repeats = (is_dictionary(q), is_dictionary(k) and is_dictionary(v))
-    options = {"repeats": repeats, "causal": causal, "dropout": dropout, "tuning": current_tuning()}
-    out = tiled_attention(tables, queries, None if shared else keys, w, key, **options)
+    options = {"repeats": repeats, "causal": order.causal, "window": order.window, "dropout": dropout}
+    out = tiled_attention(
+        tables, queries, None if shared else keys, w, order.position_bias, key, **options, tuning=current_tuning()
+    )
     return Ragged(out, q.offsets), key_offsets
 
 
@@ -129,7 +188,7 @@ def _attention(
     values: Any,
     w: Any,
     heads: int,
-    causal: bool,
+    order: Order,
     dropout: float,
     key: Any,
     weigh: bool,
@@ -160,6 +219,9 @@ def _attention(
     dtype = common_dtype(queries, k, v, w)
     wide = sum_dtype(dtype)
     w = None if w is None else w.astype(wide)
+    order = _checked(order, heads, widths[0] // heads, who)
+    if order.position_bias is not None:
+        order = order._replace(position_bias=order.position_bias.astype(wide))
 
     def split(x: Any, scale: float = 1) -> Any:
         return map_rows(x, lambda rows: rows.astype(wide).reshape(rows.shape[0], heads, rows.shape[1] // heads) * scale)
@@ -175,18 +237,23 @@ def _attention(
     scale = 1 / math.sqrt(widths[0] // heads) if w is None else 1
     k, v = split(k), split(v)
     if queries.levels < k.levels if isinstance(queries, Ragged) else queries.ndim == 2:
-        if causal:
-            raise ValueError(f"{who}: a single query for each sequence has no position, so it cannot be causal.")
+        if order.name:
+            raise ValueError(
+                f"{who}: a single query for each sequence has no position, so it cannot be {order.name}. Leave that "
+                "option out."
+            )
         single = as_pooled(one_per_sequence(queries, k, who, "'queries'"), k)
         out, weights = _pooling(split(single, scale), k, v, w, dropout, key)
         return (join(out), narrow(weights)) if weigh else join(out)
 
     q = split(_as_ragged(queries, who, "'queries'"), scale)
-    out, key_offsets = _tiled(q, k, v, w, causal, dropout, key, who)
+    if order.rotary_base is not None:
+        q, k = _rotated(q, order.rotary_base), _rotated(k, order.rotary_base)
+    out, key_offsets = _tiled(q, k, v, w, order, dropout, key, who)
     out = join(out)
     if not isinstance(queries, Ragged):
         out = resize(out.values, queries.shape[0] * queries.shape[1]).reshape(*queries.shape[:2], widths[2])
-    return (out, narrow(_all_weights(q, k, key_offsets, w, causal))) if weigh else out
+    return (out, narrow(_all_weights(q, k, key_offsets, w, order))) if weigh else out
 
 
 def scaled_dot_product_attention(
@@ -196,6 +263,9 @@ def scaled_dot_product_attention(
     *,
     heads: int = 1,
     causal: bool = False,
+    window: int | None = None,
+    position_bias: Array | None = None,
+    rotary_base: float | None = None,
     dropout: float = 0.0,
     dropout_key: jax.Array | None = None,
     return_weights: bool = False,
@@ -207,7 +277,14 @@ def scaled_dot_product_attention(
         keys: a Ragged or a dense `[batch, time, width]`, as wide as the queries.
         values: one for each key, of any width.
         heads: the heads are consecutive blocks of columns, and their results are joined again.
-        causal: a query sees only the keys up to its own position.
+        causal: a query sees only the keys up to its own position. This and the next three options need as many keys as
+            queries in each sequence.
+        window: a query sees only the keys at most so many positions away, so the time grows with the length and not
+            with its square.
+        position_bias: `[heads, 2R + 1]`, which is added to the scores. Column `R + d` is for a key d positions after
+            the query, and the first and last columns also serve all greater distances.
+        rotary_base: turn queries and keys by their positions (RoPE), pairing each feature of a head's first half with
+            one of its second. 10000 is usual.
         dropout: the share of weights to drop, drawn from the random `dropout_key`.
         return_weights: also return the weights before dropout: a Ragged of vectors `[heads]`, nested by sequence,
             query and key (by sequence and key for single queries). It is meant for plots: under `jit` it reserves
@@ -216,8 +293,8 @@ def scaled_dot_product_attention(
     Returns:
         A vector as wide as the values for each query, in the form of the queries.
     """
-    who = "scaled_dot_product_attention"
-    return _attention(who, queries, keys, values, None, heads, causal, dropout, dropout_key, return_weights)
+    who, order = "scaled_dot_product_attention", Order(causal, window, position_bias, rotary_base)
+    return _attention(who, queries, keys, values, None, heads, order, dropout, dropout_key, return_weights)
 
 
 def multi_head_attention(
@@ -228,6 +305,9 @@ def multi_head_attention(
     *,
     heads: int,
     causal: bool = False,
+    window: int | None = None,
+    position_bias: Array | None = None,
+    rotary_base: float | None = None,
     dropout: float = 0.0,
     dropout_key: jax.Array | None = None,
     return_weights: bool = False,
@@ -239,8 +319,9 @@ def multi_head_attention(
             (`[in, heads * value size]`). An "output" projects the joined heads. A "score" with `w[heads, key size]`
             makes the attention additive: a query and a key then score `w · tanh(q + k)`.
     """
+    order = Order(causal, window, position_bias, rotary_base)
     return attend(
-        "multi_head_attention", queries, keys, values, params, heads, causal, dropout, dropout_key, return_weights
+        "multi_head_attention", queries, keys, values, params, heads, order, dropout, dropout_key, return_weights
     )
 
 
@@ -257,7 +338,7 @@ def attend(
     values: Any,
     params: Any,
     heads: int,
-    causal: bool,
+    order: Order,
     dropout: float,
     key: Any,
     return_weights: bool,
@@ -278,7 +359,7 @@ def attend(
 
     projected = (project(queries, "query"), project(keys, "key"), project(values, "value"))
     w = _weight(params, "score", who) if "score" in params else None
-    result = _attention(who, *projected, w, heads, causal, dropout, key, return_weights)
+    result = _attention(who, *projected, w, heads, order, dropout, key, return_weights)
     if "output" not in params:
         return result
     return (project(result[0], "output"), result[1]) if return_weights else project(result, "output")

@@ -2,10 +2,10 @@
 
 from fnets.tasks._base import TASKS, Task, make_task
 from fnets.tasks._classify import Classify, Multilabel
-from fnets.tasks._embed import Embed
+from fnets.tasks._embed import Embed, Match, cosines
 from fnets.tasks._regress import Regress
 from fnets.tasks._report import Mistake, Report, Scores
 from fnets.tasks._sequences import Generate, Transcribe
 from fnets.tasks._tag import Span, Tag
 
-__all__ = ["Classify", "Embed", "Generate", "Multilabel", "Regress", "Tag", "Task", "Transcribe"]
+__all__ = ["Classify", "Embed", "Generate", "Match", "Multilabel", "Regress", "Tag", "Task", "Transcribe"]

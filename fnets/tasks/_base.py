@@ -29,6 +29,8 @@ class Task:
         methods: those of `Model` that give its answers.
         default_model: what is trained for it where no model is named.
         per_token: whether it answers for each token, which `fit` puts into a module's field of that name.
+        compares: whether an example's inputs are of one kind, and each goes through the module alone, as in "match".
+            `loss` and `report` then get `[examples, inputs, ...]`, and the model takes single values.
         labels: the names of its labels, if it has any.
     """
 
@@ -37,6 +39,7 @@ class Task:
     methods: ClassVar[tuple[str, ...]] = ("predict",)
     default_model: ClassVar[str] = "ngram"
     per_token: ClassVar[bool] = False
+    compares: ClassVar[bool] = False
     labels: Sequence[str] = ()
 
     def __init_subclass__(cls) -> None:

@@ -1,5 +1,6 @@
-"""The task of giving each text a vector."""
+"""The tasks of giving each text a vector, and of learning vectors that are close for texts that match."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -7,39 +8,110 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fnets.data import Dataset
+from fnets._core import count_of, describe, is_array, plain_json, show, show_all, unit_length
+from fnets._engine import whole_batch
+from fnets.data import Dataset, checksums, forms_of, with_numbers
 from fnets.tasks._base import Task
+from fnets.tasks._regress import correlations, sample_points
+from fnets.tasks._report import Report
+
+_QUERIES_AT_ONCE = 1024
+
+
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
+
+
+def cosines(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Of each row of `a` with that of `b`, or with its only one."""
+    return (_unit(a) * _unit(b)).sum(-1)
+
+
+def _ranks_of_partners(vectors: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    """For each first text, its best partner's place from 1 among all different later texts. Ties count against it."""
+    known, first, numbers = np.unique(ids[:, 1:], return_index=True, return_inverse=True)
+    candidates = vectors[:, 1:].reshape(-1, vectors.shape[2])[first]
+    partners, ranks = numbers.reshape(len(ids), -1)[:, 0], []
+    for rows in np.split(np.arange(len(ids)), range(_QUERIES_AT_ONCE, len(ids), _QUERIES_AT_ONCE)):
+        scores = vectors[rows, 0] @ candidates.T
+        query, example = np.nonzero(ids[rows, :1] == ids[None, :, 0])
+        is_right = np.zeros(scores.shape, bool)
+        is_right[query, partners[example]] = True
+        best = np.where(is_right, scores, -np.inf).max(1, keepdims=True)
+        ranks.append(1 + ((scores >= best) & ~is_right & (known[None] != ids[rows, :1])).sum(1))
+    return np.concatenate(ranks)
 
 
 class Embed(Task):
-    """No labels, but a vector `[width]` for each text. It is not trained, but comes with a pretrained encoder."""
+    """A vector `[width]` for each text. It is not trained, but comes with a pretrained encoder.
+
+    It is evaluated on pairs. With scores, a report has the `pearson` and `spearman` of the cosines. Without, each first
+    text looks for its partner among all later texts: `accuracy` is how often that is the nearest, and `mrr` the mean of
+    one over its rank.
+    """
 
     name = "embed"
-    methods = ("embed",)
+    methods = ("embed", "rank")
+    compares = True
 
     def __init__(self, width: int) -> None:
         self.width = width
 
     @classmethod
     def learn(cls, data: Dataset) -> Self:
-        raise ValueError("The task 'embed' has no loss. Take an encoder's embeddings from fnets.pretrained.")
+        raise ValueError(
+            "The task 'embed' has no loss. Take an encoder's embeddings from fnets.pretrained, or train them on pairs "
+            "with the task 'match'."
+        )
 
     @property
     def options(self) -> dict[str, Any]:
         return {"width": self.width}
 
     @property
-    def classes(self) -> None:
+    def classes(self) -> int | None:
         return None
 
+    @classmethod
+    def _pairs(cls, data: Dataset) -> Dataset:
+        if len(data.kinds) < 2 or len({*zip(forms_of(data), data.kinds.values(), strict=True)}) > 1:
+            raise ValueError(
+                f"The task {cls.name!r} takes pairs of texts, or of another one kind, and no labels but scores. These "
+                f"examples have {show_all(list(data.kinds))}. Read them with task='match' and inputs=[first, second]."
+            )
+        if data.label_form == "none":
+            return data
+        data = with_numbers(data)
+        if len(data.kinds) > 2 or isinstance(data.labels[0], list):
+            raise ValueError(
+                f"A score is for two texts, but the examples have {count_of(len(data.kinds), 'input')} and the label "
+                f"{show(data.labels[0])}, from {data.origin(0)} on. Name two inputs and one label."
+            )
+        return data
+
     def conform(self, data: Dataset, remedy: str | None = None) -> Dataset:
-        raise ValueError(
-            "The model's task is 'embed', so it has no labels to compare or to train. To give it a head, call "
-            "fit(fnets.models.Encoder.from_pretrained(name), data)."
-        )
+        if remedy is not None:
+            raise ValueError(
+                "The model's task is 'embed', so it has no labels to compare or to train. To give it a head, or to "
+                "train it with task='match', call fit(fnets.models.Encoder.from_pretrained(name), data)."
+            )
+        return self._pairs(data)
 
     def finish(self, outputs: jax.Array, temperature: jax.Array) -> jax.Array:
         return outputs.astype(jnp.float32)
+
+    def report(self, scores: np.ndarray, data: Dataset) -> Report:
+        if data.label_form == "none":
+            ranks = _ranks_of_partners(_unit(scores), checksums(data))
+            return Report(len(data), accuracy=float((ranks == 1).mean()), metrics={"mrr": float((1 / ranks).mean())})
+        found, expected = cosines(scores[:, 0], scores[:, 1]), np.array(list(data.labels), np.float64)
+        points = sample_points(expected[:, None], self._as_scores(found)[:, None])
+        metrics = plain_json(correlations(found, expected))
+        return Report(len(data), metrics=metrics, by_target={"score": metrics}, points=points)
+
+    def _as_scores(self, found: np.ndarray) -> np.ndarray:
+        """Cosines in the units of the scores, where those are known."""
+        return found
 
     def records(self, values: Sequence[Any], scores: np.ndarray) -> list[dict[str, Any]]:
         return [{"embedding": vector} for vector in scores.tolist()]
@@ -49,3 +121,91 @@ class Embed(Task):
 
     def headings(self) -> list[str]:
         return list(map(str, range(self.width)))
+
+
+class Match(Embed):
+    """Vectors of length 1 that are close for texts that match. A module returns `[texts, width]`.
+
+    Pairs with no label all match. Each first text must then pick its partner from the later texts of the whole batch,
+    on all devices, and any third or later input holds texts that do not match. A text that also matches it in the
+    batch, or equals it, is not counted as wrong. For pairs with scores, the loss is the squared error of the cosine.
+
+    Args:
+        width: of the vectors of a module that takes it as its `classes`.
+        span: the scores that stand for the cosines 0 and 1. None for pairs with no label.
+        scale: what the cosines are multiplied by, to make the logits of that choice.
+    """
+
+    name = "match"
+    default_model = "bow"
+
+    def __init__(self, width: int = 128, span: Sequence[float] | None = None, scale: float = 20.0) -> None:
+        super().__init__(width)
+        if not 0 < scale < math.inf or (span is not None and not (len(span) == 2 and span[0] < span[1])):
+            raise ValueError(f"Match needs a scale above 0 and a span (low, high), but got {scale!r} and {span!r}.")
+        self.span, self.scale = None if span is None else list(map(float, span)), float(scale)
+
+    @classmethod
+    def learn(cls, data: Dataset) -> Self:
+        if (data := cls._pairs(data)).label_form == "none":
+            return cls()
+        if min(data.labels) == max(data.labels):
+            raise ValueError(f"Every score is {show(data.labels[0])}. If all pairs match, leave that column out.")
+        return cls(span=(min(data.labels), max(data.labels)))
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"width": self.width, "span": self.span, "scale": self.scale}
+
+    @property
+    def classes(self) -> int:
+        return self.width
+
+    def conform(self, data: Dataset, remedy: str | None = None) -> Dataset:
+        data = self._pairs(data)
+        if remedy is not None and (data.label_form == "none") != (self.span is None):
+            wanted = "with no label" if self.span is None else "with scores"
+            raise ValueError(
+                f"This task trains on pairs {wanted}, which these are not. Give such pairs, or a new task."
+            )
+        return data
+
+    def targets(self, data: Dataset) -> np.ndarray:
+        if self.span is None:
+            return checksums(data)
+        return ((np.array(list(data.labels)) - self.span[0]) / (self.span[1] - self.span[0])).astype(np.float32)
+
+    def check(self, outputs: Any, examples: int) -> None:
+        if not is_array(outputs) or outputs.ndim != 2 or outputs.shape[0] != examples:
+            raise ValueError(
+                f"The model must return a vector for each text, [{examples}, width] for {examples} texts, but "
+                f"returned {describe(outputs)}. Pool over the tokens."
+            )
+
+    def loss(self, outputs: jax.Array, targets: jax.Array) -> jax.Array:
+        vectors = unit_length(outputs.astype(jnp.float32))
+        if self.span is not None:
+            return jnp.square((vectors[:, 0] * vectors[:, 1]).sum(1) - targets)
+        (candidates, ids), real, own = whole_batch((vectors[:, 1:], targets))
+        logits = self.scale * jnp.einsum("qd,nsd->qns", vectors[:, 0], candidates)
+        query, partner, is_partner = targets[:, :1, None], targets[:, 1:2, None], jnp.arange(logits.shape[2]) == 0
+        also_matches = (ids[None, :, 1:] == partner) | (is_partner[None, None] & (ids[None, :, :1] == query))
+        is_wrong = real[None, :, None] & ~also_matches & (ids[None, :, 1:] != query)
+        right = jnp.take_along_axis(logits[:, :, 0], own[:, None], 1)
+        wrong = jnp.where(is_wrong, logits, -jnp.inf).reshape(len(own), -1)
+        return jax.nn.logsumexp(jnp.concatenate([right, wrong], 1), 1) - right[:, 0]
+
+    def finish(self, outputs: jax.Array, temperature: jax.Array) -> jax.Array:
+        return unit_length(outputs.astype(jnp.float32))
+
+    def _as_scores(self, found: np.ndarray) -> np.ndarray:
+        return found if self.span is None else self.span[0] + found * (self.span[1] - self.span[0])
+
+    def merit(self, report: Report) -> list[float]:
+        return [report.metrics.get("mrr") or report.metrics.get("spearman") or 0.0]
+
+    def headings(self) -> list[str]:
+        return ["embedding"]
+
+    def cells(self, record: dict[str, Any]) -> list[str]:
+        return [f"[{', '.join(self.fields(record))}]"]

@@ -27,12 +27,21 @@ def _correlation(a: np.ndarray, b: np.ndarray) -> float:
     return float(np.corrcoef(a, b)[0, 1]) if np.ptp(a) and np.ptp(b) else math.nan
 
 
+def correlations(a: np.ndarray, b: np.ndarray) -> dict[str, float]:
+    return {"pearson": _correlation(a, b), "spearman": _correlation(_ranks(a), _ranks(b))}
+
+
+def sample_points(expected: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+    """A report's `points`, from two arrays `[examples, targets]`."""
+    shown = np.random.default_rng(0).permutation(len(expected))[:_POINTS_KEPT]
+    return np.stack([expected[shown], predicted[shown]], 2)
+
+
 def _scores(predicted: np.ndarray, expected: np.ndarray) -> dict[str, float]:
     return {
         "rmse": math.sqrt(np.square(predicted - expected).mean()),
         "mae": np.abs(predicted - expected).mean(),
-        "pearson": _correlation(predicted, expected),
-        "spearman": _correlation(_ranks(predicted), _ranks(expected)),
+        **correlations(predicted, expected),
     }
 
 
@@ -118,13 +127,12 @@ class Regress(Task):
         predicted = scores.astype(np.float64).reshape(expected.shape)
         each = {name: _scores(predicted[:, n], expected[:, n]) for n, name in enumerate(self.names)}
         means = {score: np.mean([own[score] for own in each.values()]) for score in each[self.names[0]]}
-        shown = np.random.default_rng(0).permutation(len(data))[:_POINTS_KEPT]
         return Report(
             len(data),
             loss=float(np.square((predicted - expected) / self.scale).mean()),
             metrics=plain_json(means),
             by_target=plain_json(each),
-            points=np.stack([expected[shown], predicted[shown]], 2),
+            points=sample_points(expected, predicted),
         )
 
     def fields(self, record: dict[str, Any]) -> list[str]:

@@ -31,6 +31,7 @@ from fnets.inputs import INPUTS, Ids, Input, Text
 from fnets.tasks import TASKS, Task
 from fnets.training._batches import Batches
 from fnets.training._settings import Settings
+from fnets.training._sides import as_seen, grouped, sides_of
 
 T = TypeVar("T")
 Passes = Iterator[Iterable[Any]]
@@ -49,6 +50,10 @@ class Examples:
     rows: np.ndarray  # Those of them that are trained on.
     hashes: np.ndarray | None  # Of their inputs.
     validation: tuple[Dataset, tuple[Any, ...]] | None  # With each encoded input.
+
+    @property
+    def sides(self) -> int:
+        return sides_of(self.task, self.data)
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -160,7 +165,7 @@ def default_module(data: Dataset, task: Any = None, inputs: Any = None) -> Any:
     from fnets import models
 
     task = task if isinstance(task, Task) else find_kind(task or data.task, Task, TASKS, "task")
-    name = task.model_for(list(_kinds(inputs, data, task).values()))
+    name = task.model_for(list(_kinds(inputs, as_seen(task, data[:1]), task).values()))
     return {known.lower(): getattr(models, known) for known in models.__all__}[name]()
 
 
@@ -250,29 +255,30 @@ def prepare_examples(
         task = task.weighted(settings.class_weights, data[rows])
 
     if start_from is None:
-        kinds = _kinds(inputs, data, task)
+        kinds = _kinds(inputs, as_seen(task, data[:1]), task)
         learners = [task, *(kind for kind in kinds.values() if not isinstance(kind, Input))]
         if tokenizer is not None and not any(map(_takes_tokenizer, learners)):
             found = next(iter(kinds.values())).name
             raise ValueError(f"The examples hold {found} already, so a tokenizer has nothing to do. Leave it out.")
-        inputs = _learn_inputs(kinds, module, data[rows], held_out, tokenizer, settings.vocab_size)
+        inputs = _learn_inputs(
+            kinds, module, as_seen(task, data[rows]), as_seen(task, held_out), tokenizer, settings.vocab_size
+        )
     else:
         inputs = start_from.inputs
-    encoded, hashes, validation = _encode(inputs, data), input_hashes(data[rows]), None
+    encoded, hashes, validation = _encode(inputs, as_seen(task, data)), input_hashes(data[rows]), None
     if all(one.is_blank(x) for one, x in zip(inputs.values(), encoded, strict=True)):
         raise ValueError(
             f"No example, from {data.origin(0)} on, has a word or a value that the model can read and that varies, so "
             "there is nothing to learn from. Check that the right column is the input."
         )
-    task.admit(as_given(inputs, encoded), targets, data.origin)
+    sides = sides_of(task, data)
+    task.admit(given := grouped(as_given(inputs, encoded), sides), targets, data.origin)
     if valid is not None:
         warn_of_overlap(hashes, held_out, "validation")
-        validation = held_out, _encode(inputs, held_out)
+        validation = held_out, _encode(inputs, as_seen(task, held_out))
     elif len(held_out):
-        validation = held_out, take(encoded, valid_rows)
-    return Examples(
-        task, inputs, data, {"inputs": as_given(inputs, encoded), "targets": targets}, rows, hashes, validation
-    )
+        validation = held_out, take(encoded, (valid_rows[:, None] * sides + np.arange(sides)[None]).ravel())
+    return Examples(task, inputs, data, {"inputs": given, "targets": targets}, rows, hashes, validation)
 
 
 def _through_buffer(items: Iterable[T], size: int, generator: np.random.Generator) -> Iterator[T]:
@@ -296,8 +302,11 @@ def stream_batches(examples: Examples, passes: Passes, settings: Settings, numbe
     while fresh := list(itertools.islice(shuffled, _STREAM_BLOCK)):
         records = [*rest, *fresh]
         data = examples.task.conform(read_records(records, columns_of(examples.data)), _LATE_LABEL)
-        given = encode_all(examples.inputs, _columns_for(examples.inputs, data))
-        encoded = {"inputs": as_given(examples.inputs, given), "targets": examples.task.targets(data)}
+        given = encode_all(examples.inputs, _columns_for(examples.inputs, as_seen(examples.task, data)))
+        encoded = {
+            "inputs": grouped(as_given(examples.inputs, given), examples.sides),
+            "targets": examples.task.targets(data),
+        }
         *whole, last = Batches(encoded, **settings.batch_limit(), shuffle=False).plan(0)
         yield from (take(encoded, which) for which in whole)
         rest = records[last[0] :]

@@ -32,9 +32,11 @@ from fnets.training._examples import (
     trained_columns,
     warn_of_overlap,
 )
+from fnets.training._head import start_head
 from fnets.training._loop import Validation
-from fnets.training._module import check_module, module_loss, start_module
+from fnets.training._module import adapt_module, check_module, module_loss, start_module
 from fnets.training._settings import Settings, choose_settings
+from fnets.training._sides import as_seen, grouped, sides_of
 from fnets.training._step import State
 from fnets.training._trainer import Trainer
 
@@ -146,7 +148,10 @@ def fit(
         ):
             tokenizer = Tokenizer.from_json(saved.files[TOKENIZER_FILE].decode())
         module = default_module(first, task, inputs) if module is None else module
-        settings = choose_settings(module, first, asked, least)
+        # One that release 0.1 began also keeps its module and its settings, whatever the defaults are now.
+        earlier = saved.identity if saved and saved.identity and not saved.identity.get("adapted") else {}
+        module = module if earlier else adapt_module(module, first, task, start_from)
+        settings = choose_settings(module, first, task, asked, least, earlier)
         if passes and isinstance(data, Iterator) and settings.epochs > 1 and not settings.steps_per_epoch:
             raise ValueError(
                 "An iterator can be read only once. Give steps_per_epoch, or an iterable that starts again."
@@ -155,9 +160,11 @@ def fit(
             module, first, settings, task=task, inputs=inputs, valid=valid, tokenizer=tokenizer, start_from=start_from
         )
         module, params = start_module(module, examples, settings.seed, start_from, vectors)
+        is_new = start_from is None and not (saved and saved.identity)
+        params, examples = start_head(module, params, examples, places, solves=is_new, replaces=not (passes or earlier))
         batches, steps = _batches(examples, passes, settings)
         trainer = Trainer(
-            module_loss(module, examples.task),
+            module_loss(module, examples.task, examples.sides),
             settings.build_optimizer(steps),
             devices=None if devices is None else places,
             platform=platform,
@@ -183,7 +190,7 @@ def fit(
             patience=settings.patience,
             hooks=[functools.partial(models.show_to, on_epoch)] if on_epoch else [],
             checkpoints=saved,
-            identity=_identity(module, examples, settings, start_from, vectors, least)
+            identity=_identity(module, examples, settings, start_from, vectors, least) | {"adapted": not earlier}
             if saved or jax.process_count() > 1
             else {},
             progress=progress,
@@ -239,7 +246,9 @@ class _Models:
     def _report(self, state: State, epoch: int) -> Report:
         assert self._validation is not None
         data, encoded = self._validation
-        scores = dataclasses.replace(self._shared, params=state.params).run(encoded)
+        scores = grouped(
+            dataclasses.replace(self._shared, params=state.params).run(encoded), sides_of(self._task, data)
+        )
         if self._calibrates:
             self._temperatures[epoch] = self._task.calibrate(scores, data)
         return self._task.report(scores, data)
@@ -304,4 +313,6 @@ def evaluate(model: Model, data: Any) -> Report:
         raise ValueError("There are no examples to score. Give at least one.")
     data = model.task_spec.conform(data)
     warn_of_overlap(model._trained_on, data, "evaluated")
-    return model.task_spec.report(model.scores(data.texts if len(data.kinds) == 1 else data.inputs), data)
+    seen = as_seen(model.task_spec, data)
+    scores = model.scores(seen.texts if len(seen.kinds) == 1 else seen.inputs)
+    return model.task_spec.report(grouped(scores, sides_of(model.task_spec, data)), data)

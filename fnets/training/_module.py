@@ -28,11 +28,12 @@ from fnets._core import (
     structure,
 )
 from fnets._engine import count_tokens, take
-from fnets.data import first_with_label, label_counts, read_vectors
+from fnets.data import Dataset, first_with_label, label_counts, read_vectors
 from fnets.inference import Model, fields_for
 from fnets.layers import noting_dropout
 from fnets.tasks import Task
 from fnets.training._examples import Examples
+from fnets.training._sides import as_seen, grouped, ungrouped
 
 _VALUES_WORTH_OPTIMISING = 10_000_000  # Drawing fewer takes less time than optimising the code that draws them.
 
@@ -187,6 +188,15 @@ def _check_arguments(module: Any, task: Task, batch: dict[str, Any]) -> None:
         ) from None
 
 
+def adapt_module(module: Any, data: Dataset, task: Task, start_from: Model | None) -> Any:
+    """What a module's `adapted` makes of it for these examples, or made of it when the starting point was trained."""
+    if not offers(module, "adapted"):
+        return module
+    if start_from is None:
+        return offer(module, "adapted", data=as_seen(task, data), task=task)
+    return fill_fields(module, **fields_of(start_from.module))
+
+
 def start_module(module: Any, examples: Examples, seed: int, start_from: Model | None, vectors: PathLike | None) -> Any:
     """The module with its fields filled in, and its first parameters."""
     task, encoded, classes = examples.task, examples.batch["inputs"], getattr(module, "classes", None)
@@ -201,13 +211,14 @@ def start_module(module: Any, examples: Examples, seed: int, start_from: Model |
             f"{len(task.labels)} labels. Correct it, or leave the field 'classes' None."
         )
     module = fill_fields(module, **fields_for(examples.inputs, task))
-    offered = {"ids": encoded, "targets": examples.batch["targets"], "rows": examples.rows}
+    offered = {"ids": ungrouped(encoded, examples.sides), "targets": examples.batch["targets"], "rows": examples.rows}
     if start_from is None:
         module = fill_fields(module, **offer(module, "default_fields", data=examples.data, **offered) or {})
     elif offers(module, "default_fields"):
         module = fill_fields(module, **fields_of(start_from.module))
     _check_arguments(module, task, examples.batch)
     probe = take(examples.batch, examples.rows[np.argsort(count_tokens(encoded, examples.rows), kind="stable")[:3]])
+    probe["inputs"] = ungrouped(probe["inputs"], examples.sides)
     if start_from is not None:
         return module, _adopt(module, task, probe, start_from.module, start_from.params)
     if vectors is None:
@@ -222,15 +233,16 @@ def start_module(module: Any, examples: Examples, seed: int, start_from: Model |
     return module, _with_vectors(_initial_params(module, task, probe, seed, **offered), table, found)
 
 
-def module_loss(module: Any, task: Task) -> Callable[[Any, dict[str, Any], jax.Array], tuple[Any, Any]]:
+def module_loss(module: Any, task: Task, sides: int) -> Callable[[Any, dict[str, Any], jax.Array], tuple[Any, Any]]:
     """The task's loss and metrics for the module in training mode, as `Trainer` takes them."""
     training, flags = in_mode(module, train=True)
     has_warned = False
 
     def loss(params: Any, batch: dict[str, Any], key: jax.Array) -> tuple[Any, Any]:
         nonlocal has_warned
+        arguments = _arguments(task, batch | {"inputs": ungrouped(batch["inputs"], sides)})
         with noting_dropout() as drops:
-            outputs = training.apply({"params": params}, *_arguments(task, batch), rngs={"dropout": key}, **flags)
+            outputs = grouped(training.apply({"params": params}, *arguments, rngs={"dropout": key}, **flags), sides)
         if drops and not any(drops.values()) and not has_warned:
             has_warned = True
             warnings.warn(

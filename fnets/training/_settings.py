@@ -10,7 +10,9 @@ import optax
 
 from fnets._core import as_names, describe, offer
 from fnets.data import Dataset
+from fnets.tasks import Task
 from fnets.training._batches import DEFAULT_BATCH_SIZE, check_counts, check_seed
+from fnets.training._sides import as_seen
 from fnets.training._step import is_optimizer
 
 _SCHEDULES = ("constant", "linear", "cosine")
@@ -129,9 +131,15 @@ def merge_settings(asked: dict[str, Any], defaults: dict[str, Any]) -> Settings:
     return settings
 
 
-def choose_settings(module: Any, data: Dataset, asked: dict[str, Any], least_validation: int) -> Settings:
-    """Unless the user asks for it, no validation set is held out that would have under twice `least_validation`."""
-    defaults = dict(offer(module, "defaults", data=data) or {})
+def choose_settings(
+    module: Any, data: Dataset, task: Task, asked: dict[str, Any], least_validation: int, kept: dict[str, Any]
+) -> Settings:
+    """Unless the user asks for it, no validation set is held out that would have under twice `least_validation`.
+
+    The settings in `kept`, which is a checkpoint's identity, go before the module's defaults.
+    """
+    defaults = dict(offer(module, "defaults", data=as_seen(task, data), task=task) or {})
+    defaults |= {key.removeprefix("settings."): value for key, value in kept.items() if key.startswith("settings.")}
     if asked["shuffle_buffer"] is not None:
         defaults["epochs"] = 1
     if data.has_ids:  # No vocabulary is learned, so there is none to limit.

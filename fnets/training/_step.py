@@ -47,8 +47,10 @@ from fnets._engine import (
     divide,
     has_batch_mates,
     join,
+    may_be_tried,
     mean_gradients,
     mixes_examples,
+    sees_whole_batch,
     sparse_obstacle,
     sum_real,
     take,
@@ -257,12 +259,17 @@ class Stepper:
 
         jax.eval_shape(trace, params, take(batch, np.arange(min(count_examples(batch), 3))))
         traced, trainable = found[0], trainable_part(recipe.objective, params)
+        if recipe.accumulate > 1 and sees_whole_batch(traced.jaxpr.jaxpr):
+            raise ValueError(
+                "This loss compares the examples of a whole batch, but accumulate would run its parts in turn. Leave "
+                "accumulate out, and give a larger batch_size."
+            )
         self._sparse = _updates_rows(traced, recipe.optimizer, trainable, recipe.sparse)
         places = _fastest_places(recipe.places, traced.jaxpr, batch_tokens) if recipe.may_use_fewer else recipe.places
         # Each token is multiplied by at most the dense weights: once forwards and twice backwards, two operations each.
         self._token_cost = 6 * sum(x.size for name, x in named_leaves(trainable).items() if name not in traced.tables)
         self.replicas, self._calls = Replicas(places), 0
-        self._tried_steps = [] if traced.jaxpr.effects else list(_TRIED_STEPS)  # A trial would repeat a callback.
+        self._tried_steps = list(_TRIED_STEPS) if may_be_tried(traced.jaxpr.jaxpr) else []
         self._mixes_examples = False
         self._runner = Runner(self.train_step, self.replicas, finish=self._update, donate=True)
         self._validator = Runner(self._validate, self.replicas)
@@ -335,7 +342,7 @@ class Stepper:
         objective, leaves = self._recipe.objective, named_leaves(carry.params)
         params = structure(carry.params).unflatten(objective.cast(leaves))
         key = jax.random.key(carry.seed) if self._recipe.needs_key else None
-        (loss, aux), checks, jaxpr = run_checked(lambda: objective.call(params, shard.batch, key))
+        (loss, aux), checks, jaxpr = run_checked(lambda: objective.call(params, shard.batch, key, shard.examples))
         return ShardResult(_totals({"loss": sum_real(loss, shard.examples)}, aux, shard.examples), None, checks, jaxpr)
 
     def validate(self, carry: Carry, shards: Shards) -> dict[str, np.ndarray]:

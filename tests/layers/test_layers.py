@@ -264,7 +264,7 @@ def dense_cell():
 
 @pytest.mark.parametrize("make", [lambda: nn.GRUCell(4), dense_cell])
 def test_a_layer_first_used_inside_a_scan_is_refused_and_the_remedy_works(make):
-    with pytest.raises(ValueError, match="call it once before the scan"):
+    with pytest.raises(ValueError, match="call it once before the loop"):
         jax.eval_shape(Scanning(make, False).init, jax.random.key(0), X)
     net = Scanning(make, True)
     grads = jit(jax.grad(lambda params: apply(net, params, X).sum()))(random_params(net, X))

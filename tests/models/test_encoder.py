@@ -159,14 +159,14 @@ def test_the_tokenizer_s_configuration_decides_the_case(tmp_path):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "roberta"}, "the architecture 'roberta'.*Choose a BERT or DistilBERT"),
+        ({"model_type": "deberta-v2"}, "the architecture 'deberta-v2'.*Choose a BERT, DistilBERT, RoBERTa"),
         ({"position_embedding_type": "relative_key"}, "positions of the kind 'relative_key'"),
-        ({"hidden_act": "silu"}, "the activation 'silu'"),
+        ({"hidden_act": "mish"}, "the activation 'mish'"),
         ({"hidden_size": None}, "whole number above 0 as its 'hidden_size'"),
         ({"num_hidden_layers": 2}, "'encoder.layer.1.attention.self.key.bias' is missing"),
         ({"intermediate_size": 5}, r"has shape \[12\], but its configuration calls for \[5\]"),
         ({"vocab_size": 5}, "has 13 ids, but its embedding only 5 rows"),
-        ({"head": "Sequence", "labels": ["score"]}, "gives scores, as a reranker's"),
+        ({"head": "Sequence", "labels": ["x"], "sbert_ce_default_activation_function": "nn.Tanh"}, "activation 'Tanh'"),
     ],
 )
 def test_a_model_that_does_not_suit_is_named(config, message, tmp_path):

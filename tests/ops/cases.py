@@ -239,6 +239,10 @@ LAYERS = {
     "Positions learned": layer(layers.Positions(max_length=12)),
     "SelfAttention": layer(layers.SelfAttention(2, 2, additive=True, causal=True)),
     "TransformerBlock": layer(layers.TransformerBlock(2, 2, hidden=5)),
+    "TransformerBlock by position": layer(
+        layers.TransformerBlock(2, 2, hidden=5, gated=True, attention_norm=False, window=2, rotary_base=10.0),
+        position_bias=random_like((2, 3)),
+    ),
 }
 
 CASES = OPERATORS | LAYERS

@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 
 from fnets import Ragged, ops
+from fnets.ops._kernels import attention as kernel
 from tests.support import assert_close, jit, offsets_of, random_like, real_entries, stored, with_gradients
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
-HEADS, WORDS = 2, 13
+HEADS, WORDS, REACH = 2, 13, 5
 VARIABLES = random_like({"q": (WORDS, 4), "k": (WORDS, 4), "v": (WORDS, 6), "score": (HEADS, 2)}, scale=1.5)
 IDENTITIES = {name: {"w": np.eye(n, dtype=np.float32)} for name, n in (("query", 4), ("key", 4), ("value", 6))}
 
@@ -24,9 +25,22 @@ def layouts(tile):
         yield rng.integers(WORDS, size=capacity, dtype=np.int32), offsets_of(lengths)
 
 
-def plain_weights(q, k, query_offsets, key_offsets, score=None, causal=False):
+def turned(x, offsets, base):
+    """`x[heads, tokens, size]` as complex numbers, each multiplied by one of length 1."""
+    token, half = jnp.arange(x.shape[1]), x.shape[2] // 2
+    position = token - jnp.asarray(offsets)[jnp.searchsorted(offsets, token, "right") - 1]
+    angles = jnp.outer(position.astype(x.dtype), np.float32(base ** -(np.arange(half) / half)))[None]
+    z = jax.lax.complex(x[..., :half], x[..., half:]) * jnp.exp(jax.lax.complex(0 * angles, angles))
+    return jnp.concatenate([z.real, z.imag], 2)
+
+
+def plain_weights(
+    q, k, query_offsets, key_offsets, score=None, causal=False, window=None, position_bias=None, rotary_base=None
+):
     """`[heads, queries, keys]`"""
     q, k = (x.reshape(len(x), HEADS, -1).swapaxes(0, 1) for x in (q, k))
+    if rotary_base:
+        q, k = turned(q, query_offsets, rotary_base), turned(k, key_offsets, rotary_base)
     if score is None:
         scores = q @ k.swapaxes(1, 2) / q.shape[-1] ** 0.5
     else:
@@ -34,6 +48,10 @@ def plain_weights(q, k, query_offsets, key_offsets, score=None, causal=False):
     query, key = jnp.arange(q.shape[1])[:, None], jnp.arange(k.shape[1])[None]
     owners = [jnp.searchsorted(*pair, "right") for pair in ((query_offsets, query), (key_offsets, key))]
     allowed = (owners[0] == owners[1]) & (query < query_offsets[-1]) & ((key <= query) | (not causal))
+    if window is not None:
+        allowed &= jnp.abs(key - query) <= window
+    if position_bias is not None:
+        scores += jnp.asarray(position_bias)[:, jnp.clip(key - query, -REACH, REACH) + REACH]
     return jnp.where(allowed[None], jax.nn.softmax(jnp.where(allowed[None], scores, -1e9)), 0)
 
 
@@ -72,6 +90,70 @@ def test_attention_equals_its_twin(tuning, form, kind):
     pairs = [(0, 0), (0, 1), (1, 0), (2, 0), (0, 3), (3, 0)] if "cross" in kind else [(n, n) for n in range(4)]
     for queries, keys in pairs:
         assert_close(fast(VARIABLES, cases[queries], cases[keys]), twin(VARIABLES, cases[queries], cases[keys]), 2e-4)
+
+
+@pytest.mark.parametrize(
+    ("tuning", "form", "options"),
+    [
+        ("cpu", "dictionary", {"window": 7}),
+        ("cpu", "dictionary", {"position_bias": True}),
+        ("cpu", "dictionary", {"rotary_base": 100.0}),
+        ("cpu", "plain", {"window": 0}),
+        ("cpu", "plain", {"window": 70, "position_bias": True, "rotary_base": 1e4, "causal": True}),
+        ("gpu", "plain", {"window": 7, "position_bias": True}),
+    ],
+    indirect=["tuning"],
+    ids=str,
+)
+def test_attention_by_position_equals_its_twin(tuning, form, options):
+    variables = random_like({"q": (WORDS, 8), "k": (WORDS, 8), "v": (WORDS, 6), "bias": (HEADS, 2 * REACH + 1)})
+
+    def chosen(v):
+        return options | ({"position_bias": v["bias"]} if "position_bias" in options else {})
+
+    @with_gradients
+    def fast(v, index, offsets):
+        inputs = (stored(form, v[name], index, offsets) for name in "qkv")
+        return ops.scaled_dot_product_attention(*inputs, heads=HEADS, **chosen(v)).values
+
+    @with_gradients
+    def twin(v, index, offsets):
+        return weighted(plain_weights(v["q"][index], v["k"][index], offsets, offsets, **chosen(v)), v["v"][index])
+
+    for case in layouts(tuning.tile):
+        assert_close(fast(variables, *case), twin(variables, *case), 2e-4)
+
+
+def test_a_window_visits_only_the_tiles_that_it_touches(monkeypatch):
+    visits, scores = [], kernel._scores
+
+    def counting(*arguments):
+        jax.debug.callback(lambda: visits.append(1))
+        return scores(*arguments)
+
+    monkeypatch.setattr(kernel, "_scores", counting)
+    x = Ragged.from_offsets(random_like((64 * 20, 2)), [0, 64 * 20])
+    jax.block_until_ready(ops.scaled_dot_product_attention(x, x, x, window=32))
+    jax.effects_barrier()
+    kernel.tiled_attention.clear_cache()
+    assert len(visits) == 2 * 20  # Without the window there are 20 for each tile of queries.
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"window": -1}, "'window' must be a whole number from 0 up"),
+        ({"position_bias": np.zeros((1, 4), np.float32)}, "has 4 columns, but needs an odd number"),
+        ({"position_bias": np.zeros((2, 3), np.float32)}, "'position_bias'"),
+        ({"rotary_base": 0}, "'rotary_base' must be a number above 0"),
+        ({"rotary_base": 100, "heads": 4}, "a head has 1. Make that even"),
+        ({"window": 1}, "attention with a window needs as many keys as queries, but sequence 0 has 2 keys"),
+    ],
+)
+def test_options_of_position_are_checked(options, message):
+    q, k = (Ragged.from_offsets(VARIABLES["q"][:3], offsets) for offsets in ([0, 1, 3], [0, 2, 3]))
+    with pytest.raises(ValueError, match=message):
+        ops.scaled_dot_product_attention(q, k, k, **options)
 
 
 def test_keys_that_repeat_with_other_values_stay_apart():
@@ -119,16 +201,19 @@ def test_dropout_equals_a_twin_with_the_same_mask(tuning):
     assert (kept[0] == kept[1])[allowed[0]].mean() == independent
 
 
-@pytest.mark.parametrize("causal", [False, True])
-def test_weights_are_nested_by_sequence_query_and_key(causal):
-    queries, keys = offsets_of([2, 0, 3, 1]), offsets_of([2, 0, 3, 1] if causal else [4, 2, 0, 1])
+@pytest.mark.parametrize(
+    "order",
+    [{}, {"causal": True}, {"window": 1, "position_bias": random_like((HEADS, 2 * REACH + 1)), "rotary_base": 10}],
+)
+def test_weights_are_nested_by_sequence_query_and_key(order):
+    queries, keys = offsets_of([2, 0, 3, 1]), offsets_of([2, 0, 3, 1] if order else [4, 2, 0, 1])
     q, k = VARIABLES["q"][: queries[-1]], VARIABLES["k"][: keys[-1]]
 
     @jit
     def both(q, k):
         q_, k_ = Ragged.from_offsets(q, queries), Ragged.from_offsets(k, keys)
-        _, weights = ops.scaled_dot_product_attention(q_, k_, k_, heads=HEADS, causal=causal, return_weights=True)
-        return weights, plain_weights(q, k, queries, keys, causal=causal)
+        _, weights = ops.scaled_dot_product_attention(q_, k_, k_, heads=HEADS, **order, return_weights=True)
+        return weights, plain_weights(q, k, queries, keys, **order)
 
     weights, expected = jax.device_get(both(q, k))
     for number, sequence in enumerate(weights.to_list()):

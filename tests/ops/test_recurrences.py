@@ -1,5 +1,6 @@
 """The LSTM, the GRU, the scan and the CRF against plain twins, in values and gradients."""
 
+import dataclasses
 import functools
 import itertools
 
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 from fnets import Ragged, layers, ops
+from fnets.ops._kernels.tuning import ACCELERATOR, CPU
 from tests.support import Padded, assert_close, jit, offsets_of, random_like, random_params, stored, with_gradients
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -143,7 +145,10 @@ def test_steps_give_what_the_layer_gives_on_the_same_parameters(layer):
 
 
 @pytest.mark.parametrize("is_additive", [False, True])
-def test_a_scan_that_attends_equals_its_twin(tuning, is_additive):
+@pytest.mark.parametrize("span_tile", [CPU.span_tile, ACCELERATOR.span_tile])
+def test_a_scan_that_attends_equals_its_twin(span_tile, is_additive, monkeypatch, quick_compiles):
+    tuning = dataclasses.replace(CPU, span_tile=span_tile)  # With an accelerator's lanes, the twin takes a minute.
+    monkeypatch.setattr("fnets.ops._kernels.tuning.CPU", tuning)
     count, longest = batches(tuning)[0], 2 * tuning.span_tile + 3
     offsets = offsets_of([3, longest, 0, *np.random.default_rng(1).integers(0, 9, count - 3)])
     rows = np.arange(offsets[-1] + 2)

@@ -17,6 +17,7 @@ from fnets._core import count_of, show, show_all
 from fnets.data._dataset import USUAL_TASK, Columns, Dataset, LabelForm, Store, forms_of, respell
 from fnets.data._limits import not_unicode
 from fnets.data._reading.cells import ColumnPacker, parse_number
+from fnets.data._reading.pairs import form_of_scores, side_names
 from fnets.data._reading.source import BadCell, Notices, Parts, Record, Request, Source, labels_of, plain
 
 _LABEL_FORMS: dict[str, LabelForm] = {task: form for form, task in USUAL_TASK.items()} | {"transcribe": "tokens"}
@@ -30,8 +31,12 @@ class _Packers:
 
     def _start(self, cell: Any) -> None:
         request, place = self._request, self._source.place
-        names = request.text[: len(request.kinds)] or (cell if isinstance(cell, Mapping) else ())
+        names = request.names or request.text[: len(request.kinds)] or (cell if isinstance(cell, Mapping) else ())
         kinds = request.kinds if request.text or not names else ()
+        if request.pairs and isinstance(cell, tuple | list):
+            known = (request.found.columns.text, request.text, request.trained.text, side_names(len(cell)))
+            names = next((own for own in known if len(own) == len(cell)), known[-1])
+            kinds = (request.kinds * len(cell))[: len(cell)]
         self.by_name = {str(n): ColumnPacker(str(n), kind, place) for n, kind in itertools.zip_longest(names, kinds)}
         self.is_named = bool(self.by_name)
         self.by_name = self.by_name or {"text": ColumnPacker(None, next(iter(kinds), None), place)}
@@ -123,6 +128,7 @@ def with_numbers(data: Dataset) -> Dataset:
 
 def collect(source: Source, request: Request, label_separator: str | None) -> Dataset:
     notices, packers, form = request.notices, _Packers(source, request), _LABEL_FORMS.get(request.task or "")
+    form = "numbers" if request.pairs else form
     records = _with_all_targets(source.records, request.more_labels) if request.more_labels else source.records
     labels: list[Any] = []
     names: dict[str, str] = {}  # So that all rows share one string for each label.
@@ -136,7 +142,7 @@ def collect(source: Source, request: Request, label_separator: str | None) -> Da
             if label is None and label_separator is not None and form not in _LABEL_READERS:
                 notices.count("Read {rows} with an empty label cell as having none of the labels", position)
                 label = []
-            elif label is None:
+            elif label is None and not request.pairs:
                 notices.count("Skipped {rows} with no label", position)
                 unlabelled += 1
                 continue
@@ -169,9 +175,12 @@ def collect(source: Source, request: Request, label_separator: str | None) -> Da
     def place(row: int) -> str:
         return place_at(positions[row])
 
+    form = form_of_scores(labels, place) if request.pairs else form
     if form == "numbers":
         _check_targets(labels, place)
-    elif form != "tokens" and (form or not request.task):  # Tokens, and the labels of a user's task, stay as they are.
+    elif form not in ("tokens", "none") and (
+        form or not request.task
+    ):  # Tokens, and the labels of a user's task, stay as they are.
         labels = tidy_labels(labels, place, notices)
     form, labels = _shaped(form, stores, labels, place, keeps_order=bool(request.task))
     dataset = Dataset(stores, labels, form, place, np.arange(len(labels)), _columns(request, stores, packers.is_named))

@@ -22,6 +22,8 @@ _NAMES = {
         | {"tag", "tags", "nertags", "postags", "chunktags"},
     ),
 }
+_SCORE_NAMES = {"score", "scores", "similarity", "label", "labels"}
+_SIDE_NAME = re.compile(r"(text|sentence|question)[ab12]?|anchor|positive|negative|query|answer|passage|document")
 _ROW_NUMBER = re.compile(r"|id|idx|index|row|unnamed\d+|indexlevel\d+")
 
 
@@ -33,6 +35,9 @@ def key_of(name: object) -> str:
 def roles_named(names: Sequence[object], request: Request) -> int:
     """How many of the two columns these names would account for, if they were a header."""
     keys = {key_of(name[:200] if isinstance(name, str) else name) for name in names}
+    if request.pairs:
+        known = {key_of(name) for name in (*request.text, *request.trained.text) if number_of(name) is None}
+        return min(sum(key in known or key in _SCORE_NAMES or bool(_SIDE_NAME.fullmatch(key)) for key in keys), 2)
     found = 0
     for role, asked, trained in (
         ("text", request.text, request.trained.text),
@@ -52,6 +57,8 @@ def find_columns(names: Sequence[object], request: Request, source: str) -> tupl
     """The indices of the text columns and, if the request is for labels, of the label column."""
     texts = [_asked_for(names, column, source) for column in request.text]
     label = None if request.label is None else _asked_for(names, request.label, source)
+    if request.pairs:
+        return _note_columns(names, *_pair_columns(names, texts, label, request, source), request)
     texts = texts or _as_in_training(names, request.trained.text, [label], source)
     absent = [] if request.text else [n for n in request.trained.text if key_of(n) not in map(key_of, names)]
     if label is None and (request.labelled or not texts):
@@ -77,6 +84,42 @@ def find_columns(names: Sequence[object], request: Request, source: str) -> tupl
             f"Read the texts from {show_all(chosen)}, since {source} lacks {show_all(absent)}, on which the model was "
             "trained. If that is wrong, name the text column."
         )
+    return _note_columns(names, texts, label, request)
+
+
+def _pair_columns(
+    names: Sequence[object], texts: list[int], label: int | None, request: Request, source: str
+) -> tuple[list[int], int | None]:
+    """The columns to compare, and that of any scores."""
+    keys = list(map(key_of, names))
+    if not texts and set(keys).issuperset(map(key_of, request.trained.text)):
+        texts = _as_in_training(names, request.trained.text, [label], source)
+    if label is None:
+        named = [i for i, key in enumerate(keys) if key in _SCORE_NAMES and i not in texts]
+        scores = _as_in_training(names, as_names(request.trained.label or ()), texts, source) or named
+        if len(scores) > 1:
+            raise _unclear(names, ["label"], request, source)
+        label = next(iter(scores), None)
+    others = [i for i, key in enumerate(keys) if i not in (*texts, label) and not _ROW_NUMBER.fullmatch(key)]
+    if not texts and (len(others) == 2 or {keys[i] for i in others[2:]} == {"negative"}):
+        texts, others = others, []
+    if len(texts) < 2 or label in texts:
+        raise ValueError(
+            f"The task {request.task!r} takes pairs of texts, and no labels but scores. Cannot tell which two columns "
+            f"of {source} hold them: {show_all(names)}. Name each with --input, or in Python with inputs=[...]."
+        )
+    if label is None and others:
+        request.notices.add(
+            f"Read every pair of {source} as a match, and left out {show_all([names[i] for i in others], 3)}. If a "
+            "column scores the pairs, name it as the label."
+        )
+    return texts, label
+
+
+def _note_columns(
+    names: Sequence[object], texts: list[int], label: int | None, request: Request
+) -> tuple[list[int], int | None]:
+    chosen = [names[i] for i in texts]
     request.found.header = list(map(str, names))
     request.found.columns = Columns(
         tuple(map(str, chosen)) if all(name and isinstance(name, str) for name in chosen) else (),

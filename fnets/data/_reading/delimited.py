@@ -172,6 +172,9 @@ def _columns_without_header(rows: list[Row], request: Request) -> tuple[list[int
     if any(number is not None and not -width <= number < width for number in (*texts, label)):
         return None
     texts, label = [text % width for text in texts], None if label is None else label % width
+    if request.pairs:  # Only a score tells an example from a header.
+        has_score = label is not None and re.fullmatch(r"[-+.\d]+", first[label].strip())
+        return (texts, label) if len(texts) > 1 and has_score and label not in texts else None
     if width == 2 and not texts and label is None:
         distinct = [len(set(column)) for column in columns]
         label = distinct.index(min(distinct)) if 2 * min(distinct) <= max(distinct) else None
@@ -246,8 +249,10 @@ def _records(
                 f"Line {line} of {name} has {len(cells)} cells, but the {'header' if is_header else 'first row'} has "
                 f"{width}. Put a cell that holds {show(separator)} in quotation marks, or name the extra column."
                 + _AS_LINES
-                * (label is None)
+                * (not request.labelled)
             )
+        if label is None and request.labelled and (cells[:width] == header or not any(map(str.strip, cells))):
+            continue
         if label is None:
             if width == 1 and not cells:  # An empty text, unless the file ends with it.
                 blank.append(line)

@@ -16,6 +16,7 @@ from fnets.data._reading.delimited import read_delimited
 from fnets.data._reading.folders import read_folders
 from fnets.data._reading.line_formats import looks_like_conll, read_conll, read_fasttext, read_json, read_plain
 from fnets.data._reading.lines import Lines, open_file, open_lines, suffix_of
+from fnets.data._reading.pairs import PAIR_TASKS
 from fnets.data._reading.source import Found, Record, Request, Source, rows_of
 from fnets.data._reading.tables import item_records, read_object, read_parquet
 
@@ -59,8 +60,8 @@ def read(
             of numbers is a "number", one of lists "ids" or "vectors", and any other a "text".
         label: The name or the number of the label column. To regress on several targets, a list.
         task: The name or the class of one of `fnets.tasks`. With "regress", the labels are numbers, and with
-            "generate" and "transcribe" strings of tokens. By default the labels' form tells "classify" from
-            "multilabel" and "tag".
+            "generate" and "transcribe" strings of tokens. With "match", the examples are pairs of texts, with a score
+            or no label. By default the labels' form tells "classify" from "multilabel" and "tag".
         encoding: The encoding of a file that is not UTF-8 and has no byte-order mark, such as "cp1252".
         format: "csv", "tsv", "jsonl", "parquet", "fasttext" or "conll", if the name and the content do not tell.
         label_separator: What stands between several labels in one cell, such as "|".
@@ -88,10 +89,21 @@ def _request(
     if inputs is not None:
         asked = inputs if isinstance(inputs, Mapping) else dict.fromkeys(_text_columns(inputs))
         columns, kinds = _text_columns(list(asked)), tuple(map(_name_of, asked.values()))
-    elif len(kinds) > 1:
-        if text is not None:
-            raise ValueError(f"The model takes the inputs {show_all(trained.text)} by name. Leave the text column out.")
-        columns = trained.text
+    if task in PAIR_TASKS and options.get("labelled", True):
+        label, *more = _text_columns(label) or [None]
+        if more:
+            raise ValueError("A pair has one score. Name one label column.")
+        return Request(columns, kinds, task, pairs=True, label=label, trained=trained, **options)
+    if task in PAIR_TASKS:  # The model was trained on pairs, but takes single texts.
+        trained = trained._replace(text=(), label=None)
+    names: tuple[str, ...] = ()
+    if inputs is None and len(kinds) > 1:
+        if text is not None and len(columns) != len(kinds):
+            raise ValueError(
+                f"The model takes the inputs {show_all(trained.text)} by name. Leave the text column out, or name one "
+                "for each input, in that order."
+            )
+        columns, names = columns or trained.text, trained.text
     if isinstance(trained.label, tuple):
         label = trained.label if label is None and options.get("labelled", True) else label
         trained = trained._replace(label=None)
@@ -100,7 +112,9 @@ def _request(
         raise ValueError(
             "Several label columns are targets for task='regress'. Give that, and name the text or inputs."
         )
-    return Request((*columns, *more), kinds, task, label, len(more), trained=trained, **options)
+    return Request(
+        (*columns, *more), kinds, task, names=names, label=label, more_labels=len(more), trained=trained, **options
+    )
 
 
 def read_like(trained: Columns, source: Any, *, label_separator: str | None = None, **options: Any) -> Dataset:
@@ -214,7 +228,7 @@ def records_of(items: Iterable[Any], trained: Columns = UNNAMED, **options: Any)
     """A record for each pair or dict that has a label, so that n records make n examples."""
     warned, request = False, _request(trained, **options)
     for record in item_records(enumerate(items), request, _NAME, _PLACE):
-        if not is_unlabelled(record[2], request.task):
+        if request.pairs or not is_unlabelled(record[2], request.task):
             yield record
         elif not warned:
             warned = True

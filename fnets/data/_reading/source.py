@@ -57,6 +57,8 @@ class Request:
     text: tuple[str | int, ...] = ()
     kinds: tuple[str | None, ...] = ()  # One for each input, if they are kept apart.
     task: str | None = None
+    pairs: bool = False  # The inputs are to be compared, and a label is optional.
+    names: tuple[str, ...] = ()  # What to call the inputs, if not what their columns are called.
     label: str | int | None = None
     more_labels: int = 0  # So many of the last text columns hold further targets.
     encoding: str | None = None

@@ -7,6 +7,7 @@ from typing import Any
 from fnets._core import PathLike, import_extra, show, show_all, show_path
 from fnets.data._dataset import UNNAMED
 from fnets.data._reading.columns import find_columns, key_of
+from fnets.data._reading.pairs import split_score
 from fnets.data._reading.source import Record, Request, Source, rows_of, text_getter
 
 _BATCH = 1024
@@ -31,6 +32,9 @@ def read_object(data: Any, request: Request) -> Source:
         records = _columnar(data.columns, data.to_series, request)
     elif isinstance(data, Mapping):
         records = _columnar(list(data), list(data.values()).__getitem__, request)
+    elif _is_pair_of_columns(data) and request.pairs:
+        rows = _side_by_side([cells_of(column, number) for number, column in enumerate(data)])
+        records = item_records(enumerate(rows), request, "the data", place)
     elif _is_pair_of_columns(data):
         records = _pair_of_columns(data, request)
     elif isinstance(data, Iterable) and not isinstance(data, bytes | bytearray):
@@ -103,6 +107,8 @@ def item_records(
                 yield position, text_of(cells), [_lookup(item, key) for key in names]
             else:
                 yield position, text_of(cells), None if label_key is _ABSENT else _lookup(item, label_key)
+        elif request.pairs:
+            yield position, *split_score(item, place(position))
         elif not request.labelled:
             yield position, item, None
         elif (
@@ -151,8 +157,13 @@ def _pair_of_columns(data: tuple[Any, Any], request: Request) -> Iterator[Record
 def _columnar(names: list[Any], column: Callable[[int], Any], request: Request) -> Iterator[Record]:
     if not names:
         return
-    *parts, labels = (cells_of(column(i), names[i]) for i in _wanted(*find_columns(names, request, "the data")))
+    chosen, label = find_columns(names, request, "the data")
+    parts = [cells_of(column(i), names[i]) for i in chosen]
     texts = parts[0] if len(parts) == 1 else _side_by_side(parts)
+    if label is None:
+        yield from ((row, text, None) for row, text in enumerate(texts))
+        return
+    labels = cells_of(column(label), names[label])
     for row, (text, label) in enumerate(itertools.zip_longest(texts, labels, fillvalue=_ABSENT)):
         if text is _ABSENT or label is _ABSENT:
             longer = row + 1 + sum(1 for _ in itertools.islice(labels if text is _ABSENT else texts, 10_000_000))
@@ -182,7 +193,8 @@ def cells_of(column: Any, name: object) -> Iterator[Any]:
 
 def _hugging_face(data: Any, request: Request) -> Iterator[Record]:
     names = list(data.features)
-    chosen = [names[i] for i in _wanted(*find_columns(names, request, "the data"))]
+    texts, label = find_columns(names, request, "the data")
+    chosen = [names[i] for i in _wanted(texts, label)]
     feature = data.features[chosen[-1]]
     classes = getattr(getattr(feature, "feature", feature), "names", None)
 
@@ -192,7 +204,7 @@ def _hugging_face(data: Any, request: Request) -> Iterator[Record]:
         return classes[value] if classes and value is not None and 0 <= value < len(classes) else None
 
     batches = data.with_format(None).select_columns(chosen).iter(_BATCH)
-    for row, cell, value in _batched(batches, chosen, len(chosen) - 1):
+    for row, cell, value in _batched(batches, chosen, len(texts)):
         yield row, cell, named(value) if classes else value
 
 

@@ -1,3 +1,4 @@
 """Encoders that others have trained: their files, and the net that runs them."""
 
-from fnets.models._pretrained.encoder import Encoder, read_published
+from fnets.models._pretrained.encoder import Encoder
+from fnets.models._pretrained.published import read_published

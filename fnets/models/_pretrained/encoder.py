@@ -1,56 +1,52 @@
-"""A BERT or DistilBERT encoder on ragged layers, with a head for texts or for words."""
+"""A pretrained encoder on ragged layers, with a head for texts, for pairs of texts or for words."""
 
 import dataclasses
 import functools
-import math
-import warnings
-from typing import Any, NamedTuple, Self, cast
+from collections.abc import Mapping
+from typing import Any, Self, cast
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from fnets import layers, ops
-from fnets._core import PathLike, Ragged, expect_ragged, is_real, keep_rows, show_all, take_rows
+from fnets._core import PathLike, Ragged, describe, expect_ragged, is_array, is_float, take_rows, unit_length
 from fnets.data import Dataset, Tokenizer
-from fnets.models._common import expect_one_sequence
-from fnets.models._pretrained.bert import BertFiles
-from fnets.models._pretrained.windows import Windows, by_word, cover, cut, lay_out, share_empty
-from fnets.optimizers import scale_by_name
+from fnets.models._pretrained import recipes
+from fnets.models._pretrained.files import ModelFiles
+from fnets.models._pretrained.parts import ACTIVATIONS, Head, Stack
+from fnets.models._pretrained.windows import Windows, by_word, cover, cut, cut_pair, share_empty
 
-
-def _gelu(x: jax.Array) -> jax.Array:
-    """The exact one. `jax.nn.gelu` computes it from erfc, which costs several times as much."""
-    return 0.5 * x * (1 + jax.lax.erf(x * math.sqrt(0.5)))
-
-
-_ACTIVATIONS: dict[str, Any] = {"gelu": _gelu, "gelu_tanh": jax.nn.gelu, "relu": jax.nn.relu, "tanh": jnp.tanh}
 _POOLS = ("mean", "first")
 _MAY_CHANGE = {"may_change": True}
-_STORED_IF_SET = {"stored_if_set": True}  # fnets 0.1 lacks the field, and can rebuild an encoder that does not name it.
 
 
-def _optimizer(learning_rate: Any) -> optax.GradientTransformation:
-    """The head starts from nothing, so it learns faster than the encoder."""
-    return optax.chain(optax.adam(learning_rate), scale_by_name({"head": 10}))
+def _stored_if_set(default: Any, **metadata: bool) -> Any:
+    """A field that fnets 0.1 lacks. That release can rebuild an encoder that does not name it."""
+    return dataclasses.field(default=default, metadata={"stored_if_set": True, **metadata})
 
 
 class Encoder(nn.Module, kw_only=True):
     """word pieces + positions → transformer blocks → a pool and a dense layer for texts, or a CRF for words
 
-    Make one with `from_pretrained`, and train it with `fit`. It adds [CLS] and [SEP] itself. Given one level of ids, it
-    returns logits `[texts, classes]`, or while `classes` is None the pooled states `[texts, width]`. Given sentences,
-    their words and each word's pieces, it returns what a `Tagger` does.
+    Make one with `from_pretrained`, and train it with `fit`. It adds [CLS] and [SEP] itself. Given one level of ids, or
+    a tuple or a dict of two for pairs, it returns logits `[texts, classes]`, or without `classes` the pooled states
+    `[texts, width]`. Given sentences, their words and each word's pieces, it returns what a `Tagger` does. Given its
+    own `features`, it runs only the head.
 
     Attributes:
         source: the hub name or folder from which `fit` takes the tokenizer and the first weights.
-        max_length: the most tokens read at once, with the two special ones; by default all the `positions`. A longer
-            text is cut. A longer sentence to tag is read in the fewest windows of equal length.
-        head_only: have `fit` leave the encoder as it is.
+        revision: the commit, tag or branch of that name on the hub.
+        max_length: the most tokens read at once, with the special ones; by default all the `positions`. A longer
+            text or pair is cut. A longer sentence to tag is read in the fewest windows of equal length.
+        head_only: have `fit` leave the encoder as it is, and run it once on each text.
+        linear_probe: the head reads pooled states of length 1, and `fit` starts it from the best linear model on them.
+            By default that is done with `head_only`, and for labels that have under 200 examples each.
         pooling: the "mean" of a text's states, or the "first", that of [CLS].
         pooler: the activation of a dense layer after the pool, which classifiers from Transformers have.
+        pooler_norm: put a layer norm after that.
+        sigmoid: put a sigmoid on the head's scores.
         normalize: give embeddings a length of 1.
         crf: put a CRF on the words' logits.
         truncation_side: the end of a long text that is cut off, "right" or "left".
@@ -58,6 +54,15 @@ class Encoder(nn.Module, kw_only=True):
             `max_length`. Sentences to tag get none.
         pool_start: how many states the pool skips, to leave out [CLS] and the prompt.
         truncate_dim: keep only so many features of an embedding, after `normalize`.
+        separators: how many stand between the texts of a pair; None for single texts. `fit` fills it in.
+        token_types: mark a pair's second text by a vector of its own. `fit` fills it in.
+        norm_first: normalise before each half of a block, and once more at the end.
+        gated: as in `layers.TransformerBlock`.
+        distance_bias: add a learned bias to the attention scores, by the distance of the two tokens.
+        rotary_base: use rotary positions with this base, in place of a table.
+        window_layers: the numbers, with spaces between them, of the blocks that attend within a `window`, and whose
+            rotary positions have the `window_rotary_base`.
+        published_pooling: for the task "match", take the `pooling` from the files of Sentence Transformers.
     """
 
     vocab_size: int
@@ -79,10 +84,24 @@ class Encoder(nn.Module, kw_only=True):
     pooler: str | None = None
     normalize: bool = False
     crf: bool = True
-    truncation_side: str = dataclasses.field(default="right", metadata=_STORED_IF_SET)
-    prompt_ids: str = dataclasses.field(default="", metadata=_STORED_IF_SET)
-    pool_start: int = dataclasses.field(default=0, metadata=_STORED_IF_SET)
-    truncate_dim: int | None = dataclasses.field(default=None, metadata=_STORED_IF_SET)
+    truncation_side: str = _stored_if_set("right")
+    prompt_ids: str = _stored_if_set("")
+    pool_start: int = _stored_if_set(0)
+    truncate_dim: int | None = _stored_if_set(None)
+    revision: str | None = _stored_if_set(None, may_change=True)
+    linear_probe: bool | None = _stored_if_set(None)
+    pooler_norm: bool = _stored_if_set(False)
+    sigmoid: bool = _stored_if_set(False)
+    separators: int | None = _stored_if_set(None)
+    token_types: bool | None = _stored_if_set(None)
+    norm_first: bool = _stored_if_set(False)
+    gated: bool = _stored_if_set(False)
+    distance_bias: bool = _stored_if_set(False)
+    rotary_base: float | None = _stored_if_set(None)
+    window: int | None = _stored_if_set(None)
+    window_layers: str = _stored_if_set("")
+    window_rotary_base: float | None = _stored_if_set(None)
+    published_pooling: bool = _stored_if_set(True, may_change=True)
 
     def __post_init__(self) -> None:
         length = self.max_length
@@ -100,42 +119,60 @@ class Encoder(nn.Module, kw_only=True):
                 "The truncation_side 'left' would cut off the prompt. Remove it from tokenizer_config.json, or remove "
                 "the default_prompt_name from config_sentence_transformers.json."
             )
-        if self.prompt_ids and len(self._special(levels=1)) >= self._limit:
-            raise ValueError(f"The prompt leaves a text none of the {self._limit} tokens. Give a larger max_length.")
+        if (self.prompt_ids or self.separators) and self._added(levels=1) >= self._limit:
+            cause = "The prompt leaves a text" if self.prompt_ids else "The special tokens leave a pair"
+            raise ValueError(f"{cause} none of the {self._limit} tokens. Give a larger max_length.")
         super().__post_init__()
 
     @classmethod
-    def from_pretrained(cls, source: PathLike, **fields: Any) -> Self:
+    def from_pretrained(cls, source: PathLike, *, revision: str | None = None, **fields: Any) -> Self:
         """The encoder of a hub name or a folder, with a new head for `fit` to train. `fields` are any attributes.
 
-        It takes the architecture, the weights and the tokenizer, but no length limit, prompt or pooling.
+        It takes the architecture, the weights and the tokenizer, but no length limit or prompt.
         """
-        files = BertFiles(source)
-        return cls(source=files.source, **files.fields() | fields)
+        files = ModelFiles(source, revision)
+        fields = files.fields() | {"published_pooling": "pooling" not in fields} | fields
+        return cls(source=files.source, revision=revision, **fields)
 
     @nn.nowrap
-    def defaults(self, data: Dataset) -> dict[str, Any]:
+    def adapted(self, data: Dataset, task: Any) -> Self:
+        """This encoder with the fields that follow from the examples and the task."""
+        fields: dict[str, Any] = {"published_pooling": True}  # It has then done its job, and no artifact needs it.
+        if recipes.has_pairs(data) and self.separators is None:
+            fields |= self._files().pair_fields()
+        if task.compares and self.head_only:
+            raise ValueError(f"The task {task.name!r} has no head, so head_only leaves nothing to train. Leave it out.")
+        if task.compares:
+            fields["classes"] = self.classes or 0
+            fields["pooling"] = self._files().pooling() if self.published_pooling else self.pooling
+        suits_a_probe = not (task.compares or task.per_token or self.pooler)
+        if self.linear_probe and not suits_a_probe:
+            raise ValueError("linear_probe is for one dense layer on whole texts or pairs. Leave it out.")
+        if self.linear_probe is None and suits_a_probe and (self.head_only or recipes.has_small_classes(data, task)):
+            fields["linear_probe"] = True
+        return self.clone(**fields)
+
+    @nn.nowrap
+    def defaults(self, data: Dataset, task: Any = None) -> dict[str, Any]:
         """The default options of `fit` for this data."""
-        expect_one_sequence(data, "Encoder", ("text", "words", "ids"))
-        words = np.mean([len(text.split() if isinstance(text, str) else text) for text in data.texts[:1000]])
-        batch_size = 16 if len(data) < 2000 or words > 60 else 32
-        shared = {"batch_size": batch_size, "schedule": "linear"}
-        epochs = min(max(math.ceil(600 * batch_size / len(data)), 2), 8)
-        if self.head_only:
-            return shared | {"epochs": epochs, "learning_rate": 2e-2, "optimizer": optax.adam, "frozen": "encoder"}
-        rate = 1e-4 if self.width * self.depth <= 384 * 6 else 5e-5 if self.width * self.depth <= 768 * 6 else 3e-5
-        return shared | {"epochs": epochs, "learning_rate": rate, "optimizer": _optimizer, "warmup": 0.1, "clip": 1.0}
+        if recipes.has_pairs(data) != bool(self.separators) and self.classes is not None:
+            takes, has = ("pairs", "single texts") if self.separators else ("single texts", "pairs")
+            raise ValueError(
+                f"This model reads {takes}, but the examples are {has}. Train a new head on its encoder, with "
+                "Encoder.from_pretrained."
+            )
+        return recipes.defaults(data, task, self.width * self.depth, self.head_only, bool(self.linear_probe))
 
     @nn.nowrap
-    def _files(self) -> BertFiles:
+    def _files(self, *, for_words: bool = False) -> ModelFiles:
         if self.source is None:
             raise ValueError("This Encoder has no source of weights. Make it with Encoder.from_pretrained(name).")
-        return BertFiles(self.source)
+        return ModelFiles(self.source, self.revision, for_words=for_words)
 
     @nn.nowrap
-    def tokenizer(self) -> Tokenizer:
-        """The pretrained tokenizer, whatever the data."""
-        return self._files().tokenizer
+    def tokenizer(self, data: Dataset | None = None) -> Tokenizer:
+        """The pretrained tokenizer. For examples that have a tag for each word, it is set to take words alone."""
+        return self._files(for_words=data is not None and data.label_form == "per word").tokens.tokenizer
 
     @nn.nowrap
     def initialize(self, shapes: Any) -> Any:
@@ -147,128 +184,102 @@ class Encoder(nn.Module, kw_only=True):
         return int(self.max_length or self.positions)
 
     @nn.nowrap
-    def _special(self, levels: int) -> tuple[int, ...]:
-        """The ids that are added to each window. The last goes after its text, and the others before."""
+    def _special(self, levels: int) -> list[list[int]]:
+        """The ids that a window has before its first text, and after each."""
         prompt = self.prompt_ids.split() if levels == 1 else []
-        return self.cls_id, *map(int, prompt), self.sep_id
+        between = [[self.sep_id] * self.separators] if self.separators else []
+        return [[self.cls_id, *map(int, prompt)], *between, [self.sep_id]]
 
     @nn.nowrap
-    def _windows_of(self, ids: Ragged) -> Windows:
-        added = len(self._special(ids.levels))
-        if ids.levels > 1:
-            return cover(ids, self._limit - added)
-        return cut(ids, self._limit - added, added, self.truncation_side)
+    def _added(self, levels: int) -> int:
+        return sum(map(len, self._special(levels)))
+
+    @nn.nowrap
+    def _texts_of(self, ids: Any) -> list[Ragged]:
+        texts = list(ids.values() if isinstance(ids, Mapping) else ids) if isinstance(ids, Mapping | tuple) else [ids]
+        if len(texts) != (2 if self.separators else 1):
+            takes = "pairs, as a tuple of two Raggeds" if self.separators else "single texts, as one Ragged"
+            raise TypeError(f"This Encoder reads {takes}, but got {describe(ids)}. Pass that.")
+        return [expect_ragged(text, "Encoder", "'ids'") for text in texts]
+
+    @nn.nowrap
+    def _windows_of(self, texts: list[Ragged]) -> list[Windows]:
+        added = self._added(texts[0].levels)
+        if self.separators:
+            return list(cut_pair(texts[0], texts[1], self._limit - added, added, self.truncation_side))
+        if texts[0].levels > 1:
+            return [cover(texts[0], self._limit - added)]
+        return [cut(texts[0], self._limit - added, added, self.truncation_side)]
 
     @nn.nowrap
     def reading_limits(self) -> dict[str, Any]:
-        """The options of its input, which warns of texts that are too long and cuts them before they are batched."""
-        return {"max_length": self._limit, "reserved": len(self._special(levels=1)), "cut": self.truncation_side}
+        """The options of its inputs, which warn of texts that are too long and cut them before they are batched."""
+        limits = {"max_length": self._limit, "reserved": self._added(levels=1), "cut": self.truncation_side}
+        return limits | ({"paired": True} if self.separators else {})
 
-    def setup(self) -> None:
-        block = functools.partial(
+    @nn.nowrap
+    def _block(self, number: int) -> functools.partial[layers.TransformerBlock]:
+        has_window = str(number) in self.window_layers.split()
+        return functools.partial(
             layers.TransformerBlock,
             self.heads,
             self.width // self.heads,
             hidden=self.hidden,
-            activation=_ACTIVATIONS[self.activation],
-            norm_first=False,
+            activation=ACTIVATIONS[self.activation],
+            norm_first=self.norm_first,
+            attention_norm=number > 0 or not self.norm_first,  # The embeddings have just been through a norm.
             dropout=self.dropout,
             epsilon=self.epsilon,
+            gated=self.gated,
+            window=self.window if has_window else None,
+            rotary_base=self.window_rotary_base if has_window else self.rotary_base,
         )
-        self.encoder = _Stack(self.vocab_size, self.width, self.positions, self.depth, block)
-        self.head = _Head(self.classes, self.pooler, self.crf, self.dropout)
 
-    def hidden_states(self, ids: Ragged, *, train: bool = False) -> Ragged:
+    def setup(self) -> None:
+        self.encoder = Stack(
+            self.vocab_size,
+            self.width,
+            positions=self.positions if self.rotary_base is None else None,
+            blocks=tuple(map(self._block, range(self.depth))),
+            distance_heads=self.heads if self.distance_bias else None,
+            token_types=bool(self.token_types),
+            last_norm=self.norm_first,
+            epsilon=self.epsilon,
+            dropout=self.dropout,
+        )
+        norm_epsilon = self.epsilon if self.pooler_norm else None
+        self.head = Head(self.classes, self.pooler, norm_epsilon, self.crf, 0.0 if self.linear_probe else self.dropout)
+
+    def hidden_states(self, ids: Any, *, train: bool = False) -> Ragged:
         """The last block's `[width]` for each token, the added ones included; for words, that of each first piece."""
-        flat = expect_ragged(ids, "Encoder", "'ids'").levels == 1
-        windows = self._windows_of(ids)
-        states = self.encoder(ids, self._special(ids.levels), windows, train and not self.head_only)
-        return states if flat else by_word(states, ids, windows)
+        texts = self._texts_of(ids)
+        windows = self._windows_of(texts)
+        states = self.encoder(texts, self._special(texts[0].levels), windows, train and not self.head_only)
+        return states if texts[0].levels == 1 else by_word(states, texts[0], windows[0])
 
     @nn.nowrap
     def _pool(self, states: Ragged) -> jax.Array:
         if self.pool_start:
             start = jnp.minimum(states.lengths, self.pool_start)
             states = ops.sequence_slice(states, start, states.lengths - start)
-        return cast(jax.Array, ops.sequence_pool(states, self.pooling))
+        pooled = cast(jax.Array, ops.sequence_pool(states, self.pooling))
+        return unit_length(pooled) if self.linear_probe else pooled
 
-    def __call__(self, ids: Ragged, *, train: bool = False) -> Any:
-        x: Any
-        if expect_ragged(ids, "Encoder", "'ids'").levels > 1:
-            x = self.hidden_states(ids, train=train)
-        elif train:
-            x = self._pool(self.hidden_states(ids, train=train))
-        else:
-            windows, own = share_empty(self._windows_of(ids))
-            x = take_rows(self._pool(self.encoder(ids, self._special(ids.levels), windows, False)), own)
-        if self.classes is not None:
-            return self.head(x, train)
-        if ids.levels > 1:
+    def features(self, ids: Any, *, train: bool = False) -> Any:
+        """What the head reads: `[texts, width]`, or for sentences a Ragged with a `[width]` for each word."""
+        texts = self._texts_of(ids)
+        if texts[0].levels > 1:
+            return self.hidden_states(ids, train=train)
+        if train:
+            return self._pool(self.hidden_states(ids, train=train))
+        windows, own = share_empty(self._windows_of(texts))
+        return take_rows(self._pool(self.encoder(texts, self._special(levels=1), windows, False)), own)
+
+    def __call__(self, ids: Any, *, train: bool = False) -> Any:
+        is_features = (is_array(ids) or isinstance(ids, Ragged)) and is_float(ids)
+        x = ids if is_features else self.features(ids, train=train)
+        if self.classes:
+            return jax.nn.sigmoid(self.head(x, train)) if self.sigmoid else self.head(x, train)
+        if isinstance(x, Ragged):
             return x
-        if self.normalize:
-            x = x * jax.lax.rsqrt(jnp.maximum(jnp.square(x).sum(1, keepdims=True), 1e-24))
-        return x[:, : self.truncate_dim]
-
-
-class _Stack(nn.Module):
-    vocab_size: int
-    width: int
-    positions: int
-    depth: int
-    block: functools.partial[layers.TransformerBlock]
-
-    @nn.compact
-    def __call__(self, ids: Ragged, special: tuple[int, ...], windows: Windows, train: bool) -> Ragged:
-        embed = layers.Embedding(self.vocab_size, self.width, name="words")
-        x = lay_out(embed(ids), embed(np.array(special, np.int32)), windows)
-        x = layers.Positions(max_length=self.positions, name="positions")(x)
-        x = layers.LayerNorm(epsilon=self.block.keywords["epsilon"], name="norm")(x)
-        x = layers.Dropout(self.block.keywords["dropout"])(x, train=train)
-        for number in range(self.depth):
-            x = self.block(name=f"layer{number}")(x, train=train)
-        return Ragged(keep_rows(is_real(x), x.values), x.offsets)
-
-
-class _Head(nn.Module):
-    classes: int | None
-    pooler: str | None
-    crf: bool
-    dropout: float
-
-    @nn.compact
-    def __call__(self, x: Any, train: bool) -> Any:
-        if self.pooler is not None:
-            x = layers.Dense(x.shape[-1], _ACTIVATIONS[self.pooler], name="pooler")(x)
-        logits = layers.Dense(self.classes, name="fc")(layers.Dropout(self.dropout)(x, train=train))
-        return layers.CRF(name="crf")(logits) if self.crf and isinstance(x, Ragged) else logits
-
-
-class Published(NamedTuple):
-    """A model as its authors run it. `task` is the name of one of `fnets.tasks`."""
-
-    module: Encoder
-    params: Any
-    tokenizer: Tokenizer
-    task: str
-    labels: list[str]
-    width: int  # Of an embedding.
-
-
-def read_published(source: PathLike, max_length: int | None) -> Published:
-    files = BertFiles(source, whole=True)
-    task, labels, head = files.head()
-    fields = files.fields() | files.reading() | head
-    if max_length is not None:
-        fields["max_length"] = max_length
-    module = Encoder(**fields, source=files.source)
-    one_token = Ragged(np.zeros(1, np.int32), (np.arange(2, dtype=np.int32),))
-    params = files.weights(jax.eval_shape(lambda: module.init(jax.random.key(0), one_token))["params"])
-    if files.unreachable:
-        warnings.warn(
-            f"The hub cannot be asked whether {files.name} has {show_all(list(files.unreachable), 4)}, so any settings "
-            "there are left out; without modules.json, embeddings are a plain mean. Load it once with a network.",
-            stacklevel=3,
-        )
-    return Published(
-        module, params, files.tokenizer, task, labels, min(module.width, module.truncate_dim or module.width)
-    )
+        return (unit_length(x) if self.normalize else x)[:, : self.truncate_dim]

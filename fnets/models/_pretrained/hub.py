@@ -1,4 +1,4 @@
-"""Finding and reading the files of a pretrained model, in a folder or on the Hugging Face Hub."""
+"""Finding the files of a pretrained model, in a folder or on the Hugging Face Hub."""
 
 import copy
 import json
@@ -8,24 +8,19 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
-import jax.numpy as jnp
-import numpy as np
-import safetensors
-
 from fnets._core import PathLike, import_extra, show
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-_FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
 
 
 class Repository:
     """A model's files. A folder that exists comes before a hub name, and a hub's files are fetched when asked for."""
 
-    def __init__(self, source: PathLike) -> None:
+    def __init__(self, source: PathLike, revision: str | None = None) -> None:
         if not isinstance(source, str | os.PathLike):
             raise TypeError(f"A pretrained model is given by its hub name or its folder, but got {show(source)}.")
         path = Path(source).expanduser()
-        self.name = f"'{os.fspath(source)}'"
+        self.name, self._revision = f"'{os.fspath(source)}'", revision
         self._folder = path.resolve() if source and path.is_dir() else None
         self.source = str(self._folder or source)
         self._subfolder = PurePosixPath()
@@ -37,12 +32,23 @@ class Repository:
                 f"There is no folder {self.name}, and that is not a hub name such as "
                 "'sentence-transformers/all-MiniLM-L6-v2'. Check the path."
             )
+        if revision is not None and not (isinstance(revision, str) and revision):
+            raise TypeError(f"revision must be a commit, a tag or a branch, as a string, but got {show(revision)}.")
+        if revision is not None and self._folder is not None:
+            raise ValueError(f"{self.name} is a folder, and only a model on the hub has a revision. Leave that out.")
 
     def inside(self, subfolder: str) -> Self:
         """The same model, with file names relative to a subfolder."""
         inner = copy.copy(self)
         inner._subfolder = self._subfolder / subfolder
         return inner
+
+    def unsupported(self, what: str) -> ValueError:
+        """The error for a model that cannot run at all."""
+        return ValueError(
+            f"{self.name} has {what}, which fnets does not support. Choose a BERT, DistilBERT, RoBERTa, XLM-R, MPNet "
+            "or ModernBERT encoder, such as 'sentence-transformers/all-MiniLM-L6-v2'."
+        )
 
     def cannot_apply(self, setting: str, file: str) -> ValueError:
         """The error for a setting that would change the model's results."""
@@ -59,13 +65,13 @@ class Repository:
         if self._folder is not None:
             return self._folder / file if (self._folder / file).is_file() else None
         hub = import_extra("huggingface_hub", "hub", f"There is no folder {self.name}, and downloading a model")
-        known = hub.try_to_load_from_cache(self.source, file)
+        known = hub.try_to_load_from_cache(self.source, file, revision=self._revision)
         if known is not None:  # The cache also remembers which files a model lacks.
             return Path(known) if isinstance(known, str) else None
         if self.unreachable:  # Waiting for the network once is enough.
             raise self._not_downloaded(file, next(iter(self.unreachable.values())))
         try:
-            return Path(hub.hf_hub_download(self.source, file))
+            return Path(hub.hf_hub_download(self.source, file, revision=self._revision))
         except Exception as error:  # The HTTP client's errors have no common base with the hub's.
             if isinstance(error, OSError) and error.errno is not None and error.filename:  # Such as a full disk.
                 raise
@@ -75,8 +81,9 @@ class Repository:
         if 404 in statuses and file != "config.json":
             return None
         if statuses & {401, 403, 404}:
+            asked = "name" if self._revision is None else f"name and the revision {show(self._revision)}"
             raise FileNotFoundError(
-                f"{self.name} is not a folder, and the hub gives no {file} for that name. Check the name; for a "
+                f"{self.name} is not a folder, and the hub gives no {file} for that {asked}. Check the name; for a "
                 "private or gated model, log in with 'hf auth login'."
             )
         raise self._not_downloaded(file, str(cause).strip().partition("\n")[0])
@@ -106,7 +113,8 @@ class Repository:
         except ConnectionError:
             return kind()
 
-    def _weight_files(self) -> Iterable[Path]:
+    def weight_files(self) -> Iterable[Path]:
+        """The safetensors file, or its shards."""
         if single := self.find("model.safetensors"):
             return [single]
         shards = sorted(set(self.json("model.safetensors.index.json").get("weight_map", {}).values()))
@@ -117,16 +125,3 @@ class Repository:
                 "pytorch_model.bin can run code. To convert one, load it in Transformers and call save_pretrained."
             )
         return filter(None, paths.values())
-
-    def tensors(self) -> dict[str, np.ndarray]:
-        """Every tensor of floats, in its stored dtype."""
-        found = {}
-        for path in self._weight_files():
-            try:
-                stored = safetensors.deserialize(path.read_bytes())  # Its NumPy reader refuses bfloat16.
-            except safetensors.SafetensorError as error:
-                raise ValueError(f"The {path.name} of {self.name} is damaged ({error}). Fetch it again.") from None
-            for name, about in stored:
-                if about["dtype"] in _FLOATS:
-                    found[name] = np.frombuffer(about["data"], _FLOATS[about["dtype"]]).reshape(about["shape"])
-        return found

@@ -30,6 +30,19 @@ def encoder_folder(files: Repository) -> str:
     return steps[0].get("path", "") if steps else ""
 
 
+def _pooling_mode(pool: dict[str, Any]) -> str:
+    flags = [key.removeprefix("pooling_mode_") for key in pool if key.startswith("pooling_mode_") and pool[key]]
+    modes = pool.get("pooling_mode") or flags or "mean"
+    return " and ".join(map(str, modes)) if isinstance(modes, list) else str(modes)
+
+
+def published_pooling(files: Repository) -> str:
+    """The pooling that an embedding model was trained with, if an `Encoder` has it, and otherwise the mean."""
+    pools = [step for step in files.optional_json("modules.json", list) if str(step.get("type")).endswith(".Pooling")]
+    settings = files.inside(pools[0].get("path", "")).optional_json("config.json") if pools else {}
+    return _POOLING.get(_pooling_mode(settings), "mean")
+
+
 class SentenceSettings:
     """The settings of an embedding model. With no modules.json, or if not `enabled`, there are none."""
 
@@ -76,10 +89,7 @@ class SentenceSettings:
     def fields(self, tokenizer: Tokenizer) -> dict[str, Any]:
         """The `Encoder`'s fields for the prompt and for what follows the last block."""
         pool, normalize = self._step_json(1), self._step_json(2)
-        flags = [key.removeprefix("pooling_mode_") for key in pool if key.startswith("pooling_mode_") and pool[key]]
-        modes = pool.get("pooling_mode") or flags or "mean"
-        mode = " and ".join(map(str, modes)) if isinstance(modes, list) else str(modes)
-        if mode not in _POOLING:
+        if (mode := _pooling_mode(pool)) not in _POOLING:
             raise self._files.cannot_apply(f"the pooling {show(mode)}", f"{self._steps[1].get('path')}/config.json")
         for key in ("module_input_name", "module_output_name"):
             if normalize.get(key) not in (None, "sentence_embedding"):

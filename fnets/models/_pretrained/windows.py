@@ -1,5 +1,6 @@
-"""Laying texts out as a BERT encoder reads them: in windows of limited length, each between special tokens."""
+"""Laying texts out as an encoder reads them: alone or in pairs, in windows of limited length between special tokens."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -19,6 +20,7 @@ from fnets._core import (
     take_rows,
     take_tokens,
 )
+from fnets.inputs import kept_of_pair
 
 
 class Windows(NamedTuple):
@@ -36,12 +38,26 @@ def cut(ids: Ragged, room: int, added: int, side: str) -> Windows:
     return Windows(start, length, offsets_of(length + added), capacity(ids) + added * length.shape[0])
 
 
-def share_empty(windows: Windows) -> tuple[Windows, jax.Array]:
-    """Let one window of `cut` serve all empty texts, which a batch's spare slots are. Gives each text's window."""
-    text = iota(windows.length.shape[0])
-    empty = windows.length == 0
+def cut_pair(first: Ragged, second: Ragged, room: int, added: int, side: str) -> tuple[Windows, Windows]:
+    """`cut` for two texts that share a window and its `room`: the part of each that is read."""
+    levels = jnp.asarray(first.offsets[0]), jnp.asarray(second.offsets[0])
+    lengths = kept_of_pair(jnp.diff(levels[0]), jnp.diff(levels[1]), room)
+    offsets = offsets_of(lengths[0] + lengths[1] + added)
+    size = capacity(first) + capacity(second) + added * lengths[0].shape[0]
+    one, other = (
+        Windows(own[1:] - length if side == "left" else own[:-1], length, offsets, size)
+        for own, length in zip(levels, lengths, strict=True)
+    )
+    return one, other
+
+
+def share_empty(parts: Sequence[Windows]) -> tuple[list[Windows], jax.Array]:
+    """Let one window serve all empty texts or pairs, which a batch is padded with. Gives each example's window."""
+    text = iota(parts[0].length.shape[0])
+    empty = sum(part.length for part in parts) == 0
     own = jnp.where(empty, jnp.where(empty, text, text.shape[0]).min(initial=2**31 - 1), text)
-    return windows._replace(offsets=offsets_of(jnp.where(own == text, jnp.diff(windows.offsets), 0))), own
+    offsets = offsets_of(jnp.where(own == text, jnp.diff(parts[0].offsets), 0))
+    return [part._replace(offsets=offsets) for part in parts], own
 
 
 def cover(ids: Ragged, room: int) -> Windows:
@@ -59,16 +75,22 @@ def cover(ids: Ragged, room: int) -> Windows:
     return Windows(start, length, offsets_of(jnp.where(among > 0, length + 2, 0)), capacity(ids) + 2 * count)
 
 
-def lay_out(x: Ragged, special: Array, windows: Windows) -> Ragged:
-    """A sequence for each window: `special[:-1]`, its vectors of `x`, and `special[-1]`."""
-    rows, index = distinct_rows(x)
-    window = owners(windows.offsets, windows.capacity)
-    start, length = (take_rows(resize(a, windows.offsets.shape[0]), window) for a in windows[:2])
-    position = iota(windows.capacity) - take_rows(windows.offsets, window)
-    before = special.shape[0] - 1
-    own = special.shape[0] + take_rows(index, jnp.clip(start + position - before, 0, index.shape[0] - 1))
-    source = jnp.where(position < before, position, jnp.where(position >= before + length, before, own))
-    return Ragged(dictionary(jnp.concatenate([special, rows]), source), (windows.offsets,))
+def lay_out(texts: Sequence[Ragged], special: Sequence[Array], parts: Sequence[Windows]) -> Ragged:
+    """A sequence for each window: the rows `special[0]`, its part of `texts[0]`, the rows `special[1]`, and so on."""
+    offsets, size = parts[0].offsets, parts[0].capacity
+    window = owners(offsets, size)
+    position = iota(size) - take_rows(offsets, window)
+    tables, source = [special[0]], jnp.minimum(position, special[0].shape[0] - 1)
+    for x, part, before, after in zip(texts, parts, special, special[1:], strict=False):
+        (rows, index), earlier = distinct_rows(x), sum(table.shape[0] for table in tables)
+        start, length = (take_rows(resize(a, offsets.shape[0]), window) for a in part[:2])
+        position -= before.shape[0]
+        own = earlier + take_rows(index, jnp.clip(start + position, 0, index.shape[0] - 1))
+        source = jnp.where(position >= 0, own, source)
+        position -= length
+        source = jnp.where(position >= 0, earlier + rows.shape[0] + jnp.minimum(position, after.shape[0] - 1), source)
+        tables += [rows, after]
+    return Ragged(dictionary(jnp.concatenate(tables), source), (offsets,))
 
 
 def by_word(states: Ragged, ids: Ragged, windows: Windows) -> Ragged:

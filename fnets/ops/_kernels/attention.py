@@ -6,7 +6,8 @@ saved normaliser. Tiles are gathered straight from the distinct rows, and gradie
 queries, keys and values never exist for every token.
 
 Where order plays no part, a word that a sequence repeats asks its query once, and is one key whose weight is multiplied
-by its count. That leaves a quarter of the pairs in IMDB's reviews.
+by its count. That leaves a quarter of the pairs in IMDB's reviews. Where it does, a sequence has as many keys as
+queries, so the distance of two tokens is that of their rows. A window then narrows the keys that a tile visits.
 """
 
 import dataclasses
@@ -32,6 +33,7 @@ class _Options:
     query_tile: int
     key_tile: int
     causal: bool
+    window: int | None
     dropout: float
     heads: int
     dtype: Any
@@ -52,7 +54,7 @@ class _Tokens(NamedTuple):
     key: jax.Array | None
 
 
-def _window(array: jax.Array, start: jax.Array, size: int) -> jax.Array:
+def _slice(array: jax.Array, start: jax.Array, size: int) -> jax.Array:
     return lax.dynamic_slice_in_dim(array, start, size, allow_negative_indices=False)
 
 
@@ -81,35 +83,53 @@ def _scores(a: jax.Array, b: jax.Array, w: jax.Array | None = None) -> jax.Array
     return jnp.einsum("hmnd,hd->hmn", jnp.tanh(a[:, :, None] + b[:, None]), w)
 
 
+def _bias_of_tile(options: _Options, bias: jax.Array, start: jax.Array, at: jax.Array) -> jax.Array:
+    """`[heads, queries, keys]`. Each row is the one above it moved on by one, so a reshape does what a gather would."""
+    heads, reach, rows, columns = bias.shape[0], bias.shape[1] // 2, options.query_tile, options.key_tile
+    distances = at - start - (rows - 1) + iota(rows + columns)
+    line = take_rows(bias.T, jnp.clip(distances, -reach, reach) + reach).T
+    skewed = jnp.tile(line, (1, rows))[:, rows - 1 : rows - 1 + rows * (rows + columns - 1)]
+    return skewed.reshape(heads, rows, rows + columns - 1)[:, :, :columns]
+
+
 class _Pairs(NamedTuple):
     """What holds for the pairs of a tile. Each array broadcasts to `[heads, queries, keys]`, or to its transpose."""
 
     allowed: jax.Array
-    log_count: jax.Array | None
+    added: jax.Array | None  # To the scores: the log of a key's count, or the bias of a distance.
     dropout: jax.Array | None  # Zero, or what makes up for the weights that are dropped.
 
-    def counted(self, scores: jax.Array) -> jax.Array:
-        return scores if self.log_count is None else scores + self.log_count
+    def biased(self, scores: jax.Array) -> jax.Array:
+        return scores if self.added is None else scores + self.added
 
     def drop(self, weights: jax.Array) -> jax.Array:
         return weights if self.dropout is None else weights * self.dropout
 
 
-def _over_keys(options: _Options, layout: _Tokens, start: jax.Array, end: jax.Array, visit: Any, carry: Any) -> Any:
+def _over_keys(
+    options: _Options, layout: _Tokens, bias: Any, start: jax.Array, end: jax.Array, visit: Any, carry: Any
+) -> Any:
     """Call `visit(at, pairs, carry)` for each tile of keys of these queries."""
     query = start + iota(options.query_tile)
-    owner = jnp.where(query < end, _window(layout.query_owner, start, options.query_tile), -1)
+    owner = jnp.where(query < end, _slice(layout.query_owner, start, options.query_tile), -1)
     first, last = layout.key_offsets[layout.query_owner[start]], layout.key_offsets[layout.query_owner[end - 1] + 1]
     last = jnp.minimum(last, end) if options.causal else last
+    if options.window is not None:
+        first, last = jnp.maximum(first, start - options.window), jnp.minimum(last, end + options.window)
 
     def step(number: jax.Array, carry: Any) -> Any:
         at = first + number * options.key_tile
-        allowed = owner[:, None] == _window(layout.key_owner, at, options.key_tile)[None]
+        allowed = owner[:, None] == _slice(layout.key_owner, at, options.key_tile)[None]
+        distance = (at + iota(options.key_tile))[None] - query[:, None]
         if options.causal:
-            allowed &= query[:, None] >= (at + iota(options.key_tile))[None]
+            allowed &= distance <= 0
+        if options.window is not None:
+            allowed &= jnp.abs(distance) <= options.window
         pairs = _Pairs(allowed[None], None, None)
         if layout.log_count is not None:
-            pairs = pairs._replace(log_count=_window(layout.log_count, at, options.key_tile)[None, None])
+            pairs = pairs._replace(added=_slice(layout.log_count, at, options.key_tile)[None, None])
+        if bias is not None:
+            pairs = pairs._replace(added=_bias_of_tile(options, bias, start, at))
         if layout.key is not None:
             kept = survivors(layout.key, options.dropout, (options.heads, *allowed.shape), start, at)
             pairs = pairs._replace(dropout=kept.astype(options.dtype) / (1 - options.dropout))
@@ -136,26 +156,28 @@ def _over_queries(options: _Options, layout: _Tokens, visit: Callable[..., Any],
     return lax.while_loop(lambda state: state[0] < offsets[-1], step, vary((jnp.int32(0), carry), layout))[1]
 
 
-def _forward(options: _Options, q: Any, k: Any, v: Any, w: Any, layout: _Tokens) -> tuple[jax.Array, jax.Array]:
+def _forward(
+    options: _Options, q: Any, k: Any, v: Any, w: Any, bias: Any, layout: _Tokens
+) -> tuple[jax.Array, jax.Array]:
     _, heads, size = v.shape
 
     def attend(start: jax.Array, end: jax.Array, buffers: tuple[jax.Array, jax.Array]) -> Any:
-        queries = _gather(q, _window(layout.query_index, start, options.query_tile))
+        queries = _gather(q, _slice(layout.query_index, start, options.query_tile))
 
         def visit(at: jax.Array, pairs: _Pairs, carry: Any) -> Any:
             out, top, total = carry
-            keys = _gather(k, _window(layout.key_index, at, options.key_tile))
-            values = _gather(v, _window(layout.value_index, at, options.key_tile))
-            scores = _keep(jnp.where(pairs.allowed, pairs.counted(_scores(queries, keys, w)), -jnp.inf))
+            keys = _gather(k, _slice(layout.key_index, at, options.key_tile))
+            values = _gather(v, _slice(layout.value_index, at, options.key_tile))
+            scores = _keep(jnp.where(pairs.allowed, pairs.biased(_scores(queries, keys, w)), -jnp.inf))
             new_top = _keep(jnp.maximum(top, scores.max(2)))
             weights, shrink = _keep((jnp.exp(scores - new_top[..., None]), jnp.exp(top - new_top)))
             return out * shrink[..., None] + pairs.drop(weights) @ values, new_top, total * shrink + weights.sum(2)
 
         zeros = jnp.zeros((heads, options.query_tile), q.dtype)
         carry = (jnp.zeros((heads, options.query_tile, size), q.dtype), zeros + _LOWEST, zeros)
-        out, top, total = _over_keys(options, layout, start, end, visit, carry)
+        out, top, total = _over_keys(options, layout, bias, start, end, visit, carry)
         total = jnp.where(total == 0, 1, total)
-        sound = _window(layout.sound, start, options.query_tile)
+        sound = _slice(layout.sound, start, options.query_tile)
         tiles = (keep_rows(sound, (out / total[..., None]).swapaxes(0, 1), jnp.nan), (top + jnp.log(total)).T)
         return tuple(lax.dynamic_update_slice_in_dim(b, t, start, 0) for b, t in zip(buffers, tiles, strict=True))
 
@@ -165,8 +187,8 @@ def _forward(options: _Options, q: Any, k: Any, v: Any, w: Any, layout: _Tokens)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(options: _Options, q: Any, k: Any, v: Any, w: Any, layout: _Tokens) -> jax.Array:
-    return _forward(options, q, k, v, w, layout)[0]
+def _attend(options: _Options, q: Any, k: Any, v: Any, w: Any, bias: Any, layout: _Tokens) -> jax.Array:
+    return _forward(options, q, k, v, w, bias, layout)[0]
 
 
 def _attend_forward(options: _Options, *operands: Any) -> tuple[jax.Array, Any]:
@@ -175,40 +197,44 @@ def _attend_forward(options: _Options, *operands: Any) -> tuple[jax.Array, Any]:
 
 
 def _attend_backward(options: _Options, residuals: Any, d_out: jax.Array) -> tuple[Any, ...]:
-    q, k, v, w, layout, out, normaliser = residuals
+    q, k, v, w, bias, layout, out, normaliser = residuals
 
     def attend(start: jax.Array, end: jax.Array, totals: Any) -> Any:
-        index, wanted = _window(layout.query_index, start, options.query_tile), start + iota(options.query_tile) < end
+        index, wanted = _slice(layout.query_index, start, options.query_tile), start + iota(options.query_tile) < end
         queries = _gather(q, index)
-        wanted &= _window(layout.sound, start, options.query_tile)
-        tile, d_tile = (keep_rows(wanted, _window(x, start, options.query_tile)) for x in (out, d_out))
+        wanted &= _slice(layout.sound, start, options.query_tile)
+        tile, d_tile = (keep_rows(wanted, _slice(x, start, options.query_tile)) for x in (out, d_out))
         mean, d_tile = _keep((tile * d_tile).sum(2).T[:, None]), d_tile.swapaxes(0, 1)
         # A weight of zero would not keep one sequence's NaN from the others' values. Its own get it back from the keys.
         d_finite = _keep(jnp.where(jnp.isfinite(d_tile), d_tile, 0))
-        shift = _keep(_window(normaliser, start, options.query_tile).T[:, None])
+        shift = _keep(_slice(normaliser, start, options.query_tile).T[:, None])
 
         def visit(at: jax.Array, pairs: _Pairs, carry: Any) -> Any:
             # With the keys first, only one of the five products needs a tile transposed.
-            (d_queries, d_k, d_v, d_w), pairs = carry, jax.tree.map(lambda x: x.swapaxes(1, 2), pairs)
-            key_index, value_index = (_window(a, at, options.key_tile) for a in (layout.key_index, layout.value_index))
+            (d_queries, d_k, d_v, d_w, d_bias), pairs = carry, jax.tree.map(lambda x: x.swapaxes(1, 2), pairs)
+            key_index, value_index = (_slice(a, at, options.key_tile) for a in (layout.key_index, layout.value_index))
             keys, values = _gather(k, key_index), _gather(v, value_index)
-            weights = _keep(jnp.where(pairs.allowed, jnp.exp(pairs.counted(_scores(keys, queries, w)) - shift), 0))
+            weights = _keep(jnp.where(pairs.allowed, jnp.exp(pairs.biased(_scores(keys, queries, w)) - shift), 0))
             d_scores = _keep(jnp.where(pairs.allowed, weights * (pairs.drop(_scores(values, d_finite)) - mean), 0))
             if w is None:
                 d_keys, d_these = d_scores @ queries, _keep(d_scores.swapaxes(1, 2)) @ keys
             else:
                 d_keys, d_these, d_scorer = jax.vjp(_scores, keys, queries, w)[1](d_scores)
                 d_w += d_scorer
+            if bias is not None:
+                d_bias += jax.vjp(lambda bias: _bias_of_tile(options, bias, start, at), bias)[1](
+                    d_scores.swapaxes(1, 2)
+                )[0]
             used = pairs.allowed[0].any(1)
             d_k = _scatter(d_k, key_index, used, d_keys)
             d_values = jnp.where(jnp.isfinite(d_keys[..., :1]), pairs.drop(weights) @ d_finite, jnp.nan)
             d_v = _scatter(d_v, value_index, used, d_values)
-            return d_queries + d_these, d_k, d_v, d_w
+            return d_queries + d_these, d_k, d_v, d_w, d_bias
 
-        d_queries, *rest = _over_keys(options, layout, start, end, visit, (jnp.zeros_like(queries), *totals[1:]))
+        d_queries, *rest = _over_keys(options, layout, bias, start, end, visit, (jnp.zeros_like(queries), *totals[1:]))
         return _scatter(totals[0], index, wanted, d_queries), *rest
 
-    return *_over_queries(options, layout, attend, jax.tree.map(jnp.zeros_like, (q, k, v, w))), None
+    return *_over_queries(options, layout, attend, jax.tree.map(jnp.zeros_like, (q, k, v, w, bias))), None
 
 
 _attend.defvjp(_attend_forward, _attend_backward)
@@ -260,28 +286,32 @@ def _spoiled(side: Side, flags: Sequence[jax.Array]) -> jax.Array:
     return jax.ops.segment_sum(tokens, owners(side.offsets, tokens.shape[0]), side.offsets.shape[0])
 
 
-@functools.partial(jax.jit, static_argnames=("repeats", "causal", "dropout", "tuning"))
+@functools.partial(jax.jit, static_argnames=("repeats", "causal", "window", "dropout", "tuning"))
 def tiled_attention(
     tables: Sequence[jax.Array],
     queries: Side,
     keys: Side | None,
     w: jax.Array | None,
+    bias: jax.Array | None,
     key: jax.Array | None,
     *,
     repeats: tuple[bool, bool],
     causal: bool,
+    window: int | None,
     dropout: float,
     tuning: Tuning,
 ) -> Any:
     """Values `[tokens, heads, size]`, from tables `[rows, heads, size]` of scaled queries, of keys and of values.
 
     A score is `q · k`, or `w · tanh(q + k)` given `w[heads, size]`. Without `keys`, the queries' index serves all three
-    tables. `repeats` says whether a row may occur twice among the queries, and among the keys.
+    tables. `repeats` says whether a row may occur twice among the queries, and among the keys. `bias` and `window` are
+    those of `scaled_dot_product_attention`.
     """
     # Sequences share tiles, and a weight of zero does not stop NaN. So it is taken out, and put back in the result.
     flags = [~jnp.isfinite(table).all((1, 2)) for table in tables]
     q, k, v = (jnp.where(jnp.isfinite(table), table, 0) for table in tables)
     spoiled = _spoiled(queries, flags) if keys is None else _spoiled(queries, flags[:1]) + _spoiled(keys, flags[1:])
+    may_merge = not (causal or dropout) and window is None and bias is None
 
     def arranged(side: Side, merge: bool) -> _Arranged:
         tokens = side.indices[0].shape[0]
@@ -289,7 +319,7 @@ def tiled_attention(
         if is_static(tokens, side.offsets.shape[0]) and tokens < tuning.short_sequences * side.offsets.shape[0]:
             tile //= 2  # Most pairs in a tile are of different sequences.
         tile = min(tile, tokens) if is_static(tokens) else tile
-        merged = _merge_repeats(side.offsets, *side.indices) if merge and not (causal or dropout) else None
+        merged = _merge_repeats(side.offsets, *side.indices) if merge and may_merge else None
         offsets, indices = side if merged is None else (merged.offsets, merged.indices)
         indices = tuple(resize(index, tokens + tile) for index in indices)
         return _Arranged(tile, offsets, owners(offsets, tokens + tile), indices, merged)
@@ -309,5 +339,6 @@ def tiled_attention(
         take_rows(spoiled == 0, asking.owner) | (iota(asking.owner.shape[0]) >= asking.offsets[-1]),
         key if dropout else None,
     )
-    out = _attend(_Options(asking.tile, asked.tile, causal, dropout, q.shape[1], q.dtype), *vary((q, k, v, w, layout)))
+    options = _Options(asking.tile, asked.tile, causal, window, dropout, q.shape[1], q.dtype)
+    out = _attend(options, *vary((q, k, v, w, bias, layout)))
     return out[: queries.indices[0].shape[0]] if asking.merged is None else dictionary(out, asking.merged.place)

@@ -1,0 +1,46 @@
+"""A published encoder as a `Model`."""
+
+import dataclasses
+from typing import Any
+
+from fnets._core import PathLike
+from fnets._engine import choose_places
+from fnets.data import PAIR_NAMES
+from fnets.inference._model import Model
+from fnets.inputs import Text
+from fnets.tasks import TASKS, make_task
+
+
+def pretrained(
+    source: PathLike,
+    *,
+    revision: str | None = None,
+    pairs: bool | None = None,
+    max_length: int | None = None,
+    platform: str | None = None,
+    devices: int | list[Any] | None = None,
+) -> Model:
+    """An encoder from the Hugging Face Hub or a folder, as a `Model` that `save` can export.
+
+    It may be a BERT, DistilBERT, RoBERTa, XLM-R, MPNet or ModernBERT. One that was fine-tuned to classify, to score or
+    to tag keeps its head and its labels. Any other has the task "embed": `model.embed(texts)` follows its Sentence
+    Transformers files, and without those takes the mean. To train a new head, give `fit` a
+    `fnets.models.Encoder.from_pretrained(source)`.
+
+    Args:
+        source: a name such as "sentence-transformers/all-MiniLM-L6-v2", or a folder that Transformers saved.
+        revision: the commit, tag or branch to download.
+        pairs: whether its head reads pairs of texts, as the inputs "text_a" and "text_b". By default its files tell.
+        max_length: the most tokens to read at once, up to the model's positions. By default what its files say.
+        platform: "cpu" or "gpu". By default an accelerator if there is one.
+        devices: how many, or a list from `get_places`. By default all, for large requests.
+    """
+    from fnets.models import read_published  # It imports Flax, which a loaded model does without.
+
+    places, found = choose_places(devices, platform), read_published(source, revision, max_length, pairs)
+    task, inputs = make_task(TASKS[found.task], found.labels, found.options), found.tokenizer
+    pair = dict.fromkeys(PAIR_NAMES, Text.learn((), tokenizer=inputs, module=found.module))
+    blank = Model.from_module(
+        found.module, {}, inputs=pair if found.module.separators else inputs, task=task, devices=places
+    )
+    return dataclasses.replace(blank, params=found.params)  # `from_module` would copy them.

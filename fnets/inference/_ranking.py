@@ -1,0 +1,52 @@
+"""Ranking passages for a query, by a model of pairs or by one that embeds."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fnets._core import describe, expect_count, show, show_all
+from fnets.data import check_texts
+from fnets.tasks import cosines
+
+
+class Ranked(NamedTuple):
+    """A passage, with its place among those that were given, from 0, and its score."""
+
+    index: int  # type: ignore[assignment]
+    score: float
+    text: str
+
+
+def _pair_scores(model: Any, query: str, passages: list[str], label: str | None) -> np.ndarray:
+    if model.labels and label not in model.labels:
+        raise ValueError(
+            f"This model gives labels, so rank needs the one that a good passage has, but got {show(label)}. Give "
+            f"label= one of {show_all(model.labels, 10)}."
+        )
+    scores = model.scores([(query, passage) for passage in passages])
+    if model.labels:
+        return scores[:, model.labels.index(label)]
+    if not isinstance(scores, np.ndarray) or scores.ndim > 1:
+        raise TypeError("rank needs one score for each pair, but this model gives several. Call predict, and sort.")
+    return scores
+
+
+def rank(model: Any, query: str, passages: Iterable[str], top: int | None, label: str | None) -> list[Ranked]:
+    if not isinstance(query, str):
+        raise TypeError(f"rank takes one query and then the passages, but got {describe(query)} first. Pass a string.")
+    check_texts(passages)
+    passages, top = list(passages), None if top is None else expect_count(top, "rank", "'top'")
+    if label is not None and not model.labels:
+        raise ValueError("This model has no labels. Leave label out.")
+    if model.task_spec.compares:
+        vectors = model.scores([*passages, query])
+        scores = cosines(vectors[:-1], vectors[-1:])
+    elif len(model.inputs) == 2 and not model.task_spec.per_token:
+        scores = _pair_scores(model, query, passages, label)
+    else:
+        raise TypeError(
+            f"This model's task is {model.task!r}, and it reads no pairs, so it cannot rank. Use a model that embeds, "
+            "or a reranker such as 'cross-encoder/ms-marco-MiniLM-L6-v2'."
+        )
+    return [Ranked(n, float(scores[n]), passages[n]) for n in np.argsort(-scores, kind="stable")[:top].tolist()]

@@ -1,0 +1,70 @@
+"""ModernBERT (Warner et al., 2024): norms first, rotary positions, gated layers, and windows in most blocks."""
+
+from typing import Any
+
+from fnets.models._pretrained.families.base import Config, Family, Slice
+from fnets.models._pretrained.families.bert import BERT
+
+_HEAD = {"head.pooler": "head.dense", "head.norm": "head.norm", "head.fc": "classifier"}
+
+
+def _rotary_base(config: Config, kind: str, older_key: str, default: float) -> float:
+    given = (config.get("rope_parameters") or {}).get(kind) or {}
+    if given.get("rope_type", "default") != "default" or config.get("rope_scaling"):
+        raise NotImplementedError("scaled rotary positions")
+    return float(given.get("rope_theta") or config.get(older_key) or default)
+
+
+def _fields(config: Config) -> dict[str, Any]:
+    layers, every = range(config["num_hidden_layers"]), config.get("global_attn_every_n_layers", 3)
+    kinds = config.get("layer_types") or ["sliding_attention" if n % every else "full_attention" for n in layers]
+    return {
+        "norm_first": True,
+        "gated": True,
+        "epsilon": config.get("norm_eps", 1e-5),
+        "dropout": config.get("mlp_dropout", 0.0),
+        "window": config.get("local_attention", 128) // 2,
+        "window_layers": " ".join(str(n) for n, kind in enumerate(kinds) if kind == "sliding_attention"),
+        "rotary_base": _rotary_base(config, "full_attention", "global_rope_theta", 160_000),
+        "window_rotary_base": _rotary_base(config, "sliding_attention", "local_rope_theta", 10_000),
+    }
+
+
+def _head_fields(config: Config) -> dict[str, Any]:
+    return {"pooler": config.get("classifier_activation", "gelu"), "pooler_norm": True}
+
+
+MODERNBERT = Family(
+    prefix="model.",
+    sizes=BERT.sizes,
+    options={"activation": "hidden_activation"},
+    layers={
+        "encoder.words": "embeddings.tok_embeddings",
+        "encoder.norm": "embeddings.norm",
+        "encoder.layer{}.norm1": "layers.{}.attn_norm",
+        "encoder.layer{}.attention.query": Slice("layers.{}.attn.Wqkv", 0, of=3),
+        "encoder.layer{}.attention.key": Slice("layers.{}.attn.Wqkv", 1, of=3),
+        "encoder.layer{}.attention.value": Slice("layers.{}.attn.Wqkv", 2, of=3),
+        "encoder.layer{}.attention.output": "layers.{}.attn.Wo",
+        "encoder.layer{}.norm2": "layers.{}.mlp_norm",
+        "encoder.layer{}.fc1": "layers.{}.mlp.Wi",
+        "encoder.layer{}.fc2": "layers.{}.mlp.Wo",
+        "encoder.last_norm": "final_norm",
+    },
+    text_head=_HEAD,
+    text_head_fields=lambda config: (
+        _head_fields(config) | {"pooling": "mean" if config.get("classifier_pooling") == "mean" else "first"}
+    ),
+    word_head=_HEAD,
+    word_head_fields=_head_fields,
+    special_tokens=BERT.special_tokens,
+    fields=_fields,
+    bias_flags={
+        "norm": "norm_bias",
+        "Wqkv": "attention_bias",
+        "attn.Wo": "attention_bias",
+        "mlp.Wi": "mlp_bias",
+        "mlp.Wo": "mlp_bias",
+        "head.dense": "classifier_bias",
+    },
+)

@@ -1,0 +1,168 @@
+"""Translating what Transformers saves into an `Encoder`'s fields and parameters."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from fnets._core import PathLike, named_leaves, show, structure
+from fnets.models._pretrained.families import FAMILIES, Slice
+from fnets.models._pretrained.hub import Repository
+from fnets.models._pretrained.sentence_transformers import SentenceSettings, encoder_folder, published_pooling
+from fnets.models._pretrained.tensors import Tensors, aligned_zeros
+from fnets.models._pretrained.tokenizer import TokenizerFiles
+
+_ACTIVATIONS = {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "swish": "silu"}
+_ACTIVATIONS |= {name: name for name in ("gelu", "relu", "silu", "tanh")}
+_TABLES = ("encoder.words.w", "encoder.positions.w", "encoder.distances.w")
+_SIGMOID = {"Identity": False, "Sigmoid": True}  # By the class that follows a cross-encoder's score.
+
+
+class ModelFiles:
+    """A pretrained model whose architecture is supported.
+
+    Args:
+        whole: it is to run as it was published. Otherwise only its encoder is wanted, for a new head.
+        for_words: that new head tags words.
+    """
+
+    def __init__(
+        self, source: PathLike, revision: str | None = None, *, whole: bool = False, for_words: bool = False
+    ) -> None:
+        self._root = root = Repository(source, revision)
+        self._files = files = root.inside(encoder_folder(root))
+        self.source, self.name, self.unreachable = files.source, files.name, files.unreachable
+        if files.optional_json("adapter_config.json"):
+            raise ValueError(
+                f"{self.name} has an adapter in its adapter_config.json, which fnets cannot apply. Merge it into the "
+                "weights with PEFT's merge_and_unload, and save that model to a new folder."
+            )
+        if not (config := files.json("config.json")):
+            raise FileNotFoundError(f"{self.name} has no config.json. Give a model as Transformers saves one.")
+        head = re.search(r"For(Sequence|Token)Classification", str(config.get("architectures")))
+        self._head = head[1] if head and whole else None
+        self._sentence = SentenceSettings(root, enabled=whole and not self._head)
+        config |= self._sentence.config_overrides
+        kind = config.get("model_type")
+        if not isinstance(kind, str) or kind not in FAMILIES:
+            raise files.unsupported(f"the architecture {show(kind)}")
+        self._config, self._kind, self._family = config, kind, FAMILIES[kind]
+        positions = config.get("position_embedding_type", "absolute")
+        if positions != "absolute" and "encoder.positions" in self._family.layers:
+            raise files.unsupported(f"positions of the kind {show(positions)}")
+        if config.get("is_decoder") or config.get("is_causal"):
+            raise files.unsupported("causal attention")
+        if config.get("quantization_config"):
+            raise files.unsupported("quantized weights")
+        for key in ("auto_map", "transformers_weights"):  # Code of its own, and weights in another file.
+            if whole and config.get(key):
+                raise files.cannot_apply(f"the setting '{key}'", "config.json")
+        for key in self._family.sizes.values():
+            if not (type(config.get(key)) is int and config[key] > 0):
+                raise ValueError(f"The config.json of {self.name} needs a whole number above 0 as its '{key}'.")
+        words: Any = "published" if self._head == "Token" else "new" if for_words else None
+        self.tokens = TokenizerFiles(files, config, self._family.special_tokens, self._sentence, words)
+
+    def _activation(self, name: object) -> str:
+        if str(name) not in _ACTIVATIONS:
+            raise self._files.unsupported(f"the activation {show(name)}")
+        return _ACTIVATIONS[str(name)]
+
+    def fields(self) -> dict[str, Any]:
+        """The encoder's fields, without those of a head."""
+        config, family = self._config, self._family
+        fields = {field: config[key] for field, key in {**family.sizes, **family.options}.items() if key in config}
+        try:
+            fields |= family.fields(config)
+        except NotImplementedError as error:
+            raise self._files.unsupported(str(error)) from None
+        fields["positions"] -= family.first_position(config)
+        fields["activation"] = self._activation(fields.get("activation", "gelu"))
+        if (ids := self.tokens.tokenizer.vocab_size) > fields["vocab_size"]:
+            raise ValueError(
+                f"The tokenizer of {self.name} has {ids:,} ids, but its embedding only {fields['vocab_size']:,} rows. "
+                "Put the model's own tokenizer beside it."
+            )
+        return fields | {"cls_id": self.tokens.id_of("cls"), "sep_id": self.tokens.id_of("sep")}
+
+    def pair_fields(self) -> dict[str, Any]:
+        """The fields with which the encoder reads pairs."""
+        separators, is_typed = self.tokens.pair()
+        has_types = self._family.token_types is not None and self._config.get("type_vocab_size", 2) > 1
+        return {"separators": separators, "token_types": is_typed and has_types}
+
+    def pooling(self) -> str:
+        """That of an embedding model's Sentence Transformers files."""
+        return published_pooling(self._root)
+
+    def head(self) -> tuple[str, list[str], dict[str, Any]]:
+        """The task that the model was saved for, the names of its outputs, and the fields that describe its head."""
+        if self._head is None:
+            return "embed", [], self._sentence.fields(self.tokens.tokenizer)
+        config, family = self._config, self._family
+        names = config.get("id2label") or {str(n): f"LABEL_{n}" for n in range(config.get("num_labels", 2))}
+        labels = [str(names[str(n)]) for n in range(len(names)) if str(n) in names]
+        if len(set(labels)) != len(names):
+            raise ValueError(f"The id2label of {self.name} must give each number from 0 a name of its own. Correct it.")
+        fields = (family.word_head_fields if self._head == "Token" else family.text_head_fields)(config)
+        fields |= {"classes": len(labels), "pooler": fields.get("pooler") and self._activation(fields["pooler"])}
+        if self._head == "Token":
+            return "tag", labels, fields | {"crf": False}
+        if config.get("problem_type") == "multi_label_classification":
+            return "multilabel", labels, fields
+        if config.get("problem_type") != "regression" and len(labels) > 1:
+            return "classify", labels, fields
+        if (last := (self._last_step() or "Identity").rpartition(".")[2]) not in _SIGMOID:
+            raise self._files.cannot_apply(f"the activation {show(last)} after its score", "config.json")
+        return "regress", labels, fields | {"sigmoid": _SIGMOID[last]}
+
+    def _last_step(self) -> str | None:
+        """The class that follows the head, if Sentence Transformers saved the model as a cross-encoder."""
+        newest = self._root.optional_json("config_sentence_transformers.json").get("activation_fn")
+        newer = (self._config.get("sentence_transformers") or {}).get("activation_fn")
+        return newest or newer or self._config.get("sbert_ce_default_activation_function")
+
+    def takes_pairs(self) -> bool:
+        """Whether the head was trained on pairs, as far as its files tell."""
+        task, labels, _ = self.head()
+        if task == "regress":
+            return self._config.get("problem_type") != "regression" or self._last_step() is not None
+        if task != "classify" or self._kind in ("bert", "distilbert"):  # Release 0.1 gave those single texts.
+            return False
+        return "entailment" in map(str.lower, labels) or self._last_step() is not None
+
+    def _stored_as(self, ours: str) -> Slice:
+        layer, _, kind = ours.rpartition(".")
+        names = {**self._family.layers, **(self._family.word_head if self._head == "Token" else self._family.text_head)}
+        theirs = names[re.sub(r"\.layer\d+", ".layer{}", layer)]
+        theirs = Slice(theirs, 0, of=1) if isinstance(theirs, str) else theirs
+        name = theirs.name.format(*re.findall(r"\.layer(\d+)", layer))
+        return theirs._replace(name=f"{name}.{'weight' if kind == 'w' else 'bias'}")
+
+    def _weight(self, stored: Tensors, ours: str, shape: tuple[int, ...]) -> np.ndarray:
+        config, family = self._config, self._family
+
+        def types() -> np.ndarray:
+            return stored.read(str(family.token_types), (config.get("type_vocab_size", 2), shape[1]))
+
+        if ours == "encoder.second_text.w":  # Type 0 is part of the positions.
+            return np.diff(types()[:2], axis=0)
+        name, number, count = self._stored_as(ours)
+        if ours == "encoder.positions.w":
+            first = family.first_position(config)
+            table = stored.read(name, (first + shape[0], shape[1]))[first:]
+            return table + types()[:1] if family.token_types else table
+        if ours in _TABLES:
+            return stored.read(name, shape)
+        if any(name.endswith(f"{end}.bias") and not config.get(flag) for end, flag in family.bias_flags.items()):
+            return aligned_zeros(shape)
+        weight = aligned_zeros(shape)  # PyTorch keeps a matrix as [out, in].
+        weight[...] = np.split(stored.read(name, (count * shape[-1], *shape[:-1])), count)[number].T
+        return weight
+
+    def weights(self, like: Any) -> Any:
+        """float32 values for this tree of an `Encoder`'s parameters, or of their shapes."""
+        stored = Tensors(self._files.weight_files(), self.name, self._family.prefix)
+        return structure(like).unflatten(
+            [self._weight(stored, name, x.shape) for name, x in named_leaves(like).items()]
+        )

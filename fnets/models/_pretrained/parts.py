@@ -1,0 +1,104 @@
+"""The two parts of an `Encoder`: the stack of transformer blocks, and the head."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fnets import layers
+from fnets._core import Ragged, is_real, keep_rows, map_rows, row_shape
+from fnets.models._pretrained.windows import Windows, lay_out
+
+_DISTANCE_BUCKETS = 32
+_FARTHEST = 128  # All greater distances share its bucket.
+
+
+def _gelu(x: jax.Array) -> jax.Array:
+    """The exact one. `jax.nn.gelu` computes it from erfc, which costs several times as much."""
+    return 0.5 * x * (1 + jax.lax.erf(x * math.sqrt(0.5)))
+
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "gelu": _gelu,
+    "gelu_tanh": jax.nn.gelu,
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+    "tanh": jnp.tanh,
+}
+
+
+def _distance_buckets() -> np.ndarray:
+    """T5's bucket for each distance from a query to a key. Near ones have their own, and far ones share by a log."""
+    distances, half = np.arange(-_FARTHEST, _FARTHEST + 1), _DISTANCE_BUCKETS // 2
+    sizes, near = np.abs(distances), half // 2
+    far = near + np.log2(np.maximum(sizes, near) / near) / math.log2(_FARTHEST / near) * (half - near)
+    return (np.where(sizes < near, sizes, np.minimum(far, half - 1)) + half * (distances > 0)).astype(np.int32)
+
+
+class _Table(nn.Module):
+    shape: tuple[int, int]
+
+    @nn.compact
+    def __call__(self) -> jax.Array:
+        return jnp.asarray(self.param("w", nn.initializers.zeros, self.shape))
+
+
+class Stack(nn.Module):
+    """From the ids of texts or pairs to the state of each token. Each of `blocks` makes one, given its name."""
+
+    vocab_size: int
+    width: int
+    positions: int | None
+    blocks: Sequence[Callable[..., layers.TransformerBlock]]
+    distance_heads: int | None
+    token_types: bool
+    last_norm: bool
+    epsilon: float
+    dropout: float
+
+    @nn.compact
+    def __call__(
+        self, texts: Sequence[Ragged], special: Sequence[Sequence[int]], parts: Sequence[Windows], train: bool
+    ) -> Ragged:
+        """`special` has the ids before the first text, and those after each."""
+        embed = layers.Embedding(self.vocab_size, self.width, name="words")
+        vectors = list(map(embed, texts))
+        added = jnp.split(embed(np.concatenate(special, dtype=np.int32)), np.cumsum(list(map(len, special[:-1]))))
+        if self.token_types:
+            second = _Table((1, self.width), name="second_text")()
+            vectors[-1], added[-1] = map_rows(vectors[-1], lambda rows: rows + second), added[-1] + second
+        x = lay_out(vectors, added, parts)
+        if self.positions is not None:
+            x = layers.Positions(max_length=self.positions, name="positions")(x)
+        x = layers.Dropout(self.dropout)(layers.LayerNorm(epsilon=self.epsilon, name="norm")(x), train=train)
+        bias = None
+        if self.distance_heads is not None:
+            bias = _Table((_DISTANCE_BUCKETS, self.distance_heads), name="distances")()[_distance_buckets()].T
+        for number, block in enumerate(self.blocks):
+            x = block(name=f"layer{number}")(x, train=train, position_bias=bias)
+        if self.last_norm:
+            x = layers.LayerNorm(epsilon=self.epsilon, name="last_norm")(x)
+        return Ragged(keep_rows(is_real(x), x.values), x.offsets)
+
+
+class Head(nn.Module):
+    """From the features of texts, or a Ragged with those of words, to logits."""
+
+    classes: int | None
+    pooler: str | None
+    norm_epsilon: float | None
+    crf: bool
+    dropout: float
+
+    @nn.compact
+    def __call__(self, x: Any, train: bool) -> Any:
+        if self.pooler is not None:
+            x = layers.Dense(row_shape(x)[-1], ACTIVATIONS[self.pooler], name="pooler")(x)
+        if self.norm_epsilon is not None:
+            x = layers.LayerNorm(epsilon=self.norm_epsilon, name="norm")(x)
+        logits = layers.Dense(self.classes, name="fc")(layers.Dropout(self.dropout)(x, train=train))
+        return layers.CRF(name="crf")(logits) if self.crf and isinstance(x, Ragged) else logits

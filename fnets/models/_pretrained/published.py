@@ -1,0 +1,52 @@
+"""A pretrained model as its authors run it, with its head and its settings."""
+
+import warnings
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from fnets._core import PathLike, Ragged, show_all
+from fnets.data import Tokenizer
+from fnets.models._pretrained.encoder import Encoder
+from fnets.models._pretrained.files import ModelFiles
+
+
+class Published(NamedTuple):
+    """`task` is the name of one of `fnets.tasks`, and `labels` and `options` are what it is made from."""
+
+    module: Encoder
+    params: Any
+    tokenizer: Tokenizer
+    task: str
+    labels: list[str]
+    options: dict[str, Any]
+
+
+def read_published(source: PathLike, revision: str | None, max_length: int | None, pairs: bool | None) -> Published:
+    files = ModelFiles(source, revision, whole=True)
+    task, labels, head = files.head()
+    fields = files.fields()
+    fields |= files.tokens.reading(fields["positions"]) | head
+    if max_length is not None:
+        fields["max_length"] = max_length
+    if pairs and task in ("embed", "tag"):
+        raise ValueError(
+            f"{files.name} has no head for pairs, so it reads single texts. Leave pairs out, or train a head on pairs "
+            "with Encoder.from_pretrained."
+        )
+    if pairs or (pairs is None and files.takes_pairs()):
+        fields |= files.pair_fields()
+    module = Encoder(**fields, source=files.source, revision=revision)
+    one_token = Ragged(np.zeros(1, np.int32), (np.arange(2, dtype=np.int32),))
+    example = (one_token, one_token) if module.separators else one_token
+    params = files.weights(jax.eval_shape(lambda: module.init(jax.random.key(0), example))["params"])
+    if files.unreachable:
+        warnings.warn(
+            f"The hub cannot be asked whether {files.name} has {show_all(list(files.unreachable), 4)}, so any settings "
+            "there are left out; without modules.json, embeddings are a plain mean. Load it once with a network.",
+            stacklevel=3,
+        )
+    width = min(module.width, module.truncate_dim or module.width)
+    options = {"width": width, "mean": [0.0] * len(labels), "names": labels}  # Each task takes those that it knows.
+    return Published(module, params, files.tokens.tokenizer, task, labels, options)

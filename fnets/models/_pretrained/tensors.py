@@ -1,0 +1,68 @@
+"""Reading safetensors files a tensor at a time, so that loading needs little more memory than the weights."""
+
+import json
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+
+_FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
+_ALIGNMENT = 64  # XLA uses an array where it lies if it starts at a multiple of this, and copies it otherwise.
+_LENGTH_BYTES = 8  # They give the length of the header that follows.
+_BLOCK = 1 << 20  # Numbers that are read at once.
+
+
+def aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:
+    """float32 zeros that a CPU device can use without a copy."""
+    size = math.prod(shape) * np.float32().itemsize
+    room = np.zeros(size + _ALIGNMENT, np.uint8)
+    return room[-room.ctypes.data % _ALIGNMENT :][:size].view(np.float32).reshape(shape)
+
+
+class _Entry(NamedTuple):
+    path: Path
+    start: int
+    dtype: type
+    shape: tuple[int, ...]
+
+
+class Tensors:
+    """The floats in a model's files, by their names without `prefix`.
+
+    The library checks each file. Its reader is of no use here: it refuses bfloat16, and keeps all that it read mapped.
+    """
+
+    def __init__(self, paths: Iterable[Path], model: str, prefix: str) -> None:
+        self._model, self._entries = model, dict[str, _Entry]()
+        for path in paths:
+            try:
+                with safetensors.safe_open(path, "numpy") as checked, path.open("rb") as file:
+                    header = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
+                    names, first = checked.keys(), file.tell()
+            except safetensors.SafetensorError as error:
+                raise ValueError(f"The {path.name} of {model} is damaged ({error}). Fetch it again.") from None
+            for name in (name for name in names if header[name]["dtype"] in _FLOATS):
+                about, usual = header[name], name.removeprefix(prefix).replace(".gamma", ".weight")
+                self._entries[usual.replace(".beta", ".bias")] = _Entry(
+                    path, first + about["data_offsets"][0], _FLOATS[about["dtype"]], tuple(about["shape"])
+                )
+
+    def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+        """The tensor in float32, after checking that it has this shape."""
+        if (entry := self._entries.get(name)) is None:
+            raise ValueError(f"The weight '{name}' is missing from {self._model}. Fetch or save the whole model again.")
+        if entry.shape != shape:
+            raise ValueError(
+                f"The weight '{name}' of {self._model} has shape {list(entry.shape)}, but its configuration calls for "
+                f"{list(shape)}. Take config.json and the weights from one model."
+            )
+        tensor = aligned_zeros(shape)
+        with entry.path.open("rb") as file:
+            file.seek(entry.start)
+            for block in np.split(tensor.reshape(-1), range(_BLOCK, tensor.size, _BLOCK)):
+                block[:] = np.fromfile(file, entry.dtype, len(block))
+        return tensor
