@@ -22,10 +22,15 @@ from fnets.training import Batches
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MAX_LENGTH = 512  # Where contenders/with_transformers.py cuts a text.
 SIZES = (4, 16)  # Of Transformers' batches when it embeds.
-FAMILIES = {
-    MINILM: "AutoModel",
-    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": "AutoModelForSequenceClassification",
-}
+FAMILIES = [
+    MINILM,
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+    "cross-encoder/ms-marco-MiniLM-L6-v2",
+    "distilbert/distilroberta-base",
+    "FacebookAI/xlm-roberta-base",
+    "sentence-transformers/all-mpnet-base-v2",
+    "answerdotai/ModernBERT-base",
+]
 
 
 class Peer:
@@ -49,20 +54,23 @@ def agreement(peer, reviews, options):
         reviews.texts[0][:400],
         max(reviews.texts[:200], key=len),
     ]
-    print("| model | largest difference in hidden states | in embeddings or probabilities |\n|---|---|---|")
-    for name, head in FAMILIES.items():
-        with tempfile.TemporaryDirectory() as folder:
-            peer.seconds("outputs", name, texts, head, f"{folder}/theirs.npz")
-            theirs = dict(np.load(f"{folder}/theirs.npz"))
+    rows = [["model", "hidden states", "embeddings, probabilities or scores"]]
+    for name in FAMILIES:
         model = fnets.pretrained(name, max_length=MAX_LENGTH)
-        run = jax.jit(model.module.apply, static_argnames="method")
-        states = run({"params": model.params}, model.tokenizer.encode(texts), method="hidden_states")
-        scores = (model.embed if model.task == "embed" else model.probabilities)(texts)
+        sides = [texts, texts[::-1]][: len(model.inputs)]
+        with tempfile.TemporaryDirectory() as folder:
+            peer.seconds("outputs", name, sides, model.task != "embed", f"{folder}/theirs.npz")
+            theirs = dict(np.load(f"{folder}/theirs.npz"))
+        ids, run = tuple(map(model.tokenizer.encode, sides)), jax.jit(model.module.apply, static_argnames="method")
+        states = run({"params": model.params}, ids, method="hidden_states")
+        scores = model.scores(list(zip(*sides, strict=True)) if sides[1:] else texts)
+        scores = scores / np.linalg.norm(scores, axis=1, keepdims=True) if model.task == "embed" else scores
         ours = {"states": np.asarray(states.values)[: states.lengths.sum()], "scores": scores}
-        differences = [np.abs(ours[key] - theirs[key]).max() for key in ours]
-        print(f"| `{name}` | {differences[0]:.1e} | {differences[1]:.1e} |", flush=True)
-        if not max(differences) < 1e-4:
-            raise SystemExit("That is more than 1e-4.")
+        rows.append([f"`{name}`", *(f"{np.abs(ours[key] - theirs[key]).max():.1e}" for key in ours)])
+        print(rows[-1], "of states up to", np.abs(theirs["states"]).max(), flush=True)
+    publish("pretrained.md", "agreement", rows)
+    if not max(float(cell) for row in rows[1:] for cell in row[1:]) < 1e-4:
+        raise SystemExit("That is more than 1e-4.")
 
 
 def step(peer, reviews, options):

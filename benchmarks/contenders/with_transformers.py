@@ -26,22 +26,21 @@ def learner(name):
     return model, torch.optim.AdamW(model.parameters(), lr=1e-4, weight_decay=0, fused=True)
 
 
-def padded(name, texts):
+def padded(name, *sides):
     """Padded only to the longest text of the batch."""
-    return tokenizer(name)(texts, padding=True, truncation=True, max_length=512, return_tensors="pt")
+    return tokenizer(name)(*sides, padding=True, truncation=True, max_length=512, return_tensors="pt")
 
 
 @torch.inference_mode()
-def outputs(name, texts, head, path):
-    batch = padded(name, texts)
-    real = batch["attention_mask"].bool()
-    model = getattr(transformers, head).from_pretrained(name).eval()
-    result = model(**batch, output_hidden_states=True)
-    found = {"states": result.hidden_states[-1][real]}
-    if hasattr(result, "logits"):
-        found["scores"] = result.logits.softmax(-1)
-    else:
-        found["scores"] = mean(result.last_hidden_state, batch)
+def outputs(name, sides, has_head, path):
+    batch = padded(name, *sides)
+    auto = transformers.AutoModelForSequenceClassification if has_head else transformers.AutoModel
+    model = auto.from_pretrained(name, dtype=torch.float32).eval()
+    states = model.base_model(**batch).last_hidden_state
+    found = {"states": states[batch["attention_mask"].bool()], "scores": mean(states, batch)}
+    if has_head:
+        logits = model(**batch).logits
+        found["scores"] = logits.softmax(-1) if logits.shape[1] > 1 else logits[:, 0]
     np.savez(path, **{key: value.numpy() for key, value in found.items()})
 
 

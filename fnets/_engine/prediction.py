@@ -36,7 +36,12 @@ class Predictor:
     """`function(weights, *inputs)`, which returns arrays or Raggeds with an entry for each example, in fixed shapes.
 
     Input with a chunk for each device runs on all of them, and less on this process's first.
+
+    Attributes:
+        before: a predictor that runs first, and whose result the function takes in place of the inputs.
     """
+
+    before: "Predictor | None" = None
 
     def __init__(
         self,
@@ -63,6 +68,7 @@ class Predictor:
 
     def __call__(self, weights: Resident, batch: Any) -> Any:
         """The results for a tuple of inputs on the host, which have at least one example."""
+        batch = batch if self.before is None else (self.before(weights, batch),)
         results: list[tuple[Any, Any]] = []
         running: list[Running] = []
 
@@ -83,6 +89,9 @@ class Predictor:
 
     def warm_up(self, weights: Resident, like: Any) -> None:
         """Compile every shape that a request can have, for batches like this one."""
+        if self.before is not None:
+            self.before.warm_up(weights, like)
+            like = (self.before(weights, like),)
         for shards in self.buckets.every_request(like, self._all.replicas):
             self._start(weights, shards).by_shard()
 

@@ -2,7 +2,7 @@
 
 from fnets.inference._artifacts import load, save
 from fnets.inference._explanation import Explanation
-from fnets.inference._model import Model, as_given, encode_all, features_function, fields_for, reading_of
+from fnets.inference._model import Model, as_given, encode_all, features_predictor, fields_for, reading_of
 from fnets.inference._pretrained import pretrained
 from fnets.inference._ranking import Ranked
 from fnets.tasks import Mistake, Report, Scores, Span

@@ -26,7 +26,6 @@ from fnets._core import (
     show,
     show_all,
     show_static,
-    unit_length,
 )
 from fnets._engine import Deferred, FixedBuckets, Predictor, Resident, choose_places, count_examples, take
 from fnets._views import block, html_table, shortened, tag
@@ -34,7 +33,7 @@ from fnets.data import UNNAMED, Columns, Tokenizer, cells_of, check_texts
 from fnets.inference._explanation import Explanation, explain
 from fnets.inference._ranking import Ranked, rank
 from fnets.inputs import INPUTS, Ids, Input, Text, Words, cut_together
-from fnets.tasks import TASKS, Span, Task, make_task
+from fnets.tasks import TASKS, Span, Task, make_task, unit_rows
 
 
 class _HeldWeights(Resident):
@@ -77,13 +76,13 @@ def module_function(module: Any, task: Task, names: Sequence[str]) -> Callable[.
     return forward
 
 
-def features_function(module: Any, names: Sequence[str]) -> Callable[..., Any]:
+def features_predictor(module: Any, names: Sequence[str], places: Sequence[Any]) -> Predictor:
     """From the weights and each encoded input to what the head of a module with `features` reads."""
 
     def forward(weights: Any, *inputs: Any) -> Any:
         return module.apply({"params": weights["params"]}, as_given(names, inputs), method="features")
 
-    return forward
+    return Predictor(forward, places, FixedBuckets())
 
 
 def _input_for(tokenizer: Tokenizer, task: Task, module: Any) -> Input:
@@ -261,13 +260,12 @@ class Model:
         if "embed" in self.task_spec.methods or not has_features:
             self._expect("embed")
             return self.scores(texts)
-        return self._run(self._embedder, self.encode(texts))
+        return unit_rows(self._run(self._features, self.encode(texts)))
 
     @functools.cached_property
-    def _embedder(self) -> Predictor:
-        features = features_function(self.module, list(self.inputs))
-        places = self._predictor().places
-        return Predictor(lambda *arguments: unit_length(features(*arguments)), places, FixedBuckets())
+    def _features(self) -> Predictor:
+        whole = self._predictor()
+        return whole.before or features_predictor(self.module, list(self.inputs), whole.places)
 
     def rank(
         self, query: str, passages: Iterable[str], *, top: int | None = None, label: str | None = None

@@ -2,7 +2,7 @@
 
 from fnets.tasks._base import TASKS, Task, make_task
 from fnets.tasks._classify import Classify, Multilabel
-from fnets.tasks._embed import Embed, Match, cosines
+from fnets.tasks._embed import Embed, Match, cosines, unit_rows
 from fnets.tasks._regress import Regress
 from fnets.tasks._report import Mistake, Report, Scores
 from fnets.tasks._sequences import Generate, Transcribe

@@ -18,13 +18,14 @@ from fnets.tasks._report import Report
 _QUERIES_AT_ONCE = 1024
 
 
-def _unit(vectors: np.ndarray) -> np.ndarray:
+def unit_rows(vectors: np.ndarray) -> np.ndarray:
+    """`unit_length` on the host."""
     return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
 
 
 def cosines(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Of each row of `a` with that of `b`, or with its only one."""
-    return (_unit(a) * _unit(b)).sum(-1)
+    return (unit_rows(a) * unit_rows(b)).sum(-1)
 
 
 def _ranks_of_partners(vectors: np.ndarray, ids: np.ndarray) -> np.ndarray:
@@ -102,7 +103,7 @@ class Embed(Task):
 
     def report(self, scores: np.ndarray, data: Dataset) -> Report:
         if data.label_form == "none":
-            ranks = _ranks_of_partners(_unit(scores), checksums(data))
+            ranks = _ranks_of_partners(unit_rows(scores), checksums(data))
             return Report(len(data), accuracy=float((ranks == 1).mean()), metrics={"mrr": float((1 / ranks).mean())})
         found, expected = cosines(scores[:, 0], scores[:, 1]), np.array(list(data.labels), np.float64)
         points = sample_points(expected[:, None], self._as_scores(found)[:, None])

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from fnets._core import count_of, find_kind, offer, show, show_all
-from fnets._engine import take
+from fnets._engine import Predictor, take
 from fnets.data import (
     UNNAMED,
     Columns,
@@ -50,6 +50,7 @@ class Examples:
     rows: np.ndarray  # Those of them that are trained on.
     hashes: np.ndarray | None  # Of their inputs.
     validation: tuple[Dataset, tuple[Any, ...]] | None  # With each encoded input.
+    features: Predictor | None = None  # If what this gave has taken the place of the encoded inputs.
 
     @property
     def sides(self) -> int:

@@ -232,7 +232,9 @@ class _Models:
         make = functools.partial(Model.from_module, module, {}, inputs=examples.inputs, task=examples.task)
         # Processes validate together, but each uses its model alone.
         self._blank = make(devices=local_places(places))
-        self._shared = self._blank if len(local_places(places)) == len(places) else make(devices=places)
+        is_local = len(local_places(places)) == len(places)
+        self._shared = self._blank if is_local and examples.features is None else make(devices=places)
+        self._blank._predictor().before = examples.features
         self._blank.settings, self._blank.columns, self._blank._trained_on = (
             settings.to_dict(),
             columns,

@@ -5,17 +5,19 @@ A module takes part by having a method `features`, whose result its call takes i
 linear model on them: with few examples, gradient steps from random numbers spoil the encoder before they get that far.
 """
 
+import collections
 import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from fnets._core import jit_quickly, offers, pack_arrays, unpack_arrays
-from fnets._engine import FixedBuckets, Predictor, Resident, from_first_process, local_places, take
-from fnets.inference import features_function
+from fnets._core import offers, pack_arrays, unpack_arrays
+from fnets._engine import Resident, from_first_process, local_places, take
+from fnets.inference import features_predictor
 from fnets.tasks import Task
 from fnets.training._examples import Examples
 
@@ -24,7 +26,9 @@ _VARIANCES = (0.1, 1.0, 10.0, 100.0, 1000.0)
 _VARIANCE_FOR_LABELS = 100.0
 _VARIANCE_FOR_NUMBERS = 3.0
 _MOST_ITERATIONS = 200
-_TOLERANCE = 1e-7  # The share of the loss that an iteration must gain, which is what float32 can still tell.
+_HISTORY = 10
+_TOLERANCE = 1e-7  # The share of the loss that a step must promise, which is what float32 can still tell.
+_LEAST_GAIN = 1e-4  # The share of that promise which it must keep, or be halved.
 
 Layer = dict[str, np.ndarray]
 
@@ -32,10 +36,10 @@ Layer = dict[str, np.ndarray]
 def _summed_loss(task: Task, targets: Any) -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
     """From the outputs to the task's loss over all examples, and its gradient."""
 
-    @jit_quickly
+    @jax.jit
     def each(outputs: jax.Array, targets: Any) -> tuple[jax.Array, jax.Array]:
         losses, pull_back = jax.vjp(lambda outputs: task.loss(outputs, targets), outputs)
-        return losses, pull_back(jax.numpy.ones_like(losses))[0]
+        return losses, pull_back(jnp.ones_like(losses))[0]
 
     def loss(outputs: np.ndarray) -> tuple[float, np.ndarray]:
         losses, gradient = jax.device_get(each(outputs, targets))
@@ -44,19 +48,43 @@ def _summed_loss(task: Task, targets: Any) -> Callable[[np.ndarray], tuple[float
     return loss
 
 
+def _lbfgs(objective: Callable[[np.ndarray], tuple[float, np.ndarray]], at: np.ndarray) -> np.ndarray:
+    """The minimum of a convex function. Importing SciPy's solver, or compiling Optax's, takes longer than solving."""
+    value, gradient = objective(at)
+    history: collections.deque[tuple[np.ndarray, np.ndarray, float]] = collections.deque(maxlen=_HISTORY)
+    scale = 1 / max(float(np.linalg.norm(gradient)), 1)
+    for _ in range(_MOST_ITERATIONS):
+        step, shares = -gradient, []
+        for moved, change, curvature in reversed(history):
+            shares.append(moved @ step / curvature)
+            step = step - shares[-1] * change
+        step = step * scale
+        for (moved, change, curvature), share in zip(history, reversed(shares), strict=True):
+            step = step + (share - change @ step / curvature) * moved
+        while (promised := -float(gradient @ step)) > _TOLERANCE * abs(value):
+            new_value, new_gradient = objective(at + step)
+            if value - new_value >= _LEAST_GAIN * promised:
+                break
+            step = step / 2
+        else:
+            break
+        if (curvature := float(step @ (change := new_gradient - gradient))) > 0:
+            history.append((step, change, curvature))
+            scale = curvature / float(change @ change)
+        at, value, gradient = at + step, new_value, new_gradient
+    return at
+
+
 def _minimize(x: np.ndarray, loss: Callable[..., Any], variance: float, start: np.ndarray) -> np.ndarray:
     """The weights `[width + 1, outputs]`, with the bias last, that have the least loss under this prior."""
-    from scipy.optimize import minimize
 
     def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
-        weights = flat.reshape(start.shape)
-        w, b = weights[:-1], weights[-1:]
-        value, gradient = loss(x @ w.astype(x.dtype) + b.astype(x.dtype))
+        w, b = np.split(flat.reshape(start.shape), [-1])
+        value, gradient = loss(x @ w + b)
         slopes = np.concatenate([x.T @ gradient + w / variance, gradient.sum(0, keepdims=True)])
-        return value + np.square(w).sum() / (2 * variance), slopes.ravel()
+        return value + np.square(w).sum(dtype=np.float64) / (2 * variance), slopes.ravel()
 
-    options = {"maxiter": _MOST_ITERATIONS, "ftol": _TOLERANCE}
-    return minimize(objective, start.ravel(), jac=True, method="L-BFGS-B", options=options).x.reshape(start.shape)
+    return _lbfgs(objective, start.ravel()).reshape(start.shape)
 
 
 def solve_layer(
@@ -65,11 +93,11 @@ def solve_layer(
     """A dense layer on features `[examples, width]`. Held-out features and targets choose how much it is shrunk."""
     mean = x.mean(0, keepdims=True)
     spread = np.float32(math.sqrt(np.square(x - mean).sum(1).mean()) or 1)
-    x, loss, weights = (x - mean) / spread, _summed_loss(task, targets), np.zeros((x.shape[1] + 1, outputs))
+    x, loss, weights = (x - mean) / spread, _summed_loss(task, targets), np.zeros((x.shape[1] + 1, outputs), x.dtype)
 
     def as_layer(weights: np.ndarray) -> Layer:
-        w = (weights[:-1] / spread).astype(np.float32)
-        return {"w": w, "b": (weights[-1] - mean[0] @ w).astype(np.float32)}
+        w = weights[:-1] / spread
+        return {"w": w, "b": weights[-1] - mean[0] @ w}
 
     if held_out is None:
         return as_layer(_minimize(x, loss, _VARIANCE_FOR_LABELS if task.labels else _VARIANCE_FOR_NUMBERS, weights))
@@ -90,8 +118,9 @@ def start_head(
     replaces = replaces and offers(module, "features") and bool(getattr(module, "head_only", False))
     if not (solves or replaces):
         return params, examples
-    predictor = Predictor(features_function(module, list(examples.inputs)), local_places(places), FixedBuckets())
-    weights, inputs, task = Resident({"params": params}), examples.batch["inputs"], examples.task
+    predictor = features_predictor(module, list(examples.inputs), local_places(places))
+    weights = Resident({"params": params, "temperature": np.float32(1)})  # As a model's, which reuses the compilation.
+    inputs, task = examples.batch["inputs"], examples.task
     features = predictor(weights, tuple(inputs.values()) if len(examples.inputs) > 1 else (inputs,))
     validation = examples.validation and (examples.validation[0], (predictor(weights, examples.validation[1]),))
     if solves:
@@ -102,5 +131,6 @@ def start_head(
             layer = unpack_arrays(from_first_process(pack_arrays(layer)))
         params = {**params, "head": {**params["head"], "fc": layer}}
     if replaces:
-        examples = dataclasses.replace(examples, batch=examples.batch | {"inputs": features}, validation=validation)
+        batch = examples.batch | {"inputs": features}
+        examples = dataclasses.replace(examples, batch=batch, validation=validation, features=predictor)
     return params, examples
