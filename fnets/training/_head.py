@@ -9,7 +9,7 @@ import collections
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -38,7 +38,7 @@ def _summed_loss(task: Task, targets: Any) -> Callable[[np.ndarray], tuple[float
 
     @jax.jit
     def each(outputs: jax.Array, targets: Any) -> tuple[jax.Array, jax.Array]:
-        losses, pull_back = jax.vjp(lambda outputs: task.loss(outputs, targets), outputs)
+        losses, pull_back = jax.vjp(lambda outputs: cast(jax.Array, task.loss(outputs, targets)), outputs)
         return losses, pull_back(jnp.ones_like(losses))[0]
 
     def loss(outputs: np.ndarray) -> tuple[float, np.ndarray]:
@@ -125,8 +125,8 @@ def start_head(
     validation = examples.validation and (examples.validation[0], (predictor(weights, examples.validation[1]),))
     if solves:
         held_out = validation and (validation[1][0], task.targets(validation[0]))
-        chosen = take((features, examples.batch["targets"]), examples.rows)
-        layer = solve_layer(task, params["head"]["fc"]["b"].size, *chosen, held_out)
+        x, targets = take((features, examples.batch["targets"]), examples.rows)
+        layer = solve_layer(task, params["head"]["fc"]["b"].size, x, targets, held_out)
         if len(local_places(places)) < len(places):  # Machines may round differently, and must start alike.
             layer = unpack_arrays(from_first_process(pack_arrays(layer)))
         params = {**params, "head": {**params["head"], "fc": layer}}

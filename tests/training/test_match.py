@@ -122,8 +122,10 @@ def test_pairs_need_no_label(tmp_path):
 
 
 def test_a_net_learns_to_match_alike_on_one_device_and_on_three():
-    options = {"task": "match", "epochs": 25, "batch_size": 7, "optimizer": optax.sgd, "learning_rate": 0.02}
-    one, three = (fnets.fit(BOW, PAIRS, **options, devices=devices, progress=False) for devices in (1, 3))
+    net = fnets.models.BOW(embedding=32, hidden=32, dense=32, dropout=0.0)
+    options = {"task": "match", "epochs": 40, "batch_size": 7, "optimizer": optax.sgd, "learning_rate": 0.01}
+    twice = PAIRS * 2  # A word that occurs once gets no id of its own.
+    one, three = (fnets.fit(net, twice, **options, valid_fraction=0, devices=n, progress=False) for n in (1, 3))
     questions, answers = zip(*PAIRS, strict=True)
     assert_close(three.embed(questions), one.embed(questions), 2e-3)
     assert_close(np.linalg.norm(one.embed(questions), axis=1), np.ones(len(PAIRS)))

@@ -31,7 +31,8 @@ class _Packers:
 
     def _start(self, cell: Any) -> None:
         request, place = self._request, self._source.place
-        names = request.names or request.text[: len(request.kinds)] or (cell if isinstance(cell, Mapping) else ())
+        keys = tuple(cell) if isinstance(cell, Mapping) else ()
+        names: Sequence[Any] = request.names or request.text[: len(request.kinds)] or keys
         kinds = request.kinds if request.text or not names else ()
         if request.pairs and isinstance(cell, tuple | list):
             known = (request.found.columns.text, request.text, request.trained.text, side_names(len(cell)))

@@ -164,12 +164,12 @@ def _columnar(names: list[Any], column: Callable[[int], Any], request: Request) 
         yield from ((row, text, None) for row, text in enumerate(texts))
         return
     labels = cells_of(column(label), names[label])
-    for row, (text, label) in enumerate(itertools.zip_longest(texts, labels, fillvalue=_ABSENT)):
-        if text is _ABSENT or label is _ABSENT:
+    for row, (text, cell) in enumerate(itertools.zip_longest(texts, labels, fillvalue=_ABSENT)):
+        if text is _ABSENT or cell is _ABSENT:
             longer = row + 1 + sum(1 for _ in itertools.islice(labels if text is _ABSENT else texts, 10_000_000))
             counts = (row, longer) if text is _ABSENT else (longer, row)
             raise ValueError("There are {:,} texts but {:,} labels. Give one label for each text.".format(*counts))
-        yield row, text, label
+        yield row, text, cell
 
 
 def _side_by_side(columns: list[Iterator[Any]]) -> Iterator[Any]:

@@ -47,7 +47,8 @@ def _optimizer(learning_rate: Any) -> optax.GradientTransformation:
 
 def _mean_words(data: Dataset) -> float:
     columns = (one_input(data[:1000], name).texts for name in data.kinds)
-    return sum(np.mean([len(text.split() if isinstance(text, str) else text) for text in own]) for own in columns)
+    means = [np.mean([len(text.split() if isinstance(text, str) else text) for text in own]) for own in columns]
+    return float(sum(means))
 
 
 def defaults(data: Dataset, task: Any, size: int, head_only: bool, linear_probe: bool) -> dict[str, Any]:
