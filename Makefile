@@ -10,13 +10,13 @@ demo: $(VENV)/.installed
 	$(BIN)/fnets demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -n 2 -m "not slow"
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
 
 test-slow: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -n 2 -m slow
+	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
 
 test-stock: $(VENV)/.installed-dev
-	FNETS_TEST_COMPILER=stock $(BIN)/pytest -q -n 2 $(KERNEL_TESTS)
+	FNETS_TEST_COMPILER=stock $(BIN)/pytest -q -n 2 --dist worksteal $(KERNEL_TESTS)
 
 test-newest: $(VENV)/.installed-dev
 	$(BIN)/python .ci/newest_jax.py

@@ -13,4 +13,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         python = make_environment(Path(folder, "newest"), python, "--editable", f"{ROOT}[dev]")
         subprocess.run([python, "-c", "import jax; print('JAX', jax.__version__)"], check=True)
-        sys.exit(subprocess.run([python, "-m", "pytest", "-q", "-n", "2"], cwd=ROOT).returncode)
+        sys.exit(subprocess.run([python, "-m", "pytest", "-q", "-n", "2", "--dist", "worksteal"], cwd=ROOT).returncode)

@@ -125,8 +125,6 @@ def _train(options: Namespace) -> None:
     if module is None:
         module = default_module(data)
         module = module.clone(**_fields(options, module, "the default model"))
-    if leads and start is None and isinstance(module, models.Ngram):
-        _mention_few_shot(data)
     if test is not None:
         check_test(test, data, valid, start, options.vocab_size, options.tokenizer)
     settings = {name: value for name, value in vars(options).items() if name in signature(fit).parameters}
@@ -135,6 +133,8 @@ def _train(options: Namespace) -> None:
     if not leads:
         return
     _save(model, options.output)
+    if start is None and isinstance(module, models.Ngram):
+        _mention_few_shot(data)
     report = None if test is None else evaluate(model, test)
     if options.json:
         result = {"epochs": model.history, "best_epoch": model.best_epoch, "resumed_from": model.resumed_from}

@@ -257,10 +257,10 @@ class Model:
         An encoder that was fine-tuned to classify or regress single texts gives what its head reads, at a length of 1.
         """
         has_features = offers(self.module, "features") and len(self.inputs) == 1 and not self.task_spec.per_token
-        if "embed" in self.task_spec.methods or not has_features:
-            self._expect("embed")
-            return self.scores(texts)
-        return unit_rows(self._run(self._features, self.encode(texts)))
+        if has_features and not self._answers("embed"):
+            return unit_rows(self._run(self._features, self.encode(texts)))
+        self._expect("embed")
+        return self.scores(texts)
 
     @functools.cached_property
     def _features(self) -> Predictor:
@@ -287,9 +287,12 @@ class Model:
             raise TypeError(f"explain takes one text, but got {describe(text)}. Pass a string.")
         return explain(lambda texts: self.run(self.encode(texts)), task, text, label)
 
+    def _answers(self, method: str) -> bool:
+        return method in self.task_spec.methods
+
     def _expect(self, method: str) -> Any:
         """The task, if it gives the answer to this method."""
-        if method not in self.task_spec.methods:
+        if not self._answers(method):
             instead = " or ".join(self.task_spec.methods[:2])
             raise TypeError(f"This model's task is {self.task!r}, so it has no answer to {method}. Call {instead}.")
         return self.task_spec

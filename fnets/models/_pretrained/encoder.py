@@ -13,9 +13,9 @@ import numpy as np
 from fnets import layers, ops
 from fnets._core import PathLike, Ragged, describe, expect_ragged, is_array, is_float, take_rows, unit_length
 from fnets.data import Dataset, Tokenizer
-from fnets.models._pretrained import recipes
 from fnets.models._pretrained.files import ModelFiles
 from fnets.models._pretrained.parts import ACTIVATIONS, Head, Stack
+from fnets.models._pretrained.recipes import default_options, has_pairs, has_small_classes
 from fnets.models._pretrained.windows import Windows, by_word, cover, cut, cut_pair, share_empty
 
 _POOLS = ("mean", "first")
@@ -138,7 +138,7 @@ class Encoder(nn.Module, kw_only=True):
     def adapted(self, data: Dataset, task: Any) -> Self:
         """This encoder with the fields that follow from the examples and the task."""
         fields: dict[str, Any] = {"published_pooling": True}  # It has then done its job, and no artifact needs it.
-        if recipes.has_pairs(data) and self.separators is None:
+        if has_pairs(data) and self.separators is None:
             fields |= self._files().pair_fields()
         if task.compares and self.head_only:
             raise ValueError(f"The task {task.name!r} has no head, so head_only leaves nothing to train. Leave it out.")
@@ -148,20 +148,20 @@ class Encoder(nn.Module, kw_only=True):
         suits_a_probe = not (task.compares or task.per_token or self.pooler)
         if self.linear_probe and not suits_a_probe:
             raise ValueError("linear_probe is for one dense layer on whole texts or pairs. Leave it out.")
-        if self.linear_probe is None and suits_a_probe and (self.head_only or recipes.has_small_classes(data, task)):
+        if self.linear_probe is None and suits_a_probe and (self.head_only or has_small_classes(data, task)):
             fields["linear_probe"] = True
         return self.clone(**fields)
 
     @nn.nowrap
     def defaults(self, data: Dataset, task: Any = None) -> dict[str, Any]:
         """The default options of `fit` for this data."""
-        if recipes.has_pairs(data) != bool(self.separators) and self.classes is not None:
+        if has_pairs(data) != bool(self.separators) and self.classes is not None:
             takes, has = ("pairs", "single texts") if self.separators else ("single texts", "pairs")
             raise ValueError(
                 f"This model reads {takes}, but the examples are {has}. Train a new head on its encoder, with "
                 "Encoder.from_pretrained."
             )
-        return recipes.defaults(data, task, self.width * self.depth, self.head_only, bool(self.linear_probe))
+        return default_options(data, task, self.width * self.depth, self.head_only, bool(self.linear_probe))
 
     @nn.nowrap
     def _files(self, *, for_words: bool = False) -> ModelFiles:

@@ -51,7 +51,7 @@ def _mean_words(data: Dataset) -> float:
     return float(sum(means))
 
 
-def defaults(data: Dataset, task: Any, size: int, head_only: bool, linear_probe: bool) -> dict[str, Any]:
+def default_options(data: Dataset, task: Any, size: int, head_only: bool, linear_probe: bool) -> dict[str, Any]:
     """The options of `fit` for an encoder whose width times depth is `size`."""
     has_head = task is None or not task.compares
     examples = len(data) if has_head else len(data) // 2  # `data` then has each text alone.
