@@ -65,11 +65,11 @@ def assert_same_answers(found, expected):
         np.testing.assert_allclose(found, expected, atol=2e-6)
 
 
-def altered(source, target, change, version=1):
+def altered(source, target, change, version=None):
     """A copy with valid checksums, whose manifest and parts `change` has had its way with."""
     manifest, parts = read_archive(source, "artifact", 2)
     change(manifest, parts)
-    write_archive(target, "artifact", version, manifest, parts)
+    write_archive(target, "artifact", version or manifest["format_version"], manifest, parts)
     return target
 
 

@@ -56,7 +56,7 @@ def default_options(data: Dataset, task: Any, size: int, head_only: bool, linear
     has_head = task is None or not task.compares
     examples = len(data) if has_head else len(data) // 2  # `data` then has each text alone.
     batch_size = 16 if (examples < 2000 and not linear_probe) or _mean_words(data) > 60 else 32
-    epochs = min(max(math.ceil(_STEPS * batch_size / examples), 2), 8)
+    epochs = min(max(math.ceil(_STEPS * batch_size / examples), 2), 5 if linear_probe else 8)
     shared = {"batch_size": batch_size, "schedule": "linear", "epochs": epochs}
     if linear_probe and _examples_for_a_label(data) < _FEW_SHOT:
         shared["valid_fraction"] = 0.0
