@@ -17,6 +17,7 @@ from fnets.data._dataset import (
     one_input,
     respelled,
     stacked,
+    warn_of_overlap,
 )
 from fnets.data._limits import MAX_LENGTH
 from fnets.data._reading import (
@@ -39,7 +40,7 @@ from fnets.data._reading import (
     with_numbers,
     with_tokens,
 )
-from fnets.data._tokenizing import TOKENIZER_FILE, Tokenizer, check_texts, word_offsets, word_piece
+from fnets.data._tokenizing import TOKENIZER_FILE, Tokenizer, check_texts, is_mostly_unspaced, word_offsets, word_piece
 from fnets.data._vectors import read_vectors
 
 __all__ = ["Dataset", "Tokenizer", "fetch_imdb", "read", "read_texts", "read_vectors", "sample", "word_offsets"]

@@ -7,6 +7,7 @@ import itertools
 import json
 import mmap
 import operator
+import warnings
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, overload
@@ -336,3 +337,13 @@ def _select(rows: np.ndarray, index: Any) -> Any:
 
 def respell(labels: list[Any], spelling: dict[str, str]) -> list[Any]:
     return [spelling.get(x, x) if isinstance(x, str) else [spelling.get(name, name) for name in x] for x in labels]
+
+
+def warn_of_overlap(trained_on: np.ndarray | None, data: Dataset, what: str) -> None:
+    hashes = None if trained_on is None else input_hashes(data)
+    if trained_on is not None and hashes is not None and len(seen := np.flatnonzero(np.isin(hashes, trained_on))):
+        warnings.warn(
+            f"{len(seen):,} of the {len(data):,} {what} texts also occur in the training data, first at "
+            f"{data.origin(int(seen[0]))}. They make the score look better than it will be on new texts.",
+            stacklevel=3,
+        )

@@ -223,3 +223,38 @@ def test_ids_decode_by_the_tokenizers_own_decoder():
     assert tokenizer.decode(tokenizer.encode(["aB B a"])[0]) == "aB B a" and tokenizer.decode([]) == ""
     with pytest.raises(ValueError, match="The id 4 is outside the vocabulary"):
         tokenizer.decode([4])
+
+
+def test_unknown_words_are_spelled_as_the_library_spells_them():
+    tokenizer = Tokenizer.learn(["a cat sat", "cats"], spelling=True)
+    text = "Cat acts, a cxt"
+    assert tokenizer.tokens(text) == ["cat", "a", "##c", "##t", "##s", "<unk>", "a", "c", "<unk>", "##t"]
+    (ids,) = tokenizer.encode([text]).to_list()
+    assert library_ids(tokenizer.to_json(), text) == ids
+    assert np.flatnonzero(tokenizer.is_known(np.array(ids[:7]))).tolist() == [0, 6]
+    assert Tokenizer.learn(["a cat sat", "cats"] * 3, spelling=True, vocab_size=9).vocab_size <= 9
+
+
+@pytest.mark.parametrize("options", [{}, {"punctuation": False}, {"spelling": True}, {"characters": True}])
+def test_an_extended_tokenizer_keeps_its_ids_and_its_rules(options):
+    before = Tokenizer.from_json(Tokenizer.learn(["a cat, a dog"], **options).to_json())
+    after, whole = before.extended(["Zoë, a bird"]), Tokenizer.learn(["a cat, a dog", "Zoë, a bird"], **options)
+    assert after.vocabulary[: before.vocab_size] == before.vocabulary
+    assert sorted(after.vocabulary) == sorted(whole.vocabulary)
+    assert after.tokens("ZOË, a cab") == whole.tokens("ZOË, a cab")
+    assert before.extended(["Zoë, a bird"], 1).vocab_size == before.vocab_size + 1
+
+
+def test_a_tokenizer_of_pieces_is_not_extended():
+    assert (pieces := Tokenizer.from_words(PIECES)).extended(["zebra"]) is pieces
+
+
+def test_an_added_token_keeps_its_spelling_in_a_vocabulary_of_bytes():
+    split = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "special"], False) | {"normalized": True}
+    runs = [" " * count for count in range(2, 22)]
+    vocab = {token: id for id, token in enumerate(["a", "Ġ", *runs])}
+    added = [{"id": vocab[run], "content": run, **flags} for run in runs]
+    model = {"type": "BPE", "vocab": vocab, "merges": []}
+    definition = {"version": "1.0", "added_tokens": added, "pre_tokenizer": split, "decoder": split, "model": model}
+    assert Tokenizer.from_json(json.dumps(definition)).vocabulary == list(vocab)

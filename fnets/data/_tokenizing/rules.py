@@ -5,7 +5,7 @@ The file is written here and not by the library, so that it has the same bytes u
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from fnets._core import show
 from fnets.data._limits import check_text
@@ -13,6 +13,7 @@ from fnets.data._tokenizing.library import Definition, spell
 
 UNKNOWN = "<unk>"
 CHARACTER = "CHAR:"  # No lower-cased word can start with it.
+CONTINUED = "##"  # Before a piece that continues a word. No word starts with it, since "#" stands alone.
 
 LINE_BREAK = r"<[Bb][Rr] ?/?>"
 COMMON_MARKS = ".,;:'\"()*/-"  # A seventh of the tokens of English prose.
@@ -62,6 +63,12 @@ def text_rules(lowercase: bool = True, punctuation: bool = True) -> Definition:
     return _rules(normalizers + [{"type": "Lowercase"}] * lowercase, {"type": "Sequence", "pretokenizers": steps})
 
 
+def is_mostly_unspaced(texts: Iterable[str]) -> bool:
+    """Whether most of their letters are of scripts that are written without spaces."""
+    text = " ".join(texts)
+    return 2 * len(re.findall(f"[{UNSPACED}]", text)) > sum(map(str.isalpha, text))
+
+
 def word_rules() -> Definition:
     """For words that are split already, and stay whole."""
     return _rules([{"type": "NFKC"}, {"type": "Lowercase"}], None)
@@ -79,11 +86,23 @@ def word_level(rules: Definition, words: Sequence[str], unknown: str = UNKNOWN) 
     return rules | {"model": {"type": "WordLevel", "vocab": vocab, "unk_token": unknown}}
 
 
+_SPELLING = {"type": "BPE", "merges": [], "ignore_merges": True, "continuing_subword_prefix": CONTINUED}
+
+
+def with_spelling(rules: Definition, tokens: Sequence[str]) -> Definition:
+    """Byte-pair encoding with no merges: a word in the vocabulary is one token, and any other is its characters."""
+    return rules | {"model": word_level(rules, tokens)["model"] | _SPELLING}
+
+
+def is_spelling(model: Definition) -> bool:
+    return all(model.get(key) == value for key, value in _SPELLING.items())
+
+
 def word_piece(words: Sequence[str], lowercase: bool) -> Definition:
     """What BERT's vocab.txt stands for."""
     bert = {"clean_text": True, "handle_chinese_chars": True, "strip_accents": None, "lowercase": lowercase}
     rules = word_level(_rules([{"type": "BertNormalizer", **bert}], {"type": "BertPreTokenizer"}), words, "[UNK]")
-    rules["model"] |= {"type": "WordPiece", "continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
+    rules["model"] |= {"type": "WordPiece", "continuing_subword_prefix": CONTINUED, "max_input_chars_per_word": 100}
     return rules
 
 

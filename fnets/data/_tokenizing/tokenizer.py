@@ -1,6 +1,7 @@
 """From text to ids, by one definition that training, artifacts and other languages share."""
 
 import array
+import collections
 import functools
 import itertools
 import json
@@ -21,8 +22,11 @@ from fnets.data._tokenizing.library import Definition, Engine, portable, spell
 from fnets.data._tokenizing.rules import (
     CHARACTER,
     COMMON_MARKS,
+    CONTINUED,
     UNKNOWN,
+    is_spelling,
     text_rules,
+    with_spelling,
     word_level,
     word_offsets,
     word_piece,
@@ -32,6 +36,7 @@ from fnets.data._tokenizing.rules import (
 TOKENIZER_FILE = "tokenizer.json"  # What artifacts and checkpoints call it.
 _SPECIAL = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 
+_LONGEST_UNSPELLED = 16  # Characters. A longer run is seldom one word, and its letters tell more than an id would.
 _BLOCK = 2_000_000  # Characters.
 _OVERHEAD = 50  # What a text or a word costs besides its characters.
 
@@ -56,6 +61,8 @@ class Tokenizer:
         self._continues_a_word = model.get("continuing_subword_prefix")
         own = model.get("type") == "WordLevel" and not definition.get("added_tokens")
         self._ids: dict[str, int] = model["vocab"] if own else self._engine.vocabulary()
+        self._added = [token["content"] for token in definition.get("added_tokens") or ()]
+        self._spells = is_spelling(model)
         self._size = max(self._ids.values(), default=-1) + 1
         self._unknown_id = model.get("unk_id", self._ids.get(model.get("unk_token")))
         if model.get("type") in ("WordLevel", "WordPiece") and self._unknown_id is None:
@@ -70,6 +77,7 @@ class Tokenizer:
         min_count: int = 1,
         punctuation: bool = True,
         characters: bool = False,
+        spelling: bool = False,
     ) -> "Tokenizer":
         """Learn a vocabulary of words in one pass: the most frequent first, and then `<unk>` for all others.
 
@@ -80,7 +88,11 @@ class Tokenizer:
             punctuation: Whether the common marks, `. , ; : ' " ( ) * / -`, are tokens. Others, such as `?`, always are.
             characters: Make a tagger's tokenizer, which encodes a word as the id of the whole word in lower case,
                 followed by an id for each of its characters.
+            spelling: Encode a word that has no id as its characters, such as `c ##a ##t`, and not as `<unk>`. Words
+                of more than 16 characters get none.
         """
+        if characters and spelling:
+            raise ValueError("With characters, every word is spelled already. Leave spelling out.")
         least = 4 if characters else 2
         if vocab_size is not None and not (isinstance(vocab_size, numbers.Integral) and vocab_size >= least):
             raise ValueError(f"vocab_size must be a whole number from {least} up, or None, not {show(vocab_size)}.")
@@ -91,7 +103,10 @@ class Tokenizer:
             for mark in () if punctuation else COMMON_MARKS:
                 counts.pop(mark, None)
             words = most_frequent(counts, vocab_size and vocab_size - 1, min_count)
-            return cls(word_level(text_rules(punctuation=punctuation), [*words, UNKNOWN]))
+            rules = text_rules(punctuation=punctuation)
+            if not spelling:
+                return cls(word_level(rules, [*words, UNKNOWN]))
+            return cls(with_spelling(rules, _with_letters(words, vocab_size)))
         blocks = (_split(*block)[0] for block in blocks_of(texts))
         counts, letter_counts = count_whole_words(blocks, vocab_size or 0)
         counts.pop(UNKNOWN, None)
@@ -199,7 +214,47 @@ class Tokenizer:
         tokens = [""] * self._size
         for token, id in self._ids.items():
             tokens[id] = token
+        for token in filter(self._ids.__contains__, self._added):  # Version 1.0 also lists them as a model spells them.
+            tokens[self._ids[token]] = token
         return tokens
+
+    @functools.cached_property
+    def letters(self) -> np.ndarray | None:
+        """int32 `[vocab_size]` if it was learned with `spelling`, and else None.
+
+        A token of one character has its code point, negated if it continues a word. The others have 0.
+        """
+        if not self._spells:
+            return None
+        own = (token.removeprefix(CONTINUED) for token in self.vocabulary)
+        codes = np.array([ord(token) if len(token) == 1 else 0 for token in own], np.int32)
+        return np.where([token.startswith(CONTINUED) for token in self.vocabulary], -codes, codes)
+
+    def is_known(self, ids: np.ndarray) -> np.ndarray:
+        """For each of the ids of some whole texts, whether it is neither unknown nor a letter of an unknown word."""
+        known = ids != self._unknown_id
+        if self.letters is not None:
+            begins = self.letters[ids] >= 0
+            known &= begins
+            known[:-1] &= begins[1:]
+        return known
+
+    def extended(self, texts: Iterable[str] | Iterable[Sequence[str]], most: int | None = None) -> "Tokenizer":
+        """With up to `most` more ids, after all the present ones, for what is new in these texts.
+
+        A tokenizer that does not split texts as `learn` does, such as a pretrained one, is returned as it is.
+        """
+        definition = json.loads(self._json)
+        rules = {part: value for part, value in definition.items() if part != "model"}
+        is_own = self._spells or definition["model"].get("type") == "WordLevel"
+        known = (word_rules(),) if self._characters else (text_rules(), text_rules(punctuation=False))
+        if not is_own or rules not in known or len(self._ids) != self._size:
+            return self
+        options = {"punctuation": rules == text_rules(), "characters": self._characters, "spelling": self._spells}
+        found = Tokenizer.learn(texts, **options).vocabulary  # type: ignore[arg-type]
+        new = [token for token in found if token not in self._ids and token != UNKNOWN][:most]
+        definition["model"]["vocab"] |= {token: id for id, token in enumerate(new, self._size)}
+        return Tokenizer(definition) if new else self
 
     def tokens(self, text: str) -> list[str]:
         """The token for each id of one text, so an unknown word shows as the unknown token."""
@@ -282,6 +337,14 @@ class Tokenizer:
 
     def __repr__(self) -> str:
         return f"Tokenizer(vocab_size={self._size}{', characters=True' * self._characters})"
+
+
+def _with_letters(words: list[str], vocab_size: int | None) -> list[str]:
+    """The words, `<unk>`, and the tokens that spell them. Under a limit, those get at most a quarter of the ids."""
+    counts = collections.Counter("".join(word for word in words if len(word) > 1))
+    words = [word for word in words if len(word) <= _LONGEST_UNSPELLED]
+    letters = [token for c in most_frequent(counts, vocab_size and vocab_size // 8, 1) for token in (c, CONTINUED + c)]
+    return list(dict.fromkeys([*words[: vocab_size and vocab_size - 1 - len(letters)], UNKNOWN, *letters]))
 
 
 def _split(strings: list[str], counts: list[int] | None) -> tuple[list[str], list[int]]:
