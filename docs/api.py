@@ -22,6 +22,7 @@ PAGES = {
     "fnets.export": "artifacts.md",
     "fnets.concurrency": "concurrency.md",
     "fnets.plots": "attention.md",
+    "fnets.sklearn": "sklearn.md",
 }
 RETURNED = {"Dataset", "Explanation", "Function", "Gradients", "Model", "Ragged", "Report", "State", "StepResult"}
 RETURNED |= {"KeyValueCache", "StaticSequence", "Task", "Tokenizer"}

@@ -78,7 +78,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name in _HOMES:
             return getattr(importlib.import_module(f"fnets.{_HOMES[name]}"), name)
-        if name in __all__:
+        if name in (*__all__, "sklearn"):  # That one needs an extra, so `import *` leaves it out.
             return importlib.import_module(f"fnets.{name}")
         raise AttributeError(f"module 'fnets' has no attribute {name!r}")
 

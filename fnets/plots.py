@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 from rich.cells import cell_len
 
-from fnets._core import Ragged, describe, import_extra
+from fnets._core import Ragged, as_names, describe, import_extra, show, show_all
 from fnets._views import printable
 
-__all__ = ["attention", "predictions"]
+__all__ = ["attention", "precision_recall", "predictions"]
 
 _LONGEST = 30  # Characters of a name.
+_MOST_CURVES = 10  # Matplotlib has as many colours.
 
 
 def attention(weights: Ragged, words: Sequence[str], *, keys: Sequence[str] | None = None, sequence: int = 0) -> Any:
@@ -80,6 +81,38 @@ def predictions(report: Any) -> Any:
         panel.update_datalim([(points.min(),) * 2, (points.max(),) * 2])
         panel.set_title(f"{printable(name[:_LONGEST])}: RMSE {scores['rmse']:.4g}", fontsize=10, parse_math=False)
         panel.set(xlabel="expected", ylabel="predicted", aspect="equal")
+    return _for_notebooks(figure)
+
+
+def precision_recall(report: Any, labels: str | Sequence[str] | None = None) -> Any:
+    """A Matplotlib figure of precision against recall for each label, with a dot where the model now decides.
+
+    Args:
+        report: what `fnets.evaluate` gives for a model that classifies, with one label or several.
+        labels: those to draw. By default the ten commonest.
+    """
+    figures = import_extra("matplotlib.figure", "plots", "Plotting")
+    if not getattr(report, "curves", None):
+        raise TypeError(
+            f"plots.precision_recall takes the report of a model that classifies, but got {describe(report)}."
+        )
+    commonest = sorted(report.curves, key=lambda label: -report.by_label[label].support)[:_MOST_CURVES]
+    figure = figures.Figure(figsize=(7.5, 4.2), layout="constrained")
+    panel, lines, names = figure.add_subplot(), [], []
+    for label in commonest if labels is None else map(str, as_names(labels)):
+        if label not in report.curves:
+            raise ValueError(
+                f"No example has the label {show(label)}. Choose from {show_all(list(report.curves), 10)}."
+            )
+        curve, now = report.curves[label], report.by_label[label]
+        lines += panel.step([0, *curve.recall], [curve.precision[0], *curve.precision], where="pre", linewidth=1.3)
+        if now.recall:
+            panel.plot(now.recall, now.precision, "o", color=lines[-1].get_color())
+        names.append(f"{printable(label[:_LONGEST])}: {curve.average_precision:.1%}")
+    panel.set(xlabel="recall", ylabel="precision", xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
+    legend = figure.legend(lines, names, title="average precision", loc="outside right upper", frameon=False)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
     return _for_notebooks(figure)
 
 

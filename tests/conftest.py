@@ -14,8 +14,16 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from tests.support import STOCK_COMPILER
 
-if not STOCK_COMPILER and jax.__version_info__ < (0, 11):  # Later versions have only the new code generator.
-    os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
+QUICK_FLAGS = [
+    "--xla_backend_optimization_level=0",
+    "--xla_llvm_disable_expensive_passes=true",
+    "--xla_cpu_parallel_codegen_split_count=1",
+]
+if jax.__version_info__ < (0, 11):  # Later versions have only the new code generator.
+    QUICK_FLAGS.append("--xla_cpu_use_fusion_emitters=false")
+if not STOCK_COMPILER:
+    os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *QUICK_FLAGS])
+gc.set_threshold(100_000, 20, 100)  # Tracing makes many small objects, and little garbage.
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -30,17 +38,6 @@ def public_data():
     if not folder.is_dir():
         pytest.skip(f"no public data sets in {folder}; FNETS_DATA names another folder")
     return folder
-
-
-@pytest.fixture(scope="module")
-def quick_compiles():
-    """For modules that compile much and compute little: skip LLVM's optimisations, and collect garbage seldom."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(100_000, 20, 100)
-    jax.config.update("jax_disable_most_optimizations", not STOCK_COMPILER)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
-    gc.set_threshold(*thresholds)
 
 
 @pytest.fixture
@@ -65,7 +62,7 @@ def compilations():
 
 
 @pytest.fixture(scope="module")
-def shared_compilations(tmp_path_factory, quick_compiles):
+def shared_compilations(tmp_path_factory):
     """For modules that run the same few programs many times over."""
     folder = tmp_path_factory.getbasetemp() / "compiled"
     jax.config.update("jax_compilation_cache_dir", str(folder))

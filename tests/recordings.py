@@ -6,7 +6,6 @@ import jax
 import numpy as np
 
 from fnets import Ragged
-from tests.support import jit
 
 CHECKS = {}
 
@@ -59,7 +58,7 @@ def compare(z, function):
         out = out.values[: len(z["out"])] if isinstance(out, Ragged) else out
         return (out * z["out_cot"].reshape(out.shape)).sum(), results
 
-    grads, results = jit(jax.grad(weighted, has_aux=True))(variables)
+    grads, results = jax.jit(jax.grad(weighted, has_aux=True))(variables)
     for name, result in results.items():
         same(tokens(result), z, name)
     for name, gradient in grads.items():

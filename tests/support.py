@@ -12,12 +12,6 @@ from fnets._core.storage import dictionary
 STOCK_COMPILER = os.environ.get("FNETS_TEST_COMPILER") == "stock"
 
 
-def jit(function):
-    """`jax.jit` for an outermost function, set to compile quickly unless the stock compiler is asked for."""
-    quickly = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
-    return jax.jit(function, compiler_options=None if STOCK_COMPILER else quickly)
-
-
 def offsets_of(lengths):
     return np.cumsum([0, *lengths], dtype=np.int32)
 
@@ -81,7 +75,7 @@ def with_gradients(function):
         results = function(variables, *rest)
         return sum(jnp.sin(leaf + 1).sum() for leaf in jax.tree.leaves(results)), results
 
-    return jit(lambda *arguments: jax.grad(total, has_aux=True)(*arguments)[::-1])
+    return jax.jit(lambda *arguments: jax.grad(total, has_aux=True)(*arguments)[::-1])
 
 
 class Padded:

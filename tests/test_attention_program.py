@@ -4,11 +4,8 @@ import runpy
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 import fnets
-
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
 def test_the_attention_program_learns(tmp_path):

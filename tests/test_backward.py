@@ -8,9 +8,7 @@ import pytest
 
 import fnets
 from fnets import Ragged, ops
-from tests.support import assert_close, jit, random_like
-
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+from tests.support import assert_close, random_like
 
 PARAMS = random_like({"emb": {"w": (9, 3)}, "fc1": {"w": (3, 2), "b": (2,)}, "unused": {"w": (2,)}})
 SGD = optax.sgd(1.0)
@@ -32,7 +30,7 @@ def plain_loss(params, shift, embedded):
 
 @pytest.fixture(scope="module")
 def expected():
-    return jit(jax.value_and_grad(plain_loss, (0, 1, 2)))(PARAMS, BATCH["shift"], np.zeros((7, 3), np.float32))
+    return jax.jit(jax.value_and_grad(plain_loss, (0, 1, 2)))(PARAMS, BATCH["shift"], np.zeros((7, 3), np.float32))
 
 
 def test_gradients_of_parameters_inputs_and_named_values(expected):
@@ -49,7 +47,7 @@ def test_gradients_of_parameters_inputs_and_named_values(expected):
 
 
 def test_backward_runs_inside_a_jit_of_the_user_s(expected):
-    assert_close(jit(lambda *arguments: fnets.backward(loss)(*arguments).grads)(PARAMS, BATCH), expected[1][0])
+    assert_close(jax.jit(lambda *arguments: fnets.backward(loss)(*arguments).grads)(PARAMS, BATCH), expected[1][0])
 
 
 @pytest.mark.usefixtures("standard_promotion")
@@ -61,7 +59,7 @@ def test_frozen_parameters_get_no_gradient_and_no_step(expected):
     with pytest.raises(KeyError, match="'emb.w' is frozen"):
         result["emb.w@GRAD"]
     optimizer = optax.adamw(0.1, weight_decay=0.5)
-    moved, _ = result.apply(optimizer, {"params": PARAMS}, jit(optimizer.init)({"params": PARAMS}))
+    moved, _ = result.apply(optimizer, {"params": PARAMS}, jax.jit(optimizer.init)({"params": PARAMS}))
     changed = jax.tree.map(lambda a, b: bool(np.any(np.asarray(a) != b)), moved["params"], PARAMS)
     assert changed == {"emb": {"w": False}, "fc1": {"w": True, "b": False}, "unused": {"w": True}}
 
@@ -83,7 +81,7 @@ TABLE_USES = {
 @pytest.mark.parametrize("use", TABLE_USES)
 def test_a_table_s_gradient_by_rows_equals_the_dense_one(use):
     table, batch = PARAMS["emb"]["w"], {"words": BATCH["words"], "ids": np.array([[4, 2], [2, 2], [5, 0]], np.int32)}
-    dense = jit(jax.grad(lambda table: jnp.sin(TABLE_USES[use](table, batch)).mean()))(table)
+    dense = jax.jit(jax.grad(lambda table: jnp.sin(TABLE_USES[use](table, batch)).mean()))(table)
     result = fnets.backward(lambda table, batch: jnp.sin(TABLE_USES[use](table, batch)))(table, batch)
     assert_close(result.grads, dense)
     assert_close(result.apply(SGD, table, SGD.init(table))[0], table - np.asarray(dense))
@@ -119,7 +117,7 @@ def test_the_gradient_of_a_sum_over_5000_equal_ids(dtype):
         return ops.sequence_pool(ops.embedding(words, table), "sum")[:, 0]
 
     by_engine = fnets.backward(total)(table, words).grads
-    for gradient in (by_engine, jit(jax.grad(lambda table, words: total(table, words)[0]))(table, words)):
+    for gradient in (by_engine, jax.jit(jax.grad(lambda table, words: total(table, words)[0]))(table, words)):
         assert gradient.dtype == dtype
         assert_close(gradient, np.array([[0, 0], [5000, 0], [0, 0]]), 0.005)
 
@@ -173,7 +171,7 @@ def test_an_embedded_ragged_is_its_values_and_offsets_to_jax(devices):
 
     gradients = fnets.parallel_do(loss, jax.devices()[:devices]) if devices else fnets.backward(loss)
     result = gradients(params, words)
-    assert_close((result.loss, result.grads), jit(jax.value_and_grad(lambda p: loss(p, words).mean()))(params))
+    assert_close((result.loss, result.grads), jax.jit(jax.value_and_grad(lambda p: loss(p, words).mean()))(params))
 
 
 def test_batches_that_fill_a_token_budget_share_a_few_compilations(compilations):

@@ -10,7 +10,6 @@ from jax import lax
 import fnets
 from fnets import Ragged, ops
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 TABLE = np.arange(6, dtype=np.float32).reshape(3, 2)
 GOOD, BAD = (Ragged.from_sequences([[0, 1], [], [2, last]]) for last in (2, 7))
 

@@ -76,6 +76,24 @@ def test_predict_gives_one_result_for_each_line_in_order(run, monkeypatch):
     assert lines[:8] == ["pos", "neg"] * 4 and len(lines) == 10 and lines[9] == "pos"
 
 
+def test_predict_abstains_and_lists_the_best(run):
+    assert run("predict m.fnets --min-confidence 1", b"fine\n")[1] == "\n"
+    assert json.loads(run("predict m.fnets --min-confidence 1 --json", b"fine\n")[1])["label"] is None
+    assert run("predict m.fnets --top 2", b"fine\ndull\n")[1] == "pos\tneg\nneg\tpos\n"
+    assert run("predict m.fnets --threshold neg:0", b"fine\n")[1] == "neg\n"
+    for flags, message in [("--threshold f1", "fnets decide"), ("--span-confidence", "cannot apply to the task")]:
+        status, _, error = run(f"predict m.fnets {flags}", b"fine\n")
+        assert status == 2 and message in error
+
+
+@pytest.mark.filterwarnings("ignore:.*also occur in the training data")
+def test_decide_writes_an_artifact_that_evaluate_follows(run):
+    assert run("decide m.fnets test.csv --threshold neg:recall=1 --min-confidence 0.1 -o d.fnets")[0] == 0
+    assert list(json.loads(run("inspect d.fnets --json")[1])["thresholds"]) == ["neg", "pos"]
+    report = json.loads(run("evaluate d.fnets test.csv --json")[1])
+    assert report["by_label"]["neg"]["recall"] == report["coverage"] == 1
+
+
 def test_predict_counts_texts_over_the_whole_input(run, folder, monkeypatch):
     monkeypatch.setattr(output, "_MOST_TEXTS", 4)
     (folder / "many.txt").write_text("fine\n" * 6 + "zzz\n")

@@ -9,9 +9,6 @@ import pytest
 
 import fnets
 from fnets import Ragged, layers, ops
-from tests.support import jit
-
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
 def ones(*shape):
@@ -207,7 +204,7 @@ def test_a_label_out_of_range_is_named_with_its_row_under_parallel_do():
 
 
 def test_under_a_jit_of_the_user_s_a_bad_id_or_label_gives_nan_in_its_own_row():
-    pooled = jit(embedded)(ones(3, 1), Ragged.from_sequences([[0, 3], [1], [-1]]))
+    pooled = jax.jit(embedded)(ones(3, 1), Ragged.from_sequences([[0, 3], [1], [-1]]))
     np.testing.assert_array_equal(pooled[:, 0], [np.nan, 1, np.nan])
-    losses = jit(ops.cross_entropy)(ones(3, 1), np.array([1, 0, -1], np.int32))
+    losses = jax.jit(ops.cross_entropy)(ones(3, 1), np.array([1, 0, -1], np.int32))
     np.testing.assert_array_equal(losses, [np.nan, 0, np.nan])

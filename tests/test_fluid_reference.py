@@ -15,13 +15,11 @@ import fnets
 from fnets import Ragged, layers, metrics, models, ops, optimizers
 from tests.conftest import SHARED
 from tests.recordings import check_case, checks, compare, operator, ragged, same
-from tests.support import jit
 
 FOLDER = Path(os.environ.get("FNETS_REFERENCE", SHARED / "reference" / "fluid"))
 ACTIVATIONS = {None: None, "tanh": jnp.tanh, "relu": jax.nn.relu, "sigmoid": jax.nn.sigmoid}
 
 pytestmark = [
-    pytest.mark.usefixtures("quick_compiles"),
     pytest.mark.skipif(
         not FOLDER.is_dir() and "FNETS_REFERENCE" not in os.environ,
         reason=f"no recordings of Fluid in {FOLDER}; FNETS_REFERENCE names another folder",
@@ -182,7 +180,7 @@ def _(v, a):
 def _(z, a):
     metric, batch = metrics.Accuracy(a["k"]), (z["prob"], z["label"][:, 0])
     same(metric.update(*batch).read(), z, "out")
-    for total, name in zip(np.sum(jit(metric.count)(*batch), 0), ("correct", "total"), strict=True):
+    for total, name in zip(np.sum(jax.jit(metric.count)(*batch), 0), ("correct", "total"), strict=True):
         same(total, z, name)
 
 
@@ -211,7 +209,7 @@ def batches(z, target):
 
 
 def dense_steps(optimizer):
-    @jit
+    @jax.jit
     def step(grads, params, state):
         updates, state = optimizer.update(grads, state, params)
         return optax.apply_updates(params, updates), state
@@ -245,7 +243,7 @@ def _(z, a):
     optimizer = optax.chain(fluid_optimizer(a), optimizers.scale_by_name({"emb": a["emb_lr"]}))
     by_rows = a["is_sparse"] and (a.get("lazy_mode") or a["method"] in ("SGD", "Adagrad"))
     params = {name: z[name] for name in ("emb", "w", "b")}
-    state, dense_step = jit(optimizer.init)(params), dense_steps(optimizer)
+    state, dense_step = jax.jit(optimizer.init)(params), dense_steps(optimizer)
     for step, batch in batches(z, "target"):
         result = regression(params, batch)
         params, state = result.apply(optimizer, params, state) if by_rows else dense_step(result.grads, params, state)
@@ -310,7 +308,7 @@ def _(z, a):
             close = functools.partial(np.testing.assert_allclose, rtol=1e-5, atol=tolerance, err_msg=layer)
             jax.tree.map(close, found[layer], expected[layer])
 
-    state = jit(optimizer.init)(params)
+    state = jax.jit(optimizer.init)(params)
     for step, batch in batches(z, "label"):
         result = gradients(params, batch)
         params, state = result.apply(optimizer, params, state)
@@ -341,7 +339,7 @@ def _(z, a):
     def draw(key):
         return {name: layer.init(key, x)["params"] for name, (layer, x) in cases.items()}
 
-    drawn = jit(lambda: jax.lax.map(draw, jax.random.split(jax.random.key(0), 200)))()
+    drawn = jax.jit(lambda: jax.lax.map(draw, jax.random.split(jax.random.key(0), 200)))()
     for name, declared in a["declared"].items():
         layer, kind = name.rsplit("_", 1)
         own = drawn[layer]

@@ -21,7 +21,7 @@ TIERS = [
     "_export models parallel tasks",
     "inference",
     "export training",
-    "_cli",
+    "_cli sklearn",
     "__init__ __main__",
 ]
 TIER = {part: number for number, parts in enumerate(TIERS) for part in parts.split()}

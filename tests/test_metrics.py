@@ -12,9 +12,7 @@ import sacrebleu
 import fnets
 from fnets import Ragged, metrics
 from fnets.parallel import parallel_apply
-from tests.support import jit, offsets_of, real_entries
-
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+from tests.support import offsets_of, real_entries
 
 RNG = np.random.default_rng(0)
 LENGTHS = [4, 0, 9, 1, 0, 13, 6]
@@ -72,7 +70,7 @@ def test_counts_export_with_symbolic_sizes_and_ignore_filler(name):
         return counts.values if isinstance(counts, Ragged) else counts
 
     specs = jax.export.symbolic_args_specs((offsets, *arrays), ("b + 1", "n, ...", "n, ..."))
-    for function in (count, jit(jax.export.export(jax.jit(count))(*specs).call)):
+    for function in (count, jax.jit(jax.export.export(jax.jit(count))(*specs).call)):
         np.testing.assert_array_equal(np.asarray(function(offsets, *arrays))[: len(expected)], expected)
 
 
@@ -162,7 +160,7 @@ def test_tag_names_with_hyphens_other_roles_and_no_role():
         (lambda: metrics.Accuracy().update(floats(2, 2), [0.0, 1.0]), "must be integers"),
         (lambda: metrics.Accuracy().merge(metrics.Accuracy(2)), "same kind and settings"),
         (lambda: metrics.AUC().update([0.5, 1.5], [0, 1]), "example 1 is not between 0 and 1"),
-        (lambda: metrics.AUC().add(jit(metrics.AUC().count)(np.float32([2]), np.int32([1]))), "from 0 to 1"),
+        (lambda: metrics.AUC().add(jax.jit(metrics.AUC().count)(np.float32([2]), np.int32([1]))), "from 0 to 1"),
         (lambda: metrics.ChunkF1(1, "BIO"), "Choose one of IOB"),
         (lambda: metrics.ChunkF1(1, excluded=[3]), "'excluded' holds 3"),
         (lambda: metrics.ChunkF1(1).update(*[Ragged.from_sequences([[0], [3]])] * 2), "tag 3 of example 1"),

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 from fnets import optimizers
-from tests.support import assert_close, jit, random_like
+from tests.support import assert_close, random_like
 
 PARAMS = random_like({"emb": {"w": (5, 2)}, "fc1": {"w": (2, 3), "b": (3,)}, "fc10": {"b": (1,)}})
 
@@ -17,7 +17,7 @@ def steps(optimizer, grads):
         start = optimizer.init(jax.tree.map(lambda g: g[0], grads))
         return jax.lax.scan(lambda state, g: optimizer.update(g, state)[::-1], start, grads)[1]
 
-    return jit(run)(grads)
+    return jax.jit(run)(grads)
 
 
 def test_multipliers_go_by_layer_name_and_pattern():

@@ -12,9 +12,7 @@ import pytest
 import fnets
 from fnets import Ragged, layers, ops
 from fnets.parallel import get_places, parallel_apply
-from tests.support import assert_close, jit, random_like, random_params
-
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+from tests.support import assert_close, random_like, random_params
 
 
 def cpus(count):
@@ -91,7 +89,7 @@ def test_any_batch_gives_what_plain_jax_gives(devices, by_token, sizes):
         values = np.pad(x.values, [(0, 128 - len(x.values))] + [(0, 0)] * len(x.row_shape))
         return Ragged(values, (x.offsets[0], *(np.pad(o, (0, 129 - len(o)), "edge") for o in x.offsets[1:])))
 
-    plain = jit(jax.value_and_grad(mean, (0, 1), has_aux=True, allow_int=True))
+    plain = jax.jit(jax.value_and_grad(mean, (0, 1), has_aux=True, allow_int=True))
     for size in sizes * 5:
         batch = rich_batch(rng, size)
         floats = {"vectors": roomy(batch["vectors"]), "scale": batch["scale"]}
@@ -128,7 +126,7 @@ def test_nine_examples_in_batches_of_eight_train_alike_on_four_devices():
         return jnp.cos(ops.sequence_pool(ops.embedding(words, params["emb"]), "sum") @ params["w"])
 
     def train(gradients):
-        params, state = PARAMS, jit(optimizer.init)(PARAMS)
+        params, state = PARAMS, jax.jit(optimizer.init)(PARAMS)
         for batch in (words[:8], words[8:]):
             params, state = gradients(params, batch).apply(optimizer, params, state)
             yield params

@@ -12,9 +12,7 @@ import pytest
 
 from fnets import Ragged, ops
 from fnets.data import Tokenizer
-from tests.support import assert_close, jit, random_like, real_entries, stored
-
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+from tests.support import assert_close, random_like, real_entries, stored
 
 
 def random_lists(rng, levels):
@@ -67,14 +65,14 @@ def test_padding_goes_there_and_back_eagerly_and_under_jit():
     x = Ragged.from_sequences([[4, 7], [], [9, 1, 1]])
     padded = x.to_padded(pad_value=-1)
     assert padded.tolist() == [[4, 7, -1], [-1, -1, -1], [9, 1, 1]]
-    assert jit(lambda x: x.to_padded(4))(x).tolist() == [[4, 7, 0, 0], [0] * 4, [9, 1, 1, 0]]
-    for build in (Ragged.from_padded, jit(Ragged.from_padded)):
+    assert jax.jit(lambda x: x.to_padded(4))(x).tolist() == [[4, 7, 0, 0], [0] * 4, [9, 1, 1, 0]]
+    for build in (Ragged.from_padded, jax.jit(Ragged.from_padded)):
         assert build(padded, x.lengths).to_list() == x.to_list()
         assert build(np.zeros((2, 0), np.int32), np.zeros(2, np.int32)).to_list() == [[], []]
 
 
 def test_under_jit_a_length_beyond_the_padding_takes_nothing_from_other_sequences():
-    found = jit(Ragged.from_padded)(np.array([[1, 2], [3, 4], [5, 6]], np.int32), np.array([3, -1, 1], np.int32))
+    found = jax.jit(Ragged.from_padded)(np.array([[1, 2], [3, 4], [5, 6]], np.int32), np.array([3, -1, 1], np.int32))
     assert found.to_list() == [[1, 2], [], [5]]
 
 
@@ -92,7 +90,7 @@ def test_arithmetic_works_from_either_side():
 
     flat = np.array([[1, 2], [4, 8]], np.float32)
     assert_close(formula(x, row), formula(flat, row[None]))
-    assert_close(jit(formula)(x, row), formula(flat, row[None]))
+    assert_close(jax.jit(formula)(x, row), formula(flat, row[None]))
 
 
 def test_batches_of_different_capacities_combine():
@@ -103,7 +101,7 @@ def test_batches_of_different_capacities_combine():
 
 def test_gradients_come_back_as_a_ragged_with_zeros_for_filler():
     x = Ragged.from_sequences([[1.0, 4.0], []])
-    gradient = jit(jax.grad(lambda x: ops.sequence_pool(x.map(jnp.sqrt), "sum").sum(), allow_int=True))(x)
+    gradient = jax.jit(jax.grad(lambda x: ops.sequence_pool(x.map(jnp.sqrt), "sum").sum(), allow_int=True))(x)
     assert gradient.values.tolist() == [0.5, 0.25] + [0] * 6
 
 
@@ -137,10 +135,10 @@ def test_each_operator_equals_numpy_s_on_either_side_of_each_kind_of_operand(nam
 
 def test_powers_and_unary_operators():
     x = Ragged.from_sequences([[-2.0, 0.0], [], [3.0]])
-    assert (x**2).to_list() == jit(lambda x: x**2)(x).to_list() == [[4, 0], [], [9]]
+    assert (x**2).to_list() == jax.jit(lambda x: x**2)(x).to_list() == [[4, 0], [], [9]]
     assert (abs(x).to_list(), (+x).to_list()) == ([[2, 0], [], [3]], x.to_list())
     assert (~(x < 0) & (x != 3)).to_list() == [[False, True], [], [False]]
-    gradient = jit(jax.grad(lambda x: ops.sequence_pool(x**2, "sum").sum(), allow_int=True))(x)
+    gradient = jax.jit(jax.grad(lambda x: ops.sequence_pool(x**2, "sum").sum(), allow_int=True))(x)
     assert gradient.values.tolist() == [-4, 0, 6] + [0] * 5
 
 
@@ -156,7 +154,7 @@ def test_flags_mask_whole_vectors_also_when_the_width_is_the_capacity(width, for
         return x * (ids != 0), (ids != 0) * x, x - x * (ids == 0)
 
     expected = table[[4, 0, 0, 1, 2]] * np.array([[1], [0], [0], [1], [1]])
-    assert_close((masked(ids), jit(masked)(ids)), ((expected,) * 3,) * 2)
+    assert_close((masked(ids), jax.jit(masked)(ids)), ((expected,) * 3,) * 2)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from typing import Any
 
 from fnets import models
 from fnets._cli.cluster import joined
+from fnets._cli.decisions import check_decisions, decided, threshold_of, with_confidence
 from fnets._cli.output import describe_artifact, write_predictions
 from fnets._cli.parser import MODELS
 from fnets._cli.process import own_the_process
@@ -125,11 +126,12 @@ def _train(options: Namespace) -> None:
     if module is None:
         module = default_module(data)
         module = module.clone(**_fields(options, module, "the default model"))
+    check_decisions(start.task_spec if start else TASKS[data.task], options)
     if test is not None:
         check_test(test, data, valid, start, options.vocab_size, options.tokenizer)
     settings = {name: value for name, value in vars(options).items() if name in signature(fit).parameters}
-    settings.update(task=None, valid=valid, start_from=start)
-    model = fit(module, data, **settings)
+    settings.update(task=None, valid=valid, start_from=start, threshold=threshold_of(options))
+    model = with_confidence(fit(module, data, **settings), options)
     if not leads:
         return
     _save(model, options.output)
@@ -150,13 +152,24 @@ def _pretrained(options: Namespace) -> None:
 
 
 def _evaluate(options: Namespace) -> None:
-    model = _load(options)
+    model = decided(_load(options), options)
     report = evaluate(model, read_like(reading_of(model), options.file, **_reading(options, reading_of(model).task)))
     print(json.dumps(report.to_dict()) if options.json else report)
 
 
+def _decide(options: Namespace) -> None:
+    check_writable(options.output)
+    if options.file and Path(options.file).resolve() == Path(options.output).resolve():
+        raise ValueError(f"The output '{options.output}' is the examples' file, and would replace it. Choose another.")
+    if not (options.threshold or options.span_confidence) and options.min_confidence is None:
+        raise ValueError("There is nothing to change. Give --threshold, --min-confidence or --span-confidence.")
+    model = _load(options)
+    data = options.file and read_like(reading_of(model), options.file, **_reading(options))
+    _save(decided(model, options, data), options.output)
+
+
 def _predict(options: Namespace) -> None:
-    model, piped = _load(options), options.file in (None, "-")
+    model, piped = decided(_load(options), options), options.file in (None, "-")
     if not piped and not os.path.exists(options.file) and " " in options.file:
         raise FileNotFoundError(
             f"There is no file {show_path(options.file)}. To label a text, pipe it in: echo TEXT | fnets predict MODEL"
@@ -196,6 +209,7 @@ def _demo(_: Namespace) -> None:
 _COMMANDS = {
     "train": _train,
     "evaluate": _evaluate,
+    "decide": _decide,
     "predict": _predict,
     "inspect": _inspect,
     "stablehlo": _stablehlo,

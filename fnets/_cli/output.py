@@ -121,6 +121,7 @@ def describe_artifact(facts: dict[str, Any]) -> str:
         "holds": f"a model ({facts['module'] or 'not built in'})" if facts["kind"] == "model" else "a function",
         "task": facts.get("task"),
         "labels": ", ".join(labels[:_MOST_LABELS_SHOWN]) + more,
+        "thresholds": pairs("thresholds", "{} {}"),
         "trained on": "columns" in facts
         and str(
             Columns(

@@ -51,6 +51,21 @@ def _add_encoder(parser: Any, more: str = "") -> None:
     )
 
 
+def _add_threshold(parser: argparse.ArgumentParser, *, fitted: bool) -> Any:
+    group = parser.add_argument_group("decisions")
+    goals = ", or a goal to fit it for: f1, precision=P or recall=R" if fitted else ""
+    meaning = f"the probability above which a label is given{goals}; repeat it with a LABEL each"
+    group.add_argument("--threshold", metavar="[LABEL:]VALUE", action="append", help=meaning)
+    if fitted:
+        group.add_argument("--per-label", action="store_true", help="fit the goal for each label on its own")
+    group.add_argument("--min-confidence", metavar="P", type=float, help="give no answer unless one is likelier")
+    return group
+
+
+def _add_span_confidence(group: Any) -> None:
+    group.add_argument("--span-confidence", action="store_true", help="a tagger's spans get a confidence")
+
+
 def _add_train(train: argparse.ArgumentParser) -> None:
     train.add_argument("file", metavar="FILE", help="labelled examples: a table, fastText or CoNLL lines, or a folder")
     train.add_argument("-o", "--output", metavar="MODEL", required=True, help="the artifact to write")
@@ -71,6 +86,7 @@ def _add_train(train: argparse.ArgumentParser) -> None:
     valid.add_argument("--valid-fraction", metavar="F", type=float, help="or the share of FILE to hold out for that")
     train.add_argument("--json", action="store_true", help="print one JSON object")
     _add_reading(train)
+    _add_span_confidence(_add_threshold(train, fitted=True))
 
     group = train.add_argument_group("training, with defaults that depend on the model")
     group.add_argument("--epochs", metavar="N", type=int)
@@ -129,6 +145,13 @@ def make_parser() -> argparse.ArgumentParser:
     evaluate.add_argument("file", metavar="FILE")
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
     _add_reading(evaluate)
+    _add_threshold(evaluate, fitted=False)
+
+    decide = command("decide", "save an artifact again with other thresholds, without training")
+    decide.add_argument("file", metavar="FILE", nargs="?", help="labelled examples to fit a goal on")
+    decide.add_argument("-o", "--output", metavar="MODEL", required=True, help="the artifact to write")
+    _add_reading(decide)
+    _add_span_confidence(_add_threshold(decide, fitted=True))
 
     predict = command("predict", "print one result for each text, in order")
     sources = "a table, a text a line, or a folder with a file for each text (default: standard input)"
@@ -137,6 +160,9 @@ def make_parser() -> argparse.ArgumentParser:
     form.add_argument("--json", action="store_true", help="a JSON object a line")
     form.add_argument("--csv", action="store_true", help="the input's columns, then the label and the probabilities")
     _add_reading(predict, labelled=False)
+    decisions = _add_threshold(predict, fitted=False)
+    decisions.add_argument("--top", metavar="K", type=int, help="list the K likeliest labels")
+    _add_span_confidence(decisions)
 
     inspect = command("inspect", "show an artifact's signature, labels, sizes, scores and versions")
     inspect.add_argument("--json", action="store_true", help="print one JSON object")

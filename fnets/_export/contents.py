@@ -56,6 +56,7 @@ def inspect(path: PathLike | bytes) -> dict[str, Any]:
                 "module": about["module"] and about["module"]["class"],
                 "columns": {"text": [], "label": None} | about.get("columns", {}),
                 "vocab_size": about["sizes"]["vocab_size"],
+                **{key: value for key, value in about["task_options"].items() if key == "thresholds"},
                 **({"kinds": {x["name"]: x["kind"] for x in about["inputs"]}} if "inputs" in about else {}),
             }
     return facts

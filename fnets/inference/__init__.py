@@ -5,6 +5,6 @@ from fnets.inference._explanation import Explanation
 from fnets.inference._model import Model, as_given, encode_all, features_predictor, fields_for, reading_of
 from fnets.inference._pretrained import pretrained
 from fnets.inference._ranking import Ranked
-from fnets.tasks import Mistake, Report, Scores, Span
+from fnets.tasks import Curve, Mistake, Report, ScoredSpan, Scores, Span
 
-__all__ = ["Explanation", "Mistake", "Model", "Ranked", "Report", "Scores", "Span"]
+__all__ = ["Curve", "Explanation", "Mistake", "Model", "Ranked", "Report", "ScoredSpan", "Scores", "Span"]

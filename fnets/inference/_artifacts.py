@@ -54,6 +54,7 @@ T = TypeVar("T")
 _PROBE = "probe.safetensors"
 _SLOTS_IF_FIXED = 16
 _TASKS_OF_FORMAT_1 = (Classify, Multilabel, Tag, Embed)
+_OPTIONS_OF_FORMAT_1 = {"scheme", "width"}  # Its readers would ignore any other, and give other answers.
 _MOST_FLIPPED_ANSWERS = 0.1  # The share of a probe's whole numbers, such as tags, that coarse rounding may change.
 
 
@@ -103,6 +104,8 @@ def _format_1_input(task: Task, module: Any, files: Mapping[str, bytes], size: i
 
 def _fits_format_1(model: Model, recipe: Any, sizes: dict[str, Any], port: Port) -> bool:
     if list(model.inputs) != [Text.port] or port.form != "ids" or type(model.task_spec) not in _TASKS_OF_FORMAT_1:
+        return False
+    if set(model.task_spec.options) - _OPTIONS_OF_FORMAT_1:
         return False
     own, limits = model.inputs[Text.port], reading_limits(recipe and model.module)
     if own.files:

@@ -29,11 +29,11 @@ from fnets._core import (
 )
 from fnets._engine import Deferred, FixedBuckets, Predictor, Resident, choose_places, count_examples, take
 from fnets._views import block, html_table, shortened, tag
-from fnets.data import UNNAMED, Columns, Tokenizer, cells_of, check_texts
+from fnets.data import UNNAMED, Columns, Tokenizer, cells_of, check_texts, read_like, warn_of_overlap
 from fnets.inference._explanation import Explanation, explain
 from fnets.inference._ranking import Ranked, rank
 from fnets.inputs import INPUTS, Ids, Input, Text, Words, cut_together
-from fnets.tasks import TASKS, Span, Task, make_task, unit_rows
+from fnets.tasks import TASKS, ScoredSpan, Span, Task, ThresholdSpec, has_goal, make_task, unit_rows
 
 
 class _HeldWeights(Resident):
@@ -229,26 +229,77 @@ class Model:
 
         A model that regresses gives floats, or a list of them for several targets, and one that generates or
         transcribes gives strings. A model of several inputs takes a table or a dict of columns, or a dict or a tuple
-        for each example.
+        for each example. A model that abstains gives None.
 
         A tagger takes lists of words, or raw texts split at `fnets.data.word_offsets`, and gives a tag for each word.
         """
         return self._expect("predict").decode(self.scores(texts))
 
+    def top_k(self, texts: Iterable[Any], k: int) -> list[list[tuple[str, float]]]:
+        """For each text, its `k` likeliest labels with their probabilities, the best first."""
+        return self._expect("top_k").top_k(self.scores(texts), k)
+
+    @property
+    def thresholds(self) -> dict[str, float]:
+        """By label, the probability above which it is given, where one was set or fitted."""
+        return dict(getattr(self.task_spec, "thresholds", {}))
+
+    def with_threshold(self, threshold: ThresholdSpec, data: Any = None, *, per_label: bool = False) -> "Model":
+        """A model with the same weights and other thresholds, which `predict`, `evaluate` and `save` follow.
+
+        Args:
+            threshold: a probability; a goal, which is "f1", "precision=P" or "recall=R"; or a dict of those by label.
+                With two labels that exclude each other, a probability is for the second and a goal for the rarer.
+                With more, the answer is None where no label passes.
+            data: labelled examples that were not trained on, to fit a goal on.
+            per_label: fit the goal for each label that has ten or more of those, and not for all labels together.
+        """
+        task, scores = self._expect("with_threshold"), None
+        task.check_threshold(threshold, per_label)
+        if has_goal(threshold) != (data is not None):
+            remedy = "Give them as data" if data is None else "Give a goal such as 'f1', or leave the data out"
+            raise ValueError(f"A goal is fitted on labelled examples, and a probability needs none. {remedy}.")
+        if data is not None:
+            data = task.conform(read_like(reading_of(self), data))
+            warn_of_overlap(self._trained_on, data, "given")
+            scores = self.run(self.encode(data.texts if len(data.kinds) == 1 else data.inputs))
+        return dataclasses.replace(self, task_spec=task.with_threshold(threshold, per_label, scores, data))
+
+    def with_min_confidence(self, least: float) -> "Model":
+        """A model that abstains, with the answer None, unless a label's probability is above this."""
+        return dataclasses.replace(self, task_spec=self._expect("with_min_confidence").with_min_confidence(least))
+
+    def with_span_confidence(self) -> "Model":
+        """A tagger whose `spans` have a `confidence`. It computes more, in a new program, which `save` exports."""
+        task = self._expect("with_span_confidence").with_span_confidence()
+        if task.options == self.task_spec.options:
+            return self
+        if self.module is None:
+            raise ValueError(
+                "This artifact's program gives only tags, and its module is not built in. Load it with module=, or "
+                "save model.with_span_confidence() after training."
+            )
+        function, before = module_function(self.module, task, list(self.inputs)), self._predictor
+        predictor = Deferred(lambda: Predictor(function, before().places, FixedBuckets()))
+        return dataclasses.replace(self, task_spec=task, _predictor=predictor)  # type: ignore[arg-type]
+
     def n_best(self, texts: Iterable[Any]) -> list[list[tuple[str, float]]]:
         """For each text, the answers that a generating model's search kept, with their scores, the best first."""
         return self._expect("n_best").n_best(self.scores(texts))
 
-    def spans(self, texts: Iterable[Any]) -> list[list[Span]]:
+    def spans(self, texts: Iterable[Any]) -> list[list[Span]] | list[list[ScoredSpan]]:
         """For each text, a tagger's spans as `(type, start, end, text)`, with the offsets in characters.
 
-        A list of words counts as those words with a space between each two. Spans of frames count frames.
+        A list of words counts as those words with a space between each two. Spans of frames count frames. The
+        model from `with_span_confidence` adds a `confidence` to each.
         """
         task = self._expect("spans")
         check_texts(texts)
         if isinstance(self.inputs.get(Ids.port), Ids) or is_ragged(texts):
             raise TypeError("Spans lie in texts, and ids have no characters to count. Call predict, for the tags.")
         texts = list(texts)
+        if task.confidence:
+            return task.scored_spans(texts, self.scores(texts))
         return list(map(task.spans, texts, self.predict(texts)))
 
     def embed(self, texts: Iterable[Any]) -> np.ndarray:

@@ -39,6 +39,15 @@ class Input:
         """The input for these training values. It may also take `held_out`, `vocab_size`, `tokenizer` and `module`."""
         return cls()
 
+    def grown(self, values: Sequence[Any], most: int | None) -> Self:
+        """For `start_from`: the input with up to `most` more ids, after all the present ones, for what is new here."""
+        return self
+
+    @property
+    def unknown_id(self) -> int | None:
+        """The id of what it does not know. The embedding of a new id starts as that one's."""
+        return None
+
     def encode(self, values: Iterable[Any], first: int = 0) -> Ragged | np.ndarray:
         """A Ragged or an array with an entry for each value. Messages count the values from `first`."""
         raise NotImplementedError

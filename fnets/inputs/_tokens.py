@@ -1,6 +1,7 @@
 """The inputs that give ids: texts, the words of sentences, characters, and ids that the user has made."""
 
 import collections
+import copy
 import itertools
 import math
 import unicodedata
@@ -18,7 +19,6 @@ from fnets._core import (
     from_known_keys,
     offer,
     offsets_of,
-    select_sequences,
     show,
     token_counts,
 )
@@ -212,17 +212,26 @@ class Text(_Tokens):
         offsets, values, unknown = encoded.offsets[0], encoded.values, self.tokenizer.unknown_id
         if unknown is None or encoded.levels > 1:
             return
-        if len(encoded) == 1 and np.count_nonzero(values[: offsets[1]] != unknown):  # For the latency.
+        known = self.tokenizer.is_known(values[: offsets[-1]])
+        if len(encoded) == 1 and known.any():  # For the latency.
             return
-        suspects = np.flatnonzero(offsets[1:] > offsets[:-1])
-        if len(suspects := suspects[values[offsets[suspects]] == unknown]):
-            words, (starts,) = select_sequences(encoded, suspects)
-            if len(strange := suspects[np.logical_and.reduceat(words == unknown, starts[:-1])]):
-                warnings.warn(
-                    f"{len(strange):,} of {len(encoded):,} texts have no word that the model knows, first text "
-                    f"{first + strange[0]} (from 0). Their labels are guesses; check their language and encoding.",
-                    stacklevel=4,
-                )
+        filled = np.flatnonzero(offsets[1:] > offsets[:-1])
+        if len(filled) and len(strange := filled[~np.logical_or.reduceat(known, offsets[filled])]):
+            warnings.warn(
+                f"{len(strange):,} of {len(encoded):,} texts have no word that the model knows, first text "
+                f"{first + strange[0]} (from 0). Their labels are guesses; check their language and encoding.",
+                stacklevel=4,
+            )
+
+    def grown(self, values: Sequence[Any], most: int | None) -> Self:
+        grown = copy.copy(self)
+        grown.tokenizer = self.tokenizer.extended(values, most)
+        grown.size = grown.tokenizer.vocab_size
+        return grown
+
+    @property
+    def unknown_id(self) -> int | None:
+        return self.tokenizer.unknown_id
 
     @property
     def files(self) -> dict[str, bytes]:

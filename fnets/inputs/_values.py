@@ -92,6 +92,13 @@ class Category(Input):
         """With the categories that occur, the commonest first."""
         return cls(category for category, _ in collections.Counter(_parsed(parse_category, values)).most_common())
 
+    def grown(self, values: Sequence[Any], most: int | None) -> Self:
+        return type(self)(dict.fromkeys([*self.categories, *self.learn(values).categories]))
+
+    @property
+    def unknown_id(self) -> int:
+        return 0
+
     def encode(self, values: Iterable[Any], first: int = 0) -> np.ndarray:
         return np.array([self._ids.get(category, 0) for category in _parsed(parse_category, values, first)], np.int32)
 

@@ -2,19 +2,24 @@
 
 from fnets.ops._attention import Order, attend, multi_head_attention, scaled_dot_product_attention
 from fnets.ops._conv import sequence_conv
-from fnets.ops._crf import crf_decoding, linear_chain_crf
+from fnets.ops._crf import crf_decoding, crf_marginals, linear_chain_crf
 from fnets.ops._ctc import ctc_decoding, ctc_loss
 from fnets.ops._dense import activate, cross_entropy, dropout, embedding, fc, layer_norm, named, padding_row
 from fnets.ops._kernels import (
     CPU_TOKENS_WORTH_SPLITTING,
     MASK_DRAWN,
+    SPELLED,
     WAYS,
+    add_weighted_rows,
+    character_keys,
+    find,
+    first_rows_product,
     ngram_keys,
     ngram_rows,
     on_cpu,
     place,
+    spelling_of,
     sum_ngrams,
-    sum_weighted_rows,
     tuned_for,
 )
 from fnets.ops._pool import sequence_pool, sequence_softmax
@@ -44,6 +49,7 @@ __all__ = [
     "StaticSequence",
     "beam_search",
     "crf_decoding",
+    "crf_marginals",
     "cross_entropy",
     "ctc_decoding",
     "ctc_loss",

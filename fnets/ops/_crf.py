@@ -96,3 +96,27 @@ def _best_path(emissions: Ragged, w: jax.Array, tuning: Tuning) -> jax.Array:
     came_from, best = sequence_scan(advance, start, (scores, is_first))
     last = best.argmax(1).astype(jnp.int32)
     return sequence_scan(lambda tag, pointers: (pointers[tag], tag), last, came_from, reverse=True)[0].values
+
+
+def crf_marginals(emissions: Ragged, w: Array) -> Ragged:
+    """The probability of each tag for each token, `[K]`, in 32 bits or more. See `linear_chain_crf`."""
+    w = _checked(emissions, w, "crf_marginals")
+    return Ragged(_marginals(emissions, w, tuning=current_tuning()), emissions.offsets)
+
+
+@functools.partial(jit_stored, static_argnames="tuning")
+def _marginals(emissions: Ragged, w: jax.Array, tuning: Tuning) -> jax.Array:
+    scores, is_first, moves, start = _prepare(emissions, w)
+    is_last = Ragged(~neighbours(emissions, (1,))[0][1], emissions.offsets)
+
+    def arriving(moves: jax.Array, is_end: Ragged, reverse: bool) -> Ragged:
+        """For each token and tag, the log of the weight of all paths that come to it from one end."""
+
+        def advance(totals: jax.Array, token: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            arrived = jnp.where(token[1], 0, jax.nn.logsumexp(totals[:, None] + moves, axis=0))
+            return jax.nn.log_softmax(arrived + token[0]), arrived
+
+        return sequence_scan(advance, start, (scores, is_end), reverse=reverse)[0]
+
+    both = arriving(moves, is_first, False), arriving(moves.T, is_last, True)
+    return scores.map(lambda own, before, after: jax.nn.softmax(own + before + after), *both).values

@@ -70,6 +70,10 @@ class Task:
         """The examples as this task takes them, after checking them. Those to train on come with a `remedy`."""
         return data
 
+    def grown(self, data: Dataset) -> Self:
+        """For `start_from`: the task with any labels that are new in these examples, after all the present ones."""
+        return self
+
     def targets(self, data: Dataset) -> np.ndarray | Ragged:
         """What the loss compares the outputs with: an entry for each example."""
         raise NotImplementedError
@@ -127,6 +131,10 @@ class Task:
     def calibrate(self, scores: Any, data: Dataset) -> float:
         """The temperature for these held-out scores."""
         return 1.0
+
+    def advice(self, scores: Any, data: Dataset, report: Report) -> str | None:
+        """What `fit` should warn of, given these held-out scores and their report."""
+        return None
 
     def records(self, values: Sequence[Any], scores: Any) -> list[dict[str, Any]]:
         """For `fnets predict`: the JSON object of each answer."""
@@ -188,6 +196,21 @@ class LabelTask(Task):
     @classmethod
     def learn(cls, data: Dataset) -> Self:
         return cls(cls._labels_of(data))
+
+    def grown(self, data: Dataset) -> Self:
+        self._check_form(data)
+        spelling, task = known_spellings(set(label_counts(data)), self.labels), copy.copy(self)
+        names = {spelling.get(name, name) for name in label_counts(data)}
+        new = sorted(names.difference(self.labels), key=_natural)
+        if new and (absent := [label for label in self.labels if label not in names]):
+            warnings.warn(
+                f"The examples add {show_all(new, 5)} to the model's labels, but have none of {show_all(absent, 5)}. "
+                "The model may come to take those for the new ones: mix in some examples of each.",
+                stacklevel=4,
+            )
+        LabelTask.__init__(task, [*self.labels, *new])
+        task._weights = None
+        return task
 
     def conform(self, data: Dataset, remedy: str | None = None) -> Dataset:
         """With the model's spelling for each label that differs from it only in case or spacing."""

@@ -17,6 +17,7 @@ from fnets._views import (
     shortened,
     text_table,
 )
+from fnets.tasks._thresholds import Curve
 
 _MOST_LABELS_IN_A_MATRIX = 20
 _MISTAKES_SHOWN = 5
@@ -72,6 +73,8 @@ class Report:
             `spearman`; for sequences, `error_rate` (edits for each token) and `bleu`. What is undefined is None.
         by_target: those scores for each numeric target.
         points: `[examples, targets, 2]`, the expected and the predicted numbers of up to 2,000 examples.
+        curves: the `Curve` of precision against recall for each label that occurs, where texts get probabilities.
+        coverage: the share of texts that get an answer, if the model may abstain. `precision` is the accuracy on those.
     """
 
     examples: int
@@ -86,6 +89,8 @@ class Report:
     metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
     by_target: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     points: np.ndarray | None = None
+    curves: dict[str, Curve] = dataclasses.field(default_factory=dict)
+    coverage: float | None = None
 
     def __getattr__(self, name: str) -> Any:
         if name not in vars(self).get("metrics", ()):
@@ -97,14 +102,24 @@ class Report:
         """The mean F1 of the labels that occur, in which a rare one counts as much as a common one."""
         return float(np.mean([scores.f1 for scores in self.by_label.values() if scores.support] or [0]))
 
+    @property
+    def average_precision(self) -> float | None:
+        """The mean over the labels that occur. That of one is `curves[label].average_precision`."""
+        return float(np.mean([curve.average_precision for curve in self.curves.values()])) if self.curves else None
+
     def to_dict(self) -> dict[str, Any]:
         """Everything, in types that JSON can hold. Each of the `metrics` has a key of its own."""
-        left_out = ("metrics", "points") if self.by_target else ("metrics", "points", "by_target")
+        left_out = {"metrics", "points", "curves"} | {
+            x for x in ("by_target", "coverage") if vars(self)[x] in ({}, None)
+        }
+        by_label = {label: curve.average_precision for label, curve in self.curves.items()}
+        ranking = {"average_precision": self.average_precision, "average_precision_by_label": by_label}
         return {name: value for name, value in vars(self).items() if name not in left_out} | {
             "macro_f1": self.macro_f1 if self.f1 is not None else None,
             "by_label": {label: scores._asdict() for label, scores in self.by_label.items()},
             "confusion": None if self.confusion is None else self.confusion.tolist(),
             "mistakes": [mistake._asdict() | {"text": _for_json(mistake.text)} for mistake in self.mistakes],
+            **(ranking if self.curves else {}),
             **self.metrics,
         }
 
@@ -118,16 +133,20 @@ class Report:
         else:
             overall = f"macro F1 {self.macro_f1:.2%}" if self.confusion is not None else f"F1 {self.f1:.2%}"
             scores = f"accuracy {self.accuracy:.2%}, {overall}"
-        return f"{scores} on {self.examples:,} examples"
+        answered = (
+            "" if self.coverage is None else f"; {self.coverage:.2%} answered, {self.precision:.2%} of those rightly"
+        )
+        return f"{scores} on {self.examples:,} examples{answered}"
 
     def _score_rows(self, style: str) -> list[list[str]]:
-        """A row for each label, with a dash where the denominator is zero."""
+        """A table with its heading and a row for each label, with a dash where the denominator is zero."""
         answered = [None] * len(self.by_label) if self.confusion is None else self.confusion.sum(0).tolist()
-        rows = []
+        rows = [_SCORES_HEADING + ["average precision"] * bool(self.curves)]
         for (label, scores), answers in zip(self.by_label.items(), answered, strict=True):
             defined = (answers != 0, scores.support, scores.support or answers != 0)
             shares = (f"{x:{style}}" if known else "-" for x, known in zip(scores[:3], defined, strict=True))
-            rows.append([label, *shares, f"{scores.support:,}"])
+            area = f"{self.curves[label].average_precision:{style}}" if label in self.curves else "-"
+            rows.append([label, *shares, f"{scores.support:,}", *[area] * bool(self.curves)])
         return rows
 
     def _target_rows(self) -> list[list[str]]:
@@ -154,14 +173,14 @@ class Report:
         return rows and [["commonest confusions: expected", "predicted", "examples"], *rows]
 
     def _mistakes_title(self) -> str:
-        total = round(self.examples * (1 - (self.accuracy or 0)))
+        total = round(self.examples * ((self.coverage or 1) - (self.accuracy or 0)))
         title = "Worst mistakes" if self.mistakes[0].probability is None else "Most confident mistakes"
         return title + (f" ({_MISTAKES_SHOWN} of {total:,})" if total > _MISTAKES_SHOWN else "")
 
     def __repr__(self) -> str:
         parts = [self._headline()]
         if self.f1 is not None:
-            parts.append(text_table([_SCORES_HEADING, *self._score_rows(".2%")]))
+            parts.append(text_table(self._score_rows(".2%")))
         if matrix := self._matrix():
             parts.append(
                 text_table([["expected \\ predicted", *self.by_label], *([name, *row] for name, row in matrix)])
@@ -182,7 +201,8 @@ class Report:
         return "\n\n".join(parts)
 
     def _repr_html_(self) -> str:
-        parts = [] if self.f1 is None else [html_table(_SCORES_HEADING, self._score_rows(".1%"))]
+        heading, *scores = self._score_rows(".1%")
+        parts = [] if self.f1 is None else [html_table(heading, scores)]
         if matrix := self._matrix():
             rows = (
                 [label, *(count_cell(count, sum(row), right=j == i) for j, count in enumerate(row))]

@@ -1,6 +1,7 @@
 """The task of giving each word a tag, and the schemes by which tags mark spans."""
 
 import collections
+import copy
 import functools
 import itertools
 import json
@@ -31,6 +32,16 @@ class Span(NamedTuple):
     start: int
     end: int
     text: str
+
+
+class ScoredSpan(NamedTuple):
+    """A `Span`, and how sure the model is of its least certain word or boundary, from 0 to 1."""
+
+    type: str
+    start: int
+    end: int
+    text: str
+    confidence: float
 
 
 def _joined(a: ParsedTag, b: ParsedTag) -> bool:
@@ -119,24 +130,31 @@ class Tag(LabelTask):
 
     Args:
         scheme: how the tags mark spans, such as "IOB2". By default the loosest that their names allow.
+        confidence: the scores are a dict of the `tags` and of each word's `probabilities` `[labels]`.
     """
 
     name = "tag"
     input = Words
-    methods = ("predict", "spans")
+    methods = ("predict", "spans", "with_span_confidence")
     default_model = "tagger"
     per_token = True
     forms = ("per word",)
 
-    def __init__(self, labels: Sequence[str], scheme: str | None = None) -> None:
+    def __init__(self, labels: Sequence[str], scheme: str | None = None, confidence: bool = False) -> None:
         super().__init__(labels)
-        self.scheme = scheme or _scheme_of_names(labels)
+        self.scheme, self.confidence = scheme or _scheme_of_names(labels), confidence
         if self.scheme not in _SCHEMES:
             raise ValueError(f"{show(scheme)} is not a tag scheme. Choose from {show_all(_SCHEMES)}.")
 
     @property
     def options(self) -> dict[str, Any]:
-        return {"scheme": self.scheme}
+        return {"scheme": self.scheme} | ({"confidence": True} if self.confidence else {})
+
+    def with_span_confidence(self) -> Self:
+        """The task whose scores hold probabilities too."""
+        task = copy.copy(self)
+        task.confidence = True
+        return task
 
     @classmethod
     def learn(cls, data: Dataset) -> Self:
@@ -197,17 +215,50 @@ class Tag(LabelTask):
         return ops.linear_chain_crf(outputs[0], targets, outputs[1])
 
     def training_metrics(self, outputs: Any, targets: Ragged) -> dict[str, Ragged]:
-        return {"accuracy": self.finish(outputs, jnp.float32(1)) == targets}
+        return {"accuracy": self._best(outputs) == targets}
 
-    def finish(self, outputs: Any, temperature: jax.Array) -> Ragged:
+    def _as_crf(self, outputs: Any) -> tuple[Ragged, jax.Array | None]:
+        """The logits, and the scores of the moves, in which the scheme's rules are kept, unless all are equal."""
         allowed = _allowed_moves(self.labels, self.scheme)
         if is_ragged(outputs) and allowed.all():
-            return outputs.map(lambda logits: logits.argmax(1).astype(jnp.int32))
+            return outputs, None
         logits, w = (outputs, np.zeros(allowed.shape, np.float32)) if is_ragged(outputs) else outputs
-        return ops.crf_decoding(logits, jnp.where(allowed, widen(w), _FORBIDDEN))
+        return logits, jnp.where(allowed, widen(w), _FORBIDDEN)
 
-    def decode(self, scores: Ragged) -> list[list[str]]:
-        return [[self.labels[number] for number in tags] for tags in scores.to_list()]
+    def _best(self, outputs: Any) -> Ragged:
+        logits, w = self._as_crf(outputs)
+        return logits.map(lambda x: x.argmax(1).astype(jnp.int32)) if w is None else ops.crf_decoding(logits, w)
+
+    def finish(self, outputs: Any, temperature: jax.Array) -> Ragged | dict[str, Ragged]:
+        tags, (logits, w) = self._best(outputs), self._as_crf(outputs)
+        if not self.confidence:
+            return tags
+        logits = logits.map(widen)
+        return {
+            "tags": tags,
+            "probabilities": logits.map(jax.nn.softmax) if w is None else ops.crf_marginals(logits, w),
+        }
+
+    def decode(self, scores: Any) -> list[list[str]]:
+        tags = scores["tags"] if self.confidence else scores
+        return [[self.labels[number] for number in numbers] for numbers in tags.to_list()]
+
+    def scored_spans(self, texts: Sequence[Any], scores: dict[str, Ragged]) -> list[list[ScoredSpan]]:
+        """A span is no likelier than any of its words' tags, nor than that its neighbours stay out of it."""
+        parsed = [_parse(name, self.scheme) for name in self.labels]
+        joins = np.array([[_joined(a, b) for b in parsed] for a in parsed])
+        probabilities, found = np.asarray(scores["probabilities"].values), []
+        for text, names, start in zip(texts, self.decode(scores), scores["probabilities"].offsets[0], strict=False):
+            tags, own = [self._numbers[name] for name in names], probabilities[start : start + len(names)]
+            spans = []
+            for span, (_, first, last) in zip(self.spans(text, names), _spans_of(names, self.scheme), strict=True):
+                before, after = own[:first][-1:, joins[:, tags[first]]], own[last + 1 :][:1, joins[tags[last]]]
+                least = min(
+                    own[range(first, last + 1), tags[first : last + 1]].min(), 1 - before.sum(), 1 - after.sum()
+                )
+                spans.append(ScoredSpan(*span, float(np.clip(least, 0, 1))))
+            found.append(spans)
+        return found
 
     def spans(self, text: Any, tags: Sequence[str]) -> list[Span]:
         """A list of words counts as one text, with a space between each two. Other spans count their frames or ids."""
@@ -222,7 +273,7 @@ class Tag(LabelTask):
         bounds = ((kind, places[first][0], places[last][1]) for kind, first, last in _spans_of(tags, self.scheme))
         return [Span(kind, start, end, text[start:end]) for kind, start, end in bounds]
 
-    def report(self, scores: Ragged, data: Dataset) -> Report:
+    def report(self, scores: Any, data: Dataset) -> Report:
         correct, predicted, expected = (collections.Counter[str]() for _ in range(3))
         right = words = 0
         for ours, theirs in zip(self.decode(scores), data.labels, strict=True):
@@ -237,11 +288,12 @@ class Tag(LabelTask):
             by_label={k: scores_of_counts(correct[k], predicted[k], expected[k]) for k in sorted(predicted | expected)},
         )
 
-    def records(self, values: Sequence[Any], scores: Ragged) -> list[dict[str, Any]]:
+    def records(self, values: Sequence[Any], scores: Any) -> list[dict[str, Any]]:
+        decoded = self.decode(scores)
+        spans: Any = self.scored_spans(values, scores) if self.confidence else map(self.spans, values, decoded)
         return [
-            ({"words": words_of(text)} if _is_text(text) else {})
-            | {"tags": tags, "spans": [span._asdict() for span in self.spans(text, tags)]}
-            for text, tags in zip(values, self.decode(scores), strict=True)
+            ({"words": words_of(text)} if _is_text(text) else {}) | {"tags": tags, "spans": [x._asdict() for x in own]}
+            for text, tags, own in zip(values, decoded, spans, strict=True)
         ]
 
     def fields(self, record: dict[str, Any]) -> list[str]:

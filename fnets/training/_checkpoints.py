@@ -29,6 +29,7 @@ from fnets._core import (
     jit_quickly,
     pack_arrays,
     read_archive,
+    rebuild,
     unpack_arrays,
     write_archive,
 )
@@ -217,6 +218,12 @@ class Checkpoints:
             self._found = _from_format_1(manifest) if manifest["format_version"] == 1 else manifest, parts
             self.identity = self._found[0]["identity"]
             self.files |= {name: data for name, data in parts.items() if not name.endswith(".safetensors")}
+
+    def _stored_params(self) -> Any:
+        """Those of the run that is being resumed, in plain containers, or None."""
+        if self._found is None:
+            return None
+        return rebuild(self._found[0]["params_tree"], unpack_arrays(self._found[1]["params.safetensors"]))
 
     def _refuse(self, difference: str) -> ValueError:
         return ValueError(

@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import itertools
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -25,6 +25,7 @@ from fnets.data import (
     read_like,
     read_records,
     records_of,
+    warn_of_overlap,
 )
 from fnets.inference import Model, as_given, encode_all, reading_of
 from fnets.inputs import INPUTS, Ids, Input, Text
@@ -37,7 +38,7 @@ T = TypeVar("T")
 Passes = Iterator[Iterable[Any]]
 
 _STREAM_BLOCK = 4096  # Examples of a stream that are encoded at a time.
-_NEW_LABEL = "A trained model cannot gain labels. Remove those examples, or train a new model without start_from"
+_NEW_LABEL = "This task cannot gain labels. Remove those examples, or train a new model without start_from"
 _LATE_LABEL = "The labels come from the stream's first bufferful. Correct this one, or raise shuffle_buffer"
 
 
@@ -61,16 +62,6 @@ class Examples:
         """That of the one input, if it has one."""
         one, *others = self.inputs.values()
         return None if others else getattr(one, "tokenizer", None)
-
-
-def warn_of_overlap(trained_on: np.ndarray | None, data: Dataset, what: str) -> None:
-    hashes = None if trained_on is None else input_hashes(data)
-    if trained_on is not None and hashes is not None and len(seen := np.flatnonzero(np.isin(hashes, trained_on))):
-        warnings.warn(
-            f"{len(seen):,} of the {len(data):,} {what} texts also occur in the training data, first at "
-            f"{data.origin(int(seen[0]))}. They make the score look better than it will be on new texts.",
-            stacklevel=3,
-        )
 
 
 def hold_out(strata: np.ndarray, fraction: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
@@ -135,7 +126,8 @@ def choose_task(asked: Any, data: Dataset, start_from: Model | None, tokenizer: 
     if not len(data):
         raise ValueError("There are no examples to train on. Give at least one of each label.")
     if start_from is not None:
-        return start_from.task_spec, start_from.task_spec.conform(data, _NEW_LABEL)
+        task = start_from.task_spec.grown(data)
+        return task, task.conform(data, _NEW_LABEL)
     if not isinstance(task := asked, Task):
         kind = find_kind(asked or data.task, Task, TASKS, "task")
         task = kind.learn(
@@ -246,7 +238,9 @@ def prepare_examples(
     valid: Any,
     tokenizer: Any,
     start_from: Model | None,
+    grow: Callable[[dict[str, Sequence[Any]]], dict[str, Input]],
 ) -> Examples:
+    """`grow` gives the inputs of `start_from` for these training values."""
     targets = task.targets(data)
     rows, valid_rows = hold_out(task.strata(targets), settings.valid_fraction if valid is None else 0, settings.seed)
     held_out = data[valid_rows] if valid is None else task.conform(read_like(trained_columns(start_from, data), valid))
@@ -265,7 +259,8 @@ def prepare_examples(
             kinds, module, as_seen(task, data[rows]), as_seen(task, held_out), tokenizer, settings.vocab_size
         )
     else:
-        inputs = start_from.inputs
+        names = list(start_from.inputs)
+        inputs = grow(dict(zip(names, _columns_for(names, as_seen(task, data[rows])), strict=True)))
     encoded, hashes, validation = _encode(inputs, as_seen(task, data)), input_hashes(data[rows]), None
     if all(one.is_blank(x) for one, x in zip(inputs.values(), encoded, strict=True)):
         raise ValueError(

@@ -5,18 +5,19 @@ import copy
 import dataclasses
 import functools
 import hashlib
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 
 from fnets._core import PathLike, copy_to_host, describe, digest_of, fields_of, named_leaves, plain_json
 from fnets._engine import choose_places, explaining_failures, local_places
 from fnets._views import choose_progress
-from fnets.data import TOKENIZER_FILE, Columns, Tokenizer, fingerprint, read_like
+from fnets.data import TOKENIZER_FILE, Columns, Tokenizer, fingerprint, read_like, warn_of_overlap
 from fnets.inference import Model, reading_of
 from fnets.inputs import Input
-from fnets.tasks import Report, Task
+from fnets.tasks import Classify, Report, Task, ThresholdSpec, has_goal
 from fnets.training._batches import Batches
 from fnets.training._checkpoints import Checkpoints
 from fnets.training._examples import (
@@ -30,17 +31,18 @@ from fnets.training._examples import (
     prepare_examples,
     stream_batches,
     trained_columns,
-    warn_of_overlap,
 )
+from fnets.training._growth import grown_inputs
 from fnets.training._head import start_head
 from fnets.training._loop import Validation
-from fnets.training._module import adapt_module, check_module, module_loss, start_module
+from fnets.training._module import adapt_module, check_module, continue_module, module_loss, start_module
 from fnets.training._settings import Settings, choose_settings
 from fnets.training._sides import as_seen, grouped, sides_of
 from fnets.training._step import State
 from fnets.training._trainer import Trainer
 
 _LEAST_VALIDATION = 10  # Fewer examples say next to nothing about an epoch or a temperature.
+_TO_FIT_THRESHOLDS = 500  # Validation examples, if that is between a tenth and a fifth of all.
 
 
 def fit(
@@ -62,8 +64,11 @@ def fit(
     valid: Any = None,
     valid_fraction: float | None = None,
     patience: int | None = None,
+    keep_best: bool | None = None,
     class_weights: str | Mapping[str, float] | None = None,
     calibrate: bool | None = None,
+    threshold: ThresholdSpec | None = None,
+    per_label: bool = False,
     vocab_size: int | None = None,
     tokenizer: Any = None,
     vectors: PathLike | None = None,
@@ -109,13 +114,16 @@ def fit(
         valid: examples to validate on. By default `valid_fraction` of each label's are held out, if that makes 20
             or more; 0 holds none out. Fewer than 10 neither choose the epoch nor calibrate.
         patience: stop after this many epochs without a better validation score.
+        keep_best: return the epoch that did best, and not the last. On by default, except for the n-gram model on the
+            few examples that it holds out unasked.
         class_weights: "balanced", or a weight by label, for the loss.
         calibrate: fit the probabilities' temperature on the validation examples. On by default.
+        threshold, per_label: as for `Model.with_threshold`. A goal is fitted on the validation examples.
         vocab_size: the most ids in the learned vocabulary. With ids of your own, the rows of the table.
         tokenizer: a `fnets.data.Tokenizer`, one of Hugging Face's, or the path of a tokenizer.json or a word list.
             It also splits the targets of "generate" and "transcribe".
         vectors: a GloVe or word2vec text file, from which the embedding starts.
-        start_from: a trained or loaded model, whose weights, tokenizer and labels to go on with.
+        start_from: a trained or loaded model, to go on from. It gains any new labels and words.
         frozen: parameters to leave as they are, by name, layer or pattern, besides any that the module freezes.
         sparse: update only the used rows of embeddings, which makes momentum, Adam and weight decay lazy. By default
             this is done wherever it is sound; True makes it an error where it is not.
@@ -139,6 +147,9 @@ def fit(
         least = saved.identity.get("least_validation", _LEAST_VALIDATION) if saved else _LEAST_VALIDATION
         first, passes = open_source(data, shuffle_buffer, as_asked(trained_columns(start_from), task, inputs))
         task, first = choose_task(task, first, start_from, tokenizer)
+        _check_threshold(task, threshold, per_label)
+        if has_goal(threshold) and valid is None and valid_fraction is None:
+            asked["valid_fraction"] = min(max(_TO_FIT_THRESHOLDS / len(first), 0.1), 0.2)
         if (
             saved
             and TOKENIZER_FILE in saved.files
@@ -151,15 +162,24 @@ def fit(
         # One that release 0.1 began also keeps its module and its settings, whatever the defaults are now.
         earlier = saved.identity if saved and saved.identity and not saved.identity.get("adapted") else {}
         module = module if earlier else adapt_module(module, first, task, start_from)
+        if keep_best is None and (valid is not None or valid_fraction is not None or patience is not None):
+            asked["keep_best"] = True
         settings = choose_settings(module, first, task, asked, least, earlier)
         if passes and isinstance(data, Iterator) and settings.epochs > 1 and not settings.steps_per_epoch:
             raise ValueError(
                 "An iterator can be read only once. Give steps_per_epoch, or an iterable that starts again."
             )
-        examples = prepare_examples(
-            module, first, settings, task=task, inputs=inputs, valid=valid, tokenizer=tokenizer, start_from=start_from
-        )
-        module, params = start_module(module, examples, settings.seed, start_from, vectors)
+        limits = {"total": 0 if earlier else vocab_size, "more": settings.vocab_size}
+        grow = functools.partial(grown_inputs, start_from, module, **limits)
+        given = {"task": task, "inputs": inputs, "valid": valid, "tokenizer": tokenizer, "start_from": start_from}
+        examples = prepare_examples(module, first, settings, **given, grow=grow)
+        if has_goal(threshold) and examples.validation is None:
+            raise ValueError("A threshold is fitted on validation examples. Give valid, or a valid_fraction above 0.")
+        if start_from is None:
+            stored = saved._stored_params() if saved and earlier else None
+            module, params = start_module(module, examples, settings.seed, vectors, stored)
+        else:
+            module, params = continue_module(module, examples, start_from, grows=not earlier)
         is_new = start_from is None and not (saved and saved.identity)
         params, examples = start_head(module, params, examples, places, solves=is_new, replaces=not (passes or earlier))
         batches, steps = _batches(examples, passes, settings)
@@ -195,7 +215,16 @@ def fit(
             else {},
             progress=progress,
         )
-        return models.of(state, state.best_epoch or len(state.history))
+        return models.final(state, threshold, per_label)
+
+
+def _check_threshold(task: Any, threshold: ThresholdSpec | None, per_label: bool) -> None:
+    if threshold is not None and "with_threshold" not in task.methods:
+        raise ValueError(f"A threshold cannot apply to the task {task.name!r}. Leave it out.")
+    if threshold is not None:
+        task.check_threshold(threshold, per_label)
+    elif per_label:
+        raise ValueError("per_label is for a fitted threshold. Give threshold too, such as 'f1'.")
 
 
 def _check_arguments(
@@ -242,8 +271,10 @@ class _Models:
         )
         self._task, self._validation = examples.task, examples.validation
         is_enough = examples.validation is not None and len(examples.validation[0]) >= least
-        self._chooses, self._calibrates = is_enough or settings.patience is not None, is_enough and settings.calibrate
+        self._chooses = (is_enough and settings.keep_best) or settings.patience is not None
+        self._calibrates = is_enough and settings.calibrate
         self._temperatures: dict[int, float] = {}
+        self._advice: dict[int, str | None] = {}
 
     def _report(self, state: State, epoch: int) -> Report:
         assert self._validation is not None
@@ -253,7 +284,8 @@ class _Models:
         )
         if self._calibrates:
             self._temperatures[epoch] = self._task.calibrate(scores, data)
-        return self._task.report(scores, data)
+        self._advice[epoch] = self._task.advice(scores, data, report := self._task.report(scores, data))
+        return report
 
     def validate(self, state: State) -> Validation:
         report = self._report(state, len(state.history) + 1)
@@ -274,6 +306,17 @@ class _Models:
             temperature=self._temperatures.get(epoch, 1.0),
             resumed_from=state.resumed_from,
         )
+
+    def final(self, state: State, threshold: ThresholdSpec | None, per_label: bool) -> Model:
+        """That of the best epoch, with the thresholds that were asked for, or else with any advice on them."""
+        model = self.of(state, epoch := state.best_epoch or len(state.history))
+        if threshold is None:
+            if advice := self._advice.get(epoch):
+                warnings.warn(advice, stacklevel=3)
+            return model
+        data, encoded = self._validation if self._validation and has_goal(threshold) else (None, None)
+        task = cast(Classify, self._task).with_threshold(threshold, per_label, encoded and model.run(encoded), data)
+        return dataclasses.replace(model, task_spec=task)
 
     def show_to(self, on_epoch: Callable[[Model], Any], state: State) -> None:
         on_epoch(self.of(state, len(state.history)))

@@ -33,6 +33,7 @@ from fnets.inference import Model, fields_for
 from fnets.layers import noting_dropout
 from fnets.tasks import Task
 from fnets.training._examples import Examples
+from fnets.training._growth import padded, resized
 from fnets.training._sides import as_seen, grouped, ungrouped
 
 _VALUES_WORTH_OPTIMISING = 10_000_000  # Drawing fewer takes less time than optimising the code that draws them.
@@ -197,30 +198,59 @@ def adapt_module(module: Any, data: Dataset, task: Task, start_from: Model | Non
     return fill_fields(module, **fields_of(start_from.module))
 
 
-def start_module(module: Any, examples: Examples, seed: int, start_from: Model | None, vectors: PathLike | None) -> Any:
-    """The module with its fields filled in, and its first parameters."""
-    task, encoded, classes = examples.task, examples.batch["inputs"], getattr(module, "classes", None)
-    if (
-        isinstance(classes, int)
-        and 0 <= classes < len(task.labels)
-        and task.labels[classes] in label_counts(examples.data)
-    ):
-        label, origin = first_with_label(examples.data, [task.labels[classes]])
+def _check_classes(module: Any, examples: Examples) -> None:
+    labels, classes = examples.task.labels, getattr(module, "classes", None)
+    if isinstance(classes, int) and 0 <= classes < len(labels) and labels[classes] in label_counts(examples.data):
+        label, origin = first_with_label(examples.data, [labels[classes]])
         raise ValueError(
             f"The label {show(label)} at {origin} is beyond the model's {classes} classes: the data has "
-            f"{len(task.labels)} labels. Correct it, or leave the field 'classes' None."
+            f"{len(labels)} labels. Correct it, or leave the field 'classes' None."
         )
-    module = fill_fields(module, **fields_for(examples.inputs, task))
-    offered = {"ids": ungrouped(encoded, examples.sides), "targets": examples.batch["targets"], "rows": examples.rows}
-    if start_from is None:
-        module = fill_fields(module, **offer(module, "default_fields", data=examples.data, **offered) or {})
-    elif offers(module, "default_fields"):
+
+
+def _probe(examples: Examples) -> Any:
+    """The three shortest training examples, which are enough to find shapes with."""
+    lengths = count_tokens(examples.batch["inputs"], examples.rows)
+    probe = take(examples.batch, examples.rows[np.argsort(lengths, kind="stable")[:3]])
+    return probe | {"inputs": ungrouped(probe["inputs"], examples.sides)}
+
+
+def _offered(examples: Examples) -> dict[str, Any]:
+    ids, targets = ungrouped(examples.batch["inputs"], examples.sides), examples.batch["targets"]
+    return {"ids": ids, "targets": targets, "rows": examples.rows, "tokenizer": examples.tokenizer}
+
+
+def continue_module(module: Any, examples: Examples, start_from: Model, *, grows: bool) -> tuple[Any, Any]:
+    """The module with its fields filled in, and the trained parameters with room for any new words and labels."""
+    before, after = fields_for(start_from.inputs, start_from.task_spec), fields_for(examples.inputs, examples.task)
+    module, probe = fill_fields(module, **before), _probe(examples)
+    if offers(module, "default_fields"):
         module = fill_fields(module, **fields_of(start_from.module))
+    grown = resized(module, before, after)
+    _check_classes(grown, examples)
+    _check_arguments(module, examples.task, examples.batch)
+    params = _adopt(module, start_from.task_spec, probe, start_from.module, start_from.params)
+    if grows and offers(grown, "grow"):
+        return grown, offer(grown, "grow", params=params, **_offered(examples))
+    if before == after:
+        return module, params
+    shapes = _initializer(grown, examples.task).eval_shape(jax.random.key(0), probe)
+    return grown, padded(params, shapes, start_from.inputs, examples.inputs)
+
+
+def start_module(module: Any, examples: Examples, seed: int, vectors: PathLike | None, stored: Any) -> tuple[Any, Any]:
+    """The module with its fields filled in, and its first parameters.
+
+    A module that chooses its own shapes gets any that are `stored`, since another release may have chosen others.
+    """
+    task, offered = examples.task, _offered(examples)
+    _check_classes(module, examples)
+    module = fill_fields(module, **fields_for(examples.inputs, task))
+    module = fill_fields(module, **offer(module, "default_fields", data=examples.data, **offered) or {})
     _check_arguments(module, task, examples.batch)
-    probe = take(examples.batch, examples.rows[np.argsort(count_tokens(encoded, examples.rows), kind="stable")[:3]])
-    probe["inputs"] = ungrouped(probe["inputs"], examples.sides)
-    if start_from is not None:
-        return module, _adopt(module, task, probe, start_from.module, start_from.params)
+    probe = _probe(examples)
+    if stored is not None and offers(module, "grow"):
+        return module, stored
     if vectors is None:
         return module, _initial_params(module, task, probe, seed, **offered)
     if (tokenizer := examples.tokenizer) is None:
@@ -236,7 +266,7 @@ def start_module(module: Any, examples: Examples, seed: int, start_from: Model |
 def module_loss(module: Any, task: Task, sides: int) -> Callable[[Any, dict[str, Any], jax.Array], tuple[Any, Any]]:
     """The task's loss and metrics for the module in training mode, as `Trainer` takes them."""
     training, flags = in_mode(module, train=True)
-    has_warned = False
+    task, has_warned = offer(module, "task_for_training", task=task) or task, False
 
     def loss(params: Any, batch: dict[str, Any], key: jax.Array) -> tuple[Any, Any]:
         nonlocal has_warned

@@ -31,6 +31,7 @@ class Settings:
     warmup: float = 0.0
     clip: float | None = None
     patience: int | None = None
+    keep_best: bool = True
     valid_fraction: float = 0.1
     vocab_size: int | None = 30_000
     class_weights: Any = None
@@ -57,6 +58,8 @@ class Settings:
         if not callable(self.learning_rate):
             require("learning_rate", numbers.Real, lambda x: 0 < x < math.inf, "a number above 0, or an optax schedule")
         require("schedule", str, _SCHEDULES.__contains__, "one of " + ", ".join(map(repr, _SCHEDULES)))
+        if self.patience is not None and not self.keep_best:
+            raise ValueError("patience returns the best epoch. Leave out patience, or keep_best=False.")
         if not is_optimizer(self.optimizer) and not callable(self.optimizer):
             raise TypeError(
                 f"optimizer must be like optax.adam or optax.adam(1e-3), but got {describe(self.optimizer)}."

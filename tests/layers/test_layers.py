@@ -26,8 +26,6 @@ from tests.support import (
     with_gradients,
 )
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 X = Ragged.from_offsets(random_like((8, 4), scale=1), [0, 3, 3, 8])
 
 

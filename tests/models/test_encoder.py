@@ -11,15 +11,13 @@ from fnets import Ragged
 from fnets._cli import commands, parser
 from fnets.models import Encoder
 from tests.models.bert_folder import LAYERS, WIDTH, Folder, softmax
-from tests.support import assert_close, jit
-
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+from tests.support import assert_close
 
 TEXTS = ["A good film.", "", "badly", "Ann films a bad zebra"]
 
 
 def hidden_states(model, ids):
-    return jit(lambda params, ids: model.module.apply({"params": params}, ids, method="hidden_states"))(
+    return jax.jit(lambda params, ids: model.module.apply({"params": params}, ids, method="hidden_states"))(
         model.params, Ragged.from_sequences(ids)
     )
 
@@ -57,7 +55,7 @@ def test_the_loop_that_skips_filler_gives_the_results_and_gradients_of_training_
         return embed(bias, train), jax.grad(lambda bias: jnp.sin(embed(bias, train)).mean())(bias)
 
     bias = model.params["encoder"]["norm"]["b"]
-    assert_close(*jit(lambda bias: (both(bias, False), both(bias, True)))(bias))
+    assert_close(*jax.jit(lambda bias: (both(bias, False), both(bias, True)))(bias))
 
 
 def test_a_long_sentence_is_read_in_equal_windows_and_a_word_is_its_first_piece(tmp_path):

@@ -13,9 +13,9 @@ import fnets
 from fnets.models import Encoder
 from tests.models import family_cases as cases
 from tests.models.family_cases import KINDS, write
-from tests.support import assert_close, jit
+from tests.support import assert_close
 
-pytestmark = [pytest.mark.usefixtures("quick_compiles"), pytest.mark.filterwarnings("ignore:.*the encoder reads at")]
+pytestmark = [pytest.mark.filterwarnings("ignore:.*the encoder reads at")]
 
 RECORDED = {name: np.array(x) for name, x in json.loads(Path(__file__).with_name("families.json").read_text()).items()}
 
@@ -28,7 +28,7 @@ def kinds(*quick):
 def test_hidden_states_on_mixed_lengths(kind, tmp_path):
     model = fnets.pretrained(write(tmp_path, kind))
     assert model.module.positions == cases.LIMIT
-    run = jit(lambda params, ids: model.module.apply({"params": params}, ids, method="hidden_states"))
+    run = jax.jit(lambda params, ids: model.module.apply({"params": params}, ids, method="hidden_states"))
     states = run(model.params, model.tokenizer.encode(cases.TEXTS))
     assert_close(
         np.asarray(states.values)[: int(states.lengths.sum()) : cases.STRIDE], RECORDED[f"{kind} states"], 1e-4
@@ -41,13 +41,13 @@ def test_scores_of_pairs_that_are_cut_on_the_host_or_in_the_function(kind, tmp_p
     with pytest.warns(UserWarning, match="6 of 8 pairs have more than the 12 tokens.*first pair 2"):
         assert_close(np.array(model.predict(cases.PAIRS)), RECORDED[f"{kind} scores"][:, 0], 1e-4)
     uncut = tuple(model.tokenizer.encode(side) for side in zip(*cases.PAIRS, strict=True))
-    assert_close(jit(model.module.apply)({"params": model.params}, uncut), RECORDED[f"{kind} scores"], 1e-4)
+    assert_close(jax.jit(model.module.apply)({"params": model.params}, uncut), RECORDED[f"{kind} scores"], 1e-4)
 
 
 @pytest.mark.parametrize("kind", kinds("roberta"))
 def test_logits_of_words(kind, tmp_path):
     model = fnets.pretrained(write(tmp_path, kind, "Token", labels=("z", "a", "m")))
-    logits = jit(model.module.apply)({"params": model.params}, model.tokenizer.encode([cases.SENTENCE]))
+    logits = jax.jit(model.module.apply)({"params": model.params}, model.tokenizer.encode([cases.SENTENCE]))
     assert_close(logits[0], RECORDED[f"{kind} tags"], 1e-4)
 
 

@@ -1,3 +1,4 @@
+import itertools
 import subprocess
 import sys
 
@@ -9,12 +10,12 @@ import pytest
 
 import fnets
 from fnets import Ragged
-from fnets.models import Ngram, _ngram
+from fnets.data import Tokenizer
+from fnets.models import Ngram
+from fnets.models._ngram import counting, table
 from fnets.ops._kernels import ngrams as kernel
-from fnets.ops._kernels.ngrams import WAYS, _without_repeats, ngram_keys, place
-from tests.support import assert_close, jit, offsets_of
-
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+from fnets.ops._kernels.ngrams import WAYS, _without_repeats, character_keys, ngram_keys, place
+from tests.support import assert_close, offsets_of
 
 WORDS = 12
 TRAINING = [np.random.default_rng(n).integers(0, WORDS - 1, n % 9).tolist() for n in range(60)]
@@ -32,8 +33,19 @@ def key_of(ngram):
     return int(ngram_keys(words, np.arange(len(words)) == 0, len(ngram), np)[-1][-1])
 
 
+def letter_grams(word):
+    marked = f"<{word}>"
+    return {marked[start : start + n] for n in range(2, 6) for start in range(len(marked) - n + 1)}
+
+
+def key_of_letters(gram):
+    word = gram.strip("<>")
+    keys = character_keys(np.array([ord(word[0]), *(-ord(c) for c in word[1:])], np.int32), np)
+    return int(keys[2 * (len(gram) - 2) + gram.endswith(">")][-1])
+
+
 def rows_of(params):
-    return {key: row for row, key in enumerate(params["keys"].tolist(), 1) if params["scale"][row]}
+    return {key: row for key, row in zip(params["keys"].tolist(), params["rows"].tolist(), strict=True) if row}
 
 
 def initialized(targets, rows=None, sequences=TRAINING, **fields):
@@ -43,39 +55,80 @@ def initialized(targets, rows=None, sequences=TRAINING, **fields):
     return module, module.initialize(ids, targets, rows)
 
 
-def twin_features(params, sequences):
-    x = np.zeros((len(sequences), len(params["w"])), np.float32)
-    for vector, sequence in zip(x, sequences, strict=True):
-        for key in map(key_of, ngrams(sequence)):
-            if "keys" not in params:
+def twin_features(params, keys_of_texts):
+    x, known = np.zeros((len(keys_of_texts), len(params["w"])), np.float32), "keys" in params and rows_of(params)
+    for vector, keys in zip(x, keys_of_texts, strict=True):
+        for key in keys:
+            if not known:
                 vector[1 + key % (len(vector) - 1)] = 1
-            elif row := rows_of(params).get(key):
+            elif row := known.get(key):
                 vector[row] = params["scale"][row]
         vector /= np.linalg.norm(vector) or 1
     return x
 
 
-@pytest.mark.parametrize(("classes", "learned"), [(2, True), (3, True), (3, False), (20, True)])
-def test_values_and_gradients_are_the_twins_whatever_the_filler(classes, learned, monkeypatch):
+def assert_agrees_with_twin(module, params, sequences, x):
+    rng, classes = np.random.default_rng(0), module.classes
+    weights = {n: rng.normal(size=params[n].shape).astype(np.float32) for n in ("w", "b", "common") if n in params}
+
+    def twin(weights):
+        w = weights["w"]
+        if "columns" in params:
+            w = jnp.einsum("rk,rkc->rc", w, np.eye(classes + 1, dtype=np.float32)[params["columns"], :-1])
+            w = w.at[: len(weights["common"])].set(weights["common"])
+        logits = x @ w + 0.05 * weights["b"][None]
+        return jnp.concatenate([-logits, logits], 1) / 2 if classes == 2 else logits
+
+    def with_gradients(function):
+        return jax.jit(lambda w, *rest: (function(w, *rest), jax.grad(lambda w: jnp.sin(function(w, *rest)).sum())(w)))
+
+    filler = [module.vocab_size - 1, 3, -7, 9999, 1] * 4
+    words = Ragged(np.array([*itertools.chain(*sequences), *filler], np.int32), (offsets_of(map(len, sequences)),))
+    found = with_gradients(lambda weights, words: module.apply({"params": params | weights}, words))(weights, words)
+    assert_close(found, with_gradients(twin)(weights))
+
+
+@pytest.fixture
+def sparse_table(monkeypatch):
+    """What a large table with many classes is."""
+    monkeypatch.setattr(table, "_MOST_DENSE_WEIGHTS", 0)
+    monkeypatch.setattr(table, "_MOST_COMMON_ROWS", 8)
+
+
+@pytest.mark.parametrize(("classes", "learned"), [(2, True), (3, False), (16, True), (40, True)])
+def test_values_and_gradients_are_the_twins_whatever_the_filler(classes, learned, monkeypatch, sparse_table):
     monkeypatch.setattr(kernel, "_BLOCK_TOKENS", 16)
     module, params = initialized(np.arange(60) % classes, max_rows=None if learned else 50)
     params = params if learned else jax.eval_shape(module.init, jax.random.key(0), Ragged.from_sequences(BATCH))
     params = params if learned else params["params"]
-    rng = np.random.default_rng(0)
-    weights = {name: rng.normal(size=params[name].shape).astype(np.float32) for name in "wb"}
-    x = twin_features(params | weights, BATCH)
+    assert ("columns" in params) == (classes == 40)
+    assert_agrees_with_twin(module, params, BATCH, twin_features(params, [map(key_of, ngrams(x)) for x in BATCH]))
 
-    def twin(weights):
-        logits = x @ weights["w"] + 0.05 * weights["b"][None]
-        return jnp.concatenate([-logits, logits], 1) / 2 if classes == 2 else logits
 
-    def with_gradients(function):
-        return jit(lambda w, *rest: (function(w, *rest), jax.grad(lambda w: jnp.sin(function(w, *rest)).sum())(w)))
+def test_known_and_spelled_words_give_the_ngrams_of_their_characters():
+    training = ["a cat sat", "cats scatter", "a tasty stew", "tt at a cat", "", "test a set"]
+    texts = ["a cat cat", "", "scats a tastes", "aaaaaaaaaaaaat", "t", "sat tests", "ca"]
+    tokenizer = Tokenizer.learn(training, spelling=True)
+    module = Ngram(vocab_size=tokenizer.vocab_size, classes=3)
+    params = module.initialize(tokenizer.encode(training), np.arange(6) % 3, np.arange(6), tokenizer)
+    ids = {word: id for id, word in enumerate(tokenizer.vocabulary)}
+    words = [map(key_of, ngrams([ids.get(word, 999) for word in text.split()])) for text in texts]
+    seen = set().union(*map(letter_grams, " ".join(training).split()))
+    letters = [map(key_of_letters, seen & set().union(*map(letter_grams, text.split()))) for text in texts]
+    assert len({key_of_letters(gram) for gram in seen} & set(rows_of(params))) == len(seen)
+    x = (twin_features(params, words) + twin_features(params, letters)) / np.float32(2**0.5)
+    assert_agrees_with_twin(module, params, tokenizer.encode(texts).to_list(), x)
 
-    filled = np.array([word for sequence in BATCH for word in sequence] + [3, 3, -7, 99, 1] * 4, np.int32)
-    words = Ragged(filled, (offsets_of(map(len, BATCH)),))
-    found = with_gradients(lambda weights, words: module.apply({"params": params | weights}, words))(weights, words)
-    assert_close(found, with_gradients(twin)(weights))
+
+def test_a_rare_row_has_weights_for_its_commonest_labels(sparse_table):
+    labels = np.random.default_rng(0).integers(0, 40, 60)
+    _, params = initialized(labels)
+    for gram in set().union(*map(ngrams, TRAINING)):
+        if (row := rows_of(params)[key_of(gram)]) >= len(params["common"]):
+            counts = np.bincount(labels[[gram in ngrams(sequence) for sequence in TRAINING]], minlength=40)
+            own = params["columns"][row][params["columns"][row] >= 0]
+            assert len(set(own)) == len(own)
+            assert sorted(counts[own]) == sorted(counts[counts > 0])[-table.OWN_CLASSES :]
 
 
 def test_repeats_are_removed_exactly():
@@ -84,13 +137,14 @@ def test_repeats_are_removed_exactly():
     firsts = np.unique(owner * 300 + rows, return_index=True)[1]
     expected = np.zeros_like(rows)
     expected[firsts] = rows[firsts]
-    np.testing.assert_array_equal(jit(lambda *x: _without_repeats(*x, 90))(rows, owner), expected)
+    np.testing.assert_array_equal(jax.jit(lambda *x: _without_repeats(*x, 90))(rows, owner), expected)
 
 
 def test_keys_tell_ngrams_apart_and_stay_those_of_saved_tables():
     grams = set().union(*map(ngrams, TRAINING))
     assert len(set(map(key_of, grams))) == len(grams)
     assert [key_of(gram) for gram in [(0,), (None, 0), (1, 2, 3)]] == [4068589060, 3652569390, 2567789440]
+    assert [key_of_letters(gram) for gram in ("<a", "ab>", "abcde")] == [2321839809, 126335478, 3158172736]
 
 
 def test_a_bucket_keeps_its_earliest_keys():
@@ -106,10 +160,13 @@ def test_scales_follow_their_formula(several):
     rows, share = rows_of(params), having.mean(0)
     grams = [gram for gram in set().union(*map(ngrams, TRAINING)) if key_of(gram) in rows]
     occurs = np.array([[gram in ngrams(sequence) for sequence in TRAINING] for gram in grams], float)
-    texts = occurs.sum(1)
-    own = (occurs @ having + 1.5 * share) / (texts[:, None] + 1.5)
-    evidence, rarity = (own * np.log(own / share) - own + share).sum(1), (np.log(61 / (1 + texts)) + 1) ** 3
-    squares = sum(part * x / np.average(x, weights=texts) for part, x in ((0.6, evidence), (0.4, rarity)))
+    texts, counts = occurs.sum(1), occurs @ having
+    imbalance = (share @ share) / share.sum() * np.mean(1 / share)
+    prior, luck = 4 * imbalance, 0.75 * (counts > 0)
+    own = (counts - luck + (prior + luck.sum(1, keepdims=True) / share.sum()) * share) / (texts[:, None] + prior)
+    evidence, rarity = (own * np.log(own / share) - own + share).sum(1), (np.log(61 / (1 + texts)) + 1) ** 2
+    parts = ((0.4 / imbalance, evidence), (1 - 0.4 / imbalance, rarity))
+    squares = sum(part * x / np.average(x, weights=texts) for part, x in parts)
     size = np.sqrt(squares) * [0.75 ** (len(gram) - 1) for gram in grams]
     assert len(grams) == len(rows) > 0.98 * len(set().union(*map(ngrams, TRAINING)))
     np.testing.assert_allclose(params["scale"][[rows[key_of(g)] for g in grams]], 255 * size / size.max(), atol=0.501)
@@ -124,20 +181,21 @@ def test_held_out_examples_leave_no_trace(several):
 
 def test_a_full_table_keeps_the_frequent_ngrams():
     _, params = initialized(np.arange(60) % 3, max_rows=64)
-    assert len(params["keys"]) == 64
+    assert len(params["w"]) == 1 + 64
     assert {key_of((word,)) for word in range(WORDS - 1)} <= set(rows_of(params))
 
 
-def test_hundreds_of_classes_get_a_bounded_table():
-    ids = Ragged.from_sequences(np.random.default_rng(0).integers(0, 5000, (1000, 60)))
-    params = Ngram(vocab_size=5000, classes=500).initialize(ids, np.arange(1000) % 500, np.arange(1000))
-    assert params["w"].shape[1] == 500
-    assert params["w"].nbytes < 65 << 20
+def test_thousands_of_classes_keep_their_keywords_in_a_small_table():
+    labels, common = np.arange(4000) % 2000, np.random.default_rng(0).integers(2000, 5000, (4000, 30))
+    ids = Ragged.from_sequences(np.column_stack([labels, common]))
+    params = Ngram(vocab_size=5000, classes=2000).initialize(ids, labels, np.arange(4000))
+    assert sum(x.nbytes for x in params.values()) < 50 << 20
+    assert {key_of((word,)) for word in range(2000)} <= set(rows_of(params))
 
 
 def test_a_large_corpus_is_sampled(monkeypatch):
     whole = set(rows_of(initialized(np.arange(60) % 3)[1]))
-    monkeypatch.setattr(_ngram, "_MOST_TOKENS", 60)
+    monkeypatch.setattr(counting, "_MOST_TOKENS", 60)
     assert 60 < len(rows_of(initialized(np.arange(60) % 3)[1])) < len(whole) / 2
 
 
@@ -148,12 +206,12 @@ def test_texts_that_are_all_empty_give_an_empty_table():
 
 def test_a_bad_id_is_an_error_or_nan_for_its_sequence_alone():
     module, params = initialized(np.arange(60) % 3)
-    logits = jit(module.apply)({"params": params}, Ragged.from_sequences([[1], [2, WORDS], [], [-1]]))
+    logits = jax.jit(module.apply)({"params": params}, Ragged.from_sequences([[1], [2, WORDS], [], [-1]]))
     assert np.isnan(logits).all(1).tolist() == [False, True, False, True]
 
 
 @pytest.fixture(scope="module")
-def model(quick_compiles):
+def model():
     return fnets.fit(Ngram(), fnets.data.sample(), epochs=2, valid_fraction=0, devices=1, progress=False)
 
 
@@ -171,12 +229,12 @@ def test_an_artifact_in_a_fresh_process_gives_each_text_its_own_result(model, tm
 
 def test_a_few_dozen_examples_are_all_trained_on():
     data = fnets.data.sample()
-    assert [Ngram().defaults(data[:count])["valid_fraction"] for count in (48, 2000)] == [0, 0.1]
+    assert [Ngram().defaults(data[:count])["valid_fraction"] for count in (48, 2000)] == [0, 0.05]
 
 
 def test_training_goes_on_from_a_model(model):
     again = fnets.fit(
-        Ngram(dropout=0.2), fnets.data.sample()[:64], start_from=model, optimizer=optax.sgd(1), epochs=1,
+        Ngram(dropout=0.2), fnets.data.sample()[:64], start_from=model, optimizer=optax.sgd(0.3), epochs=1,
         valid_fraction=0, progress=False,
     )  # fmt: skip
     np.testing.assert_array_equal(again.params["scale"], model.params["scale"])
@@ -186,6 +244,35 @@ def test_training_goes_on_from_a_model(model):
 def test_a_table_of_another_order_is_refused(model):
     with pytest.raises(ValueError, match="its field 'order' is 3 there and 2 here"):
         fnets.fit(Ngram(order=2), fnets.data.sample()[:64], start_from=model)
+
+
+def test_a_misspelt_word_is_read_by_its_characters(model):
+    assert model.predict(["The plot was wonderfull.", "The plot was dulll."]) == ["pos", "neg"]
+
+
+def test_a_word_does_not_run_on_into_the_next_sequence(model):
+    letters = np.asarray(model.params["letters"])
+    word, rest = model.tokenizer.encode(["wonderfull"]).values.tolist(), np.flatnonzero(letters < 0)[:4].tolist()
+    apart, together = (
+        model.module.apply({"params": model.params}, fnets.Ragged.from_sequences(batch))
+        for batch in ([word, [], rest][::-1], [word, [], rest])
+    )
+    assert_close(together, apart[::-1])
+
+
+def test_characters_need_a_tokenizer_that_spells():
+    with pytest.raises(ValueError, match="needs texts, and a tokenizer from"):
+        fnets.fit(Ngram(characters=True), (TRAINING, np.arange(60) % 3))
+
+
+def test_a_sparse_table_learns_on_one_device_and_on_three_and_is_saved(sparse_table, tmp_path):
+    data = [(f"the k{n % 20} of w{n % 7}", f"c{n % 20}") for n in range(60)]
+    one, three = (fnets.fit(Ngram(), data, devices=count, epochs=2, progress=False) for count in (1, 3))
+    assert_close(three.params, one.params, 1e-4)
+    fnets.save(one, tmp_path / "m.fnets")
+    texts, loaded = ["k7", "", "the k13 of wok"], fnets.load(tmp_path / "m.fnets")
+    assert "columns" in loaded.params and loaded.predict(texts[::2]) == ["c7", "c13"]
+    assert_close(loaded.probabilities(texts), one.probabilities(texts))
 
 
 def test_own_ids_with_several_labels_on_one_device_and_on_three():

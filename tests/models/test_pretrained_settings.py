@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -10,9 +11,9 @@ import fnets
 from fnets.models import Encoder
 from tests.models import pretrained_cases as cases
 from tests.models.pretrained_cases import BERT, MODEL, POOL, TOKENIZER, pool, prompt, steps, tokenizer_json, write
-from tests.support import assert_close, jit
+from tests.support import assert_close
 
-pytestmark = [pytest.mark.usefixtures("quick_compiles"), pytest.mark.filterwarnings("ignore:.*the encoder reads at")]
+pytestmark = [pytest.mark.filterwarnings("ignore:.*the encoder reads at")]
 
 RECORDED = json.loads(Path(__file__).with_name("pretrained.json").read_text())
 LEFT, PROMPTED = "a subfolder with an older file name, and truncation on the left", "a prompt that the mean leaves out"
@@ -29,7 +30,8 @@ def test_embeddings_are_those_of_sentence_transformers(name, tmp_path):
 def test_the_traced_function_needs_no_help_from_the_host(name, tmp_path):
     model = fnets.pretrained(write(tmp_path, cases.EMBEDDERS[name]))
     assert_close(
-        jit(model.module.apply)({"params": model.params}, model.tokenizer.encode(cases.TEXTS)), np.array(RECORDED[name])
+        jax.jit(model.module.apply)({"params": model.params}, model.tokenizer.encode(cases.TEXTS)),
+        np.array(RECORDED[name]),
     )
 
 
@@ -53,7 +55,7 @@ def test_ids_are_those_of_sentence_transformers(name, tmp_path):
 def test_heads_give_what_transformers_gives(name, tmp_path):
     model = fnets.pretrained(write(tmp_path, cases.CLASSIFIERS[name]))
     if model.task == "tag":
-        found = jit(model.module.apply)({"params": model.params}, model.tokenizer.encode([cases.SENTENCE]))[0]
+        found = jax.jit(model.module.apply)({"params": model.params}, model.tokenizer.encode([cases.SENTENCE]))[0]
     else:
         found = model.probabilities(cases.TEXTS)
     assert_close(found, np.array(RECORDED[name]))

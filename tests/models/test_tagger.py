@@ -16,9 +16,7 @@ from fnets._cli.output import write_predictions
 from fnets.data import Found
 from fnets.models import Tagger
 from fnets.tasks import Tag
-from tests.support import assert_close, jit, random_params
-
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+from tests.support import assert_close, random_params
 
 # One synthetic sentence, "Ann Lee Bob saw Rome", in each scheme.
 SCHEMES = {
@@ -55,7 +53,7 @@ def synthetic(count, seed):
 
 
 @pytest.fixture(scope="module")
-def model(quick_compiles):
+def model():
     module = Tagger(embedding=8, filters=8, hidden=12, dropout=0.1)
     settings = {"epochs": 4, "batch_size": 16, "learning_rate": 0.03, "valid_fraction": 0}
     return fnets.fit(module, synthetic(320, 0), devices=1, progress=False, **settings)
@@ -201,7 +199,7 @@ def test_a_sentence_s_scores_do_not_depend_on_its_batch_mates():
     module = Tagger(vocab_size=9, classes=3, embedding=4, filters=3, hidden=2)
     sentence = [[1, 5, 6], [2], [], [3, 7, 8, 5, 6, 7]]
     first, last = (Ragged.from_sequences(b) for b in ([sentence, [], [[4, 8]]], [[[8]], [[2]], sentence]))
-    params, apply = random_params(module, first), jit(module.apply)
+    params, apply = random_params(module, first), jax.jit(module.apply)
     assert_close(apply({"params": params}, first)[0][0], apply({"params": params}, last)[0][2])
 
 

@@ -155,6 +155,7 @@ OPERATORS = {
     "Ragged.map": Case(lambda p, x, ids: (x.map(unit), x.map(jnp.tanh), p["b"] / x, x * x - 1)),
     "Ragged.to_padded": Case(padded, nests=False),
     "crf_decoding": Case(lambda p, x, ids: ops.crf_decoding(x, p["moves"]), nests=False),
+    "crf_marginals": Case(lambda p, x, ids: ops.crf_marginals(x, p["moves"]), nests=False),
     "cross_entropy": Case(
         lambda p, x, ids: (
             ops.cross_entropy(x, ids.map(lambda i: i % 4), label_smoothing=0.1),

@@ -9,9 +9,7 @@ import pytest
 
 from fnets import Ragged, ops
 from fnets.ops._kernels import attention as kernel
-from tests.support import assert_close, jit, offsets_of, random_like, real_entries, stored, with_gradients
-
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+from tests.support import assert_close, offsets_of, random_like, real_entries, stored, with_gradients
 
 HEADS, WORDS, REACH = 2, 13, 5
 VARIABLES = random_like({"q": (WORDS, 4), "k": (WORDS, 4), "v": (WORDS, 6), "score": (HEADS, 2)}, scale=1.5)
@@ -176,7 +174,7 @@ def test_dropout_equals_a_twin_with_the_same_mask(tuning):
     def inputs(v):
         return [stored("dictionary", v[name], index, offsets) for name in "qkv"]
 
-    @jit
+    @jax.jit
     def dropped_weights(key):
         """With one-hot values, each head returns its weights."""
         one_hot = Ragged(jnp.tile(jnp.eye(len(index)), (1, HEADS)), (offsets,))
@@ -194,7 +192,7 @@ def test_dropout_equals_a_twin_with_the_same_mask(tuning):
     twin = with_gradients(lambda v, kept: weighted(jnp.where(kept, full_weights(v) / 0.75, 0), v["v"][index]))
     assert_close(fast(VARIABLES), twin(VARIABLES, kept), 2e-4)
 
-    allowed = np.asarray(jit(full_weights)(VARIABLES)) > 0
+    allowed = np.asarray(jax.jit(full_weights)(VARIABLES)) > 0
     assert kept[allowed].mean() == pytest.approx(0.75, abs=0.02)
     independent = pytest.approx(0.75**2 + 0.25**2, abs=0.03)
     assert (kept == other)[allowed].mean() == independent
@@ -209,7 +207,7 @@ def test_weights_are_nested_by_sequence_query_and_key(order):
     queries, keys = offsets_of([2, 0, 3, 1]), offsets_of([2, 0, 3, 1] if order else [4, 2, 0, 1])
     q, k = VARIABLES["q"][: queries[-1]], VARIABLES["k"][: keys[-1]]
 
-    @jit
+    @jax.jit
     def both(q, k):
         q_, k_ = Ragged.from_offsets(q, queries), Ragged.from_offsets(k, keys)
         _, weights = ops.scaled_dot_product_attention(q_, k_, k_, heads=HEADS, **order, return_weights=True)
@@ -241,7 +239,7 @@ def test_a_single_query_for_each_sequence_equals_its_twin(additive):
 def test_dense_and_ragged_inputs_mix():
     q, k = VARIABLES["q"][:6], VARIABLES["k"][:8]
 
-    @jit
+    @jax.jit
     def results():
         dense_q, dense_k = q.reshape(2, 3, 4), k.reshape(2, 4, 4)
         ragged_q, ragged_k = Ragged.from_offsets(q, [0, 3, 6]), Ragged.from_offsets(k, [0, 4, 8])
@@ -255,7 +253,7 @@ def test_dense_and_ragged_inputs_mix():
 
 def test_huge_scores_do_not_overflow():
     x = Ragged.from_sequences([[[300.0], [-300.0]], [[-300.0]]])
-    assert jit(ops.scaled_dot_product_attention)(-x, x, x).to_list() == [[[-300], [300]], [[-300]]]
+    assert jax.jit(ops.scaled_dot_product_attention)(-x, x, x).to_list() == [[[-300], [300]], [[-300]]]
 
 
 @pytest.mark.parametrize("additive", [False, True])

@@ -7,9 +7,9 @@ import optax
 import pytest
 
 from fnets import Ragged, ops
-from tests.support import Padded, assert_close, jit, offsets_of, random_like, stored, with_gradients
+from tests.support import Padded, assert_close, offsets_of, random_like, stored, with_gradients
 
-pytestmark = pytest.mark.usefixtures("quick_compiles", "standard_promotion")
+pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 
 @pytest.mark.parametrize("blank", [0, 3])
@@ -43,7 +43,7 @@ def test_too_few_frames_are_an_error_or_a_stated_loss_and_never_nan():
             found = ops.ctc_loss(Ragged(values, x.offsets), labels, skip_impossible=skip)
             return found.sum(), found
 
-        gradient, found = jit(jax.grad(losses, has_aux=True))(x.values, labels)
+        gradient, found = jax.jit(jax.grad(losses, has_aux=True))(x.values, labels)
         assert found[:2].tolist() == [stated] * 2 and 0 < found[2] < np.inf
         assert not gradient[:2].any() and gradient[2:].all() and np.isfinite(gradient).all()
 
@@ -54,7 +54,7 @@ def test_a_forbidden_class_gives_no_nan():
     def loss(logits):
         return ops.ctc_loss(Ragged.from_offsets(logits, [0, 2]), Ragged.from_sequences([[1]]))[0]
 
-    value, gradient = jit(jax.value_and_grad(loss))(logits)
+    value, gradient = jax.jit(jax.value_and_grad(loss))(logits)
     assert value == pytest.approx(0, abs=1e-6) and np.isfinite(gradient).all()
 
 
@@ -63,12 +63,12 @@ def test_a_label_is_a_class_other_than_the_blank(label, message):
     x, labels = Ragged.from_offsets(random_like((8, 3)), [0, 4, 8]), Ragged.from_sequences([[1], [label]])
     with pytest.raises(ValueError, match=message):
         ops.ctc_loss(x, labels)
-    assert np.isnan(jit(ops.ctc_loss)(x, labels)).tolist() == [False, True]
+    assert np.isnan(jax.jit(ops.ctc_loss)(x, labels)).tolist() == [False, True]
 
 
 def test_decoding_merges_repeats_within_a_sequence_only():
     logits = Ragged.from_offsets(np.eye(3, dtype=np.float32)[[1, 1, 1, 2, 0, 0, 2, 2]], [0, 2, 2, 5, 6, 8])
-    assert jit(ops.ctc_decoding)(logits).to_list() == [[1], [], [1, 2], [], [2]]
+    assert jax.jit(ops.ctc_decoding)(logits).to_list() == [[1], [], [1, 2], [], [2]]
 
 
 def test_label_smoothing_is_optaxs():

@@ -6,9 +6,7 @@ import numpy as np
 import pytest
 
 from fnets import Ragged, ops
-from tests.support import Padded, assert_close, jit, offsets_of, random_like, stored, with_gradients
-
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+from tests.support import Padded, assert_close, offsets_of, random_like, stored, with_gradients
 
 KINDS = ("sum", "average", "sqrt", "max", "first", "last")
 
@@ -127,14 +125,14 @@ def test_the_mean_ignores_filler_eagerly_under_jit_and_exported():
 
 def test_a_window_of_three_stays_within_its_sequence():
     x = Ragged.from_sequences([[[1.0]], [[2.0], [3.0], [4.0], [5.0]]])
-    out = jit(ops.sequence_conv)(x, np.array([[100], [10], [1]], np.float32))
+    out = jax.jit(ops.sequence_conv)(x, np.array([[100], [10], [1]], np.float32))
     assert out.to_list() == [[[10]], [[23], [234], [345], [450]]]
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("form", ["plain", "dictionary"])
 def test_sums_accumulate_in_float32(dtype, form):
-    @jit
+    @jax.jit
     def pools(table):
         x = stored(form, table, np.zeros(5000, np.int32), np.array([0, 5000], np.int32))
         return ops.sequence_pool(x, "sum"), ops.sequence_pool(x, "average"), ops.sequence_softmax(x).values[:1] * 5000
@@ -143,7 +141,7 @@ def test_sums_accumulate_in_float32(dtype, form):
 
 
 def test_pools_of_narrow_integers_and_flags_do_not_overflow():
-    @jit
+    @jax.jit
     def pools(x):
         flags = x.map(lambda values: values > 0)
         return [ops.sequence_pool(*pair) for pair in ((x, "sum"), (x, "mean"), (flags, "sum"), (flags, "max"))]

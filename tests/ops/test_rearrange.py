@@ -5,9 +5,6 @@ import numpy as np
 import pytest
 
 from fnets import Ragged, ops
-from tests.support import jit
-
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 BATCHES = {
     1: [[], [4, 7, 2], [1], [], [3, 8, 8, 5, 6, 2], []],
@@ -40,7 +37,7 @@ def innermost(function, lists, levels):
 @pytest.mark.parametrize("levels", BATCHES)
 def test_operators_equal_their_twins_on_lists(levels):
     lists = BATCHES[levels]
-    found = jit(lambda x: {name: pair[0](x) for name, pair in TWINS.items()})(Ragged.from_sequences(lists))
+    found = jax.jit(lambda x: {name: pair[0](x) for name, pair in TWINS.items()})(Ragged.from_sequences(lists))
     for name, (_, twin) in TWINS.items():
         assert jax.device_get(found[name]).to_list() == innermost(twin, lists, levels), name
 
@@ -48,28 +45,28 @@ def test_operators_equal_their_twins_on_lists(levels):
 @pytest.mark.parametrize("levels", [2, 3])
 def test_flatten_joins_the_innermost_level(levels):
     expected = innermost(lambda group: [n for s in group for n in s], BATCHES[levels], levels - 1)
-    assert jit(ops.sequence_flatten)(Ragged.from_sequences(BATCHES[levels])).to_list() == expected
+    assert jax.jit(ops.sequence_flatten)(Ragged.from_sequences(BATCHES[levels])).to_list() == expected
 
 
 def test_under_jit_a_slice_that_overruns_stays_in_its_sequence():
     x = Ragged.from_sequences([[1, 2, 3], [], [4], [5, 6]])
-    assert jit(lambda x: ops.sequence_slice(x, 1, 5))(x).to_list() == [[2, 3], [], [], [6]]
+    assert jax.jit(lambda x: ops.sequence_slice(x, 1, 5))(x).to_list() == [[2, 3], [], [], [6]]
 
 
 def test_expand_groups_the_copies_of_each_item():
     x, y = Ragged.from_sequences([[1, 2], [], [3], [4]]), Ragged.from_sequences([[0, 0], [0], [], [0]])
-    assert jit(lambda x, y: ops.sequence_expand(x, y, max_tokens=5))(x, y).to_list() == [
+    assert jax.jit(lambda x, y: ops.sequence_expand(x, y, max_tokens=5))(x, y).to_list() == [
         [[1, 2], [1, 2]],
         [[]],
         [],
         [[4]],
     ]
-    assert jit(ops.sequence_expand)(np.arange(4), y).to_list() == [[0, 0], [1], [], [3]]
+    assert jax.jit(ops.sequence_expand)(np.arange(4), y).to_list() == [[0, 0], [1], [], [3]]
 
 
 def test_erasing_an_id_that_narrow_ids_cannot_hold_erases_nothing():
     x = Ragged.from_sequences([[0, 1, 255]], dtype=np.uint8)
-    assert jit(lambda x: ops.sequence_erase(x, [256, -1, 1]))(x).to_list() == [[0, 255]]
+    assert jax.jit(lambda x: ops.sequence_erase(x, [256, -1, 1]))(x).to_list() == [[0, 255]]
 
 
 def test_a_reshape_keeps_each_sequences_numbers_in_order():

@@ -11,9 +11,7 @@ import pytest
 
 from fnets import Ragged, layers, ops
 from fnets.ops._kernels.tuning import ACCELERATOR, CPU
-from tests.support import Padded, assert_close, jit, offsets_of, random_like, random_params, stored, with_gradients
-
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+from tests.support import Padded, assert_close, offsets_of, random_like, random_params, stored, with_gradients
 
 SIZE, WORDS = 3, 11
 VARIANTS = [("cpu", "dictionary", True, False), ("cpu", "plain", False, True), ("gpu", "dictionary", True, True)]
@@ -118,7 +116,7 @@ def test_gru_with_other_activations_follows_the_formula():
     v = random_like({"x": (1, 3 * SIZE), "w": (SIZE, 3 * SIZE), "h": (1, SIZE)})
     (x_u, x_r, x_c), (w_u, w_r, w_c), h = np.split(v["x"], 3, 1), np.split(v["w"], 3, 1), v["h"]
     u, r = jax.nn.soft_sign(x_u + h @ w_u), jax.nn.soft_sign(x_r + h @ w_r)
-    found = jit(lambda: ops.gru_unit(v["x"], h, v["w"], **OTHER_ACTIVATIONS))()
+    found = jax.jit(lambda: ops.gru_unit(v["x"], h, v["w"], **OTHER_ACTIVATIONS))()
     assert_close(found, (1 - u) * h + u * jnp.sin(x_c + (r * h) @ w_c))
 
 
@@ -146,7 +144,7 @@ def test_steps_give_what_the_layer_gives_on_the_same_parameters(layer):
 
 @pytest.mark.parametrize("is_additive", [False, True])
 @pytest.mark.parametrize("span_tile", [CPU.span_tile, ACCELERATOR.span_tile])
-def test_a_scan_that_attends_equals_its_twin(span_tile, is_additive, monkeypatch, quick_compiles):
+def test_a_scan_that_attends_equals_its_twin(span_tile, is_additive, monkeypatch):
     tuning = dataclasses.replace(CPU, span_tile=span_tile)  # With an accelerator's lanes, the twin takes a minute.
     monkeypatch.setattr("fnets.ops._kernels.tuning.CPU", tuning)
     count, longest = batches(tuning)[0], 2 * tuning.span_tile + 3
@@ -187,7 +185,7 @@ def test_a_scan_that_attends_can_be_mapped_over_its_memory():
             lambda h, token, own: (own.attend(h + token), ()), jnp.zeros((2, 2)), x, static=static
         )[1]
 
-    assert_close(*jit(lambda: (jax.vmap(final)(memories), jax.lax.map(final, memories)))())
+    assert_close(*jax.jit(lambda: (jax.vmap(final)(memories), jax.lax.map(final, memories)))())
 
 
 def test_scan_equals_its_twin(tuning):
@@ -235,7 +233,7 @@ def test_crf_equals_a_sum_over_every_tagging(tuning):
     def loss(v):
         return ops.linear_chain_crf(emissions(v), Ragged(labels, (offsets,)), v["w"])
 
-    @jit
+    @jax.jit
     def paths(v):
         layout = Padded(offsets, time)
         best = jnp.asarray(taggings)[every_score(v, layout).argmax(0)]
@@ -251,7 +249,7 @@ def test_crf_keeps_its_precision_over_a_long_sequence():
     wide = emissions.astype(np.float64)
     expected = np.sum(np.log(np.exp(wide).sum(1)) - wide[np.arange(3000), tags])
     x, y = Ragged.from_sequences([emissions]), Ragged.from_sequences([tags])
-    assert_close(jit(ops.linear_chain_crf)(x, y, np.zeros((5, 3), np.float32))[0], expected)
+    assert_close(jax.jit(ops.linear_chain_crf)(x, y, np.zeros((5, 3), np.float32))[0], expected)
 
 
 def test_eager_calls_of_the_crf_compile_once(compilations):

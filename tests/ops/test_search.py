@@ -12,9 +12,7 @@ from scipy.special import log_softmax, softmax
 import fnets
 from fnets import Ragged, layers, ops
 from fnets._core import equations, run_checked
-from tests.support import assert_close, jit, random_like, random_params
-
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+from tests.support import assert_close, random_like, random_params
 
 START, END = 1, 0
 
@@ -41,7 +39,9 @@ class Net:
 
 
 def found_by(search, net, *arguments, **options):
-    found = jit(lambda state: search(net.step, state, *arguments, **{"start": START, "end": END} | options))(net.state)
+    found = jax.jit(lambda state: search(net.step, state, *arguments, **{"start": START, "end": END} | options))(
+        net.state
+    )
     return [x.to_list() if isinstance(x, Ragged) else x.tolist() for x in found]
 
 
@@ -124,7 +124,7 @@ def test_samples_follow_the_truncated_distribution(options, kept):
         return state, jnp.tile(logits[None], (len(tokens), 1))
 
     draw = functools.partial(ops.sample, step, (), start=np.zeros(100, np.int32), end=None, max_length=100, **options)
-    found = jit(draw)(jax.random.key(0))
+    found = jax.jit(draw)(jax.random.key(0))
     tokens, expected = np.array(found.tokens.to_list()), np.zeros(5)
     expected[order[:kept]] = softmax(logits[order[:kept]] / options.get("temperature", 1))
     shares = np.bincount(tokens.ravel(), minlength=5) / tokens.size
@@ -141,10 +141,10 @@ def test_forbidden_tokens_and_dead_ends_give_no_nan():
         "end": END,
         "max_length": 2,
     }
-    found = jit(lambda: ops.beam_search(**options, start=np.array([1, 2], np.int32), beam=4, n_best=4))()
+    found = jax.jit(lambda: ops.beam_search(**options, start=np.array([1, 2], np.int32), beam=4, n_best=4))()
     assert found.tokens.to_list() == [[[1, 2], [1, 1]], []] and np.isfinite(found.scores.to_list()[0]).all()
     for search in (ops.greedy_search, functools.partial(ops.sample, key=jax.random.key(0))):
-        tokens, scores, _ = jit(functools.partial(search, **options))(start=np.array([2], np.int32))
+        tokens, scores, _ = jax.jit(functools.partial(search, **options))(start=np.array([2], np.int32))
         assert (tokens.to_list(), scores.tolist()) == ([[]], [-np.inf])
 
 
@@ -194,7 +194,7 @@ def test_an_artifact_samples_as_the_function_does(tmp_path):
     fnets.export.save_function(sample, {}, path, inputs=inputs, axes={"key": ()}, platforms=["cpu"])
     loaded = fnets.export.load_function(path)
     tokens = loaded(**inputs).to_list()
-    assert tokens == jit(sample)({}, **inputs).to_list() != loaded(**inputs | {"key": key + 1}).to_list()
+    assert tokens == jax.jit(sample)({}, **inputs).to_list() != loaded(**inputs | {"key": key + 1}).to_list()
     with pytest.raises(ValueError, match="'temperature' must be above 0"):
         loaded(**inputs | {"temperature": 0})
 
@@ -213,13 +213,13 @@ def test_a_search_with_the_cache_scores_as_the_block_does_on_whole_sequences(has
         cache, x = apply(cache, x, *static, method="step")
         return cache, x @ table.T
 
-    @jit
+    @jax.jit
     def search():
         static = apply(memory, method="project_memory") if has_memory else None
         options = {"max_length": 11, "beam": 3, "n_best": 3, "length_penalty": 0, "lanes": 2, "static": static}
         return ops.beam_search(step, block.empty_cache(4, 11), start=np.arange(4, dtype=np.int32), end=None, **options)
 
-    @jit
+    @jax.jit
     def scores(tokens):
         previous = jnp.concatenate([jnp.arange(4)[:, None], tokens[:, :-1]], 1)
         x = apply(layers.Positions().apply({}, jnp.asarray(table)[previous]), memory if has_memory else None)

@@ -23,9 +23,7 @@ from fnets._core.storage import Lookups, dictionary
 from fnets._core.tracing import equations
 from fnets.ops._kernels.tuning import tuned_for
 from tests.ops.cases import CASES, OPERATORS, SHARED_PARAMS, VOCABULARY, WIDTH, unit
-from tests.support import assert_close, is_ragged, jit, offsets_of, random_like, stored, written_out
-
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+from tests.support import assert_close, is_ragged, offsets_of, random_like, stored, written_out
 
 CAPACITY, INNER_CAPACITY = 40, 8
 TABLE = random_like((VOCABULARY, WIDTH), seed=1, scale=1)
@@ -82,7 +80,7 @@ def traced(name, form):
 
 @functools.cache
 def compiled(name, form):
-    return jit(traced(name, form))
+    return jax.jit(traced(name, form))
 
 
 def outcome(name, form, examples, slot, table=TABLE, poison=0.0):
@@ -139,11 +137,12 @@ def test_attention_passes_a_nan_cotangent_on_to_the_values_of_its_own_sequence()
         _, pull = jax.vjp(lambda v: ops.scaled_dot_product_attention(x, x, Ragged(v, x.offsets)).values, x.values)
         return pull(cotangent)[0]
 
-    found = jit(gradient)(jnp.ones((8, WIDTH)).at[1, 2].set(jnp.nan))
+    found = jax.jit(gradient)(jnp.ones((8, WIDTH)).at[1, 2].set(jnp.nan))
     assert np.isnan(found[:, 2]).tolist() == [True] * 3 + [False] * 5
 
 
 LOG_PROBABILITIES = (
+    "crf_marginals",
     "cross_entropy",
     "linear_chain_crf",
     "ctc_loss",
@@ -176,7 +175,7 @@ def test_export_with_symbolic_sizes(name, form):
     exported = export.export(function, platforms=("cpu", "cuda"))(*jax.tree.leaves(like))
     if name in OPERATORS:  # Layers are made of these, so running them too would only cost time.
         _, expected = compiled(name, form)((case.params(), TABLE), arrays, 0, 0.0)
-        found = jit(export.deserialize(exported.serialize()).call)(TABLE, *jax.tree.leaves(arrays))
+        found = jax.jit(export.deserialize(exported.serialize()).call)(TABLE, *jax.tree.leaves(arrays))
         assert_close(jax.tree.structure(expected).unflatten(found), expected)
     assert exported.in_avals[1].shape == (tokens,)
 
@@ -224,7 +223,7 @@ def test_neither_of_two_short_floats_is_cast_to_the_other():
         return ops.fc(x, w), ops.sequence_conv(x, w), ops.fc([x, x], [w, w.astype(jnp.float32)]) / 2
 
     for pair in ((large, precise), (precise, large)):
-        assert [out.to_list() for out in jit(products)(*pair)] == [[[[2**17 + 2**7]]]] * 3
+        assert [out.to_list() for out in jax.jit(products)(*pair)] == [[[[2**17 + 2**7]]]] * 3
 
 
 def test_a_bias_and_each_input_of_attention_take_part_in_promotion():
@@ -300,13 +299,13 @@ def test_a_nan_word_that_was_dropped_reaches_no_gradient(name):
         assert is_dictionary(kept) == (form == "dictionary")
         return jnp.sin(ops.fc(kept, w).values).sum()
 
-    assert_close(*jit(lambda w: [jax.grad(loss)(w, form) for form in ("dictionary", "plain")])(SHARED_PARAMS["w"]))
+    assert_close(*jax.jit(lambda w: [jax.grad(loss)(w, form) for form in ("dictionary", "plain")])(SHARED_PARAMS["w"]))
 
 
 def test_a_batch_of_no_tokens_reads_no_row_of_its_table():
     _, ids, levels = arrange([[]] * 4, "dictionary", False)
     gradient = jax.grad(lambda w: ops.fc(ops.embedding(Ragged(ids, levels), TABLE * np.nan), w).values.sum())
-    assert not jit(gradient)(SHARED_PARAMS["w"]).any()
+    assert not jax.jit(gradient)(SHARED_PARAMS["w"]).any()
 
 
 # Under JAX's transformations.
@@ -347,7 +346,7 @@ def test_a_ragged_in_each_form_is_a_carry_and_a_pytree(form):
         squared = jax.tree.map(lambda a: a * a if jnp.issubdtype(a.dtype, jnp.floating) else a, x)
         return [(twice(step, x), step(step(x))) for twice in TWICE.values()] + [(squared, x.map(jnp.square))]
 
-    for found, expected in jit(results)(TABLE):
+    for found, expected in jax.jit(results)(TABLE):
         assert_close(found, expected)
 
 
@@ -384,7 +383,9 @@ def test_a_kernel_gives_the_same_inside_control_flow(name, how):
         return own_sum(outputs, 3), outputs
 
     variables = CASES[name].params(), TABLE
-    assert_close(jit(jax.grad(loss, has_aux=True))(variables), compiled(name, "dictionary")(variables, arrays, 3, 0.0))
+    assert_close(
+        jax.jit(jax.grad(loss, has_aux=True))(variables), compiled(name, "dictionary")(variables, arrays, 3, 0.0)
+    )
 
 
 def on_each_device(name, form, split=(False, True)):
@@ -440,7 +441,7 @@ def test_devices_with_different_lengths_give_what_each_gives_alone(name):
     variables, batches = (CASES[name].params(), TABLE), shards(name, "dictionary")
     alone = [jax.device_get(compiled(name, "dictionary")(variables, batch, 1, 0.0)) for batch in batches]
     total = jax.tree.map(lambda *parts: sum(parts), *(grads for grads, _ in alone))
-    found = jax.device_get(jit(on_each_device(name, "dictionary"))(variables, stacked(batches)))
+    found = jax.device_get(jax.jit(on_each_device(name, "dictionary"))(variables, stacked(batches)))
     for device, (_, outputs) in enumerate(alone):
         assert_close(jax.tree.map(operator.itemgetter(device), found), (total, outputs))
 
@@ -455,13 +456,13 @@ def test_a_device_with_no_token_spoils_no_shared_parameter_of_a_cell():
     w, values, offsets = SHARED_PARAMS["w"], random_like((80, WIDTH)), np.array([0, 40, 0, 0], np.int32)
     whole, split, mesh = PartitionSpec(), PartitionSpec("devices"), Mesh(jax.devices()[:2], "devices")
     sharded = jax.shard_map(jax.grad(loss), mesh=mesh, in_specs=(whole, split, split), out_specs=whole)
-    assert_close(jit(sharded)(w, values, offsets), jit(jax.grad(loss))(w, values[:40], offsets[:2]), 1e-4)
+    assert_close(jax.jit(sharded)(w, values, offsets), jax.jit(jax.grad(loss))(w, values[:40], offsets[:2]), 1e-4)
 
 
 def test_ngrams_are_found_under_shard_map():
     ids, offsets = np.array([1, 1, 2, 1, 3, 3, 3, 0], np.int32), np.array([0, 4, 0, 2], np.int32)
     find, split = functools.partial(ops.ngram_rows, table=None, orders=2, size=64), PartitionSpec("devices")
-    found = jit(jax.shard_map(find, mesh=Mesh(jax.devices()[:2], "devices"), in_specs=split, out_specs=split))(
+    found = jax.jit(jax.shard_map(find, mesh=Mesh(jax.devices()[:2], "devices"), in_specs=split, out_specs=split))(
         ids, offsets
     )
     assert_close(found[0], np.concatenate([find(ids[:4], offsets[:2])[0], find(ids[4:], offsets[2:])[0]]))

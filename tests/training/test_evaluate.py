@@ -32,8 +32,10 @@ def test_a_shown_report_says_what_it_leaves_out():
     data = fnets.read([("word " * 20 + "cause", labels[n]) for n in targets])
     report = Classify(labels).report(np.eye(30)[[0, 2, 2, 2, 0, 0, 0, 0]], data)
     rows = [line.split() for line in repr(report).splitlines()]
-    assert ["l1", "-", "0.00%", "0.00%", "4"] in rows and ["l2", "0.00%", "-", "0.00%", "0"] in rows
-    assert ["l3", "-", "-", "-", "0"] in rows and rows.index(["l1", "l0", "4"]) + 1 == rows.index(["l0", "l2", "3"])
+    assert ["l1", "-", "0.00%", "0.00%", "4", "50.00%"] in rows and ["l2", "0.00%", "-", "0.00%", "0", "-"] in rows
+    assert ["l3", "-", "-", "-", "0", "-"] in rows and rows.index(["l1", "l0", "4"]) + 1 == rows.index(
+        ["l0", "l2", "3"]
+    )
     for shown in (repr(report), report._repr_html_()):
         assert all(part in shown for part in ("(5 of 7)", "cause", "row 1", "commonest confusions"))
 

@@ -384,9 +384,8 @@ def test_nothing_is_chosen_or_calibrated_on_a_handful():
     assert_same_weights(given, default)
 
 
-def test_a_trained_model_is_not_told_to_gain_a_label_by_training(trained):
-    with pytest.raises(ValueError, match="'odd' at row 48.*cannot gain labels.*without start_from"):
-        fit(data=[*examples(), ("a", "odd")], start_from=trained)
+def test_a_trained_model_gains_a_label_by_training(trained):
+    assert fit(data=[*examples(), ("a", "odd")], start_from=trained, epochs=1).labels == [*trained.labels, "odd"]
 
 
 def test_one_device_binds_scoring_too(trained):

@@ -3,6 +3,7 @@
 import json
 import warnings
 
+import jax
 import numpy as np
 import pytest
 
@@ -13,7 +14,7 @@ from fnets._core import real_arrays
 from fnets.data import Tokenizer
 from fnets.inference._artifacts import _most_examples_agree
 from tests.export.specimens import MODULES, texts, untrained
-from tests.support import assert_close, jit
+from tests.support import assert_close
 from tests.training.tiny import assert_same_weights
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -91,7 +92,10 @@ def test_the_search_scores_as_training_does(architecture):
     model = untrained(
         MODULES["Seq2Seq"].clone(architecture=architecture, depth=2, length_penalty=0.0), tasks.Generate("xyz")
     )
-    (source,), apply = model.encode(texts([3, 1, 20])), jit(lambda *x: model.module.apply({"params": model.params}, *x))
+    (source,), apply = (
+        model.encode(texts([3, 1, 20])),
+        jax.jit(lambda *x: model.module.apply({"params": model.params}, *x)),
+    )
     found = apply(source)
     whole = [
         [*own[1], *[0] * (not cut[1])] for own, cut in zip(found.tokens.to_list(), found.is_cut.to_list(), strict=True)

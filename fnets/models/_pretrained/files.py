@@ -15,6 +15,7 @@ from fnets.models._pretrained.tokenizer import TokenizerFiles
 _ACTIVATIONS = {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "swish": "silu"}
 _ACTIVATIONS |= {name: name for name in ("gelu", "relu", "silu", "tanh")}
 _TABLES = ("encoder.words.w", "encoder.positions.w", "encoder.distances.w")
+_SEVERAL_LABELS = "multi_label_classification"
 _SIGMOID = {"Identity": False, "Sigmoid": True}  # By the class that follows a cross-encoder's score.
 
 
@@ -108,7 +109,7 @@ class ModelFiles:
         fields |= {"classes": len(labels), "pooler": fields.get("pooler") and self._activation(fields["pooler"])}
         if self._head == "Token":
             return "tag", labels, fields | {"crf": False}
-        if config.get("problem_type") == "multi_label_classification":
+        if config.get("problem_type") == _SEVERAL_LABELS:
             return "multilabel", labels, fields
         if config.get("problem_type") != "regression" and len(labels) > 1:
             return "classify", labels, fields
@@ -124,10 +125,11 @@ class ModelFiles:
 
     def takes_pairs(self) -> bool:
         """Whether the head was trained on pairs, as far as its files tell."""
-        task, labels, _ = self.head()
-        if task == "regress":
+        _, labels, fields = self.head()
+        if "sigmoid" in fields:  # It gives scores.
             return self._config.get("problem_type") != "regression" or self._last_step() is not None
-        if task != "classify" or self._kind in ("bert", "distilbert"):  # Release 0.1 gave those single texts.
+        gives_one_label = self._head not in (None, "Token") and self._config.get("problem_type") != _SEVERAL_LABELS
+        if not gives_one_label or self._kind in ("bert", "distilbert"):  # Release 0.1 gave those single texts.
             return False
         return "entailment" in map(str.lower, labels) or self._last_step() is not None
 

@@ -2,7 +2,19 @@
 
 from fnets.ops._kernels.attention import Side, tiled_attention
 from fnets.ops._kernels.dropout import MASK_DRAWN, survivors
-from fnets.ops._kernels.ngrams import WAYS, ngram_keys, ngram_rows, place, sum_ngrams, sum_weighted_rows
+from fnets.ops._kernels.ngrams import (
+    SPELLED,
+    WAYS,
+    add_weighted_rows,
+    character_keys,
+    find,
+    first_rows_product,
+    ngram_keys,
+    ngram_rows,
+    place,
+    spelling_of,
+    sum_ngrams,
+)
 from fnets.ops._kernels.recurrence import Cell, Rows, recur
 from fnets.ops._kernels.search import Candidates, Found, Search, Tasks, best_candidates, largest, normalisers
 from fnets.ops._kernels.spans import Spans, one_span_attention, span_attention

@@ -1,7 +1,8 @@
-"""Hashed n-grams: their keys, a table of those that are known, and each sequence's set of them.
+"""Hashed n-grams of words and of characters: their keys, a table of those that are known, and each sequence's set.
 
-Every token ends one n-gram of each order, so arrays are flat `[orders * capacity]`, one order after the other. An
-n-gram that would reach back past its sequence's start has a mark there instead.
+Every token has the same number of entries: the n-gram of each order that ends at it, and then any n-grams of its
+characters. So arrays are flat `[entries * capacity]`, one entry after the other. An n-gram of words that would reach
+back past its sequence's start has a mark there instead.
 
 The table is a set-associative cache. A key picks a bucket of four adjacent slots, which one read from memory brings in,
 and is compared with all four. So n-grams do not share rows, and an unknown one gets none. Row 0 stands for none, and is
@@ -21,8 +22,11 @@ from jax import lax
 from fnets._core import ceil_div, iota, is_listened_to, lookup, owners, sum_dtype, take_rows, vary, widen
 
 WAYS = 4
-_MANY_CLASSES = 16
+MOST_LETTERS = 5
+SPELLED = -2  # What a letter of an unknown word counts as among words. It is no id.
+_MANY_PRODUCTS = 48  # For each token.
 _BLOCK_TOKENS = 256
+_WORD_START, _WORD_END = np.uint32(0x7F4A7C15), np.uint32(0x2545F491)
 
 
 def _mix(x: Any) -> Any:
@@ -42,6 +46,31 @@ def ngram_keys(ids: Any, first: Any, orders: int, xp: Any = jnp) -> list[Any]:
     return keys
 
 
+def spelling_of(letters: Any, xp: Any = jnp) -> tuple[Any, Any]:
+    """Whether each token begins a word, and whether it ends one. `letters` is negative where one continues a word."""
+    return letters >= 0, xp.roll(letters, -1) >= 0
+
+
+def character_keys(letters: Any, xp: Any = jnp) -> list[Any]:
+    """The uint32 keys of the n-grams of characters within words, which have a mark at either end. 0 stands for none.
+
+    For each length from 2 up, there are two arrays: the n-grams that end at each letter, and those that end at the mark
+    after it. `letters` holds code points, negated for all but the first of a word.
+    """
+
+    def extended(before: Any, after: Any) -> Any:
+        return xp.where(before != 0, _mix(before * np.uint32(0xC2B2AE35) + after), np.uint32(0))
+
+    first, last = spelling_of(letters, xp)
+    ending = letter = _mix(abs(letters).astype(np.uint32) + np.uint32(1 << 31))
+    keys = []
+    for length in range(2, MOST_LETTERS + 1):
+        closed = extended(xp.where(last, ending, np.uint32(0)), _WORD_END)
+        ending = extended(xp.where(first, _WORD_START if length == 2 else np.uint32(0), xp.roll(ending, 1)), letter)
+        keys += [ending, closed]
+    return keys
+
+
 def place(keys: np.ndarray, buckets: int) -> np.ndarray:
     """On the host: a slot for each of these distinct keys, or -1 where earlier keys have filled its bucket."""
     number = np.arange(len(keys))
@@ -53,11 +82,13 @@ def place(keys: np.ndarray, buckets: int) -> np.ndarray:
     return slots
 
 
-def _find(keys: jax.Array, table: jax.Array) -> jax.Array:
-    """The row of each key, which is one more than its slot in `table`, or 0."""
-    start = lax.rem(keys, np.uint32(table.shape[0] // WAYS)).astype(jnp.int32) * WAYS
-    hits = ((take_rows(table, start + way) == keys).astype(jnp.int32) * (start + way + 1) for way in range(WAYS))
-    return functools.reduce(jnp.maximum, hits)
+def find(keys: Any, table: Any, rows: Any, xp: Any = jnp) -> Any:
+    """The row of each key, or 0. `table` has the key in each slot, and `rows` its row: by default the slot plus 1."""
+    take = take_rows if xp is jnp else np.take
+    start = (keys % np.uint32(table.shape[0] // WAYS)).astype(np.int32) * WAYS
+    hits = ((take(table, start + way) == keys).astype(np.int32) * (start + way + 1) for way in range(WAYS))
+    found = functools.reduce(xp.maximum, hits)
+    return found if rows is None else xp.where(found > 0, take(rows, xp.maximum(found - 1, 0)), 0)
 
 
 def _without_repeats(rows: jax.Array, owner: jax.Array, sequences: Any) -> jax.Array:
@@ -81,64 +112,113 @@ def _without_repeats(rows: jax.Array, owner: jax.Array, sequences: Any) -> jax.A
     return lax.while_loop(lambda carry: carry[1].min() < 0, settle, (jnp.uint32(0), vary(-rows, owner)))[1]
 
 
+def _character_rows(
+    ids: jax.Array, first: jax.Array, is_real: jax.Array, table: dict[str, jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    """Which tokens are letters of unknown words, and the rows of each token's characters, `[entries, capacity]`."""
+    ids = ids.astype(jnp.int32).clip(0, table["letters"].shape[0] - 1)
+    letters, stored = jnp.where(is_real, take_rows(table["letters"], ids), 0), take_rows(table["subwords"], ids).T
+    letters = jnp.where(first, abs(letters), letters)  # Whatever the ids, no word runs on into the next sequence.
+    is_spelled = ~jnp.logical_and(*spelling_of(letters))
+    spelled = find(jnp.stack(character_keys(letters)), table["keys"], table["rows"])
+    spelled = jnp.pad(spelled, ((0, stored.shape[0] - spelled.shape[0]), (0, 0)))
+    return is_spelled, jnp.where(is_spelled[None], spelled, stored)
+
+
 @functools.partial(jax.jit, static_argnames=("orders", "size"))
 def ngram_rows(
-    ids: jax.Array, offsets: jax.Array, table: jax.Array | None, orders: int, size: int
+    ids: jax.Array, offsets: jax.Array, table: dict[str, jax.Array] | None, orders: int, size: int
 ) -> tuple[jax.Array, jax.Array]:
     """The rows, from 1 to `size`, of each sequence's distinct n-grams; all other entries are 0.
 
     Args:
-        table: the key in each of `size` slots. Without it, every n-gram is hashed straight to a row.
+        table: the `keys` and any `rows` of the slots. For characters, also each id's `letters`, and in `subwords` the
+            rows of its n-grams. Without a table, every n-gram of words is hashed straight to a row.
 
     Returns:
-        The rows, `[orders * capacity]`, and each token's sequence.
+        The rows, `[entries * capacity]`, and each token's sequence.
     """
     sequences, owner = offsets.shape[0] - 1, owners(offsets, ids.shape[0])
-    first = (owner != jnp.roll(owner, 1)) | (iota(ids.shape[0]) == 0)
-    keys, each = jnp.concatenate(ngram_keys(ids, first, orders)), jnp.concatenate([owner] * orders)
-    rows = lax.rem(keys, np.uint32(size)).astype(jnp.int32) + 1 if table is None else _find(keys, table)
+    first, characters = (owner != jnp.roll(owner, 1)) | (iota(ids.shape[0]) == 0), []
+    if table and "subwords" in table:
+        is_spelled, found = _character_rows(ids, first, owner < sequences, table)
+        ids, characters = jnp.where(is_spelled, SPELLED, ids.astype(jnp.int32)), [found.reshape(-1)]
+    keys = jnp.concatenate(ngram_keys(ids, first, orders))
+    rows = find(keys, table["keys"], table.get("rows")) if table else (keys % np.uint32(size)).astype(jnp.int32) + 1
+    rows = jnp.concatenate([rows, *characters])
+    each = jnp.tile(owner, int(rows.shape[0] // owner.shape[0]))
     return _without_repeats(jnp.where(each < sequences, rows, 0), each, sequences), owner
 
 
+def _by_entry(x: jax.Array, owner: jax.Array) -> jax.Array:
+    return x.reshape(int(x.shape[0] // owner.shape[0]), owner.shape[0], *x.shape[1:])
+
+
+@jax.custom_jvp
+def _sum_entries(x: jax.Array) -> jax.Array:
+    """`x.sum(0)`, as additions that XLA fuses with the gather before them. Their own gradient would pad each entry."""
+    return functools.reduce(operator.add, list(x))
+
+
+_sum_entries.defjvps(lambda tangent, _total, _x: tangent.sum(0))
+
+
 def sum_ngrams(x: jax.Array, owner: jax.Array, sequences: Any) -> jax.Array:
-    """The sum for each sequence of `x[orders * capacity, ...]`."""
-    by_order = x.reshape(int(x.shape[0] // owner.shape[0]), owner.shape[0], *x.shape[1:])
-    return jax.ops.segment_sum(functools.reduce(operator.add, list(by_order)), owner, sequences)
+    """The sum for each sequence of `x[entries * capacity, ...]`."""
+    return jax.ops.segment_sum(_sum_entries(_by_entry(x, owner)), owner, sequences)
 
 
-def _sum_at_once(w: jax.Array, values: jax.Array, rows: jax.Array, owner: jax.Array, sequences: Any) -> jax.Array:
+def _add(total: jax.Array, terms: jax.Array, columns: jax.Array | None, rows: jax.Array, owner: jax.Array) -> jax.Array:
+    """`total` plus the `terms` of these rows, each at its token's sequence and in its own columns or else in all."""
+    if columns is None:
+        return total + sum_ngrams(terms, owner, total.shape[0])
+    own = _by_entry(take_rows(columns, rows).astype(jnp.int32), owner)
+    return total.at[owner[None, :, None], own].add(_by_entry(terms, owner), mode="drop", wrap_negative_indices=False)
+
+
+def _add_at_once(total: Any, w: Any, values: Any, columns: Any, rows: Any, owner: Any) -> jax.Array:
     found = widen(lookup(w, rows, distinct=False))
-    return sum_ngrams(found * values.astype(found.dtype)[:, None], owner, sequences)
+    return _add(total, found * values.astype(found.dtype)[:, None], columns, rows, owner)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(4,))
-def _sum_in_blocks(w: jax.Array, values: jax.Array, rows: jax.Array, owner: jax.Array, sequences: Any) -> jax.Array:
-    capacity = owner.shape[0]
-    size, by_order = jax.core.min_dim(capacity, _BLOCK_TOKENS), (int(rows.shape[0] // capacity), capacity)
+@jax.custom_jvp
+def _add_in_blocks(total: Any, w: Any, values: Any, columns: Any, rows: Any, owner: Any) -> jax.Array:
+    capacity, sequences = owner.shape[0], total.shape[0]
+    size = jax.core.min_dim(capacity, _BLOCK_TOKENS)
 
     def add(number: jax.Array, total: jax.Array) -> jax.Array:
         start = jnp.minimum(number * size, capacity - size)  # The last block may overlap the one before.
         own = jnp.where(start + iota(size) >= number * size, lax.dynamic_slice_in_dim(owner, start, size), sequences)
-        block = (lax.dynamic_slice_in_dim(x.reshape(by_order), start, size, 1).reshape(-1) for x in (values, rows))
-        weights, found = next(block), widen(take_rows(w, next(block)))
-        by_token = (found * weights.astype(found.dtype)[:, None]).reshape(by_order[0], size, w.shape[1])
-        return total.at[own].add(functools.reduce(operator.add, list(by_token)), mode="drop")
+        weights, block = (lax.dynamic_slice_in_dim(_by_entry(x, owner), start, size, 1).ravel() for x in (values, rows))
+        found = widen(take_rows(w, block))
+        terms = found * weights.astype(found.dtype)[:, None]
+        if columns is not None:
+            return _add(total, terms, columns, block, own)
+        return total.at[own].add(_sum_entries(_by_entry(terms, own)), mode="drop")
 
     blocks = ceil_div((owner < sequences).sum(dtype=jnp.int32), size)
-    zeros = jnp.zeros((sequences, w.shape[1]), sum_dtype(w.dtype))
-    return lax.fori_loop(jnp.int32(0), blocks, add, vary(zeros, w, values, rows, owner))
+    return lax.fori_loop(jnp.int32(0), blocks, add, vary(total, w, values, rows, owner))
 
 
-@_sum_in_blocks.defjvp
-def _derivative(sequences: Any, primals: Any, tangents: Any) -> Any:
-    rows, owner = primals[2:]
-    return jax.jvp(lambda w, values: _sum_at_once(w, values, rows, owner, sequences), primals[:2], tangents[:2])
+@_add_in_blocks.defjvp
+def _derivative(primals: Any, tangents: Any) -> Any:
+    return jax.jvp(lambda *floats: _add_at_once(*floats, *primals[3:]), primals[:3], tangents[:3])
 
 
-def sum_weighted_rows(w: jax.Array, values: jax.Array, rows: jax.Array, owner: jax.Array, sequences: Any) -> jax.Array:
-    """Each sequence's sum of `w[rows] * values`, in at least float32. The engine can update `w` by rows.
+def add_weighted_rows(
+    total: jax.Array, w: jax.Array, values: jax.Array, columns: jax.Array | None, rows: jax.Array, owner: jax.Array
+) -> jax.Array:
+    """`total[sequences, classes]` plus each sequence's sum of `w[rows] * values`. The engine can update `w` by rows.
 
-    Prediction with many classes goes through the tokens in blocks, so its memory is not that of `[tokens, classes]`.
+    `columns` has the class of each weight, or -1; without it, a row has a weight for every class. Prediction goes
+    through the tokens in blocks, so its memory is not that of `[tokens, classes]`.
     """
-    in_blocks = w.shape[1] >= _MANY_CLASSES and not is_listened_to()
-    return (_sum_in_blocks if in_blocks else _sum_at_once)(w, values, rows, owner, sequences)
+    in_blocks = int(rows.shape[0] // owner.shape[0]) * w.shape[1] >= _MANY_PRODUCTS and not is_listened_to()
+    return (_add_in_blocks if in_blocks else _add_at_once)(total, w, values, columns, rows, owner)
+
+
+def first_rows_product(w: jax.Array, values: jax.Array, rows: jax.Array, owner: jax.Array, sequences: Any) -> jax.Array:
+    """Each sequence's sum of `w[rows] * values` over the rows that `w` has, as one product of matrices."""
+    x = jnp.zeros((sequences, w.shape[0]), sum_dtype(w.dtype))
+    x = x.at[owner[None], _by_entry(rows, owner)].add(_by_entry(values, owner).astype(x.dtype), mode="drop")
+    return x @ widen(w)

@@ -1,0 +1,196 @@
+"""`fnets.fit` as scikit-learn estimators. They need the extra `sklearn`."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from fnets._core import describe, import_extra, show
+
+import_extra("sklearn", "sklearn", "fnets.sklearn")
+
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import check_consistent_length, column_or_1d
+from sklearn.utils.multiclass import check_classification_targets, type_of_target
+from sklearn.utils.validation import check_is_fitted
+
+from fnets.data import Dataset, read
+from fnets.tasks import Classify, Multilabel, Regress, Task
+from fnets.training import fit
+
+__all__ = ["Classifier", "Regressor"]
+
+_PARAMETERS = inspect.signature(fit).parameters.values()
+_DEFAULTS = {x.name: x.default for x in _PARAMETERS if x.kind is x.KEYWORD_ONLY} | {"progress": False}
+
+
+def _columns(X: Any) -> dict[str, Any] | None:
+    """Those of a table or a matrix, by name. None for a list of texts or of other sequences."""
+    if hasattr(X, "toarray"):
+        raise TypeError("fnets reads raw texts, but got a sparse matrix. Take the vectorizer out of the pipeline.")
+    if isinstance(X, str | bytes) or not hasattr(X, "__len__"):
+        raise TypeError(f"X must be a list of texts, or a table, but got {describe(X)}.")
+    if hasattr(X, "columns"):
+        return {str(name): X[name] for name in X.columns}
+    return {f"x{number}": column for number, column in enumerate(X.T)} if getattr(X, "ndim", 1) == 2 else None
+
+
+def _with_options_of_fit(function: Callable[..., None]) -> inspect.Signature:
+    """Its signature with `**options` spelled out, since scikit-learn reads an estimator's parameters there."""
+    own = list(inspect.signature(function).parameters.values())[:-1]
+    options = [x.replace(default=_DEFAULTS[x.name]) for x in _PARAMETERS if x.name in _DEFAULTS]
+    return inspect.Signature([*own, *options])
+
+
+class _Estimator(BaseEstimator):
+    def __init__(self, module: Any = None, **options: Any) -> None:
+        if unknown := sorted(set(options) - set(_DEFAULTS)):
+            raise TypeError(f"{show(unknown[0])} is no option of fnets.fit. Choose from {', '.join(_DEFAULTS)}.")
+        vars(self).update(_DEFAULTS | options, module=module)
+
+    __init__.__signature__ = _with_options_of_fit(__init__)  # type: ignore[attr-defined]
+
+    def set_params(self, **params: Any) -> Self:
+        """As in scikit-learn. `module__NAME` sets a field of the module."""
+        fields = {key.removeprefix("module__"): params.pop(key) for key in list(params) if key.startswith("module__")}
+        super().set_params(**params)
+        if fields and self.module is None:
+            raise ValueError(f"To set module__{next(iter(fields))}, give a module, such as fnets.models.Ngram().")
+        self.module: Any = self.module.clone(**fields) if fields else self.module
+        return self
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.string, tags.input_tags.one_d_array, tags.input_tags.two_d_array = True, True, False
+        tags.target_tags.multi_output = True
+        return tags
+
+    def __repr__(self, N_CHAR_MAX: int = 700) -> str:
+        changed = {name: x for name, x in self.get_params(deep=False).items() if x is not _DEFAULTS.get(name)}
+        shown = (f"{name}={type(x).__name__ + '(...)' if name == 'module' else repr(x)}" for name, x in changed.items())
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+    def _read(self, X: Any, targets: list[Any], task: str) -> Dataset:
+        columns, kinds = _columns(X), vars(self)["inputs"]
+        check_consistent_length(X, targets)
+        if columns is None:
+            return read((list(X), targets), task=task)
+        name = "_" * max(map(len, columns)) + "y"  # No column can have it.
+        inputs = dict.fromkeys(columns) | (dict(kinds) if isinstance(kinds, Mapping) else {})
+        return read(columns | {name: targets}, inputs=inputs, label=name, task=task)
+
+    def _fit(self, X: Any, targets: list[Any], task: Task | type[Task]) -> Self:
+        options, data = {name: getattr(self, name) for name in _DEFAULTS}, self._read(X, targets, task.name)
+        if options["task"] is None and options["start_from"] is None:
+            options["task"] = task
+        if len(data) != len(targets):
+            raise ValueError(f"{len(targets) - len(data):,} entries of y are missing. Remove those examples.")
+        self.model_ = fit(self.module, data, **options)
+        self.columns_ = (columns := _columns(X)) and list(columns)
+        if hasattr(X, "columns"):
+            self.feature_names_in_ = np.array(self.columns_, object)
+        return self
+
+    def _values(self, X: Any) -> Any:
+        check_is_fitted(self)
+        columns = _columns(X)
+        if columns is None or len(self.model_.inputs) > 1:
+            return list(X) if columns is None else columns
+        if (name := (self.columns_ or [None])[0]) not in columns and len(columns) > 1:
+            raise ValueError(
+                f"The model has one input, but X has {len(columns)} columns. Pass the one it learned from."
+            )
+        return list(columns.get(name, next(iter(columns.values()))))
+
+
+def _targets(y: Any, who: BaseEstimator) -> np.ndarray:
+    if y is None:
+        raise ValueError(f"{type(who).__name__} requires y to be passed, but the target y is None.")
+    return np.asarray(y.toarray() if hasattr(y, "toarray") else y)
+
+
+def _names(classes: np.ndarray) -> list[str]:
+    """What the model calls them. They get numbers too if `read` would merge or drop any, as it does "a" and "A"."""
+    names = list(map(str, classes))
+    with warnings.catch_warnings(action="ignore"):
+        are_kept = list(read((["text"] * (len(names) + 1), [*names, "?"]), task="classify").labels)[:-1] == names
+    return names if are_kept else [f"{number} {name!r}" for number, name in enumerate(names)]
+
+
+class Classifier(ClassifierMixin, _Estimator):
+    """A scikit-learn classifier of raw texts, or of the columns of a table.
+
+    `y` has a label of any type for each example, or is a matrix `[examples, labels]` of zeros and ones.
+
+    Args:
+        module: as for `fnets.fit`, whose other options it takes too. `progress` is off by default.
+
+    Attributes:
+        classes_: the labels, in the order of the columns of `predict_proba`.
+        model_: the `fnets.Model`, which `fnets.save` takes.
+    """
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label, tags.target_tags.multi_output = True, False
+        return tags
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Train anew."""
+        check_classification_targets(y := _targets(y, self))
+        if type_of_target(y) == "multilabel-indicator":
+            self.classes_, self.indicator_dtype_ = np.arange(y.shape[1]), y.dtype
+            self.names_ = list(map(str, self.classes_))
+            targets: list[Any] = [[self.names_[number] for number in np.flatnonzero(row)] for row in y]
+            return self._fit(X, targets, Multilabel(self.names_))
+        self.classes_, numbers = np.unique(column_or_1d(y, warn=True), return_inverse=True)
+        if len(self.classes_) < 2:
+            raise ValueError(f"y has {len(self.classes_)} class. A classifier needs examples of at least two.")
+        self.names_, self.indicator_dtype_ = _names(self.classes_), None
+        return self._fit(X, [self.names_[number] for number in numbers], Classify(self.names_))
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """float64 `[examples, classes]`."""
+        values = self._values(X)
+        columns = {label: number for number, label in enumerate(self.model_.labels)}
+        found = self.model_.probabilities(values)[:, [columns[name] for name in self.names_]].astype(np.float64)
+        return found / found.sum(1, keepdims=True) if self.indicator_dtype_ is None else found
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Labels in the form and the type of `y`. Where thresholds let no label pass, it is the likeliest."""
+        values = self._values(X)
+        scores, numbers = self.model_.scores(values), {name: number for number, name in enumerate(self.names_)}
+        answers = self.model_.task_spec.decode(scores)
+        if self.indicator_dtype_ is not None:
+            flags = [[name in answer for name in self.names_] for answer in answers]
+            return np.array(flags, self.indicator_dtype_).reshape(-1, len(self.names_))
+        columns = {label: number for number, label in enumerate(self.model_.labels)}
+        likeliest = scores[:, [columns[name] for name in self.names_]].argmax(1)
+        return self.classes_[np.array(list(map(numbers.get, answers, likeliest)), int)]
+
+
+class Regressor(RegressorMixin, _Estimator):
+    """A scikit-learn regressor of raw texts, or of a table's columns. `y` is `[examples]` or `[examples, targets]`.
+
+    Args:
+        module: as for `fnets.fit`, whose other options it takes too. `progress` is off by default.
+
+    Attributes:
+        model_: the `fnets.Model`, which `fnets.save` takes.
+    """
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Train anew."""
+        y = _targets(y, self).astype(np.float64)
+        if not np.isfinite(y).all():
+            raise ValueError("Input y contains NaN or infinity. Remove those examples.")
+        self._fit(X, y.tolist(), Regress)
+        self.target_shape_ = y.shape[1:]
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """float64, with the axes that `y` had."""
+        values = self._values(X)
+        return self.model_.scores(values).astype(np.float64).reshape(-1, *self.target_shape_)

@@ -1,0 +1,81 @@
+"""Precision against recall, and the threshold that meets a goal."""
+
+import numbers
+import re
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fnets._core import show
+
+ThresholdSpec = float | str | Mapping[str, float | str]
+"""A probability or a goal, or a dict of those by label. A goal is "f1", "precision=P" or "recall=R"."""
+
+_GOAL = re.compile(r"f1|(precision|recall)\s*=\s*(0?\.\d*[1-9]\d*|1(?:\.0*)?)")
+
+
+class Goal(NamedTuple):
+    measure: str
+    least: float = 0.0
+
+
+class Curve(NamedTuple):
+    """Precision and recall where a label is given above each threshold. There is a point wherever the recall rises."""
+
+    thresholds: np.ndarray
+    precision: np.ndarray
+    recall: np.ndarray
+
+    @property
+    def average_precision(self) -> float:
+        """The mean of the precisions at which the right answers are found."""
+        return float(np.diff(self.recall, prepend=0) @ self.precision)
+
+    @property
+    def f1(self) -> np.ndarray:
+        return 2 * self.precision * self.recall / (self.precision + self.recall)
+
+
+def curve_of(scores: np.ndarray, is_right: np.ndarray, expected: int | None = None) -> Curve:
+    """Of some candidate answers, among which are the `expected` right ones, or some of them."""
+    everything, right = np.sort(scores.astype(np.float64)), np.sort(scores[is_right].astype(np.float64))
+    cuts = np.unique(right)[::-1]
+    below, hits = np.searchsorted(everything, cuts), len(right) - np.searchsorted(right, cuts)
+    next_lower = np.where(below > 0, everything[below - 1], 0)
+    return Curve((cuts + next_lower) / 2, hits / (len(scores) - below), hits / (expected or len(right) or 1))
+
+
+def parse_threshold(given: Any) -> float | Goal:
+    if isinstance(given, numbers.Real) and not isinstance(given, bool) and 0 <= float(given) <= 1:
+        return float(given)
+    if isinstance(given, str) and (match := _GOAL.fullmatch(given.strip().lower())):
+        return Goal(match[1], float(match[2])) if match[1] else Goal("f1")
+    raise ValueError(
+        f"A threshold is a probability from 0 to 1, or a goal such as 'f1', 'precision=0.9' or 'recall=0.8', but got "
+        f"{show(given)}."
+    )
+
+
+def has_goal(spec: ThresholdSpec | None) -> bool:
+    """Whether it must be fitted on examples."""
+    entries = [] if spec is None else list(spec.values()) if isinstance(spec, Mapping) else [spec]
+    return any(isinstance(entry, Goal) for entry in list(map(parse_threshold, entries)))
+
+
+def threshold_for(goal: Goal, curve: Curve, whose: str) -> float:
+    """That of the best F1, or the best of the other measure where the wanted one is reached."""
+    if not len(curve.thresholds):
+        warnings.warn(f"The examples have no right answer for {whose}, so its threshold is one half.", stacklevel=2)
+        return 0.5
+    if goal.measure == "f1":
+        return float(curve.thresholds[curve.f1.argmax()])
+    wanted, other = (curve.precision, curve.recall)[:: 1 if goal.measure == "precision" else -1]
+    if wanted.max() < goal.least:
+        warnings.warn(
+            f"No threshold gives {whose} a {goal.measure} of {goal.least:.1%} on these examples. Chose that of the "
+            f"best, {wanted.max():.1%}.",
+            stacklevel=2,
+        )
+    return float(curve.thresholds[np.where(wanted >= min(goal.least, wanted.max()), other, -1).argmax()])

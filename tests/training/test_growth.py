@@ -1,0 +1,60 @@
+"""`start_from` with new labels and new words."""
+
+import numpy as np
+import optax
+import pytest
+
+import fnets
+from fnets import models
+from tests.compatibility import runs
+from tests.export.specimens import built_in, texts
+from tests.support import assert_close
+
+OLD = [(f"the {word} n{n}", label) for n in range(12) for word, label in (("dull", "neg"), ("fine", "pos"))]
+NEW = [(f"the qüx{n % 2} m{n}", "mixed") for n in range(12)] + OLD[:6]
+STILL = {"optimizer": optax.sgd(0.0), "epochs": 1, "valid_fraction": 0, "progress": False}
+
+
+@pytest.mark.parametrize("module", [models.Ngram(), models.BOW(dropout=0)], ids=["ngram", "bow"])
+def test_a_loaded_model_learns_a_new_label_from_new_words(module, tmp_path):
+    fnets.save(fnets.fit(module, OLD, epochs=10, progress=False), tmp_path / "m.fnets")
+    first = fnets.load(tmp_path / "m.fnets")
+    second = fnets.fit(first.module, NEW, start_from=first, epochs=10, progress=False)
+    assert (first.labels, second.labels) == (["neg", "pos"], ["neg", "pos", "mixed"])
+    assert second.tokenizer.vocabulary[: first.tokenizer.vocab_size] == first.tokenizer.vocabulary
+    assert second.predict(["the dull n9", "the fine n9", "the qüx1"]) == second.labels
+
+
+@pytest.mark.parametrize("name", ["CNN", "Ngram"])
+def test_growing_alone_keeps_the_odds_among_the_old_labels(name):
+    first, given = built_in(name), [*texts([5, 0, 12]), *(["w1 zebra"] if name == "CNN" else [])]
+    data = [("zebra w1", label) for label in [*first.labels, "new"]]
+    second = fnets.fit(first.module, data, start_from=first, **STILL)
+    old = second.probabilities(given)[:, :3] ** (1 / first.temperature)
+    assert "zebra" in second.tokenizer.vocabulary
+    assert_close(old / old.sum(1, keepdims=True), first.probabilities(given))
+
+
+def test_a_table_of_release_0_1_keeps_its_rows():
+    first = fnets.load(runs.__file__.removesuffix("runs.py") + "0.1.0/ngram.fnets")
+    second = fnets.fit(first.module, [*runs.labelled(6), ("a zebra", "odd")], start_from=first, **STILL)
+    rows = len(first.params["w"])
+    np.testing.assert_array_equal(second.params["w"][:rows, :3], first.params["w"])
+    old = second.probabilities(runs.QUESTIONS[:3])[:, :3] ** (1 / first.temperature)
+    assert len(second.params["w"]) > rows
+    assert_close(old / old.sum(1, keepdims=True), first.probabilities(runs.QUESTIONS[:3]))
+
+
+def test_a_tagger_gains_tags_and_keeps_its_transitions():
+    first = built_in("Tagger")
+    data = [{"words": ["w1", "w2", "w3", "zebra"], "tags": ["O", "B-X", "I-X", "B-Y"]}]
+    second = fnets.fit(first.module, data, start_from=first, **STILL)
+    assert second.labels == [*first.labels, "B-Y"]
+    np.testing.assert_array_equal(second.params["crf"]["w"][:5, :3], first.params["crf"]["w"])
+
+
+def test_new_labels_without_the_old_are_a_warning_and_vocab_size_limits_the_words():
+    first = built_in("CNN")
+    with pytest.warns(UserWarning, match="add 'new' to the model's labels, but have none of '=1\\+1'"):
+        second = fnets.fit(first.module, [("zebra w1", "new")] * 4, start_from=first, vocab_size=30, **STILL)
+    assert second.tokenizer == first.tokenizer
