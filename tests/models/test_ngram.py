@@ -116,7 +116,7 @@ def test_known_and_spelled_words_give_the_ngrams_of_their_characters():
     seen = set().union(*map(letter_grams, " ".join(training).split()))
     letters = [map(key_of_letters, seen & set().union(*map(letter_grams, text.split()))) for text in texts]
     assert len({key_of_letters(gram) for gram in seen} & set(rows_of(params))) == len(seen)
-    x = (twin_features(params, words) + twin_features(params, letters)) / np.float32(2**0.5)
+    x = twin_features(params, words) * 0.55**0.5 + twin_features(params, letters) * 0.45**0.5
     assert_agrees_with_twin(module, params, tokenizer.encode(texts).to_list(), x)
 
 
