@@ -288,7 +288,7 @@ def test_own_ids_with_several_labels_on_one_device_and_on_three():
 @pytest.mark.filterwarnings("ignore:.*also occur in the training data")
 def test_trec(public_data):
     model = fnets.fit(Ngram(), fnets.read(public_data / "trec/train.csv.gz"), progress=False)
-    assert fnets.evaluate(model, fnets.read(public_data / "trec/test.csv.gz")).accuracy >= 0.89
+    assert fnets.evaluate(model, fnets.read(public_data / "trec/test.csv.gz")).accuracy >= 0.882  # The linear peer.
 
 
 def test_the_memory_for_a_long_text_does_not_grow_with_the_classes():

@@ -26,6 +26,7 @@ MOST_LETTERS = 5
 SPELLED = -2  # What a letter of an unknown word counts as among words. It is no id.
 _MANY_PRODUCTS = 48  # For each token.
 _BLOCK_TOKENS = 256
+_FEW_ENTRIES = 8
 _WORD_START, _WORD_END = np.uint32(0x7F4A7C15), np.uint32(0x2545F491)
 
 
@@ -156,8 +157,8 @@ def _by_entry(x: jax.Array, owner: jax.Array) -> jax.Array:
 
 @jax.custom_jvp
 def _sum_entries(x: jax.Array) -> jax.Array:
-    """`x.sum(0)`, as additions that XLA fuses with the gather before them. Their own gradient would pad each entry."""
-    return functools.reduce(operator.add, list(x))
+    """`x.sum(0)`, if few as additions that XLA fuses with their gathers. The gradient of those would pad each."""
+    return functools.reduce(operator.add, list(x)) if x.shape[0] <= _FEW_ENTRIES else x.sum(0)
 
 
 _sum_entries.defjvps(lambda tangent, _total, _x: tangent.sum(0))
