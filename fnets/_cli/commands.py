@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import tempfile
+import warnings
 import zipfile
 from argparse import Namespace
 from inspect import signature
@@ -18,15 +19,16 @@ from fnets._cli.parser import MODELS
 from fnets._cli.process import own_the_process
 from fnets._core import check_writable, find_kind, show, show_path
 from fnets._export import write_stablehlo
-from fnets.data import Dataset, forms_of, label_counts, read_like, read_rows, sample
+from fnets.data import Columns, Dataset, forms_of, label_counts, read_like, read_rows, sample
 from fnets.export import inspect
 from fnets.inference import Model, load, pretrained, reading_of, save
 from fnets.inputs import INPUTS, Input
 from fnets.tasks import TASKS, Task
-from fnets.training import check_test, default_module, evaluate, fit, trained_columns
+from fnets.training import check_test, default_module, evaluate, fit, later_columns, trained_columns
 
 _FEW_FOR_A_LABEL = 30
-_READING = ("text", "label", "label_separator", "encoding", "format")
+_READING: tuple[str, ...] = ("text", "label", "sentence", "encoding", "format", "separator", "quoting", "header")
+_READING += ("label_separator", "label_names", "merge_labels")
 _FIELDS = {
     "dropout": "a net that drops out",
     **dict.fromkeys(["head_only", "revision"], "a pretrained encoder"),
@@ -35,12 +37,21 @@ _FIELDS = {
 }
 
 
-def _reading(options: Namespace, task: str | None = None) -> dict[str, Any]:
-    """Without a task that could take several, the last --label counts."""
+def _reading(options: Namespace, trained: Columns, task: str | None = None) -> dict[str, Any]:
+    """Without a task or a model that could take several, the last --label counts."""
     reading = {name: value for name, value in vars(options).items() if name in _READING}
-    if reading.get("label") and task is None:
-        reading["label"] = reading["label"][-1]
+    if (labels := reading.get("label")) and not (task or trained.task or isinstance(trained.label, tuple)):
+        reading["label"] = labels[-1]
+        if len(labels) > 1:
+            warnings.warn(
+                f"Read only the last --label, {show(labels[-1])}. For a column for each label, add --task multilabel.",
+                stacklevel=1,
+            )
     return reading
+
+
+def _read_for(model: Model, options: Namespace) -> Dataset:
+    return read_like(reading_of(model), options.file, **_reading(options, reading_of(model)))
 
 
 def _inputs(flags: list[str] | None) -> dict[str, str | None] | None:
@@ -120,15 +131,15 @@ def _train(options: Namespace) -> None:
     if start is not None and (options.task or options.input):
         raise ValueError("--start-from brings its own task and inputs. Leave --task and --input out.")
     task = options.task and find_kind(options.task, Task, TASKS, "task").name
-    reading = _reading(options, task or trained_columns(start).task)
+    reading = _reading(options, trained_columns(start), task)
     data = read_like(trained_columns(start), options.file, task=task, inputs=_inputs(options.input), **reading)
-    valid, test = (file and read_like(trained_columns(start, data), file, **reading) for file in files[1:])
+    valid, test = (file and read_like(later_columns(start, data), file, **reading) for file in files[1:])
     if module is None:
         module = default_module(data)
         module = module.clone(**_fields(options, module, "the default model"))
     check_decisions(start.task_spec if start else TASKS[data.task], options)
     if test is not None:
-        check_test(test, data, valid, start, options.vocab_size, options.tokenizer)
+        check_test(test, data, valid, start, options.vocab_size, options.tokenizer, options.unknown_labels)
     settings = {name: value for name, value in vars(options).items() if name in signature(fit).parameters}
     settings.update(task=None, valid=valid, start_from=start, threshold=threshold_of(options))
     model = with_confidence(fit(module, data, **settings), options)
@@ -137,7 +148,7 @@ def _train(options: Namespace) -> None:
     _save(model, options.output)
     if start is None and isinstance(module, models.Ngram):
         _mention_few_shot(data)
-    report = None if test is None else evaluate(model, test)
+    report = None if test is None else evaluate(model, test, unknown_labels=options.unknown_labels)
     if options.json:
         result = {"epochs": model.history, "best_epoch": model.best_epoch, "resumed_from": model.resumed_from}
         print(json.dumps(result if report is None else result | {"test": report.to_dict()}))
@@ -153,7 +164,7 @@ def _pretrained(options: Namespace) -> None:
 
 def _evaluate(options: Namespace) -> None:
     model = decided(_load(options), options)
-    report = evaluate(model, read_like(reading_of(model), options.file, **_reading(options, reading_of(model).task)))
+    report = evaluate(model, _read_for(model, options), unknown_labels=options.unknown_labels)
     print(json.dumps(report.to_dict()) if options.json else report)
 
 
@@ -164,7 +175,7 @@ def _decide(options: Namespace) -> None:
     if not (options.threshold or options.span_confidence) and options.min_confidence is None:
         raise ValueError("There is nothing to change. Give --threshold, --min-confidence or --span-confidence.")
     model = _load(options)
-    data = options.file and read_like(reading_of(model), options.file, **_reading(options))
+    data = options.file and _read_for(model, options)
     _save(decided(model, options, data), options.output)
 
 
@@ -175,7 +186,7 @@ def _predict(options: Namespace) -> None:
             f"There is no file {show_path(options.file)}. To label a text, pipe it in: echo TEXT | fnets predict MODEL"
         )
     source = sys.stdin.buffer if piped else options.file
-    found, rows = read_rows(reading_of(model), source, whole_rows=options.csv, **_reading(options))
+    found, rows = read_rows(reading_of(model), source, whole_rows=options.csv, **_reading(options, reading_of(model)))
     form = "json" if options.json else "csv" if options.csv else "plain"
     write_predictions(model, rows, found, sys.stdout, form, prompt=piped)
 

@@ -70,9 +70,12 @@ def write_predictions(
     def write_row(cells: list[str]) -> None:
         table.writerow(map(printable if out.isatty() else str, map(_without_formulas, cells)))
 
+    def header() -> list[str]:
+        return ["text"] if found.is_regrouped else found.header or ["text"]
+
     def write_heading() -> None:
         ours = task.headings()
-        write_row([f"input {name}" if name in ours else name for name in found.header or ["text"]] + ours)
+        write_row([f"input {name}" if name in ours else name for name in header()] + ours)
 
     if form == "csv":
         rows = ((text, list(map(_as_text, cells or [text]))) for text, cells in rows)
@@ -95,7 +98,7 @@ def write_predictions(
                 if form == "json":
                     out.write(json.dumps(file | record) + "\n")
                 elif form == "csv":
-                    write_row(cells + [""] * (len(found.header) - len(cells)) + task.cells(record))
+                    write_row(cells + [""] * (len(header()) - len(cells)) + task.cells(record))
                 else:
                     fields = [*file.values(), *task.fields(record)]
                     out.write("\t".join(map(printable if out.isatty() else one_line, fields)) + "\n")

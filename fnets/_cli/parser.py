@@ -30,18 +30,39 @@ def printable_lines(message: object) -> str:
     return "\n".join(map(printable, str(message).split("\n")))
 
 
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
+
+
 def _add_reading(parser: argparse.ArgumentParser, *, labelled: bool = True) -> None:
     group = parser.add_argument_group("reading, where the file leaves a doubt")
     texts = "the column of texts, by name or by number from 0; repeat it to join several"
     group.add_argument("--text", metavar="COLUMN", action="append", help=texts)
     if labelled:
-        group.add_argument(
-            "--label", metavar="COLUMN", action="append", help="the column of labels; repeat it for several targets"
-        )
+        labels = "the column of labels; with --task multilabel or regress, repeat it for a column for each"
+        group.add_argument("--label", metavar="COLUMN", action="append", help=labels)
         group.add_argument("--label-separator", metavar="S", help="what stands between several labels in one cell")
+        group.add_argument(
+            "--label-names", metavar="A,B", type=_names, help="names for labels or tags that are numbers"
+        )
+        apart = "keep apart labels that differ only in case or spacing"
+        group.add_argument("--no-merge-labels", dest="merge_labels", action="store_false", help=apart)
+    group.add_argument("--sentence", metavar="COLUMN", help="with a word on each row, the column of its sentence")
     group.add_argument("--encoding", metavar="NAME", help="if it is not UTF-8, such as cp1252")
-    formats = "csv, tsv, jsonl, parquet, fasttext or conll"
+    formats = "csv, tsv, json, jsonl, parquet, fasttext or conll"
     group.add_argument("--format", metavar="NAME", help=formats if labelled else f"{formats}; or lines, a text a line")
+    group.add_argument("--separator", metavar="C", help="the character between cells, or tab")
+    group.add_argument("--quoting", metavar="C", help="the mark around cells, or none")
+    header = group.add_mutually_exclusive_group()
+    header.add_argument("--header", metavar="LINE", type=int, help="the header's line, from 1")
+    header.add_argument(
+        "--no-header", dest="header", action="store_const", const=False, help="the first row is an example"
+    )
+
+
+def _add_unknown_labels(parser: argparse.ArgumentParser) -> None:
+    meaning = "what a test label is that training never saw: an error (default), or a wrong answer"
+    parser.add_argument("--unknown-labels", choices=["error", "wrong"], default="error", help=meaning)
 
 
 def _add_encoder(parser: Any, more: str = "") -> None:
@@ -85,6 +106,7 @@ def _add_train(train: argparse.ArgumentParser) -> None:
     valid.add_argument("--valid", metavar="FILE", help="examples that choose the best epoch")
     valid.add_argument("--valid-fraction", metavar="F", type=float, help="or the share of FILE to hold out for that")
     train.add_argument("--json", action="store_true", help="print one JSON object")
+    _add_unknown_labels(train)
     _add_reading(train)
     _add_span_confidence(_add_threshold(train, fitted=True))
 
@@ -144,6 +166,7 @@ def make_parser() -> argparse.ArgumentParser:
     evaluate = command("evaluate", "score an artifact on labelled examples")
     evaluate.add_argument("file", metavar="FILE")
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
+    _add_unknown_labels(evaluate)
     _add_reading(evaluate)
     _add_threshold(evaluate, fitted=False)
 

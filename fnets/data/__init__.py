@@ -2,6 +2,7 @@
 
 from fnets.data._corpora import fetch_imdb, sample
 from fnets.data._dataset import (
+    IGNORED_TAG,
     UNNAMED,
     Columns,
     Dataset,
@@ -40,7 +41,8 @@ from fnets.data._reading import (
     with_numbers,
     with_tokens,
 )
-from fnets.data._tokenizing import TOKENIZER_FILE, Tokenizer, check_texts, is_mostly_unspaced, word_offsets, word_piece
+from fnets.data._tokenizing import TOKENIZER_FILE, Tokenizer, check_texts, is_mostly_unspaced, word_piece
 from fnets.data._vectors import read_vectors
+from fnets.data._words import word_offsets
 
 __all__ = ["Dataset", "Tokenizer", "fetch_imdb", "read", "read_texts", "read_vectors", "sample", "word_offsets"]

@@ -20,6 +20,7 @@ from fnets._views import block, html_table, shortened
 LabelForm = Literal["one", "several", "per word", "numbers", "tokens", "none"]
 Form = Literal["text", "words", "ids", "number", "vectors"]
 
+IGNORED_TAG = "-100"  # Of a word that counts in neither the loss nor the scores, as for Hugging Face.
 _LABELS_SHOWN = 12
 USUAL_TASK: dict[LabelForm, str] = {
     "one": "classify",
@@ -46,6 +47,8 @@ class Columns(NamedTuple):
     label: str | tuple[str, ...] | None = None
     kinds: tuple[str | None, ...] = ()  # Of inputs that are kept apart. Without any, the columns are joined.
     task: str | None = None
+    model_task: str | None = None  # With its labels, of a model that was or will be trained on these columns.
+    model_labels: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         found = f"texts from {' + '.join(map(show, self.text))}"
@@ -288,7 +291,10 @@ def input_hashes(examples: Dataset) -> np.ndarray | None:
 def label_counts(examples: Dataset) -> collections.Counter[str]:
     labels: Iterable[Any] = () if examples.label_form in ("numbers", "none") else examples.labels
     labels = map(str.split, labels) if examples.label_form == "tokens" else labels
-    return collections.Counter(labels if examples.label_form == "one" else itertools.chain.from_iterable(labels))
+    counts = collections.Counter(labels if examples.label_form == "one" else itertools.chain.from_iterable(labels))
+    if examples.label_form == "per word":
+        del counts[IGNORED_TAG]
+    return counts
 
 
 def first_with_label(examples: Dataset, labels: Collection[str]) -> tuple[str, str]:

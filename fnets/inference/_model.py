@@ -432,4 +432,5 @@ def reading_of(model: Model) -> Columns:
     kinds = tuple(one.name for one in model.inputs.values())
     is_plain = len(kinds) == 1 and INPUTS[kinds[0]] in (Text, Words, Ids) and not model.columns.kinds
     text = tuple(model.inputs) if len(kinds) > 1 else model.columns.text
-    return Columns(text, model.columns.label, () if is_plain else kinds, None if model.labels else model.task)
+    task = None if model.labels else model.task
+    return Columns(text, model.columns.label, () if is_plain else kinds, task, model.task, tuple(model.labels))

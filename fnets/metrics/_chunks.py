@@ -17,6 +17,7 @@ from fnets._core import (
 from fnets.metrics._base import Entries, Metric, ratio
 
 PREFIXED = re.compile(r"([BIESLUM])(?:[-_](.*))?", re.DOTALL)
+SUFFIXED = re.compile(r"(.+)[-_]([BIES])", re.DOTALL)
 _SYNONYMS = {"L": "E", "U": "S", "M": "I"}
 
 
@@ -29,9 +30,11 @@ OUTSIDE = ParsedTag("O", None)  # Also what lies beyond either end of a sentence
 
 
 def parse_tag(name: str) -> ParsedTag:
-    """A name with no role in front, such as "NN", is a span of one word."""
+    """A name with no role in front or behind, such as "NN", is a span of one word."""
     if match := PREFIXED.fullmatch(name):
         return ParsedTag(_SYNONYMS.get(match[1], match[1]), match[2] or "")
+    if match := SUFFIXED.fullmatch(name):
+        return ParsedTag(match[2], match[1])
     return OUTSIDE if name == "O" else ParsedTag("S", name)
 
 

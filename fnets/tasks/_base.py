@@ -16,6 +16,11 @@ from fnets.tasks._report import Report
 
 TASKS: dict[str, type["Task"]] = {}
 
+_UNKNOWN_LABEL = (
+    "Correct it, remove the example, or train on examples of it. To count it as wrong in a test, give evaluate "
+    "unknown_labels='wrong' (--unknown-labels wrong)"
+)
+
 
 class Task:
     """What a model is for. `outputs` are what its module returns, and `scores` what `finish` makes of those.
@@ -132,6 +137,10 @@ class Task:
         """The temperature for these held-out scores."""
         return 1.0
 
+    def admitting(self, data: Dataset) -> Self:
+        """The task whose `report` counts as wrong, and does not refuse, these examples' labels that it lacks."""
+        return self
+
     def advice(self, scores: Any, data: Dataset, report: Report) -> str | None:
         """What `fit` should warn of, given these held-out scores and their report."""
         return None
@@ -232,7 +241,7 @@ class LabelTask(Task):
         label, origin = first_with_label(data, unknown)
         raise ValueError(
             f"The label {show(label)} at {origin} is not among the model's: {show_all(self.labels, 10)}. "
-            f"{remedy or 'Correct it, remove the example, or train on examples of it'}."
+            f"{remedy or _UNKNOWN_LABEL}."
         )
 
     def weighted(self, class_weights: str | Mapping[str, float], data: Dataset) -> Self:

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import numbers
-import re
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
@@ -14,14 +13,14 @@ import numpy as np
 
 from fnets import ops
 from fnets._core import as_names, describe, expect_count, is_array, show, show_all
-from fnets.data import Dataset, LabelForm, columns_of, label_counts, mostly_distinct
+from fnets.data import Dataset, LabelForm, columns_of, known_spellings, label_counts, mostly_distinct
 from fnets.tasks._base import LabelTask
 from fnets.tasks._report import Mistake, Report, scores_of_counts
 from fnets.tasks._thresholds import Curve, Goal, ThresholdSpec, curve_of, has_goal, parse_threshold, threshold_for
 
 _MISTAKES_KEPT = 20
-_MOST_SCORES = 11  # Up to so many numbers with fractions, such as half stars, may well be meant as classes.
-_NUMBER = re.compile(r"[-+]?\d*\.?\d+(e[-+]?\d+)?")
+
+
 _TEMPERATURES = (0.02, 50)
 _LEAST_TO_FIT = 10  # Examples of a label, below which a threshold of its own would follow their accidents.
 _LEAST_TO_ADVISE = 100  # Validation examples.
@@ -73,20 +72,21 @@ class Classify(LabelTask):
         """Without thresholds, which suit the weights that they were chosen for."""
         return super().grown(data)._with(thresholds={})
 
+    def admitting(self, data: Dataset) -> Self:
+        """With those labels after its own. They have no scores, so they are never given."""
+        names = label_counts(data)
+        new = sorted(set(names).difference(self.labels, known_spellings(names, self.labels)))
+        task = self._with(thresholds=self.thresholds and self.thresholds | dict.fromkeys(new, 1.0))
+        LabelTask.__init__(task, [*self.labels, *new])
+        return task
+
+    def _for_every_label(self, scores: np.ndarray) -> np.ndarray:
+        return np.pad(scores, ((0, 0), (0, len(self.labels) - scores.shape[1])))
+
     @classmethod
     def learn(cls, data: Dataset) -> Self:
         task = super().learn(data)
-        if (
-            len(task.labels) > _MOST_SCORES
-            and all(map(_NUMBER.fullmatch, task.labels))
-            and any("." in x for x in task.labels)
-        ):
-            warnings.warn(
-                f"The labels are {len(task.labels):,} different numbers, each taken for a class of its own. To predict "
-                "a number, give task='regress' (--task regress).",
-                stacklevel=4,
-            )
-        elif data.label_form == "one" and mostly_distinct(len(task.labels), len(data)):
+        if data.label_form == "one" and mostly_distinct(len(task.labels), len(data)):
             column = columns_of(data).label
             warnings.warn(
                 f"There are {len(task.labels):,} labels for {len(data):,} examples, too few of each to learn from or "
@@ -231,6 +231,7 @@ class Classify(LabelTask):
         return np.delete(scores, column, 1).sum(1)
 
     def report(self, scores: np.ndarray, data: Dataset) -> Report:
+        scores = self._for_every_label(scores)
         targets, answers, count = self.targets(data), self._answers(scores), len(self.labels)
         given, rows = answers >= 0, np.arange(len(targets))
         confusion = np.bincount((targets * count + answers)[given], minlength=count * count).reshape(count, count)
@@ -369,6 +370,7 @@ class Multilabel(Classify):
         return np.maximum(1 - scores[:, column], 1e-8)
 
     def report(self, scores: np.ndarray, data: Dataset) -> Report:
+        scores = self._for_every_label(scores)
         targets, answers = self.targets(data), scores > self._cuts
         counts = np.stack([(answers & targets).sum(0), answers.sum(0), targets.sum(0)], 1)
         likelihoods = np.where(targets, scores, np.maximum(1 - scores, 1e-8))

@@ -8,7 +8,7 @@ import json
 import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,9 @@ import numpy as np
 
 from fnets import ops
 from fnets._core import Ragged, count_of, describe, is_array, is_ragged, offsets_of, show, show_all, widen
-from fnets.data import Dataset, first_with_label, label_counts, word_offsets
+from fnets.data import IGNORED_TAG, Dataset, first_with_label, forms_of, label_counts, word_offsets
 from fnets.inputs import Words, words_of
-from fnets.metrics import OUTSIDE, PREFIXED, ParsedTag, parse_tag
+from fnets.metrics import OUTSIDE, PREFIXED, SUFFIXED, ParsedTag, parse_tag
 from fnets.tasks._base import LabelTask
 from fnets.tasks._report import Report, scores_of_counts
 
@@ -76,8 +76,9 @@ def _parse(name: str, scheme: str) -> ParsedTag:
 def _candidates(counts: collections.Counter[str]) -> tuple[str, ...]:
     """The schemes that use tags like these, the commonest first. A few stray tags do not decide."""
     roles: collections.Counter[str] = collections.Counter()
+    has_suffixes = any(name.endswith(("-B", "_B")) for name in counts)  # Or "SIZE_S" would be a span of one word.
     for name, count in counts.items():
-        if PREFIXED.fullmatch(name):
+        if PREFIXED.fullmatch(name) or (has_suffixes and SUFFIXED.fullmatch(name)):
             roles[parse_tag(name).role] += count
     if 2 * roles.total() <= counts.total() - counts["O"]:
         return ("IO",) if 2 * counts["O"] > counts.total() else ("words",)
@@ -96,7 +97,7 @@ def _breaches(sentences: Iterable[Sequence[str]], scheme: str) -> list[int]:
     """The number of each sentence that breaks the scheme, once for each time that it does."""
     rule, verdicts, found = _RULES[scheme], {}, []
     for number, tags in enumerate(sentences):
-        for pair in itertools.pairwise(["O", *tags, "O"]):
+        for pair in itertools.pairwise(["O", *(tag for tag in tags if tag != IGNORED_TAG), "O"]):
             if pair not in verdicts:
                 verdicts[pair] = rule(_parse(pair[0], scheme), _parse(pair[1], scheme))
             if not verdicts[pair]:
@@ -125,12 +126,17 @@ def _is_text(value: Any) -> bool:
     return not isinstance(value, Mapping) and all(isinstance(word, str) for word in itertools.islice(value, 1))
 
 
+def _has_ignored(data: Dataset) -> bool:
+    return any(IGNORED_TAG in tags for tags in data.labels)
+
+
 class Tag(LabelTask):
     """A tag for each word or frame. A module returns a Ragged of logits `[labels]`, or what `layers.CRF` makes of that.
 
     Args:
         scheme: how the tags mark spans, such as "IOB2". By default the loosest that their names allow.
         confidence: the scores are a dict of the `tags` and of each word's `probabilities` `[labels]`.
+        partial: some training words have the tag -100, and count for nothing. With a CRF, that doubles the loss's cost.
     """
 
     name = "tag"
@@ -140,8 +146,11 @@ class Tag(LabelTask):
     per_token = True
     forms = ("per word",)
 
-    def __init__(self, labels: Sequence[str], scheme: str | None = None, confidence: bool = False) -> None:
+    def __init__(
+        self, labels: Sequence[str], scheme: str | None = None, confidence: bool = False, partial: bool = False
+    ) -> None:
         super().__init__(labels)
+        self.partial = partial
         self.scheme, self.confidence = scheme or _scheme_of_names(labels), confidence
         if self.scheme not in _SCHEMES:
             raise ValueError(f"{show(scheme)} is not a tag scheme. Choose from {show_all(_SCHEMES)}.")
@@ -167,7 +176,12 @@ class Tag(LabelTask):
                 f"{data.origin(broken[0])}. Those are trained on as they are, but every prediction keeps to {scheme}.",
                 stacklevel=4,
             )
-        return cls(labels, scheme)
+        return cls(labels, scheme, partial=_has_ignored(data))
+
+    def grown(self, data: Dataset) -> Self:
+        task = super().grown(data)
+        task.partial = _has_ignored(data)
+        return task
 
     def _on_unknown_labels(self, data: Dataset, unknown: set[str], remedy: str | None) -> None:
         if remedy is not None:
@@ -181,13 +195,20 @@ class Tag(LabelTask):
         )
 
     def targets(self, data: Dataset) -> Ragged:
-        values = np.fromiter((self._numbers[tag] for tags in data.labels for tag in tags), np.int32)
+        """The number of each word's tag, or -1 if it is ignored."""
+        if not self.partial and IGNORED_TAG not in self._numbers and _has_ignored(data):
+            raise ValueError(
+                f"The sentence at {first_with_label(data, [IGNORED_TAG])[1]} has the tag {IGNORED_TAG}. To ignore such "
+                "words, give the task as Tag(labels, partial=True)."
+            )
+        numbers = self._numbers | ({IGNORED_TAG: -1} if self.partial else {})
+        values = np.fromiter((numbers[tag] for tags in data.labels for tag in tags), np.int32)
         return Ragged.from_offsets(values, offsets_of(np.fromiter(map(len, data.labels), np.int32)))
 
     def strata(self, targets: Ragged) -> np.ndarray:
         """Each sentence's rarest tag, by rank."""
         offsets = targets.offsets[0]
-        tags = np.asarray(targets.values)[: offsets[-1]]
+        tags = np.asarray(targets.values)[: offsets[-1]] % (len(self.labels) + 1)
         ranks = np.argsort(np.argsort(np.bincount(tags), kind="stable"))[tags]
         strata = np.full(len(targets), len(self.labels))
         np.minimum.at(strata, np.repeat(np.arange(len(targets)), np.diff(offsets)), ranks)
@@ -206,6 +227,23 @@ class Tag(LabelTask):
             )
 
     def loss(self, outputs: Any, targets: Ragged) -> jax.Array | Ragged:
+        if not self.partial:
+            return self._whole_loss(outputs, targets)
+        tags = targets.map(lambda tag: jnp.maximum(tag, 0))
+        loss: Any = self._whole_loss(outputs, tags)
+        if is_ragged(outputs):
+            return cast(Ragged, loss.map(lambda x, tag: jnp.where(tag < 0, 0, x), targets))
+
+        def agreeing(logits: jax.Array, tag: jax.Array) -> jax.Array:
+            is_open = (tag[:, None] < 0) | (tag[:, None] == np.arange(len(self.labels), dtype=np.int32)[None])
+            return jnp.where(is_open, logits, _FORBIDDEN)
+
+        # What remains is the log of the share of all paths that agree with the tags that are given.
+        return cast(
+            jax.Array, loss - self._whole_loss((outputs[0].map(widen).map(agreeing, targets), outputs[1]), tags)
+        )
+
+    def _whole_loss(self, outputs: Any, targets: Ragged) -> jax.Array | Ragged:
         weights = self._weights
         if is_ragged(outputs):
             loss = ops.cross_entropy(outputs, targets)
@@ -214,8 +252,14 @@ class Tag(LabelTask):
             raise ValueError("class_weights cannot apply to a CRF, whose loss is for whole sentences. Leave it out.")
         return ops.linear_chain_crf(outputs[0], targets, outputs[1])
 
-    def training_metrics(self, outputs: Any, targets: Ragged) -> dict[str, Ragged]:
-        return {"accuracy": self._best(outputs) == targets}
+    def training_metrics(self, outputs: Any, targets: Ragged) -> dict[str, Any]:
+        is_right = self._best(outputs) == targets
+        if not self.partial:
+            return {"accuracy": is_right}
+        hits, words = (
+            ops.sequence_pool(x.map(lambda flag: flag.astype(jnp.float32)), "sum") for x in (is_right, targets >= 0)
+        )
+        return {"accuracy": jnp.asarray(hits) / jnp.maximum(jnp.asarray(words), 1)}
 
     def _as_crf(self, outputs: Any) -> tuple[Ragged, jax.Array | None]:
         """The logits, and the scores of the moves, in which the scheme's rules are kept, unless all are equal."""
@@ -277,10 +321,14 @@ class Tag(LabelTask):
         correct, predicted, expected = (collections.Counter[str]() for _ in range(3))
         right = words = 0
         for ours, theirs in zip(self.decode(scores), data.labels, strict=True):
+            kept = [tag != IGNORED_TAG for tag in theirs]
+            ours, theirs = (list(itertools.compress(tags, kept)) for tags in (ours, theirs))
             found, wanted = (set(_spans_of(tags, self.scheme)) for tags in (ours, theirs))
             for counts, spans in ((correct, found & wanted), (predicted, found), (expected, wanted)):
                 counts.update(kind for kind, _, _ in spans)
             right, words = right + sum(map(operator.eq, ours, theirs)), words + len(theirs)
+        if all(name.lstrip("-").isdigit() for name in self.labels) and "vectors" not in forms_of(data):
+            return Report(len(data), right / max(words, 1))  # Numbers do not say which words are outside any span.
         return Report(
             len(data),
             right / max(words, 1),
@@ -288,11 +336,16 @@ class Tag(LabelTask):
             by_label={k: scores_of_counts(correct[k], predicted[k], expected[k]) for k in sorted(predicted | expected)},
         )
 
+    def merit(self, report: Report) -> list[float]:
+        return [report.accuracy or 0.0, 0.0] if report.f1 is None else super().merit(report)
+
     def records(self, values: Sequence[Any], scores: Any) -> list[dict[str, Any]]:
         decoded = self.decode(scores)
         spans: Any = self.scored_spans(values, scores) if self.confidence else map(self.spans, values, decoded)
         return [
-            ({"words": words_of(text)} if _is_text(text) else {}) | {"tags": tags, "spans": [x._asdict() for x in own]}
+            ({"text": text} if isinstance(text, str) else {})
+            | ({"words": words_of(text)} if _is_text(text) else {})
+            | {"tags": tags, "spans": [x._asdict() for x in own]}
             for text, tags, own in zip(values, decoded, spans, strict=True)
         ]
 

@@ -2,7 +2,7 @@
 
 from fnets.training._batches import Batches
 from fnets.training._checkpoints import Checkpoints
-from fnets.training._examples import check_test, default_module, trained_columns
+from fnets.training._examples import check_test, default_module, later_columns, trained_columns
 from fnets.training._fit import evaluate, fit
 from fnets.training._loop import Hook, Validation
 from fnets.training._step import State, StepResult

@@ -11,6 +11,7 @@ import numpy as np
 
 from fnets._core import count_of, find_kind, offer, show, show_all
 from fnets._engine import Predictor, take
+from fnets._views import shortened
 from fnets.data import (
     UNNAMED,
     Columns,
@@ -37,6 +38,7 @@ from fnets.training._sides import as_seen, grouped, sides_of
 T = TypeVar("T")
 Passes = Iterator[Iterable[Any]]
 
+_SHOWN = 80  # Characters of the first example.
 _STREAM_BLOCK = 4096  # Examples of a stream that are encoded at a time.
 _NEW_LABEL = "This task cannot gain labels. Remove those examples, or train a new model without start_from"
 _LATE_LABEL = "The labels come from the stream's first bufferful. Correct this one, or raise shuffle_buffer"
@@ -80,12 +82,29 @@ def trained_columns(start_from: Model | None, data: Dataset | None = None) -> Co
     return UNNAMED if start_from is None else reading_of(start_from)
 
 
+def later_columns(start_from: Model | None, data: Dataset) -> Columns:
+    """How to read the validation and test examples that go with this training data."""
+    labels = dict.fromkeys([*(start_from.labels if start_from else ()), *label_counts(data)])
+    return trained_columns(start_from, data)._replace(model_task=data.task, model_labels=tuple(labels))
+
+
+def _first_example(data: Dataset) -> str:
+    value, label = data[0]
+    if data.label_form == "per word" and isinstance(value, list):
+        return show(" ".join(f"{word}/{tag}" for word, tag in zip(value[:_SHOWN], label, strict=False)), _SHOWN)
+    answer = (
+        "no label" if label in (None, []) else show_all(label, 10) if isinstance(label, list) else show(label, _SHOWN)
+    )
+    return f"{show(shortened(value, _SHOWN), _SHOWN + 1)}, with {answer}"
+
+
 def describe_reading(data: Dataset) -> str:
     counts, columns = label_counts(data), str(columns_of(data))
     single = [label for label, count in counts.items() if count == 1]
     rare = f" ({show_all(single, 3)} only once)" if single else ""
     labels = describe_labels(data, "tag" if data.label_form == "per word" else "label")
-    return f"Read {count_of(len(data), 'example')} with {labels}{rare}{columns and '; '}{columns}."
+    summary = f"Read {count_of(len(data), 'example')} with {labels}{rare}{columns and '; '}{columns}."
+    return f"{summary}\nThe first, from {data.origin(0)}: {_first_example(data)}."
 
 
 def as_asked(trained: Columns, task: Any, inputs: Any) -> dict[str, Any]:
@@ -214,12 +233,24 @@ def _encode(inputs: dict[str, Input], data: Dataset) -> tuple[Any, ...]:
     return encoded
 
 
+def task_for_scoring(task: Task, data: Dataset, unknown_labels: str) -> Task:
+    if unknown_labels not in ("error", "wrong"):
+        raise ValueError(f"unknown_labels must be 'error' or 'wrong', but got {show(unknown_labels)}.")
+    return task.admitting(data) if unknown_labels == "wrong" else task
+
+
 def check_test(
-    test: Dataset, data: Dataset, valid: Dataset | None, start_from: Model | None, rows: int | None, tokenizer: Any
+    test: Dataset,
+    data: Dataset,
+    valid: Dataset | None,
+    start_from: Model | None,
+    rows: int | None,
+    tokenizer: Any,
+    unknown_labels: str,
 ) -> None:
     """Raise now what scoring `test` would raise after training on `data`, with `rows` as the option `vocab_size`."""
     with warnings.catch_warnings(action="ignore"):  # Training and scoring give theirs.
-        choose_task(None, data, start_from, tokenizer)[0].conform(test)
+        task_for_scoring(choose_task(None, data, start_from, tokenizer)[0], test, unknown_labels).conform(test)
     if len(data.kinds) == 1 and test.has_ids != data.has_ids:
         raise ValueError("The training and the test examples must both hold texts, or both ids. Give them in one form.")
     if test.has_ids and start_from is not None:
@@ -243,7 +274,7 @@ def prepare_examples(
     """`grow` gives the inputs of `start_from` for these training values."""
     targets = task.targets(data)
     rows, valid_rows = hold_out(task.strata(targets), settings.valid_fraction if valid is None else 0, settings.seed)
-    held_out = data[valid_rows] if valid is None else task.conform(read_like(trained_columns(start_from, data), valid))
+    held_out = data[valid_rows] if valid is None else task.conform(read_like(later_columns(start_from, data), valid))
     if settings.patience is not None and not len(held_out):
         raise ValueError("patience needs validation examples. Give valid, or a valid_fraction above 0.")
     if settings.class_weights is not None:

@@ -30,6 +30,7 @@ from fnets.training._examples import (
     open_source,
     prepare_examples,
     stream_batches,
+    task_for_scoring,
     trained_columns,
 )
 from fnets.training._growth import grown_inputs
@@ -346,18 +347,20 @@ def _identity(
     }
 
 
-def evaluate(model: Model, data: Any) -> Report:
+def evaluate(model: Model, data: Any, *, unknown_labels: str = "error") -> Report:
     """Score a trained or loaded model on labelled examples: a `Dataset`, or anything that `fnets.read` takes.
 
-    Where a table has the columns that the model was trained on, those are read.
+    Where a table has the columns that the model was trained on, those are read. A label that the model lacks is an
+    error or, with `unknown_labels="wrong"`, counts as a wrong answer.
     """
     if not isinstance(model, Model):
         raise TypeError(f"evaluate takes what fit or load returns, then the data, but got {describe(model)} first.")
     data = read_like(reading_of(model), data)
     if not len(data):
         raise ValueError("There are no examples to score. Give at least one.")
-    data = model.task_spec.conform(data)
+    task = task_for_scoring(model.task_spec, data, unknown_labels)
+    data = task.conform(data)
     warn_of_overlap(model._trained_on, data, "evaluated")
     seen = as_seen(model.task_spec, data)
     scores = model.scores(seen.texts if len(seen.kinds) == 1 else seen.inputs)
-    return model.task_spec.report(grouped(scores, sides_of(model.task_spec, data)), data)
+    return task.report(grouped(scores, sides_of(model.task_spec, data)), data)

@@ -13,17 +13,6 @@ CONLL = "-DOCSTART- -X- O\n\nZoë NNP B-PER\nran VBD O\n# # O\n\n\nRome NNP B-LO
 SENTENCES = [(["Zoë", "ran", "#"], ["B-PER", "O", "O"]), (["Rome"], ["B-LOC"])]
 
 
-@pytest.fixture
-def file(tmp_path):
-    def file(name, content):
-        path = tmp_path / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(gzip.compress(content.encode()) if name.endswith(".gz") else content.encode())
-        return path
-
-    return file
-
-
 def lines(*rows):
     return "".join(json.dumps(row) + "\n" for row in rows)
 

@@ -38,6 +38,7 @@ SAME = {
     "utf-8 mark": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.encode("utf-16"),
     "utf-16 big-endian": ("\ufeff" + CLEAN).encode("utf-16-be"),
+    "utf-16 with no mark": CLEAN.encode("utf-16-le"),
     "utf-32": CLEAN.encode("utf-32"),
     "crlf": written([("text", "label"), *EXAMPLES]),
     "cr": written([("text", "label"), *EXAMPLES], lineterminator="\r", quoting=csv.QUOTE_ALL),
@@ -69,10 +70,6 @@ def test_columns_by_name_or_number(load):
     with pytest.warns(UserWarning, match="Took line 1 .* for the header"):
         assert len(load(table, text=1, label=-1)) == 2
     assert load("1,good,p\n2,fine,p\n", text="1", label="2")[0] == ("good", "p")
-
-
-def test_words_above_numbers_are_plainly_a_header(load):
-    assert load("Ticket,What,Queue\nT-1,good,p\nT-2,bad,n\nT-3,fine,p\n", text=1, label=2).labels == ["p", "n", "p"]
 
 
 def test_several_text_columns_are_joined(load):
@@ -118,7 +115,6 @@ REFUSED = {
     "quotation mark in the row that starts on line 3": 'text,label\na,pos\n"b,neg\nc,pos\n',
     "spreadsheet.*CSV UTF-8": spreadsheet(),
     "limit of 20,000 columns": "," * 30_000 + "x\n",
-    "utf-16-le": CLEAN.encode("utf-16-le"),
     "damaged or cut short": gzip.compress(CLEAN.encode())[:-12],
     "line 2 .* limit of 10,000,000": "text,label\n" + "a" * 10_000_001 + ",pos\n",
 }

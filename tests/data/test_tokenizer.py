@@ -258,3 +258,10 @@ def test_an_added_token_keeps_its_spelling_in_a_vocabulary_of_bytes():
     model = {"type": "BPE", "vocab": vocab, "merges": []}
     definition = {"version": "1.0", "added_tokens": added, "pre_tokenizer": split, "decoder": split, "model": model}
     assert Tokenizer.from_json(json.dumps(definition)).vocabulary == list(vocab)
+
+
+@pytest.mark.parametrize("characters", [False, True])
+def test_turkish_and_greek_capitals_are_the_words_that_were_learned(characters):
+    small, capital = ["iyi", "οδός", "σοφός"], ["İyi", "ΟΔΌΣ", "ΣΟΦΌΣ"]
+    tokenizer = Tokenizer.learn([small], characters=characters)
+    assert [tokenizer.vocabulary[ids[0]] for ids in tokenizer.encode([capital]).to_list()[0]] == small

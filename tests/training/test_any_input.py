@@ -165,9 +165,8 @@ def test_the_scores_are_scipys():
 
 
 def test_scores_that_are_read_as_classes_are_reported_and_can_still_be_regressed_on():
-    data = fnets.read([(text, n % 24 / 4) for n, (text, _) in enumerate(examples(96))])
     with pytest.warns(UserWarning, match="24 different numbers.*--task regress"):
-        fit(data=data, epochs=1)
+        data = fnets.read([(text, n % 24 / 4) for n, (text, _) in enumerate(examples(96))])
     assert fit(data=data, task="regress", epochs=1).task == "regress"
 
 

@@ -1,26 +1,24 @@
 """Checking a source's records one by one, and packing them into a Dataset."""
 
 import array
-import collections
 import contextlib
 import dataclasses
 import itertools
 import math
 import re
-import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from fnets._core import count_of, show, show_all
-from fnets.data._dataset import USUAL_TASK, Columns, Dataset, LabelForm, Store, forms_of, respell
-from fnets.data._limits import not_unicode
+from fnets._core import as_names, count_of, show, show_all
+from fnets.data._dataset import Columns, Dataset, LabelForm, Store
 from fnets.data._reading.cells import ColumnPacker, parse_number
 from fnets.data._reading.pairs import form_of_scores, side_names
-from fnets.data._reading.source import BadCell, Notices, Parts, Record, Request, Source, labels_of, plain
+from fnets.data._reading.source import BadCell, Request, Source, labels_of, plain
+from fnets.data._reading.spelling import tidy_labels
 
-_LABEL_FORMS: dict[str, LabelForm] = {task: form for form, task in USUAL_TASK.items()} | {"transcribe": "tokens"}
+_KEEP_APART = "To keep them apart, name each, as in inputs=['first', 'second']; to join them, do that beforehand."
 
 
 class _Packers:
@@ -55,12 +53,6 @@ class _Packers:
                 "with those keys, or a tuple in that order."
             )
         return zip(self.by_name.values(), cell, strict=True)
-
-
-def _with_all_targets(records: Iterable[Record], more: int) -> Iterator[Record]:
-    for position, cells, label in records:
-        inputs = cells[:-more]
-        yield position, inputs[0] if len(inputs) == 1 else Parts(inputs), [label, *cells[-more:]]
 
 
 def _targets_of(cell: Any, separator: str | None) -> float | list[float] | None:
@@ -127,15 +119,21 @@ def with_numbers(data: Dataset) -> Dataset:
     return data
 
 
-def collect(source: Source, request: Request, label_separator: str | None) -> Dataset:
-    notices, packers, form = request.notices, _Packers(source, request), _LABEL_FORMS.get(request.task or "")
-    form = "numbers" if request.pairs else form
-    records = _with_all_targets(source.records, request.more_labels) if request.more_labels else source.records
+def _looks_like_several_texts(cell: Any) -> bool:
+    """Whether a list of strings, which is about to be joined, is more likely a pair of texts than one text's words."""
+    if type(cell) not in (list, tuple) or len(cell) < 2 or not all(isinstance(part, str) for part in cell):
+        return False
+    return (isinstance(cell, tuple) and len(cell) == 2) or any(" " in part.strip() for part in cell)
+
+
+def collect(source: Source, request: Request) -> Dataset:
+    notices, packers, form = request.notices, _Packers(source, request), request.form
+    label_separator = request.label_separator
     labels: list[Any] = []
     names: dict[str, str] = {}  # So that all rows share one string for each label.
     positions, unlabelled, read_label = array.array("q"), 0, _LABEL_READERS.get(form or "", labels_of)
     try:
-        for position, cell, label_cell in records:
+        for position, cell, label_cell in source.records:
             try:
                 label: Any = read_label(label_cell, label_separator)
             except BadCell as error:
@@ -151,6 +149,8 @@ def collect(source: Source, request: Request, label_separator: str | None) -> Da
                 notices.count("Read {rows} with an empty label cell as having a target of no tokens", position)
             may_be_tags = isinstance(label, list) and form in (None, "per word")
             for packer, own in packers.split(cell, position):
+                if not (may_be_tags or request.kinds) and _looks_like_several_texts(own):
+                    notices.count("Joined the several texts of {rows} into one", position, _KEEP_APART)
                 if not packer.add(own, position, keeps_words=may_be_tags) and not packers.is_named:
                     notices.count("Read {rows} whose text is missing as an empty text", position)
             positions.append(position)
@@ -179,21 +179,14 @@ def collect(source: Source, request: Request, label_separator: str | None) -> Da
     form = form_of_scores(labels, place) if request.pairs else form
     if form == "numbers":
         _check_targets(labels, place)
-    elif form not in ("tokens", "none") and (
-        form or not request.task
-    ):  # Tokens, and the labels of a user's task, stay as they are.
-        labels = tidy_labels(labels, place, notices)
+    elif request.has_named_labels:
+        labels = tidy_labels(labels, place, request)
     form, labels = _shaped(form, stores, labels, place, keeps_order=bool(request.task))
-    dataset = Dataset(stores, labels, form, place, np.arange(len(labels)), _columns(request, stores, packers.is_named))
-    if doubt := _doubt_about(dataset, source.name):
-        notices.add(doubt)
-    return dataset
+    return Dataset(stores, labels, form, place, np.arange(len(labels)), _columns(request, stores, packers.is_named))
 
 
 def _columns(request: Request, stores: dict[str, Store], is_named: bool) -> Columns:
     text, label = request.found.columns[:2]
-    if request.more_labels and text and isinstance(label, str):
-        text, label = text[: -request.more_labels], (label, *text[-request.more_labels :])
     kinds = tuple(store.kind or "text" for store in stores.values())
     return Columns(tuple(stores) if is_named else text, label, kinds if is_named or request.kinds else (), request.task)
 
@@ -212,37 +205,17 @@ def _shaped(
         tagged = max(sequences, key=lambda store: _rows_with_a_tag_each(store, labels), default=None)
         _check_tags(tagged or next(iter(stores.values())), labels, place)  # Other inputs may have any length.
     elif found == "several" and (form or not keeps_order):
-        labels = _as_sets(labels, set(_flat(labels)), place)
+        labels = _as_sets(labels, {name for label in labels for name in as_names(label)}, place)
     elif found == "one" and (row := next((n for n, x in enumerate(labels) if isinstance(x, list)), None)) is not None:
         raise ValueError(f"There is a list of labels in {place(row)}. Give one, or the task 'multilabel' or 'tag'.")
     return found, labels
 
 
-def is_unlabelled(cell: Any, task: str | None) -> bool:
+def is_unlabelled(cell: Any, request: Request) -> bool:
     """Whether `collect` skips a row with this label."""
     with contextlib.suppress(BadCell):  # `collect` says what is wrong with it.
-        return _LABEL_READERS.get(_LABEL_FORMS.get(task or "", ""), labels_of)(cell, None) is None
+        return _LABEL_READERS.get(request.form or "", labels_of)(cell, None) is None
     return False
-
-
-def _doubt_about(data: Dataset, name: str) -> str | None:
-    """A warning for examples that are well formed, but are probably something else."""
-    text, label = data[-1]
-    first = next(iter(data.inputs.values()))[-1]
-    if (
-        isinstance(first, str)
-        and first.strip(" :").lower() in ("total", "sum")
-        and data.labels.count(label) == 1
-        and data.label_form != "tokens"
-    ):
-        return f"Read {data.origin(-1)} as an example, but it looks like a row of totals. If it is, remove it."
-    if forms_of(data) not in (["text"], ["words"], ["ids"]):
-        return None
-    if len(data) > 1 and not any(data.texts):
-        return f"Every text in {name} is empty. Check that the right column is the text."
-    if data.label_form == "per word" and len(data) == 1 and not data.has_ids and any(" " in word for word in text):
-        return f"Read {name} as one sentence with tags. If those are texts and their labels, give each its own line."
-    return None
 
 
 def inputs_of(source: Source, request: Request) -> Iterator[tuple[Any, Any]]:
@@ -289,97 +262,13 @@ def _check_tags(inputs: Store, labels: list[Any], place: Callable[[int], str]) -
 def _as_sets(labels: list[Any], names: set[str], place: Callable[[int], str]) -> list[list[str]]:
     sets = [[label] if isinstance(label, str) else list(dict.fromkeys(label)) for label in labels]
     lengths = {1 if isinstance(label, str) else len(label) for label in labels}
-    if len(lengths) == 1 and min(lengths) > 1 and (names <= {"0", "1"} or names <= {"False", "True"}):
+    if (
+        len(lengths) == 1
+        and min(lengths) > 1
+        and (names <= {"0", "1"} or names <= {"0.0", "1.0"} or names <= {"False", "True"})
+    ):
         raise ValueError(
-            f"The labels, from {place(0)} on, are rows of yes-or-no flags. List the names of the labels that apply."
+            f"The labels, from {place(0)} on, are rows of yes-or-no flags. Name their places with label_names= "
+            "(--label-names), or list the names of the labels that apply."
         )
     return sets
-
-
-def tidy_labels(labels: list[Any], place: Callable[[int], str], notices: Notices) -> list[Any]:
-    """Give labels that differ only in case or spacing their commonest spelling, and report them."""
-    counts = collections.Counter(_flat(labels))
-
-    def first_place(names: list[str]) -> str:
-        wanted = set(names)
-        return place(next(row for row, label in enumerate(labels) if not wanted.isdisjoint(_flat([label]))))
-
-    def report(names: list[str], what: str, remedy: str) -> None:
-        if names:
-            times = count_of(sum(counts[name] for name in names), "place")
-            notices.add(f"{what}, in {times}; the first is {first_place(names)}. {remedy}.")
-
-    groups: dict[str, list[str]] = {}
-    for name, _ in counts.most_common():
-        if re.search("[\ud800-\udfff]", name):
-            raise not_unicode(f"The label in {first_place([name])}")
-        groups.setdefault(_key(name), []).append(name)
-    spelling = {name: _trimmed(group[0]) for group in groups.values() for name in group}
-    names = set(spelling.values())
-
-    odd = [name for group in groups.values() for name in group if len(group) > 1 and name != spelling[name]]
-    changes = ", ".join(f"{show(name)} as {show(spelling[name])}" for name in odd[:5]) + ", ..." * (len(odd) > 5)
-    report(
-        odd, f"Some labels differ only in case or spacing. Read {changes}", "If they are different classes, rename them"
-    )
-
-    near = [
-        name for name in counts if (bare := re.sub(r"\.0*$", "", spelling[name])) != spelling[name] and bare in names
-    ]
-    report(
-        near,
-        f"Kept {show_all(near, 5)} apart from the same label without that ending",
-        "If they are one class, spell them alike",
-    )
-
-    if mostly_distinct(len(names), counts.total()) and sum(len(name.split()) for name in names) > 4 * len(names):
-        notices.add(
-            "The labels look like texts: most are long and occur once. "
-            "Check that the text and label columns are not swapped."
-        )
-    else:
-        broken = [name for name in counts if re.search(r"[\t\r\n]", name.strip())]
-        found = f"Found a tab or a line break inside the label {show_all(broken, 3)}"
-        report(broken, found, "Look for a stray quotation mark")
-
-        listed = [name for name in counts if re.fullmatch(r"""\[['"].*['"]\]""", name)]
-        found = f"Read the printed list {show_all(listed, 3)} as one label"
-        report(listed, found, "JSON Lines and Parquet can hold lists")
-
-        for mark in ",;|":
-            joined = [n for n in counts if mark in n and any(part.strip() in names for part in n.split(mark))]
-            found = f"Read {show_all(joined, 3)} as one label each"
-            report(joined, found, f"If they are several, give the label separator {mark!r}")
-
-    if all(name == spelled for name, spelled in spelling.items()):
-        return labels
-    return respell(labels, spelling)
-
-
-def mostly_distinct(labels: int, examples: int) -> bool:
-    """Whether there are too many labels for them to be classes."""
-    return examples >= 20 and 2 * labels > examples
-
-
-def known_spellings(names: Iterable[str], known: Sequence[str]) -> dict[str, str]:
-    """For each name that is not known, the one known label that differs from it only in case or spacing, if any."""
-    strangers, groups = sorted(set(names).difference(known)), collections.defaultdict(list)
-    for label in known if strangers else ():
-        groups[_key(label)].append(label)
-    return {name: group[0] for name in strangers if len(group := groups[_key(name)]) == 1}
-
-
-def _flat(labels: list[Any]) -> Iterator[str]:
-    for label in labels:
-        if isinstance(label, str):
-            yield label
-        else:
-            yield from label
-
-
-def _key(name: str) -> str:
-    return re.sub(r"[\s\ufeff\u200b]", "", unicodedata.normalize("NFKC", name).casefold())
-
-
-def _trimmed(name: str) -> str:
-    return unicodedata.normalize("NFC", " ".join(name.split())).strip("\ufeff\u200b") or name

@@ -9,17 +9,21 @@ from fnets._core import as_names, count_of, show, show_all
 from fnets.data._dataset import Columns
 from fnets.data._reading.source import Request
 
-# A name of the first rank wins over those of the second. Two names of the same rank are a tie, which the user settles.
+WORD_NAMES = {"word", "words", "token", "tokens"}
+_SPAN_NAMES = {"spans", "ents", "entities"}
+# A name wins over those of later ranks. Two names of the same rank are a tie, which the user settles.
 _NAMES = {
     "text": (
         {"text", "texts"},
         {"review", "sentence", "content", "body", "message", "comment", "document", "tweet", "question", "utterance"}
         | {"reviewtext", "commenttext", "tweettext", "input", "tokens", "words", "ids", "inputids"},
+        {"word", "token"},
     ),
     "label": (
         {"label", "labels"},
         {"class", "category", "categories", "sentiment", "target", "topic", "intent", "polarity", "rating", "stars"}
         | {"tag", "tags", "nertags", "postags", "chunktags"},
+        {"cats", *_SPAN_NAMES},
     ),
 }
 _SCORE_NAMES = {"score", "scores", "similarity", "label", "labels"}
@@ -54,20 +58,22 @@ def number_of(column: str | int | None) -> int | None:
 
 
 def find_columns(names: Sequence[object], request: Request, source: str) -> tuple[list[int], int | None]:
-    """The indices of the text columns and, if the request is for labels, of the label column."""
+    """The indices of the text columns with any further ones and, if the request is for labels, of the label column."""
+    further = [_asked_for(names, column, source) for column in request.further_columns]
     texts = [_asked_for(names, column, source) for column in request.text]
     label = None if request.label is None else _asked_for(names, request.label, source)
     if request.pairs:
-        return _note_columns(names, *_pair_columns(names, texts, label, request, source), request)
+        return _note_columns(names, *_pair_columns(names, texts, label, request, source), [], request)
     texts = texts or _as_in_training(names, request.trained.text, [label], source)
     absent = [] if request.text else [n for n in request.trained.text if key_of(n) not in map(key_of, names)]
     if label is None and (request.labelled or not texts):
         label = next(iter(_as_in_training(names, as_names(request.trained.label or ()), texts, source)), None)
-    if not texts and (named := _by_name(names, "text", [label], request, source)) is not None:
+    if not texts and (named := _by_name(names, "text", [label, *further], request, source)) is not None:
         texts = [named]
     if label is None and (request.labelled or not texts):
-        label = _by_name(names, "label", texts, request, source)
-    others = [i for i, name in enumerate(names) if i not in (*texts, label) and not _ROW_NUMBER.fullmatch(key_of(name))]
+        label = _by_name(names, "label", [*texts, *further], request, source)
+    taken = (*texts, label, *further)
+    others = [i for i, name in enumerate(names) if i not in taken and not _ROW_NUMBER.fullmatch(key_of(name))]
     if len(others) == 1 and not texts and (label is not None or not request.labelled):
         texts = [others.pop()]
     elif len(others) == 1 and label is None and texts and request.labelled:
@@ -78,13 +84,15 @@ def find_columns(names: Sequence[object], request: Request, source: str) -> tupl
         )
     if label in texts:
         raise ValueError(f"The column {show(names[label])} of {source} cannot be both the text and the label.")
+    if twice := [i for i in further if (*texts, label, *further).count(i) > 1]:
+        raise ValueError(f"The column {show(names[twice[0]])} of {source} is named twice. Give each column one role.")
     label, chosen = label if request.labelled else None, [names[i] for i in texts]
     if absent and (len(request.trained.text) > 1 or (others and key_of(chosen[0]) not in _NAMES["text"][0])):
         request.notices.add(
             f"Read the texts from {show_all(chosen)}, since {source} lacks {show_all(absent)}, on which the model was "
             "trained. If that is wrong, name the text column."
         )
-    return _note_columns(names, texts, label, request)
+    return _note_columns(names, texts, label, further, request)
 
 
 def _pair_columns(
@@ -117,15 +125,19 @@ def _pair_columns(
 
 
 def _note_columns(
-    names: Sequence[object], texts: list[int], label: int | None, request: Request
+    names: Sequence[object], texts: list[int], label: int | None, further: list[int], request: Request
 ) -> tuple[list[int], int | None]:
-    chosen = [names[i] for i in texts]
+    def named(columns: list[int]) -> tuple[str, ...]:
+        return (
+            tuple(str(names[i]) for i in columns)
+            if all(names[i] and type(names[i]) is not int for i in columns)
+            else ()
+        )
+
+    labels = () if label is None else named([label, *further] if request.more_labels else [label])
     request.found.header = list(map(str, names))
-    request.found.columns = Columns(
-        tuple(map(str, chosen)) if all(name and isinstance(name, str) for name in chosen) else (),
-        name if label is not None and isinstance(name := names[label], str) and name else None,
-    )
-    return texts, label
+    request.found.columns = Columns(named(texts), labels if len(labels) > 1 else next(iter(labels), None))
+    return texts + further, label
 
 
 def _as_in_training(
@@ -167,8 +179,11 @@ def _by_name(
 ) -> int | None:
     keys = [key_of(name) if i not in taken else "" for i, name in enumerate(names)]
     ranks: Sequence[set[str]] = _NAMES[role]
-    if role == "text" and any(key.endswith("tags") for key in keys):  # Tags belong to the words, not to the raw text.
-        ranks = [{"tokens", "words"}, *ranks]
+    has_tags = any(key == "tag" or key.endswith("tags") for key in keys) or request.sentence is not None
+    if role == "text" and has_tags and key_of(request.label) not in _SPAN_NAMES:  # Tags are of words, not of raw text.
+        ranks = [{"tokens", "words"}, *([WORD_NAMES] if "text" not in keys else []), *ranks]
+    if role == "label" and {"tags", "spans"} <= set(keys) and not WORD_NAMES & set(map(key_of, names)):
+        ranks = [ranks[0], {"spans"}]  # As `fnets predict --csv` writes them.
     for rank in ranks:
         found = [i for i, key in enumerate(keys) if key in rank]
         if len(found) > 1:

@@ -1,211 +1,132 @@
-"""CSV and TSV: finding the separator and the header, and checking each row against them."""
+"""CSV and TSV: finding the columns, and checking each row against the header."""
 
 import collections
 import dataclasses
-import importlib.util
 import itertools
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from fnets._core import count_of, show, show_all
-from fnets.data._limits import MAX_LENGTH, too_long
-from fnets.data._reading.columns import find_columns, number_of, roles_named
+from fnets.data._limits import too_long
+from fnets.data._reading.columns import find_columns, number_of
+from fnets.data._reading.dialect import (
+    MOST_COLUMNS,
+    Layout,
+    Row,
+    choose_layout,
+    csv,
+    is_example,
+    label_by_repeats,
+    quoting_of,
+)
 from fnets.data._reading.lines import Lines
 from fnets.data._reading.source import Record, Request, Source, lines_of, text_getter
 
-Row = tuple[int, list[str]]
-"""The line on which a row starts, and its cells."""
-
-_SEPARATORS = ",\t;|"
-_NO_SEPARATOR = "\x1f"  # For a table of one column.
 _AS_LINES = " If each line is one text, give the format 'lines' (--format lines)."
-_MOST_TITLE_ROWS = 30
-_MOST_COLUMNS = 20_000  # A spreadsheet has 16,384.
+_NO_HEADER = "give header=False (--no-header)"
 
-
-def _private_csv() -> Any:
-    """Another instance of the standard parser, since its limit on a cell's size is shared by all who use one."""
-    spec = importlib.util.find_spec("_csv")
-    assert spec is not None and spec.loader is not None
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    module.field_size_limit(MAX_LENGTH)
-    return module
-
-
-_csv = _private_csv()
-
-
-@dataclasses.dataclass(frozen=True)
-class _Layout:
-    separator: str
-    rows: list[Row]  # The first few, from the header on.
-    named: int  # How many of the two columns the header names.
-    regularity: float  # The share of rows as wide as the header, if that has several cells.
+Chosen = tuple[list[int], int | None]
 
 
 def read_delimited(lines: Lines, request: Request, preferred: str) -> Source:
-    head = lines.head()
-    declared = re.fullmatch(r'"?sep=(.)"?\s*', head[0], re.IGNORECASE) if head else None
-    separators = [declared[1]] if declared else [preferred, *_SEPARATORS.replace(preferred, "")]
-    layouts = [layout for s in separators if (layout := _layout(head, s, request, bool(declared), lines.name))]
-    if not layouts:
-        return Source(lines.name, (), lines_of(lines.name))
-    layout = max(layouts, key=lambda layout: (layout.named, layout.regularity))
-    if not (request.labelled or declared):
-        layout = _one_column(head, layouts, layout, request, lines.name) or layout
+    head, name = lines.head(), lines.name
+    if (layout := choose_layout(head, preferred, request, name)) is None:
+        if type(request.header) is int:
+            raise ValueError(f"{name} has no header on line {request.header}, or that is too far down. Check header=.")
+        return Source(name, (), lines_of(name))
     first, header = layout.rows[0]
-    if len(header) > _MOST_COLUMNS:
-        raise ValueError(
-            f"Line {first} of {lines.name} has more than the limit of {_MOST_COLUMNS:,} columns. Is it a table?"
+    if len(header) > MOST_COLUMNS:
+        raise ValueError(f"Line {first} of {name} has more than the limit of {MOST_COLUMNS:,} columns. Is it a table?")
+    unnamed = _by_number(layout, request, name)
+    texts, label = unnamed or _by_header(layout, request, name)
+    if layout.passed_over or (
+        unnamed and any(re.search(r"\w", line) and "sep=" not in line for line in head[: first - 1])
+    ):
+        request.notices.add(
+            f"Skipped the lines above line {first} of {name}, where the table seems to start. To say which line is its "
+            f"header, give header= (--header); if it has none, {_NO_HEADER}."
         )
-    spaced = len(header) > 1 and bool(re.search(re.escape(layout.separator) + " ", head[first - 1]))
-    unnamed = None if layout.named else _columns_without_header(layout.rows, request)
-    if unnamed:
-        texts, label = unnamed
-        request.found.header = list(map(str, range(len(header))))
-        if any(line.strip() for line in head[bool(declared) : first - 1]):
-            request.notices.add(f"Skipped the lines above line {first} of {lines.name}, where the table starts.")
-    else:
-        try:
-            texts, label = find_columns([name.strip() for name in header], request, lines.name)
-        except ValueError as error:
-            if layout.named or "Did you mean" in str(error):
-                raise
-            remedy = f"If line {first} is not a header, add one"
-            remedy += ", or give the file's format." if request.labelled else f".{_AS_LINES}"
-            raise ValueError(f"{error} {remedy}") from None
-        if not layout.named and not _heads_numbers(layout.rows):
-            request.notices.add(
-                f"Took line {first} of {lines.name} for the header: {show_all(header)}. "
-                f"If it is an example, add a header above it.{'' if request.labelled else _AS_LINES}"
-            )
     rest = itertools.islice(lines, first - 1, None)
-    if layout.separator == "\t" and len(header) > 1:
-        rows = _tabbed_rows(rest, first, len(header), lines.name)
+    if layout.separator == "\t" and len(header) > 1 and request.quoting is None:
+        rows = _tabbed_rows(rest, first, len(header), request, name)
     else:
-        rows = _rows(rest, first, layout.separator, spaced and not unnamed, lines.name)
-    if not unnamed:
-        header = next(rows)[1]
+        spaced = not unnamed and len(header) > 1 and layout.separator + " " in head[first - 1]
+        dialect = {"delimiter": layout.separator, "skipinitialspace": spaced or layout.separator == " "}
+        rows = _rows(rest, first, dialect | quoting_of(request), name)
+    header = header if unnamed else next(rows)[1]
     width = len(header)
     while not unnamed and width > max(*texts, label or 0) + 1 and not header[width - 1].strip():
         width -= 1
     del request.found.header[width:]
-    records = _records(rows, header[:width], not unnamed, texts, label, layout.separator, request, lines.name)
-    return Source(lines.name, records, lines_of(lines.name))
+    if request.text and request.label is not None:
+        rows = _without_spare_cells(rows, width, len(header), request)
+    records = _records(rows, header[:width], not unnamed, texts, label, layout.separator, request, name)
+    return Source(name, records, lines_of(name))
 
 
-def _layout(head: list[str], separator: str, request: Request, skip: int, name: str) -> _Layout | None:
-    """How the first lines read with this separator."""
-    rows: list[Row] = []
-    reader, line = _csv.reader(head[skip:], delimiter=separator, skipinitialspace=True), skip + 1
+def _by_number(layout: Layout, request: Request, name: str) -> Chosen | None:
+    """The columns of a table that has no header, or None if it has one."""
+    if request.header or (request.header is None and layout.named):
+        return None
+    numbers = list(range(len(layout.rows[0][1])))
+    asked = request if request.asked_columns else dataclasses.replace(request, label=label_by_repeats(layout.rows))
     try:
-        for cells in reader:
-            if "".join(cells).strip():
-                rows.append((line, cells[: _MOST_COLUMNS + 1]))
-            line = skip + reader.line_num + 1
-    except _csv.Error:
-        if not rows:
-            raise too_long(f"A cell in line {line} of {name}") from None
-    if not rows:
-        return None
-    usual = collections.Counter(len(cells) for _, cells in rows).most_common(1)[0][0]
-    top = [cells for _, cells in rows[:_MOST_TITLE_ROWS]]
-    filled = [sum(bool(cell.strip()) for cell in cells) for cells in top]
-    plain = next((i for i, cells in enumerate(top) if len(cells) >= usual and filled[i] >= min(usual, 2)), 0)
-    # A row that names both columns is the header wherever it stands. One name is too little to pass over a full row.
-    named = [roles_named(cells, request) for cells in top]
-    start = next((i for i, count in enumerate(named) if count == 2), None)
-    if start is None:
-        full = next((i for i in range(len(top)) if filled[i] >= usual), plain)
-        start = next((i for i in range(full + 1) if named[i] and (filled[i] > 1 or i in (0, plain))), plain)
-    width = len(top[start])
-    regularity = sum(len(cells) == width for _, cells in rows[start:]) / len(rows) if width > 1 else 0
-    return _Layout(separator, rows[start:], named[start], regularity)
+        texts, label = find_columns(numbers, asked, name)
+    except ValueError as error:
+        if request.header is None:
+            return None
+        raise ValueError(f"{error} With no header, columns have numbers from 0, as in text=1, label=0.") from None
+    repeated = label if label is not None or asked.label is None else numbers[number_of(asked.label) or 0]
+    return (texts, label) if request.header is False or is_example(layout.rows, repeated, request) else None
 
 
-def _one_column(head: list[str], layouts: list[_Layout], best: _Layout, request: Request, name: str) -> _Layout | None:
-    """The layout of texts alone under a header of one cell. Their writer had no reason to quote a comma."""
-    whole = _layout(head, _NO_SEPARATOR, request, 0, name)
-    if whole is None or any(separator in whole.rows[0][1][0] for separator in _SEPARATORS):
-        return None
-
-    def is_prose(layout: _Layout) -> bool:
-        """Whether most rows have a space after each separator."""
-        packed = re.compile(re.escape(layout.separator) + "(?! )")
-        split = sum(len(cells) > 1 and bool(packed.search(head[line - 1])) for line, cells in layout.rows)
-        return 2 * split < max(len(layout.rows) - 1, 1)
-
-    if not all(map(is_prose, layouts)):
-        return None
-    line, header = best.rows[0]
-    if len(header) == 1 or not best.named or any(len(cells) != len(header) for _, cells in best.rows):
-        return whole
-    if best.named == 1 and not request.text:  # A title above a table with spaces, or a text with a column's name in it.
-        request.notices.add(f"Took line {line} of {name} for the header: {show_all(header)}.{_AS_LINES}")
-    return None
+def _by_header(layout: Layout, request: Request, name: str) -> Chosen:
+    (line, header), lines = layout.rows[0], "" if request.labelled else _AS_LINES
+    try:
+        chosen = find_columns([cell.strip() for cell in header], request, name)
+    except ValueError as error:
+        if layout.named or request.header or "Did you mean" in str(error):
+            raise
+        raise ValueError(
+            f"{error} If line {line} is not a header, {_NO_HEADER} and the columns' numbers from 0, as in text=1, "
+            f"label=0. If its cells are split wrongly, give separator= (--separator).{lines}"
+        ) from None
+    if request.header is None and (not layout.named or layout.may_be_prose):
+        request.notices.add(
+            f"Took line {line} of {name} for the header: {show_all(header)}. If it is an example, {_NO_HEADER}; if "
+            f"not, header=True (--header {line}).{lines}"
+        )
+    return chosen
 
 
-def _heads_numbers(rows: list[Row]) -> bool:
-    """Whether the first row is plainly a header: it has a word above a column of numbers, dates or codes."""
-    columns = zip(*(cells for _, cells in rows if len(cells) == len(rows[0][1])), strict=True)
-    return any(
-        len(below) >= 3
-        and re.search(r"[^\W\d]", top)
-        and not re.search(r"\d", top)
-        and all(re.fullmatch(r"[A-Za-z#_-]{0,8}\d[\d.,:/TZ +-]*", cell) for cell in below)
-        for top, *below in columns
-    )
+def _without_spare_cells(rows: Iterator[Row], named: int, width: int, request: Request) -> Iterator[Row]:
+    """Those under the header's last cells, which are empty. The columns were named, so these are not wanted."""
+    for line, cells in rows:
+        if any(map(str.strip, cells[named:width])) and len(cells) <= width:
+            remedy = "If a text runs on into them, put it in quotation marks."
+            request.notices.count("Left out the cells of columns with no name, in {rows}", line, remedy)
+        yield line, cells[:named] if len(cells) <= width else cells
 
 
-def _columns_without_header(rows: list[Row], request: Request) -> tuple[list[int], int | None] | None:
-    """The text and label columns, if the first row is an example: its label is one that other rows have too."""
-    first = rows[0][1]
-    width = len(first)
-    columns = list(zip(*(cells for _, cells in rows if len(cells) == width), strict=True))
-    repeats = [i for i, column in enumerate(columns) if column[0].strip() and column[0] in column[1:]]
-    texts = [number for column in request.text if (number := number_of(column)) is not None]
-    label = number_of(request.label)
-    if len(texts) < len(request.text) or (label is None and request.label is not None):
-        return None
-    if any(number is not None and not -width <= number < width for number in (*texts, label)):
-        return None
-    texts, label = [text % width for text in texts], None if label is None else label % width
-    if request.pairs:  # Only a score tells an example from a header.
-        has_score = label is not None and re.fullmatch(r"[-+.\d]+", first[label].strip())
-        return (texts, label) if len(texts) > 1 and has_score and label not in texts else None
-    if width == 2 and not texts and label is None:
-        distinct = [len(set(column)) for column in columns]
-        label = distinct.index(min(distinct)) if 2 * min(distinct) <= max(distinct) else None
-    if width == 2 and not texts and label is not None:
-        texts = [1 - label]
-    elif width == 2 and len(texts) == 1 and label is None:
-        label = 1 - texts[0]
-    if not texts or (label is None and request.labelled):
-        return None
-    if not (repeats if label is None else label in repeats) or label in texts:
-        return None
-    return texts, label if request.labelled else None
-
-
-def _rows(lines: Iterable[str], first: int, separator: str, spaced: bool, name: str) -> Iterator[Row]:
-    reader, line = _csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True), first
+def _rows(lines: Iterable[str], first: int, dialect: dict[str, Any], name: str) -> Iterator[Row]:
+    reader, line = csv.reader(lines, strict=True, **dialect), first
     try:
         for cells in reader:
             yield line, cells
             line = first + reader.line_num
-    except _csv.Error as error:
+    except csv.Error as error:
         where = f"the row that starts on line {line} of {name}"
         if "limit" in str(error):
             raise ValueError(f"{too_long(f'A cell in {where}')} Or is a quotation mark never closed?") from None
         raise ValueError(
             f"A quotation mark in {where} is not closed where its cell ends. "
-            'Put such a cell in quotation marks, and double those inside it: "a ""fine"" film".'
+            'Put such a cell in quotation marks, and double those inside it: "a ""fine"" film". '
+            "If the marks are ordinary text, give quoting='none' (--quoting none)."
         ) from None
 
 
-def _tabbed_rows(lines: Iterator[str], number: int, width: int, name: str) -> Iterator[Row]:
+def _tabbed_rows(lines: Iterator[str], number: int, width: int, request: Request, name: str) -> Iterator[Row]:
     """Some writers of TSV quote cells as CSV does, and others never quote, so that a text may open with a lone mark."""
     ahead: collections.deque[str] = collections.deque()
 
@@ -220,15 +141,24 @@ def _tabbed_rows(lines: Iterator[str], number: int, width: int, name: str) -> It
             ahead.append(line)
         return not ahead or not ahead[-1].strip() or ahead[-1].count("\t") >= width - 1
 
+    unquoted = bare = 0  # The first line on which marks were taken off, and the first on which they stayed.
     for line in following():
-        start, cells = number - 1, line.rstrip("\r\n").split("\t")
+        start = number - 1
+        cells = raw = line.rstrip("\r\n").split("\t")
         if line.startswith('"') or '\t"' in line:
             try:
-                cells = next(_csv.reader([line], delimiter="\t", strict=True))
-            except _csv.Error as error:
+                cells = next(csv.reader([line], delimiter="\t", strict=True))
+            except csv.Error as error:
                 if len(cells) != width or ("end of data" in str(error) and not a_row_follows()):
-                    cells = next(_rows(itertools.chain([line], following()), start, "\t", False, name))[1]
+                    cells = next(_rows(itertools.chain([line], following()), start, {"delimiter": "\t"}, name))[1]
+        if '"' in line:
+            unquoted, bare = (unquoted, bare or start) if cells == raw else (unquoted or start, bare)
         yield start, cells
+    if unquoted and bare:
+        request.notices.add(
+            f"Took the quotation marks off cells, first on line {unquoted} of {name}, though line {bare} has some that "
+            "are ordinary text. If all are, give quoting='none' (--quoting none)."
+        )
 
 
 def _records(
@@ -247,11 +177,16 @@ def _records(
         if len(cells) > width and any(cell.strip() for cell in cells[width:]):
             raise ValueError(
                 f"Line {line} of {name} has {len(cells)} cells, but the {'header' if is_header else 'first row'} has "
-                f"{width}. Put a cell that holds {show(separator)} in quotation marks, or name the extra column."
+                f"{width}{' with a name' * is_header}. Put a cell that holds {show(separator)} in quotation marks, or "
+                "name the extra column. separator= and quoting= say how cells are split."
                 + _AS_LINES
                 * (not request.labelled)
             )
-        if label is None and request.labelled and (cells[:width] == header or not any(map(str.strip, cells))):
+        if (
+            label is None
+            and request.labelled
+            and ((is_header and cells[:width] == header) or not any(map(str.strip, cells)))
+        ):
             continue
         if label is None:
             if width == 1 and not cells:  # An empty text, unless the file ends with it.

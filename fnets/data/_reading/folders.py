@@ -16,7 +16,7 @@ _UNLABELLED = "unsup"  # As in IMDB's download.
 def read_folders(root: PathLike, request: Request) -> Source:
     classes = [name for name in _entries(root) if name != _UNLABELLED and os.path.isdir(os.path.join(root, name))]
     _refuse_tables(root, classes, request)
-    request.found.header, request.found.is_folder = ["file", "text"], True
+    request.found.header = ["file", "text"]
     beside = [] if request.labelled else [name for name in _entries(root) if os.path.isfile(os.path.join(root, name))]
     if beside and classes:
         request.notices.add(

@@ -1,11 +1,11 @@
 """From a file or a stream, compressed or not, to lines of text."""
 
 import bz2
-import codecs
 import contextlib
 import gzip
 import io
 import itertools
+import json
 import lzma
 import re
 import zlib
@@ -20,13 +20,7 @@ _MAX_LINE = 6 * MAX_LENGTH + 1_000_000  # JSON may spend six characters on one.
 _HEAD_LINES, _HEAD_CHARACTERS = 300, 100_000
 
 _COMPRESSED: dict[bytes, Any] = {rb"\x1f\x8b": gzip, rb"BZh[1-9]1AY&SY": bz2, rb"\xfd7zXZ\x00": lzma}
-_MARKS = {
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")  # What `json.detect_encoding` calls those with a byte-order mark.
 _SPREADSHEET = "a spreadsheet. Save the sheet as 'CSV UTF-8', or pass fnets.read(pandas.read_excel(path, dtype=str))"
 _NOT_TEXT = {
     rb"PK\x03\x04.*?(\[Content_Types\]|_rels/|docProps/|xl/|opendocument\.spreadsheet)": _SPREADSHEET,
@@ -108,7 +102,9 @@ def open_lines(source: PathLike | IO[bytes], encoding: str | None = None) -> Ite
                 if re.match(magic, stream.peek(16)):
                     stream = stack.enter_context(io.BufferedReader(module.open(stream), 1 << 18))
             start = stream.peek(1024)[:1024]
-        encoding = _encoding_of(start, encoding, name)
+        _refuse_other_files(start, name)
+        detected = json.detect_encoding(start)
+        encoding = detected if detected in _MARKED or encoding is None else encoding
         try:
             text = stack.enter_context(io.TextIOWrapper(stream, encoding, newline=""))
         except LookupError:
@@ -121,20 +117,10 @@ def suffix_of(path: PathLike) -> str:
     return Path(re.sub(r"\.(gz|bz2|xz)$", "", Path(path).name.lower())).suffix
 
 
-def _encoding_of(start: bytes, encoding: str | None, name: str) -> str:
-    for mark, marked in _MARKS.items():
-        if start.startswith(mark):
-            return marked
+def _refuse_other_files(start: bytes, name: str) -> None:
     for magic, what in _NOT_TEXT.items():
         if re.match(magic, start, re.DOTALL):
             raise NotText(f"{name} is {what}.")
-    if encoding is None and start.count(0) > max(3, len(start) // 8):
-        order = "be" if start[::2].count(0) > start[1::2].count(0) else "le"
-        raise ValueError(
-            f"{name} is not UTF-8 text: from line 1 on it is full of zero bytes. "
-            f"If it is UTF-16 without a byte-order mark, give --encoding utf-16-{order} (encoding= in Python)."
-        )
-    return encoding or "utf-8"
 
 
 @contextlib.contextmanager
@@ -150,22 +136,29 @@ def _intact(name: str) -> Iterator[None]:
 
 
 def _decode(text: io.TextIOWrapper, name: str) -> Iterator[str]:
-    number = 1
+    number, is_ascii = 1, True
     try:
         with _intact(name):
             while line := text.readline(_MAX_LINE):
                 if len(line) == _MAX_LINE:
                     raise too_long(f"Line {number} of {name}")
                 yield line
-                number += 1
-    except UnicodeError as error:
-        if isinstance(error, UnicodeDecodeError):  # It holds the block that follows the last whole line.
-            before = error.object[: error.start].decode(
-                text.encoding if error.encoding == "charmap" else error.encoding, "ignore"
-            )
-            number += len(re.findall(r"\r\n?|\n", before))
-        raise ValueError(
-            f"Line {number} of {name} is not {text.encoding.upper().removesuffix('-SIG')} text. "
+                number, is_ascii = number + 1, is_ascii and line.isascii()
+    except UnicodeDecodeError as error:  # It holds the block that follows the last whole line.
+        before = error.object[: error.start].decode(
+            text.encoding if error.encoding == "charmap" else error.encoding, "ignore"
+        )
+        *whole, last = re.split(r"\r\n?|\n", before)
+        remedy = (
             "Save the file as UTF-8, or give --encoding (encoding= in Python), such as 'cp1252' for Windows in "
-            "Western languages."
+            "Western languages"
+            if is_ascii and before.isascii()
+            else "The text before it is sound, so correct or remove that byte"
+        )
+        raise ValueError(
+            f"Line {number + len(whole)} of {name} is not {text.encoding.upper().removesuffix('-SIG')} text: it has "
+            f"the byte 0x{error.object[error.start]:02X} {f'after {show(last[-20:])}' if last else 'at its start'}. "
+            f"{remedy}."
         ) from None
+    except UnicodeError:
+        raise ValueError(f"{name} has no byte-order mark. Give the order too, as in 'utf-16-le'.") from None

@@ -10,27 +10,36 @@ from typing import IO, Any
 
 from fnets._core import PathLike, show, show_all
 from fnets.data._dataset import UNNAMED, Columns, Dataset
+from fnets.data._reading.annotations import as_examples
 from fnets.data._reading.collect import collect, inputs_of, is_unlabelled
 from fnets.data._reading.columns import roles_named
+from fnets.data._reading.conll import looks_like_conll, read_conll
 from fnets.data._reading.delimited import read_delimited
+from fnets.data._reading.doubts import doubts_about
 from fnets.data._reading.folders import read_folders
-from fnets.data._reading.line_formats import looks_like_conll, read_conll, read_fasttext, read_json, read_plain
+from fnets.data._reading.json_files import read_json
+from fnets.data._reading.line_formats import read_fasttext, read_plain
 from fnets.data._reading.lines import Lines, open_file, open_lines, suffix_of
-from fnets.data._reading.pairs import PAIR_TASKS
+from fnets.data._reading.options import make_request
+from fnets.data._reading.parquet import read_parquet
 from fnets.data._reading.source import Found, Record, Request, Source, rows_of
-from fnets.data._reading.tables import item_records, read_object, read_parquet
+from fnets.data._reading.tables import item_records, read_object
 
 _READERS: dict[str, Callable[[Lines, Request], Source]] = {
     "csv": functools.partial(read_delimited, preferred=","),
     "tsv": functools.partial(read_delimited, preferred="\t"),
+    "json": read_json,
     "jsonl": read_json,
     "fasttext": read_fasttext,
     "conll": read_conll,
+    "conllu": read_conll,
     "lines": read_plain,
 }
 _SUFFIXES = {".csv": "csv", ".tsv": "tsv", ".tab": "tsv"}
 _SUFFIXES |= dict.fromkeys([".jsonl", ".ndjson", ".json"], "jsonl")
-_SUFFIXES |= dict.fromkeys([".conll", ".conllu", ".iob", ".iob2", ".bio"], "conll")
+_SUFFIXES |= dict.fromkeys([".conll", ".conllu", ".conllup", ".iob", ".iob2", ".bio"], "conll")
+_FORMATS_WITH = {"separator": ("csv", "tsv", "fasttext"), "quoting": ("csv", "tsv"), "header": ("csv", "tsv")}
+_FORMATS_WITH |= {"sentence": ("csv", "tsv", "json", "jsonl", "parquet", "table")}
 
 
 def read(
@@ -39,10 +48,16 @@ def read(
     text: str | int | Sequence[str | int] | None = None,
     inputs: str | Sequence[str] | Mapping[str, Any] | None = None,
     label: str | int | Sequence[str | int] | None = None,
+    sentence: str | int | None = None,
     task: Any = None,
     encoding: str | None = None,
     format: str | None = None,
+    separator: str | None = None,
+    quoting: str | None = None,
+    header: bool | int | None = None,
     label_separator: str | None = None,
+    label_names: Sequence[str] | None = None,
+    merge_labels: bool = True,
 ) -> Dataset:
     """Read labelled examples from a file, a folder, a table or a list.
 
@@ -50,83 +65,48 @@ def read(
     ('A fine film.', '5')
 
     Args:
-        source: The path of a file (CSV, TSV, JSON Lines, Parquet, fastText or CoNLL, compressed or not) or of a folder
+        source: The path of a file (CSV, TSV, JSON, Parquet, fastText or CoNLL, compressed or not) or of a folder
             with a folder for each class; a pandas, Polars or Arrow table; a Hugging Face dataset; a dict of columns;
             an iterable of (text, label) pairs or of dicts; a tuple (texts, labels); or a Dataset, which is returned.
+            The exports of doccano, Label Studio, Prodigy and spaCy are recognised in any of those.
         text: The name of the text column, or its number from 0. Needed only if the column is not obvious. The columns
             of a list are joined by spaces.
         inputs: In place of `text`, columns to keep apart: their names, or a dict from each to its kind: "text",
             "characters", "words", "ids", "vectors", "number", "category" or one of your own. Without a kind, a column
             of numbers is a "number", one of lists "ids" or "vectors", and any other a "text".
-        label: The name or the number of the label column. To regress on several targets, a list.
+        label: The name or the number of the label column. A list names a column of yes or no for each label, or the
+            targets to regress on.
+        sentence: For a table with a word and its tag on each row, the column that says which sentence it is in.
         task: The name or the class of one of `fnets.tasks`. With "regress", the labels are numbers, and with
             "generate" and "transcribe" strings of tokens. With "match", the examples are pairs of texts, with a score
-            or no label. By default the labels' form tells "classify" from "multilabel" and "tag".
+            or no label. With "multilabel" or "tag", a cell of text may hold a list. By default the labels' form tells
+            "classify" from those two.
         encoding: The encoding of a file that is not UTF-8 and has no byte-order mark, such as "cp1252".
-        format: "csv", "tsv", "jsonl", "parquet", "fasttext" or "conll", if the name and the content do not tell.
+        format: "csv", "tsv", "json", "jsonl", "parquet", "fasttext" or "conll", if name and content do not tell.
+        separator: The character between a row's cells, or "tab". For fastText, the one that ends a label.
+        quoting: The mark around a cell that holds the separator, or "none" if marks are ordinary text.
+        header: False if there is none, True if it is the first line that is not empty, or its line's number, from 1.
         label_separator: What stands between several labels in one cell, such as "|".
+        label_names: The names of labels or tags that are numbers from 0, or of the places in a row of 0s and 1s.
+        merge_labels: Whether labels that differ only in case or spacing are one.
 
-    Whatever cannot be read for certain raises ValueError, naming the line. Rows that are skipped or changed are
-    reported in one warning for each kind.
+    Whatever cannot be read for certain raises ValueError, naming the line. Rows that are skipped or changed, and
+    results that look wrong, are reported in one warning for each kind.
     """
-    options = {"encoding": encoding, "format": format, "label_separator": label_separator}
-    return read_like(UNNAMED, source, text=text, inputs=inputs, label=label, task=task, **options)
+    columns = {"text": text, "inputs": inputs, "label": label, "sentence": sentence}
+    file = {"encoding": encoding, "format": format, "separator": separator, "quoting": quoting, "header": header}
+    labels = {"label_separator": label_separator, "label_names": label_names, "merge_labels": merge_labels}
+    return read_like(UNNAMED, source, task=task, **columns, **file, **labels)
 
 
-def _name_of(kind: Any) -> str | None:
-    if kind is not None and not isinstance(name := getattr(kind, "name", kind), str):
-        raise TypeError(f"A task or a kind of input is given by its name or its class, but got {show(kind)}.")
-    return None if kind is None else name
-
-
-def _request(
-    trained: Columns, *, text: Any = None, inputs: Any = None, label: Any = None, task: Any = None, **options: Any
-) -> Request:
-    """What is not asked for is read as it was for training. Several inputs or targets must then have the same names."""
-    if inputs is not None and text is not None:
-        raise ValueError("text joins columns, and inputs keeps them apart. Give only one of them.")
-    columns, kinds, task = _text_columns(text), trained.kinds, _name_of(task) or trained.task
-    if inputs is not None:
-        asked = inputs if isinstance(inputs, Mapping) else dict.fromkeys(_text_columns(inputs))
-        columns, kinds = _text_columns(list(asked)), tuple(map(_name_of, asked.values()))
-    if task in PAIR_TASKS and options.get("labelled", True):
-        label, *more = _text_columns(label) or [None]
-        if more:
-            raise ValueError("A pair has one score. Name one label column.")
-        return Request(columns, kinds, task, pairs=True, label=label, trained=trained, **options)
-    if task in PAIR_TASKS:  # The model was trained on pairs, but takes single texts.
-        trained = trained._replace(text=(), label=None)
-    names: tuple[str, ...] = ()
-    if inputs is None and len(kinds) > 1:
-        if text is not None and len(columns) != len(kinds):
-            raise ValueError(
-                f"The model takes the inputs {show_all(trained.text)} by name. Leave the text column out, or name one "
-                "for each input, in that order."
-            )
-        columns, names = columns or trained.text, trained.text
-    if isinstance(trained.label, tuple):
-        label = trained.label if label is None and options.get("labelled", True) else label
-        trained = trained._replace(label=None)
-    label, *more = _text_columns(label) or [None]
-    if more and not (task and (columns := columns or trained.text)):
-        raise ValueError(
-            "Several label columns are targets for task='regress'. Give that, and name the text or inputs."
-        )
-    return Request(
-        (*columns, *more), kinds, task, names=names, label=label, more_labels=len(more), trained=trained, **options
-    )
-
-
-def read_like(trained: Columns, source: Any, *, label_separator: str | None = None, **options: Any) -> Dataset:
+def read_like(trained: Columns, source: Any, **options: Any) -> Dataset:
     """`read`, preferring the columns that a model was trained on."""
     if isinstance(source, Dataset):
         return source
-    if label_separator is not None and not (isinstance(label_separator, str) and label_separator):
-        raise ValueError(f"The label separator must be a string such as '|', not {show(label_separator)}.")
-    request = _request(trained, **options)
+    request = make_request(trained, **options)
     with _open(source, request) as opened:
-        dataset = collect(opened, request, label_separator)
-    for message in request.notices.messages(opened.place):
+        dataset = collect(as_examples(opened, request), request)
+    for message in [*request.notices.messages(opened.place), *doubts_about(dataset, request, opened.name)]:
         warnings.warn(message, stacklevel=3)
     return dataset
 
@@ -135,8 +115,12 @@ def read_texts(
     source: PathLike | IO[bytes],
     *,
     text: str | int | Sequence[str | int] | None = None,
+    sentence: str | int | None = None,
     encoding: str | None = None,
     format: str | None = None,
+    separator: str | None = None,
+    quoting: str | None = None,
+    header: bool | int | None = None,
 ) -> Iterator[str | list[str]]:
     """Stream the inputs of a file or a binary stream, exactly one for each row and in order. Labels are not needed.
 
@@ -147,7 +131,8 @@ def read_texts(
     A table gives its text column, CoNLL gives lists of words, and a folder a text for each file. Other files, and
     streams, give a text for each line, as does `format="lines"`. The options are those of `read`.
     """
-    for item, _ in read_rows(UNNAMED, source, text=text, encoding=encoding, format=format)[1]:
+    file = {"encoding": encoding, "format": format, "separator": separator, "quoting": quoting, "header": header}
+    for item, _ in read_rows(UNNAMED, source, text=text, sentence=sentence, **file)[1]:
         yield item
 
 
@@ -155,26 +140,28 @@ def read_rows(trained: Columns, source: Any, **options: Any) -> tuple[Found, Ite
     """`read_texts`, preferring the columns that a model was trained on. Each text comes with any whole row."""
     if not _is_file(source):
         raise TypeError(f"read_texts takes a path or a binary stream, not a value of type {type(source).__name__}.")
-    request = _request(trained, labelled=False, **options)
+    request = make_request(trained, labelled=False, **options)
 
     def rows() -> Iterator[tuple[Any, Any]]:
         with _open(source, request) as opened:
-            yield from inputs_of(opened, request)
+            yield from inputs_of(as_examples(opened, request), request)
         for message in request.notices.messages(opened.place):
             warnings.warn(message, stacklevel=3)
 
     return request.found, rows()
 
 
-def _text_columns(text: Any) -> tuple[Any, ...]:
-    columns = () if text is None else tuple(text) if isinstance(text, list | tuple) else (text,)
-    if text is not None and not 0 < len(columns) == len(set(map(repr, columns))):
-        raise ValueError(f"Name at least one column, and none twice, but not {show(text, 80)}.")
-    return columns
-
-
 def _is_file(source: Any) -> bool:
     return isinstance(source, str | os.PathLike) or callable(getattr(type(source), "read", None))
+
+
+def _read_as(format: str, request: Request) -> str:
+    """Note the format, and refuse options that it would ignore."""
+    for option, formats in _FORMATS_WITH.items():
+        if getattr(request, option) is not None and format not in formats:
+            raise ValueError(f"The option {option} cannot apply to {format}. Leave it out, or give the format 'csv'.")
+    request.found.format = format
+    return format
 
 
 @contextlib.contextmanager
@@ -183,17 +170,20 @@ def _open(source: Any, request: Request) -> Iterator[Source]:
         raise ValueError(f"{show(request.format)} is not a format. Choose from {show_all([*_READERS, 'parquet'])}.")
     is_path = isinstance(source, str | os.PathLike)
     if not _is_file(source):
+        _read_as("table", request)
         yield read_object(source, request)
     elif is_path and os.path.isdir(source):
+        _read_as("folder", request)
         yield read_folders(source, request)
     elif is_path and _is_parquet(source, request):
+        _read_as("parquet", request)
         yield read_parquet(source, request)
     elif request.format == "parquet":
         raise ValueError("Parquet cannot be read from a stream. Give the name of the file.")
     else:
         with open_lines(source, request.encoding) as lines:
             format = request.format or _format_of(lines, suffix_of(source) if is_path else None, request)
-            yield _READERS[format](lines, request)
+            yield _READERS[_read_as(format, request)](lines, request)
 
 
 def _is_parquet(path: PathLike, request: Request) -> bool:
@@ -204,7 +194,8 @@ def _is_parquet(path: PathLike, request: Request) -> bool:
 
 
 def _format_of(lines: Lines, suffix: str | None, request: Request) -> str:
-    wants_table = request.labelled or bool(request.text)
+    has_options = any(getattr(request, option) is not None for option in _FORMATS_WITH)
+    wants_table = request.labelled or bool(request.text) or has_options
     if suffix is None and not wants_table:  # Looking ahead would keep someone at a terminal waiting.
         return "lines"
     named = _SUFFIXES.get(suffix or "")
@@ -213,7 +204,7 @@ def _format_of(lines: Lines, suffix: str | None, request: Request) -> str:
     filled = [line for line in lines.head() if line.strip()]
     if filled and 2 * sum(bool(re.search(r"(?<!\S)__label__", line)) for line in filled) > len(filled) and not named:
         return "fasttext"
-    if named != "csv" and looks_like_conll(lines.head()):
+    if named != "csv" and not has_options and looks_like_conll(lines.head()):
         return "conll"
     if not named and filled and all(re.match(r'\s*\{\s*".*\}\s*$', line) for line in filled[:3]):
         return "jsonl"
@@ -225,19 +216,26 @@ _NAME, _PLACE = "the stream", rows_of(None)
 
 
 def records_of(items: Iterable[Any], trained: Columns = UNNAMED, **options: Any) -> Iterator[Record]:
-    """A record for each pair or dict that has a label, so that n records make n examples."""
-    warned, request = False, _request(trained, **options)
-    for record in item_records(enumerate(items), request, _NAME, _PLACE):
-        if request.pairs or not is_unlabelled(record[2], request.task):
+    """A record for each pair or dict that has a label, so that n records make n examples.
+
+    A stream may have no end, so each kind of oddity is reported when it first occurs.
+    """
+    request, reported = make_request(trained, **options), 0
+    source = Source(_NAME, item_records(enumerate(items), request, _NAME, _PLACE), _PLACE)
+    for record in as_examples(source, request).records:
+        if request.pairs or not is_unlabelled(record[2], request):
             yield record
-        elif not warned:
-            warned = True
-            warnings.warn(f"Skipping the stream's rows with no label; the first is {_PLACE(record[0])}.", stacklevel=2)
+        else:
+            request.notices.count("Skipping the stream's rows with no label", record[0])
+        if len(request.notices) > reported:
+            for message in request.notices.messages(_PLACE)[reported:]:
+                warnings.warn(message, stacklevel=2)
+            reported = len(request.notices)
 
 
 def read_records(records: list[Record], trained: Columns = UNNAMED, **options: Any) -> Dataset:
-    request = _request(trained, **options)
-    data = collect(Source(_NAME, records, _PLACE), request, None)
-    for message in request.notices.messages(_PLACE):
+    request = make_request(trained, **options)
+    data = collect(Source(_NAME, records, _PLACE), request)
+    for message in [*request.notices.messages(_PLACE), *doubts_about(data, request, _NAME)]:
         warnings.warn(message, stacklevel=2)
     return data

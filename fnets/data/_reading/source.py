@@ -3,38 +3,50 @@
 import dataclasses
 import datetime
 import enum
+import itertools
 import numbers
 import operator
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from fnets._core import count_of, show
-from fnets.data._dataset import UNNAMED, Columns
+from fnets.data._dataset import UNNAMED, USUAL_TASK, Columns, LabelForm
 from fnets.data._limits import MAX_LENGTH
+
+T = TypeVar("T")
+
+NO_QUOTING = "none"
+_LABEL_FORMS: dict[str, LabelForm] = {task: form for form, task in USUAL_TASK.items()} | {"transcribe": "tokens"}
 
 
 class Notices:
     """What a reader has to report: for each kind of oddity, how often it occurred and where it did first."""
 
     def __init__(self) -> None:
-        self._seen: dict[str, list[int]] = {}
+        self._seen: dict[tuple[str, str], list[int]] = {}
         self._others: list[str] = []
 
-    def count(self, kind: str, position: int) -> None:
+    def __len__(self) -> int:
+        return len(self._seen) + len(self._others)
+
+    def count(self, kind: str, position: int, remedy: str = "") -> None:
         """Note one more row of this kind. `kind` has a field {rows} for their number."""
-        self._seen.setdefault(kind, [0, position])[0] += 1
+        self._seen.setdefault((kind, remedy), [0, position])[0] += 1
 
     def add(self, message: str) -> None:
         self._others.append(message)
 
     def messages(self, place: Callable[[int], str]) -> list[str]:
         return [
-            f"{kind.format(rows=count_of(count, 'row'))}; the first is {place(first)}."
-            for kind, (count, first) in self._seen.items()
+            f"{kind.format(rows=count_of(count, 'row'))}; the first is {place(first)}.{remedy and ' '}{remedy}"
+            for (kind, remedy), (count, first) in self._seen.items()
         ] + self._others
 
+
+Item = tuple[int, Any]
+"""A position in the source, and the dict or the pair that stands there."""
 
 Record = tuple[int, Any, Any]
 """A position in the source, an input and a label, both still as the source has them.
@@ -49,7 +61,14 @@ class Found:
 
     columns: Columns = UNNAMED
     header: list[str] = dataclasses.field(default_factory=list)  # A name for each cell of a whole row.
-    is_folder: bool = False
+    format: str | None = None
+    class_names: tuple[str, ...] = ()  # Of labels that are numbers, if the source keeps any.
+    is_regrouped: bool = False  # An example is many rows, so `header` is of none.
+    is_filtered: bool = False  # Prodigy's answers were followed.
+
+    @property
+    def is_folder(self) -> bool:
+        return self.format == "folder"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,14 +79,45 @@ class Request:
     pairs: bool = False  # The inputs are to be compared, and a label is optional.
     names: tuple[str, ...] = ()  # What to call the inputs, if not what their columns are called.
     label: str | int | None = None
-    more_labels: int = 0  # So many of the last text columns hold further targets.
+    more_labels: tuple[str | int, ...] = ()
+    sentence: str | int | None = None
     encoding: str | None = None
     format: str | None = None
+    separator: str | None = None
+    quoting: str | None = None
+    header: bool | int | None = None
+    label_separator: str | None = None
+    label_names: tuple[str, ...] = ()
+    merge_labels: bool = True
     labelled: bool = True
     whole_rows: bool = False
     trained: Columns = UNNAMED  # A model's, which are preferred where none are asked for.
     found: Found = dataclasses.field(default_factory=Found)
     notices: Notices = dataclasses.field(default_factory=Notices)
+
+    @property
+    def form(self) -> LabelForm | None:
+        """That of the labels, if a built-in task was named."""
+        return "numbers" if self.pairs else _LABEL_FORMS.get(self.task or "")
+
+    @property
+    def expected_form(self) -> LabelForm | None:
+        """The same, or else that of the model's labels. It says how to take a cell, and refuses nothing."""
+        return self.form or _LABEL_FORMS.get(self.trained.model_task or "")
+
+    @property
+    def has_named_labels(self) -> bool:
+        """Whether the labels are names. Numbers, tokens and the labels of a user's task stay as they are."""
+        return self.form in ("one", "several", "per word") or self.task is None
+
+    @property
+    def further_columns(self) -> tuple[str | int, ...]:
+        """Those that a reader hands over after the inputs."""
+        return self.more_labels if self.sentence is None else (self.sentence,)
+
+    @property
+    def asked_columns(self) -> list[str | int]:
+        return [column for column in (*self.text, self.label, *self.further_columns) if column is not None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,6 +125,21 @@ class Source:
     name: str
     records: Iterable[Record]
     place: Callable[[int], str]
+
+
+def peek(items: Iterable[T], count: int) -> tuple[list[T], Iterator[T]]:
+    """The first few, and all of them."""
+    head = list(itertools.islice(rest := iter(items), count))
+    return head, itertools.chain(head, rest)
+
+
+def peek_until(items: Iterable[T], is_last: Callable[[T], bool]) -> tuple[list[T], Iterator[T]]:
+    head, rest = [], iter(items)
+    for item in rest:
+        head.append(item)
+        if is_last(item):
+            break
+    return head, itertools.chain(head, rest)
 
 
 def lines_of(name: str) -> Callable[[int], str]:

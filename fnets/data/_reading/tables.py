@@ -1,16 +1,20 @@
-"""Data that has rows and columns already: data frames, Parquet, Hugging Face datasets, dicts and lists."""
+"""Data that has rows and columns already: data frames, Hugging Face datasets, dicts and lists."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from typing import Any
+from typing import Any, NamedTuple
 
-from fnets._core import PathLike, import_extra, show, show_all, show_path
+from fnets._core import show, show_all
 from fnets.data._dataset import UNNAMED
 from fnets.data._reading.columns import find_columns, key_of
+from fnets.data._reading.label_studio import data_of, is_task, rows_of_tasks
 from fnets.data._reading.pairs import split_score
-from fnets.data._reading.source import Record, Request, Source, rows_of, text_getter
+from fnets.data._reading.prodigy import accepted, key_of_labels
+from fnets.data._reading.source import Item, Record, Request, Source, peek, rows_of, text_getter
 
-_BATCH = 1024
+BATCH = 1024
+_ITEMS_SEEN = 100  # Before their keys are judged, since the first few may lack the label.
 
 
 def read_object(data: Any, request: Request) -> Source:
@@ -47,43 +51,46 @@ def read_object(data: Any, request: Request) -> Source:
     return Source("the data", records, place)
 
 
-def read_parquet(path: PathLike, request: Request) -> Source:
-    parquet = import_extra("pyarrow.parquet", "parquet", "Reading Parquet")
-    arrow = import_extra("pyarrow", "parquet", "Reading Parquet")
-    name = show_path(path)
+class Table(NamedTuple):
+    """Columns that are read a batch at a time, and may know the names of their classes."""
 
-    def listed(column: Any) -> list[Any]:
-        return (column.cast("string") if arrow.types.is_temporal(column.type) else column).to_pylist()
-
-    def records() -> Iterator[Record]:
-        try:
-            with parquet.ParquetFile(path) as file:
-                names = file.schema_arrow.names
-                texts, label = find_columns(names, request, name)
-                chosen = [names[i] for i in _wanted(texts, label)]
-                batches = file.iter_batches(_BATCH, columns=None if request.whole_rows else chosen, use_threads=False)
-                if request.whole_rows:
-                    text = text_getter(texts)
-                    rows = (row for batch in batches for row in zip(*map(listed, batch.columns), strict=True))
-                    yield from ((number, text(row), row) for number, row in enumerate(rows))
-                else:
-                    yield from _batched((batch.to_pydict() for batch in batches), chosen, len(texts))
-        except (arrow.ArrowException, OSError, UnicodeError) as error:
-            raise ValueError(
-                f"{name} is not a whole Parquet file ({show(str(error), 120)}). Write or download it again."
-            ) from None
-
-    return Source(name, records(), rows_of(name))
+    names: list[str]
+    rows: Callable[[list[int]], Iterator[tuple[Any, ...]]]  # Of these columns.
+    class_names: Callable[[str], tuple[str, ...]]
 
 
-def item_records(
-    items: Iterable[tuple[int, Any]], request: Request, name: str, place: Callable[[int], str]
-) -> Iterator[Record]:
+def table_records(table: Table, request: Request, name: str) -> Iterator[Record]:
+    texts, label = find_columns(table.names, request, name)
+    if label is not None and not request.more_labels:
+        request.found.class_names = table.class_names(table.names[label])
+    if request.whole_rows:
+        text, rows = text_getter(texts), table.rows(list(range(len(table.names))))
+        return ((number, text(row), row) for number, row in enumerate(rows))
+    text, rows = text_getter(range(len(texts))), table.rows(texts if label is None else [*texts, label])
+    return ((number, text(row), None if label is None else row[-1]) for number, row in enumerate(rows))
+
+
+def _from_tools(items: Iterable[Item], request: Request, name: str) -> tuple[Iterable[Item], Request]:
+    """An annotation tool's tasks as plain rows, with the request for the column that has their labels."""
+    head, items = peek(items, _ITEMS_SEEN if request.labelled else 1)
+    label: str | int | None
+    if head and is_task(head[0][1]):
+        if not request.labelled:
+            return data_of(items), request
+        rows, label = rows_of_tasks(items, request, name)
+        return rows, dataclasses.replace(request, label=label)
+    if head and request.labelled and (label := key_of_labels([item for _, item in head], request)) is not None:
+        request.found.is_filtered = True
+        return accepted(items, label, request), dataclasses.replace(request, label=label)
+    return items, request
+
+
+def item_records(items: Iterable[Item], request: Request, name: str, place: Callable[[int], str]) -> Iterator[Record]:
     """Records from dicts, whose first one names the columns, or from (text, label) pairs."""
-    rest = iter(items)
-    head = list(itertools.islice(rest, 100 if request.labelled else 1))  # The first few may lack the label.
+    items, request = _from_tools(items, request, name)
+    head, items = peek(items, _ITEMS_SEEN if request.labelled else 1)
     keys: list[Any] = []
-    for position, item in itertools.chain(head, rest):
+    for position, item in items:
         if isinstance(item, Mapping):
             if not keys:
                 dicts = [other for _, other in head if isinstance(other, Mapping)] or [item]
@@ -107,6 +114,8 @@ def item_records(
                 yield position, text_of(cells), [_lookup(item, key) for key in names]
             else:
                 yield position, text_of(cells), None if label_key is _ABSENT else _lookup(item, label_key)
+        elif request.further_columns:
+            raise ValueError(f"Expected a dict with the named columns in {place(position)}, but found {show(item)}.")
         elif request.pairs:
             yield position, *split_score(item, place(position))
         elif not request.labelled:
@@ -145,10 +154,6 @@ def _is_pair_of_columns(data: Any) -> bool:
     )
 
 
-def _wanted(texts: list[int], label: int | None) -> list[int]:
-    return texts if label is None else [*texts, label]
-
-
 def _pair_of_columns(data: tuple[Any, Any], request: Request) -> Iterator[Record]:
     yield from _columnar(["text", "label"], data.__getitem__, request)
     request.found.columns = UNNAMED
@@ -181,8 +186,16 @@ def _side_by_side(columns: list[Iterator[Any]]) -> Iterator[Any]:
 
 
 def cells_of(column: Any, name: object) -> Iterator[Any]:
+    if hasattr(column, "columns"):  # A table, which would give its names.
+        names = list(getattr(column, "column_names", column.columns))
+        if len(names) != 1:
+            raise TypeError(
+                f"Expected one column for {show(name)}, but got a table of {show_all(names, 5)}. Pass one whole table "
+                "instead, and name its columns with text= or inputs=, and label=."
+            )
+        column = column[names[0]]
     if hasattr(column, "to_pylist"):
-        slices = (column.slice(start, _BATCH).to_pylist() for start in range(0, len(column), _BATCH))
+        slices = (column.slice(start, BATCH).to_pylist() for start in range(0, len(column), BATCH))
         return itertools.chain.from_iterable(slices)
     if not isinstance(column, Iterable) and hasattr(column, "to_list"):  # A Ragged.
         column = column.to_list()
@@ -193,24 +206,13 @@ def cells_of(column: Any, name: object) -> Iterator[Any]:
 
 def _hugging_face(data: Any, request: Request) -> Iterator[Record]:
     names = list(data.features)
-    texts, label = find_columns(names, request, "the data")
-    chosen = [names[i] for i in _wanted(texts, label)]
-    feature = data.features[chosen[-1]]
-    classes = getattr(getattr(feature, "feature", feature), "names", None)
 
-    def named(value: Any) -> Any:
-        if isinstance(value, list):
-            return [named(item) for item in value]
-        return classes[value] if classes and value is not None and 0 <= value < len(classes) else None
+    def rows(columns: list[int]) -> Iterator[tuple[Any, ...]]:
+        chosen = [names[number] for number in columns]
+        for batch in data.with_format(None).select_columns(chosen).iter(BATCH):
+            yield from zip(*(batch[name] for name in chosen), strict=True)
 
-    batches = data.with_format(None).select_columns(chosen).iter(_BATCH)
-    for row, cell, value in _batched(batches, chosen, len(texts)):
-        yield row, cell, named(value) if classes else value
+    def class_names(column: str) -> tuple[str, ...]:
+        return tuple(getattr(getattr(data.features[column], "feature", data.features[column]), "names", None) or ())
 
-
-def _batched(batches: Iterable[Mapping[str, list[Any]]], chosen: list[str], texts: int) -> Iterator[Record]:
-    """`chosen` names so many text columns, and then any label column."""
-    rows, text = itertools.count(), text_getter(range(texts))
-    for batch in batches:
-        for cells in zip(*(batch[name] for name in chosen), strict=True):
-            yield next(rows), text(cells), cells[texts] if len(cells) > texts else None
+    yield from table_records(Table(names, rows, class_names), request, "the data")

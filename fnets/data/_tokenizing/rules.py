@@ -4,12 +4,10 @@ The file is written here and not by the library, so that it has the same bytes u
 """
 
 import re
-import unicodedata
 from collections.abc import Iterable, Sequence
 
-from fnets._core import show
-from fnets.data._limits import check_text
 from fnets.data._tokenizing.library import Definition, spell
+from fnets.data._words import THAI_CLUSTER, UNSPACED
 
 UNKNOWN = "<unk>"
 CHARACTER = "CHAR:"  # No lower-cased word can start with it.
@@ -18,19 +16,23 @@ CONTINUED = "##"  # Before a piece that continues a word. No word starts with it
 LINE_BREAK = r"<[Bb][Rr] ?/?>"
 COMMON_MARKS = ".,;:'\"()*/-"  # A seventh of the tokens of English prose.
 
-# Scripts that are written without spaces: Thai, Lao, Myanmar, Khmer, kana and Han.
-UNSPACED = (
-    "\u0e01-\u0e4f\u0e81-\u0ecf\u1000-\u103f\u1780-\u17d3\u3005-\u3007\u3041-\u30ff\u31f0-\u31ff"
-    "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
-)
 # Currency signs, arrows, mathematical signs and emoji, by block, so that no version of Unicode changes them.
 _SYMBOLS = "\u00a2-\u00a9\u00ac\u00ae\u00b0\u00b1\u00d7\u00f7\u20a0-\u20cf\u2190-\u2bff\U0001f000-\U0001faff"
-# A Thai consonant goes with the vowels that are written before and after it.
-THAI_CLUSTER = "[\u0e40-\u0e44]?[\u0e01-\u0e2e][\u0e31\u0e34-\u0e3a\u0e47-\u0e4e]*[\u0e30\u0e32\u0e33\u0e45]?"
 
 
 def _replace(pattern: str, content: str) -> Definition:
     return {"type": "Replace", "pattern": {"Regex": pattern}, "content": content}
+
+
+# The library lowers one character at a time, which leaves a second dot on a Turkish İ and no final sigma in Greek.
+_MENDS = [_replace("i\u0307", "i"), _replace("(?<=[\u0386-\u03ce\u1f00-\u1ffc])\u03c3(?![\\p{L}\\p{M}])", "\u03c2")]
+_LOWER_CASE = [{"type": "Lowercase"}, *_MENDS]
+
+
+def with_mended_case(rules: Definition) -> Definition:
+    """Those of release 0.1 end with the plain lowering."""
+    steps = (rules.get("normalizer") or {}).get("normalizers") or []
+    return rules | {"normalizer": {"type": "Sequence", "normalizers": steps + _MENDS * (steps[-1:] == _LOWER_CASE[:1])}}
 
 
 def _rules(normalizers: list[Definition], pre_tokenizer: Definition | None) -> Definition:
@@ -60,7 +62,7 @@ def text_rules(lowercase: bool = True, punctuation: bool = True) -> Definition:
         normalizers.append(_replace(f"[{COMMON_MARKS}]", " "))
     alone = {"Regex": f"{THAI_CLUSTER}|[{UNSPACED}{_SYMBOLS}]\\p{{M}}*"}
     steps = [{"type": "Split", "pattern": alone, "behavior": "Isolated", "invert": False}, {"type": "BertPreTokenizer"}]
-    return _rules(normalizers + [{"type": "Lowercase"}] * lowercase, {"type": "Sequence", "pretokenizers": steps})
+    return _rules(normalizers + _LOWER_CASE * lowercase, {"type": "Sequence", "pretokenizers": steps})
 
 
 def is_mostly_unspaced(texts: Iterable[str]) -> bool:
@@ -71,7 +73,7 @@ def is_mostly_unspaced(texts: Iterable[str]) -> bool:
 
 def word_rules() -> Definition:
     """For words that are split already, and stay whole."""
-    return _rules([{"type": "NFKC"}, {"type": "Lowercase"}], None)
+    return _rules([{"type": "NFKC"}, *_LOWER_CASE], None)
 
 
 def normalise_words(words: Sequence[str]) -> list[str]:
@@ -104,50 +106,3 @@ def word_piece(words: Sequence[str], lowercase: bool) -> Definition:
     rules = word_level(_rules([{"type": "BertNormalizer", **bert}], {"type": "BertPreTokenizer"}), words, "[UNK]")
     rules["model"] |= {"type": "WordPiece", "continuing_subword_prefix": CONTINUED, "max_input_chars_per_word": 100}
     return rules
-
-
-# Python's \w leaves out combining marks, so the pattern runs on a copy of the text in which they are all U+0300.
-_MARK = "\u0300"
-_LETTERS = rf"[^\W{UNSPACED}](?:[^\W{UNSPACED}]|{_MARK})*"
-_WORD = re.compile(
-    rf"(?:{THAI_CLUSTER}){_MARK}*"
-    rf"|(?:[A-Za-z]\.){{2,8}}(?!\w)"  # U.S.
-    rf"|{_LETTERS}(?:(?:[-'’&]|(?<=\d)[.,:/](?=\d)){_LETTERS})*"  # well-known, O'Brien, 1,000.5
-    rf"|[\U0001f1e6-\U0001f1ff]{{2}}|\.{{2,}}|--+"  # A flag, and the marks that come in runs.
-    rf"|\S(?:{_MARK}|(?<={_MARK})[\u2600-\u27bf\U0001f300-\U0001faff])*"
-)
-_CLITIC = re.compile(r"(?<=\w)(?:n['’]t|['’](?:s|d|m|re|ve|ll))$", re.IGNORECASE)
-
-
-def word_offsets(text: str) -> list[tuple[int, int]]:
-    """The start and the end, in characters, of each word of a text.
-
-    >>> text = "Zoë's well-known café costs $3.50."
-    >>> [text[start:end] for start, end in word_offsets(text)]
-    ['Zoë', "'s", 'well-known', 'café', 'costs', '$', '3.50', '.']
-
-    Punctuation stands apart, except inside numbers, abbreviations and hyphenated words, and English endings such as
-    "n't" are words, as in the CoNLL data sets. Scripts without spaces give a word for each character or cluster.
-    """
-    if not isinstance(text, str):
-        raise TypeError(f"Expected one string, but got {show(text)}.")
-    check_text(text)
-    text = text.translate({ord(c): stand_in for c in set(text) if (stand_in := _stand_in(c))})
-    spans = []
-    for match in _WORD.finditer(text):
-        start, end = match.span()
-        if clitic := _CLITIC.search(text, max(start + 1, end - 3), end):
-            spans.append((start, clitic.start()))
-            start = clitic.start()
-        spans.append((start, end))
-    return spans
-
-
-def _stand_in(character: str) -> str | None:
-    category = unicodedata.category(character)
-    if category == "Cc" or character in "\u200b\u200e\u200f\ufeff":
-        return " "
-    if "\u0e00" <= character <= "\u0e7f":  # The pattern knows Thai's marks by name.
-        return None
-    skin_tone = "\U0001f3fb" <= character <= "\U0001f3ff"
-    return _MARK if category[0] == "M" or character in "\u00ad\u200c\u200d" or skin_tone else None

@@ -26,12 +26,13 @@ from fnets.data._tokenizing.rules import (
     UNKNOWN,
     is_spelling,
     text_rules,
+    with_mended_case,
     with_spelling,
     word_level,
-    word_offsets,
     word_piece,
     word_rules,
 )
+from fnets.data._words import word_offsets
 
 TOKENIZER_FILE = "tokenizer.json"  # What artifacts and checkpoints call it.
 _SPECIAL = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
@@ -245,7 +246,7 @@ class Tokenizer:
         A tokenizer that does not split texts as `learn` does, such as a pretrained one, is returned as it is.
         """
         definition = json.loads(self._json)
-        rules = {part: value for part, value in definition.items() if part != "model"}
+        rules = with_mended_case({part: value for part, value in definition.items() if part != "model"})
         is_own = self._spells or definition["model"].get("type") == "WordLevel"
         known = (word_rules(),) if self._characters else (text_rules(), text_rules(punctuation=False))
         if not is_own or rules not in known or len(self._ids) != self._size:

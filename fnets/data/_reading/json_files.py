@@ -1,0 +1,77 @@
+"""JSON Lines, and one JSON document that holds a table."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from fnets._core import show_all
+from fnets.data._reading.columns import roles_named
+from fnets.data._reading.lines import Lines
+from fnets.data._reading.source import Item, Request, Source, lines_of, peek, rows_of
+from fnets.data._reading.tables import item_records
+
+_OPEN_ENDED = re.compile(r"\s*(\[\s*\{|\{\s*$|\[\s*(\[\s*)?$)")  # The start of a document, and of no line of examples.
+
+
+def read_json(lines: Lines, request: Request) -> Source:
+    rest = iter(lines)
+    numbered = ((number, line) for number, line in enumerate(rest, 1) if line.strip())
+    number, line = next(numbered, (1, ""))
+    if _OPEN_ENDED.match(line.lstrip("\ufeff")):
+        return _document(_parse(line + "".join(rest), number, lines.name), request, lines.name)
+    every = itertools.chain([(number, line)] if line else [], numbered)
+    items: Iterator[Item] = ((n, _parse(own.rstrip(), n, lines.name)) for n, own in every)
+    head, items = peek(items, 1)
+    if head and _may_be_table(head[0][1], request):
+        head, items = peek(items, 2)
+        if len(head) == 1:
+            return _document(head[0][1], request, lines.name)
+    return Source(lines.name, item_records(items, request, lines.name, lines_of(lines.name)), lines_of(lines.name))
+
+
+def _may_be_table(value: Any, request: Request) -> bool:
+    """Whether a file of this line alone holds many examples: pairs, or what pandas writes."""
+    if isinstance(value, dict):
+        return bool(value) and (all(isinstance(x, dict) for x in value.values()) or {"columns", "data"} <= set(value))
+    return request.labelled and isinstance(value, list) and all(isinstance(x, list) and len(x) == 2 for x in value)
+
+
+def _document(value: Any, request: Request, name: str) -> Source:
+    items = enumerate(_rows(value, request, name) if isinstance(value, dict) else value)
+    return Source(name, item_records(items, request, name, rows_of(name)), rows_of(name))
+
+
+def _rows(document: dict[str, Any], request: Request, name: str) -> Iterable[Any]:
+    """Those of the layouts that pandas writes, or of a dict of columns. Any other object is one example."""
+    parts, columns, data = list(document.values()), document.get("columns"), document.get("data")
+    if isinstance(columns, list) and isinstance(data, list):
+        if not all(isinstance(row, list) and len(row) == len(columns) for row in data):
+            raise ValueError(f"The rows in 'data' of {name} must each have a cell for each of its 'columns'.")
+        return (dict(zip(map(str, columns), row, strict=True)) for row in data)
+    is_named = roles_named(list(document), request) > 0
+    if parts and all(isinstance(part, dict) for part in parts):
+        rows = dict.fromkeys(row for part in parts for row in part)
+        return ({key: part.get(row) for key, part in document.items()} for row in rows) if is_named else parts
+    if is_named and all(isinstance(part, list) and len(part) == len(parts[0]) for part in parts):
+        return (dict(zip(document, row, strict=True)) for row in zip(*parts, strict=True))
+    if not is_named and (lists := [key for key, part in document.items() if isinstance(part, list)]) and not data:
+        raise ValueError(
+            f"{name} is one JSON object, with the keys {show_all(list(document))}. Save the examples alone, or in "
+            f"Python pass one list: fnets.read(json.load(file)[{show_all(lists[-1:])}])."
+        )
+    return data if isinstance(data, list) and not is_named else [document]
+
+
+def _parse(text: str, line: int, name: str) -> Any:
+    try:
+        return json.loads(text.lstrip("\ufeff"), strict=False)
+    except json.JSONDecodeError as error:
+        line, cause = line + error.lineno - 1, f"{error.msg.removesuffix(' at')} at column {error.colno}"
+    except (RecursionError, ValueError):
+        cause = "It nests too deeply, or has a number that is too long"
+    raise ValueError(
+        f"Line {line} of {name} is not valid JSON. {cause}. "
+        'Write one object on each line, such as {"text": "A fine film.", "label": "pos"}.'
+    )
