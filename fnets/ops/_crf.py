@@ -119,4 +119,4 @@ def _marginals(emissions: Ragged, w: jax.Array, tuning: Tuning) -> jax.Array:
         return sequence_scan(advance, start, (scores, is_end), reverse=reverse)[0]
 
     both = arriving(moves, is_first, False), arriving(moves.T, is_last, True)
-    return scores.map(lambda own, before, after: jax.nn.softmax(own + before + after), *both).values
+    return jnp.asarray(scores.map(lambda own, before, after: jax.nn.softmax(own + before + after), *both).values)

@@ -65,7 +65,7 @@ SPANS = {
 def test_spans_become_words_and_tags(file, name):
     data = read(file(name, SPANS[name]))
     assert (data.task, list(data)) == ("tag", TAGGED)
-    assert list(read_texts(file(name, SPANS[name]))) == TEXTS or "pairs" in name
+    assert list(read_texts(file(name, SPANS[name]))) == TEXTS
 
 
 def test_spans_in_a_data_frame_and_after_rows_without_any(tmp_path):

@@ -14,7 +14,9 @@ from fnets.data._reading.structure import annotation_in, is_blank
 def are_cats(value: Any) -> bool:
     """Arrow gives None for a label that only other rows mention."""
     shares = value.values() if isinstance(value, Mapping) else ()
-    return bool(shares) and all(x is None or (isinstance(x, numbers.Real | np.bool_) and 0 <= x <= 1) for x in shares)
+    return bool(shares) and all(
+        x is None or (isinstance(x, numbers.Real | np.bool_) and 0 <= float(x) <= 1) for x in shares
+    )
 
 
 def with_cats(source: Source, request: Request) -> Iterator[Record]:

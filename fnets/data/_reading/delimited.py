@@ -92,7 +92,8 @@ def _by_header(layout: Layout, request: Request, name: str) -> Chosen:
             f"{error} If line {line} is not a header, {_NO_HEADER} and the columns' numbers from 0, as in text=1, "
             f"label=0. If its cells are split wrongly, give separator= (--separator).{lines}"
         ) from None
-    if request.header is None and (not layout.named or layout.may_be_prose):
+    may_be_example = layout.named == 1 and is_example(layout.rows, None, request)
+    if request.header is None and (not layout.named or layout.may_be_prose or may_be_example):
         request.notices.add(
             f"Took line {line} of {name} for the header: {show_all(header)}. If it is an example, {_NO_HEADER}; if "
             f"not, header=True (--header {line}).{lines}"

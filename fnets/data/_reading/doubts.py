@@ -62,7 +62,9 @@ def _no_text(seen: _Seen) -> str | None:
 
 
 def _one_sentence(seen: _Seen) -> str | None:
-    if seen.inputs != "words" or len(seen.data) > 1 or not any(" " in word.strip() for word in seen.data.texts[0]):
+    if seen.inputs != "words" or len(seen.data) > 1:
+        return None
+    if not any(re.search(r"[^\d\s] +\S", word) for word in seen.data.texts[0]):  # "10 000" is one word.
         return None
     return f"Read {seen.name} as one sentence with tags. If those are texts and their labels, give each its own line."
 

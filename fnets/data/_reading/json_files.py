@@ -10,7 +10,7 @@ from fnets._core import show_all
 from fnets.data._reading.columns import roles_named
 from fnets.data._reading.lines import Lines
 from fnets.data._reading.source import Item, Request, Source, lines_of, peek, rows_of
-from fnets.data._reading.tables import item_records
+from fnets.data._reading.tables import is_annotated, item_records
 
 _OPEN_ENDED = re.compile(r"\s*(\[\s*\{|\{\s*$|\[\s*(\[\s*)?$)")  # The start of a document, and of no line of examples.
 
@@ -35,7 +35,9 @@ def _may_be_table(value: Any, request: Request) -> bool:
     """Whether a file of this line alone holds many examples: pairs, or what pandas writes."""
     if isinstance(value, dict):
         return bool(value) and (all(isinstance(x, dict) for x in value.values()) or {"columns", "data"} <= set(value))
-    return request.labelled and isinstance(value, list) and all(isinstance(x, list) and len(x) == 2 for x in value)
+    return isinstance(value, list) and all(
+        isinstance(x, list) and len(x) == 2 and (request.labelled or is_annotated(x)) for x in value
+    )
 
 
 def _document(value: Any, request: Request, name: str) -> Source:

@@ -84,5 +84,7 @@ def make_request(
     if isinstance(trained.label, tuple):
         label = trained.label if label is None and options.get("labelled", True) else label
         trained = trained._replace(label=None)
-    label, *more = _columns(label) or [None]
-    return Request(columns, kinds, task, names=names, label=label, more_labels=tuple(more), trained=trained, **options)
+    labels = _columns(label) or (None,)
+    return Request(
+        columns, kinds, task, names=names, label=labels[0], more_labels=labels[1:], trained=trained, **options
+    )

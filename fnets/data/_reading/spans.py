@@ -44,7 +44,7 @@ def _parse(item: Any) -> list[_Span]:
     if isinstance(item, Mapping):
         start, end, types, text = (_first_of(item, keys) for keys in (_STARTS, _ENDS, _TYPES, ("text",)))
     else:
-        start, end, types, text = *item[:3], None
+        (start, end, types), text = item[:3], None
     types = plain(types)
     types = list(map(plain, types)) if isinstance(types, list) else [types]
     are_offsets = all(isinstance(x, numbers.Integral) for x in (start, end)) and 0 <= start <= end

@@ -119,7 +119,7 @@ def item_records(items: Iterable[Item], request: Request, name: str, place: Call
         elif request.pairs:
             yield position, *split_score(item, place(position))
         elif not request.labelled:
-            yield position, item, None
+            yield position, item[0] if is_annotated(item) else item, None
         elif (
             isinstance(item, Sized)
             and isinstance(item, Iterable)
@@ -136,6 +136,11 @@ def item_records(items: Iterable[Item], request: Request, name: str, place: Call
 
 
 _ABSENT = object()
+
+
+def is_annotated(item: Any) -> bool:
+    """Whether it is one of spaCy's pairs, of a text and a dict."""
+    return isinstance(item, list) and len(item) == 2 and isinstance(item[0], str) and isinstance(item[1], Mapping)
 
 
 def _lookup(item: Mapping[Any, Any], key: Any, default: Any = None) -> Any:

@@ -96,6 +96,10 @@ class ModelFiles:
         """That of an embedding model's Sentence Transformers files."""
         return published_pooling(self._root)
 
+    @property
+    def has_text_head(self) -> bool:
+        return self._head not in (None, "Token")
+
     def head(self) -> tuple[str, list[str], dict[str, Any]]:
         """The task that the model was saved for, the names of its outputs, and the fields that describe its head."""
         if self._head is None:
@@ -128,7 +132,7 @@ class ModelFiles:
         _, labels, fields = self.head()
         if "sigmoid" in fields:  # It gives scores.
             return self._config.get("problem_type") != "regression" or self._last_step() is not None
-        gives_one_label = self._head not in (None, "Token") and self._config.get("problem_type") != _SEVERAL_LABELS
+        gives_one_label = self.has_text_head and self._config.get("problem_type") != _SEVERAL_LABELS
         if not gives_one_label or self._kind in ("bert", "distilbert"):  # Release 0.1 gave those single texts.
             return False
         return "entailment" in map(str.lower, labels) or self._last_step() is not None

@@ -30,7 +30,7 @@ def read_published(source: PathLike, revision: str | None, max_length: int | Non
     fields |= files.tokens.reading(fields["positions"]) | head
     if max_length is not None:
         fields["max_length"] = max_length
-    if pairs and task in ("embed", "tag"):
+    if pairs and not files.has_text_head:
         raise ValueError(
             f"{files.name} has no head for pairs, so it reads single texts. Leave pairs out, or train a head on pairs "
             "with Encoder.from_pretrained."
