@@ -48,7 +48,8 @@ class _Estimator(BaseEstimator):
     def __init__(self, module: Any = None, **options: Any) -> None:
         if unknown := sorted(set(options) - set(_DEFAULTS)):
             raise TypeError(f"{show(unknown[0])} is no option of fnets.fit. Choose from {', '.join(_DEFAULTS)}.")
-        vars(self).update(_DEFAULTS | options, module=module)
+        for name, value in {**_DEFAULTS, **options, "module": module}.items():
+            setattr(self, name, value)
 
     __init__.__signature__ = _with_options_of_fit(__init__)  # type: ignore[attr-defined]
 
@@ -98,7 +99,7 @@ class _Estimator(BaseEstimator):
         columns = _columns(X)
         if columns is None or len(self.model_.inputs) > 1:
             return list(X) if columns is None else columns
-        if (name := (self.columns_ or [None])[0]) not in columns and len(columns) > 1:
+        if (name := next(iter(self.columns_ or ()), None)) not in columns and len(columns) > 1:
             raise ValueError(
                 f"The model has one input, but X has {len(columns)} columns. Pass the one it learned from."
             )

@@ -212,7 +212,7 @@ class Text(_Tokens):
         offsets, values, unknown = encoded.offsets[0], encoded.values, self.tokenizer.unknown_id
         if unknown is None or encoded.levels > 1:
             return
-        known = self.tokenizer.is_known(values[: offsets[-1]])
+        known = self.tokenizer.is_known(np.asarray(values[: offsets[-1]]))
         if len(encoded) == 1 and known.any():  # For the latency.
             return
         filled = np.flatnonzero(offsets[1:] > offsets[:-1])

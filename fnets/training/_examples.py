@@ -269,7 +269,7 @@ def prepare_examples(
     valid: Any,
     tokenizer: Any,
     start_from: Model | None,
-    grow: Callable[[dict[str, Sequence[Any]]], dict[str, Input]],
+    grow: Callable[[dict[str, Sequence[Any]]], dict[str, Input]] | None,
 ) -> Examples:
     """`grow` gives the inputs of `start_from` for these training values."""
     targets = task.targets(data)
@@ -280,7 +280,7 @@ def prepare_examples(
     if settings.class_weights is not None:
         task = task.weighted(settings.class_weights, data[rows])
 
-    if start_from is None:
+    if start_from is None or grow is None:
         kinds = _kinds(inputs, as_seen(task, data[:1]), task)
         learners = [task, *(kind for kind in kinds.values() if not isinstance(kind, Input))]
         if tokenizer is not None and not any(map(_takes_tokenizer, learners)):

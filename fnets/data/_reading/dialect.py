@@ -65,7 +65,8 @@ def _layout(rows: list[Row], separator: str, request: Request) -> Layout:
     filled = [sum(bool(cell.strip()) for cell in cells) for _, cells in top]
     plain = [i for i, (_, cells) in enumerate(top) if len(cells) >= usual and filled[i] >= min(usual, 2)] or [0]
     full = [i for i in plain if filled[i] >= usual] or plain[:1]
-    after_gap = [i for i in range(1, len(top)) if top[i][0] > top[i - 1][0] + 1]
+    last_lines = [line + "".join(cells).count("\n") for line, cells in top]
+    after_gap = [i for i in range(1, len(top)) if top[i][0] > last_lines[i - 1] + 1]
     both = (i for i in sorted({*range(full[0] + 1 + (not named[full[0]])), *after_gap}) if named[i : i + 1] == [2])
     one = (i for i in range(full[0] + 1) if named[i] and (filled[i] > 1 or i in (0, plain[0])))
     start = 0 if request.header is not None else next(both, next(one, plain[0]))

@@ -127,7 +127,7 @@ def count_ngrams(
     starts = np.flatnonzero(_changes(pairs[:, 1]))
     texts, words = np.diff(starts, append=len(pairs)), (pairs[starts, 0] % np.uint32(orders + 1)).astype(np.int8)
     chosen = _most_frequent(texts, words, most)
-    number = np.full(len(starts), -1, np.int32 if len(chosen) * classes < 2**31 else np.int64)
+    number: np.ndarray = np.full(len(starts), -1, np.int32 if len(chosen) * classes < 2**31 else np.int64)
     number[chosen] = np.arange(len(chosen))
     text = pairs[:, 0][np.repeat(number >= 0, texts)] // np.uint32(orders + 1)
     cells, columns = np.repeat(number[number >= 0] * classes, texts[number >= 0]), _label_columns(targets[rows])
