@@ -12,6 +12,7 @@ import jax
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
+from fnets._core import forget_compilations
 from tests.support import STOCK_COMPILER
 
 QUICK_FLAGS = [
@@ -51,6 +52,7 @@ def standard_promotion():
 def compilations():
     """A list that grows by one for each compilation."""
     events = []
+    forget_compilations()
 
     def listen(event, duration, **_):
         if event == "/jax/core/compile/backend_compile_duration":

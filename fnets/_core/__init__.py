@@ -35,6 +35,7 @@ from fnets._core.arrays import (
     Size,
     as_integers,
     as_numbers,
+    by_size,
     ceil_div,
     common_dtype,
     describe,
@@ -52,6 +53,7 @@ from fnets._core.arrays import (
     per_row,
     refuse_foreign,
     resize,
+    round_coarsely,
     round_up,
     sum_dtype,
     take_rows,
@@ -60,6 +62,8 @@ from fnets._core.arrays import (
 )
 from fnets._core.checks import Check, Checks, evaluate_apart, evaluate_checked, raise_failure, refuse, run_checked
 from fnets._core.compat import (
+    COMPILE_FULLY,
+    COMPILE_LIGHTLY,
     COMPILE_QUICKLY,
     RUN_ON_ONE_CORE,
     Jaxpr,
@@ -67,13 +71,13 @@ from fnets._core.compat import (
     creates_linen_parameter,
     extend_collective_timeouts,
     inner_jaxprs,
-    jit_quickly,
     supported_options,
     trace_state,
     vary,
     varying_axes,
     xla_flags,
 )
+from fnets._core.compiling import SharedJit, forget_compilations, jit_quickly
 from fnets._core.files import PathLike, cache_folder, check_writable, write_atomically
 from fnets._core.messages import count_of, find_kind, first_line, import_extra, show, show_all, show_path, suggest
 from fnets._core.modules import evaluate_module, fields_of, fill_fields, in_mode, is_module, offer, offers

@@ -1,7 +1,8 @@
 """Small functions on arrays whose sizes may be symbolic, and turning what users pass into arrays."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,9 @@ from fnets._core.compat import vary
 
 Array = jax.Array | np.ndarray
 Size = Any  # An int, or a symbolic dimension during export.
+T = TypeVar("T")
+
+_FEW_SEQUENCES = 32  # Comparing each row with so many offsets is one kernel, and as fast as a search.
 
 
 def round_up(size: int, least: int = 8) -> int:
@@ -18,6 +22,12 @@ def round_up(size: int, least: int = 8) -> int:
     size = max(int(size), least)
     step = 1 << max(size.bit_length() - 3, 0)
     return -(-size // step) * step
+
+
+def round_coarsely(size: int) -> int:
+    """The next of two sizes for each doubling: 64, 96, 128, 192 and so on. Parts of one data set mostly share one."""
+    top = 1 << (max(size, 64) - 1).bit_length()
+    return top if 4 * max(size, 64) > 3 * top else 3 * top // 4
 
 
 def ceil_div(size: Size, step: int) -> Size:
@@ -91,18 +101,26 @@ def take_rows(rows: Any, index: Any) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=1)
 def owners(offsets: Any, capacity: Size) -> jax.Array:
     """For each of `capacity` rows, the sequence that holds it; filler gets the number of sequences."""
-    # A binary search. jnp.searchsorted cannot be exported with symbolic sizes, and a cumsum compiles to nine kernels.
     offsets, row = jnp.asarray(offsets), iota(capacity)
-    last = jnp.asarray(offsets.shape[0] - 1).astype(jnp.int32)
+    last = offsets.shape[0] - 1
+    if is_static(last) and last <= _FEW_SEQUENCES:
+        return (offsets[1:, None] <= row[None]).sum(0, dtype=jnp.int32)
+    # A binary search. jnp.searchsorted cannot be exported with symbolic sizes, and a cumsum compiles to nine kernels.
+    top = jnp.asarray(last).astype(jnp.int32)
+    steps = np.int32(int(last).bit_length()) if is_static(last) else 32 - jax.lax.clz(top)
 
-    def narrow(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        step, found = state
-        further = jnp.minimum(found + step, last)
-        return step >> 1, jnp.where(take_rows(offsets, further) <= row, further, found)
+    def narrow(number: jax.Array, found: jax.Array) -> jax.Array:
+        further = jnp.minimum(found + (jnp.int32(1) << (steps - 1 - number)), top)
+        return jnp.where(take_rows(offsets, further) <= row, further, found)
 
-    first_step = jnp.int32(1) << (31 - jax.lax.clz(last | 1))
-    found = vary(jnp.zeros(capacity, jnp.int32), offsets)
-    return jax.lax.while_loop(lambda state: state[0] > 0, narrow, (first_step, found))[1]
+    return jax.lax.fori_loop(np.int32(0), steps, narrow, vary(jnp.zeros(capacity, jnp.int32), offsets))
+
+
+def by_size(size: Size, most: int, if_small: Callable[[], T], if_large: Callable[[], T]) -> T:
+    """One of two ways to the same result. A stored program holds both, and the compiler keeps one for each size."""
+    if is_static(size):
+        return if_small() if size <= most else if_large()
+    return jax.lax.cond(jnp.asarray(size) <= most, if_small, if_large)
 
 
 def offsets_of(lengths: Any) -> Any:

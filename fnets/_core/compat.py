@@ -8,7 +8,7 @@ import importlib
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +18,16 @@ import jax.extend.core
 Jaxpr = Any
 Equation = Any
 
-# For a function that runs once, on little data. On a CPU these take about a quarter of the time to compile.
-COMPILE_QUICKLY = {
-    "xla_backend_optimization_level": 0,
+# XLA sets LLVM up anew for each part of a program that it compiles in parallel, and by default makes 32.
+COMPILE_FULLY: dict[str, object] = {"xla_cpu_parallel_codegen_split_count": min(os.cpu_count() or 1, 32)}
+# These take half the time to compile on a CPU. Only long runs of exp, erf and the like get slower.
+COMPILE_LIGHTLY = COMPILE_FULLY | {
+    "xla_backend_optimization_level": 1,
     "xla_llvm_disable_expensive_passes": True,
     "xla_cpu_use_fusion_emitters": False,
 }
+# For a function that runs once, on little data. These take about a quarter of the time to compile.
+COMPILE_QUICKLY = COMPILE_LIGHTLY | {"xla_backend_optimization_level": 0}
 # With no core to spare, handing kernels or parts of them to other threads only makes the devices wait for each other.
 RUN_ON_ONE_CORE = {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
@@ -38,23 +42,24 @@ _NEWEST_KNOWN_TO_HAVE_THE_TIMEOUTS = (0, 12, 2)
 
 
 @functools.cache
-def _is_supported(name: str, value: object) -> bool:
+def _are_supported(*options: tuple[str, object]) -> bool:
     try:
-        jax.jit(lambda: 0).lower().compile({name: value})  # type: ignore[dict-item]
+        jax.jit(lambda: 0).lower().compile(dict(options))  # type: ignore[arg-type]
     except jax.errors.JaxRuntimeError:
         return False
     return True
 
 
 def supported_options(options: Mapping[str, object]) -> dict[str, Any]:
-    """Those of these compiler options that this XLA has."""
-    return {name: value for name, value in options.items() if _is_supported(name, value)}
+    """Those of these compiler options that this XLA has. To ask costs a compilation, so the first asks for all."""
+    if not options or _are_supported(*(COMPILE_QUICKLY | RUN_ON_ONE_CORE).items()):
+        return dict(options)
+    return {name: value for name, value in options.items() if _are_supported((name, value))}
 
 
-def jit_quickly(function: Callable[..., Any]) -> Any:
-    """`jax.jit` with `COMPILE_QUICKLY`, for an outermost function on JAX's default device."""
-    on_cpu = jax.default_backend() == "cpu"
-    return jax.jit(function, compiler_options=supported_options(COMPILE_QUICKLY) if on_cpu else None)
+def lowers_whole_programs() -> bool:
+    """Whether the arrays that a function closes over are in its program's text, and not passed beside it."""
+    return not getattr(jax.config, "jax_use_simplified_jaxpr_constants", False)
 
 
 def _xla_knows(flags: str) -> bool:

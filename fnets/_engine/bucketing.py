@@ -16,9 +16,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fnets._core import Ragged, ceil_div, is_ragged, round_up
+from fnets._core import Ragged, ceil_div, is_ragged, round_coarsely, round_up
 from fnets._engine.packing import Piece, Room, Shards, count_tokens
 from fnets._engine.replicas import Replicas
+from fnets.ops import current_tuning, tuned_for
 
 LEAST_TOKENS = 64
 _TOKENS_FOR_A_SLOT = 16
@@ -31,7 +32,8 @@ _BULK_AT_ONCE = 4 * BULK_CHUNK  # Over all devices: those of a CPU share its mem
 _BULK_SLOTS = 2048
 
 _PATIENCE = 8  # Batches that run in a shape far too large before they get one of their own.
-_OPERATIONS_IN_A_COMPILATION = 2e12  # What a CPU does in the time that a large model takes to compile.
+_CHEAP_TOKEN = 100_000  # Operations.
+_SMALL_SHARD = 4096  # Tokens. If they are cheap, half as many more cost less than the step's fixed work.
 
 
 def _deal(work: np.ndarray, shards: int, slots: int) -> tuple[list[Any], int]:
@@ -82,6 +84,8 @@ class LearnedBuckets:
     def __init__(self, replicas: Replicas, turns: int = 1, token_cost: int = 0) -> None:
         self._replicas, self._shards, self._token_cost = replicas, replicas.count * turns, token_cost
         self._mine = [device * turns + turn for device in replicas.mine for turn in range(turns)]
+        with tuned_for(replicas.platform):
+            self._compilation_cost = current_tuning().compilation_cost
         self._known: list[tuple[int, ...]] = []
         self._oversized: collections.Counter[tuple[Any, ...]] = collections.Counter()
         self.adds_examples = True  # False for a function that would see the copies, since it mixes its examples.
@@ -107,7 +111,10 @@ class LearnedBuckets:
         pieces = cuts[0][0].pieces[self._mine[0]]
         is_tokens = [number == 0 for piece in pieces for number, _ in enumerate(_varying_sizes([piece]))]
         rooms = (size if exact else _with_spare(size) for size, exact in zip(sizes, is_tokens, strict=True))
-        self._known.append((slots, *map(_round, rooms)))
+        if self._token_cost < _CHEAP_TOKEN and max(sizes, default=0) <= _SMALL_SHARD:
+            self._known.append((slots, *[round_coarsely(max(sizes, default=0))] * len(sizes)))
+        else:
+            self._known.append((slots, *map(_round, rooms)))
 
     def split(self, batch: Any, examples: np.ndarray | None = None, slots: int | None = None) -> Shards:
         """These examples of a batch on the host, by default all. `slots` is a shard's, if the caller knows it."""
@@ -176,7 +183,7 @@ class LearnedBuckets:
         snug = round_up(tokens)
         if shape[0] > 1.1 * snug:
             self._oversized[slots, snug, "operations"] += (shape[0] - snug) * self._token_cost
-            if self._oversized[slots, snug, "operations"] > _OPERATIONS_IN_A_COMPILATION:
+            if self._oversized[slots, snug, "operations"] > self._compilation_cost:
                 shape = (snug, *shape[1:])
                 self._known.append((slots, *shape))
         return shape

@@ -108,7 +108,10 @@ class Piece(NamedTuple):
 
     def arrays(self, room: Room) -> Iterator[tuple[np.ndarray, int, Any]]:
         """Each array with its padded length and its padding. An embedding knows padding by the first distinct id."""
-        yield self.values, room.rows, 0
+        if self.distinct is None or room.rows <= _FEW_IDS:
+            yield self.values, room.rows, 0
+        else:  # Spread over all rows, since on an accelerator the gradients that go to one row wait for each other.
+            yield self.values, room.rows, np.arange(room.rows - len(self.values)) % max(len(self.distinct), 1)
         if self.distinct is not None:
             yield self.distinct, room.distinct, self.distinct[0] if len(self.distinct) else 0
         for level, count in zip(self.offsets, room.sequences, strict=True):

@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jax.experimental import multihost_utils
 
-from fnets._core import COMPILE_QUICKLY, RUN_ON_ONE_CORE, ceil_div, first_line, supported_options
+from fnets._core import RUN_ON_ONE_CORE, SharedJit, ceil_div, first_line
 from fnets._engine.devices import local_places, refuse_forked_process, usable_cores, usable_memory
 from fnets._engine.gathering import across
 from fnets._engine.gradients import add_up
@@ -87,7 +87,9 @@ class Replicas:
         mesh, spec = jax.sharding.Mesh(np.array(self.local), (_AXIS,)), jax.sharding.PartitionSpec
         self._replicated, self._split = (jax.sharding.NamedSharding(mesh, axes) for axes in (spec(), spec(_AXIS)))
 
-    def compile(self, function: Callable[[Any, Any], Any], *, donate: bool = False, quickly: bool = False) -> Any:
+    def compile(
+        self, function: Callable[[Any, Any], Any], cpu_options: dict[str, object], *, donate: bool = False
+    ) -> Any:
         """Compile `function(shared, own)`, which returns what is common to the devices and what is each one's own."""
 
         @functools.wraps(function)
@@ -97,9 +99,9 @@ class Replicas:
             return common, lax.all_gather(own, _AXIS) if self.is_distributed else own
 
         donated, on_cpu = (0,) if donate else (), self.platform == "cpu"
+        options = cpu_options if on_cpu else {}
         if self.count == 1:
-            options = supported_options(COMPILE_QUICKLY) if quickly and on_cpu else None
-            return jax.jit(on_one_device, donate_argnums=donated, compiler_options=options)
+            return SharedJit(on_one_device, self.places, options, donate_argnums=donated)
         # `own` is nested, or jax 0.10 takes the two axes for those of the leaves whenever there are just two leaves.
         pmap = functools.partial(
             jax.pmap, lambda shared, own: on_one_device(shared, *own), _AXIS, in_axes=(None, (0,)), devices=self.places
@@ -108,18 +110,19 @@ class Replicas:
             mapped = pmap(out_axes=None, donate_argnums=donated)
             return lambda shared, own: jax.block_until_ready(mapped(shared, (own,)))  # One collective at a time.
         mapped = pmap(out_axes=(None, 0))
-        return jax.jit(  # `pmap` itself takes no compiler options.
+        return SharedJit(  # `pmap` itself takes no compiler options.
             functools.wraps(function)(lambda shared, own: mapped(shared, (own,))),
+            self.places,
+            options | (RUN_ON_ONE_CORE if on_cpu and 2 * self.count > usable_cores() else {}),
             in_shardings=(self._replicated, self._split),
             out_shardings=(self._replicated, self._split),
             donate_argnums=donated,
-            compiler_options=supported_options(RUN_ON_ONE_CORE) if on_cpu and 2 * self.count > usable_cores() else None,
         )
 
     def check_memory(self, compiled: Any, *arguments: Any) -> None:
         """Refuse a call that the machine cannot hold. Linux would grant the memory, and kill the process later."""
         if self.count == 1 and self.platform == "cpu":
-            needed, usable = compiled.lower(*arguments).compile().memory_analysis().temp_size_in_bytes, usable_memory()
+            needed, usable = compiled.compile(*arguments).memory_analysis().temp_size_in_bytes, usable_memory()
             if needed > usable:
                 raise MemoryError(
                     f"An input this long needs {needed / 1e9:,.1f} GB with this model, and there are "

@@ -10,7 +10,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from fnets._core import Check, Checks, Jaxpr, has_short_floats, raise_failure, run_checked
+from fnets._core import (
+    COMPILE_FULLY,
+    COMPILE_LIGHTLY,
+    COMPILE_QUICKLY,
+    Check,
+    Checks,
+    Jaxpr,
+    has_short_floats,
+    raise_failure,
+    run_checked,
+)
 from fnets._engine.bucketing import BULK_CHUNK
 from fnets._engine.devices import refuse_forked_process
 from fnets._engine.gathering import sees_whole_batch
@@ -19,6 +29,9 @@ from fnets._engine.packing import Shape, Shard, Shards
 from fnets._engine.replicas import Replicas
 
 MOST_PREDICTION_SHAPES = 24
+# A program is compiled lightly up to so many rows in a call, and so many weights outside tables.
+_FEW_ROWS, _FEW_WEIGHTS = 8192, 4_000_000
+_MOST_ROWS_OF_A_MATRIX = 4096  # More make it a table, of which a call reads little.
 
 
 def may_be_tried(jaxpr: Jaxpr) -> bool:
@@ -107,14 +120,24 @@ class Runner:
         key, packed = (shape, *((x.shape, x.dtype) for x in packed)), self.replicas.by_device(packed)
         with self._lock:
             is_new = key not in self._programs
-            program = self._programs[key] = self._build(shape) if is_new else self._programs.pop(key)
+            program = self._programs[key] = (
+                self._build(shape, self._options(shared, shards)) if is_new else self._programs.pop(key)
+            )
             if len(self._programs) > self._most_shapes:
                 del self._programs[next(iter(self._programs))]  # JAX frees a program when its function goes.
         if max((room.rows for room in shards.rooms), default=0) > BULK_CHUNK and max(map(len, shards.positions)) == 1:
             self.replicas.check_memory(program.function, shared, packed)
         return Running(program, shards, self.replicas, *program(shared, packed))
 
-    def _build(self, shape: Shape) -> Compiled:
+    def _options(self, shared: Any, shards: Shards) -> dict[str, object]:
+        """A small call gains less from better code than its user loses by waiting for it."""
+        if self._quickly:
+            return COMPILE_QUICKLY
+        rows = max((room.rows for room in shards.rooms), default=0) * len(shards.positions)
+        weights = sum(x.size for x in jax.tree.leaves(shared) if x.ndim and len(x) <= _MOST_ROWS_OF_A_MATRIX)
+        return COMPILE_LIGHTLY if rows <= _FEW_ROWS and weights <= _FEW_WEIGHTS else COMPILE_FULLY
+
+    def _build(self, shape: Shape, options: dict[str, object]) -> Compiled:
         program, function, finish, replicas = Compiled(), self._function, self._finish, self.replicas
         found: Any = weakref.proxy(program)  # It holds the function, and must be freed without a collection.
 
@@ -132,7 +155,7 @@ class Runner:
             return finish(shared, *replicas.all_reduce((sums, own[0][..., 0].sum(dtype=jnp.int32)))), own
 
         on_device.__name__ = getattr(function, "__name__", "run")  # Profiles and the compilation cache show it.
-        program.function = replicas.compile(on_device, donate=self._donate, quickly=self._quickly)
+        program.function = replicas.compile(on_device, options, donate=self._donate)
         return program
 
 

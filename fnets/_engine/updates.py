@@ -6,6 +6,7 @@ training. Whatever would move an untouched row, such as momentum or weight decay
 next use. An optimizer that looks at the table as a whole would go wrong, and `sparse_obstacle` finds those.
 """
 
+import functools
 from collections.abc import Collection
 from typing import Any
 
@@ -14,10 +15,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from fnets._core import iota, is_float, jit_quickly, keep_rows, named_leaves, read_rows, structure
+from fnets._core import equations, iota, is_float, jit_quickly, keep_rows, named_leaves, read_rows, structure
 from fnets._engine.gradients import is_rows
+from fnets.ops import current_tuning
 
 _TRIAL_TABLE = (7, 5)  # Cut down, it is wider than long, which an optimizer may notice.
+_ELEMENTWISE = {"add", "sub", "mul", "div", "neg", "abs", "sign", "max", "min", "sqrt", "rsqrt", "square", "pow"}
+_ELEMENTWISE |= {"integer_pow", "lt", "le", "gt", "ge", "eq", "ne", "select_n", "convert_element_type", "jit"}
 
 
 def ask_optimizer(optimizer: Any, grads: Any, state: Any, params: Any, loss: Any) -> tuple[Any, Any]:
@@ -44,6 +48,16 @@ def _state_owners(optimizer: Any, params: Any, tables: Collection[str]) -> list[
     ):
         return None
     return [owner.get(leaf.shape) for leaf in after]
+
+
+def _is_elementwise(optimizer: Any, state: Any, params: Any) -> bool:
+    """Whether its program treats each entry alone. That settles it for the usual optimizers, with no compilation."""
+    traced = jax.make_jaxpr(lambda state, params: ask_optimizer(optimizer, params, state, params, 1.0))(state, params)
+    return all(
+        one.primitive.name in _ELEMENTWISE or (one.primitive.name == "broadcast_in_dim" and not one.invars[0].aval.ndim)
+        for one in equations(traced.jaxpr)
+        if any(getattr(variable.aval, "ndim", 0) > 1 for variable in (*one.invars, *one.outvars))
+    )
 
 
 def _works_by_rows(optimizer: Any, params: Any, tables: Collection[str]) -> bool:
@@ -79,7 +93,7 @@ def sparse_obstacle(optimizer: Any, params: Any, tables: Collection[str]) -> str
         return "the optimizer keeps gradients for a later step, as MultiSteps does"
     if _state_owners(optimizer, params, tables) is None:
         return "the optimizer's state is not shaped like the table, as Adafactor's is not"
-    if not _works_by_rows(optimizer, params, tables):
+    if not (_is_elementwise(optimizer, state, params) or _works_by_rows(optimizer, params, tables)):
         return "the optimizer's step for one row depends on the table's other rows, as LAMB's and Muon's do"
     return None
 
@@ -119,10 +133,12 @@ def apply_gradients(
     taken = jnp.array(True)
     if sound is not None:
         taken = sound & jnp.isfinite(sum(_finite_if_all_are(x) for x in new[: len(leaves)] if is_float(x)))
-        # One branch, since a select for each array would be a kernel to compile for each.
         kept = [None if name else jnp.asarray(x, part.dtype) for x, name, part in zip(whole, owners, new, strict=True)]
         asked = [None if name else part for name, part in zip(owners, new, strict=True)]
-        chosen = jax.lax.cond(taken, lambda: asked, lambda: kept)
+        if current_tuning().branches_are_cheap:  # A select for each array would be a kernel to compile for each.
+            chosen = jax.lax.cond(taken, lambda: asked, lambda: kept)
+        else:
+            chosen = jax.tree.map(functools.partial(jnp.where, taken), asked, kept)
         new = [part if one is None else one for part, one in zip(new, chosen, strict=True)]
 
     def store(full: jax.Array, name: str | None, part: jax.Array) -> jax.Array:

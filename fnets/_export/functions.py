@@ -184,7 +184,7 @@ class Function:
             specs = program.signature.at(dict.fromkeys(program.signature.symbols, LEAST_TOKENS)).arguments
             where = jax.device_put(0, place).sharding
             arguments = (jax.ShapeDtypeStruct(spec.shape, dtype_named(spec.dtype), sharding=where) for spec in specs)
-            jit_quickly(program.exported(PROGRAMS[place.platform]).call).lower(*arguments).compile()
+            jit_quickly(program.exported(PROGRAMS[place.platform]).call).compile(*arguments)
 
         program, trouble = self._artifact.open_program(place.platform, try_out)
         if program is None:

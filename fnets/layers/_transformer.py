@@ -42,7 +42,8 @@ from fnets.layers._attention import Projection
 from fnets.layers._basic import Dropout, Layer, add_promoted
 from fnets.ops import KeyValueCache, StaticSequence, activate
 
-_CHUNK_ROWS = 256
+_CHUNK_ROWS = 512  # XLA rearranges the weights for each product, so fewer would be slower.
+_LEAST_CHUNKS = 3  # A request may fill only a quarter of its shape.
 _KEYS = 5  # For the places where a block with a memory drops out.
 
 
@@ -72,7 +73,7 @@ class _Norm(Layer):
 def _in_chunks(function: Callable[..., Any], tokens: jax.Array, params: Any, inputs: list[jax.Array]) -> Any:
     """The arrays `function(params, *inputs)` in the first `tokens` rows, and zeros in the others."""
     capacity = inputs[0].shape[0]
-    size = jax.core.min_dim(capacity, _CHUNK_ROWS)
+    size = jax.core.min_dim(ceil_div(capacity, _LEAST_CHUNKS), _CHUNK_ROWS)
 
     def step(number: jax.Array, outputs: list[jax.Array]) -> list[jax.Array]:
         start = jnp.minimum(number * size, capacity - size)
@@ -111,6 +112,7 @@ class _Block:
     gated: bool
     window: int | None = None
     rotary_base: float | None = None
+    fused_length: int | None = None
 
     def __call__(self, params: Any, keys: list[Any], x: Any, bias: Any, in_chunks: bool) -> Any:
         def run_in_chunks(function: Callable[..., Any], *inputs: Ragged) -> list[Ragged]:
@@ -119,7 +121,7 @@ class _Block:
 
         projected = run_in_chunks(self._project, x) if in_chunks and not is_dictionary(x) else self._project(params, x)
         order = {"causal": self.causal, "window": self.window, "position_bias": bias, "rotary_base": self.rotary_base}
-        attended = self._attend(projected, keys[0], **order)
+        attended = self._attend(projected, keys[0], **order, fused_length=self.fused_length)
         if in_chunks:
             return run_in_chunks(lambda *arguments: [self._finish(*arguments, keys=keys)], x, attended)[0]
         return self._finish(params, x, attended, keys=keys)
@@ -287,16 +289,19 @@ class TransformerBlock(_Transformer):
         gated: make the feed-forward net's first layer twice as wide, and multiply the activation of its first half by
             its second half, as in GeGLU and SwiGLU.
         attention_norm: False leaves out the attention's layer norm, for an input that has just been through one.
-        window, rotary_base: as in `ops.scaled_dot_product_attention`, like a call's `position_bias`.
+        window, rotary_base, fused_length: as in `ops.scaled_dot_product_attention`, like a call's `position_bias`.
     """
 
     _: KW_ONLY
     window: int | None = None
     rotary_base: float | None = None
+    fused_length: int | None = None
 
     @nn.compact
     def __call__(self, x: Form, *, train: bool = False, position_bias: jax.Array | None = None) -> Form:
-        block = dataclasses.replace(self._block(train), window=self.window, rotary_base=self.rotary_base)
+        block = dataclasses.replace(
+            self._block(train), window=self.window, rotary_base=self.rotary_base, fused_length=self.fused_length
+        )
         return self._run(block, x, bias=position_bias)[0]
 
 

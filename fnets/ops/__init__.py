@@ -12,6 +12,7 @@ from fnets.ops._kernels import (
     WAYS,
     add_weighted_rows,
     character_keys,
+    current_tuning,
     find,
     first_rows_product,
     ngram_keys,

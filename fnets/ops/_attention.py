@@ -44,7 +44,7 @@ from fnets._core import (
 )
 from fnets.ops._dense import dropout as drop
 from fnets.ops._dense import fc
-from fnets.ops._kernels import Side, current_tuning, tiled_attention
+from fnets.ops._kernels import Side, current_tuning, fused_attention, on_cpu, tiled_attention
 from fnets.ops._pool import sequence_pool, sequence_softmax
 from fnets.ops._rearrange import sequence_expand_as, sequence_positions
 
@@ -145,7 +145,7 @@ def _all_weights(q: Ragged, k: Ragged, key_offsets: Any, w: Any, order: Order) -
 
 
 def _tiled(
-    q: Ragged, k: Ragged, v: Ragged, w: Any, order: Order, dropout: float, key: Any, who: str
+    q: Ragged, k: Ragged, v: Ragged, w: Any, order: Order, dropout: float, key: Any, product_dtype: Any, who: str
 ) -> tuple[Any, Any]:
     if q.levels != k.levels or q.offsets[0].shape != k.offsets[0].shape:
         raise ValueError(
@@ -175,10 +175,22 @@ def _tiled(
     shared = alike and capacity(q) == capacity(k) and coded[0] is coded[1] is coded[2]
     repeats = (is_dictionary(q), is_dictionary(k) and is_dictionary(v))
     options = {"repeats": repeats, "causal": order.causal, "window": order.window, "dropout": dropout}
+    options["product_dtype"] = product_dtype
     out = tiled_attention(
         tables, queries, None if shared else keys, w, order.position_bias, key, **options, tuning=current_tuning()
     )
     return Ragged(out, q.offsets), key_offsets
+
+
+def _fused(q: Ragged, k: Ragged, v: Ragged, causal: bool, longest: int, dtype: Any, who: str) -> Ragged:
+    offsets = jnp.asarray(q.offsets[-1])
+    refuse(
+        jnp.diff(offsets) > longest,
+        f"{who}: sequence {{sequence}} has {{tokens}} tokens, but fused_length is {longest}. Give a greater one.",
+        lambda at: {"sequence": sequence_at(q.offsets[:-1], at), "tokens": jnp.diff(offsets)[at]},
+    )
+    rows = [jnp.asarray(x.values).astype(dtype) for x in (q, k, v)]
+    return Ragged(fused_attention(rows, offsets, longest=longest, causal=causal), q.offsets)
 
 
 def _attention(
@@ -192,6 +204,7 @@ def _attention(
     dropout: float,
     key: Any,
     weigh: bool,
+    fused_length: int | None = None,
 ) -> Any:
     expect_count(heads, who, "'heads'")
     expect_rate(dropout, who)
@@ -249,7 +262,13 @@ def _attention(
     q = split(_as_ragged(queries, who, "'queries'"), scale)
     if order.rotary_base is not None:
         q, k = _rotated(q, order.rotary_base), _rotated(k, order.rotary_base)
-    out, key_offsets = _tiled(q, k, v, w, order, dropout, key, who)
+    product_dtype = dtype if dtype == jnp.bfloat16 else wide  # Small weights and gradients would vanish in float16.
+    is_plain = not (dropout or weigh) and order.window is None and order.position_bias is None
+    is_self_attention = q.offsets[-1] is k.offsets[-1] and capacity(q) == capacity(k) and widths[1] == widths[2]
+    if fused_length and is_plain and is_self_attention and dtype.itemsize == 2 and not on_cpu():
+        out, key_offsets = _fused(q, k, v, order.causal, fused_length, dtype, who), None
+    else:
+        out, key_offsets = _tiled(q, k, v, w, order, dropout, key, product_dtype, who)
     out = join(out)
     if not isinstance(queries, Ragged):
         out = resize(out.values, queries.shape[0] * queries.shape[1]).reshape(*queries.shape[:2], widths[2])
@@ -269,6 +288,7 @@ def scaled_dot_product_attention(
     dropout: float = 0.0,
     dropout_key: jax.Array | None = None,
     return_weights: bool = False,
+    fused_length: int | None = None,
 ) -> Form | tuple[Form, Ragged]:
     """`softmax(q kᵀ / sqrt(size)) v` within each sequence, for each head. Attention over no keys gives zeros.
 
@@ -289,12 +309,18 @@ def scaled_dot_product_attention(
         return_weights: also return the weights before dropout: a Ragged of vectors `[heads]`, nested by sequence,
             query and key (by sequence and key for single queries). It is meant for plots: under `jit` it reserves
             room for every query of the batch times every key.
+        fused_length: the most tokens in a sequence. Given this, self-attention in 16 bits on an NVIDIA GPU runs in
+            cuDNN's fused kernel, unless it has a window, a bias, dropout or weights to return.
 
     Returns:
         A vector as wide as the values for each query, in the form of the queries.
     """
     who, order = "scaled_dot_product_attention", Order(causal, window, position_bias, rotary_base)
-    return _attention(who, queries, keys, values, None, heads, order, dropout, dropout_key, return_weights)
+    if fused_length is not None:
+        expect_count(fused_length, who, "'fused_length'")
+    return _attention(
+        who, queries, keys, values, None, heads, order, dropout, dropout_key, return_weights, fused_length
+    )
 
 
 def multi_head_attention(

@@ -60,10 +60,24 @@ def activate(x: Any, activation: Callable[[jax.Array], jax.Array] | None, who: s
     return x.map(activation) if isinstance(x, Ragged) else activation(x)
 
 
+@jax.custom_jvp
+def _bfloat16_product(rows: jax.Array, w: jax.Array) -> jax.Array:
+    """In float32, but with a derivative in bfloat16, so that the backward pass also multiplies in 16 bits."""
+    return jnp.matmul(rows, w, preferred_element_type=jnp.float32)
+
+
+_bfloat16_product.defjvps(
+    lambda d_rows, _out, _rows, w: widen(d_rows @ w), lambda d_w, _out, rows, _w: widen(rows @ d_w)
+)
+
+
 def affine(rows: jax.Array, w: jax.Array, b: jax.Array | None = None) -> jax.Array:
     """`rows @ w + b` in the operands' common dtype, summed in at least float32."""
     dtype = common_dtype(rows, w, b)
-    out = jnp.matmul(rows.astype(dtype), w.astype(dtype), preferred_element_type=sum_dtype(dtype))
+    if dtype == jnp.bfloat16:
+        out = _bfloat16_product(rows.astype(dtype), w.astype(dtype))
+    else:
+        out = jnp.matmul(rows.astype(dtype), w.astype(dtype), preferred_element_type=sum_dtype(dtype))
     return (out if b is None else out + per_column(b.astype(out.dtype), out)).astype(dtype)
 
 

@@ -17,6 +17,7 @@ from fnets.data import Dataset
 
 DEFAULT_BATCH_SIZE = 32
 _SHORT_RUN = 2_000_000  # Tokens in all epochs, below which even much padding costs less than another compilation.
+_SMALL_BATCH = 2048  # Tokens, to which a short run pads whatever its batches hold.
 _PAUSE_SECONDS = 0.1  # How often the loop gets a turn while a stream has no data.
 Selection = tuple[Any, np.ndarray | None]  # A batch on the host, and which of its examples to take.
 
@@ -106,7 +107,8 @@ class AtHand:
         batches = [which for epoch in epochs[:5] for which in self._batches.plan(epoch)]
         tokens = np.array([self._batches._tokens[which].sum() for which in batches])
         is_short = self._batches._tokens[self._batches.examples].sum() * len(epochs) < _SHORT_RUN
-        if self.batch_size is None or tokens.max() > (2 if is_short else 1.3) * np.median(tokens):
+        most = max(2 * np.median(tokens), _SMALL_BATCH) if is_short else 1.3 * np.median(tokens)
+        if self.batch_size is None or tokens.max() > most:
             return None
         members = jax.tree.leaves(self._batches.data, is_leaf=is_ragged)
         members = list(filter(is_ragged, members)) or members[:1]

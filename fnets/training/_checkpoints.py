@@ -34,7 +34,7 @@ from fnets._core import (
     write_archive,
 )
 from fnets._engine import ask_optimizer, from_first_process, in_any_process
-from fnets.training._step import Carry
+from fnets.training._step import Carry, Recipe
 
 _NAME = re.compile(r"step-(\d+)\.checkpoint")
 _UNSHOWN = {  # Keys of the identity whose values would tell a user nothing, and what messages call them.
@@ -75,18 +75,20 @@ def _from_format_1(manifest: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def behaviour_of(optimizer: Any, params: Any) -> list[float]:
+def behaviour_of(recipe: Recipe, params: Any) -> list[float]:
     """An optimizer is code, so it is known by what it does: the sizes of its first steps on small parameters."""
     start = jax.tree.map(lambda x: np.full([min(size, 2) for size in x.shape], 0.5, np.float32), params)
 
-    def sizes(start: Any) -> jax.Array:
+    def sizes(start: Any, schedule: Any) -> jax.Array:
+        optimizer = recipe.optimizer_with(schedule)
+
         def step(state: Any, scale: Any) -> tuple[Any, Any]:
             updates, state = ask_optimizer(optimizer, jax.tree.map(lambda x: x * scale, start), state, start, scale)
             return state, sum(abs(update).sum() for update in jax.tree.leaves(updates))
 
         return jax.lax.scan(step, optimizer.init(start), np.array(_TRIAL_GRADIENTS, np.float32))[1]
 
-    return jit_quickly(sizes)(start).tolist()
+    return jit_quickly(sizes)(start, recipe.schedule).tolist()
 
 
 def _differ(key: str, old: Any, new: Any) -> bool:

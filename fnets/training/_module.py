@@ -11,6 +11,8 @@ import jax
 import numpy as np
 
 from fnets._core import (
+    COMPILE_FULLY,
+    COMPILE_QUICKLY,
     PathLike,
     describe,
     evaluate_module,
@@ -124,7 +126,7 @@ def _initial_params(module: Any, task: Task, probe: Any, seed: int, **examples: 
             return {name: drawn[name] for name in left}
 
         few = sum(leaves[name].size for name in left) < _VALUES_WORTH_OPTIMISING
-        leaves |= (jit_quickly if few else jax.jit)(draw)(key, probe)
+        leaves |= jit_quickly(draw, COMPILE_QUICKLY if few else COMPILE_FULLY)(key, probe)
     return structure(params).unflatten(leaves.values())
 
 

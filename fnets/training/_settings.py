@@ -6,16 +6,16 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import optax
 
 from fnets._core import as_names, describe, offer
 from fnets.data import Dataset
 from fnets.tasks import Task
 from fnets.training._batches import DEFAULT_BATCH_SIZE, check_counts, check_seed
+from fnets.training._schedule import SCHEDULES, Scheduled
 from fnets.training._sides import as_seen
 from fnets.training._step import is_optimizer
-
-_SCHEDULES = ("constant", "linear", "cosine")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Settings:
         require("clip", numbers.Real, lambda x: 0 < x < math.inf, "a number above 0")
         if not callable(self.learning_rate):
             require("learning_rate", numbers.Real, lambda x: 0 < x < math.inf, "a number above 0, or an optax schedule")
-        require("schedule", str, _SCHEDULES.__contains__, "one of " + ", ".join(map(repr, _SCHEDULES)))
+        require("schedule", str, SCHEDULES.__contains__, "one of " + ", ".join(map(repr, SCHEDULES)))
         if self.patience is not None and not self.keep_best:
             raise ValueError("patience returns the best epoch. Leave out patience, or keep_best=False.")
         if not is_optimizer(self.optimizer) and not callable(self.optimizer):
@@ -65,24 +65,17 @@ class Settings:
                 f"optimizer must be like optax.adam or optax.adam(1e-3), but got {describe(self.optimizer)}."
             )
 
-    def build_optimizer(self, steps: int | None) -> optax.GradientTransformation:
+    def build_optimizer(self, steps: int | None) -> optax.GradientTransformation | Scheduled:
         """The optimizer for a run of so many steps. If that is not known, the learning rate stays constant."""
-        optimizer, rate = self.optimizer, self.learning_rate
-        if not is_optimizer(optimizer):
-            if not callable(rate) and steps is not None:
-                rising = int(self.warmup * steps)
-                rest = {
-                    "constant": optax.constant_schedule(rate),
-                    "linear": optax.linear_schedule(rate, 0.0, steps - rising),
-                    "cosine": optax.cosine_decay_schedule(rate, steps - rising),
-                }[self.schedule]
-                rate = (
-                    optax.join_schedules([optax.linear_schedule(rate / rising, rate, rising), rest], [rising])
-                    if rising
-                    else rest
-                )
-            optimizer = optimizer(rate)
-        return optimizer if self.clip is None else optax.chain(optax.clip_by_global_norm(self.clip), optimizer)
+
+        def make(rate: Any) -> optax.GradientTransformation:
+            optimizer = self.optimizer if is_optimizer(self.optimizer) else self.optimizer(rate)
+            return optimizer if self.clip is None else optax.chain(optax.clip_by_global_norm(self.clip), optimizer)
+
+        if is_optimizer(self.optimizer) or callable(self.learning_rate) or steps is None:
+            return make(self.learning_rate)
+        numbers = np.array([self.learning_rate, int(self.warmup * steps), steps], np.float32)
+        return Scheduled(make, self.schedule, numbers)
 
     def batch_limit(self, batches: int = 1) -> dict[str, Any]:
         """The option of `Batches` for so many batches at once."""

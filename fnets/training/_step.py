@@ -58,6 +58,7 @@ from fnets._engine import (
     trials,
 )
 from fnets.ops import CPU_TOKENS_WORTH_SPLITTING
+from fnets.training._schedule import ANY_NUMBERS, Scheduled
 
 # Steps at which examples are tried for dependence on each other. At the first, a last layer of zeros can hide it.
 _TRIED_STEPS = (0, 32)
@@ -70,6 +71,7 @@ class Carry(NamedTuple):
     step: Any  # Updates so far. With the seed, it is all the random state there is.
     seed: Any
     halted: Any  # Set by a step that failed, so that the steps queued behind it change nothing.
+    schedule: Any = None  # The numbers of a `Scheduled` optimizer.
 
 
 class StepResult:
@@ -235,10 +237,19 @@ class Recipe:
     places: list[Any]
     may_use_fewer: bool
 
+    def optimizer_with(self, schedule: Any) -> Any:
+        return self.optimizer.with_numbers(schedule) if isinstance(self.optimizer, Scheduled) else self.optimizer
+
+    @property
+    def schedule(self) -> np.ndarray | None:
+        return self.optimizer.numbers if isinstance(self.optimizer, Scheduled) else None
+
     def with_optimizer_state(self, carry: Carry) -> Carry:
         if carry.optimizer is not None:
             return carry
-        return carry._replace(optimizer=jit_quickly(self.optimizer.init)(trainable_part(self.objective, carry.params)))
+        start = jit_quickly(lambda schedule, params: self.optimizer_with(schedule).init(params))
+        state = start(self.schedule, trainable_part(self.objective, carry.params))
+        return carry._replace(optimizer=state, schedule=self.schedule)
 
 
 class Outcome(NamedTuple):
@@ -264,7 +275,7 @@ class Stepper:
                 "This loss compares the examples of a whole batch, but accumulate would run its parts in turn. Leave "
                 "accumulate out, and give a larger batch_size."
             )
-        self._sparse = _updates_rows(traced, recipe.optimizer, trainable, recipe.sparse)
+        self._sparse = _updates_rows(traced, recipe.optimizer_with(ANY_NUMBERS), trainable, recipe.sparse)
         places = _fastest_places(recipe.places, traced.jaxpr, batch_tokens) if recipe.may_use_fewer else recipe.places
         # Each token is multiplied by at most the dense weights: once forwards and twice backwards, two operations each.
         self._token_cost = 6 * sum(x.size for name, x in named_leaves(trainable).items() if name not in traced.tables)
@@ -300,15 +311,15 @@ class Stepper:
         grads = mean_gradients(sums) if self._sparse else dense_gradients(mean_gradients(sums))
         sound = jnp.isfinite(sums.loss) & (failed == 0) & ~carry.halted & (is_trial == 0)
         trainable, loss = trainable_part(recipe.objective, carry.params), divide(sums.loss, sums.entries)
-        moved, optimizer, taken = apply_gradients(recipe.optimizer, trainable, carry.optimizer, grads, loss, sound)
+        rule = recipe.optimizer_with(carry.schedule)
+        moved, optimizer, taken = apply_gradients(rule, trainable, carry.optimizer, grads, loss, sound)
         params = structure(carry.params).unflatten((named_leaves(carry.params) | named_leaves(moved)).values())
         halted = jnp.where(is_trial == 0, ~taken, carry.halted)
         pairs = [(taken, stop), *totals.values()]
         numbers = jnp.stack([number.astype(jnp.float32) for pair in pairs for number in pair]).reshape(-1, 2)
         # One array for the host to read, with the names of its rows as the key.
-        return Carry(params, optimizer, carry.step + taken.astype(jnp.int32), carry.seed, halted), {
-            tuple(totals): numbers
-        }
+        step = carry.step + taken.astype(jnp.int32)
+        return carry._replace(params=params, optimizer=optimizer, step=step, halted=halted), {tuple(totals): numbers}
 
     def start(self, carry: Carry, shards: Shards, *, stop: bool = False) -> tuple[Carry, Callable[[], Outcome]]:
         """Queue one step. The function returned waits for it, and raises any failed check."""

@@ -40,6 +40,7 @@ from fnets._views import choose_progress
 from fnets.training._batches import DEFAULT_BATCH_SIZE, AtHand, Batches, Stream, check_counts, check_seed, is_stream
 from fnets.training._checkpoints import Checkpoints, behaviour_of, check_processes_agree
 from fnets.training._loop import Hook, Run, Validation
+from fnets.training._schedule import Scheduled
 from fnets.training._step import (
     Carry,
     Recipe,
@@ -96,7 +97,7 @@ class Trainer:
         mixed_precision: bool = False,
     ) -> None:
         objective = Objective(loss, has_aux, (), as_names(frozen), jnp.bfloat16 if mixed_precision else None)
-        if not is_optimizer(optimizer):
+        if not (is_optimizer(optimizer) or isinstance(optimizer, Scheduled)):
             raise TypeError(f"optimizer must be like optax.adam(1e-3), with its rate, but got {describe(optimizer)}.")
         check_counts(accumulate=accumulate)
         key, places = key_parameter(loss), choose_places(devices, platform)
@@ -279,6 +280,6 @@ class Trainer:
             "trainer.accumulate": recipe.accumulate,
             "trainer.sparse": recipe.sparse,
             "trainer.mixed_precision": objective.compute_dtype is not None,
-            "optimizer": behaviour_of(recipe.optimizer, trainable_part(objective, state._arrays.params)),
+            "optimizer": behaviour_of(recipe, trainable_part(objective, state._arrays.params)),
         }
         return json.loads(json.dumps({**given, **own, **given}, default=plain_json))

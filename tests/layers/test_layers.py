@@ -18,7 +18,6 @@ from fnets._core.trees import named_leaves
 from fnets.ops._kernels.tuning import tuned_for
 from tests.support import (
     assert_close,
-    jit,
     random_like,
     random_params,
     real_entries,
@@ -76,13 +75,13 @@ def test_a_bidirectional_stack_is_its_parts_in_turn():
             finals.append(tuple(jnp.concatenate(pair, 1) for pair in zip(end, start, strict=True)))
         return x, finals
 
-    assert_close(jit(lambda x: apply(stack, params, x, initial, return_state=True))(X), jit(by_hand)(X))
+    assert_close(jax.jit(lambda x: apply(stack, params, x, initial, return_state=True))(X), jax.jit(by_hand)(X))
 
 
 def test_a_bidirectional_recurrence_is_the_same_alone_and_beside_a_longer_sequence():
     module, table = layers.GRU(2, bidirectional=True), random_like((10, 4))
     params = random_params(module, X)
-    run = jit(lambda words: apply(module, params, ops.embedding(words, table), return_state=True))
+    run = jax.jit(lambda words: apply(module, params, ops.embedding(words, table), return_state=True))
     alone, beside = (jax.device_get(run(Ragged.from_sequences(s))) for s in ([[4, 7]], [[1, 2, 3, 5, 6], [4, 7]]))
     assert_close((beside[0][1], beside[1][1]), (alone[0][0], alone[1][0]))
 
@@ -91,7 +90,7 @@ def test_an_empty_word_gets_the_initial_state_of_a_character_lstm():
     sentence = Ragged.from_offsets(random_like((2, 4)), [0, 2], [0, 2, 2])
     h, c = (Ragged.from_offsets(part, [0, 2]) for part in random_like([(2, 3), (2, 3)]))
     module = layers.LSTM(3)
-    _, final = jit(lambda *inputs: apply(module, random_params(module, X), *inputs, return_state=True))(
+    _, final = jax.jit(lambda *inputs: apply(module, random_params(module, X), *inputs, return_state=True))(
         sentence, (h, c)
     )
     for found, initial in zip(final, (h, c), strict=True):
@@ -134,7 +133,7 @@ def test_a_transformer_block_equals_one_made_of_flax_layers(norm_first):
             x = x + half(norm(x)) if norm_first else norm(x + half(x))
         return x
 
-    assert_close(jit(lambda x: apply(block, params, x))(x), jit(twin)(x))
+    assert_close(jax.jit(lambda x: apply(block, params, x))(x), jax.jit(twin)(x))
 
 
 class BlockOfLayers(layers.TransformerBlock):
@@ -158,7 +157,7 @@ def block_and_twin(**options):
 
 
 def test_a_transformer_block_starts_with_the_parameters_of_its_twin():
-    assert_close(*jit(lambda key: [block.init(key, X) for block in block_and_twin()])(jax.random.key(0)), 0)
+    assert_close(*jax.jit(lambda key: [block.init(key, X) for block in block_and_twin()])(jax.random.key(0)), 0)
 
 
 @pytest.mark.parametrize(
@@ -179,7 +178,7 @@ def test_a_transformer_block_equals_its_twin_over_several_chunks(form, options):
             x = stored(form, variables[1], index, offsets)
             return apply(block, variables[0], x, train=True, rngs={"dropout": jax.random.key(0)}).values
 
-        return jit(run), with_gradients(run)
+        return jax.jit(run), with_gradients(run)
 
     (values, gradients), twin = compiled(blocks[0]), compiled(blocks[1])[1]
     for tokens in (0, 256, 300, 590):
@@ -226,8 +225,10 @@ def test_a_transformer_block_loops_under_shard_map_and_with_symbolic_sizes():
     exported = jax.export.export(jax.jit(run))(
         params, jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 4"), np.float32), offsets[:3]
     )
-    alone = [jit(exported.call)(params, *own) for own in zip(np.split(values, 2), np.split(offsets, 2), strict=True)]
-    assert_close(jit(sharded)(params, values, offsets), np.concatenate(alone))
+    alone = [
+        jax.jit(exported.call)(params, *own) for own in zip(np.split(values, 2), np.split(offsets, 2), strict=True)
+    ]
+    assert_close(jax.jit(sharded)(params, values, offsets), np.concatenate(alone))
     jax.eval_shape(jax.grad(lambda params: sharded(params, values, offsets).sum()), params)
 
 
@@ -239,7 +240,7 @@ def test_a_transformer_block_trains_the_parameters_of_its_activation():
             x = layers.TransformerBlock(1, 2, activation=lambda rows: jax.nn.leaky_relu(rows, slope), name="first")(x)
             return layers.TransformerBlock(1, 2, activation=nn.PReLU(name="prelu"), name="second")(x).values.sum()
 
-    grads = jit(jax.grad(lambda params: apply(Net(), params, X)))(random_params(Net(), X))
+    grads = jax.jit(jax.grad(lambda params: apply(Net(), params, X)))(random_params(Net(), X))
     assert grads["slope"] != 0 and grads["prelu"]["negative_slope"] != 0
 
 
@@ -265,14 +266,14 @@ def test_a_layer_first_used_inside_a_scan_is_refused_and_the_remedy_works(make):
     with pytest.raises(ValueError, match="call it once before the loop"):
         jax.eval_shape(Scanning(make, False).init, jax.random.key(0), X)
     net = Scanning(make, True)
-    grads = jit(jax.grad(lambda params: apply(net, params, X).sum()))(random_params(net, X))
+    grads = jax.jit(jax.grad(lambda params: apply(net, params, X).sum()))(random_params(net, X))
     assert all(leaf.any() for leaf in jax.tree.leaves(jax.device_get(grads)))
 
 
 @pytest.mark.parametrize("module", [layers.Positions(), layers.Positions(max_length=3), layers.AttentionPool(2, 2)])
 def test_dense_input_gives_what_ragged_input_gives(module):
     x = random_like((2, 3, 5))
-    run = jit(lambda x: apply(module, random_params(module, x), x))
+    run = jax.jit(lambda x: apply(module, random_params(module, x), x))
     ragged = real_entries(run(Ragged.from_padded(x, [3, 3])))
     assert_close(np.reshape(run(x), ragged.shape), ragged)
 
@@ -280,7 +281,7 @@ def test_dense_input_gives_what_ragged_input_gives(module):
 def test_positions_are_sines_and_cosines_from_each_sequence_s_start():
     at = np.array([0, 1, 2, 0, 1, 2, 3, 4])
     waves = np.stack([np.sin(at), np.cos(at), np.sin(at / 100), np.cos(at / 100)], 1)
-    assert_close(jit(lambda x: apply(layers.Positions(), {}, x))(X), real_entries(X) + waves)
+    assert_close(jax.jit(lambda x: apply(layers.Positions(), {}, x))(X), real_entries(X) + waves)
 
 
 @pytest.mark.parametrize("whole_tokens", [False, True])
@@ -290,7 +291,7 @@ def test_dropout_draws_anew_for_each_token_of_one_word(form, whole_tokens):
         x = stored(form, jnp.ones((1, 4)), np.zeros(4000, np.int32), np.array([0, 4000], np.int32))
         return apply(layers.Dropout(0.2, whole_tokens=whole_tokens), {}, x, train=train, rngs={"dropout": key}).values
 
-    dropped, untouched = jax.device_get(jit(lambda key: (run(key, True), run(key, False)))(jax.random.key(0)))
+    dropped, untouched = jax.device_get(jax.jit(lambda key: (run(key, True), run(key, False)))(jax.random.key(0)))
     assert np.unique(dropped).tolist() == [0, 1.25] and (untouched == 1).all()
     assert (dropped == 0).mean() == pytest.approx(0.2, abs=0.02)
     assert (dropped == dropped[:, :1]).all() == whole_tokens
@@ -300,7 +301,7 @@ def test_dropout_draws_anew_for_each_token_of_one_word(form, whole_tokens):
 @pytest.mark.usefixtures("standard_promotion")
 def test_the_padding_vector_stays_zero_under_adamw(sparse):
     module, words = layers.Embedding(5, 3, padding_idx=1), Ragged.from_sequences([[1] * 1000 + [0, 2], [4, 1, 3]])
-    start, optimizer = jit(module.init)(jax.random.key(0), words)["params"], optax.adamw(0.1, weight_decay=0.1)
+    start, optimizer = jax.jit(module.init)(jax.random.key(0), words)["params"], optax.adamw(0.1, weight_decay=0.1)
     gradients = fnets.backward(lambda params, words: (apply(module, params, words) - 1).map(jnp.square))
     params, state = start, optimizer.init(start)
     for _ in range(3):

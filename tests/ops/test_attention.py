@@ -9,6 +9,7 @@ import pytest
 
 from fnets import Ragged, ops
 from fnets.ops._kernels import attention as kernel
+from fnets.ops._kernels import fused, tuned_for
 from tests.support import assert_close, offsets_of, random_like, real_entries, stored, with_gradients
 
 HEADS, WORDS, REACH = 2, 13, 5
@@ -84,7 +85,7 @@ def test_attention_equals_its_twin(tuning, form, kind):
         weights = plain_weights(v["q"][queries[0]], v["k"][keys[0]], queries[1], keys[1], score, causal)
         return weighted(weights, v["v"][keys[0]])
 
-    cases = list(layouts(tuning.tile // (4 if additive else 1)))
+    cases = list(layouts(tuning.tiles[1] // (4 if additive else 1)))
     pairs = [(0, 0), (0, 1), (1, 0), (2, 0), (0, 3), (3, 0)] if "cross" in kind else [(n, n) for n in range(4)]
     for queries, keys in pairs:
         assert_close(fast(VARIABLES, cases[queries], cases[keys]), twin(VARIABLES, cases[queries], cases[keys]), 2e-4)
@@ -118,18 +119,60 @@ def test_attention_by_position_equals_its_twin(tuning, form, options):
     def twin(v, index, offsets):
         return weighted(plain_weights(v["q"][index], v["k"][index], offsets, offsets, **chosen(v)), v["v"][index])
 
-    for case in layouts(tuning.tile):
+    for case in layouts(tuning.tiles[1]):
         assert_close(fast(variables, *case), twin(variables, *case), 2e-4)
 
 
+@pytest.mark.parametrize(
+    ("capacity", "lengths"),
+    [(40, [0, 3, 30, 1]), (40, [0, 0]), (200, [3, 0, 50, 9, *[0] * 12]), (200, [150, 0, 41, *[0] * 13])],
+    ids=["one tile", "one tile of padding", "short tiles", "long tiles"],
+)
+def test_each_choice_of_tiles_equals_the_twin(capacity, lengths):
+    index, offsets = np.random.default_rng(0).integers(WORDS, size=capacity, dtype=np.int32), offsets_of(lengths)
+    bias = random_like((HEADS, 2 * REACH + 1))
+
+    def fast(v, index, offsets):
+        inputs = (stored("plain", v[name], index, offsets) for name in "qkv")
+        return ops.scaled_dot_product_attention(*inputs, heads=HEADS, position_bias=bias).values
+
+    @with_gradients
+    def twin(v, index, offsets):
+        weights = plain_weights(v["q"][index], v["k"][index], offsets, offsets, position_bias=bias)
+        return weighted(weights, v["v"][index])
+
+    assert_close(with_gradients(fast)(VARIABLES, index, offsets), twin(VARIABLES, index, offsets), 2e-4)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_layout_for_the_fused_kernel_gives_what_tiles_give(monkeypatch, standard_promotion, causal):
+    """cuDNN needs a GPU, so JAX's own implementation of the same call stands in for it."""
+    monkeypatch.setattr(fused, "_IMPLEMENTATION", "xla")
+    index, offsets = np.arange(40, dtype=np.int32) % WORDS, offsets_of([0, 3, 21, 1, 0])
+
+    def run(fused_length):
+        def attend(v, index, offsets):
+            x = stored("plain", v.astype(jnp.bfloat16), index, offsets)
+            with tuned_for("gpu"):
+                out = ops.scaled_dot_product_attention(x, x, x, heads=HEADS, causal=causal, fused_length=fused_length)
+            return out.values.astype(jnp.float32)
+
+        return with_gradients(attend)(VARIABLES["q"], index, offsets)
+
+    assert_close(run(21), run(None), 0.06)
+    x = Ragged.from_offsets(jnp.ones((30, 4), jnp.bfloat16), [0, 5, 30])
+    with tuned_for("gpu"), pytest.raises(ValueError, match="sequence 1 has 25 tokens, but fused_length is 21"):
+        ops.scaled_dot_product_attention(x, x, x, fused_length=21)
+
+
 def test_a_window_visits_only_the_tiles_that_it_touches(monkeypatch):
-    visits, scores = [], kernel._scores
+    visits, scores = [], kernel._Options.scores
 
     def counting(*arguments):
         jax.debug.callback(lambda: visits.append(1))
         return scores(*arguments)
 
-    monkeypatch.setattr(kernel, "_scores", counting)
+    monkeypatch.setattr(kernel._Options, "scores", counting)
     x = Ragged.from_offsets(random_like((64 * 20, 2)), [0, 64 * 20])
     jax.block_until_ready(ops.scaled_dot_product_attention(x, x, x, window=32))
     jax.effects_barrier()
@@ -168,7 +211,7 @@ def test_keys_that_repeat_with_other_values_stay_apart():
 
 
 def test_dropout_equals_a_twin_with_the_same_mask(tuning):
-    index, offsets = next(layouts(min(tuning.tile, 128)))  # Larger masks are slow to draw.
+    index, offsets = next(layouts(min(tuning.tiles[1], 128)))  # Larger masks are slow to draw.
     attend = functools.partial(ops.scaled_dot_product_attention, heads=HEADS, dropout=0.25)
 
     def inputs(v):

@@ -461,7 +461,10 @@ def test_a_device_with_no_token_spoils_no_shared_parameter_of_a_cell():
 
 def test_ngrams_are_found_under_shard_map():
     ids, offsets = np.array([1, 1, 2, 1, 3, 3, 3, 0], np.int32), np.array([0, 4, 0, 2], np.int32)
-    find, split = functools.partial(ops.ngram_rows, table=None, orders=2, size=64), PartitionSpec("devices")
+    find, split = (
+        functools.partial(ops.ngram_rows, table=None, orders=2, size=64, tuning=ops.current_tuning()),
+        PartitionSpec("devices"),
+    )
     found = jax.jit(jax.shard_map(find, mesh=Mesh(jax.devices()[:2], "devices"), in_specs=split, out_specs=split))(
         ids, offsets
     )

@@ -48,7 +48,7 @@ def test_the_curves_are_images_which_an_untrusted_notebook_keeps():
 
 
 def test_labels_that_are_nearly_all_distinct_are_reported():
-    table = {"text": [text for text, _ in examples(20)], "Ticket": list(range(20))}
+    table = {"text": [text for text, _ in examples(20)], "Ticket": [f"T{n}" for n in range(20)]}
     with pytest.warns(UserWarning, match="20 labels for 20 examples.*validation. Is 'Ticket' the column of labels"):
         fit(data=table, epochs=1, valid_fraction=0.1)
 

@@ -28,8 +28,8 @@ from fnets._core import (
 from fnets.data import Dataset, Tokenizer, is_mostly_unspaced, label_counts
 from fnets.models._common import expect_one_sequence
 from fnets.models._ngram.counting import Counts, Spelling, count_ngrams, spell_vocabulary
-from fnets.models._ngram.table import OWN_CLASSES, Table, empty_table, grow_table
-from fnets.ops import add_weighted_rows, first_rows_product, ngram_rows, sum_ngrams
+from fnets.models._ngram.table import OWN_CLASSES, Table, empty_table, grow_table, with_spare_rows, without_spare_rows
+from fnets.ops import add_weighted_rows, current_tuning, first_rows_product, ngram_rows, sum_ngrams
 
 _MOST_ROWS = 2_000_000
 _MOST_WEIGHTS = 1 << 24
@@ -135,7 +135,7 @@ class Ngram(nn.Module):
             )
         counts, width = self._count(ids, targets, rows, spelling), self._width(targets)
         table = grow_table(empty_table(counts, width, is_dense=is_float(targets)), counts, spelling, width, None)
-        return table | {"b": self._first_bias(targets, counts)}
+        return self._in_usual_sizes(table) | {"b": self._first_bias(targets, counts)}
 
     @nn.nowrap
     def grow(self, params: Table, ids: Ragged, targets: np.ndarray, rows: np.ndarray, tokenizer: Any = None) -> Any:
@@ -149,9 +149,16 @@ class Ngram(nn.Module):
             return {"w": np.pad(params["w"], ((0, 0), added)), "b": np.pad(params["b"], added)}
         spelling = _spelling(tokenizer) if "subwords" in params else None
         counts = self._count(ids, targets, rows, spelling)
+        params = without_spare_rows(params)
         room = self.max_rows and max(self.max_rows + 1 - len(params["w"]), 0)
         bias = np.concatenate([params["b"], self._first_bias(targets, counts)[len(params["b"]) :]])
-        return grow_table(params, counts, spelling, width, room) | {"b": bias}
+        return self._in_usual_sizes(grow_table(params, counts, spelling, width, room)) | {"b": bias}
+
+    @nn.nowrap
+    def _in_usual_sizes(self, table: Table) -> Table:
+        """Tables from other parts of the same data then have the same shapes, and share their compilations."""
+        last_id = np.int32(min(expect_count(self.vocab_size, "Ngram", "'vocab_size'"), 2**31) - 1)
+        return (table if self.max_rows else with_spare_rows(table)) | {"last_id": last_id}
 
     @nn.nowrap
     def _orders(self) -> int:
@@ -195,7 +202,7 @@ class Ngram(nn.Module):
         w, b, table = params["w"], params["b"], {name: params[name] for name in _LOOKUP if name in params}
 
         ids, sequences = jnp.asarray(words.values), words.offsets[0].shape[0] - 1
-        rows, owner = ngram_rows(ids, words.offsets[0], table, order, w.shape[0] - 1)
+        rows, owner = ngram_rows(ids, words.offsets[0], table, order, w.shape[0] - 1, current_tuning())
         values = (take_rows(params["scale"], rows) if table else rows > 0).astype(jnp.float32)
         values = _at_unit_length(
             values.reshape(int(rows.shape[0] // ids.shape[0]), ids.shape[0]), order, owner, sequences
@@ -205,15 +212,17 @@ class Ngram(nn.Module):
         if "common" in params:
             total = first_rows_product(params["common"], values, rows, owner, sequences)
         total = add_weighted_rows(total, w, values, params.get("columns"), rows, owner)
-        is_bad = jax.ops.segment_max(self._bad_ids(words, ids), owner, sequences)
+        is_bad = jax.ops.segment_max(self._bad_ids(words, ids, params.get("last_id")), owner, sequences)
         logits = jnp.where(is_bad[:, None], jnp.nan, total + _BIAS_INPUT * b.astype(total.dtype)[None]).astype(w.dtype)
         return logits if b.shape[0] == classes else jnp.concatenate([-logits, logits], 1) / 2
 
     @nn.nowrap
-    def _bad_ids(self, words: Ragged, ids: jax.Array) -> jax.Array:
+    def _bad_ids(self, words: Ragged, ids: jax.Array, last_id: jax.Array | None) -> jax.Array:
         size = expect_count(self.vocab_size, "Ngram", "'vocab_size' (fit fills it in)")
         ids = ids if ids.dtype.itemsize >= 4 else ids.astype(jnp.int32)
-        bad = is_real(words) & ((ids < 0) | (ids > min(size, 2**31) - 1))
+        bad = is_real(words) & (
+            (ids < 0) | (ids > (min(size, 2**31) - 1 if last_id is None else last_id.astype(ids.dtype)))
+        )
         refuse(
             bad,
             f"word id {{id}} in sequence {{sequence}} is outside the vocabulary of {size} ids. Ids run from 0 to "

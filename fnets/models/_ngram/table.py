@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from fnets._core import round_coarsely
 from fnets.models._ngram.counting import Counts, Spelling, rank_in_runs
 from fnets.models._ngram.scales import scales_of
 from fnets.ops import WAYS, find, place
@@ -14,6 +15,8 @@ OWN_CLASSES = 16  # Weights in a row, where there are too many classes for each 
 _MOST_DENSE_WEIGHTS = 1 << 23
 _MOST_COMMON_ROWS, _MOST_COMMON_WEIGHTS = 4096, 1 << 21
 _SMALL_TABLE = 1 << 20  # Slots.
+_MOST_WEIGHTS_TO_ROUND = 1 << 20
+_BY_ROW, _BY_ID = ("w", "scale", "columns"), ("letters", "subwords")
 
 
 def empty_table(counts: Counts, width: int, *, is_dense: bool) -> Table:
@@ -28,9 +31,26 @@ def empty_table(counts: Counts, width: int, *, is_dense: bool) -> Table:
     }
 
 
+def with_spare_rows(table: Table) -> Table:
+    """A small table, with rows of zeros after the last n-gram and the last id."""
+    if table["w"].size > _MOST_WEIGHTS_TO_ROUND:
+        return table
+    spare = {name: round_coarsely(len(x)) - len(x) for name, x in table.items() if name in (*_BY_ROW, *_BY_ID)}
+    return table | {
+        name: np.pad(table[name], [(0, n)] + [(0, 0)] * (table[name].ndim - 1)) for name, n in spare.items()
+    }
+
+
+def without_spare_rows(table: Table) -> Table:
+    if "rows" not in table:  # Each slot is a row.
+        return table
+    rows = 1 + len(np.trim_zeros(table["scale"][1:], "b"))
+    return table | {name: table[name][:rows] for name in _BY_ROW if name in table}
+
+
 def _slots(keys: np.ndarray) -> Table:
     """For the keys of the rows from 1 up. With 1.6 slots for each, full buckets turn away the last 7% of them."""
-    buckets = int(max(1.6 * len(keys), min(8 * len(keys), _SMALL_TABLE))) // WAYS + 1
+    buckets = int(max(1.6 * len(keys), min(round_coarsely(8 * len(keys)), _SMALL_TABLE))) // WAYS + 1
     rows = np.flatnonzero(keys)
     slots = place(keys[rows], buckets)
     table: Table = {"keys": np.zeros(buckets * WAYS, np.uint32), "rows": np.zeros(buckets * WAYS, np.int32)}

@@ -62,6 +62,8 @@ class Encoder(nn.Module, kw_only=True):
         rotary_base: use rotary positions with this base, in place of a table.
         window_layers: the numbers, with spaces between them, of the blocks that attend within a `window`, and whose
             rotary positions have the `window_rotary_base`.
+        fused_attention: with `mixed_precision` on an NVIDIA GPU, attend in cuDNN's fused kernel. That has no dropout on
+            the attention weights, so there is then none on any device.
         published_pooling: for the task "match", take the `pooling` from the files of Sentence Transformers.
     """
 
@@ -101,6 +103,7 @@ class Encoder(nn.Module, kw_only=True):
     window: int | None = _stored_if_set(None)
     window_layers: str = _stored_if_set("")
     window_rotary_base: float | None = _stored_if_set(None)
+    fused_attention: bool = _stored_if_set(False, may_change=True)
     published_pooling: bool = _stored_if_set(True, may_change=True)
 
     def __post_init__(self) -> None:
@@ -231,6 +234,8 @@ class Encoder(nn.Module, kw_only=True):
             dropout=self.dropout,
             epsilon=self.epsilon,
             gated=self.gated,
+            attention_dropout=0.0 if self.fused_attention else None,
+            fused_length=self._limit if self.fused_attention else None,
             window=self.window if has_window else None,
             rotary_base=self.window_rotary_base if has_window else self.rotary_base,
         )

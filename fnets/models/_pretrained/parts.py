@@ -11,6 +11,7 @@ import numpy as np
 
 from fnets import layers
 from fnets._core import Ragged, is_real, keep_rows, map_rows, row_shape
+from fnets.models._pretrained.repeats import run_blocks
 from fnets.models._pretrained.windows import Windows, lay_out
 
 _DISTANCE_BUCKETS = 32
@@ -78,8 +79,13 @@ class Stack(nn.Module):
         bias = None
         if self.distance_heads is not None:
             bias = _Table((_DISTANCE_BUCKETS, self.distance_heads), name="distances")()[_distance_buckets()].T
-        for number, block in enumerate(self.blocks):
-            x = block(name=f"layer{number}")(x, train=train, position_bias=bias)
+        names = [f"layer{number}" for number in range(len(self.blocks))]
+        if train or self.is_initializing():
+            for name, block in zip(names, self.blocks, strict=True):
+                x = block(name=name)(x, train=train, position_bias=bias)
+        else:
+            params = [self.variables["params"][name] for name in names]
+            x = run_blocks([block(parent=None) for block in self.blocks], params, x, bias)
         if self.last_norm:
             x = layers.LayerNorm(epsilon=self.epsilon, name="last_norm")(x)
         return Ragged(keep_rows(is_real(x), x.values), x.offsets)

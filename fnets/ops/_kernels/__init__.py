@@ -2,6 +2,7 @@
 
 from fnets.ops._kernels.attention import Side, tiled_attention
 from fnets.ops._kernels.dropout import MASK_DRAWN, survivors
+from fnets.ops._kernels.fused import fused_attention
 from fnets.ops._kernels.ngrams import (
     SPELLED,
     WAYS,

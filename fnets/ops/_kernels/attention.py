@@ -1,9 +1,9 @@
 """The attention kernel: memory grows with the tokens, not with their square.
 
 A tile of queries is part of one long sequence, or several whole short ones. It visits only the tiles of keys that
-belong to those sequences, and keeps a running softmax. The backward pass computes the weights again from each query's
-saved normaliser. Tiles are gathered straight from the distinct rows, and gradients are scattered straight back, so
-queries, keys and values never exist for every token.
+belong to those sequences, and keeps a running softmax. A small batch is one tile, with no loop. The backward pass
+computes the weights again from each query's saved normaliser. Tiles are gathered straight from the distinct rows, and
+gradients are scattered straight back, so queries, keys and values never exist for every token.
 
 Where order plays no part, a word that a sequence repeats asks its query once, and is one key whose weight is multiplied
 by its count. That leaves a quarter of the pairs in IMDB's reviews. Where it does, a sequence has as many keys as
@@ -20,23 +20,53 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fnets._core import dictionary, iota, is_static, keep_rows, offsets_of, owners, resize, take_rows, vary
+from fnets._core import (
+    Size,
+    by_size,
+    ceil_div,
+    dictionary,
+    iota,
+    is_static,
+    keep_rows,
+    offsets_of,
+    owners,
+    resize,
+    take_rows,
+    vary,
+)
 from fnets.ops._kernels.dropout import survivors
 from fnets.ops._kernels.tuning import Tuning
 
 _keep = lax.optimization_barrier
 _LOWEST = -1e30
+_ADDITIVE_TILE = 4  # How many times shorter it is, since it has one more axis.
 
 
 @dataclasses.dataclass(frozen=True)
 class _Options:
-    query_tile: int
-    key_tile: int
+    query_tile: Size
+    key_tile: Size
     causal: bool
     window: int | None
     dropout: float
     heads: int
     dtype: Any
+    product_dtype: Any  # Of the operands of matrix products. They are summed in `dtype`.
+    is_whole: bool = False  # One tile holds all the queries, and one all the keys.
+
+    def product(self, axes: str, a: jax.Array, b: jax.Array) -> jax.Array:
+        a, b = a.astype(self.product_dtype), b.astype(self.product_dtype)
+        return jnp.einsum(axes, a, b, preferred_element_type=self.dtype)
+
+    def scores(self, a: jax.Array, b: jax.Array, w: jax.Array | None = None) -> jax.Array:
+        """`[heads, m, n]`, from `a[heads, m, size]` and `b[heads, n, size]`."""
+        if w is None:
+            return self.product("hmd,hnd->hmn", a, b)
+        return jnp.einsum("hmnd,hd->hmn", jnp.tanh(a[:, :, None] + b[:, None]), w)
+
+    def weighted(self, weights: jax.Array, rows: jax.Array) -> jax.Array:
+        """`[heads, m, size]`, from `weights[heads, m, n]` and `rows[heads, n, size]`."""
+        return self.product("hmn,hnd->hmd", weights, rows)
 
 
 class _Tokens(NamedTuple):
@@ -76,20 +106,13 @@ def _scatter(total: jax.Array, index: jax.Array, wanted: jax.Array, tile: jax.Ar
     )
 
 
-def _scores(a: jax.Array, b: jax.Array, w: jax.Array | None = None) -> jax.Array:
-    """`[heads, m, n]`, from `a[heads, m, size]` and `b[heads, n, size]`."""
-    if w is None:
-        return jnp.einsum("hmd,hnd->hmn", a, b)
-    return jnp.einsum("hmnd,hd->hmn", jnp.tanh(a[:, :, None] + b[:, None]), w)
-
-
 def _bias_of_tile(options: _Options, bias: jax.Array, start: jax.Array, at: jax.Array) -> jax.Array:
     """`[heads, queries, keys]`. Each row is the one above it moved on by one, so a reshape does what a gather would."""
     heads, reach, rows, columns = bias.shape[0], bias.shape[1] // 2, options.query_tile, options.key_tile
     distances = at - start - (rows - 1) + iota(rows + columns)
     line = take_rows(bias.T, jnp.clip(distances, -reach, reach) + reach).T
-    skewed = jnp.tile(line, (1, rows))[:, rows - 1 : rows - 1 + rows * (rows + columns - 1)]
-    return skewed.reshape(heads, rows, rows + columns - 1)[:, :, :columns]
+    skewed = lax.slice_in_dim(jnp.tile(line, (1, rows)), rows - 1, rows - 1 + rows * (rows + columns - 1), axis=1)
+    return lax.slice_in_dim(skewed.reshape(heads, rows, rows + columns - 1), 0, columns, axis=2)
 
 
 class _Pairs(NamedTuple):
@@ -117,8 +140,7 @@ def _over_keys(
     if options.window is not None:
         first, last = jnp.maximum(first, start - options.window), jnp.minimum(last, end + options.window)
 
-    def step(number: jax.Array, carry: Any) -> Any:
-        at = first + number * options.key_tile
+    def step(at: jax.Array, carry: Any) -> Any:
         allowed = owner[:, None] == _slice(layout.key_owner, at, options.key_tile)[None]
         distance = (at + iota(options.key_tile))[None] - query[:, None]
         if options.causal:
@@ -135,14 +157,17 @@ def _over_keys(
             pairs = pairs._replace(dropout=kept.astype(options.dtype) / (1 - options.dropout))
         return visit(at, pairs, carry)
 
-    return lax.fori_loop(
-        jnp.int32(0), (last - first + options.key_tile - 1) // options.key_tile, step, vary(carry, layout)
-    )
+    if options.is_whole:
+        return step(jnp.int32(0), carry)
+    tiles = ceil_div(last - first, options.key_tile)
+    return lax.fori_loop(jnp.int32(0), tiles, lambda n, x: step(first + n * options.key_tile, x), vary(carry, layout))
 
 
 def _over_queries(options: _Options, layout: _Tokens, visit: Callable[..., Any], carry: Any) -> Any:
     """Call `visit(start, end, carry)` for each tile of queries, in order."""
     offsets, size = layout.query_offsets, options.query_tile
+    if options.is_whole:
+        return visit(jnp.int32(0), offsets[-1], carry)
 
     def step(state: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
         start, carry = state
@@ -168,10 +193,14 @@ def _forward(
             out, top, total = carry
             keys = _gather(k, _slice(layout.key_index, at, options.key_tile))
             values = _gather(v, _slice(layout.value_index, at, options.key_tile))
-            scores = _keep(jnp.where(pairs.allowed, pairs.biased(_scores(queries, keys, w)), -jnp.inf))
+            scores = _keep(jnp.where(pairs.allowed, pairs.biased(options.scores(queries, keys, w)), -jnp.inf))
             new_top = _keep(jnp.maximum(top, scores.max(2)))
             weights, shrink = _keep((jnp.exp(scores - new_top[..., None]), jnp.exp(top - new_top)))
-            return out * shrink[..., None] + pairs.drop(weights) @ values, new_top, total * shrink + weights.sum(2)
+            return (
+                out * shrink[..., None] + options.weighted(pairs.drop(weights), values),
+                new_top,
+                total * shrink + weights.sum(2),
+            )
 
         zeros = jnp.zeros((heads, options.query_tile), q.dtype)
         carry = (jnp.zeros((heads, options.query_tile, size), q.dtype), zeros + _LOWEST, zeros)
@@ -214,12 +243,17 @@ def _attend_backward(options: _Options, residuals: Any, d_out: jax.Array) -> tup
             (d_queries, d_k, d_v, d_w, d_bias), pairs = carry, jax.tree.map(lambda x: x.swapaxes(1, 2), pairs)
             key_index, value_index = (_slice(a, at, options.key_tile) for a in (layout.key_index, layout.value_index))
             keys, values = _gather(k, key_index), _gather(v, value_index)
-            weights = _keep(jnp.where(pairs.allowed, jnp.exp(pairs.biased(_scores(keys, queries, w)) - shift), 0))
-            d_scores = _keep(jnp.where(pairs.allowed, weights * (pairs.drop(_scores(values, d_finite)) - mean), 0))
+            weights = _keep(
+                jnp.where(pairs.allowed, jnp.exp(pairs.biased(options.scores(keys, queries, w)) - shift), 0)
+            )
+            d_scores = _keep(
+                jnp.where(pairs.allowed, weights * (pairs.drop(options.scores(values, d_finite)) - mean), 0)
+            )
             if w is None:
-                d_keys, d_these = d_scores @ queries, _keep(d_scores.swapaxes(1, 2)) @ keys
+                d_keys = options.weighted(d_scores, queries)
+                d_these = options.weighted(_keep(d_scores.swapaxes(1, 2)), keys)
             else:
-                d_keys, d_these, d_scorer = jax.vjp(_scores, keys, queries, w)[1](d_scores)
+                d_keys, d_these, d_scorer = jax.vjp(options.scores, keys, queries, w)[1](d_scores)
                 d_w += d_scorer
             if bias is not None:
                 d_bias += jax.vjp(lambda bias: _bias_of_tile(options, bias, start, at), bias)[1](
@@ -227,7 +261,9 @@ def _attend_backward(options: _Options, residuals: Any, d_out: jax.Array) -> tup
                 )[0]
             used = pairs.allowed[0].any(1)
             d_k = _scatter(d_k, key_index, used, d_keys)
-            d_values = jnp.where(jnp.isfinite(d_keys[..., :1]), pairs.drop(weights) @ d_finite, jnp.nan)
+            d_values = jnp.where(
+                jnp.isfinite(d_keys[..., :1]), options.weighted(pairs.drop(weights), d_finite), jnp.nan
+            )
             d_v = _scatter(d_v, value_index, used, d_values)
             return d_queries + d_these, d_k, d_v, d_w, d_bias
 
@@ -261,7 +297,7 @@ def _merge_repeats(offsets: jax.Array, *indices: jax.Array) -> _Merged:
         take_rows(firsts, offsets),
         tuple(zeros.at[rank].set(column, mode="drop") for column in columns[1:]),
         zeros.at[rank].add(1, mode="drop"),
-        zeros.at[token].set(jnp.where(real, rank, 0)),
+        zeros.at[token].set(jnp.where(real, rank, position)),
     )
 
 
@@ -273,7 +309,6 @@ class Side(NamedTuple):
 
 
 class _Arranged(NamedTuple):
-    tile: int
     offsets: jax.Array
     owner: jax.Array
     indices: tuple[jax.Array, ...]
@@ -286,7 +321,7 @@ def _spoiled(side: Side, flags: Sequence[jax.Array]) -> jax.Array:
     return jax.ops.segment_sum(tokens, owners(side.offsets, tokens.shape[0]), side.offsets.shape[0])
 
 
-@functools.partial(jax.jit, static_argnames=("repeats", "causal", "window", "dropout", "tuning"))
+@functools.partial(jax.jit, static_argnames=("repeats", "causal", "window", "dropout", "product_dtype", "tuning"))
 def tiled_attention(
     tables: Sequence[jax.Array],
     queries: Side,
@@ -299,6 +334,7 @@ def tiled_attention(
     causal: bool,
     window: int | None,
     dropout: float,
+    product_dtype: Any,
     tuning: Tuning,
 ) -> Any:
     """Values `[tokens, heads, size]`, from tables `[rows, heads, size]` of scaled queries, of keys and of values.
@@ -313,16 +349,13 @@ def tiled_attention(
     spoiled = _spoiled(queries, flags) if keys is None else _spoiled(queries, flags[:1]) + _spoiled(keys, flags[1:])
     may_merge = not (causal or dropout) and window is None and bias is None
 
+    longest_tile = max(tuning.tiles)
+
     def arranged(side: Side, merge: bool) -> _Arranged:
-        tokens = side.indices[0].shape[0]
-        tile = tuning.tile if w is None else tuning.tile // 4  # An additive tile has one more axis.
-        if is_static(tokens, side.offsets.shape[0]) and tokens < tuning.short_sequences * side.offsets.shape[0]:
-            tile //= 2  # Most pairs in a tile are of different sequences.
-        tile = min(tile, tokens) if is_static(tokens) else tile
+        size = side.indices[0].shape[0] + longest_tile
         merged = _merge_repeats(side.offsets, *side.indices) if merge and may_merge else None
         offsets, indices = side if merged is None else (merged.offsets, merged.indices)
-        indices = tuple(resize(index, tokens + tile) for index in indices)
-        return _Arranged(tile, offsets, owners(offsets, tokens + tile), indices, merged)
+        return _Arranged(offsets, owners(offsets, size), tuple(resize(index, size) for index in indices), merged)
 
     asking = arranged(queries, repeats[0])
     asked = asking if keys is None else arranged(keys, repeats[1])
@@ -339,6 +372,31 @@ def tiled_attention(
         take_rows(spoiled == 0, asking.owner) | (iota(asking.owner.shape[0]) >= asking.offsets[-1]),
         key if dropout else None,
     )
-    options = _Options(asking.tile, asked.tile, causal, window, dropout, q.shape[1], q.dtype)
-    out = _attend(options, *vary((q, k, v, w, bias, layout)))
+    sides, operands = (queries, keys or queries), vary((q, k, v, w, bias, layout))
+    sizes, scale = [side.indices[0].shape[0] for side in sides], 1 if w is None else _ADDITIVE_TILE
+
+    def attend(tiles: Sequence[Size], *, is_whole: bool = False) -> jax.Array:
+        options = _Options(tiles[0], tiles[1], causal, window, dropout, q.shape[1], q.dtype, product_dtype, is_whole)
+        return _attend(options, *operands)
+
+    def in_tiles(*tiles: int) -> jax.Array:
+        return attend(
+            [min(n // scale, size) if is_static(size) else n // scale for n, size in zip(tiles, sizes, strict=True)]
+        )
+
+    def in_suitable_tiles() -> jax.Array:
+        short, usual, long = tuning.tiles
+        seem_short = [
+            is_static(n, s.offsets.size) and n < tuning.short_sequences * s.offsets.size
+            for n, s in zip(sizes, sides, strict=True)
+        ]
+        may_be_padded = seem_short[0] or not is_static(sizes[0])
+        if short == long or not may_be_padded or dropout or any(repeats):
+            return in_tiles(*(short if is_short else usual for is_short in seem_short))
+        # A prediction's shape has room for many short sequences, and says nothing of those that came.
+        are_short = queries.offsets[-1] < usual * (jnp.diff(queries.offsets) > 0).sum(dtype=jnp.int32)
+        return lax.cond(are_short, lambda: in_tiles(short, short), lambda: in_tiles(long, long))
+
+    whole = functools.partial(attend, sizes, is_whole=True)
+    out = by_size(jax.core.max_dim(*sizes), tuning.whole_tile // scale, whole, in_suitable_tiles)
     return out[: queries.indices[0].shape[0]] if asking.merged is None else dictionary(out, asking.merged.place)

@@ -6,8 +6,8 @@ back past its sequence's start has a mark there instead.
 
 The table is a set-associative cache. A key picks a bucket of four adjacent slots, which one read from memory brings in,
 and is compared with all four. So n-grams do not share rows, and an unknown one gets none. Row 0 stands for none, and is
-multiplied by zero: skipping it would cost a branch that the processor cannot guess. Repeats within a sequence are found
-by scatters, which are many times faster than a sort.
+multiplied by zero: skipping it would cost a branch that the processor cannot guess. On a CPU, repeats within a
+sequence are found by scatters, which are many times faster there than a sort.
 """
 
 import functools
@@ -20,6 +20,7 @@ import numpy as np
 from jax import lax
 
 from fnets._core import ceil_div, iota, is_listened_to, lookup, owners, sum_dtype, take_rows, vary, widen
+from fnets.ops._kernels.tuning import Tuning, current_tuning
 
 WAYS = 4
 MOST_LETTERS = 5
@@ -113,6 +114,14 @@ def _without_repeats(rows: jax.Array, owner: jax.Array, sequences: Any) -> jax.A
     return lax.while_loop(lambda carry: carry[1].min() < 0, settle, (jnp.uint32(0), vary(-rows, owner)))[1]
 
 
+def _without_repeats_by_sorting(rows: jax.Array, owner: jax.Array) -> jax.Array:
+    """`_without_repeats`, with no loop."""
+    entry = iota(rows.shape[0])
+    owner, rows, place = lax.sort((owner, rows, entry), num_keys=2, is_stable=True)
+    is_first = (entry == 0) | (owner != jnp.roll(owner, 1)) | (rows != jnp.roll(rows, 1))
+    return jnp.zeros_like(rows).at[place].set(jnp.where(is_first, rows, 0), unique_indices=True)
+
+
 def _character_rows(
     ids: jax.Array, first: jax.Array, is_real: jax.Array, table: dict[str, jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
@@ -126,9 +135,9 @@ def _character_rows(
     return is_spelled, jnp.where(is_spelled[None], spelled, stored)
 
 
-@functools.partial(jax.jit, static_argnames=("orders", "size"))
+@functools.partial(jax.jit, static_argnames=("orders", "size", "tuning"))
 def ngram_rows(
-    ids: jax.Array, offsets: jax.Array, table: dict[str, jax.Array] | None, orders: int, size: int
+    ids: jax.Array, offsets: jax.Array, table: dict[str, jax.Array] | None, orders: int, size: int, tuning: Tuning
 ) -> tuple[jax.Array, jax.Array]:
     """The rows, from 1 to `size`, of each sequence's distinct n-grams; all other entries are 0.
 
@@ -148,7 +157,15 @@ def ngram_rows(
     rows = find(keys, table["keys"], table.get("rows")) if table else (keys % np.uint32(size)).astype(jnp.int32) + 1
     rows = jnp.concatenate([rows, *characters])
     each = jnp.tile(owner, int(rows.shape[0] // owner.shape[0]))
-    return _without_repeats(jnp.where(each < sequences, rows, 0), each, sequences), owner
+    rows = jnp.where(each < sequences, rows, 0)
+    if tuning.branches_are_cheap:
+        return _without_repeats(rows, each, sequences), owner
+    return _without_repeats_by_sorting(rows, each), owner
+
+
+def _written_to(rows: jax.Array) -> jax.Array:
+    """The rows for a sum by rows, in which -1 drops an entry. Most entries are for row 0, which stands for none."""
+    return rows if current_tuning().collisions_are_cheap else jnp.where(rows > 0, rows, -1)
 
 
 def _by_entry(x: jax.Array, owner: jax.Array) -> jax.Array:
@@ -178,7 +195,7 @@ def _add(total: jax.Array, terms: jax.Array, columns: jax.Array | None, rows: ja
 
 
 def _add_at_once(total: Any, w: Any, values: Any, columns: Any, rows: Any, owner: Any) -> jax.Array:
-    found = widen(lookup(w, rows, distinct=False))
+    found = widen(lookup(w, _written_to(rows), distinct=False))
     return _add(total, found * values.astype(found.dtype)[:, None], columns, rows, owner)
 
 
@@ -221,5 +238,6 @@ def add_weighted_rows(
 def first_rows_product(w: jax.Array, values: jax.Array, rows: jax.Array, owner: jax.Array, sequences: Any) -> jax.Array:
     """Each sequence's sum of `w[rows] * values` over the rows that `w` has, as one product of matrices."""
     x = jnp.zeros((sequences, w.shape[0]), sum_dtype(w.dtype))
-    x = x.at[owner[None], _by_entry(rows, owner)].add(_by_entry(values, owner).astype(x.dtype), mode="drop")
+    cells = x.at[owner[None], _by_entry(_written_to(rows), owner)]
+    x = cells.add(_by_entry(values, owner).astype(x.dtype), mode="drop", wrap_negative_indices=False)
     return x @ widen(w)

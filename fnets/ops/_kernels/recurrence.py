@@ -17,11 +17,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fnets._core import Size, iota, is_float, is_static, keep_rows, owners, take_rows, vary, varying_axes
+from fnets._core import Size, ceil_div, iota, is_float, is_static, keep_rows, owners, take_rows, vary, varying_axes
 from fnets.ops._kernels.tuning import Tuning
 
 Rows = tuple[jax.Array, ...]
 _Reader = Callable[[jax.Array], jax.Array]  # From an array by slot, the rows of some slots.
+
+_FEW_TOKENS = 2048  # With so few, a narrower loop saves less time than it takes to compile.
 
 
 class Cell(Protocol):
@@ -45,43 +47,46 @@ class Schedule(NamedTuple):
     starts: jax.Array  # [slots]: the sequence that starts in each slot, or -1.
 
 
-def _widths(tuning: Tuning, sequences: Size) -> tuple[int, ...]:
+def _widths(tuning: Tuning, sequences: Size, tokens: Size) -> tuple[int, ...]:
     if not is_static(sequences):
         return tuning.lanes
-    return tuple(sorted({min(width, max(sequences, 1)) for width in tuning.lanes}, reverse=True))
+    widths = tuple(sorted({min(width, max(sequences, 1)) for width in tuning.lanes}, reverse=True))
+    return widths[:1] if is_static(tokens) and tokens <= _FEW_TOKENS else widths
 
 
-def _schedule(offsets: jax.Array, tokens: Size, lanes: int, reverse: bool) -> Schedule:
-    lengths = jnp.diff(offsets)
+def _deal(offsets: jax.Array, lanes: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The lanes' loads, falling. For each sequence and for the padding, its lane and the step at which it begins."""
+    lengths, zeros = jnp.diff(offsets), jnp.zeros_like(offsets)
     order = jnp.argsort(-lengths)
+    if lengths.shape[0] == lanes:
+        return lengths[order], zeros.at[order].set(iota(lanes)), zeros
 
     def place(loads: jax.Array, length: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
         lane = jnp.argmin(loads).astype(jnp.int32)
         return loads + jnp.where(iota(lanes) == lane, length, 0), (lane, loads[lane])
 
     loads, placed = lax.scan(place, vary(jnp.zeros(lanes, jnp.int32), offsets), lengths[order])
-    lane, begin = (jnp.zeros_like(offsets).at[order].set(column) for column in placed)
+    lane, begin = (zeros.at[order].set(column) for column in placed)
     by_load = jnp.argsort(-loads)
-    lane = jnp.zeros(lanes, jnp.int32).at[by_load].set(iota(lanes))[lane]
-    base = (
-        functools.reduce(jnp.add, (jnp.minimum(iota(tokens + 1), load) for load in loads))
-        if lanes <= 32
-        else jnp.minimum(iota(tokens + 1)[:, None], loads[None]).sum(1, dtype=jnp.int32)
-    )
+    return loads[by_load], jnp.zeros(lanes, jnp.int32).at[by_load].set(iota(lanes))[lane], begin
 
+
+def _schedule(offsets: jax.Array, tokens: Size, lanes: int, reverse: bool) -> Schedule:
+    loads, lane, begin = _deal(offsets, lanes)
+    base = jnp.minimum(iota(tokens + 1)[None], loads[:, None]).sum(0, dtype=jnp.int32)
     owner, token = owners(offsets, tokens), iota(tokens)
     real = token < offsets[-1]
     if reverse:
-        position = take_rows(offsets, jnp.minimum(owner + 1, lengths.shape[0])) - 1 - token
+        position = take_rows(offsets, jnp.minimum(owner + 1, offsets.shape[0] - 1)) - 1 - token
     else:
         position = token - take_rows(offsets, owner)
     slot = take_rows(base, jnp.where(real, take_rows(begin, owner) + position, 0)) + take_rows(lane, owner)
     slots = tokens + lanes
     target = jnp.where(real, slot, slots)
     return Schedule(
-        loads[by_load],
+        loads,
         base,
-        jnp.where(real, slot, 0),
+        jnp.where(real, slot, token),  # The slots after the last real one hold zeros.
         jnp.zeros(slots, jnp.int32).at[target].set(token, mode="drop"),
         jnp.full(slots, -1, jnp.int32).at[target].set(jnp.where(position == 0, owner, -1), mode="drop"),
     )
@@ -109,6 +114,7 @@ def _restart(starts: jax.Array, state: Rows, initial: Rows) -> Rows:
 def _forward(
     cell: Cell,
     widths: tuple[int, ...],
+    tuning: Tuning,
     params: Any,
     initial: Rows,
     tables: Rows,
@@ -135,9 +141,23 @@ def _forward(
         state, saved = cell.forward(params, _restart(window(plan.starts), state, initial), x)
         return state, jax.tree.map(store, buffers, (state, saved if save else ()))
 
-    for width, begin, end in _phases(widths, plan.loads):
-        state = tuple(part[:width] for part in state)
-        state, buffers = lax.fori_loop(begin, end, functools.partial(step, width), vary((state, buffers), initial))
+    def steps(width: int, begin: jax.Array, number: jax.Array, carry: tuple[Rows, Any]) -> tuple[Rows, Any]:
+        first = begin + number * tuning.steps_at_once
+        if tuning.steps_at_once == 1:
+            return step(width, first, carry)
+        return lax.scan(
+            lambda carry, time: (step(width, time, carry), None), carry, first + iota(tuning.steps_at_once)
+        )[0]
+
+    begin = jnp.int32(0)
+    for width, _, end in _phases(widths, plan.loads):
+        state, trips = (
+            tuple(part[:width] for part in state),
+            ceil_div(jnp.maximum(end - begin, 0), tuning.steps_at_once),
+        )
+        body = functools.partial(steps, width, begin)
+        state, buffers = lax.fori_loop(jnp.int32(0), trips, body, vary((state, buffers), initial))
+        begin += trips * tuning.steps_at_once
     # The last step's idle lanes wrote past the last slot.
     clear = functools.partial(lax.dynamic_update_slice_in_dim, start_index=plan.base[-1], axis=0)
     return tuple(clear(buffer, jnp.zeros_like(buffer[: widths[0]])) for buffer in buffers[0]), buffers[1]
@@ -147,18 +167,18 @@ def _forward(
 def _run(
     cell: Cell,
     widths: tuple[int, ...],
-    chunk: int,
+    tuning: Tuning,
     params: Any,
     initial: Rows,
     tables: Rows,
     rows: Rows,
     plan: Schedule,
 ) -> Rows:
-    return _forward(cell, widths, params, initial, tables, rows, plan, save=False)[0]
+    return _forward(cell, widths, tuning, params, initial, tables, rows, plan, save=False)[0]
 
 
-def _run_forward(cell: Cell, widths: tuple[int, ...], _: int, *operands: Any) -> tuple[Rows, Any]:
-    states, saved = _forward(cell, widths, *operands, save=True)  # type: ignore[misc]
+def _run_forward(cell: Cell, widths: tuple[int, ...], tuning: Tuning, *operands: Any) -> tuple[Rows, Any]:
+    states, saved = _forward(cell, widths, tuning, *operands, save=True)  # type: ignore[misc]
     return states, (*operands, states, saved)
 
 
@@ -173,8 +193,10 @@ def _scatter_add(totals: Rows, indices: Rows, parts: Rows, wanted: jax.Array) ->
     )
 
 
-def _run_backward(cell: Cell, widths: tuple[int, ...], chunk: int, residuals: Any, d_states: Rows) -> tuple[Any, ...]:
-    params, initial, tables, rows, plan, states, saved = residuals
+def _run_backward(
+    cell: Cell, widths: tuple[int, ...], tuning: Tuning, residuals: Any, d_states: Rows
+) -> tuple[Any, ...]:
+    (params, initial, tables, rows, plan, states, saved), chunk = residuals, tuning.chunk
     d_states = tuple(d if is_float(state) else state for d, state in zip(d_states, states, strict=True))
     # Inside shard_map, the gradient of a parameter that devices share is summed over them in each chunk. All must then
     # run as many chunks, and one that has no token computes on ones, since zeros could give NaN.
@@ -249,10 +271,10 @@ def recur(
     tokens, count = indices[0].shape[0], offsets.shape[0] - 1
     if count == 0:
         return tuple(jnp.zeros((1, *a.shape[1:]), a.dtype) for a in initial), jnp.zeros(tokens, jnp.int32), initial
-    widths = _widths(tuning, count)
+    widths = _widths(tuning, count, tokens)
     plan = _schedule(offsets, tokens, widths[0], reverse)
     initial, tables, rows = vary((initial, tables, _take(indices, plan.token)), params, plan)
-    states = _run(cell, widths, tuning.chunk, params, initial, tables, rows, plan)
+    states = _run(cell, widths, tuning, params, initial, tables, rows, plan)
     last = take_rows(plan.slot, jnp.clip(offsets[:-1] if reverse else offsets[1:] - 1, 0, tokens - 1))
     final = (keep_rows(jnp.diff(offsets) > 0, *pair) for pair in zip(_take(states, last), initial, strict=True))
     return states, plan.slot, tuple(final)

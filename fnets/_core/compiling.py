@@ -1,0 +1,69 @@
+"""Compiling a function only if the process has not compiled the same program before.
+
+`jax.jit` knows a function by its identity, and each run of `fit` makes new functions. Here the key is the program that
+a function lowers to, so a second run traces again and then takes over the first one's executable.
+"""
+
+import hashlib
+import threading
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import jax
+
+from fnets._core.compat import COMPILE_QUICKLY, lowers_whole_programs, supported_options
+
+_MOST_KEPT = 24
+
+_kept: dict[Hashable, Any] = {}  # The one that was used last comes last.
+_lock = threading.Lock()
+
+
+class SharedJit:
+    """`jax.jit` for an outermost function, which runs on these `places` and is called with one shape at a time."""
+
+    def __init__(
+        self, function: Callable[..., Any], places: Hashable, options: Mapping[str, object], **jit_options: Any
+    ) -> None:
+        # Two functions that each ignore another argument would otherwise lower to one program.
+        self.lower = jax.jit(function, keep_unused=True, **jit_options).lower
+        self._places, self._options = places, supported_options(options)
+        self._executable: Any = None
+
+    def __call__(self, *arguments: Any) -> Any:
+        if self._executable is not None:
+            try:
+                return self._executable(*arguments)
+            except TypeError:  # The arguments have other shapes or types than last time.
+                pass
+        return self.compile(*arguments)(*arguments)
+
+    def compile(self, *arguments: Any) -> Any:
+        """The executable for arguments like these."""
+        lowered = self.lower(*arguments)
+        text = lowered.as_text()
+        if "callback" in text or not lowers_whole_programs():  # The text does not say which function is called back.
+            self._executable = lowered.compile(self._options)
+            return self._executable
+        types = jax.tree.leaves((lowered.in_avals, lowered.out_info))
+        program = hashlib.sha256(f"{text}{types}{self._options}".encode()).digest()
+        key = (program, lowered.in_tree, lowered.out_tree, self._places)
+        with _lock:
+            executable = _kept.pop(key, None)
+        self._executable = executable = executable or lowered.compile(self._options)
+        with _lock:
+            _kept[key] = executable
+            if len(_kept) > _MOST_KEPT:
+                del _kept[next(iter(_kept))]
+        return executable
+
+
+def jit_quickly(function: Callable[..., Any], options: Mapping[str, object] = COMPILE_QUICKLY) -> SharedJit:
+    """For a function that runs once, on JAX's default device. The options apply on a CPU."""
+    place = jax.config.jax_default_device or jax.local_devices()[0]  # type: ignore[attr-defined]
+    return SharedJit(function, place, options if getattr(place, "platform", place) == "cpu" else {})
+
+
+def forget_compilations() -> None:
+    with _lock:
+        _kept.clear()
