@@ -26,10 +26,10 @@ WATCHED = """
 import json, os, sys, time
 import jax
 from fnets import _cli
-from fnets._cli import commands
+from fnets._cli import training
 from fnets.training import _loop
 
-seen, read, count = {"compilations": 0}, commands.read_like, _loop.Run._count
+seen, read, count = {"compilations": 0}, training.read_like, _loop.Run._count
 
 def reading(*arguments, **options):
     data = read(*arguments, **options)
@@ -46,7 +46,7 @@ def counting(run, *outcome):
 def compiled(event, seconds, fun_name="", **_):
     seen["compilations"] += event.endswith("backend_compile_duration") and fun_name in ("jit(train_step)", "jit(_fun)")
 
-commands.read_like, _loop.Run._count = reading, counting
+training.read_like, _loop.Run._count = reading, counting
 jax.monitoring.register_event_duration_secs_listener(compiled)
 status = _cli.main()
 print(json.dumps(seen))
@@ -79,7 +79,7 @@ def accuracy(options, folder):
         scores = (f"{best:.1%}", f"**{run['test']['accuracy']:.1%}**")
         rows.append([f"`{net}`", len(run["epochs"]), *scores, f"{run['megabytes']:.0f}"])
         print(rows[-1], file=sys.stderr)
-    publish("models.md", "accuracy", rows)
+    publish("accuracy", rows)
 
 
 def start(options, folder):
@@ -89,10 +89,10 @@ def start(options, folder):
             flags = ("--model", net, "--batch-size", 128, "--dropout", 0)
             runs = [train(options.train, fresh, *flags, settings={"FIRST_STEP_ONLY": "1"}) for _ in range(2)]
         rows.append([net, *(f"{run['first_step']:.1f}" for run in runs)])
-    publish("speed.md", "start", rows)
+    publish("start", rows)
     flags = ("--model", "bow", "--batch-size", 128, "--epochs", 1, "--valid-fraction", 0, "--devices")
     counts = [train(options.train, folder, *flags, devices)["compilations"] for devices in (1, 2)]
-    publish("speed.md", "shapes", [["", "one device", "two devices"], ["compilations in an IMDB epoch", *counts]])
+    publish("shapes", [["", "one device", "two devices"], ["compilations in an IMDB epoch", *counts]])
 
 
 def rewritten(options, path, times=1, step=1):
@@ -113,7 +113,7 @@ def large(options, folder):
             )
         rows.append([f"{25000 * times:,}", f"{runs[-1]['seconds']:.0f}", f"{runs[-1]['megabytes']:.0f}"])
     rows.append(["ratio", *(f"{runs[1][name] / runs[0][name]:.1f}" for name in ("seconds", "megabytes"))])
-    publish("long-runs.md", "large", rows)
+    publish("large", rows)
 
 
 def scaling(options, folder):
@@ -132,7 +132,7 @@ def scaling(options, folder):
         count = -(-len(range(0, 25000, 25000 // (128 * steps))) // 128)
         one, *more = (1e3 * min(record["seconds"] for record in run["epochs"]) / count for run in runs)
         rows.append([net, f"{one:.0f}", *(f"{ms:.0f} ({one / ms:.2f} times as fast)" for ms in more)])
-    publish("long-runs.md", "scaling", rows)
+    publish("scaling", rows)
 
 
 if __name__ == "__main__":

@@ -68,7 +68,7 @@ def agreement(peer, reviews, options):
         ours = {"states": np.asarray(states.values)[: states.lengths.sum()], "scores": scores}
         rows.append([f"`{name}`", *(f"{np.abs(ours[key] - theirs[key]).max():.1e}" for key in ours)])
         print(rows[-1], "of states up to", np.abs(theirs["states"]).max(), flush=True)
-    publish("pretrained.md", "agreement", rows)
+    publish("agreement", rows)
     if not max(float(cell) for row in rows[1:] for cell in row[1:]) < 1e-4:
         raise SystemExit("That is more than 1e-4.")
 
@@ -135,7 +135,7 @@ def main():
         speed_up = f"{theirs / ours:.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
         rows.append([title, f"{ours:.2f} s", f"{theirs:.2f} s", speed_up])
     if rows[1:]:
-        publish("pretrained.md", "encoders", rows)
+        publish("encoders", rows)
 
 
 if __name__ == "__main__":

@@ -32,4 +32,4 @@ if __name__ == "__main__":
     ours = (f"{np.median(column):.3f} ({column.min():.3f}–{column.max():.3f})" for column in runs.T)
     head = [f"{splits[0].vocab_size:,} ids", "training, first pass", "training, second pass", "test"]
     rows = [["Fluid, as published", 0.85, 0.91, 0.88], [f"fnets, median and range of {SEEDS} seeds", *ours]]
-    publish("models.md", "fluid", [head, *rows])
+    publish("fluid", [head, *rows])

@@ -90,7 +90,7 @@ def main():
     if options.valid or options.sets:
         print(*map(" | ".join, rows), sep="\n")
     else:
-        publish("ngram.md", "linear", rows)
+        publish("linear", rows)
 
 
 if __name__ == "__main__":

@@ -6,16 +6,17 @@ from pathlib import Path
 from fnets._core import write_atomically
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
+PAGE = DOCS / "results.md"
 
 
-def publish(page, name, rows):
-    """Print a table, and write it between `<!-- name -->` and `<!-- end -->` in a page of the manual."""
+def publish(name, rows):
+    """Print a table, and write it between `<!-- name -->` and `<!-- end -->` in the page of results."""
     lines = ["| " + " | ".join(map(str, row)) + " |" for row in rows]
     table = "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]])
     print(f"\n{table}\n", flush=True)
     pattern = re.compile(rf"(<!-- {name} -->\n).*?(<!-- end -->)", re.DOTALL)
-    text, found = pattern.subn(lambda match: f"{match[1]}{table}\n{match[2]}", (DOCS / page).read_text())
+    text, found = pattern.subn(lambda match: f"{match[1]}{table}\n{match[2]}", PAGE.read_text())
     if not found:
-        raise ValueError(f"docs/{page} has no place marked <!-- {name} --> for this table.")
-    with write_atomically(DOCS / page) as file:
+        raise ValueError(f"{PAGE} has no place marked <!-- {name} --> for this table.")
+    with write_atomically(PAGE) as file:
         file.write(text.encode())

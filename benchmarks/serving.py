@@ -111,7 +111,7 @@ def main():
             seconds = (f"{value:.2f} s" for value in (saving, jax_start, iree_start))
             latencies = (f"{1000 * value:.2f} ms" for value in (*jax_times, iree_time))
             rows.append([kind, *seconds, *latencies])
-    publish("artifacts.md", "serving", rows)
+    publish("serving", rows)
     print(
         f"\nInstalled with all dependencies: fnets and JAX {jax_size:.0f} MB; IREE's runtime, the tokenizer and NumPy "
         f"{runtime_size:.0f} MB, or {whole_size:.0f} MB with IREE's compiler."

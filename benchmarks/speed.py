@@ -1,4 +1,4 @@
-"""fnets beside PyTorch, Fluid and padded Flax. Writes the tables and the chart of docs/speed.md.
+"""fnets beside PyTorch, Fluid and padded Flax. Writes the tables and the chart of docs/results.md.
 
 python benchmarks/speed.py [PART ...] [--data FOLDER] [--compare CHECKOUT]
 """
@@ -95,7 +95,7 @@ def steps(options):
         share = f"{operations(net, corpus) / (ours['ms'] / 1e3) / rate:.0%} of {rate / 1e9:.0f} GFLOP/s"
         costs.append([title, *memory, ours["compilations"], f"{ours['compile_seconds']:.1f}", share])
     for name, table in (("steps", times), ("own", own), ("costs", costs)):
-        publish("speed.md", name, table)
+        publish(name, table)
     draw(rows)
 
 
@@ -112,7 +112,7 @@ def small(options):
         cases = ((trec, 128, 6), (imdb, 32, 2), (imdb, 4, 8))
         samples = [(corpus.sample(size * share * min(STEPS[net], 16)), size) for corpus, size, share in cases]
         rows.append([net, *(against_torch(net, *sample, options.rounds) for sample in samples)])
-    publish("speed.md", "small", rows)
+    publish("small", rows)
 
 
 def scoring(options):
@@ -122,7 +122,7 @@ def scoring(options):
             {"bow": 25000, "cnn": 8192, "attention": 1024}.get(net, 2048)
         )
         rows.append([net, f"{len(corpus.labels):,}", against_torch(net, corpus, 128, options.rounds, "score")])
-    publish("speed.md", "scoring", rows)
+    publish("scoring", rows)
 
 
 def tables(options):
@@ -140,7 +140,7 @@ def tables(options):
             "bow", {n: ("fnets", one, 128, {"devices": devices}) for n, one in spreads.items()}, options.rounds
         )
         rows.append([devices, *map(spread, results.values()), f"{results[10]['ms'] / results[1]['ms']:.2f}"])
-    publish("speed.md", "tables", rows)
+    publish("tables", rows)
 
 
 def growth(options):
@@ -165,7 +165,7 @@ def growth(options):
             for key in ("ms", "megabytes")
         ]
         rows.append([net, *ratios, f"{found[1]['ms'] / found[400]['ms']:.1f}" if 1 in found else ""])
-    publish("speed.md", "growth", rows)
+    publish("growth", rows)
 
 
 def frames(options):
@@ -177,7 +177,7 @@ def frames(options):
         entries = {tool: (tool, corpus, size, {"filters": 32, "depth": TCN.depth}) for tool in ("fnets", "torch_tcn")}
         ours, theirs = race("tcn", entries, options.rounds).values()
         rows.append([size, spread(ours), spread(theirs), f"**{theirs['ms'] / ours['ms']:.1f}**"])
-    publish("speed.md", "frames", rows)
+    publish("frames", rows)
 
 
 def loops(options):
@@ -219,7 +219,7 @@ def loops(options):
             times[turn, side] = 1e3 * (time.perf_counter() - start)
         few, many = np.median(times[10:], 0)
         rows.append([name, f"{few:.1f}", f"{many:.1f}", f"{many / few:.2f}"])
-    publish("speed.md", "loops", rows)
+    publish("loops", rows)
 
 
 def compare(options):

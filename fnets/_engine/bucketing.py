@@ -82,7 +82,7 @@ class LearnedBuckets:
     """
 
     def __init__(self, replicas: Replicas, turns: int = 1, token_cost: int = 0) -> None:
-        self._replicas, self._shards, self._token_cost = replicas, replicas.count * turns, token_cost
+        self._shards, self._token_cost = replicas.count * turns, token_cost
         self._mine = [device * turns + turn for device in replicas.mine for turn in range(turns)]
         with tuned_for(replicas.platform):
             self._compilation_cost = current_tuning().compilation_cost
@@ -138,12 +138,12 @@ class LearnedBuckets:
         slots = needed if not self.adds_examples else max(slots or self._choose_slots(needed, work), needed)
         positions, slots = _balance(work, self._shards, slots)
         pieces = {}
-        for number in self._mine:
+        for number in range(self._shards):  # Cutting the other processes' too takes less time than asking their sizes.
             which = np.full(slots, examples[work.argmin()])
             which[: len(positions[number])] = examples[positions[number]]
             pieces[number] = [Piece.cut(x, which) for x in members]
         sizes = [max(column) for column in zip(*map(_varying_sizes, pieces.values()), strict=True)]
-        return Shards(tree, pieces, (), positions, examples), slots, self._replicas.greatest(sizes)
+        return Shards(tree, {number: pieces[number] for number in self._mine}, (), positions, examples), slots, sizes
 
     def _choose_slots(self, needed: int, work: np.ndarray) -> int:
         """Batches may differ in their number of examples, as those that fill a token budget do."""

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import multihost_utils
@@ -18,10 +19,11 @@ from jax.experimental import multihost_utils
 from fnets._core import RUN_ON_ONE_CORE, SharedJit, ceil_div, first_line
 from fnets._engine.devices import local_places, refuse_forked_process, usable_cores, usable_memory
 from fnets._engine.gathering import across
-from fnets._engine.gradients import add_up
+from fnets._engine.gradients import add_up, is_rows
 from fnets.ops import tuned_for
 
 _AXIS = "places"
+_SMALL_SUM = 1 << 18  # Entries, over all devices.
 LOST_CONTACT = (
     "Lost contact with another process of this run. Start all of them again; with checkpoints, the run resumes."
 )
@@ -68,6 +70,19 @@ def in_any_process(flag: bool) -> bool:
     return bool(multihost_utils.process_allgather(np.bool_(flag)).any())
 
 
+def _gather_at_once(arrays: list[jax.Array]) -> list[jax.Array]:
+    """Each array with a first axis of devices. All that have 32 bits go in one exchange."""
+    words = [lax.bitcast_convert_type(x, np.int32).ravel() for x in arrays if x.dtype.itemsize == 4]
+    joined = lax.all_gather(jnp.concatenate(words), _AXIS) if words else None
+    parts = iter(jnp.split(joined, np.cumsum([x.size for x in words[:-1]]), axis=1) if joined is not None else ())
+    return [
+        lax.bitcast_convert_type(next(parts), x.dtype).reshape(lax.axis_size(_AXIS), *x.shape)
+        if x.dtype.itemsize == 4
+        else lax.all_gather(x, _AXIS)
+        for x in arrays
+    ]
+
+
 class Replicas:
     """The devices of a run, which may belong to several processes. Each process handles its own."""
 
@@ -96,7 +111,7 @@ class Replicas:
         def on_one_device(shared: Any, own: Any) -> Any:
             with tuned_for(self.platform), across(_AXIS if self.count > 1 else None):
                 common, own = function(shared, own)
-            return common, lax.all_gather(own, _AXIS) if self.is_distributed else own
+            return common, _gather_at_once(own) if self.is_distributed else own
 
         donated, on_cpu = (0,) if donate else (), self.platform == "cpu"
         options = cpu_options if on_cpu else {}
@@ -177,4 +192,15 @@ class Replicas:
         """Inside a compiled function: add up over the devices. Of a table's gradient, only the touched rows travel."""
         if self.count == 1:
             return tree
-        return add_up(tree, lambda arrays: lax.psum(arrays, _AXIS), lambda array: lax.all_gather(array, _AXIS))
+        if not self.is_distributed:
+            return add_up(tree, lambda arrays: lax.psum(arrays, _AXIS), lambda array: lax.all_gather(array, _AXIS))
+        # Between processes, each exchange costs milliseconds. So the small sums travel with the rows.
+        parts = jax.tree.leaves(tree, is_leaf=is_rows)
+        travelling = jax.tree.leaves([x for x in parts if is_rows(x) or x.size * self.count <= _SMALL_SUM])
+        gathered = dict(zip(map(id, travelling), _gather_at_once(travelling), strict=True))
+
+        def add(arrays: list[jax.Array]) -> list[jax.Array]:
+            large = iter(lax.psum([x for x in arrays if id(x) not in gathered], _AXIS))
+            return [gathered[id(x)].sum(0, dtype=x.dtype) if id(x) in gathered else next(large) for x in arrays]
+
+        return add_up(tree, add, lambda array: gathered[id(array)])

@@ -13,7 +13,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from fnets._core import equations, iota, is_float, jit_quickly, keep_rows, named_leaves, read_rows, structure
 from fnets._engine.gradients import is_rows
@@ -26,6 +25,8 @@ _ELEMENTWISE |= {"integer_pow", "lt", "le", "gt", "ge", "eq", "ne", "select_n", 
 
 def ask_optimizer(optimizer: Any, grads: Any, state: Any, params: Any, loss: Any) -> tuple[Any, Any]:
     """`optimizer.update`, with the loss for those that follow it, as `reduce_on_plateau` does."""
+    import optax  # Prediction does without it.
+
     # Optax relies on implicit promotion even where the user has forbidden it.
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         return optax.with_extra_args_support(optimizer).update(grads, state, params, value=loss)
@@ -87,6 +88,8 @@ def _works_by_rows(optimizer: Any, params: Any, tables: Collection[str]) -> bool
 
 def sparse_obstacle(optimizer: Any, params: Any, tables: Collection[str]) -> str | None:
     """Why this optimizer cannot update these tables row by row, if it cannot."""
+    import optax
+
     delays = (optax.MultiStepsState, optax.ApplyEvery)
     state = jax.eval_shape(optimizer.init, params)
     if any(isinstance(part, delays) for part in jax.tree.leaves(state, is_leaf=lambda part: isinstance(part, delays))):
@@ -127,7 +130,7 @@ def apply_gradients(
         loss,
     )
     steps = named_leaves(updates)
-    moved = {name: optax.apply_updates(x, steps[name]) if name in grads else x for name, x in small.items()}
+    moved = {name: _moved(x, steps[name]) if name in grads else x for name, x in small.items()}
     new = jax.lax.optimization_barrier([*moved.values(), *jax.tree.leaves(state)])
 
     taken = jnp.array(True)
@@ -149,6 +152,11 @@ def apply_gradients(
 
     stored = list(map(store, whole, owners, new))
     return tree.unflatten(stored[: len(leaves)]), jax.tree.unflatten(state_tree, stored[len(leaves) :]), taken
+
+
+def _moved(x: jax.Array, step: jax.Array) -> jax.Array:
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.asarray(x + step).astype(x.dtype)
 
 
 def _finite_if_all_are(x: jax.Array) -> jax.Array:

@@ -1,6 +1,5 @@
 """The artifact of a model: that of its function, with its inputs, its task and the record of its training."""
 
-import copy
 import copyreg
 import dataclasses
 import io
@@ -35,6 +34,7 @@ from fnets._core import (
 )
 from fnets._engine import (
     MIXES_EXAMPLES,
+    Deferred,
     FixedBuckets,
     Predictor,
     Resident,
@@ -55,6 +55,7 @@ _PROBE = "probe.safetensors"
 _SLOTS_IF_FIXED = 16
 _TASKS_OF_FORMAT_1 = (Classify, Multilabel, Tag, Embed)
 _OPTIONS_OF_FORMAT_1 = {"scheme", "width"}  # Its readers would ignore any other, and give other answers.
+_RECIPE_ERRORS = (ValueError, TypeError, LookupError, AttributeError)
 _MOST_FLIPPED_ANSWERS = 0.1  # The share of a probe's whole numbers, such as tags, that coarse rounding may change.
 
 
@@ -88,18 +89,29 @@ def _recipe_of(module: Any) -> dict[str, Any] | None:
     return {"class": name, "fields": fields} if is_plain else None
 
 
-def _follow(recipe: dict[str, Any]) -> Any:
-    """The module again. Raises ValueError or TypeError if this fnets has no such class or field."""
+def _follow(recipe: dict[str, Any] | None) -> Any:
+    """The module again. Raises one of `_RECIPE_ERRORS` if this fnets has no such class or field."""
+    if not recipe:
+        raise ValueError("its module is not one of fnets.models")
     if (kind := _built_in(recipe["class"])) is None:
         raise ValueError(f"this fnets has no model called {recipe['class']!r}")
     return kind(**recipe["fields"])
 
 
-def _format_1_input(task: Task, module: Any, files: Mapping[str, bytes], size: int | None, levels: int) -> Input:
+def _rebuilt(recipe: dict[str, Any] | None) -> Any:
+    try:
+        return _follow(recipe)
+    except _RECIPE_ERRORS:  # The program can run without it.
+        return None
+
+
+def _format_1_input(
+    task: Task, limits: dict[str, Any], files: Mapping[str, bytes], size: int | None, levels: int
+) -> Input:
     """Format 1 has one input, which follows from the task and from whether there is a tokenizer."""
     if TOKENIZER_FILE in files:
-        return task.input.from_stored(reading_limits(module), files)
-    return Ids(size, levels=levels, **reading_limits(module))
+        return task.input.from_stored(limits, files)
+    return Ids(size, levels=levels, **limits)
 
 
 def _fits_format_1(model: Model, recipe: Any, sizes: dict[str, Any], port: Port) -> bool:
@@ -132,6 +144,7 @@ def _describe(model: Model, artifact: Artifact) -> Artifact:
     }
     if _fits_format_1(model, recipe, sizes, artifact.signature.inputs[0]):
         version, files = 1, model.inputs[Text.port].files
+        about["limits"] = plain_json(reading_limits(recipe and model.module))
     else:
         about["inputs"] = [{"name": name, "kind": x.name, "options": x.options} for name, x in model.inputs.items()]
         folders = zip(artifact.signature.inputs, model.inputs.values(), strict=True)
@@ -285,6 +298,7 @@ def _stored_kind(name: Any, known: Mapping[str, T], what: str, artifact: Artifac
 
 
 def _read_task_and_inputs(artifact: Artifact, module: Any) -> tuple[Task, dict[str, Input]]:
+    """`module` is the user's, or a `Deferred` that rebuilds the built-in one."""
     with artifact.reading():
         about, ports = artifact.manifest["model"], artifact.signature.inputs
         task_name, listed = about["task"], about["inputs"] if artifact.version > 1 else []
@@ -298,8 +312,12 @@ def _read_task_and_inputs(artifact: Artifact, module: Any) -> tuple[Task, dict[s
             files = {name.removeprefix(folder): x for name, x in artifact.parts.items() if name.startswith(folder)}
             inputs[entry["name"]] = kind.from_stored(entry["options"], files)
         if artifact.version == 1:
+            if isinstance(module, Deferred):
+                limits = about["limits"] if "limits" in about else reading_limits(module())
+            else:
+                limits = reading_limits(module)
             inputs[Text.port] = _format_1_input(
-                task, module, artifact.parts, about["sizes"]["vocab_size"], ports[0].levels
+                task, limits, artifact.parts, about["sizes"]["vocab_size"], ports[0].levels
             )
         if len(inputs) != len(ports):
             raise ValueError("its inputs do not fit its program")
@@ -327,9 +345,7 @@ def _module_predictor(artifact: Artifact, model: Model, weights: Resident, place
     return Predictor(function, places, FixedBuckets())
 
 
-def _stored_predictor(
-    artifact: Artifact, model: Model, weights: Resident, places: list[Any], obstacle: str
-) -> Predictor:
+def _stored_predictor(artifact: Artifact, model: Model, weights: Resident, places: list[Any]) -> Predictor:
     """The predictor of the stored program or, if JAX can no longer run that, of a built-in module."""
 
     def try_out(program: Program) -> None:
@@ -341,11 +357,12 @@ def _stored_predictor(
     program, trouble = artifact.open_program(places[0].platform, try_out)
     if program is not None:
         return Predictor(program, places, _buckets_of(artifact))
-    if model.module is not None:
-        try:
-            return _module_predictor(artifact, model, weights, places)
-        except ValueError as error:
-            obstacle = str(error)
+    try:
+        if model.module is None:
+            _follow(artifact.manifest["model"]["module"])  # It raises the reason.
+        return _module_predictor(artifact, model, weights, places)
+    except _RECIPE_ERRORS as error:
+        obstacle = first_line(error)
     raise ValueError(
         f"{trouble}. Nor can it be rebuilt: {obstacle}. The weights are intact: to export them again, call "
         "fnets.save(fnets.load(path, module=YourModule()), path)."
@@ -365,7 +382,7 @@ def load(
             and `classes` are filled in where they are None.
         devices: how many, or a list from `get_places`. By default all, for large requests.
     """
-    artifact, is_given, obstacle = Artifact.read(path), module is not None, "its module is not one of fnets.models"
+    artifact, is_given = Artifact.read(path), module is not None
     if "model" not in artifact.manifest:
         raise ValueError(f"{name_of(path)} holds a function, not a model. Open it with fnets.export.load_function.")
     with artifact.reading():
@@ -379,18 +396,16 @@ def load(
         record |= {"temperature": float(weights["temperature"]), "columns": _columns(about.get("columns", {}))}
         params = weights["params"]
     del artifact.parts[WEIGHTS]
-    try:
-        module = fill_fields(module, **sizes) if is_given else recipe and _follow(recipe)
-    except (ValueError, TypeError, LookupError, AttributeError) as error:  # The program can run without it.
-        obstacle = first_line(error)
-    task, inputs = _read_task_and_inputs(artifact, module)
-    module = fill_fields(module, per_token=task.per_token)
+    built = fill_fields(module, **sizes) if is_given else Deferred(lambda: _rebuilt(recipe))
+    task, inputs = _read_task_and_inputs(artifact, built)
+    module = Deferred(lambda: fill_fields(built if is_given else built(), per_token=task.per_token))
     model = Model(params, module, inputs, task, None, **record)  # type: ignore[arg-type]
-    as_loaded, held = copy.copy(model), model._weights  # The user may change the model before its first use.
+    # The user may change the model before its first use.
+    as_loaded, held = dataclasses.replace(model, module=module), model._weights
     if not is_given:
         held.artifact = artifact
         model._predictor = artifact.defer(
-            lambda: _stored_predictor(artifact, as_loaded, held, artifact.places(platform, devices), obstacle), platform
+            lambda: _stored_predictor(artifact, as_loaded, held, artifact.places(platform, devices)), platform
         )
         return model
     places = artifact.places(platform, devices)

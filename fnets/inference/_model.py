@@ -384,6 +384,14 @@ class Model:
         return block(title, html_table(["layer", "arrays", "parameters"], rows, left=(0, 1)), tag("p", facts))
 
 
+def _module_of(model: Any) -> Any:
+    return model._module() if isinstance(model._module, Deferred) else model._module
+
+
+# The field may be given as a `Deferred`. A loaded model predicts without its module, and so without importing Flax.
+Model.module = property(_module_of, lambda model, module: setattr(model, "_module", module))
+
+
 def probes_of(model: Model) -> list[tuple[Any, ...]]:
     """Synthetic encoded batches, the more searching first."""
     found = [one.probes() for one in model.inputs.values()]

@@ -1,6 +1,7 @@
 """What all layers share, and the layers that work on each token or on a window of them."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY
 from typing import Any
@@ -29,6 +30,7 @@ from fnets._core import (
 from fnets.ops import activate, padding_row
 
 Initializer = Callable[..., jax.Array]
+_MOST_DRAWN_AT_ONCE = 1 << 25
 glorot: Initializer = nn.initializers.glorot_uniform()
 
 
@@ -79,6 +81,18 @@ class Layer(nn.Module):
         return self.make_rng("dropout")
 
 
+def _glorot_in_blocks(key: jax.Array, shape: tuple[int, int], dtype: Any = jnp.float32) -> jax.Array:
+    """Drawing a whole table at once takes four times its memory."""
+    (rows, width), limit = shape, math.sqrt(6 / sum(shape))
+    size = min(max(_MOST_DRAWN_AT_ONCE // width, 1), rows)
+
+    def fill(number: jax.Array, table: jax.Array) -> jax.Array:
+        block = jax.random.uniform(jax.random.fold_in(key, number), (size, width), dtype, -limit, limit)
+        return jax.lax.dynamic_update_slice_in_dim(table, block, number * size, 0)  # The last may overlap.
+
+    return jax.lax.fori_loop(0, math.ceil(rows / size), fill, jnp.zeros(shape, dtype))
+
+
 class Embedding(Layer):
     """A vector `[features]` for each id of a Ragged or an array, from the table `w[vocab_size, features]`.
 
@@ -99,7 +113,8 @@ class Embedding(Layer):
         padding = padding_row(self.padding_idx, rows, self._label)
 
         def init(*arguments: Any) -> jax.Array:
-            table = jnp.asarray(self.w_init(*arguments))
+            is_huge = self.w_init is glorot and rows * self.features > _MOST_DRAWN_AT_ONCE
+            table = jnp.asarray((_glorot_in_blocks if is_huge else self.w_init)(*arguments))
             return table if padding is None else table.at[padding].set(0, mode="drop")
 
         table = self._parameter("w", init, rows, expect_count(self.features, self._who, "'features'"))

@@ -196,6 +196,7 @@ def fit(
             mixed_precision=settings.mixed_precision,
         )
         state = trainer.init(params, seed=settings.seed)
+        state._is_private = True
         del params  # The state has its own copy.
         models = _Models(module, examples, settings, places, trained_columns(start_from, first), least)
         if saved and examples.tokenizer:
@@ -295,12 +296,12 @@ class _Models:
             scores["f1"] = report.f1
         return Validation(scores | report.metrics, self._task.merit(report) if self._chooses else None)
 
-    def of(self, state: State, epoch: int) -> Model:
+    def of(self, state: State, epoch: int, params: Any) -> Model:
         if self._calibrates and epoch not in self._temperatures:  # It was validated before the run was resumed.
             self._report(state, epoch)
         return dataclasses.replace(
             self._blank,
-            params=copy_to_host(state.params),
+            params=params,
             history=copy.deepcopy(state.history),
             settings=dict(self._blank.settings),
             best_epoch=state.best_epoch,
@@ -310,7 +311,7 @@ class _Models:
 
     def final(self, state: State, threshold: ThresholdSpec | None, per_label: bool) -> Model:
         """That of the best epoch, with the thresholds that were asked for, or else with any advice on them."""
-        model = self.of(state, epoch := state.best_epoch or len(state.history))
+        model = self.of(state, epoch := state.best_epoch or len(state.history), state._last_params())
         if threshold is None:
             if advice := self._advice.get(epoch):
                 warnings.warn(advice, stacklevel=3)
@@ -320,7 +321,7 @@ class _Models:
         return dataclasses.replace(model, task_spec=task)
 
     def show_to(self, on_epoch: Callable[[Model], Any], state: State) -> None:
-        on_epoch(self.of(state, len(state.history)))
+        on_epoch(self.of(state, len(state.history), copy_to_host(state.params)))
 
 
 def _identity(

@@ -127,6 +127,8 @@ class Run:
             self._resumed_from = int(carry.step)
             self.progress.say(f"Resuming from step {self._resumed_from}.")
         self._state = State(carry, None, int(carry.step), self._at.history)
+        if state._is_private:
+            state._carry, self._state._is_private = None, True
         self._stepper: Stepper | None = None
 
     def _prepare(self, batch: Any) -> Stepper:
@@ -240,11 +242,9 @@ class Run:
             if at.best_merit is None or merit > at.best_merit:
                 at.improved_epoch = at.epoch + 1
             if at.best_merit is None or merit >= at.best_merit:
-                self._best, at.best_epoch, at.best_merit = (
-                    hide_static(copy_to_host(self._state.params)),
-                    at.epoch + 1,
-                    merit,
-                )
+                self._best = None  # So that two copies are never in memory at once.
+                self._best = hide_static(copy_to_host(self._state.params))
+                at.best_epoch, at.best_merit = at.epoch + 1, merit
         at.history.append(record)
         at.epoch, at.batch, at.totals, at.seconds = at.epoch + 1, 0, {}, 0.0
         self.progress.finished(at.history, self.epochs.stop, at.best_epoch)
@@ -258,7 +258,9 @@ class Run:
             self.progress.say(
                 f"Keeping epoch {at.best_epoch}, the best on the validation examples: {format_scores(valid)}."
             )
-            state = State(state._on_host()._replace(params=self._best), None, state.step, at.history)
+            state._is_kept = True  # A hook may hold it, and the new state shares the optimizer's arrays.
+            last = state._replicas.first(state._arrays) if state._replicas else state._arrays
+            state = State(last._replace(params=self._best), None, state.step, at.history)
         state.best_epoch, state.resumed_from, state.result = (
             at.best_epoch or None,
             self._resumed_from,

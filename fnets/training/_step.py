@@ -117,6 +117,7 @@ class State:
         self._replicas, self.step, self.history = replicas, step, history
         self._lent: list[tuple[int, weakref.ref[jax.Array]]] = []
         self._is_kept = False  # A step gets a copy of it.
+        self._is_private = False  # Nobody will read it again, so a run takes over its memory.
         self.best_epoch: int | None = None
         self.resumed_from: int | None = None
         self.result: StepResult | None = None
@@ -153,13 +154,24 @@ class State:
         """That of the optimizer, or None before the first step."""
         return self._lend(self._arrays.optimizer)
 
+    def _last_params(self) -> Any:
+        """In NumPy arrays that may share the state's memory, so no step may follow."""
+        params = self._arrays.params if self._replicas is None else self._replicas.first(self._arrays.params)
+        return show_static(jax.tree.map(lambda x: x if is_key(x) else np.asarray(x), params))
+
     def _on_host(self) -> Carry:
         return self._arrays if self._replicas is None else copy_to_host(self._replicas.first(self._arrays))
 
     def _take(self, replicas: Replicas) -> Carry:
         """Arrays on these devices that a step may overwrite."""
+        if self._replicas is None and self._is_private:
+            (leaves, tree), self._carry = jax.tree.flatten(self._arrays), None
+            for number in range(len(leaves)):  # Each is freed as soon as the devices have it.
+                leaves[number] = jax.block_until_ready(replicas.replicate(leaves[number]))
+            return tree.unflatten(leaves)
         if self._replicas is None or self._replicas.places != replicas.places:
-            return replicas.replicate(copy_to_host(self._on_host()))
+            first = self._arrays if self._replicas is None else self._replicas.first(self._arrays)
+            return jax.tree.map(lambda x: replicas.replicate(copy_to_host(x)), first)
         held, carry = {owner for owner, lent in self._lent if lent() is not None}, self._arrays
         if self._is_kept:
             return jax.tree.map(jnp.copy, carry)

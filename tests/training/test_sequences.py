@@ -123,7 +123,7 @@ def test_devices_and_checkpoints_change_nothing(tmp_path):
 def test_the_command_line(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(commands, "own_the_process", lambda: None)
-    monkeypatch.setattr(commands, "default_module", lambda data: SMALL)
+    monkeypatch.setattr("fnets._cli.training.default_module", lambda data: SMALL)
     (tmp_path / "words.csv").write_text("source,target\n" + "".join(f"{w},{spoken(w)}\n" for w in words(640)))
     (tmp_path / "new.txt").write_text("cab\n\n")
 

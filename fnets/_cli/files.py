@@ -1,0 +1,34 @@
+"""Reading and writing files, as several commands do."""
+
+import os
+import sys
+import warnings
+from argparse import Namespace
+from typing import Any
+
+from fnets._core import show, show_path
+from fnets.data import Columns
+from fnets.inference import save
+
+_READING: tuple[str, ...] = ("text", "label", "sentence", "encoding", "format", "separator", "quoting", "header")
+_READING += ("label_separator", "label_names", "merge_labels")
+
+
+def reading_options(options: Namespace, trained: Columns, task: str | None = None) -> dict[str, Any]:
+    """Without a task or a model that could take several, the last --label counts."""
+    reading = {name: value for name, value in vars(options).items() if name in _READING}
+    if (labels := reading.get("label")) and not (task or trained.task or isinstance(trained.label, tuple)):
+        reading["label"] = labels[-1]
+        if len(labels) > 1:
+            warnings.warn(
+                f"Read only the last --label, {show(labels[-1])}. For a column for each label, add --task multilabel.",
+                stacklevel=1,
+            )
+    return reading
+
+
+def save_and_report(model: Any, path: str) -> None:
+    save(model, path)
+    size = os.path.getsize(path)
+    shown = f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.0f} kB"
+    print(f"Saved {show_path(path)} ({shown}).", file=sys.stderr)

@@ -1,0 +1,133 @@
+"""The commands that train. Only they wait for Flax and Optax to be imported."""
+
+import json
+import os
+import sys
+import tempfile
+from argparse import Namespace
+from inspect import signature
+from pathlib import Path
+from typing import Any
+
+from fnets import models
+from fnets._cli.decisions import check_decisions, threshold_of, with_confidence
+from fnets._cli.files import reading_options, save_and_report
+from fnets._cli.parser import MODELS
+from fnets._core import check_writable, find_kind, show
+from fnets.data import Dataset, forms_of, label_counts, read_like, sample
+from fnets.inference import load, save
+from fnets.inputs import INPUTS, Input
+from fnets.tasks import TASKS, Task
+from fnets.training import check_test, default_module, evaluate, fit, later_columns, trained_columns
+
+_FEW_FOR_A_LABEL = 30
+_FIELDS = {
+    "dropout": "a net that drops out",
+    **dict.fromkeys(["head_only", "revision"], "a pretrained encoder"),
+    "max_length": "a pretrained encoder or seq2seq",
+    **dict.fromkeys(["architecture", "beam", "n_best"], "seq2seq"),
+}
+
+
+def _inputs(flags: list[str] | None) -> dict[str, str | None] | None:
+    """The kind of each column that --input names. A name that holds a colon needs its kind after another."""
+    inputs: dict[str, str | None] = {}
+    for flag in flags or ():
+        column, colon, kind = flag.rpartition(":")
+        if (column := column if colon else flag) in inputs:
+            raise ValueError(f"--input names {show(column)} twice. Give each column once.")
+        inputs[column] = find_kind(kind.lower(), Input, INPUTS, "input").name if colon else None
+    return inputs or None
+
+
+def _fields(options: Namespace, kind: Any, name: str) -> dict[str, Any]:
+    """The flags that set a field of the module, after checking that its class has them."""
+    fields = {key: value for key in _FIELDS if (value := vars(options)[key]) is not None}
+    if lacking := [key for key in fields if key not in kind.__dataclass_fields__]:
+        raise ValueError(f"--{lacking[0].replace('_', '-')} is for {_FIELDS[lacking[0]]}, not for {name}.")
+    return fields
+
+
+def _module(name: str, options: Namespace) -> Any:
+    kind = getattr(models, MODELS.get(name, "Encoder"))
+    fields = _fields(options, kind, repr(name))
+    if name in MODELS:
+        return kind(**fields)
+    if not ("/" in name or "bert" in name.lower() or os.path.exists(name)):  # A slip of the keys is not for the hub.
+        raise ValueError(
+            f"There is no model {name!r}. Choose one of {', '.join(MODELS)}, or give a pretrained encoder's folder or "
+            "its hub name, such as sentence-transformers/all-MiniLM-L6-v2."
+        )
+    return models.Encoder.from_pretrained(name, **fields)
+
+
+def _starting_point(options: Namespace) -> tuple[Any, Any]:
+    """The model to go on from, and its module as the flags change it."""
+    model, name = load(options.start_from, platform=options.platform, devices=options.devices), options.start_from
+    if model.module is None:
+        raise ValueError(
+            f"{name!r} holds no built-in model. To train it further, call fit with start_from=, in Python."
+        )
+    return model, model.module.clone(**_fields(options, model.module, repr(name)))
+
+
+def _mention_few_shot(data: Dataset) -> None:
+    counts = label_counts(data)
+    if len(counts) > 1 and forms_of(data) == ["text"] and len(data) < _FEW_FOR_A_LABEL * len(counts):
+        print(
+            f"With about {max(round(len(data) / len(counts)), 1)} examples for each label, a pretrained encoder is "
+            "usually far more accurate. Add: --model sentence-transformers/all-MiniLM-L6-v2 --head-only",
+            file=sys.stderr,
+        )
+
+
+def train(options: Namespace) -> None:
+    start, module = _starting_point(options) if options.start_from else (None, None)
+    module, leads = _module(options.model, options) if options.model else module, not options.process_id
+    if leads:
+        check_writable(options.output)
+    files = (options.file, options.valid, options.test)
+    if any(file and Path(file).resolve() == Path(options.output).resolve() for file in files):
+        raise ValueError(f"The output '{options.output}' is one of the inputs, and would replace it. Choose another.")
+    if start is not None and (options.task or options.input):
+        raise ValueError("--start-from brings its own task and inputs. Leave --task and --input out.")
+    task = options.task and find_kind(options.task, Task, TASKS, "task").name
+    reading = reading_options(options, trained_columns(start), task)
+    data = read_like(trained_columns(start), options.file, task=task, inputs=_inputs(options.input), **reading)
+    valid, test = (file and read_like(later_columns(start, data), file, **reading) for file in files[1:])
+    if module is None:
+        module = default_module(data)
+        module = module.clone(**_fields(options, module, "the default model"))
+    check_decisions(start.task_spec if start else TASKS[data.task], options)
+    if test is not None:
+        check_test(test, data, valid, start, options.vocab_size, options.tokenizer, options.unknown_labels)
+    settings = {name: value for name, value in vars(options).items() if name in signature(fit).parameters}
+    settings.update(task=None, valid=valid, start_from=start, threshold=threshold_of(options))
+    model = with_confidence(fit(module, data, **settings), options)
+    if not leads:
+        return
+    save_and_report(model, options.output)
+    if start is None and isinstance(module, models.Ngram):
+        _mention_few_shot(data)
+    report = None if test is None else evaluate(model, test, unknown_labels=options.unknown_labels)
+    if options.json:
+        result = {"epochs": model.history, "best_epoch": model.best_epoch, "resumed_from": model.resumed_from}
+        print(json.dumps(result if report is None else result | {"test": report.to_dict()}))
+    elif report is not None:
+        print(report)
+
+
+def demo(_: Namespace) -> None:
+    examples, test = sample("train"), sample("test")
+    print(f"Training a convolutional net on {len(examples):,} synthetic reviews.", flush=True)
+    model = fit(models.CNN(), examples)
+    print(f"\n{evaluate(model, test)}\n")
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "demo.fnets")
+        save(model, path)
+        print(f"Exported one artifact of {path.stat().st_size / 1e3:.0f} kB. Loaded again, it says:")
+        loaded = load(path)
+    texts = ["The acting was wonderful.", "The plot was dull.", "The ending was not superb."]
+    for text, label, row in zip(texts, loaded.predict(texts), loaded.probabilities(texts), strict=True):
+        print(f"  {label} ({row.max():.0%})  {text}")
+    print("\nNext, a file of your own: fnets train FILE -o MODEL")
