@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 # The property sweep, and every comparison of a kernel with its plain twin.
 KERNEL_TESTS = tests/ops tests/layers tests/models/test_ngram.py
 
-.PHONY: demo test test-slow test-stock test-newest lint notebooks check-iree check-across-jax check-installs
+.PHONY: demo gpu test test-slow test-stock test-newest lint notebooks check-iree check-across-jax check-installs
 
 demo: $(VENV)/.installed
 	$(BIN)/fnets demo
@@ -20,6 +20,12 @@ test-stock: $(VENV)/.installed-dev
 
 test-newest: $(VENV)/.installed-dev
 	$(BIN)/python .ci/newest_jax.py
+
+# With an NVIDIA GPU, this installs JAX's plugin for it. Without one it runs small, on the CPU.
+gpu: $(VENV)/.installed-dev
+	if command -v nvidia-smi; then $(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[cuda]'; fi
+	FNETS_TEST_COMPILER=stock XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/pytest -q -n 2 tests/test_promises.py
+	$(BIN)/python benchmarks/gpu.py
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -52,4 +52,4 @@ if __name__ == "__main__":
     for name in ("plaid", "fsdd", *TABLES):
         rows.append(run(options.data / name, options.seeds if name == "plaid" else 1))
         print(rows[-1], flush=True)
-    publish("accuracy", rows)
+    publish("any input", rows)

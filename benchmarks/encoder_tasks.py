@@ -77,4 +77,4 @@ if __name__ == "__main__":
         rows.append(json.loads(subprocess.check_output(command)))
         print(rows[-1], flush=True)
     if options.only is None:
-        publish("accuracy", rows)
+        publish("encoder tasks", rows)

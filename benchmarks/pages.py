@@ -9,10 +9,14 @@ DOCS = Path(__file__).resolve().parents[1] / "docs"
 PAGE = DOCS / "results.md"
 
 
+def table_of(rows):
+    lines = ["| " + " | ".join(map(str, row)) + " |" for row in rows]
+    return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]])
+
+
 def publish(name, rows):
     """Print a table, and write it between `<!-- name -->` and `<!-- end -->` in the page of results."""
-    lines = ["| " + " | ".join(map(str, row)) + " |" for row in rows]
-    table = "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]])
+    table = table_of(rows)
     print(f"\n{table}\n", flush=True)
     pattern = re.compile(rf"(<!-- {name} -->\n).*?(<!-- end -->)", re.DOTALL)
     text, found = pattern.subn(lambda match: f"{match[1]}{table}\n{match[2]}", PAGE.read_text())

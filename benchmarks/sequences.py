@@ -75,4 +75,4 @@ if __name__ == "__main__":
             rows.append([f"`{name}`", *cells, f"{(time.perf_counter() - start) / 60:.1f}"])
             print(rows[-1], flush=True)
     if options.only is None:
-        publish("accuracy", rows)
+        publish("sequences", rows)

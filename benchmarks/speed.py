@@ -129,7 +129,16 @@ def tables(options):
     """The same words, spread over tables of two sizes."""
     corpus, rows = (
         prepared(options.data / "imdb", 0)[0].sample(128 * 48),
-        [["devices", "200,000 rows", "2,000,000 rows", "ratio"]],
+        [
+            [
+                "devices",
+                "200,000 rows",
+                "2,000,000 rows",
+                "ratio",
+                "peak memory with those, MB",
+                "ratio to table and state",
+            ]
+        ],
     )
     spreads = {
         n: dataclasses.replace(corpus, sequences=[ids * n for ids in corpus.sequences], vocab_size=200_000 * n)
@@ -139,7 +148,9 @@ def tables(options):
         results = race(
             "bow", {n: ("fnets", one, 128, {"devices": devices}) for n, one in spreads.items()}, options.rounds
         )
-        rows.append([devices, *map(spread, results.values()), f"{results[10]['ms'] / results[1]['ms']:.2f}"])
+        peak, held = results[10]["megabytes"], devices * 2 * spreads[10].vocab_size * 128 * 4 / 2**20  # With Adagrad.
+        ratios = f"{results[10]['ms'] / results[1]['ms']:.2f}", f"{peak:,.0f}", f"{peak / held:.2f}"
+        rows.append([devices, *map(spread, results.values()), *ratios])
     publish("tables", rows)
 
 

@@ -133,4 +133,4 @@ if __name__ == "__main__":
                 print(*rows, sep="\n", flush=True)
     print(f"The gradient of a scan that attends needs {temporaries_of_a_scan():.0f} MB of temporaries.")
     if options.only is None:
-        publish("speed", rows)
+        publish("translation", rows)

@@ -38,21 +38,29 @@ def answer(**fields):
     return bool(sys.stdin.readline())
 
 
-def timed(step, batches):
+def timed(step, batches, finish):
     start = time.perf_counter()
     for batch in batches:
         step(*batch)
+    finish()
     return time.perf_counter() - start
 
 
-def serve(job, variants, prepare=lambda *batch: batch):
-    """Run whichever of these steps is fastest on round 0. `prepare` is work on a batch that the peer gets for free."""
+def serve(job, variants, prepare=lambda *batch: batch, finish=lambda: None):
+    """Run whichever of these steps is fastest on round 0. `prepare` is work on a batch that the peer gets for free.
+
+    `finish` waits for a device.
+    """
     first = [prepare(*batch) for batch in job.batches(0)]
     trial = first[:: max(len(first) // max(2, 256 // job.batch_size), 1)]
     for step in variants.values():
         step(*first[0])
-    name = min(variants, key=lambda name: timed(variants[name], trial)) if len(variants) > 1 else next(iter(variants))
+    name = (
+        min(variants, key=lambda name: timed(variants[name], trial, finish))
+        if len(variants) > 1
+        else next(iter(variants))
+    )
     round, seconds = 0, None
     while answer(seconds=seconds, variant=name):
         round += 1
-        seconds = timed(variants[name], [prepare(*batch) for batch in job.batches(round)])
+        seconds = timed(variants[name], [prepare(*batch) for batch in job.batches(round)], finish)

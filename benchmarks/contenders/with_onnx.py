@@ -1,4 +1,4 @@
-"""MiniLM under ONNX Runtime in float32, from raw texts to unit vectors, for benchmarks/encoders.py."""
+"""MiniLM under ONNX Runtime in float32, from raw texts to unit vectors, for benchmarks/onnx_runtime.py."""
 
 import functools
 import json

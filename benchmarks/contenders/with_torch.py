@@ -10,6 +10,8 @@ from torch.nn.utils import rnn
 
 torch.set_flush_denormal(True)
 job = Job()
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
 
 
 def in_groups(encode, sequences):
@@ -43,30 +45,32 @@ class Net(nn.Module):
 
     def bag(self, sequences):
         lengths = lengths_of(sequences)
-        return self.body(self.table(torch.cat(sequences), lengths.cumsum(0) - lengths).tanh()).tanh()
+        return self.body(
+            self.table(torch.cat(sequences).to(DEVICE), (lengths.cumsum(0) - lengths).to(DEVICE)).tanh()
+        ).tanh()
 
     def flat(self, sequences):
         """The convolution as one matrix product over the unpadded tokens."""
-        lengths, x = lengths_of(sequences), self.table(torch.cat(sequences))
-        ends = lengths.cumsum(0)
-        before, after = x.roll(1, 0).index_fill_(0, ends - lengths, 0), x.roll(-1, 0).index_fill_(0, ends - 1, 0)
+        lengths, x = lengths_of(sequences), self.table(torch.cat(sequences).to(DEVICE))
+        firsts, lasts = (lengths.cumsum(0) - lengths).to(DEVICE), (lengths.cumsum(0) - 1).to(DEVICE)
+        before, after = x.roll(1, 0).index_fill_(0, firsts, 0), x.roll(-1, 0).index_fill_(0, lasts, 0)
         scores = self.body(torch.cat([before, x, after], 1))
         return torch.stack([part.max(0).values for part in scores.split(lengths.tolist())]).tanh()
 
     def each(self, sequences):
         """One fused attention call for each sequence."""
-        projected = self.body(self.table(torch.cat(sequences))).split(lengths_of(sequences).tolist())
+        projected = self.body(self.table(torch.cat(sequences).to(DEVICE))).split(lengths_of(sequences).tolist())
         parts = (part.view(1, -1, 3, 8, 64).permute(2, 0, 3, 1, 4) for part in projected)
         return torch.stack([functional.scaled_dot_product_attention(*part).mean(2).flatten() for part in parts])
 
     def packed(self, sequences):
-        ids = rnn.pack_sequence(sequences, enforce_sorted=False)
+        ids = rnn.pack_sequence(sequences, enforce_sorted=False).to(DEVICE)
         states = self.body(ids._replace(data=self.table(ids.data)))[0]
         return rnn.pad_packed_sequence(states, padding_value=-1)[0].max(0).values.tanh()
 
     def padded(self, sequences):
-        lengths, x = lengths_of(sequences), self.table(rnn.pad_sequence(sequences))
-        real = (torch.arange(len(x))[:, None] < lengths)[..., None]
+        lengths, x = lengths_of(sequences).to(DEVICE), self.table(rnn.pad_sequence(sequences).to(DEVICE))
+        real = (torch.arange(len(x), device=DEVICE)[:, None] < lengths)[..., None]
         if job.net == "attention":
             parts = self.body(x).view(*x.shape[:2], 3, 8, 64).permute(2, 1, 3, 0, 4)
             out = functional.scaled_dot_product_attention(*parts, real[..., 0].T[:, None, None])
@@ -83,8 +87,8 @@ class Net(nn.Module):
 
 
 def step_of(layout, sparse):
-    net = Net(layout, sparse)
-    optimizer = torch.optim.Adagrad(net.parameters(), 0.002, fused=not sparse)
+    net = Net(layout, sparse).to(DEVICE)
+    optimizer = torch.optim.Adagrad(net.parameters(), 0.002, fused=not (sparse or ON_GPU))
 
     def train(sequences, labels):
         optimizer.zero_grad()
@@ -100,12 +104,13 @@ def step_of(layout, sparse):
 
 def prepare(sequences, labels):
     order = sorted(range(len(sequences)), key=lambda i: len(sequences[i]))
-    return [torch.from_numpy(sequences[i]).long() for i in order], torch.from_numpy(labels[order]).long()
+    return [torch.from_numpy(sequences[i]).long() for i in order], torch.from_numpy(labels[order]).long().to(DEVICE)
 
 
 layouts = {"bow": ["bag"], "cnn": ["grouped", "flat"], "attention": ["each", "grouped"]}.get(
     job.net, ["grouped", "packed"]
 )
+layouts += ["padded"] if ON_GPU and job.net != "bow" else []
 sparsities = [False, True] if job.net == "bow" or job.batch_size < 128 else [False]
 steps = {f"{layout}{', sparse' * sparse}": step_of(layout, sparse) for layout in layouts for sparse in sparsities}
-serve(job, steps, prepare)
+serve(job, steps, prepare, torch.cuda.synchronize if ON_GPU else lambda: None)

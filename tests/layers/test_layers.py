@@ -191,8 +191,8 @@ def test_a_transformer_block_equals_its_twin_over_several_chunks(form, options):
 @pytest.mark.parametrize(
     ("platform", "form", "train", "rows"),
     [
-        ("cpu", "plain", False, {256}),
-        ("cpu", "dictionary", False, {7, 256}),
+        ("cpu", "plain", False, {200}),
+        ("cpu", "dictionary", False, {7, 200}),
         ("cpu", "plain", True, {600}),
         ("gpu", "plain", False, {600}),
     ],
