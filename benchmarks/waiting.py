@@ -29,7 +29,8 @@ def read(name):
     rows = list(csv.DictReader(gzip.open(f"{0}/{{name}}.csv.gz", "rt", encoding="utf-8", newline="")))
     return [row["text"] for row in rows], [row["label"] for row in rows]
 
-make_pipeline(TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True), LinearSVC()).fit(*read("train")).score(*read("test"))
+pipeline = make_pipeline(TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True), LinearSVC())
+pipeline.fit(*read("train")).score(*read("test"))
 """
 # Prints the compiler's seconds for the last statement. Tracing is not among them.
 COMPILING = """

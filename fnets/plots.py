@@ -42,7 +42,9 @@ def attention(weights: Ragged, words: Sequence[str], *, keys: Sequence[str] | No
     heads = grid.shape[2]
     across = 1 if single else min(heads, 4)
     down = -(-heads // across)
-    beside, below = ([printable(name[:_LONGEST]) + "…" * (len(name) > _LONGEST) for name in x] for x in (rows, columns))
+    beside, below = (
+        [printable(name[:_LONGEST]) + ("…" if len(name) > _LONGEST else "") for name in x] for x in (rows, columns)
+    )
     left, bottom = (0.1 * max(map(cell_len, names)) for names in (beside, below))  # Inches for the longest name.
     width, height = across * min(0.25 * len(columns) + 0.3, 8), down * min(0.25 * len(rows) + 0.4, 8)
     size = (1.3 + left + width, 0.7 + bottom + height)

@@ -89,9 +89,9 @@ class _Estimator(BaseEstimator):
         if len(data) != len(targets):
             raise ValueError(f"{len(targets) - len(data):,} entries of y are missing. Remove those examples.")
         self.model_ = fit(self.module, data, **options)
-        self.columns_ = (columns := _columns(X)) and list(columns)
+        self._column_names = (columns := _columns(X)) and list(columns)
         if hasattr(X, "columns"):
-            self.feature_names_in_ = np.array(self.columns_, object)
+            self.feature_names_in_ = np.array(self._column_names, object)
         return self
 
     def _values(self, X: Any) -> Any:
@@ -99,7 +99,7 @@ class _Estimator(BaseEstimator):
         columns = _columns(X)
         if columns is None or len(self.model_.inputs) > 1:
             return list(X) if columns is None else columns
-        if (name := next(iter(self.columns_ or ()), None)) not in columns and len(columns) > 1:
+        if (name := next(iter(self._column_names or ()), None)) not in columns and len(columns) > 1:
             raise ValueError(
                 f"The model has one input, but X has {len(columns)} columns. Pass the one it learned from."
             )
@@ -139,36 +139,38 @@ class Classifier(ClassifierMixin, _Estimator):
         return tags
 
     def fit(self, X: Any, y: Any) -> Self:
-        """Train anew."""
+        """Train a new model on the examples `X` and their answers `y`, and return the estimator."""
         check_classification_targets(y := _targets(y, self))
         if type_of_target(y) == "multilabel-indicator":
-            self.classes_, self.indicator_dtype_ = np.arange(y.shape[1]), y.dtype
-            self.names_ = list(map(str, self.classes_))
-            targets: list[Any] = [[self.names_[number] for number in np.flatnonzero(row)] for row in y]
-            return self._fit(X, targets, Multilabel(self.names_))
+            self.classes_, self._indicator_dtype = np.arange(y.shape[1]), y.dtype
+            self._label_names = list(map(str, self.classes_))
+            targets: list[Any] = [[self._label_names[number] for number in np.flatnonzero(row)] for row in y]
+            return self._fit(X, targets, Multilabel(self._label_names))
         self.classes_, numbers = np.unique(column_or_1d(y, warn=True), return_inverse=True)
         if len(self.classes_) < 2:
             raise ValueError(f"y has {len(self.classes_)} class. A classifier needs examples of at least two.")
-        self.names_, self.indicator_dtype_ = _names(self.classes_), None
-        return self._fit(X, [self.names_[number] for number in numbers], Classify(self.names_))
+        self._label_names, self._indicator_dtype = _names(self.classes_), None
+        return self._fit(X, [self._label_names[number] for number in numbers], Classify(self._label_names))
+
+    def _by_class(self, scores: np.ndarray) -> np.ndarray:
+        columns = {label: number for number, label in enumerate(self.model_.labels)}
+        return scores[:, [columns[name] for name in self._label_names]]
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """float64 `[examples, classes]`."""
+        """The probability of each class for each example, as float64 `[examples, classes]`."""
         values = self._values(X)
-        columns = {label: number for number, label in enumerate(self.model_.labels)}
-        found = self.model_.probabilities(values)[:, [columns[name] for name in self.names_]].astype(np.float64)
-        return found / found.sum(1, keepdims=True) if self.indicator_dtype_ is None else found
+        found = self._by_class(self.model_.probabilities(values)).astype(np.float64)
+        return found / found.sum(1, keepdims=True) if self._indicator_dtype is None else found
 
     def predict(self, X: Any) -> np.ndarray:
         """Labels in the form and the type of `y`. Where thresholds let no label pass, it is the likeliest."""
         values = self._values(X)
-        scores, numbers = self.model_.scores(values), {name: number for number, name in enumerate(self.names_)}
+        scores, numbers = self.model_.scores(values), {name: number for number, name in enumerate(self._label_names)}
         answers = self.model_.task_spec.decode(scores)
-        if self.indicator_dtype_ is not None:
-            flags = [[name in answer for name in self.names_] for answer in answers]
-            return np.array(flags, self.indicator_dtype_).reshape(-1, len(self.names_))
-        columns = {label: number for number, label in enumerate(self.model_.labels)}
-        likeliest = scores[:, [columns[name] for name in self.names_]].argmax(1)
+        if self._indicator_dtype is not None:
+            flags = [[name in answer for name in self._label_names] for answer in answers]
+            return np.array(flags, self._indicator_dtype).reshape(-1, len(self._label_names))
+        likeliest = self._by_class(scores).argmax(1)
         return self.classes_[np.array(list(map(numbers.get, answers, likeliest)), int)]
 
 
@@ -183,15 +185,15 @@ class Regressor(RegressorMixin, _Estimator):
     """
 
     def fit(self, X: Any, y: Any) -> Self:
-        """Train anew."""
+        """Train a new model on the examples `X` and their answers `y`, and return the estimator."""
         y = _targets(y, self).astype(np.float64)
         if not np.isfinite(y).all():
             raise ValueError("Input y contains NaN or infinity. Remove those examples.")
         self._fit(X, y.tolist(), Regress)
-        self.target_shape_ = y.shape[1:]
+        self._target_shape = y.shape[1:]
         return self
 
     def predict(self, X: Any) -> np.ndarray:
-        """float64, with the axes that `y` had."""
+        """The predicted numbers, as float64 `[examples]` or `[examples, targets]`, like `y`."""
         values = self._values(X)
-        return self.model_.scores(values).astype(np.float64).reshape(-1, *self.target_shape_)
+        return self.model_.scores(values).astype(np.float64).reshape(-1, *self._target_shape)

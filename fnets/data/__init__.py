@@ -43,6 +43,6 @@ from fnets.data._reading import (
 )
 from fnets.data._tokenizing import TOKENIZER_FILE, Tokenizer, check_texts, is_mostly_unspaced, word_piece
 from fnets.data._vectors import read_vectors
-from fnets.data._words import word_offsets
+from fnets.data._words import text_and_offsets, word_offsets
 
 __all__ = ["Dataset", "Tokenizer", "fetch_imdb", "read", "read_texts", "read_vectors", "sample", "word_offsets"]

@@ -1,7 +1,9 @@
 """Finding the words of a raw text, for tags and spans."""
 
+import itertools
 import re
 import unicodedata
+from collections.abc import Sequence
 
 from fnets._core import show
 from fnets.data._limits import check_text
@@ -49,6 +51,15 @@ def word_offsets(text: str) -> list[tuple[int, int]]:
             start = clitic.start()
         spans.append((start, end))
     return spans
+
+
+def text_and_offsets(value: str | Sequence[object]) -> tuple[str, list[tuple[int, int]]]:
+    """A text, and where its words are. A list of words counts as one text, with a space between each two."""
+    if isinstance(value, str):
+        return value, word_offsets(value)
+    words = list(map(str, value))
+    starts = itertools.accumulate((len(word) + 1 for word in words), initial=0)
+    return " ".join(words), [(start, after - 1) for start, after in itertools.pairwise(starts)]
 
 
 def _stand_in(character: str) -> str | None:

@@ -22,8 +22,3 @@ def expect_one_sequence(data: Dataset, net: str, forms: Collection[str] = ("text
         found = f"{len(others) + 1} inputs" if others else f"an input of the kind {form!r}"
         better = "TCN" if form == "vectors" and not others else "Tabular"
         raise ValueError(f"{net} cannot take these examples, which have {found}. Use the model {better}.")
-
-
-def small_share(examples: int, *, least: int) -> float:
-    """A twentieth for validation, or none if there are so few that each is worth more in training."""
-    return 0.05 if examples >= least else 0.0

@@ -13,9 +13,10 @@ import optax
 from fnets import layers, ops
 from fnets._core import Ragged, expect_ragged, is_float, keep_rows
 from fnets.data import Dataset
-from fnets.models._common import expect_one_sequence, pool, small_share
+from fnets.models._common import expect_one_sequence, pool
 
 _FILTERS = 32
+_ENOUGH_TO_HOLD_OUT = 4000  # Of fewer examples, each is worth more in training.
 _QUIET = 1e-4  # A spread, in standard deviations of the training data, below which a sequence counts as flat.
 
 
@@ -100,7 +101,7 @@ class TCN(nn.Module):
             "schedule": "cosine",
             "warmup": 0.05,
             "clip": 1.0,
-            "valid_fraction": small_share(len(data), least=4000),
+            "valid_fraction": 0.05 if len(data) >= _ENOUGH_TO_HOLD_OUT else 0.0,
         }
 
     @nn.nowrap

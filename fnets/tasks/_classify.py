@@ -15,11 +15,8 @@ from fnets import ops
 from fnets._core import as_names, describe, expect_count, is_array, show, show_all
 from fnets.data import Dataset, LabelForm, columns_of, known_spellings, label_counts, mostly_distinct
 from fnets.tasks._base import LabelTask
-from fnets.tasks._report import Mistake, Report, scores_of_counts
+from fnets.tasks._report import MISTAKES_KEPT, Mistake, Report, scores_of_counts
 from fnets.tasks._thresholds import Curve, Goal, ThresholdSpec, curve_of, has_goal, parse_threshold, threshold_for
-
-_MISTAKES_KEPT = 20
-
 
 _TEMPERATURES = (0.02, 50)
 _LEAST_TO_FIT = 10  # Examples of a label, below which a threshold of its own would follow their accidents.
@@ -226,7 +223,7 @@ class Classify(LabelTask):
         weights = ", or class_weights='balanced'" if never and self._weights is None else ""
         return f"On the validation examples, {' and '.join(found)}. Try {remedy}{weights}."
 
-    def rest(self, scores: np.ndarray, column: int) -> np.ndarray:
+    def complement(self, scores: np.ndarray, column: int) -> np.ndarray:
         """The probability that each example does not have this label, for `Model.explain`."""
         return np.delete(scores, column, 1).sum(1)
 
@@ -252,7 +249,7 @@ class Classify(LabelTask):
         confidence: np.ndarray,
     ) -> Report:
         """`counts[labels, 3]` has the correct, the predicted and the expected answers."""
-        worst = np.flatnonzero(wrong)[np.argsort(-confidence[wrong], kind="stable")[:_MISTAKES_KEPT]].tolist()
+        worst = np.flatnonzero(wrong)[np.argsort(-confidence[wrong], kind="stable")[:MISTAKES_KEPT]].tolist()
         return Report(
             len(data),
             float(1 - wrong.mean()),
@@ -366,7 +363,7 @@ class Multilabel(Classify):
     def decode(self, scores: np.ndarray) -> list[Any]:
         return [[self.labels[number] for number in np.flatnonzero(row).tolist()] for row in scores > self._cuts]
 
-    def rest(self, scores: np.ndarray, column: int) -> np.ndarray:
+    def complement(self, scores: np.ndarray, column: int) -> np.ndarray:
         return np.maximum(1 - scores[:, column], 1e-8)
 
     def report(self, scores: np.ndarray, data: Dataset) -> Report:

@@ -133,18 +133,22 @@ class Match(Embed):
 
     Args:
         width: of the vectors of a module that takes it as its `classes`.
-        span: the scores that stand for the cosines 0 and 1. None for pairs with no label.
+        score_range: the scores that stand for the cosines 0 and 1. None for pairs with no label.
         scale: what the cosines are multiplied by, to make the logits of that choice.
     """
 
     name = "match"
     default_model = "bow"
 
-    def __init__(self, width: int = 128, span: Sequence[float] | None = None, scale: float = 20.0) -> None:
+    def __init__(self, width: int = 128, score_range: Sequence[float] | None = None, scale: float = 20.0) -> None:
         super().__init__(width)
-        if not 0 < scale < math.inf or (span is not None and not (len(span) == 2 and span[0] < span[1])):
-            raise ValueError(f"Match needs a scale above 0 and a span (low, high), but got {scale!r} and {span!r}.")
-        self.span, self.scale = None if span is None else list(map(float, span)), float(scale)
+        if not 0 < scale < math.inf or (
+            score_range is not None and not (len(score_range) == 2 and score_range[0] < score_range[1])
+        ):
+            raise ValueError(
+                f"Match needs a scale above 0 and a score_range (low, high), but got {scale!r} and {score_range!r}."
+            )
+        self.score_range, self.scale = None if score_range is None else list(map(float, score_range)), float(scale)
 
     @classmethod
     def learn(cls, data: Dataset) -> Self:
@@ -152,11 +156,11 @@ class Match(Embed):
             return cls()
         if min(data.labels) == max(data.labels):
             raise ValueError(f"Every score is {show(data.labels[0])}. If all pairs match, leave that column out.")
-        return cls(span=(min(data.labels), max(data.labels)))
+        return cls(score_range=(min(data.labels), max(data.labels)))
 
     @property
     def options(self) -> dict[str, Any]:
-        return {"width": self.width, "span": self.span, "scale": self.scale}
+        return {"width": self.width, "score_range": self.score_range, "scale": self.scale}
 
     @property
     def classes(self) -> int:
@@ -164,17 +168,19 @@ class Match(Embed):
 
     def conform(self, data: Dataset, remedy: str | None = None) -> Dataset:
         data = self._pairs(data)
-        if remedy is not None and (data.label_form == "none") != (self.span is None):
-            wanted = "with no label" if self.span is None else "with scores"
+        if remedy is not None and (data.label_form == "none") != (self.score_range is None):
+            wanted = "with no label" if self.score_range is None else "with scores"
             raise ValueError(
                 f"This task trains on pairs {wanted}, which these are not. Give such pairs, or a new task."
             )
         return data
 
     def targets(self, data: Dataset) -> np.ndarray:
-        if self.span is None:
+        if self.score_range is None:
             return checksums(data)
-        return ((np.array(list(data.labels)) - self.span[0]) / (self.span[1] - self.span[0])).astype(np.float32)
+        return (
+            (np.array(list(data.labels)) - self.score_range[0]) / (self.score_range[1] - self.score_range[0])
+        ).astype(np.float32)
 
     def check(self, outputs: Any, examples: int) -> None:
         if not is_array(outputs) or outputs.ndim != 2 or outputs.shape[0] != examples:
@@ -185,7 +191,7 @@ class Match(Embed):
 
     def loss(self, outputs: jax.Array, targets: jax.Array) -> jax.Array:
         vectors = unit_length(outputs.astype(jnp.float32))
-        if self.span is not None:
+        if self.score_range is not None:
             return jnp.square((vectors[:, 0] * vectors[:, 1]).sum(1) - targets)
         (candidates, ids), real, own = whole_batch((vectors[:, 1:], targets))
         logits = self.scale * jnp.einsum("qd,nsd->qns", vectors[:, 0], candidates)
@@ -200,7 +206,11 @@ class Match(Embed):
         return unit_length(outputs.astype(jnp.float32))
 
     def _as_scores(self, found: np.ndarray) -> np.ndarray:
-        return found if self.span is None else self.span[0] + found * (self.span[1] - self.span[0])
+        return (
+            found
+            if self.score_range is None
+            else self.score_range[0] + found * (self.score_range[1] - self.score_range[0])
+        )
 
     def merit(self, report: Report) -> list[float]:
         return [report.metrics.get("mrr") or report.metrics.get("spearman") or 0.0]

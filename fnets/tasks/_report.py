@@ -19,6 +19,7 @@ from fnets._views import (
 )
 from fnets.tasks._thresholds import Curve
 
+MISTAKES_KEPT = 20
 _MOST_LABELS_IN_A_MATRIX = 20
 _MISTAKES_SHOWN = 5
 _CONFUSIONS_SHOWN = 10

@@ -15,12 +15,11 @@ from fnets.data import Dataset, Tokenizer, check_texts, label_counts, with_token
 from fnets.inputs import Input
 from fnets.metrics import BLEU, EditDistance
 from fnets.tasks._base import Task
-from fnets.tasks._report import Mistake, Report
+from fnets.tasks._report import MISTAKES_KEPT, Mistake, Report
 
 UNKNOWN = "<unk>"
 _FEW_TOKENS = 1000  # So few are an alphabet, in which the rarest counts too.
 _MOST_TOKENS = 30_000
-_MISTAKES_KEPT = 20
 
 
 class _SequenceTask(Task):
@@ -97,7 +96,7 @@ class _SequenceTask(Task):
     def report(self, scores: Any, data: Dataset) -> Report:
         predicted, expected = self.decode(scores), list(data.labels)
         counts = EditDistance().count(predicted, expected)
-        worst = np.argsort(-counts[:, 0], kind="stable")[: min(_MISTAKES_KEPT, np.count_nonzero(counts[:, 0]))].tolist()
+        worst = np.argsort(-counts[:, 0], kind="stable")[: min(MISTAKES_KEPT, np.count_nonzero(counts[:, 0]))].tolist()
         found = {"error_rate": EditDistance().add(counts).read(), "bleu": BLEU().update(predicted, expected).read()}
         return Report(
             len(data),
@@ -168,11 +167,8 @@ class Generate(_SequenceTask):
         return Ragged.from_offsets(values, offsets + np.arange(len(offsets), dtype=np.int32))
 
     def training_arguments(self, targets: Ragged) -> tuple[Ragged]:
-        return (
-            Ragged(
-                jnp.where(ops.sequence_positions(targets).values > 0, jnp.roll(targets.values, 1), 0), targets.offsets
-            ),
-        )
+        previous = jnp.where(ops.sequence_positions(targets).values > 0, jnp.roll(targets.values, 1), 0)
+        return (Ragged(previous, targets.offsets),)
 
     def check(self, outputs: Any, examples: int) -> None:
         if not isinstance(outputs, ops.Hypotheses):

@@ -16,7 +16,7 @@ import numpy as np
 
 from fnets import ops
 from fnets._core import Ragged, count_of, describe, is_array, is_ragged, offsets_of, show, show_all, widen
-from fnets.data import IGNORED_TAG, Dataset, first_with_label, forms_of, label_counts, word_offsets
+from fnets.data import IGNORED_TAG, Dataset, first_with_label, forms_of, label_counts, text_and_offsets
 from fnets.inputs import Words, words_of
 from fnets.metrics import OUTSIDE, PREFIXED, SUFFIXED, ParsedTag, parse_tag
 from fnets.tasks._base import LabelTask
@@ -308,12 +308,7 @@ class Tag(LabelTask):
         """A list of words counts as one text, with a space between each two. Other spans count their frames or ids."""
         if not _is_text(text):
             return [Span(kind, first, last + 1, "") for kind, first, last in _spans_of(tags, self.scheme)]
-        if isinstance(text, str):
-            places = word_offsets(text)
-        else:
-            words = list(map(str, text))
-            starts = itertools.accumulate((len(word) + 1 for word in words), initial=0)
-            text, places = " ".join(words), [(start, after - 1) for start, after in itertools.pairwise(starts)]
+        text, places = text_and_offsets(text)
         bounds = ((kind, places[first][0], places[last][1]) for kind, first, last in _spans_of(tags, self.scheme))
         return [Span(kind, start, end, text[start:end]) for kind, start, end in bounds]
 

@@ -71,7 +71,7 @@ def threshold_for(goal: Goal, curve: Curve, whose: str) -> float:
         return 0.5
     if goal.measure == "f1":
         return float(curve.thresholds[curve.f1.argmax()])
-    wanted, other = (curve.precision, curve.recall)[:: 1 if goal.measure == "precision" else -1]
+    wanted, other = (curve.precision, curve.recall) if goal.measure == "precision" else (curve.recall, curve.precision)
     if wanted.max() < goal.least:
         warnings.warn(
             f"No threshold gives {whose} a {goal.measure} of {goal.least:.1%} on these examples. Chose that of the "

@@ -153,7 +153,9 @@ class ColumnPacker:
         value, form, data = self.check(cell, position, keeps_words=keeps_words)
         self._form = self._form or form
         if form and form != self._form:
-            remedy = " If all are series of numbers, name the kind 'vectors'." * ("vectors" in (form, self._form))
+            remedy = (
+                " If all are series of numbers, name the kind 'vectors'." if "vectors" in (form, self._form) else ""
+            )
             raise ValueError(
                 f"{self._where(position)} is {_FORMS[form]}, but the first one is {_FORMS[self._form or form]}. "
                 f"Give them all in one form.{remedy}"

@@ -110,7 +110,7 @@ def read_conll(lines: Lines, request: Request) -> Source:
         if any(not -width <= c < width for c in wanted) or len({c % width for c in wanted}) < len(wanted):
             raise ValueError(
                 f"Line {number} of {lines.name} has {count_of(width, 'column')}, so the word cannot be "
-                f"in column {word}{f' and the tag in column {tag}' * request.labelled}. Columns count from 0."
+                f"in column {word}{f' and the tag in column {tag}' if request.labelled else ''}. Columns count from 0."
             )
 
     def records() -> Iterator[Record]:

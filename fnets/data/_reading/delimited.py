@@ -25,6 +25,7 @@ from fnets.data._reading.source import Record, Request, Source, lines_of, text_g
 
 _AS_LINES = " If each line is one text, give the format 'lines' (--format lines)."
 _NO_HEADER = "give header=False (--no-header)"
+_REPEATED_HEADER = "Skipped {rows} in which the header is repeated"
 
 Chosen = tuple[list[int], int | None]
 
@@ -176,19 +177,18 @@ def _records(
     blank: list[int] = []
     for line, cells in rows:
         if len(cells) > width and any(cell.strip() for cell in cells[width:]):
+            expected = f"the header has {width} with a name" if is_header else f"the first row has {width}"
             raise ValueError(
-                f"Line {line} of {name} has {len(cells)} cells, but the {'header' if is_header else 'first row'} has "
-                f"{width}{' with a name' * is_header}. Put a cell that holds {show(separator)} in quotation marks, or "
-                "name the extra column. separator= and quoting= say how cells are split."
-                + _AS_LINES
-                * (not request.labelled)
+                f"Line {line} of {name} has {len(cells)} cells, but {expected}. Put a cell that holds "
+                f"{show(separator)} in quotation marks, or name the extra column. separator= and quoting= say how "
+                f"cells are split.{'' if request.labelled else _AS_LINES}"
             )
-        if (
-            label is None
-            and request.labelled
-            and ((is_header and cells[:width] == header) or not any(map(str.strip, cells)))
-        ):
-            continue
+        if label is None and request.labelled:  # Pairs, which need no label.
+            if is_header and cells[:width] == header:
+                request.notices.count(_REPEATED_HEADER, line)
+                continue
+            if not any(map(str.strip, cells)):
+                continue
         if label is None:
             if width == 1 and not cells:  # An empty text, unless the file ends with it.
                 blank.append(line)
@@ -212,7 +212,7 @@ def _records(
         elif len(cells) <= max(last, label):
             request.notices.count("Skipped {rows} with no label or no text, for want of cells", line)
         elif is_header and cells[last].lstrip("\ufeff") == header[last] and cells[label] == header[label]:
-            request.notices.count("Skipped {rows} in which the header is repeated", line)
+            request.notices.count(_REPEATED_HEADER, line)
         else:
             if len(cells) < width:
                 request.notices.count("Read {rows} with fewer cells than the header", line)

@@ -120,11 +120,10 @@ def _numbered_tags(seen: _Seen) -> str | None:
         return None
     remedy = "Give their names as label_names= (--label-names)"
     if seen.inputs == "ids" and seen.is_guessed:
+        spans = f" Tags that are numbers have no spans. {remedy}." if seen.form == "per word" else ""
         return (
             f"The inputs and the labels of {seen.name} are both lists of numbers, and were read for the task "
-            f"{seen.data.task!r}. Say which is meant with task='tag', 'multilabel' or 'generate' (--task)."
-            + f" Tags that are numbers have no spans. {remedy}."
-            * (seen.form == "per word")
+            f"{seen.data.task!r}. Say which is meant with task='tag', 'multilabel' or 'generate' (--task).{spans}"
         )
     if seen.form == "per word" and seen.inputs == "words":
         return f"The tags of {seen.name} are numbers, so their spans cannot be found or scored. {remedy}."

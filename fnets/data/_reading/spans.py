@@ -10,7 +10,7 @@ from fnets._core import show
 from fnets.data._limits import MAX_LENGTH, too_long
 from fnets.data._reading.source import BadCell, Record, Request, Source, plain
 from fnets.data._reading.structure import annotation_in, is_blank
-from fnets.data._words import word_offsets
+from fnets.data._words import text_and_offsets
 
 _STARTS, _ENDS, _TYPES = ("start", "start_offset"), ("end", "end_offset"), ("label", "labels", "type")
 _FORMS = "Give each as [start, end, type], or as an object with 'start', 'end' and 'label'"
@@ -84,21 +84,13 @@ def _without_overlaps(spans: list[_Span], size: int, count: Callable[[str], None
     return kept
 
 
-def _places(value: Any) -> tuple[str, list[tuple[int, int]]]:
-    """The text, and where its words are. A list of words counts as one text, with a space between each two."""
-    if not isinstance(value, list):
-        return value or "", word_offsets(value or "")
-    starts = itertools.accumulate((len(str(word)) + 1 for word in value), initial=0)
-    return " ".join(map(str, value)), [(start, after - 1) for start, after in itertools.pairwise(starts)]
-
-
 def _tagged(value: Any, items: Any, count: Callable[[str], None]) -> tuple[list[str], list[str]]:
     if not isinstance(items, list | tuple):
         raise BadCell(f"is {show(items, 60)}, but the rows above have lists of spans. {_FORMS}")
     accepted = [x for x in items if not isinstance(x, Mapping) or x.get("answer") in (None, "accept")]
     if len(accepted) < len(items):
         count("Left out spans that were not accepted, in {rows}")
-    (text, places), spans = _places(value), [span for item in accepted for span in _parse(item)]
+    (text, places), spans = text_and_offsets(value or ""), [span for item in accepted for span in _parse(item)]
     if isinstance(value, list) and not all(span.text for span in spans):
         raise BadCell("has offsets that may count words or characters. Name the column of whole texts as the text")
     spans = _without_overlaps([_placed(span, text, count) for span in spans], len(text), count)

@@ -39,7 +39,9 @@ def tidy_labels(labels: list[Any], place: Callable[[int], str], request: Request
     spelling = {name: _trimmed(group[0]) for group in groups.values() for name in group}
 
     odd = [name for group in groups.values() for name in group if len(group) > 1 and name != spelling[name]]
-    changes = ", ".join(f"{show(name)} as {show(spelling[name])}" for name in odd[:5]) + ", ..." * (len(odd) > 5)
+    changes = ", ".join(f"{show(name)} as {show(spelling[name])}" for name in odd[:5]) + (
+        ", ..." if len(odd) > 5 else ""
+    )
     remedy = "If they are different classes, give merge_labels=False (--no-merge-labels)"
     report(odd, f"Some labels differ only in case or spacing. Read {changes}", remedy)
     if not mostly_distinct(len(groups), counts.total()):
