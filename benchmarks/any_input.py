@@ -1,4 +1,4 @@
-"""Default settings on four public sets, scored through the artifact. Writes the table of docs/inputs.md.
+"""Default settings on four public sets, scored through the artifact.
 
 python benchmarks/any_input.py [--data FOLDER] [--seeds N]
 """

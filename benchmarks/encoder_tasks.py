@@ -1,4 +1,4 @@
-"""Default settings of pretrained encoders on public sets. Writes the accuracy table of docs/pretrained.md.
+"""Default settings of pretrained encoders on public sets.
 
 python benchmarks/encoder_tasks.py [--data FOLDER] [--only NAME ...] [--seed N]
 

@@ -1,4 +1,4 @@
-"""Default settings on the public sets whose answers are sequences. Writes the accuracy table of docs/sequences.md.
+"""Default settings on the public sets whose answers are sequences.
 
 python benchmarks/sequences.py [--data FOLDER] [--keep FOLDER] [--only NAME ...]
 

@@ -1,4 +1,4 @@
-"""Seq2Seq on Multi30k beside the same net in PyTorch and CTranslate2. Writes the speed table of docs/sequences.md.
+"""Seq2Seq on Multi30k beside the same net in PyTorch and CTranslate2.
 
 python benchmarks/translation.py MODEL [--data FOLDER] [--rounds N] [--only train|search]
 

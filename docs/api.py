@@ -12,7 +12,7 @@ PAGES = {
     "fnets.training": "training.md",
     "fnets.inputs": "inputs.md",
     "fnets.tasks": "own-models.md",
-    "fnets.inference": "training.md",
+    "fnets.inference": "artifacts.md",
     "fnets.models": "models.md",
     "fnets.layers": "operators.md",
     "fnets.ops": "operators.md",
@@ -21,8 +21,8 @@ PAGES = {
     "fnets.optimizers": "gradients.md",
     "fnets.export": "artifacts.md",
     "fnets.concurrency": "concurrency.md",
-    "fnets.plots": "attention.md",
-    "fnets.sklearn": "sklearn.md",
+    "fnets.plots": None,
+    "fnets.sklearn": "classify.md",
 }
 RETURNED = {"Dataset", "Explanation", "Function", "Gradients", "Model", "Ragged", "Report", "State", "StepResult"}
 RETURNED |= {"KeyValueCache", "StaticSequence", "Task", "Tokenizer"}

@@ -32,7 +32,7 @@ def random_params(module, *inputs, seed=0):
 
 
 def stored(form, table, index, *offsets):
-    """The tokens `table[index]`, as a dictionary, or plain with NaN for filler."""
+    """The tokens `table[index]`, as a dictionary, or plain with NaN for padding."""
     if form == "dictionary":
         return Ragged(dictionary(table, index), offsets)
     real = jnp.arange(index.shape[0], dtype=jnp.int32) < offsets[-1][-1]

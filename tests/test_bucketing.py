@@ -31,8 +31,8 @@ def test_an_epoch_needs_few_shapes(batch_size):
 
 def test_a_costly_model_earns_snug_shapes():
     cheap, costly = (list(chosen(buckets(cost), 600, 16))[300:] for cost in (0, 10**8))
-    filler = [np.mean([shape[0] / tokens for tokens, shape in run]) for run in (cheap, costly)]
-    assert filler[1] < 1.15 < filler[0]
+    padding = [np.mean([shape[0] / tokens for tokens, shape in run]) for run in (cheap, costly)]
+    assert padding[1] < 1.15 < padding[0]
 
 
 def test_a_restored_state_chooses_the_same_shapes():

@@ -55,6 +55,11 @@ def test_routines(run):
     assert run("routines.py") == ["on the host: 30.0", "under jit: 30.0", "its derivative: 20.0"]
 
 
+def test_pipeline(run):
+    first, second = (line.split() for line in run("pipeline.py"))
+    assert first[1] != second[1] and max(float(first[-1]), float(second[-1])) < 1e-4
+
+
 def test_recommender(run):
     assert float(re.match(r"rmse ([\d.]+)", run("recommender.py")[-1])[1]) < 0.4
 

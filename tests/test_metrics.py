@@ -57,7 +57,7 @@ def test_batches_merges_and_devices_give_the_same_totals(name):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_counts_export_with_symbolic_sizes_and_ignore_filler(name):
+def test_counts_export_with_symbolic_sizes_and_ignore_padding(name):
     make, batch = CASES[name]
     expected = real_entries(make().count(*batch))
     is_ragged, offsets = isinstance(batch[0], Ragged), offsets_of(LENGTHS)

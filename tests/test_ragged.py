@@ -76,7 +76,7 @@ def test_under_jit_a_length_beyond_the_padding_takes_nothing_from_other_sequence
     assert found.to_list() == [[1, 2], [], [5]]
 
 
-def test_sizes_share_few_shapes_with_little_filler():
+def test_sizes_share_few_shapes_with_little_padding():
     sizes = {n: len(Ragged.from_offsets(np.zeros(n, np.int32), [0, n]).values) for n in range(1025, 2049)}
     assert len(set(sizes.values())) == 4
     assert all(n <= capacity < 1.25 * n for n, capacity in sizes.items())
@@ -99,7 +99,7 @@ def test_batches_of_different_capacities_combine():
     assert (small + large).to_list() == (large + small).to_list() == [[11, 22], [33]]
 
 
-def test_gradients_come_back_as_a_ragged_with_zeros_for_filler():
+def test_gradients_come_back_as_a_ragged_with_zeros_for_padding():
     x = Ragged.from_sequences([[1.0, 4.0], []])
     gradient = jax.jit(jax.grad(lambda x: ops.sequence_pool(x.map(jnp.sqrt), "sum").sum(), allow_int=True))(x)
     assert gradient.values.tolist() == [0.5, 0.25] + [0] * 6

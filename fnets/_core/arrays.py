@@ -100,7 +100,7 @@ def take_rows(rows: Any, index: Any) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=1)
 def owners(offsets: Any, capacity: Size) -> jax.Array:
-    """For each of `capacity` rows, the sequence that holds it; filler gets the number of sequences."""
+    """For each of `capacity` rows, the sequence that holds it; padding gets the number of sequences."""
     offsets, row = jnp.asarray(offsets), iota(capacity)
     last = offsets.shape[0] - 1
     if is_static(last) and last <= _FEW_SEQUENCES:

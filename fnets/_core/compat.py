@@ -52,7 +52,7 @@ def _are_supported(*options: tuple[str, object]) -> bool:
 
 def supported_options(options: Mapping[str, object]) -> dict[str, Any]:
     """Those of these compiler options that this XLA has. To ask costs a compilation, so the first asks for all."""
-    if not options or _are_supported(*(COMPILE_QUICKLY | RUN_ON_ONE_CORE).items()):
+    if not options or _are_supported(*sorted({**options, **COMPILE_QUICKLY, **RUN_ON_ONE_CORE}.items())):
         return dict(options)
     return {name: value for name, value in options.items() if _are_supported((name, value))}
 

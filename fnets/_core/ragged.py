@@ -85,8 +85,8 @@ def _from_both_sides(operation: Callable[[Any, Any], Any]) -> tuple[Callable[...
 class Ragged:
     """A batch of sequences, stored end to end. To JAX it is the pytree `(values, offsets)`.
 
-    Build one with `from_sequences`, `from_offsets` or `from_padded`. They add filler rows after the last token, so that
-    batches of about the same size share one compilation. Filler reaches no result and no gradient. Arithmetic,
+    Build one with `from_sequences`, `from_offsets` or `from_padded`. They add rows of padding after the last token, so that
+    batches of about the same size share one compilation. Padding reaches no result and no gradient. Arithmetic,
     comparisons and the logical operators work on each token.
 
     >>> words = Ragged.from_sequences([[4, 7], [], [9, 1, 1]])
@@ -100,7 +100,7 @@ class Ragged:
     __array_ufunc__ = None  # Makes NumPy leave `array * ragged` to this class.
 
     def __init__(self, values: Any, offsets: tuple[Any, ...] = ()) -> None:
-        """Wrap the arrays as they are. Rows past the last offset are filler. Only the `from_*` methods validate."""
+        """Wrap the arrays as they are. Rows past the last offset are padding. Only the `from_*` methods validate."""
         if isinstance(values, list) or not len(offsets):
             raise TypeError("Build a Ragged with Ragged.from_sequences, Ragged.from_offsets or Ragged.from_padded.")
         self._store, self._offsets = values, tuple(offsets)
@@ -172,7 +172,7 @@ class Ragged:
 
     @property
     def values(self) -> Array:
-        """All tokens end to end, `[capacity, ...]`. Rows from `offsets[-1][-1]` on are filler."""
+        """All tokens end to end, `[capacity, ...]`. Rows from `offsets[-1][-1]` on are padding."""
         return keep_rows(is_real(self), self._store.decode()) if isinstance(self._store, Lookups) else self._store
 
     @property
@@ -224,7 +224,7 @@ class Ragged:
             return Ragged(dataclasses.replace(store, pending=(*store.pending, function)), self.offsets)
         real = is_real(self)
         arguments = [self.values, *(aligned(other, self, "Ragged.map", "each argument").values for other in others)]
-        # Filler is given a real token to compute on: zeros would send NaN back through a normalisation.
+        # Padding is given a real token to compute on: zeros would send NaN back through a normalisation.
         result = function(*(keep_rows(real, rows, keep_rows(real[:1], rows[:1], 1)) for rows in arguments))
         if not is_array(result) or result.shape[:1] != real.shape:
             raise ValueError(
@@ -407,7 +407,7 @@ def capacity(x: Ragged) -> Size:
 
 
 def is_real(x: Ragged) -> jax.Array:
-    """Which rows are tokens rather than filler, `[capacity]`."""
+    """Which rows are tokens rather than padding, `[capacity]`."""
     return iota(capacity(x)) < x.offsets[-1][-1]
 
 
@@ -472,7 +472,7 @@ def jit_stored(function: Callable[..., Any], **options: Any) -> Callable[..., An
 
 
 def distinct_rows(x: Ragged) -> tuple[jax.Array, jax.Array]:
-    """Rows without filler, and an index such that token t is `rows[index[t]]`."""
+    """Rows without padding, and an index such that token t is `rows[index[t]]`."""
     store = x._store if is_dictionary(x) else dictionary(keep_rows(is_real(x), x.values), iota(capacity(x)))
     return jnp.asarray(store.tables[0]), jnp.asarray(store.indices[0])
 
@@ -501,7 +501,7 @@ def zero_unused_rows(x: Ragged) -> Ragged:
 
 
 def take_tokens(x: Ragged, source: Any, offsets: tuple[Any, ...], *, takes_all: bool = False) -> Ragged:
-    """A batch with these offsets whose token t is token `source[t]` of `x`. The sources of filler are ignored.
+    """A batch with these offsets whose token t is token `source[t]` of `x`. The sources of padding are ignored.
 
     `takes_all` promises that no token of `x` is left out.
     """
@@ -514,7 +514,7 @@ def take_tokens(x: Ragged, source: Any, offsets: tuple[Any, ...], *, takes_all: 
 
 
 def select_sequences(x: Ragged, which: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
-    """On the host: the values and offsets of these sequences, without filler."""
+    """On the host: the values and offsets of these sequences, without padding."""
     levels = []
     for offsets in map(np.asarray, x.offsets):
         starts = offsets[which]

@@ -5,7 +5,7 @@ treats every row alike and alone then runs on the distinct rows. A convolution o
 lookups, one for each tap. It stays in that form, with any activation pending, because a max pool that follows needs
 the gradient of one token for each sequence and filter, not of all.
 
-Every row of a table is safe to compute on, and every index is within its table, those of filler too.
+Every row of a table is safe to compute on, and every index is within its table, those of padding too.
 """
 
 import dataclasses

@@ -184,7 +184,7 @@ def plain_json(value: Any) -> Any:
 
 
 def real_arrays(result: Any) -> dict[str, np.ndarray]:
-    """A result's arrays by name, without filler."""
+    """A result's arrays by name, without padding."""
     arrays = {}
     for name, x in Nesting(result, "result").flatten(result).items():
         if is_ragged(x):

@@ -59,11 +59,11 @@ def explaining_failures() -> Iterator[None]:
 def from_first_process(data: bytes) -> bytes:
     """The bytes of process 0, in every process."""
     size = int(multihost_utils.broadcast_one_to_all(np.int32(ceil_div(len(data), 4))))
-    spare = int(multihost_utils.broadcast_one_to_all(np.int32(-len(data) % 4)))
+    padding = int(multihost_utils.broadcast_one_to_all(np.int32(-len(data) % 4)))
     if size == 0:
         return b""
-    words = np.frombuffer(data + bytes(spare), np.int32) if jax.process_index() == 0 else np.zeros(size, np.int32)
-    return np.asarray(multihost_utils.broadcast_one_to_all(words)).tobytes()[: 4 * size - spare]
+    words = np.frombuffer(data + bytes(padding), np.int32) if jax.process_index() == 0 else np.zeros(size, np.int32)
+    return np.asarray(multihost_utils.broadcast_one_to_all(words)).tobytes()[: 4 * size - padding]
 
 
 def in_any_process(flag: bool) -> bool:

@@ -163,7 +163,7 @@ class Signature:
 
     @property
     def capacities(self) -> list[str]:
-        """The symbols that measure room, which may hold filler: all of a Ragged's but its number of sequences."""
+        """The symbols that measure room, which may hold padding: all of a Ragged's but its number of sequences."""
         ragged = (port for port in self.inputs if port.form != "dense")
         sizes = (spec.shape[0] for port in ragged for spec in port.arrays if spec is not port.arrays[-port.levels])
         return [size.removesuffix(" + 1") for size in sizes if isinstance(size, str)]

@@ -27,6 +27,16 @@ def pretrained(
     Transformers files, and without those takes the mean. To train a new head, give `fit` a
     `fnets.models.Encoder.from_pretrained(source)`.
 
+    It reads a model's files as Sentence Transformers 6.3 and Transformers 5.27 do, and an artifact keeps the settings.
+
+    - It applies the length limit and the side of truncation, lower-casing and the tokenizer's other options, added
+      tokens, the default prompt, pooling by the mean or `[CLS]`, Normalize, and `truncate_dim`.
+    - It refuses, by name, other steps such as Dense, other pooling, `model_args` that choose other weights, custom
+      code, adapters, quantized weights, `pytorch_model.bin`, relative positions in BERT, scaled rotary positions,
+      tokenizers that need MeCab, special tokens in another layout, and an activation of a score other than a sigmoid.
+    - It leaves out any other head, such as that of a masked language model. The model then embeds.
+    - A text that spells out the padding token gets ordinary positions, where RoBERTa and MPNet would skip one.
+
     Args:
         source: a name such as "sentence-transformers/all-MiniLM-L6-v2", or a folder that Transformers saved.
         revision: the commit, tag or branch to download.

@@ -1,6 +1,6 @@
 """Transformer blocks, for encoders and decoders.
 
-Batches come in a few shapes, so many of their rows are filler, and a transformer's time goes into products over rows.
+Batches come in a few shapes, so many of their rows are padding, and a transformer's time goes into products over rows.
 On a CPU, all in a block that treats rows alone therefore runs a chunk at a time, in a loop that ends with the last real
 token. The feed-forward net's wide values then also stay in the cache. Such a loop has no derivative, so that is taken
 from the same function on all rows.

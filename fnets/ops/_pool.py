@@ -53,7 +53,7 @@ _KINDS = ("sum", "average", "sqrt", "max", "first", "last")
 
 
 class _Blocks(NamedTuple):
-    owner: jax.Array  # [blocks]; spare blocks have the number of sequences.
+    owner: jax.Array  # [blocks]; blocks of padding have the number of sequences.
     start: jax.Array  # [blocks], the first token.
     end: jax.Array  # [blocks], one past the sequence's last token.
 

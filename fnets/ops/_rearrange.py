@@ -40,7 +40,7 @@ from fnets._core import (
 
 
 def locate(offsets: Any, tokens: Size) -> tuple[jax.Array, jax.Array]:
-    """The sequence of each token and its position there. Filler counts as part of the last sequence."""
+    """The sequence of each token and its position there. Padding counts as part of the last sequence."""
     owner = jnp.minimum(owners(offsets, tokens), jnp.maximum(offsets.shape[0] - 2, 0))
     return owner, iota(tokens) - take_rows(offsets, owner)
 

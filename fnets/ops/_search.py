@@ -219,6 +219,9 @@ def beam_search(
 ) -> Hypotheses:
     """The `n_best` likeliest continuations of each sequence, the best first, as a Ragged of two levels.
 
+    A hypothesis can end only while it is among the `beam` best of its step. A sequence is done when no hypothesis could
+    still enter its `n_best`. Once `beam` have ended, the others are judged at their present length.
+
     >>> table = jnp.log(jnp.array([[0.0, 0.6, 0.4], [0.5, 0.3, 0.2], [0.9, 0.05, 0.05]]))
     >>> def step(state, tokens):
     ...     return state, table[tokens]

@@ -105,7 +105,7 @@ def fit(
         inputs: likewise one of `fnets.inputs`, for the one input; or columns and their kinds, as `fnets.read` takes.
         batch_size: examples in a batch, over all devices.
         batch_tokens: fill each batch up to this many tokens instead.
-        even_batches: give every batch its share of long and short examples, which spares padding.
+        even_batches: give every batch its share of long and short examples, which needs less padding.
         accumulate: batches that make one update. They run in turn, so they need the memory of one.
         optimizer: an optax optimizer, or a function from a learning rate to one, such as `optax.adam`.
         learning_rate: a number, or an optax schedule.

@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 
 from fnets import Model, Ragged, inputs, models, tasks
+from fnets._core import COMPILE_QUICKLY
 from fnets._core.archive import read_archive, write_archive
 from fnets._engine import Replicas
 from fnets.data import Tokenizer
@@ -36,9 +37,9 @@ def untrained(module, task="classify", labels=LABELS, tokenizer=True):
     return dataclasses.replace(model, temperature=0.7)
 
 
-def quick_compile(replicas, function, *, donate=False, quickly=False, compile=Replicas.compile):
+def quick_compile(replicas, function, options, *, donate=False, compile=Replicas.compile):
     """To put in the place of `Replicas.compile`."""
-    return compile(replicas, function, donate=donate, quickly=True)
+    return compile(replicas, function, COMPILE_QUICKLY, donate=donate)
 
 
 def built_in(name):

@@ -120,7 +120,7 @@ def test_a_bad_input_is_named(many, change, kind, message):
         many(**random_inputs(0) | change)
 
 
-def test_the_mean_of_2_and_4_with_filler_is_3_and_a_jitted_function_will_do(tmp_path):
+def test_the_mean_of_2_and_4_with_padding_is_3_and_a_jitted_function_will_do(tmp_path):
     mean = jax.jit(lambda _, x: ops.sequence_pool(x, "mean"))
     loaded = round_trip(mean, None, tmp_path / "f", inputs={"x": Ragged.from_sequences([[1.0]])})
     assert loaded(x=[[2.0, 4.0]]).tolist() == [3] and loaded(x=[[]]).tolist() == [0]

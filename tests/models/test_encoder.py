@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 import fnets
 from fnets import Ragged
-from fnets._cli import commands, parser
+from fnets._cli import parser, training
 from fnets.models import Encoder
 from tests.models.bert_folder import LAYERS, WIDTH, Folder, softmax
 from tests.support import assert_close
@@ -40,7 +40,7 @@ def test_a_long_text_is_cut_inside_the_function_too(tmp_path):
     assert_close(list(states), [folder.states(text[:4]) for text in ids])
 
 
-def test_the_loop_that_skips_filler_gives_the_results_and_gradients_of_training_mode(tmp_path):
+def test_the_loop_that_skips_padding_gives_the_results_and_gradients_of_training_mode(tmp_path):
     Folder(tmp_path, hidden_dropout_prob=0.0)
     model, rng = fnets.pretrained(tmp_path), np.random.default_rng(0)
     ids = Ragged.from_sequences([rng.integers(4, 13, n) for n in rng.integers(0, 7, 70)])
@@ -120,7 +120,7 @@ def test_training_only_the_head_leaves_the_encoder_alone(tmp_path):
         ["train", "-", "-o-", f"--model={tmp_path}", "--head-only", "--dropout=0"]
     )
     data = [("good", "pos"), ("a bad film", "neg"), ("", "pos")] * 4
-    model = fnets.fit(commands._module(options.model, options), data, **SETTINGS | {"learning_rate": 0.1})
+    model = fnets.fit(training._module(options.model, options), data, **SETTINGS | {"learning_rate": 0.1})
     assert_close(model.params["encoder"], fnets.pretrained(tmp_path).params["encoder"], 0)
     assert model.history[-1]["accuracy"] == 1
 

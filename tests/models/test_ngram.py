@@ -82,8 +82,8 @@ def assert_agrees_with_twin(module, params, sequences, x):
     def with_gradients(function):
         return jax.jit(lambda w, *rest: (function(w, *rest), jax.grad(lambda w: jnp.sin(function(w, *rest)).sum())(w)))
 
-    filler = [module.vocab_size - 1, 3, -7, 9999, 1] * 4
-    words = Ragged(np.array([*itertools.chain(*sequences), *filler], np.int32), (offsets_of(map(len, sequences)),))
+    padding = [module.vocab_size - 1, 3, -7, 9999, 1] * 4
+    words = Ragged(np.array([*itertools.chain(*sequences), *padding], np.int32), (offsets_of(map(len, sequences)),))
     found = with_gradients(lambda weights, words: module.apply({"params": params | weights}, words))(weights, words)
     assert_close(found, with_gradients(twin)(weights))
 
@@ -96,7 +96,7 @@ def sparse_table(monkeypatch):
 
 
 @pytest.mark.parametrize(("classes", "learned"), [(2, True), (3, False), (16, True), (40, True)])
-def test_values_and_gradients_are_the_twins_whatever_the_filler(classes, learned, monkeypatch, sparse_table):
+def test_values_and_gradients_are_the_twins_whatever_the_padding(classes, learned, monkeypatch, sparse_table):
     monkeypatch.setattr(kernel, "_BLOCK_TOKENS", 16)
     module, params = initialized(np.arange(60) % classes, max_rows=None if learned else 50)
     params = params if learned else jax.eval_shape(module.init, jax.random.key(0), Ragged.from_sequences(BATCH))

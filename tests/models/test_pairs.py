@@ -8,7 +8,7 @@ import pytest
 import scipy.optimize
 
 import fnets
-from fnets._cli import commands, parser
+from fnets._cli import commands, parser, training
 from fnets.inputs import kept_of_pair
 from fnets.models import Encoder
 from fnets.tasks import Classify, Regress
@@ -183,7 +183,7 @@ def test_head_only_tags_regresses_on_pairs_and_takes_a_stream(tmp_path):
 
 
 def test_the_command_line_mentions_encoders_for_very_few_examples(capsys):
-    commands._mention_few_shot(fnets.read(LABELLED * 10))
+    training._mention_few_shot(fnets.read(LABELLED * 10))
     assert not capsys.readouterr().err
-    commands._mention_few_shot(fnets.read(LABELLED))
+    training._mention_few_shot(fnets.read(LABELLED))
     assert "about 4 examples for each label" in capsys.readouterr().err

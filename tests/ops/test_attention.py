@@ -18,7 +18,7 @@ IDENTITIES = {name: {"w": np.eye(n, dtype=np.float32)} for name, n in (("query",
 
 
 def layouts(tile):
-    """Sequences that share a tile, fill one exactly and overrun one, with filler and with none."""
+    """Sequences that share a tile, fill one exactly and overrun one, with padding and with none."""
     rng, capacity = np.random.default_rng(0), tile + 80
     for lengths in ([0, 3, 5, tile + 9, 0, 1, 40], [tile, 1, 0, 30, 30, 19, 0], [0, 0, capacity, 0, 0, 0, 0], [0] * 7):
         yield rng.integers(WORDS, size=capacity, dtype=np.int32), offsets_of(lengths)

@@ -12,7 +12,7 @@ KINDS = ("sum", "average", "sqrt", "max", "first", "last")
 
 
 def batches(block):
-    """Lengths around the edges of a block, with filler and with none, as an index and offsets of one shape."""
+    """Lengths around the edges of a block, with padding and with none, as an index and offsets of one shape."""
     rng, capacity = np.random.default_rng(0), 8 * block
     for lengths in (
         [0, block - 1, block, block + 1, 0, 1, 3 * block + 2, 0],
@@ -113,7 +113,7 @@ def test_max_pool_keeps_nan_and_infinities(tuning):
     np.testing.assert_array_equal(ops.sequence_pool(x, "max"), [np.nan, -np.inf, np.inf, np.nan, 3])
 
 
-def test_the_mean_ignores_filler_eagerly_under_jit_and_exported():
+def test_the_mean_ignores_padding_eagerly_under_jit_and_exported():
     values, offsets = np.array([2, 4, np.nan, 99], np.float32), np.array([0, 2], np.int32)
 
     def mean(values, offsets):

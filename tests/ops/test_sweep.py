@@ -1,6 +1,6 @@
 """The first promise, for every operator and layer: a sequence's result and gradient are its own.
 
-They depend neither on its batch mates nor on filler, nor on how the batch is stored. The same calls are then exported,
+They depend neither on its batch mates nor on padding, nor on how the batch is stored. The same calls are then exported,
 traced in other dtypes, and put through JAX's transformations.
 """
 
@@ -59,7 +59,7 @@ def rows_of(out, slot):
 
 
 def own_sum(outputs, slot, poison=0.0):
-    """A nonlinear sum of the results of one example. All other rows, filler too, get `poison` as their cotangent."""
+    """A nonlinear sum of the results of one example. All other rows, padding too, get `poison` as their cotangent."""
     total = jnp.float32(0)
     for out in jax.tree.leaves(outputs, is_leaf=is_ragged):
         if jnp.issubdtype(out.dtype, jnp.floating):
@@ -105,7 +105,7 @@ def test_the_sweep_leaves_nothing_out():
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_sequence_depends_on_nothing_but_itself(name):
-    """Plain batches are flat and have NaN for filler. Dictionary-encoded ones are nested, where the case allows."""
+    """Plain batches are flat and have NaN for padding. Dictionary-encoded ones are nested, where the case allows."""
     rng, spoiled = np.random.default_rng(0), TABLE.copy()
     spoiled[-1] = np.nan
     for sequence in SEQUENCES:

@@ -236,7 +236,9 @@ def test_a_readers_error_reaches_the_caller_and_no_thread_stays():
 
 @pytest.mark.parametrize(("schedule", "expected"), [("linear", [0.5, 1, 0.75]), ("cosine", [0.5, 1, 0.853553])])
 def test_schedules(schedule, expected):
-    rate = Settings(optimizer=lambda rate: rate, learning_rate=1.0, schedule=schedule, warmup=0.2).build_optimizer(10)
+    settings = Settings(optimizer=lambda rate: rate, learning_rate=1.0, schedule=schedule, warmup=0.2)
+    scheduled = settings.build_optimizer(10)
+    rate = scheduled.with_numbers(scheduled.numbers)
     with jax.numpy_dtype_promotion("standard"):
         assert [float(rate(step)) for step in (0, 2, 4, 10)] == pytest.approx([*expected, 0], abs=1e-5)
 

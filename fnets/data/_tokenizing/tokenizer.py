@@ -48,6 +48,9 @@ Block = tuple[list[str], list[int] | None]
 class Tokenizer:
     """Turns texts into ids. Make one with `learn`, `from_file`, `from_words` or `from_json`.
 
+    Its rules and vocabulary are one tokenizer.json of Hugging Face's `tokenizers`. That library's versions 0.23 and 1.0
+    give the same ids, except on about 500 rare characters. A BPE or Unigram file that 1.0 saved needs 1.0.
+
     >>> tokenizer = Tokenizer.learn(["The cat sat.", "The dog sat."])
     >>> tokenizer.tokens("The bird SAT.")
     ['the', '<unk>', 'sat', '.']
@@ -81,6 +84,14 @@ class Tokenizer:
         spelling: bool = False,
     ) -> "Tokenizer":
         """Learn a vocabulary of words in one pass: the most frequent first, and then `<unk>` for all others.
+
+        - Text is normalised to NFKC and lower-cased. Accents stay. Curly quotation marks become straight, `<br />` and
+          control characters become spaces, and invisible hints such as soft hyphens go.
+        - White space separates words. Each punctuation mark, currency sign and emoji is a token, so `don't` is three.
+        - Chinese, Japanese, Lao, Khmer and Burmese give a token for each character, and Thai one for each consonant
+          with its vowels and tone.
+        - A word of more than 100 characters is unknown. Past two million distinct words, or four times `vocab_size`,
+          the rarest are forgotten, so the lowest counts are approximate.
 
         Args:
             texts: Strings, or lists of words.

@@ -28,7 +28,7 @@ from fnets._core import (
 from fnets.data import Dataset, Tokenizer, is_mostly_unspaced, label_counts
 from fnets.models._common import expect_one_sequence
 from fnets.models._ngram.counting import Counts, Spelling, count_ngrams, spell_vocabulary
-from fnets.models._ngram.table import OWN_CLASSES, Table, empty_table, grow_table, with_spare_rows, without_spare_rows
+from fnets.models._ngram.table import OWN_CLASSES, Table, empty_table, grow_table, with_padding, without_padding
 from fnets.ops import add_weighted_rows, current_tuning, first_rows_product, ngram_rows, sum_ngrams
 
 _MOST_ROWS = 2_000_000
@@ -47,10 +47,16 @@ _LOOKUP = ("keys", "rows", "letters", "subwords")
 
 
 class Ngram(nn.Module):
-    """n-grams of words and of characters → known ones, once each → scale → unit length → linear
+    """A linear model over the n-grams of a text's words and characters, and the default for texts.
 
-    Maps a Ragged of word ids to logits `[sequences, classes]`. `fit` chooses the n-grams and their scales from the
-    training examples; after a plain `init`, n-grams of words are hashed straight to rows and all count alike.
+    It maps a Ragged of word ids to logits `[sequences, classes]`. A text is the set of its known n-grams, each with a
+    scale, at a length of 1. A mark stands before the first word, and an unknown word still has its characters' n-grams.
+    `fit` chooses the n-grams and their scales from the training examples. After a plain `init`, n-grams of words are
+    hashed straight to rows and all count alike.
+
+    The default learning rate suits Adagrad, so give one with any other optimizer. The hinge loss that training reports
+    is not on the scale of the validation loss. The last epoch is kept, unless you give `valid`, `valid_fraction` or
+    `patience`, because the few examples that are held out would choose one by luck.
 
     Attributes:
         vocab_size: the number of word ids; `fit` fills it in.
@@ -149,7 +155,7 @@ class Ngram(nn.Module):
             return {"w": np.pad(params["w"], ((0, 0), added)), "b": np.pad(params["b"], added)}
         spelling = _spelling(tokenizer) if "subwords" in params else None
         counts = self._count(ids, targets, rows, spelling)
-        params = without_spare_rows(params)
+        params = without_padding(params)
         room = self.max_rows and max(self.max_rows + 1 - len(params["w"]), 0)
         bias = np.concatenate([params["b"], self._first_bias(targets, counts)[len(params["b"]) :]])
         return self._in_usual_sizes(grow_table(params, counts, spelling, width, room)) | {"b": bias}
@@ -158,7 +164,7 @@ class Ngram(nn.Module):
     def _in_usual_sizes(self, table: Table) -> Table:
         """Tables from other parts of the same data then have the same shapes, and share their compilations."""
         last_id = np.int32(min(expect_count(self.vocab_size, "Ngram", "'vocab_size'"), 2**31) - 1)
-        return (table if self.max_rows else with_spare_rows(table)) | {"last_id": last_id}
+        return (table if self.max_rows else with_padding(table)) | {"last_id": last_id}
 
     @nn.nowrap
     def _orders(self) -> int:

@@ -1,4 +1,11 @@
-"""How much each n-gram counts in a text's vector. docs/ngram.md gives the reasons."""
+"""How much each n-gram counts in a text's vector. No optimizer changes these scales.
+
+The square of a scale is a mix of two measures. For a linear model, that is the same as having both sets of features.
+
+Evidence favours the n-grams that tell the labels apart, as the log-count ratios of naive Bayes do, but it is one number
+for any number of classes. Alone it trusts chance counts, so it gets a smaller part as the labels get more uneven.
+Rarity, a power of the inverse document frequency, needs no labels and keeps every n-gram in play.
+"""
 
 import numpy as np
 

@@ -1,4 +1,13 @@
-"""On the host: the arrays of an `Ngram`. A new table is an empty one that has grown. docs/ngram.md lists them."""
+"""On the host: the arrays of an `Ngram`. A new table is an empty one that has grown.
+
+An n-gram's 32-bit key picks a bucket of four slots, which keeps its most frequent n-grams with their keys. So n-grams
+share no weights, and an unknown one counts for nothing.
+
+    keys, rows          each slot's key, and its row. Row 0 stands for no n-gram
+    scale, w            each row's scale, as a byte, and its weights. Two classes share one column
+    letters, subwords   with characters: each id's letter, if it is one, and the rows of its n-grams
+    columns, common     with many classes: the class of each weight in `w`, and the full weights of the first rows
+"""
 
 from typing import Any
 
@@ -31,17 +40,17 @@ def empty_table(counts: Counts, width: int, *, is_dense: bool) -> Table:
     }
 
 
-def with_spare_rows(table: Table) -> Table:
+def with_padding(table: Table) -> Table:
     """A small table, with rows of zeros after the last n-gram and the last id."""
     if table["w"].size > _MOST_WEIGHTS_TO_ROUND:
         return table
-    spare = {name: round_coarsely(len(x)) - len(x) for name, x in table.items() if name in (*_BY_ROW, *_BY_ID)}
+    missing = {name: round_coarsely(len(x)) - len(x) for name, x in table.items() if name in (*_BY_ROW, *_BY_ID)}
     return table | {
-        name: np.pad(table[name], [(0, n)] + [(0, 0)] * (table[name].ndim - 1)) for name, n in spare.items()
+        name: np.pad(table[name], [(0, n)] + [(0, 0)] * (table[name].ndim - 1)) for name, n in missing.items()
     }
 
 
-def without_spare_rows(table: Table) -> Table:
+def without_padding(table: Table) -> Table:
     if "rows" not in table:  # Each slot is a row.
         return table
     rows = 1 + len(np.trim_zeros(table["scale"][1:], "b"))

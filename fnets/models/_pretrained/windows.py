@@ -26,7 +26,7 @@ from fnets.inputs import kept_of_pair
 class Windows(NamedTuple):
     start: jax.Array  # [windows], the first token.
     length: jax.Array  # [windows], without the special tokens.
-    offsets: jax.Array  # [windows + 1], with them. A spare window is empty.
+    offsets: jax.Array  # [windows + 1], with them. A window of padding is empty.
     capacity: Size
 
 

@@ -111,7 +111,7 @@ def _bias_of_tile(options: _Options, bias: jax.Array, start: jax.Array, at: jax.
     heads, reach, rows, columns = bias.shape[0], bias.shape[1] // 2, options.query_tile, options.key_tile
     distances = at - start - (rows - 1) + iota(rows + columns)
     line = take_rows(bias.T, jnp.clip(distances, -reach, reach) + reach).T
-    skewed = lax.slice_in_dim(jnp.tile(line, (1, rows)), rows - 1, rows - 1 + rows * (rows + columns - 1), axis=1)
+    skewed = lax.dynamic_slice_in_dim(jnp.tile(line, (1, rows)), rows - 1, rows * (rows + columns - 1), axis=1)
     return lax.slice_in_dim(skewed.reshape(heads, rows, rows + columns - 1), 0, columns, axis=2)
 
 
@@ -278,7 +278,7 @@ _attend.defvjp(_attend_forward, _attend_backward)
 
 class _Merged(NamedTuple):
     offsets: jax.Array
-    indices: tuple[jax.Array, ...]  # Each [tokens]: the index of each distinct token, then filler.
+    indices: tuple[jax.Array, ...]  # Each [tokens]: the index of each distinct token, then padding.
     counts: jax.Array  # [tokens]: how many tokens each stands for.
     place: jax.Array  # [tokens]: the distinct token that stands for each token.
 

@@ -100,13 +100,13 @@ def _without_repeats(rows: jax.Array, owner: jax.Array, sequences: Any) -> jax.A
     have its owner too, so they are settled. The others try another hash, and being few, need only three or four rounds.
     """
     count = rows.shape[0]
-    entry, spare = iota(count), 2 * count + sequences
+    entry, unused = iota(count), 2 * count + sequences
 
     def settle(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         salt, state = carry  # An entry that is not settled yet holds minus its row.
         cell = lax.rem(_mix(state.astype(jnp.uint32) + salt), jnp.asarray(2 * count).astype(jnp.uint32))
-        cell = jnp.where(state < 0, cell.astype(jnp.int32) + owner, spare)
-        winners = jnp.full(spare + 1, count, jnp.int32).at[cell].min(entry, mode="promise_in_bounds")
+        cell = jnp.where(state < 0, cell.astype(jnp.int32) + owner, unused)
+        winners = jnp.full(unused + 1, count, jnp.int32).at[cell].min(entry, mode="promise_in_bounds")
         winner = take_rows(winners, cell)
         settled = take_rows(rows, winner) == -state
         return salt + np.uint32(0x3C6EF372), jnp.where(settled, jnp.where(winner == entry, -state, 0), state)
