@@ -1,4 +1,4 @@
-"""Install fnets as a user would, in new environments outside the checkout, and run `fnets demo` in each.
+"""Install fnets as a user would, in new environments outside the checkout, and run the demo and each task there.
 
 From a built wheel with every direct dependency at its lower bound; and from git, on the newest Python here, beside
 Transformers.
@@ -26,6 +26,7 @@ def try_out(folder, python, *requirements):
     subprocess.run([UV, "pip", "install", "--quiet", "--python", folder / "bin/python", *requirements], check=True)
     assert list(folder.glob("lib/*/site-packages/fnets/py.typed")), "py.typed is missing"
     run(folder / "bin/fnets", "demo", cwd=folder)
+    run(folder / "bin/python", ROOT / ".ci/each_task.py", cwd=folder)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,8 @@ import inspect
 import re
 from pathlib import Path
 
+import fnets
+
 PAGES = {
     "fnets": None,
     "fnets.data": "data.md",
@@ -27,6 +29,8 @@ PAGES = {
 RETURNED = {"Dataset", "Explanation", "Function", "Gradients", "Model", "Ragged", "Report", "State", "StepResult"}
 RETURNED |= {"KeyValueCache", "StaticSequence", "Task", "Tokenizer"}
 """Classes whose constructors are not public."""
+OPEN_CLASSES = (fnets.inputs.Input, fnets.tasks.Task)
+HOOKS_OF_FIT = set(re.findall(r"^\| `(\w+)\(", Path(__file__).with_name("models.md").read_text(), re.MULTILINE))
 
 
 def _parameters(thing):
@@ -48,8 +52,13 @@ def _parameters(thing):
     return f"({', '.join(parts)})"
 
 
+def _first_sentence(text):
+    return re.split(r"(?<=[^.]\.) (?=[A-Z`])", text)[0]
+
+
 def _entry(name, thing, indent="", called=True):
-    summary = " ".join((inspect.getdoc(thing) or "").split("\n\n")[0].split())
+    paragraph = " ".join((inspect.getdoc(thing) or "").split("\n\n")[0].split())
+    summary = getattr(thing, "__deprecated__", None) or _first_sentence(paragraph)
     return f"{indent}- `{name}{_parameters(thing) if called else ''}`" + (f": {summary}" if summary else "")
 
 
@@ -57,7 +66,7 @@ def _attributes(kind):
     """A line for each entry under "Attributes:" in the docstring, and for each field that has none."""
     section = inspect.getdoc(kind).partition("Attributes:\n")[2].split("\n\n")[0]
     entries = re.findall(r"^    (\w[\w, ]*): (.*(?:\n {8}.*)*)", section, re.MULTILINE)
-    described = {tuple(names.split(", ")): " ".join(text.split()) for names, text in entries}
+    described = {tuple(names.split(", ")): _first_sentence(" ".join(text.split())) for names, text in entries}
     fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
     if others := [name for name in fields if name[0] != "_" and not any(name in names for names in described)]:
         described[tuple(others)] = ""
@@ -78,7 +87,10 @@ def _entries(name, thing):
         if base.__module__.startswith("fnets")
         for key, value in vars(base).items()
     }
+    listed_elsewhere = next((dir(base) for base in OPEN_CLASSES if base in thing.__mro__[1:]), ())
     for key, value in own.items():
+        if key in listed_elsewhere or (key in HOOKS_OF_FIT and thing.__module__.startswith("fnets.models")):
+            continue
         if key == "__call__":
             yield f"  - called with `{_parameters(value)}`"
         elif not key.startswith(("_", "tree_")) and key not in ("setup", *getattr(thing, "__dataclass_fields__", ())):
@@ -92,7 +104,8 @@ def reference():
     lines = [
         "# API reference",
         "",
-        "Every public name. `help(name)` gives shapes and details. `python docs/api.py` writes this page.",
+        "Every public name. `help(name)` gives shapes and details. Tasks and inputs have the methods of `Task` and "
+        "`Input`. `python docs/api.py` writes this page.",
     ]
     seen = {}
     for module_name, page in PAGES.items():

@@ -11,11 +11,11 @@ import pytest
 
 import fnets
 from fnets import _cli
-from fnets._cli import cluster, commands, output, process
+from fnets._cli import cluster, commands, output, process, training
 from fnets._engine import replicas
 from fnets.data import Found
 from fnets.inputs import _tokens
-from tests.export.specimens import MODULES, untrained
+from tests.export.specimens import MODULES, built_in, untrained
 from tests.training.tiny import examples
 
 pytestmark = pytest.mark.usefixtures("shared_compilations")
@@ -297,3 +297,40 @@ def test_process_0_listens_where_jax_would(monkeypatch, host, given, expected):
 
 def test_without_a_task_the_last_of_several_label_flags_counts(run):
     assert json.loads(run("evaluate m.fnets test.csv --label nothing --label label --json")[1])["examples"] == 10
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "expected"),
+    [
+        ("a|'x|y'\nb|'z'\n", "--separator | --quoting ' --no-header --text 1 --label 0", [("x|y", "a"), ("z", "b")]),
+        ("p,q\ntext,label\nfine,a\n", "--header 2 --format csv", [("fine", "a")]),
+        ("text,label\nfine,1\ndull,0\n", "--label-names no yes", [("fine", "yes"), ("dull", "no")]),
+        ("text,label\nfine,a\ndull,A\n", "--no-merge-labels", [("fine", "a"), ("dull", "A")]),
+        ("text,p,q\nx,1,0\ny,1,1\n", "--label p --label q --task multilabel", [("x", ["p"]), ("y", ["p", "q"])]),
+        ("n,word,tag\n1,a,O\n1,b,B-X\n2,c,O\n", "--sentence n", [(["a", "b"], ["O", "B-X"]), (["c"], ["O"])]),
+    ],
+)
+def test_the_options_of_read_are_flags(run, folder, monkeypatch, content, flags, expected):
+    class Read(BaseException):
+        pass
+
+    def fit(module, data, **_):
+        raise Read(list(data))
+
+    monkeypatch.setattr(training, "fit", fit)
+    (folder / "table.txt").write_text(content)
+    with pytest.raises(Read) as read:
+        run(f"train table.txt -o never.fnets {flags}")
+    assert read.value.args[0] == expected
+
+
+@pytest.mark.parametrize(("flag", "name"), [("--json", "tagged.jsonl"), ("--csv", "tagged.csv")])
+def test_a_taggers_answers_can_be_read_back(run, folder, flag, name):
+    model, texts = built_in("Tagger"), ["w1 w2, w3  w4", "w5 😀 w6", "=w7 w8 w9 w10 w11"]
+    fnets.save(model, folder / "tagger.fnets", platforms=["cpu"])
+    write(folder / "raw.csv", [("text",), *zip(texts)])
+    status, out, _ = run(f"predict tagger.fnets raw.csv {flag}")
+    (folder / name).write_text(out, encoding="utf-8")
+    data = fnets.read(folder / name)
+    assert status == 0 and list(data.labels) == model.predict(texts) and any(model.spans(texts))
+    assert data.texts[0] == ["w1", "w2", ",", "w3", "w4"]

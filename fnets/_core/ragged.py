@@ -85,7 +85,7 @@ def _from_both_sides(operation: Callable[[Any, Any], Any]) -> tuple[Callable[...
 class Ragged:
     """A batch of sequences, stored end to end. To JAX it is the pytree `(values, offsets)`.
 
-    Build one with `from_sequences`, `from_offsets` or `from_padded`. They add rows of padding after the last token, so that
+    Build one with `from_sequences`, `from_offsets` or `from_padded`. They add padding after the last token, so that
     batches of about the same size share one compilation. Padding reaches no result and no gradient. Arithmetic,
     comparisons and the logical operators work on each token.
 

@@ -68,7 +68,10 @@ class FluidNet(Classifier):
 
 
 class BOW(FluidNet):
-    """embedding → sum pool → tanh → dense, tanh → dense, tanh → dense"""
+    """A bag of words: the sum of the embeddings, and three dense layers.
+
+    It maps a Ragged of ids or of frames to logits `[sequences, classes]`.
+    """
 
     _: KW_ONLY
     dropout: float = 0.5
@@ -87,7 +90,10 @@ class BOW(FluidNet):
 
 
 class CNN(FluidNet):
-    """embedding → convolution over 3 words, tanh → max pool → dense → dense"""
+    """A convolution over three words' embeddings, a max pool, and two dense layers.
+
+    It maps a Ragged of ids or of frames to logits `[sequences, classes]`.
+    """
 
     def defaults(self, data: Dataset) -> dict[str, Any]:
         """The default options of `fit` for this data."""
@@ -101,7 +107,10 @@ class CNN(FluidNet):
 
 
 class LSTM(FluidNet):
-    """embedding → dense, tanh → LSTM with peepholes → max pool → tanh → dense, tanh → dense"""
+    """An LSTM with peepholes over the embeddings, a max pool, and two dense layers.
+
+    It maps a Ragged of ids or of frames to logits `[sequences, classes]`.
+    """
 
     def defaults(self, data: Dataset) -> dict[str, Any]:
         """The default options of `fit` for this data."""
@@ -116,7 +125,10 @@ class LSTM(FluidNet):
 
 
 class GRU(FluidNet):
-    """embedding → dense → GRU → max pool → tanh → dense, tanh → dense"""
+    """A GRU over the embeddings, a max pool, and two dense layers.
+
+    It maps a Ragged of ids or of frames to logits `[sequences, classes]`.
+    """
 
     def defaults(self, data: Dataset) -> dict[str, Any]:
         """The default options of `fit` for this data."""
@@ -131,7 +143,10 @@ class GRU(FluidNet):
 
 
 class Attention(Classifier):
-    """embedding → self-attention → average pool → dense, tanh → dense"""
+    """One layer of self-attention over the embeddings, their mean, and two dense layers.
+
+    It maps a Ragged of ids or of frames to logits `[sequences, classes]`.
+    """
 
     _: KW_ONLY
     heads: int = 8

@@ -154,7 +154,7 @@ def _may_change(default: Any) -> Any:
 
 
 class Seq2Seq(nn.Module):
-    """source → encoder → decoder with attention → a token at a time, for the task "generate"
+    """An encoder and a decoder with attention, for the task "generate".
 
     The source is a Ragged of ids or of frames. Given it alone, the net returns the `ops.Hypotheses` of a beam search,
     with no tokens for an empty source. Given also `previous`, the id 0 and then each target's ids, it returns a Ragged

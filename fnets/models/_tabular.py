@@ -21,7 +21,7 @@ _NEAR_ZERO = nn.initializers.normal(0.01)  # A rare value then stays near the un
 
 
 class Tabular(nn.Module):
-    """a vector for each input → a linear term + products of pairs + dense, GELU → dense
+    """A net for several inputs, which adds a linear term, their products in pairs, and two dense layers.
 
     It takes one input or a dict of several, and returns logits `[examples, classes]`. A category is looked up, a text
     is a bag of its tokens, and frames go through convolutions. The products of the vectors, as in a factorisation

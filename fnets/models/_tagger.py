@@ -21,7 +21,7 @@ def _by_word(x: Ragged, kind: str) -> Ragged:
 
 
 class Tagger(nn.Module):
-    """word embedding beside a convolution over its characters → bidirectional LSTM → dense → CRF
+    """A tagger: a bidirectional LSTM over each word's embedding and a convolution of its characters, under a CRF.
 
     It takes a Ragged of sentences, their words, and each word's id followed by those of its characters. One level of
     ids is taken for words alone, and frames go through a dense layer.

@@ -65,9 +65,9 @@ class Convolutions(nn.Module):
 
 
 class TCN(nn.Module):
-    """frames → dense → dilated convolutions → average and max pool → dense, GELU → dense
+    """A net for series: residual blocks of dilated convolutions, a mean and a max pool, and two dense layers.
 
-    Maps a Ragged of frames `[width]`, or of ids, to logits `[sequences, classes]`.
+    It maps a Ragged of frames `[width]`, or of ids, to logits `[sequences, classes]`.
 
     Attributes:
         vocab_size: for ids, the rows of their embedding; `fit` fills it in.

@@ -28,7 +28,7 @@ def _stored_if_set(default: Any, **metadata: bool) -> Any:
 
 
 class Encoder(nn.Module, kw_only=True):
-    """word pieces + positions → transformer blocks → a pool and a dense layer for texts, or a CRF for words
+    """A pretrained transformer with a head: a pool and a dense layer for texts, or a CRF for words.
 
     Make one with `from_pretrained`, and train it with `fit`. It adds [CLS] and [SEP] itself. Given one level of ids, or
     a tuple or a dict of two for pairs, it returns logits `[texts, classes]`, or without `classes` the pooled states
