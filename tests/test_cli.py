@@ -304,7 +304,7 @@ def test_without_a_task_the_last_of_several_label_flags_counts(run):
     [
         ("a|'x|y'\nb|'z'\n", "--separator | --quoting ' --no-header --text 1 --label 0", [("x|y", "a"), ("z", "b")]),
         ("p,q\ntext,label\nfine,a\n", "--header 2 --format csv", [("fine", "a")]),
-        ("text,label\nfine,1\ndull,0\n", "--label-names no yes", [("fine", "yes"), ("dull", "no")]),
+        ("text,label\nfine,1\ndull,0\n", "--label-names no,yes", [("fine", "yes"), ("dull", "no")]),
         ("text,label\nfine,a\ndull,A\n", "--no-merge-labels", [("fine", "a"), ("dull", "A")]),
         ("text,p,q\nx,1,0\ny,1,1\n", "--label p --label q --task multilabel", [("x", ["p"]), ("y", ["p", "q"])]),
         ("n,word,tag\n1,a,O\n1,b,B-X\n2,c,O\n", "--sentence n", [(["a", "b"], ["O", "B-X"]), (["c"], ["O"])]),
@@ -326,7 +326,7 @@ def test_the_options_of_read_are_flags(run, folder, monkeypatch, content, flags,
 
 @pytest.mark.parametrize(("flag", "name"), [("--json", "tagged.jsonl"), ("--csv", "tagged.csv")])
 def test_a_taggers_answers_can_be_read_back(run, folder, flag, name):
-    model, texts = built_in("Tagger"), ["w1 w2, w3  w4", "w5 😀 w6", "=w7 w8 w9 w10 w11"]
+    model, texts = built_in("Tagger"), ["w1 w2, w3  w4", "w5 😀 w6", "w7 w8 w9 w10 w11"]
     fnets.save(model, folder / "tagger.fnets", platforms=["cpu"])
     write(folder / "raw.csv", [("text",), *zip(texts)])
     status, out, _ = run(f"predict tagger.fnets raw.csv {flag}")

@@ -77,7 +77,7 @@ def write_synthetic_files():
     write_table("held-out.csv", ("review", "label"), *fnets.data.sample("test"))
     write_table("few.csv", ("review", "label"), *train[:8])
 
-    buyers = zip(rng.integers(10, 50, 600), rng.choice(["toys", "books", "garden"], 600), strict=True)
+    buyers = zip(rng.uniform(10, 50, 600), rng.choice(["toys", "books", "garden"], 600), strict=True)
     sales = [(rng.choice(["Fine.", "It came."]), age, kind, age / 10 + (kind == "toys")) for age, kind in buyers]
     write_table("shop.csv", ("review", "age", "department", "rating"), *sales)
 

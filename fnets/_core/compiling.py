@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
 from fnets._core.compat import COMPILE_QUICKLY, lowers_whole_programs, supported_options
 
@@ -17,6 +18,11 @@ _MOST_KEPT = 24
 
 _kept: dict[Hashable, Any] = {}  # The one that was used last comes last.
 _lock = threading.Lock()
+
+
+def _is_packed(x: Any) -> bool:
+    """Whether it is an array with several entries in a byte, as of int4."""
+    return isinstance(getattr(x, "dtype", None), np.dtype) and jax.dtypes.itemsize_bits(x.dtype) < 8
 
 
 class SharedJit:
@@ -28,6 +34,7 @@ class SharedJit:
         # Two functions that each ignore another argument would otherwise lower to one program.
         self.lower = jax.jit(function, keep_unused=True, **jit_options).lower
         self._places, self._options = places, supported_options(options)
+        self._plain = jax.jit(function, compiler_options=self._options, **jit_options)
         self._executable: Any = None
 
     def __call__(self, *arguments: Any) -> Any:
@@ -36,6 +43,9 @@ class SharedJit:
                 return self._executable(*arguments)
             except TypeError:  # The arguments have other shapes or types than last time.
                 pass
+        if any(map(_is_packed, jax.tree.leaves(arguments))):  # JAX's executables refuse the layout of these on a CPU.
+            self._executable = self._plain
+            return self._plain(*arguments)
         return self.compile(*arguments)(*arguments)
 
     def compile(self, *arguments: Any) -> Any:

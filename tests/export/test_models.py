@@ -18,9 +18,10 @@ from tests.export.specimens import LABELS, MODULES, answers, assert_same_answers
 
 FRESH_PROCESS = """
 import json, sys, fnets
+from fnets._core import COMPILE_QUICKLY
 from fnets._engine import Replicas
 compile = Replicas.compile
-Replicas.compile = lambda *given, **options: compile(*given, **options | {"quickly": True})
+Replicas.compile = lambda self, function, _, **options: compile(self, function, COMPILE_QUICKLY, **options)
 for path, batches in json.load(sys.stdin).items():
     model = fnets.load(path)
     answer = {

@@ -10,7 +10,7 @@ from jax.extend.backend import get_backend
 
 import fnets
 from fnets import Ragged
-from fnets._core import offsets_of, refuse
+from fnets._core import compiling, offsets_of, refuse
 from fnets._engine import FixedBuckets, Predictor, Replicas, Resident, prediction
 from fnets._engine.packing import Piece
 from tests.export.specimens import texts
@@ -123,6 +123,8 @@ def test_threads_share_a_cold_model_and_each_shape_is_compiled_once(bow, saved, 
 
 def test_programs_beyond_the_bound_are_freed(monkeypatch):
     monkeypatch.setattr(prediction, "MOST_PREDICTION_SHAPES", 2)
+    monkeypatch.setattr(compiling, "_MOST_KEPT", 1)
+    compiling.forget_compilations()
     scorer, counts = scorer_of(lambda _, ids: jnp.diff(ids.offsets[0]), jax.devices()[:1]), []
     for length in (1, 100, 1000, 4000, 8000, 16_000):
         assert scorer(Ragged(np.zeros(length, np.int32), (offsets_of(np.array([length])),))) == [length]

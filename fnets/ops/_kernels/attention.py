@@ -111,7 +111,9 @@ def _bias_of_tile(options: _Options, bias: jax.Array, start: jax.Array, at: jax.
     heads, reach, rows, columns = bias.shape[0], bias.shape[1] // 2, options.query_tile, options.key_tile
     distances = at - start - (rows - 1) + iota(rows + columns)
     line = take_rows(bias.T, jnp.clip(distances, -reach, reach) + reach).T
-    skewed = lax.dynamic_slice_in_dim(jnp.tile(line, (1, rows)), rows - 1, rows * (rows + columns - 1), axis=1)
+    if not is_static(rows, columns):  # JAX cannot prove that the slice below is within bounds.
+        return jnp.moveaxis(take_rows(line.T, iota(columns)[None] + (rows - 1 - iota(rows))[:, None]), 2, 0)
+    skewed = lax.slice_in_dim(jnp.tile(line, (1, rows)), rows - 1, rows - 1 + rows * (rows + columns - 1), axis=1)
     return lax.slice_in_dim(skewed.reshape(heads, rows, rows + columns - 1), 0, columns, axis=2)
 
 
