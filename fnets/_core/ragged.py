@@ -206,6 +206,7 @@ class Ragged:
 
     @property
     def dtype(self) -> np.dtype:
+        """The dtype of the tokens."""
         return self._store.dtype
 
     @property

@@ -52,13 +52,9 @@ def format_score(name: str, value: float) -> str:
     """An entry of a run's history: shares as percentages, and other scores with four decimals."""
     if name.endswith(("accuracy", "f1", "error_rate")):
         return f"{value:.2%}"
-    return (
-        f"{value:.1f}"
-        if name.endswith(("seconds", "bleu"))
-        else f"{value:.4f}"
-        if abs(value) >= 1e-3 or not value
-        else f"{value:.3g}"
-    )
+    if name.endswith(("seconds", "bleu")):
+        return f"{value:.1f}"
+    return f"{value:.3g}" if 0 < abs(value) < 1e-3 else f"{value:.4f}"
 
 
 def format_scores(scores: Mapping[str, Any]) -> str:

@@ -126,7 +126,9 @@ class Column(Sequence[Any]):
 
     def __repr__(self) -> str:
         shown = [show(item) for item in self[:3]]
-        return "[" + ", ".join(shown + [f"... {len(self) - 3:,} more"] * (len(self) > 3)) + "]"
+        if len(self) > len(shown):
+            shown.append(f"... {len(self) - len(shown):,} more")
+        return f"[{', '.join(shown)}]"
 
 
 def _equal(a: Any, b: Any) -> bool:
@@ -232,7 +234,8 @@ class Dataset:
             return html_table(["least target", "mean", "greatest", "standard deviation"], rows, left=())
         counts = label_counts(self).most_common()
         by_label = [[shortened(label), f"{count:,}"] for label, count in counts[:_LABELS_SHOWN]]
-        by_label += [[f"… {len(counts) - _LABELS_SHOWN:,} more", ""]] * (len(counts) > _LABELS_SHOWN)
+        if len(counts) > _LABELS_SHOWN:
+            by_label.append([f"… {len(counts) - _LABELS_SHOWN:,} more", ""])
         return html_table(_COUNT_HEADINGS.get(self._label_form, ["label", "examples"]), by_label)
 
 

@@ -47,14 +47,17 @@ class ChunkScores(NamedTuple):
 
     @property
     def precision(self) -> float:
+        """The share of the predicted chunks that are right, or 0 if there are none."""
         return ratio(self.correct, self.predicted, 0.0)
 
     @property
     def recall(self) -> float:
+        """The share of the expected chunks that were found, or 0 if there are none."""
         return ratio(self.correct, self.expected, 0.0)
 
     @property
     def f1(self) -> float:
+        """The harmonic mean of precision and recall."""
         return ratio(2 * self.correct, self.predicted + self.expected, 0.0)
 
 

@@ -142,13 +142,13 @@ class Report:
     def _score_rows(self, style: str) -> list[list[str]]:
         """A table with its heading and a row for each label, with a dash where the denominator is zero."""
         answered = [None] * len(self.by_label) if self.confusion is None else self.confusion.sum(0).tolist()
-        rows = [_SCORES_HEADING + ["average precision"] * bool(self.curves)]
+        rows = [[*_SCORES_HEADING, "average precision"]]
         for (label, scores), answers in zip(self.by_label.items(), answered, strict=True):
             defined = (answers != 0, scores.support, scores.support or answers != 0)
             shares = (f"{x:{style}}" if known else "-" for x, known in zip(scores[:3], defined, strict=True))
             area = f"{self.curves[label].average_precision:{style}}" if label in self.curves else "-"
-            rows.append([label, *shares, f"{scores.support:,}", *[area] * bool(self.curves)])
-        return rows
+            rows.append([label, *shares, f"{scores.support:,}", area])
+        return rows if self.curves else [row[:-1] for row in rows]
 
     def _target_rows(self) -> list[list[str]]:
         """A table with its heading, if there are several targets."""

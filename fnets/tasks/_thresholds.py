@@ -35,6 +35,7 @@ class Curve(NamedTuple):
 
     @property
     def f1(self) -> np.ndarray:
+        """The harmonic mean of precision and recall at each threshold."""
         return 2 * self.precision * self.recall / (self.precision + self.recall)
 
 

@@ -78,10 +78,9 @@ def find_columns(names: Sequence[object], request: Request, source: str) -> tupl
         texts = [others.pop()]
     elif len(others) == 1 and label is None and texts and request.labelled:
         label = others.pop()
-    if not texts or (label is None and request.labelled):
-        raise _unclear(
-            names, ["text"] * (not texts) + ["label"] * (label is None and request.labelled), request, source
-        )
+    is_missing = {"text": not texts, "label": label is None and request.labelled}
+    if missing := [role for role in is_missing if is_missing[role]]:
+        raise _unclear(names, missing, request, source)
     if label in texts:
         raise ValueError(f"The column {show(names[label])} of {source} cannot be both the text and the label.")
     if twice := [i for i in further if (*texts, label, *further).count(i) > 1]:

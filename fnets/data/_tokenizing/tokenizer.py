@@ -348,7 +348,7 @@ class Tokenizer:
         return hash(self._json)
 
     def __repr__(self) -> str:
-        return f"Tokenizer(vocab_size={self._size}{', characters=True' * self._characters})"
+        return f"Tokenizer(vocab_size={self._size}{', characters=True' if self._characters else ''})"
 
 
 def _with_letters(words: list[str], vocab_size: int | None) -> list[str]:
