@@ -103,7 +103,7 @@ class _Estimator(BaseEstimator):
             raise ValueError(
                 f"The model has one input, but X has {len(columns)} columns. Pass the one it learned from."
             )
-        return list(columns.get(name, next(iter(columns.values()))))
+        return list(columns[name] if name in columns else next(iter(columns.values())))
 
 
 def _targets(y: Any, who: BaseEstimator) -> np.ndarray:

@@ -170,8 +170,8 @@ def fit(
             raise ValueError(
                 "An iterator can be read only once. Give steps_per_epoch, or an iterable that starts again."
             )
-        total = 0 if earlier else vocab_size
-        grow = start_from and functools.partial(grown_inputs, start_from, module, total=total, more=settings.vocab_size)
+        sizes = {"total": 0 if earlier else vocab_size, "more": settings.vocab_size}
+        grow = None if start_from is None else functools.partial(grown_inputs, start_from, module, **sizes)
         given = {"task": task, "inputs": inputs, "valid": valid, "tokenizer": tokenizer, "start_from": start_from}
         examples = prepare_examples(module, first, settings, **given, grow=grow)
         if has_goal(threshold) and examples.validation is None:

@@ -168,7 +168,7 @@ class State:
             (leaves, tree), self._carry = jax.tree.flatten(self._arrays), None
             for number in range(len(leaves)):  # Each is freed as soon as the devices have it.
                 leaves[number] = jax.block_until_ready(replicas.replicate(leaves[number]))
-            return tree.unflatten(leaves)
+            return jax.tree.unflatten(tree, leaves)
         if self._replicas is None or self._replicas.places != replicas.places:
             first = self._arrays if self._replicas is None else self._replicas.first(self._arrays)
             return jax.tree.map(lambda x: replicas.replicate(copy_to_host(x)), first)

@@ -4,7 +4,6 @@ This is for prediction. In training, a loop is a tenth slower, and the optimizer
 the compiler's time.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,7 +36,8 @@ def run_blocks(blocks: Sequence[layers.TransformerBlock], params: Sequence[Any],
         return jnp.asarray(x.values)
 
     start, period = _repeats(blocks)
-    turns = [functools.partial(list, params[first : first + period]) for first in range(start, len(blocks), period)]
+    groups = (params[first : first + period] for first in range(start, len(blocks), period))
+    turns = [lambda group=group: list(group) for group in groups]
 
     def turn(rows: jax.Array, number: jax.Array) -> tuple[jax.Array, None]:
         # A switch copies each weight once, and a stack would copy it twice.
