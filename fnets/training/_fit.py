@@ -170,8 +170,9 @@ def fit(
             raise ValueError(
                 "An iterator can be read only once. Give steps_per_epoch, or an iterable that starts again."
             )
-        sizes = {"total": 0 if earlier else vocab_size, "more": settings.vocab_size}
-        grow = None if start_from is None else functools.partial(grown_inputs, start_from, module, **sizes)
+        grow, total = None, 0 if earlier else vocab_size
+        if start_from is not None:
+            grow = functools.partial(grown_inputs, start_from, module, total=total, more=settings.vocab_size)
         given = {"task": task, "inputs": inputs, "valid": valid, "tokenizer": tokenizer, "start_from": start_from}
         examples = prepare_examples(module, first, settings, **given, grow=grow)
         if has_goal(threshold) and examples.validation is None:
