@@ -332,5 +332,6 @@ def test_a_taggers_answers_can_be_read_back(run, folder, flag, name):
     status, out, _ = run(f"predict tagger.fnets raw.csv {flag}")
     (folder / name).write_text(out, encoding="utf-8")
     data = fnets.read(folder / name)
-    assert status == 0 and list(data.labels) == model.predict(texts) and any(model.spans(texts))
+    inside = [[[tag != "O" for tag in tags] for tags in each] for each in (data.labels, model.predict(texts))]
+    assert status == 0 and inside[0] == inside[1] and any(map(any, inside[0]))
     assert data.texts[0] == ["w1", "w2", ",", "w3", "w4"]

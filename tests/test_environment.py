@@ -88,3 +88,9 @@ def test_only_a_lost_peer_is_called_one(monkeypatch, message, kind):
     monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
     with pytest.raises(kind, match=message[:40]), replicas.explaining_failures():
         raise ValueError(message)
+
+
+def test_the_users_xla_flags_come_before_our_compiler_options(monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=3")
+    options = {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True}
+    assert compat.supported_options(options) == {"xla_llvm_disable_expensive_passes": True}

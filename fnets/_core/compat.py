@@ -6,6 +6,7 @@ Each is looked up when it is used, so that its loss breaks only the feature that
 import functools
 import importlib
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -51,15 +52,21 @@ def _are_supported(*options: tuple[str, object]) -> bool:
 
 
 def supported_options(options: Mapping[str, object]) -> dict[str, Any]:
-    """Those of these compiler options that this XLA has. To ask costs a compilation, so the first asks for all."""
+    """Those of these compiler options that this XLA has, and that the user's XLA_FLAGS leave open.
+
+    To ask costs a compilation, so the first question is about all options at once.
+    """
+    chosen = set(re.findall(r"--(\w+)", xla_flags()))
+    options = {name: value for name, value in options.items() if name not in chosen}
     if not options or _are_supported(*sorted({**options, **COMPILE_QUICKLY, **RUN_ON_ONE_CORE}.items())):
-        return dict(options)
+        return options
     return {name: value for name, value in options.items() if _are_supported((name, value))}
 
 
-def lowers_whole_programs() -> bool:
-    """Whether the arrays that a function closes over are in its program's text, and not passed beside it."""
-    return not getattr(jax.config, "jax_use_simplified_jaxpr_constants", False)
+def has_hidden_arguments(lowered: Any) -> bool:
+    """Whether the program takes more than the function does. jax 0.12 passes large constants that way."""
+    main = next(op for op in lowered.compiler_ir().body.operations if op.attributes["sym_name"].value == "main")
+    return len(main.arguments) != lowered.in_tree.num_leaves
 
 
 def _xla_knows(flags: str) -> bool:

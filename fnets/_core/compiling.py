@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fnets._core.compat import COMPILE_QUICKLY, lowers_whole_programs, supported_options
+from fnets._core.compat import COMPILE_QUICKLY, has_hidden_arguments, supported_options
 
 _MOST_KEPT = 24
 
@@ -52,7 +52,7 @@ class SharedJit:
         """The executable for arguments like these."""
         lowered = self.lower(*arguments)
         text = lowered.as_text()
-        if "callback" in text or not lowers_whole_programs():  # The text does not say which function is called back.
+        if "callback" in text or has_hidden_arguments(lowered):  # The text then does not say all that it computes.
             self._executable = lowered.compile(self._options)
             return self._executable
         types = jax.tree.leaves((lowered.in_avals, lowered.out_info))

@@ -125,6 +125,7 @@ def test_programs_beyond_the_bound_are_freed(monkeypatch):
     monkeypatch.setattr(prediction, "MOST_PREDICTION_SHAPES", 2)
     monkeypatch.setattr(compiling, "_MOST_KEPT", 1)
     compiling.forget_compilations()
+    gc.collect()
     scorer, counts = scorer_of(lambda _, ids: jnp.diff(ids.offsets[0]), jax.devices()[:1]), []
     for length in (1, 100, 1000, 4000, 8000, 16_000):
         assert scorer(Ragged(np.zeros(length, np.int32), (offsets_of(np.array([length])),))) == [length]
