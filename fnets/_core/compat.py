@@ -63,10 +63,14 @@ def supported_options(options: Mapping[str, object]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if _are_supported((name, value))}
 
 
-def has_hidden_arguments(lowered: Any) -> bool:
-    """Whether the program takes more than the function does. jax 0.12 passes large constants that way."""
-    main = next(op for op in lowered.compiler_ir().body.operations if op.attributes["sym_name"].value == "main")
-    return len(main.arguments) != lowered.in_tree.num_leaves
+def program_arguments(lowered: Any) -> list[int] | None:
+    """Which of a function's arguments its program takes. None if it takes constants too, or if JAX does not tell.
+
+    With `keep_unused` it would take all, but jax 0.12 then never frees the executable.
+    """
+    lowering = getattr(lowered, "_lowering", None)
+    kept = getattr(lowering, "compile_args", {}).get("kept_var_idx")
+    return None if kept is None or getattr(lowering, "const_args", True) else sorted(kept)
 
 
 def _xla_knows(flags: str) -> bool:

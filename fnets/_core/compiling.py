@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fnets._core.compat import COMPILE_QUICKLY, has_hidden_arguments, supported_options
+from fnets._core.compat import COMPILE_QUICKLY, program_arguments, supported_options
 
 _MOST_KEPT = 24
 
@@ -31,8 +31,7 @@ class SharedJit:
     def __init__(
         self, function: Callable[..., Any], places: Hashable, options: Mapping[str, object], **jit_options: Any
     ) -> None:
-        # Two functions that each ignore another argument would otherwise lower to one program.
-        self.lower = jax.jit(function, keep_unused=True, **jit_options).lower
+        self.lower = jax.jit(function, **jit_options).lower
         self._places, self._options = places, supported_options(options)
         self._plain = jax.jit(function, compiler_options=self._options, **jit_options)
         self._executable: Any = None
@@ -51,12 +50,12 @@ class SharedJit:
     def compile(self, *arguments: Any) -> Any:
         """The executable for arguments like these."""
         lowered = self.lower(*arguments)
-        text = lowered.as_text()
-        if "callback" in text or has_hidden_arguments(lowered):  # The text then does not say all that it computes.
+        text, taken = lowered.as_text(), program_arguments(lowered)
+        if "callback" in text or taken is None:  # The text then does not say all that it computes.
             self._executable = lowered.compile(self._options)
             return self._executable
         types = jax.tree.leaves((lowered.in_avals, lowered.out_info))
-        program = hashlib.sha256(f"{text}{types}{self._options}".encode()).digest()
+        program = hashlib.sha256(f"{text}{taken}{types}{self._options}".encode()).digest()
         key = (program, lowered.in_tree, lowered.out_tree, self._places)
         with _lock:
             executable = _kept.pop(key, None)
