@@ -78,6 +78,7 @@ TABLE_USES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("use", TABLE_USES)
 def test_a_table_s_gradient_by_rows_equals_the_dense_one(use):
     table, batch = PARAMS["emb"]["w"], {"words": BATCH["words"], "ids": np.array([[4, 2], [2, 2], [5, 0]], np.int32)}

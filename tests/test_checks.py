@@ -36,6 +36,7 @@ INSIDE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", INSIDE)
 def test_a_bad_id_is_named(name, tmp_path):
     function, trainer = INSIDE[name], fnets.Trainer(INSIDE[name], optax.sgd(0.1), devices=2)

@@ -324,6 +324,7 @@ def test_the_options_of_read_are_flags(run, folder, monkeypatch, content, flags,
     assert read.value.args[0] == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("flag", "name"), [("--json", "tagged.jsonl"), ("--csv", "tagged.csv")])
 def test_a_taggers_answers_can_be_read_back(run, folder, flag, name):
     model, texts = built_in("Tagger"), ["w1 w2, w3  w4", "w5 😀 w6", "w7 w8 w9 w10 w11"]

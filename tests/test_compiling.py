@@ -31,6 +31,7 @@ def test_a_function_takes_other_shapes_later():
     assert [double(x).shape for x in (ONES, ONES[:2], ONES)] == [(3,), (2,), (3,)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("net", "left_out"), [("Ngram", 1), ("BOW", 0)])
 def test_a_second_fit_compiles_nothing(compilations, net, left_out):
     """With another learning rate and more epochs. The default model may also get other examples."""

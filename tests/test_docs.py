@@ -56,7 +56,7 @@ def run_shell(source):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    settings = {"PATH": path, "PORT": str(port), "XDG_CACHE_HOME": str(Path("cache").resolve())}
+    settings = {"PATH": path, "PORT": str(port), "XDG_CACHE_HOME": str(Path("../cache").resolve())}
     settings["HF_HOME"] = os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface"))
     command = ["bash", "-euo", "pipefail", "-c", script]
     result = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)

@@ -60,6 +60,7 @@ def test_pipeline(run):
     assert first[1] != second[1] and max(float(first[-1]), float(second[-1])) < 1e-4
 
 
+@pytest.mark.slow
 def test_recommender(run):
     assert float(re.match(r"rmse ([\d.]+)", run("recommender.py")[-1])[1]) < 0.4
 

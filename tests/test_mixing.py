@@ -39,6 +39,7 @@ MIXERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MIXERS)
 def test_fit_and_save_warn_once_of_a_module_that_mixes(name, tmp_path):
     with pytest.warns(UserWarning, match=MIXES) as caught:
@@ -48,6 +49,7 @@ def test_fit_and_save_warn_once_of_a_module_that_mixes(name, tmp_path):
         fnets.save(model, tmp_path / "m", platforms=["cpu"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"devices": 2, "accumulate": 2}, {"mixed_precision": True}])
 def test_a_sound_module_with_dropout_gets_no_warning(options, tmp_path):
     model = fit(Net(lambda x: layers.Conv(4, 5)(x.map(nn.LayerNorm()))), **options)

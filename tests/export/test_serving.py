@@ -121,6 +121,7 @@ def test_threads_share_a_cold_model_and_each_shape_is_compiled_once(bow, saved, 
     assert len(compilations) == 2
 
 
+@pytest.mark.slow
 def test_programs_beyond_the_bound_are_freed(monkeypatch):
     monkeypatch.setattr(prediction, "MOST_PREDICTION_SHAPES", 2)
     monkeypatch.setattr(compiling, "_MOST_KEPT", 1)

@@ -103,6 +103,7 @@ def test_embeddings_follow_sentence_transformers_and_survive_export(tmp_path):
 SETTINGS = {"epochs": 60, "learning_rate": 0.02, "valid_fraction": 0, "devices": 1, "progress": False}
 
 
+@pytest.mark.slow
 def test_fine_tuning_for_tags_starts_from_the_weights_and_moves_them(tmp_path):
     folder, data = Folder(tmp_path, "distilbert"), [{"words": ["Ann", "films", "badly"], "tags": ["NN", "VB", "RB"]}]
     model = fnets.fit(Encoder.from_pretrained(tmp_path, crf=False), data * 4, **SETTINGS)

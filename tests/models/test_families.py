@@ -35,6 +35,7 @@ def test_hidden_states_on_mixed_lengths(kind, tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", kinds("bert", "xlm-roberta"))
 def test_scores_of_pairs_that_are_cut_on_the_host_or_in_the_function(kind, tmp_path):
     model = fnets.pretrained(write(tmp_path, kind, "Sequence"), max_length=cases.PAIR_LIMIT)
@@ -44,6 +45,7 @@ def test_scores_of_pairs_that_are_cut_on_the_host_or_in_the_function(kind, tmp_p
     assert_close(jax.jit(model.module.apply)({"params": model.params}, uncut), RECORDED[f"{kind} scores"], 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", kinds("roberta"))
 def test_logits_of_words(kind, tmp_path):
     model = fnets.pretrained(write(tmp_path, kind, "Token", labels=("z", "a", "m")))

@@ -40,6 +40,7 @@ def test_the_longer_text_of_a_pair_loses_tokens_first():
         assert list(np.ravel(kept_of_pair(np.array([first]), np.array([second]), room))) == kept
 
 
+@pytest.mark.slow
 def test_a_reranker_ranks_and_its_artifact_takes_pairs(tmp_path, capsys):
     model = fnets.pretrained(tiny(tmp_path, "Sequence"))
     pairs = [("good film", passage) for passage in PASSAGES] + [("", "")]
@@ -96,6 +97,7 @@ def test_a_pair_is_no_single_text(tmp_path):
         fnets.fit(Encoder.from_pretrained(tmp_path), {"x": ["a", "b"], "n": [1, 2], "label": [0, 1]}, inputs=["x", "n"])
 
 
+@pytest.mark.slow
 def test_pairs_are_classified_in_the_order_of_their_inputs(tmp_path):
     """The names sort the other way round, and only the order tells the labels apart."""
     table = {"query": ["good", "bad"] * 4, "answer": ["bad", "good"] * 4, "label": ["yes", "no"] * 4}
@@ -129,6 +131,7 @@ def test_a_solved_layer_is_that_of_ridge_and_of_logistic_regression():
     assert np.abs(shrunk["w"]).max() < np.abs(layer["w"]).max() / 5
 
 
+@pytest.mark.slow
 def test_head_only_runs_the_encoder_once_on_each_text_and_the_model_embeds(tmp_path, monkeypatch):
     encoder, seen, run = Encoder.from_pretrained(tiny(tmp_path), head_only=True), [], fnets._engine.Predictor.__call__
 

@@ -19,6 +19,7 @@ RECORDED = json.loads(Path(__file__).with_name("pretrained.json").read_text())
 LEFT, PROMPTED = "a subfolder with an older file name, and truncation on the left", "a prompt that the mean leaves out"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", cases.EMBEDDERS)
 def test_embeddings_are_those_of_sentence_transformers(name, tmp_path):
     model, expected = fnets.pretrained(write(tmp_path, cases.EMBEDDERS[name])), np.array(RECORDED[name])

@@ -152,6 +152,7 @@ LOG_PROBABILITIES = (
 READ_THE_FORM = ("dropout", "embedding", "fc", "sequence_conv", "sequence_pool", "sequence_reverse")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "form"), [*((name, "dictionary") for name in CASES), *((name, "plain") for name in READ_THE_FORM)]
 )

@@ -120,6 +120,7 @@ def test_devices_and_checkpoints_change_nothing_for_several_inputs(tmp_path):
     assert_same_weights(resumed, one)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("module", [models.Ngram(), models.BOW(dropout=0)], ids=["ngram", "bow"])
 def test_targets_come_back_in_the_users_units(module, tmp_path):
     model = fnets.fit(module, SCORED, task="regress", progress=False)
@@ -209,6 +210,7 @@ def test_a_net_that_cannot_take_the_inputs_names_one_that_can():
         fit(Net(), [("a", 1), ("b", 1)], task="regress")
 
 
+@pytest.mark.slow
 def test_the_command_line_trains_on_a_table_and_matches_columns_by_name(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(commands, "own_the_process", lambda: None)
     monkeypatch.chdir(tmp_path)

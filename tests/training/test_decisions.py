@@ -112,6 +112,7 @@ def test_a_bad_threshold_is_refused_before_training(options, message, compilatio
     assert not compilations
 
 
+@pytest.mark.slow
 def test_fit_advises_and_an_artifact_keeps_what_was_then_fitted(tmp_path):
     def hidden(count):
         return [
@@ -169,6 +170,7 @@ def test_a_span_is_no_surer_than_its_boundary():
     assert [doubted.confidence, sure.confidence] == pytest.approx([0.6, 1], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_confidences_are_saved_and_change_no_tag(tmp_path):
     model, given = built_in("Tagger"), texts([9, 0, 20])
     fnets.save(confident := model.with_span_confidence(), tmp_path / "m.fnets")

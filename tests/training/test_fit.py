@@ -409,6 +409,7 @@ class Scanned(Net):
         return layers.Dense(self.classes, name="fc1")(ops.sequence_pool(h, "sum"))
 
 
+@pytest.mark.slow
 def test_layers_may_be_scanned_and_rematerialised(tmp_path):
     model = fit(Scanned(), sparse=True)
     assert_same_weights(fit(Scanned(), devices=2), model, 1e-4)

@@ -15,6 +15,7 @@ NEW = [(f"the qüx{n % 2} m{n}", "mixed") for n in range(12)] + OLD[:6]
 STILL = {"optimizer": optax.sgd(0.0), "epochs": 1, "valid_fraction": 0, "progress": False}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("module", [models.Ngram(), models.BOW(dropout=0)], ids=["ngram", "bow"])
 def test_a_loaded_model_learns_a_new_label_from_new_words(module, tmp_path):
     fnets.save(fnets.fit(module, OLD, epochs=10, progress=False), tmp_path / "m.fnets")
@@ -25,6 +26,7 @@ def test_a_loaded_model_learns_a_new_label_from_new_words(module, tmp_path):
     assert second.predict(["the dull n9", "the fine n9", "the qüx1"]) == second.labels
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["CNN", "Ngram"])
 def test_growing_alone_keeps_the_odds_among_the_old_labels(name):
     first, given = built_in(name), [*texts([5, 0, 12]), *(["w1 zebra"] if name == "CNN" else [])]

@@ -159,6 +159,7 @@ def crash(_):
     raise Crash
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{"devices": 2}, {"batch_tokens": 20}, {"data": [part(range(n, n + 5)) for n in range(0, 40, 5)]}],
@@ -256,6 +257,7 @@ def equinox():
     return Net(jnp.zeros((12, 4)), mlp, eqx.nn.Dropout(0.5, inference=True)), lambda net, words: net(words)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [linen, nnx_module, nnx_state, equinox])
 def test_parameters_come_from_any_library_and_become_a_model(make, tmp_path):
     params, apply = make()
