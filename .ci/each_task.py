@@ -12,7 +12,7 @@ table = {"age": np.arange(40.0), "kind": words, "price": np.arange(40.0) % 7}
 JOBS = {
     "regress": (None, fnets.read(table, inputs={"age": "number", "kind": "category"}, label="price", task="regress")),
     "transcribe": (TCN(depth=1), fnets.read([(wave, "a b") for wave in waves], task="transcribe")),
-    "generate": (Seq2Seq(width=8, depth=1), fnets.read([(word, word.upper()) for word in words], task="generate")),
+    "generate": (Seq2Seq(width=8, depth=1), fnets.read([(" ".join(word), word) for word in words], task="generate")),
     "match": (BOW(), fnets.read([(word, f"{word} too") for word in sorted(set(words))], task="match")),
 }
 
