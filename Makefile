@@ -16,7 +16,7 @@ test-slow: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
 
 test-stock: $(VENV)/.installed-dev
-	FNETS_TEST_COMPILER=stock $(BIN)/pytest -q -n 2 --dist worksteal -m "not slow" $(KERNEL_TESTS)
+	FNETS_TEST_COMPILER=stock $(BIN)/pytest -q -n 2 --dist worksteal $(KERNEL_TESTS)
 
 test-newest: $(VENV)/.installed-dev
 	$(BIN)/python .ci/newest_jax.py
