@@ -2,7 +2,8 @@
 
 python benchmarks/encoder_tasks.py [--data FOLDER] [--only NAME ...] [--seed N]
 
-Each row runs in a process of its own. Its time runs from the files to the score on the test set, with all compilation.
+Each row runs in a process of its own. The processor's seconds, summed over its cores, run from the files to the test
+score, with all compilation.
 """
 
 import argparse
@@ -47,7 +48,7 @@ RUNS = {
 
 def row(run, data, seed):
     fnets.pretrained(run.model)  # So that no download or import is timed.
-    start, path = time.perf_counter(), data / f"{run.train}.csv.gz"
+    start, path = time.process_time(), data / f"{run.train}.csv.gz"
     reading = PAIRS | {"task": run.task} if run.task else {}
     train, test = (fnets.read(file, **reading) for file in (path, path.with_name("test.csv.gz")))
     if run.measure is None:
@@ -58,7 +59,7 @@ def row(run, data, seed):
         encoder = fnets.models.Encoder.from_pretrained(run.model, head_only=run.head_only)
         model = fnets.fit(encoder, train, valid=valid, seed=seed)
         result = f"{MEASURES[run.measure]} **{100 * getattr(fnets.evaluate(model, test), run.measure):.1f}**"
-    return [f"`{run.train}`", run.title, result, f"{time.perf_counter() - start:.0f}"]
+    return [f"`{run.train}`", run.title, result, f"{time.process_time() - start:.0f}"]
 
 
 if __name__ == "__main__":
@@ -67,7 +68,7 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="+", choices=RUNS, help="print those rows, and leave the manual alone")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--here", choices=RUNS, help=argparse.SUPPRESS)
-    options, rows = parser.parse_args(), [["training data", "method", "on the test set", "seconds"]]
+    options, rows = parser.parse_args(), [["training data", "method", "on the test set", "processor seconds"]]
     if options.here:
         fnets.parallel.keep_memory()
         warnings.simplefilter("ignore")

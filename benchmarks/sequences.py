@@ -2,16 +2,16 @@
 
 python benchmarks/sequences.py [--data FOLDER] [--keep FOLDER] [--only NAME ...]
 
-Each time runs from the files to the score on the test set, through the artifact and with all compilation.
+The processor's minutes, summed over its cores, run from the files to the test score through the artifact.
 """
 
 import argparse
 import csv
 import gzip
+import os
 import subprocess
 import sys
 import tempfile
-import time
 import warnings
 from pathlib import Path
 
@@ -21,6 +21,11 @@ from pages import publish
 from race import HERE
 
 import fnets
+
+
+def processor_minutes():
+    """Of this process and its children."""
+    return sum(os.times()[:4]) / 60
 
 
 def spelling(folder, split):
@@ -66,13 +71,13 @@ if __name__ == "__main__":
     parser.add_argument("--data", type=Path, default=DATA)
     parser.add_argument("--keep", type=Path, help="a folder to leave the artifacts in")
     parser.add_argument("--only", nargs="+", choices=runs, help="print those rows, and leave the manual alone")
-    options, rows = parser.parse_args(), [["data", "net", "measure", "result", "minutes"]]
+    options, rows = parser.parse_args(), [["data", "net", "measure", "result", "processor minutes"]]
     fnets.parallel.keep_memory()
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as scratch:
         for name in options.only or runs:
-            start, cells = time.perf_counter(), runs[name](options.data / name, options.keep or Path(scratch))
-            rows.append([f"`{name}`", *cells, f"{(time.perf_counter() - start) / 60:.1f}"])
+            start, cells = processor_minutes(), runs[name](options.data / name, options.keep or Path(scratch))
+            rows.append([f"`{name}`", *cells, f"{processor_minutes() - start:.0f}"])
             print(rows[-1], flush=True)
     if options.only is None:
         publish("sequences", rows)
