@@ -1,7 +1,7 @@
 """The one engine under gradients, training and prediction: it packs batches, runs them on devices, and updates."""
 
 from fnets._engine.bucketing import LEAST_TOKENS, FixedBuckets, LearnedBuckets, power_of_two
-from fnets._engine.devices import choose_places, get_places, keep_memory, local_places, start_backend
+from fnets._engine.devices import choose_places, get_places, is_distributed, keep_memory, local_places, start_backend
 from fnets._engine.gathering import WholeBatch, sees_whole_batch, whole_batch
 from fnets._engine.gradients import (
     Differentiated,
@@ -32,6 +32,7 @@ from fnets._engine.packing import (
     take,
 )
 from fnets._engine.prediction import Deferred, Predictor, Resident
-from fnets._engine.replicas import LOST_CONTACT, Replicas, explaining_failures, from_first_process, in_any_process
+from fnets._engine.processes import from_each_process, from_process, in_any_process
+from fnets._engine.replicas import LOST_CONTACT, Replicas, explaining_failures
 from fnets._engine.runner import MOST_PREDICTION_SHAPES, Runner, Running, ShardResult, for_each_example, may_be_tried
 from fnets._engine.updates import apply_gradients, ask_optimizer, sparse_obstacle

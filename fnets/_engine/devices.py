@@ -128,6 +128,11 @@ def local_places(places: Sequence[Any]) -> list[Any]:
     return [place for place in places if place.process_index == jax.process_index()]
 
 
+def is_distributed(places: Sequence[Any]) -> bool:
+    """Whether some of these devices belong to other processes."""
+    return len(local_places(places)) < len(places)
+
+
 def keep_memory() -> None:
     """Let the process keep the memory it frees, which makes training on a CPU faster. Call it before JAX computes.
 

@@ -16,8 +16,8 @@ import numpy as np
 from jax import lax
 from jax.experimental import multihost_utils
 
-from fnets._core import RUN_ON_ONE_CORE, SharedJit, ceil_div, first_line
-from fnets._engine.devices import local_places, refuse_forked_process, usable_cores, usable_memory
+from fnets._core import RUN_ON_ONE_CORE, SharedJit, first_line
+from fnets._engine.devices import is_distributed, local_places, refuse_forked_process, usable_cores, usable_memory
 from fnets._engine.gathering import across
 from fnets._engine.gradients import add_up, is_rows
 from fnets.ops import tuned_for
@@ -56,20 +56,6 @@ def explaining_failures() -> Iterator[None]:
         raise
 
 
-def from_first_process(data: bytes) -> bytes:
-    """The bytes of process 0, in every process."""
-    size = int(multihost_utils.broadcast_one_to_all(np.int32(ceil_div(len(data), 4))))
-    padding = int(multihost_utils.broadcast_one_to_all(np.int32(-len(data) % 4)))
-    if size == 0:
-        return b""
-    words = np.frombuffer(data + bytes(padding), np.int32) if jax.process_index() == 0 else np.zeros(size, np.int32)
-    return np.asarray(multihost_utils.broadcast_one_to_all(words)).tobytes()[: 4 * size - padding]
-
-
-def in_any_process(flag: bool) -> bool:
-    return bool(multihost_utils.process_allgather(np.bool_(flag)).any())
-
-
 def _gather_at_once(arrays: list[jax.Array]) -> list[jax.Array]:
     """Each array with a first axis of devices. All that have 32 bits go in one exchange."""
     words = [lax.bitcast_convert_type(x, np.int32).ravel() for x in arrays if x.dtype.itemsize == 4]
@@ -98,7 +84,7 @@ class Replicas:
         self.places, self.count, self.platform = tuple(places), len(places), places[0].platform
         self.local = local_places(places)
         self.mine = list(map(places.index, self.local))
-        self.is_distributed = len(self.local) < self.count
+        self.is_distributed = is_distributed(places)
         mesh, spec = jax.sharding.Mesh(np.array(self.local), (_AXIS,)), jax.sharding.PartitionSpec
         self._replicated, self._split = (jax.sharding.NamedSharding(mesh, axes) for axes in (spec(), spec(_AXIS)))
 

@@ -20,7 +20,7 @@ from fnets.data._dataset import (
     stacked,
     warn_of_overlap,
 )
-from fnets.data._limits import MAX_LENGTH
+from fnets.data._limits import MAX_LENGTH, Spool
 from fnets.data._reading import (
     PAIR_NAMES,
     BadCell,

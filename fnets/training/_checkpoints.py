@@ -33,7 +33,7 @@ from fnets._core import (
     unpack_arrays,
     write_archive,
 )
-from fnets._engine import ask_optimizer, from_first_process, in_any_process
+from fnets._engine import ask_optimizer, from_process, in_any_process
 from fnets.training._step import Carry, Recipe
 
 _NAME = re.compile(r"step-(\d+)\.checkpoint")
@@ -110,7 +110,7 @@ def _first_difference(then: dict[str, Any], now: dict[str, Any], ignored: Collec
 
 
 def check_processes_agree(identity: dict[str, Any]) -> None:
-    difference = _first_difference(json.loads(from_first_process(json.dumps(identity).encode())), identity)
+    difference = _first_difference(json.loads(from_process(0, json.dumps(identity).encode())), identity)
     if in_any_process(difference is not None):
         found = f"Against process 0, {difference}" if difference else "Another process differs from process 0"
         raise ValueError(f"{found}. Give every process the same data, model and settings.")
@@ -213,7 +213,7 @@ class Checkpoints:
                     ) from None
                 warnings.warn(f"The checkpoint '{path}' is damaged. Falling back on '{older.name}'.", stacklevel=4)
         if jax.process_count() > 1:
-            data = from_first_process(self._last_good.read_bytes() if self._last_good else b"")
+            data = from_process(0, self._last_good.read_bytes() if self._last_good else b"")
             self._found = read_archive(data, "checkpoint", CHECKPOINT_VERSION) if data else None
         if self._found:
             manifest, parts = self._found

@@ -19,6 +19,7 @@ from fnets.data import (
     Tokenizer,
     columns_of,
     describe_labels,
+    fingerprint,
     forms_of,
     input_hashes,
     label_counts,
@@ -32,7 +33,9 @@ from fnets.inference import Model, as_given, encode_all, reading_of
 from fnets.inputs import INPUTS, Ids, Input, Text
 from fnets.tasks import TASKS, Task
 from fnets.training._batches import Batches
+from fnets.training._checkpoints import check_processes_agree
 from fnets.training._settings import Settings
+from fnets.training._sharing import encode_in_shares
 from fnets.training._sides import as_seen, grouped, sides_of
 
 T = TypeVar("T")
@@ -226,8 +229,16 @@ def _columns_for(inputs: Collection[str], data: Dataset) -> list[Sequence[Any]]:
     return [data.inputs[name] for name in inputs]
 
 
-def _encode(inputs: dict[str, Input], data: Dataset) -> tuple[Any, ...]:
-    encoded = encode_all(inputs, _columns_for(inputs, data))
+def _encode(inputs: dict[str, Input], data: Dataset, *, in_shares: bool = False) -> tuple[Any, ...]:
+    """`in_shares` is for a run of several processes. Only tokenizing takes longer than sending its result."""
+
+    def encode(share: range) -> tuple[Any, ...]:
+        return encode_all(inputs, _columns_for(inputs, data[share.start : share.stop]), share.start)
+
+    if in_shares and any(isinstance(one, Text) for one in inputs.values()):
+        encoded = encode_in_shares(encode, len(data))
+    else:
+        encoded = encode(range(len(data)))
     for one, x in zip(inputs.values(), encoded, strict=True):
         one.admit(x, data.origin)
     return encoded
@@ -270,11 +281,14 @@ def prepare_examples(
     tokenizer: Any,
     start_from: Model | None,
     grow: Callable[[dict[str, Sequence[Any]]], dict[str, Input]] | None,
+    in_shares: bool,
 ) -> Examples:
     """`grow` gives the inputs of `start_from` for these training values."""
     targets = task.targets(data)
     rows, valid_rows = hold_out(task.strata(targets), settings.valid_fraction if valid is None else 0, settings.seed)
     held_out = data[valid_rows] if valid is None else task.conform(read_like(later_columns(start_from, data), valid))
+    if in_shares:
+        check_processes_agree({"data": fingerprint(data), "validation": fingerprint(held_out)})
     if settings.patience is not None and not len(held_out):
         raise ValueError("patience needs validation examples. Give valid, or a valid_fraction above 0.")
     if settings.class_weights is not None:
@@ -292,7 +306,8 @@ def prepare_examples(
     else:
         names = list(start_from.inputs)
         inputs = grow(dict(zip(names, _columns_for(names, as_seen(task, data[rows])), strict=True)))
-    encoded, hashes, validation = _encode(inputs, as_seen(task, data)), input_hashes(data[rows]), None
+    encoded = _encode(inputs, as_seen(task, data), in_shares=in_shares)
+    hashes, validation = input_hashes(data[rows]), None
     if all(one.is_blank(x) for one, x in zip(inputs.values(), encoded, strict=True)):
         raise ValueError(
             f"No example, from {data.origin(0)} on, has a word or a value that the model can read and that varies, so "
@@ -302,7 +317,7 @@ def prepare_examples(
     task.admit(given := grouped(as_given(inputs, encoded), sides), targets, data.origin)
     if valid is not None:
         warn_of_overlap(hashes, held_out, "validation")
-        validation = held_out, _encode(inputs, as_seen(task, held_out))
+        validation = held_out, _encode(inputs, as_seen(task, held_out), in_shares=in_shares)
     elif len(held_out):
         validation = held_out, take(encoded, (valid_rows[:, None] * sides + np.arange(sides)[None]).ravel())
     return Examples(task, inputs, data, {"inputs": given, "targets": targets}, rows, hashes, validation)

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnets._core import offers, pack_arrays, unpack_arrays
-from fnets._engine import Resident, from_first_process, local_places, take
+from fnets._engine import Resident, from_process, is_distributed, local_places, take
 from fnets.inference import features_predictor
 from fnets.tasks import Task
 from fnets.training._examples import Examples
@@ -127,8 +127,8 @@ def start_head(
         held_out = validation and (validation[1][0], task.targets(validation[0]))
         x, targets = take((features, examples.batch["targets"]), examples.rows)
         layer = solve_layer(task, params["head"]["fc"]["b"].size, x, targets, held_out)
-        if len(local_places(places)) < len(places):  # Machines may round differently, and must start alike.
-            layer = unpack_arrays(from_first_process(pack_arrays(layer)))
+        if is_distributed(places):  # Machines may round differently, and must start alike.
+            layer = unpack_arrays(from_process(0, pack_arrays(layer)))
         params = {**params, "head": {**params["head"], "fc": layer}}
     if replaces:
         batch = examples.batch | {"inputs": features}

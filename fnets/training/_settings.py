@@ -132,10 +132,9 @@ def choose_settings(
 ) -> Settings:
     """Unless the user asks for it, no validation set is held out that would have under twice `least_validation`.
 
-    The settings in `kept`, which is a checkpoint's identity, go before the module's defaults.
+    The settings that a resumed run has `kept` go before the module's defaults.
     """
-    defaults = dict(offer(module, "defaults", data=as_seen(task, data), task=task) or {})
-    defaults |= {key.removeprefix("settings."): value for key, value in kept.items() if key.startswith("settings.")}
+    defaults = dict(offer(module, "defaults", data=as_seen(task, data), task=task) or {}) | kept
     if asked["shuffle_buffer"] is not None:
         defaults["epochs"] = 1
     if data.has_ids:  # No vocabulary is learned, so there is none to limit.

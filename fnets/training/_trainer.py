@@ -33,6 +33,7 @@ from fnets._engine import (
     count_examples,
     count_tokens,
     explaining_failures,
+    is_distributed,
     local_places,
     on_host,
 )
@@ -211,9 +212,9 @@ class Trainer:
             display = choose_progress(progress and jax.process_index() == 0)
             validate = None if valid is None else self._validator(valid, sizes)
             run = Run(self._recipe, self._stepper_for, source, span, validate, patience, hooks, checkpoints, display)
-            is_distributed = Replicas(self._recipe.places).is_distributed
-            known = self._identity(state, source, identity or {}) if checkpoints or is_distributed else {}
-            if is_distributed:
+            has_peers = is_distributed(self._recipe.places)
+            known = self._identity(state, source, identity or {}) if checkpoints or has_peers else {}
+            if has_peers:
                 check_processes_agree(known | {"start": digest_of(Weights(state._on_host().params).arrays)})
             return run.train(state, known)
 

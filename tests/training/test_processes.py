@@ -122,3 +122,37 @@ def test_parallel_do_spans_the_processes_that_a_user_joined(start):
         aux, grads = json.loads(out.split("@")[1])
         assert aux == [3, 0, 140]
         np.testing.assert_allclose(grads, [0, 2, (6 + 280 * 70) / 3], rtol=1e-6)
+
+
+SHARES = """
+import json, sys
+import jax
+import fnets
+from fnets.training._sharing import encode_in_shares
+
+address, number = sys.argv[1], int(sys.argv[2])
+jax.distributed.initialize(address, 2, number, cluster_detection_method="deactivate", coordinator_bind_address=address)
+tokenizer = fnets.data.Tokenizer.learn(["a b c"])
+columns = [["a b", "", "c", "b b d", ""], [["a"], [], ["b", "c"], [], ["a b"]], [""] * 5]
+asked = []
+
+def encode(share):
+    asked.append([share.start, share.stop])
+    return tuple(tokenizer.encode(column[share.start : share.stop]) for column in columns)
+
+found = [x.to_list() for x in encode_in_shares(encode, 5)]
+assert found == [tokenizer.encode(column).to_list() for column in columns], found
+columns[0][4] = None
+try:
+    encode_in_shares(encode, 5)
+except TypeError as error:
+    print("@", json.dumps([asked[0], str(error)]))
+"""
+
+
+def test_each_process_tokenizes_its_share_and_all_name_a_bad_text_alike(start):
+    address = free_address()
+    outputs = map(output_of, [start("-c", SHARES, address, number) for number in (0, 1)])
+    shares, errors = zip(*(json.loads(out.split("@")[1]) for out in outputs), strict=True)
+    assert shares == ([0, 2], [2, 5])
+    assert errors[0] == errors[1] and errors[0].startswith("Text 4 is None")

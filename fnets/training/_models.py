@@ -1,0 +1,82 @@
+"""Making a `Model` of the trainer's state: to validate, for a hook, and at the end of `fit`."""
+
+import copy
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, cast
+
+from fnets._core import copy_to_host
+from fnets._engine import is_distributed, local_places
+from fnets.inference import Model
+from fnets.tasks import Classify, Report, ThresholdSpec, has_goal
+from fnets.training._loop import Validation
+from fnets.training._plan import Plan
+from fnets.training._sides import grouped, sides_of
+from fnets.training._step import State
+
+
+class Models:
+    """The models of one run. All share one predictor, and so its compilations."""
+
+    def __init__(self, plan: Plan, places: list[Any]) -> None:
+        examples, settings = plan.examples, plan.settings
+        make = functools.partial(Model.from_module, plan.module, {}, inputs=examples.inputs, task=examples.task)
+        # Processes validate together, but each uses its model alone.
+        self._blank = make(devices=local_places(places))
+        self._shared = make(devices=places) if is_distributed(places) or examples.features else self._blank
+        self._blank._predictor().before = examples.features
+        self._blank.settings, self._blank.columns = settings.to_dict(), plan.columns
+        self._blank._trained_on = examples.hashes
+        self._task, self._validation = examples.task, examples.validation
+        is_enough = examples.validation is not None and len(examples.validation[0]) >= plan.least_validation
+        self._chooses = (is_enough and settings.keep_best) or settings.patience is not None
+        self._calibrates = is_enough and settings.calibrate
+        self._temperatures: dict[int, float] = {}
+        self._advice: dict[int, str | None] = {}
+
+    def _report(self, state: State, epoch: int) -> Report:
+        assert self._validation is not None
+        data, encoded = self._validation
+        scores = grouped(
+            dataclasses.replace(self._shared, params=state.params).run(encoded), sides_of(self._task, data)
+        )
+        if self._calibrates:
+            self._temperatures[epoch] = self._task.calibrate(scores, data)
+        self._advice[epoch] = self._task.advice(scores, data, report := self._task.report(scores, data))
+        return report
+
+    def validate(self, state: State) -> Validation:
+        report = self._report(state, len(state.history) + 1)
+        scores = {"loss": report.loss} | ({} if report.accuracy is None else {"accuracy": report.accuracy})
+        if report.confusion is None and report.f1 is not None:
+            scores["f1"] = report.f1
+        return Validation(scores | report.metrics, self._task.merit(report) if self._chooses else None)
+
+    def of(self, state: State, epoch: int, params: Any) -> Model:
+        if self._calibrates and epoch not in self._temperatures:  # It was validated before the run was resumed.
+            self._report(state, epoch)
+        return dataclasses.replace(
+            self._blank,
+            params=params,
+            history=copy.deepcopy(state.history),
+            settings=dict(self._blank.settings),
+            best_epoch=state.best_epoch,
+            temperature=self._temperatures.get(epoch, 1.0),
+            resumed_from=state.resumed_from,
+        )
+
+    def final(self, state: State, threshold: ThresholdSpec | None, per_label: bool) -> Model:
+        """That of the best epoch, with the thresholds that were asked for, or else with any advice on them."""
+        model = self.of(state, epoch := state.best_epoch or len(state.history), state._last_params())
+        if threshold is None:
+            if advice := self._advice.get(epoch):
+                warnings.warn(advice, stacklevel=3)
+            return model
+        data, encoded = self._validation if self._validation and has_goal(threshold) else (None, None)
+        task = cast(Classify, self._task).with_threshold(threshold, per_label, encoded and model.run(encoded), data)
+        return dataclasses.replace(model, task_spec=task)
+
+    def show_to(self, on_epoch: Callable[[Model], Any], state: State) -> None:
+        on_epoch(self.of(state, len(state.history), copy_to_host(state.params)))
