@@ -100,6 +100,7 @@ from fnets._core.ragged import (
     token_counts,
     zero_unused_rows,
 )
+from fnets._core.sequences import check_offsets
 from fnets._core.storage import RISING, Activation, Factors, Lookups, dictionary, encode_ids, is_among
 from fnets._core.tracing import (
     equations,

@@ -85,7 +85,7 @@ def _recipe_of(module: Any) -> dict[str, Any] | None:
         if field.name not in ("parent", "name")
         and not (field.metadata.get("stored_if_set") and getattr(module, field.name) == field.default)
     }
-    is_plain = all(isinstance(value, str | int | float | dict | None) for value in fields.values())
+    is_plain = all(isinstance(value, str | int | float | dict | tuple | None) for value in fields.values())
     return {"class": name, "fields": fields} if is_plain else None
 
 
