@@ -24,6 +24,7 @@ from fnets._core import (
     one_per_sequence,
     refuse,
     resize,
+    sequence_at,
     sequence_width,
     take_rows,
     vary,
@@ -35,6 +36,7 @@ from fnets.ops._rearrange import expect_ids, locate, neighbours, sequence_select
 
 _CHUNK = 32
 _IMPOSSIBLE = -1e30  # Finite, so that no difference is NaN.
+_FORBIDDEN = _IMPOSSIBLE / _CHUNK**4  # What a frame's log-probability of minus infinity counts as.
 
 
 class _Slots(NamedTuple):
@@ -61,7 +63,7 @@ def _advance(slots: _Slots, exists: jax.Array, paths: jax.Array, emissions: jax.
         moved = jnp.logaddexp(jnp.stack([entering, on_blank]), on_label[None]) + frame[0]
         return jnp.where(frame[1], moved, paths), None
 
-    return lax.scan(step, paths, (jnp.where(exists, jnp.maximum(emissions, _IMPOSSIBLE / _CHUNK**4), 0), exists))[0]
+    return lax.scan(step, paths, (jnp.where(exists, jnp.maximum(emissions, _FORBIDDEN), 0), exists))[0]
 
 
 def _chunks(slots: _Slots) -> jax.Array:
@@ -138,13 +140,14 @@ def ctc_loss(logits: Ragged, labels: Ragged, *, blank: int = 0, skip_impossible:
     """The negative log-likelihood of each sequence's labels, over all their alignments to its frames: `[sequences]`.
 
     A sequence needs a frame for each label, and one more between each two that are equal. Fewer are an error, and give
-    infinity, with a gradient of zero, under a `jit` of your own. No frames and no labels give 0.
+    infinity, with a gradient of zero, under a `jit` of your own. So do logits of minus infinity that forbid every
+    alignment. No frames and no labels give 0.
 
     Args:
         logits: a score `[classes]` for each frame.
         labels: integers, of any lengths. None of them is the blank.
         blank: the class that stands for no label.
-        skip_impossible: give a loss of 0 to a sequence that has too few frames, and no error.
+        skip_impossible: give a loss of 0 to a sequence that has no alignment, and no error.
     """
     who = "ctc_loss"
     classes = _check_logits(expect_ragged(logits, who, "'logits'", levels=1), blank, who)
@@ -160,6 +163,8 @@ def ctc_loss(logits: Ragged, labels: Ragged, *, blank: int = 0, skip_impossible:
     )
     repeats = Ragged(_repeats_the_last(labels).astype(jnp.int32), labels.offsets)
     frames, needed = jnp.asarray(logits.lengths), labels.lengths + jnp.asarray(sequence_pool(repeats, "sum"))
+    losses = _losses(*(Ragged(x.values, x.offsets) for x in (logits, labels)), blank=blank)
+    is_forbidden = losses > -_FORBIDDEN / 2
     if not skip_impossible:
         refuse(
             frames < needed,
@@ -167,8 +172,13 @@ def ctc_loss(logits: Ragged, labels: Ragged, *, blank: int = 0, skip_impossible:
             "equal neighbours. Remove it, subsample the frames less, or pass skip_impossible=True.",
             lambda at: {"sequence": at, "frames": frames[at], "needed": needed[at]},
         )
-    losses = _losses(*(Ragged(x.values, x.offsets) for x in (logits, labels)), blank=blank)
-    return jnp.where(frames < needed, 0 if skip_impossible else jnp.inf, losses)
+        refuse(
+            is_forbidden,
+            who + ": every alignment of sequence {sequence} meets a logit of minus infinity. Allow its labels and the "
+            "blank in more frames, or pass skip_impossible=True.",
+            lambda at: {"sequence": at},
+        )
+    return jnp.where((frames < needed) | is_forbidden, 0 if skip_impossible else jnp.inf, losses)
 
 
 def ctc_decoding(logits: Ragged, *, blank: int = 0) -> Ragged:
@@ -178,5 +188,10 @@ def ctc_decoding(logits: Ragged, *, blank: int = 0) -> Ragged:
     [[1, 1, 2]]
     """
     _check_logits(logits, blank, "ctc_decoding")
+    refuse(
+        is_real(logits) & jnp.isnan(logits.values).any(1),
+        "ctc_decoding: the logits of sequence {sequence} hold NaN. Check the parameters and the input.",
+        lambda at: {"sequence": sequence_at(logits.offsets, at)},
+    )
     best = logits.map(lambda rows: rows.argmax(1).astype(jnp.int32))
     return sequence_select(best, Ragged((best.values != blank) & ~_repeats_the_last(best), best.offsets))

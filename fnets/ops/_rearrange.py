@@ -18,6 +18,7 @@ from fnets._core import (
     as_pooled,
     capacity,
     ceil_div,
+    check_offsets,
     describe,
     expect_array,
     expect_count,
@@ -243,6 +244,8 @@ def sequence_mask(lengths: Any, max_length: int | None = None) -> jax.Array:
     if max_length is None and is_traced(lengths):
         raise TypeError("sequence_mask: the greatest length is unknown under jit. Pass max_length.")
     max_length = int(np.max(lengths, initial=0)) if max_length is None else max_length
+    if not jax.export.is_symbolic_dim(max_length) and (np.asarray(max_length).dtype.kind not in "iu" or max_length < 0):
+        raise ValueError(f"sequence_mask: 'max_length' must be a whole number from 0 up, but got {max_length!r}.")
     refuse(
         lengths < 0,
         "sequence_mask: sequence {sequence} has the length {length}. Give lengths of at least 0.",
@@ -254,6 +257,8 @@ def sequence_mask(lengths: Any, max_length: int | None = None) -> jax.Array:
 def lod_reset(x: Batch, like: Ragged | Sequence[int] | Array) -> Ragged:
     """The tokens of a Ragged, or the rows of an array, cut into other sequences: a Ragged's, or those of offsets.
 
+    They must hold all the tokens. An array with as many rows as `like.values` has its padding too.
+
     >>> lod_reset(Ragged.from_sequences([[4, 7], [9, 1]]), [0, 1, 4]).to_list()
     [[4], [7, 9, 1]]
     """
@@ -261,7 +266,12 @@ def lod_reset(x: Batch, like: Ragged | Sequence[int] | Array) -> Ragged:
     values, tokens = (
         (x.values, x.offsets[-1][-1]) if isinstance(x, Ragged) else (x, expect_array(x, who, "'x'").shape[0])
     )
+    if isinstance(like, Ragged) and not isinstance(x, Ragged) and tokens == capacity(like):
+        return Ragged(values, like.offsets)
     offsets = like.offsets if isinstance(like, Ragged) else (as_integers(like, f"{who}: the offsets"),)
+    if not is_traced(offsets):  # The number of tokens may still be traced, so their end is checked below.
+        known = np.asarray(offsets[-1])
+        check_offsets(known, known.max(initial=0), f"{who}: the offsets", "tokens")
     bounds = jnp.asarray(offsets[-1])
     refuse(
         ((bounds[0] != 0) | (bounds[-1] != tokens) | (jnp.diff(bounds) < 0).any())[None],

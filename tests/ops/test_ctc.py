@@ -81,3 +81,16 @@ def test_label_smoothing_is_optaxs():
         return [optax.softmax_cross_entropy(logits, optax.smooth_labels(jnp.eye(4)[labels], 0.2))] * 2
 
     assert_close(with_gradients(ours)(logits), with_gradients(twin)(logits))
+
+
+def test_labels_that_the_logits_forbid_are_impossible():
+    logits = Ragged.from_offsets(np.array([[0, -np.inf, 0]] * 2, np.float32), [0, 1, 2])
+    labels = Ragged.from_sequences([[2], [1]])
+    with pytest.raises(ValueError, match="every alignment of sequence 1 meets a logit of minus infinity"):
+        ops.ctc_loss(logits, labels)
+    assert ops.ctc_loss(logits, labels, skip_impossible=True).tolist() == pytest.approx([np.log(2), 0])
+
+
+def test_decoding_refuses_nan():
+    with pytest.raises(ValueError, match="logits of sequence 1 hold NaN"):
+        ops.ctc_decoding(Ragged.from_offsets(np.array([[0, 1], [0, 1], [np.nan, 0]], np.float32), [0, 2, 3]))

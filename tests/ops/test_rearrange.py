@@ -83,8 +83,15 @@ def test_a_reshape_keeps_each_sequences_numbers_in_order():
 def test_new_offsets_must_cover_the_tokens():
     nested = Ragged.from_sequences([[[0], [0, 0]], []])
     assert ops.lod_reset(np.array([5, 6, 7]), nested).to_list() == [[[5], [6, 7]], []]
-    for offsets in ([0, 2], [1, 3], [0, 4, 3]):
-        with pytest.raises(ValueError, match="must rise from 0 to the 3 tokens"):
+    padded = Ragged.from_sequences([[1, 2], [3]])
+    assert ops.lod_reset(padded.values, padded).to_list() == padded.to_list()
+    for offsets, message in [
+        ([0, 2], "must rise from 0 to the 3 tokens"),
+        ([1, 3], "must start at 0"),
+        ([], "must start at 0"),
+        ([0, 4, 3], "fall from 4 to 3 at position 2"),
+    ]:
+        with pytest.raises(ValueError, match=f"lod_reset: the offsets {message}"):
             ops.lod_reset(nested, offsets)
 
 
@@ -94,3 +101,6 @@ def test_a_mask_needs_its_length_under_jit():
         jax.jit(ops.sequence_mask)(np.array([1]))
     with pytest.raises(ValueError, match="sequence 1 has the length -1"):
         ops.sequence_mask([1, -1])
+    for max_length in (2.5, -1):
+        with pytest.raises(ValueError, match="'max_length' must be a whole number"):
+            ops.sequence_mask([2, 1], max_length)
