@@ -76,7 +76,7 @@ def main(folder, *files):
 
         zeros = jnp.zeros((prompt.lengths.shape[0], width))
         options = {"start": int(train[0]), "end": None, "max_length": SAMPLED, "prompt": prompt}
-        return ops.sample(step, (zeros, zeros), key, temperature=temperature, top_p=0.95, **options).tokens
+        return ops.sampling_search(step, (zeros, zeros), key, temperature=temperature, top_p=0.95, **options).tokens
 
     path, start = Path(folder, "sampler.fnets"), texts[1][:4]
     inputs = {"prompt": alphabet.encode([start]), "key": np.array([0, 7], np.uint32), "temperature": np.float32(0.8)}

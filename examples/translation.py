@@ -43,7 +43,7 @@ class Translator(nn.Module):
         states, final = self.encoder(self.source(words), return_state=True)
         encoded = self.keys(states), states
         if self.is_initializing():  # Parameters cannot be created inside a loop.
-            self.step(final, jnp.zeros(len(final), jnp.int32), [ops.StaticSequence.of(x) for x in encoded])
+            self.step(final, jnp.zeros(len(final), jnp.int32), [ops.StaticSequence.from_ragged(x) for x in encoded])
         if previous is None:
             return ops.beam_search(self.step, final, start=0, end=0, max_length=12, beam=3, n_best=3, static=encoded)
         return ops.sequence_scan(self.step, final, previous, static=encoded)[0]

@@ -6,9 +6,10 @@ token. The feed-forward net's wide values then also stay in the cache. Such a lo
 from the same function on all rows.
 """
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import KW_ONLY
 from typing import Any
 
@@ -149,9 +150,9 @@ class _Block:
         wide = ops.fc(self._before(params["norm2"], x), **params["fc1"])
         if self.gated:
             gate, wide = jnp.split(wide, 2, axis=-1)
-            wide = activate(gate, self.activation, "TransformerBlock") * wide
+            wide = activate(gate, self.activation, "the feed-forward net") * wide
         else:
-            wide = activate(wide, self.activation, "TransformerBlock")
+            wide = activate(wide, self.activation, "the feed-forward net")
         return self._after(params["norm2"], x, ops.fc(wide, **params["fc2"]), keys[2])
 
     def _attend(self, projected: Sequence[Any], key: Any, **options: Any) -> Any:
@@ -187,15 +188,22 @@ def _keys_and_values(params: Any, memory: Any) -> tuple[Any, Any]:
 
 
 @functools.partial(jit_stored, static_argnames=("block", "on_cpu"))
-def _shared_trace_with_memory(params: Any, keys: list[Any], x: Any, memory: Any, block: _Block, on_cpu: bool) -> Any:
-    """As `_shared_trace`. The kernels are tuned for the platform, so that is part of the key."""
-    return block.with_memory(params, keys, x, memory, weigh=False)
-
-
-@functools.partial(jit_stored, static_argnames=("block", "on_cpu"))
-def _shared_trace(params: Any, keys: list[Any], x: Any, bias: Any, block: _Block, on_cpu: bool) -> Any:
-    """Under `jit`, so that the equal blocks of a stack are traced once."""
+def _shared_trace(params: Any, keys: list[Any], x: Any, bias: Any, memory: Any, block: _Block, on_cpu: bool) -> Any:
+    """Under `jit`, so that the equal blocks of a stack are traced once. The kernels are tuned for the platform."""
+    if memory is not None:
+        return block.with_memory(params, keys, x, memory, weigh=False)[0]
     return block(params, keys, x, bias, in_chunks=on_cpu and isinstance(x, Ragged) and not block.dropout)
+
+
+@contextlib.contextmanager
+def _errors_of(who: str) -> Iterator[None]:
+    """Put a layer's name on its operators' errors. A `_Block` cannot hold it, or no two would share a trace."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        if type(error) in (TypeError, ValueError):
+            error.args = (f"{who}: {str(error).removeprefix('scaled_dot_product_attention: ')}",)
+        raise
 
 
 def _is_static_function(activation: Any, width: int) -> bool:
@@ -250,7 +258,7 @@ class _Transformer(Layer):
     ) -> tuple[Any, Any]:
         who, width = self._who, self._width(x, "the input")
         inner = expect_count(self.heads, who, "'heads'") * expect_count(self.head_size, who, "'head_size'")
-        hidden = expect_count(self.hidden or 4 * width, who, "'hidden'")
+        hidden = expect_count(4 * width if self.hidden is None else self.hidden, who, "'hidden'")
         attention = _BlockAttention(name="attention")
         params = {
             "attention": attention(width, inner, width),
@@ -263,16 +271,17 @@ class _Transformer(Layer):
         if block.dropout or block.attention_dropout:
             more = [Dropout(block.dropout) for _ in range(2 if memory is None else _KEYS - 1)]
             keys = [part._dropout_key() for part in (attention, *more)]
-        is_shared = not self.is_initializing() and _is_static_function(self.activation, hidden)
-        if memory is None and is_shared:
-            out, weights = _shared_trace(params, keys, x, bias, block=block, on_cpu=ops.on_cpu()), None
-        elif memory is None:
-            out, weights = block(params, keys, x, bias, in_chunks=False), None
-        else:
+        if memory is not None:
             cross = _BlockAttention(name="cross_attention")(width, inner, self._width(memory, "the memory"))
             params |= {"cross_attention": cross, "cross_norm": _Norm(name="cross_norm")(width)}
-            if is_shared and not weigh:  # Outside a jit, the weights need less room.
-                out, weights = _shared_trace_with_memory(params, keys, x, memory, block=block, on_cpu=ops.on_cpu())
+        if block.fused_length is not None:  # The shared trace cannot raise.
+            ops.check_fused_length(x, block.fused_length, who)
+        with _errors_of(who):
+            # Outside a jit, the weights need less room.
+            if not (weigh or self.is_initializing()) and _is_static_function(self.activation, hidden):
+                out, weights = _shared_trace(params, keys, x, bias, memory, block=block, on_cpu=ops.on_cpu()), None
+            elif memory is None:
+                out, weights = block(params, keys, x, bias, in_chunks=False), None
             else:
                 out, weights = block.with_memory(params, keys, x, memory, weigh)
         return Ragged(store_of(out), x.offsets) if isinstance(x, Ragged) else out, weights
@@ -308,8 +317,9 @@ class TransformerBlock(_Transformer):
 class DecoderBlock(_Transformer):
     """Causal self-attention, attention over a `memory` if one is given, and a feed-forward net. See `TransformerBlock`.
 
-    A call takes whole sequences, for training, and creates the parameters. With `return_weights`, it also gives those
-    of the attention over the memory. `step` takes one token of each sequence, on the same parameters.
+    A call takes whole sequences, for training, and creates the parameters. With `return_weights`, it returns its result
+    and the attention weights over the memory: a Ragged of vectors `[heads]`, nested by sequence, token and token of the
+    memory. `step` takes one token of each sequence, on the same parameters.
     """
 
     _: KW_ONLY
@@ -334,9 +344,12 @@ class DecoderBlock(_Transformer):
             )
         return {"norm1": None, **params}
 
-    def empty_cache(self, sequences: Size, max_length: int, dtype: Any = jnp.float32) -> KeyValueCache:
-        """The state before the first `step`, with room for `max_length` tokens in each sequence."""
-        return KeyValueCache.empty(sequences, max_length, self.heads * self.head_size, dtype)
+    def empty_cache(self, rows: Size, max_length: int, dtype: Any = jnp.float32) -> KeyValueCache:
+        """The state before the first `step`, with room for `max_length` tokens in each row.
+
+        A search needs a row for each sequence, and room for its own `max_length` plus the longest prompt.
+        """
+        return KeyValueCache.empty(rows, max_length, self.heads * self.head_size, dtype)
 
     def project_memory(self, memory: Ragged) -> tuple[Ragged, Ragged]:
         """The memory's keys and values, which all steps share. Give them to a search as `static`."""
@@ -360,4 +373,6 @@ class DecoderBlock(_Transformer):
                 f"part of project_memory, but got {describe(cache)} first and {describe(memory)} last."
             )
         x = expect_array(x, self._who, "the input", (cache.lengths.shape[0], "width"))
-        return self._block(train=False).step(self._params(with_memory=memory is not None), cache, x, memory)
+        block, params = self._block(train=False), self._params(with_memory=memory is not None)
+        with _errors_of(self._who):
+            return block.step(params, cache, x, memory)

@@ -1,6 +1,6 @@
 """Pure functions on Ragged batches. All work under `jit`, `grad` and export."""
 
-from fnets.ops._attention import Order, attend, multi_head_attention, scaled_dot_product_attention
+from fnets.ops._attention import Order, attend, check_fused_length, multi_head_attention, scaled_dot_product_attention
 from fnets.ops._conv import sequence_conv
 from fnets.ops._crf import crf_decoding, crf_marginals, linear_chain_crf
 from fnets.ops._ctc import ctc_decoding, ctc_loss
@@ -19,6 +19,7 @@ from fnets.ops._kernels import (
     ngram_rows,
     on_cpu,
     place,
+    rank_in_runs,
     spelling_of,
     sum_ngrams,
     tuned_for,
@@ -41,7 +42,7 @@ from fnets.ops._rearrange import (
 )
 from fnets.ops._recurrent import dynamic_gru, dynamic_lstm, gru_unit, lstm_unit
 from fnets.ops._scan import sequence_scan
-from fnets.ops._search import Hypotheses, beam_search, greedy_search, sample
+from fnets.ops._search import Hypotheses, beam_search, greedy_search, sampling_search
 from fnets.ops._stepwise import KeyValueCache, StaticSequence
 
 __all__ = [
@@ -67,7 +68,7 @@ __all__ = [
     "lstm_unit",
     "multi_head_attention",
     "named",
-    "sample",
+    "sampling_search",
     "scaled_dot_product_attention",
     "sequence_concat",
     "sequence_conv",

@@ -66,12 +66,12 @@ class Order(NamedTuple):
         return "causal attention" if self.causal else next(iter(given), None)
 
 
-def _checked(order: Order, heads: int, size: int, who: str) -> Order:
+def _checked(order: Order, heads: int, size: int, dtype: Any, who: str) -> Order:
     window, bias, base = order[1:]
     if window is not None and (isinstance(window, bool) or not isinstance(window, numbers.Integral) or window < 0):
         raise ValueError(f"{who}: 'window' must be a whole number from 0 up, or None, but got {window!r}.")
     if bias is not None:
-        bias = jnp.asarray(expect_array(bias, who, "'position_bias'", (heads, "distances")))
+        bias = jnp.asarray(expect_array(bias, who, "'position_bias'", (heads, "distances"))).astype(dtype)
         if bias.shape[1] % 2 == 0:
             raise ValueError(
                 f"{who}: 'position_bias' has {bias.shape[1]} columns, but needs an odd number: one for each distance "
@@ -144,6 +144,12 @@ def _all_weights(q: Ragged, k: Ragged, key_offsets: Any, w: Any, order: Order) -
     return sequence_softmax(Ragged(scores, grid.offsets))
 
 
+def _indexed_alike(*parts: Ragged) -> bool:
+    """Whether all have their tokens written out, or all are dictionaries with the very same index."""
+    first, *others = (store_of(x).indices[0] if is_dictionary(x) else None for x in parts)
+    return all(index is first for index in others)
+
+
 def _tiled(
     q: Ragged, k: Ragged, v: Ragged, w: Any, order: Order, dropout: float, key: Any, product_dtype: Any, who: str
 ) -> tuple[Any, Any]:
@@ -170,9 +176,8 @@ def _tiled(
     if query_lengths.shape[0] == 0:
         return Ragged(jnp.zeros((capacity(q), *v.row_shape), v.dtype), q.offsets), key_offsets
     tables, indices = zip(*map(distinct_rows, (q, k, v)), strict=True)
-    coded = [is_dictionary(x) and store_of(x).indices[0] for x in (q, k, v)]
     queries, keys = Side(q.offsets[-1], indices[:1]), Side(key_offsets, indices[1:])
-    shared = alike and capacity(q) == capacity(k) and coded[0] is coded[1] is coded[2]
+    shared = alike and capacity(q) == capacity(k) and _indexed_alike(q, k, v)
     repeats = (is_dictionary(q), is_dictionary(k) and is_dictionary(v))
     options = {"repeats": repeats, "causal": order.causal, "window": order.window, "dropout": dropout}
     options["product_dtype"] = product_dtype
@@ -182,15 +187,48 @@ def _tiled(
     return Ragged(out, q.offsets), key_offsets
 
 
-def _fused(q: Ragged, k: Ragged, v: Ragged, causal: bool, longest: int, dtype: Any, who: str) -> Ragged:
-    offsets = jnp.asarray(q.offsets[-1])
+def check_fused_length(x: Batch, longest: int, who: str) -> jax.Array:
+    """Refuse sequences of more than `longest` tokens. Their tokens' flags are returned, since a trace cannot raise."""
+    x = _as_ragged(x, who, "the input")
+    lengths = jnp.diff(x.offsets[-1])
+    too_long = lengths > expect_count(longest, who, "'fused_length'")
     refuse(
-        jnp.diff(offsets) > longest,
+        too_long,
         f"{who}: sequence {{sequence}} has {{tokens}} tokens, but fused_length is {longest}. Give a greater one.",
-        lambda at: {"sequence": sequence_at(q.offsets[:-1], at), "tokens": jnp.diff(offsets)[at]},
+        lambda at: {"sequence": sequence_at(x.offsets[:-1], at), "tokens": lengths[at]},
     )
+    return jnp.asarray(sequence_expand_as(as_pooled(too_long, x), x).values)
+
+
+def _fused(q: Ragged, k: Ragged, v: Ragged, causal: bool, longest: int, dtype: Any) -> Ragged:
     rows = [jnp.asarray(x.values).astype(dtype) for x in (q, k, v)]
-    return Ragged(fused_attention(rows, offsets, longest=longest, causal=causal), q.offsets)
+    return Ragged(fused_attention(rows, jnp.asarray(q.offsets[-1]), longest=longest, causal=causal), q.offsets)
+
+
+def _checked_widths(queries: Any, keys: Any, values: Any, heads: int, who: str) -> tuple[int, int]:
+    """The width of the queries and the keys, and that of the values."""
+    widths = [width_of(x, who, f"'{name}'") for x, name in ((queries, "queries"), (keys, "keys"), (values, "values"))]
+    if widths[0] != widths[1]:
+        raise ValueError(
+            f"{who}: the queries are {widths[0]} wide, but the keys {widths[1]}. Project them to one width."
+        )
+    for width, name in zip(widths[1:], ("queries and keys", "values"), strict=True):
+        if width % heads:
+            raise ValueError(
+                f"{who}: the {name} are {width} wide, which {heads} heads cannot share equally. Choose a number of "
+                f"heads that divides {width}, or use multi_head_attention, which projects any width."
+            )
+    if not isinstance(keys, Ragged) and not isinstance(values, Ragged) and keys.shape[:2] != values.shape[:2]:
+        raise ValueError(
+            f"{who}: 'keys' and 'values' must have the same batch size and length, but have shapes {keys.shape} and "
+            f"{values.shape}. Give one value for each key."
+        )
+    return widths[1], widths[2]
+
+
+def _has_single_queries(queries: Any, keys: Ragged) -> bool:
+    """Whether there is one query for each sequence, and not a sequence of them."""
+    return queries.levels < keys.levels if isinstance(queries, Ragged) else queries.ndim == 2
 
 
 def _attention(
@@ -210,31 +248,15 @@ def _attention(
     expect_rate(dropout, who)
     if dropout and key is None:
         raise ValueError(f"{who}: dropout={dropout} needs a random key. Pass dropout_key=jax.random.key(seed).")
-    widths = [width_of(x, who, f"'{name}'") for x, name in ((queries, "queries"), (keys, "keys"), (values, "values"))]
-    if widths[0] != widths[1]:
-        raise ValueError(
-            f"{who}: the queries are {widths[0]} wide, but the keys {widths[1]}. Project them to one width."
-        )
-    for width, name in zip(widths[1:], ("queries and keys", "values"), strict=True):
-        if width % heads:
-            raise ValueError(
-                f"{who}: the {name} are {width} wide, which {heads} heads cannot share equally. Choose a number of "
-                f"heads that divides {width}, or use multi_head_attention, which projects any width."
-            )
-    if not isinstance(keys, Ragged) and not isinstance(values, Ragged) and keys.shape[:2] != values.shape[:2]:
-        raise ValueError(
-            f"{who}: 'keys' and 'values' must have the same batch size and length, but have shapes {keys.shape} and "
-            f"{values.shape}. Give one value for each key."
-        )
+    key_width, value_width = _checked_widths(queries, keys, values, heads, who)
+    size = key_width // heads
     k = _as_ragged(keys, who, "'keys'")
     v = aligned(_as_ragged(values, who, "'values'"), k, who, "'values', whose partner is 'keys',")
-    w = None if w is None else expect_array(w, who, "the score's 'w'", (heads, widths[0] // heads))
+    w = None if w is None else expect_array(w, who, "the score's 'w'", (heads, size))
     dtype = common_dtype(queries, k, v, w)
     wide = sum_dtype(dtype)
     w = None if w is None else w.astype(wide)
-    order = _checked(order, heads, widths[0] // heads, who)
-    if order.position_bias is not None:
-        order = order._replace(position_bias=order.position_bias.astype(wide))
+    order = _checked(order, heads, size, wide, who)
 
     def split(x: Any, scale: float = 1) -> Any:
         return map_rows(x, lambda rows: rows.astype(wide).reshape(rows.shape[0], heads, rows.shape[1] // heads) * scale)
@@ -242,14 +264,14 @@ def _attention(
     def join(x: Any) -> Any:
         if isinstance(x, Ragged):
             return map_rows(x, join) if is_dictionary(x) else Ragged(join(x.values), x.offsets)
-        return x.reshape(x.shape[0], widths[2]).astype(dtype)
+        return x.reshape(x.shape[0], value_width).astype(dtype)
 
     def narrow(weights: Ragged) -> Ragged:
         return Ragged(weights.values.astype(dtype), weights.offsets)
 
-    scale = 1 / math.sqrt(widths[0] // heads) if w is None else 1
+    scale = 1 / math.sqrt(size) if w is None else 1
     k, v = split(k), split(v)
-    if queries.levels < k.levels if isinstance(queries, Ragged) else queries.ndim == 2:
+    if _has_single_queries(queries, k):
         if order.name:
             raise ValueError(
                 f"{who}: a single query for each sequence has no position, so it cannot be {order.name}. Leave that "
@@ -264,14 +286,16 @@ def _attention(
         q, k = _rotated(q, order.rotary_base), _rotated(k, order.rotary_base)
     product_dtype = dtype if dtype == jnp.bfloat16 else wide  # Small weights and gradients would vanish in float16.
     is_plain = not (dropout or weigh) and order.window is None and order.position_bias is None
-    is_self_attention = q.offsets[-1] is k.offsets[-1] and capacity(q) == capacity(k) and widths[1] == widths[2]
+    is_self_attention = q.offsets[-1] is k.offsets[-1] and capacity(q) == capacity(k) and key_width == value_width
     if fused_length and is_plain and is_self_attention and dtype.itemsize == 2 and not on_cpu():
-        out, key_offsets = _fused(q, k, v, order.causal, fused_length, dtype, who), None
+        out, key_offsets = _fused(q, k, v, order.causal, fused_length, dtype), None
     else:
         out, key_offsets = _tiled(q, k, v, w, order, dropout, key, product_dtype, who)
     out = join(out)
+    if fused_length is not None:
+        out = Ragged(keep_rows(~check_fused_length(out, fused_length, who), out.values, jnp.nan), out.offsets)
     if not isinstance(queries, Ragged):
-        out = resize(out.values, queries.shape[0] * queries.shape[1]).reshape(*queries.shape[:2], widths[2])
+        out = resize(out.values, queries.shape[0] * queries.shape[1]).reshape(*queries.shape[:2], value_width)
     return (out, narrow(_all_weights(q, k, key_offsets, w, order))) if weigh else out
 
 
@@ -310,7 +334,8 @@ def scaled_dot_product_attention(
             query and key (by sequence and key for single queries). It is meant for plots: under `jit` it reserves
             room for every query of the batch times every key.
         fused_length: the most tokens in a sequence. Given this, self-attention in 16 bits on an NVIDIA GPU runs in
-            cuDNN's fused kernel, unless it has a window, a bias, dropout or weights to return.
+            cuDNN's fused kernel, unless it has a window, a bias, dropout or weights to return. On every device, a
+            longer sequence is an error, and gives NaN under a `jit` of your own.
 
     Returns:
         A vector as wide as the values for each query, in the form of the queries.

@@ -96,7 +96,9 @@ def is_view(x: object) -> bool:
 def views_of(static: Any, who: str) -> Any:
     """The pytree with a `StaticSequence` of all its sequences for each Ragged."""
     return jax.tree.map(
-        lambda x: StaticSequence.of(expect_ragged(x, who, "each member of 'static'")), static, is_leaf=is_ragged
+        lambda x: StaticSequence.from_ragged(expect_ragged(x, who, "each member of 'static'")),
+        static,
+        is_leaf=is_ragged,
     )
 
 

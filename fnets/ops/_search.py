@@ -133,10 +133,10 @@ def _count_sequences(who: str, state: Any, **others: Any) -> Size:
     return counts[0][1]
 
 
-def _tasks(who: str, state: Any, static: Any, max_length: int, *, start: Any, prompt: Any, limits: Any) -> Tasks:
-    start, limits = as_numbers(start, f"{who}: 'start'"), max_length if limits is None else limits
-    limits = as_numbers(limits, f"{who}: 'limits'")
-    count = _count_sequences(who, state, static=static, start=start, limits=limits, prompt=prompt)
+def _tasks(who: str, state: Any, static: Any, max_length: int, *, start: Any, prompt: Any, max_lengths: Any) -> Tasks:
+    start = as_numbers(start, f"{who}: 'start'")
+    max_lengths = as_numbers(max_length if max_lengths is None else max_lengths, f"{who}: 'max_lengths'")
+    count = _count_sequences(who, state, static=static, start=start, max_lengths=max_lengths, prompt=prompt)
 
     def each(x: Any, argument: str) -> jax.Array:
         expect_integers(x, who, argument)
@@ -147,7 +147,13 @@ def _tasks(who: str, state: Any, static: Any, max_length: int, *, start: Any, pr
         refuse(cache.lengths > 0, message, lambda at: {"sequence": at})
     prompt = Ragged(jnp.zeros(1, jnp.int32), (jnp.zeros(count + 1, jnp.int32),)) if prompt is None else prompt
     expect_ids(prompt, who, "'prompt'")
-    limits = jnp.clip(each(limits, "'limits'"), 0, max_length)
+    asked = each(max_lengths, "'max_lengths'")
+    refuse(
+        asked < 0,
+        who + ": 'max_lengths' is {length} for sequence {sequence}. Give lengths of at least 0.",
+        lambda at: {"sequence": at, "length": asked[at]},
+    )
+    limits = jnp.clip(asked, 0, max_length)
     # Neighbours in the order have about as much to attend to, and the last to start are the quickest.
     work = sum((x.lengths for x in jax.tree.leaves(static, is_leaf=is_ragged) if is_ragged(x)), limits)
     order = jnp.argsort(jnp.where(limits > 0, -work, 0)).astype(jnp.int32)
@@ -214,10 +220,10 @@ def beam_search(
     length_penalty: float = 1.0,
     static: Any = None,
     prompt: Ragged | None = None,
-    limits: Array | None = None,
+    max_lengths: Array | None = None,
     lanes: int | None = None,
 ) -> Hypotheses:
-    """The `n_best` likeliest continuations of each sequence, the best first, as a Ragged of two levels.
+    """The `n_best` likeliest continuations of each sequence, the best first, as `Hypotheses`.
 
     A hypothesis can end only while it is among the `beam` best of its step. A sequence is done when no hypothesis could
     still enter its `n_best`. Once `beam` have ended, the others are judged at their present length.
@@ -232,6 +238,7 @@ def beam_search(
         step: `state, logits = step(state, tokens)`, from int32 `[rows]` to `[rows, vocabulary]`. A row is a hypothesis,
             and must not depend on the others. A logit of minus infinity forbids its token.
         state: a pytree of arrays `[sequences, ...]` and of empty `KeyValueCache`s. The search copies and reorders rows.
+            A cache needs room for `max_length` plus the longest prompt.
         start: the token that the first step reads, or one for each sequence.
         end: the token that ends a hypothesis. With None, all run to the limit.
         max_length: the most tokens that a hypothesis gets, its end included. One without an end by then is cut off.
@@ -241,9 +248,12 @@ def beam_search(
         static: a Ragged or a pytree of them, such as an encoder's states. The step then takes a third argument: that
             pytree, with a `StaticSequence` for each Ragged.
         prompt: a Ragged of tokens that each sequence reads after `start`. They count for neither score nor length.
-        limits: a lower `max_length` for each sequence. A limit of 0 gives one empty hypothesis, at no cost.
+        max_lengths: a limit for each sequence, within `max_length`. 0 gives one empty hypothesis at no cost.
         lanes: search only so many sequences at once, and start the next as each ends, which saves time and memory. The
             step must then have all that is a sequence's own from `state` and `static`.
+
+    Returns:
+        `tokens` nested by sequence and hypothesis, and `scores` and `is_cut` as Raggeds with one for each hypothesis.
     """
     who = "beam_search"
     if expect_count(n_best, who, "'n_best'") > expect_count(beam, who, "'beam'"):
@@ -255,7 +265,8 @@ def beam_search(
         return best_candidates(logits, scores, 2 * beam)  # At most half of them are the end.
 
     search = Search(propose, end, max_length, beam, n_best, length_penalty)
-    return Hypotheses(*_search(who, search, step, state, static, lanes, start=start, prompt=prompt, limits=limits))
+    found = _search(who, search, step, state, static, lanes, start=start, prompt=prompt, max_lengths=max_lengths)
+    return Hypotheses(*found)
 
 
 def greedy_search(
@@ -267,14 +278,16 @@ def greedy_search(
     max_length: int,
     static: Any = None,
     prompt: Ragged | None = None,
-    limits: Array | None = None,
+    max_lengths: Array | None = None,
     lanes: int | None = None,
 ) -> Hypotheses:
     """Each sequence's continuation by the likeliest token at every step. The arguments are those of `beam_search`."""
-    search = Search(lambda logits, scores, *_: best_candidates(logits, scores, 1), end, max_length)
-    return _the_one(
-        *_search("greedy_search", search, step, state, static, lanes, start=start, prompt=prompt, limits=limits)
+    who, search = (
+        "greedy_search",
+        Search(lambda logits, scores, *_: best_candidates(logits, scores, 1), end, max_length),
     )
+    found = _search(who, search, step, state, static, lanes, start=start, prompt=prompt, max_lengths=max_lengths)
+    return _the_one(*found)
 
 
 def _truncated(logits: jax.Array, top_k: int | None, top_p: Any) -> jax.Array:
@@ -289,7 +302,7 @@ def _truncated(logits: jax.Array, top_k: int | None, top_p: Any) -> jax.Array:
     return logits
 
 
-def sample(
+def sampling_search(
     step: Step,
     state: Any,
     key: jax.Array,
@@ -302,7 +315,7 @@ def sample(
     top_p: float | Array | None = None,
     static: Any = None,
     prompt: Ragged | None = None,
-    limits: Array | None = None,
+    max_lengths: Array | None = None,
     lanes: int | None = None,
 ) -> Hypotheses:
     """A random continuation of each sequence, scored by the step's own probabilities. See `beam_search` for the rest.
@@ -314,7 +327,7 @@ def sample(
         top_k: then keep only so many of the likeliest tokens.
         top_p: then keep only the fewest of the likeliest whose probabilities add up to this.
     """
-    who = "sample"
+    who = "sampling_search"
     key = key if is_key(expect_array(key, who, "'key'")) else jax.random.wrap_key_data(key)
     if key.ndim:
         start = as_numbers(start, f"{who}: 'start'")
@@ -337,8 +350,6 @@ def sample(
         logs = jnp.take_along_axis(logits, tokens, 1) - normalisers(logits, logits.max(1))[:, None]
         return Candidates(scores + logs, jnp.zeros_like(tokens), tokens)
 
-    return _the_one(
-        *_search(
-            who, Search(propose, end, max_length), step, state, static, lanes, start=start, prompt=prompt, limits=limits
-        )
-    )
+    search = Search(propose, end, max_length)
+    found = _search(who, search, step, state, static, lanes, start=start, prompt=prompt, max_lengths=max_lengths)
+    return _the_one(*found)

@@ -66,9 +66,9 @@ class StaticSequence:
     _copies: int = dataclasses.field(default=1, metadata={"static": True})  # Consecutive rows that share a sequence.
 
     @classmethod
-    def of(cls, x: Ragged) -> Self:
+    def from_ragged(cls, x: Ragged) -> Self:
         """With a row for each innermost sequence of `x`, for a decoding loop of your own."""
-        offsets = jnp.asarray(expect_ragged(x, "StaticSequence.of", "'x'").offsets[-1])
+        offsets = jnp.asarray(expect_ragged(x, "StaticSequence.from_ragged", "'x'").offsets[-1])
         return cls(keep_rows(is_real(x), x.values), offsets[:-1], jnp.diff(offsets))
 
     def _chosen(self, sequences: jax.Array, copies: int = 1) -> Self:
@@ -145,7 +145,10 @@ class KeyValueCache:
 
     @classmethod
     def empty(cls, rows: Size, max_length: int, width: int, dtype: Any = jnp.float32) -> Self:
-        """With room for `max_length` keys and values `[width]` in each row."""
+        """With room for `max_length` keys and values `[width]` in each row.
+
+        A search needs a row for each sequence, and room for its own `max_length` plus the longest prompt.
+        """
         who = "KeyValueCache.empty"
         shape = (rows * expect_count(max_length, who, "'max_length'"), expect_count(width, who, "'width'"))
         pointers = jnp.zeros((rows, max_length), jnp.int32)

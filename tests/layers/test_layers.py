@@ -331,3 +331,26 @@ def test_an_optimizer_that_needs_the_whole_table_gets_it():
     assert_close(result.apply(optimizer, table, state)[0], table + optimizer.update(result.grads, state, table)[0])
     with pytest.raises(ValueError, match="cannot be updated row by row"):
         result.apply(optimizer, table, state, sparse=True)
+
+
+@pytest.mark.parametrize(
+    ("block", "memory", "message"),
+    [
+        (layers.TransformerBlock(2, 3, rotary_base=100), (), "rotary positions turn pairs"),
+        (layers.TransformerBlock(2, 2, hidden=0), (), "'hidden' must be a whole number"),
+        (layers.DecoderBlock(2, 2), (np.ones((1, 2, 4), np.float32),), "the queries have 2 sequences"),
+        (layers.DecoderBlock(2, 2, activation="relu"), (), "the feed-forward net: 'activation' must be a function"),
+    ],
+)
+def test_an_error_within_a_block_names_the_block(block, memory, message):
+    with pytest.raises((TypeError, ValueError), match=f"^{type(block).__name__} '\\w+': {message}"):
+        jax.eval_shape(block.init, jax.random.key(0), np.ones((2, 3, 4), np.float32), *memory)
+
+
+def test_a_block_refuses_a_sequence_beyond_its_fused_length():
+    block, x = (
+        layers.TransformerBlock(2, 2, fused_length=2),
+        Ragged.from_offsets(np.ones((5, 4), np.float32), [0, 2, 5]),
+    )
+    with pytest.raises(ValueError, match="TransformerBlock.*sequence 1 has 3 tokens, but fused_length is 2"):
+        apply(block, random_params(block, x), x)

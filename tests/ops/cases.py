@@ -117,7 +117,7 @@ def beam_search(p, x, ids):
 
     cache, limits = ops.KeyValueCache.empty(x.lengths.shape[0], 4, WIDTH), x.lengths
     options = {"max_length": 4, "beam": 3, "n_best": 2, "lanes": 2}
-    return ops.beam_search(step, cache, start=0, end=1, static=x, limits=limits, **options)
+    return ops.beam_search(step, cache, start=0, end=1, static=x, max_lengths=limits, **options)
 
 
 def one_each(p, x, ids):
@@ -127,7 +127,7 @@ def one_each(p, x, ids):
 
     keys = jax.vmap(lambda n: jax.random.fold_in(jax.random.key(0), n))(x.lengths)
     options = {"start": 0, "end": 1, "max_length": 3, "prompt": ids}
-    sampled = ops.sample(step, first(x), keys, top_k=6, top_p=0.9, lanes=3, **options)
+    sampled = ops.sampling_search(step, first(x), keys, top_k=6, top_p=0.9, lanes=3, **options)
     return sampled, ops.greedy_search(step, first(x), **options)
 
 
@@ -148,7 +148,7 @@ def reshaped(p, x, ids):
 OPERATORS = {
     "beam_search Hypotheses KeyValueCache": Case(beam_search, nests=False),
     "ctc_loss ctc_decoding": Case(ctc, nests=False),
-    "greedy_search sample": Case(one_each, nests=False),
+    "greedy_search sampling_search": Case(one_each, nests=False),
     "lstm_unit gru_unit": Case(units),
     "sequence_reshape lod_reset sequence_mask": Case(reshaped, nests=False),
     "sequence_scan StaticSequence": Case(scan_with_static),

@@ -160,9 +160,15 @@ def test_the_layout_for_the_fused_kernel_gives_what_tiles_give(monkeypatch, stan
         return with_gradients(attend)(VARIABLES["q"], index, offsets)
 
     assert_close(run(21), run(None), 0.06)
-    x = Ragged.from_offsets(jnp.ones((30, 4), jnp.bfloat16), [0, 5, 30])
-    with tuned_for("gpu"), pytest.raises(ValueError, match="sequence 1 has 25 tokens, but fused_length is 21"):
-        ops.scaled_dot_product_attention(x, x, x, fused_length=21)
+
+
+def test_a_sequence_beyond_the_fused_length_is_refused_or_nan(monkeypatch, standard_promotion, tuning):
+    monkeypatch.setattr(fused, "_IMPLEMENTATION", "xla")
+    x = Ragged.from_offsets(jnp.ones((5, 2), jnp.bfloat16), [0, 2, 5])
+    attend = jax.jit(lambda x: ops.scaled_dot_product_attention(x, x, x, fused_length=2))
+    assert np.isnan(attend(x).values[:5, 0]).tolist() == [False] * 2 + [True] * 3
+    with pytest.raises(ValueError, match="sequence 1 has 3 tokens, but fused_length is 2"):
+        ops.check_fused_length(x, 2, "attention")
 
 
 def test_a_window_visits_only_the_tiles_that_it_touches(monkeypatch):

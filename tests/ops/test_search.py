@@ -66,7 +66,7 @@ def test_a_wide_beam_equals_brute_force(penalty, n_best, lanes):
                     yield total / max(length, 1) ** penalty, tokens
 
     options = {"beam": 81, "n_best": n_best, "length_penalty": penalty, "lanes": lanes}
-    found = found_by(ops.beam_search, net, max_length=4, limits=limits, **options)
+    found = found_by(ops.beam_search, net, max_length=4, max_lengths=limits, **options)
     assert found[0][3] == [[]] and found[2][3] == [False]
     found[2][3] = [True]  # It has no end.
     assert_same(found, [sorted(every_hypothesis(*pair), reverse=True)[:n_best] for pair in enumerate(limits)])
@@ -110,7 +110,7 @@ def test_greedy_decoding_takes_the_likeliest_token():
     found = found_by(ops.greedy_search, net, max_length=4, lanes=4)
     assert_same([[[x] for x in field] for field in found], list(map(twin, range(9))))
     assert set(found[2]) == {False, True}
-    assert found_by(ops.sample, net, jax.random.key(0), max_length=4, top_k=1)[0] == found[0]
+    assert found_by(ops.sampling_search, net, jax.random.key(0), max_length=4, top_k=1)[0] == found[0]
     assert [best for (best,) in found_by(ops.beam_search, net, max_length=4, beam=1)[0]] == found[0]
 
 
@@ -123,7 +123,9 @@ def test_samples_follow_the_truncated_distribution(options, kept):
     def step(state, tokens):
         return state, jnp.tile(logits[None], (len(tokens), 1))
 
-    draw = functools.partial(ops.sample, step, (), start=np.zeros(100, np.int32), end=None, max_length=100, **options)
+    draw = functools.partial(
+        ops.sampling_search, step, (), start=np.zeros(100, np.int32), end=None, max_length=100, **options
+    )
     found = jax.jit(draw)(jax.random.key(0))
     tokens, expected = np.array(found.tokens.to_list()), np.zeros(5)
     expected[order[:kept]] = softmax(logits[order[:kept]] / options.get("temperature", 1))
@@ -143,7 +145,7 @@ def test_forbidden_tokens_and_dead_ends_give_no_nan():
     }
     found = jax.jit(lambda: ops.beam_search(**options, start=np.array([1, 2], np.int32), beam=4, n_best=4))()
     assert found.tokens.to_list() == [[[1, 2], [1, 1]], []] and np.isfinite(found.scores.to_list()[0]).all()
-    for search in (ops.greedy_search, functools.partial(ops.sample, key=jax.random.key(0))):
+    for search in (ops.greedy_search, functools.partial(ops.sampling_search, key=jax.random.key(0))):
         tokens, scores, _ = jax.jit(functools.partial(search, **options))(start=np.array([2], np.int32))
         assert (tokens.to_list(), scores.tolist()) == ([[]], [-np.inf])
 
@@ -185,7 +187,7 @@ def test_an_artifact_samples_as_the_function_does(tmp_path):
     net, key = Net(7, 3), np.array([0, 5], np.uint32)
 
     def sample(params, state, key, temperature):
-        return ops.sample(
+        return ops.sampling_search(
             net.step, state, key, start=START, end=None, max_length=6, temperature=temperature, top_p=0.9
         ).tokens
 
@@ -236,3 +238,8 @@ def test_a_cache_must_have_room_and_start_empty():
         cache.append(row, row).append(row, row)
     with pytest.raises(ValueError, match="must start empty"):
         ops.greedy_search(lambda cache, _: (cache, row), cache.append(row, row), start=0, end=0, max_length=1)
+
+
+def test_a_negative_limit_is_refused():
+    with pytest.raises(ValueError, match="'max_lengths' is -2 for sequence 1"):
+        ops.greedy_search(None, (), start=0, end=None, max_length=3, max_lengths=[9, -2])

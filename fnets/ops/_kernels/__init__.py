@@ -13,6 +13,7 @@ from fnets.ops._kernels.ngrams import (
     ngram_keys,
     ngram_rows,
     place,
+    rank_in_runs,
     spelling_of,
     sum_ngrams,
 )

@@ -73,12 +73,17 @@ def character_keys(letters: Any, xp: Any = jnp) -> list[Any]:
     return keys
 
 
+def rank_in_runs(sorted_values: np.ndarray) -> np.ndarray:
+    """On the host: for each value, how many equal ones come before it."""
+    number = np.arange(len(sorted_values))
+    return number - np.maximum.accumulate(np.where(sorted_values != np.roll(sorted_values, 1), number, 0))
+
+
 def place(keys: np.ndarray, buckets: int) -> np.ndarray:
     """On the host: a slot for each of these distinct keys, or -1 where earlier keys have filled its bucket."""
-    number = np.arange(len(keys))
-    packed = np.sort((keys % np.uint32(buckets)).astype(np.int64) << 32 | number)
+    packed = np.sort((keys % np.uint32(buckets)).astype(np.int64) << 32 | np.arange(len(keys)))
     bucket = packed >> 32
-    way = number - np.maximum.accumulate(np.where(np.diff(bucket, prepend=-1) > 0, number, 0))
+    way = rank_in_runs(bucket)
     slots = np.empty(len(keys), np.int64)
     slots[packed & 0xFFFFFFFF] = np.where(way < WAYS, bucket * WAYS + way, -1)
     return slots
