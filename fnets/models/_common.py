@@ -1,13 +1,24 @@
 """What the built-in nets share."""
 
+import dataclasses
 from collections.abc import Collection
-from typing import cast
+from typing import Any, cast
 
 import jax
 
 from fnets import ops
 from fnets._core import Ragged
 from fnets.data import Dataset, forms_of
+
+
+def may_change(default: Any) -> Any:
+    """A field that shapes no parameter, so `start_from` lets it differ."""
+    return dataclasses.field(default=default, metadata={"may_change": True})
+
+
+def stored_if_set(default: Any, *, may_change: bool = False) -> Any:
+    """A field that fnets 0.1 lacks. That release can rebuild a module whose artifact does not name it."""
+    return dataclasses.field(default=default, metadata={"stored_if_set": True, "may_change": may_change})
 
 
 def pool(x: Ragged, kind: str) -> jax.Array:
@@ -20,5 +31,10 @@ def expect_one_sequence(data: Dataset, net: str, forms: Collection[str] = ("text
     (form, *others) = forms_of(data)
     if others or form not in forms:
         found = f"{len(others) + 1} inputs" if others else f"an input of the kind {form!r}"
-        better = "TCN" if form == "vectors" and not others else "Tabular"
-        raise ValueError(f"{net} cannot take these examples, which have {found}. Use the model {better}.")
+        if form == "vectors" and not others:
+            remedy = "Use the model TCN"
+        elif data.label_form in ("per word", "tokens"):  # Tabular gives no sequences.
+            remedy = "Give one input that is a sequence, with --input or inputs=, or write a module of your own"
+        else:
+            remedy = "Use the model Tabular"
+        raise ValueError(f"{net} cannot take these examples, which have {found}. {remedy}.")

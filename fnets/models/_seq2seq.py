@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import KW_ONLY, field
+from dataclasses import KW_ONLY
 from typing import Any
 
 import flax.linen as nn
@@ -13,7 +13,7 @@ import optax
 from fnets import layers, ops
 from fnets._core import Ragged, Size, expect_count, expect_ragged, is_float, refuse, round_up, show
 from fnets.data import Dataset, Tokenizer, mostly_distinct, with_tokens
-from fnets.models._common import expect_one_sequence
+from fnets.models._common import expect_one_sequence, may_change
 
 _BOUNDARY = 0  # The id that starts and ends a target.
 _LANES = 32
@@ -148,25 +148,23 @@ def _target_tokens(data: Dataset) -> int:
     return sum(len(target.split()) + 1 for target in with_tokens(data).labels)
 
 
-def _may_change(default: Any) -> Any:
-    """A field that shapes no parameter."""
-    return field(default=default, metadata={"may_change": True})
-
-
 class Seq2Seq(nn.Module):
     """An encoder and a decoder with attention, for the task "generate".
 
     The source is a Ragged of ids or of frames. Given it alone, the net returns the `ops.Hypotheses` of a beam search,
     with no tokens for an empty source. Given also `previous`, the id 0 and then each target's ids, it returns a Ragged
-    of logits `[classes]` for the token after each. `return_weights` adds those of the last attention over the source.
+    of logits `[classes]` for the token after each. With `return_weights`, it returns those and the last layer's
+    attention weights: a Ragged of vectors `[heads]`, nested by sequence, token of `previous` and token of the source.
 
     Attributes:
         vocab_size: for a source of ids, the rows of their embedding; `fit` fills it in.
         classes: the targets' ids; `fit` fills it in.
         architecture: "lstm" or "transformer". By default `fit` chooses it, the width and the dropout: with 200,000
-            target tokens or more a transformer of 256 and 0.15, and with fewer an LSTM of 128 and 0.25.
+            target tokens or more a transformer of 256 and 0.15, and with fewer an LSTM of 128 and 0.25. Outside
+            `fit`, the default is an LSTM of 128 with no dropout.
         depth: the layers of the encoder, and of the decoder.
-        max_length: the most tokens in an answer, with its end. By default twice the longest target's, and at least 32.
+        max_length: the most tokens in an answer, with its end. `fit` makes it twice the longest target's, and at least
+            32. Only a search needs it.
         max_source_length: a longer source is an error. Attention's time grows with the square of the length.
         beam, n_best, length_penalty: see `ops.beam_search`.
     """
@@ -179,11 +177,11 @@ class Seq2Seq(nn.Module):
     depth: int = 2
     heads: int = 4
     dropout: float | None = None
-    max_length: int | None = _may_change(None)
-    max_source_length: int = _may_change(4096)
-    beam: int = _may_change(5)
-    n_best: int = _may_change(1)
-    length_penalty: float = _may_change(1.0)
+    max_length: int | None = may_change(None)
+    max_source_length: int = may_change(4096)
+    beam: int = may_change(5)
+    n_best: int = may_change(1)
+    length_penalty: float = may_change(1.0)
 
     @nn.nowrap
     def tokenizer(self, data: Dataset, vocab_size: int | None) -> Tokenizer:
@@ -228,18 +226,22 @@ class Seq2Seq(nn.Module):
         return self._sizes(_target_tokens(data)) | {"max_length": round_up(2 * targets.lengths.max(), 32)}
 
     def setup(self) -> None:
-        if self.architecture not in _ARCHITECTURES:
-            found = show(self.architecture)
-            raise ValueError(f"Seq2Seq: 'architecture' must be 'lstm' or 'transformer', but is {found}.")
-        names = ("classes", "width", "depth", "heads", "max_length", "max_source_length", "beam", "n_best")
-        classes, width, *_ = (expect_count(getattr(self, name), "Seq2Seq", f"'{name}'") for name in names)
+        small = self._sizes(tokens=0)
+        architecture = small["architecture"] if self.architecture is None else self.architecture
+        if architecture not in _ARCHITECTURES:
+            raise ValueError(f"Seq2Seq: 'architecture' must be 'lstm' or 'transformer', but is {show(architecture)}.")
+        width = small["width"] if self.width is None else expect_count(self.width, "Seq2Seq", "'width'")
+        names = ("classes", "depth", "heads", "max_source_length", "beam", "n_best")
+        classes, *_ = (expect_count(getattr(self, name), "Seq2Seq", f"'{name}'") for name in names)
+        if self.max_length is not None:
+            expect_count(self.max_length, "Seq2Seq", "'max_length'")
         if width % math.lcm(2, self.heads):
             raise ValueError(f"Seq2Seq: 'width' must be even and a multiple of {self.heads} heads, not {width}.")
         if self.n_best > self.beam:
             raise ValueError(f"Seq2Seq: a beam of {self.beam} cannot give the {self.n_best} best. Widen it.")
         self.source = layers.Embedding(self.vocab_size, width, w_init=nn.initializers.normal(width**-0.5))
         self.frames, self.target = layers.Dense(width), _Tied(classes, width)
-        self.net = _ARCHITECTURES[self.architecture](self.depth, self.heads, width, self.dropout or 0.0)
+        self.net = _ARCHITECTURES[architecture](self.depth, self.heads, width, self.dropout or 0.0)
         self.drop, self.norm = layers.Dropout(self.dropout or 0.0), layers.LayerNorm()
 
     def _encode(self, source: Ragged, train: bool) -> Ragged:
@@ -273,7 +275,8 @@ class Seq2Seq(nn.Module):
             return (logits, weights) if return_weights else logits
         if return_weights:
             raise ValueError("Seq2Seq: the weights are those for given tokens. Pass them as 'previous'.")
-        assert self.max_length is not None
+        if self.max_length is None:
+            raise ValueError("Seq2Seq: a search needs the most tokens in an answer. Set the field 'max_length'.")
         state, static = self.net.start(memory, source.lengths.shape[0], self.max_length)
         return ops.beam_search(
             self._step,
@@ -285,6 +288,6 @@ class Seq2Seq(nn.Module):
             n_best=self.n_best,
             length_penalty=self.length_penalty,
             static=static,
-            limits=jnp.where(source.lengths > 0, self.max_length, 0),
+            max_lengths=jnp.where(source.lengths > 0, self.max_length, 0),
             lanes=min(max(_CACHED_TOKENS // (self.beam * self.max_length), 1), _LANES),
         )

@@ -92,7 +92,7 @@ class _Field(nn.Module):
         if not is_ragged(x):
             return drop(layers.Embedding(self.size, self.width, padding_idx=0, w_init=_NEAR_ZERO, name="emb")(x)), []
         if is_float(x):
-            x, level = shape_and_level(x)
+            x, level = shape_and_level(x, "Tabular")
             x = Convolutions(self.width, depth=5, window=3, name="convolutions")(x)
             return drop(pool(x, "average")), [pool(x, "max"), level]
         x = layers.Embedding(self.size, self.width, w_init=_NEAR_ZERO, name="emb")(x)

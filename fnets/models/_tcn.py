@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 
 from fnets import layers, ops
-from fnets._core import Ragged, expect_ragged, is_float, keep_rows
+from fnets._core import Ragged, expect_count, expect_ragged, is_float, is_real, keep_rows, sequence_width, widen
 from fnets.data import Dataset
 from fnets.models._common import expect_one_sequence, pool
 
@@ -27,23 +27,27 @@ def _over_frames(rows: jax.Array, like: Ragged) -> jax.Array:
 def _standardised(x: Ragged) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The frames less their sequence's mean and over its spread; and each sequence's mean and spread."""
     mean = pool(x, "average")
-    centred = Ragged(x.values - _over_frames(mean, x), x.offsets)
+    centred = x - ops.sequence_expand_as(mean, x)
     spread = jnp.sqrt(pool(centred * centred, "average") + _QUIET**2)
-    return jnp.asarray(centred.values) / _over_frames(spread, x), mean, spread
+    return jnp.asarray(centred.map(jnp.divide, ops.sequence_expand_as(spread, x)).values), mean, spread
 
 
-def shape_and_level(frames: Ragged) -> tuple[Ragged, jax.Array]:
+def shape_and_level(frames: Ragged, who: str) -> tuple[Ragged, jax.Array]:
     """Each frame, beside itself and its change standardised within its sequence; and what that standardising hides.
 
     A quiet signal then shows its shape as clearly as a loud one, and a smooth one its small ripples.
     """
+    sequence_width(expect_ragged(frames, who, "the frames", levels=1), who, "the input")
+    dtype = frames.dtype  # In float16, the square of a small spread would be 0.
+    frames = Ragged(widen(keep_rows(is_real(frames), frames.values)), frames.offsets)
     is_later = ops.sequence_positions(frames).values > 0
     changes = keep_rows(is_later, frames.values - jnp.roll(frames.values, 1, 0))
     shape, mean, spread = _standardised(frames)
     ripples, _, roughness = _standardised(Ragged(changes, frames.offsets))
     length = jnp.log1p(frames.lengths.astype(mean.dtype))[:, None] - 4
     level = jnp.concatenate([jnp.arcsinh(mean), jnp.log(spread) / 2, jnp.log(roughness / spread), length], 1)
-    return Ragged(jnp.concatenate([jnp.arcsinh(frames.values), shape, ripples], 1), frames.offsets), level
+    features = jnp.concatenate([jnp.arcsinh(frames.values), shape, ripples], 1)
+    return Ragged(features.astype(dtype), frames.offsets), level.astype(dtype)
 
 
 class Convolutions(nn.Module):
@@ -111,9 +115,9 @@ class TCN(nn.Module):
 
     @nn.compact
     def __call__(self, x: Ragged, *, train: bool = False) -> jax.Array | Ragged:
-        filters = self.filters or _FILTERS
+        filters = _FILTERS if self.filters is None else expect_count(self.filters, "TCN", "'filters'")
         if is_float(expect_ragged(x, "TCN", "the input")):
-            x, level = shape_and_level(x)
+            x, level = shape_and_level(x, "TCN")
             x = Ragged(jnp.concatenate([x.values, _over_frames(level, x)], 1), x.offsets)
         else:
             x, level = layers.Embedding(self.vocab_size, filters, name="emb")(x), None

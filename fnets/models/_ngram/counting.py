@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fnets._core import Ragged, select_sequences, token_counts
-from fnets.ops import SPELLED, character_keys, ngram_keys, spelling_of
+from fnets.ops import SPELLED, character_keys, ngram_keys, rank_in_runs, spelling_of
 
 SUBWORDS = 32  # N-grams of characters for a known word, which is all that one of eight letters has.
 _KEPT_FIRST = (2, 1, 0, 3)  # Of a longer word, the rank of the n-grams of 2, 3, 4 and 5 characters.
@@ -32,12 +32,6 @@ class Counts(NamedTuple):
     together: np.ndarray
     shares: np.ndarray  # Of the texts, for each label.
     examples: int
-
-
-def rank_in_runs(sorted_values: np.ndarray) -> np.ndarray:
-    """For each value, how many equal ones come before it."""
-    number = np.arange(len(sorted_values))
-    return number - np.maximum.accumulate(np.where(_changes(sorted_values), number, 0))
 
 
 def spell_vocabulary(words: Sequence[str], letters: np.ndarray, unknown: int | None) -> Spelling:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import KW_ONLY, field
+from dataclasses import KW_ONLY
 from typing import Any, Self
 
 import flax.linen as nn
@@ -26,7 +26,7 @@ from fnets._core import (
     take_rows,
 )
 from fnets.data import Dataset, Tokenizer, is_mostly_unspaced, label_counts
-from fnets.models._common import expect_one_sequence
+from fnets.models._common import expect_one_sequence, may_change, stored_if_set
 from fnets.models._ngram.counting import Counts, Spelling, count_ngrams, spell_vocabulary
 from fnets.models._ngram.table import OWN_CLASSES, Table, empty_table, grow_table, with_padding, without_padding
 from fnets.ops import add_weighted_rows, current_tuning, first_rows_product, ngram_rows, sum_ngrams
@@ -73,11 +73,11 @@ class Ngram(nn.Module):
     vocab_size: int | None = None
     classes: int | None = None
     order: int = 3
-    max_rows: int | None = field(default=None, metadata={"may_change": True})
+    max_rows: int | None = may_change(None)
     dropout: float = 0.0
-    characters: bool | None = field(default=None, metadata={"stored_if_set": True})
-    unspaced: bool | None = field(default=None, metadata={"stored_if_set": True})
-    hinge: bool | None = field(default=None, metadata={"stored_if_set": True})
+    characters: bool | None = stored_if_set(None)
+    unspaced: bool | None = stored_if_set(None)
+    hinge: bool | None = stored_if_set(None)
 
     @nn.nowrap
     def adapted(self, data: Dataset, task: Any) -> Self:
@@ -89,7 +89,7 @@ class Ngram(nn.Module):
 
     @nn.nowrap
     def task_for_training(self, task: Any) -> Any:
-        """The task whose loss is minimised."""
+        """The task whose loss `fit` minimises: with `hinge`, this one under the squared hinge loss."""
         return task.with_hinge_loss(_MARGIN) if self.hinge else task
 
     @nn.nowrap
@@ -124,7 +124,7 @@ class Ngram(nn.Module):
 
     @nn.nowrap
     def tokenizer(self, data: Dataset, vocab_size: int | None) -> Tokenizer:
-        """One that spells out unknown words, if characters are used."""
+        """A tokenizer learned from the texts. If characters are used, it spells out the words that it does not know."""
         size = sum(len(text) if isinstance(text, str) else sum(map(len, text)) for text in data.texts)
         helps = size <= max(_SMALL_CORPUS, min(_LARGE_CORPUS, _SHORT_TEXT * len(data))) and not self.unspaced
         spelling = helps if self.characters is None else self.characters
@@ -167,6 +167,10 @@ class Ngram(nn.Module):
         return (table if self.max_rows else with_padding(table)) | {"last_id": last_id}
 
     @nn.nowrap
+    def _most_rows(self, default: int) -> int:
+        return default if self.max_rows is None else expect_count(self.max_rows, "Ngram", "'max_rows'")
+
+    @nn.nowrap
     def _orders(self) -> int:
         return expect_count(self.order, "Ngram", "'order'") + _MORE_IF_UNSPACED * bool(self.unspaced)
 
@@ -182,7 +186,7 @@ class Ngram(nn.Module):
             targets, classes = np.concatenate([targets > 0, targets <= 0], 1), 2 * classes
         else:
             width = min(width, OWN_CLASSES)
-        most = self.max_rows or min(_MOST_ROWS, _MOST_WEIGHTS // width)
+        most = self._most_rows(min(_MOST_ROWS, _MOST_WEIGHTS // width))
         return count_ngrams(ids, targets, rows, spelling, classes, self._orders(), most)
 
     @nn.nowrap
@@ -201,8 +205,7 @@ class Ngram(nn.Module):
         classes = expect_count(self.classes, "Ngram", "'classes' (fit fills it in)")
         order = self._orders()
         if not self.has_variable("params", "keys"):
-            most = _HASHED_ROWS if self.max_rows is None else expect_count(self.max_rows, "Ngram", "'max_rows'")
-            self.param("w", nn.initializers.zeros, (1 + most, classes), jnp.float32)
+            self.param("w", nn.initializers.zeros, (1 + self._most_rows(_HASHED_ROWS), classes), jnp.float32)
             self.param("b", nn.initializers.zeros, (classes,), jnp.float32)
         params = self.variables["params"]
         w, b, table = params["w"], params["b"], {name: params[name] for name in _LOOKUP if name in params}

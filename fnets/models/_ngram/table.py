@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from fnets._core import round_coarsely
-from fnets.models._ngram.counting import Counts, Spelling, rank_in_runs
+from fnets.models._ngram.counting import Counts, Spelling
 from fnets.models._ngram.scales import scales_of
-from fnets.ops import WAYS, find, place
+from fnets.ops import WAYS, find, place, rank_in_runs
 
 Table = dict[str, Any]
 

@@ -1,8 +1,7 @@
 """A pretrained encoder on ragged layers, with a head for texts, for pairs of texts or for words."""
 
-import dataclasses
 import functools
-from collections.abc import Mapping
+from collections import OrderedDict
 from typing import Any, Self, cast
 
 import flax.linen as nn
@@ -11,29 +10,46 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnets import layers, ops
-from fnets._core import PathLike, Ragged, describe, expect_ragged, is_array, is_float, take_rows, unit_length
+from fnets._core import (
+    PathLike,
+    Ragged,
+    describe,
+    expect_count,
+    expect_ragged,
+    is_array,
+    is_float,
+    show_all,
+    take_rows,
+    unit_length,
+)
 from fnets.data import Dataset, Tokenizer
+from fnets.models._common import may_change, stored_if_set
 from fnets.models._pretrained.files import ModelFiles
 from fnets.models._pretrained.parts import ACTIVATIONS, Head, Stack
 from fnets.models._pretrained.recipes import default_options, has_pairs, has_small_classes
 from fnets.models._pretrained.windows import Windows, by_word, cover, cut, cut_pair, share_empty
 
 _POOLS = ("mean", "first")
-_MAY_CHANGE = {"may_change": True}
 
 
-def _stored_if_set(default: Any, **metadata: bool) -> Any:
-    """A field that fnets 0.1 lacks. That release can rebuild an encoder that does not name it."""
-    return dataclasses.field(default=default, metadata={"stored_if_set": True, **metadata})
+class _Default(str):
+    """A field's default, which equals the same text from a user but can be told from it."""
+
+
+def _numbers(given: Any, field: str) -> tuple[int, ...]:
+    """A field's tuple, which JSON gives back as a list."""
+    if not isinstance(given, tuple | list) or not all(isinstance(n, int | np.integer) and n >= 0 for n in given):
+        raise ValueError(f"{field} must be a tuple of whole numbers from 0 up, but got {given!r}.")
+    return tuple(map(int, given))
 
 
 class Encoder(nn.Module, kw_only=True):
     """A pretrained transformer with a head: a pool and a dense layer for texts, or a CRF for words.
 
     Make one with `from_pretrained`, and train it with `fit`. It adds [CLS] and [SEP] itself. Given one level of ids, or
-    a tuple or a dict of two for pairs, it returns logits `[texts, classes]`, or without `classes` the pooled states
-    `[texts, width]`. Given sentences, their words and each word's pieces, it returns what a `Tagger` does. Given its
-    own `features`, it runs only the head.
+    a tuple or an `OrderedDict` of two for pairs, it returns logits `[texts, classes]`, or without `classes` the pooled
+    states `[texts, width]`. Given sentences, their words and each word's pieces, it returns what a `Tagger` does. Given
+    its own `features`, it runs only the head.
 
     Attributes:
         source: the hub name or folder from which `fit` takes the tokenizer and the first weights.
@@ -43,15 +59,16 @@ class Encoder(nn.Module, kw_only=True):
         head_only: have `fit` leave the encoder as it is, and run it once on each text.
         linear_probe: the head reads pooled states of length 1, and `fit` starts it from the best linear model on them.
             By default that is done with `head_only`, and for labels that have under 200 examples each.
-        pooling: the "mean" of a text's states, or the "first", that of [CLS].
+        pooling: the "mean" of a text's states, or the "first", that of [CLS]. If none is given, the task "match" takes
+            that of the files of Sentence Transformers.
         pooler: the activation of a dense layer after the pool, which classifiers from Transformers have.
         pooler_norm: put a layer norm after that.
         sigmoid: put a sigmoid on the head's scores.
         normalize: give embeddings a length of 1.
         crf: put a CRF on the words' logits.
         truncation_side: the end of a long text that is cut off, "right" or "left".
-        prompt_ids: ids, with spaces between them, that are read between [CLS] and each text. They count towards
-            `max_length`. Sentences to tag get none.
+        prompt_ids: ids that are read between [CLS] and each text. They count towards `max_length`. Sentences to tag
+            get none.
         pool_start: how many states the pool skips, to leave out [CLS] and the prompt.
         truncate_dim: keep only so many features of an embedding, after `normalize`.
         separators: how many stand between the texts of a pair; None for single texts. `fit` fills it in.
@@ -60,11 +77,10 @@ class Encoder(nn.Module, kw_only=True):
         gated: as in `layers.TransformerBlock`.
         distance_bias: add a learned bias to the attention scores, by the distance of the two tokens.
         rotary_base: use rotary positions with this base, in place of a table.
-        window_layers: the numbers, with spaces between them, of the blocks that attend within a `window`, and whose
-            rotary positions have the `window_rotary_base`.
+        window_layers: the numbers, from 0, of the blocks that attend within a `window`, and whose rotary positions
+            have the `window_rotary_base`.
         fused_attention: with `mixed_precision` on an NVIDIA GPU, attend in cuDNN's fused kernel. That has no dropout on
             the attention weights, so there is then none on any device.
-        published_pooling: for the task "match", take the `pooling` from the files of Sentence Transformers.
     """
 
     vocab_size: int
@@ -78,33 +94,32 @@ class Encoder(nn.Module, kw_only=True):
     activation: str = "gelu"
     epsilon: float = 1e-12
     dropout: float = 0.1
-    source: str | None = dataclasses.field(default=None, metadata=_MAY_CHANGE)
-    max_length: int | None = dataclasses.field(default=None, metadata=_MAY_CHANGE)
-    head_only: bool = dataclasses.field(default=False, metadata=_MAY_CHANGE)
+    source: str | None = may_change(None)
+    max_length: int | None = may_change(None)
+    head_only: bool = may_change(False)
     classes: int | None = None
-    pooling: str = "mean"
+    pooling: str = _Default("mean")
     pooler: str | None = None
     normalize: bool = False
     crf: bool = True
-    truncation_side: str = _stored_if_set("right")
-    prompt_ids: str = _stored_if_set("")
-    pool_start: int = _stored_if_set(0)
-    truncate_dim: int | None = _stored_if_set(None)
-    revision: str | None = _stored_if_set(None, may_change=True)
-    linear_probe: bool | None = _stored_if_set(None)
-    pooler_norm: bool = _stored_if_set(False)
-    sigmoid: bool = _stored_if_set(False)
-    separators: int | None = _stored_if_set(None)
-    token_types: bool | None = _stored_if_set(None)
-    norm_first: bool = _stored_if_set(False)
-    gated: bool = _stored_if_set(False)
-    distance_bias: bool = _stored_if_set(False)
-    rotary_base: float | None = _stored_if_set(None)
-    window: int | None = _stored_if_set(None)
-    window_layers: str = _stored_if_set("")
-    window_rotary_base: float | None = _stored_if_set(None)
-    fused_attention: bool = _stored_if_set(False, may_change=True)
-    published_pooling: bool = _stored_if_set(True, may_change=True)
+    truncation_side: str = stored_if_set("right")
+    prompt_ids: tuple[int, ...] = stored_if_set(())
+    pool_start: int = stored_if_set(0)
+    truncate_dim: int | None = stored_if_set(None)
+    revision: str | None = stored_if_set(None, may_change=True)
+    linear_probe: bool | None = stored_if_set(None)
+    pooler_norm: bool = stored_if_set(False)
+    sigmoid: bool = stored_if_set(False)
+    separators: int | None = stored_if_set(None)
+    token_types: bool | None = stored_if_set(None)
+    norm_first: bool = stored_if_set(False)
+    gated: bool = stored_if_set(False)
+    distance_bias: bool = stored_if_set(False)
+    rotary_base: float | None = stored_if_set(None)
+    window: int | None = stored_if_set(None)
+    window_layers: tuple[int, ...] = stored_if_set(())
+    window_rotary_base: float | None = stored_if_set(None)
+    fused_attention: bool = stored_if_set(False, may_change=True)
 
     def __post_init__(self) -> None:
         length = self.max_length
@@ -115,6 +130,13 @@ class Encoder(nn.Module, kw_only=True):
             )
         if self.pooling not in _POOLS:
             raise ValueError(f"pooling must be 'mean' or 'first', but got {self.pooling!r}.")
+        for field in ("activation", "pooler") if self.pooler else ("activation",):
+            if (name := getattr(self, field)) not in ACTIVATIONS:
+                raise ValueError(f"{field} must be one of {show_all(list(ACTIVATIONS), 9)}, but got {name!r}.")
+        if self.truncate_dim is not None:
+            expect_count(self.truncate_dim, "Encoder", "'truncate_dim'")
+        for field in ("prompt_ids", "window_layers"):
+            object.__setattr__(self, field, _numbers(getattr(self, field), field))
         if self.truncation_side not in ("right", "left"):
             raise ValueError(f"truncation_side must be 'right' or 'left', but got {self.truncation_side!r}.")
         if self.prompt_ids and self.truncation_side == "left":
@@ -134,20 +156,19 @@ class Encoder(nn.Module, kw_only=True):
         It takes the architecture, the weights and the tokenizer, but no length limit or prompt.
         """
         files = ModelFiles(source, revision)
-        fields = files.fields() | {"published_pooling": "pooling" not in fields} | fields
-        return cls(source=files.source, revision=revision, **fields)
+        return cls(source=files.source, revision=revision, **files.fields() | fields)
 
     @nn.nowrap
     def adapted(self, data: Dataset, task: Any) -> Self:
         """This encoder with the fields that follow from the examples and the task."""
-        fields: dict[str, Any] = {"published_pooling": True}  # It has then done its job, and no artifact needs it.
+        fields: dict[str, Any] = {"pooling": str(self.pooling)}  # It is then no default any more.
         if has_pairs(data) and self.separators is None:
             fields |= self._files().pair_fields()
         if task.compares and self.head_only:
             raise ValueError(f"The task {task.name!r} has no head, so head_only leaves nothing to train. Leave it out.")
         if task.compares:
             fields["classes"] = self.classes or 0
-            fields["pooling"] = self._files().pooling() if self.published_pooling else self.pooling
+            fields["pooling"] = self._files().pooling() if isinstance(self.pooling, _Default) else self.pooling
         suits_a_probe = not (task.compares or task.per_token or self.pooler)
         if self.linear_probe and not suits_a_probe:
             raise ValueError("linear_probe is for one dense layer on whole texts or pairs. Leave it out.")
@@ -189,9 +210,9 @@ class Encoder(nn.Module, kw_only=True):
     @nn.nowrap
     def _special(self, levels: int) -> list[list[int]]:
         """The ids that a window has before its first text, and after each."""
-        prompt = self.prompt_ids.split() if levels == 1 else []
+        prompt = self.prompt_ids if levels == 1 else ()
         between = [[self.sep_id] * self.separators] if self.separators else []
-        return [[self.cls_id, *map(int, prompt)], *between, [self.sep_id]]
+        return [[self.cls_id, *prompt], *between, [self.sep_id]]
 
     @nn.nowrap
     def _added(self, levels: int) -> int:
@@ -199,7 +220,8 @@ class Encoder(nn.Module, kw_only=True):
 
     @nn.nowrap
     def _texts_of(self, ids: Any) -> list[Ragged]:
-        texts = list(ids.values() if isinstance(ids, Mapping) else ids) if isinstance(ids, Mapping | tuple) else [ids]
+        # A plain dict is refused, since JAX sorts its keys, which could swap the texts.
+        texts = list(ids.values()) if isinstance(ids, OrderedDict) else list(ids) if isinstance(ids, tuple) else [ids]
         if len(texts) != (2 if self.separators else 1):
             takes = "pairs, as a tuple of two Raggeds" if self.separators else "single texts, as one Ragged"
             raise TypeError(f"This Encoder reads {takes}, but got {describe(ids)}. Pass that.")
@@ -222,7 +244,7 @@ class Encoder(nn.Module, kw_only=True):
 
     @nn.nowrap
     def _block(self, number: int) -> functools.partial[layers.TransformerBlock]:
-        has_window = str(number) in self.window_layers.split()
+        has_window = number in self.window_layers
         return functools.partial(
             layers.TransformerBlock,
             self.heads,

@@ -8,12 +8,13 @@ import numpy as np
 from fnets._core import PathLike, named_leaves, show, structure
 from fnets.models._pretrained.families import FAMILIES, Slice
 from fnets.models._pretrained.hub import Repository
+from fnets.models._pretrained.parts import ACTIVATIONS
 from fnets.models._pretrained.sentence_transformers import SentenceSettings, encoder_folder, published_pooling
 from fnets.models._pretrained.tensors import Tensors, aligned_zeros
 from fnets.models._pretrained.tokenizer import TokenizerFiles
 
 _ACTIVATIONS = {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "swish": "silu"}
-_ACTIVATIONS |= {name: name for name in ("gelu", "relu", "silu", "tanh")}
+_ACTIVATIONS |= {name: name for name in ACTIVATIONS}
 _TABLES = ("encoder.words.w", "encoder.positions.w", "encoder.distances.w")
 _SEVERAL_LABELS = "multi_label_classification"
 _SIGMOID = {"Identity": False, "Sigmoid": True}  # By the class that follows a cross-encoder's score.

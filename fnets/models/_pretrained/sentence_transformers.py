@@ -103,7 +103,7 @@ class SentenceSettings:
             return fields
         ids = self._prompt_ids(prompt, tokenizer)
         pool_start = 0 if pool.get("include_prompt", True) else 1 + len(ids)
-        return fields | {"prompt_ids": " ".join(map(str, ids)), "pool_start": pool_start}
+        return fields | {"prompt_ids": tuple(ids), "pool_start": pool_start}
 
     def _prompt(self) -> str:
         prompts = {"query": "", "document": ""} | (self._model.get("prompts") or {})  # Those two always exist.

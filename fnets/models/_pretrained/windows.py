@@ -14,6 +14,7 @@ from fnets._core import (
     dictionary,
     distinct_rows,
     iota,
+    keep_rows,
     offsets_of,
     owners,
     resize,
@@ -94,9 +95,10 @@ def lay_out(texts: Sequence[Ragged], special: Sequence[Array], parts: Sequence[W
 
 
 def by_word(states: Ragged, ids: Ragged, windows: Windows) -> Ragged:
-    """The reverse of `lay_out` for `cover`, keeping the state of each word's first token."""
+    """The reverse of `lay_out` for `cover`, keeping the state of each word's first token, or zeros if it has none."""
     window = owners(offsets_of(windows.length), capacity(ids))
     first = jnp.minimum(jnp.asarray(ids.offsets[1])[:-1], capacity(ids) - 1)
     own = take_rows(window, first)
     start = take_rows(resize(windows.start, windows.offsets.shape[0]), own)
-    return take_tokens(states, take_rows(windows.offsets, own) + 1 + first - start, ids.offsets[:1])
+    words = take_tokens(states, take_rows(windows.offsets, own) + 1 + first - start, ids.offsets[:1])
+    return Ragged(keep_rows(jnp.diff(ids.offsets[1]) > 0, words.values), words.offsets)

@@ -24,7 +24,7 @@ def _fields(config: Config) -> dict[str, Any]:
         "epsilon": config.get("norm_eps", 1e-5),
         "dropout": config.get("mlp_dropout", 0.0),
         "window": config.get("local_attention", 128) // 2,
-        "window_layers": " ".join(str(n) for n, kind in enumerate(kinds) if kind == "sliding_attention"),
+        "window_layers": tuple(n for n, kind in enumerate(kinds) if kind == "sliding_attention"),
         "rotary_base": _rotary_base(config, "full_attention", "global_rope_theta", 160_000),
         "window_rotary_base": _rotary_base(config, "sliding_attention", "local_rope_theta", 10_000),
     }
