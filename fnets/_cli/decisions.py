@@ -1,10 +1,11 @@
 """The flags that say how probabilities become answers."""
 
 import dataclasses
+import shlex
 from argparse import Namespace
 from typing import Any
 
-from fnets._core import show
+from fnets._core import show, show_path
 from fnets.data import Dataset
 from fnets.inference import Model
 from fnets.tasks import Task, ThresholdSpec, has_goal
@@ -41,6 +42,12 @@ def check_decisions(task: Task | type[Task], options: Namespace) -> None:
             raise ValueError(f"--{flag.replace('_', '-')} cannot apply to the task {show(task.name)}. Leave it out.")
     if options.min_confidence is not None and not 0 <= options.min_confidence <= 1:
         raise ValueError(f"--min-confidence must be a probability from 0 to 1, but got {options.min_confidence}.")
+    lists_only = getattr(options, "top", None) is not None and not (options.json or options.csv)
+    if lists_only and (options.threshold or options.min_confidence is not None):
+        raise ValueError(
+            f"--top lists the likeliest labels whatever {'--threshold' if options.threshold else '--min-confidence'} "
+            "says. Leave one of them out, or add --json or --csv, which give both the answer and the list."
+        )
 
 
 def with_confidence(model: Model, options: Namespace) -> Model:
@@ -53,13 +60,20 @@ def decided(model: Model, options: Namespace, data: Dataset | None = None) -> Mo
     """The model as all the flags change it. A goal is fitted on `data`."""
     check_decisions(model.task_spec, options)
     threshold, per_label = threshold_of(options), getattr(options, "per_label", False)
-    if has_goal(threshold) != (data is not None) or (per_label and data is None):
+    if has_goal(threshold) and data is None:
+        flags = " ".join(f"--threshold {shlex.quote(flag)}" for flag in options.threshold)
         raise ValueError(
-            "A goal is fitted on examples that are kept for that, and a probability needs none. To fit one, run: "
-            "fnets decide MODEL FILE --threshold f1 -o MODEL"
+            f"A goal is fitted on examples that are kept for that. Run: fnets decide MODEL FILE {flags} -o MODEL"
+        )
+    if per_label and not has_goal(threshold):
+        raise ValueError("--per-label fits a goal for each label. Give one, as in --threshold f1, or leave it out.")
+    if data is not None and not has_goal(threshold):
+        raise ValueError(
+            f"{show_path(options.file)} would serve only to fit a goal, and none is given. Leave the file out, or "
+            "give a goal, as in --threshold f1."
         )
     if threshold is not None:
         model = model.with_threshold(threshold, data, per_label=per_label)
     task: Any = (model := with_confidence(model, options)).task_spec
     top = getattr(options, "top", None)
-    return model if top is None else dataclasses.replace(model, task_spec=task.with_top(top))
+    return model if top is None else dataclasses.replace(model, task_spec=task._with_top(top))

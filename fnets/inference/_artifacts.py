@@ -115,11 +115,15 @@ def _format_1_input(
 
 
 def _fits_format_1(model: Model, recipe: Any, sizes: dict[str, Any], port: Port) -> bool:
-    if list(model.inputs) != [Text.port] or port.form != "ids" or type(model.task_spec) not in _TASKS_OF_FORMAT_1:
+    if (
+        list(model.inputs) != [Text.default_name]
+        or port.form != "ids"
+        or type(model.task_spec) not in _TASKS_OF_FORMAT_1
+    ):
         return False
     if set(model.task_spec.options) - _OPTIONS_OF_FORMAT_1:
         return False
-    own, limits = model.inputs[Text.port], reading_limits(recipe and model.module)
+    own, limits = model.inputs[Text.default_name], reading_limits(recipe and model.module)
     if own.files:
         return type(own) is model.task_spec.input and own.options == NO_LIMITS | limits
     return type(own) is Ids and own.options == Ids(sizes["vocab_size"], levels=port.levels, **limits).options
@@ -143,7 +147,7 @@ def _describe(model: Model, artifact: Artifact) -> Artifact:
         "best_epoch": model.best_epoch,
     }
     if _fits_format_1(model, recipe, sizes, artifact.signature.inputs[0]):
-        version, files = 1, model.inputs[Text.port].files
+        version, files = 1, model.inputs[Text.default_name].files
         about["limits"] = plain_json(reading_limits(recipe and model.module))
     else:
         about["inputs"] = [{"name": name, "kind": x.name, "options": x.options} for name, x in model.inputs.items()]
@@ -316,7 +320,7 @@ def _read_task_and_inputs(artifact: Artifact, module: Any) -> tuple[Task, dict[s
                 limits = about["limits"] if "limits" in about else reading_limits(module())
             else:
                 limits = reading_limits(module)
-            inputs[Text.port] = _format_1_input(
+            inputs[Text.default_name] = _format_1_input(
                 task, limits, artifact.parts, about["sizes"]["vocab_size"], ports[0].levels
             )
         if len(inputs) != len(ports):

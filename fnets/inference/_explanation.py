@@ -48,5 +48,5 @@ def explain(score: Callable[[list[str]], np.ndarray], task: Classify, text: str,
     spans = [(words[first][0], words[last - 1][1]) for first, last in itertools.pairwise(cuts)]
     scores = score([text, *(f"{text[:start]} {text[end:]}" for start, end in spans)]).astype(np.float64)
     column = int(scores[0].argmax()) if label is None else labels.index(label)
-    odds = np.log(scores[:, column] + 1e-37) - np.log(task.complement(scores, column) + 1e-37)
+    odds = np.log(scores[:, column] + 1e-37) - np.log(task._complement(scores, column) + 1e-37)
     return Explanation(text, labels[column], float(scores[0, column]), spans, (odds[0] - odds[1:]).tolist())

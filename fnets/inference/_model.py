@@ -70,7 +70,7 @@ def module_function(module: Any, task: Task, names: Sequence[str]) -> Callable[.
     def forward(weights: Any, *inputs: Any) -> Any:
         given = as_given(names, inputs)
         outputs = evaluate_module(module, show_static(weights["params"]), given)
-        task.check(outputs, inputs[0].offsets[0].shape[0] - 1 if is_ragged(inputs[0]) else inputs[0].shape[0])
+        task.check_outputs(outputs, inputs[0].offsets[0].shape[0] - 1 if is_ragged(inputs[0]) else inputs[0].shape[0])
         return task.finish(outputs, weights["temperature"])
 
     return forward
@@ -153,7 +153,7 @@ class Model:
             task = make_task(find_kind(task, Task, TASKS, "task"), labels, {})
         if isinstance(inputs, Tokenizer):
             inputs = _input_for(inputs, task, module)
-        named = dict(inputs) if isinstance(inputs, Mapping) else {getattr(inputs, "port", ""): inputs}
+        named = dict(inputs) if isinstance(inputs, Mapping) else {getattr(inputs, "default_name", ""): inputs}
         if not named or not all(isinstance(one, Input) for one in named.values()):
             raise TypeError(
                 f"inputs must be a tokenizer, an input such as fnets.inputs.Ids(), or a dict of inputs, but got "
@@ -179,7 +179,7 @@ class Model:
 
     @tokenizer.setter
     def tokenizer(self, tokenizer: Tokenizer) -> None:
-        self.inputs = {Text.port: _input_for(tokenizer, self.task_spec, self.module)}
+        self.inputs = {Text.default_name: _input_for(tokenizer, self.task_spec, self.module)}
 
     @property
     def labels(self) -> list[str]:
@@ -255,7 +255,7 @@ class Model:
             per_label: fit the goal for each label that has ten or more of those, and not for all labels together.
         """
         task, scores = self._expect("with_threshold"), None
-        task.check_threshold(threshold, per_label)
+        task._check_threshold(threshold, per_label)
         if has_goal(threshold) != (data is not None):
             remedy = "Give them as data" if data is None else "Give a goal such as 'f1', or leave the data out"
             raise ValueError(f"A goal is fitted on labelled examples, and a probability needs none. {remedy}.")
@@ -263,7 +263,7 @@ class Model:
             data = task.conform(read_like(reading_of(self), data))
             warn_of_overlap(self._trained_on, data, "given")
             scores = self.run(self.encode(data.texts if len(data.kinds) == 1 else data.inputs))
-        return dataclasses.replace(self, task_spec=task.with_threshold(threshold, per_label, scores, data))
+        return dataclasses.replace(self, task_spec=task._with_threshold(threshold, per_label, scores, data))
 
     def with_min_confidence(self, least: float) -> "Model":
         """A model that abstains, with the answer None, unless a label's probability is above this."""
@@ -295,11 +295,11 @@ class Model:
         """
         task = self._expect("spans")
         check_texts(texts)
-        if isinstance(self.inputs.get(Ids.port), Ids) or is_ragged(texts):
+        if isinstance(self.inputs.get(Ids.default_name), Ids) or is_ragged(texts):
             raise TypeError("Spans lie in texts, and ids have no characters to count. Call predict, for the tags.")
         texts = list(texts)
         if task.confidence:
-            return task.scored_spans(texts, self.scores(texts))
+            return task._scored_spans(texts, self.scores(texts))
         return list(map(task.spans, texts, self.predict(texts)))
 
     def embed(self, texts: Iterable[Any]) -> np.ndarray:

@@ -19,14 +19,14 @@ class Input:
     Attributes:
         name: what `fit`'s option and artifacts call it.
         samples: a few synthetic raw values, on which `save` tries the model. What they encode to goes into the file.
-        port: what a model calls it, if it has no other input.
+        default_name: what a model calls it, if it has no other input.
         default_model: what is trained for it where no model is named, if not the task's.
         size: the rows that an embedding of it needs, which `fit` puts into a module's field `vocab_size`.
     """
 
     name: ClassVar[str]
     samples: Sequence[Any]
-    port: ClassVar[str] = "x"
+    default_name: ClassVar[str] = "x"
     default_model: ClassVar[str | None] = None
     size: int | None = None
 
@@ -52,7 +52,7 @@ class Input:
         """A Ragged or an array with an entry for each value. Messages count the values from `first`."""
         raise NotImplementedError
 
-    def admit(self, encoded: Any, origin: Callable[[int], str]) -> None:
+    def check_examples(self, encoded: Any, origin: Callable[[int], str]) -> None:
         """Before training, refuse examples that the model cannot take. `origin(i)` says where example i came from."""
 
     def is_blank(self, encoded: Any) -> bool:

@@ -32,7 +32,7 @@ NO_LIMITS = {"max_length": None, "reserved": 0, "cut": "right"}
 
 
 class _Tokens(Input):
-    port = "ids"
+    default_name = "ids"
     paired = False
 
     def __init__(self, max_length: int | None, reserved: int, cut: str) -> None:
@@ -361,7 +361,7 @@ class Ids(_Tokens):
             raise TypeError("This model was trained on ids and has no tokenizer, but got texts. Pass lists of ids.")
         return _as_ids(Ragged.from_sequences(values))
 
-    def admit(self, encoded: Ragged, origin: Callable[[int], str]) -> None:
+    def check_examples(self, encoded: Ragged, origin: Callable[[int], str]) -> None:
         ids = encoded.values[: encoded.offsets[-1][-1]]
         if len(bad := np.flatnonzero((ids < 0) | (ids >= self._limit))):
             example = int(np.searchsorted(np.cumsum(token_counts(encoded, np.arange(len(encoded)))), bad[0], "right"))

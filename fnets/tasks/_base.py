@@ -22,6 +22,14 @@ _UNKNOWN_LABEL = (
 )
 
 
+class UnknownTarget(ValueError):
+    """A label or a token that the task lacks. The best remedy depends on where the task and the examples came from."""
+
+    def __init__(self, finding: str, remedy: str = "Correct it, or add it to the task's labels") -> None:
+        super().__init__(f"{finding}. {remedy}.")
+        self.finding = finding
+
+
 class Task:
     """What a model is for. `outputs` are what its module returns, and `scores` what `finish` makes of those.
 
@@ -71,8 +79,8 @@ class Task:
         """The outputs for each example or word, which `fit` puts into a module's field `classes`."""
         return len(self.labels) or 1
 
-    def conform(self, data: Dataset, remedy: str | None = None) -> Dataset:
-        """The examples as this task takes them, after checking them. Those to train on come with a `remedy`."""
+    def conform(self, data: Dataset, *, training: bool = False) -> Dataset:
+        """The examples as this task takes them, after checking them. `training` is set for those to train on."""
         return data
 
     def grown(self, data: Dataset) -> Self:
@@ -91,14 +99,14 @@ class Task:
         """The task with a loss that weighs its labels."""
         raise ValueError(f"class_weights cannot apply to the task {self.name!r}. Leave it out.")
 
-    def admit(self, inputs: Any, targets: Any, origin: Callable[[int], str]) -> None:
+    def check_examples(self, inputs: Any, targets: Any, origin: Callable[[int], str]) -> None:
         """Before training, refuse encoded examples that cannot be learned. `origin(i)` says where example i is from."""
 
     def training_arguments(self, targets: Any) -> tuple[Any, ...]:
         """Under a trace: what a module gets after its input while it is trained, such as the earlier target tokens."""
         return ()
 
-    def check(self, outputs: Any, examples: int) -> None:
+    def check_outputs(self, outputs: Any, examples: int) -> None:
         """Refuse a module's outputs if they do not suit the task."""
 
     def loss(self, outputs: Any, targets: Any) -> jax.Array | Ragged:
@@ -137,7 +145,7 @@ class Task:
         """The temperature for these held-out scores."""
         return 1.0
 
-    def admitting(self, data: Dataset) -> Self:
+    def with_unknown_labels(self, data: Dataset) -> Self:
         """The task whose `report` counts as wrong, and does not refuse, these examples' labels that it lacks."""
         return self
 
@@ -168,6 +176,14 @@ class Task:
 def make_task(kind: type[Task], labels: Sequence[str], options: Mapping[str, Any]) -> Task:
     """A task from what an artifact keeps of it."""
     return from_known_keys(kind, {"labels": list(labels), **options})
+
+
+def conform_for_training(task: Task, data: Dataset, remedy: str) -> Dataset:
+    """`Task.conform`, with this remedy for a label or a token that the task lacks."""
+    try:
+        return task.conform(data, training=True)
+    except UnknownTarget as error:
+        raise UnknownTarget(error.finding, remedy) from None
 
 
 class LabelTask(Task):
@@ -221,7 +237,7 @@ class LabelTask(Task):
         task._weights = None
         return task
 
-    def conform(self, data: Dataset, remedy: str | None = None) -> Dataset:
+    def conform(self, data: Dataset, *, training: bool = False) -> Dataset:
         """With the model's spelling for each label that differs from it only in case or spacing."""
         self._check_form(data)
         names = set(label_counts(data))
@@ -234,15 +250,13 @@ class LabelTask(Task):
             )
             data = respelled(data, spelling)
         if unknown := names.difference(self.labels, spelling):
-            self._on_unknown_labels(data, unknown, remedy)
+            self._on_unknown_labels(data, unknown, training)
         return data
 
-    def _on_unknown_labels(self, data: Dataset, unknown: set[str], remedy: str | None) -> None:
+    def _on_unknown_labels(self, data: Dataset, unknown: set[str], training: bool) -> None:
         label, origin = first_with_label(data, unknown)
-        raise ValueError(
-            f"The label {show(label)} at {origin} is not among the model's: {show_all(self.labels, 10)}. "
-            f"{remedy or _UNKNOWN_LABEL}."
-        )
+        finding = f"The label {show(label)} at {origin} is not among the model's: {show_all(self.labels, 10)}"
+        raise UnknownTarget(finding) if training else UnknownTarget(finding, _UNKNOWN_LABEL)
 
     def weighted(self, class_weights: str | Mapping[str, float], data: Dataset) -> Self:
         found, task = label_counts(data), copy.copy(self)

@@ -69,7 +69,7 @@ class Classify(LabelTask):
         """Without thresholds, which suit the weights that they were chosen for."""
         return super().grown(data)._with(thresholds={})
 
-    def admitting(self, data: Dataset) -> Self:
+    def with_unknown_labels(self, data: Dataset) -> Self:
         """With those labels after its own. They have no scores, so they are never given."""
         names = label_counts(data)
         new = sorted(set(names).difference(self.labels, known_spellings(names, self.labels)))
@@ -99,7 +99,7 @@ class Classify(LabelTask):
     def strata(self, targets: np.ndarray) -> np.ndarray:
         return targets
 
-    def check(self, outputs: Any, examples: int) -> None:
+    def check_outputs(self, outputs: Any, examples: int) -> None:
         if not is_array(outputs) or outputs.shape != (examples, len(self.labels)):
             raise ValueError(
                 f"The model must return one logit for each of the {len(self.labels)} labels "
@@ -149,7 +149,7 @@ class Classify(LabelTask):
         rows = zip(best.tolist(), np.take_along_axis(scores, best, 1).tolist(), strict=True)
         return [[(self.labels[number], p) for number, p in zip(*row, strict=True)] for row in rows]
 
-    def with_top(self, k: int) -> Self:
+    def _with_top(self, k: int) -> Self:
         """For `fnets predict`: the task whose records list so many labels."""
         return self._with(_top=expect_count(k, "--top", "the number of labels"))
 
@@ -169,14 +169,14 @@ class Classify(LabelTask):
             return curve_of(scores[:, self._numbers[governed[0]]], applies[:, self._numbers[governed[0]]])
         return curve_of(scores.max(1), applies[np.arange(len(scores)), scores.argmax(1)], len(scores))
 
-    def check_threshold(self, spec: ThresholdSpec, per_label: bool) -> None:
+    def _check_threshold(self, spec: ThresholdSpec, per_label: bool) -> None:
         """Refuse now what `with_threshold` would, whatever the examples."""
         if (not has_goal(spec) or isinstance(spec, Mapping)) and per_label:
             raise ValueError("per_label fits a threshold for each label, so it needs one goal, such as 'f1'.")
         for label in spec if isinstance(spec, Mapping) else ():
             self._known(label)
 
-    def with_threshold(self, spec: ThresholdSpec, per_label: bool, scores: Any, data: Dataset | None) -> Self:
+    def _with_threshold(self, spec: ThresholdSpec, per_label: bool, scores: Any, data: Dataset | None) -> Self:
         """With these thresholds in place of its own. Goals are fitted on the `scores` of the examples `data`."""
         applies = self._applies(data) if data is not None and has_goal(spec) else None
 
@@ -223,7 +223,7 @@ class Classify(LabelTask):
         weights = ", or class_weights='balanced'" if never and self._weights is None else ""
         return f"On the validation examples, {' and '.join(found)}. Try {remedy}{weights}."
 
-    def complement(self, scores: np.ndarray, column: int) -> np.ndarray:
+    def _complement(self, scores: np.ndarray, column: int) -> np.ndarray:
         """The probability that each example does not have this label, for `Model.explain`."""
         return np.delete(scores, column, 1).sum(1)
 
@@ -363,7 +363,7 @@ class Multilabel(Classify):
     def decode(self, scores: np.ndarray) -> list[Any]:
         return [[self.labels[number] for number in np.flatnonzero(row).tolist()] for row in scores > self._cuts]
 
-    def complement(self, scores: np.ndarray, column: int) -> np.ndarray:
+    def _complement(self, scores: np.ndarray, column: int) -> np.ndarray:
         return np.maximum(1 - scores[:, column], 1e-8)
 
     def report(self, scores: np.ndarray, data: Dataset) -> Report:

@@ -90,8 +90,8 @@ class Embed(Task):
             )
         return data
 
-    def conform(self, data: Dataset, remedy: str | None = None) -> Dataset:
-        if remedy is not None:
+    def conform(self, data: Dataset, *, training: bool = False) -> Dataset:
+        if training:
             raise ValueError(
                 "The model's task is 'embed', so it has no labels to compare or to train. To give it a head, or to "
                 "train it with task='match', call fit(fnets.models.Encoder.from_pretrained(name), data)."
@@ -166,9 +166,9 @@ class Match(Embed):
     def classes(self) -> int:
         return self.width
 
-    def conform(self, data: Dataset, remedy: str | None = None) -> Dataset:
+    def conform(self, data: Dataset, *, training: bool = False) -> Dataset:
         data = self._pairs(data)
-        if remedy is not None and (data.label_form == "none") != (self.score_range is None):
+        if training and (data.label_form == "none") != (self.score_range is None):
             wanted = "with no label" if self.score_range is None else "with scores"
             raise ValueError(
                 f"This task trains on pairs {wanted}, which these are not. Give such pairs, or a new task."
@@ -182,7 +182,7 @@ class Match(Embed):
             (np.array(list(data.labels)) - self.score_range[0]) / (self.score_range[1] - self.score_range[0])
         ).astype(np.float32)
 
-    def check(self, outputs: Any, examples: int) -> None:
+    def check_outputs(self, outputs: Any, examples: int) -> None:
         if not is_array(outputs) or outputs.ndim != 2 or outputs.shape[0] != examples:
             raise ValueError(
                 f"The model must return a vector for each text, [{examples}, width] for {examples} texts, but "

@@ -80,7 +80,7 @@ class Regress(Task):
     def classes(self) -> int:
         return len(self.mean)
 
-    def conform(self, data: Dataset, remedy: str | None = None) -> Dataset:
+    def conform(self, data: Dataset, *, training: bool = False) -> Dataset:
         data = with_numbers(data)
         if (found := np.size(data.labels[0])) != self.classes:
             raise ValueError(
@@ -99,7 +99,7 @@ class Regress(Task):
         """Quantiles of the first target, with about twenty examples in each and no more than ten."""
         return (_ranks(targets[:, 0]) * min(len(targets) // 20, 10) // (len(targets) + 1)).astype(int)
 
-    def check(self, outputs: Any, examples: int) -> None:
+    def check_outputs(self, outputs: Any, examples: int) -> None:
         shapes = [(examples, self.classes), (examples,)] if self.classes == 1 else [(examples, self.classes)]
         if not is_array(outputs) or outputs.shape not in shapes:
             raise ValueError(

@@ -14,7 +14,7 @@ from fnets._core import Ragged, count_of, describe, is_ragged, offsets_of, plain
 from fnets.data import Dataset, Tokenizer, check_texts, label_counts, with_tokens
 from fnets.inputs import Input
 from fnets.metrics import BLEU, EditDistance
-from fnets.tasks._base import Task
+from fnets.tasks._base import Task, UnknownTarget
 from fnets.tasks._report import MISTAKES_KEPT, Mistake, Report
 
 UNKNOWN = "<unk>"
@@ -63,11 +63,11 @@ class _SequenceTask(Task):
     def classes(self) -> int:
         return len(self.tokens) + 1
 
-    def conform(self, data: Dataset, remedy: str | None = None) -> Dataset:
+    def conform(self, data: Dataset, *, training: bool = False) -> Dataset:
         """In scoring, a token that the model lacks is simply an error of the model's."""
         data = with_tokens(data)
-        if remedy is not None and self.tokenizer is None:
-            self._ids_of(data.labels, data.origin, remedy)
+        if training and self.tokenizer is None:
+            self._ids_of(data.labels, data.origin, "Correct it, or add it to the task's tokens")
         return data
 
     def _ids_of(self, texts: Iterable[str], origin: Callable[[int], str], remedy: str) -> Ragged:
@@ -80,7 +80,7 @@ class _SequenceTask(Task):
         if not values.all():
             number = int(offsets.searchsorted(values.argmin(), "right")) - 1
             token = targets[number][values.argmin() - offsets[number]]
-            raise ValueError(f"The token {show(token)} at {origin(number)} is not among the model's. {remedy}.")
+            raise UnknownTarget(f"The token {show(token)} at {origin(number)} is not among the model's", remedy)
         return Ragged.from_offsets(values, offsets)
 
     def encode(self, texts: Iterable[str]) -> Ragged:
@@ -170,7 +170,7 @@ class Generate(_SequenceTask):
         previous = jnp.where(ops.sequence_positions(targets).values > 0, jnp.roll(targets.values, 1), 0)
         return (Ragged(previous, targets.offsets),)
 
-    def check(self, outputs: Any, examples: int) -> None:
+    def check_outputs(self, outputs: Any, examples: int) -> None:
         if not isinstance(outputs, ops.Hypotheses):
             self._check_logits(outputs, "token of its second argument")
 
@@ -244,7 +244,7 @@ class Transcribe(_SequenceTask):
     def options(self) -> dict[str, Any]:
         return super().options | {"skip_impossible": self.skip_impossible}
 
-    def admit(self, inputs: Any, targets: Ragged, origin: Callable[[int], str]) -> None:
+    def check_examples(self, inputs: Any, targets: Ragged, origin: Callable[[int], str]) -> None:
         """A module that subsamples its frames may still leave too few. The loss then says so."""
         if self.skip_impossible or not is_ragged(inputs):
             return
@@ -259,7 +259,7 @@ class Transcribe(_SequenceTask):
     def targets(self, data: Dataset) -> Ragged:
         return self._ids_of(data.labels, data.origin, "Correct it")
 
-    def check(self, outputs: Any, examples: int) -> None:
+    def check_outputs(self, outputs: Any, examples: int) -> None:
         self._check_logits(outputs, "frame")
 
     def loss(self, outputs: Ragged, targets: Ragged) -> jax.Array:

@@ -183,9 +183,9 @@ class Tag(LabelTask):
         task.partial = _has_ignored(data)
         return task
 
-    def _on_unknown_labels(self, data: Dataset, unknown: set[str], remedy: str | None) -> None:
-        if remedy is not None:
-            return super()._on_unknown_labels(data, unknown, remedy)
+    def _on_unknown_labels(self, data: Dataset, unknown: set[str], training: bool) -> None:
+        if training:
+            return super()._on_unknown_labels(data, unknown, training)
         counts = label_counts(data)
         return warnings.warn(
             f"The training data never had {show_all(sorted(unknown), 5)}, the tag of "
@@ -214,7 +214,7 @@ class Tag(LabelTask):
         np.minimum.at(strata, np.repeat(np.arange(len(targets)), np.diff(offsets)), ranks)
         return strata
 
-    def check(self, outputs: Any, examples: int) -> None:
+    def check_outputs(self, outputs: Any, examples: int) -> None:
         tags = len(self.labels)
         logits, w = outputs if isinstance(outputs, tuple) and len(outputs) == 2 else (outputs, None)
         suits = is_ragged(logits) and (logits.levels, logits.row_shape) == (1, (tags,))
@@ -287,7 +287,7 @@ class Tag(LabelTask):
         tags = scores["tags"] if self.confidence else scores
         return [[self.labels[number] for number in numbers] for numbers in tags.to_list()]
 
-    def scored_spans(self, texts: Sequence[Any], scores: dict[str, Ragged]) -> list[list[ScoredSpan]]:
+    def _scored_spans(self, texts: Sequence[Any], scores: dict[str, Ragged]) -> list[list[ScoredSpan]]:
         """A span is no likelier than any of its words' tags, nor than that its neighbours stay out of it."""
         parsed = [_parse(name, self.scheme) for name in self.labels]
         joins = np.array([[_joined(a, b) for b in parsed] for a in parsed])
@@ -336,7 +336,7 @@ class Tag(LabelTask):
 
     def records(self, values: Sequence[Any], scores: Any) -> list[dict[str, Any]]:
         decoded = self.decode(scores)
-        spans: Any = self.scored_spans(values, scores) if self.confidence else map(self.spans, values, decoded)
+        spans: Any = self._scored_spans(values, scores) if self.confidence else map(self.spans, values, decoded)
         return [
             ({"text": text} if isinstance(text, str) else {})
             | ({"words": words_of(text)} if _is_text(text) else {})

@@ -31,7 +31,7 @@ from fnets.data import (
 )
 from fnets.inference import Model, as_given, encode_all, reading_of
 from fnets.inputs import INPUTS, Ids, Input, Text
-from fnets.tasks import TASKS, Task
+from fnets.tasks import TASKS, Task, conform_for_training
 from fnets.training._batches import Batches
 from fnets.training._checkpoints import check_processes_agree
 from fnets.training._settings import Settings
@@ -149,13 +149,13 @@ def choose_task(asked: Any, data: Dataset, start_from: Model | None, tokenizer: 
         raise ValueError("There are no examples to train on. Give at least one of each label.")
     if start_from is not None:
         task = start_from.task_spec.grown(data)
-        return task, task.conform(data, _NEW_LABEL)
+        return task, conform_for_training(task, data, _NEW_LABEL)
     if not isinstance(task := asked, Task):
         kind = find_kind(asked or data.task, Task, TASKS, "task")
         task = kind.learn(
             data, **({"tokenizer": _as_tokenizer(tokenizer)} if tokenizer and _takes_tokenizer(kind) else {})
         )
-    return task, task.conform(data, "Correct it, or add it to the task's labels")
+    return task, task.conform(data, training=True)
 
 
 def _kinds(asked: Any, data: Dataset, task: type[Task] | Task) -> dict[str, Any]:
@@ -215,7 +215,7 @@ def _learn_inputs(
     for (name, kind), others in zip(kinds.items(), _columns_for(kinds, held_out), strict=True):
         limit = None if len(kinds) > 1 and kind is Ids else vocab_size
         inputs[name] = _learn_input(kind, module, one_input(data, name), others, tokenizer, limit)
-    return inputs if len(inputs) > 1 else {one.port: one for one in inputs.values()}
+    return inputs if len(inputs) > 1 else {one.default_name: one for one in inputs.values()}
 
 
 def _columns_for(inputs: Collection[str], data: Dataset) -> list[Sequence[Any]]:
@@ -240,14 +240,14 @@ def _encode(inputs: dict[str, Input], data: Dataset, *, in_shares: bool = False)
     else:
         encoded = encode(range(len(data)))
     for one, x in zip(inputs.values(), encoded, strict=True):
-        one.admit(x, data.origin)
+        one.check_examples(x, data.origin)
     return encoded
 
 
 def task_for_scoring(task: Task, data: Dataset, unknown_labels: str) -> Task:
     if unknown_labels not in ("error", "wrong"):
         raise ValueError(f"unknown_labels must be 'error' or 'wrong', but got {show(unknown_labels)}.")
-    return task.admitting(data) if unknown_labels == "wrong" else task
+    return task.with_unknown_labels(data) if unknown_labels == "wrong" else task
 
 
 def check_test(
@@ -267,7 +267,7 @@ def check_test(
     if test.has_ids and start_from is not None:
         _encode(start_from.inputs, test)
     elif test.has_ids:
-        _encode({Ids.port: Ids.learn(data.texts, held_out=valid.texts if valid else (), vocab_size=rows)}, test)
+        _encode({Ids.default_name: Ids.learn(data.texts, held_out=valid.texts if valid else (), vocab_size=rows)}, test)
 
 
 def prepare_examples(
@@ -314,7 +314,7 @@ def prepare_examples(
             "there is nothing to learn from. Check that the right column is the input."
         )
     sides = sides_of(task, data)
-    task.admit(given := grouped(as_given(inputs, encoded), sides), targets, data.origin)
+    task.check_examples(given := grouped(as_given(inputs, encoded), sides), targets, data.origin)
     if valid is not None:
         warn_of_overlap(hashes, held_out, "validation")
         validation = held_out, _encode(inputs, as_seen(task, held_out), in_shares=in_shares)
@@ -343,7 +343,7 @@ def stream_batches(examples: Examples, passes: Passes, settings: Settings, numbe
     rest: list[Any] = []
     while fresh := list(itertools.islice(shuffled, _STREAM_BLOCK)):
         records = [*rest, *fresh]
-        data = examples.task.conform(read_records(records, columns_of(examples.data)), _LATE_LABEL)
+        data = conform_for_training(examples.task, read_records(records, columns_of(examples.data)), _LATE_LABEL)
         given = encode_all(examples.inputs, _columns_for(examples.inputs, as_seen(examples.task, data)))
         encoded = {
             "inputs": grouped(as_given(examples.inputs, given), examples.sides),

@@ -75,7 +75,7 @@ class Models:
                 warnings.warn(advice, stacklevel=3)
             return model
         data, encoded = self._validation if self._validation and has_goal(threshold) else (None, None)
-        task = cast(Classify, self._task).with_threshold(threshold, per_label, encoded and model.run(encoded), data)
+        task = cast(Classify, self._task)._with_threshold(threshold, per_label, encoded and model.run(encoded), data)
         return dataclasses.replace(model, task_spec=task)
 
     def show_to(self, on_epoch: Callable[[Model], Any], state: State) -> None:

@@ -90,7 +90,7 @@ def _initializer(module: Any, task: Task) -> Any:
             raise ValueError("The model has no parameters, so there is nothing to train. Add a layer.")
 
         def outputs() -> Any:
-            task.check(
+            task.check_outputs(
                 result := evaluate_module(module, variables["params"], *arguments),
                 len(jax.tree.leaves(batch, is_leaf=is_ragged)[0]),
             )

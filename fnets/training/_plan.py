@@ -67,7 +67,7 @@ class Request:
         if self.threshold is not None and "with_threshold" not in task.methods:
             raise ValueError(f"A threshold cannot apply to the task {task.name!r}. Leave it out.")
         if self.threshold is not None:
-            task.check_threshold(self.threshold, self.per_label)
+            task._check_threshold(self.threshold, self.per_label)
         elif self.per_label:
             raise ValueError("per_label is for a fitted threshold. Give threshold too, such as 'f1'.")
 

@@ -146,7 +146,7 @@ def test_spans_are_counted_as_the_conll_script_counts_them():
     assert report.by_label == {"LOC": (1 / 2, 1, 2 / 3, 1), "LST": (0, 0, 0, 1), "PER": (1 / 3, 1 / 3, 1 / 3, 3)}
     assert json.loads(json.dumps(report.to_dict()))["f1"] == 2 / 5
     with pytest.raises(ValueError, match="'I-LST' at row 1"):
-        task.conform(data, "Correct it")
+        task.conform(data, training=True)
 
 
 def test_it_tags_names_that_it_never_saw(model):

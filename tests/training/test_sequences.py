@@ -146,8 +146,8 @@ def test_targets_are_read_as_they_are():
     assert data.labels == ["Ab  ab", "NA 1", ""] and "4 different target tokens" in repr(data) and len(said) == 2
     task = tasks.Generate.learn(data)
     assert task.targets(data).to_list() == [[1, 2, 0], [3, 4, 0], [0]]
-    with pytest.raises(ValueError, match="The token 'new' at row 1 is not among the model's. Remove it"):
-        task.conform(fnets.read([("x", "Ab"), ("y", "ab new")], task="generate"), "Remove it")
+    with pytest.raises(ValueError, match="The token 'new' at row 1 is not among the model's. Correct it"):
+        task.conform(fnets.read([("x", "Ab"), ("y", "ab new")], task="generate"), training=True)
     with pytest.raises(ValueError, match="row 0 is .* a token is a string with no space"):
         fnets.read([("x", ["a b"])], task="transcribe")
 

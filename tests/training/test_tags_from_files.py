@@ -54,5 +54,5 @@ def test_an_unknown_label_can_count_as_wrong(task):
     data, scores = fnets.read([("x", "a"), ("y", "new")]), np.float32([[0.9, 0.1], [0.1, 0.9]])
     with pytest.raises(ValueError, match="unknown_labels='wrong'"):
         task.conform(data)
-    report = task.admitting(data).report(scores, task.admitting(data).conform(data))
+    report = task.with_unknown_labels(data).report(scores, task.with_unknown_labels(data).conform(data))
     assert report.accuracy == 0.5 and report.by_label["new"].recall == 0 and task.labels == ["a", "b"]
