@@ -2,12 +2,12 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Self
 
 import numpy as np
 
-from fnets._core import describe, import_extra, show
+from fnets._core import describe, import_extra, show, show_all
 
 import_extra("sklearn", "sklearn", "fnets.sklearn")
 
@@ -26,15 +26,31 @@ _PARAMETERS = inspect.signature(fit).parameters.values()
 _DEFAULTS = {x.name: x.default for x in _PARAMETERS if x.kind is x.KEYWORD_ONLY} | {"progress": False}
 
 
+def _is_table(X: Any) -> bool:
+    return hasattr(X, "columns") or isinstance(X, Mapping)
+
+
 def _columns(X: Any) -> dict[str, Any] | None:
     """Those of a table or a matrix, by name. None for a list of texts or of other sequences."""
     if hasattr(X, "toarray"):
         raise TypeError("fnets reads raw texts, but got a sparse matrix. Take the vectorizer out of the pipeline.")
     if isinstance(X, str | bytes) or not hasattr(X, "__len__"):
         raise TypeError(f"X must be a list of texts, or a table, but got {describe(X)}.")
-    if hasattr(X, "columns"):
-        return {str(name): X[name] for name in X.columns}
+    if _is_table(X):
+        columns = {str(name): X[name] for name in getattr(X, "columns", X)}
+        for name, column in columns.items():
+            if isinstance(column, str | bytes) or not hasattr(column, "__len__"):
+                raise TypeError(f"The column {show(name)} of X is {describe(column)}. Give a value for each example.")
+        return columns
     return {f"x{number}": column for number, column in enumerate(X.T)} if getattr(X, "ndim", 1) == 2 else None
+
+
+def _chosen(columns: dict[str, Any], names: Collection[str], whose: str) -> dict[str, Any]:
+    if absent := [name for name in names if name not in columns]:
+        raise ValueError(
+            f"{whose} the column {show(absent[0])}, but X has only {show_all(list(columns))}. Add it, or rename one."
+        )
+    return {name: columns[name] for name in names}
 
 
 def _with_options_of_fit(function: Callable[..., None]) -> inspect.Signature:
@@ -75,11 +91,16 @@ class _Estimator(BaseEstimator):
 
     def _read(self, X: Any, targets: list[Any], task: str) -> Dataset:
         columns, kinds = _columns(X), vars(self)["inputs"]
-        check_consistent_length(X, targets)
         if columns is None:
+            check_consistent_length(X, targets)
             return read((list(X), targets), task=task)
+        if isinstance(kinds, Mapping | list | tuple):
+            columns = _chosen(columns, kinds, "inputs names")
+        if not columns:
+            raise ValueError("There is no column to learn from. Give X at least one, and name it in any inputs.")
+        check_consistent_length(*columns.values(), targets)
         name = "_" * max(map(len, columns)) + "y"  # No column can have it.
-        inputs = dict.fromkeys(columns) | (dict(kinds) if isinstance(kinds, Mapping) else {})
+        inputs = dict(kinds) if isinstance(kinds, Mapping) else dict.fromkeys(columns)
         return read(columns | {name: targets}, inputs=inputs, label=name, task=task)
 
     def _fit(self, X: Any, targets: list[Any], task: Task | type[Task]) -> Self:
@@ -89,21 +110,33 @@ class _Estimator(BaseEstimator):
         if len(data) != len(targets):
             raise ValueError(f"{len(targets) - len(data):,} entries of y are missing. Remove those examples.")
         self.model_ = fit(self.module, data, **options)
-        self._column_names = (columns := _columns(X)) and list(columns)
-        if hasattr(X, "columns"):
-            self.feature_names_in_ = np.array(self._column_names, object)
+        self._remember_columns(X, data)
         return self
 
+    def _remember_columns(self, X: Any, data: Dataset) -> None:
+        self._used_columns = list(data.kinds)
+        self._all_columns = list(_columns(X) or self._used_columns)
+        for stale in ("n_features_in_", "feature_names_in_"):
+            self.__dict__.pop(stale, None)
+        if _columns(X) is not None:
+            self.n_features_in_ = len(self._all_columns)
+        if _is_table(X):
+            self.feature_names_in_ = np.array(self._all_columns, object)
+
     def _values(self, X: Any) -> Any:
+        """What the model reads. Columns go by name if both `fit` and X have names, and otherwise by position."""
         check_is_fitted(self)
-        columns = _columns(X)
-        if columns is None or len(self.model_.inputs) > 1:
-            return list(X) if columns is None else columns
-        if (name := next(iter(self._column_names or ()), None)) not in columns and len(columns) > 1:
-            raise ValueError(
-                f"The model has one input, but X has {len(columns)} columns. Pass the one it learned from."
-            )
-        return list(columns[name] if name in columns else next(iter(columns.values())))
+        if (columns := _columns(X)) is None:
+            return list(X)
+        if not (_is_table(X) and hasattr(self, "feature_names_in_")):
+            if len(columns) != len(self._all_columns):
+                raise ValueError(
+                    f"X has {len(columns)} features, but {type(self).__name__} is expecting {len(self._all_columns)} "
+                    "features as input. Pass the columns that it was fitted on, in their order."
+                )
+            columns = dict(zip(self._all_columns, columns.values(), strict=True))
+        columns = _chosen(columns, self._used_columns, "The model reads")
+        return columns if len(columns) > 1 else list(*columns.values())
 
 
 def _targets(y: Any, who: BaseEstimator) -> np.ndarray:
@@ -126,11 +159,13 @@ class Classifier(ClassifierMixin, _Estimator):
     `y` has a label of any type for each example, or is a matrix `[examples, labels]` of zeros and ones.
 
     Args:
-        module: as for `fnets.fit`, whose other options it takes too. `progress` is off by default.
+        module: as for `fnets.fit`, whose other options it takes too. `progress` is off by default, and `inputs`
+            chooses among the columns of X, which in a matrix are "x0", "x1" and so on.
 
     Attributes:
         classes_: the labels, in the order of the columns of `predict_proba`.
         model_: the `fnets.Model`, which `fnets.save` takes.
+        n_features_in_, feature_names_in_: the number and the names of the columns given to `fit`, where X had them.
     """
 
     def __sklearn_tags__(self) -> Any:
@@ -178,10 +213,12 @@ class Regressor(RegressorMixin, _Estimator):
     """A scikit-learn regressor of raw texts, or of a table's columns. `y` is `[examples]` or `[examples, targets]`.
 
     Args:
-        module: as for `fnets.fit`, whose other options it takes too. `progress` is off by default.
+        module: as for `fnets.fit`, whose other options it takes too. `progress` is off by default, and `inputs`
+            chooses among the columns of X, which in a matrix are "x0", "x1" and so on.
 
     Attributes:
         model_: the `fnets.Model`, which `fnets.save` takes.
+        n_features_in_, feature_names_in_: the number and the names of the columns given to `fit`, where X had them.
     """
 
     def fit(self, X: Any, y: Any) -> Self:

@@ -55,7 +55,29 @@ def test_numbers_come_back_in_the_shape_of_y(y):
 
 def test_the_columns_of_a_table_are_inputs():
     table = pd.DataFrame({"review": TEXTS, "price": [1.5, 1.5, 9.0, 9.0] * 6})
-    assert Classifier().fit(table, table.price > 5).score(table[["price", "review"]], table.price > 5) == 1
+    whole, y = table.assign(leak=table.price * 2), table.price > 5
+    classifier = Classifier(inputs=["review", "price"]).fit(whole, y)
+    assert list(classifier.model_.inputs) == ["review", "price"] and classifier.n_features_in_ == 3
+    assert classifier.score(table[["price", "review"]], y) == classifier.score(whole.to_numpy(), y) == 1
+
+
+def test_the_columns_to_predict_from_are_those_of_the_last_fit(monkeypatch):
+    monkeypatch.setattr("fnets.sklearn.fit", lambda *_, **__: None)
+    table, y = pd.DataFrame({"id": range(24), "review": TEXTS}), [0, 1] * 12
+    classifier = Classifier(inputs={"review": "text"}).fit(table, y)
+    assert classifier.feature_names_in_.tolist() == ["id", "review"]
+    assert classifier._values({"review": TEXTS}) == classifier._values(table.to_numpy()) == TEXTS
+    with pytest.raises(ValueError, match="reads the column 'review', but X has only 'id'"):
+        classifier.predict(table[["id"]])
+    with pytest.raises(ValueError, match="X has 3 features, but Classifier is expecting 2"):
+        classifier.predict(np.ones((4, 3)))
+    with pytest.raises(TypeError, match="column 'review' of X is a str"):
+        classifier.predict({"review": "fine"})
+    with pytest.raises(ValueError, match="inputs names the column 'review'"):
+        classifier.fit(table[["id"]], y)
+    classifier.set_params(inputs=None).fit(TEXTS, y)
+    assert not {"n_features_in_", "feature_names_in_"} & set(vars(classifier))
+    assert classifier._values(table[["review"]]) == TEXTS
 
 
 def test_a_pipeline_is_scored_dumped_and_loaded(tmp_path):
