@@ -8,7 +8,7 @@ import numpy as np
 from rich.cells import cell_len
 
 from fnets._core import Ragged, as_names, describe, import_extra, show, show_all
-from fnets._views import printable
+from fnets._views import printable, shortened
 
 __all__ = ["attention", "precision_recall", "predictions"]
 
@@ -24,6 +24,7 @@ def attention(weights: Ragged, words: Sequence[str], *, keys: Sequence[str] | No
         words: a name for each of that sequence's queries, such as `tokenizer.tokens(text)`. With a single query for
             each sequence, a name for each key.
         keys: a name for each key, where the keys are not the queries.
+        sequence: which sequence of the batch to draw, from 0.
     """
     figures = import_extra("matplotlib.figure", "plots", "Plotting")
     if not isinstance(weights, Ragged):
@@ -42,9 +43,7 @@ def attention(weights: Ragged, words: Sequence[str], *, keys: Sequence[str] | No
     heads = grid.shape[2]
     across = 1 if single else min(heads, 4)
     down = -(-heads // across)
-    beside, below = (
-        [printable(name[:_LONGEST]) + ("…" if len(name) > _LONGEST else "") for name in x] for x in (rows, columns)
-    )
+    beside, below = (list(map(_name, names)) for names in (rows, columns))
     left, bottom = (0.1 * max(map(cell_len, names)) for names in (beside, below))  # Inches for the longest name.
     width, height = across * min(0.25 * len(columns) + 0.3, 8), down * min(0.25 * len(rows) + 0.4, 8)
     size = (1.3 + left + width, 0.7 + bottom + height)
@@ -54,9 +53,10 @@ def attention(weights: Ragged, words: Sequence[str], *, keys: Sequence[str] | No
         figure.supylabel("queries", fontsize=10)
     panels = list(figure.subplots(down, across, squeeze=False).flat)
     for head, panel in enumerate(panels[:heads]):
+        is_lowest, is_leftmost = head >= heads - across, head % across == 0
         image = panel.imshow(grid[..., head], cmap="Blues", vmin=0, vmax=grid.max(), aspect="auto")
-        panel.set_xticks(range(len(below)), below * (head >= heads - across), rotation=90, parse_math=False)
-        panel.set_yticks(range(len(beside)), beside * (head % across == 0), parse_math=False)
+        panel.set_xticks(range(len(below)), below if is_lowest else [], rotation=90, parse_math=False)
+        panel.set_yticks(range(len(beside)), beside if is_leftmost else [], parse_math=False)
         panel.set_title(f"head {head}", fontsize=10)
     for panel in panels[heads:]:
         panel.remove()
@@ -72,7 +72,7 @@ def predictions(report: Any) -> Any:
     """
     figures = import_extra("matplotlib.figure", "plots", "Plotting")
     if getattr(report, "points", None) is None:
-        raise TypeError(f"plots.predictions takes the report of a model that regresses, but got {describe(report)}.")
+        raise _wrong_report("predictions", "regresses", report)
     across = min(len(report.by_target), 3)
     down = -(-len(report.by_target) // across)
     figure = figures.Figure(figsize=(3.8 * across, 3.8 * down), layout="constrained")
@@ -81,7 +81,7 @@ def predictions(report: Any) -> Any:
         panel.axline((points.min(), points.min()), slope=1, color="grey", linewidth=1)
         panel.scatter(*points.T, s=10, alpha=min(max(8 / len(points) ** 0.5, 0.2), 0.8), linewidths=0)
         panel.update_datalim([(points.min(),) * 2, (points.max(),) * 2])
-        panel.set_title(f"{printable(name[:_LONGEST])}: RMSE {scores['rmse']:.4g}", fontsize=10, parse_math=False)
+        panel.set_title(f"{_name(name)}: RMSE {scores['rmse']:.4g}", fontsize=10, parse_math=False)
         panel.set(xlabel="expected", ylabel="predicted", aspect="equal")
     return _for_notebooks(figure)
 
@@ -95,9 +95,7 @@ def precision_recall(report: Any, labels: str | Sequence[str] | None = None) -> 
     """
     figures = import_extra("matplotlib.figure", "plots", "Plotting")
     if not getattr(report, "curves", None):
-        raise TypeError(
-            f"plots.precision_recall takes the report of a model that classifies, but got {describe(report)}."
-        )
+        raise _wrong_report("precision_recall", "classifies", report)
     commonest = sorted(report.curves, key=lambda label: -report.by_label[label].support)[:_MOST_CURVES]
     figure = figures.Figure(figsize=(7.5, 4.2), layout="constrained")
     panel, lines, names = figure.add_subplot(), [], []
@@ -110,12 +108,28 @@ def precision_recall(report: Any, labels: str | Sequence[str] | None = None) -> 
         lines += panel.step([0, *curve.recall], [curve.precision[0], *curve.precision], where="pre", linewidth=1.3)
         if now.recall:
             panel.plot(now.recall, now.precision, "o", color=lines[-1].get_color())
-        names.append(f"{printable(label[:_LONGEST])}: {curve.average_precision:.1%}")
+        names.append(f"{_name(label)}: {curve.average_precision:.1%}")
     panel.set(xlabel="recall", ylabel="precision", xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
     legend = figure.legend(lines, names, title="average precision", loc="outside right upper", frameon=False)
     for text in legend.get_texts():
         text.set_parse_math(False)
     return _for_notebooks(figure)
+
+
+def _name(text: str) -> str:
+    return printable(shortened(text, _LONGEST))
+
+
+def _wrong_report(plot: str, does: str, report: Any) -> TypeError:
+    if getattr(report, "curves", None):
+        found = "that of a model that classifies. Call plots.precision_recall"
+    elif getattr(report, "points", None) is not None:
+        found = "that of a model that regresses. Call plots.predictions"
+    elif hasattr(report, "by_label"):
+        found = "that of another task, which has no plot. Print it for its scores"
+    else:
+        found = f"{describe(report)}. Pass what fnets.evaluate returns"
+    return TypeError(f"plots.{plot} takes the report of a model that {does}, but got {found}.")
 
 
 def _for_notebooks(figure: Any) -> Any:

@@ -2,12 +2,13 @@
 
 import base64
 import html
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from fnets._views.text import printable, shortened
+from fnets._views.text import format_score, printable, shortened
 
 BLUE, ORANGE = "33,133,220", "235,125,30"
 # Jupyter would read dollars and backslashes as mathematics.
@@ -119,27 +120,34 @@ def scatter(points: np.ndarray, name: str) -> Markup:
     return _image(parts, f"Predicted against expected {name}, from {low:.4g} to {high:.4g}. ", 330, 300)
 
 
+def _finite(history: list[dict[str, Any]], name: str) -> dict[int, float]:
+    """A score by epoch, from 0, wherever it has a value that can be drawn."""
+    values = (record.get(name) for record in history)
+    return {epoch: value for epoch, value in enumerate(values) if value is not None and math.isfinite(value)}
+
+
 def _chart(history: list[dict[str, Any]], measure: str, best: int) -> Markup:
-    style = ".1%" if measure.endswith("accuracy") else ".3f"
     series = {
-        (title, colour): [record[key] for record in history]
+        (title, colour): values
         for key, title, colour in ((measure, "training", BLUE), (f"valid_{measure}", "validation", ORANGE))
-        if history[0].get(key) is not None
+        if (values := _finite(history, key))
     }
-    low, high = (extreme(extreme(values) for values in series.values()) for extreme in (min, max))
+    if not series:
+        return Markup()
+    low, high = (extreme(extreme(values.values()) for values in series.values()) for extreme in (min, max))
 
     def point(epoch: int, value: float) -> tuple[float, float]:
         x, y = epoch / max(len(history) - 1, 1), (value - low) / (high - low or 1)
         return round(62 + 240 * x, 1), round(150 - 115 * y, 1)
 
     parts = [tag("path", d="M54 28V158H310", fill="none", stroke=_GREY), _text(54, 16, measure, "start")]
-    parts += [_text(49, point(0, value)[1] + 4, f"{value:{style}}") for value in (low, high)]
+    parts += [_text(49, point(0, value)[1] + 4, format_score(measure, value)) for value in (low, high)]
     parts += [_text(point(n, low)[0], 174, str(n + 1), "middle") for n in {0, len(history) - 1}]
     parts.append(_text(182, 174, f"epoch (best: {best})" if best else "epoch", "middle"))
     if best:
         parts.append(tag("path", d=f"M{point(best - 1, low)[0]} 28V158", stroke=_GREY, stroke_dasharray="3 3"))
     for number, ((title, colour), values) in enumerate(series.items()):
-        points, ink = [point(*pair) for pair in enumerate(values)], f"rgb({colour})"
+        points, ink = [point(*pair) for pair in values.items()], f"rgb({colour})"
         parts.append(
             tag("polyline", points=" ".join(f"{x},{y}" for x, y in points), fill="none", stroke=ink, stroke_width=2)
         )
@@ -147,11 +155,14 @@ def _chart(history: list[dict[str, Any]], measure: str, best: int) -> Markup:
             _text(235 + 75 * number, 16, title, fill=ink),
             *(tag("circle", cx=x, cy=y, r=3, fill=ink) for x, y in points),
         ]
-    ends = ", ".join(f"{title} {values[0]:{style}} to {values[-1]:{style}}" for (title, _), values in series.items())
+    ends = ", ".join(
+        f"{title} {format_score(measure, values[min(values)])} to {format_score(measure, values[max(values)])}"
+        for (title, _), values in series.items()
+    )
     return _image(parts, f"{measure} by epoch: {ends}. ", 330, 182)
 
 
 def curves(history: list[dict[str, Any]], best: int) -> Markup:
-    """A chart for each score of training. `best` is the epoch to mark, from 1, or 0."""
-    measures = [name for name in history[0] if name not in ("epoch", "seconds") and not name.startswith("valid_")]
-    return tag("div", *(_chart(history, measure, best) for measure in measures))
+    """A chart for each score of training or validation. `best` is the epoch to mark, from 1, or 0."""
+    names = dict.fromkeys(name.removeprefix("valid_") for record in history for name in record)
+    return tag("div", *(_chart(history, name, best) for name in names if name not in ("epoch", "seconds")))

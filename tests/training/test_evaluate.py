@@ -42,7 +42,7 @@ def test_a_shown_report_says_what_it_leaves_out():
 
 def test_the_curves_are_images_which_an_untrusted_notebook_keeps():
     page = curves([{"loss": 0.9, "accuracy": 0.5}, {"loss": 0.4, "accuracy": 0.8}], best=1)
-    assert set(re.findall(r"<(\w+)", page)) == {"div", "img"} and "training 0.900 to 0.400" in page
+    assert set(re.findall(r"<(\w+)", page)) == {"div", "img"} and "training 0.9000 to 0.4000" in page
     svg = ElementTree.fromstring(base64.b64decode(re.findall(r'base64,([^"]+)', page)[0]))
     assert svg.tag == "{http://www.w3.org/2000/svg}svg" and "epoch (best: 1)" in svg.itertext()
 
