@@ -1,8 +1,10 @@
 """Metrics against direct counts; streaming, merging, and counting under jit, export and parallel_do."""
 
+import base64
 import functools
 import itertools
 import math
+import re
 
 import jax
 import numpy as np
@@ -11,6 +13,7 @@ import sacrebleu
 
 import fnets
 from fnets import Ragged, metrics
+from fnets._views.html import curves
 from fnets.parallel import parallel_apply
 from tests.support import offsets_of, real_entries
 
@@ -204,3 +207,35 @@ def test_edit_distance_is_levenshteins():
     assert fnets.metrics.EditDistance().count(map(list, ours), map(" ".join, theirs)).tolist() == expected
     with pytest.raises(ValueError, match="1 sequences are predicted, but 2 expected"):
         fnets.metrics.EditDistance().update(["a"], ["a", "b"])
+
+
+@pytest.mark.parametrize("metric", [metrics.BLEU, metrics.EditDistance])
+@pytest.mark.parametrize(
+    ("predicted", "labels", "message"),
+    [
+        (["a b"], [["a b"]], "sequence 0 of 'labels' holds 'a b', which is not one token"),
+        ([[1]], [[[1]]], "which is not one token"),
+        ({"id": "a"}, {"id": "b"}, "'predicted' must be a list of sequences, but got a dict"),
+        ([[], [1]], ["1", "1"], "both as ids, or both as text"),
+        (np.array([1, 2]), [1, 2], "sequence 0 of 'predicted' is an int"),
+        (["a", None], ["a", "b"], "sequence 1 of 'predicted' is None"),
+    ],
+)
+def test_what_is_no_list_of_sequences_is_refused(metric, predicted, labels, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        metric().update(predicted, labels=labels)
+
+
+def test_curves_draw_every_score_wherever_it_is_finite():
+    epochs = [(2e-4, np.inf, 3.0, None), (1e-4, 3e-4, 9.0, None), (1e-4, None, np.nan, None)]
+    page = curves([dict(zip(["loss", "valid_loss", "valid_bleu", "accuracy"], x, strict=True)) for x in epochs], 0)
+    assert re.findall(r'alt="(.*?)\. "', page) == [
+        "loss by epoch: training 0.0002 to 0.0001, validation 0.0003 to 0.0003",
+        "bleu by epoch: validation 3.0 to 9.0",
+    ]
+    assert not any(b"nan" in base64.b64decode(svg) for svg in re.findall(r'base64,([^"]+)', page))
+
+
+def test_a_report_is_sent_to_the_plot_that_suits_it():
+    with pytest.raises(TypeError, match="that of a model that regresses. Call plots.predictions"):
+        fnets.plots.precision_recall(fnets.tasks.Report(1, points=np.zeros((1, 1, 2))))

@@ -1,12 +1,12 @@
 """Metrics of whole predicted sequences against the expected ones."""
 
 import collections
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
 
-from fnets._core import describe, is_ragged, is_traced
+from fnets._core import describe, is_ragged, is_traced, show
 from fnets.metrics._base import Metric, ratio
 
 Tokens = Sequence[Hashable]
@@ -14,26 +14,52 @@ Tokens = Sequence[Hashable]
 _ORDERS = 4
 
 
-def _pairs(who: str, predicted: Any, expected: Any) -> list[tuple[Tokens, Tokens]]:
-    def sequences(given: Any, argument: str) -> list[Tokens]:
-        if is_ragged(given):
-            if is_traced(given):
-                raise TypeError(f"{who} counts on the host, so it cannot run under jit. Return the tokens from there.")
-            if given.levels > 1 or given.row_shape:
-                raise ValueError(
-                    f"{who}: '{argument}' must have one level of ids, but is {given!r}. Take the best one."
-                )
-            return given.to_list()
-        if isinstance(given, str) or not isinstance(given, Iterable):
-            raise TypeError(f"{who}: '{argument}' must be a list of sequences, but got {describe(given)}. Pass [one].")
-        return [
-            one.split() if isinstance(one, str) else one.tolist() if hasattr(one, "tolist") else list(one)
-            for one in given
-        ]
+def _is_ordered(x: Any) -> bool:
+    return isinstance(x, Iterable) and not isinstance(x, Mapping | Set) and not hasattr(x, "columns")
 
-    ours, theirs = sequences(predicted, "predicted"), sequences(expected, "expected")
+
+def _tokens(sequence: Any, place: str) -> Tokens:
+    if isinstance(sequence, str):
+        return sequence.split()
+    sequence = sequence.tolist() if hasattr(sequence, "tolist") else sequence
+    if not _is_ordered(sequence):
+        raise TypeError(
+            f"{place} is {describe(sequence)}. Give a string or a list of tokens for each example, and '' for none."
+        )
+    for token in (tokens := list(sequence)):
+        if not isinstance(token, Hashable) or (isinstance(token, str) and len(token.split()) > 1):
+            raise ValueError(
+                f"{place} holds {show(token)}, which is not one token. Give a single sequence for each example: a "
+                "string, or a flat list of ids or of tokens without inner spaces."
+            )
+    return tokens
+
+
+def _sequences(given: Any, what: str, who: str) -> list[Tokens]:
+    if is_ragged(given):
+        if is_traced(given):
+            raise TypeError(f"{who} counts on the host, so it cannot run under jit. Return the tokens from there.")
+        if given.levels > 1 or given.row_shape:
+            raise ValueError(f"{who}: '{what}' must have one level of ids, but is {given!r}. Take the best one.")
+        return given.to_list()
+    if isinstance(given, str) or not _is_ordered(given):
+        raise TypeError(
+            f"{who}: '{what}' must be a list of sequences, but got {describe(given)}. List them in the order of the "
+            "examples, even if there is only one."
+        )
+    return [_tokens(one, f"{who}: sequence {number} of '{what}'") for number, one in enumerate(given)]
+
+
+def _pairs(who: str, predicted: Any, labels: Any) -> list[tuple[Tokens, Tokens]]:
+    ours, theirs = _sequences(predicted, "predicted", who), _sequences(labels, "labels", who)
     if len(ours) != len(theirs):
         raise ValueError(f"{who}: {len(ours)} sequences are predicted, but {len(theirs)} expected. Give one for each.")
+    firsts = [tokens[0] for side in (ours, theirs) if (tokens := next(filter(None, side), None))]
+    if len({isinstance(token, str) for token in firsts}) > 1:
+        raise TypeError(
+            f"{who}: 'predicted' has tokens such as {show(firsts[0])}, but 'labels' such as {show(firsts[1])}, so "
+            "none could match. Give both as ids, or both as text."
+        )
     return list(zip(ours, theirs, strict=True))
 
 
@@ -51,19 +77,23 @@ def _edits(ours: Tokens, theirs: Tokens) -> int:
 class EditDistance(Metric):
     """The insertions, deletions and substitutions for each expected token: the word or character error rate.
 
+    Strings are split at white space, which gives the rate of words. For that of characters, pass `list(text)`.
+
     >>> EditDistance().update(["the cat sat", "a b"], ["the dog sat down", "a b c d"]).read()
     0.5
+    >>> EditDistance().update([list("a cat")], [list("a cut")]).read()
+    0.2
     """
 
     def __init__(self) -> None:
         self._totals = np.zeros(2, np.int64)
 
-    def count(self, predicted: Any, expected: Any) -> np.ndarray:
+    def count(self, predicted: Any, labels: Any) -> np.ndarray:
         """`[examples, 2]`: the edits and the expected tokens.
 
         Each argument is a Ragged of ids, or a list of lists of tokens or of strings, which are split at white space.
         """
-        pairs = _pairs("EditDistance", predicted, expected)
+        pairs = _pairs("EditDistance", predicted, labels)
         return np.array([(_edits(*pair), len(pair[1])) for pair in pairs], np.int64).reshape(-1, 2)
 
     def read(self) -> float:
@@ -79,6 +109,7 @@ class BLEU(Metric):
     """Corpus BLEU from 0 to 100, on the tokens as they are given and with one reference each.
 
     It is sacreBLEU's with `tokenize="none"`: four orders of n-grams, a brevity penalty, and exponential smoothing.
+    Strings are split at white space.
 
     >>> round(BLEU().update(["the cat sat on a mat"], ["the cat sat on the mat"]).read(), 1)
     53.7
@@ -87,14 +118,18 @@ class BLEU(Metric):
     def __init__(self) -> None:
         self._totals = np.zeros((_ORDERS + 1, 2), np.int64)
 
-    def count(self, predicted: Any, expected: Any) -> np.ndarray:
-        """`[examples, 5, 2]`: the right and all n-grams of each order, then the two lengths. See `EditDistance`."""
+    def count(self, predicted: Any, labels: Any) -> np.ndarray:
+        """`[examples, 5, 2]`: the right and all n-grams of each order, then the two lengths.
+
+        `labels` has the one reference of each example, not a list of them. Each argument is a Ragged of ids, or a
+        list of lists of tokens or of strings.
+        """
 
         def counts(ours: Tokens, theirs: Tokens) -> list[tuple[int, int]]:
             orders = ((_ngrams(ours, order), _ngrams(theirs, order)) for order in range(1, _ORDERS + 1))
             return [*(((found & wanted).total(), found.total()) for found, wanted in orders), (len(ours), len(theirs))]
 
-        return np.array([counts(*pair) for pair in _pairs("BLEU", predicted, expected)], np.int64).reshape(
+        return np.array([counts(*pair) for pair in _pairs("BLEU", predicted, labels)], np.int64).reshape(
             -1, _ORDERS + 1, 2
         )
 
