@@ -4,8 +4,9 @@ Where a channel is made decides what it is. One made on the host joins threads, 
 the program runs. One made inside a traced function joins that function's routines while it is traced, and leaves only
 the flow of data in the program, which therefore differentiates and exports like any other.
 
-A routine starts with its caller's context variables, and with the JAX settings that `with` blocks change for one
-thread. A call that times out has sent or received nothing.
+A routine starts with its caller's context variables, and with what JAX's `with` blocks set for one thread: the device,
+the mesh, precision, promotion, random keys, transfer guards, logging, `disable_jit`, `debug_nans` and `debug_infs`.
+A call that times out has sent or received nothing.
 
 Failures:
     - If a routine of a group raises, or the group's block does, the others unwind at their present or next send,
@@ -31,6 +32,7 @@ With a traced function's own channels:
 
 With the host's channels in a program:
     - Statuses and the index of `select` are arrays. A closed channel gives zeros, and the host receives NumPy arrays.
+    - None arrives as zeros, and an integer past the program's 32 bits loses its high ones. Both give a warning.
     - An exception arrives as JAX's runtime error, with the original text. `try_send` gives a status instead.
     - A loop may take gradients in its body. A `scan` that uses them can itself be differentiated on jax 0.12. On
       jax 0.10, which would drop or hoist the calls, that is refused, as it is for a `while_loop` on both.

@@ -3,6 +3,7 @@
 import functools
 import operator
 import random
+import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -80,7 +81,7 @@ class Channel(Waitable):
         """
         turns = current_turns()
         if turns is not self._turns and self._is_remote(turns):
-            _in_program([_Case(0, self, True, value)], turns, timeout)
+            _select_in_program([_Case(0, self, True, value)], turns, timeout)
         elif not self._send(value, timeout):
             raise self._send_refused()
 
@@ -88,7 +89,7 @@ class Channel(Waitable):
         """Wait like `send`, and return True, or False if the channel is closed. `select` sends without waiting."""
         turns = current_turns()
         if self._is_remote(turns):
-            return _in_program([_Case(0, self, True, value)], turns, timeout, strict=False)[2]
+            return _select_in_program([_Case(0, self, True, value)], turns, timeout, strict=False)[2]
         return self._send(value, timeout)
 
     def recv(self, *, timeout: float | None = None, like: Any = None) -> tuple[Any, Any]:
@@ -99,7 +100,7 @@ class Channel(Waitable):
         """
         turns = current_turns()
         if turns is not self._turns and self._is_remote(turns):
-            return _in_program([_Case(0, self, False, None)], turns, timeout, like=like)[1:]
+            return _select_in_program([_Case(0, self, False, None)], turns, timeout, like=like)[1:]
         if timeout is not None:
             check_timeout(timeout)
         if HERE.routine.stopped_by:
@@ -246,7 +247,7 @@ def select(
     turns = current_turns()
     remote = {case.channel._is_remote(turns) for case in parsed}
     if remote == {True}:
-        return _in_program(parsed, turns, timeout, default=default, like=like)
+        return _select_in_program(parsed, turns, timeout, default=default, like=like)
     if True in remote:
         raise RuntimeError(
             "Cannot select among channels of the host and of a traced function at once: the former are ready or not "
@@ -303,7 +304,7 @@ def _first_ready(cases: list[_Case]) -> Outcome | None:
     return None
 
 
-def _in_program(
+def _select_in_program(
     cases: list[_Case],
     turns: "Turns | None",
     timeout: float | None,
@@ -324,12 +325,20 @@ def _in_program(
             refuse_self_rendezvous(turns, channel, sends)
         channel._in_program = True
     sources = [(case.channel._name, case.channel._type) for case in cases if not case.sends]
+    received_from = {case.position: case.channel._name for case in cases if not case.sends}
     messages = [with_dtype(case.value, case.channel._type) for case in cases]
     blanks = [case._replace(value=None) for case in cases]  # The program outlives the trace, and must keep no tracer.
 
     def perform(values: list[Any]) -> Outcome:
         filled = [case._replace(value=value) for case, value in zip(blanks, values, strict=True)]
-        return _select(filled, None, timeout, default=default, strict=strict)
+        index, value, ok = _select(filled, None, timeout, default=default, strict=strict)
+        if ok and value is None and index in received_from:
+            warnings.warn(
+                f"A program received None from {received_from[index]}, and gets zeros with ok=True in its place. "
+                "Send arrays, or close the channel to mark the end.",
+                stacklevel=1,
+            )
+        return index, value, ok
 
     names = " or ".join(case.channel._name for case in cases)
     return select_on_host(perform, messages, incoming_type(sources, like), names)

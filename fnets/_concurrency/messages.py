@@ -1,6 +1,7 @@
 """What may be sent on a channel, and the types in which a compiled program sends and receives it."""
 
 import dataclasses
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -84,6 +85,18 @@ def refuse_tracers(message: Any, channel: str) -> None:
             )
 
 
+def warn_of_overflow(leaf: Any, channel: str) -> None:
+    """JAX narrows NumPy's 64-bit integers in silence."""
+    if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "iu":
+        array, narrow = np.asarray(leaf), jax.dtypes.canonicalize_dtype(leaf.dtype)
+        if narrow != array.dtype and len(lost := array[array.astype(narrow) != array]):
+            warnings.warn(
+                f"The value {lost[0]} on {channel} does not fit the program's {narrow}, and loses its high bits. "
+                "Send smaller numbers, or turn on jax_enable_x64.",
+                stacklevel=1,
+            )
+
+
 def conform(value: Any, wanted: list[Any], structure: Any, channel: str) -> list[np.ndarray]:
     leaves, found = jax.tree.flatten(value)
     if found != structure:
@@ -99,6 +112,7 @@ def conform(value: Any, wanted: list[Any], structure: Any, channel: str) -> list
                 f"{array.dtype}{list(array.shape)}. Send values of one type, and make like= match."
             )
         arrays.append(np.asarray(leaf, want.dtype))
+        warn_of_overflow(array, channel)
     return arrays
 
 

@@ -11,7 +11,7 @@ import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import jax
@@ -55,6 +55,16 @@ _SETTINGS = (
     "debug_nans",
     "debug_infs",
     "disable_jit",
+    "threefry_partitionable",
+    "legacy_prng_key",
+    "softmax_custom_jvp",
+    "allow_f16_reductions",
+    "log_compiles",
+    "explain_cache_misses",
+    "transfer_guard",  # It sets the next three, so it goes first.
+    "transfer_guard_host_to_device",
+    "transfer_guard_device_to_device",
+    "transfer_guard_device_to_host",
 )
 _NUMBERS = itertools.count(1)
 _RUNNING: dict["Started", None] = {}
@@ -79,6 +89,23 @@ def current_turns() -> "Turns | None":
     return turns_of_trace()
 
 
+def _host_surroundings() -> contextlib.AbstractContextManager[None]:
+    """Capture the caller's mesh, for a new routine to enter."""
+    if (abstract := jax.sharding.get_abstract_mesh()).empty:
+        return contextlib.nullcontext()
+    try:
+        mesh = jax.sharding.get_mesh()
+    except ValueError:  # Code that is evaluated in the midst of a trace has the abstract mesh alone.
+        mesh = None
+    return _in_mesh(mesh, abstract)
+
+
+@contextlib.contextmanager
+def _in_mesh(mesh: jax.sharding.Mesh | None, abstract: jax.sharding.AbstractMesh) -> Iterator[None]:
+    with jax.set_mesh(mesh), jax.sharding.use_abstract_mesh(abstract):
+        yield
+
+
 class Started(Routine, Waitable):
     """A routine that `go` started. It does not refer to its Task, whose end shows that nobody can join it any more."""
 
@@ -92,10 +119,12 @@ class Started(Routine, Waitable):
         self.begun = self.done = self.orphaned = False
         self.result: Any = None
         self.error: BaseException | None = None
-        settings = {name: getattr(jax.config, f"jax_{name}") for name in _SETTINGS}
+        settings = {
+            name: getattr(jax.config, f"jax_{name}") for name in _SETTINGS if hasattr(jax.config, f"jax_{name}")
+        }
         self.thread = threading.Thread(
             target=contextvars.copy_context().run,
-            args=(self._main, call, settings, contextlib.nullcontext() if turns is None else turns.surroundings()),
+            args=(self._main, call, settings, _host_surroundings() if turns is None else turns.surroundings()),
             name=f"fnets {self.name}",
             daemon=True,
         )
@@ -168,7 +197,10 @@ def _is_cancellation(error: BaseException) -> bool:
 
 
 class Task(Generic[T]):
-    """A routine that is running or has ended, as `go` and `Group.go` return it."""
+    """A routine that is running or has ended, as `go` and `Group.go` return it.
+
+    It has nothing to do with `fnets.tasks.Task`, which says what a model learns.
+    """
 
     def __init__(self, run: Started) -> None:
         self._run = run
@@ -326,7 +358,7 @@ class Group(Waitable):
                     self._wait(GRACE_SECONDS if isinstance(error, KeyboardInterrupt) else None, shielded=True)
         finally:
             atomically(self._leave)
-        if error is not None and not (self._cancelled and _is_cancellation(error)):
+        if error is not None and not _is_cancellation(error):
             self._failures.append(("the block", error))
         if self._failures:
             error = self._chief_failure()

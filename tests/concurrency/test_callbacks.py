@@ -96,6 +96,17 @@ def test_failures_of_a_running_program_carry_their_reason():
         jax.jit(lambda: wrong.recv(like=0.0, timeout=0.01)[0])().block_until_ready()
 
 
+def test_a_value_that_changes_on_its_way_into_a_program_is_reported():
+    channel = Channel(1)
+    receive = jax.jit(lambda: channel.recv(like=np.array([1, 1]))[0])
+    for value, found, message in [(None, [0, 0], "received None"), (np.array([1, 2**40 + 5]), [1, 5], "high bits")]:
+        channel.send(value)
+        with pytest.warns(UserWarning, match=message):
+            assert receive().tolist() == found
+    with pytest.warns(UserWarning, match="high bits"):
+        jax.make_jaxpr(lambda: channel.send(np.int64(2**40)))()
+
+
 def test_a_failure_wakes_a_routine_inside_a_program(until_asleep):
     channel = scalars()
     with pytest.raises(KeyError) as raised, Group() as group:

@@ -55,6 +55,21 @@ def test_a_routine_has_the_settings_of_its_starter():
     assert go(jnp.ones, 2).join().dtype == jnp.float32
 
 
+def test_a_routine_has_the_mesh_and_the_guards_of_its_starter():
+    def settings():
+        names = ("threefry_partitionable", "legacy_prng_key", "transfer_guard_device_to_host", "transfer_guard")
+        return jax.sharding.get_mesh(), [getattr(jax.config, f"jax_{name}") for name in names]
+
+    with (
+        jax.set_mesh(jax.make_mesh((1,), ("x",))),
+        jax.threefry_partitionable(False),
+        jax.legacy_prng_key("warn"),
+        jax.transfer_guard("log"),
+        jax.transfer_guard_device_to_host("allow"),
+    ):
+        assert go(settings).join() == settings()
+
+
 def test_a_group_waits_for_routines_that_its_routines_start():
     seen = []
 
