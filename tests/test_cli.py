@@ -3,6 +3,7 @@ import io
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 
@@ -11,7 +12,7 @@ import pytest
 
 import fnets
 from fnets import _cli
-from fnets._cli import cluster, commands, output, process, training
+from fnets._cli import cluster, commands, output, parser, process, training
 from fnets._engine import replicas
 from fnets.data import Found
 from fnets.inputs import _tokens
@@ -50,7 +51,7 @@ def run(folder, monkeypatch, capsys):
     def run(line, given=b""):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(given)))
         try:
-            status = _cli.main(line.split())
+            status = _cli.main(shlex.split(line))
         except SystemExit as stop:
             status = stop.code
         return status, *capsys.readouterr()
@@ -80,6 +81,8 @@ def test_predict_abstains_and_lists_the_best(run):
     assert run("predict m.fnets --min-confidence 1", b"fine\n")[1] == "\n"
     assert json.loads(run("predict m.fnets --min-confidence 1 --json", b"fine\n")[1])["label"] is None
     assert run("predict m.fnets --top 2", b"fine\ndull\n")[1] == "pos\tneg\nneg\tpos\n"
+    heading, row = csv.reader(io.StringIO(run("predict m.fnets --top 2 --min-confidence 1 --csv", b"fine\n")[1]))
+    assert (heading[1], row[1], heading[-1], row[-1]) == ("label", "", "top", "pos|neg")
     assert run("predict m.fnets --threshold neg:0", b"fine\n")[1] == "neg\n"
     for flags, message in [("--threshold f1", "fnets decide"), ("--span-confidence", "cannot apply to the task")]:
         status, _, error = run(f"predict m.fnets {flags}", b"fine\n")
@@ -89,7 +92,7 @@ def test_predict_abstains_and_lists_the_best(run):
 @pytest.mark.filterwarnings("ignore:.*also occur in the training data")
 def test_decide_writes_an_artifact_that_evaluate_follows(run):
     assert run("decide m.fnets test.csv --threshold neg:recall=1 --min-confidence 0.1 -o d.fnets")[0] == 0
-    assert list(json.loads(run("inspect d.fnets --json")[1])["thresholds"]) == ["neg", "pos"]
+    assert list(json.loads(run("inspect d.fnets --json")[1])["thresholds"]) == ["neg"]
     report = json.loads(run("evaluate d.fnets test.csv --json")[1])
     assert report["by_label"]["neg"]["recall"] == report["coverage"] == 1
 
@@ -100,6 +103,30 @@ def test_predict_counts_texts_over_the_whole_input(run, folder, monkeypatch):
     assert "first text 6 (from 0)" in run("predict m.fnets many.txt")[2]
     (folder / "mixed.jsonl").write_text('{"text": "fine"}\n' * 5 + '{"text": [1, 2]}\n')
     assert "Counting from text 4 (from 0), where the output stops: Text 1 " in run("predict m.fnets mixed.jsonl")[2]
+    monkeypatch.setattr(_tokens, "MAX_LENGTH", 3)
+    (folder / "long.txt").write_text("fine\n" * 5 + "fine fine fine fine\n")
+    assert "error: Text 5 has 4 tokens" in run("predict m.fnets long.txt")[2]
+
+
+@pytest.mark.parametrize("line", ["predict m --csv f", "predict m --csv -- f", "decide m --threshold f1 f -o x"])
+def test_a_flag_may_come_before_an_optional_file(line):
+    assert parser.make_parser().parse_args(line.split()).file == "f"
+
+
+def test_a_models_name_may_have_capitals():
+    options = parser.make_parser().parse_args(["train", "f", "-o", "x", "--model", "CNN"])
+    assert isinstance(training._module(options.model, options), fnets.models.CNN)
+
+
+def test_an_empty_name_is_no_file(run, monkeypatch):
+    monkeypatch.setattr(training, "fit", lambda *_, valid, **__: sys.exit(0 if valid is None else 9))
+    status, _, errors = run("train train.csv -o x.fnets --valid '' --test ''")
+    assert status == 0 and "--valid is empty" in errors and "--test is empty" in errors
+
+
+def test_a_number_is_no_formula():
+    numbers, formulas = ["-2.07e+07", "-.5", "+3.", "-1E-5"], ["-1+1", "-1e5+A1", "-e5", "-."]
+    assert list(map(output._without_formulas, numbers + formulas)) == numbers + [f"'{cell}" for cell in formulas]
 
 
 def test_predict_joins_words_as_train_does(run, folder):
@@ -184,7 +211,14 @@ def test_a_spreadsheet_gets_text_and_no_formula(run, folder):
         ("train train.csv -o x.fnets --test odd.csv", "'meh' at line 3"),
         ("train train.csv -o nowhere/x.fnets", "no folder 'nowhere'"),
         ("train train.csv -o train.csv", "would replace it"),
-        ("train train.csv -o x.fnets --model cnnn", "cnnn"),
+        ("train train.csv -o test.csv --tokenizer test.csv", "given as --tokenizer"),
+        ("train train.csv -o test.csv --vectors ./test.csv", "given as --vectors"),
+        ("decide m.fnets test.csv --threshold f1 -o test.csv", "given as FILE"),
+        ("decide m.fnets '' --threshold recall=1 -o x.fnets", "decide MODEL FILE --threshold recall=1"),
+        ("decide m.fnets test.csv --min-confidence 0.6 -o x.fnets", "Leave the file out"),
+        ("decide m.fnets --threshold 0.5 --per-label -o x.fnets", "--per-label fits a goal"),
+        ("predict m.fnets --top 2 --min-confidence 0.9", "whatever --min-confidence"),
+        ("train train.csv -o x.fnets --model seq2sq --beam 2", "no model 'seq2sq'"),
         ("train train.csv -o x.fnets --model bow --dropout 1.5", "dropout"),
         ("train train.csv -o x.fnets --epochs many", "--epochs"),
         ("train train.csv -o x.fnets --platform abacus", "abacus"),

@@ -5,14 +5,13 @@ import os
 import sys
 import zipfile
 from argparse import Namespace
-from pathlib import Path
 
 from fnets._cli.cluster import joined
 from fnets._cli.decisions import decided
-from fnets._cli.files import reading_options, save_and_report
+from fnets._cli.files import check_output, reading_options, save_and_report
 from fnets._cli.output import describe_artifact, write_predictions
 from fnets._cli.process import own_the_process
-from fnets._core import check_writable, show_path
+from fnets._core import show_path
 from fnets._export import write_stablehlo
 from fnets.data import Dataset, read_like, read_rows
 from fnets.export import inspect
@@ -43,7 +42,7 @@ def _demo(options: Namespace) -> None:
 
 
 def _pretrained(options: Namespace) -> None:
-    check_writable(options.output)
+    check_output(options)
     model = pretrained(options.name, revision=options.revision, pairs=options.pairs, max_length=options.max_length)
     save_and_report(model, options.output)
 
@@ -57,13 +56,11 @@ def _evaluate(options: Namespace) -> None:
 
 
 def _decide(options: Namespace) -> None:
-    check_writable(options.output)
-    if options.file and Path(options.file).resolve() == Path(options.output).resolve():
-        raise ValueError(f"The output '{options.output}' is the examples' file, and would replace it. Choose another.")
+    check_output(options)
     if not (options.threshold or options.span_confidence) and options.min_confidence is None:
         raise ValueError("There is nothing to change. Give --threshold, --min-confidence or --span-confidence.")
     model = _load(options)
-    data = options.file and _read_for(model, options)
+    data = _read_for(model, options) if options.file else None
     save_and_report(decided(model, options, data), options.output)
 
 
@@ -78,7 +75,7 @@ def _predict(options: Namespace) -> None:
         reading_of(model), source, whole_rows=options.csv, **reading_options(options, reading_of(model))
     )
     form = "json" if options.json else "csv" if options.csv else "plain"
-    write_predictions(model, rows, found, sys.stdout, form, prompt=piped)
+    write_predictions(model, rows, found, sys.stdout, form, prompt=piped, has_top=options.top is not None)
 
 
 def _inspect(options: Namespace) -> None:

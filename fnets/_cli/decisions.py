@@ -1,6 +1,5 @@
 """The flags that say how probabilities become answers."""
 
-import dataclasses
 import shlex
 from argparse import Namespace
 from typing import Any
@@ -76,4 +75,4 @@ def decided(model: Model, options: Namespace, data: Dataset | None = None) -> Mo
         model = model.with_threshold(threshold, data, per_label=per_label)
     task: Any = (model := with_confidence(model, options)).task_spec
     top = getattr(options, "top", None)
-    return model if top is None else dataclasses.replace(model, task_spec=task._with_top(top))
+    return model if top is None else model._with(task_spec=task._with_top(top))

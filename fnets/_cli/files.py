@@ -4,14 +4,16 @@ import os
 import sys
 import warnings
 from argparse import Namespace
+from pathlib import Path
 from typing import Any
 
-from fnets._core import show, show_path
+from fnets._core import check_writable, show, show_path
 from fnets.data import Columns
 from fnets.inference import save
 
 _READING: tuple[str, ...] = ("text", "label", "sentence", "encoding", "format", "separator", "quoting", "header")
 _READING += ("label_separator", "label_names", "merge_labels")
+_INPUTS = {"file": "FILE", "valid": "--valid", "test": "--test", "tokenizer": "--tokenizer", "vectors": "--vectors"}
 
 
 def reading_options(options: Namespace, trained: Columns, task: str | None = None) -> dict[str, Any]:
@@ -25,6 +27,17 @@ def reading_options(options: Namespace, trained: Columns, task: str | None = Non
                 stacklevel=1,
             )
     return reading
+
+
+def check_output(options: Namespace) -> None:
+    """Refuse, before any work, an output that cannot be written or is an input. A model may replace its source."""
+    if not getattr(options, "process_id", None):  # Of several processes, only the first writes.
+        check_writable(options.output)
+    for name, flag in _INPUTS.items():
+        if (file := getattr(options, name, None)) and Path(file).resolve() == Path(options.output).resolve():
+            raise ValueError(
+                f"The output {show_path(options.output)} is also given as {flag}, and would replace it. Choose another."
+            )
 
 
 def save_and_report(model: Any, path: str) -> None:

@@ -5,6 +5,7 @@ import csv
 import io
 import json
 import re
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 
@@ -21,7 +22,8 @@ _MOST_LABELS_SHOWN = 50
 _PAUSE = 0.05  # Seconds of silence on a pipe, after which its writer may be waiting for the answers so far.
 # Where a spreadsheet would see a formula start: at the cell's start, or after what another locale splits at.
 # A cell that is a plain number is none.
-_FORMULA = re.compile(r"""(?:^(?![-+]?\d+(?:\.\d+)?\Z)|(?<=[;\t\r\n]))(?=[\s"]*[=+\-@＝＋－＠])|^(?=[\t\r])""")
+_NUMBER = r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?"
+_FORMULA = re.compile(rf"""(?:^(?!{_NUMBER}\Z)|(?<=[;\t\r\n]))(?=[\s"]*[=+\-@＝＋－＠])|^(?=[\t\r])""")
 
 
 def _size(value: Any) -> int:
@@ -58,12 +60,39 @@ def _without_formulas(cell: str) -> str:
     return _FORMULA.sub("'", cell)
 
 
+def _scores(model: Model, texts: list[Any], first: int) -> Any:
+    """Those of a block. Some errors count from `first`, and the others, which count from the block, then say so."""
+    try:
+        return model.scores(texts, first=first)
+    except (ValueError, TypeError) as error:
+        if first and _encoding_error(model, texts) in (None, str(error)):
+            error.args = (f"Counting from text {first} (from 0), where the output stops: {error}",)
+        raise
+
+
+def _encoding_error(model: Model, texts: list[Any]) -> str | None:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            model.encode(texts)
+    except (ValueError, TypeError) as error:
+        return str(error)
+    return None
+
+
 def write_predictions(
-    model: Model, rows: Iterable[tuple[Any, Any]], found: Found, out: TextIO, form: str, *, prompt: bool
+    model: Model,
+    rows: Iterable[tuple[Any, Any]],
+    found: Found,
+    out: TextIO,
+    form: str,
+    *,
+    prompt: bool,
+    has_top: bool = False,
 ) -> None:
     """Write one result for each text as "plain", "json" or "csv". With `prompt`, never wait long to fill a block.
 
     Each text comes with its whole row, or None. `found` names the row's cells once the first has been read.
+    With `has_top` the records list their likeliest labels, which a table gets in a last column.
     """
     task, table, first = model.task_spec, csv.writer(out), 0
 
@@ -74,7 +103,7 @@ def write_predictions(
         return ["text"] if found.is_regrouped else found.header or ["text"]
 
     def write_heading() -> None:
-        ours = task.headings()
+        ours = [*task.headings(), "top"] if has_top else task.headings()
         write_row([f"input {name}" if name in ours else name for name in header()] + ours)
 
     if form == "csv":
@@ -84,12 +113,7 @@ def write_predictions(
     with prefetched(rows, ahead=256, pause=_PAUSE) if prompt else contextlib.nullcontext(rows) as arriving:
         for block in _blocks(arriving):
             texts = [text for text, _ in block]
-            try:
-                scores = model.scores(texts, first=first)
-            except (ValueError, TypeError) as error:
-                if first:
-                    error.args = (f"Counting from text {first} (from 0), where the output stops: {error}",)
-                raise
+            scores = _scores(model, texts, first)
             if form == "csv" and not first:  # No earlier, so that a bad input leaves no output.
                 write_heading()
             first += len(block)
@@ -98,7 +122,8 @@ def write_predictions(
                 if form == "json":
                     out.write(json.dumps(file | record) + "\n")
                 elif form == "csv":
-                    write_row(cells + [""] * (len(header()) - len(cells)) + task.cells(record))
+                    top = ["|".join(record.pop("top"))] if has_top else []
+                    write_row(cells + [""] * (len(header()) - len(cells)) + task.cells(record) + top)
                 else:
                     fields = [*file.values(), *task.fields(record)]
                     out.write("\t".join(map(printable if out.isatty() else one_line, fields)) + "\n")
@@ -125,6 +150,7 @@ def describe_artifact(facts: dict[str, Any]) -> str:
         "task": facts.get("task"),
         "labels": ", ".join(labels[:_MOST_LABELS_SHOWN]) + more,
         "thresholds": pairs("thresholds", "{} {}"),
+        "min confidence": "min_confidence" in facts and f"{facts['min_confidence']:.4g}",
         "trained on": "columns" in facts
         and str(
             Columns(

@@ -18,6 +18,10 @@ class _Parser(argparse.ArgumentParser):
 
     def parse_known_args(self, *arguments: Any, **options: Any) -> Any:
         parsed, rest = super().parse_known_args(*arguments, **options)
+        if rest and getattr(parsed, "file", "") is None:  # Python 3.11 gives up on an optional FILE at the first flag.
+            late = argparse.ArgumentParser(add_help=False)
+            late.add_argument("file", nargs="?")
+            parsed, rest = late.parse_known_args(rest, parsed)
         if rest:  # Here, and not in the top parser, so that the message points to the command's own help.
             self.error(f"unrecognized arguments: {' '.join(rest)}")
         return parsed, rest
@@ -184,7 +188,7 @@ def make_parser() -> argparse.ArgumentParser:
     form.add_argument("--csv", action="store_true", help="the input's columns, then the label and the probabilities")
     _add_reading(predict, labelled=False)
     decisions = _add_threshold(predict, fitted=False)
-    decisions.add_argument("--top", metavar="K", type=int, help="list the K likeliest labels")
+    decisions.add_argument("--top", metavar="K", type=int, help="list the K likeliest labels, whatever the thresholds")
     _add_span_confidence(decisions)
 
     inspect = command("inspect", "show an artifact's signature, labels, sizes, scores and versions")

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import tempfile
+import warnings
 from argparse import Namespace
 from inspect import signature
 from pathlib import Path
@@ -11,9 +12,9 @@ from typing import Any
 
 from fnets import models
 from fnets._cli.decisions import check_decisions, threshold_of, with_confidence
-from fnets._cli.files import reading_options, save_and_report
+from fnets._cli.files import check_output, reading_options, save_and_report
 from fnets._cli.parser import MODELS
-from fnets._core import check_writable, find_kind, show
+from fnets._core import find_kind, show
 from fnets.data import Dataset, forms_of, label_counts, read_like, sample
 from fnets.inference import load, save
 from fnets.inputs import INPUTS, Input
@@ -49,16 +50,15 @@ def _fields(options: Namespace, kind: Any, name: str) -> dict[str, Any]:
 
 
 def _module(name: str, options: Namespace) -> Any:
-    kind = getattr(models, MODELS.get(name, "Encoder"))
-    fields = _fields(options, kind, repr(name))
-    if name in MODELS:
-        return kind(**fields)
+    if name in MODELS or (name.lower() in MODELS and not os.path.isdir(name)):  # A folder "CNN" is an encoder's.
+        kind = getattr(models, MODELS[name.lower()])
+        return kind(**_fields(options, kind, repr(name)))
     if not ("/" in name or "bert" in name.lower() or os.path.exists(name)):  # A slip of the keys is not for the hub.
         raise ValueError(
             f"There is no model {name!r}. Choose one of {', '.join(MODELS)}, or give a pretrained encoder's folder or "
             "its hub name, such as sentence-transformers/all-MiniLM-L6-v2."
         )
-    return models.Encoder.from_pretrained(name, **fields)
+    return models.Encoder.from_pretrained(name, **_fields(options, models.Encoder, repr(name)))
 
 
 def _starting_point(options: Namespace) -> tuple[Any, Any]:
@@ -69,6 +69,13 @@ def _starting_point(options: Namespace) -> tuple[Any, Any]:
             f"{name!r} holds no built-in model. To train it further, call fit with start_from=, in Python."
         )
     return model, model.module.clone(**_fields(options, model.module, repr(name)))
+
+
+def _optional_file(name: str | None, flag: str) -> str | None:
+    """An empty name, as from a variable that the shell has not set, is no file."""
+    if name == "":
+        warnings.warn(f"{flag} is empty, so it is ignored. Give it a file, or leave it out.", stacklevel=1)
+    return name or None
 
 
 def _mention_few_shot(data: Dataset) -> None:
@@ -84,17 +91,14 @@ def _mention_few_shot(data: Dataset) -> None:
 def train(options: Namespace) -> None:
     start, module = _starting_point(options) if options.start_from else (None, None)
     module, leads = _module(options.model, options) if options.model else module, not options.process_id
-    if leads:
-        check_writable(options.output)
-    files = (options.file, options.valid, options.test)
-    if any(file and Path(file).resolve() == Path(options.output).resolve() for file in files):
-        raise ValueError(f"The output '{options.output}' is one of the inputs, and would replace it. Choose another.")
+    check_output(options)
     if start is not None and (options.task or options.input):
         raise ValueError("--start-from brings its own task and inputs. Leave --task and --input out.")
     task = options.task and find_kind(options.task, Task, TASKS, "task").name
     reading = reading_options(options, trained_columns(start), task)
     data = read_like(trained_columns(start), options.file, task=task, inputs=_inputs(options.input), **reading)
-    valid, test = (file and read_like(later_columns(start, data), file, **reading) for file in files[1:])
+    files = (_optional_file(options.valid, "--valid"), _optional_file(options.test, "--test"))
+    valid, test = (read_like(later_columns(start, data), file, **reading) if file else None for file in files)
     if module is None:
         module = default_module(data)
         module = module.clone(**_fields(options, module, "the default model"))
