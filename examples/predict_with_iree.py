@@ -62,10 +62,8 @@ class Input:
         if self.kind == "vectors":
             value = (np.reshape(value, (len(value), len(options["mean"]))) - options["mean"]) / options["scale"]
         elif self.kind == "characters":
-            value = [
-                options["alphabet"].find(c) % (len(options["alphabet"]) + 1)
-                for c in unicodedata.normalize("NFC", value)
-            ]
+            ids = {c: id for id, c in enumerate([*options["alphabet"], None, *options.get("added", "")])}
+            value = [ids.get(c, ids[None]) for c in unicodedata.normalize("NFC", value)]
         elif self.kind == "text":
             value = self.ids(value)
         return value, [[0, len(value)]]

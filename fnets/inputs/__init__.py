@@ -10,7 +10,6 @@ from fnets.inputs._tokens import (
     cut_together,
     kept_of_pair,
     reading_limits,
-    words_of,
 )
 from fnets.inputs._values import Category, Number, Vectors, mean_and_scale
 

@@ -40,7 +40,7 @@ class _Tokens(Input):
             raise ValueError(f"cut must be 'right' or 'left', but got {show(cut)}.")
         self.max_length, self.reserved, self.cut = max_length, reserved, cut
 
-    def _ids_of(self, values: Iterable[Any]) -> Ragged:
+    def _ids_of(self, values: Iterable[Any], first: int) -> Ragged:
         raise NotImplementedError
 
     @property
@@ -57,7 +57,7 @@ class _Tokens(Input):
             ids = _as_ids(values)
         else:
             check_texts(values)
-            ids = self._ids_of(values)
+            ids = self._ids_of(values, first)
         if len(ids.values) > MAX_LENGTH and (lengths := token_counts(ids, np.arange(len(ids)))).max() > MAX_LENGTH:
             raise ValueError(
                 f"Text {first + lengths.argmax()} has {lengths.max():,} tokens, and the limit is {MAX_LENGTH:,}. Cut "
@@ -181,13 +181,14 @@ class Text(_Tokens):
     def _levels(self) -> int:
         return self.encode([""]).levels
 
-    def _ids_of(self, values: Iterable[Any]) -> Ragged:
-        return self.tokenizer.encode(list(self._joined(values)) if type(values) is list else self._joined(values))
+    def _ids_of(self, values: Iterable[Any], first: int) -> Ragged:
+        texts = self._joined(values, first)
+        return self.tokenizer.encode(list(texts) if type(values) is list else texts)
 
-    def _joined(self, values: Iterable[Any]) -> Iterator[Any]:
+    def _joined(self, values: Iterable[Any], first: int) -> Iterator[Any]:
         """The texts. Two strings with spaces in them are no list of words, and an encoder would misread them."""
         has_warned = False
-        for number, value in enumerate(values):
+        for number, value in enumerate(values, first):
             is_two = type(value) is not str and _is_words(value) and len(value) == 2
             is_pair = is_two and any(len(text.split()) > 1 for text in value)
             if is_pair and self.max_length is not None:
@@ -224,10 +225,15 @@ class Text(_Tokens):
             )
 
     def grown(self, values: Sequence[Any], most: int | None) -> Self:
-        grown = copy.copy(self)
-        grown.tokenizer = self.tokenizer.extended(values, most)
-        grown.size = grown.tokenizer.vocab_size
-        return grown
+        return self._with_tokenizer(self.tokenizer.extended(values, most))
+
+    def _without_tokenizer(self) -> "Ids":
+        return Ids(self.size, levels=self._levels, max_length=self.max_length, reserved=self.reserved, cut=self.cut)
+
+    def _with_tokenizer(self, tokenizer: Tokenizer) -> Self:
+        text = copy.copy(self)
+        text.tokenizer, text.size = tokenizer, tokenizer.vocab_size
+        return text
 
     @property
     def unknown_id(self) -> int | None:
@@ -252,7 +258,7 @@ def _joined(text: Any) -> Any:
     return " ".join(text) if _is_words(text) else text
 
 
-def words_of(text: Any) -> Any:
+def _words_of(text: Any) -> Any:
     """A string split at `word_offsets`, and a list of words as it is."""
     return [text[start:end] for start, end in word_offsets(text)] if isinstance(text, str) else text
 
@@ -262,41 +268,56 @@ class Words(Text):
 
     name = "words"
 
-    def _ids_of(self, values: Iterable[Any]) -> Ragged:
-        return self.tokenizer.encode(map(words_of, values))
+    def _ids_of(self, values: Iterable[Any], first: int) -> Ragged:
+        return self.tokenizer.encode(map(_words_of, values))
 
 
 class Characters(_Tokens):
-    """A string, as an id for each character of its NFC form: a Ragged of int32. Unknown ones share the last id.
+    """A string, as an id for each character of its NFC form: a Ragged of int32.
 
     Args:
-        alphabet: the characters that have ids, in their order.
+        alphabet: the characters that have ids, in their order. Unknown ones share the next id.
+        added: the characters whose ids follow that one. `start_from` puts the new ones here.
         max_length, reserved, cut: as for `Text`.
     """
 
     name = "characters"
     _levels = 1
 
-    def __init__(self, alphabet: str, *, max_length: int | None = None, reserved: int = 0, cut: str = "right") -> None:
+    def __init__(
+        self, alphabet: str, *, added: str = "", max_length: int | None = None, reserved: int = 0, cut: str = "right"
+    ) -> None:
         super().__init__(max_length, reserved, cut)
-        self.alphabet, self.size, codes = alphabet, len(alphabet) + 1, _code_points(alphabet)
+        self._set_characters(alphabet, added)
+
+    def _set_characters(self, alphabet: str, added: str) -> None:
+        codes = _code_points(alphabet + added)
+        self.alphabet, self.added, self.size = alphabet, added, len(codes) + 1
         self._ids = np.full(int(codes.max(initial=0)) + 2, len(alphabet), np.int32)
-        self._ids[codes] = np.arange(len(alphabet))
+        self._ids[codes] = np.delete(np.arange(len(codes) + 1), len(alphabet))
 
     @classmethod
     def learn(cls, values: Sequence[Any], *, vocab_size: int | None = None, module: Any = None) -> Self:
         """With the characters that occur, the commonest first."""
-        counts = collections.Counter(itertools.chain.from_iterable(_normalized(values)))
         most = getattr(module, "vocab_size", None) or vocab_size
-        alphabet = "".join(character for character, _ in counts.most_common(most and most - 1))
-        return cls(alphabet, **reading_limits(module))
+        return cls(_commonest_first(values)[: most and most - 1], **reading_limits(module))
+
+    def grown(self, values: Sequence[Any], most: int | None) -> Self:
+        known, grown = set(self.alphabet + self.added), copy.copy(self)
+        new = "".join(character for character in _commonest_first(values) if character not in known)
+        grown._set_characters(self.alphabet, self.added + new[:most])
+        return grown
+
+    @property
+    def unknown_id(self) -> int:
+        return len(self.alphabet)
 
     @property
     def options(self) -> dict[str, Any]:
-        return {"alphabet": self.alphabet, **super().options}
+        return {"alphabet": self.alphabet, **super().options} | ({"added": self.added} if self.added else {})
 
-    def _ids_of(self, values: Iterable[Any]) -> Ragged:
-        texts = list(_normalized(values))
+    def _ids_of(self, values: Iterable[Any], first: int) -> Ragged:
+        texts = list(_normalized(values, first))
         ids = self._ids.take(_code_points("".join(texts)), mode="clip")
         return Ragged.from_offsets(ids, offsets_of(np.array(list(map(len, texts)), np.int32)))
 
@@ -305,8 +326,13 @@ def _code_points(text: str) -> np.ndarray:
     return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<i4")
 
 
-def _normalized(texts: Iterable[Any]) -> Iterator[str]:
-    for number, text in enumerate(map(_joined, texts)):
+def _commonest_first(texts: Iterable[Any]) -> str:
+    counts = collections.Counter(itertools.chain.from_iterable(_normalized(texts, 0)))
+    return "".join(character for character, _ in counts.most_common())
+
+
+def _normalized(texts: Iterable[Any], first: int) -> Iterator[str]:
+    for number, text in enumerate(map(_joined, texts), first):
         if not isinstance(text, str):
             raise TypeError(f"Text {number} is {describe(text)}, but characters come from a string.")
         yield unicodedata.normalize("NFC", text)
@@ -355,11 +381,11 @@ class Ids(_Tokens):
     def options(self) -> dict[str, Any]:
         return {"size": self.size, "levels": self.levels, **super().options}
 
-    def _ids_of(self, values: Iterable[Any]) -> Ragged:
+    def _ids_of(self, values: Iterable[Any], first: int) -> Ragged:
         values = list(values)
         if any(isinstance(value, str) for value in values):
             raise TypeError("This model was trained on ids and has no tokenizer, but got texts. Pass lists of ids.")
-        return _as_ids(Ragged.from_sequences(values))
+        return _as_ids(Ragged.from_sequences(values, levels=self.levels if self.levels > 1 else None))
 
     def check_examples(self, encoded: Ragged, origin: Callable[[int], str]) -> None:
         ids = encoded.values[: encoded.offsets[-1][-1]]

@@ -2,6 +2,7 @@
 
 import collections
 import json
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
@@ -14,6 +15,7 @@ from fnets.inputs._base import Input
 T = TypeVar("T")
 
 _LEAST_SPREAD = 1e-12  # Below this share of its mean, a feature is constant.
+_LEAST_STEPS = 16  # Of float32, within a feature's standard deviation.
 _SAMPLE_LENGTHS = (5, 0, 11, 1)
 
 
@@ -93,7 +95,8 @@ class Category(Input):
         return cls(category for category, _ in collections.Counter(_parsed(parse_category, values)).most_common())
 
     def grown(self, values: Sequence[Any], most: int | None) -> Self:
-        return type(self)(dict.fromkeys([*self.categories, *self.learn(values).categories]))
+        new = [category for category in self.learn(values).categories if category not in self._ids]
+        return type(self)([*self.categories, *new[:most]])
 
     @property
     def unknown_id(self) -> int:
@@ -119,6 +122,8 @@ class Category(Input):
 
 class Vectors(Input):
     """A sequence of frames `[time, width]`, as a Ragged of float32 `[width]`. A flat list has a width of 1.
+
+    Frames are read as float32, before they are standardised. So subtract a large offset, such as a timestamp's, first.
 
     Args:
         mean, scale: of each feature over all training frames, by which it is standardised.
@@ -152,7 +157,16 @@ class Vectors(Input):
 
     @classmethod
     def learn(cls, values: Sequence[Any]) -> Self:
-        return cls(*mean_and_scale(cls._frames(values, None, 0)[0]))
+        mean, scale = mean_and_scale(cls._frames(values, None, 0)[0])
+        steps = np.spacing(np.abs(np.array(mean, np.float32)))
+        if len(coarse := np.flatnonzero(steps > np.array(scale) / _LEAST_STEPS)):
+            warnings.warn(
+                f"Feature {coarse[0]} (from 0) of the frames lies around {mean[coarse[0]]:.3g}, where float32 has "
+                f"steps of {steps[coarse[0]]:.3g}, so any smaller changes in it are lost. Subtract that offset from "
+                "it, both to train and to predict.",
+                stacklevel=2,
+            )
+        return cls(mean, scale)
 
     @property
     def options(self) -> dict[str, Any]:

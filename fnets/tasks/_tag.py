@@ -6,6 +6,7 @@ import functools
 import itertools
 import json
 import operator
+import unicodedata
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self, cast
@@ -17,7 +18,7 @@ import numpy as np
 from fnets import ops
 from fnets._core import Ragged, count_of, describe, is_array, is_ragged, offsets_of, show, show_all, widen
 from fnets.data import IGNORED_TAG, Dataset, first_with_label, forms_of, label_counts, text_and_offsets
-from fnets.inputs import Words, words_of
+from fnets.inputs import Words
 from fnets.metrics import OUTSIDE, PREFIXED, SUFFIXED, ParsedTag, parse_tag
 from fnets.tasks._base import LabelTask
 from fnets.tasks._report import Report, scores_of_counts
@@ -123,7 +124,36 @@ def _spans_of(names: Sequence[str], scheme: str) -> Iterator[tuple[str, int, int
 
 
 def _is_text(value: Any) -> bool:
-    return not isinstance(value, Mapping) and all(isinstance(word, str) for word in itertools.islice(value, 1))
+    if isinstance(value, Mapping) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf"):
+        return False
+    return all(isinstance(word, str) for word in itertools.islice(value, 1))
+
+
+def _character_offsets(text: str) -> list[tuple[int, int]]:
+    """For each character of a text's NFC form, the letter with its marks that it comes from."""
+    composed, starts = functools.partial(unicodedata.normalize, "NFC"), [0]
+    for at in range(1, len(text)):
+        before, own = text[starts[-1] : at], text[at]
+        is_mark = unicodedata.combining(unicodedata.normalize("NFD", own)[0])
+        if not is_mark and composed(before + own) == composed(before) + composed(own):
+            starts.append(at)
+    return [(start, end) for start, end in itertools.pairwise([*starts, len(text)]) for _ in composed(text[start:end])]
+
+
+def _tagged_places(value: Any, tags: int) -> tuple[str, list[tuple[int, int]]]:
+    """A text, and where each of its tags lies: on a word, or on a character. If the counts agree, so do the places."""
+    text, places = text_and_offsets(value)
+    if len(places) != tags and len(places := _character_offsets(text)) != tags:
+        raise ValueError(
+            f"The text {show(text)} has {count_of(tags, 'tag')}, which is not one for each word or for each character, "
+            "so they have no places. Give the tagger Words or Characters as input, and texts that it reads whole."
+        )
+    return text, places
+
+
+def _tagged_pieces(value: Any, tags: int) -> list[str]:
+    text, places = _tagged_places(value, tags)
+    return [text[start:end] for start, end in places]
 
 
 def _has_ignored(data: Dataset) -> bool:
@@ -151,7 +181,7 @@ class Tag(LabelTask):
     ) -> None:
         super().__init__(labels)
         self.partial = partial
-        self.scheme, self.confidence = scheme or _scheme_of_names(labels), confidence
+        self.scheme, self.confidence = scheme or _scheme_of_names(self.labels), confidence
         if self.scheme not in _SCHEMES:
             raise ValueError(f"{show(scheme)} is not a tag scheme. Choose from {show_all(_SCHEMES)}.")
 
@@ -308,7 +338,7 @@ class Tag(LabelTask):
         """A list of words counts as one text, with a space between each two. Other spans count their frames or ids."""
         if not _is_text(text):
             return [Span(kind, first, last + 1, "") for kind, first, last in _spans_of(tags, self.scheme)]
-        text, places = text_and_offsets(text)
+        text, places = _tagged_places(text, len(tags))
         bounds = ((kind, places[first][0], places[last][1]) for kind, first, last in _spans_of(tags, self.scheme))
         return [Span(kind, start, end, text[start:end]) for kind, start, end in bounds]
 
@@ -339,7 +369,7 @@ class Tag(LabelTask):
         spans: Any = self._scored_spans(values, scores) if self.confidence else map(self.spans, values, decoded)
         return [
             ({"text": text} if isinstance(text, str) else {})
-            | ({"words": words_of(text)} if _is_text(text) else {})
+            | ({"words": _tagged_pieces(text, len(tags))} if _is_text(text) else {})
             | {"tags": tags, "spans": [x._asdict() for x in own]}
             for text, tags, own in zip(values, decoded, spans, strict=True)
         ]

@@ -1,11 +1,12 @@
 """`start_from` with new labels and new words."""
 
+import flax.linen as nn
 import numpy as np
 import optax
 import pytest
 
 import fnets
-from fnets import models
+from fnets import inputs, models
 from tests.compatibility import runs
 from tests.export.specimens import built_in, texts
 from tests.support import assert_close
@@ -60,3 +61,26 @@ def test_new_labels_without_the_old_are_a_warning_and_vocab_size_limits_the_word
     with pytest.warns(UserWarning, match="add 'new' to the model's labels, but have none of '=1\\+1'"):
         second = fnets.fit(first.module, [("zebra w1", "new")] * 4, start_from=first, vocab_size=30, **STILL)
     assert second.tokenizer == first.tokenizer
+
+
+def test_categories_and_characters_grow_within_their_limit():
+    assert inputs.Category(["a"]).grown(list("bccad"), 2).categories == ["a", "c", "b"]
+    grown = inputs.Characters("ab").grown(["xyyaz"], 2).grown(["w"], None)
+    for one in (grown, inputs.Characters.from_stored(grown.options, {})):
+        assert (one.size, one.unknown_id, one.encode(["abzyxw"]).to_list()) == (6, 2, [[0, 1, 2, 3, 4, 5]])
+
+
+class Lookup(nn.Module):
+    vocab_size: int | None = None
+
+    @nn.compact
+    def __call__(self, ids):
+        return self.param("table", nn.initializers.zeros, (self.vocab_size, 2))[ids]
+
+
+def test_a_new_category_starts_as_the_unknown_one():
+    params = {"table": np.float32([[1, 2], [3, 4]])}
+    first = fnets.Model.from_module(Lookup(), params, inputs=inputs.Category(["a"]), task="classify", labels="ny")
+    data = fnets.read([{"x": "a", "y": "n"}, {"x": "b", "y": "y"}] * 2, inputs={"x": "category"}, label="y")
+    second = fnets.fit(Lookup(), data, start_from=first, devices=1, **STILL)
+    assert second.params["table"].tolist() == [[1, 2], [3, 4], [1, 2]]
