@@ -30,6 +30,7 @@ from fnets._export.signature import Signature
 from fnets.data import TOKENIZER_FILE
 
 _FORMAT, _VERSION = "fnets stablehlo", 1
+_DECISIONS = ("thresholds", "min_confidence")
 
 
 def inspect(path: PathLike | bytes) -> dict[str, Any]:
@@ -56,7 +57,7 @@ def inspect(path: PathLike | bytes) -> dict[str, Any]:
                 "module": about["module"] and about["module"]["class"],
                 "columns": {"text": [], "label": None} | about.get("columns", {}),
                 "vocab_size": about["sizes"]["vocab_size"],
-                **{key: value for key, value in about["task_options"].items() if key == "thresholds"},
+                **{key: value for key, value in about["task_options"].items() if key in _DECISIONS},
                 **({"kinds": {x["name"]: x["kind"] for x in about["inputs"]}} if "inputs" in about else {}),
             }
     return facts
@@ -88,11 +89,14 @@ def _choose_sizes(signature: Signature, capacity: int | None, sizes: Mapping[str
     return chosen
 
 
-def _holds_an_export(folder: PathLike) -> bool:
+def _earlier_files(folder: PathLike) -> set[str]:
+    """What an earlier export may have left in the folder. In any other, files of these names are the user's own."""
     try:
-        return json.loads(Path(folder, "signature.json").read_bytes())["format"] == _FORMAT
-    except (OSError, ValueError, LookupError, TypeError):
-        return False
+        convention = json.loads(Path(folder, "signature.json").read_bytes())
+        listed = {name for entry in convention.get("encodings", ()) for name in entry["files"].values()}
+        return {TOKENIZER_FILE, "labels.json", *listed} if convention["format"] == _FORMAT else set()
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return set()
 
 
 def write_stablehlo(
@@ -155,9 +159,10 @@ def write_stablehlo(
         Path(folder).mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise type(error)(f"Cannot make the folder '{folder}': {error.strerror}. Choose another place.") from None
-    if _holds_an_export(folder):  # In any other folder, files of these names are the user's own.
-        for name in {TOKENIZER_FILE, "labels.json"} - set(files):
-            Path(folder, name).unlink(missing_ok=True)
+    stale = _earlier_files(folder) - set(files)
+    for left in list(Path(folder).iterdir()):  # So no name in that file can reach outside the folder.
+        if left.name in stale:
+            left.unlink(missing_ok=True)
     for name, data in files.items():
         with write_atomically(Path(folder, name)) as file:
             file.write(data)

@@ -1,6 +1,7 @@
 """What every task does, and what those share whose answers are labels."""
 
 import copy
+import dataclasses
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import Any, ClassVar, Self
 import jax
 import numpy as np
 
-from fnets._core import Ragged, count_of, from_known_keys, is_ragged, show, show_all
+from fnets._core import Ragged, count_of, from_known_keys, is_ragged, plain_json, show, show_all
 from fnets.data import Dataset, LabelForm, first_with_label, known_spellings, label_counts, respelled
 from fnets.inputs import Input, Text
 from fnets.tasks._report import Report
@@ -129,17 +130,32 @@ class Task:
         return scores.to_list() if is_ragged(scores) else scores.tolist()
 
     def metrics(self, scores: Any, targets: Any) -> dict[str, float]:
-        """On the host: how good the scores are. The one called "loss" chooses the best epoch, by being least."""
+        """On the host: how good the scores are. The best epoch has the least "loss", or else the most "accuracy"."""
         raise NotImplementedError
 
     def report(self, scores: Any, data: Dataset) -> Report:
         """What `evaluate` returns."""
         found = {name: float(value) for name, value in self.metrics(scores, self.targets(data)).items()}
-        return Report(len(data), accuracy=found.pop("accuracy", None), loss=found.pop("loss", None), metrics=found)
+        accuracy, loss = found.pop("accuracy", None), found.pop("loss", None)
+        metrics = plain_json(found)
+        fields = {name: metrics[name] for name in ("precision", "recall", "f1", "coverage") if name in metrics}
+        if taken := [x.name for x in dataclasses.fields(Report) if x.name in metrics and x.name not in fields]:
+            raise ValueError(
+                f"The task {self.name!r} has a metric called {taken[0]!r}, which means something else in a Report. "
+                "Rename it."
+            )
+        return Report(len(data), accuracy=accuracy, loss=loss, metrics=metrics, **fields)
 
     def merit(self, report: Report) -> list[float]:
         """Of two epochs, the one with the greater list is the better."""
-        return [-(report.loss or 0.0)]
+        if report.loss is not None:
+            return [-report.loss]
+        if report.accuracy is None:
+            raise ValueError(
+                f"The task {self.name!r} has no metric called 'loss' or 'accuracy', so validation cannot choose an "
+                "epoch. Return one from its method metrics, or define merit."
+            )
+        return [report.accuracy]
 
     def calibrate(self, scores: Any, data: Dataset) -> float:
         """The temperature for these held-out scores."""

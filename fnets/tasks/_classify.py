@@ -31,12 +31,19 @@ def _hinge(logits: jax.Array, applies: jax.Array, margin: float) -> jax.Array:
     return margin * jnp.where(shortfall < 2, shortfall * shortfall, 4 * shortfall - 4)
 
 
+def _as_confidence(least: Any) -> float:
+    if not isinstance(least, numbers.Real) or not 0 <= float(least) <= 1:
+        raise ValueError(f"The least confidence must be a probability from 0 to 1, but got {show(least)}.")
+    return float(least)
+
+
 class Classify(LabelTask):
     """One label for each example. A module returns logits `[examples, labels]`, and the scores are probabilities.
 
     Args:
         thresholds: by label, the probability above which it is given. The answer is the likeliest label that passes
             its threshold, or else the likeliest that has none, or else None.
+        min_confidence: an answer whose probability is not above this becomes None.
     """
 
     name = "classify"
@@ -47,13 +54,17 @@ class Classify(LabelTask):
     _margin: float | None = None
     _top: int | None = None
 
-    def __init__(self, labels: Sequence[str], thresholds: Mapping[str, float] | None = None) -> None:
+    def __init__(
+        self, labels: Sequence[str], thresholds: Mapping[str, float] | None = None, min_confidence: float | None = None
+    ) -> None:
         super().__init__(labels)
+        self.min_confidence = None if min_confidence is None else _as_confidence(min_confidence)
         self.thresholds = {self._known(label): float(value) for label, value in (thresholds or {}).items()}
 
     @property
     def options(self) -> dict[str, Any]:
-        return {"thresholds": self.thresholds} if self.thresholds else {}
+        least = {} if self.min_confidence is None else {"min_confidence": self.min_confidence}
+        return ({"thresholds": self.thresholds} if self.thresholds else {}) | least
 
     def _known(self, label: Any) -> str:
         if str(label) not in self._numbers:
@@ -66,8 +77,11 @@ class Classify(LabelTask):
         return task
 
     def grown(self, data: Dataset) -> Self:
-        """Without thresholds, which suit the weights that they were chosen for."""
-        return super().grown(data)._with(thresholds={})
+        """Without thresholds or a least confidence, which suit the weights that they were chosen for."""
+        return super().grown(data)._with_rule({})
+
+    def _with_rule(self, thresholds: dict[str, float]) -> Self:
+        return self._with(thresholds=thresholds, min_confidence=None)
 
     def with_unknown_labels(self, data: Dataset) -> Self:
         """With those labels after its own. They have no scores, so they are never given."""
@@ -135,10 +149,13 @@ class Classify(LabelTask):
 
     def _answers(self, scores: np.ndarray) -> np.ndarray:
         """The number of each example's label, or -1."""
-        if not self.thresholds:
-            return scores.argmax(1)
-        merits = np.where(scores > self._cuts, scores + np.float64(2), np.where(np.isnan(self._cuts), scores, -1))
-        return np.where(merits.max(1) < 0, -1, merits.argmax(1))
+        answers = scores.argmax(1)
+        if self.thresholds:
+            merits = np.where(scores > self._cuts, scores + np.float64(2), np.where(np.isnan(self._cuts), scores, -1))
+            answers = np.where(merits.max(1) < 0, -1, merits.argmax(1))
+        if self.min_confidence is None:
+            return answers
+        return np.where(scores[np.arange(len(scores)), answers] > np.float64(self.min_confidence), answers, -1)
 
     def decode(self, scores: np.ndarray) -> list[Any]:
         return [self.labels[number] if number >= 0 else None for number in self._answers(scores).tolist()]
@@ -177,7 +194,7 @@ class Classify(LabelTask):
             self._known(label)
 
     def _with_threshold(self, spec: ThresholdSpec, per_label: bool, scores: Any, data: Dataset | None) -> Self:
-        """With these thresholds in place of its own. Goals are fitted on the `scores` of the examples `data`."""
+        """With these thresholds in place of its whole rule. Goals are fitted on the `scores` of the examples `data`."""
         applies = self._applies(data) if data is not None and has_goal(spec) else None
 
         def resolved(entry: float | str, label: str | None = None) -> float:
@@ -190,17 +207,15 @@ class Classify(LabelTask):
             return threshold_for(goal, curve_of(scores[:, column], applies[:, column]), f"the label {show(label)}")
 
         if isinstance(spec, Mapping):
-            return self._with(thresholds={str(label): resolved(entry, str(label)) for label, entry in spec.items()})
+            return self._with_rule({str(label): resolved(entry, str(label)) for label, entry in spec.items()})
         labels, counts = self._governed(applies), label_counts(data) if per_label and data else {}
         own = {label: resolved(spec, label) for label in labels if counts.get(label, 0) >= _LEAST_TO_FIT}
         shared = resolved(spec) if len(own) < len(labels) else 0.0
-        return self._with(thresholds={label: own.get(label, shared) for label in labels})
+        return self._with_rule({label: own.get(label, shared) for label in labels})
 
     def with_min_confidence(self, least: float) -> Self:
-        """With a threshold of at least this for every label."""
-        if not isinstance(least, numbers.Real) or not 0 <= least <= 1:
-            raise ValueError(f"The least confidence must be a probability from 0 to 1, but got {show(least)}.")
-        return self._with(thresholds=dict(zip(self.labels, np.fmax(self._cuts[0], least).tolist(), strict=True)))
+        """The task that withholds any label whose probability is not above this, and gives no other for it."""
+        return self._with(min_confidence=_as_confidence(least))
 
     def advice(self, scores: np.ndarray, data: Dataset, report: Report) -> str | None:
         if len(data) < _LEAST_TO_ADVISE:
@@ -235,7 +250,7 @@ class Classify(LabelTask):
         counts = np.stack([confusion.diagonal(), confusion.sum(0), np.bincount(targets, minlength=count)], 1)
         wrong = given & (answers != targets)
         report = self._report(scores, data, counts, scores[rows, targets, None], wrong, scores[rows, answers])
-        coverage = float(given.mean()) if len(self.thresholds) == count else None
+        coverage = float(given.mean()) if len(self.thresholds) == count or self.min_confidence is not None else None
         accuracy = float((answers == targets).mean())
         return dataclasses.replace(report, accuracy=accuracy, confusion=confusion, coverage=coverage)
 
@@ -277,8 +292,9 @@ class Classify(LabelTask):
         return -((1 - doubt) * logs[np.arange(len(targets)), targets] + doubt * logs.mean(1)).mean()
 
     def calibrate(self, scores: np.ndarray, data: Dataset) -> float:
-        """The temperature at which these scores are likeliest. It changes no answer, only its probability.
+        """The temperature at which these scores are likeliest. It keeps the order of each example's labels.
 
+        So it changes an answer only by moving a probability across a threshold or the least confidence.
         The targets are softened by one example's worth, or a small set with no mistake would ask for certainty.
         """
         targets, (low, high) = self.targets(data), np.log(_TEMPERATURES)
@@ -301,10 +317,11 @@ class Classify(LabelTask):
         return list(as_names(record.get("top", record[self._answer_key] or ())))
 
     def headings(self) -> list[str]:
-        return ["label", *(f"p({label})" for label in self.labels)]
+        return ["label", *(f"p({label})" for label in self.labels), *(["top"] if self._top else [])]
 
     def cells(self, record: dict[str, Any]) -> list[str]:
-        return ["|".join(self.fields(record)), *(f"{p:.6g}" for p in record["probabilities"].values())]
+        answer, top = as_names(record[self._answer_key] or ()), ["|".join(record["top"])] if self._top else []
+        return ["|".join(answer), *(f"{p:.6g}" for p in record["probabilities"].values()), *top]
 
 
 class Multilabel(Classify):
@@ -312,12 +329,17 @@ class Multilabel(Classify):
 
     Args:
         thresholds: by label, the probability above which it applies, if that is not one half.
+        min_confidence: no label applies unless its probability is above this too.
     """
 
     name = "multilabel"
     forms = ("several", "one")
     _answer_key = "labels"
     _default_threshold = 0.5
+
+    @property
+    def _cuts(self) -> np.ndarray:
+        return np.maximum(super()._cuts, self.min_confidence or 0.0)
 
     def _applies(self, data: Dataset) -> np.ndarray:
         return self.targets(data)

@@ -53,7 +53,7 @@ class Regress(Task):
 
     Args:
         mean, scale: of each target in training. With the defaults, a module returns the one target as it is.
-        names: what reports call the targets.
+        names: what reports call the targets, one for each. Columns of these names may come in any order.
     """
 
     name = "regress"
@@ -61,8 +61,14 @@ class Regress(Task):
     def __init__(
         self, mean: float | Sequence[float] = 0.0, scale: float | Sequence[float] = 1.0, names: Sequence[str] = ()
     ) -> None:
-        self.mean, self.scale = np.broadcast_arrays(*(np.array(x, np.float64, ndmin=1) for x in (mean, scale)))
-        self.names = list(names) if len(names) == len(self.mean) else list(map(str, range(len(self.mean))))
+        means, scales = (np.array(x, np.float64, ndmin=1) for x in (mean, scale))
+        self.names = list(map(str, as_names(names) or range(max(len(means), len(scales)))))
+        if not {len(means), len(scales)} <= {1, len(self.names)}:
+            raise ValueError(
+                f"Regress has {count_of(len(self.names), 'target')}, but got {count_of(len(means), 'mean')} and "
+                f"{count_of(len(scales), 'scale')}. Give one for all, or one for each name."
+            )
+        self.mean, self.scale = (np.broadcast_to(x, len(self.names)) for x in (means, scales))
 
     @classmethod
     def learn(cls, data: Dataset) -> Self:
@@ -70,7 +76,8 @@ class Regress(Task):
         targets = np.array(list(data.labels)).reshape(len(data), -1)
         if not np.ptp(targets, 0).any():
             raise ValueError(f"Every target is {show(data.labels[0])}, so there is nothing to learn. Check the column.")
-        return cls(*mean_and_scale(targets), names=as_names(columns_of(data).label or ()))
+        names = as_names(columns_of(data).label or ())  # One column may hold a list of targets.
+        return cls(*mean_and_scale(targets), names=names if len(names) == targets.shape[1] else ())
 
     @property
     def options(self) -> dict[str, Any]:
@@ -90,7 +97,11 @@ class Regress(Task):
         return data
 
     def _expected(self, data: Dataset) -> np.ndarray:
-        return np.array(list(data.labels), np.float64).reshape(len(data), self.classes)
+        """`[examples, targets]`, in the order of `names` if the columns have those."""
+        numbers = np.array(list(data.labels), np.float64).reshape(len(data), self.classes)
+        columns = list(as_names(columns_of(data).label or ()))
+        is_reordered = columns != self.names and set(columns) == set(self.names) and len(columns) == self.classes
+        return numbers[:, list(map(columns.index, self.names))] if is_reordered else numbers
 
     def targets(self, data: Dataset) -> np.ndarray:
         return ((self._expected(data) - self.mean) / self.scale).astype(np.float32)

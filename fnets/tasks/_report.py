@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fnets._core import plain_json
 from fnets._views import (
     block,
     count_cell,
@@ -60,18 +61,20 @@ def _for_json(value: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Report:
-    """What `fnets.evaluate` returns. Print it for a table. What a task does not measure is None or empty.
+    """What `fnets.evaluate` returns. Print it for a table. A field that the task does not fill is None or empty.
 
     Attributes:
         examples: how many were scored.
         accuracy: the share of texts whose answer is wholly right; for tags, the share of words.
         precision, recall, f1: over all answers together; for tags, over spans.
         by_label: the `Scores` of each label, or of each type of span.
-        loss: the mean cross-entropy of the probabilities; None for tags.
+        loss: the mean cross-entropy of the probabilities; for numbers, the mean squared error in standard deviations
+            of the training targets; None for tags, sequences and pairs.
         confusion: counts `[expected, predicted]` in the order of the model's labels, if each text has one.
         mistakes: the most confident wrong answers, worst first; for sequences, those that need the most edits.
         metrics: any other scores, by name, which are attributes too: for numbers, `rmse`, `mae`, `pearson` and
-            `spearman`; for sequences, `error_rate` (edits for each token) and `bleu`. What is undefined is None.
+            `spearman`; for sequences, `error_rate` (edits for each token) and `bleu`. What is undefined is None, and
+            one that the task lacks is an AttributeError.
         by_target: those scores for each numeric target.
         points: `[examples, targets, 2]`, the expected and the predicted numbers of up to 2,000 examples.
         curves: the `Curve` of precision against recall for each label that occurs, where texts get probabilities.
@@ -99,13 +102,22 @@ class Report:
         return self.metrics[name]
 
     @property
+    def _scores_labels(self) -> bool:
+        """Whether `f1` sums up `by_label`, and is not just one of a task's own metrics."""
+        return self.f1 is not None and "f1" not in self.metrics
+
+    @property
     def macro_f1(self) -> float:
         """The mean F1 of the labels that occur, in which a rare one counts as much as a common one."""
+        if "macro_f1" in self.metrics:
+            return self.metrics["macro_f1"]
         return float(np.mean([scores.f1 for scores in self.by_label.values() if scores.support] or [0]))
 
     @property
     def average_precision(self) -> float | None:
         """The mean over the labels that occur. That of one is `curves[label].average_precision`."""
+        if "average_precision" in self.metrics:
+            return self.metrics["average_precision"]
         return float(np.mean([curve.average_precision for curve in self.curves.values()])) if self.curves else None
 
     def to_dict(self) -> dict[str, Any]:
@@ -116,7 +128,8 @@ class Report:
         by_label = {label: curve.average_precision for label, curve in self.curves.items()}
         ranking = {"average_precision": self.average_precision, "average_precision_by_label": by_label}
         return {name: value for name, value in vars(self).items() if name not in left_out} | {
-            "macro_f1": self.macro_f1 if self.f1 is not None else None,
+            **plain_json({"accuracy": self.accuracy, "loss": self.loss}),
+            "macro_f1": self.macro_f1 if self._scores_labels else None,
             "by_label": {label: scores._asdict() for label, scores in self.by_label.items()},
             "confusion": None if self.confusion is None else self.confusion.tolist(),
             "mistakes": [mistake._asdict() | {"text": _for_json(mistake.text)} for mistake in self.mistakes],
@@ -125,7 +138,7 @@ class Report:
         }
 
     def _headline(self) -> str:
-        if self.f1 is None:
+        if not self._scores_labels:
             scores = format_scores(
                 {"accuracy": self.accuracy, **self.metrics}
                 if self.metrics
@@ -134,9 +147,8 @@ class Report:
         else:
             overall = f"macro F1 {self.macro_f1:.2%}" if self.confusion is not None else f"F1 {self.f1:.2%}"
             scores = f"accuracy {self.accuracy:.2%}, {overall}"
-        answered = (
-            "" if self.coverage is None else f"; {self.coverage:.2%} answered, {self.precision:.2%} of those rightly"
-        )
+        abstains = self.coverage is not None and self._scores_labels
+        answered = f"; {self.coverage:.2%} answered, {self.precision:.2%} of those rightly" if abstains else ""
         return f"{scores} on {self.examples:,} examples{answered}"
 
     def _score_rows(self, style: str) -> list[list[str]]:
@@ -180,7 +192,7 @@ class Report:
 
     def __repr__(self) -> str:
         parts = [self._headline()]
-        if self.f1 is not None:
+        if self._scores_labels:
             parts.append(text_table(self._score_rows(".2%")))
         if matrix := self._matrix():
             parts.append(
@@ -203,7 +215,7 @@ class Report:
 
     def _repr_html_(self) -> str:
         heading, *scores = self._score_rows(".1%")
-        parts = [] if self.f1 is None else [html_table(heading, scores)]
+        parts = [html_table(heading, scores)] if self._scores_labels else []
         if matrix := self._matrix():
             rows = (
                 [label, *(count_cell(count, sum(row), right=j == i) for j, count in enumerate(row))]

@@ -82,6 +82,9 @@ def test_the_folder_states_its_format_and_keeps_nothing_of_an_earlier_export(sav
     write_stablehlo(saved, folder)
     signature = json.loads((folder / "signature.json").read_text())
     assert [signature[key] for key in ("format", "version", "task_options")] == ["fnets stablehlo", 1, {}]
+    (folder / "x.categories.json").write_text("[]")
+    signature["encodings"] = [{"files": {"categories.json": "x.categories.json"}}]
+    (folder / "signature.json").write_text(json.dumps(signature))
     write_stablehlo(function, folder)
     assert sorted(path.name for path in folder.iterdir()) == ["model.mlir", "signature.json", "weights.safetensors"]
     (tmp_path / "labels.json").write_text("the user's own")

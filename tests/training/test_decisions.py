@@ -177,3 +177,33 @@ def test_confidences_are_saved_and_change_no_tag(tmp_path):
     ours, theirs = confident.spans(given), fnets.load(tmp_path / "m.fnets").spans(given)
     assert [[span[:4] for span in own] for own in theirs] == model.spans(given) and any(theirs)
     assert [x.confidence for own in theirs for x in own] == pytest.approx([x[4] for own in ours for x in own], abs=1e-5)
+
+
+def test_a_least_confidence_withholds_an_answer_and_never_gives_another():
+    scores, task = np.float32([[0.6, 0.4], [0.9, 0.1]]), tasks.Classify(["no", "yes"], {"yes": 0.2})
+    assert task.with_min_confidence(0.1).decode(scores) == ["yes", "no"]
+    again = tasks.make_task(tasks.Classify, task.labels, task.with_min_confidence(0.5).options)
+    assert again.decode(scores) == [None, "no"]
+    assert tasks.Multilabel("ab", {"b": 0.05}).with_min_confidence(0.3).decode(scores) == [["a", "b"], ["a"]]
+
+
+def test_the_likeliest_labels_get_a_column_beside_the_answer():
+    task = tasks.Classify("ab", {"b": 0.2})._with_top(2)
+    cells = task.cells(task.records([""], np.float32([[0.75, 0.25]]))[0])
+    assert dict(zip(task.headings(), cells, strict=True)) == {
+        "label": "b",
+        "p(a)": "0.75",
+        "p(b)": "0.25",
+        "top": "a|b",
+    }
+
+
+def test_tags_lie_on_frames_or_on_characters_too():
+    task = tasks.Tag(["O", "B-X"])
+    assert task.records([np.zeros((0, 3))], Ragged.from_sequences([[]])) == [{"tags": [], "spans": []}]
+    (record,) = task.records(["e\u0301b c"], Ragged.from_sequences([[1, 0, 0, 1]]))
+    assert record["words"] == ["e\u0301", "b", " ", "c"]
+    assert [(span["start"], span["end"]) for span in record["spans"]] == [(0, 2), (4, 5)]
+    with pytest.raises(ValueError, match="not one for each word or for each character"):
+        task.spans("abc", ["O", "O"])
+    assert tasks.Tag([0, 1, 2]).labels == ["0", "1", "2"]
