@@ -46,8 +46,9 @@ from fnets._engine import (
 from fnets._export import PLATFORMS, PROGRAMS, WEIGHTS, Artifact, NotExportable, Port, Program, check_options
 from fnets.data import TOKENIZER_FILE, Columns
 from fnets.inference._model import Model, fields_for, module_function, probes_of
+from fnets.inference._storable import check_decoding, check_kinds, stored_options
 from fnets.inputs import INPUTS, NO_LIMITS, Ids, Input, Text, reading_limits
-from fnets.tasks import TASKS, Classify, Embed, Multilabel, Tag, Task, make_task
+from fnets.tasks import TASKS, Classify, Embed, Generate, Multilabel, Tag, Task, Transcribe, make_task
 
 T = TypeVar("T")
 
@@ -138,7 +139,7 @@ def _describe(model: Model, artifact: Artifact) -> Artifact:
     about = {
         "task": task.name,
         "labels": model.labels,
-        "task_options": task.options,
+        "task_options": stored_options(task),
         "columns": {"text": model.columns.text, "label": model.columns.label},
         "module": recipe,
         "sizes": sizes,
@@ -150,7 +151,9 @@ def _describe(model: Model, artifact: Artifact) -> Artifact:
         version, files = 1, model.inputs[Text.default_name].files
         about["limits"] = plain_json(reading_limits(recipe and model.module))
     else:
-        about["inputs"] = [{"name": name, "kind": x.name, "options": x.options} for name, x in model.inputs.items()]
+        about["inputs"] = [
+            {"name": name, "kind": x.name, "options": stored_options(x)} for name, x in model.inputs.items()
+        ]
         folders = zip(artifact.signature.inputs, model.inputs.values(), strict=True)
         version, files = 2, {f"{port.name}/{file}": data for port, x in folders for file, data in x.files.items()}
     return Artifact(artifact.source, artifact.manifest | {"model": about}, artifact.parts | files, version)
@@ -185,13 +188,19 @@ def _most_examples_agree(expected: dict[str, np.ndarray], answers: Any) -> bool:
     return 2 * sum(agree) > len(agree)
 
 
-def _probe_difference(artifact: Artifact, predictor: Predictor, weights: Resident, tolerance: float) -> str | None:
+def _probe_difference(
+    artifact: Artifact, task: Task, predictor: Predictor, weights: Resident, tolerance: float
+) -> str | None:
     """How the predictor's answers to the stored probe differ from those of the model that was saved."""
     stored = unpack_arrays(artifact.parts[_PROBE])
     inputs = tuple(_stored_value(stored, port.name, port.levels) for port in artifact.signature.inputs)
     expected = {name.removeprefix("answer."): array for name, array in stored.items() if name.startswith("answer.")}
     found = real_arrays(answers := predictor(weights, inputs))
-    if tolerance == COARSE_TOLERANCE and _most_examples_agree(expected, answers):
+    if (
+        tolerance == COARSE_TOLERANCE
+        and isinstance(task, Generate | Transcribe)
+        and _most_examples_agree(expected, answers)
+    ):
         return None
     for name, wanted in list(expected.items()) if tolerance == COARSE_TOLERANCE else ():
         is_comparable = not is_float(wanted) and name in found and found[name].shape == wanted.shape
@@ -205,11 +214,12 @@ def _record_probe(model: Model, predictor: Predictor) -> tuple[tuple[Any, ...], 
     probes = probes_of(model)
     for probe in probes:
         try:
-            answers = real_arrays(predictor(model._weights, probe))
+            answers = real_arrays(scores := predictor(model._weights, probe))
             break
         except ValueError:
             if probe is probes[-1]:
                 raise
+    check_decoding(model.task_spec, scores)
     if predictor.mixes_examples(model._weights, probe):
         warnings.warn(MIXES_EXAMPLES, stacklevel=4)
     inputs = real_arrays(dict(zip(_port_names(model), probe, strict=True)))
@@ -260,13 +270,16 @@ def save(model: Model, path: PathLike, *, platforms: Sequence[str] = PLATFORMS, 
         )
     platforms = check_options(platforms, capacity)
     check_writable(path)
+    check_kinds(model.task_spec, model.inputs)
     artifact = _describe(model, _export(model, platforms, capacity, path))
 
     def compare(program: Program) -> str | None:
         own = artifact.places("cpu" if model._predictor().place.platform == "cpu" else None)[0]
         for place in dict.fromkeys([artifact.places("cpu")[0], own]):
             stored, weights = Predictor(program, [place], _buckets_of(artifact), quickly=True), artifact.weights()
-            if difference := _probe_difference(artifact, stored, Resident(weights), artifact.tolerance(place)):
+            if difference := _probe_difference(
+                artifact, model.task_spec, stored, Resident(weights), artifact.tolerance(place)
+            ):
                 return difference
         return None
 
@@ -276,6 +289,7 @@ def save(model: Model, path: PathLike, *, platforms: Sequence[str] = PLATFORMS, 
 
 def _pickled(model: Model) -> tuple[Any, ...]:
     """A model's artifact is exported once for its weights, and a loaded model has its own, so nothing computes."""
+    check_kinds(model.task_spec, model.inputs)
     held = model._weights
     if held.artifact is None:
         held.artifact = _export(model, list(PROGRAMS.values()), None, "the model")
@@ -341,7 +355,7 @@ def _module_predictor(artifact: Artifact, model: Model, weights: Resident, place
     tolerance = artifact.tolerance(places[0]) if "probe_platform" in artifact.manifest else COARSE_TOLERANCE
     try:
         trial = Predictor(function, places[:1], FixedBuckets(), quickly=True)
-        difference = _probe_difference(artifact, trial, weights, tolerance)
+        difference = _probe_difference(artifact, model.task_spec, trial, weights, tolerance)
     except Exception as error:  # The module's code may have changed in any way.
         raise ValueError(first_line(error)) from error
     if difference:
@@ -355,7 +369,7 @@ def _stored_predictor(artifact: Artifact, model: Model, weights: Resident, place
     def try_out(program: Program) -> None:
         # The probe may have been answered on any device, and a program that JAX misreads is far off.
         trial = Predictor(program, places[:1], _buckets_of(artifact), quickly=True)
-        if difference := _probe_difference(artifact, trial, weights, COARSE_TOLERANCE):
+        if difference := _probe_difference(artifact, model.task_spec, trial, weights, COARSE_TOLERANCE):
             raise ValueError(f"it gives other answers than the model gave: {difference}")
 
     program, trouble = artifact.open_program(places[0].platform, try_out)
@@ -405,7 +419,7 @@ def load(
     module = Deferred(lambda: fill_fields(built if is_given else built(), per_token=task.per_token))
     model = Model(params, module, inputs, task, None, **record)  # type: ignore[arg-type]
     # The user may change the model before its first use.
-    as_loaded, held = dataclasses.replace(model, module=module), model._weights
+    as_loaded, held = model._with(), model._weights
     if not is_given:
         held.artifact = artifact
         model._predictor = artifact.defer(

@@ -18,8 +18,8 @@ class Explanation:
     """What `Model.explain` returns. A notebook shows it as the text in colours.
 
     Attributes:
-        spans: the character offsets of each word.
-        weights: how far the log-odds of `label` fall without that word. A negative weight speaks against the label.
+        spans: the character offsets of each word; of more than 256 words, those of 256 runs of neighbouring words.
+        weights: how far the log-odds of `label` fall without that span. A negative weight speaks against the label.
     """
 
     text: str

@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 import functools
+import inspect
 import operator
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -89,6 +90,15 @@ def _input_for(tokenizer: Tokenizer, task: Task, module: Any) -> Input:
     return offer(task.input, "learn", values=(), tokenizer=tokenizer, module=module)
 
 
+def _task_named(name: str, labels: Sequence[str]) -> Task:
+    kind = find_kind(name, Task, TASKS, "task")
+    for key, argument in inspect.signature(kind).parameters.items():
+        is_single = argument.kind not in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD)
+        if is_single and key != "labels" and argument.default is argument.empty:
+            raise TypeError(f"The task {kind.name!r} needs its {key!r}. Give it as task={kind.__name__}({key}=...).")
+    return make_task(kind, labels, {})
+
+
 @dataclasses.dataclass(eq=False, repr=False)
 class Model:
     """A trained model, from raw values to answers. `fit`, `load`, `pretrained` and `Model.from_module` make one.
@@ -100,7 +110,8 @@ class Model:
         module: the Linen module with its fields filled in. A loaded model has one only if it is built in.
         inputs: for each input by name, how its raw values are encoded.
         task_spec: the `fnets.tasks.Task`, whose name is `task`.
-        history: a dict for each epoch, with `loss`, `accuracy`, `seconds` and any `valid_` scores.
+        history: a dict for each epoch, with `loss`, `seconds`, the task's scores such as `accuracy`, and any `valid_`
+            scores.
         best_epoch: the epoch, from 1, that validation chose. None if the weights are simply those of the last.
         settings: the options of `fit` as they were resolved.
         temperature: what the logits are divided by, so that the probabilities are calibrated.
@@ -150,7 +161,7 @@ class Model:
         if isinstance(module, type) or not (is_module(module) or callable(module)):
             raise TypeError(f"from_module takes a Linen module or a function first, but got {describe(module)}.")
         if not isinstance(task, Task):
-            task = make_task(find_kind(task, Task, TASKS, "task"), labels, {})
+            task = _task_named(task, labels)
         if isinstance(inputs, Tokenizer):
             inputs = _input_for(inputs, task, module)
         named = dict(inputs) if isinstance(inputs, Mapping) else {getattr(inputs, "default_name", ""): inputs}
@@ -166,6 +177,10 @@ class Model:
         predictor = Deferred(lambda: Predictor(function, choose_places(devices, platform), FixedBuckets()))
         return cls(copy_to_host(params), module, named, task, predictor)  # type: ignore[arg-type]
 
+    def _with(self, **changes: Any) -> "Model":
+        """`dataclasses.replace`, which would build a loaded model's module just to pass it on."""
+        return dataclasses.replace(self, module=vars(self)["_module"], **changes)
+
     @property
     def _weights(self) -> _HeldWeights:
         if not (held := self._held).is_of(self.params, self.temperature):
@@ -174,12 +189,29 @@ class Model:
 
     @property
     def tokenizer(self) -> Tokenizer | None:
-        """That of the first input which has one. None for a model trained on the user's own ids."""
+        """That of the first input which has one. None for a model trained on the user's own ids.
+
+        Setting it changes every input that has this one, and no other. With None, those take ids.
+        """
         return next(filter(None, (getattr(one, "tokenizer", None) for one in self.inputs.values())), None)
 
     @tokenizer.setter
-    def tokenizer(self, tokenizer: Tokenizer) -> None:
-        self.inputs = {Text.default_name: _input_for(tokenizer, self.task_spec, self.module)}
+    def tokenizer(self, tokenizer: Tokenizer | None) -> None:
+        if not isinstance(tokenizer, Tokenizer | None):
+            raise TypeError(f"A model's tokenizer must be a fnets.data.Tokenizer, but got {describe(tokenizer)}.")
+        own = self.tokenizer
+        texts = {name: one for name, one in self.inputs.items() if isinstance(one, Text) and one.tokenizer == own}
+        if tokenizer is None:
+            self.inputs = self.inputs | {name: one._without_tokenizer() for name, one in texts.items()}
+        elif texts:
+            self.inputs = self.inputs | {name: one._with_tokenizer(tokenizer) for name, one in texts.items()}
+        elif list(map(type, self.inputs.values())) == [Ids]:
+            self.inputs = dict.fromkeys(self.inputs, _input_for(tokenizer, self.task_spec, self.module))
+        else:
+            raise ValueError(
+                f"None of the model's inputs, {show_all(list(self.inputs))}, has a tokenizer to replace. Put another "
+                "input into model.inputs."
+            )
 
     @property
     def labels(self) -> list[str]:
@@ -247,6 +279,8 @@ class Model:
     def with_threshold(self, threshold: ThresholdSpec, data: Any = None, *, per_label: bool = False) -> "Model":
         """A model with the same weights and other thresholds, which `predict`, `evaluate` and `save` follow.
 
+        They replace any earlier thresholds and least confidence.
+
         Args:
             threshold: a probability; a goal, which is "f1", "precision=P" or "recall=R"; or a dict of those by label.
                 With two labels that exclude each other, a probability is for the second and a goal for the rarer.
@@ -263,11 +297,14 @@ class Model:
             data = task.conform(read_like(reading_of(self), data))
             warn_of_overlap(self._trained_on, data, "given")
             scores = self.run(self.encode(data.texts if len(data.kinds) == 1 else data.inputs))
-        return dataclasses.replace(self, task_spec=task._with_threshold(threshold, per_label, scores, data))
+        return self._with(task_spec=task._with_threshold(threshold, per_label, scores, data))
 
     def with_min_confidence(self, least: float) -> "Model":
-        """A model that abstains, with the answer None, unless a label's probability is above this."""
-        return dataclasses.replace(self, task_spec=self._expect("with_min_confidence").with_min_confidence(least))
+        """A model that withholds any label whose probability is not above this, after applying its thresholds.
+
+        The answer is then None or, for several labels to a text, a list without that one.
+        """
+        return self._with(task_spec=self._expect("with_min_confidence").with_min_confidence(least))
 
     def with_span_confidence(self) -> "Model":
         """A tagger whose `spans` have a `confidence`. It computes more, in a new program, which `save` exports."""
@@ -281,7 +318,7 @@ class Model:
             )
         function, before = module_function(self.module, task, list(self.inputs)), self._predictor
         predictor = Deferred(lambda: Predictor(function, before().places, FixedBuckets()))
-        return dataclasses.replace(self, task_spec=task, _predictor=predictor)  # type: ignore[arg-type]
+        return self._with(task_spec=task, _predictor=predictor)
 
     def n_best(self, texts: Iterable[Any]) -> list[list[tuple[str, float]]]:
         """For each text, the answers that a generating model's search kept, with their scores, the best first."""
@@ -307,8 +344,8 @@ class Model:
 
         An encoder that was fine-tuned to classify or regress single texts gives what its head reads, at a length of 1.
         """
-        has_features = offers(self.module, "features") and len(self.inputs) == 1 and not self.task_spec.per_token
-        if has_features and not self._answers("embed"):
+        has_head = not self._answers("embed") and len(self.inputs) == 1 and not self.task_spec.per_token
+        if has_head and offers(self.module, "features"):
             return unit_rows(self._run(self._features, self.encode(texts)))
         self._expect("embed")
         return self.scores(texts)
@@ -353,11 +390,11 @@ class Model:
         self._predictor().warm_up(self._weights, probes_of(self)[0])
 
     def __copy__(self) -> "Model":
-        return dataclasses.replace(self)
+        return self._with()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
         params, history, settings = copy.deepcopy((self.params, self.history, self.settings), memo)
-        return dataclasses.replace(self, params=params, history=history, settings=settings)
+        return self._with(params=params, history=history, settings=settings)
 
     def __repr__(self) -> str:
         name = f"{type(self.module).__name__}, " if is_module(self.module) else ""

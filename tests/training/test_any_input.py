@@ -248,3 +248,38 @@ def test_every_net_for_whole_texts_can_regress(name):
     model = fit(module, SCORED, task="regress", epochs=20, learning_rate=0.02, vocab_size=13, schedule="linear")
     like_the_training_texts = ["the film was superb n1", "the film was dull n2"]
     assert model.predict(like_the_training_texts) == pytest.approx([1050, 1000], abs=15)
+
+
+def test_targets_are_matched_by_their_names():
+    task, table = tasks.Regress(names=["a", "b"]), [{"x": "one", "a": 1, "b": 10}, {"x": "two", "a": 2, "b": 20}]
+    data = fnets.read(table, text="x", label=["b", "a"], task="regress")
+    assert task.targets(data[1:]).tolist() == [[2, 20]] and task.report(np.float32([[1, 10], [2, 20]]), data).rmse == 0
+    with pytest.raises(ValueError, match="2 targets, but got 3 means"):
+        tasks.Regress([0, 0, 0], names=["a", "b"])
+
+
+def test_empty_examples_keep_the_levels_of_their_ids():
+    assert [inputs.Ids(5, levels=2).encode(given).levels for given in ([], [[]], [[[]]])] == [2, 2, 2]
+
+
+def test_a_feature_that_float32_cannot_resolve_is_a_warning():
+    with pytest.warns(UserWarning, match="Feature 2 .* Subtract that offset"):
+        inputs.Vectors.learn([[[1.0, 1000.0 + n, 1.7e9 + n] for n in range(4)]])
+
+
+def test_messages_count_from_first():
+    with pytest.raises(TypeError, match="Text 11 is"):
+        inputs.Characters("a").encode(["a", 3], 10)
+    with pytest.warns(UserWarning, match="Text 10 looks like a pair"):
+        inputs.Text(fnets.data.Tokenizer.from_words(["a"])).encode([("a a", "a")], 10)
+
+
+def test_a_new_tokenizer_leaves_the_other_inputs():
+    old, new = (fnets.data.Tokenizer.from_words(words) for words in (["a"], ["b", "a"]))
+    kinds = {"age": inputs.Number(), "review": inputs.Text(old, max_length=9)}
+    model = fnets.Model.from_module(lambda params, x: x["age"], {}, inputs=kinds, task="regress")
+    model.tokenizer = new
+    assert model.encode([(1, "a")])[1].to_list() == [[1]] and model.inputs["review"].max_length == 9
+    assert kinds["review"].tokenizer is old
+    model.tokenizer = None
+    assert model.encode([(1, [2])])[1].to_list() == [[2]]

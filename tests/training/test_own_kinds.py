@@ -1,7 +1,9 @@
 """A task and an input that a user defines go through `fit`, `evaluate`, `save`, `load` and the command line."""
 
+import copy
 import json
 import pickle
+from types import SimpleNamespace
 
 import flax.linen as nn
 import jax
@@ -12,6 +14,9 @@ import pytest
 import fnets
 from fnets import Model, Ragged, _cli, inputs, layers, ops, tasks
 from fnets._cli import commands
+from fnets._core import pack_arrays, real_arrays
+from fnets._engine import Deferred
+from fnets.inference import _artifacts, _storable
 from tests.training.tiny import Net, fit
 
 DATA = [("a" * n + "b" * (n % 4), str(10 + n - 2 * (n % 4))) for n in range(12)] * 10
@@ -124,9 +129,95 @@ def test_from_module_keeps_a_copy_and_names_mistakes():
         ({"labels": ["a", "b", "c"]}, "one logit for each of the 3 labels"),
         ({"labels": ()}, "needs labels"),
         ({"task": "clasify"}, "Did you mean 'classify'"),
+        ({"task": "embed"}, r"needs its 'width'.*Embed\(width="),
         ({"inputs": "text"}, "inputs must be a tokenizer"),
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             Model.from_module(logits, params, **{"inputs": words, "task": "classify", "labels": "ab"} | change).predict(
                 ["yes"]
             )
+
+
+class Logarithm(inputs.Number):
+    pass
+
+
+class Exponential(tasks.Regress):
+    pass
+
+
+class Forgetful(inputs.Number):
+    name, options = "forgetful", inputs.Input.options
+
+
+@pytest.mark.parametrize(
+    ("kind", "task", "message"),
+    [
+        (Logarithm(), "regress", "Logarithm: its name 'number' stands for .*Number"),
+        (inputs.Number(), Exponential(), "Exponential: its name 'regress' stands for"),
+        (Forgetful(5.0), "regress", "Forgetful: .* gives other results.*`options`"),
+    ],
+)
+def test_what_would_load_as_something_else_is_not_stored(kind, task, message, tmp_path):
+    model = Model.from_module(lambda params, x: x, {}, inputs=kind, task=task)
+    for store in (lambda: fnets.save(model, tmp_path / "m"), lambda: pickle.dumps(model)):
+        with pytest.raises((TypeError, ValueError), match=message):
+            store()
+
+
+def test_a_class_may_be_defined_again_but_a_task_must_keep_its_options():
+    def define():
+        class Shifted(tasks.Task):
+            name = "shifted"
+
+            def __init__(self, shift=0):
+                self.shift = shift
+
+            def decode(self, scores):
+                return (scores + self.shift).tolist()
+
+        return Shifted
+
+    earlier, _ = define(), define()
+    _storable.check_kinds(earlier(), {"x": Letters("ab")})
+    _storable.check_decoding(earlier(), np.zeros(2))
+    with pytest.raises(ValueError, match="Shifted: .* gives other results"):
+        _storable.check_decoding(earlier(1), np.zeros(2))
+
+
+def test_numpy_numbers_in_options_are_stored():
+    for one in (inputs.Number(np.float32(0.1), np.float32(2)), inputs.Ids(np.int64(5)), tasks.Embed(np.int64(3))):
+        assert json.loads(json.dumps(_storable.stored_options(one))) == one.options
+
+
+def test_own_metrics_are_reported_under_any_name_and_choose_an_epoch():
+    def report(**metrics):
+        task.metrics = lambda scores, targets: metrics
+        return task.report(None, fnets.read(DATA))
+
+    task = Score(0)
+    found = report(f1=0.7, macro_f1=0.6, coverage=0.9, r=np.nan, loss=np.nan)
+    assert (found.f1, found.macro_f1, found.coverage, found.r) == (0.7, 0.6, 0.9, None) and "f1" in repr(found)
+    assert json.loads(json.dumps(found.to_dict(), allow_nan=False))["f1"] == 0.7
+    assert task.merit(report(accuracy=0.9)) > task.merit(report(accuracy=0.8))
+    with pytest.raises(ValueError, match="no metric called 'loss' or 'accuracy'"):
+        task.merit(report(mae=1))
+    with pytest.raises(ValueError, match="metric called 'points'"):
+        report(points=1)
+
+
+def test_only_a_search_is_forgiven_a_whole_answer_of_the_probe():
+    expected, found = (Ragged.from_sequences([[1] * 5, [], [tag] * 11, [1]]) for tag in (1, 0))
+    probe = pack_arrays({f"answer.{name}": x for name, x in real_arrays(expected).items()})
+    artifact = SimpleNamespace(parts={_artifacts._PROBE: probe}, signature=SimpleNamespace(inputs=[]))
+    for task, agrees in ((tasks.Tag("ab"), False), (tasks.Transcribe("ab"), True)):
+        difference = _artifacts._probe_difference(artifact, task, lambda *_: found, None, _artifacts.COARSE_TOLERANCE)
+        assert (difference is None) == agrees
+
+
+def test_copies_and_embeddings_leave_a_loaded_module_unbuilt():
+    module = Deferred(lambda: pytest.fail("It was built."))
+    model = Model({}, module, {"x": inputs.Number()}, tasks.Classify("ab"), None)
+    copy.copy(copy.deepcopy(model.with_threshold(0.2).with_min_confidence(0.5)))
+    model.task_spec, model.scores = tasks.Embed(1), len
+    assert model.embed([1.0]) == 1
