@@ -75,7 +75,7 @@ def _predict(options: Namespace) -> None:
         reading_of(model), source, whole_rows=options.csv, **reading_options(options, reading_of(model))
     )
     form = "json" if options.json else "csv" if options.csv else "plain"
-    write_predictions(model, rows, found, sys.stdout, form, prompt=piped, has_top=options.top is not None)
+    write_predictions(model, rows, found, sys.stdout, form, prompt=piped)
 
 
 def _inspect(options: Namespace) -> None:

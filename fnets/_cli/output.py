@@ -80,19 +80,11 @@ def _encoding_error(model: Model, texts: list[Any]) -> str | None:
 
 
 def write_predictions(
-    model: Model,
-    rows: Iterable[tuple[Any, Any]],
-    found: Found,
-    out: TextIO,
-    form: str,
-    *,
-    prompt: bool,
-    has_top: bool = False,
+    model: Model, rows: Iterable[tuple[Any, Any]], found: Found, out: TextIO, form: str, *, prompt: bool
 ) -> None:
     """Write one result for each text as "plain", "json" or "csv". With `prompt`, never wait long to fill a block.
 
     Each text comes with its whole row, or None. `found` names the row's cells once the first has been read.
-    With `has_top` the records list their likeliest labels, which a table gets in a last column.
     """
     task, table, first = model.task_spec, csv.writer(out), 0
 
@@ -103,7 +95,7 @@ def write_predictions(
         return ["text"] if found.is_regrouped else found.header or ["text"]
 
     def write_heading() -> None:
-        ours = [*task.headings(), "top"] if has_top else task.headings()
+        ours = task.headings()
         write_row([f"input {name}" if name in ours else name for name in header()] + ours)
 
     if form == "csv":
@@ -122,8 +114,7 @@ def write_predictions(
                 if form == "json":
                     out.write(json.dumps(file | record) + "\n")
                 elif form == "csv":
-                    top = ["|".join(record.pop("top"))] if has_top else []
-                    write_row(cells + [""] * (len(header()) - len(cells)) + task.cells(record) + top)
+                    write_row(cells + [""] * (len(header()) - len(cells)) + task.cells(record))
                 else:
                     fields = [*file.values(), *task.fields(record)]
                     out.write("\t".join(map(printable if out.isatty() else one_line, fields)) + "\n")
