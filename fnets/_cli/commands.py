@@ -13,7 +13,7 @@ from fnets._cli.output import describe_artifact, write_predictions
 from fnets._cli.process import own_the_process
 from fnets._core import show_path
 from fnets._export import write_stablehlo
-from fnets.data import Dataset, read_like, read_rows
+from fnets.data import Dataset, read_like, stream_rows
 from fnets.export import inspect
 from fnets.inference import Model, load, pretrained, reading_of
 
@@ -71,7 +71,7 @@ def _predict(options: Namespace) -> None:
             f"There is no file {show_path(options.file)}. To label a text, pipe it in: echo TEXT | fnets predict MODEL"
         )
     source = sys.stdin.buffer if piped else options.file
-    found, rows = read_rows(
+    found, rows = stream_rows(
         reading_of(model), source, whole_rows=options.csv, **reading_options(options, reading_of(model))
     )
     form = "json" if options.json else "csv" if options.csv else "plain"

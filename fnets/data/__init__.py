@@ -22,7 +22,9 @@ from fnets.data._dataset import (
 )
 from fnets.data._limits import MAX_LENGTH, Spool
 from fnets.data._reading import (
+    INPUTS,
     PAIR_NAMES,
+    TASKS,
     BadCell,
     Found,
     cells_of,
@@ -35,13 +37,23 @@ from fnets.data._reading import (
     read,
     read_like,
     read_records,
-    read_rows,
     read_texts,
     records_of,
+    stream_rows,
     with_numbers,
     with_tokens,
 )
-from fnets.data._tokenizing import TOKENIZER_FILE, Tokenizer, check_texts, is_mostly_unspaced, word_piece
+from fnets.data._tokenizing import (
+    TOKENIZER_FILE,
+    Tokenizer,
+    are_known,
+    check_texts,
+    extended,
+    is_mostly_unspaced,
+    letters_of,
+    parse_tokenizer,
+    word_piece,
+)
 from fnets.data._vectors import read_vectors
 from fnets.data._words import text_and_offsets, word_offsets
 

@@ -68,13 +68,20 @@ class Store:
 
     Attributes:
         kind: the name of the kind of input that it is for, if that was given or follows from its form.
+        is_category: whether its texts are the names of categories.
     """
 
     def __init__(
-        self, form: Form, buffer: bytearray | mmap.mmap, offsets: np.ndarray, kind: str | None = None, width: int = 0
+        self,
+        form: Form,
+        buffer: bytearray | mmap.mmap,
+        offsets: np.ndarray,
+        kind: str | None = None,
+        width: int = 0,
+        is_category: bool = False,
     ) -> None:
         self.form, self.kind, self.width = form, kind or (None if form in ("text", "words") else form), width
-        self._buffer = buffer
+        self.is_category, self._buffer = is_category, buffer
         self._offsets = offsets.data  # Indexing a memoryview is several times as fast as indexing an array.
         self._decode = _DECODERS[form]
 
@@ -88,7 +95,8 @@ class Store:
     def arguments_for(self, rows: np.ndarray) -> tuple[Any, ...]:
         """Those of a store that holds these rows alone."""
         parts = list(map(self.raw, rows.data))
-        return self.form, bytearray().join(parts), np.cumsum([0, *map(len, parts)]), self.kind, self.width
+        offsets = np.cumsum([0, *map(len, parts)])
+        return self.form, bytearray().join(parts), offsets, self.kind, self.width, self.is_category
 
 
 class _SideBySide:
@@ -155,10 +163,12 @@ class Dataset:
     _origin: Callable[[int], str]
     _rows: np.ndarray
     _columns: Columns
+    # By row, the labels that were respelled or made sets. As tokens or numbers, they need their case and repeats.
+    _as_written: dict[int, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def texts(self) -> Sequence[Any]:
-        """The inputs: each a string, a list of words or ids, an array of frames or a number; or a dict of several."""
+        """Each input: a string, a list of words or ids, float32 `[time, width]`, a number, or a dict of several."""
         store, *others = self._stores.values()
         return Column(_SideBySide(self._stores) if others else store, self._rows)
 
@@ -174,7 +184,7 @@ class Dataset:
 
     @property
     def labels(self) -> Sequence[Any]:
-        """The labels: for each example a string or a float, or a list of them."""
+        """The labels: for each example a string or a float, a list of them, or None for a pair without a score."""
         return Column(self._labels, self._rows)
 
     @property
@@ -184,7 +194,10 @@ class Dataset:
 
     @property
     def task(self) -> str:
-        """The task that `read` was given, or else "classify", "multilabel" or "tag", by the labels' form."""
+        """The task that `read` was given, or else the usual one for `label_form`.
+
+        In the order of the forms, those are "classify", "multilabel", "tag", "regress", "generate" and "match".
+        """
         return self._columns.task or USUAL_TASK[self._label_form]
 
     @property
@@ -216,7 +229,8 @@ class Dataset:
         """A pickle or a copy holds these examples alone, and not the storage that they share."""
         stores = {name: store.arguments_for(self._rows) for name, store in self._stores.items()}
         origins = list(map(self._origin, self._rows.data))
-        return _restore, (stores, list(self.labels), self._label_form, origins, self._columns)
+        written = {at: self._as_written[row] for at, row in enumerate(self._rows.data) if row in self._as_written}
+        return _restore, (stores, list(self.labels), self._label_form, origins, self._columns, written)
 
     def __repr__(self) -> str:
         return f"Dataset({count_of(len(self), 'example')}, {describe_labels(self)}, task={self.task!r})"
@@ -239,9 +253,11 @@ class Dataset:
         return html_table(_COUNT_HEADINGS.get(self._label_form, ["label", "examples"]), by_label)
 
 
-def _restore(stores: Any, labels: list[Any], form: LabelForm, origins: list[str], columns: Columns) -> Dataset:
+def _restore(
+    stores: Any, labels: list[Any], form: LabelForm, origins: list[str], columns: Columns, written: dict[int, Any]
+) -> Dataset:
     stores = {name: Store(*arguments) for name, arguments in stores.items()}
-    return Dataset(stores, labels, form, origins.__getitem__, np.arange(len(labels)), columns)
+    return Dataset(stores, labels, form, origins.__getitem__, np.arange(len(labels)), columns, written)
 
 
 def forms_of(examples: Dataset) -> list[Form]:
@@ -285,7 +301,7 @@ def describe_labels(examples: Dataset, noun: str = "label") -> str:
 def input_hashes(examples: Dataset) -> np.ndarray | None:
     """A hash of each example's inputs, for this process. None if they are too plain for a repeat to mean anything."""
     stores = examples._stores.values()
-    if all(store.kind in ("number", "category") for store in stores):
+    if all(store.form == "number" or store.is_category for store in stores):
         return None
     rows = zip(*(map(bytes, map(store.raw, examples._rows.data)) for store in stores), strict=True)
     return np.fromiter(map(hash, rows), np.int64, len(examples))

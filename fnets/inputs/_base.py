@@ -6,8 +6,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from fnets._core import Ragged, from_known_keys
-
-INPUTS: dict[str, type["Input"]] = {}
+from fnets.data import INPUTS
 
 
 class Input:

@@ -22,7 +22,7 @@ from fnets._core import (
     show,
     token_counts,
 )
-from fnets.data import MAX_LENGTH, TOKENIZER_FILE, Tokenizer, check_texts, word_offsets
+from fnets.data import MAX_LENGTH, TOKENIZER_FILE, Tokenizer, are_known, check_texts, extended, word_offsets
 from fnets.inputs._base import Input
 
 Lengths = TypeVar("Lengths", np.ndarray, jax.Array)
@@ -213,7 +213,7 @@ class Text(_Tokens):
         offsets, values, unknown = encoded.offsets[0], encoded.values, self.tokenizer.unknown_id
         if unknown is None or encoded.levels > 1:
             return
-        known = self.tokenizer.is_known(np.asarray(values[: offsets[-1]]))
+        known = are_known(self.tokenizer, np.asarray(values[: offsets[-1]]))
         if len(encoded) == 1 and known.any():  # For the latency.
             return
         filled = np.flatnonzero(offsets[1:] > offsets[:-1])
@@ -225,7 +225,7 @@ class Text(_Tokens):
             )
 
     def grown(self, values: Sequence[Any], most: int | None) -> Self:
-        return self._with_tokenizer(self.tokenizer.extended(values, most))
+        return self._with_tokenizer(extended(self.tokenizer, values, most))
 
     def _without_tokenizer(self) -> "Ids":
         return Ids(self.size, levels=self._levels, max_length=self.max_length, reserved=self.reserved, cut=self.cut)

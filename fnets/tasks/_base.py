@@ -11,11 +11,9 @@ import jax
 import numpy as np
 
 from fnets._core import Ragged, count_of, from_known_keys, is_ragged, plain_json, show, show_all
-from fnets.data import Dataset, LabelForm, first_with_label, known_spellings, label_counts, respelled
+from fnets.data import TASKS, Dataset, LabelForm, first_with_label, known_spellings, label_counts, respelled
 from fnets.inputs import Input, Text
 from fnets.tasks._report import Report
-
-TASKS: dict[str, type["Task"]] = {}
 
 _UNKNOWN_LABEL = (
     "Correct it, remove the example, or train on examples of it. To count it as wrong in a test, give evaluate "

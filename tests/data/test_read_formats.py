@@ -30,7 +30,7 @@ def test_a_json_array(file):
 
 def test_doubtful_readings_are_reported(file):
     with pytest.warns(UserWarning, match="as one sentence with tags"):
-        read(file("a.json", lines({"text": ["A fine film.", "Dull."], "label": ["pos", "neg"]})))
+        read(file("a.jsonl", lines({"text": ["A fine film.", "Dull."], "label": ["pos", "neg"]})))
     with pytest.warns(UserWarning, match="Every text .* is empty"):
         read(file("a.csv", "text,label\n,pos\n,neg\n"))
 

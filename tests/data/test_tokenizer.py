@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tokenizers
 
-from fnets.data import Tokenizer, _limits, read, word_offsets
+from fnets.data import Tokenizer, _limits, are_known, extended, read, word_offsets
 from fnets.data._tokenizing import counting
 from fnets.data._tokenizing import tokenizer as tokenizing
 from fnets.data._tokenizing.library import spell
@@ -231,22 +231,22 @@ def test_unknown_words_are_spelled_as_the_library_spells_them():
     assert tokenizer.tokens(text) == ["cat", "a", "##c", "##t", "##s", "<unk>", "a", "c", "<unk>", "##t"]
     (ids,) = tokenizer.encode([text]).to_list()
     assert library_ids(tokenizer.to_json(), text) == ids
-    assert np.flatnonzero(tokenizer.is_known(np.array(ids[:7]))).tolist() == [0, 6]
+    assert np.flatnonzero(are_known(tokenizer, np.array(ids[:7]))).tolist() == [0, 6]
     assert Tokenizer.learn(["a cat sat", "cats"] * 3, spelling=True, vocab_size=9).vocab_size <= 9
 
 
 @pytest.mark.parametrize("options", [{}, {"punctuation": False}, {"spelling": True}, {"characters": True}])
 def test_an_extended_tokenizer_keeps_its_ids_and_its_rules(options):
     before = Tokenizer.from_json(Tokenizer.learn(["a cat, a dog"], **options).to_json())
-    after, whole = before.extended(["Zoë, a bird"]), Tokenizer.learn(["a cat, a dog", "Zoë, a bird"], **options)
+    after, whole = extended(before, ["Zoë, a bird"]), Tokenizer.learn(["a cat, a dog", "Zoë, a bird"], **options)
     assert after.vocabulary[: before.vocab_size] == before.vocabulary
     assert sorted(after.vocabulary) == sorted(whole.vocabulary)
     assert after.tokens("ZOË, a cab") == whole.tokens("ZOË, a cab")
-    assert before.extended(["Zoë, a bird"], 1).vocab_size == before.vocab_size + 1
+    assert extended(before, ["Zoë, a bird"], 1).vocab_size == before.vocab_size + 1
 
 
 def test_a_tokenizer_of_pieces_is_not_extended():
-    assert (pieces := Tokenizer.from_words(PIECES)).extended(["zebra"]) is pieces
+    assert extended(pieces := Tokenizer.from_words(PIECES), ["zebra"]) is pieces
 
 
 def test_an_added_token_keeps_its_spelling_in_a_vocabulary_of_bytes():

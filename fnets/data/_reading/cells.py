@@ -3,6 +3,7 @@
 import array
 import json
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,8 @@ import numpy as np
 from fnets._core import count_of, show
 from fnets.data._dataset import Form, Store
 from fnets.data._limits import MAX_LENGTH, Spool, not_unicode, too_long
-from fnets.data._reading.source import BadCell, ids_of, plain
+from fnets.data._reading.source import BadCell, Kind, ids_of, plain
+from fnets.data._reading.structure import is_printed_list, printed_list, words_of
 
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none"}
 _FORMS = {"text": "one string", "words": "a list of words", "ids": "a list of ids", "vectors": "a list of floats"}
@@ -30,19 +32,20 @@ def parse_number(cell: Any) -> float:
     raise BadCell(f"is {show(value)}, which is not a number. Write it like 1234.5, or leave it empty if it is missing")
 
 
-def _parse_list(cell: Any) -> Any:
-    """A table of text holds a list as JSON, or as numbers with spaces between them."""
+def _numbers_in(cell: Any) -> Any:
+    """A table of text holds a list in its printed form, or as numbers with spaces between them."""
     if not isinstance(cell, str):
         return cell
     try:
-        return json.loads(cell if cell.lstrip().startswith("[") else f"[{','.join(cell.split())}]")
-    except (ValueError, RecursionError):
+        text = cell if is_printed_list(cell) else f"[{','.join(cell.split())}]"
+        return printed_list(text, lambda item: int(item) if item.isdecimal() else float(item))
+    except ValueError:
         raise BadCell(f"is {show(cell)}, which is not a list of numbers. Write it like [0.5, 2] or [[1, 2]]") from None
 
 
 def parse_frames(cell: Any, width: int | None) -> np.ndarray:
     """float32 `[time, width]`. A flat list has a width of 1, and a missing cell has no frames."""
-    value = cell if isinstance(cell, np.ndarray) and cell.dtype != object else plain(_parse_list(cell))
+    value = cell if isinstance(cell, np.ndarray) and cell.dtype != object else plain(_numbers_in(cell))
     try:
         with np.errstate(over="ignore"):
             frames = np.asarray(() if value is None else value, np.float32)
@@ -67,10 +70,11 @@ def parse_frames(cell: Any, width: int | None) -> np.ndarray:
 
 
 def parse_category(cell: Any) -> str:
-    """Its name, which is the same for 7, 7.0 and "7". The empty string stands for a missing one."""
+    """Its name, which is the same for 7, 7.0, "7" and "7.0". The empty string stands for a missing one."""
     if isinstance(value := plain(cell), list):
         raise BadCell(f"is the list {show(value)}, but a category is one value. Read a list of them as text")
-    return (value or "").strip()
+    name = (value or "").strip()
+    return name[:-2] if re.fullmatch(r"-?[0-9]+\.0", name) else name
 
 
 def _holds_frames(value: Any) -> bool:
@@ -81,20 +85,26 @@ def _holds_frames(value: Any) -> bool:
     return isinstance(value[0], list | tuple | np.ndarray) or any(isinstance(x, float | np.floating) for x in value)
 
 
-def _number_or_infinity(text: str) -> float:
+def _number_or_infinity(cell: Any) -> float:
     try:
-        return parse_number(text)
+        return parse_number(cell)
     except BadCell:
         return math.inf
 
 
-# The kinds of input whose cells are not taken as they come: their form, and what reads one.
-_READERS: dict[str | None, tuple[Form, Callable[[Any], Any]]] = {
-    "number": ("number", parse_number),
-    "category": ("text", parse_category),
-    "vectors": ("vectors", lambda cell: cell),
-    "ids": ("ids", lambda cell: plain(_parse_list(cell))),
-    "words": ("words", lambda cell: cell.split() if isinstance(cell, str) else plain(cell)),
+def is_number(cell: Any) -> bool:
+    """A missing one counts."""
+    return _number_or_infinity(cell) != math.inf
+
+
+KINDS = {
+    "text": Kind(),
+    "characters": Kind(),
+    "number": Kind(form="number", parse=parse_number),
+    "category": Kind(form="text", parse=parse_category, is_category=True),
+    "vectors": Kind(form="vectors", parse=lambda cell: cell),
+    "ids": Kind(form="ids", parse=lambda cell: plain(_numbers_in(cell))),
+    "words": Kind(form="words", parse=lambda cell: plain(words_of(cell))),
 }
 
 
@@ -103,12 +113,12 @@ class ColumnPacker:
 
     Args:
         name: its column, if the caller named it.
-        kind: the name of its kind of input. With None, the cells tell.
+        kind: its kind of input. If that has no name, the cells tell.
     """
 
-    def __init__(self, name: str | None, kind: str | None, place: Callable[[int], str]) -> None:
+    def __init__(self, name: str | None, kind: Kind, place: Callable[[int], str]) -> None:
         self._name, self._kind, self._place = name, kind, place
-        self._form: Form | None = _READERS[kind][0] if kind in _READERS else None
+        self._form = kind.form
         self._width: int | None = None
         self._offsets, self.spool = array.array("q", [0]), Spool()
 
@@ -118,17 +128,17 @@ class ColumnPacker:
     def check(self, cell: Any, position: int, *, keeps_words: bool) -> tuple[Any, Form | None, bytes]:
         """The cell's value, which is None if it is missing; its form, unless it could be of any; and its bytes."""
         try:
-            if self._kind in _READERS:
-                value = _READERS[self._kind][1](cell)
+            if self._kind.parse:
+                value = self._kind.parse(cell)
             else:
                 value = cell if type(cell) is str or _holds_frames(cell) else plain(cell)
             if self._form == "number":
                 return value, "number", np.array(value, "<f8").tobytes()
-            if self._kind == "vectors" or _holds_frames(value):
+            if self._kind.form == "vectors" or _holds_frames(value):
                 frames = parse_frames(value, self._width)
                 self._width = frames.shape[1] or None
                 return frames, "vectors", frames.astype("<f4", copy=False).tobytes()
-            return value, *self._pack_tokens(value, position, keeps_words and self._kind in (None, "words"))
+            return value, *self._pack_tokens(value, position, keeps_words and self._kind.name is None)
         except BadCell as error:
             raise ValueError(f"{self._where(position)} {error}.") from None
         except UnicodeEncodeError:
@@ -144,7 +154,7 @@ class ColumnPacker:
         if (ids := ids_of(value)) is not None:
             return "ids", ids.tobytes()
         _, joined = self._pack_tokens(" ".join(value), position, keeps_words)
-        if keeps_words or self._kind == "words":
+        if keeps_words or self._kind.form == "words":
             return "words", json.dumps(value, ensure_ascii=False).encode()
         return "text", joined
 
@@ -166,9 +176,11 @@ class ColumnPacker:
 
     def finish(self, positions: Sequence[int]) -> Store:
         """A named column that has no kind, and whose strings are all numbers, is one of numbers."""
-        offsets = np.array(self._offsets)
-        store = Store(self._form or "text", self.spool.contents(), offsets, self._kind, self._width or 0)
-        if self._name is None or self._kind is not None or store.form != "text":
+        offsets, kind = np.array(self._offsets), self._kind
+        store = Store(
+            self._form or "text", self.spool.contents(), offsets, kind.name, self._width or 0, kind.is_category
+        )
+        if self._name is None or kind.name is not None or store.form != "text":
             return store
         numbers = np.fromiter((_number_or_infinity(store[row]) for row in range(len(positions))), "<f8")
         words, found = np.flatnonzero(np.isinf(numbers)).tolist(), np.isfinite(numbers).sum()

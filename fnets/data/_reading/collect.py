@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from fnets._core import as_names, count_of, show, show_all
-from fnets.data._dataset import Columns, Dataset, LabelForm, Store
+from fnets.data._dataset import IGNORED_TAG, Columns, Dataset, LabelForm, Store
 from fnets.data._reading.cells import ColumnPacker, parse_number
 from fnets.data._reading.pairs import form_of_scores, side_names
-from fnets.data._reading.source import BadCell, Request, Source, labels_of, plain
+from fnets.data._reading.source import BadCell, Kind, Request, Source, labels_of, plain
 from fnets.data._reading.spelling import tidy_labels
 
 _KEEP_APART = "To keep them apart, name each, as in inputs=['first', 'second']; to join them, do that beforehand."
@@ -36,9 +36,10 @@ class _Packers:
             known = (request.found.columns.text, request.text, request.trained.text, side_names(len(cell)))
             names = next((own for own in known if len(own) == len(cell)), known[-1])
             kinds = (request.kinds * len(cell))[: len(cell)]
-        self.by_name = {str(n): ColumnPacker(str(n), kind, place) for n, kind in itertools.zip_longest(names, kinds)}
+        named = itertools.zip_longest(map(str, names), kinds)
+        self.by_name = {name: ColumnPacker(name, kind or Kind(), place) for name, kind in named}
         self.is_named = bool(self.by_name)
-        self.by_name = self.by_name or {"text": ColumnPacker(None, next(iter(kinds), None), place)}
+        self.by_name = self.by_name or {"text": ColumnPacker(None, next(iter(kinds), Kind()), place)}
 
     def split(self, cell: Any, position: int) -> Iterable[tuple[ColumnPacker, Any]]:
         if not self.by_name:
@@ -80,17 +81,22 @@ def _tokens_of(cell: Any, separator: str | None) -> str | None:
 _LABEL_READERS = {"numbers": _targets_of, "tokens": _tokens_of}
 
 
-def with_tokens(data: Dataset) -> Dataset:
-    """The examples with a string of tokens for each label, however they were read."""
-    if data.label_form == "tokens":
-        return data
+def _in_form(data: Dataset, form: LabelForm) -> Dataset:
+    """The examples with their labels read again, from what the source had."""
     labels = data._labels.copy()
     for number, row in enumerate(data._rows.data):
         try:
-            labels[row] = _tokens_of(data._labels[row], None)
+            if (label := _LABEL_READERS[form](data._as_written.get(row, data._labels[row]), None)) is None:
+                raise BadCell("is missing. Fill it in, or remove the example")
         except BadCell as error:
             raise ValueError(f"The label in {data.origin(number)} {error}.") from None
-    return dataclasses.replace(data, _labels=labels, _label_form="tokens")
+        labels[row] = label
+    return dataclasses.replace(data, _labels=labels, _label_form=form, _as_written={})
+
+
+def with_tokens(data: Dataset) -> Dataset:
+    """The examples with a string of tokens for each label, however they were read."""
+    return data if data.label_form == "tokens" else _in_form(data, "tokens")
 
 
 def _check_targets(labels: list[Any], place: Callable[[int], str]) -> None:
@@ -104,18 +110,9 @@ def _check_targets(labels: list[Any], place: Callable[[int], str]) -> None:
 
 def with_numbers(data: Dataset) -> Dataset:
     """The examples with numbers for labels, however they were read."""
-    if data.label_form == "numbers":
-        return data
-    labels = data._labels.copy()
-    for number, row in enumerate(data._rows.data):
-        try:
-            if (numbers := _targets_of(data._labels[row], None)) is None:
-                raise BadCell("is missing. Fill it in, or remove the example")
-        except BadCell as error:
-            raise ValueError(f"The label in {data.origin(number)} {error}.") from None
-        labels[row] = numbers
-    data = dataclasses.replace(data, _labels=labels, _label_form="numbers")
-    _check_targets(list(data.labels), data.origin)
+    if data.label_form != "numbers":
+        data = _in_form(data, "numbers")
+        _check_targets(list(data.labels), data.origin)
     return data
 
 
@@ -176,13 +173,17 @@ def collect(source: Source, request: Request) -> Dataset:
     def place(row: int) -> str:
         return place_at(positions[row])
 
-    form = form_of_scores(labels, place) if request.pairs else form
+    form, written = form_of_scores(labels, place) if request.pairs else form, labels
     if form == "numbers":
         _check_targets(labels, place)
     elif request.has_named_labels:
         labels = tidy_labels(labels, place, request)
     form, labels = _shaped(form, stores, labels, place, keeps_order=bool(request.task))
-    return Dataset(stores, labels, form, place, np.arange(len(labels)), _columns(request, stores, packers.is_named))
+    if form == "several" and (request.label_names or request.found.class_names):  # It stands for a negative number.
+        labels = [[name for name in label if name != IGNORED_TAG] for label in labels]
+    changed = {row: label for row, label in enumerate(written) if label != labels[row]}
+    columns = _columns(request, stores, packers.is_named)
+    return Dataset(stores, labels, form, place, np.arange(len(labels)), columns, changed)
 
 
 def _columns(request: Request, stores: dict[str, Store], is_named: bool) -> Columns:
@@ -213,8 +214,10 @@ def _shaped(
 
 def is_unlabelled(cell: Any, request: Request) -> bool:
     """Whether `collect` skips a row with this label."""
+    if request.pairs or (request.label_separator is not None and request.form not in _LABEL_READERS):
+        return False
     with contextlib.suppress(BadCell):  # `collect` says what is wrong with it.
-        return _LABEL_READERS.get(request.form or "", labels_of)(cell, None) is None
+        return _LABEL_READERS.get(request.form or "", labels_of)(cell, request.label_separator) is None
     return False
 
 

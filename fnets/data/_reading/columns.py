@@ -179,12 +179,22 @@ def _by_name(
     keys = [key_of(name) if i not in taken else "" for i, name in enumerate(names)]
     ranks: Sequence[set[str]] = _NAMES[role]
     has_tags = any(key == "tag" or key.endswith("tags") for key in keys) or request.sentence is not None
+    has_tags |= request.labelled and request.expected_form == "per word" and _SPAN_NAMES.isdisjoint(map(key_of, names))
     if role == "text" and has_tags and key_of(request.label) not in _SPAN_NAMES:  # Tags are of words, not of raw text.
         ranks = [{"tokens", "words"}, *([WORD_NAMES] if "text" not in keys else []), *ranks]
     if role == "label" and {"tags", "spans"} <= set(keys) and not WORD_NAMES & set(map(key_of, names)):
         ranks = [ranks[0], {"spans"}]  # As `fnets predict --csv` writes them.
     for rank in ranks:
         found = [i for i, key in enumerate(keys) if key in rank]
+        if (
+            len({keys[i] for i in found}) == 1 < len(found)
+            and len(exact := [i for i in found if names[i] in rank]) == 1
+        ):
+            request.notices.add(
+                f"Of the columns {show_all([names[i] for i in found])} of {source}, read the {role} from "
+                f"{show(names[exact[0]])}. To choose, give {role}= (--{role})."
+            )
+            found = exact
         if len(found) > 1:
             raise _unclear(names, [role], request, source)
         if found:

@@ -16,7 +16,7 @@ _SPAN_TAG = re.compile(r"[BIESLUM][-_]\S+|\S+[-_][BIES]")
 _CAPITAL_TAG = re.compile(r"[A-Z][A-Z0-9$|+*_-]*|[^\w\s]+|-[A-Z]+-")
 _UNIVERSAL = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 _DECLARATION = "# global.columns ="  # Of CoNLL-U Plus.
-_TAG_NAMES = {"tag", "tags", "label", "labels", "ner", "nertag", "nertags"}
+_TAG_NAME = re.compile(r"(ner?|[ux]?pos|chunk|bio|iob2?|entity)?(tag|label)s?|ner|[ux]?pos|chunk|bio|iob2?|entity")
 
 
 class _Shape(NamedTuple):
@@ -123,7 +123,9 @@ def read_conll(lines: Lines, request: Request) -> Source:
                 continue
             if not width:
                 check_columns(number, width := len(cells))
-                if key_of(cells[word]) in {"text", *WORD_NAMES} and key_of(cells[tag]) in _TAG_NAMES:
+                if key_of(cells[word]) in {"text", "form", *WORD_NAMES} and any(
+                    map(_TAG_NAME.fullmatch, map(key_of, cells))
+                ):
                     continue
             if len(cells) != width:
                 raise ValueError(

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from fnets._core import count_of, show, show_all
 from fnets.data._limits import too_long
@@ -25,9 +25,18 @@ from fnets.data._reading.source import Record, Request, Source, lines_of, text_g
 
 _AS_LINES = " If each line is one text, give the format 'lines' (--format lines)."
 _NO_HEADER = "give header=False (--no-header)"
-_REPEATED_HEADER = "Skipped {rows} in which the header is repeated"
+_SHORT_ROWS = "Read {rows} with fewer cells than the header"
 
 Chosen = tuple[list[int], int | None]
+
+
+class _Table(NamedTuple):
+    name: str
+    header: list[str]  # Or else the first row.
+    has_header: bool
+    separator: str
+    texts: list[int]
+    label: int | None
 
 
 def read_delimited(lines: Lines, request: Request, preferred: str) -> Source:
@@ -62,7 +71,9 @@ def read_delimited(lines: Lines, request: Request, preferred: str) -> Source:
     del request.found.header[width:]
     if request.text and request.label is not None:
         rows = _without_spare_cells(rows, width, len(header), request)
-    records = _records(rows, header[:width], not unnamed, texts, label, layout.separator, request, name)
+    table = _Table(name, header[:width], not unnamed, layout.separator, texts, label)
+    rows = _checked(rows, table, request)
+    records = _inputs(rows, table, request) if label is None else _labelled(rows, table, label, request)
     return Source(name, records, lines_of(name))
 
 
@@ -163,57 +174,52 @@ def _tabbed_rows(lines: Iterator[str], number: int, width: int, request: Request
         )
 
 
-def _records(
-    rows: Iterator[Row],
-    header: list[str],
-    is_header: bool,
-    texts: list[int],
-    label: int | None,
-    separator: str,
-    request: Request,
-    name: str,
-) -> Iterator[Record]:
-    width, text, last = len(header), text_getter(texts), max(texts)
-    blank: list[int] = []
+def _checked(rows: Iterator[Row], table: _Table, request: Request) -> Iterator[Row]:
+    """Refuse rows that are too long. Where examples are wanted, leave out empty rows and repeats of the header."""
+    width, columns = len(table.header), table.texts if table.label is None else [*table.texts, table.label]
+    heading, last = [(column, table.header[column]) for column in columns], max(columns)
     for line, cells in rows:
         if len(cells) > width and any(cell.strip() for cell in cells[width:]):
-            expected = f"the header has {width} with a name" if is_header else f"the first row has {width}"
+            expected = f"the header has {width} with a name" if table.has_header else f"the first row has {width}"
             raise ValueError(
-                f"Line {line} of {name} has {len(cells)} cells, but {expected}. Put a cell that holds "
-                f"{show(separator)} in quotation marks, or name the extra column. separator= and quoting= say how "
-                f"cells are split.{'' if request.labelled else _AS_LINES}"
+                f"Line {line} of {table.name} has {len(cells)} cells, but {expected}. Put a cell that holds "
+                f"{show(table.separator)} in quotation marks, or name the extra column. separator= and quoting= say "
+                f"how cells are split.{'' if request.labelled else _AS_LINES}"
             )
-        if label is None and request.labelled:  # Pairs, which need no label.
-            if is_header and cells[:width] == header:
-                request.notices.count(_REPEATED_HEADER, line)
-                continue
-            if not any(map(str.strip, cells)):
-                continue
-        if label is None:
-            if width == 1 and not cells:  # An empty text, unless the file ends with it.
-                blank.append(line)
-            elif width == 1 or len(cells) > 1 or "".join(cells).strip():
-                if len(cells) <= last:
-                    raise ValueError(
-                        f"Line {line} of {name} has {count_of(len(cells), 'cell')}, and so no text in column "
-                        f"{show(header[last])}. Put a cell that holds a line break in quotation marks."
-                    )
-                if len(cells) < width:
-                    request.notices.count("Read {rows} with fewer cells than the header", line)
-                elif width > 1 and not any(cells):
-                    request.notices.count("Read {rows} of empty cells as an empty text", line)
-                yield from ((empty, "", None) for empty in blank)
-                blank.clear()
-                yield line, text(cells), cells[:width] if request.whole_rows else None
-        elif len(cells) >= width and cells[label].strip() and (cells[label] != header[label] or not is_header):
-            yield line, text(cells), cells[label]
-        elif not any(cell.strip() for cell in cells):
-            continue
-        elif len(cells) <= max(last, label):
+        may_be_header = table.has_header and len(cells) > last and cells[last] == table.header[last]
+        if request.labelled and may_be_header and all(cells[at].lstrip("\ufeff") == name for at, name in heading):
+            request.notices.count("Skipped {rows} in which the header is repeated", line)
+        elif not request.labelled or any(map(str.strip, cells)):
+            yield line, cells
+
+
+def _labelled(rows: Iterator[Row], table: _Table, label: int, request: Request) -> Iterator[Record]:
+    text, last = text_getter(table.texts), max(*table.texts, label)
+    for line, cells in rows:
+        if len(cells) <= last:
             request.notices.count("Skipped {rows} with no label or no text, for want of cells", line)
-        elif is_header and cells[last].lstrip("\ufeff") == header[last] and cells[label] == header[label]:
-            request.notices.count(_REPEATED_HEADER, line)
-        else:
+            continue
+        if len(cells) < len(table.header):
+            request.notices.count(_SHORT_ROWS, line)
+        yield line, text(cells), cells[label]
+
+
+def _inputs(rows: Iterator[Row], table: _Table, request: Request) -> Iterator[Record]:
+    width, text, last = len(table.header), text_getter(table.texts), max(table.texts)
+    blank: list[int] = []
+    for line, cells in rows:
+        if width == 1 and not cells:  # An empty text, unless the file ends with it.
+            blank.append(line)
+        elif width == 1 or len(cells) > 1 or "".join(cells).strip():
+            if len(cells) <= last:
+                raise ValueError(
+                    f"Line {line} of {table.name} has {count_of(len(cells), 'cell')}, and so no text in column "
+                    f"{show(table.header[last])}. Put a cell that holds a line break in quotation marks."
+                )
             if len(cells) < width:
-                request.notices.count("Read {rows} with fewer cells than the header", line)
-            yield line, text(cells), cells[label]
+                request.notices.count(_SHORT_ROWS, line)
+            elif width > 1 and not any(cells):
+                request.notices.count("Read {rows} of empty cells as an empty text", line)
+            yield from ((empty, "", None) for empty in blank)
+            blank.clear()
+            yield line, text(cells), cells[:width] if request.whole_rows else None

@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterator
 
 from fnets._core import as_names, show, show_all
 from fnets.data._dataset import Dataset, first_with_label, forms_of, label_counts
-from fnets.data._reading.columns import key_of
+from fnets.data._reading.columns import WORD_NAMES, key_of
 from fnets.data._reading.source import Request
+from fnets.data._reading.structure import is_printed_list
 
 _SAMPLE = 200  # Examples, for checks of their inputs.
 _MOST_SCORES = 11  # Up to so many numbers with fractions, such as half stars, may well be meant as classes.
@@ -171,8 +172,22 @@ def _spaced_tags(seen: _Seen) -> str | None:
     )
 
 
+def _tags_as_sets(seen: _Seen) -> str | None:
+    if seen.form != "several" or seen.inputs != "text" or not seen.is_guessed:
+        return None
+    has_spans = "O" in seen.counts and any(re.match(r"[BI]-", label) for label in seen.counts)
+    has_repeats = any(isinstance(x, list) and len(set(x)) < len(x) for x in seen.data._as_written.values())
+    if not (has_spans or (has_repeats and WORD_NAMES & set(map(key_of, seen.unread)))):
+        return None
+    return (
+        f"The labels of {seen.name}, such as {show_all(list(seen.counts), 3)}, were read as several for each text. If "
+        "there is one for each word, give task='tag' (--task tag); if not, task='multilabel'."
+    )
+
+
 def _structured_labels(seen: _Seen) -> str | None:
-    lists = [name for name in seen.counts if re.fullmatch(r"""\[(['"].*['"]|[\d., ]*\d[, ][\d., ]+|\d+)\]""", name)]
+    printed = re.compile(r"""[\[(](['"].*['"],?|np\..*|[\d., ]*\d[, ][\d., ]+|\d+)[\])]""")
+    lists = [name for name in seen.counts if printed.fullmatch(name) and is_printed_list(name)]
     remedy = "To read the lists, give task='multilabel' or 'tag' (--task), and for numbers label_names= (--label-names)"
     objects = [name for name in seen.counts if re.fullmatch(r"""\{ ?['"].*\}|\[ ?[\[{(].*\]""", name)]
     return seen.about(lists, "Read the printed list {} as one label", remedy) or seen.about(
@@ -217,7 +232,7 @@ Check = Callable[[_Seen], str | None]
 _OF_INPUTS: tuple[Check, ...] = (_totals, _no_text, _one_sentence, _counting_words, _word_rows, _second_text)
 # The first that applies explains the labels, and the later ones would only be its echoes.
 _OF_LABELS: tuple[Check, ...] = (_structured_labels, _spaced_tags, _swapped, _glued_labels, _numbered_tags, _scores)
-_OF_LABELS += (_joined_labels, _near_labels, _single_lists)
+_OF_LABELS += (_tags_as_sets, _joined_labels, _near_labels, _single_lists)
 
 
 def doubts_about(data: Dataset, request: Request, name: str) -> Iterator[str]:

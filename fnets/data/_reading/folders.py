@@ -10,12 +10,19 @@ from fnets.data._reading.lines import NotText, open_lines, suffix_of
 from fnets.data._reading.source import Record, Request, Source
 
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__"}
+_TABLES = {".csv", ".tsv", ".jsonl", ".parquet"}
+_SPLITS = {"train", "training", "dev", "val", "valid", "validation", "eval", "test", "testing"}
 _UNLABELLED = "unsup"  # As in IMDB's download.
 
 
 def read_folders(root: PathLike, request: Request) -> Source:
     classes = [name for name in _entries(root) if name != _UNLABELLED and os.path.isdir(os.path.join(root, name))]
     _refuse_tables(root, classes, request)
+    if ignored := [name for name in ("format", "text", "label") if getattr(request, name) not in (None, ())]:
+        request.notices.add(
+            f"Left out the option {show_all(ignored)}, since {show_path(root)} is a folder, with a text in each file. "
+            "To read a table, give its file."
+        )
     request.found.header = ["file", "text"]
     beside = [] if request.labelled else [name for name in _entries(root) if os.path.isfile(os.path.join(root, name))]
     if beside and classes:
@@ -62,7 +69,7 @@ def read_folders(root: PathLike, request: Request) -> Source:
 
 
 def _refuse_tables(root: PathLike, classes: list[str], request: Request) -> None:
-    folder = os.fspath(root)
+    folder, are_splits = os.fspath(root), _SPLITS.issuperset(map(str.lower, classes))
     while classes:  # Down to the first files.
         folder = os.path.join(folder, classes[0])
         with os.scandir(folder) as entries:
@@ -73,8 +80,11 @@ def _refuse_tables(root: PathLike, classes: list[str], request: Request) -> None
             f"{show_path(root)} is a folder of Parquet files. Give one file, or in Python pass "
             "fnets.read(pyarrow.parquet.read_table(path))."
         )
-    if folder == os.fspath(root) and suffixes & {".csv", ".tsv", ".jsonl", ".parquet"}:
-        raise ValueError(f"The folder {show_path(root)} holds tables: {show_all(_entries(root), 5)}. Give one file.")
+    tables = f"The folder {show_path(folder)} holds tables: {show_all(_entries(folder), 5)}."
+    if are_splits and suffixes & _TABLES:
+        raise ValueError(f"{tables} Give one file.")
+    if suffixes and suffixes <= _TABLES:
+        request.notices.add(f"{tables} Read each as one text. If their rows are the examples, give one file.")
 
 
 def _counts(name: str) -> bool:

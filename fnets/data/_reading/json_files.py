@@ -7,12 +7,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from fnets._core import show_all
-from fnets.data._reading.columns import roles_named
+from fnets.data._reading.columns import key_of, roles_named
 from fnets.data._reading.lines import Lines
 from fnets.data._reading.source import Item, Request, Source, lines_of, peek, rows_of
 from fnets.data._reading.tables import is_annotated, item_records
 
-_OPEN_ENDED = re.compile(r"\s*(\[\s*\{|\{\s*$|\[\s*(\[\s*)?$)")  # The start of a document, and of no line of examples.
+_OPEN_ENDED = re.compile(r"\s*\[\s*\{|.*[\[{,]\s*$")  # The start of a document, and of no line of examples.
+_SEQUENCE_NAMES = {"tokens", "words", "ids", "inputids"}
 
 
 def read_json(lines: Lines, request: Request) -> Source:
@@ -34,10 +35,36 @@ def read_json(lines: Lines, request: Request) -> Source:
 def _may_be_table(value: Any, request: Request) -> bool:
     """Whether a file of this line alone holds many examples: pairs, or what pandas writes."""
     if isinstance(value, dict):
-        return bool(value) and (all(isinstance(x, dict) for x in value.values()) or {"columns", "data"} <= set(value))
+        return not _is_example(value, request)
     return isinstance(value, list) and all(
-        isinstance(x, list) and len(x) == 2 and (request.labelled or is_annotated(x)) for x in value
+        isinstance(x, list) and (len(x) == 2 or request.pairs) and (request.labelled or is_annotated(x)) for x in value
     )
+
+
+def _is_example(document: dict[str, Any], request: Request) -> bool:
+    """Whether an object is one example, and not a table."""
+    parts, data = list(document.values()), document.get("data")
+    if parts and (
+        all(isinstance(x, dict) for x in parts) or all(isinstance(x, list) for x in (document.get("columns"), data))
+    ):
+        return False
+    if not roles_named(list(document), request):
+        return not (isinstance(data, list) or (not data and any(map(_holds_rows, parts))))
+    if not all(isinstance(part, list) and len(part) == len(parts[0]) for part in parts):
+        return True
+    return not any(map(_holds_rows, parts)) and _is_sentence(document, request)
+
+
+def _holds_rows(part: Any) -> bool:
+    return isinstance(part, list) and any(isinstance(x, list | dict) for x in part)
+
+
+def _is_sentence(lists: dict[str, list[Any]], request: Request) -> bool:
+    """Whether lists of one length are words and their tags, and not columns."""
+    keys, cells = set(map(key_of, lists)), [cell for part in lists.values() for cell in part]
+    if request.found.format == "jsonl" or (keys & _SEQUENCE_NAMES and "text" not in keys):
+        return True
+    return (request.expected_form == "per word" or "O" in cells) and not any(" " in str(cell) for cell in cells)
 
 
 def _document(value: Any, request: Request, name: str) -> Source:
@@ -46,7 +73,9 @@ def _document(value: Any, request: Request, name: str) -> Source:
 
 
 def _rows(document: dict[str, Any], request: Request, name: str) -> Iterable[Any]:
-    """Those of the layouts that pandas writes, or of a dict of columns. Any other object is one example."""
+    """Those of the layouts that pandas writes, or of a dict of columns."""
+    if _is_example(document, request):
+        return [document]
     parts, columns, data = list(document.values()), document.get("columns"), document.get("data")
     if isinstance(columns, list) and isinstance(data, list):
         if not all(isinstance(row, list) and len(row) == len(columns) for row in data):
@@ -56,14 +85,15 @@ def _rows(document: dict[str, Any], request: Request, name: str) -> Iterable[Any
     if parts and all(isinstance(part, dict) for part in parts):
         rows = dict.fromkeys(row for part in parts for row in part)
         return ({key: part.get(row) for key, part in document.items()} for row in rows) if is_named else parts
-    if is_named and all(isinstance(part, list) and len(part) == len(parts[0]) for part in parts):
+    if is_named and all(isinstance(part, list) for part in parts):
         return (dict(zip(document, row, strict=True)) for row in zip(*parts, strict=True))
-    if not is_named and (lists := [key for key, part in document.items() if isinstance(part, list)]) and not data:
-        raise ValueError(
-            f"{name} is one JSON object, with the keys {show_all(list(document))}. Save the examples alone, or in "
-            f"Python pass one list: fnets.read(json.load(file)[{show_all(lists[-1:])}])."
-        )
-    return data if isinstance(data, list) and not is_named else [document]
+    if isinstance(data, list):
+        return data
+    lists = [key for key, part in document.items() if _holds_rows(part)]
+    raise ValueError(
+        f"{name} is one JSON object, with the keys {show_all(list(document))}. Save the examples alone, or in "
+        f"Python pass one list: fnets.read(json.load(file)[{show_all(lists[-1:])}])."
+    )
 
 
 def _parse(text: str, line: int, name: str) -> Any:

@@ -1,20 +1,49 @@
 """Checking the options of `read`, and filling in those that a trained model implies."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
-from fnets._core import show, show_all
-from fnets.data._dataset import Columns
-from fnets.data._reading.pairs import PAIR_TASKS
-from fnets.data._reading.source import NO_QUOTING, Request
+from fnets._core import find_kind, show, show_all
+from fnets.data._dataset import USUAL_TASK, Columns, LabelForm
+from fnets.data._reading.cells import KINDS
+from fnets.data._reading.source import NO_QUOTING, Kind, Request
 
+T = TypeVar("T")
+
+# The classes of `fnets.tasks` and `fnets.inputs`, and the user's own, enter themselves here under their names.
+TASKS: dict[str, type[Any]] = {}
+INPUTS: dict[str, type[Any]] = {}
+
+_LABEL_FORMS: dict[str, LabelForm] = {task: form for form, task in USUAL_TASK.items()}
+_LABEL_FORMS |= {"transcribe": "tokens", "embed": "none"}
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 
 
-def _name_of(kind: Any) -> str | None:
-    if kind is not None and not isinstance(name := getattr(kind, "name", kind), str):
-        raise TypeError(f"A task or a kind of input is given by its name or its class, but got {show(kind)}.")
-    return None if kind is None else name
+def _resolved(
+    given: Any, built_in: Mapping[str, T], defined: Mapping[str, type[Any]], what: str
+) -> tuple[str | None, T | None]:
+    """The name of a task or a kind of input, and the entry of the nearest built-in one among its base classes."""
+    if given is None:
+        return None, None
+    if not isinstance(name := getattr(given, "name", given), str):
+        raise TypeError(f"A task or a kind of input is given by its name or its class, but got {show(given)}.")
+    if isinstance(given, str):
+        given = find_kind(name, object, {**dict.fromkeys(built_in, object), **defined}, what)
+    bases = (given if isinstance(given, type) else type(given)).__mro__
+    names = (name, *(getattr(base, "name", "") for base in bases))
+    return name, next((built_in[own] for own in names if own in built_in), None)
+
+
+def _kind(given: Any) -> Kind:
+    name, kind = _resolved(given, KINDS, INPUTS, "input")
+    return (kind or Kind())._replace(name=name)
+
+
+def _task(given: Any) -> tuple[str | None, LabelForm | None, bool]:
+    """Its name, the form of its labels, and whether its examples are pairs, whose only labels are scores."""
+    name, form = _resolved(given, _LABEL_FORMS, TASKS, "task")
+    pairs = form == "none" or getattr(TASKS.get(name or ""), "compares", False)
+    return name, "numbers" if pairs else form, pairs
 
 
 def _columns(given: Any) -> tuple[Any, ...]:
@@ -59,19 +88,22 @@ def make_request(
     """What is not asked for is read as it was for training. Several inputs or targets must then have the same names."""
     if inputs is not None and text is not None:
         raise ValueError("text joins columns, and inputs keeps them apart. Give only one of them.")
-    options = _checked(**options)
-    columns, kinds, task = _columns(text), trained.kinds, _name_of(task) or trained.task
+    task, form, pairs = _task(trained.task if task is None else task)
+    options = _checked(**options) | {"task": task, "form": form, "expected_form": form or _task(trained.model_task)[1]}
+    if options["label_names"] and not Request(**options).has_named_labels:
+        raise ValueError(f"label_names cannot apply to the task {task!r}, whose labels are no classes. Leave it out.")
+    columns, kinds = _columns(text), tuple(map(_kind, trained.kinds))
     if inputs is not None:
         asked = inputs if isinstance(inputs, Mapping) else dict.fromkeys(_columns(inputs))
-        columns, kinds = _columns(list(asked)), tuple(map(_name_of, asked.values()))
-    if options.get("sentence") is not None and (task in PAIR_TASKS or len(columns) > 1 or len(_columns(label)) > 1):
+        columns, kinds = _columns(list(asked)), tuple(map(_kind, asked.values()))
+    if options.get("sentence") is not None and (pairs or len(columns) > 1 or len(_columns(label)) > 1):
         raise ValueError("With a word on each row, name one column of words and one of tags, beside the sentence's.")
-    if task in PAIR_TASKS and options.get("labelled", True):
+    if pairs and options.get("labelled", True):
         label, *more = _columns(label) or [None]
         if more:
             raise ValueError("A pair has one score. Name one label column.")
-        return Request(columns, kinds, task, pairs=True, label=label, trained=trained, **options)
-    if task in PAIR_TASKS:  # The model was trained on pairs, but takes single texts.
+        return Request(columns, kinds, pairs=True, label=label, trained=trained, **options)
+    if pairs:  # The model was trained on pairs, but takes single texts.
         trained = trained._replace(text=(), label=None)
     names: tuple[str, ...] = ()
     if inputs is None and len(kinds) > 1:
@@ -85,6 +117,4 @@ def make_request(
         label = trained.label if label is None and options.get("labelled", True) else label
         trained = trained._replace(label=None)
     labels = _columns(label) or (None,)
-    return Request(
-        columns, kinds, task, names=names, label=labels[0], more_labels=labels[1:], trained=trained, **options
-    )
+    return Request(columns, kinds, names=names, label=labels[0], more_labels=labels[1:], trained=trained, **options)

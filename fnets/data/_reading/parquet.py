@@ -1,22 +1,11 @@
 """Parquet files, with the names of the classes that Hugging Face keeps in their metadata."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
 from fnets._core import PathLike, import_extra, show, show_path
 from fnets.data._reading.source import Record, Request, Source, rows_of
-from fnets.data._reading.tables import BATCH, Table, table_records
-
-
-def class_names(schema: Any, column: str) -> tuple[str, ...]:
-    """Those of a `ClassLabel`, or of a list of them, in the Arrow schema that `datasets` wrote."""
-    try:
-        feature = json.loads(schema.metadata[b"huggingface"])["info"]["features"][column]
-        feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
-        return tuple(map(str, feature["names"]))
-    except (ValueError, TypeError, LookupError, AttributeError):
-        return ()
+from fnets.data._reading.tables import BATCH, Table, arrow_class_names, table_records
 
 
 def read_parquet(path: PathLike, request: Request) -> Source:
@@ -39,7 +28,7 @@ def read_parquet(path: PathLike, request: Request) -> Source:
                     for batch in file.iter_batches(BATCH, columns=names, use_threads=False):
                         yield from zip(*(listed(batch[name]) for name in names), strict=True)
 
-                table = Table(schema.names, rows, lambda column: class_names(schema, column))
+                table = Table(schema.names, rows, lambda column: arrow_class_names(schema, column))
                 yield from table_records(table, request, name)
         except (arrow.ArrowException, OSError, UnicodeError) as error:
             raise ValueError(

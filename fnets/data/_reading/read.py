@@ -25,7 +25,7 @@ from fnets.data._reading.parquet import read_parquet
 from fnets.data._reading.source import Found, Record, Request, Source, rows_of
 from fnets.data._reading.tables import item_records, read_object
 
-_READERS: dict[str, Callable[[Lines, Request], Source]] = {
+_FORMATS: dict[str, Callable[[Lines, Request], Source]] = {
     "csv": functools.partial(read_delimited, preferred=","),
     "tsv": functools.partial(read_delimited, preferred="\t"),
     "json": read_json,
@@ -35,8 +35,8 @@ _READERS: dict[str, Callable[[Lines, Request], Source]] = {
     "conllu": read_conll,
     "lines": read_plain,
 }
-_SUFFIXES = {".csv": "csv", ".tsv": "tsv", ".tab": "tsv"}
-_SUFFIXES |= dict.fromkeys([".jsonl", ".ndjson", ".json"], "jsonl")
+_SUFFIXES = {".csv": "csv", ".tsv": "tsv", ".tab": "tsv", ".json": "json"}
+_SUFFIXES |= dict.fromkeys([".jsonl", ".ndjson"], "jsonl")
 _SUFFIXES |= dict.fromkeys([".conll", ".conllu", ".conllup", ".iob", ".iob2", ".bio"], "conll")
 _FORMATS_WITH = {"separator": ("csv", "tsv", "fasttext"), "quoting": ("csv", "tsv"), "header": ("csv", "tsv")}
 _FORMATS_WITH |= {"sentence": ("csv", "tsv", "json", "jsonl", "parquet", "table")}
@@ -96,6 +96,20 @@ def read(
     columns = {"text": text, "inputs": inputs, "label": label, "sentence": sentence}
     file = {"encoding": encoding, "format": format, "separator": separator, "quoting": quoting, "header": header}
     labels = {"label_separator": label_separator, "label_names": label_names, "merge_labels": merge_labels}
+    if isinstance(source, Dataset):  # The other options have always been accepted here.
+        asked: dict[str, object] = {
+            "inputs": inputs,
+            "sentence": sentence,
+            "separator": separator,
+            "quoting": quoting,
+            "header": header,
+        }
+        asked |= {"label_names": label_names, "task": None if getattr(task, "name", task) == source.task else task}
+        if unusable := [name for name, value in asked.items() if value is not None]:
+            raise ValueError(
+                f"The option {unusable[0]} cannot apply to a Dataset, which is read already. Give it where the source "
+                "is read."
+            )
     return read_like(UNNAMED, source, task=task, **columns, **file, **labels)
 
 
@@ -132,11 +146,11 @@ def read_texts(
     streams, give a text for each line, as does `format="lines"`. The options are those of `read`.
     """
     file = {"encoding": encoding, "format": format, "separator": separator, "quoting": quoting, "header": header}
-    for item, _ in read_rows(UNNAMED, source, text=text, sentence=sentence, **file)[1]:
+    for item, _ in stream_rows(UNNAMED, source, text=text, sentence=sentence, **file)[1]:
         yield item
 
 
-def read_rows(trained: Columns, source: Any, **options: Any) -> tuple[Found, Iterator[tuple[Any, Any]]]:
+def stream_rows(trained: Columns, source: Any, **options: Any) -> tuple[Found, Iterator[tuple[Any, Any]]]:
     """`read_texts`, preferring the columns that a model was trained on. Each text comes with any whole row."""
     if not _is_file(source):
         raise TypeError(f"read_texts takes a path or a binary stream, not a value of type {type(source).__name__}.")
@@ -166,8 +180,8 @@ def _read_as(format: str, request: Request) -> str:
 
 @contextlib.contextmanager
 def _open(source: Any, request: Request) -> Iterator[Source]:
-    if request.format not in (None, "parquet", *_READERS):
-        raise ValueError(f"{show(request.format)} is not a format. Choose from {show_all([*_READERS, 'parquet'])}.")
+    if request.format not in (None, "parquet", *_FORMATS):
+        raise ValueError(f"{show(request.format)} is not a format. Choose from {show_all([*_FORMATS, 'parquet'])}.")
     is_path = isinstance(source, str | os.PathLike)
     if not _is_file(source):
         _read_as("table", request)
@@ -183,7 +197,7 @@ def _open(source: Any, request: Request) -> Iterator[Source]:
     else:
         with open_lines(source, request.encoding) as lines:
             format = request.format or _format_of(lines, suffix_of(source) if is_path else None, request)
-            yield _READERS[_read_as(format, request)](lines, request)
+            yield _FORMATS[_read_as(format, request)](lines, request)
 
 
 def _is_parquet(path: PathLike, request: Request) -> bool:
@@ -199,7 +213,7 @@ def _format_of(lines: Lines, suffix: str | None, request: Request) -> str:
     if suffix is None and not wants_table:  # Looking ahead would keep someone at a terminal waiting.
         return "lines"
     named = _SUFFIXES.get(suffix or "")
-    if named in ("jsonl", "conll"):
+    if named in ("json", "jsonl", "conll"):
         return named
     filled = [line for line in lines.head() if line.strip()]
     if filled and 2 * sum(bool(re.search(r"(?<!\S)__label__", line)) for line in filled) > len(filled) and not named:
@@ -223,7 +237,7 @@ def records_of(items: Iterable[Any], trained: Columns = UNNAMED, **options: Any)
     request, reported = make_request(trained, **options), 0
     source = Source(_NAME, item_records(enumerate(items), request, _NAME, _PLACE), _PLACE)
     for record in as_examples(source, request).records:
-        if request.pairs or not is_unlabelled(record[2], request):
+        if not is_unlabelled(record[2], request):
             yield record
         else:
             request.notices.count("Skipping the stream's rows with no label", record[0])

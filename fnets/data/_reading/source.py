@@ -7,18 +7,17 @@ import itertools
 import numbers
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from fnets._core import count_of, show
-from fnets.data._dataset import UNNAMED, USUAL_TASK, Columns, LabelForm
+from fnets.data._dataset import UNNAMED, Columns, Form, LabelForm
 from fnets.data._limits import MAX_LENGTH
 
 T = TypeVar("T")
 
 NO_QUOTING = "none"
-_LABEL_FORMS: dict[str, LabelForm] = {task: form for form, task in USUAL_TASK.items()} | {"transcribe": "tokens"}
 
 
 class Notices:
@@ -26,23 +25,25 @@ class Notices:
 
     def __init__(self) -> None:
         self._seen: dict[tuple[str, str], list[int]] = {}
-        self._others: list[str] = []
 
     def __len__(self) -> int:
-        return len(self._seen) + len(self._others)
+        return len(self._seen)
 
     def count(self, kind: str, position: int, remedy: str = "") -> None:
         """Note one more row of this kind. `kind` has a field {rows} for their number."""
         self._seen.setdefault((kind, remedy), [0, position])[0] += 1
 
     def add(self, message: str) -> None:
-        self._others.append(message)
+        self._seen[message, ""] = []
 
     def messages(self, place: Callable[[int], str]) -> list[str]:
+        """In the order in which they first occurred."""
         return [
-            f"{kind.format(rows=count_of(count, 'row'))}; the first is {place(first)}.{remedy and ' '}{remedy}"
-            for (kind, remedy), (count, first) in self._seen.items()
-        ] + self._others
+            f"{kind.format(rows=count_of(seen[0], 'row'))}; the first is {place(seen[1])}.{remedy and ' '}{remedy}"
+            if seen
+            else kind
+            for (kind, remedy), seen in self._seen.items()
+        ]
 
 
 Item = tuple[int, Any]
@@ -71,11 +72,22 @@ class Found:
         return self.format == "folder"
 
 
+class Kind(NamedTuple):
+    """How an input's cells are read. Without a form and a parser, they are taken as they come."""
+
+    name: str | None = None
+    form: Form | None = None
+    parse: Callable[[Any], Any] | None = None
+    is_category: bool = False
+
+
 @dataclasses.dataclass(frozen=True)
 class Request:
     text: tuple[str | int, ...] = ()
-    kinds: tuple[str | None, ...] = ()  # One for each input, if they are kept apart.
+    kinds: tuple[Kind, ...] = ()  # One for each input, if they are kept apart.
     task: str | None = None
+    form: LabelForm | None = None  # That of the labels, if the task is built in or derived from such a one.
+    expected_form: LabelForm | None = None  # Or else the model's. It says how to take a cell, and refuses nothing.
     pairs: bool = False  # The inputs are to be compared, and a label is optional.
     names: tuple[str, ...] = ()  # What to call the inputs, if not what their columns are called.
     label: str | int | None = None
@@ -94,16 +106,6 @@ class Request:
     trained: Columns = UNNAMED  # A model's, which are preferred where none are asked for.
     found: Found = dataclasses.field(default_factory=Found)
     notices: Notices = dataclasses.field(default_factory=Notices)
-
-    @property
-    def form(self) -> LabelForm | None:
-        """That of the labels, if a built-in task was named."""
-        return "numbers" if self.pairs else _LABEL_FORMS.get(self.task or "")
-
-    @property
-    def expected_form(self) -> LabelForm | None:
-        """The same, or else that of the model's labels. It says how to take a cell, and refuses nothing."""
-        return self.form or _LABEL_FORMS.get(self.trained.model_task or "")
 
     @property
     def has_named_labels(self) -> bool:

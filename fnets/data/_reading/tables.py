@@ -2,14 +2,15 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+import json
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple
 
 from fnets._core import show, show_all
 from fnets.data._dataset import UNNAMED
 from fnets.data._reading.columns import find_columns, key_of
 from fnets.data._reading.label_studio import data_of, is_task, rows_of_tasks
-from fnets.data._reading.pairs import split_score
+from fnets.data._reading.pairs import have_scores, split_score
 from fnets.data._reading.prodigy import accepted, key_of_labels
 from fnets.data._reading.source import Item, Record, Request, Source, peek, rows_of, text_getter
 
@@ -29,7 +30,7 @@ def read_object(data: Any, request: Request) -> Source:
     if "datasets" in library and getattr(data, "features", None):
         records = _hugging_face(data, request)
     elif "pyarrow" in library and hasattr(data, "column_names"):
-        records = _columnar(data.column_names, data.column, request)
+        records = _columnar(data.column_names, data.column, request, data.schema)
     elif "pandas" in library and hasattr(data, "columns"):
         records = _columnar(list(data.columns), lambda i: data.iloc[:, i].array, request)
     elif "polars" in library and hasattr(data, "columns"):
@@ -49,6 +50,16 @@ def read_object(data: Any, request: Request) -> Source:
             "Pass a path, a data frame, (text, label) pairs, or a tuple (texts, labels)."
         )
     return Source("the data", records, place)
+
+
+def arrow_class_names(schema: Any, column: str) -> tuple[str, ...]:
+    """Those of a `ClassLabel`, or of a list of them, in the Arrow schema that `datasets` wrote."""
+    try:
+        feature = json.loads(schema.metadata[b"huggingface"])["info"]["features"][column]
+        feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+        return tuple(map(str, feature["names"]))
+    except (ValueError, TypeError, LookupError, AttributeError):
+        return ()
 
 
 class Table(NamedTuple):
@@ -90,11 +101,12 @@ def item_records(items: Iterable[Item], request: Request, name: str, place: Call
     items, request = _from_tools(items, request, name)
     head, items = peek(items, _ITEMS_SEEN if request.labelled else 1)
     keys: list[Any] = []
+    is_scored = request.pairs and have_scores(item for _, item in head)
     for position, item in items:
         if isinstance(item, Mapping):
             if not keys:
                 dicts = [other for _, other in head if isinstance(other, Mapping)] or [item]
-                names = list({key_of(key): key for other in reversed(dicts) for key in other}.values())
+                names = _names_in(dicts)
                 texts, label = find_columns(names, request, name)
                 keys, text_of, known = (
                     [names[i] for i in texts],
@@ -102,7 +114,7 @@ def item_records(items: Iterable[Item], request: Request, name: str, place: Call
                     set(map(key_of, names)),
                 )
                 label_key = _ABSENT if label is None else names[label]
-            cells = [_lookup(item, key, _ABSENT) for key in keys]
+            cells = [_lookup(item, key, names, _ABSENT) for key in keys]
             for key, cell in zip(keys, cells, strict=True):
                 if cell is _ABSENT:
                     raise ValueError(
@@ -111,13 +123,13 @@ def item_records(items: Iterable[Item], request: Request, name: str, place: Call
             if request.whole_rows:
                 if not known.issuperset(map(key_of, item)):
                     request.notices.count("Left out keys that the first row lacks, in {rows}", position)
-                yield position, text_of(cells), [_lookup(item, key) for key in names]
+                yield position, text_of(cells), [_lookup(item, key, names) for key in names]
             else:
-                yield position, text_of(cells), None if label_key is _ABSENT else _lookup(item, label_key)
+                yield position, text_of(cells), None if label_key is _ABSENT else _lookup(item, label_key, names)
         elif request.further_columns:
             raise ValueError(f"Expected a dict with the named columns in {place(position)}, but found {show(item)}.")
         elif request.pairs:
-            yield position, *split_score(item, place(position))
+            yield position, *split_score(item, place(position), is_scored)
         elif not request.labelled:
             yield position, item[0] if is_annotated(item) else item, None
         elif (
@@ -143,10 +155,26 @@ def is_annotated(item: Any) -> bool:
     return isinstance(item, list) and len(item) == 2 and isinstance(item[0], str) and isinstance(item[1], Mapping)
 
 
-def _lookup(item: Mapping[Any, Any], key: Any, default: Any = None) -> Any:
+def _names_in(rows: list[Mapping[Any, Any]]) -> list[Any]:
+    """The keys of all. Two spellings are one column, under the earlier, unless a row has both."""
+    names: list[Any] = []
+    for row in reversed(rows):
+        absent = {key_of(name): at for at, name in enumerate(names) if name not in row}
+        known = set(names)
+        for key in (key for key in row if key not in known):
+            if (at := absent.pop(key_of(key), None)) is None or any(key in x and names[at] in x for x in rows):
+                names.append(key)
+            else:
+                names[at] = key
+    return names
+
+
+def _lookup(item: Mapping[Any, Any], key: Any, names: Container[Any], default: Any = None) -> Any:
     if key in item:
         return item[key]
-    return next((value for other, value in item.items() if key_of(other) == key_of(key)), default)
+    return next(
+        (value for other, value in item.items() if key_of(other) == key_of(key) and other not in names), default
+    )
 
 
 def _is_pair_of_columns(data: Any) -> bool:
@@ -164,7 +192,7 @@ def _pair_of_columns(data: tuple[Any, Any], request: Request) -> Iterator[Record
     request.found.columns = UNNAMED
 
 
-def _columnar(names: list[Any], column: Callable[[int], Any], request: Request) -> Iterator[Record]:
+def _columnar(names: list[Any], column: Callable[[int], Any], request: Request, schema: Any = None) -> Iterator[Record]:
     if not names:
         return
     chosen, label = find_columns(names, request, "the data")
@@ -173,6 +201,8 @@ def _columnar(names: list[Any], column: Callable[[int], Any], request: Request) 
     if label is None:
         yield from ((row, text, None) for row, text in enumerate(texts))
         return
+    if not request.more_labels:
+        request.found.class_names = arrow_class_names(schema, names[label])
     labels = cells_of(column(label), names[label])
     for row, (text, cell) in enumerate(itertools.zip_longest(texts, labels, fillvalue=_ABSENT)):
         if text is _ABSENT or cell is _ABSENT:

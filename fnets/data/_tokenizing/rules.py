@@ -49,7 +49,7 @@ def _rules(normalizers: list[Definition], pre_tokenizer: Definition | None) -> D
 
 
 def text_rules(lowercase: bool = True, punctuation: bool = True) -> Definition:
-    """For running text. `_counting` takes a short cut through these rules for ASCII, and must change with them."""
+    """For running text. `counting.py` takes a short cut through these rules for ASCII, and must change with them."""
     normalizers = [
         _replace(LINE_BREAK, " "),
         _replace("[\\x00-\\x08\\x0e-\\x1f\\x7f\u200b]", " "),  # Control characters, and the space of no width.

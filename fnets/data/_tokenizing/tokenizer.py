@@ -170,7 +170,7 @@ class Tokenizer:
             lines = list(file)
         text = "".join(lines)
         if suffix_of(path) == ".json" or re.match(r'\s*\{\s*"\w+"\s*:', text):
-            return cls.from_json(text, name=file.name)
+            return cls._parse(text, file.name)
         words = [line.strip(" \t\r\n") for line in lines]
         while words and not words[-1]:
             words.pop()
@@ -189,8 +189,12 @@ class Tokenizer:
             raise ValueError(f"Cannot use {file.name}. {error}") from None
 
     @classmethod
-    def from_json(cls, text: str, *, name: str = "The text") -> "Tokenizer":
-        """Load the contents of a tokenizer.json, with its padding and truncation off. Errors call it by `name`."""
+    def from_json(cls, text: str) -> "Tokenizer":
+        """Load the contents of a tokenizer.json, with its padding and truncation off."""
+        return cls._parse(text, "The text")
+
+    @classmethod
+    def _parse(cls, text: str, name: str) -> "Tokenizer":
         try:
             definition = json.loads(text)
             if not isinstance(definition, dict) or not isinstance(definition.get("model"), dict):
@@ -231,42 +235,12 @@ class Tokenizer:
         return tokens
 
     @functools.cached_property
-    def letters(self) -> np.ndarray | None:
-        """int32 `[vocab_size]` if it was learned with `spelling`, and else None.
-
-        A token of one character has its code point, negated if it continues a word. The others have 0.
-        """
+    def _letters(self) -> np.ndarray | None:
         if not self._spells:
             return None
         own = (token.removeprefix(CONTINUED) for token in self.vocabulary)
         codes = np.array([ord(token) if len(token) == 1 else 0 for token in own], np.int32)
         return np.where([token.startswith(CONTINUED) for token in self.vocabulary], -codes, codes)
-
-    def is_known(self, ids: np.ndarray) -> np.ndarray:
-        """For each of the ids of some whole texts, whether it is neither unknown nor a letter of an unknown word."""
-        known = ids != self._unknown_id
-        if self.letters is not None:
-            begins = self.letters[ids] >= 0
-            known &= begins
-            known[:-1] &= begins[1:]
-        return known
-
-    def extended(self, texts: Iterable[str] | Iterable[Sequence[str]], most: int | None = None) -> "Tokenizer":
-        """With up to `most` more ids, after all the present ones, for what is new in these texts.
-
-        A tokenizer that does not split texts as `learn` does, such as a pretrained one, is returned as it is.
-        """
-        definition = json.loads(self._json)
-        rules = with_mended_case({part: value for part, value in definition.items() if part != "model"})
-        is_own = self._spells or definition["model"].get("type") == "WordLevel"
-        known = (word_rules(),) if self._characters else (text_rules(), text_rules(punctuation=False))
-        if not is_own or rules not in known or len(self._ids) != self._size:
-            return self
-        options = {"punctuation": rules == text_rules(), "characters": self._characters, "spelling": self._spells}
-        found = Tokenizer.learn(texts, **options).vocabulary  # type: ignore[arg-type]
-        new = [token for token in found if token not in self._ids and token != UNKNOWN][:most]
-        definition["model"]["vocab"] |= {token: id for id, token in enumerate(new, self._size)}
-        return Tokenizer(definition) if new else self
 
     def tokens(self, text: str) -> list[str]:
         """The token for each id of one text, so an unknown word shows as the unknown token."""
@@ -349,6 +323,49 @@ class Tokenizer:
 
     def __repr__(self) -> str:
         return f"Tokenizer(vocab_size={self._size}{', characters=True' if self._characters else ''})"
+
+
+def parse_tokenizer(text: str, name: str) -> Tokenizer:
+    """`Tokenizer.from_json`, whose errors call the text by this name."""
+    return Tokenizer._parse(text, name)
+
+
+def letters_of(tokenizer: Tokenizer) -> np.ndarray | None:
+    """int32 `[vocab_size]` if it was learned with `spelling`, and else None.
+
+    A token of one character has its code point, negated if it continues a word. The others have 0.
+    """
+    return tokenizer._letters
+
+
+def are_known(tokenizer: Tokenizer, ids: np.ndarray) -> np.ndarray:
+    """For each of the ids of some whole texts, whether it is neither unknown nor a letter of an unknown word."""
+    known = ids != tokenizer._unknown_id
+    if tokenizer._letters is not None:
+        begins = tokenizer._letters[ids] >= 0
+        known &= begins
+        known[:-1] &= begins[1:]
+    return known
+
+
+def extended(
+    tokenizer: Tokenizer, texts: Iterable[str] | Iterable[Sequence[str]], most: int | None = None
+) -> Tokenizer:
+    """With up to `most` more ids, after all the present ones, for what is new in these texts.
+
+    A tokenizer that does not split texts as `learn` does, such as a pretrained one, is returned as it is.
+    """
+    definition = json.loads(tokenizer._json)
+    rules = with_mended_case({part: value for part, value in definition.items() if part != "model"})
+    is_own = tokenizer._spells or definition["model"].get("type") == "WordLevel"
+    known = (word_rules(),) if tokenizer._characters else (text_rules(), text_rules(punctuation=False))
+    if not is_own or rules not in known or len(tokenizer._ids) != tokenizer._size:
+        return tokenizer
+    options = {"punctuation": rules == text_rules(), "characters": tokenizer._characters, "spelling": tokenizer._spells}
+    found = Tokenizer.learn(texts, **options).vocabulary  # type: ignore[arg-type]
+    new = [token for token in found if token not in tokenizer._ids and token != UNKNOWN][:most]
+    definition["model"]["vocab"] |= {token: id for id, token in enumerate(new, tokenizer._size)}
+    return Tokenizer(definition) if new else tokenizer
 
 
 def _with_letters(words: list[str], vocab_size: int | None) -> list[str]:

@@ -15,7 +15,7 @@ _BLOCK = 1 << 16  # Tokens hashed at a time, so that they stay in the cache.
 
 
 class Spelling(NamedTuple):
-    """For each id, its `Tokenizer.letters` and the keys of its n-grams of characters, `[ids, SUBWORDS]`."""
+    """For each id, its `letters_of` and the keys of its n-grams of characters, `[ids, SUBWORDS]`."""
 
     letters: np.ndarray
     subwords: np.ndarray

@@ -25,7 +25,7 @@ from fnets._core import (
     sum_dtype,
     take_rows,
 )
-from fnets.data import Dataset, Tokenizer, is_mostly_unspaced, label_counts
+from fnets.data import Dataset, Tokenizer, is_mostly_unspaced, label_counts, letters_of
 from fnets.models._common import expect_one_sequence, may_change, stored_if_set
 from fnets.models._ngram.counting import Counts, Spelling, count_ngrams, spell_vocabulary
 from fnets.models._ngram.table import OWN_CLASSES, Table, empty_table, grow_table, with_padding, without_padding
@@ -242,9 +242,9 @@ class Ngram(nn.Module):
 
 
 def _spelling(tokenizer: Tokenizer | None) -> Spelling | None:
-    if tokenizer is None or tokenizer.letters is None:
+    if tokenizer is None or (letters := letters_of(tokenizer)) is None:
         return None
-    return spell_vocabulary(tokenizer.vocabulary, tokenizer.letters, tokenizer.unknown_id)
+    return spell_vocabulary(tokenizer.vocabulary, letters, tokenizer.unknown_id)
 
 
 def _at_unit_length(values: jax.Array, order: int, owner: jax.Array, sequences: Any) -> jax.Array:

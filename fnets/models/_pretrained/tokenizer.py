@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from fnets._core import show
-from fnets.data import Tokenizer, open_lines, word_piece
+from fnets.data import Tokenizer, open_lines, parse_tokenizer, word_piece
 from fnets.models._pretrained.families import Config
 from fnets.models._pretrained.hub import Repository
 from fnets.models._pretrained.sentence_transformers import SentenceSettings
@@ -125,7 +125,7 @@ class TokenizerFiles:
         return tokenizer
 
     def _parse(self, definition: Definition) -> Tokenizer:
-        return Tokenizer.from_json(json.dumps(definition), name=f"The tokenizer of {self._files.name}")
+        return parse_tokenizer(json.dumps(definition), f"The tokenizer of {self._files.name}")
 
     def _added_tokens(self, saved: list[dict[str, Any]], vocabulary: list[str]) -> list[dict[str, Any]]:
         """The tokens that are found in a text before it is split. Those with no row in the embedding are left out."""
