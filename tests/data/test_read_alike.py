@@ -114,7 +114,7 @@ ROWS = [{"text": "x", "label": "a"}, {"text": "y", "label": "b"}]
     [
         (json.loads(pd.DataFrame(ROWS).to_json(orient="table")), [("x", "a"), ("y", "b")]),
         ({"data": ROWS}, [("x", "a"), ("y", "b")]),
-        ({"text": ["x", "y"], "label": ["a", "b"]}, [("x", "a"), ("y", "b")]),
+        ({"text": ["x z", "y"], "label": ["a", "b"]}, [("x z", "a"), ("y", "b")]),
         ({"text": TAGGED[0], "label": TAGGED[1]}, [TAGGED]),
         ({"tokens": ["a", "b"], "tags": ["X", "Y"]}, [(["a", "b"], ["X", "Y"])]),
         ({"id": [1], "tokens": [TAGGED[0]], "tags": [TAGGED[1]]}, [TAGGED]),
@@ -123,6 +123,13 @@ ROWS = [{"text": "x", "label": "a"}, {"text": "y", "label": "b"}]
 def test_indentation_plays_no_part(file, document, expected, indent):
     text = json.dumps(document, indent=indent)
     assert list(read(file("a.json", text))) == list(read(file("b.json", text.replace("[", "[\n", 1)))) == expected
+
+
+def test_lists_of_single_words_may_be_columns_or_a_sentence(file):
+    path = file("a.json", json.dumps({"text": ["x", "y"], "label": ["a", "b"]}))
+    with pytest.warns(UserWarning, match="as columns"):
+        assert read(path).labels == read(path, format="json").labels == ["a", "b"]
+    assert read(path, format="jsonl").labels == [["a", "b"]]
 
 
 def test_scores_that_are_strings_or_missing():

@@ -59,12 +59,16 @@ def _holds_rows(part: Any) -> bool:
     return isinstance(part, list) and any(isinstance(x, list | dict) for x in part)
 
 
+def _may_be_words(lists: dict[str, list[Any]]) -> bool:
+    return not any(isinstance(cell, list | dict) or " " in str(cell) for part in lists.values() for cell in part)
+
+
 def _is_sentence(lists: dict[str, list[Any]], request: Request) -> bool:
     """Whether lists of one length are words and their tags, and not columns."""
-    keys, cells = set(map(key_of, lists)), [cell for part in lists.values() for cell in part]
+    keys, has_tags = set(map(key_of, lists)), any("O" in part for part in lists.values())
     if request.found.format == "jsonl" or (keys & _SEQUENCE_NAMES and "text" not in keys):
         return True
-    return (request.expected_form == "per word" or "O" in cells) and not any(" " in str(cell) for cell in cells)
+    return (request.expected_form == "per word" or has_tags) and _may_be_words(lists)
 
 
 def _document(value: Any, request: Request, name: str) -> Source:
@@ -86,6 +90,11 @@ def _rows(document: dict[str, Any], request: Request, name: str) -> Iterable[Any
         rows = dict.fromkeys(row for part in parts for row in part)
         return ({key: part.get(row) for key, part in document.items()} for row in rows) if is_named else parts
     if is_named and all(isinstance(part, list) for part in parts):
+        if request.format is None and _may_be_words(document):
+            request.notices.add(
+                f"Read the lists of {name} as columns, with an example for each entry. If they are the words and tags "
+                "of one sentence, give the format 'jsonl' (--format jsonl); if not, 'json'."
+            )
         return (dict(zip(document, row, strict=True)) for row in zip(*parts, strict=True))
     if isinstance(data, list):
         return data
