@@ -20,6 +20,7 @@ from unittest import mock
 
 import jax
 import numpy as np
+from collisions import worst_collision
 from corpus import DATA
 from jax.experimental import topologies
 from pages import publish
@@ -64,8 +65,8 @@ def h100():
     return topologies.get_topology_desc("h100", "cuda", target_config=config, topology="1x1x1").devices[0]
 
 
-def lowered_for_h100(action):
-    """The first program that `action` would run."""
+def first_program(action):
+    """The first function that `action` would run, and its arguments."""
 
     def capturing(_replicas, function, *_, **__):
         def stop(*arguments):
@@ -77,7 +78,21 @@ def lowered_for_h100(action):
         with mock.patch.object(Replicas, "compile", capturing):
             action()
     except Captured as captured:
-        function, arguments = captured.args
+        return captured.args
+
+
+def collisions(function, arguments):
+    """With noise on the weights, since those that start at zero would look like padding."""
+    noise, (shared, own) = np.random.default_rng(0).normal, arguments
+    shared = jax.tree.map(lambda x: x + noise(0, 1e-3, x.shape).astype(x.dtype) if x.ndim == 2 else x, shared)
+    with tuned_for("gpu"), mock.patch("fnets.ops._kernels.fused._IMPLEMENTATION", "xla"):
+        most, additions, place = worst_collision(function, (shared, own))
+    print(place, file=sys.stderr)
+    jax.clear_caches()  # They hold the traces without cuDNN.
+    return f"{most:,} of {additions:,}" if most else 0
+
+
+def lowered_for_h100(function, arguments):
     place = jax.sharding.SingleDeviceSharding(h100())
     # JAX asks the GPU at hand whether cuDNN can run, and there is none.
     capable = mock.patch("jax._src.cudnn.fused_attention_stablehlo.check_compute_capability", return_value=True)
@@ -151,11 +166,13 @@ def actions(folder):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     waits = ["time steps between waits", "loops with waits: attention", "other", "branches"]
-    rows = [["program", *waits, "products in 16 bits", "cuDNN calls"]]
+    rows = [["program", *waits, "products in 16 bits", "cuDNN calls", "zeros added to one place"]]
     with tempfile.TemporaryDirectory() as folder:
         for name, prepare in actions(folder).items():
             if name in sys.argv[1:] or not sys.argv[1:]:
-                rows.append([name, *counts(lowered_for_h100(prepare()))])
+                program = first_program(prepare())
+                piled = collisions(*program)
+                rows.append([name, *counts(lowered_for_h100(*program)), piled])
                 print(rows[-1], flush=True)
     if not sys.argv[1:]:
         publish("gpu programs", rows)

@@ -55,6 +55,7 @@ from fnets._core.arrays import (
     resize,
     round_coarsely,
     round_up,
+    spread,
     sum_dtype,
     take_rows,
     unit_length,

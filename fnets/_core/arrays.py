@@ -138,6 +138,11 @@ def iota(size: Size) -> jax.Array:
     return jnp.arange(size, dtype=jnp.int32)
 
 
+def spread(count: Size, rows: Size) -> jax.Array:
+    """Rows for so many entries of padding to read. On an accelerator, gradients for one row wait for each other."""
+    return jax.lax.rem(iota(count), jnp.asarray(rows).astype(jnp.int32))
+
+
 def once(x: jax.Array) -> jax.Array:
     """`x`, computed once for all its consumers.
 

@@ -31,6 +31,7 @@ from fnets._core.arrays import (
     refuse_foreign,
     resize,
     round_up,
+    spread,
     take_rows,
 )
 from fnets._core.checks import refuse
@@ -173,7 +174,9 @@ class Ragged:
     @property
     def values(self) -> Array:
         """All tokens end to end, `[capacity, ...]`. Rows from `offsets[-1][-1]` on are padding."""
-        return keep_rows(is_real(self), self._store.decode()) if isinstance(self._store, Lookups) else self._store
+        if not isinstance(self._store, Lookups):
+            return self._store
+        return keep_rows(is_real(self), self._store.with_spread_padding(is_real(self)).decode())
 
     @property
     def offsets(self) -> tuple[Any, ...]:
@@ -507,7 +510,7 @@ def take_tokens(x: Ragged, source: Any, offsets: tuple[Any, ...], *, takes_all: 
     `takes_all` promises that no token of `x` is left out.
     """
     real = iota(source.shape[0]) < offsets[-1][-1]
-    source = jnp.where(real, jnp.clip(source, 0, capacity(x) - 1), 0)
+    source = jnp.where(real, jnp.clip(source, 0, capacity(x) - 1), spread(source.shape[0], capacity(x)))
     if isinstance(x._store, Lookups) and is_float(x):  # A dictionary of ids must hold only ids that are in use.
         taken = Ragged(x._store.reindexed(source), offsets)
         return taken if takes_all else zero_unused_rows(taken)

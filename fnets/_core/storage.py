@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fnets._core.arrays import take_rows, widen
+from fnets._core.arrays import spread, take_rows, widen
 
 Activation = Callable[[Any], Any]
 
@@ -75,6 +75,12 @@ class Lookups:
 
     def reindexed(self, tokens: Any) -> "Lookups":
         return dataclasses.replace(self, indices=tuple(take_rows(index, tokens) for index in self.indices))
+
+    def with_spread_padding(self, real: jax.Array) -> "Lookups":
+        """With the tokens that are not `real` on many rows, and not all on one."""
+        pairs = zip(self.tables, self.indices, strict=True)
+        indices = (jnp.where(real, index, spread(real.shape[0], table.shape[0])) for table, index in pairs)
+        return dataclasses.replace(self, indices=tuple(indices))
 
     def decode(self) -> jax.Array:
         return self.combine([take_rows(table, index) for table, index in zip(self.tables, self.indices, strict=True)])

@@ -21,17 +21,21 @@ from fnets._core import (
     jit_stored,
     resize,
     sequence_width,
+    spread,
     take_rows,
 )
 from fnets.ops._dense import affine
+from fnets.ops._kernels import current_tuning
 from fnets.ops._rearrange import neighbours
 
+_ZERO_ROWS_FOR_AN_ACCELERATOR = 256  # So that the gradients of the taps outside do not all go to one.
 
-@functools.partial(jit_stored, static_argnames="shifts")
-def _convolve(x: Ragged, taps: jax.Array, b: jax.Array | None, shifts: range) -> Lookups:
+
+@functools.partial(jit_stored, static_argnames=("shifts", "zero_rows"))
+def _convolve(x: Ragged, taps: jax.Array, b: jax.Array | None, shifts: range, zero_rows: int) -> Lookups:
     rows, index = distinct_rows(x)
-    outside = rows.shape[0]
-    rows = resize(rows.astype(common_dtype(rows, taps, b)), outside + 1)
+    outside = rows.shape[0] + spread(index.shape[0], zero_rows)
+    rows = resize(rows.astype(common_dtype(rows, taps, b)), rows.shape[0] + zero_rows)
     tables = tuple(affine(rows, tap, b if number == 0 else None) for number, tap in enumerate(taps))
     shifted = neighbours(x, shifts)
     indices = tuple(jnp.where(inside, take_rows(index, at), outside) for at, inside in shifted)
@@ -62,4 +66,5 @@ def sequence_conv(
     start = -(window // 2) if padding_start is None else padding_start
     step = expect_count(dilation, "sequence_conv", "'dilation'")
     shifts = range(start * step, (start + window) * step, step)
-    return Ragged(_convolve(x, w.reshape(window, width, -1), b, shifts=shifts), x.offsets)
+    zero_rows = 1 if current_tuning().collisions_are_cheap else _ZERO_ROWS_FOR_AN_ACCELERATOR
+    return Ragged(_convolve(x, w.reshape(window, width, -1), b, shifts=shifts, zero_rows=zero_rows), x.offsets)

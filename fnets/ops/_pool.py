@@ -42,6 +42,7 @@ from fnets._core import (
     owners,
     per_row,
     resize,
+    spread,
     store_of,
     take_rows,
     vary,
@@ -169,6 +170,7 @@ def _max(x: Ragged, tuning: Tuning) -> jax.Array:
     store = dataclasses.replace(store, tables=flat)
     winners = _winners(lax.stop_gradient(store), x.offsets[-1], tuning.pool_block)
     count, rows = winners.shape[0], flat[0].shape[0]
+    winners = keep_rows(jnp.diff(x.offsets[-1]) > 0, winners, spread(count, capacity(x))[:, None])
     if store.factors is None or not is_static(count, rows) or rows < count * tuning.sparse_from:
         return _entries(store, winners).reshape(count, *x.row_shape)
     entries = _entries(lax.stop_gradient(dataclasses.replace(store, pending=())), winners)
@@ -185,7 +187,8 @@ def _pool(x: Ragged, pad_value: Any, kind: str, tuning: Tuning) -> jax.Array:
     if kind == "max":
         pooled = _max(x, tuning)
     elif kind in ("first", "last"):
-        at = jnp.clip(offsets[:-1] if kind == "first" else offsets[1:] - 1, 0, capacity(x) - 1)
+        at = offsets[:-1] if kind == "first" else offsets[1:] - 1
+        at = jnp.where(lengths > 0, jnp.clip(at, 0, capacity(x) - 1), spread(lengths.shape[0], capacity(x)))
         pooled = store_of(x).at(at) if isinstance(store_of(x), Lookups) else take_rows(x.values, at)
     else:
         pooled = _sum(x, 2 * tuning.pool_block)
