@@ -151,17 +151,19 @@ class _OnBatches:
 
     def __init__(self, runner: Runner) -> None:
         self.replicas, self._runner, self._buckets = runner.replicas, runner, LearnedBuckets(runner.replicas)
-        self._is_tried = False
+        self._is_tried, self._calls = False, 0
 
     def __call__(self, shared: Any, batch: Any) -> tuple[Any, Any]:
         """The common result on the devices, and the outputs on the host."""
         shards, shared = self._buckets.split(on_host(batch)), self.replicas.replicate(shared)
+        self._calls += 1
+        start = functools.partial(self._runner.start, shared, calls=self._calls)
         with explaining_failures():
-            running = self._runner.start(shared, shards)
+            running = start(shards)
             running.raise_failure()
             if not self._is_tried and has_batch_mates(shards) and running.program.may_be_tried:
                 self._is_tried = True
-                if mixes_examples(running, [self._runner.start(shared, trial) for trial in trials(shards)]):
+                if mixes_examples(running, list(map(start, trials(shards)))):
                     self._buckets.adds_examples = False
                     warnings.warn(MIXES_EXAMPLES, stacklevel=3)
             return running.common, join(running.by_shard())

@@ -2,10 +2,12 @@
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 import fnets
-from fnets._core import jit_quickly
+from fnets._core import COMPILE_FULLY, COMPILE_LIGHTLY, jit_quickly
+from fnets._engine import runner
 
 ONES = np.ones(3, np.float32)
 
@@ -41,3 +43,21 @@ def test_a_second_fit_compiles_nothing(compilations, net, left_out):
     compilations.clear()
     second = fnets.fit(module, folds[1], epochs=3, learning_rate=0.02, progress=False)
     assert not compilations and second.history[0]["loss"] != first.history[0]["loss"]
+
+
+def test_a_long_run_of_small_steps_is_compiled_fully(monkeypatch):
+    """A plan decides at once. A loop of the user's own has none, and changes over when it has run long enough."""
+    chosen, build = [], runner.Runner._build
+    monkeypatch.setattr(runner.Runner, "_build", lambda *given: chosen.append(given[2]) or build(*given))
+    monkeypatch.setattr(runner, "_FEW_ROWS_IN_ALL", 3.5 * runner._FIXED_ROWS)
+
+    def loss(w, x):
+        return (w * x) ** 2
+
+    for epochs in (3, 4):
+        trainer = fnets.Trainer(loss, optax.sgd(0.1))
+        trainer.train(trainer.init(np.float32(1)), ONES, epochs=epochs, progress=False)
+    assert chosen == [COMPILE_LIGHTLY, COMPILE_FULLY]
+    gradients = fnets.backward(loss)
+    assert [float(gradients(np.float32(1), ONES).grads) for _ in range(5)] == [2] * 5
+    assert chosen[2:] == [COMPILE_LIGHTLY, COMPILE_FULLY]

@@ -31,6 +31,9 @@ from fnets._engine.replicas import Replicas
 MOST_PREDICTION_SHAPES = 24
 # A program is compiled lightly up to so many rows in a call, and so many weights outside tables.
 _FEW_ROWS, _FEW_WEIGHTS = 8192, 4_000_000
+# Light code runs up to half as fast. Past so many rows in all calls, that costs more than compiling it fully. Each call
+# counts some rows more, for the work that it does whatever its size.
+_FEW_ROWS_IN_ALL, _FIXED_ROWS = 1_500_000, 1000
 _MOST_ROWS_OF_A_MATRIX = 4096  # More make it a table, of which a call reads little.
 
 
@@ -113,29 +116,35 @@ class Runner:
         self._programs: dict[Hashable, Compiled] = {}
         self._lock = threading.Lock()
 
-    def start(self, shared: Any, shards: Shards, flags: Sequence[int] = ()) -> Running:
-        """Queue a call. `shared` is the same on all devices, as `Replicas.replicate` gives it."""
+    def start(self, shared: Any, shards: Shards, flags: Sequence[int] = (), *, calls: float = 1) -> Running:
+        """Queue a call. `shared` is the same on all devices, as `Replicas.replicate` gives it.
+
+        `calls` is how many such calls the caller plans or, if it has no plan, has made. It is not counted here, since
+        code that is compiled another way may round another way, and a resumed run must give the same bits.
+        """
         refuse_forked_process()
         shape, packed = shards.pack(flags)
-        key, packed = (shape, *((x.shape, x.dtype) for x in packed)), self.replicas.by_device(packed)
+        most_rows = max((room.rows for room in shards.rooms), default=0)
+        rows = most_rows * len(shards.positions)
+        is_small = rows <= _FEW_ROWS and calls * (rows + _FIXED_ROWS) <= _FEW_ROWS_IN_ALL
+        key, packed = (shape, is_small, *((x.shape, x.dtype) for x in packed)), self.replicas.by_device(packed)
         with self._lock:
             is_new = key not in self._programs
             program = self._programs[key] = (
-                self._build(shape, self._options(shared, shards)) if is_new else self._programs.pop(key)
+                self._build(shape, self._options(shared, is_small)) if is_new else self._programs.pop(key)
             )
             if len(self._programs) > self._most_shapes:
                 del self._programs[next(iter(self._programs))]  # JAX frees a program when its function goes.
-        if max((room.rows for room in shards.rooms), default=0) > BULK_CHUNK and max(map(len, shards.positions)) == 1:
+        if most_rows > BULK_CHUNK and max(map(len, shards.positions)) == 1:
             self.replicas.check_memory(program.function, shared, packed)
         return Running(program, shards, self.replicas, *program(shared, packed))
 
-    def _options(self, shared: Any, shards: Shards) -> dict[str, object]:
-        """A small call gains less from better code than its user loses by waiting for it."""
+    def _options(self, shared: Any, is_small: bool) -> dict[str, object]:
+        """A small job gains less from better code than its user loses by waiting for it."""
         if self._quickly:
             return COMPILE_QUICKLY
-        rows = max((room.rows for room in shards.rooms), default=0) * len(shards.positions)
         weights = sum(x.size for x in jax.tree.leaves(shared) if x.ndim and len(x) <= _MOST_ROWS_OF_A_MATRIX)
-        return COMPILE_LIGHTLY if rows <= _FEW_ROWS and weights <= _FEW_WEIGHTS else COMPILE_FULLY
+        return COMPILE_LIGHTLY if is_small and weights <= _FEW_WEIGHTS else COMPILE_FULLY
 
     def _build(self, shape: Shape, options: dict[str, object]) -> Compiled:
         program, function, finish, replicas = Compiled(), self._function, self._finish, self.replicas

@@ -130,6 +130,7 @@ class Run:
         if state._is_private:
             state._carry, self._state._is_private = None, True
         self._stepper: Stepper | None = None
+        self._steps = (self.source.steps(self.epochs.start) or math.inf) * self.epochs.stop
 
     def _prepare(self, batch: Any) -> Stepper:
         """The first batch shows which devices and shapes suit the run."""
@@ -223,7 +224,8 @@ class Run:
     def _start_step(self, batch: Any, examples: np.ndarray | None) -> tuple[Callable[[], Outcome], int]:
         stepper = self._stepper or self._prepare(batch)
         shards = stepper.split(self._buckets, batch, examples, self.source.batch_size)
-        carry, wait = stepper.start(self._state._take(stepper.replicas), shards, stop=self._interruption.requested)
+        carry = self._state._take(stepper.replicas)
+        carry, wait = stepper.start(carry, shards, steps=self._steps, stop=self._interruption.requested)
         self._state = State(carry, stepper.replicas, self._state.step + 1, self._at.history)
         self._state.resumed_from = self._resumed_from
         return wait, self._state.step

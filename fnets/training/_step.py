@@ -333,15 +333,17 @@ class Stepper:
         step = carry.step + taken.astype(jnp.int32)
         return carry._replace(params=params, optimizer=optimizer, step=step, halted=halted), {tuple(totals): numbers}
 
-    def start(self, carry: Carry, shards: Shards, *, stop: bool = False) -> tuple[Carry, Callable[[], Outcome]]:
-        """Queue one step. The function returned waits for it, and raises any failed check."""
+    def start(
+        self, carry: Carry, shards: Shards, *, steps: float, stop: bool = False
+    ) -> tuple[Carry, Callable[[], Outcome]]:
+        """Queue one step of a run of about so many. The function returned waits for it, and raises any failed check."""
         tried = []
         if self._tried_steps and self._calls >= self._tried_steps[0] and has_batch_mates(shards):
             del self._tried_steps[0]
             for trial in trials(shards):
-                tried.append(self._runner.start(carry, trial, (False, True)))
+                tried.append(self._runner.start(carry, trial, (False, True), calls=steps))
                 carry = tried[-1].common[0]
-        running = self._runner.start(carry, shards, (stop, False))
+        running = self._runner.start(carry, shards, (stop, False), calls=steps)
         (carry, named), running.common = running.common, None
         self._calls += 1
 

@@ -153,7 +153,7 @@ class Trainer:
             state._carry = self._recipe.with_optimizer_state(state._arrays)
             carry = state._take(stepper.replicas)
             try:
-                carry, wait = stepper.start(carry, shards)
+                carry, wait = stepper.start(carry, shards, steps=state.step)
                 if not (outcome := wait()).is_taken:
                     raise FloatingPointError(not_finite(outcome.result, state.step + 1))
             except BaseException:
