@@ -11,6 +11,7 @@ sequence are found by scatters, which are many times faster there than a sort.
 """
 
 import functools
+import math
 import operator
 from typing import Any
 
@@ -27,7 +28,7 @@ MOST_LETTERS = 5
 SPELLED = -2  # What a letter of an unknown word counts as among words. It is no id.
 _MANY_PRODUCTS = 48  # For each token.
 _BLOCK_TOKENS = 256
-_FEW_ENTRIES = 8
+_FEW_ENTRIES, _WIDE_ROW = 8, 8
 _WORD_START, _WORD_END = np.uint32(0x7F4A7C15), np.uint32(0x2545F491)
 
 
@@ -179,8 +180,12 @@ def _by_entry(x: jax.Array, owner: jax.Array) -> jax.Array:
 
 @jax.custom_jvp
 def _sum_entries(x: jax.Array) -> jax.Array:
-    """`x.sum(0)`, if few as additions that XLA fuses with their gathers. The gradient of those would pad each."""
-    return functools.reduce(operator.add, list(x)) if x.shape[0] <= _FEW_ENTRIES else x.sum(0)
+    """`x.sum(0)`, as additions that XLA fuses with what makes their terms. The gradient of those would pad each.
+
+    Many terms take longer to compile, which pays only for wide rows: there a reduction is most of a training step.
+    """
+    is_written_out = x.shape[0] <= _FEW_ENTRIES or math.prod(x.shape[2:]) >= _WIDE_ROW
+    return functools.reduce(operator.add, list(x)) if is_written_out else x.sum(0)
 
 
 _sum_entries.defjvps(lambda tangent, _total, _x: tangent.sum(0))
