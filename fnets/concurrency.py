@@ -5,7 +5,7 @@ the program runs. One made inside a traced function joins that function's routin
 the flow of data in the program, which therefore differentiates and exports like any other.
 
 A routine starts with its caller's context variables, and with what JAX's `with` blocks set for one thread: the device,
-the mesh, precision, promotion, random keys, transfer guards, logging, `disable_jit`, `debug_nans` and `debug_infs`.
+the mesh, precision, promotion, random keys, logging, `disable_jit`, `debug_nans` and `debug_infs`.
 A call that times out has sent or received nothing.
 
 Failures:

@@ -56,15 +56,10 @@ _SETTINGS = (
     "debug_infs",
     "disable_jit",
     "threefry_partitionable",
-    "legacy_prng_key",
     "softmax_custom_jvp",
     "allow_f16_reductions",
     "log_compiles",
     "explain_cache_misses",
-    "transfer_guard",  # It sets the next three, so it goes first.
-    "transfer_guard_host_to_device",
-    "transfer_guard_device_to_device",
-    "transfer_guard_device_to_host",
 )
 _NUMBERS = itertools.count(1)
 _RUNNING: dict["Started", None] = {}

@@ -258,7 +258,7 @@ class _Transformer(Layer):
     ) -> tuple[Any, Any]:
         who, width = self._who, self._width(x, "the input")
         inner = expect_count(self.heads, who, "'heads'") * expect_count(self.head_size, who, "'head_size'")
-        hidden = expect_count(4 * width if self.hidden is None else self.hidden, who, "'hidden'")
+        hidden = expect_count(self.hidden or 4 * width, who, "'hidden'")
         attention = _BlockAttention(name="attention")
         params = {
             "attention": attention(width, inner, width),

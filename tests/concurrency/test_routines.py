@@ -55,18 +55,11 @@ def test_a_routine_has_the_settings_of_its_starter():
     assert go(jnp.ones, 2).join().dtype == jnp.float32
 
 
-def test_a_routine_has_the_mesh_and_the_guards_of_its_starter():
+def test_a_routine_has_the_mesh_and_the_random_numbers_of_its_starter():
     def settings():
-        names = ("threefry_partitionable", "legacy_prng_key", "transfer_guard_device_to_host", "transfer_guard")
-        return jax.sharding.get_mesh(), [getattr(jax.config, f"jax_{name}") for name in names]
+        return jax.sharding.get_mesh(), jax.config.jax_threefry_partitionable
 
-    with (
-        jax.set_mesh(jax.make_mesh((1,), ("x",))),
-        jax.threefry_partitionable(False),
-        jax.legacy_prng_key("warn"),
-        jax.transfer_guard("log"),
-        jax.transfer_guard_device_to_host("allow"),
-    ):
+    with jax.set_mesh(jax.make_mesh((1,), ("x",))), jax.threefry_partitionable(False):
         assert go(settings).join() == settings()
 
 

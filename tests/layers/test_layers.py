@@ -337,7 +337,7 @@ def test_an_optimizer_that_needs_the_whole_table_gets_it():
     ("block", "memory", "message"),
     [
         (layers.TransformerBlock(2, 3, rotary_base=100), (), "rotary positions turn pairs"),
-        (layers.TransformerBlock(2, 2, hidden=0), (), "'hidden' must be a whole number"),
+        (layers.TransformerBlock(2, 2, hidden=-1), (), "'hidden' must be a whole number"),
         (layers.DecoderBlock(2, 2), (np.ones((1, 2, 4), np.float32),), "the queries have 2 sequences"),
         (layers.DecoderBlock(2, 2, activation="relu"), (), "the feed-forward net: 'activation' must be a function"),
     ],

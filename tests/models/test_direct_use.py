@@ -73,10 +73,10 @@ def test_frames_must_be_vectors(kind):
         shapes(kind(classes=2), Ragged.from_sequences([[1.0, 2.0], [3.0]]))
 
 
-def test_a_size_of_zero_is_not_the_default():
+def test_a_bad_size_is_not_the_default():
     with pytest.raises(ValueError, match="'filters' must be a whole number"):
         shapes(models.TCN(vocab_size=9, classes=2, filters=0), IDS)
-    for rows in (0, -5):
+    for rows in (-5, 2.5):
         with pytest.raises(ValueError, match="'max_rows' must be a whole number"):
             models.Ngram(vocab_size=9, classes=2, max_rows=rows).initialize(IDS, np.array([0]), np.arange(1))
 

@@ -168,7 +168,7 @@ class Ngram(nn.Module):
 
     @nn.nowrap
     def _most_rows(self, default: int) -> int:
-        return default if self.max_rows is None else expect_count(self.max_rows, "Ngram", "'max_rows'")
+        return expect_count(self.max_rows or default, "Ngram", "'max_rows'")
 
     @nn.nowrap
     def _orders(self) -> int:
