@@ -336,7 +336,7 @@ def test_without_a_task_the_last_of_several_label_flags_counts(run):
 @pytest.mark.parametrize(
     ("content", "flags", "expected"),
     [
-        ("a|'x|y'\nb|'z'\n", "--separator | --quoting ' --no-header --text 1 --label 0", [("x|y", "a"), ("z", "b")]),
+        ("a|'x|y'\nb|'z'\n", '--separator | --quoting "\'" --no-header --text 1 --label 0', [("x|y", "a"), ("z", "b")]),
         ("p,q\ntext,label\nfine,a\n", "--header 2 --format csv", [("fine", "a")]),
         ("text,label\nfine,1\ndull,0\n", "--label-names no,yes", [("fine", "yes"), ("dull", "no")]),
         ("text,label\nfine,a\ndull,A\n", "--no-merge-labels", [("fine", "a"), ("dull", "A")]),

@@ -36,7 +36,7 @@ class _Packers:
             known = (request.found.columns.text, request.text, request.trained.text, side_names(len(cell)))
             names = next((own for own in known if len(own) == len(cell)), known[-1])
             kinds = (request.kinds * len(cell))[: len(cell)]
-        named = itertools.zip_longest(map(str, names), kinds)
+        named = itertools.zip_longest(map(str, names), kinds[: len(names)])
         self.by_name = {name: ColumnPacker(name, kind or Kind(), place) for name, kind in named}
         self.is_named = bool(self.by_name)
         self.by_name = self.by_name or {"text": ColumnPacker(None, next(iter(kinds), Kind()), place)}
