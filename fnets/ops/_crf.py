@@ -70,7 +70,9 @@ def _likelihood(emissions: Ragged, labels: jax.Array, w: jax.Array, tuning: Tuni
         return totals - scale, scale
 
     def surprise(scale: jax.Array, emitted: jax.Array, tag: jax.Array, last: jax.Array, first: jax.Array) -> jax.Array:
-        own = jnp.take_along_axis(emitted, tag[:, None], 1)[:, 0] + jnp.where(first, 0, moves[last, tag])
+        # A first token makes no move, and neither does padding. Read out of bounds, they add nothing to any one cell.
+        moved = moves.at[jnp.where(first, count, last), tag].get(mode="fill", fill_value=0)
+        own = jnp.take_along_axis(emitted, tag[:, None], 1)[:, 0] + moved
         return jnp.where((tag >= 0) & (tag < count), scale - own, jnp.nan)
 
     scales, _ = sequence_scan(advance, start, (scores, is_first))
