@@ -21,7 +21,7 @@ for task, (module, data) in JOBS.items():
     fnets.save(model, "model.fnets", platforms=["cpu"])
     loaded = fnets.load("model.fnets")
     assert loaded.task == task
-    stored, trained = (fnets.evaluate(each, data).metrics for each in (loaded, model))
+    stored, trained = (fnets.evaluate(each, data).other_metrics for each in (loaded, model))
     assert trained and stored.keys() == trained.keys()
     np.testing.assert_allclose(list(stored.values()), list(trained.values()), rtol=1e-4)
     print(f"{task} works in {fnets.__file__}")

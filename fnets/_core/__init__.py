@@ -81,7 +81,17 @@ from fnets._core.compat import (
 from fnets._core.compiling import SharedJit, forget_compilations, jit_quickly
 from fnets._core.deprecation import deprecated
 from fnets._core.files import PathLike, cache_folder, check_writable, write_atomically
-from fnets._core.messages import count_of, find_kind, first_line, import_extra, show, show_all, show_path, suggest
+from fnets._core.messages import (
+    count_of,
+    expect_ordered,
+    find_kind,
+    first_line,
+    import_extra,
+    show,
+    show_all,
+    show_path,
+    suggest,
+)
 from fnets._core.modules import evaluate_module, fields_of, fill_fields, in_mode, is_module, offer, offers
 from fnets._core.ragged import (
     Ragged,

@@ -65,3 +65,12 @@ def find_kind(asked: object, base: type[T], known: Mapping[str, type[T]], what: 
             "class first."
         )
     return known[asked]
+
+
+def expect_ordered(names: object, argument: str) -> None:
+    """For names whose places are their numbers. A set would be in another order in each process."""
+    if isinstance(names, set | frozenset):
+        raise TypeError(
+            f"{argument} is a set, which has no order, and a name's place is its number in the weights. Give a list "
+            "in the order that training used."
+        )

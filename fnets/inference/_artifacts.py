@@ -266,7 +266,8 @@ def save(model: Model, path: PathLike, *, platforms: Sequence[str] = PLATFORMS, 
     if not isinstance(model, Model):
         raise TypeError(
             f"save takes what fit or load returns and then a path, but got {describe(model)} first. For a module "
-            "with its parameters, use Model.from_module or fnets.export.save_function."
+            "with its parameters, use Model.from_module or fnets.export.save_function. For an estimator of "
+            "fnets.sklearn, pass estimator.model_."
         )
     platforms = check_options(platforms, capacity)
     check_writable(path)

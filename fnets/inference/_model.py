@@ -154,8 +154,9 @@ class Model:
                 `module(params, x)`. It gets the one encoded input, or a dict of several, and returns what the task
                 takes, such as logits `[examples, labels]`.
             params: its parameters. The model keeps a copy.
-            inputs: one of `fnets.inputs`, a tokenizer for texts, or a dict of inputs by name.
-            task: one of `fnets.tasks`, or its name with its `labels`.
+            inputs: one of `fnets.inputs`, a tokenizer for texts, or a dict of inputs by name. They must be those that
+                training used: another tokenizer of no greater size gives wrong answers, and no error.
+            task: one of `fnets.tasks`, or its name with its `labels`, in the order of the module's outputs.
             devices: how many, or a list from `get_places`. By default all, for large requests.
         """
         if isinstance(module, type) or not (is_module(module) or callable(module)):
@@ -171,7 +172,12 @@ class Model:
                 f"{describe(inputs)}."
             )
         if is_module(module):
-            params = params["params"] if isinstance(params, Mapping) and set(params) == {"params"} else params
+            if not isinstance(params, Mapping):
+                raise TypeError(
+                    f"A Linen module's parameters are a dict, but got {describe(params)}. From a state of training, "
+                    "pass state.params."
+                )
+            params = params["params"] if set(params) == {"params"} else params
             module = fill_fields(module, **fields_for(named, task))
         function = module_function(module, task, list(named))
         predictor = Deferred(lambda: Predictor(function, choose_places(devices, platform), FixedBuckets()))

@@ -28,6 +28,7 @@ from fnets.inputs._base import Input
 Lengths = TypeVar("Lengths", np.ndarray, jax.Array)
 
 _PROBE_LENGTHS = ([5, 0, 11, 1], [1, 1])  # The second is for a module that refuses the first.
+_MANY_UNKNOWN = 0.1  # Of a text's characters.
 NO_LIMITS = {"max_length": None, "reserved": 0, "cut": "right"}
 
 
@@ -273,7 +274,7 @@ class Words(Text):
 
 
 class Characters(_Tokens):
-    """A string, as an id for each character of its NFC form: a Ragged of int32.
+    """A string, as an id for each character of its NFC form: a Ragged of int32. Letter case counts.
 
     Args:
         alphabet: the characters that have ids, in their order. Unknown ones share the next id.
@@ -320,6 +321,17 @@ class Characters(_Tokens):
         texts = list(_normalized(values, first))
         ids = self._ids.take(_code_points("".join(texts)), mode="clip")
         return Ragged.from_offsets(ids, offsets_of(np.array(list(map(len, texts)), np.int32)))
+
+    def warn(self, encoded: Ragged, first: int) -> None:
+        offsets = encoded.offsets[0]
+        unknown = np.diff(np.flatnonzero(encoded.values == self.unknown_id).searchsorted(offsets))
+        if len(strange := np.flatnonzero(unknown > _MANY_UNKNOWN * np.diff(offsets))):
+            warnings.warn(
+                f"In {len(strange):,} of {len(encoded):,} texts, over {_MANY_UNKNOWN:.0%} of the characters are "
+                f"unknown to the model, first in text {first + strange[0]} (from 0). Their answers are guesses; check "
+                "their letter case and script.",
+                stacklevel=4,
+            )
 
 
 def _code_points(text: str) -> np.ndarray:

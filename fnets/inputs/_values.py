@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from fnets._core import Ragged, describe, offsets_of, select_sequences
+from fnets._core import Ragged, describe, expect_ordered, offsets_of, select_sequences
 from fnets.data import BadCell, parse_category, parse_frames, parse_number
 from fnets.inputs._base import Input
 
@@ -85,6 +85,7 @@ class Category(Input):
     default_model = "tabular"
 
     def __init__(self, categories: Iterable[Any]) -> None:
+        expect_ordered(categories, "categories")
         self.categories = _parsed(parse_category, categories)
         self._ids = {category: id for id, category in enumerate(self.categories, 1)}
         self.size = len(self.categories) + 1

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 import jax
 import numpy as np
 
-from fnets._core import Ragged, count_of, from_known_keys, is_ragged, plain_json, show, show_all
+from fnets._core import Ragged, count_of, expect_ordered, from_known_keys, is_ragged, plain_json, show, show_all
 from fnets.data import TASKS, Dataset, LabelForm, first_with_label, known_spellings, label_counts, respelled
 from fnets.inputs import Input, Text
 from fnets.tasks._report import Report
@@ -142,7 +142,7 @@ class Task:
                 f"The task {self.name!r} has a metric called {taken[0]!r}, which means something else in a Report. "
                 "Rename it."
             )
-        return Report(len(data), accuracy=accuracy, loss=loss, metrics=metrics, **fields)
+        return Report(len(data), accuracy=accuracy, loss=loss, other_metrics=metrics, **fields)
 
     def merit(self, report: Report) -> list[float]:
         """Of two epochs, the one with the greater list is the better."""
@@ -189,6 +189,7 @@ class Task:
 
 def make_task(kind: type[Task], labels: Sequence[str], options: Mapping[str, Any]) -> Task:
     """A task from what an artifact keeps of it."""
+    expect_ordered(labels, "labels")
     return from_known_keys(kind, {"labels": list(labels), **options})
 
 
@@ -207,6 +208,7 @@ class LabelTask(Task):
     _weights: np.ndarray | None = None
 
     def __init__(self, labels: Sequence[str]) -> None:
+        expect_ordered(labels, "labels")
         self.labels = list(map(str, labels))
         self._numbers = {label: number for number, label in enumerate(self.labels)}
         if not 0 < len(self._numbers) == len(self.labels):

@@ -104,11 +104,13 @@ class Embed(Task):
     def report(self, scores: np.ndarray, data: Dataset) -> Report:
         if data.label_form == "none":
             ranks = _ranks_of_partners(unit_rows(scores), checksums(data))
-            return Report(len(data), accuracy=float((ranks == 1).mean()), metrics={"mrr": float((1 / ranks).mean())})
+            return Report(
+                len(data), accuracy=float((ranks == 1).mean()), other_metrics={"mrr": float((1 / ranks).mean())}
+            )
         found, expected = cosines(scores[:, 0], scores[:, 1]), np.array(list(data.labels), np.float64)
         points = sample_points(expected[:, None], self._as_scores(found)[:, None])
         metrics = plain_json(correlations(found, expected))
-        return Report(len(data), metrics=metrics, by_target={"score": metrics}, points=points)
+        return Report(len(data), other_metrics=metrics, by_target={"score": metrics}, points=points)
 
     def _as_scores(self, found: np.ndarray) -> np.ndarray:
         """Cosines in the units of the scores, where those are known."""
@@ -213,7 +215,7 @@ class Match(Embed):
         )
 
     def merit(self, report: Report) -> list[float]:
-        return [report.metrics.get("mrr") or report.metrics.get("spearman") or 0.0]
+        return [report.other_metrics.get("mrr") or report.other_metrics.get("spearman") or 0.0]
 
     def headings(self) -> list[str]:
         return ["embedding"]

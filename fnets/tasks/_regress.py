@@ -141,7 +141,7 @@ class Regress(Task):
         return Report(
             len(data),
             loss=float(np.square((predicted - expected) / self.scale).mean()),
-            metrics=plain_json(means),
+            other_metrics=plain_json(means),
             by_target=plain_json(each),
             points=sample_points(expected, predicted),
         )

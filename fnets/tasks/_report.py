@@ -72,9 +72,9 @@ class Report:
             of the training targets; None for tags, sequences and pairs.
         confusion: counts `[expected, predicted]` in the order of the model's labels, if each text has one.
         mistakes: the most confident wrong answers, worst first; for sequences, those that need the most edits.
-        metrics: any other scores, by name, which are attributes too: for numbers, `rmse`, `mae`, `pearson` and
-            `spearman`; for sequences, `error_rate` (edits for each token) and `bleu`. What is undefined is None, and
-            one that the task lacks is an AttributeError.
+        other_metrics: by name, the scores that have no field here. They are attributes too: for numbers, `rmse`,
+            `mae`, `pearson` and `spearman`; for sequences, `error_rate` (edits for each token) and `bleu`. What is
+            undefined is None, and one that the task lacks is an AttributeError.
         by_target: those scores for each numeric target.
         points: `[examples, targets, 2]`, the expected and the predicted numbers of up to 2,000 examples.
         curves: the `Curve` of precision against recall for each label that occurs, where texts get probabilities.
@@ -90,39 +90,39 @@ class Report:
     loss: float | None = None
     confusion: np.ndarray | None = None
     mistakes: list[Mistake] = dataclasses.field(default_factory=list)
-    metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
+    other_metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
     by_target: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     points: np.ndarray | None = None
     curves: dict[str, Curve] = dataclasses.field(default_factory=dict)
     coverage: float | None = None
 
     def __getattr__(self, name: str) -> Any:
-        if name not in vars(self).get("metrics", ()):
+        if name not in vars(self).get("other_metrics", ()):
             raise AttributeError(f"This report has no score {name!r}.")
-        return self.metrics[name]
+        return self.other_metrics[name]
 
     @property
     def _scores_labels(self) -> bool:
         """Whether `f1` sums up `by_label`, and is not just one of a task's own metrics."""
-        return self.f1 is not None and "f1" not in self.metrics
+        return self.f1 is not None and "f1" not in self.other_metrics
 
     @property
     def macro_f1(self) -> float:
         """The mean F1 of the labels that occur, in which a rare one counts as much as a common one."""
-        if "macro_f1" in self.metrics:
-            return self.metrics["macro_f1"]
+        if "macro_f1" in self.other_metrics:
+            return self.other_metrics["macro_f1"]
         return float(np.mean([scores.f1 for scores in self.by_label.values() if scores.support] or [0]))
 
     @property
     def average_precision(self) -> float | None:
         """The mean over the labels that occur. That of one is `curves[label].average_precision`."""
-        if "average_precision" in self.metrics:
-            return self.metrics["average_precision"]
+        if "average_precision" in self.other_metrics:
+            return self.other_metrics["average_precision"]
         return float(np.mean([curve.average_precision for curve in self.curves.values()])) if self.curves else None
 
     def to_dict(self) -> dict[str, Any]:
-        """Everything, in types that JSON can hold. Each of the `metrics` has a key of its own."""
-        left_out = {"metrics", "points", "curves"} | {
+        """Everything, in types that JSON can hold. Each of the `other_metrics` has a key of its own."""
+        left_out = {"other_metrics", "points", "curves"} | {
             x for x in ("by_target", "coverage") if vars(self)[x] in ({}, None)
         }
         by_label = {label: curve.average_precision for label, curve in self.curves.items()}
@@ -134,14 +134,14 @@ class Report:
             "confusion": None if self.confusion is None else self.confusion.tolist(),
             "mistakes": [mistake._asdict() | {"text": _for_json(mistake.text)} for mistake in self.mistakes],
             **(ranking if self.curves else {}),
-            **self.metrics,
+            **self.other_metrics,
         }
 
     def _headline(self) -> str:
         if not self._scores_labels:
             scores = format_scores(
-                {"accuracy": self.accuracy, **self.metrics}
-                if self.metrics
+                {"accuracy": self.accuracy, **self.other_metrics}
+                if self.other_metrics
                 else {"loss": self.loss, "accuracy": self.accuracy}
             )
         else:
@@ -168,7 +168,7 @@ class Report:
             [target, *("-" if x is None else format_score(name, x) for name, x in scores.items())]
             for target, scores in self.by_target.items()
         ]
-        return [["", *self.metrics], *rows] if len(rows) > 1 else []
+        return [["", *self.other_metrics], *rows] if len(rows) > 1 else []
 
     def _matrix(self) -> list[tuple[str, list[int]]]:
         """The rows of the confusion matrix, if there is one that is small enough to show."""

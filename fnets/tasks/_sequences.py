@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnets import ops
-from fnets._core import Ragged, count_of, describe, is_ragged, offsets_of, plain_json, show
+from fnets._core import Ragged, count_of, describe, expect_ordered, is_ragged, offsets_of, plain_json, show
 from fnets.data import Dataset, Tokenizer, check_texts, label_counts, with_tokens
 from fnets.inputs import Input
 from fnets.metrics import BLEU, EditDistance
@@ -27,6 +27,7 @@ class _SequenceTask(Task):
 
     def __init__(self, tokens: Sequence[str] = (), tokenizer: Tokenizer | str | None = None) -> None:
         self.tokenizer = Tokenizer.from_json(tokenizer) if isinstance(tokenizer, str) else tokenizer
+        expect_ordered(tokens, "tokens")
         self.tokens = list(map(str, tokens)) if self.tokenizer is None else self.tokenizer.vocabulary
         self._ids = {token: id for id, token in enumerate(self.tokens, 1)}
         if self.tokenizer is None and not 0 < len(self._ids) == len(self.tokens):
@@ -102,7 +103,7 @@ class _SequenceTask(Task):
             len(data),
             accuracy=float(np.mean(counts[:, 0] == 0)),
             mistakes=[Mistake(data.texts[n], expected[n], predicted[n], None, data.origin(n)) for n in worst],
-            metrics=plain_json(found),
+            other_metrics=plain_json(found),
         )
 
     def merit(self, report: Report) -> list[float]:

@@ -52,7 +52,7 @@ class Models:
         scores = {"loss": report.loss} | ({} if report.accuracy is None else {"accuracy": report.accuracy})
         if report.confusion is None and report.f1 is not None:
             scores["f1"] = report.f1
-        return Validation(scores | report.metrics, self._task.merit(report) if self._chooses else None)
+        return Validation(scores | report.other_metrics, self._task.merit(report) if self._chooses else None)
 
     def of(self, state: State, epoch: int, params: Any) -> Model:
         if self._calibrates and epoch not in self._temperatures:  # It was validated before the run was resumed.

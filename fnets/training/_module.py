@@ -49,8 +49,8 @@ def check_module(module: Any) -> None:
             remedy = "To train it further, call fit(model.module, data, start_from=model)"
         elif isinstance(module, str | os.PathLike):
             remedy = (
-                f"For a pretrained encoder, call fit(fnets.models.Encoder.from_pretrained({show(module, 80)}), data). "
-                "The built-in nets are classes of fnets.models"
+                "For a built-in net, pass one of fnets.models, such as fnets.models.BOW(). For a pretrained encoder, "
+                f"pass fnets.models.Encoder.from_pretrained({show(module, 80)})"
             )
         else:
             remedy = "Try fit(fnets.models.CNN(), data), or fnets.Trainer for a loss of your own"

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 import scipy.stats
@@ -283,3 +284,42 @@ def test_a_new_tokenizer_leaves_the_other_inputs():
     assert kinds["review"].tokenizer is old
     model.tokenizer = None
     assert model.encode([(1, [2])])[1].to_list() == [[2]]
+
+
+def test_characters_warn_of_texts_that_are_largely_unknown():
+    def count(_, x):
+        return fnets.ops.sequence_pool(fnets.ops.embedding(x, np.eye(4, 2, dtype=np.float32)), "sum")
+
+    model = fnets.Model.from_module(count, {}, inputs=inputs.Characters("abc"), task="classify", labels="xy")
+    assert model.predict(["aab", "", "b" * 20 + "!"]) == ["x", "x", "y"]
+    with pytest.warns(UserWarning, match=r"In 2 of 4 texts, over 10% .* first in text 2 .* letter case"):
+        model.predict(["ab", "", "Abc", "ABC"])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        tasks.Classify,
+        tasks.Tag,
+        tasks.Transcribe,
+        inputs.Category,
+        lambda names: fnets.Model.from_module(Net(), {}, inputs=inputs.Ids(3), task="classify", labels=names),
+    ],
+)
+def test_names_that_stand_for_numbers_cannot_be_a_set(make):
+    with pytest.raises(TypeError, match="is a set, which has no order"):
+        make({"a", "b"})
+
+
+def test_a_state_in_place_of_its_parameters_is_refused_at_once():
+    state = fnets.Trainer(lambda w, x: w * x, optax.sgd(0.1)).init(np.float32(1))
+    with pytest.raises(TypeError, match=r"pass state\.params"):
+        fnets.Model.from_module(Net(), state, inputs=inputs.Ids(3), task="classify", labels="ab")
+
+
+def test_errors_about_tables_of_numbers_name_the_remedy():
+    table = pd.DataFrame({"wind": [1.5, 2.5], "rain": [0.5, 0.0], "label": ["a", "b"]})
+    with pytest.raises(ValueError, match=r"row 0 is a whole table.*\.to_numpy\(\)"):
+        fnets.read(([table[["wind", "rain"]]] * 2, ["a", "b"]))
+    with pytest.raises(ValueError, match="give --input for each"):
+        fnets.read(table)

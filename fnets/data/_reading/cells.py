@@ -61,7 +61,7 @@ def parse_frames(cell: Any, width: int | None) -> np.ndarray:
     if width not in (None, frames.shape[1]):
         raise BadCell(
             f"has frames of {count_of(frames.shape[1], 'number')}, but the width is {width}. Give [time, width] "
-            "floats, with time first"
+            "floats for each example, with time first. A single example goes in a list too"
         )
     if not (is_finite := np.isfinite(frames)).all():
         frame, feature = np.argwhere(~is_finite)[0]

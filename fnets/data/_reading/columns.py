@@ -168,7 +168,7 @@ def _asked_for(names: Sequence[object], asked: str | int, source: str) -> int:
 def _near_miss(names: Sequence[object], asked: object) -> str:
     keys, key = {key_of(name): name for name in names}, key_of(asked)[:200]
     if "," in key and keys.keys() >= set(key.split(",")):
-        return " To join several, give a list, or repeat --text."
+        return " For several, give a list, or repeat --text to join them, or --input to keep them apart."
     close = [other for other in keys if key and key in other] or difflib.get_close_matches(key, keys, 1)
     return f" Did you mean {show(keys[close[0]])}?" if len(close) == 1 else ""
 
@@ -204,8 +204,9 @@ def _by_name(
 
 def _unclear(names: Sequence[object], roles: list[str], request: Request, source: str) -> ValueError:
     call = f"fnets.{'read' if request.labelled else 'data.read_texts'}(source, {', '.join(f'{r}=...' for r in roles)})"
+    apart = " For numbers, categories or several inputs, give --input for each, or inputs=."
     return ValueError(
         f"Cannot tell which column of {source} holds the {' and which the '.join(roles)}. Its columns are: "
         f"{show_all(names)}. Name {'them' if len(roles) > 1 else 'it'} with {' and '.join(f'--{r}' for r in roles)}, "
-        f"or in Python with {call}."
+        f"or in Python with {call}.{apart if request.labelled and 'text' in roles else ''}"
     )

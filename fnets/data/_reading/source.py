@@ -197,6 +197,8 @@ def plain(cell: Any) -> Any:
     for method in ("tolist", "to_list", "as_py"):
         if hasattr(cell, method):
             return plain(getattr(cell, method)())
+    if hasattr(cell, "columns"):
+        raise BadCell("is a whole table. For frames, call .to_numpy() on each, with the columns in one order")
     raise BadCell(f"is {show(cell)}, of type {type(cell).__name__}. Give a string, or a list of them")
 
 
