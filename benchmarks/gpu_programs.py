@@ -4,6 +4,7 @@
     python benchmarks/gpu_programs.py [NAME ...]
 
 No GPU is needed, and nothing runs on one. Each row is a training step, or a stored program at its smallest size.
+It takes about a quarter of an hour, most of it for MiniLM.
 """
 
 import os
@@ -31,6 +32,7 @@ from fnets._engine import Replicas
 from fnets.ops import tuned_for
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+STORED = "MiniLM, stored, one question"  # Its program is for a GPU alone, so a CPU cannot count its collisions.
 H100 = {
     "threads_per_block_limit": 1024,
     "threads_per_warp": 32,
@@ -159,7 +161,7 @@ def actions(folder):
         "Seq2Seq": lambda: step(models.Seq2Seq, [(f"w{n} w{n // 2}", f"w{n % 7}") for n in range(64)], task="generate"),
         "MiniLM, mixed precision": encoder,
         "MiniLM, mixed precision, fused": lambda: encoder(fused_attention=True),
-        "MiniLM, stored, one question": stored,
+        STORED: stored,
     }
 
 
@@ -170,8 +172,9 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         for name, prepare in actions(folder).items():
             if name in sys.argv[1:] or not sys.argv[1:]:
-                program = first_program(prepare())
-                piled = collisions(*program)
+                action = prepare()  # It keeps the model alive, without which the program cannot be traced.
+                program = first_program(action)
+                piled = "" if name == STORED else collisions(*program)
                 rows.append([name, *counts(lowered_for_h100(*program)), piled])
                 print(rows[-1], flush=True)
     if not sys.argv[1:]:
