@@ -127,19 +127,10 @@ def scoring(options):
 
 def tables(options):
     """The same words, spread over tables of two sizes."""
-    corpus, rows = (
-        prepared(options.data / "imdb", 0)[0].sample(128 * 48),
-        [
-            [
-                "devices",
-                "200,000 rows",
-                "2,000,000 rows",
-                "ratio",
-                "peak memory with those, MB",
-                "ratio to table and state",
-            ]
-        ],
-    )
+    corpus = prepared(options.data / "imdb", 0)[0].sample(128 * 48)
+    rows = [
+        ["devices", "200,000 rows", "2,000,000 rows", "ratio", "peak memory with those, MB", "ratio to table and state"]
+    ]
     spreads = {
         n: dataclasses.replace(corpus, sequences=[ids * n for ids in corpus.sequences], vocab_size=200_000 * n)
         for n in (1, 10)
@@ -148,7 +139,8 @@ def tables(options):
         results = race(
             "bow", {n: ("fnets", one, 128, {"devices": devices}) for n, one in spreads.items()}, options.rounds
         )
-        peak, held = results[10]["megabytes"], devices * 2 * spreads[10].vocab_size * 128 * 4 / 2**20  # With Adagrad.
+        alone = race("bow", {10: ("fnets", spreads[10], 128, {"devices": devices, "in_one_go": True})}, 1)
+        peak, held = alone[10]["megabytes"], devices * 2 * spreads[10].vocab_size * 128 * 4 / 2**20  # With Adagrad.
         ratios = f"{results[10]['ms'] / results[1]['ms']:.2f}", f"{peak:,.0f}", f"{peak / held:.2f}"
         rows.append([devices, *map(spread, results.values()), *ratios])
     publish("tables", rows)

@@ -66,11 +66,8 @@ options |= {"batch_size": job.batch_size, "valid_fraction": 0, "progress": False
 
 if job.scoring:
     score(fnets.fit(module, data[:16], epochs=1, **options | {"batch_size": 16}))
-fnets.fit(
-    module,
-    data,
-    epochs=len(job.orders),
-    devices=job.options.get("devices"),
-    on_epoch=lambda model: report(model.history[-1]["seconds"]),
-    **options,
-)
+options |= {"epochs": len(job.orders), "devices": job.options.get("devices")}
+if job.options.get("in_one_go"):  # To measure memory, since on_epoch gets a copy of the parameters.
+    for record in fnets.fit(module, data, **options).history:
+        report(record["seconds"])
+fnets.fit(module, data, on_epoch=lambda model: report(model.history[-1]["seconds"]), **options)

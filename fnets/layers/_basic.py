@@ -31,6 +31,7 @@ from fnets.ops import activate, padding_row
 
 Initializer = Callable[..., jax.Array]
 _MOST_DRAWN_AT_ONCE = 1 << 25
+_DRAWN_IN_A_BLOCK = 1 << 21
 glorot: Initializer = nn.initializers.glorot_uniform()
 
 
@@ -84,7 +85,7 @@ class Layer(nn.Module):
 def _glorot_in_blocks(key: jax.Array, shape: tuple[int, int], dtype: Any = jnp.float32) -> jax.Array:
     """Drawing a whole table at once takes four times its memory."""
     (rows, width), limit = shape, math.sqrt(6 / sum(shape))
-    size = min(max(_MOST_DRAWN_AT_ONCE // width, 1), rows)
+    size = min(max(_DRAWN_IN_A_BLOCK // width, 1), rows)
 
     def fill(number: jax.Array, table: jax.Array) -> jax.Array:
         block = jax.random.uniform(jax.random.fold_in(key, number), (size, width), dtype, -limit, limit)

@@ -128,9 +128,9 @@ def fit(
         plan, params = first_params(make_plan(request, resumed, places), request, resumed, places)
         batches, steps = plan.batches()
         trainer = _trainer(plan, steps, None if devices is None else places, platform)
-        state = trainer.init(params, seed=plan.settings.seed)
+        state = trainer._state_holding(params, plan.settings.seed)
         state._is_private = True
-        del params  # The state has its own copy.
+        del params  # So that the first step frees them.
         if saved and plan.examples.tokenizer:
             saved.files[TOKENIZER_FILE] = plan.examples.tokenizer.to_json().encode()
         if progress and not plan.passes and jax.process_index() == 0:

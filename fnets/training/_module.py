@@ -14,6 +14,7 @@ from fnets._core import (
     COMPILE_FULLY,
     COMPILE_QUICKLY,
     PathLike,
+    copy_to_host,
     describe,
     evaluate_module,
     fields_of,
@@ -108,12 +109,17 @@ def _initializer(module: Any, task: Task) -> Any:
     return initialize
 
 
+def _strongly_typed(x: jax.Array) -> jax.Array:
+    """What starts as a Python number has a weak type. An update takes that away, so the step would compile twice."""
+    return x.astype(x.dtype) if jax.typeof(x).weak_type else x
+
+
 def _initial_params(module: Any, task: Task, probe: Any, seed: int, **examples: Any) -> Any:
     """What the module's `initialize` gives, and random values for all that it leaves open. Only those are drawn."""
     initialize, key = _initializer(module, task), jax.random.key(seed)
     params = initialize.eval_shape(key, probe)
     if offers(module, "initialize"):
-        params = offer(module, "initialize", shapes=params, **examples)
+        params = copy_to_host(offer(module, "initialize", shapes=params, **examples))
         if params is None:
             raise TypeError(
                 "The model's method 'initialize' returned None. Return the parameters, shaped like 'shapes'."
@@ -123,7 +129,7 @@ def _initial_params(module: Any, task: Task, probe: Any, seed: int, **examples: 
 
         def draw(key: jax.Array, batch: dict[str, Any]) -> dict[str, Any]:
             drawn = named_leaves(initialize(key, batch))
-            return {name: drawn[name] for name in left}
+            return {name: _strongly_typed(drawn[name]) for name in left}
 
         few = sum(leaves[name].size for name in left) < _VALUES_WORTH_OPTIMISING
         leaves |= jit_quickly(draw, COMPILE_QUICKLY if few else COMPILE_FULLY)(key, probe)

@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from fnets._core import PathLike, describe, digest_of, fields_of, named_leaves, plain_json
+from fnets._core import PathLike, copy_to_host, describe, digest_of, fields_of, named_leaves, plain_json
 from fnets._engine import is_distributed
 from fnets.data import TOKENIZER_FILE, Columns, Tokenizer, fingerprint
 from fnets.inference import Model
@@ -155,11 +155,12 @@ def make_plan(request: Request, resumed: Resumed, places: list[Any]) -> Plan:
 
 
 def first_params(plan: Plan, request: Request, resumed: Resumed, places: list[Any]) -> tuple[Plan, Any]:
-    """The plan with the module's fields filled in, and the parameters to start from."""
+    """The plan with the module's fields filled in, and parameters to start from, which a step may overwrite."""
     if request.start_from is None:
         module, params = start_module(plan.module, plan.examples, plan.settings.seed, request.vectors, resumed.params)
     else:
         module, params = continue_module(plan.module, plan.examples, request.start_from, grows=resumed.adapts)
+        params = copy_to_host(params)
     solves, replaces = request.start_from is None and resumed.is_new, plan.passes is None and resumed.adapts
     params, examples = start_head(module, params, plan.examples, places, solves=solves, replaces=replaces)
     return dataclasses.replace(plan, module=module, examples=examples), params

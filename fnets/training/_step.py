@@ -112,7 +112,7 @@ class State:
     """
 
     def __init__(self, carry: Carry, replicas: Replicas | None, step: int, history: list[dict[str, Any]]) -> None:
-        """Without `replicas`, the arrays are on the host, and no step will overwrite them."""
+        """Without `replicas`, the arrays are not on the run's devices yet, and a step copies them."""
         self._carry: Carry | None = carry
         self._replicas, self.step, self.history = replicas, step, history
         self._lent: list[tuple[int, weakref.ref[jax.Array]]] = []

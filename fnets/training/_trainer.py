@@ -120,8 +120,14 @@ class Trainer:
 
         Arrays of floats are trained. `seed` fixes the order of the examples and the random keys.
         """
+        state = self._state_holding(params, seed)
+        state._carry = state._arrays._replace(params=copy_to_host(state._arrays.params))
+        return state
+
+    def _state_holding(self, params: Any, seed: int) -> State:
+        """`init`, with these very arrays and no copy of them."""
         check_seed(seed)
-        params = copy_to_host(check_params(hide_static(params)))
+        params = check_params(hide_static(params))
         if not any(map(is_float, jax.tree.leaves(params))):
             raise ValueError("There are no arrays of floats among the parameters, so there is nothing to train.")
         trainable_part(self._recipe.objective, params)

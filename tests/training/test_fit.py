@@ -1,5 +1,7 @@
+import dataclasses
 import inspect
 import threading
+import tracemalloc
 
 import flax.linen as nn
 import jax
@@ -14,6 +16,7 @@ from fnets.data._reading.read import records_of
 from fnets.training import Batches, _examples
 from fnets.training._examples import hold_out
 from fnets.training._settings import Settings, merge_settings
+from fnets.training._step import Stepper
 from tests.training.tiny import Net, assert_same_weights, examples, fit
 
 TAGGED = [(["Ann", "sang"], ["B-PER", "O"]), (["sang"], ["O"])]
@@ -287,6 +290,41 @@ def test_initialize_gets_what_it_names_and_what_it_leaves_open_is_drawn():
         fit(type("Forgetful", (Net,), {"initialize": lambda self: None})())
     unset = fit(type("Unset", (Started,), {"initialize": None})(), optimizer=optax.sgd(0.0), epochs=1).params
     assert np.array_equal(unset["embed"]["w"], plain["embed"]["w"])
+
+
+def test_the_arrays_that_a_run_starts_from_stay_valid(trained):
+    held = jax.tree.map(jnp.array, trained.params)
+    fit(start_from=dataclasses.replace(trained, params=held))
+    fit(type("Given", (Net,), {"initialize": lambda self: held})())
+    jax.tree.map(np.testing.assert_array_equal, held, trained.params)
+
+
+def test_a_drawn_table_is_not_copied_to_the_host():
+    tracemalloc.start()
+    try:
+        table = fit(Net(embedding=512), [([0, 29_999], "neg"), ([1], "pos")], epochs=1).params["embed"]["w"]
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert table.shape == (30_000, 512) and peak < table.nbytes / 2
+
+
+class Scaled(Net):
+    @nn.compact
+    def __call__(self, words):
+        return super().__call__(words) * self.param("scale", lambda key: 1.0)
+
+
+def test_a_parameter_that_starts_as_a_python_number_is_an_ordinary_array(monkeypatch):
+    starts, start = [], Stepper.start
+
+    def noting(self, carry, *arguments, **options):
+        starts.append(jax.typeof(carry.params["scale"]))
+        return start(self, carry, *arguments, **options)
+
+    monkeypatch.setattr(Stepper, "start", noting)
+    assert fit(Scaled(), epochs=1).params["scale"] != 1
+    assert {(one.dtype.name, one.weak_type) for one in starts} == {("float32", False)}
 
 
 class Unpooled(Net):
