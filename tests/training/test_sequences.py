@@ -55,7 +55,9 @@ def test_it_learns_and_an_answer_is_its_own(speller):
     for own, alone in zip(found[1:], speller.n_best(given[::-1] + ["b"] * 3)[-4::-1], strict=True):
         assert [text for text, _ in own] == [text for text, _ in alone]
         assert_close([score for _, score in own], [score for _, score in alone])
-    assert speller.predict([]) == [] and set(speller.predict(["aßa"])[0].split()) <= set(speller.task_spec.tokens)
+    assert speller.predict([]) == []
+    with pytest.warns(UserWarning, match="characters are unknown to the model"):
+        assert set(speller.predict(["aßa"])[0].split()) <= set(speller.task_spec.tokens)
 
 
 def test_a_source_past_the_limit_is_an_error():
