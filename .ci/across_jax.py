@@ -80,7 +80,7 @@ def newer_python():
     for python in filter(None, [sys.executable, *map(shutil.which, names), *installed]):
         said = subprocess.run([python, "--version"], capture_output=True, text=True).stdout
         if version := re.fullmatch(r"Python (\d+)\.(\d+)\.\d+\s*", said):
-            found[int(version[1]), int(version[2])] = python
+            found.setdefault((int(version[1]), int(version[2])), python)
     return found[max(found)] if max(found, default=()) >= PYTHON_FOR_THE_NEWEST else None
 
 
