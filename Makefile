@@ -19,7 +19,7 @@ test-stock: $(VENV)/.installed-dev
 	FNETS_TEST_COMPILER=stock $(BIN)/pytest -q -n 2 --dist worksteal $(KERNEL_TESTS)
 
 test-newest: $(VENV)/.installed-dev
-	$(BIN)/python .ci/newest_jax.py
+	$(BIN)/python .ci/newest_jax.py $(KERNEL_TESTS)
 
 # With an NVIDIA GPU, this installs JAX's plugin for it. Without one it runs small, on the CPU.
 gpu: $(VENV)/.installed-dev

@@ -1,5 +1,9 @@
-"""Run the whole suite under the newest JAX, which is what Python 3.12 and later install."""
+"""Run the whole suite under the newest JAX, which is what Python 3.12 and later install.
 
+The tests that the arguments name run under the compiler that users get, and the others under the quick settings.
+"""
+
+import os
 import subprocess
 import sys
 import tempfile
@@ -13,4 +17,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         python = make_environment(Path(folder, "newest"), python, "--editable", f"{ROOT}[dev]")
         subprocess.run([python, "-c", "import jax; print('JAX', jax.__version__)"], check=True)
-        sys.exit(subprocess.run([python, "-m", "pytest", "-q", "-n", "2", "--dist", "worksteal"], cwd=ROOT).returncode)
+        pytest, kernels = [python, "-m", "pytest", "-q", "-n", "2", "--dist", "worksteal"], sys.argv[1:]
+        stock = subprocess.run([*pytest, *kernels], cwd=ROOT, env=os.environ | {"FNETS_TEST_COMPILER": "stock"})
+        quick = subprocess.run([*pytest, *(f"--ignore={path}" for path in kernels)], cwd=ROOT)
+        sys.exit(stock.returncode or quick.returncode)

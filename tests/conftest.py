@@ -1,7 +1,7 @@
 """Every test runs on four CPU devices, with no implicit change of rank or dtype.
 
 Compiling is most of the tests' time, so by default they and the processes that they start use the settings that compile
-quickest. FNETS_TEST_COMPILER=stock turns all of those off, which gives the compiler that users get.
+quickest. FNETS_TEST_COMPILER=stock turns those off, which gives the machine code that users get.
 """
 
 import gc
@@ -15,15 +15,13 @@ from jax.experimental.compilation_cache import compilation_cache
 from fnets._core import forget_compilations
 from tests.support import STOCK_COMPILER
 
-QUICK_FLAGS = [
-    "--xla_backend_optimization_level=0",
-    "--xla_llvm_disable_expensive_passes=true",
-    "--xla_cpu_parallel_codegen_split_count=1",
-]
+ONE_THREAD = "--xla_cpu_parallel_codegen_split_count=1"  # The workers already keep every core busy.
+QUICK_FLAGS = ["--xla_backend_optimization_level=0", "--xla_llvm_disable_expensive_passes=true"]
 if jax.__version_info__ < (0, 11):  # Later versions have only the new code generator.
     QUICK_FLAGS.append("--xla_cpu_use_fusion_emitters=false")
-if not STOCK_COMPILER:
-    os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *QUICK_FLAGS])
+os.environ["XLA_FLAGS"] = " ".join(
+    [os.environ.get("XLA_FLAGS", ""), ONE_THREAD, *([] if STOCK_COMPILER else QUICK_FLAGS)]
+)
 gc.set_threshold(100_000, 20, 100)  # Tracing makes many small objects, and little garbage.
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
