@@ -10,7 +10,7 @@ import pytest
 
 import fnets
 from fnets import Ragged, models
-from fnets.inference._artifacts import _follow, _recipe_of
+from fnets.inference._recipes import follow_recipe, recipe_of
 from fnets.models._pretrained.files import ModelFiles
 from fnets.models._pretrained.windows import by_word, cover
 from fnets.models._tcn import shape_and_level
@@ -43,7 +43,7 @@ def test_a_word_with_no_pieces_gets_zeros():
 
 def test_an_encoders_tuples_survive_json():
     encoder = ENCODER.clone(prompt_ids=(5, 6), window=2, window_layers=[0])
-    again = _follow(json.loads(json.dumps(_recipe_of(encoder))))
+    again = follow_recipe(json.loads(json.dumps(recipe_of(encoder))))
     assert again == encoder and (again.prompt_ids, again.window_layers) == ((5, 6), (0,))
 
 

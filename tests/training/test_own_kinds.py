@@ -16,7 +16,7 @@ from fnets import Model, Ragged, _cli, inputs, layers, ops, tasks
 from fnets._cli import commands
 from fnets._core import pack_arrays, real_arrays
 from fnets._engine import Deferred
-from fnets.inference import _artifacts, _storable
+from fnets.inference import _probe, _storable
 from tests.training.tiny import Net, fit
 
 DATA = [("a" * n + "b" * (n % 4), str(10 + n - 2 * (n % 4))) for n in range(12)] * 10
@@ -209,9 +209,9 @@ def test_own_metrics_are_reported_under_any_name_and_choose_an_epoch():
 def test_only_a_search_is_forgiven_a_whole_answer_of_the_probe():
     expected, found = (Ragged.from_sequences([[1] * 5, [], [tag] * 11, [1]]) for tag in (1, 0))
     probe = pack_arrays({f"answer.{name}": x for name, x in real_arrays(expected).items()})
-    artifact = SimpleNamespace(parts={_artifacts._PROBE: probe}, signature=SimpleNamespace(inputs=[]))
+    artifact = SimpleNamespace(parts={_probe.PROBE_FILE: probe}, signature=SimpleNamespace(inputs=[]))
     for task, agrees in ((tasks.Tag("ab"), False), (tasks.Transcribe("ab"), True)):
-        difference = _artifacts._probe_difference(artifact, task, lambda *_: found, None, _artifacts.COARSE_TOLERANCE)
+        difference = _probe.probe_difference(artifact, task, lambda *_: found, None, _probe.COARSE_TOLERANCE)
         assert (difference is None) == agrees
 
 

@@ -12,7 +12,7 @@ from fnets import Ragged, _cli, models, tasks
 from fnets._cli import commands
 from fnets._core import real_arrays
 from fnets.data import Tokenizer
-from fnets.inference._artifacts import _most_examples_agree
+from fnets.inference._probe import _most_examples_agree
 from tests.export.specimens import MODULES, texts, untrained
 from tests.support import assert_close
 from tests.training.tiny import assert_same_weights

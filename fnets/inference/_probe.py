@@ -1,0 +1,94 @@
+"""The probe: a synthetic batch and a model's answers to it, to which an artifact's program is held."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from fnets._core import (
+    COARSE_TOLERANCE,
+    Nesting,
+    Ragged,
+    first_difference,
+    is_float,
+    is_ragged,
+    pack_arrays,
+    real_arrays,
+    unpack_arrays,
+)
+from fnets._engine import MIXES_EXAMPLES, FixedBuckets, Predictor, Resident, count_examples, take
+from fnets._export import Artifact
+from fnets.inference._model import Model, probes_of
+from fnets.inference._storable import check_decoding
+from fnets.tasks import Generate, Task, Transcribe
+
+PROBE_FILE = "probe.safetensors"
+_MOST_FLIPPED_ANSWERS = 0.1  # The share of a probe's whole numbers, such as tags, that coarse rounding may change.
+
+
+def port_names(model: Model) -> list[str]:
+    """The inputs' names, or numbers for them if any is no identifier, since symbolic sizes are named after them."""
+    are_plain = all(name.isascii() and name.isidentifier() and name != "answer" for name in model.inputs)
+    return list(model.inputs) if are_plain else [f"input{number}" for number in range(len(model.inputs))]
+
+
+def buckets_of(artifact: Artifact) -> FixedBuckets:
+    ports = artifact.signature.inputs
+    sizes = (ports[0].sequences, next((port.capacity for port in ports if port.form != "dense"), None))
+    return FixedBuckets(*(size if isinstance(size, int) else None for size in sizes))
+
+
+def record_probe(model: Model, predictor: Predictor) -> tuple[tuple[Any, ...], bytes]:
+    """The first synthetic batch that the model takes, and that batch with its answers."""
+    probes = probes_of(model)
+    for probe in probes:
+        try:
+            answers = real_arrays(scores := predictor(model._weights, probe))
+            break
+        except ValueError:
+            if probe is probes[-1]:
+                raise
+    check_decoding(model.task_spec, scores)
+    if predictor.mixes_examples(model._weights, probe):
+        warnings.warn(MIXES_EXAMPLES, stacklevel=4)
+    inputs = real_arrays(dict(zip(port_names(model), probe, strict=True)))
+    return probe, pack_arrays(inputs | {f"answer.{name}": array for name, array in answers.items()})
+
+
+def _stored_value(stored: Mapping[str, np.ndarray], name: str, levels: int) -> Any:
+    if not levels:
+        return stored[name]
+    return Ragged(stored[f"{name}.values"], tuple(stored[f"{name}.offsets{level}"] for level in range(levels)))
+
+
+def _most_examples_agree(expected: dict[str, np.ndarray], answers: Any) -> bool:
+    """For answers that were searched for. Coarse rounding can tip one choice, and all that follows it then differs."""
+    found = Nesting(answers, "result").flatten(answers)
+    if set(real_arrays(answers)) != set(expected) or not any(is_ragged(x) and not is_float(x) for x in found.values()):
+        return False
+    wanted = {name: _stored_value(expected, name, x.levels if is_ragged(x) else 0) for name, x in found.items()}
+    pairs = ((take(wanted, one), take(found, one)) for one in np.arange(count_examples(found))[:, None])
+    agree = [not first_difference(real_arrays(a), real_arrays(b), COARSE_TOLERANCE) for a, b in pairs]
+    return 2 * sum(agree) > len(agree)
+
+
+def probe_difference(
+    artifact: Artifact, task: Task, predictor: Predictor, weights: Resident, tolerance: float
+) -> str | None:
+    """How the predictor's answers to the stored probe differ from those of the model that was saved."""
+    stored = unpack_arrays(artifact.parts[PROBE_FILE])
+    inputs = tuple(_stored_value(stored, port.name, port.levels) for port in artifact.signature.inputs)
+    expected = {name.removeprefix("answer."): array for name, array in stored.items() if name.startswith("answer.")}
+    found = real_arrays(answers := predictor(weights, inputs))
+    if (
+        tolerance == COARSE_TOLERANCE
+        and isinstance(task, Generate | Transcribe)
+        and _most_examples_agree(expected, answers)
+    ):
+        return None
+    for name, wanted in list(expected.items()) if tolerance == COARSE_TOLERANCE else ():
+        is_comparable = not is_float(wanted) and name in found and found[name].shape == wanted.shape
+        if is_comparable and np.count_nonzero(found[name] != wanted) <= _MOST_FLIPPED_ANSWERS * wanted.size:
+            del expected[name]
+    return first_difference(expected, found, tolerance)

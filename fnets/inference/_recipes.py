@@ -1,0 +1,58 @@
+"""A built-in module as JSON, from which `load` builds it again."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from fnets._core import plain_json, without_folders
+
+RECIPE_ERRORS = (ValueError, TypeError, LookupError, AttributeError)
+
+
+def _built_in(name: str) -> type | None:
+    from fnets import models
+
+    found = getattr(models, name) if name in models.__all__ else None
+    return found if isinstance(found, type) and dataclasses.is_dataclass(found) else None
+
+
+def _scalar(value: Any) -> Any:
+    if isinstance(value, Mapping):  # The sizes of several inputs.
+        return plain_json(value)
+    if isinstance(value, str | os.PathLike):
+        return without_folders(value)
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def recipe_of(module: Any) -> dict[str, Any] | None:
+    """JSON for a built-in module. None for a user's own, a subclass included, or if a field is no scalar."""
+    name = type(module).__name__
+    if (kind := _built_in(name)) is not type(module):
+        return None
+    fields = {
+        field.name: _scalar(getattr(module, field.name))
+        for field in dataclasses.fields(kind)
+        if field.name not in ("parent", "name")
+        and not (field.metadata.get("stored_if_set") and getattr(module, field.name) == field.default)
+    }
+    is_plain = all(isinstance(value, str | int | float | dict | tuple | None) for value in fields.values())
+    return {"class": name, "fields": fields} if is_plain else None
+
+
+def follow_recipe(recipe: dict[str, Any] | None) -> Any:
+    """The module again. Raises one of `RECIPE_ERRORS` if this fnets has no such class or field."""
+    if not recipe:
+        raise ValueError("its module is not one of fnets.models")
+    if (kind := _built_in(recipe["class"])) is None:
+        raise ValueError(f"this fnets has no model called {recipe['class']!r}")
+    return kind(**recipe["fields"])
+
+
+def rebuilt_module(recipe: dict[str, Any] | None) -> Any:
+    try:
+        return follow_recipe(recipe)
+    except RECIPE_ERRORS:  # The program can run without it.
+        return None

@@ -1,0 +1,148 @@
+"""Writing the artifact of a model: that of its function, with its inputs, its task and the record of its training."""
+
+import copyreg
+import dataclasses
+import io
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from fnets._core import PathLike, Weights, check_writable, describe, plain_json
+from fnets._engine import Predictor, Resident, get_places, local_places
+from fnets._export import PLATFORMS, PROGRAMS, WEIGHTS, Artifact, NotExportable, Port, Program, check_options
+from fnets.inference._loading import load
+from fnets.inference._model import Model, fields_for
+from fnets.inference._probe import PROBE_FILE, buckets_of, port_names, probe_difference, record_probe
+from fnets.inference._recipes import recipe_of
+from fnets.inference._storable import check_kinds, stored_options
+from fnets.inputs import NO_LIMITS, Ids, Text, reading_limits
+from fnets.tasks import Classify, Embed, Multilabel, Tag
+
+_SLOTS_IF_FIXED = 16
+_TASKS_OF_FORMAT_1 = (Classify, Multilabel, Tag, Embed)
+_OPTIONS_OF_FORMAT_1 = {"scheme", "width"}  # Its readers would ignore any other, and give other answers.
+
+
+def _fits_format_1(model: Model, recipe: Any, sizes: dict[str, Any], port: Port) -> bool:
+    if (
+        list(model.inputs) != [Text.default_name]
+        or port.form != "ids"
+        or type(model.task_spec) not in _TASKS_OF_FORMAT_1
+    ):
+        return False
+    if set(model.task_spec.options) - _OPTIONS_OF_FORMAT_1:
+        return False
+    own, limits = model.inputs[Text.default_name], reading_limits(recipe and model.module)
+    if own.files:
+        return type(own) is model.task_spec.input and own.options == NO_LIMITS | limits
+    return type(own) is Ids and own.options == Ids(sizes["vocab_size"], levels=port.levels, **limits).options
+
+
+def _describe(model: Model, artifact: Artifact) -> Artifact:
+    """The function's artifact with all that makes it a model's, in the oldest format that can hold it."""
+    recipe, task = recipe_of(model.module), model.task_spec
+    sizes = fields_for(model.inputs, task)
+    del sizes["per_token"]
+    sizes = plain_json({name: getattr(model.module, name, size) for name, size in sizes.items()})
+    about = {
+        "task": task.name,
+        "labels": model.labels,
+        "task_options": stored_options(task),
+        "columns": {"text": model.columns.text, "label": model.columns.label},
+        "module": recipe,
+        "sizes": sizes,
+        "settings": plain_json(model.settings),
+        "history": plain_json(model.history),
+        "best_epoch": model.best_epoch,
+    }
+    if _fits_format_1(model, recipe, sizes, artifact.signature.inputs[0]):
+        version, files = 1, model.inputs[Text.default_name].files
+        about["limits"] = plain_json(reading_limits(recipe and model.module))
+    else:
+        about["inputs"] = [
+            {"name": name, "kind": x.name, "options": stored_options(x)} for name, x in model.inputs.items()
+        ]
+        folders = zip(artifact.signature.inputs, model.inputs.values(), strict=True)
+        version, files = 2, {f"{port.name}/{file}": data for port, x in folders for file, data in x.files.items()}
+    return Artifact(artifact.source, artifact.manifest | {"model": about}, artifact.parts | files, version)
+
+
+def _export(model: Model, platforms: Sequence[str], capacity: int | None, path: PathLike) -> Artifact:
+    """The probe is answered on a CPU, whose float32 any other device can be held to."""
+    function, buckets = model._predictor().function, model._predictor().buckets
+    if isinstance(function, Program):
+        platforms = [platform for platform in platforms if platform in function.platforms]
+    cpu = local_places(get_places(platform="cpu"))[:1]
+    probe, answers = record_probe(model, Predictor(function, cpu, buckets, quickly=True))
+
+    def export(sequences: int | str) -> Artifact:
+        examples = zip(port_names(model), probe, strict=True)
+        ports = [Port.like(name, x, [buckets.slots or sequences], buckets.tokens or capacity) for name, x in examples]
+        return Artifact.export(function, model._weights.tree, ports, platforms, path)
+
+    try:
+        artifact = export("batch")
+    except NotExportable:  # Python code that asks for len(words) needs a number.
+        try:
+            artifact = export(_SLOTS_IF_FIXED)
+        except NotExportable as error:
+            remedy = "If it needs to know the number of tokens, pass capacity=N, the most that a text may have."
+            raise ValueError(f"Cannot save the model. {error}. {'' if capacity else remedy}".strip()) from error
+    artifact.parts[PROBE_FILE], artifact.manifest["probe_platform"] = answers, "cpu"
+    return artifact
+
+
+def save(model: Model, path: PathLike, *, platforms: Sequence[str] = PLATFORMS, capacity: int | None = None) -> None:
+    """Write a trained model to one file, which `load` runs without the model's code.
+
+    The stored program is checked against the model in memory, and the file appears whole or not at all.
+
+    Args:
+        model: what `fit`, `load` or `Model.from_module` returned.
+        platforms: `["cpu"]` leaves the program for NVIDIA GPUs out.
+        capacity: the most tokens in a text. Only a module whose Python code needs the number of tokens needs it.
+    """
+    if isinstance(model, str | os.PathLike):
+        raise TypeError("save takes the model first and the path second. Swap them: fnets.save(model, path).")
+    if not isinstance(model, Model):
+        raise TypeError(
+            f"save takes what fit or load returns and then a path, but got {describe(model)} first. For a module "
+            "with its parameters, use Model.from_module or fnets.export.save_function. For an estimator of "
+            "fnets.sklearn, pass estimator.model_."
+        )
+    platforms = check_options(platforms, capacity)
+    check_writable(path)
+    check_kinds(model.task_spec, model.inputs)
+    artifact = _describe(model, _export(model, platforms, capacity, path))
+
+    def compare(program: Program) -> str | None:
+        own = artifact.places("cpu" if model._predictor().place.platform == "cpu" else None)[0]
+        for place in dict.fromkeys([artifact.places("cpu")[0], own]):
+            stored, weights = Predictor(program, [place], buckets_of(artifact), quickly=True), artifact.weights()
+            if difference := probe_difference(
+                artifact, model.task_spec, stored, Resident(weights), artifact.tolerance(place)
+            ):
+                return difference
+        return None
+
+    remedy = "A model must be a pure function of its parameters and one sequence, whatever the sizes of the batch"
+    artifact.write(compare, remedy)
+
+
+def _pickled(model: Model) -> tuple[Any, ...]:
+    """A model's artifact is exported once for its weights, and a loaded model has its own, so nothing computes."""
+    check_kinds(model.task_spec, model.inputs)
+    held = model._weights
+    if held.artifact is None:
+        held.artifact = _export(model, list(PROGRAMS.values()), None, "the model")
+    artifact = dataclasses.replace(held.artifact, parts=held.artifact.parts | {WEIGHTS: Weights(held.tree).pack()[1]})
+    _describe(model, artifact).stream(file := io.BytesIO())
+    kinds = [type(model.task_spec), *map(type, model.inputs.values())]  # Unpickling them is what defines them.
+    return _unpickled, (kinds, file.getvalue())
+
+
+def _unpickled(_: list[type], data: bytes) -> Model:
+    return load(data)
+
+
+copyreg.pickle(Model, _pickled)
