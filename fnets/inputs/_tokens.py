@@ -183,10 +183,10 @@ class Text(_Tokens):
         return self.encode([""]).levels
 
     def _ids_of(self, values: Iterable[Any], first: int) -> Ragged:
-        texts = self._joined(values, first)
+        texts = self._as_texts(values, first)
         return self.tokenizer.encode(list(texts) if type(values) is list else texts)
 
-    def _joined(self, values: Iterable[Any], first: int) -> Iterator[Any]:
+    def _as_texts(self, values: Iterable[Any], first: int) -> Iterator[Any]:
         """The texts. Two strings with spaces in them are no list of words, and an encoder would misread them."""
         has_warned = False
         for number, value in enumerate(values, first):
