@@ -1,4 +1,4 @@
-"""Pretrained encoders beside Transformers on PyTorch: python benchmarks/encoders.py [agreement] [step] [embedding]"""
+"""Pretrained encoders beside Transformers on PyTorch: python benchmarks/encoders.py [step] [embedding] [agreement]"""
 
 import argparse
 import json
@@ -45,7 +45,7 @@ class Peer:
         raise RuntimeError("Transformers failed; its message is above.")
 
 
-def agreement(peer, reviews, options):
+def agreement(peer, reviews):
     """One batch of mixed lengths, from an empty text to one that is cut."""
     texts = [
         "",
@@ -108,8 +108,17 @@ def embedding(peer, reviews, options):
     return title, [(ours, theirs[best]) for ours, *theirs in times]
 
 
+def publish_times(results):
+    rows = [["MiniLM on IMDB, cut at 512 tokens", "fnets", "Transformers", "speed-up (range)"]]
+    for title, times in results:
+        (ours, theirs), ratios = np.median(times, 0), [b / a for a, b in times]
+        speed_up = f"{theirs / ours:.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        rows.append([title, f"{ours:.2f} s", f"{theirs:.2f} s", speed_up])
+    publish("encoders", rows)
+
+
 def main():
-    parts = {part.__name__: part for part in (agreement, step, embedding)}
+    parts = ("step", "embedding", "agreement")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)} (default: all)")
     parser.add_argument("--rounds", type=int, default=3)
@@ -128,14 +137,11 @@ def main():
     command, pipes = [python, HERE / "contenders" / "with_transformers.py"], subprocess.PIPE
     with subprocess.Popen(command, stdin=pipes, stdout=pipes, text=True, env=os.environ | ALLOCATOR) as process:
         peer = Peer(process, time.process_time if options.cpu_time else time.perf_counter)
-        results = [parts[name](peer, reviews, options) for name in options.parts or parts]
-    rows = [["MiniLM on IMDB, cut at 512 tokens", "fnets", "Transformers", "speed-up (range)"]]
-    for title, times in filter(None, results):
-        (ours, theirs), ratios = np.median(times, 0), [b / a for a, b in times]
-        speed_up = f"{theirs / ours:.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        rows.append([title, f"{ours:.2f} s", f"{theirs:.2f} s", speed_up])
-    if rows[1:]:
-        publish("encoders", rows)
+        wanted = options.parts or parts
+        if timed := [part for part in (step, embedding) if part.__name__ in wanted]:
+            publish_times([part(peer, reviews, options) for part in timed])
+        if "agreement" in wanted:  # Last, since it ends the run if it fails.
+            agreement(peer, reviews)
 
 
 if __name__ == "__main__":
