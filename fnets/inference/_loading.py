@@ -68,17 +68,20 @@ def _columns(stored: dict[str, Any]) -> Columns:
     return Columns(tuple(text), tuple(label) if isinstance(label, list) else label)
 
 
+def _check_answers(artifact: Artifact, task: Task, trial: Predictor, weights: Resident, tolerance: float) -> None:
+    if difference := probe_difference(artifact, task, trial, weights, tolerance):
+        raise ValueError(f"it gives other answers than the model gave: {difference}")
+
+
 def _module_predictor(artifact: Artifact, model: Model, weights: Resident, places: list[Any]) -> Predictor:
     """The predictor of the module's code. Raises ValueError unless that answers as the saved model did."""
     function = module_function(model.module, model.task_spec, list(model.inputs))
     tolerance = artifact.tolerance(places[0]) if "probe_platform" in artifact.manifest else COARSE_TOLERANCE
     try:
         trial = Predictor(function, places[:1], FixedBuckets(), quickly=True)
-        difference = probe_difference(artifact, model.task_spec, trial, weights, tolerance)
+        _check_answers(artifact, model.task_spec, trial, weights, tolerance)
     except Exception as error:  # The module's code may have changed in any way.
         raise ValueError(first_line(error)) from error
-    if difference:
-        raise ValueError(f"it gives other answers than the model gave: {difference}")
     return Predictor(function, places, FixedBuckets())
 
 
@@ -88,8 +91,7 @@ def _stored_predictor(artifact: Artifact, model: Model, weights: Resident, place
     def try_out(program: Program) -> None:
         # The probe may have been answered on any device, and a program that JAX misreads is far off.
         trial = Predictor(program, places[:1], buckets_of(artifact), quickly=True)
-        if difference := probe_difference(artifact, model.task_spec, trial, weights, COARSE_TOLERANCE):
-            raise ValueError(f"it gives other answers than the model gave: {difference}")
+        _check_answers(artifact, model.task_spec, trial, weights, COARSE_TOLERANCE)
 
     program, trouble = artifact.open_program(places[0].platform, try_out)
     if program is not None:
