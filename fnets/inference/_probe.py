@@ -21,7 +21,7 @@ from fnets._engine import MIXES_EXAMPLES, FixedBuckets, Predictor, Resident, cou
 from fnets._export import Artifact
 from fnets.inference._model import Model, probes_of
 from fnets.inference._storable import check_decoding
-from fnets.tasks import Generate, Task, Transcribe
+from fnets.tasks import Task
 
 PROBE_FILE = "probe.safetensors"
 _MOST_FLIPPED_ANSWERS = 0.1  # The share of a probe's whole numbers, such as tags, that coarse rounding may change.
@@ -73,6 +73,12 @@ def _most_examples_agree(expected: dict[str, np.ndarray], answers: Any) -> bool:
     return 2 * sum(agree) > len(agree)
 
 
+def _few_answers_flipped(wanted: np.ndarray, found: np.ndarray | None) -> bool:
+    if is_float(wanted) or found is None or found.shape != wanted.shape:
+        return False
+    return bool(np.count_nonzero(found != wanted) <= _MOST_FLIPPED_ANSWERS * wanted.size)
+
+
 def probe_difference(
     artifact: Artifact, task: Task, predictor: Predictor, weights: Resident, tolerance: float
 ) -> str | None:
@@ -81,14 +87,8 @@ def probe_difference(
     inputs = tuple(_stored_value(stored, port.name, port.levels) for port in artifact.signature.inputs)
     expected = {name.removeprefix("answer."): array for name, array in stored.items() if name.startswith("answer.")}
     found = real_arrays(answers := predictor(weights, inputs))
-    if (
-        tolerance == COARSE_TOLERANCE
-        and isinstance(task, Generate | Transcribe)
-        and _most_examples_agree(expected, answers)
-    ):
-        return None
-    for name, wanted in list(expected.items()) if tolerance == COARSE_TOLERANCE else ():
-        is_comparable = not is_float(wanted) and name in found and found[name].shape == wanted.shape
-        if is_comparable and np.count_nonzero(found[name] != wanted) <= _MOST_FLIPPED_ANSWERS * wanted.size:
-            del expected[name]
+    if tolerance == COARSE_TOLERANCE:
+        if task.searches and _most_examples_agree(expected, answers):
+            return None
+        expected = {name: x for name, x in expected.items() if not _few_answers_flipped(x, found.get(name))}
     return first_difference(expected, found, tolerance)

@@ -43,6 +43,8 @@ class Task:
         per_token: whether it answers for each token, which `fit` puts into a module's field of that name.
         compares: whether an example's inputs are of one kind, and each goes through the module alone, as in "match".
             `loss` and `report` then get `[examples, inputs, ...]`, and the model takes single values.
+        searches: whether its answers are found by a chain of choices, so that coarse rounding can change a whole one.
+            An artifact's check then forgives that in a few examples.
         labels: the names of its labels, if it has any.
     """
 
@@ -52,6 +54,7 @@ class Task:
     default_model: ClassVar[str] = "ngram"
     per_token: ClassVar[bool] = False
     compares: ClassVar[bool] = False
+    searches: ClassVar[bool] = False
     labels: Sequence[str] = ()
 
     def __init_subclass__(cls) -> None:
