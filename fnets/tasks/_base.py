@@ -44,7 +44,7 @@ class Task:
         compares: whether an example's inputs are of one kind, and each goes through the module alone, as in "match".
             `loss` and `report` then get `[examples, inputs, ...]`, and the model takes single values.
         searches: whether its answers are found by a chain of choices, so that coarse rounding can change a whole one.
-            An artifact's check then forgives that in a few examples.
+            Where rounding is coarse, an artifact's check of a Ragged of ids then needs only most examples to agree.
         labels: the names of its labels, if it has any.
     """
 
