@@ -211,8 +211,13 @@ def test_only_a_search_is_forgiven_a_whole_answer_of_the_probe():
     probe = pack_arrays({f"answer.{name}": x for name, x in real_arrays(expected).items()})
     artifact = SimpleNamespace(parts={_probe.PROBE_FILE: probe}, signature=SimpleNamespace(inputs=[]))
     own_search = type("OwnSearch", (tasks.Task,), {"searches": True})()
-    searches = (tasks.Transcribe("ab"), tasks.Generate("ab"), own_search)
-    for task, agrees in ((tasks.Tag("ab"), False), (tasks.Task(), False), *((task, True) for task in searches)):
+    for task, agrees in (
+        (tasks.Tag("ab"), False),
+        (tasks.Task(), False),
+        (tasks.Transcribe("ab"), True),
+        (tasks.Generate("ab"), True),
+        (own_search, True),
+    ):
         difference = _probe.probe_difference(artifact, task, lambda *_: found, None, _probe.COARSE_TOLERANCE)
         assert (difference is None) == agrees
 
