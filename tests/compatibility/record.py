@@ -7,7 +7,6 @@ CHECKOUT is a checkout of that release. Run this under the oldest JAX that the r
 
 import importlib
 import json
-import re
 import shutil
 import sys
 import tempfile
@@ -18,39 +17,54 @@ import numpy as np
 HERE = Path(__file__).resolve().parent
 
 
-def examples_of(checkout):
-    pages = [checkout / "README.md", *sorted(checkout.glob("docs/*.md"))]
-    found = {page.name: re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M) for page in pages}
-    return {name: "\n".join(blocks).splitlines() for name, blocks in found.items() if blocks}
+def keeping_a_checkpoint(folder, path):
+    """A hook that copies the checkpoint that is the newest when the second epoch ends."""
+
+    def keep(model_or_state):
+        if len(model_or_state.history) == 2:
+            shutil.copy(max(Path(folder).glob("run/*.checkpoint")), path)
+
+    return keep
 
 
 def record_run(fnets, runs, name, target):
-    """The finished model, and the checkpoint that was the newest when the second epoch ended."""
     with tempfile.TemporaryDirectory() as folder:
-
-        def keep_checkpoint(model):
-            if len(model.history) == 2:
-                shutil.copy(max(Path(folder).glob("run/*.checkpoint")), target / f"{name}.checkpoint")
-
-        model = runs.train(name, Path(folder), on_epoch=keep_checkpoint)
+        model = runs.train(name, Path(folder), on_epoch=keeping_a_checkpoint(folder, target / f"{name}.checkpoint"))
     fnets.save(model, target / f"{name}.fnets", platforms=["cpu"])
-    return {"answers": runs.answers(model), "losses": [epoch["loss"] for epoch in model.history]}
+    return {
+        "answers": runs.answers(model, name),
+        "losses": [epoch["loss"] for epoch in model.history],
+        "thresholds": model.thresholds,
+    }
+
+
+def record_trainer(runs, target):
+    with tempfile.TemporaryDirectory() as folder:
+        state = runs.train_a_loss(Path(folder), hooks=[keeping_a_checkpoint(folder, target / "trainer.checkpoint")])
+    return {name: array.tolist() for name, array in state.params.items()}
 
 
 def main(checkout):
-    sys.path.insert(0, str(checkout))
-    fnets, runs, surface = map(importlib.import_module, ("fnets", "runs", "surface"))
+    sys.path[:0] = [str(checkout), str(HERE.parent)]
+    fnets, runs, surface, manual = map(importlib.import_module, ("fnets", "runs", "surface", "manual"))
     target = HERE / fnets.__version__
     target.mkdir()
     results = {name: record_run(fnets, runs, name, target) for name in runs.RUNS}
     with tempfile.TemporaryDirectory() as folder:
         embedder = fnets.pretrained(runs.write_bert(Path(folder, "bert")))
     fnets.save(embedder, target / "embedder.fnets", platforms=["cpu"])
-    results["embedder"] = {"answers": runs.answers(embedder)}
+    results["embedder"] = {"answers": runs.answers(embedder, "embedder")}
     inputs = {"ids": fnets.Ragged.from_sequences([[1]]), "scale": np.ones(1, np.float32)}
     table = np.array([[1, 6], [5, 2], [3, 4]], np.float32)
     fnets.export.save_function(runs.function, {"table": table}, target / "function.fnets", inputs=inputs)
-    for name, content in (("results", results), ("surface", surface.surface()), ("examples", examples_of(checkout))):
+    examples = {page.name: manual.examples_in(page) for page in manual.pages_of(checkout)}
+    recorded = {
+        "results": results,
+        "trainer": record_trainer(runs, target),
+        "surface": surface.surface(),
+        "examples": {name: lines for name, lines in examples.items() if lines},
+    }
+    for name, content in recorded.items():
         (target / f"{name}.json").write_text(json.dumps(content, indent=1) + "\n")
 
 

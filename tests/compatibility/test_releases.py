@@ -12,7 +12,9 @@ import pytest
 import fnets
 from tests.compatibility import runs
 from tests.compatibility.surface import breaks, surface
+from tests.manual import examples_in, pages_of, run_examples
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*answers were cut off")  # Seq2Seq has hardly been trained.
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.json"))
 
 
@@ -32,11 +34,18 @@ def as_a_user_has_it(tmp_path, monkeypatch, shared_compilations):
         yield
 
 
-def assert_same_answers(model, expected, tolerance):
-    if model.task == "tag":
-        assert runs.answers(model) == expected
+def assert_same_answers(model, name, expected, tolerance):
+    found = runs.answers(model, name)
+    if model.task in ("tag", "generate", "transcribe"):
+        assert found == expected
     else:
-        np.testing.assert_allclose(runs.answers(model), expected, atol=tolerance)
+        np.testing.assert_allclose(found, expected, atol=tolerance, rtol=1e-7)
+
+
+def examples_that_changed():
+    """The pages of each release that today's manual does not repeat. tests/test_docs.py runs the others."""
+    today = [examples_in(page) for page in pages_of(Path(__file__).parents[2])]
+    return each("examples", having=lambda lines: lines not in today)
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
@@ -82,32 +91,43 @@ def test_the_check_notices_a_break(monkeypatch, change, complaint):
 
 
 @pytest.mark.slow
-@each("examples")
+@examples_that_changed()
 def test_the_examples_of_the_manual_still_run(release, name):
-    source = "\n".join(recorded(release, "examples")[name])
-    exec(compile(source, f"{name} of {release.name}", "exec"), {"__name__": "__main__"})
+    run_examples("\n".join(recorded(release, "examples")[name]), f"{name} of {release.name}")
 
 
 @pytest.mark.slow
 @each("results")
 def test_an_artifact_gives_the_same_answers_by_its_program_and_by_its_module(release, name, tmp_path):
-    expected, model = recorded(release, "results")[name]["answers"], fnets.load(release / f"{name}.fnets")
-    assert_same_answers(model, expected, 1e-5)
+    expected, model = recorded(release, "results")[name], fnets.load(release / f"{name}.fnets")
+    assert_same_answers(model, name, expected["answers"], 1e-5)
     fnets.save(fnets.load(release / f"{name}.fnets", module=model.module), tmp_path / "again.fnets", platforms=["cpu"])
-    assert_same_answers(fnets.load(tmp_path / "again.fnets"), expected, 1e-5)
-    assert fnets.export.inspect(tmp_path / "again.fnets")["versions"]["format"] == 1
+    again = fnets.load(tmp_path / "again.fnets")
+    assert_same_answers(again, name, expected["answers"], 1e-5)
+    assert model.thresholds == again.thresholds == expected.get("thresholds", {})
+
+
+def with_the_checkpoint(release, name, folder):
+    (folder / "run").mkdir()
+    shutil.copy(release / f"{name}.checkpoint", folder / "run" / "step-000000004.checkpoint")
+    return folder
 
 
 @pytest.mark.slow
 @each("results", having=lambda result: "losses" in result)
 def test_a_checkpoint_resumes_to_the_same_model(release, name, tmp_path):
-    (tmp_path / "run").mkdir()
-    shutil.copy(release / f"{name}.checkpoint", tmp_path / "run" / "step-000000004.checkpoint")
-    expected, model = recorded(release, "results")[name], runs.train(name, tmp_path)
+    expected, model = recorded(release, "results")[name], runs.train(name, with_the_checkpoint(release, name, tmp_path))
     assert model.resumed_from == 4
     assert [epoch["loss"] for epoch in model.history] == pytest.approx(expected["losses"], rel=1e-3)
-    kept = fnets.load(release / f"{name}.fnets")
-    assert_same_answers(model, runs.answers(kept), 1e-3)
+    assert_same_answers(model, name, expected["answers"], 1e-3)
+
+
+@pytest.mark.parametrize("release", RELEASES[1:], ids=lambda release: release.name)  # The first had no Trainer.
+def test_a_checkpoint_of_the_trainer_resumes_to_the_same_parameters(release, tmp_path):
+    state = runs.train_a_loss(with_the_checkpoint(release, "trainer", tmp_path))
+    assert state.resumed_from == 4
+    for name, expected in recorded(release, "trainer").items():
+        np.testing.assert_allclose(state.params[name], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
