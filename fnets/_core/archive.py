@@ -22,7 +22,7 @@ from fnets._core.files import PathLike, write_atomically
 
 T = TypeVar("T")
 
-CHECKPOINT_VERSION = 2
+CHECKPOINT_VERSION = 3
 MOST_PARTS = 256
 MOST_MANIFEST_BYTES = 64 << 20
 MOST_INFLATED_BYTES = 1 << 30  # Over all compressed parts. The others can be no larger than the file.

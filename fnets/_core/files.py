@@ -5,6 +5,7 @@ import errno
 import os
 import secrets
 import signal
+import stat
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -69,15 +70,37 @@ def _removed_on_sigterm(path: Path) -> Iterator[None]:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
+def _create_like(draft: Path, target: Path) -> BinaryIO:
+    """A new file that nobody can open who cannot open the target, if that exists."""
+    if not target.exists():
+        return open(draft, "xb")
+    status = target.stat()
+    mode = stat.S_IMODE(status.st_mode)
+    file = open(draft, "xb", opener=lambda path, flags: os.open(path, flags, 0o600))  # noqa: SIM115
+    if hasattr(os, "chown"):
+        with contextlib.suppress(OSError):  # Only root may give a file away.
+            os.chown(draft, status.st_uid, -1)
+        with contextlib.suppress(OSError):
+            os.chown(draft, -1, status.st_gid)
+    if draft.stat().st_gid != status.st_gid:
+        mode &= ~stat.S_IRWXG  # Those rights were for another group.
+    with contextlib.suppress(OSError):  # Some file systems have no modes.
+        draft.chmod(mode)
+    return file
+
+
 @contextlib.contextmanager
 def write_atomically(path: PathLike) -> Iterator[BinaryIO]:
-    """Give a binary file that takes the place of `path` (or of what it links to) if the block ends well."""
+    """Give a binary file that takes the place of `path` (or of what it links to) if the block ends well.
+
+    A file that is replaced keeps its mode and, as far as the user may set them, its owner and its group.
+    """
     check_writable(path)
     target = _target_of(path)
     draft = _draft_of(target)
     with _removed_on_sigterm(draft):
         try:
-            with open(draft, "wb") as file:
+            with _create_like(draft, target) as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())

@@ -39,7 +39,7 @@ from fnets._version import __version__
 
 T = TypeVar("T")
 
-KIND, NEWEST_VERSION = "artifact", 2
+KIND, NEWEST_VERSION = "artifact", 3
 WEIGHTS = "weights.safetensors"
 
 
@@ -63,7 +63,7 @@ class Artifact:
     source: PathLike | bytes
     manifest: dict[str, Any]
     parts: dict[str, bytes]
-    version: int = 1
+    version: int = NEWEST_VERSION
 
     @classmethod
     def read(cls, source: PathLike | bytes) -> "Artifact":

@@ -152,6 +152,8 @@ def write_stablehlo(
             for entry, port in zip(about.get("inputs", ()), signature.inputs, strict=False):
                 own = {name: data for name, data in artifact.parts.items() if name.startswith(f"{port.name}/")}
                 names = {name.partition("/")[2]: re.sub(r"[^\w.-]", ".", name) for name in own}
+                if len(signature.inputs) == 1 and TOKENIZER_FILE in names:
+                    names[TOKENIZER_FILE] = TOKENIZER_FILE
                 files |= dict(zip(names.values(), own.values(), strict=True))
                 convention.setdefault("encodings", []).append(entry | {"files": names})
     files["signature.json"] = json.dumps(convention, indent=1).encode()

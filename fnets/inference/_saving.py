@@ -10,37 +10,19 @@ from typing import Any
 from fnets._core import PathLike, Weights, check_writable, describe, plain_json
 from fnets._engine import Predictor, Resident, get_places, local_places
 from fnets._export import PLATFORMS, PROGRAMS, WEIGHTS, Artifact, NotExportable, Port, Program, check_options
+from fnets.data import TOKENIZER_FILE
 from fnets.inference._loading import load
 from fnets.inference._model import Model, fields_for
 from fnets.inference._probe import PROBE_FILE, buckets_of, port_names, probe_difference, record_probe
 from fnets.inference._recipes import recipe_of
 from fnets.inference._storable import check_kinds, stored_options
-from fnets.inputs import NO_LIMITS, Ids, Text, reading_limits
-from fnets.tasks import Classify, Embed, Multilabel, Tag
 
 _SLOTS_IF_FIXED = 16
-_TASKS_OF_FORMAT_1 = (Classify, Multilabel, Tag, Embed)
-_OPTIONS_OF_FORMAT_1 = {"scheme", "width"}  # Its readers would ignore any other, and give other answers.
-
-
-def _fits_format_1(model: Model, recipe: Any, sizes: dict[str, Any], port: Port) -> bool:
-    if (
-        list(model.inputs) != [Text.default_name]
-        or port.form != "ids"
-        or type(model.task_spec) not in _TASKS_OF_FORMAT_1
-    ):
-        return False
-    if set(model.task_spec.options) - _OPTIONS_OF_FORMAT_1:
-        return False
-    own, limits = model.inputs[Text.default_name], reading_limits(recipe and model.module)
-    if own.files:
-        return type(own) is model.task_spec.input and own.options == NO_LIMITS | limits
-    return type(own) is Ids and own.options == Ids(sizes["vocab_size"], levels=port.levels, **limits).options
 
 
 def _describe(model: Model, artifact: Artifact) -> Artifact:
-    """The function's artifact with all that makes it a model's, in the oldest format that can hold it."""
-    recipe, task = recipe_of(model.module), model.task_spec
+    """The function's artifact with all that makes it a model's."""
+    task = model.task_spec
     sizes = fields_for(model.inputs, task)
     del sizes["per_token"]
     sizes = plain_json({name: getattr(model.module, name, size) for name, size in sizes.items()})
@@ -49,22 +31,17 @@ def _describe(model: Model, artifact: Artifact) -> Artifact:
         "labels": model.labels,
         "task_options": stored_options(task),
         "columns": {"text": model.columns.text, "label": model.columns.label},
-        "module": recipe,
+        "module": recipe_of(model.module),
         "sizes": sizes,
         "settings": plain_json(model.settings),
         "history": plain_json(model.history),
         "best_epoch": model.best_epoch,
+        "inputs": [{"name": name, "kind": x.name, "options": stored_options(x)} for name, x in model.inputs.items()],
     }
-    if _fits_format_1(model, recipe, sizes, artifact.signature.inputs[0]):
-        version, files = 1, model.inputs[Text.default_name].files
-        about["limits"] = plain_json(reading_limits(recipe and model.module))
-    else:
-        about["inputs"] = [
-            {"name": name, "kind": x.name, "options": stored_options(x)} for name, x in model.inputs.items()
-        ]
-        folders = zip(artifact.signature.inputs, model.inputs.values(), strict=True)
-        version, files = 2, {f"{port.name}/{file}": data for port, x in folders for file, data in x.files.items()}
-    return Artifact(artifact.source, artifact.manifest | {"model": about}, artifact.parts | files, version)
+    parts = {name: data for name, data in artifact.parts.items() if name != TOKENIZER_FILE}  # That of format 1.
+    for port, one in zip(artifact.signature.inputs, model.inputs.values(), strict=True):
+        parts |= {f"{port.name}/{name}": data for name, data in one.files.items()}
+    return Artifact(artifact.source, artifact.manifest | {"model": about}, parts)
 
 
 def _export(model: Model, platforms: Sequence[str], capacity: int | None, path: PathLike) -> Artifact:
