@@ -15,6 +15,9 @@ Size = Any  # An int, or a symbolic dimension during export.
 T = TypeVar("T")
 
 _FEW_SEQUENCES = 32  # Comparing each row with so many offsets is one kernel, and as fast as a search.
+_MOST_MOVED = 1e-3  # The share of their spread by which a conversion may move floats.
+_NOISE = 1024  # A spread of so many roundings, in the array's own dtype, is left over from arithmetic.
+_SAMPLED_ROWS = 32
 
 
 def round_up(size: int, least: int = 8) -> int:
@@ -189,6 +192,86 @@ def describe(x: Any) -> str:
 def refuse_foreign(x: Any, what: str) -> None:
     if foreign := _foreign(x):
         raise TypeError(f"{what} is {describe(x)}, but fnets takes NumPy and JAX arrays. Convert it with {foreign[1]}.")
+
+
+def expect_exact(array: np.ndarray, dtype: Any, what: str) -> None:
+    """Raise ValueError if a conversion to `dtype` changes an integer, or moves floats by a thousandth of their spread.
+
+    The spread is the greatest value less the least, for each feature: an entry of the last axis. An array with one
+    axis or one row is a single feature. NaN and infinity are left out, and a constant feature always passes.
+    """
+    array = np.asarray(array)
+    dtype = np.dtype(dtype)
+    if array.size == 0 or array.dtype == dtype:
+        return
+    if array.dtype.kind == "c":
+        for part in (array.real, array.imag):
+            expect_exact(part, jnp.finfo(dtype).dtype, what)
+    elif array.dtype.kind in "iu" or (array.dtype.kind == "f" and dtype.kind in "iu"):
+        _expect_same_integers(array, dtype, what)
+    elif array.dtype.kind == "f" and jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < array.dtype.itemsize:
+        _expect_close_floats(array, dtype, what)
+
+
+def _expect_same_integers(array: np.ndarray, dtype: np.dtype, what: str) -> None:
+    if array.dtype.kind in "iu" and dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        changed = [n for n in (int(array.min()), int(array.max())) if not limits.min <= n <= limits.max]
+    else:
+        with np.errstate(all="ignore"):
+            changed = array[array.astype(dtype).astype(array.dtype) != array][:1].tolist()
+    if changed:
+        raise ValueError(
+            f"{what} holds {changed[0]}, which does not fit {dtype}. Renumber the values, or use a dtype that holds "
+            "them. JAX has 64-bit dtypes only with jax_enable_x64."
+        )
+
+
+def _features_at_risk(rows: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """The columns of `rows` that need a full look. A sample clears the others, since more rows only add spread."""
+    limits = jnp.finfo(dtype)
+    peak = max(np.fmax.reduce(rows, axis=None), -np.fmin.reduce(rows, axis=None))
+    if peak > float(limits.max) or peak * _MOST_MOVED < float(limits.tiny) or float(limits.eps) > _MOST_MOVED / 2:
+        return np.arange(rows.shape[1])
+    sample = rows[:: max(len(rows) // _SAMPLED_ROWS, 1)]
+    high = sample.max(0)
+    is_cleared = np.abs(high) * float(limits.eps) <= (high - sample.min(0)) * _MOST_MOVED
+    return np.flatnonzero(~is_cleared)
+
+
+@np.errstate(all="ignore")
+def _expect_close_floats(array: np.ndarray, dtype: np.dtype, what: str) -> None:
+    has_features = array.ndim > 1 and array.size > array.shape[-1]
+    rows = array.reshape(-1, array.shape[-1] if has_features else 1)
+    features = _features_at_risk(rows, dtype)
+    if features.size == 0:
+        return
+    columns = rows.T[features]
+    columns = np.where(np.isfinite(columns), columns, np.nan)
+    low = np.fmin.reduce(columns, axis=1)
+    high = np.fmax.reduce(columns, axis=1)
+    moved = np.fmax.reduce(np.abs(columns.astype(dtype).astype(array.dtype) - columns), axis=1)
+    noise = np.maximum(high, -low) * np.finfo(array.dtype).eps * _NOISE
+    is_lost = (moved > (high - low) * _MOST_MOVED) & (high - low > noise)
+    if not is_lost.any():
+        return
+
+    # Ordinary arrays have narrow features too, which are judged by the other features. A cosine or a probability stays
+    # close to 1, and among many features of two rows, some are close by chance.
+    finite = np.where(np.isfinite(rows), rows, np.nan)
+    spreads = np.fmax.reduce(finite, axis=0) - np.fmin.reduce(finite, axis=0)
+    whole_spread = np.nanmax(finite) - np.nanmin(finite)
+    is_lost &= moved > min(float(jnp.finfo(dtype).eps), whole_spread * _MOST_MOVED)
+    has_two_values = ~((columns > low[:, None]) & (columns < high[:, None])).any(1)
+    is_lost &= ~has_two_values | (moved > np.nanmedian(spreads) * _MOST_MOVED)
+    if is_lost.any():
+        first = is_lost.argmax()
+        place = f" in column {features[first]}" if rows.shape[1] > 1 else ""
+        raise ValueError(
+            f"{what} holds numbers from {low[first]} to {high[first]}{place}, which {dtype} would move by up to "
+            f"{moved[first]:.3g}. Subtract an offset or scale them first, or turn on jax_enable_x64. If those digits "
+            f"do not matter, cast the array to {dtype} yourself."
+        )
 
 
 def as_numbers(x: Any, what: str, dtype: Any = None) -> Any:

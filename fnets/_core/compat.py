@@ -9,7 +9,7 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -106,6 +106,19 @@ def backend_has_started() -> bool:
 def trace_state() -> object:
     """A value that is equal only within the same trace."""
     return jax.extend.core.get_opaque_trace_state()
+
+
+@functools.cache
+def _trace_context() -> Callable[[], Hashable]:
+    return importlib.import_module("jax._src.config").trace_context
+
+
+def tracing_settings() -> Hashable:
+    """The settings that change what a function traces to, such as x64, the precision of products and promotion.
+
+    They are those by which `jax.jit` keys its cache, and the default kind of random key, which it leaves out.
+    """
+    return _trace_context()(), jax.config.jax_default_prng_impl  # type: ignore[attr-defined]
 
 
 def inner_jaxprs(equation: Equation) -> list[Jaxpr]:
