@@ -128,7 +128,8 @@ class Model:
         if self.signature["task"] == "tag":
             return {"tags": [self.labels[number] for number in result[: offsets[0][1]]]}
         if self.signature["task"] == "regress":
-            return {"value": result[0].tolist()}
+            offset = np.reshape(self.signature["task_options"].get("offset", 0.0), -1)
+            return {"value": (result[0] + offset).reshape(result[0].shape).tolist()}
         if self.signature["task"] == "embed":
             return {"embedding": result[0].tolist()}
         probabilities = dict(zip(self.labels, result[0].tolist(), strict=True))

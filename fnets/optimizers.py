@@ -1,10 +1,10 @@
 """What optax lacks to take Fluid's steps. For everything else, SGD and momentum included, use optax.
 
-Each is an optax transformation whose state has the shapes of the parameters, so tables can be updated by rows.
+fnets updates only the used rows of an embedding with `adagrad` and `adam`, unless you give `sparse=False`.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -14,6 +14,15 @@ import optax
 from fnets._core import describe, matches, named_leaves, select, structure, sum_dtype
 
 __all__ = ["adagrad", "adam", "scale_by_name"]
+
+
+class ByRows(optax.GradientTransformationExtraArgs):
+    """An optimizer that fnets chose or offers, and that updates tables by rows unless the user says otherwise."""
+
+
+def by_rows(make: Callable[..., optax.GradientTransformation], **options: Any) -> Callable[[Any], ByRows]:
+    """For the recipes of fnets: a function from a learning rate to `make(rate, **options)`, as a `ByRows`."""
+    return lambda rate: ByRows(*optax.with_extra_args_support(make(rate, **options)))
 
 
 def scale_by_name(multipliers: Mapping[str, float]) -> optax.GradientTransformation:
@@ -76,7 +85,7 @@ def adagrad(
         squares = jax.tree.map(lambda a, g: a + g * g, state.sum_of_squares, grads)
         return _normalised(updates, grads, squares, epsilon), optax.ScaleByRssState(squares)
 
-    return optax.chain(optax.GradientTransformation(init, update), optax.scale_by_learning_rate(learning_rate))
+    return ByRows(*optax.chain(optax.GradientTransformation(init, update), optax.scale_by_learning_rate(learning_rate)))
 
 
 def adam(
@@ -104,4 +113,4 @@ def adam(
 
         return _normalised(updates, jax.tree.map(corrected, mu), nu, epsilon), optax.ScaleByAdamState(count, mu, nu)
 
-    return optax.chain(optax.GradientTransformation(init, update), optax.scale_by_learning_rate(learning_rate))
+    return ByRows(*optax.chain(optax.GradientTransformation(init, update), optax.scale_by_learning_rate(learning_rate)))

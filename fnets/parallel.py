@@ -5,7 +5,6 @@ give what one device gives, for any batch size, and no result has a device axis.
 """
 
 import functools
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -13,10 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fnets._core import Ragged, as_names, is_float, is_ragged, is_traced, named_leaves, structure, suggest
+from fnets._core import Jaxpr, Ragged, as_names, is_float, is_ragged, is_traced, named_leaves, structure, suggest
 from fnets._engine import (
-    MIXES_EXAMPLES,
     Differentiated,
+    Independence,
     LearnedBuckets,
     Objective,
     Replicas,
@@ -34,16 +33,15 @@ from fnets._engine import (
     explaining_failures,
     for_each_example,
     get_places,
-    has_batch_mates,
     is_rows,
     join,
     keep_memory,
     mean_gradients,
-    mixes_examples,
     on_host,
     refuse_narrowing,
-    sparse_obstacle,
-    trials,
+    trace_loss,
+    updates_rows,
+    when_traced,
     whole_batch,
 )
 
@@ -90,16 +88,14 @@ class Gradients:
         """One step of an optax optimizer, which returns the new parameters and state.
 
         Args:
-            sparse: update only the rows of an embedding that the batch used. SGD and Adagrad give what dense training
-                gives. Momentum, Adam and weight decay become lazy: an unused row stays as it is. By default this
-                is done unless the optimizer needs the whole table; True makes that an error.
+            sparse: update only the rows of an embedding that the batch used, which is faster. The optimizer then sees
+                those rows alone, and an unused row gets no momentum, decay or noise. By default this is done only
+                with the optimizers of `fnets.optimizers`; any other gives what it gives in Optax.
             donate: reuse the memory of `params` and `state`, which become invalid. It saves copying each table.
         """
-        tables = tuple(name for name, d in self._found.items() if is_rows(d) and sparse is not False)
-        obstacle = _obstacle(optimizer, self._tree, tuple(self._like.values()), tables) if tables else None
-        if sparse and obstacle:
-            raise ValueError(f"'{tables[0]}' cannot be updated row by row: {obstacle}. Leave sparse out.")
-        step, replicas = _stepper(optimizer, bool(tables) and not obstacle, donate), self._replicas
+        tables = tuple(name for name, d in self._found.items() if is_rows(d))
+        by_rows = _updates_rows(optimizer, self._tree, tuple(self._like.values()), tables, sparse)
+        step, replicas = _stepper(optimizer, by_rows, donate), self._replicas
         if replicas is None or replicas.count == 1 or is_traced(params, state):
             return step(params, state, self.loss, self._found)
         # Each device takes the step on its own copy, which the next call finds there.
@@ -142,36 +138,50 @@ def _stepper(optimizer: Any, sparse: bool, donate: bool) -> Callable[..., tuple[
 
 
 @functools.lru_cache(maxsize=16)
-def _obstacle(optimizer: Any, tree: Any, leaves: tuple[Any, ...], tables: tuple[str, ...]) -> str | None:
-    return sparse_obstacle(optimizer, tree.unflatten(leaves), tables)
+def _updates_rows(
+    optimizer: Any, tree: Any, leaves: tuple[Any, ...], tables: tuple[str, ...], sparse: bool | None
+) -> bool:
+    return updates_rows(optimizer, tree.unflatten(leaves), tables, sparse)
 
 
 class _OnBatches:
-    """Runs whole batches in learned shapes, and tries the first for examples that depend on each other."""
+    """Runs whole batches in learned shapes, and tries early batches for examples that depend on each other.
 
-    def __init__(self, runner: Runner) -> None:
-        self.replicas, self._runner, self._buckets = runner.replicas, runner, LearnedBuckets(runner.replicas)
-        self._is_tried, self._calls = False, 0
+    Args:
+        trace: `trace(shared, batch)` gives the function's jaxpr. With None, nothing is tried.
+    """
+
+    def __init__(self, runner: Runner, trace: Callable[[Any, Any], Jaxpr] | None) -> None:
+        self.replicas = runner.replicas
+        self._runner = runner
+        self._trace = trace
+        self._buckets = LearnedBuckets(runner.replicas, adds_examples=trace is not None)
+        self._independence: Independence | None = None
+        self._calls = 0
 
     def __call__(self, shared: Any, batch: Any) -> tuple[Any, Any]:
         """The common result on the devices, and the outputs on the host."""
-        shards, shared = self._buckets.split(on_host(batch)), self.replicas.replicate(shared)
-        self._calls += 1
-        start = functools.partial(self._runner.start, shared, calls=self._calls)
+        batch = on_host(batch)
+        shards = self._buckets.split(batch)
+        shared = self.replicas.replicate(shared)
+        if self._independence is None and self._trace is not None:
+            like = jax.eval_shape(lambda shared: shared, shared)
+            self._independence = Independence(functools.partial(when_traced, self._trace, like), batch)
+        start = functools.partial(self._runner.start, shared, calls=self._calls + 1)
         with explaining_failures():
             running = start(shards)
             running.raise_failure()
-            if not self._is_tried and has_batch_mates(shards) and running.program.may_be_tried:
-                self._is_tried = True
-                if mixes_examples(running, list(map(start, trials(shards)))):
-                    self._buckets.adds_examples = False
-                    warnings.warn(MIXES_EXAMPLES, stacklevel=3)
+            if self._independence is not None and self._independence.is_due(self._calls, shards):
+                self._independence.check(start, shards, running)
+            self._calls += 1
             return running.common, join(running.by_shard())
 
 
 class _GradientFunction:
-    def __init__(self, objective: Objective, replicas: Replicas | None) -> None:
-        self._objective, self._replicas = objective, replicas
+    def __init__(self, objective: Objective, replicas: Replicas | None, check_independence: bool) -> None:
+        self._objective = objective
+        self._replicas = replicas
+        self._checks_independence = check_independence
 
     @functools.cached_property
     def _run(self) -> _OnBatches:
@@ -183,7 +193,12 @@ class _GradientFunction:
             found = differentiate(self._objective, params, shard.batch, shard.examples, key)
             return ShardResult(self._sums(found), (found.losses, found.aux, found.inputs), found.checks, found.jaxpr)
 
-        return _OnBatches(Runner(gradients, replicas, finish=lambda shared, sums, _: self._means(shared[0], *sums)))
+        def trace(shared: Any, batch: Any) -> Jaxpr:
+            params, key = shared
+            return trace_loss(self._objective, params, batch, key).jaxpr.jaxpr
+
+        runner = Runner(gradients, replicas, finish=lambda shared, sums, _: self._means(shared[0], *sums))
+        return _OnBatches(runner, trace if self._checks_independence else None)
 
     @staticmethod
     def _sums(found: Differentiated) -> tuple[Sums, dict[str, jax.Array]]:
@@ -224,6 +239,7 @@ def backward(
     has_aux: bool = False,
     wrt: str | Iterable[str] = (),
     frozen: str | Iterable[str] = (),
+    check_independence: bool = True,
 ) -> Callable[..., Gradients]:
     """Turn `loss(params, batch)` into a compiled function of `(params, batch)` that returns the mean and its gradients.
 
@@ -235,6 +251,7 @@ def backward(
         has_aux: the function returns `(loss, aux)`, where `aux` is a pytree of values in the forms of a loss.
         wrt: members of the batch, and values marked with `ops.named`, whose gradients are wanted too.
         frozen: parameters that get no gradient, by name (`"fc1.w"`), layer (`"fc1"`) or pattern (`"*.b"`).
+        check_independence: refuse a loss in which an example's entry depends on its batch mates.
 
     >>> def loss(params, batch):
     ...     return batch["x"] @ params["w"]
@@ -242,7 +259,7 @@ def backward(
     >>> float(result.loss), result["w@GRAD"].tolist(), result["x@GRAD"].tolist()
     (6.0, [2.0, 4.0], [[0.5, 0.5], [0.5, 0.5]])
     """
-    return _GradientFunction(Objective(loss, has_aux, as_names(wrt), as_names(frozen)), None)
+    return _GradientFunction(Objective(loss, has_aux, as_names(wrt), as_names(frozen)), None, check_independence)
 
 
 def parallel_do(
@@ -252,6 +269,7 @@ def parallel_do(
     has_aux: bool = False,
     wrt: str | Iterable[str] = (),
     frozen: str | Iterable[str] = (),
+    check_independence: bool = True,
 ) -> Callable[..., Gradients]:
     """`fnets.backward` on several devices, with the same arguments and the same result.
 
@@ -261,14 +279,21 @@ def parallel_do(
     Args:
         places: the result of `get_places`.
     """
-    return _GradientFunction(Objective(loss, has_aux, as_names(wrt), as_names(frozen)), Replicas(places))
+    objective = Objective(loss, has_aux, as_names(wrt), as_names(frozen))
+    return _GradientFunction(objective, Replicas(places), check_independence)
 
 
-def parallel_apply(function: Callable[[Any, Any], Any], places: Sequence[Any]) -> Callable[[Any, Any], Any]:
+def parallel_apply(
+    function: Callable[[Any, Any], Any], places: Sequence[Any], *, check_independence: bool = True
+) -> Callable[[Any, Any], Any]:
     """The forward pass alone: `function(params, batch)`, compiled and split among devices.
 
     The function returns a pytree of arrays with an entry for each example, and of Raggeds. They come back on the
-    host, in input order.
+    host, in input order. `check_independence` is as for `backward`.
     """
-    run = _OnBatches(Runner(for_each_example(function), Replicas(places)))
+
+    def trace(params: Any, batch: Any) -> Jaxpr:
+        return jax.make_jaxpr(lambda: function(params, batch))().jaxpr
+
+    run = _OnBatches(Runner(for_each_example(function), Replicas(places)), trace if check_independence else None)
     return lambda params, batch: run(params, batch)[1]

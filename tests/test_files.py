@@ -32,6 +32,15 @@ def test_a_link_is_followed(tmp_path, exists):
     assert (tmp_path / "latest").is_symlink() and (tmp_path / "model").read_bytes() == b"new"
 
 
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o444, 0o666])
+def test_a_replaced_file_keeps_its_mode_even_while_it_is_written(tmp_path, mode):
+    (tmp_path / "model").write_bytes(b"old")
+    (tmp_path / "model").chmod(mode)
+    with write_atomically(tmp_path / "model") as file:
+        assert os.fstat(file.fileno()).st_mode & 0o777 == mode
+    assert (tmp_path / "model").stat().st_mode & 0o777 == mode
+
+
 def test_a_full_disk_is_reported_with_the_path(tmp_path, monkeypatch):
     def full(_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

@@ -2,12 +2,11 @@
 
 import os
 import sys
-import warnings
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from fnets._core import check_writable, show, show_path
+from fnets._core import check_writable, show_all, show_path
 from fnets.data import Columns
 from fnets.inference import save
 
@@ -17,15 +16,15 @@ _INPUTS = {"file": "FILE", "valid": "--valid", "test": "--test", "tokenizer": "-
 
 
 def reading_options(options: Namespace, trained: Columns, task: str | None = None) -> dict[str, Any]:
-    """Without a task or a model that could take several, the last --label counts."""
+    """Several --label need a task or a model that can take them."""
     reading = {name: value for name, value in vars(options).items() if name in _READING}
     if (labels := reading.get("label")) and not (task or trained.task or isinstance(trained.label, tuple)):
-        reading["label"] = labels[-1]
         if len(labels) > 1:
-            warnings.warn(
-                f"Read only the last --label, {show(labels[-1])}. For a column for each label, add --task multilabel.",
-                stacklevel=1,
+            raise ValueError(
+                f"--label names {show_all(labels)}, but the task takes one column. Give one, or add --task multilabel "
+                "or --task regress."
             )
+        reading["label"] = labels[0]
     return reading
 
 

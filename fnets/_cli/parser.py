@@ -131,6 +131,12 @@ def _add_train(train: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--vocab-size", metavar="N", type=int, help="the most words to learn; with ids, the table's rows"
     )
+    group.add_argument(
+        "--min-count",
+        metavar="N",
+        type=int,
+        help="the training examples that a word, an n-gram or a category must occur in; 2 by default, and 1 keeps all",
+    )
     group.add_argument("--tokenizer", metavar="FILE", help="a tokenizer.json, or a vocabulary with a word a line")
     group.add_argument("--vectors", metavar="FILE", help="word vectors in the GloVe or word2vec text format")
     group.add_argument("--seed", metavar="N", type=int, default=0)

@@ -4,7 +4,6 @@ import json
 import os
 import sys
 import tempfile
-import warnings
 from argparse import Namespace
 from inspect import signature
 from pathlib import Path
@@ -18,7 +17,7 @@ from fnets._core import find_kind, show
 from fnets.data import Dataset, forms_of, label_counts, read_like, sample
 from fnets.inference import load, save
 from fnets.inputs import INPUTS, Input
-from fnets.tasks import TASKS, Task
+from fnets.tasks import TASKS, Task, UnreachableGoal
 from fnets.training import check_test, default_module, evaluate, fit, later_columns, trained_columns
 
 _FEW_FOR_A_LABEL = 30
@@ -72,10 +71,10 @@ def _starting_point(options: Namespace) -> tuple[Any, Any]:
 
 
 def _optional_file(name: str | None, flag: str) -> str | None:
-    """An empty name, as from a variable that the shell has not set, is no file."""
+    """An empty name comes from a variable that the shell has not set."""
     if name == "":
-        warnings.warn(f"{flag} is empty, so it is ignored. Give it a file, or leave it out.", stacklevel=1)
-    return name or None
+        raise ValueError(f"{flag} is empty. Give it a file, or leave it out.")
+    return name
 
 
 def _mention_few_shot(data: Dataset) -> None:
@@ -107,7 +106,14 @@ def train(options: Namespace) -> None:
         check_test(test, data, valid, start, options.vocab_size, options.tokenizer, options.unknown_labels)
     settings = {name: value for name, value in vars(options).items() if name in signature(fit).parameters}
     settings.update(task=None, valid=valid, start_from=start, threshold=threshold_of(options))
-    model = with_confidence(fit(module, data, **settings), options)
+    try:
+        model = with_confidence(fit(module, data, **settings), options)
+    except UnreachableGoal as error:
+        if leads:
+            save_and_report(with_confidence(error.model, options), options.output)
+        raise ValueError(
+            f"{error} The model was saved without that threshold; `fnets decide` gives it another."
+        ) from None
     if not leads:
         return
     save_and_report(model, options.output)

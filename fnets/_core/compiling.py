@@ -26,12 +26,15 @@ def _is_packed(x: Any) -> bool:
 
 
 class SharedJit:
-    """`jax.jit` for an outermost function, which runs on these `places` and is called with one shape at a time."""
+    """`jax.jit` for an outermost function, which runs on these `places` and is called with one shape at a time.
+
+    It keeps JAX's settings of its first call, so whoever keeps one must keep it by `tracing_settings`.
+    """
 
     def __init__(
         self, function: Callable[..., Any], places: Hashable, options: Mapping[str, object], **jit_options: Any
     ) -> None:
-        self.lower = jax.jit(function, **jit_options).lower
+        self._trace = jax.jit(function, **jit_options).trace
         self._places, self._options = places, supported_options(options)
         self._plain = jax.jit(function, compiler_options=self._options, **jit_options)
         self._executable: Any = None
@@ -49,9 +52,11 @@ class SharedJit:
 
     def compile(self, *arguments: Any) -> Any:
         """The executable for arguments like these."""
-        lowered = self.lower(*arguments)
+        traced = self._trace(*arguments)
+        lowered = traced.lower()
         text, taken = lowered.as_text(), program_arguments(lowered)
-        if "callback" in text or taken is None:  # The text then does not say all that it computes.
+        # The text does not say which function a callback calls, nor which jax.Ref the program reads.
+        if "callback" in text or traced.jaxpr.effects or taken is None:
             self._executable = lowered.compile(self._options)
             return self._executable
         types = jax.tree.leaves((lowered.in_avals, lowered.out_info))

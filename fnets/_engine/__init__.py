@@ -14,11 +14,12 @@ from fnets._engine.gradients import (
     divide,
     is_rows,
     mean_gradients,
+    one_number_each,
     refuse_narrowing,
     sum_real,
     trace_loss,
 )
-from fnets._engine.mixing import MIXES_EXAMPLES, has_batch_mates, mixes_examples, trials
+from fnets._engine.mixing import Independence, stand_in, when_traced
 from fnets._engine.packing import (
     Piece,
     Room,
@@ -34,5 +35,6 @@ from fnets._engine.packing import (
 from fnets._engine.prediction import Deferred, Predictor, Resident
 from fnets._engine.processes import from_each_process, from_process, in_any_process
 from fnets._engine.replicas import LOST_CONTACT, Replicas, explaining_failures
-from fnets._engine.runner import MOST_PREDICTION_SHAPES, Runner, Running, ShardResult, for_each_example, may_be_tried
-from fnets._engine.updates import apply_gradients, ask_optimizer, sparse_obstacle
+from fnets._engine.runner import MOST_PREDICTION_SHAPES, Runner, Running, ShardResult, for_each_example
+from fnets._engine.traits import Traits, traits_of
+from fnets._engine.updates import apply_gradients, ask_optimizer, updates_rows

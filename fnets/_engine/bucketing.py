@@ -79,16 +79,17 @@ class LearnedBuckets:
     Args:
         turns: the shards of each device.
         token_cost: the arithmetic that a token of padding causes, where that is known.
+        adds_examples: False for a function that may mix its examples, and so would see the copies that fill a shape.
     """
 
-    def __init__(self, replicas: Replicas, turns: int = 1, token_cost: int = 0) -> None:
+    def __init__(self, replicas: Replicas, turns: int = 1, token_cost: int = 0, *, adds_examples: bool = True) -> None:
         self._shards, self._token_cost = replicas.count * turns, token_cost
         self._mine = [device * turns + turn for device in replicas.mine for turn in range(turns)]
         with tuned_for(replicas.platform):
             self._compilation_cost = current_tuning().compilation_cost
         self._known: list[tuple[int, ...]] = []
         self._oversized: collections.Counter[tuple[Any, ...]] = collections.Counter()
-        self.adds_examples = True  # False for a function that would see the copies, since it mixes its examples.
+        self._adds_examples = adds_examples
 
     def state(self) -> Any:
         """What a resumed run needs to choose the same shapes, as JSON."""
@@ -135,7 +136,7 @@ class LearnedBuckets:
         examples = np.arange(len(members[0])) if examples is None else examples
         work = 1 + count_tokens(members, examples)
         needed = ceil_div(len(examples), self._shards)
-        slots = needed if not self.adds_examples else max(slots or self._choose_slots(needed, work), needed)
+        slots = needed if not self._adds_examples else max(slots or self._choose_slots(needed, work), needed)
         positions, slots = _balance(work, self._shards, slots)
         pieces = {}
         for number in range(self._shards):  # Cutting the other processes' too takes less time than asking their sizes.

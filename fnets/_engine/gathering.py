@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fnets._core import Jaxpr, describe, equations, iota, is_array, is_ragged, mark, note_of, trace_state
+from fnets._core import Jaxpr, describe, equations, iota, is_array, is_ragged, mark, note_of
 
 _GATHERED = "whole batch"
 
@@ -28,8 +28,18 @@ class WholeBatch(NamedTuple):
     own: jax.Array
 
 
+class _Shard(NamedTuple):
+    examples: Any  # How many of the slots hold real examples, or None for all.
+    slots: int
+    anchor: jax.Array  # A value of the trace that the loss runs in.
+
+
 _axis: contextvars.ContextVar[str | None] = contextvars.ContextVar("fnets_axis", default=None)
-_shard: contextvars.ContextVar[tuple[object, Any] | None] = contextvars.ContextVar("fnets_shard", default=None)
+_shard: contextvars.ContextVar[_Shard | None] = contextvars.ContextVar("fnets_shard", default=None)
+
+
+def share_a_trace(a: Any, b: Any) -> bool:
+    return getattr(a, "_trace", None) is getattr(b, "_trace", None)
 
 
 @contextlib.contextmanager
@@ -46,17 +56,17 @@ def across(axis: str | None) -> contextlib.AbstractContextManager[None]:
     return _setting(_axis, axis)
 
 
-def in_shard(examples: Any) -> contextlib.AbstractContextManager[None]:
-    """Within the block and the current trace, only the first so many examples are real."""
-    return _setting(_shard, (trace_state(), examples))
+def in_shard(examples: Any, slots: int) -> contextlib.AbstractContextManager[None]:
+    """Within the block, which is traced, only the first so many of a batch's `slots` hold real examples."""
+    return _setting(_shard, _Shard(examples, slots, iota(1)))
 
 
 def whole_batch(values: Any) -> WholeBatch:
     """Inside a loss: these arrays for all examples of the batch, on whichever device. Gradients flow back to each.
 
     It is for losses that compare examples, as in-batch negatives do. If the loss leaves out the rows that are not
-    `real` and does not depend on their order, N devices give what one gives. It cannot be used with `accumulate`, nor
-    inside a `jit`, `scan` or `vmap` of your own within the loss.
+    `real` and does not depend on their order, N devices give what one gives. It works inside a `vmap` or a `grad`
+    within the loss. It is refused inside a `jit` or a `scan` there, and with `accumulate`.
 
     >>> import optax
     >>> def loss(params, batch):
@@ -74,12 +84,23 @@ def whole_batch(values: Any) -> WholeBatch:
         raise TypeError(
             f"whole_batch takes arrays with a row for each example, but got {describe(values)}. Pool a Ragged first."
         )
-    own, (trace, examples) = mark(iota(leaves[0].shape[0]), _GATHERED), _shard.get() or (None, None)
-    if trace != trace_state() or examples is None:
+    own = mark(iota(leaves[0].shape[0]), _GATHERED)
+    shard = _shard.get()
+    # A vmap or a grad leaves a constant such as `own` to the trace around it. A jit or a scan does not, and may keep
+    # what it has traced, so nothing of this shard may enter it.
+    if shard is None or not share_a_trace(own, shard.anchor):
         return WholeBatch(values, own >= 0, own)
-    if (axis := _axis.get()) is None:
-        return WholeBatch(values, own < examples, own)
-    values, real = lax.all_gather((values, own < examples), axis, tiled=True)
+    if own.shape[0] != shard.slots:
+        raise ValueError(
+            f"whole_batch takes arrays with a row for each of the batch's {shard.slots} examples, but got "
+            f"{describe(values)}. Call it outside any vmap over the examples."
+        )
+    if shard.examples is None:
+        return WholeBatch(values, own >= 0, own)
+    axis = _axis.get()
+    if axis is None:
+        return WholeBatch(values, own < shard.examples, own)
+    values, real = lax.all_gather((values, own < shard.examples), axis, tiled=True)
     return WholeBatch(values, real, own + lax.axis_index(axis) * own.shape[0])
 
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import jax.extend.core
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 
 from fnets._core import (
     Checks,
@@ -118,7 +119,7 @@ class Objective:
 
     def call(self, params: Any, batch: Any, key: jax.Array | None, examples: Any) -> tuple[Any, Any]:
         """The loss of each example and the aux, after checking their forms. The first so many `examples` are real."""
-        with in_shard(examples):
+        with in_shard(examples, _slots(batch)):
             result = self.loss(params, batch) if key is None else self.loss(params, batch, key)
         is_several = isinstance(result, tuple | list)
         if is_several and len(result) > 2:
@@ -136,8 +137,12 @@ class Objective:
         return loss, check_outputs(aux, batch, "aux")
 
 
+def _slots(batch: Any) -> int:
+    return len(jax.tree.leaves(batch, is_leaf=is_ragged)[0])
+
+
 def _check_per_example(value: Any, batch: Any, what: str) -> None:
-    slots = len(jax.tree.leaves(batch, is_leaf=is_ragged)[0])
+    slots = _slots(batch)
     if not (is_ragged(value) or (is_array(value) and value.ndim)):
         scalar = isinstance(value, int | float) or is_array(value)
         raise TypeError(
@@ -269,12 +274,26 @@ class Differentiated(NamedTuple):
     jaxpr: Jaxpr
 
 
+def _noting_tangent(x: jax.Array, tangents: list[Any]) -> jax.Array:
+    """`x`. Under `grad`, its tangent is added to the list, unless JAX knows it to be zero whatever the values are."""
+    identity = jax.custom_jvp(lambda x: x)
+
+    def rule(primals: tuple[jax.Array], given: tuple[Any]) -> tuple[jax.Array, Any]:
+        if not isinstance(given[0], SymbolicZero):
+            tangents.append(given[0])
+        return primals[0], given[0]
+
+    identity.defjvp(rule, symbolic_zeros=True)
+    return identity(x)
+
+
 def differentiate(
     objective: Objective, params: Any, batch: Any, examples: Any, key: jax.Array | None
 ) -> Differentiated:
     """The loss over the first `examples` of the batch, and its gradients."""
     traced, leaves = trace_loss(objective, params, batch, key, examples), named_leaves(params)
     is_shared = sees_whole_batch(traced.jaxpr.jaxpr)
+    tangents: list[Any] = []
 
     def mean_loss(dense: dict[str, jax.Array], zeros: list[jax.Array]) -> Any:
         results, checks = evaluate_checked(traced.jaxpr, *objective.cast(leaves | dense), *zeros)
@@ -283,11 +302,16 @@ def differentiate(
         # The mean rather than the sum, whose gradients could overflow float16. Devices that pass each other
         # cotangents must divide alike.
         divisor = over_all_devices(count) if is_shared else count
-        return divide(total, divisor), (total, count, divisor, loss, aux, arrays, checks)
+        return _noting_tangent(divide(total, divisor), tangents), (total, count, divisor, loss, aux, arrays, checks)
 
     dense = {name: leaves[name] for name in objective.trainable(leaves) if name not in traced.tables}
     zeros = [jnp.zeros(like.shape, like.dtype) for like in traced.jaxpr.in_avals[len(leaves) :]]
     gradients, found = jax.grad(mean_loss, (0, 1), has_aux=True)(dense, zeros)
+    if (dense or zeros) and not tangents:
+        raise ValueError(
+            "No parameter that is trained reaches the loss, so every gradient would be zero. Searches, argmax, whole "
+            "numbers and stop_gradient pass no gradient on. Compute the loss from logits, and check what is frozen."
+        )
     total, count, divisor, loss, aux, arrays, checks = found
     grads, d_zeros = jax.tree.map(
         lambda mean: jnp.where(divisor > 0, widen(mean) * divisor.astype(sum_dtype(mean.dtype)), 0), gradients
@@ -301,13 +325,13 @@ def differentiate(
     for name, (ids, rows, distinct) in ((name, zip(*parts, strict=True)) for name, parts in lookups.items()):
         touched = RowGradient(jnp.concatenate(ids), jnp.concatenate(rows), leaves[name].shape[0], distinct == (True,))
         grads[name] = grads[name] + touched.dense() if name in traced.tied else touched
-    losses = _one_number_each(loss)
+    losses = one_number_each(loss)
     return Differentiated(Sums(total, count, grads), losses, aux, inputs, dtypes, checks, traced.jaxpr.jaxpr)
 
 
-def _one_number_each(loss: Any) -> Any:
+def one_number_each(loss: Any) -> Any:
     if is_ragged(loss):
-        return Ragged(_one_number_each(loss.values), loss.offsets)
+        return Ragged(one_number_each(loss.values), loss.offsets)
     return widen(loss).sum(range(1, loss.ndim))
 
 

@@ -17,6 +17,7 @@ from fnets._core import (
     describe,
     dictionary,
     encode_ids,
+    expect_exact,
     is_array,
     is_ragged,
     is_traced,
@@ -56,9 +57,14 @@ def on_host(batch: Any) -> Any:
     """The batch in NumPy arrays, after checking it."""
 
     def move(name: str, x: Any) -> Any:
+        what = f"The batch member '{name}'"
         if is_ragged(x):
-            return Ragged(np.asarray(x.values), tuple(map(np.asarray, x.offsets)))
-        return as_numbers(np.asarray(x), f"The batch member '{name}'")
+            x = Ragged(np.asarray(x.values), tuple(map(np.asarray, x.offsets)))
+            values = x.values[: x.offsets[-1][-1]]
+        else:
+            x = values = as_numbers(np.asarray(x), what)
+        expect_exact(values, jax.dtypes.canonicalize_dtype(values.dtype), what)
+        return x
 
     count_examples(batch)
     if is_traced(batch):

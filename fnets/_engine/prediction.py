@@ -8,8 +8,9 @@ from typing import Any, Generic, TypeVar
 import jax
 import numpy as np
 
+from fnets._core import Jaxpr
 from fnets._engine.bucketing import FixedBuckets
-from fnets._engine.mixing import mixes_examples, trials
+from fnets._engine.mixing import Independence, when_traced
 from fnets._engine.packing import Shards, count_examples, count_tokens, join, take
 from fnets._engine.replicas import Replicas, explain_failure
 from fnets._engine.runner import MOST_PREDICTION_SHAPES, Runner, Running, for_each_example
@@ -95,12 +96,17 @@ class Predictor:
         for shards in self.buckets.every_request(like, self._all.replicas):
             self._start(weights, shards).by_shard()
 
-    def mixes_examples(self, weights: Resident, batch: Any) -> bool:
-        """Whether the results for the longest few examples depend on each other."""
+    def check_independence(self, weights: Resident, batch: Any) -> None:
+        """Raise ValueError if the results for the longest few examples depend on each other."""
         batch = take(batch, np.argsort(-count_tokens(batch, np.arange(count_examples(batch))), kind="stable"))
         shards = next(self.buckets.split(batch, self._first.replicas))
-        real, *tried = (self._start(weights, one) for one in (shards, *trials(shards)))
-        return mixes_examples(real, tried)
+        run = functools.partial(self._start, weights)
+
+        def trace(tree: Any, inputs: Any) -> Jaxpr:
+            return jax.make_jaxpr(lambda: self.function(tree, *inputs))().jaxpr
+
+        independence = Independence(functools.partial(when_traced, trace, weights.tree), batch)
+        independence.check(run, shards, run(shards), any_size=not any(self.buckets))
 
 
 class Deferred(Generic[T]):

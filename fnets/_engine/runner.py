@@ -17,9 +17,9 @@ from fnets._core import (
     Check,
     Checks,
     Jaxpr,
-    has_short_floats,
     raise_failure,
     run_checked,
+    tracing_settings,
 )
 from fnets._engine.bucketing import BULK_CHUNK
 from fnets._engine.devices import refuse_forked_process
@@ -27,6 +27,7 @@ from fnets._engine.gathering import sees_whole_batch
 from fnets._engine.gradients import add_up, check_outputs, is_rows
 from fnets._engine.packing import Shape, Shard, Shards
 from fnets._engine.replicas import Replicas
+from fnets._engine.traits import Traits, traits_of
 
 MOST_PREDICTION_SHAPES = 24
 # A program is compiled lightly up to so many rows in a call, and so many weights outside tables.
@@ -35,11 +36,6 @@ _FEW_ROWS, _FEW_WEIGHTS = 8192, 4_000_000
 # counts some rows more, for the work that it does whatever its size.
 _FEW_ROWS_IN_ALL, _FIXED_ROWS = 1_500_000, 1000
 _MOST_ROWS_OF_A_MATRIX = 4096  # More make it a table, of which a call reads little.
-
-
-def may_be_tried(jaxpr: Jaxpr) -> bool:
-    """Whether to try if examples depend on each other. A trial would repeat a callback, and some ask to depend."""
-    return not sees_whole_batch(jaxpr) and not jaxpr.effects
 
 
 class ShardResult(NamedTuple):
@@ -57,8 +53,7 @@ class Compiled:
     function: Any
     meanings: Sequence[Check]
     output_tree: Any
-    rounds_coarsely: bool
-    may_be_tried: bool
+    traits: Traits
 
     def __init__(self) -> None:
         self._is_compiled, self._lock = False, threading.Lock()
@@ -77,6 +72,7 @@ class Running:
 
     def __init__(self, program: Compiled, shards: Shards, replicas: Replicas, common: Any, own: list[Any]) -> None:
         self.program, self.common = program, common
+        self.is_distributed = replicas.is_distributed
         self._positions, self._names, self._replicas, self._own = shards.positions, shards.names, replicas, own
 
     def raise_failure(self) -> None:
@@ -127,7 +123,8 @@ class Runner:
         most_rows = max((room.rows for room in shards.rooms), default=0)
         rows = most_rows * len(shards.positions)
         is_small = rows <= _FEW_ROWS and calls * (rows + _FIXED_ROWS) <= _FEW_ROWS_IN_ALL
-        key, packed = (shape, is_small, *((x.shape, x.dtype) for x in packed)), self.replicas.by_device(packed)
+        key = (shape, is_small, tracing_settings(), *((x.shape, x.dtype) for x in packed))
+        packed = self.replicas.by_device(packed)
         with self._lock:
             is_new = key not in self._programs
             program = self._programs[key] = (
@@ -153,8 +150,13 @@ class Runner:
         def on_shard(shared: Any, packed: list[jax.Array]) -> tuple[Any, list[jax.Array]]:
             result = function(shared, shape.unpack(packed))
             arrays, found.output_tree = jax.tree.flatten(result.outputs)
-            found.meanings, found.may_be_tried = result.checks.meanings, may_be_tried(result.jaxpr)
-            found.rounds_coarsely = replicas.platform != "cpu" or has_short_floats(result.jaxpr)
+            found.meanings = result.checks.meanings
+            found.traits = traits_of(result.jaxpr, replicas.platform)
+            if found.traits.reads_refs and replicas.count > 1:
+                raise ValueError(
+                    "The function uses a jax.Ref from outside, which JAX cannot share among devices. Put its value "
+                    "into the batch or among the frozen parameters, or use one device."
+                )
             return result.sums, [result.checks.table, *arrays]
 
         def on_device(shared: Any, packed: list[jax.Array]) -> tuple[Any, list[jax.Array]]:

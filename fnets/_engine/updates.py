@@ -3,24 +3,23 @@
 No sparse optimizer is needed. The table and the matching parts of the optimizer's state are cut down to the touched
 rows, the user's optimizer runs on that small tree, and the rows are scattered back. SGD and Adagrad then equal dense
 training. Whatever would move an untouched row, such as momentum or weight decay, becomes lazy: it waits for the row's
-next use. An optimizer that looks at the table as a whole would go wrong, and `sparse_obstacle` finds those.
+next use. An optimizer that looks at the table as a whole sees only those rows. No trial can prove an optimizer free of
+all that, so rows are updated only where the user asks for it, and with the optimizers of fnets.
 """
 
 import functools
+import warnings
 from collections.abc import Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from fnets._core import equations, iota, is_float, jit_quickly, keep_rows, named_leaves, read_rows, structure
+from fnets._core import is_float, named_leaves, read_rows, structure
 from fnets._engine.gradients import is_rows
 from fnets.ops import current_tuning
 
-_TRIAL_TABLE = (7, 5)  # Cut down, it is wider than long, which an optimizer may notice.
-_ELEMENTWISE = {"add", "sub", "mul", "div", "neg", "abs", "sign", "max", "min", "sqrt", "rsqrt", "square", "pow"}
-_ELEMENTWISE |= {"integer_pow", "lt", "le", "gt", "ge", "eq", "ne", "select_n", "convert_element_type", "jit"}
+_LARGE_TABLE = 1_000_000  # Weights.
 
 
 def ask_optimizer(optimizer: Any, grads: Any, state: Any, params: Any, loss: Any) -> tuple[Any, Any]:
@@ -51,43 +50,8 @@ def _state_owners(optimizer: Any, params: Any, tables: Collection[str]) -> list[
     return [owner.get(leaf.shape) for leaf in after]
 
 
-def _is_elementwise(optimizer: Any, state: Any, params: Any) -> bool:
-    """Whether its program treats each entry alone. That settles it for the usual optimizers, with no compilation."""
-    traced = jax.make_jaxpr(lambda state, params: ask_optimizer(optimizer, params, state, params, 1.0))(state, params)
-    return all(
-        one.primitive.name in _ELEMENTWISE or (one.primitive.name == "broadcast_in_dim" and not one.invars[0].aval.ndim)
-        for one in equations(traced.jaxpr)
-        if any(getattr(variable.aval, "ndim", 0) > 1 for variable in (*one.invars, *one.outvars))
-    )
-
-
-def _works_by_rows(optimizer: Any, params: Any, tables: Collection[str]) -> bool:
-    """Try it on small tables. After steps that touched every row, do two rows move alike in the whole and cut out?"""
-    generator, tree, rows = np.random.default_rng(0), structure(params), _TRIAL_TABLE[0]
-    shapes = {n: _TRIAL_TABLE if n in tables else np.minimum(x.shape, 2) for n, x in named_leaves(params).items()}
-    drawn = [generator.normal(size=(4, *map(int, shape))).astype(np.float32) for shape in shapes.values()]
-
-    def cut(whole: Any) -> Any:
-        return jax.tree.map(lambda x: x[:3] if x.shape == _TRIAL_TABLE else x, whole)  # The third is padding.
-
-    def updates(drawn: Any) -> tuple[Any, Any]:
-        start, earlier, last = (jax.tree.map(lambda x, part=part: x[part], drawn) for part in (0, slice(1, 3), 3))
-        last = jax.tree.map(lambda x: keep_rows(iota(rows) < 2, x) if x.shape == _TRIAL_TABLE else x, last)
-        state, _ = jax.lax.scan(
-            lambda state, grads: ask_optimizer(optimizer, grads, state, start, 1.0)[::-1],
-            optimizer.init(start),
-            earlier,
-        )
-        whole, _ = ask_optimizer(optimizer, last, state, start, 1.0)
-        part, _ = ask_optimizer(optimizer, cut(last), cut(state), cut(start), 1.0)
-        return jax.tree.map(lambda x: x[:2] if x.ndim else x, (whole, part))
-
-    whole, part = map(jax.tree.leaves, jit_quickly(updates)(tree.unflatten(drawn)))
-    return all(np.allclose(a, b, rtol=1e-3, atol=0) for a, b in zip(whole, part, strict=True))
-
-
-def sparse_obstacle(optimizer: Any, params: Any, tables: Collection[str]) -> str | None:
-    """Why this optimizer cannot update these tables row by row, if it cannot."""
+def _obstacle(optimizer: Any, params: Any, tables: Collection[str]) -> str | None:
+    """Why this optimizer's state cannot be cut into the rows of these tables, if it cannot."""
     import optax
 
     delays = (optax.MultiStepsState, optax.ApplyEvery)
@@ -96,9 +60,32 @@ def sparse_obstacle(optimizer: Any, params: Any, tables: Collection[str]) -> str
         return "the optimizer keeps gradients for a later step, as MultiSteps does"
     if _state_owners(optimizer, params, tables) is None:
         return "the optimizer's state is not shaped like the table, as Adafactor's is not"
-    if not (_is_elementwise(optimizer, state, params) or _works_by_rows(optimizer, params, tables)):
-        return "the optimizer's step for one row depends on the table's other rows, as LAMB's and Muon's do"
     return None
+
+
+def updates_rows(optimizer: Any, params: Any, tables: Collection[str], sparse: bool | None) -> bool:
+    """Whether to update these tables by rows. `sparse` is the user's option."""
+    from fnets.optimizers import ByRows
+
+    if sparse is False or not tables:
+        return False
+    if isinstance(optimizer, ByRows):
+        return True
+    if sparse:
+        obstacle = _obstacle(optimizer, params, tables)
+        if obstacle:
+            raise ValueError(f"'{min(tables)}' cannot be updated row by row: {obstacle}. Leave sparse out.")
+        return True
+    sizes = {name: leaf.size for name, leaf in named_leaves(params).items() if name in tables}
+    largest = max(sizes, key=sizes.__getitem__)
+    if sizes[largest] >= _LARGE_TABLE:
+        warnings.warn(
+            f"Your optimizer updates all {sizes[largest]:,} weights of '{largest}' at each step, as it does in Optax. "
+            "sparse=True is faster: it updates only the rows that a batch uses, so that other rows get no momentum, "
+            "decay or noise. sparse=False keeps it as it is, without this note.",
+            stacklevel=2,
+        )
+    return False
 
 
 def apply_gradients(

@@ -7,6 +7,7 @@ from fnets.data._dataset import (
     Columns,
     Dataset,
     LabelForm,
+    by_example,
     checksums,
     columns_of,
     describe_labels,

@@ -36,8 +36,15 @@ _DECODERS: dict[Form, Callable[[Any], Any]] = {
     "words": lambda data: json.loads(data) if data else [],
     "ids": lambda data: np.frombuffer(data, "<i4").tolist(),
     "number": lambda data: np.frombuffer(data, "<f8").item(),
-    "vectors": lambda data: np.frombuffer(data, "<f4"),
+    "vectors": lambda data: np.frombuffer(data[:-1], "<f8") if len(data) % 2 else np.frombuffer(data, "<f4"),
 }
+
+
+def pack_frames(frames: np.ndarray) -> bytes:
+    """As float32 if that holds them exactly. Otherwise as float64, which one more byte marks."""
+    with np.errstate(over="ignore"):
+        narrow = frames.astype("<f4", copy=False)
+    return narrow.tobytes() if np.array_equal(narrow, frames) else frames.astype("<f8").tobytes() + b"\0"
 
 
 class Columns(NamedTuple):
@@ -168,7 +175,7 @@ class Dataset:
 
     @property
     def texts(self) -> Sequence[Any]:
-        """Each input: a string, a list of words or ids, float32 `[time, width]`, a number, or a dict of several."""
+        """Each input: a string, a list of words or ids, floats `[time, width]`, a number, or a dict of several."""
         store, *others = self._stores.values()
         return Column(_SideBySide(self._stores) if others else store, self._rows)
 
@@ -272,15 +279,32 @@ def one_input(examples: Dataset, name: str) -> Dataset:
 def stacked(examples: Dataset) -> Dataset:
     """The values of all inputs as those of one, with no labels: the first example's, then the second's, and so on."""
     stores = list(examples._stores.values())
-    first = stores[0]
     parts = [store.raw(row) for row in examples._rows.data for store in stores]
+    return _unlabelled(examples, parts, lambda row: examples.origin(row // len(stores)))
+
+
+def _unlabelled(like: Dataset, parts: list[Any], origin: Callable[[int], str]) -> Dataset:
+    """Examples with these packed values, in the form of the first input of `like`."""
+    first = next(iter(like._stores.values()))
     store = Store(first.form, bytearray().join(parts), np.cumsum([0, *map(len, parts)]), first.kind, first.width)
-
-    def origin(row: int) -> str:
-        return examples.origin(row // len(stores))
-
-    columns = Columns(task=examples._columns.task)
+    columns = Columns(task=like._columns.task)
     return Dataset({"text": store}, [None] * len(parts), "none", origin, np.arange(len(parts)), columns)
+
+
+def by_example(examples: Dataset) -> Dataset:
+    """As `stacked`, for counting examples: the texts of each are joined, and a category that it repeats comes once."""
+    stores = list(examples._stores.values())
+    first = stores[0]
+    rows = [[store.raw(row) for store in stores] for row in examples._rows.data]
+    if first.is_category:
+        parts = [value for row in rows for value in dict.fromkeys(map(bytes, row))]
+    elif first.form == "text":
+        parts = [b" ".join(row) for row in rows]
+    elif first.form == "words":
+        parts = [json.dumps([word for value in row for word in _DECODERS["words"](value)]).encode() for row in rows]
+    else:
+        return stacked(examples)
+    return _unlabelled(examples, parts, lambda _: "the training examples")
 
 
 def checksums(examples: Dataset) -> np.ndarray:
@@ -332,6 +356,8 @@ def fingerprint(examples: Dataset) -> str:
     digest = hashlib.sha256(f"{USUAL_TASK[examples.label_form]} {' '.join(forms_of(examples))}".encode())
     for row, store in itertools.product(examples._rows.data, examples._stores.values()):
         data = store.raw(row)
+        if store.form == "vectors":  # Stored checkpoints know frames by their float32.
+            data = store[row].astype("<f4").tobytes()
         digest.update(f"\n{examples._labels[row]!a} {len(data)} ".encode())
         digest.update(data)
     return digest.hexdigest()

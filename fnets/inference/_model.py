@@ -239,8 +239,8 @@ class Model:
         return encode_all(self.inputs, _columns_of(texts, list(self.inputs)), first)
 
     def run(self, encoded: tuple[Any, ...]) -> Any:
-        """The scores for what `encode` gave, as the artifact gives them: an array `[examples, ...]` or a Ragged."""
-        return self._run(self._predictor(), encoded)
+        """The scores for what `encode` gave: an array `[examples, ...]` or a Ragged."""
+        return self.task_spec.restored(self._run(self._predictor(), encoded))
 
     def _run(self, predictor: Predictor, encoded: tuple[Any, ...]) -> Any:
         if len(encoded) > 1 and any(map(len, encoded)):

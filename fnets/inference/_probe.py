@@ -1,6 +1,5 @@
 """The probe: a synthetic batch and a model's answers to it, to which an artifact's program is held."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,7 +16,7 @@ from fnets._core import (
     real_arrays,
     unpack_arrays,
 )
-from fnets._engine import MIXES_EXAMPLES, FixedBuckets, Predictor, Resident, count_examples, take
+from fnets._engine import FixedBuckets, Predictor, Resident, count_examples, take
 from fnets._export import Artifact
 from fnets.inference._model import Model, probes_of
 from fnets.inference._storable import check_decoding
@@ -39,7 +38,7 @@ def buckets_of(artifact: Artifact) -> FixedBuckets:
     return FixedBuckets(*(size if isinstance(size, int) else None for size in sizes))
 
 
-def record_probe(model: Model, predictor: Predictor) -> tuple[tuple[Any, ...], bytes]:
+def record_probe(model: Model, predictor: Predictor, check_independence: bool) -> tuple[tuple[Any, ...], bytes]:
     """The first synthetic batch that the model takes, and that batch with its answers."""
     probes = probes_of(model)
     for probe in probes:
@@ -50,8 +49,8 @@ def record_probe(model: Model, predictor: Predictor) -> tuple[tuple[Any, ...], b
             if probe is probes[-1]:
                 raise
     check_decoding(model.task_spec, scores)
-    if predictor.mixes_examples(model._weights, probe):
-        warnings.warn(MIXES_EXAMPLES, stacklevel=4)
+    if check_independence:
+        predictor.check_independence(model._weights, probe)
     inputs = real_arrays(dict(zip(port_names(model), probe, strict=True)))
     return probe, pack_arrays(inputs | {f"answer.{name}": array for name, array in answers.items()})
 

@@ -44,13 +44,15 @@ def _describe(model: Model, artifact: Artifact) -> Artifact:
     return Artifact(artifact.source, artifact.manifest | {"model": about}, parts)
 
 
-def _export(model: Model, platforms: Sequence[str], capacity: int | None, path: PathLike) -> Artifact:
+def _export(
+    model: Model, platforms: Sequence[str], capacity: int | None, path: PathLike, *, check_independence: bool
+) -> Artifact:
     """The probe is answered on a CPU, whose float32 any other device can be held to."""
     function, buckets = model._predictor().function, model._predictor().buckets
     if isinstance(function, Program):
         platforms = [platform for platform in platforms if platform in function.platforms]
     cpu = local_places(get_places(platform="cpu"))[:1]
-    probe, answers = record_probe(model, Predictor(function, cpu, buckets, quickly=True))
+    probe, answers = record_probe(model, Predictor(function, cpu, buckets, quickly=True), check_independence)
 
     def export(sequences: int | str) -> Artifact:
         examples = zip(port_names(model), probe, strict=True)
@@ -69,7 +71,14 @@ def _export(model: Model, platforms: Sequence[str], capacity: int | None, path: 
     return artifact
 
 
-def save(model: Model, path: PathLike, *, platforms: Sequence[str] = PLATFORMS, capacity: int | None = None) -> None:
+def save(
+    model: Model,
+    path: PathLike,
+    *,
+    platforms: Sequence[str] = PLATFORMS,
+    capacity: int | None = None,
+    check_independence: bool = True,
+) -> None:
     """Write a trained model to one file, which `load` runs without the model's code.
 
     The stored program is checked against the model in memory, and the file appears whole or not at all.
@@ -78,6 +87,7 @@ def save(model: Model, path: PathLike, *, platforms: Sequence[str] = PLATFORMS, 
         model: what `fit`, `load` or `Model.from_module` returned.
         platforms: `["cpu"]` leaves the program for NVIDIA GPUs out.
         capacity: the most tokens in a text. Only a module whose Python code needs the number of tokens needs it.
+        check_independence: refuse a model whose answer for an example depends on its batch mates.
     """
     if isinstance(model, str | os.PathLike):
         raise TypeError("save takes the model first and the path second. Swap them: fnets.save(model, path).")
@@ -90,7 +100,7 @@ def save(model: Model, path: PathLike, *, platforms: Sequence[str] = PLATFORMS, 
     platforms = check_options(platforms, capacity)
     check_writable(path)
     check_kinds(model.task_spec, model.inputs)
-    artifact = _describe(model, _export(model, platforms, capacity, path))
+    artifact = _describe(model, _export(model, platforms, capacity, path, check_independence=check_independence))
 
     def compare(program: Program) -> str | None:
         own = artifact.places("cpu" if model._predictor().place.platform == "cpu" else None)[0]
@@ -111,7 +121,7 @@ def _pickled(model: Model) -> tuple[Any, ...]:
     check_kinds(model.task_spec, model.inputs)
     held = model._weights
     if held.artifact is None:
-        held.artifact = _export(model, list(PROGRAMS.values()), None, "the model")
+        held.artifact = _export(model, list(PROGRAMS.values()), None, "the model", check_independence=False)
     artifact = dataclasses.replace(held.artifact, parts=held.artifact.parts | {WEIGHTS: Weights(held.tree).pack()[1]})
     _describe(model, artifact).stream(file := io.BytesIO())
     kinds = [type(model.task_spec), *map(type, model.inputs.values())]  # Unpickling them is what defines them.

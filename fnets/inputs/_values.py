@@ -2,8 +2,7 @@
 
 import collections
 import json
-import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -15,7 +14,7 @@ from fnets.inputs._base import Input
 T = TypeVar("T")
 
 _LEAST_SPREAD = 1e-12  # Below this share of its mean, a feature is constant.
-_LEAST_STEPS = 16  # Of float32, within a feature's standard deviation.
+_FRAMES_AT_ONCE = 4096
 _SAMPLE_LENGTHS = (5, 0, 11, 1)
 
 
@@ -91,12 +90,14 @@ class Category(Input):
         self.size = len(self.categories) + 1
 
     @classmethod
-    def learn(cls, values: Sequence[Any]) -> Self:
-        """With the categories that occur, the commonest first."""
-        return cls(category for category, _ in collections.Counter(_parsed(parse_category, values)).most_common())
+    def learn(cls, values: Sequence[Any], *, min_count: int = 1) -> Self:
+        """With the categories that occur at least `min_count` times, the commonest first."""
+        counts = collections.Counter(_parsed(parse_category, values))
+        return cls(category for category, count in counts.most_common() if count >= min_count)
 
-    def grown(self, values: Sequence[Any], most: int | None) -> Self:
-        new = [category for category in self.learn(values).categories if category not in self._ids]
+    def grown(self, values: Sequence[Any], most: int | None, *, min_count: int = 1) -> Self:
+        found = self.learn(values, min_count=min_count).categories
+        new = [category for category in found if category not in self._ids]
         return type(self)([*self.categories, *new[:most]])
 
     @property
@@ -107,7 +108,7 @@ class Category(Input):
         return np.array([self._ids.get(category, 0) for category in _parsed(parse_category, values, first)], np.int32)
 
     def is_blank(self, encoded: np.ndarray) -> bool:
-        return len(self.categories) < 2
+        return len(self.categories) < 2 and not np.ptp(encoded)
 
     def probes(self) -> list[np.ndarray]:
         return [np.array([1, 0, 2, 3], np.int32) % (len(self.categories) + 1)]
@@ -124,7 +125,7 @@ class Category(Input):
 class Vectors(Input):
     """A sequence of frames `[time, width]`, as a Ragged of float32 `[width]`. A flat list has a width of 1.
 
-    Frames are read as float32, before they are standardised. So subtract a large offset, such as a timestamp's, first.
+    Frames are standardised in float64, so a large offset, such as a timestamp's, costs no digits.
 
     Args:
         mean, scale: of each feature over all training frames, by which it is standardised.
@@ -144,8 +145,9 @@ class Vectors(Input):
 
         def parse(value: Any) -> np.ndarray:
             nonlocal width
-            width = (frames := parse_frames(value, width)).shape[1] or None
-            return frames
+            frames = parse_frames(value, width)
+            width = frames.shape[1] or None
+            return frames.copy() if isinstance(values, Iterator) else frames  # A generator may reuse its buffer.
 
         if isinstance(values, Ragged):
             rows, (offsets, *inner) = select_sequences(values, np.arange(len(values)))
@@ -158,16 +160,7 @@ class Vectors(Input):
 
     @classmethod
     def learn(cls, values: Sequence[Any]) -> Self:
-        mean, scale = mean_and_scale(cls._frames(values, None, 0)[0])
-        steps = np.spacing(np.abs(np.array(mean, np.float32)))
-        if len(coarse := np.flatnonzero(steps > np.array(scale) / _LEAST_STEPS)):
-            warnings.warn(
-                f"Feature {coarse[0]} (from 0) of the frames lies around {mean[coarse[0]]:.3g}, where float32 has "
-                f"steps of {steps[coarse[0]]:.3g}, so any smaller changes in it are lost. Subtract that offset from "
-                "it, both to train and to predict.",
-                stacklevel=2,
-            )
-        return cls(mean, scale)
+        return cls(*mean_and_scale(cls._frames(values, None, 0)[0]))
 
     @property
     def options(self) -> dict[str, Any]:
@@ -175,9 +168,15 @@ class Vectors(Input):
 
     def encode(self, values: Iterable[Any], first: int = 0) -> Ragged:
         frames, offsets = self._frames(values, self.width, first)
-        frames -= np.array(self.mean, np.float32)
-        frames /= np.array(self.scale, np.float32)
-        return Ragged.from_offsets(frames, offsets)
+        standardised = np.empty(frames.shape, np.float32)
+        with np.errstate(over="ignore"):
+            for start in range(0, len(frames), _FRAMES_AT_ONCE):
+                block = slice(start, start + _FRAMES_AT_ONCE)
+                standardised[block] = (frames[block] - np.array(self.mean)) / np.array(self.scale)
+        if not np.isfinite(standardised).all():
+            example = offsets.searchsorted(np.isfinite(standardised).all(1).argmin(), "right") - 1
+            raise ValueError(f"Example {first + example} (from 0) is too large for float32. Check its units.")
+        return Ragged.from_offsets(standardised, offsets)
 
     def is_blank(self, encoded: Ragged) -> bool:
         return not encoded.offsets[0][-1]

@@ -1,6 +1,5 @@
 """The five small classifiers: Fluid's four nets, and one of self-attention."""
 
-import functools
 import math
 from dataclasses import KW_ONLY
 from typing import Any
@@ -15,6 +14,7 @@ from fnets._core import Ragged, is_float, is_ragged
 from fnets.data import Dataset, Tokenizer, forms_of
 from fnets.models._common import expect_one_sequence, pool
 from fnets.models._tcn import shape_and_level
+from fnets.optimizers import by_rows
 
 
 class Classifier(nn.Module):
@@ -34,9 +34,9 @@ class Classifier(nn.Module):
     dense: int = 96
     dropout: float = 0.3
 
-    def tokenizer(self, data: Dataset, vocab_size: int | None) -> Tokenizer:
+    def tokenizer(self, data: Dataset, vocab_size: int | None, min_count: int = 1) -> Tokenizer:
         """Words without common punctuation: these nets pay for each token, and commas tell them next to nothing."""
-        return Tokenizer.learn(data.texts, vocab_size=vocab_size, punctuation=False)
+        return Tokenizer.learn(data.texts, vocab_size=vocab_size, min_texts=min_count, punctuation=False)
 
     @nn.nowrap
     def _embed(self, words: Ragged, train: bool) -> Ragged:
@@ -54,7 +54,7 @@ class Classifier(nn.Module):
             "epochs": max(epochs, min(math.ceil(steps * batch_size / len(data)), 30)),
             "batch_size": batch_size,
             "learning_rate": learning_rate,
-            "optimizer": functools.partial(optax.adam, b2=0.99),
+            "optimizer": by_rows(optax.adam, b2=0.99),
             "schedule": "linear",
             "vocab_size": 20_000,
         }

@@ -16,6 +16,7 @@ from fnets._core import is_float, is_ragged
 from fnets.data import Dataset
 from fnets.models._common import pool
 from fnets.models._tcn import Convolutions, shape_and_level
+from fnets.optimizers import by_rows
 
 _NEAR_ZERO = nn.initializers.normal(0.01)  # A rare value then stays near the unknown one, which gives zeros.
 
@@ -52,7 +53,7 @@ class Tabular(nn.Module):
             "epochs": min(max(math.ceil(2000 * batch_size / len(data)), 6), 50),
             "batch_size": batch_size,
             "learning_rate": 3e-3,
-            "optimizer": functools.partial(optax.adam, b2=0.99),
+            "optimizer": by_rows(optax.adam, b2=0.99),
             "schedule": "linear",
             "valid_fraction": min(max(1000 / len(data), 0.02), 0.1),
             "vocab_size": 20_000,

@@ -14,6 +14,7 @@ from fnets import layers, ops
 from fnets._core import Ragged, expect_count, expect_ragged, is_float, is_real, keep_rows, sequence_width, widen
 from fnets.data import Dataset
 from fnets.models._common import expect_one_sequence, pool
+from fnets.optimizers import by_rows
 
 _FILTERS = 32
 _ENOUGH_TO_HOLD_OUT = 4000  # Of fewer examples, each is worth more in training.
@@ -101,7 +102,7 @@ class TCN(nn.Module):
             "batch_size": batch_size,
             "even_batches": data.label_form == "tokens",
             "learning_rate": 1e-2,
-            "optimizer": functools.partial(optax.adamw, weight_decay=0.05),
+            "optimizer": by_rows(optax.adamw, weight_decay=0.05),
             "schedule": "cosine",
             "warmup": 0.05,
             "clip": 1.0,

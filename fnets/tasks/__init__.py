@@ -3,10 +3,11 @@
 from fnets.tasks._base import TASKS, Task, conform_for_training, make_task
 from fnets.tasks._classify import Classify, Multilabel
 from fnets.tasks._embed import Embed, Match, cosines, unit_rows
+from fnets.tasks._logits import refuse_probabilities
 from fnets.tasks._regress import Regress
 from fnets.tasks._report import Mistake, Report, Scores
 from fnets.tasks._sequences import Generate, Transcribe
 from fnets.tasks._tag import ScoredSpan, Span, Tag
-from fnets.tasks._thresholds import Curve, ThresholdSpec, has_goal
+from fnets.tasks._thresholds import Curve, ThresholdSpec, UnreachableGoal, has_goal
 
 __all__ = ["Classify", "Embed", "Generate", "Match", "Multilabel", "Regress", "Tag", "Task", "Transcribe"]

@@ -43,6 +43,7 @@ class Task:
         per_token: whether it answers for each token, which `fit` puts into a module's field of that name.
         compares: whether an example's inputs are of one kind, and each goes through the module alone, as in "match".
             `loss` and `report` then get `[examples, inputs, ...]`, and the model takes single values.
+        takes_logits: whether a module must return logits, so that one which ends in a softmax is refused.
         searches: whether its answers are found by a chain of choices, so that coarse rounding can change a whole one.
             Where rounding is coarse, an artifact's check of a Ragged of ids then needs only most examples to agree.
         labels: the names of its labels, if it has any.
@@ -54,8 +55,10 @@ class Task:
     default_model: ClassVar[str] = "ngram"
     per_token: ClassVar[bool] = False
     compares: ClassVar[bool] = False
+    takes_logits: ClassVar[bool] = False
     searches: ClassVar[bool] = False
     labels: Sequence[str] = ()
+    _absent_options: ClassVar[Mapping[str, Any]] = {}  # What an artifact means by leaving these options out.
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -104,6 +107,9 @@ class Task:
     def check_examples(self, inputs: Any, targets: Any, origin: Callable[[int], str]) -> None:
         """Before training, refuse encoded examples that cannot be learned. `origin(i)` says where example i is from."""
 
+    def check_batch_size(self, examples: int, targets: Any) -> None:
+        """Before training, refuse batches of at most so many examples, if the loss can learn nothing from them."""
+
     def training_arguments(self, targets: Any) -> tuple[Any, ...]:
         """Under a trace: what a module gets after its input while it is trained, such as the earlier target tokens."""
         return ()
@@ -122,6 +128,10 @@ class Task:
     def finish(self, outputs: Any, temperature: jax.Array) -> Any:
         """Under a trace: the scores, which the artifact gives. `temperature` is what `calibrate` gave, or 1."""
         return outputs
+
+    def restored(self, scores: Any) -> Any:
+        """On the host: the scores, from what `finish` gave. It adds what float32 could not hold."""
+        return scores
 
     def warn(self, scores: Any, first: int) -> None:
         """On the host: warn of answers that are not whole. Messages count the examples from `first`."""
@@ -193,7 +203,7 @@ class Task:
 def make_task(kind: type[Task], labels: Sequence[str], options: Mapping[str, Any]) -> Task:
     """A task from what an artifact keeps of it."""
     expect_ordered(labels, "labels")
-    return from_known_keys(kind, {"labels": list(labels), **options})
+    return from_known_keys(kind, {"labels": list(labels), **kind._absent_options, **options})
 
 
 def conform_for_training(task: Task, data: Dataset, remedy: str) -> Dataset:
@@ -207,6 +217,7 @@ def conform_for_training(task: Task, data: Dataset, remedy: str) -> Dataset:
 class LabelTask(Task):
     """A task whose targets are among a list of labels."""
 
+    takes_logits = True
     forms: ClassVar[tuple[LabelForm, ...]]  # Those of the data sets that it takes.
     _weights: np.ndarray | None = None
 
@@ -246,15 +257,20 @@ class LabelTask(Task):
         spelling, task = known_spellings(set(label_counts(data)), self.labels), copy.copy(self)
         names = {spelling.get(name, name) for name in label_counts(data)}
         new = sorted(names.difference(self.labels), key=_natural)
-        if new and (absent := [label for label in self.labels if label not in names]):
-            warnings.warn(
-                f"The examples add {show_all(new, 5)} to the model's labels, but have none of {show_all(absent, 5)}. "
-                "The model may come to take those for the new ones: mix in some examples of each.",
-                stacklevel=4,
+        absent = self._forgotten(names)
+        if absent and (new or len(names) < 2):
+            brought = f"add {show_all(new, 5)} to the model's labels" if new else "have only one of the model's labels"
+            raise ValueError(
+                f"The examples {brought}, and have none of {show_all(absent, 5)}, so the model would unlearn those. "
+                "Mix in some examples of each."
             )
         LabelTask.__init__(task, [*self.labels, *new])
         task._weights = None
         return task
+
+    def _forgotten(self, names: set[str]) -> list[str]:
+        """The labels that training on examples of these would weaken."""
+        return [label for label in self.labels if label not in names]
 
     def conform(self, data: Dataset, *, training: bool = False) -> Dataset:
         """With the model's spelling for each label that differs from it only in case or spacing."""

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import numbers
+import statistics
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
@@ -77,8 +78,11 @@ class Classify(LabelTask):
         return task
 
     def grown(self, data: Dataset) -> Self:
-        """Without thresholds or a least confidence, which suit the weights that they were chosen for."""
-        return super().grown(data)._with_rule({})
+        """With its thresholds and least confidence. If every label has a threshold, a new label gets their median."""
+        task = super().grown(data)
+        if len(self.thresholds) == len(self.labels):
+            task.thresholds = dict.fromkeys(task.labels, statistics.median(self.thresholds.values())) | self.thresholds
+        return task
 
     def _with_rule(self, thresholds: dict[str, float]) -> Self:
         return self._with(thresholds=thresholds, min_confidence=None)

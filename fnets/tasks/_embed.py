@@ -1,5 +1,6 @@
 """The tasks of giving each text a vector, and of learning vectors that are close for texts that match."""
 
+import collections
 import math
 from collections.abc import Sequence
 from typing import Any, Self
@@ -41,6 +42,23 @@ def _ranks_of_partners(vectors: np.ndarray, ids: np.ndarray) -> np.ndarray:
         best = np.where(is_right, scores, -np.inf).max(1, keepdims=True)
         ranks.append(1 + ((scores >= best) & ~is_right & (known[None] != ids[rows, :1])).sum(1))
     return np.concatenate(ranks)
+
+
+def _with_rivals(data: Dataset) -> Dataset:
+    """The examples, after checking that pairs without scores leave some text a wrong partner to choose."""
+    if data.label_form != "none" or not len(data):
+        return data
+    ids = checksums(data)
+    candidates = set(ids[:, 1:].ravel().tolist())
+    partners = collections.defaultdict(set)
+    for query, partner in ids[:, :2].tolist():
+        partners[query].add(partner)
+    if all(candidates <= own | {query} for query, own in partners.items()):
+        raise ValueError(
+            f"From {data.origin(0)} on, every first text matches every later text, so no choice can be wrong. Give "
+            "pairs with different partners, or a third text that does not match."
+        )
+    return data
 
 
 class Embed(Task):
@@ -96,7 +114,7 @@ class Embed(Task):
                 "The model's task is 'embed', so it has no labels to compare or to train. To give it a head, or to "
                 "train it with task='match', call fit(fnets.models.Encoder.from_pretrained(name), data)."
             )
-        return self._pairs(data)
+        return _with_rivals(self._pairs(data))
 
     def finish(self, outputs: jax.Array, temperature: jax.Array) -> jax.Array:
         return outputs.astype(jnp.float32)
@@ -175,7 +193,14 @@ class Match(Embed):
             raise ValueError(
                 f"This task trains on pairs {wanted}, which these are not. Give such pairs, or a new task."
             )
-        return data
+        return _with_rivals(data)
+
+    def check_batch_size(self, examples: int, targets: np.ndarray) -> None:
+        if examples == 1 and self.score_range is None and targets.shape[1] == 2:
+            raise ValueError(
+                "Each text learns to tell its partner from the other partners in its batch, so a batch of one pair "
+                "teaches nothing. Give a larger batch_size, or a third text that does not match."
+            )
 
     def targets(self, data: Dataset) -> np.ndarray:
         if self.score_range is None:

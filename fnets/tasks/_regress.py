@@ -1,8 +1,8 @@
 """The task of giving each example a number, or several."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from fnets.tasks._base import Task
 from fnets.tasks._report import Report
 
 _POINTS_KEPT = 2000
+_FAR = 1000  # Standard deviations from 0, beyond which float32 has too few digits left for a target's changes.
 
 
 def _ranks(x: np.ndarray) -> np.ndarray:
@@ -54,12 +55,20 @@ class Regress(Task):
     Args:
         mean, scale: of each target in training. With the defaults, a module returns the one target as it is.
         names: what reports call the targets, one for each. Columns of these names may come in any order.
+        offset: the part of each mean that is added on the host, in float64, and not in the artifact's program. By
+            default it is the whole mean of a target that lies far from 0, such as a timestamp, and else 0.
     """
 
     name = "regress"
+    _absent_options: ClassVar[Mapping[str, Any]] = {"offset": 0.0}
 
     def __init__(
-        self, mean: float | Sequence[float] = 0.0, scale: float | Sequence[float] = 1.0, names: Sequence[str] = ()
+        self,
+        mean: float | Sequence[float] = 0.0,
+        scale: float | Sequence[float] = 1.0,
+        names: Sequence[str] = (),
+        *,
+        offset: float | Sequence[float] | None = None,
     ) -> None:
         means, scales = (np.array(x, np.float64, ndmin=1) for x in (mean, scale))
         self.names = list(map(str, as_names(names) or range(max(len(means), len(scales)))))
@@ -69,6 +78,8 @@ class Regress(Task):
                 f"{count_of(len(scales), 'scale')}. Give one for all, or one for each name."
             )
         self.mean, self.scale = (np.broadcast_to(x, len(self.names)) for x in (means, scales))
+        usual = np.where(np.abs(self.mean) > _FAR * self.scale, self.mean, 0.0)
+        self.offset = usual if offset is None else np.broadcast_to(np.array(offset, np.float64), len(self.names))
 
     @classmethod
     def learn(cls, data: Dataset) -> Self:
@@ -81,7 +92,12 @@ class Regress(Task):
 
     @property
     def options(self) -> dict[str, Any]:
-        return {"mean": self.mean.tolist(), "scale": self.scale.tolist(), "names": self.names}
+        return {
+            "mean": self.mean.tolist(),
+            "scale": self.scale.tolist(),
+            "names": self.names,
+            "offset": self.offset.tolist(),
+        }
 
     @property
     def classes(self) -> int:
@@ -129,8 +145,11 @@ class Regress(Task):
         return {"mae": (jnp.abs(self._columns(outputs) - targets) * np.float32(self.scale[None])).mean(1)}
 
     def finish(self, outputs: jax.Array, temperature: jax.Array) -> jax.Array:
-        values = self._columns(outputs) * np.float32(self.scale[None]) + np.float32(self.mean[None])
+        values = self._columns(outputs) * np.float32(self.scale[None]) + np.float32((self.mean - self.offset)[None])
         return values[:, 0] if self.classes == 1 else values
+
+    def restored(self, scores: np.ndarray) -> np.ndarray:
+        return scores + self.offset if self.offset.any() else scores
 
     def report(self, scores: np.ndarray, data: Dataset) -> Report:
         """With several targets, each score is the mean of theirs."""
@@ -147,7 +166,8 @@ class Regress(Task):
         )
 
     def fields(self, record: dict[str, Any]) -> list[str]:
-        return [f"{value:.7g}" for value in np.ravel(record["value"])]
+        digits = 15 if self.offset.any() else 7
+        return [f"{value:.{digits}g}" for value in np.ravel(record["value"])]
 
     def headings(self) -> list[str]:
         return ["value"] if self.classes == 1 else self.names

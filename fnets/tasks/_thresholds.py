@@ -2,7 +2,6 @@
 
 import numbers
 import re
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -14,6 +13,16 @@ ThresholdSpec = float | str | Mapping[str, float | str]
 """A probability or a goal, or a dict of those by label. A goal is "f1", "precision=P" or "recall=R"."""
 
 _GOAL = re.compile(r"f1|(precision|recall)\s*=\s*(0?\.\d*[1-9]\d*|1(?:\.0*)?)")
+
+
+class UnreachableGoal(ValueError):
+    """No threshold meets the goal on the examples.
+
+    Attributes:
+        model: the trained model, without that threshold.
+    """
+
+    model: Any = None
 
 
 class Goal(NamedTuple):
@@ -68,15 +77,17 @@ def has_goal(spec: ThresholdSpec | None) -> bool:
 def threshold_for(goal: Goal, curve: Curve, whose: str) -> float:
     """That of the best F1, or the best of the other measure where the wanted one is reached."""
     if not len(curve.thresholds):
-        warnings.warn(f"The examples have no right answer for {whose}, so its threshold is one half.", stacklevel=2)
-        return 0.5
+        raise UnreachableGoal(
+            f"The examples have no right answer for {whose}, so no threshold can be fitted on them. Give other "
+            "examples, or a probability as the threshold."
+        )
     if goal.measure == "f1":
         return float(curve.thresholds[curve.f1.argmax()])
     wanted, other = (curve.precision, curve.recall) if goal.measure == "precision" else (curve.recall, curve.precision)
     if wanted.max() < goal.least:
-        warnings.warn(
-            f"No threshold gives {whose} a {goal.measure} of {goal.least:.1%} on these examples. Chose that of the "
-            f"best, {wanted.max():.1%}.",
-            stacklevel=2,
+        raise UnreachableGoal(
+            f"No threshold gives {whose} a {goal.measure} of {goal.least:.1%} on these examples. The best is "
+            f"{wanted.max():.1%}, at a {'recall' if goal.measure == 'precision' else 'precision'} of "
+            f"{other[wanted == wanted.max()].max():.1%}. Ask for less, or train a better model."
         )
-    return float(curve.thresholds[np.where(wanted >= min(goal.least, wanted.max()), other, -1).argmax()])
+    return float(curve.thresholds[np.where(wanted >= goal.least, other, -1).argmax()])

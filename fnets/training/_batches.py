@@ -129,6 +129,25 @@ class AtHand:
         yield ((self._batches.data, which) for which in self._batches.plan(epoch)[skip:])
 
 
+def _own_copy(batch: Any) -> Any:
+    """The batch on the host, in memory of its own. A stream may overwrite its buffer as soon as it is read again."""
+    return jax.tree.map(np.array, on_host(batch))
+
+
+class Repeatable:
+    """An iterator's batches, which are kept as they are first read, so that every epoch can validate on them."""
+
+    def __init__(self, batches: Iterator[Any]) -> None:
+        self._unread = batches
+        self._read: list[Any] = []
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self._read
+        for batch in self._unread:
+            self._read.append(_own_copy(batch))
+            yield self._read[-1]
+
+
 class Stream:
     """Ready-made batches, read ahead by a routine. Resuming reads them again up to the same place.
 
@@ -146,7 +165,8 @@ class Stream:
     def _all_updates(self, first_pass: int) -> Iterator[list[Any]]:
         """An empty list marks the end of a pass."""
         for number in itertools.count(first_pass):
-            batches, is_empty = iter(self._batches(number) if callable(self._batches) else self._batches), True
+            batches = map(_own_copy, self._batches(number) if callable(self._batches) else self._batches)
+            is_empty = True
             while group := list(itertools.islice(batches, self._group)):
                 is_empty = False
                 yield group
@@ -182,7 +202,6 @@ class Stream:
             while self._epoch < epoch:
                 collections.deque(self._next_epoch(), maxlen=0)
             for group in itertools.islice(self._next_epoch(), skip, None):
-                group = list(map(on_host, group))
                 yield group[0] if len(group) == 1 else concatenate(group, list(map(count_examples, group))), None
 
         return prefetched(selections(), pause=_PAUSE_SECONDS)

@@ -8,12 +8,11 @@ import contextlib
 import dataclasses
 import json
 import re
-import sys
 import time
 import warnings
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -75,6 +74,17 @@ def _from_format_1(manifest: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _from_format_2(manifest: dict[str, Any]) -> dict[str, Any]:
+    """Its vocabularies kept what only one example has."""
+    return manifest | {"identity": manifest["identity"] | {"default_min_count": 1}}
+
+
+def _in_todays_format(manifest: dict[str, Any]) -> dict[str, Any]:
+    for migrate in (_from_format_1, _from_format_2)[manifest["format_version"] - 1 :]:
+        manifest = migrate(manifest)
+    return manifest
+
+
 def behaviour_of(recipe: Recipe, params: Any) -> list[float]:
     """An optimizer is code, so it is known by what it does: the sizes of its first steps on small parameters."""
     start = jax.tree.map(lambda x: np.full([min(size, 2) for size in x.shape], 0.5, np.float32), params)
@@ -116,16 +126,24 @@ def check_processes_agree(identity: dict[str, Any]) -> None:
         raise ValueError(f"{found}. Give every process the same data, model and settings.")
 
 
-def _lock(file: BinaryIO) -> None:
-    """The system frees this lock when the process ends, however it ends."""
-    if sys.platform == "win32":
-        import msvcrt
+def _lock(folder: Path) -> contextlib.AbstractContextManager[Any]:
+    """Hold the folder. The system frees its own lock however the process ends.
 
-        msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-    else:
-        import fcntl
+    Where a file system has no locks, a file names the owner. It is taken over if that process has died on this machine.
+    """
+    import filelock  # Most runs do without it.
 
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    is_held = f"Another run is using the checkpoints in '{folder}'. Wait for it, or choose another folder."
+    try:
+        return filelock.FileLock(folder / "lock", blocking=False, fallback_to_soft=False).acquire()
+    except filelock.Timeout:
+        raise OSError(is_held) from None
+    except OSError:
+        marker = filelock.SoftFileLock(folder / "owner", blocking=False)
+    try:
+        return marker.acquire()
+    except filelock.Timeout:
+        raise OSError(f"{is_held} If that run has died on another machine, delete '{marker.lock_file}'.") from None
 
 
 def _groups(carry: Carry, best: Any) -> dict[str, Any]:
@@ -180,19 +198,7 @@ class Checkpoints:
                 f"Cannot make the folder '{self.folder}' for checkpoints: {error.strerror}. Choose another."
             ) from None
         check_writable(self.folder / "lock")
-        file = stack.enter_context(open(self.folder / "lock", "ab"))  # noqa: SIM115
-        try:
-            _lock(file)
-        except (BlockingIOError, PermissionError):
-            raise OSError(
-                f"Another run is using the checkpoints in '{self.folder}'. Wait for it, or choose another folder."
-            ) from None
-        except OSError as error:
-            warnings.warn(
-                f"Cannot lock '{self.folder}': {error.strerror}. Training goes on, but see to it that no other run "
-                "uses that folder.",
-                stacklevel=4,
-            )
+        stack.enter_context(_lock(self.folder))
         for draft in self.folder.glob(".step-*.partial"):  # Left by a run that was killed as it wrote.
             draft.unlink()
 
@@ -217,7 +223,7 @@ class Checkpoints:
             self._found = read_archive(data, "checkpoint", CHECKPOINT_VERSION) if data else None
         if self._found:
             manifest, parts = self._found
-            self._found = _from_format_1(manifest) if manifest["format_version"] == 1 else manifest, parts
+            self._found = _in_todays_format(manifest), parts
             self.identity = self._found[0]["identity"]
             self.files |= {name: data for name, data in parts.items() if not name.endswith(".safetensors")}
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fnets._core import count_of, find_kind, offer, show, show_all
+from fnets._core import count_of, find_kind, offer, real_arrays, show, show_all
 from fnets._engine import Predictor, take
 from fnets._views import shortened
 from fnets.data import (
@@ -17,6 +17,8 @@ from fnets.data import (
     Columns,
     Dataset,
     Tokenizer,
+    by_example,
+    checksums,
     columns_of,
     describe_labels,
     fingerprint,
@@ -56,6 +58,7 @@ class Examples:
     rows: np.ndarray  # Those of them that are trained on.
     hashes: np.ndarray | None  # Of their inputs.
     validation: tuple[Dataset, tuple[Any, ...]] | None  # With each encoded input.
+    min_count: int
     features: Predictor | None = None  # If what this gave has taken the place of the encoded inputs.
 
     @property
@@ -191,30 +194,31 @@ def _learn_input(
     held_out: Sequence[Any],
     tokenizer: Any,
     vocab_size: int | None,
+    min_count: int,
 ) -> Input:
     if isinstance(kind, Input):
         return kind
     if _takes_tokenizer(kind):
         vocab_size = min(filter(None, (vocab_size, getattr(module, "vocab_size", None))), default=None)
         tokenizer = (
-            offer(module, "tokenizer", data=data, vocab_size=vocab_size)
+            offer(module, "tokenizer", data=data, vocab_size=vocab_size, min_count=min_count)
             if tokenizer is None
             else _as_tokenizer(tokenizer)
         )
     offered = {"held_out": held_out, "vocab_size": vocab_size, "tokenizer": tokenizer, "module": module}
-    return offer(kind, "learn", values=data.texts, **offered)
+    return offer(kind, "learn", values=data.texts, min_count=min_count, **offered)
 
 
 def _learn_inputs(
-    kinds: dict[str, Any], module: Any, data: Dataset, held_out: Dataset, tokenizer: Any, vocab_size: int | None
+    kinds: dict[str, Any], module: Any, data: Dataset, held_out: Dataset, tokenizer: Any, settings: Settings
 ) -> dict[str, Input]:
     """By their columns' names, or by its own if there is one. A `tokenizer` and a `vocab_size` are for every text."""
     if len(kinds) > 1 and getattr(module, "vocab_size", None) is not None:
         module = module.clone(vocab_size=None)  # It cannot limit them all.
     inputs = {}
     for (name, kind), others in zip(kinds.items(), _columns_for(kinds, held_out), strict=True):
-        limit = None if len(kinds) > 1 and kind is Ids else vocab_size
-        inputs[name] = _learn_input(kind, module, one_input(data, name), others, tokenizer, limit)
+        limit = None if len(kinds) > 1 and kind is Ids else settings.vocab_size
+        inputs[name] = _learn_input(kind, module, one_input(data, name), others, tokenizer, limit, settings.min_count)
     return inputs if len(inputs) > 1 else {one.default_name: one for one in inputs.values()}
 
 
@@ -270,6 +274,30 @@ def check_test(
         _encode({Ids.default_name: Ids.learn(data.texts, held_out=valid.texts if valid else (), vocab_size=rows)}, test)
 
 
+def _are_alike(values: Any, rows: np.ndarray) -> bool:
+    """Whether these examples of an array, a Ragged or a pytree of those are all the same."""
+    first = real_arrays(take(values, rows[:1]))
+    others = (real_arrays(take(values, row)) for row in rows[1:, None])
+    return all(np.array_equal(first[name], other[name]) for other in others for name in first)
+
+
+def _check_learnable(batch: dict[str, Any], is_blank: bool, data: Dataset, rows: np.ndarray, min_count: int) -> None:
+    """Refuse training examples in which nothing varies, or nothing that `min_count` has left."""
+    may_be_too_rare = is_blank or (_are_alike(batch["inputs"], rows) and not _are_alike(batch["targets"], rows))
+    if min_count > 1 and may_be_too_rare and not _are_alike(checksums(data), rows):
+        raise ValueError(
+            f"No word or value that the model can read, and that tells the training examples apart, occurs in "
+            f"{min_count} of them, so there is nothing to learn from. Check that the right column is the input, and "
+            "give more examples, or pass min_count=1 (--min-count 1), with which the model stores what a single "
+            "example says."
+        )
+    if is_blank:
+        raise ValueError(
+            f"No example, from {data.origin(0)} on, has a word or a value that the model can read and that varies, so "
+            "there is nothing to learn from. Check that the right column is the input."
+        )
+
+
 def prepare_examples(
     module: Any,
     data: Dataset,
@@ -294,33 +322,31 @@ def prepare_examples(
     if settings.class_weights is not None:
         task = task.weighted(settings.class_weights, data[rows])
 
+    is_joined = task.compares and settings.min_count > 1
+    to_learn_from = by_example(data[rows]) if is_joined else as_seen(task, data[rows])
     if start_from is None or grow is None:
         kinds = _kinds(inputs, as_seen(task, data[:1]), task)
         learners = [task, *(kind for kind in kinds.values() if not isinstance(kind, Input))]
         if tokenizer is not None and not any(map(_takes_tokenizer, learners)):
             found = next(iter(kinds.values())).name
             raise ValueError(f"The examples hold {found} already, so a tokenizer has nothing to do. Leave it out.")
-        inputs = _learn_inputs(
-            kinds, module, as_seen(task, data[rows]), as_seen(task, held_out), tokenizer, settings.vocab_size
-        )
+        inputs = _learn_inputs(kinds, module, to_learn_from, as_seen(task, held_out), tokenizer, settings)
     else:
         names = list(start_from.inputs)
-        inputs = grow(dict(zip(names, _columns_for(names, as_seen(task, data[rows])), strict=True)))
+        inputs = grow(dict(zip(names, _columns_for(names, to_learn_from), strict=True)))
     encoded = _encode(inputs, as_seen(task, data), in_shares=in_shares)
     hashes, validation = input_hashes(data[rows]), None
-    if all(one.is_blank(x) for one, x in zip(inputs.values(), encoded, strict=True)):
-        raise ValueError(
-            f"No example, from {data.origin(0)} on, has a word or a value that the model can read and that varies, so "
-            "there is nothing to learn from. Check that the right column is the input."
-        )
     sides = sides_of(task, data)
-    task.check_examples(given := grouped(as_given(inputs, encoded), sides), targets, data.origin)
+    batch = {"inputs": grouped(as_given(inputs, encoded), sides), "targets": targets}
+    is_blank = all(one.is_blank(x) for one, x in zip(inputs.values(), encoded, strict=True))
+    _check_learnable(batch, is_blank, data, rows, settings.min_count)
+    task.check_examples(batch["inputs"], targets, data.origin)
     if valid is not None:
         warn_of_overlap(hashes, held_out, "validation")
         validation = held_out, _encode(inputs, as_seen(task, held_out), in_shares=in_shares)
     elif len(held_out):
         validation = held_out, take(encoded, (valid_rows[:, None] * sides + np.arange(sides)[None]).ravel())
-    return Examples(task, inputs, data, {"inputs": given, "targets": targets}, rows, hashes, validation)
+    return Examples(task, inputs, data, batch, rows, hashes, validation, settings.min_count)
 
 
 def _through_buffer(items: Iterable[T], size: int, generator: np.random.Generator) -> Iterator[T]:

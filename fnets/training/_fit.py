@@ -49,12 +49,14 @@ def fit(
     threshold: ThresholdSpec | None = None,
     per_label: bool = False,
     vocab_size: int | None = None,
+    min_count: int | None = None,
     tokenizer: Any = None,
     vectors: PathLike | None = None,
     start_from: Model | None = None,
     frozen: str | Iterable[str] | None = None,
     sparse: bool | None = None,
     mixed_precision: bool | None = None,
+    check_independence: bool = True,
     shuffle_buffer: int | None = None,
     steps_per_epoch: int | None = None,
     seed: int = 0,
@@ -99,14 +101,17 @@ def fit(
         calibrate: fit the probabilities' temperature on the validation examples. On by default.
         threshold, per_label: as for `Model.with_threshold`. A goal is fitted on the validation examples.
         vocab_size: the most ids in the learned vocabulary. With ids of your own, the rows of the table.
+        min_count: in how many training examples a word, a character, an n-gram or a category must occur to be learned.
+            It is 2 by default, so that a stored model does not spell out what only one example says. 1 keeps all.
         tokenizer: a `fnets.data.Tokenizer`, one of Hugging Face's, or the path of a tokenizer.json or a word list.
             It also splits the targets of "generate" and "transcribe".
         vectors: a GloVe or word2vec text file, from which the embedding starts.
         start_from: a trained or loaded model, to go on from. It gains any new labels and words.
         frozen: parameters to leave as they are, by name, layer or pattern, besides any that the module freezes.
-        sparse: update only the used rows of embeddings, which makes momentum, Adam and weight decay lazy. By default
-            this is done wherever it is sound; True makes it an error where it is not.
+        sparse: update only the used rows of embeddings, as in `Trainer`. By default this is done with the optimizers
+            that fnets chooses or offers; any other gives what it gives in Optax.
         mixed_precision: compute in bfloat16, and keep the parameters in float32.
+        check_independence: refuse a module in which an example's result depends on its batch mates.
         shuffle_buffer: take `data` as a stream, shuffled through a buffer of this many examples. The vocabulary, the
             labels and the validation examples come from the first bufferful.
         steps_per_epoch: how many updates of a stream make an epoch; by default one pass over it. A stream gets one
@@ -127,7 +132,7 @@ def fit(
         resumed = Resumed.of(saved)
         plan, params = first_params(make_plan(request, resumed, places), request, resumed, places)
         batches, steps = plan.batches()
-        trainer = _trainer(plan, steps, None if devices is None else places, platform)
+        trainer = _trainer(plan, steps, None if devices is None else places, platform, check_independence)
         state = trainer._state_holding(params, plan.settings.seed)
         state._is_private = True
         del params  # So that the first step frees them.
@@ -135,7 +140,7 @@ def fit(
             saved.files[TOKENIZER_FILE] = plan.examples.tokenizer.to_json().encode()
         if progress and not plan.passes and jax.process_index() == 0:
             choose_progress(shown=True).say(describe_reading(plan.examples.data))
-        models = Models(plan, places)
+        models = Models(plan, places, start_from)
         state = trainer.train(
             state,
             batches,
@@ -151,7 +156,9 @@ def fit(
         return models.final(state, threshold, per_label)
 
 
-def _trainer(plan: Plan, steps: int | None, devices: list[Any] | None, platform: str | None) -> Trainer:
+def _trainer(
+    plan: Plan, steps: int | None, devices: list[Any] | None, platform: str | None, check_independence: bool
+) -> Trainer:
     settings = plan.settings
     return Trainer(
         module_loss(plan.module, plan.examples.task, plan.examples.sides),
@@ -163,6 +170,7 @@ def _trainer(plan: Plan, steps: int | None, devices: list[Any] | None, platform:
         accumulate=settings.accumulate,
         sparse=settings.sparse,
         mixed_precision=settings.mixed_precision,
+        check_independence=check_independence,
     )
 
 

@@ -1,5 +1,6 @@
 """Going on from a trained model with new words and new labels. They come last, so what it had keeps its place."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,13 @@ from fnets.inputs import Input
 
 
 def grown_inputs(
-    start_from: Model, module: Any, columns: Mapping[str, Sequence[Any]], *, total: int | None, more: int | None
+    start_from: Model,
+    module: Any,
+    columns: Mapping[str, Sequence[Any]],
+    *,
+    total: int | None,
+    more: int | None,
+    min_count: int,
 ) -> dict[str, Input]:
     """With ids for what is new, if the module's tables follow its field `vocab_size`.
 
@@ -20,10 +27,12 @@ def grown_inputs(
     known = fields_for(start_from.inputs, start_from.task_spec)["vocab_size"]
     if getattr(module, "vocab_size", 0) not in (None, known):
         return start_from.inputs
-    return {
-        name: one.grown(columns[name], more if total is None else max(total - (one.size or 0), 0))
-        for name, one in start_from.inputs.items()
-    }
+    grown = {}
+    for name, one in start_from.inputs.items():
+        most = more if total is None else max(total - (one.size or 0), 0)
+        options = {"min_count": min_count} if "min_count" in inspect.signature(one.grown).parameters else {}
+        grown[name] = one.grown(columns[name], most, **options)
+    return grown
 
 
 def resized(module: Any, before: dict[str, Any], after: dict[str, Any]) -> Any:

@@ -1,5 +1,6 @@
 """The training loop: epochs, validation, early stopping, hooks, checkpoints and signals."""
 
+import contextlib
 import copy
 import dataclasses
 import math
@@ -7,14 +8,14 @@ import signal
 import threading
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from fnets._core import copy_to_host, describe, hide_static, is_array
-from fnets._engine import count_examples, count_tokens, in_any_process
+from fnets._engine import count_examples, count_tokens, in_any_process, is_distributed
 from fnets._views import Progress, format_scores
 from fnets.training._batches import AtHand, Stream, check_counts
 from fnets.training._checkpoints import Checkpoints, Position
@@ -53,6 +54,10 @@ class Validation(NamedTuple):
     merit: Sequence[float] | None
 
 
+class _Interrupted(BaseException):
+    """A signal has ended a block of `_Interruption.at_once`."""
+
+
 class _Interruption:
     """Within the block, the first signal sets `requested`, and a second acts as it would have without."""
 
@@ -60,6 +65,7 @@ class _Interruption:
         self._enabled = enabled and threading.current_thread() is threading.main_thread()
         self._received: int | None = None
         self._previous: dict[int, Any] = {}
+        self._raises = False
 
     @property
     def requested(self) -> bool:
@@ -68,6 +74,19 @@ class _Interruption:
     def _note(self, number: int, _: Any) -> None:
         self._received = number
         self._restore()
+        if self._raises:
+            raise _Interrupted
+
+    @contextlib.contextmanager
+    def at_once(self) -> Iterator[None]:
+        """For work that changes nothing and may take any time: a signal, even an earlier one, raises `_Interrupted`."""
+        try:
+            self._raises = True
+            if self.requested:
+                raise _Interrupted
+            yield
+        finally:
+            self._raises = False
 
     def _restore(self) -> None:
         while self._previous:
@@ -215,8 +234,7 @@ class Run:
                 if is_saving:
                     self._save()
                 if stopping:
-                    self.progress.say(f"Stopped at step {self._state.step}. Run again to resume.")
-                    self._interruption.leave()
+                    self._leave()
                 if self._is_stopped:
                     break
             settle(leave=0)
@@ -230,6 +248,32 @@ class Run:
         self._state.resumed_from = self._resumed_from
         return wait, self._state.step
 
+    def _leave(self) -> NoReturn:
+        self.progress.say(f"Stopped at step {self._state.step}. Run again to resume.")
+        self._interruption.leave()
+
+    def _validation(self) -> Validation:
+        """If a signal or an error ends it, the epoch's steps are saved, and a resumed run begins by validating."""
+        if self.validate is None:
+            return Validation({}, None)
+        # Processes validate together, so none of them can leave alone.
+        is_alone = not is_distributed(self.recipe.places)
+        try:
+            with self._interruption.at_once() if is_alone else contextlib.nullcontext():
+                scores, merit = self.validate(self._state)
+            if merit is not None and any(map(math.isnan, merit)):
+                raise FloatingPointError(
+                    f"Validation gave NaN after epoch {self._at.epoch + 1}, so it cannot choose an epoch: "
+                    f"{format_scores(dict(scores))}. Check the validation examples, and what scores them."
+                )
+        except _Interrupted:
+            self._save()
+            self._leave()
+        except Exception:
+            self._save()
+            raise
+        return Validation(scores, merit)
+
     def _finish_epoch(self) -> None:
         at = self._at
         record: dict[str, Any] = {
@@ -237,10 +281,10 @@ class Run:
             **{name: mean_of(at.totals[name]) for name in loss_first(at.totals)},
         }
         record["seconds"] = at.seconds
-        scores, merit = Validation({}, None) if self.validate is None else self.validate(self._state)
+        scores, merit = self._validation()
         record |= {f"valid_{name}": None if value is None else float(value) for name, value in scores.items()}
-        if merit is not None:
-            merit = [-math.inf if math.isnan(entry) else entry for entry in map(float, merit)]
+        if merit is not None and list(merit[:1]) != [-math.inf]:  # An infinite loss is nobody's best.
+            merit = list(map(float, merit))
             if at.best_merit is None or merit > at.best_merit:
                 at.improved_epoch = at.epoch + 1
             if at.best_merit is None or merit >= at.best_merit:

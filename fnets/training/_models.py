@@ -10,7 +10,7 @@ from typing import Any, cast
 from fnets._core import copy_to_host
 from fnets._engine import is_distributed, local_places
 from fnets.inference import Model
-from fnets.tasks import Classify, Report, ThresholdSpec, has_goal
+from fnets.tasks import Classify, Report, ThresholdSpec, UnreachableGoal, has_goal
 from fnets.training._loop import Validation
 from fnets.training._plan import Plan
 from fnets.training._sides import grouped, sides_of
@@ -20,7 +20,7 @@ from fnets.training._step import State
 class Models:
     """The models of one run. All share one predictor, and so its compilations."""
 
-    def __init__(self, plan: Plan, places: list[Any]) -> None:
+    def __init__(self, plan: Plan, places: list[Any], start_from: Model | None) -> None:
         examples, settings = plan.examples, plan.settings
         make = functools.partial(Model.from_module, plan.module, {}, inputs=examples.inputs, task=examples.task)
         # Processes validate together, but each uses its model alone.
@@ -34,6 +34,8 @@ class Models:
         self._chooses = (is_enough and settings.keep_best) or settings.patience is not None
         self._calibrates = is_enough and settings.calibrate
         self._temperatures: dict[int, float] = {}
+        # A kept threshold suits the probabilities that it was chosen on.
+        self._first_temperature = start_from.temperature if start_from is not None and settings.calibrate else 1.0
         self._advice: dict[int, str | None] = {}
 
     def _report(self, state: State, epoch: int) -> Report:
@@ -63,7 +65,7 @@ class Models:
             history=copy.deepcopy(state.history),
             settings=dict(self._blank.settings),
             best_epoch=state.best_epoch,
-            temperature=self._temperatures.get(epoch, 1.0),
+            temperature=self._temperatures.get(epoch, self._first_temperature),
             resumed_from=state.resumed_from,
         )
 
@@ -75,8 +77,16 @@ class Models:
                 warnings.warn(advice, stacklevel=3)
             return model
         data, encoded = self._validation if self._validation and has_goal(threshold) else (None, None)
-        task = cast(Classify, self._task)._with_threshold(threshold, per_label, encoded and model.run(encoded), data)
-        return dataclasses.replace(model, task_spec=task)
+        task = cast(Classify, self._task)
+        try:
+            decided = task._with_threshold(threshold, per_label, encoded and model.run(encoded), data)
+        except UnreachableGoal as error:
+            error.model = model
+            error.add_note("The trained model, without that threshold, is this error's attribute `model`.")
+            raise
+        if task.min_confidence is not None:
+            decided = decided.with_min_confidence(task.min_confidence)
+        return dataclasses.replace(model, task_spec=decided)
 
     def show_to(self, on_epoch: Callable[[Model], Any], state: State) -> None:
         on_epoch(self.of(state, len(state.history), copy_to_host(state.params)))

@@ -20,7 +20,6 @@ from fnets._core import (
     fields_of,
     fill_fields,
     in_mode,
-    inner_jaxprs,
     is_module,
     is_ragged,
     jit_quickly,
@@ -34,7 +33,7 @@ from fnets._engine import count_tokens, take
 from fnets.data import Dataset, first_with_label, label_counts, read_vectors
 from fnets.inference import Model, fields_for
 from fnets.layers import noting_dropout
-from fnets.tasks import Task
+from fnets.tasks import Task, refuse_probabilities
 from fnets.training._examples import Examples
 from fnets.training._growth import padded, resized
 from fnets.training._sides import as_seen, grouped, ungrouped
@@ -58,19 +57,6 @@ def check_module(module: Any) -> None:
         raise TypeError(
             f"fit takes a Flax Linen module first and the data second, but got {describe(module)}. {remedy}."
         )
-
-
-def _last_squashing(jaxpr: Any) -> str | None:
-    """Whether a traced function's one result comes straight from a "softmax" or a "sigmoid"."""
-    makers = {id(variable): equation for equation in jaxpr.eqns for variable in equation.outvars}
-    if len(jaxpr.outvars) != 1 or (last := makers.get(id(jaxpr.outvars[0]))) is None:
-        return None
-    if inner := inner_jaxprs(last):
-        return _last_squashing(inner[-1])
-    above = makers.get(id(last.invars[0])) if last.primitive.name == "div" else None
-    if above is not None and above.primitive.name == "exp":
-        return "softmax"
-    return "sigmoid" if last.primitive.name == "logistic" else None
 
 
 def _arguments(task: Task, batch: dict[str, Any]) -> tuple[Any, ...]:
@@ -97,13 +83,7 @@ def _initializer(module: Any, task: Task) -> Any:
             )
             return result
 
-        last = _last_squashing(jax.make_jaxpr(outputs)().jaxpr)
-        if last and task.labels:
-            warnings.warn(
-                f"The model ends in a {last}, so it returns probabilities, but fit takes logits and learns poorly "
-                f"from these. Leave the {last} out; model.probabilities applies its own.",
-                stacklevel=1,
-            )
+        refuse_probabilities(task, outputs)
         return variables["params"]
 
     return initialize
@@ -225,7 +205,13 @@ def _probe(examples: Examples) -> Any:
 
 def _offered(examples: Examples) -> dict[str, Any]:
     ids, targets = ungrouped(examples.batch["inputs"], examples.sides), examples.batch["targets"]
-    return {"ids": ids, "targets": targets, "rows": examples.rows, "tokenizer": examples.tokenizer}
+    return {
+        "ids": ids,
+        "targets": targets,
+        "rows": examples.rows,
+        "tokenizer": examples.tokenizer,
+        "min_count": examples.min_count,
+    }
 
 
 def continue_module(module: Any, examples: Examples, start_from: Model, *, grows: bool) -> tuple[Any, Any]:

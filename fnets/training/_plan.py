@@ -28,7 +28,7 @@ from fnets.training._examples import (
 from fnets.training._growth import grown_inputs
 from fnets.training._head import start_head
 from fnets.training._module import adapt_module, check_module, continue_module, start_module
-from fnets.training._settings import Settings, choose_settings
+from fnets.training._settings import MIN_COUNT, Settings, choose_settings
 
 _LEAST_VALIDATION = 10  # Fewer examples say next to nothing about an epoch or a temperature.
 _TO_FIT_THRESHOLDS = 500  # Validation examples, if that is between a tenth and a fifth of all.
@@ -88,6 +88,7 @@ class Resumed(NamedTuple):
     is_new: bool = True
     tokenizer: Tokenizer | None = None
     least_validation: int = _LEAST_VALIDATION
+    min_count: int = MIN_COUNT
     adapts: bool = True  # Release 0.1 fitted neither the module nor its vocabulary to the data,
     settings: dict[str, Any] | None = None  # so its runs keep their settings,
     params: Any = None  # and the shapes of their parameters.
@@ -98,7 +99,8 @@ class Resumed(NamedTuple):
             return cls()
         stored = saved.files.get(TOKENIZER_FILE)
         tokenizer = None if stored is None else Tokenizer.from_json(stored.decode())
-        resumed = cls(False, tokenizer, identity.get("least_validation", _LEAST_VALIDATION))
+        least_validation = identity.get("least_validation", _LEAST_VALIDATION)
+        resumed = cls(False, tokenizer, least_validation, identity.get("default_min_count", MIN_COUNT))
         if identity.get("adapted"):
             return resumed
         settings = {key.removeprefix("settings."): x for key, x in identity.items() if key.startswith("settings.")}
@@ -118,12 +120,15 @@ class Plan:
         """What the trainer takes as data, and the steps of the whole run if they are known."""
         examples, settings = self.examples, self.settings
         if self.passes is not None:
+            if settings.batch_tokens is None:
+                examples.task.check_batch_size(settings.batch_size, examples.batch["targets"])
             steps = settings.steps_per_epoch and settings.steps_per_epoch * settings.epochs
             return functools.partial(stream_batches, examples, self.passes, settings), steps
         limit = settings.batch_limit(settings.accumulate)
         batches = Batches(
             examples.batch, **limit, examples=examples.rows, seed=settings.seed, even=settings.even_batches
         )
+        examples.task.check_batch_size(max(map(len, batches.plan(0))), examples.batch["targets"])
         return batches, sum(len(batches.plan(epoch)) for epoch in range(settings.epochs))
 
 
@@ -137,14 +142,19 @@ def make_plan(request: Request, resumed: Resumed, places: list[Any]) -> Plan:
     module = default_module(data, task, request.inputs) if request.module is None else request.module
     module = adapt_module(module, data, task, start_from) if resumed.adapts else module
     asked = request.implied_settings(len(data))
-    settings = choose_settings(module, data, task, asked, resumed.least_validation, resumed.settings or {})
+    kept = resumed.settings or {}
+    if resumed.min_count != MIN_COUNT:
+        kept = kept | {"min_count": resumed.min_count}
+    settings = choose_settings(module, data, task, asked, resumed.least_validation, kept)
     if passes and isinstance(request.data, Iterator) and settings.epochs > 1 and not settings.steps_per_epoch:
         raise ValueError("An iterator can be read only once. Give steps_per_epoch, or an iterable that starts again.")
 
     grow = None
     if start_from is not None:
         total = asked["vocab_size"] if resumed.adapts else 0
-        grow = functools.partial(grown_inputs, start_from, module, total=total, more=settings.vocab_size)
+        grow = functools.partial(
+            grown_inputs, start_from, module, total=total, more=settings.vocab_size, min_count=settings.min_count
+        )
     elif tokenizer is None and not isinstance(request.inputs, Input):
         tokenizer = resumed.tokenizer
     given = {"inputs": request.inputs, "valid": request.valid, "tokenizer": tokenizer, "start_from": start_from}
@@ -183,6 +193,7 @@ def identity_of(plan: Plan, request: Request, resumed: Resumed) -> dict[str, Any
         **{f"module.{name}": value for name, value in plain_json(fields_of(module)).items()},
         "validation": examples.validation and fingerprint(examples.validation[0]),
         "least_validation": resumed.least_validation,
+        "default_min_count": resumed.min_count,
         "adapted": resumed.adapts,
         "tokenizer": tokenizer and digest_of([word.encode() for word in tokenizer.vocabulary]),
         "start": digest_of(start),

@@ -11,11 +11,15 @@ import optax
 
 from fnets._core import as_names, describe, offer
 from fnets.data import Dataset
+from fnets.optimizers import ByRows, by_rows
 from fnets.tasks import Task
 from fnets.training._batches import DEFAULT_BATCH_SIZE, check_counts, check_seed
 from fnets.training._schedule import SCHEDULES, Scheduled
 from fnets.training._sides import as_seen
 from fnets.training._step import is_optimizer
+
+MIN_COUNT = 2
+_ADAM = by_rows(optax.adam)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +29,7 @@ class Settings:
     batch_tokens: int | None = None
     even_batches: bool = False
     accumulate: int = 1
-    optimizer: Any = optax.adam
+    optimizer: Any = _ADAM
     learning_rate: Any = 2e-3
     schedule: str = "constant"
     warmup: float = 0.0
@@ -34,6 +38,7 @@ class Settings:
     keep_best: bool = True
     valid_fraction: float = 0.1
     vocab_size: int | None = 30_000
+    min_count: int = MIN_COUNT
     class_weights: Any = None
     calibrate: bool = True
     frozen: tuple[str, ...] = ()
@@ -50,7 +55,7 @@ class Settings:
                 raise ValueError(f"{name} must be {expected}, but got {value!r}.")
 
         counts = ("epochs", "batch_size", "batch_tokens", "accumulate", "patience", "shuffle_buffer", "steps_per_epoch")
-        check_counts(**{name: getattr(self, name) for name in (*counts, "vocab_size")})
+        check_counts(**{name: getattr(self, name) for name in (*counts, "vocab_size", "min_count")})
         check_seed(self.seed)
         for name in ("valid_fraction", "warmup"):
             require(name, numbers.Real, lambda x: 0 <= x < 1, "at least 0 and below 1")
@@ -70,7 +75,10 @@ class Settings:
 
         def make(rate: Any) -> optax.GradientTransformation:
             optimizer = self.optimizer if is_optimizer(self.optimizer) else self.optimizer(rate)
-            return optimizer if self.clip is None else optax.chain(optax.clip_by_global_norm(self.clip), optimizer)
+            if self.clip is None:
+                return optimizer
+            clipped = optax.chain(optax.clip_by_global_norm(self.clip), optimizer)
+            return ByRows(*clipped) if isinstance(optimizer, ByRows) else clipped
 
         if is_optimizer(self.optimizer) or callable(self.learning_rate) or steps is None:
             return make(self.learning_rate)

@@ -4,10 +4,9 @@ import dataclasses
 import functools
 import inspect
 import math
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -24,13 +23,14 @@ from fnets._core import (
     is_ragged,
     jit_quickly,
     named_leaves,
+    real_arrays,
     row_shape,
     run_checked,
     show_static,
     structure,
 )
 from fnets._engine import (
-    MIXES_EXAMPLES,
+    Independence,
     LearnedBuckets,
     Objective,
     Replicas,
@@ -41,27 +41,23 @@ from fnets._engine import (
     Shards,
     TracedLoss,
     apply_gradients,
-    count_examples,
     dense_gradients,
     differentiate,
     divide,
-    has_batch_mates,
     join,
-    may_be_tried,
     mean_gradients,
-    mixes_examples,
-    sees_whole_batch,
-    sparse_obstacle,
+    one_number_each,
+    stand_in,
     sum_real,
     take,
     trace_loss,
-    trials,
+    traits_of,
+    updates_rows,
+    when_traced,
 )
 from fnets.ops import CPU_TOKENS_WORTH_SPLITTING
 from fnets.training._schedule import ANY_NUMBERS, Scheduled
 
-# Steps at which examples are tried for dependence on each other. At the first, a last layer of zeros can hide it.
-_TRIED_STEPS = (0, 32)
 _KEY_NAMES = ("key", "rng", "rngs", "dropout_key")
 
 
@@ -226,14 +222,12 @@ def _fastest_places(places: list[Any], jaxpr: Jaxpr, batch_tokens: float) -> lis
 
 
 def _updates_rows(traced: TracedLoss, optimizer: Any, params: Any, asked: bool | None) -> bool:
-    if asked is False or not (traced.tables or traced.tied):
-        return False
-    obstacle = sparse_obstacle(optimizer, params, traced.tables) if traced.tables else None
-    if asked and (obstacle or traced.tied):
-        reason = obstacle or "the model also uses the table outside its Embedding, as tied weights do"
-        name = min(traced.tables if obstacle else traced.tied)
-        raise ValueError(f"'{name}' cannot be updated row by row: {reason}. Leave sparse out, for dense updates.")
-    return obstacle is None
+    if asked and traced.tied:
+        raise ValueError(
+            f"'{min(traced.tied)}' cannot be updated row by row: the model also uses the table outside its Embedding, "
+            "as tied weights do. Leave sparse out."
+        )
+    return updates_rows(optimizer, params, traced.tables, asked)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -248,6 +242,7 @@ class Recipe:
     sparse: bool | None
     places: list[Any]
     may_use_fewer: bool
+    checks_independence: bool
 
     def optimizer_with(self, schedule: Any) -> Any:
         return self.optimizer.with_numbers(schedule) if isinstance(self.optimizer, Scheduled) else self.optimizer
@@ -270,39 +265,56 @@ class Outcome(NamedTuple):
     stop: bool  # Some process was asked to stop.
 
 
+def _has_nan(losses: Any) -> bool:
+    return any(np.isnan(array).any() for array in real_arrays(losses).values())
+
+
+def _raise(error: Exception) -> NoReturn:
+    raise error
+
+
 class Stepper:
     """The compiled step for one loss, on the devices and with the updates that suit it."""
 
     def __init__(self, recipe: Recipe, params: Any, batch: Any, batch_tokens: float) -> None:
         """A few examples of the batch are traced, and nothing is computed."""
-        self._recipe, found = recipe, []
+        self._recipe = recipe
+        shapes = jax.eval_shape(lambda params: params, params)
 
-        def trace(params: Any, batch: Any) -> None:
-            found.append(trace_loss(recipe.objective, params, batch, jax.random.key(0) if recipe.takes_key else None))
+        def trace(params: Any, batch: Any) -> TracedLoss:
+            return trace_loss(recipe.objective, params, batch, jax.random.key(0) if recipe.takes_key else None)
 
-        jax.eval_shape(trace, params, take(batch, np.arange(min(count_examples(batch), 3))))
-        traced, trainable = found[0], trainable_part(recipe.objective, params)
-        if recipe.accumulate > 1 and sees_whole_batch(traced.jaxpr.jaxpr):
+        traced = when_traced(trace, shapes, stand_in(batch))
+        traits = traits_of(traced.jaxpr.jaxpr)
+        trainable = trainable_part(recipe.objective, params)
+        if recipe.accumulate > 1 and traits.sees_whole_batch:
             raise ValueError(
                 "This loss compares the examples of a whole batch, but accumulate would run its parts in turn. Leave "
                 "accumulate out, and give a larger batch_size."
             )
         self._sparse = _updates_rows(traced, recipe.optimizer_with(ANY_NUMBERS), trainable, recipe.sparse)
-        places = _fastest_places(recipe.places, traced.jaxpr, batch_tokens) if recipe.may_use_fewer else recipe.places
+        places = recipe.places
+        if recipe.may_use_fewer:
+            places = places[:1] if traits.reads_refs else _fastest_places(places, traced.jaxpr, batch_tokens)
         # Each token is multiplied by at most the dense weights: once forwards and twice backwards, two operations each.
         self._token_cost = 6 * sum(x.size for name, x in named_leaves(trainable).items() if name not in traced.tables)
         self.replicas, self._calls = Replicas(places), 0
-        self._tried_steps = list(_TRIED_STEPS) if may_be_tried(traced.jaxpr.jaxpr) else []
-        self._mixes_examples = False
+        self._independence = None
+        if recipe.checks_independence and not traits.has_side_effects:
+            self._independence = Independence(
+                lambda batch: when_traced(trace, shapes, batch).jaxpr.jaxpr, batch, traced.jaxpr.jaxpr
+            )
         self._runner = Runner(self.train_step, self.replicas, finish=self._update, donate=True)
         self._validator = Runner(self._validate, self.replicas)
 
     def new_buckets(self) -> LearnedBuckets:
-        return LearnedBuckets(self.replicas, self._recipe.accumulate, self._token_cost)
+        recipe = self._recipe
+        return LearnedBuckets(
+            self.replicas, recipe.accumulate, self._token_cost, adds_examples=recipe.checks_independence
+        )
 
     def split(self, buckets: LearnedBuckets, batch: Any, examples: np.ndarray | None, batch_size: int | None) -> Shards:
         """With a `batch_size`, the last and smaller batch of an epoch keeps the compilation of the others."""
-        buckets.adds_examples = not self._mixes_examples
         return buckets.split(batch, examples, self.slots(batch_size))
 
     def slots(self, batch_size: int | None) -> int | None:
@@ -337,12 +349,10 @@ class Stepper:
         self, carry: Carry, shards: Shards, *, steps: float, stop: bool = False
     ) -> tuple[Carry, Callable[[], Outcome]]:
         """Queue one step of a run of about so many. The function returned waits for it, and raises any failed check."""
-        tried = []
-        if self._tried_steps and self._calls >= self._tried_steps[0] and has_batch_mates(shards):
-            del self._tried_steps[0]
-            for trial in trials(shards):
-                tried.append(self._runner.start(carry, trial, (False, True), calls=steps))
-                carry = tried[-1].common[0]
+        if self._independence is not None and self._independence.is_due(self._calls, shards):
+            carry, refusal = self._check_independence(self._independence, carry, shards, steps)
+            if refusal is not None:
+                return carry, functools.partial(_raise, refusal)
         running = self._runner.start(carry, shards, (stop, False), calls=steps)
         (carry, named), running.common = running.common, None
         self._calls += 1
@@ -352,12 +362,28 @@ class Stepper:
             (is_taken, stop), *totals = np.asarray(self.replicas.first(numbers)).tolist()
             if not is_taken:
                 running.raise_failure()
-            elif tried and mixes_examples(running, tried):
-                self._mixes_examples, self._tried_steps = True, []
-                warnings.warn(MIXES_EXAMPLES, stacklevel=3)
             return Outcome(StepResult(running, dict(zip(names, totals, strict=True))), bool(is_taken), bool(stop))
 
         return carry, wait
+
+    def _check_independence(
+        self, independence: Independence, carry: Carry, shards: Shards, steps: float
+    ) -> tuple[Carry, ValueError | None]:
+        """The state, which trials leave as it is but move to other memory, and any error that they found."""
+
+        def run(shards: Shards) -> Running:
+            nonlocal carry
+            running = self._runner.start(carry, shards, (False, True), calls=steps)
+            carry = running.common[0]
+            return running
+
+        try:
+            real = run(shards)
+            real.raise_failure()
+            independence.check(run, shards, real)
+        except ValueError as refusal:
+            return carry, refusal
+        return carry, None
 
     def going_on(self, carry: Carry) -> Carry:
         """After a step that failed: the state from before it."""
@@ -368,13 +394,22 @@ class Stepper:
         params = structure(carry.params).unflatten(objective.cast(leaves))
         key = jax.random.key(carry.seed) if self._recipe.needs_key else None
         (loss, aux), checks, jaxpr = run_checked(lambda: objective.call(params, shard.batch, key, shard.examples))
-        return ShardResult(_totals({"loss": sum_real(loss, shard.examples)}, aux, shard.examples), None, checks, jaxpr)
+        totals = _totals({"loss": sum_real(loss, shard.examples)}, aux, shard.examples)
+        return ShardResult(totals, one_number_each(loss), checks, jaxpr)
 
-    def validate(self, carry: Carry, shards: Shards) -> dict[str, np.ndarray]:
-        """The sum and the count of the loss and of its aux."""
+    def validate(self, carry: Carry, shards: Shards, batch: int | None) -> dict[str, np.ndarray]:
+        """The sum and the count of the loss and of its aux. `batch` is the number of a stream's batch."""
         running = self._validator.start(carry, shards)
         running.raise_failure()
-        return {name: np.array(pair, np.float64) for name, pair in self.replicas.first(running.common).items()}
+        totals = {name: np.array(pair, np.float64) for name, pair in self.replicas.first(running.common).items()}
+        if np.isnan(totals["loss"][0]):
+            losses = join(running.by_shard())
+            example = next((n for n in range(len(losses)) if _has_nan(take(losses, np.array([n])))), 0)
+            where = f"{example} of batch {batch}" if batch is not None else np.asarray(shards.names)[example]
+            raise FloatingPointError(
+                f"The validation loss is NaN for example {where} (from 0). Correct that example, or remove it."
+            )
+        return totals
 
 
 def loss_first(names: Iterable[str]) -> list[str]:

@@ -38,7 +38,16 @@ from fnets._engine import (
     on_host,
 )
 from fnets._views import choose_progress
-from fnets.training._batches import DEFAULT_BATCH_SIZE, AtHand, Batches, Stream, check_counts, check_seed, is_stream
+from fnets.training._batches import (
+    DEFAULT_BATCH_SIZE,
+    AtHand,
+    Batches,
+    Repeatable,
+    Stream,
+    check_counts,
+    check_seed,
+    is_stream,
+)
 from fnets.training._checkpoints import Checkpoints, behaviour_of, check_processes_agree
 from fnets.training._loop import Hook, Run, Validation
 from fnets.training._schedule import Scheduled
@@ -58,7 +67,7 @@ from fnets.training._step import (
 
 
 class Trainer:
-    """A loss, an optimizer and devices. It shuffles, batches, updates tables by rows, validates and keeps checkpoints.
+    """A loss, an optimizer and devices. It shuffles, batches, updates, validates and keeps checkpoints.
 
     >>> import numpy as np, optax
     >>> def loss(params, batch):
@@ -79,9 +88,11 @@ class Trainer:
             that holds one number for each example or token.
         frozen: parameters to leave as they are, by name (`"fc1.w"`), layer (`"fc1"`) or pattern (`"*.b"`).
         accumulate: batches that make one update. They run in turn, so they need the memory of one.
-        sparse: update only the used rows of embeddings, which makes momentum, Adam and weight decay lazy. By default
-            this is done wherever it is sound; True makes it an error where it is not.
+        sparse: update only the used rows of embeddings, which is faster. The optimizer then sees those rows alone, and
+            an unused row gets no momentum, decay or noise. By default this is done only with the optimizers of
+            `fnets.optimizers`; any other gives what it gives in Optax.
         mixed_precision: compute in bfloat16, and keep the parameters as they are.
+        check_independence: refuse a loss in which an example's entry depends on its batch mates.
     """
 
     def __init__(
@@ -96,6 +107,7 @@ class Trainer:
         accumulate: int = 1,
         sparse: bool | None = None,
         mixed_precision: bool = False,
+        check_independence: bool = True,
     ) -> None:
         objective = Objective(loss, has_aux, (), as_names(frozen), jnp.bfloat16 if mixed_precision else None)
         if not (is_optimizer(optimizer) or isinstance(optimizer, Scheduled)):
@@ -111,6 +123,7 @@ class Trainer:
             sparse=sparse,
             places=list(Replicas(places).places),
             may_use_fewer=devices is None,
+            checks_independence=check_independence,
         )
         self._stepper: Stepper | None = None
         self._buckets: LearnedBuckets | None = None
@@ -241,7 +254,7 @@ class Trainer:
 
     def _validator(self, valid: Any, sizes: dict[str, Any]) -> Callable[[State], Validation]:
         if isinstance(valid, Iterator):
-            valid = list(valid)
+            valid = Repeatable(valid)
         elif not callable(valid) and not isinstance(valid, Batches) and not is_stream(valid):
             valid = Batches(valid, **sizes, shuffle=False)
 
@@ -265,12 +278,12 @@ class Trainer:
         """The means of the loss and of its aux over all the source's examples."""
         totals, buckets = collections.defaultdict[str, Any](float), None
         with source.epoch(0, 0) as selections:
-            for batch, examples in filter(None, selections):
+            for number, (batch, examples) in enumerate(filter(None, selections)):
                 if buckets is None:  # A run that resumes at the end of an epoch validates before its first step.
                     stepper = self._stepper_for(state._arrays.params, batch, source.usual_tokens() or 0)
                     buckets, carry = stepper.new_buckets(), stepper.replicas.replicate(state._arrays)
                 shards = stepper.split(buckets, batch, examples, source.batch_size)
-                for name, total in stepper.validate(carry, shards).items():
+                for name, total in stepper.validate(carry, shards, number if examples is None else None).items():
                     totals[name] += total
         if not totals:
             raise ValueError("valid has no batches. Give a list of them, or a pytree of examples.")

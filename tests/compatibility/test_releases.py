@@ -104,6 +104,7 @@ def test_an_artifact_gives_the_same_answers_by_its_program_and_by_its_module(rel
     fnets.save(fnets.load(release / f"{name}.fnets", module=model.module), tmp_path / "again.fnets", platforms=["cpu"])
     again = fnets.load(tmp_path / "again.fnets")
     assert_same_answers(again, name, expected["answers"], 1e-5)
+    assert fnets.export.inspect(tmp_path / "again.fnets")["versions"]["format"] == 3
     assert model.thresholds == again.thresholds == expected.get("thresholds", {})
 
 

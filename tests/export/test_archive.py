@@ -128,8 +128,8 @@ def test_a_part_that_was_replaced_fails_its_checksum(small):
 
 
 def test_other_files_are_refused_by_name(small, saved, tmp_path):
-    with pytest.raises(ValueError, match="newer.fnets' is an fnets artifact of format version 3.*Upgrade") as caught:
-        fnets.load(altered(saved, tmp_path / "newer.fnets", lambda *_: None, version=3))
+    with pytest.raises(ValueError, match="newer.fnets' is an fnets artifact of format version 4.*Upgrade") as caught:
+        fnets.load(altered(saved, tmp_path / "newer.fnets", lambda *_: None, version=4))
     assert not isinstance(caught.value, DamagedFile)
     with pytest.raises(ValueError, match="'fnets sample' file, not an fnets artifact"):
         fnets.load(small)

@@ -200,7 +200,7 @@ def test_inspect_shows_the_signature_labels_sizes_scores_and_versions(bow, tmp_p
         assert text in shown
     assert _cli.main(["inspect", str(tmp_path / "m"), "--json"]) == 0
     facts = json.loads(capsys.readouterr().out)
-    assert (facts["labels"], facts["weights"], facts["versions"]["format"]) == (LABELS, weights, 1)
+    assert (facts["labels"], facts["weights"], facts["versions"]["format"]) == (LABELS, weights, 3)
     assert (
         _cli.main(
             ["stablehlo", str(tmp_path / "m"), "-o", str(tmp_path / "d"), "--capacity", "80", "--batch-size", "3"]

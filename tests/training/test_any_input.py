@@ -263,11 +263,6 @@ def test_empty_examples_keep_the_levels_of_their_ids():
     assert [inputs.Ids(5, levels=2).encode(given).levels for given in ([], [[]], [[[]]])] == [2, 2, 2]
 
 
-def test_a_feature_that_float32_cannot_resolve_is_a_warning():
-    with pytest.warns(UserWarning, match="Feature 2 .* Subtract that offset"):
-        inputs.Vectors.learn([[[1.0, 1000.0 + n, 1.7e9 + n] for n in range(4)]])
-
-
 def test_messages_count_from_first():
     with pytest.raises(TypeError, match="Text 11 is"):
         inputs.Characters("a").encode(["a", 3], 10)

@@ -2,6 +2,8 @@ import errno
 import os
 import shutil
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import flax.linen as nn
@@ -198,10 +200,28 @@ def test_a_checkpoint_of_each_format_resumes(tmp_path, version):
     assert model.predict(["superb film", "poor plot"]) == ["pos", "neg"]
 
 
-def test_a_file_system_without_locks_gives_a_warning(tmp_path, monkeypatch):
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+def test_on_a_file_system_without_locks_one_run_holds_the_folder(tmp_path, monkeypatch, code):
     def refuse(*_):
-        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+        raise OSError(code, os.strerror(code))
 
     monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", refuse)
-    with pytest.warns(UserWarning, match="Cannot lock .*Training goes on"):
-        assert len(fit(checkpoints=tmp_path).history) == 2
+    with Checkpoints(tmp_path), pytest.raises(OSError, match="Another run is using.*delete"):
+        fit(checkpoints=tmp_path)
+    killed = f"import filelock, os; held = filelock.SoftFileLock({str(tmp_path / 'owner')!r}).acquire(); os._exit(0)"
+    subprocess.run([sys.executable, "-c", killed], check=True)
+    assert (tmp_path / "owner").exists() and len(fit(checkpoints=tmp_path).history) == 2
+
+
+def test_a_run_of_an_earlier_format_keeps_its_rare_words_whenever_it_resumes(tmp_path):
+    fit(min_count=1, checkpoints=tmp_path)
+    with pytest.raises(ValueError, match="min_count was 1, and is now 2"):
+        fit(checkpoints=tmp_path)
+    newest = max(tmp_path.glob("*.checkpoint"))
+    manifest, parts = read_archive(newest, "checkpoint", CHECKPOINT_VERSION)
+    del manifest["identity"]["settings.min_count"], manifest["identity"]["default_min_count"]
+    manifest["position"] |= {"epoch": 1, "history": manifest["position"]["history"][:1]}
+    write_archive(newest, "checkpoint", 2, manifest, parts)
+    for resumed_from in (12, 18):
+        model = fit(checkpoints=tmp_path)
+        assert model.resumed_from == resumed_from and "n0x7" in model.tokenizer.vocabulary

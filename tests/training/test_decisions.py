@@ -63,8 +63,8 @@ def test_a_label_with_few_examples_gets_the_shared_threshold():
     assert own.report(CHANCES, SEVERAL).by_label["b"].f1 > shared.report(CHANCES, SEVERAL).by_label["b"].f1
 
 
-def test_a_goal_out_of_reach_is_a_warning():
-    with pytest.warns(UserWarning, match="No threshold gives the label 'c' a precision of 100.0%"):
+def test_a_goal_out_of_reach_is_refused():
+    with pytest.raises(ValueError, match="No threshold gives the label 'c' a precision of 100.0%"):
         tasks.Multilabel("abc")._with_threshold({"c": "precision=1"}, False, 1 - CHANCES, SEVERAL)
 
 

@@ -54,14 +54,13 @@ def test_labels_that_are_nearly_all_distinct_are_reported():
 
 
 @pytest.mark.parametrize("name", ["softmax", "sigmoid"])
-def test_probabilities_in_place_of_logits_are_reported(name):
+def test_probabilities_in_place_of_logits_are_refused(name):
     class Squashed(Net):
         def __call__(self, words, train=False):
             return getattr(nn, name)(super().__call__(words, train))
 
-    with pytest.warns(UserWarning, match=f"ends in a {name}") as caught:
+    with pytest.raises(ValueError, match=f"ends in a {name}"):
         fit(Squashed(), epochs=1)
-    assert len(caught) == 1
 
 
 def test_calibration_finds_the_temperature():

@@ -88,10 +88,6 @@ def test_sparse_updates_equal_dense_ones(optimizer):
     assert_same_weights(fit(optimizer=optimizer, sparse=True, devices=2), dense, 1e-5)
 
 
-def test_adam_is_lazy_unless_asked(trained):
-    assert not np.allclose(fit(sparse=False).params["embed"]["w"], trained.params["embed"]["w"], atol=1e-3)
-
-
 class Tied(Net):
     @nn.compact
     def __call__(self, words, train=False):
@@ -102,8 +98,6 @@ class Tied(Net):
 @pytest.mark.parametrize(
     ("module", "optimizer", "reason"),
     [
-        (Net(), optax.lamb(0.1), "other rows"),
-        (Net(), optax.contrib.muon(0.1), "other rows"),
         (Net(), optax.adafactor(0.1, min_dim_size_to_factor=2), "not shaped like the table"),
         (Net(), optax.MultiSteps(optax.sgd(0.1), 8), "later step"),
         (Tied(), optax.sgd(0.1), "tied weights"),

@@ -56,10 +56,10 @@ def test_a_tagger_gains_tags_and_keeps_its_transitions():
     np.testing.assert_array_equal(second.params["crf"]["w"][:5, :3], first.params["crf"]["w"])
 
 
-def test_new_labels_without_the_old_are_a_warning_and_vocab_size_limits_the_words():
+def test_vocab_size_limits_the_new_words():
     first = built_in("CNN")
-    with pytest.warns(UserWarning, match="add 'new' to the model's labels, but have none of '=1\\+1'"):
-        second = fnets.fit(first.module, [("zebra w1", "new")] * 4, start_from=first, vocab_size=30, **STILL)
+    data = [("zebra w1", label) for label in first.labels] + [("w2", "new")]
+    second = fnets.fit(first.module, data, start_from=first, vocab_size=30, **STILL)
     assert second.tokenizer == first.tokenizer
 
 

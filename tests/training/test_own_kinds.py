@@ -82,7 +82,7 @@ def test_it_trains_validates_and_reports(model):
 
 def test_its_artifact_has_format_2_and_needs_only_the_two_classes(model, tmp_path, monkeypatch, capsys):
     fnets.save(model, tmp_path / "m", platforms=["cpu"])
-    assert fnets.export.inspect(tmp_path / "m")["versions"]["format"] == 2 and model.columns.text == ()
+    assert fnets.export.inspect(tmp_path / "m")["versions"]["format"] == 3 and model.columns.text == ()
     for again in (fnets.load(tmp_path / "m"), pickle.loads(pickle.dumps(model))):
         assert again.predict(["aaaa", ""]) == pytest.approx(model.predict(["aaaa", ""]), 1e-5)
     (tmp_path / "texts.txt").write_text("aaaa\n")

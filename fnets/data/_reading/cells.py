@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fnets._core import count_of, show
-from fnets.data._dataset import Form, Store
+from fnets.data._dataset import Form, Store, pack_frames
 from fnets.data._limits import MAX_LENGTH, Spool, not_unicode, too_long
 from fnets.data._reading.source import BadCell, Kind, ids_of, plain
 from fnets.data._reading.structure import is_printed_list, printed_list, words_of
@@ -44,11 +44,14 @@ def _numbers_in(cell: Any) -> Any:
 
 
 def parse_frames(cell: Any, width: int | None) -> np.ndarray:
-    """float32 `[time, width]`. A flat list has a width of 1, and a missing cell has no frames."""
+    """`[time, width]`, in float32 if they come so, and else in float64.
+
+    A flat list has a width of 1, and a missing cell has no frames.
+    """
     value = cell if isinstance(cell, np.ndarray) and cell.dtype != object else plain(_numbers_in(cell))
     try:
-        with np.errstate(over="ignore"):
-            frames = np.asarray(() if value is None else value, np.float32)
+        is_float32 = isinstance(value, np.ndarray) and value.dtype == np.float32
+        frames = np.asarray(() if value is None else value, np.float32 if is_float32 else np.float64)
     except (ValueError, TypeError, OverflowError):
         raise BadCell("has frames of different widths, or one that is not numbers. Give [time, width] floats") from None
     if frames.ndim not in (1, 2) or (len(frames) and not frames.size):
@@ -63,7 +66,7 @@ def parse_frames(cell: Any, width: int | None) -> np.ndarray:
             f"has frames of {count_of(frames.shape[1], 'number')}, but the width is {width}. Give [time, width] "
             "floats for each example, with time first. A single example goes in a list too"
         )
-    if not (is_finite := np.isfinite(frames)).all():
+    if not (is_finite := np.abs(frames) <= np.finfo(np.float32).max).all():
         frame, feature = np.argwhere(~is_finite)[0]
         raise BadCell(f"has {frames[frame, feature]} in frame {frame}, feature {feature} (from 0). Fill in or drop it")
     return frames
@@ -137,7 +140,7 @@ class ColumnPacker:
             if self._kind.form == "vectors" or _holds_frames(value):
                 frames = parse_frames(value, self._width)
                 self._width = frames.shape[1] or None
-                return frames, "vectors", frames.astype("<f4", copy=False).tobytes()
+                return frames, "vectors", pack_frames(frames)
             return value, *self._pack_tokens(value, position, keeps_words and self._kind.name is None)
         except BadCell as error:
             raise ValueError(f"{self._where(position)} {error}.") from None

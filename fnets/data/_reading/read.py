@@ -23,7 +23,7 @@ from fnets.data._reading.lines import Lines, open_file, open_lines, suffix_of
 from fnets.data._reading.options import make_request
 from fnets.data._reading.parquet import read_parquet
 from fnets.data._reading.source import Found, Record, Request, Source, rows_of
-from fnets.data._reading.tables import item_records, read_object
+from fnets.data._reading.tables import item_records, numbered, read_object
 
 _FORMATS: dict[str, Callable[[Lines, Request], Source]] = {
     "csv": functools.partial(read_delimited, preferred=","),
@@ -235,7 +235,7 @@ def records_of(items: Iterable[Any], trained: Columns = UNNAMED, **options: Any)
     A stream may have no end, so each kind of oddity is reported when it first occurs.
     """
     request, reported = make_request(trained, **options), 0
-    source = Source(_NAME, item_records(enumerate(items), request, _NAME, _PLACE), _PLACE)
+    source = Source(_NAME, item_records(numbered(items), request, _NAME, _PLACE), _PLACE)
     for record in as_examples(source, request).records:
         if not is_unlabelled(record[2], request):
             yield record

@@ -6,6 +6,8 @@ import json
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from fnets._core import show, show_all
 from fnets.data._dataset import UNNAMED
 from fnets.data._reading.columns import find_columns, key_of
@@ -43,13 +45,29 @@ def read_object(data: Any, request: Request) -> Source:
     elif _is_pair_of_columns(data):
         records = _pair_of_columns(data, request)
     elif isinstance(data, Iterable) and not isinstance(data, bytes | bytearray):
-        records = item_records(enumerate(data), request, "the data", place)
+        records = item_records(numbered(data), request, "the data", place)
     else:
         raise TypeError(
             f"Cannot read examples from a value of type {type(data).__name__}. "
             "Pass a path, a data frame, (text, label) pairs, or a tuple (texts, labels)."
         )
     return Source("the data", records, place)
+
+
+def _own_copy(value: Any) -> Any:
+    """With new arrays, lists and dicts. Texts and numbers cannot change, and are shared."""
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if type(value) is dict:
+        return {key: _own_copy(entry) for key, entry in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(entry if isinstance(entry, str | int | float) else _own_copy(entry) for entry in value)
+    return value
+
+
+def numbered(items: Iterable[Any]) -> Iterator[Item]:
+    """The items are read ahead, so those of a stream are copied: it may overwrite an array that it has given."""
+    return enumerate(items if isinstance(items, list | tuple) else map(_own_copy, items))
 
 
 def arrow_class_names(schema: Any, column: str) -> tuple[str, ...]:

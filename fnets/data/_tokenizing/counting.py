@@ -7,6 +7,7 @@ are not plain ASCII words go through the library, which thereby stays the judge 
 
 import collections
 import heapq
+import itertools
 import re
 import string
 import unicodedata
@@ -20,6 +21,7 @@ from fnets.data._tokenizing.rules import LINE_BREAK, normalise_words, text_rules
 MAX_WORD = 100  # Longer words, in characters, get no id of their own.
 _MOST_DISTINCT = 2_000_000
 _MOST_PENDING = 16_000_000  # Bytes of runs.
+_IDS_AT_ONCE = 1 << 20
 
 _MARKS = bytes(c for c in string.punctuation.encode() if c not in b"<=>")  # Those three can take a combining stroke.
 _NOT_MARKS = bytes(c for c in range(256) if c not in _MARKS)
@@ -53,6 +55,19 @@ def count_whole_words(blocks: Iterable[list[str]], wanted: int) -> tuple[dict[st
         characters.update("".join(unicodedata.normalize("NFC", word) for word in block))
         _forget_rare(words, wanted)
     return words, characters
+
+
+def count_texts(ids: np.ndarray, starts: np.ndarray, size: int) -> np.ndarray:
+    """For each of `size` ids, how many texts have it. Text i has `ids[starts[i] : starts[i + 1]]`."""
+    counts = np.zeros(size, np.int64)
+    edges = np.flatnonzero(np.diff(starts[:-1] // _IDS_AT_ONCE, prepend=-1))
+    for first, last in itertools.pairwise([*edges, len(starts) - 1]):
+        lengths = np.diff(starts[first : last + 1])
+        pairs = np.repeat(np.arange(len(lengths)) * size, lengths) + ids[starts[first] : starts[last]]
+        pairs.sort()
+        distinct = pairs[np.diff(pairs, prepend=-1) != 0]
+        counts += np.bincount(distinct % size, minlength=size)
+    return counts
 
 
 def most_frequent(counts: dict[str, int], most: int | None, min_count: int) -> list[str]:

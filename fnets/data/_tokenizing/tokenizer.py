@@ -17,7 +17,7 @@ import numpy as np
 from fnets._core import PathLike, Ragged, pad_offsets, resize, round_up, show, show_all
 from fnets.data._limits import Spool, check_text
 from fnets.data._reading import open_lines, suffix_of
-from fnets.data._tokenizing.counting import count_whole_words, count_words, most_frequent
+from fnets.data._tokenizing.counting import count_texts, count_whole_words, count_words, most_frequent
 from fnets.data._tokenizing.library import Definition, Engine, portable, spell
 from fnets.data._tokenizing.rules import (
     CHARACTER,
@@ -79,11 +79,12 @@ class Tokenizer:
         *,
         vocab_size: int | None = None,
         min_count: int = 1,
+        min_texts: int = 1,
         punctuation: bool = True,
         characters: bool = False,
         spelling: bool = False,
     ) -> "Tokenizer":
-        """Learn a vocabulary of words in one pass: the most frequent first, and then `<unk>` for all others.
+        """Learn a vocabulary of words: the most frequent first, and then `<unk>` for all others.
 
         - Text is normalised to NFKC and lower-cased. Accents stay. Curly quotation marks become straight, `<br />` and
           control characters become spaces, and invisible hints such as soft hyphens go.
@@ -97,6 +98,8 @@ class Tokenizer:
             texts: Strings, or lists of words.
             vocab_size: The most ids to have, `<unk>` and any characters included.
             min_count: How often a word must occur to get an id.
+            min_texts: In how many different texts a word or a character must occur. Above 1 it takes a second pass.
+                With 1, the vocabulary spells out what a single text says, such as a name or a card number.
             punctuation: Whether the common marks, `. , ; : ' " ( ) * / -`, are tokens. Others, such as `?`, always are.
             characters: Make a tagger's tokenizer, which encodes a word as the id of the whole word in lower case,
                 followed by an id for each of its characters.
@@ -108,23 +111,30 @@ class Tokenizer:
         least = 4 if characters else 2
         if vocab_size is not None and not (isinstance(vocab_size, numbers.Integral) and vocab_size >= least):
             raise ValueError(f"vocab_size must be a whole number from {least} up, or None, not {show(vocab_size)}.")
-        if not (isinstance(min_count, numbers.Integral) and min_count >= 1):
-            raise ValueError(f"min_count must be a whole number from 1 up, not {show(min_count)}.")
-        if not characters:
-            counts = count_words((strings for strings, _ in blocks_of(texts)), vocab_size or 0)
-            for mark in () if punctuation else COMMON_MARKS:
-                counts.pop(mark, None)
-            words = most_frequent(counts, vocab_size and vocab_size - 1, min_count)
-            rules = text_rules(punctuation=punctuation)
-            if not spelling:
-                return cls(word_level(rules, [*words, UNKNOWN]))
-            return cls(with_spelling(rules, _with_letters(words, vocab_size)))
-        blocks = (_split(*block)[0] for block in blocks_of(texts))
-        counts, letter_counts = count_whole_words(blocks, vocab_size or 0)
-        counts.pop(UNKNOWN, None)
-        letters = most_frequent(letter_counts, vocab_size and vocab_size // 2 - 1, min_count)
-        words = most_frequent(counts, vocab_size and vocab_size - len(letters) - 2, min_count)
-        return cls(word_level(word_rules(), [*words, UNKNOWN, *(CHARACTER + c for c in [*letters, UNKNOWN])]))
+        for name, count in (("min_count", min_count), ("min_texts", min_texts)):
+            if not (isinstance(count, numbers.Integral) and count >= 1):
+                raise ValueError(f"{name} must be a whole number from 1 up, not {show(count)}.")
+        if min_texts > 1 and isinstance(texts, Iterator):
+            texts = list(texts)
+        min_count = max(min_count, min_texts)
+        if characters:
+            return cls(_learn_words_and_characters(texts, vocab_size, min_count, min_texts))
+        counts = count_words((strings for strings, _ in blocks_of(texts)), vocab_size or 0)
+        for mark in () if punctuation else COMMON_MARKS:
+            counts.pop(mark, None)
+        rules = text_rules(punctuation=punctuation)
+        words = most_frequent(counts, None, min_count)
+        if min_texts > 1:
+            shared = _shared_tokens(cls(word_level(rules, [*words, UNKNOWN])), texts, min_texts)
+            words = [word for word in words if word in shared]
+        words = words[: vocab_size and vocab_size - 1]
+        if not spelling:
+            return cls(word_level(rules, [*words, UNKNOWN]))
+        letters = _letter_counts(words)
+        if min_texts > 1:  # Rare words are spelled, and may have letters that no common word has.
+            shared = _shared_characters(texts, min_texts).union(letters)
+            letters = {letter: count for letter, count in _letter_counts(counts).items() if letter in shared}
+        return cls(with_spelling(rules, _with_letters(words, letters, vocab_size)))
 
     @classmethod
     def from_words(cls, words: Iterable[str]) -> "Tokenizer":
@@ -349,9 +359,9 @@ def are_known(tokenizer: Tokenizer, ids: np.ndarray) -> np.ndarray:
 
 
 def extended(
-    tokenizer: Tokenizer, texts: Iterable[str] | Iterable[Sequence[str]], most: int | None = None
+    tokenizer: Tokenizer, texts: Iterable[str] | Iterable[Sequence[str]], most: int | None = None, min_texts: int = 1
 ) -> Tokenizer:
-    """With up to `most` more ids, after all the present ones, for what is new in these texts.
+    """With up to `most` more ids, after all the present ones, for what is new in `min_texts` of these texts.
 
     A tokenizer that does not split texts as `learn` does, such as a pretrained one, is returned as it is.
     """
@@ -362,15 +372,53 @@ def extended(
     if not is_own or rules not in known or len(tokenizer._ids) != tokenizer._size:
         return tokenizer
     options = {"punctuation": rules == text_rules(), "characters": tokenizer._characters, "spelling": tokenizer._spells}
-    found = Tokenizer.learn(texts, **options).vocabulary  # type: ignore[arg-type]
+    found = Tokenizer.learn(texts, min_texts=min_texts, **options).vocabulary  # type: ignore[arg-type]
     new = [token for token in found if token not in tokenizer._ids and token != UNKNOWN][:most]
     definition["model"]["vocab"] |= {token: id for id, token in enumerate(new, tokenizer._size)}
     return Tokenizer(definition) if new else tokenizer
 
 
-def _with_letters(words: list[str], vocab_size: int | None) -> list[str]:
+def _learn_words_and_characters(
+    texts: Iterable[Any], vocab_size: int | None, min_count: int, min_texts: int
+) -> Definition:
+    def definition(words: list[str], letters: list[str]) -> Definition:
+        return word_level(word_rules(), [*words, UNKNOWN, *(CHARACTER + letter for letter in [*letters, UNKNOWN])])
+
+    blocks = (_split(*block)[0] for block in blocks_of(texts))
+    word_counts, letter_counts = count_whole_words(blocks, vocab_size or 0)
+    word_counts.pop(UNKNOWN, None)
+    words = most_frequent(word_counts, None, min_count)
+    letters = most_frequent(letter_counts, None, min_count)
+    if min_texts > 1:
+        shared = _shared_tokens(Tokenizer(definition(words, letters)), texts, min_texts)
+        words = [word for word in words if word in shared]
+        letters = [letter for letter in letters if CHARACTER + letter in shared]
+    letters = letters[: vocab_size and vocab_size // 2 - 1]
+    return definition(words[: vocab_size and vocab_size - len(letters) - 2], letters)
+
+
+def _shared_tokens(tokenizer: Tokenizer, texts: Iterable[Any], min_texts: int) -> set[str]:
+    """The tokens that at least so many of the texts have."""
+    ids, offsets = tokenizer._encode(texts)
+    starts = functools.reduce(lambda outer, inner: inner[outer], offsets)
+    counts = count_texts(ids, starts, tokenizer.vocab_size)
+    return set(itertools.compress(tokenizer.vocabulary, counts >= min_texts))
+
+
+def _shared_characters(texts: Iterable[Any], min_texts: int) -> set[str]:
+    """The characters, in lower case, that at least so many of the texts have."""
+    counts: collections.Counter[str] = collections.Counter()
+    for text in texts:
+        counts.update(set((text if isinstance(text, str) else "".join(text)).lower()))
+    return {character for character, count in counts.items() if count >= min_texts}
+
+
+def _letter_counts(words: Iterable[str]) -> dict[str, int]:
+    return collections.Counter("".join(word for word in words if len(word) > 1))
+
+
+def _with_letters(words: list[str], counts: dict[str, int], vocab_size: int | None) -> list[str]:
     """The words, `<unk>`, and the tokens that spell them. Under a limit, those get at most a quarter of the ids."""
-    counts = collections.Counter("".join(word for word in words if len(word) > 1))
     words = [word for word in words if len(word) <= _LONGEST_UNSPELLED]
     letters = [token for c in most_frequent(counts, vocab_size and vocab_size // 8, 1) for token in (c, CONTINUED + c)]
     return list(dict.fromkeys([*words[: vocab_size and vocab_size - 1 - len(letters)], UNKNOWN, *letters]))

@@ -92,12 +92,14 @@ def _occurrences(ids: Ragged, rows: np.ndarray, orders: int, spelling: Spelling 
     return _distinct(packed).view("<u4").reshape(-1, 2)
 
 
-def _most_frequent(texts: np.ndarray, words: np.ndarray, most: int) -> np.ndarray:
-    """The positions of at most so many n-grams, by falling number of texts.
+def _most_frequent(texts: np.ndarray, words: np.ndarray, most: int, min_count: int) -> np.ndarray:
+    """The positions of at most so many n-grams that `min_count` texts have, by falling number of texts.
 
     Phrases of one text teach little, and are most of a large corpus, so they are left out unless they all fit.
     """
-    candidates = np.arange(len(texts)) if len(texts) <= most else np.flatnonzero((texts > 1) | (words <= 1))
+    candidates = np.flatnonzero(texts >= min_count)
+    if len(candidates) > most:
+        candidates = candidates[(texts[candidates] > 1) | (words[candidates] <= 1)]
     rarity = (0xFFFF - np.minimum(texts[candidates], 0xFFFF)).astype(np.uint16)  # NumPy sorts 16 bits by radix.
     return candidates[np.argsort(rarity, kind="stable")[:most]]
 
@@ -113,14 +115,21 @@ def _label_columns(targets: np.ndarray) -> np.ndarray:
 
 
 def count_ngrams(
-    ids: Ragged, targets: np.ndarray, rows: np.ndarray, spelling: Spelling | None, classes: int, orders: int, most: int
+    ids: Ragged,
+    targets: np.ndarray,
+    rows: np.ndarray,
+    spelling: Spelling | None,
+    classes: int,
+    orders: int,
+    most: int,
+    min_count: int = 1,
 ) -> Counts:
     """From the examples `rows` alone. `targets` has a label for each example, or a flag for each label."""
     rows = _sample(ids, rows)
     pairs = _occurrences(ids, rows, orders, spelling)
     starts = np.flatnonzero(_changes(pairs[:, 1]))
     texts, words = np.diff(starts, append=len(pairs)), (pairs[starts, 0] % np.uint32(orders + 1)).astype(np.int8)
-    chosen = _most_frequent(texts, words, most)
+    chosen = _most_frequent(texts, words, most, min_count)
     number: np.ndarray = np.full(len(starts), -1, np.int32 if len(chosen) * classes < 2**31 else np.int64)
     number[chosen] = np.arange(len(chosen))
     text = pairs[:, 0][np.repeat(number >= 0, texts)] // np.uint32(orders + 1)

@@ -1,6 +1,5 @@
 """The Linen module, and how it is trained where the user says nothing."""
 
-import functools
 import math
 from dataclasses import KW_ONLY
 from typing import Any, Self
@@ -30,6 +29,7 @@ from fnets.models._common import expect_one_sequence, may_change, stored_if_set
 from fnets.models._ngram.counting import Counts, Spelling, count_ngrams, spell_vocabulary
 from fnets.models._ngram.table import OWN_CLASSES, Table, empty_table, grow_table, with_padding, without_padding
 from fnets.ops import add_weighted_rows, current_tuning, first_rows_product, ngram_rows, sum_ngrams
+from fnets.optimizers import by_rows
 
 _MOST_ROWS = 2_000_000
 _MOST_WEIGHTS = 1 << 24
@@ -113,7 +113,7 @@ class Ngram(nn.Module):
             "epochs": min(max(math.ceil(40_000 / len(data)), 2), 5),
             "batch_size": batch_size,
             # Plain SGD for a rare n-gram, which keeps its scale in force, and smaller steps for a frequent one.
-            "optimizer": functools.partial(optax.adagrad, initial_accumulator_value=1 / batch_size**2, eps=0.0),
+            "optimizer": by_rows(optax.adagrad, initial_accumulator_value=1 / batch_size**2, eps=0.0),
             "learning_rate": 0.5 if data.label_form == "numbers" else rate,
             "schedule": "linear",
             # So few examples settle the temperature. Their luck would only lead away from the last epoch.
@@ -123,15 +123,17 @@ class Ngram(nn.Module):
         }
 
     @nn.nowrap
-    def tokenizer(self, data: Dataset, vocab_size: int | None) -> Tokenizer:
+    def tokenizer(self, data: Dataset, vocab_size: int | None, min_count: int = 1) -> Tokenizer:
         """A tokenizer learned from the texts. If characters are used, it spells out the words that it does not know."""
         size = sum(len(text) if isinstance(text, str) else sum(map(len, text)) for text in data.texts)
         helps = size <= max(_SMALL_CORPUS, min(_LARGE_CORPUS, _SHORT_TEXT * len(data))) and not self.unspaced
         spelling = helps if self.characters is None else self.characters
-        return Tokenizer.learn(data.texts, vocab_size=vocab_size, spelling=spelling)
+        return Tokenizer.learn(data.texts, vocab_size=vocab_size, min_texts=min_count, spelling=spelling)
 
     @nn.nowrap
-    def initialize(self, ids: Ragged, targets: np.ndarray, rows: np.ndarray, tokenizer: Tokenizer | None = None) -> Any:
+    def initialize(
+        self, ids: Ragged, targets: np.ndarray, rows: np.ndarray, tokenizer: Tokenizer | None = None, min_count: int = 1
+    ) -> Any:
         """A table that fits the training examples. Two classes that exclude each other share one column."""
         spelling = None if self.characters is False else _spelling(tokenizer)
         if self.characters and spelling is None:
@@ -139,12 +141,27 @@ class Ngram(nn.Module):
                 "Ngram(characters=True) needs texts, and a tokenizer from Tokenizer.learn(texts, spelling=True). Leave "
                 "out characters, or your own tokenizer."
             )
-        counts, width = self._count(ids, targets, rows, spelling), self._width(targets)
+        counts = self._count(ids, targets, rows, spelling, min_count)
+        if min_count > 1 and not _tells_apart(counts) and _tells_apart(self._count(ids, targets, rows, spelling, 1)):
+            raise ValueError(
+                f"No n-gram that tells the training examples apart occurs in {min_count} of them, so there is nothing "
+                "to learn from. Give more examples, or pass min_count=1 (--min-count 1), with which the model stores "
+                "what a single example says."
+            )
+        width = self._width(targets)
         table = grow_table(empty_table(counts, width, is_dense=is_float(targets)), counts, spelling, width, None)
         return self._in_usual_sizes(table) | {"b": self._first_bias(targets, counts)}
 
     @nn.nowrap
-    def grow(self, params: Table, ids: Ragged, targets: np.ndarray, rows: np.ndarray, tokenizer: Any = None) -> Any:
+    def grow(
+        self,
+        params: Table,
+        ids: Ragged,
+        targets: np.ndarray,
+        rows: np.ndarray,
+        tokenizer: Any = None,
+        min_count: int = 1,
+    ) -> Any:
         """A trained table with the n-grams and the classes that these examples add, at weights of zero."""
         width = self._width(targets)
         if len(params["b"]) == 1 < width and targets.ndim == 1:
@@ -154,7 +171,7 @@ class Ngram(nn.Module):
             added = (0, width - len(params["b"]))
             return {"w": np.pad(params["w"], ((0, 0), added)), "b": np.pad(params["b"], added)}
         spelling = _spelling(tokenizer) if "subwords" in params else None
-        counts = self._count(ids, targets, rows, spelling)
+        counts = self._count(ids, targets, rows, spelling, min_count)
         params = without_padding(params)
         room = self.max_rows and max(self.max_rows + 1 - len(params["w"]), 0)
         bias = np.concatenate([params["b"], self._first_bias(targets, counts)[len(params["b"]) :]])
@@ -180,14 +197,16 @@ class Ngram(nn.Module):
         return 1 if classes == 2 and targets.ndim == 1 else classes
 
     @nn.nowrap
-    def _count(self, ids: Ragged, targets: np.ndarray, rows: np.ndarray, spelling: Spelling | None) -> Counts:
+    def _count(
+        self, ids: Ragged, targets: np.ndarray, rows: np.ndarray, spelling: Spelling | None, min_count: int
+    ) -> Counts:
         width, classes = self._width(targets), expect_count(self.classes, "Ngram", "'classes'")
         if is_float(targets):  # An n-gram's evidence is then for a high or a low value of each target.
             targets, classes = np.concatenate([targets > 0, targets <= 0], 1), 2 * classes
         else:
             width = min(width, OWN_CLASSES)
         most = self._most_rows(min(_MOST_ROWS, _MOST_WEIGHTS // width))
-        return count_ngrams(ids, targets, rows, spelling, classes, self._orders(), most)
+        return count_ngrams(ids, targets, rows, spelling, classes, self._orders(), most, min_count)
 
     @nn.nowrap
     def _first_bias(self, targets: np.ndarray, counts: Counts) -> np.ndarray:
@@ -239,6 +258,10 @@ class Ngram(nn.Module):
             lambda at: {"id": ids[at], "sequence": sequence_at(words.offsets, at)},
         )
         return bad
+
+
+def _tells_apart(counts: Counts) -> bool:
+    return bool((counts.texts < counts.examples).any())
 
 
 def _spelling(tokenizer: Tokenizer | None) -> Spelling | None:
