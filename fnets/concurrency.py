@@ -32,7 +32,7 @@ With a traced function's own channels:
 
 With the host's channels in a program:
     - Statuses and the index of `select` are arrays. A closed channel gives zeros, and the host receives NumPy arrays.
-    - None arrives as zeros, and an integer past the program's 32 bits loses its high ones. Both give a warning.
+    - None is an error, and so are numbers that would lose their digits in the program's 32 bits.
     - An exception arrives as JAX's runtime error, with the original text. `try_send` gives a status instead.
     - A loop may take gradients in its body. A `scan` that uses them can itself be differentiated on jax 0.12. On
       jax 0.10, which would drop or hoist the calls, that is refused, as it is for a `while_loop` on both.

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 
+from fnets import Ragged, ops
 from fnets._core import expect_exact, tracing_settings
 
 RANDOM = np.random.default_rng(0)
@@ -67,3 +68,35 @@ def test_the_tracing_settings_change_with_those_of_jax():
         with setting:
             assert tracing_settings() not in seen
             seen.add(tracing_settings())
+
+
+TIMES = Ragged.from_sequences([SECONDS[:3], SECONDS[3:5]])  # An array keeps its floats until JAX takes it.
+ONES = Ragged.from_sequences([[1, 1], [1]])
+NARROWING = {
+    "from_sequences": lambda: Ragged.from_sequences([[second] for second in SECONDS.tolist()]),
+    "from_sequences with integers": lambda: Ragged.from_sequences([[1_700_000_005], [1.7e9]]),
+    "from_sequences to integers": lambda: Ragged.from_sequences([[1.5]], dtype=np.int32),
+    "from_offsets": lambda: Ragged.from_offsets(SECONDS.tolist(), [0, 100]),
+    "from_padded": lambda: Ragged.from_padded([[*SECONDS[:2].tolist(), 0.0]], [2]),
+    "lengths": lambda: Ragged.from_padded(np.ones((1, 9)), np.array([2**32 + 5])),
+    "an operator's Ragged": lambda: ops.sequence_pool(TIMES, "last"),
+    "an operator's array": lambda: ops.fc(SECONDS[:, None], np.ones((1, 1))),
+    "an operator's integers": lambda: ops.sequence_expand_as(np.array([1, 2**32 + 5]), ONES),
+    "map": lambda: TIMES - 1.7e9,
+    "an operand": lambda: ONES * np.int64(2**32 + 5),
+}
+
+
+@pytest.mark.parametrize("name", NARROWING)
+def test_raggeds_and_operators_lose_no_digits(name):
+    with pytest.raises(ValueError, match="does not fit|would move"):
+        NARROWING[name]()
+
+
+def test_what_keeps_its_digits_or_is_rounded_on_purpose_passes():
+    assert TIMES.to_list() == [SECONDS[:3].tolist(), SECONDS[3:5].tolist()]
+    assert Ragged.from_sequences([SECONDS.tolist()], dtype=np.float32).dtype == np.float32
+    assert Ragged.from_sequences([SECONDS.tolist()], dtype=np.float64).to_list() == [SECONDS.tolist()]
+    assert Ragged.from_sequences([[100.00001, 100.00002], [3], [0.5]]).dtype == np.float32
+    with jax.enable_x64(True):
+        assert (TIMES - 1.7e9).to_list() == [[0, 5, 10], [15, 20]]

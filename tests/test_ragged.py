@@ -73,7 +73,7 @@ def test_padding_goes_there_and_back_eagerly_and_under_jit():
 
 def test_under_jit_a_length_beyond_the_padding_takes_nothing_from_other_sequences():
     found = jax.jit(Ragged.from_padded)(np.array([[1, 2], [3, 4], [5, 6]], np.int32), np.array([3, -1, 1], np.int32))
-    assert found.to_list() == [[1, 2], [], [5]]
+    assert found.to_list() == [[np.iinfo(np.int32).min] * 2] * 2 + [[5]]
 
 
 def test_sizes_share_few_shapes_with_little_padding():

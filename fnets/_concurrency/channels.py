@@ -3,7 +3,6 @@
 import functools
 import operator
 import random
-import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -96,7 +95,7 @@ class Channel(Waitable):
         """Wait for the next value and return `(value, True)`, or `(None, False)` once closed and drained.
 
         Raises TimeoutError after `timeout` seconds. A traced function that receives from the host must know the type
-        beforehand, from the channel's `dtype` and `shape` or from the pytree `like`, and gets zeros in place of None.
+        beforehand, from the channel's `dtype` and `shape` or from the pytree `like`, and gets zeros once it is closed.
         """
         turns = current_turns()
         if turns is not self._turns and self._is_remote(turns):
@@ -326,17 +325,16 @@ def _select_in_program(
         channel._in_program = True
     sources = [(case.channel._name, case.channel._type) for case in cases if not case.sends]
     received_from = {case.position: case.channel._name for case in cases if not case.sends}
-    messages = [with_dtype(case.value, case.channel._type) for case in cases]
+    messages = [with_dtype(case.value, case.channel._type, case.channel._name) for case in cases]
     blanks = [case._replace(value=None) for case in cases]  # The program outlives the trace, and must keep no tracer.
 
     def perform(values: list[Any]) -> Outcome:
         filled = [case._replace(value=value) for case, value in zip(blanks, values, strict=True)]
         index, value, ok = _select(filled, None, timeout, default=default, strict=strict)
         if ok and value is None and index in received_from:
-            warnings.warn(
-                f"A program received None from {received_from[index]}, and gets zeros with ok=True in its place. "
-                "Send arrays, or close the channel to mark the end.",
-                stacklevel=1,
+            raise TypeError(
+                f"A program received None from {received_from[index]}, but takes only arrays. "
+                "Send arrays, or close the channel to mark the end."
             )
         return index, value, ok
 

@@ -1,7 +1,6 @@
 """What may be sent on a channel, and the types in which a compiled program sends and receives it."""
 
 import dataclasses
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import tree_leaves
+
+from fnets._core import expect_exact, expect_fits_jax, is_ragged, is_traced
 
 PLAIN_TYPES = frozenset({np.ndarray, bool, int, float, str, bytes, type(None)})  # These hide no tracer.
 _SCALAR_FITS: dict[type, tuple[Any, ...]] = {
@@ -85,34 +86,36 @@ def refuse_tracers(message: Any, channel: str) -> None:
             )
 
 
-def warn_of_overflow(leaf: Any, channel: str) -> None:
-    """JAX narrows NumPy's 64-bit integers in silence."""
-    if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "iu":
-        array, narrow = np.asarray(leaf), jax.dtypes.canonicalize_dtype(leaf.dtype)
-        if narrow != array.dtype and len(lost := array[array.astype(narrow) != array]):
-            warnings.warn(
-                f"The value {lost[0]} on {channel} does not fit the program's {narrow}, and loses its high bits. "
-                "Send smaller numbers, or turn on jax_enable_x64.",
-                stacklevel=1,
-            )
+def expect_whole(message: Any, channel: str) -> None:
+    """Refuse a message whose numbers would not survive in a program, for JAX narrows 64 bits in silence."""
+    for path, leaf in jax.tree.leaves_with_path(message, is_leaf=is_ragged):
+        if is_ragged(leaf) and not is_traced(leaf):
+            leaf = np.asarray(leaf.values)[: int(leaf.offsets[-1][-1])]
+        expect_fits_jax(leaf, _place(path, channel))
+
+
+def _as_array(number: complex, dtype: np.dtype, channel: str) -> np.ndarray:
+    expect_exact(np.asarray(number), dtype, _place((), channel))
+    return np.asarray(number, dtype)
 
 
 def conform(value: Any, wanted: list[Any], structure: Any, channel: str) -> list[np.ndarray]:
     leaves, found = jax.tree.flatten(value)
     if found != structure:
         raise TypeError(f"The program expects {structure} from {channel}, and received {found}. Make like= match.")
+    expect_whole(value, channel)
     arrays = []
     for leaf, want in zip(leaves, wanted, strict=True):
         array = np.asarray(leaf)
         if type(leaf) in SCALARS:
             MessageType(want.dtype, want.shape).check(leaf, channel)
+            leaf = _as_array(leaf, want.dtype, channel)
         elif array.shape != want.shape or jax.dtypes.canonicalize_dtype(array.dtype) != want.dtype:
             raise TypeError(
                 f"The program expects {want.dtype}{list(want.shape)} from {channel}, and received "
                 f"{array.dtype}{list(array.shape)}. Send values of one type, and make like= match."
             )
         arrays.append(np.asarray(leaf, want.dtype))
-        warn_of_overflow(array, channel)
     return arrays
 
 
@@ -143,8 +146,9 @@ def _type_of(example: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(example.shape, jax.dtypes.canonicalize_dtype(example.dtype))
 
 
-def with_dtype(message: Any, declared: MessageType | None) -> Any:
+def with_dtype(message: Any, declared: MessageType | None, channel: str) -> Any:
     """Give the message's Python numbers the channel's dtype, since they arrive as arrays."""
     if declared is None or declared.dtype is None:
         return message
-    return jax.tree.map(lambda leaf: np.asarray(leaf, declared.dtype) if type(leaf) in SCALARS else leaf, message)
+    dtype = declared.dtype
+    return jax.tree.map(lambda leaf: _as_array(leaf, dtype, channel) if type(leaf) in SCALARS else leaf, message)

@@ -28,7 +28,7 @@ from jax.experimental import io_callback
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from fnets._concurrency.messages import SCALARS, conform, warn_of_overflow
+from fnets._concurrency.messages import SCALARS, conform, expect_whole
 from fnets._concurrency.waiting import HERE, LOCK, WATCH_SECONDS, Cancelled, Routine, Waitable, Waiter, deadlock_error
 
 _PATIENCE = 1000  # Turns that the function lets pass, in case its routines keep each other busy until it stops them.
@@ -244,7 +244,6 @@ def call_host(function: Callable[[Any], Any], message: Any, result_type: Any, ch
                 f"Cannot send a {type(leaf).__name__} on {channel} from a traced function: a tracer inside it would "
                 "reach the host without a value. Send arrays, Raggeds, strings or pytrees of them."
             )
-        warn_of_overflow(leaf, channel)
     arrays = [jnp.asarray(0 if index in texts else leaf) for index, leaf in enumerate(leaves)]
 
     def callback(_: Any, *operands: Any) -> Any:
@@ -262,6 +261,9 @@ def select_on_host(
 ) -> tuple[jax.Array, Any, jax.Array]:
     """Have the program call `perform`, and return its index, its value (or else zeros) and its status as arrays."""
     wanted, structure = jax.tree.flatten(incoming)
+
+    for message in messages:
+        expect_whole(message, channel)
 
     def callback(values: list[Any]) -> tuple[Any, list[np.ndarray], Any]:
         index, value, ok = perform(values)

@@ -1,5 +1,6 @@
 """What all of fnets stands on: the Ragged, checks on traced values, named trees and stored files."""
 
+from fnets._core.alignment import entry_flags, sequence_at
 from fnets._core.archive import (
     CHECKPOINT_VERSION,
     DamagedFile,
@@ -33,6 +34,7 @@ from fnets._core.arguments import (
 from fnets._core.arrays import (
     Array,
     Size,
+    as_int32,
     as_integers,
     as_numbers,
     by_size,
@@ -40,6 +42,7 @@ from fnets._core.arrays import (
     common_dtype,
     describe,
     expect_exact,
+    expect_fits_jax,
     iota,
     is_array,
     is_float,
@@ -62,17 +65,19 @@ from fnets._core.arrays import (
     unit_length,
     widen,
 )
-from fnets._core.checks import Check, Checks, evaluate_apart, evaluate_checked, raise_failure, refuse, run_checked
+from fnets._core.checks import Check, Checks, either, is_gathered, raise_failure, refuse, spoil
 from fnets._core.compat import (
     COMPILE_FULLY,
     COMPILE_LIGHTLY,
     COMPILE_QUICKLY,
     RUN_ON_ONE_CORE,
+    Equation,
     Jaxpr,
     backend_has_started,
     creates_linen_parameter,
     extend_collective_timeouts,
     inner_jaxprs,
+    makes_linen_key,
     supported_options,
     trace_state,
     tracing_settings,
@@ -83,6 +88,7 @@ from fnets._core.compat import (
 from fnets._core.compiling import SharedJit, forget_compilations, jit_quickly
 from fnets._core.deprecation import deprecated
 from fnets._core.files import PathLike, cache_folder, check_writable, write_atomically
+from fnets._core.gathering import call_apart, evaluate_apart, evaluate_checked, has_checks, run_checked
 from fnets._core.messages import (
     count_of,
     expect_ordered,
@@ -97,6 +103,7 @@ from fnets._core.messages import (
 from fnets._core.modules import evaluate_module, fields_of, fill_fields, in_mode, is_module, offer, offers
 from fnets._core.ragged import (
     Ragged,
+    align,
     aligned,
     capacity,
     distinct_rows,
@@ -107,13 +114,13 @@ from fnets._core.ragged import (
     jit_stored,
     map_rows,
     select_sequences,
-    sequence_at,
     store_of,
     take_tokens,
     token_counts,
     zero_unused_rows,
 )
 from fnets._core.sequences import check_offsets
+from fnets._core.spoiling import grouped_like, spoil_even_if_empty, spoil_sequences
 from fnets._core.storage import RISING, Activation, Factors, Lookups, dictionary, encode_ids, is_among
 from fnets._core.tracing import (
     equations,

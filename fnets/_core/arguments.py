@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fnets._core.arrays import Array, describe, is_array, is_float, keep_rows, refuse_foreign, resize
+from fnets._core.arrays import Array, describe, expect_fits_jax, is_array, is_float, keep_rows, refuse_foreign, resize
 from fnets._core.ragged import Ragged, aligned, expect_ragged, is_real
 
 Batch = Ragged | Array
@@ -27,17 +27,21 @@ def expect_array(x: Any, who: str, argument: str, shape: tuple[Any, ...] | None 
             f"{who}: {argument} must have shape [{', '.join(map(str, shape))}] to suit the other arguments, but has "
             f"{list(x.shape)}. Check the widths of the inputs."
         )
+    expect_fits_jax(x, f"{who}: {argument}")
     return x if isinstance(x, jax.Array) else jnp.asarray(x)  # The engine knows a table by its identity.
 
 
 def expect_batch(x: Any, who: str, argument: str) -> Any:
     """A Ragged or a dense array."""
-    if not isinstance(x, Ragged) and not is_array(x):
+    if isinstance(x, Ragged):
+        return expect_ragged(x, who, argument)
+    if not is_array(x):
         refuse_foreign(x, f"{who}: {argument}")
         raise TypeError(
             f"{who}: {argument} must be a Ragged or an array, but got {describe(x)}. "
             "Make one with Ragged.from_sequences or jnp.asarray."
         )
+    expect_fits_jax(x, f"{who}: {argument}")
     return x
 
 

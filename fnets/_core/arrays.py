@@ -274,11 +274,15 @@ def _expect_close_floats(array: np.ndarray, dtype: np.dtype, what: str) -> None:
         )
 
 
-def as_numbers(x: Any, what: str, dtype: Any = None) -> Any:
-    """An array of numbers. Python floats become float32, and 64-bit integers int32 unless JAX has x64 enabled."""
+def expect_fits_jax(x: Any, what: str) -> None:
+    """`expect_exact` for a NumPy array that JAX is about to take. Anything else passes."""
+    if isinstance(x, np.ndarray | np.generic) and x.dtype.itemsize > 4 and x.dtype.kind in "iufc":
+        expect_exact(np.asarray(x), jax.dtypes.canonicalize_dtype(x.dtype), what)
+
+
+def read_numbers(x: Any, what: str) -> np.ndarray:
+    """A NumPy array of numbers, in as many bits as they came in."""
     refuse_foreign(x, what)
-    if isinstance(x, jax.Array):
-        return x if dtype is None else x.astype(dtype)
     try:
         array = np.asarray(x)
     except ValueError:
@@ -288,15 +292,36 @@ def as_numbers(x: Any, what: str, dtype: Any = None) -> Any:
             f"{what} must hold numbers, but holds {'objects' if array.dtype.kind == 'O' else 'text'}. "
             "Turn texts into ids with fnets.data.Tokenizer, and sequences into a Ragged with Ragged.from_sequences."
         )
-    if dtype is None and (array.dtype.kind in "iu" or not is_array(x)):
-        dtype = jax.dtypes.canonicalize_dtype(array.dtype)
-    if dtype is None or dtype == array.dtype:
-        return array
-    if array.size and array.dtype.kind in "iu" and np.dtype(dtype).kind in "iu":
-        for extreme in (int(array.min()), int(array.max())):
-            if not np.iinfo(dtype).min <= extreme <= np.iinfo(dtype).max:
-                raise ValueError(f"{what} holds {extreme}, which does not fit {np.dtype(dtype)}. Renumber the values.")
-    return array.astype(dtype)
+    return array
+
+
+def default_dtype(x: Any, array: Array) -> np.dtype:
+    """The dtype for the `array` read from `x`: JAX's for integers and Python's floats. An array keeps its floats."""
+    if array.dtype.kind in "iu" or not is_array(x):
+        return np.dtype(jax.dtypes.canonicalize_dtype(array.dtype))
+    return array.dtype
+
+
+def as_numbers(x: Any, what: str, dtype: Any = None) -> Any:
+    """An array of numbers. Python floats become float32, and 64-bit integers int32 unless JAX has x64 enabled.
+
+    A conversion that loses digits is refused, unless `dtype` asks for floats, which is to ask for rounding.
+    """
+    if isinstance(x, jax.Array):
+        return x if dtype is None else x.astype(dtype)
+    array = read_numbers(x, what)
+    target = default_dtype(x, array) if dtype is None else np.dtype(dtype)
+    if dtype is None or target.kind in "iu":
+        expect_exact(array, target, what)
+    return array.astype(target, copy=False)
+
+
+def as_int32(x: Any) -> Any:
+    """Integers as int32. Those of 64 bits stop at its limits, so that none wraps round to a valid id or length."""
+    if x.dtype.itemsize > 4 and isinstance(x, jax.Array):
+        limits = np.iinfo(np.int32)
+        x = jnp.clip(x, max(limits.min, np.iinfo(x.dtype).min), limits.max)
+    return x.astype(jnp.int32)
 
 
 def as_integers(x: Any, what: str) -> Any:
@@ -304,6 +329,8 @@ def as_integers(x: Any, what: str) -> Any:
     array = as_numbers(x, what)
     if array.ndim != 1 or (array.dtype.kind not in "iu" and array.size != 0):
         raise TypeError(f"{what} must be a flat list of integers, but got {describe(array)}. Flatten or cast it.")
+    if isinstance(array, jax.Array):
+        return as_int32(array)
     return as_numbers(array, what, np.int32)
 
 

@@ -121,6 +121,30 @@ def tracing_settings() -> Hashable:
     return _trace_context()(), jax.config.jax_default_prng_impl  # type: ignore[attr-defined]
 
 
+@functools.cache
+def check_primitive() -> jax.extend.core.Primitive:
+    """An identity that marks a check's row of integers.
+
+    `vmap` puts its axis first, so the row stays the last axis. Its result is never used, but JAX keeps it when it
+    prunes a function for `grad`. XLA drops it.
+    """
+    from jax.interpreters import batching, mlir, partial_eval
+
+    primitive = jax.extend.core.Primitive("fnets_check")
+
+    def batch(_: object, operands: Any, axes: Any, *, check: Hashable) -> tuple[Any, int | None]:
+        if axes[0] is None:
+            return primitive.bind(operands[0], check=check), None
+        return primitive.bind(jax.numpy.moveaxis(operands[0], axes[0], 0), check=check), 0
+
+    primitive.def_impl(lambda row, *, check: row)
+    primitive.def_abstract_eval(lambda row, *, check: row)
+    batching.fancy_primitive_batchers[primitive] = batch
+    partial_eval.dce_rules[primitive] = lambda *arguments: ([True], arguments[-1])  # The last is the equation.
+    mlir.register_lowering(primitive, lambda _, row, *, check: [row])
+    return primitive
+
+
 def inner_jaxprs(equation: Equation) -> list[Jaxpr]:
     """The bodies of a `jit`, a loop or another equation that calls a function."""
     return list(jax.extend.core.jaxprs_in_params(equation.params))
@@ -155,7 +179,16 @@ def vary(tree: Any, *others: Any) -> Any:
     return jax.tree.map(cast, tree)
 
 
+def _was_traced_in(equation: Equation, function: str) -> bool:
+    traceback = equation.source_info.traceback
+    return traceback is not None and any(code.co_qualname == function for code in traceback.raw_frames()[0])
+
+
 def creates_linen_parameter(equation: Equation) -> bool:
     """Whether the equation was traced while Flax gave a parameter its first value."""
-    traceback = equation.source_info.traceback
-    return traceback is not None and any(code.co_qualname == "Scope.param" for code in traceback.raw_frames()[0])
+    return _was_traced_in(equation, "Scope.param")
+
+
+def makes_linen_key(equation: Equation) -> bool:
+    """Whether the equation derives the key that Flax's `make_rng` returns from the key of its stream."""
+    return equation.primitive.name == "random_fold_in" and _was_traced_in(equation, "Scope.make_rng")

@@ -13,12 +13,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fnets._core.alignment import check_lengths, entry_flags, partner_entries
 from fnets._core.arrays import (
     Array,
     Size,
     as_integers,
     as_numbers,
     describe,
+    expect_exact,
+    expect_fits_jax,
     iota,
     is_array,
     is_float,
@@ -34,7 +37,8 @@ from fnets._core.arrays import (
     spread,
     take_rows,
 )
-from fnets._core.checks import refuse
+from fnets._core.checks import either, refuse, spoil
+from fnets._core.compat import vary
 from fnets._core.messages import import_extra
 from fnets._core.sequences import check_offsets, flatten_sequences
 from fnets._core.storage import ELEMENTWISE, Lookups, dictionary, is_among
@@ -68,6 +72,7 @@ def _elementwise(operation: Callable[[Any, Any], Any], *, reflected: bool = Fals
             raise TypeError("Cannot combine a Ragged with a list. Make it a Ragged or an array, or use .to_list().")
         if not is_array(other) and not isinstance(other, numbers.Number):
             return NotImplemented
+        expect_fits_jax(other, "The other operand")
         if is_array(other) and other.ndim > len(self.row_shape):
             raise ValueError(
                 f"Cannot combine tokens of shape {self.row_shape} with {describe(other)}. To give each sequence a "
@@ -137,7 +142,7 @@ class Ragged:
         names = [f"Ragged.from_offsets: the offsets of level {level}" for level in range(len(offsets))]
         levels = [as_integers(level, name) for level, name in zip(offsets, names, strict=True)]
         if is_traced(levels):
-            return cls(resize(values, 1) if values.shape[0] == 0 else values, tuple(levels))
+            return _with_traced_offsets(values, levels, names)
         levels = [np.asarray(level) for level in levels]
         check_offsets(levels[-1], values.shape[0], names[-1], "rows of values")
         for depth in range(len(levels) - 1):
@@ -147,7 +152,9 @@ class Ragged:
     @classmethod
     def from_padded(cls, padded: Any, lengths: Any) -> "Ragged":
         """Build from `padded[sequences, time, ...]`, keeping the first `lengths[i]` tokens of sequence i."""
-        padded = as_numbers(padded, "Ragged.from_padded: 'padded'")
+        what = "Ragged.from_padded: 'padded'"
+        given = padded
+        padded = as_numbers(given, what)
         lengths = as_integers(lengths, "Ragged.from_padded: 'lengths'")
         if padded.ndim < 2 or padded.shape[0] != lengths.shape[0]:
             raise ValueError(
@@ -155,7 +162,7 @@ class Ragged:
                 f"{lengths.shape[0]} lengths, but got {describe(padded)}. Put the sequences on its first axis."
             )
         count, time = padded.shape[:2]
-        refuse(
+        bad = refuse(
             (lengths < 0) | (lengths > time),
             "Ragged.from_padded: sequence {sequence} has length {length}, but 'padded' holds 0 to {time} tokens for "
             "each. Correct the length.",
@@ -163,8 +170,15 @@ class Ragged:
         )
         if not is_traced(lengths):
             lengths = np.asarray(lengths)
-            return cls.from_offsets(padded[np.arange(time)[None] < lengths[:, None]], offsets_of(lengths))
-        offsets = offsets_of(jnp.clip(lengths, 0, time))  # Under a user's jit, a bad length stays in its own row.
+            is_token = np.arange(time)[None] < lengths[:, None]
+            if not is_array(given):  # Its padding may have hidden how close together the tokens are.
+                expect_exact(np.asarray(given)[is_token], padded.dtype, what)
+            return cls.from_offsets(padded[is_token], offsets_of(lengths))
+        expect_fits_jax(padded, what)
+        if bad is not None:
+            padded = spoil(padded, bad)
+            lengths = jnp.where(bad, time, lengths)
+        offsets = offsets_of(jnp.clip(lengths, 0, time))
         flat = padded.reshape(count * time, *padded.shape[2:])
         if flat.shape[0] == 0:
             return cls(resize(flat, 1), (offsets,))
@@ -221,13 +235,18 @@ class Ragged:
 
         `others` are further arguments, with the same lengths.
         """
-        store = self._store
+        store = expect_ragged(self, "Ragged.map", "the batch")._store
         if isinstance(store, Lookups) and not others and is_float(store) and is_among(function, ELEMENTWISE):
             if store.is_dictionary:
                 return map_rows(self, function)
             return Ragged(dataclasses.replace(store, pending=(*store.pending, function)), self.offsets)
         real = is_real(self)
-        arguments = [self.values, *(aligned(other, self, "Ragged.map", "each argument").values for other in others)]
+        arguments = [self.values]
+        bad = None
+        for other in others:
+            partner, differs = align(other, self, "Ragged.map", "each argument")
+            arguments.append(partner.values)
+            bad = either(bad, differs)
         # Padding is given a real token to compute on: zeros would send NaN back through a normalisation.
         result = function(*(keep_rows(real, rows, keep_rows(real[:1], rows[:1], 1)) for rows in arguments))
         if not is_array(result) or result.shape[:1] != real.shape:
@@ -235,6 +254,8 @@ class Ragged:
                 f"Ragged.map: the function must return one row for each of the {real.shape[0]} rows it is given, but "
                 f"returned {describe(result)}. To reduce over a sequence, use ops.sequence_pool."
             )
+        if bad is not None:
+            result = spoil(result, entry_flags(bad, self.offsets[-1], capacity(self)))
         return Ragged(keep_rows(real, result), self.offsets)
 
     def to_list(self) -> list[Any]:
@@ -268,7 +289,7 @@ class Ragged:
         if length is None:
             _require_concrete(self.offsets, "to_padded without a length")
             length = int(np.diff(self.offsets[0]).max(initial=0))
-        refuse(
+        bad = refuse(
             lengths > length,
             "Ragged.to_padded: sequence {sequence} has {tokens} tokens, more than the length {length}. "
             "Pass a greater length, or cut it with ops.sequence_slice.",
@@ -276,7 +297,7 @@ class Ragged:
         )
         inside = iota(length)[None] < lengths[:, None]
         rows = take_rows(self.values, jnp.where(inside, offsets[:-1, None] + iota(length)[None], 0))
-        return keep_rows(inside, rows, per_column(jnp.asarray(pad_value), rows))
+        return spoil(keep_rows(inside, rows, per_column(jnp.asarray(pad_value), rows)), bad)
 
     def __len__(self) -> int:
         return self.offsets[0].shape[0] - 1
@@ -385,6 +406,20 @@ def _require_concrete(tree: Any, what: str) -> None:
         raise TypeError(f"Ragged: {what} needs the lengths, which are unknown under jit. Do it outside the function.")
 
 
+def _with_traced_offsets(values: Any, levels: list[Any], names: list[str]) -> Ragged:
+    """Traced offsets may end before the last entry, since the number of entries is fixed. The rest is padding."""
+    expect_fits_jax(values, "Ragged.from_offsets: 'values'")
+    sizes = [*(level.shape[0] - 1 for level in levels[1:]), values.shape[0]]
+    bad = None
+    for level, size, name in zip(map(jnp.asarray, levels), sizes, names, strict=True):
+        found = {"first": level[0], "last": level[-1], "size": size}
+        is_wrong = (level[0] != 0) | (level[-1] > size) | (jnp.diff(level) < 0).any()
+        message = name + " must rise from 0 to at most {size}, but run from {first} to {last}. Correct them."
+        bad = either(bad, refuse(is_wrong[None], message, lambda _, found=found: found))  # type: ignore[misc]
+    values = resize(values, 1) if values.shape[0] == 0 else values
+    return Ragged(spoil(values, bad), tuple(levels))
+
+
 def is_ragged(x: object) -> bool:
     return isinstance(x, Ragged)
 
@@ -399,6 +434,9 @@ def expect_ragged(x: Any, who: str, argument: str, *, levels: int | None = None)
             f"{who}: {argument} must have {levels} level of nesting, but has {x.levels}. "
             "Pool the inner level with ops.sequence_pool, or join it with ops.sequence_flatten."
         )
+    if isinstance(x._store, np.ndarray) and x._store.dtype.itemsize > 4:
+        end = x.offsets[-1][-1]
+        expect_fits_jax(x._store if is_traced(end) else x._store[: int(end)], f"{who}: {argument}")
     return x
 
 
@@ -415,37 +453,35 @@ def is_real(x: Ragged) -> jax.Array:
     return iota(capacity(x)) < x.offsets[-1][-1]
 
 
-def sequence_at(offsets: tuple[Any, ...], entry: Any) -> jax.Array:
-    """The outermost sequence that holds an entry of the innermost of these levels."""
-    for level in reversed(offsets):
-        entry = jnp.sum(jnp.asarray(level)[1:] <= entry, dtype=jnp.int32)
-    return entry
+def align(x: Any, like: Ragged, who: str, argument: str) -> tuple[Ragged, jax.Array | None]:
+    """`x` with the offsets and the capacity of `like`, after checking that their sequences have the same lengths.
 
-
-def aligned(x: Any, like: Ragged, who: str, argument: str) -> Ragged:
-    """`x` with the capacity of `like`, after checking that their sequences have the same lengths."""
+    If the error may never be raised, the innermost sequences that differ are spoiled, and their flags are returned.
+    """
     expect_ragged(x, who, argument)
     if x.levels != like.levels or x.offsets[0].shape != like.offsets[0].shape:
         raise ValueError(
             f"{who}: {argument} must have the same sequences as its partner, but has {x.offsets[0].shape[0] - 1} in "
             f"{x.levels} level(s) against {like.offsets[0].shape[0] - 1} in {like.levels}. Take both from one batch."
         )
-    for depth, (mine, theirs) in enumerate(zip(x.offsets, like.offsets, strict=True)):
-        if mine is not theirs:
-            _check_lengths(mine, theirs, like.offsets[:depth], f"{who}: {argument}")
-    return Ragged(x._store if capacity(x) == capacity(like) else resize(x.values, capacity(like)), like.offsets)
+    mismatch = check_lengths(x.offsets, like.offsets, f"{who}: {argument}")
+    size = capacity(like)
+    if mismatch is None:
+        return Ragged(x._store if capacity(x) == size else resize(x.values, size), like.offsets), None
+    values = vary(jnp.asarray(x.values), x.offsets, like.offsets)
+
+    def moved() -> jax.Array:
+        """One wrong length shifts the tokens of all later sequences."""
+        is_bad = entry_flags(mismatch.sequences, like.offsets[-1], size)
+        rows = take_rows(values, jnp.clip(partner_entries(x.offsets, like.offsets, size), 0, capacity(x) - 1))
+        return spoil(keep_rows(is_real(like) & ~is_bad, rows), is_bad)
+
+    return Ragged(jax.lax.cond(mismatch.exists, moved, lambda: resize(values, size)), like.offsets), mismatch.sequences
 
 
-def _check_lengths(offsets: Any, expected: Any, outer: tuple[Any, ...], what: str) -> None:
-    xp: Any = jnp if is_traced(offsets, expected) else np
-    wanted = xp.diff(expected)
-    found = resize(xp.diff(offsets), wanted.shape[0])
-    refuse(
-        found != wanted,
-        what + " must have the same lengths as its partner, but in sequence {sequence} has {found} tokens against "
-        "{wanted}. Give them one entry each for every token.",
-        lambda at: {"sequence": sequence_at(outer, at), "found": found[at], "wanted": wanted[at]},
-    )
+def aligned(x: Any, like: Ragged, who: str, argument: str) -> Ragged:
+    """`align`, for a caller that passes NaN on from `x` to its results."""
+    return align(x, like, who, argument)[0]
 
 
 class _Stored(NamedTuple):

@@ -6,7 +6,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from fnets._core.arrays import as_numbers, describe, is_array, refuse_foreign
+from fnets._core.arrays import (
+    as_numbers,
+    default_dtype,
+    describe,
+    expect_exact,
+    is_array,
+    is_float,
+    read_numbers,
+    refuse_foreign,
+    sum_dtype,
+)
 
 
 def _is_list(x: Any) -> bool:
@@ -51,22 +61,40 @@ def flatten_sequences(sequences: Any, levels: int | None, dtype: Any) -> tuple[A
             break
         items = [entry for item in items for entry in item]
 
-    filled = {n: as_numbers(item, f"{what}: sequence {n}", dtype) for n, item in enumerate(items) if len(item)}
+    filled = {number: item for number, item in enumerate(items) if len(item)}
     if not filled:
         like = next((item for item in items if is_array(item)), np.zeros(0, np.int32))
         return as_numbers(like, what, dtype), lengths
-    first = next(iter(filled.values()))
-    for number, part in filled.items():
-        if part.shape[1:] != first.shape[1:]:
+    return _joined(filled, what, dtype), lengths
+
+
+def _joined(sequences: dict[int, Any], what: str, dtype: Any) -> Any:
+    """The tokens of these sequences, which are not empty, end to end."""
+    parts = []
+    floats = set()  # The dtypes that the sequences of floats would get on their own.
+    for number, sequence in sequences.items():
+        name = f"{what}: sequence {number}"
+        part = sequence if isinstance(sequence, jax.Array) else read_numbers(sequence, name)
+        if dtype is not None or not is_float(part):
+            part = as_numbers(part, name, dtype)
+        if is_float(part):
+            floats.add(default_dtype(sequence, part) if dtype is None else part.dtype)
+        parts.append(part)
+        if part.shape[1:] != parts[0].shape[1:]:
             raise ValueError(
                 f"{what}: the tokens of sequence {number} have shape {part.shape[1:]}, but earlier ones have "
-                f"{first.shape[1:]}. Give all tokens one shape, or pass levels= if the sequences are nested."
+                f"{parts[0].shape[1:]}. Give all tokens one shape, or pass levels= if the sequences are nested."
             )
-    parts = list(filled.values())
     if any(isinstance(part, jax.core.Tracer) for part in parts):
-        return jax.numpy.concatenate(parts), lengths
-    floats = {part.dtype for part in parts if jax.numpy.issubdtype(part.dtype, np.floating)}
-    return np.concatenate(parts, dtype=floats.pop() if len(floats) == 1 else None, casting="unsafe"), lengths
+        return jax.numpy.concatenate(parts)
+    if len(floats) != 1 or any(part.dtype.kind == "c" for part in parts):
+        return np.concatenate(parts)
+    # Floats are narrowed last, because their spread is that of the whole batch.
+    (target,) = floats
+    is_mixed = any(part.dtype != parts[0].dtype for part in parts)
+    joined = np.concatenate(parts, dtype=np.float64 if is_mixed else None, casting="unsafe")
+    expect_exact(joined, sum_dtype(target), what)
+    return joined.astype(target, copy=False)
 
 
 def _flatten_arrow(column: Any, levels: int | None) -> tuple[np.ndarray, list[np.ndarray]]:

@@ -47,33 +47,56 @@ def _clamp_gather(gather: Any) -> None:
     gather.operands[1] = stablehlo.minimum(stablehlo.maximum(indices, low), high)
 
 
+def _window_sizes(scatter: Any, numbers: Any) -> list[int]:
+    """Along each axis of the operand, how many entries one index writes."""
+    updates = scatter.operands[-1].type.shape
+    sizes = iter(updates[axis] for axis in numbers.update_window_dims)
+    single = {*numbers.inserted_window_dims, *numbers.input_batching_dims}
+    return [1 if axis in single else next(sizes) for axis in range(scatter.operands[0].type.rank)]
+
+
 def _guard_scatter(scatter: Any) -> None:
-    """Give the operand one more entry along each indexed axis, send stray indices there, and cut it off again."""
+    """Give each operand one more window along each indexed axis, send stray indices there, and cut it off again."""
     numbers = stablehlo.ScatterDimensionNumbers(scatter.attributes["scatter_dimension_numbers"])
     axes = list(numbers.scattered_dims_to_operand_dims)
-    if len(scatter.results) != 1 or set(axes) - set(numbers.inserted_window_dims):
-        return
-    (operand, indices, _), result = scatter.operands, scatter.result
-    shape, element = list(operand.type.shape), operand.type.element_type
-    low, high = (_bounds(indices, numbers.index_vector_dim, [shape[a] * top for a in axes]) for top in (0, 1))
-    negative = stablehlo.compare(indices, low, stablehlo.ComparisonDirectionAttr.get("LT"))
-    scatter.operands[1] = stablehlo.select(negative, high, stablehlo.minimum(indices, high))
-    zero = stablehlo.convert(ir.RankedTensorType.get([], element), ir_constant(np.int32(0)))
+    count = len(scatter.results)  # So many operands come before the indices.
+    indices = scatter.operands[count]
+    shape = list(scatter.operands[0].type.shape)
+    window = _window_sizes(scatter, numbers)
+
+    def bounds(limits: list[int]) -> Any:
+        return _bounds(indices, numbers.index_vector_dim, [limits[axis] for axis in axes])
+
     nothing = [0] * len(shape)
-    scatter.operands[0] = stablehlo.pad(operand, zero, nothing, [int(a in axes) for a in range(len(shape))], nothing)
-    result.set_type(scatter.operands[0].type)
-    cut = stablehlo.SliceOp(result, nothing, shape, [1] * len(shape))
-    cut.operation.move_after(scatter)
-    result.replace_all_uses_except(cut.result, cut.operation)
+    last = [size - written for size, written in zip(shape, window, strict=True)]
+    is_before = stablehlo.compare(indices, bounds(nothing), stablehlo.ComparisonDirectionAttr.get("LT"))
+    is_after = stablehlo.compare(indices, bounds(last), stablehlo.ComparisonDirectionAttr.get("GT"))
+    scatter.operands[count] = stablehlo.select(stablehlo.or_(is_before, is_after), bounds(shape), indices)
+    scatter.attributes["indices_are_sorted"] = ir.BoolAttr.get(False)
+    added = [written if axis in axes else 0 for axis, written in enumerate(window)]
+    for number, result in enumerate(scatter.results):
+        operand = scatter.operands[number]
+        zero = stablehlo.convert(ir.RankedTensorType.get([], operand.type.element_type), ir_constant(np.int32(0)))
+        scatter.operands[number] = stablehlo.pad(operand, zero, nothing, added, nothing)
+        result.set_type(scatter.operands[number].type)
+        cut = stablehlo.SliceOp(result, nothing, shape, [1] * len(shape))
+        cut.operation.move_after(scatter)
+        result.replace_all_uses_except(cut.result, cut.operation)
 
 
 def _spell_out_bounds(module: Any) -> None:
     """StableHLO clamps a gather's stray index and drops a scatter's. IREE does neither, and touches stray memory."""
     for name, rewrite in (("stablehlo.gather", _clamp_gather), ("stablehlo.scatter", _guard_scatter)):
         for operation in _operations(module, name):
-            if operation.operands[1].type.element_type.width >= 32 and 0 not in operation.operands[1].type.shape:
-                with ir.InsertionPoint(operation), ir.Location.unknown():
-                    rewrite(operation)
+            place = len(operation.results)
+            indices = operation.operands[place]
+            if 0 in indices.type.shape:
+                continue
+            with ir.InsertionPoint(operation), ir.Location.unknown():
+                if indices.type.element_type.width < 32:  # A bound might not fit their type.
+                    wide = ir.RankedTensorType.get(indices.type.shape, ir.IntegerType.get_signless(32))
+                    operation.operands[place] = stablehlo.convert(wide, indices)
+                rewrite(operation)
     module.operation.verify()
 
 

@@ -25,6 +25,8 @@ from fnets._core import (
     refuse,
     sequence_at,
     sequence_width,
+    spoil,
+    spoil_sequences,
     width_of,
 )
 from fnets.ops import activate, padding_row
@@ -206,10 +208,10 @@ class Positions(Layer):
     max_length: int | None = None
 
     @nn.nowrap
-    def _refuse_longer(self, x: Any, limit: int) -> None:
+    def _refuse_longer(self, x: Any, limit: int) -> jax.Array | None:
         offsets = x.offsets if isinstance(x, Ragged) else (iota(x.shape[0] + 1) * x.shape[1],)
         lengths = offsets[-1][1:] - offsets[-1][:-1]
-        refuse(
+        return refuse(
             lengths > limit,
             f"{self._who}: sequence {{sequence}} has {{tokens}} tokens, more than max_length={limit}. Raise it, cut "
             "the sequence with ops.sequence_slice, or leave max_length out for positions with no limit.",
@@ -239,9 +241,11 @@ class Positions(Layer):
         else:
             shape = expect_array(x, self._who, "the input", ("batch", "time", "width")).shape
             positions = jnp.broadcast_to(iota(shape[1])[None], shape[:2])
-        if self.max_length is not None:
-            self._refuse_longer(x, expect_count(self.max_length, self._who, "'max_length'"))
-        return self._added(x, positions)
+        if self.max_length is None:
+            return self._added(x, positions)
+        bad = self._refuse_longer(x, expect_count(self.max_length, self._who, "'max_length'"))
+        out = self._added(x, positions)
+        return spoil_sequences(out, bad) if isinstance(x, Ragged) else spoil(out, bad)
 
     @nn.compact
     def step(self, positions: jax.Array, x: jax.Array) -> jax.Array:

@@ -274,7 +274,7 @@ class _Transformer(Layer):
         if memory is not None:
             cross = _BlockAttention(name="cross_attention")(width, inner, self._width(memory, "the memory"))
             params |= {"cross_attention": cross, "cross_norm": _Norm(name="cross_norm")(width)}
-        if block.fused_length is not None:  # The shared trace cannot raise.
+        if block.fused_length is not None:  # In an eager call, the shared trace could not raise.
             ops.check_fused_length(x, block.fused_length, who)
         with _errors_of(who):
             # Outside a jit, the weights need less room.

@@ -1,4 +1,4 @@
-"""Pure functions on Ragged batches. All work under `jit`, `grad` and export."""
+"""Pure functions on Ragged batches. All work under `jit`, `grad`, `vmap` and export."""
 
 from fnets.ops._attention import Order, attend, check_fused_length, multi_head_attention, scaled_dot_product_attention
 from fnets.ops._conv import sequence_conv

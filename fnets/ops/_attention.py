@@ -14,15 +14,18 @@ from fnets._core import (
     Batch,
     Form,
     Ragged,
+    align,
     aligned,
     as_pooled,
     capacity,
     common_dtype,
     describe,
     distinct_rows,
+    either,
     expect_array,
     expect_count,
     expect_rate,
+    grouped_like,
     iota,
     is_dictionary,
     is_real,
@@ -37,6 +40,8 @@ from fnets._core import (
     round_up,
     sequence_at,
     sequence_width,
+    spoil,
+    spoil_sequences,
     store_of,
     sum_dtype,
     take_rows,
@@ -152,18 +157,15 @@ def _indexed_alike(*parts: Ragged) -> bool:
 
 def _tiled(
     q: Ragged, k: Ragged, v: Ragged, w: Any, order: Order, dropout: float, key: Any, product_dtype: Any, who: str
-) -> tuple[Any, Any]:
-    if q.levels != k.levels or q.offsets[0].shape != k.offsets[0].shape:
-        raise ValueError(
-            f"{who}: the queries have {q.offsets[0].shape[0] - 1} sequences in {q.levels} level(s), but the keys have "
-            f"{k.offsets[0].shape[0] - 1} in {k.levels}. Take both from one batch."
-        )
+) -> tuple[Ragged, Any, jax.Array | None]:
+    """The result, the offsets of each sequence's keys, and the sequences that the caller must spoil."""
     query_lengths = jnp.diff(q.offsets[-1])
     key_lengths = one_per_sequence(as_pooled(jnp.diff(k.offsets[-1]), k), q, who, "'keys'")
     alike = q.offsets[-1] is k.offsets[-1]
     key_offsets = q.offsets[-1] if alike else offsets_of(jnp.asarray(key_lengths))
+    bad = None
     if order.name and not alike:
-        refuse(
+        bad = refuse(
             query_lengths != key_lengths,
             f"{who}: {order.name} needs as many keys as queries, "
             "but sequence {sequence} has {keys} keys and {queries} queries. Use it for self-attention only.",
@@ -174,9 +176,14 @@ def _tiled(
             },
         )
     if query_lengths.shape[0] == 0:
-        return Ragged(jnp.zeros((capacity(q), *v.row_shape), v.dtype), q.offsets), key_offsets
+        return Ragged(jnp.zeros((capacity(q), *v.row_shape), v.dtype), q.offsets), key_offsets, bad
+    kernel_offsets = key_offsets
+    if bad is not None:  # The kernel compares the numbers of rows, which one wrong length shifts for all later keys.
+        k = aligned(k, q, who, "'keys'")
+        v = aligned(v, q, who, "'values'")
+        kernel_offsets = q.offsets[-1]
     tables, indices = zip(*map(distinct_rows, (q, k, v)), strict=True)
-    queries, keys = Side(q.offsets[-1], indices[:1]), Side(key_offsets, indices[1:])
+    queries, keys = Side(q.offsets[-1], indices[:1]), Side(kernel_offsets, indices[1:])
     shared = alike and capacity(q) == capacity(k) and _indexed_alike(q, k, v)
     repeats = (is_dictionary(q), is_dictionary(k) and is_dictionary(v))
     options = {"repeats": repeats, "causal": order.causal, "window": order.window, "dropout": dropout}
@@ -184,7 +191,7 @@ def _tiled(
     out = tiled_attention(
         tables, queries, None if shared else keys, w, order.position_bias, key, **options, tuning=current_tuning()
     )
-    return Ragged(out, q.offsets), key_offsets
+    return Ragged(out, q.offsets), key_offsets, bad
 
 
 def check_fused_length(x: Batch, longest: int, who: str) -> jax.Array:
@@ -231,6 +238,22 @@ def _has_single_queries(queries: Any, keys: Ragged) -> bool:
     return queries.levels < keys.levels if isinstance(queries, Ragged) else queries.ndim == 2
 
 
+def _paired(q: Ragged, k: Ragged, v: Ragged, bad: jax.Array | None, who: str) -> tuple[Ragged, Ragged, Any]:
+    """Keys and values that are grouped as the queries are, and `bad` for the queries' innermost sequences."""
+    if q.levels != k.levels or q.offsets[0].shape != k.offsets[0].shape:
+        raise ValueError(
+            f"{who}: the queries have {q.offsets[0].shape[0] - 1} sequences in {q.levels} level(s), but the keys have "
+            f"{k.offsets[0].shape[0] - 1} in {k.levels}. Take both from one batch."
+        )
+    if bad is not None:
+        bad = one_per_sequence(as_pooled(bad, k), q, who, "'keys'")
+    grouped, differs = grouped_like(k, q, f"{who}: 'keys'")
+    if differs is None:
+        return k, v, bad
+    values = grouped_like(v, q, f"{who}: 'values'")[0].values
+    return grouped, Ragged(values, grouped.offsets), either(bad, differs)
+
+
 def _attention(
     who: str,
     queries: Any,
@@ -251,7 +274,7 @@ def _attention(
     key_width, value_width = _checked_widths(queries, keys, values, heads, who)
     size = key_width // heads
     k = _as_ragged(keys, who, "'keys'")
-    v = aligned(_as_ragged(values, who, "'values'"), k, who, "'values', whose partner is 'keys',")
+    v, bad = align(_as_ragged(values, who, "'values'"), k, who, "'values', whose partner is 'keys',")
     w = None if w is None else expect_array(w, who, "the score's 'w'", (heads, size))
     dtype = common_dtype(queries, k, v, w)
     wide = sum_dtype(dtype)
@@ -279,9 +302,11 @@ def _attention(
             )
         single = as_pooled(one_per_sequence(queries, k, who, "'queries'"), k)
         out, weights = _pooling(split(single, scale), k, v, w, dropout, key)
+        out = Ragged(spoil(out.values, bad), out.offsets) if isinstance(out, Ragged) else spoil(out, bad)
         return (join(out), narrow(weights)) if weigh else join(out)
 
     q = split(_as_ragged(queries, who, "'queries'"), scale)
+    k, v, bad = _paired(q, k, v, bad, who)
     if order.rotary_base is not None:
         q, k = _rotated(q, order.rotary_base), _rotated(k, order.rotary_base)
     product_dtype = dtype if dtype == jnp.bfloat16 else wide  # Small weights and gradients would vanish in float16.
@@ -290,13 +315,14 @@ def _attention(
     if fused_length and is_plain and is_self_attention and dtype.itemsize == 2 and not on_cpu():
         out, key_offsets = _fused(q, k, v, order.causal, fused_length, dtype), None
     else:
-        out, key_offsets = _tiled(q, k, v, w, order, dropout, key, product_dtype, who)
-    out = join(out)
+        out, key_offsets, differs = _tiled(q, k, v, w, order, dropout, key, product_dtype, who)
+        bad = either(bad, differs)
+    out = spoil_sequences(join(out), bad)
     if fused_length is not None:
         out = Ragged(keep_rows(~check_fused_length(out, fused_length, who), out.values, jnp.nan), out.offsets)
     if not isinstance(queries, Ragged):
         out = resize(out.values, queries.shape[0] * queries.shape[1]).reshape(*queries.shape[:2], value_width)
-    return (out, narrow(_all_weights(q, k, key_offsets, w, order))) if weigh else out
+    return (out, narrow(_all_weights(spoil_sequences(q, bad), k, key_offsets, w, order))) if weigh else out
 
 
 def scaled_dot_product_attention(

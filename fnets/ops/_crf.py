@@ -9,17 +9,21 @@ import jax.numpy as jnp
 from fnets._core import (
     Array,
     Ragged,
-    aligned,
+    align,
+    as_int32,
     common_dtype,
     expect_array,
     expect_ragged,
+    is_listened_to,
     jit_stored,
     keep_rows,
     sequence_width,
+    spoil,
+    spoil_sequences,
     sum_dtype,
     vary,
 )
-from fnets.ops._dense import check_labels
+from fnets.ops._dense import check_labels, refuse_nan
 from fnets.ops._kernels import Tuning, current_tuning
 from fnets.ops._pool import sequence_pool
 from fnets.ops._rearrange import neighbours
@@ -51,18 +55,18 @@ def linear_chain_crf(emissions: Ragged, tags: Ragged, w: Array) -> jax.Array:
     """
     who = "linear_chain_crf"
     w = _checked(emissions, w, who)
-    tags = aligned(tags, emissions, who, "'tags'")
+    tags, bad = align(tags, emissions, who, "'tags'")
     if tags.row_shape:
         raise ValueError(f"{who}: 'tags' must hold one tag for each token, but holds {tags.row_shape}. Drop that axis.")
     check_labels(tags, w.shape[1], who)
-    return _likelihood(emissions, tags.values, w, tuning=current_tuning())
+    return spoil(_likelihood(emissions, tags.values, w, tuning=current_tuning()), bad)
 
 
 # A scan with a new cell compiles anew, so both halves are compiled here, once for each platform's tuning.
 @functools.partial(jit_stored, static_argnames="tuning")
 def _likelihood(emissions: Ragged, labels: jax.Array, w: jax.Array, tuning: Tuning) -> jax.Array:
     scores, is_first, moves, start = _prepare(emissions, w)
-    tags, count = Ragged(labels.astype(jnp.int32), scores.offsets), moves.shape[0]
+    tags, count = Ragged(as_int32(labels), scores.offsets), moves.shape[0]
 
     def advance(totals: jax.Array, token: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         totals = token[0] + jnp.where(token[1], 0, jax.nn.logsumexp(totals[:, None] + moves, axis=0))
@@ -81,9 +85,15 @@ def _likelihood(emissions: Ragged, labels: jax.Array, w: jax.Array, tuning: Tuni
 
 
 def crf_decoding(emissions: Ragged, w: Array) -> Ragged:
-    """The best tag of each token, by Viterbi's algorithm. The arguments are those of `linear_chain_crf`."""
+    """The best tag of each token, by Viterbi's algorithm. The arguments are those of `linear_chain_crf`.
+
+    NaN in the emissions is an error.
+    """
     w = _checked(emissions, w, "crf_decoding")
-    return Ragged(_best_path(emissions, w, tuning=current_tuning()), emissions.offsets)
+    tags = Ragged(_best_path(emissions, w, tuning=current_tuning()), emissions.offsets)
+    if is_listened_to():  # A training step reports NaN by its loss, with the likely causes.
+        return tags
+    return spoil_sequences(tags, refuse_nan(emissions, "crf_decoding: the emissions"))
 
 
 @functools.partial(jit_stored, static_argnames="tuning")

@@ -15,6 +15,7 @@ from jax import lax
 
 from fnets._core import (
     Ragged,
+    as_int32,
     capacity,
     ceil_div,
     expect_ragged,
@@ -24,13 +25,13 @@ from fnets._core import (
     one_per_sequence,
     refuse,
     resize,
-    sequence_at,
     sequence_width,
+    spoil_even_if_empty,
     take_rows,
     vary,
     widen,
 )
-from fnets.ops._dense import check_labels
+from fnets.ops._dense import check_labels, refuse_nan
 from fnets.ops._pool import sequence_pool
 from fnets.ops._rearrange import expect_ids, locate, neighbours, sequence_select
 
@@ -109,7 +110,7 @@ def _losses(logits: Ragged, labels: Ragged, blank: int) -> jax.Array:
     owner, position = locate(ends, capacity(labels) + count)
     exists = iota(owner.shape[0]) < ends[-1]
     has_label = exists & (position > 0)
-    label = take_rows(labels.values.astype(jnp.int32), jnp.where(has_label, iota(owner.shape[0]) - owner - 1, 0))
+    label = take_rows(as_int32(labels.values), jnp.where(has_label, iota(owner.shape[0]) - owner - 1, 0))
     label = jnp.where(has_label, label, blank)
     is_known = (label >= 0) & (label < logits.row_shape[0]) & ((label != blank) | ~has_label)
     slots = _Slots(
@@ -178,7 +179,8 @@ def ctc_loss(logits: Ragged, labels: Ragged, *, blank: int = 0, skip_impossible:
             "blank in more frames, or pass skip_impossible=True.",
             lambda at: {"sequence": at},
         )
-    return jnp.where((frames < needed) | is_forbidden, 0 if skip_impossible else jnp.inf, losses)
+    is_impossible = ((frames < needed) | is_forbidden) & ~jnp.isnan(losses)
+    return jnp.where(is_impossible, 0 if skip_impossible else jnp.inf, losses)
 
 
 def ctc_decoding(logits: Ragged, *, blank: int = 0) -> Ragged:
@@ -188,10 +190,7 @@ def ctc_decoding(logits: Ragged, *, blank: int = 0) -> Ragged:
     [[1, 1, 2]]
     """
     _check_logits(logits, blank, "ctc_decoding")
-    refuse(
-        is_real(logits) & jnp.isnan(logits.values).any(1),
-        "ctc_decoding: the logits of sequence {sequence} hold NaN. Check the parameters and the input.",
-        lambda at: {"sequence": sequence_at(logits.offsets, at)},
-    )
+    bad = refuse_nan(logits, "ctc_decoding: the logits")
     best = logits.map(lambda rows: rows.argmax(1).astype(jnp.int32))
-    return sequence_select(best, Ragged((best.values != blank) & ~_repeats_the_last(best), best.offsets))
+    labels = sequence_select(best, Ragged((best.values != blank) & ~_repeats_the_last(best), best.offsets))
+    return spoil_even_if_empty(labels, bad)

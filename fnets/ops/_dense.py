@@ -15,7 +15,8 @@ from fnets._core import (
     Batch,
     Form,
     Ragged,
-    aligned,
+    align,
+    as_int32,
     as_numbers,
     capacity,
     common_dtype,
@@ -35,6 +36,7 @@ from fnets._core import (
     lookup,
     map_rows,
     name_value,
+    offsets_of,
     once,
     per_column,
     per_row,
@@ -42,6 +44,7 @@ from fnets._core import (
     resize,
     row_shape,
     sequence_at,
+    spoil_sequences,
     store_of,
     sum_dtype,
     take_rows,
@@ -172,6 +175,18 @@ def check_labels(labels: Any, classes: int, who: str) -> None:
     )
 
 
+def refuse_nan(scores: Ragged, what: str) -> jax.Array | None:
+    """Refuse NaN in scores `[classes]` from which integers are chosen. The result is `refuse`'s, for each sequence."""
+    bad = refuse(
+        is_real(scores) & jnp.isnan(scores.values).any(1),
+        what + " of sequence {sequence} hold NaN. Check the parameters and the input.",
+        lambda at: {"sequence": sequence_at(scores.offsets, at)},
+    )
+    if bad is None:
+        return None
+    return jnp.diff(take_rows(offsets_of(bad.astype(jnp.int32)), scores.offsets[-1])) > 0
+
+
 def cross_entropy(logits: Form, labels: Batch, *, label_smoothing: float = 0.0) -> Form:
     """The softmax cross-entropy of each row of `logits[..., classes]`, an array or a Ragged.
 
@@ -188,9 +203,11 @@ def cross_entropy(logits: Form, labels: Batch, *, label_smoothing: float = 0.0) 
                 "sequence. To classify sequences, pool their tokens first, with ops.sequence_pool. To tag tokens, give "
                 "the labels as a Ragged."
             )
-        labels = aligned(labels, logits, "cross_entropy", "'labels'")
+        labels, bad = align(labels, logits, "cross_entropy", "'labels'")
         given, shape = labels.values, (capacity(logits), *row_shape(logits))
     else:
+        if isinstance(labels, np.ndarray) and labels.dtype.kind in "iu":  # Name one that is too large for int32 too.
+            check_labels(labels, classes, "cross_entropy")
         given, shape = expect_batch(labels, "cross_entropy", "'labels'"), logits.shape
     soft = is_float(labels)
     expect_array(given, "cross_entropy", "'labels'", shape if soft else shape[:-1])
@@ -200,13 +217,14 @@ def cross_entropy(logits: Form, labels: Batch, *, label_smoothing: float = 0.0) 
     def loss(scores: jax.Array, target: jax.Array) -> jax.Array:
         scores = widen(scores.astype(common_dtype(scores, target)))
         if not soft:
-            return _surprise(scores, target.astype(jnp.int32), label_smoothing)
+            return _surprise(scores, as_int32(target), label_smoothing)
         target = (1 - label_smoothing) * target.astype(scores.dtype) + label_smoothing / classes
-        return -jnp.where(target > 0, target * jax.nn.log_softmax(scores), 0).sum(-1)
+        return -jnp.where(target <= 0, 0, target * jax.nn.log_softmax(scores)).sum(-1)
 
     if isinstance(logits, Ragged) and isinstance(labels, Ragged):
         real = is_real(logits)
-        return Ragged(keep_rows(real, loss(*(keep_rows(real, x.values) for x in (logits, labels)))), logits.offsets)
+        scores = spoil_sequences(logits, bad)
+        return Ragged(keep_rows(real, loss(*(keep_rows(real, x.values) for x in (scores, labels)))), logits.offsets)
     return loss(jnp.asarray(logits), jnp.asarray(labels))
 
 

@@ -13,17 +13,21 @@ from fnets._core import (
     Batch,
     Ragged,
     Size,
-    aligned,
+    align,
+    as_int32,
     as_integers,
     as_pooled,
     capacity,
     ceil_div,
     check_offsets,
     describe,
+    either,
+    entry_flags,
     expect_array,
     expect_count,
     expect_integers,
     expect_ragged,
+    grouped_like,
     iota,
     is_real,
     is_traced,
@@ -35,6 +39,9 @@ from fnets._core import (
     resize,
     round_up,
     sequence_at,
+    spoil,
+    spoil_even_if_empty,
+    spoil_sequences,
     take_rows,
     take_tokens,
 )
@@ -97,7 +104,9 @@ def sequence_concat(parts: Sequence[Ragged]) -> Ragged:
     if not isinstance(parts, list | tuple) or not parts:
         raise TypeError(f"sequence_concat: 'parts' must be a list of Raggeds, but got {describe(parts)}. Pass [x, y].")
     first = expect_ragged(parts[0], "sequence_concat", "part 0")
+    parts = list(parts)
     lengths = []
+    bad = None
     for number, part in enumerate(parts):
         expect_ragged(part, "sequence_concat", f"part {number}")
         if (part.row_shape, part.dtype) != (first.row_shape, first.dtype):
@@ -105,6 +114,9 @@ def sequence_concat(parts: Sequence[Ragged]) -> Ragged:
                 f"sequence_concat: part {number} holds {part.dtype}{list(part.row_shape)}, but part 0 holds "
                 f"{first.dtype}{list(first.row_shape)}. Project or cast them to one kind of token."
             )
+        part, differs = grouped_like(part, first, f"sequence_concat: part {number}")
+        parts[number] = part
+        bad = either(bad, differs)
         own: Any = jnp.diff(part.offsets[-1])
         own = Ragged(own, part.offsets[:-1]) if part.levels > 1 else own
         lengths.append(one_per_sequence(own, first, "sequence_concat", f"part {number}"))
@@ -115,7 +127,7 @@ def sequence_concat(parts: Sequence[Ragged]) -> Ragged:
         owner, position = locate(part.offsets[-1], capacity(part))
         target = jnp.where(is_real(part), _at(start, owner) + position, total)
         joined, start = joined.at[target].set(part.values, mode="drop"), start + length
-    return Ragged(joined, (*first.offsets[:-1], offsets))
+    return spoil_even_if_empty(Ragged(joined, (*first.offsets[:-1], offsets)), bad)
 
 
 def sequence_slice(x: Ragged, start: int | Batch, length: int | Batch) -> Ragged:
@@ -131,11 +143,11 @@ def sequence_slice(x: Ragged, start: int | Batch, length: int | Batch) -> Ragged
         if isinstance(value, int | np.integer):
             return jnp.where(exists, jnp.int32(value), 0)
         value = value if isinstance(value, Ragged) else as_integers(value, f"sequence_slice: {argument}")
-        return one_per_sequence(value, x, "sequence_slice", argument).astype(jnp.int32)
+        return as_int32(one_per_sequence(value, x, "sequence_slice", argument))
 
     first, count = each(start, "'start'"), each(length, "'length'")
-    refuse(
-        (first < 0) | (count < 0) | (first + count > available),
+    bad = refuse(
+        (first < 0) | (count < 0) | (count > available - first),
         "sequence_slice: {length} tokens from position {start} do not lie within sequence {sequence}, which has "
         "{available}. Limit them with jnp.minimum and x.lengths.",
         lambda at: {
@@ -145,10 +157,11 @@ def sequence_slice(x: Ragged, start: int | Batch, length: int | Batch) -> Ragged
             "sequence": sequence_at(x.offsets[:-1], at),
         },
     )
-    first = jnp.clip(first, 0, available)  # Under a user's jit, a slice that runs over still stays in its sequence.
+    first = jnp.clip(first, 0, available)  # A slice that runs over still stays in its sequence.
     offsets = offsets_of(jnp.clip(count, 0, available - first))
     owner, position = locate(offsets, capacity(x))
-    return take_tokens(x, _at(x.offsets[-1][:-1] + first, owner) + position, (*x.offsets[:-1], offsets))
+    sliced = take_tokens(x, _at(x.offsets[-1][:-1] + first, owner) + position, (*x.offsets[:-1], offsets))
+    return spoil_even_if_empty(sliced, bad)
 
 
 def sequence_expand_as(x: Batch, y: Ragged) -> Ragged:
@@ -179,24 +192,45 @@ def sequence_expand(x: Batch, y: Ragged, *, max_tokens: int | None = None) -> Ra
         if is_traced(x.offsets, y.offsets):
             raise TypeError("sequence_expand: the result's size is unknown under jit. Pass a bound as max_tokens.")
         max_tokens = round_up(np.dot(np.diff(x.offsets[0]), np.diff(y.offsets[0])))
-    overflows = offsets[-1:] > max_tokens
-    refuse(
-        overflows,
+    overflows = refuse(
+        offsets[-1:] > max_tokens,
         "sequence_expand: the result has {tokens} tokens, more than max_tokens={limit}. Raise max_tokens.",
         lambda _: {"tokens": offsets[-1], "limit": max_tokens},
     )
+    is_cut = None
+    if overflows is not None:
+        offsets, is_cut = _cut_to_fit(offsets, jnp.asarray(y.offsets[0]), max_tokens)
     copy, position = locate(offsets, max_tokens)
     starts = sequence_expand_as(x.offsets[0][:-1], groups).values
-    return take_tokens(x, take_rows(starts, copy) + position, (y.offsets[0], jnp.minimum(offsets, max_tokens)))
+    copies = take_tokens(x, take_rows(starts, copy) + position, (y.offsets[0], jnp.minimum(offsets, max_tokens)))
+    return spoil_sequences(copies, is_cut)
+
+
+def _cut_to_fit(offsets: jax.Array, groups: jax.Array, room: int) -> tuple[jax.Array, jax.Array]:
+    """The offsets of the copies within `room` tokens, and which copies are cut.
+
+    A group stays whole if that leaves a token for each later group, in which to show that it was cut. The copies of
+    those keep one token each, or if there is no room for that, only the first copy does.
+    """
+    lengths = jnp.diff(offsets)
+    bounds = take_rows(offsets, groups)
+    filled = jnp.cumsum(jnp.diff(bounds) > 0, dtype=jnp.int32)
+    is_cut = entry_flags(bounds[1:] + filled[-1:] - filled > room, groups, lengths.shape[0])
+    one_each = jnp.where(is_cut, jnp.minimum(lengths, 1), lengths)
+    is_later_copy = locate(groups, lengths.shape[0])[1] > 0
+    return offsets_of(jnp.where((one_each.sum() > room) & is_cut & is_later_copy, 0, one_each)), is_cut
 
 
 def sequence_select(x: Ragged, keep: Ragged) -> Ragged:
     """The tokens of `x` whose flag in `keep` is true. A sequence left with none stays, empty."""
     expect_ragged(x, "sequence_select", "'x'")
-    keep = aligned(keep, x, "sequence_select", "'keep'")
+    keep, bad = align(keep, x, "sequence_select", "'keep'")
     if keep.dtype != bool or keep.row_shape:
         raise TypeError(f"sequence_select: 'keep' must hold one bool for each token, but holds {keep.dtype}.")
     flags = keep.values & is_real(x)
+    if bad is not None:
+        x = spoil_sequences(x, bad)
+        flags |= entry_flags(bad, x.offsets[-1], capacity(x))
     before = offsets_of(flags.astype(jnp.int32))
     target = jnp.where(flags, before[:-1], capacity(x))
     source = jnp.zeros(capacity(x), jnp.int32).at[target].set(iota(capacity(x)), mode="drop")
@@ -273,12 +307,12 @@ def lod_reset(x: Batch, like: Ragged | Sequence[int] | Array) -> Ragged:
         known = np.asarray(offsets[-1])
         check_offsets(known, known.max(initial=0), f"{who}: the offsets", "tokens")
     bounds = jnp.asarray(offsets[-1])
-    refuse(
+    bad = refuse(
         ((bounds[0] != 0) | (bounds[-1] != tokens) | (jnp.diff(bounds) < 0).any())[None],
         who + ": the offsets must rise from 0 to the {tokens} tokens of 'x', but run from {first} to {last}.",
         lambda _: {"tokens": tokens, "first": bounds[0], "last": bounds[-1]},
     )
-    return Ragged(resize(values, 1) if values.shape[0] == 0 else values, offsets)
+    return Ragged(spoil(resize(values, 1) if values.shape[0] == 0 else values, bad), offsets)
 
 
 def sequence_reshape(x: Ragged, width: int) -> Ragged:
@@ -292,14 +326,15 @@ def sequence_reshape(x: Ragged, width: int) -> Ragged:
     # So many old tokens make so many new ones.
     old, new = width // math.gcd(each, width), each // math.gcd(each, width)
     lengths = jnp.diff(x.offsets[-1])
-    refuse(
+    bad = refuse(
         lengths % old != 0,
         f"{who}: sequence {{sequence}} has {{tokens}} tokens of {each} numbers, which do not fill vectors of {width}. "
         f"Cut it to a multiple of {old} tokens with ops.sequence_slice.",
         lambda at: {"sequence": sequence_at(x.offsets[:-1], at), "tokens": lengths[at]},
     )
-    # Under a user's jit, the tokens that are left over still stay out of the next sequence.
+    # Even where nothing raises, the tokens that are left over still stay out of the next sequence.
     whole = x if old == 1 else sequence_slice(x, 0, as_pooled(lengths // old * old, x))
     groups = ceil_div(capacity(whole), old)
     values = resize(keep_rows(is_real(whole), whole.values), groups * old).reshape(groups * new, width)
-    return Ragged(values, (*x.offsets[:-1], whole.offsets[-1] // old * new))
+    reshaped = Ragged(values, (*x.offsets[:-1], whole.offsets[-1] // old * new))
+    return reshaped if old == 1 else spoil_even_if_empty(reshaped, bad)

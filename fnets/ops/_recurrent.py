@@ -32,6 +32,7 @@ from fnets._core import (
     width_of,
 )
 from fnets.ops._kernels import Cell, Rows, current_tuning, recur
+from fnets.ops._masks import draws_masks
 from fnets.ops._scan import Differentiated
 
 _keep = lax.optimization_barrier
@@ -39,6 +40,15 @@ _keep = lax.optimization_barrier
 
 def _sigmoid(z: jax.Array) -> jax.Array:
     return 0.5 * jnp.tanh(0.5 * z) + 0.5
+
+
+@jax.custom_vjp
+def _for_the_backward_pass(transposed: Any) -> Any:
+    """Weights that only the backward pass reads get no gradient. `stop_gradient` would spoil second derivatives."""
+    return transposed
+
+
+_for_the_backward_pass.defvjp(lambda transposed: (transposed, None), lambda *_: (None,))
 
 
 def _outer(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -166,13 +176,13 @@ def _lstm_operands(width: int, w: Any, b: Any, peepholes: Any, state: Any, who: 
         peepholes = expect_array(peepholes, who, "'peepholes'", (3, w.shape[0]))[:, None]
     if state is not None and not (isinstance(state, tuple | list) and len(state) == 2):
         raise TypeError(f"{who}: the state must be a pair (h, c). Give None for a part that starts at zero.")
-    return (w, lax.stop_gradient(w).T, peepholes), b, state or (None, None)
+    return (w, w.T, peepholes), b, state or (None, None)
 
 
 def _gru_operands(width: int, w: Any, b: Any, who: str) -> tuple[Any, Any]:
     w, b = _checked(width, w, b, 3, who)
     gates, candidate = jnp.split(w, [2 * w.shape[0]], 1)
-    return (gates, candidate, *lax.stop_gradient((gates.T, candidate.T))), b
+    return (gates, candidate, gates.T, candidate.T), b
 
 
 def _one_step(step: Callable[..., Rows], params: Any, x: Any, b: Any, state: Sequence[Any], who: str) -> Rows:
@@ -182,6 +192,15 @@ def _one_step(step: Callable[..., Rows], params: Any, x: Any, b: Any, state: Seq
     params, x, b, state = jax.tree.map(lambda operand: operand.astype(sum_dtype(dtype)), (params, x, b, state))
     x, *rows = (part.reshape(math.prod(shape[:-1]), part.shape[-1]) for part in (x, *state))
     return tuple(part.reshape(shape).astype(dtype) for part in step(params, rows, (x if b is None else x + b[None],)))
+
+
+def _refuse_dropout(cell: Differentiated, params: Any, state: Rows, rows: jax.Array, who: str) -> None:
+    one_row = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype), (state, (rows,)))
+    if draws_masks(jax.make_jaxpr(cell.step)(params, *one_row)):
+        raise ValueError(
+            f"{who}: an activation draws a dropout mask, which would be the same at every step. Put the dropout in a "
+            "cell of ops.sequence_scan, around ops.lstm_unit or ops.gru_unit."
+        )
 
 
 def _recur(
@@ -198,6 +217,8 @@ def _recur(
         else expect_array(one_per_sequence(part, x, who, "'initial'"), who, "'initial'", shape).astype(rows.dtype)
         for part in initial
     )
+    if isinstance(cell, Differentiated):
+        _refuse_dropout(cell, params, start, rows, who)
     params = vary(params, start, rows, index, x.offsets[-1])
     states, slot, final = recur(
         cell, params, start, ((rows, index),), x.offsets[-1], reverse=reverse, tuning=current_tuning()
@@ -236,6 +257,7 @@ def dynamic_lstm(
     """
     who, chosen = "dynamic_lstm", (gate_activation, candidate_activation, cell_activation)
     params, b, initial = _lstm_operands(sequence_width(x, who, "'x'"), w, b, peepholes, initial, who)
+    params = (params[0], _for_the_backward_pass(params[1]), params[2])
     cell: Cell = Differentiated(_LSTMStep(*_activations(who, *chosen))) if any(chosen) else _LSTM()
     return _recur(cell, params, x, b, initial, reverse, who)
 
@@ -290,6 +312,7 @@ def dynamic_gru(
     who, chosen = "dynamic_gru", (gate_activation, candidate_activation)
     params, b = _gru_operands(sequence_width(x, who, "'x'"), w, b, who)
     gate, candidate = _activations(who, *chosen)
+    params = (*params[:2], *_for_the_backward_pass(params[2:]))
     cell: Cell = Differentiated(_GRUStep(gate, candidate, origin_mode)) if any(chosen) else _GRU(origin_mode)
     (states,), (final,) = _recur(cell, params, x, b, (initial,), reverse, who)
     return states, final

@@ -1,6 +1,7 @@
 """A cell of the user's own, on the kernel that runs every recurrence."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,25 +12,33 @@ from jax.tree import unflatten
 from fnets._core import (
     Jaxpr,
     Ragged,
-    aligned,
+    align,
     as_pooled,
+    call_apart,
+    capacity,
     creates_linen_parameter,
     describe,
     dictionary,
     distinct_rows,
+    either,
     expect_ragged,
+    grouped_like,
+    has_checks,
     iota,
     is_float,
     is_ragged,
     is_real,
     keep_rows,
     one_per_sequence,
+    spoil,
+    spoil_sequences,
     take_rows,
     vary,
     varying_axes,
     widen,
 )
 from fnets.ops._kernels import Rows, current_tuning, recur
+from fnets.ops._masks import refuse_batched_generators, with_new_masks
 from fnets.ops._rearrange import sequence_expand_as
 from fnets.ops._stepwise import StaticSequence
 
@@ -102,16 +111,22 @@ def views_of(static: Any, who: str) -> Any:
     )
 
 
-def _with_static(cell: Callable[..., Any], static: Any, x: Ragged) -> tuple[Callable[[Any, Any], Any], Ragged]:
-    """A cell whose token is a pair, and the second of each pair: the number of its sequence."""
-    views = views_of(static, "sequence_scan")
-    for member in jax.tree.leaves(static, is_leaf=is_ragged):
-        one_per_sequence(as_pooled(jnp.diff(member.offsets[-1]), member), x, "sequence_scan", "'static'")
+def _with_static(cell: Callable[..., Any], static: Any, x: Ragged) -> tuple[Callable[[Any, Any], Any], Ragged, Any]:
+    """A cell whose token is a pair; the second of each pair, the number of its sequence; and the sequences to spoil."""
+    who = "sequence_scan"
+    members, tree = jax.tree.flatten(static, is_leaf=is_ragged)
+    bad = None
+    for number, member in enumerate(members):
+        member, differs = grouped_like(expect_ragged(member, who, "each member of 'static'"), x, f"{who}: 'static'")
+        one_per_sequence(as_pooled(jnp.diff(member.offsets[-1]), member), x, who, "'static'")
+        members[number] = member
+        bad = either(bad, differs)
+    views = views_of(unflatten(tree, members), who)
 
     def seeing(state: Any, pair: tuple[Any, jax.Array]) -> Any:
         return cell(state, pair[0], jax.tree.map(lambda view: view._chosen(pair[1]), views, is_leaf=is_view))
 
-    return seeing, sequence_expand_as(as_pooled(iota(x.offsets[-1].shape[0] - 1), x), x)
+    return seeing, sequence_expand_as(as_pooled(iota(x.offsets[-1].shape[0] - 1), x), x), bad
 
 
 def sequence_scan(
@@ -121,6 +136,10 @@ def sequence_scan(
 
     The cell sees one token of one sequence, with no batch axis. It may close over parameters, which get gradients. It
     must be pure: in a Linen module, call each of its layers once before the scan, which creates their parameters.
+
+    Dropout in the cell draws a new mask for each token, from one key that the cell closes over. So do
+    `jax.random.bernoulli` and any draw from Flax's `make_rng`. Other draws from such a key give every token the same
+    numbers, and a key that comes with the state or the token is used as it is.
 
     Args:
         initial: a pytree of arrays `[sequences, ...]`.
@@ -140,10 +159,15 @@ def sequence_scan(
     who = "sequence_scan"
     members, x_tree = jax.tree.flatten(x, is_leaf=is_ragged)
     first = expect_ragged(members[0] if members and is_ragged(members[0]) else x, who, "'x'")
+    bad = None
     if static is not None:
-        cell, sequences = _with_static(cell, static, first)
-        return sequence_scan(cell, initial, (x, sequences), reverse=reverse)
-    inputs = [distinct_rows(aligned(member, first, who, "each member of 'x'")) for member in members]
+        cell, sequences, bad = _with_static(cell, static, first)
+        members, x_tree = jax.tree.flatten((x, sequences), is_leaf=is_ragged)
+    inputs = []
+    for member in members:
+        member, differs = align(member, first, who, "each member of 'x'")
+        inputs.append(distinct_rows(member))
+        bad = either(bad, differs)
     parts, state_tree = jax.tree.flatten(initial, is_leaf=is_ragged)
     parts = [one_per_sequence(part, first, who, "each array in 'initial'") for part in parts]
 
@@ -153,6 +177,11 @@ def sequence_scan(
     state, tables = unflatten(state_tree, parts), unflatten(x_tree, (table for table, _ in inputs))
     rows = jax.tree.map(lambda a: jnp.zeros(a.shape[1:], a.dtype), (state, tables))
     traced, y = trace_step(cell, rows, (state, inputs, first.offsets[-1]), who)
+    numbered = with_new_masks(traced, (state, inputs, first.offsets[-1], traced.consts), who)
+    if numbered is not None:
+        refuse_batched_generators(numbered, who)
+        traced = numbered
+        inputs.append((iota(capacity(first)), iota(capacity(first))))
     outputs, y_tree = jax.tree.flatten(y)
     # An output that is also a part of the state, as it often is, is stored once.
     made = list(map(id, traced.jaxpr.outvars))
@@ -169,17 +198,18 @@ def sequence_scan(
         return vary(tuple(results[n] for n in stored), state)
 
     count = first.offsets[-1].shape[0] - 1
-    states, slot, final = recur(
-        Differentiated(step),
+    run = functools.partial(recur, Differentiated(step), reverse=reverse, tuning=current_tuning())
+    if has_checks(traced):  # The kernel also runs the cell on padding, where a check may fail.
+        run = functools.partial(call_apart, run)
+    states, slot, final = run(
         [widen(const) if is_float(const) else const for const in consts],
         (*parts, *(jnp.zeros((count, *y.shape), y.dtype) for n, y in enumerate(outputs, len(parts)) if n in stored)),
         tuple((widen(table), index) for table, index in inputs),
         first.offsets[-1],
-        reverse=reverse,
-        tuning=current_tuning(),
     )
     ys = (
         Ragged(dictionary(y, slot) if is_float(y) else keep_rows(is_real(first), take_rows(y, slot)), first.offsets)
         for y in (states[stored.index(source)] for source in sources)
     )
-    return unflatten(y_tree, ys), unflatten(state_tree, (as_pooled(part, first) for part in final[: len(parts)]))
+    finals = (as_pooled(spoil(part, bad), first) for part in final[: len(parts)])
+    return unflatten(y_tree, (spoil_sequences(y, bad) for y in ys)), unflatten(state_tree, finals)

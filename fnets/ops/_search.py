@@ -14,9 +14,11 @@ from fnets._core import (
     Checks,
     Ragged,
     Size,
+    as_int32,
     as_numbers,
     capacity,
     describe,
+    either,
     evaluate_apart,
     expect_array,
     expect_count,
@@ -31,6 +33,7 @@ from fnets._core import (
     keep_rows,
     offsets_of,
     refuse,
+    spoil,
     sum_dtype,
     take_rows,
     take_tokens,
@@ -38,6 +41,7 @@ from fnets._core import (
     widen,
 )
 from fnets.ops._kernels import Candidates, Found, Search, Tasks, best_candidates, largest, normalisers
+from fnets.ops._masks import with_new_masks
 from fnets.ops._rearrange import expect_ids, locate
 from fnets.ops._scan import is_view, trace_step, views_of
 from fnets.ops._stepwise import KeyValueCache
@@ -63,8 +67,14 @@ def _is_cache(x: object) -> bool:
     return isinstance(x, KeyValueCache)
 
 
+class _State(NamedTuple):
+    own: Any  # The user's.
+    checks: Checks  # The outcomes of the step's checks so far.
+    steps: tuple[jax.Array, ...]  # How many have run, if the step needs that number for its dropout masks. Else empty.
+
+
 class _Model:
-    """A user's step, as the kernel takes it. Its state is the user's, and the outcomes of the step's checks."""
+    """A user's step, as the kernel takes it."""
 
     def __init__(self, who: str, step: Step, initial: Any, static: Any, copies: int, tasks: Tasks, lanes: Size) -> None:
         self._initial, self._views, self._copies = initial, views_of(static, who), copies
@@ -80,10 +90,18 @@ class _Model:
             found = f"{logits.dtype}{list(logits.shape)}" if hasattr(logits, "shape") else describe(logits)
             raise TypeError(f"{who}: the step must return logits [{rows}, vocabulary] for {rows} tokens, not {found}.")
         self.vocabulary, self.dtype = logits.shape[1], sum_dtype(logits.dtype)
+        self._closed_over = traced.consts
         self.constants = lax.stop_gradient(traced.consts)
-        self._traced = traced.replace(consts=self.constants)
-        leaves = vary(jax.tree.leaves(arguments), tasks, self.constants)
+        numbered = with_new_masks(traced, (arguments, tasks, self.constants), who)
+        self._no_steps = () if numbered is None else (jnp.int32(0),)
+        self._traced = (numbered or traced).replace(consts=self.constants)
+        leaves = vary(jax.tree.leaves((arguments, self._no_steps)), tasks, self.constants)
         self._checks = jax.eval_shape(lambda: evaluate_apart(self._traced, *leaves)[1])
+
+    def closes_over(self, sizes: tuple[Size, ...]) -> bool:
+        """Whether the step closes over an array whose first axis has one of these sizes."""
+        own = set(map(id, jax.tree.leaves(self._views)))
+        return any(id(x) not in own and jnp.ndim(x) and x.shape[0] in sizes for x in self._closed_over)
 
     def _fresh(self, sequences: jax.Array) -> Any:
         rows = jnp.repeat(sequences, self._copies)
@@ -93,20 +111,22 @@ class _Model:
             is_leaf=_is_cache,
         )
 
-    def start(self, sequences: jax.Array) -> tuple[Any, Checks]:
-        return self._fresh(sequences), jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), self._checks)
+    def start(self, sequences: jax.Array) -> _State:
+        own = self._fresh(sequences)
+        return _State(own, jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), self._checks), self._no_steps)
 
-    def step(self, state: tuple[Any, Checks], sequences: jax.Array, tokens: jax.Array) -> tuple[Any, jax.Array]:
-        leaves, tree = jax.tree.flatten(state[0])
-        (*leaves, logits), checks = evaluate_apart(self._traced, *leaves, tokens, sequences)
-        checks = state[1].or_else(checks.renumbered(jnp.repeat(sequences, self._copies)))
-        return (jax.tree.unflatten(tree, leaves), checks), widen(logits)
+    def step(self, state: _State, sequences: jax.Array, tokens: jax.Array) -> tuple[_State, jax.Array]:
+        leaves, tree = jax.tree.flatten(state.own)
+        (*leaves, logits), checks = evaluate_apart(self._traced, *leaves, tokens, sequences, *state.steps)
+        checks = state.checks.or_else(checks.renumbered(jnp.repeat(sequences, self._copies)))
+        steps = tuple(number + 1 for number in state.steps)
+        return _State(jax.tree.unflatten(tree, leaves), checks, steps), widen(logits)
 
-    def follow(self, state: tuple[Any, Checks], parents: jax.Array, is_new: jax.Array, sequences: jax.Array) -> Any:
+    def follow(self, state: _State, parents: jax.Array, is_new: jax.Array, sequences: jax.Array) -> _State:
         def one(x: Any, fresh: Any) -> Any:
             return x._continued(parents, is_new) if _is_cache(x) else keep_rows(is_new, fresh, take_rows(x, parents))
 
-        return jax.tree.map(one, state[0], self._fresh(sequences), is_leaf=_is_cache), state[1]
+        return state._replace(own=jax.tree.map(one, state.own, self._fresh(sequences), is_leaf=_is_cache))
 
 
 def _count_sequences(who: str, state: Any, **others: Any) -> Size:
@@ -133,22 +153,26 @@ def _count_sequences(who: str, state: Any, **others: Any) -> Size:
     return counts[0][1]
 
 
-def _tasks(who: str, state: Any, static: Any, max_length: int, *, start: Any, prompt: Any, max_lengths: Any) -> Tasks:
+def _tasks(
+    who: str, state: Any, static: Any, max_length: int, *, start: Any, prompt: Any, max_lengths: Any
+) -> tuple[Tasks, jax.Array | None]:
+    """What each sequence is given, and the sequences to spoil."""
     start = as_numbers(start, f"{who}: 'start'")
     max_lengths = as_numbers(max_length if max_lengths is None else max_lengths, f"{who}: 'max_lengths'")
     count = _count_sequences(who, state, static=static, start=start, max_lengths=max_lengths, prompt=prompt)
 
     def each(x: Any, argument: str) -> jax.Array:
         expect_integers(x, who, argument)
-        return jnp.broadcast_to(expect_array(x, who, argument, (count,)[: x.ndim]).astype(jnp.int32), (count,))
+        return jnp.broadcast_to(as_int32(expect_array(x, who, argument, (count,)[: x.ndim])), (count,))
 
+    bad = None
     for cache in filter(_is_cache, jax.tree.leaves(state, is_leaf=_is_cache)):
         message = f"{who}: the cache of sequence {{sequence}} must start empty. Pass its tokens as prompt."
-        refuse(cache.lengths > 0, message, lambda at: {"sequence": at})
+        bad = either(bad, refuse(cache.lengths > 0, message, lambda at: {"sequence": at}))
     prompt = Ragged(jnp.zeros(1, jnp.int32), (jnp.zeros(count + 1, jnp.int32),)) if prompt is None else prompt
     expect_ids(prompt, who, "'prompt'")
     asked = each(max_lengths, "'max_lengths'")
-    refuse(
+    is_negative = refuse(
         asked < 0,
         who + ": 'max_lengths' is {length} for sequence {sequence}. Give lengths of at least 0.",
         lambda at: {"sequence": at, "length": asked[at]},
@@ -157,34 +181,49 @@ def _tasks(who: str, state: Any, static: Any, max_length: int, *, start: Any, pr
     # Neighbours in the order have about as much to attend to, and the last to start are the quickest.
     work = sum((x.lengths for x in jax.tree.leaves(static, is_leaf=is_ragged) if is_ragged(x)), limits)
     order = jnp.argsort(jnp.where(limits > 0, -work, 0)).astype(jnp.int32)
-    prompts = keep_rows(is_real(prompt), prompt.values).astype(jnp.int32)
-    return Tasks(each(start, "'start'"), limits, prompts, jnp.asarray(prompt.offsets[0]), order)
+    prompts = as_int32(keep_rows(is_real(prompt), prompt.values))
+    tasks = Tasks(each(start, "'start'"), limits, prompts, jnp.asarray(prompt.offsets[0]), order)
+    return tasks, either(bad, is_negative)
 
 
 def _search(
-    who: str, search: Search, step: Step, state: Any, static: Any, lanes: int | None, **given: Any
+    who: str, search: Search, step: Step, state: Any, static: Any, lanes: int | None, bad: Any = None, **given: Any
 ) -> tuple[Ragged, Ragged, Ragged]:
-    """The tokens, the scores and the flags of each sequence's hypotheses. `given` is for `_tasks`."""
-    tasks = _tasks(who, state, static, expect_count(search.max_length, who, "'max_length'"), **given)
+    """The tokens, the scores and the flags of each sequence's hypotheses.
+
+    `bad` is what the caller's own checks returned, and `given` is for `_tasks`.
+    """
+    tasks, is_wrong = _tasks(who, state, static, expect_count(search.max_length, who, "'max_length'"), **given)
     count = tasks.limits.shape[0]
     if lanes is None:  # Each keeps its own lane, so that the step may close over arrays with a row for each.
         tasks, width = tasks._replace(order=iota(count)), count
     else:
         width = jax.core.min_dim(expect_count(lanes, who, "'lanes'"), count)
     model = _Model(who, step, lax.stop_gradient(state), static, search.beam, tasks, width)
+    if lanes is not None and width == count and model.closes_over((count, count * search.beam)):
+        tasks = tasks._replace(order=iota(count))  # In any other order, a sequence would read another's rows.
     if search.end is not None and not 0 <= search.end < model.vocabulary:
         raise ValueError(f"{who}: 'end' must be one of the {model.vocabulary} tokens or None, but is {search.end}.")
     if is_static(count) and count == 0:
         none = jnp.zeros(1, jnp.int32)
         return Ragged(none, (none, none)), Ragged(none.astype(model.dtype), (none,)), Ragged(none > 0, (none,))
-    found, (_, checks) = search.run(model, tasks, width, model.dtype, (tasks, model.constants))
-    checks.repeat()
-    refuse(
+    found, last = search.run(model, tasks, width, model.dtype, (tasks, model.constants))
+    last.checks.repeat()
+    has_nan = refuse(
         jnp.isnan(found.scores).any(1),
         who + ": the step gave NaN or infinity for sequence {sequence}. Check the parameters and the input.",
         lambda at: {"sequence": at},
     )
-    return _without_padding(found)
+    return _without_padding(_spoiled(found, either(bad, is_wrong, has_nan)))
+
+
+def _spoiled(found: Found, bad: jax.Array | None) -> Found:
+    """Every hypothesis of a `bad` sequence has a score of NaN, and at least one token, which is no id."""
+    if bad is None:
+        return found
+    bad = jnp.broadcast_to(bad, found.scores.shape[:1])
+    lengths = keep_rows(~bad, found.lengths, jnp.maximum(found.lengths, 1))
+    return Found(spoil(found.tokens, bad), lengths, spoil(found.scores, bad), found.is_cut)
 
 
 def _without_padding(found: Found) -> tuple[Ragged, Ragged, Ragged]:
@@ -236,7 +275,8 @@ def beam_search(
 
     Args:
         step: `state, logits = step(state, tokens)`, from int32 `[rows]` to `[rows, vocabulary]`. A row is a hypothesis,
-            and must not depend on the others. A logit of minus infinity forbids its token.
+            and must not depend on the others. A logit of minus infinity forbids its token. Dropout draws a new
+            mask at each step, as in `sequence_scan`.
         state: a pytree of arrays `[sequences, ...]` and of empty `KeyValueCache`s. The search copies and reorders rows.
             A cache needs room for `max_length` plus the longest prompt.
         start: the token that the first step reads, or one for each sequence.
@@ -334,10 +374,12 @@ def sampling_search(
         count = _count_sequences(who, state, key=key, start=start, prompt=prompt, static=static)
         start = jnp.broadcast_to(start, (count,))
     top_k = None if top_k is None else expect_count(top_k, who, "'top_k'")
+    bad = None
     for name, value, most in (("temperature", temperature, math.inf), ("top_p", 1 if top_p is None else top_p, 1)):
         value = expect_array(as_numbers(value, f"{who}: '{name}'"), who, f"'{name}'", ())
         expected = "above 0" + (f" and at most {most}" if most == 1 else "; greedy_search takes the likeliest token")
-        refuse(~((value > 0) & (value <= most))[None], f"{who}: '{name}' must be {expected}.", lambda _: {})
+        is_outside = ~((value > 0) & (value <= most))
+        bad = either(bad, refuse(is_outside[None], f"{who}: '{name}' must be {expected}.", lambda _: {}))
 
     def draw(sequence: jax.Array, time: jax.Array, logits: jax.Array) -> jax.Array:
         own = key[sequence] if key.ndim else jax.random.fold_in(key, sequence)
@@ -351,5 +393,5 @@ def sampling_search(
         return Candidates(scores + logs, jnp.zeros_like(tokens), tokens)
 
     search = Search(propose, end, max_length)
-    found = _search(who, search, step, state, static, lanes, start=start, prompt=prompt, max_lengths=max_lengths)
+    found = _search(who, search, step, state, static, lanes, bad, start=start, prompt=prompt, max_lengths=max_lengths)
     return _the_one(*found)

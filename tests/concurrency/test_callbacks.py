@@ -96,15 +96,36 @@ def test_failures_of_a_running_program_carry_their_reason():
         jax.jit(lambda: wrong.recv(like=0.0, timeout=0.01)[0])().block_until_ready()
 
 
-def test_a_value_that_changes_on_its_way_into_a_program_is_reported():
+@pytest.mark.parametrize(
+    ("value", "like", "message"),
+    [
+        (None, 0, "received None"),
+        (np.int64(2**32 + 5), 0, "4294967301, which does not fit int32"),
+        (2**32 + 5, 0, "4294967301, which does not fit int32"),
+        (2**24 + 1, 0.0, "16777217, which does not fit float32"),
+        (1.7e9 + np.arange(2.0), np.zeros(2), "float32 would move"),
+        (Ragged.from_sequences([1.7e9 + np.arange(2.0)]), Ragged.from_sequences([[0.0, 0.0]]), "float32 would move"),
+    ],
+)
+def test_a_value_that_would_change_on_its_way_into_a_program_is_refused(value, like, message):
     channel = Channel(1)
-    receive = jax.jit(lambda: channel.recv(like=np.array([1, 1]))[0])
-    for value, found, message in [(None, [0, 0], "received None"), (np.array([1, 2**40 + 5]), [1, 5], "high bits")]:
-        channel.send(value)
-        with pytest.warns(UserWarning, match=message):
-            assert receive().tolist() == found
-    with pytest.warns(UserWarning, match="high bits"):
+    channel.send(value)
+    with program_fails(message):
+        jax.block_until_ready(jax.jit(lambda: channel.recv(like=like)[0])())
+
+
+def test_a_value_that_would_change_on_its_way_out_of_a_program_is_refused():
+    channel = Channel(1)
+    with pytest.raises(ValueError, match="1099511627776, which does not fit int32"):
         jax.make_jaxpr(lambda: channel.send(np.int64(2**40)))()
+
+
+def test_ordinary_numbers_of_64_bits_reach_a_program():
+    channel = Channel(1)
+    value = {"x": np.linspace(0, 1, 3), "n": np.int64(5)}
+    channel.send(value)
+    found = jax.jit(lambda: channel.recv(like=value)[0])()
+    assert found["x"].tolist() == [0, 0.5, 1] and found["n"] == 5
 
 
 def test_a_failure_wakes_a_routine_inside_a_program(until_asleep):

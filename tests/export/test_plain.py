@@ -1,5 +1,6 @@
 """The folder that `fnets stablehlo` writes. `examples/check_iree.py` runs it under IREE."""
 
+import functools
 import json
 import re
 
@@ -59,6 +60,27 @@ def test_stray_indices_are_clamped_and_dropped_as_before_but_in_so_many_words(tm
         np.testing.assert_array_equal(found, expected)
     text = (tmp_path / "model.mlir").read_text()
     assert "-> tensor<4x3xf32>" in text and "-> tensor<4x4xf32>" in text
+
+
+def test_scatters_of_windows_and_with_narrow_indices_are_guarded_too(tmp_path):
+    def function(line, at):
+        windows = jax.lax.ScatterDimensionNumbers((1,), (), (0,))
+        single = jax.lax.ScatterDimensionNumbers((), (0,), (0,))
+        add = functools.partial(jax.lax.scatter_add, mode="drop")
+        pairs = jnp.ones((at.shape[0], 2))
+        return [
+            add(line, at[:, None], pairs, windows),
+            add(line, at[:, None].astype(jnp.int8), pairs[:, 0], single),
+            jax.vmap(lambda row, own: add(row, own[None, None], pairs[:1], windows))(pairs[:, :1] * line[None], at),
+        ]
+
+    line, at = np.arange(5, dtype=np.float32), np.array([-1, 0, 3, 4, 5, 9, 1], np.int32)
+    save_function(function, line, tmp_path / "f", inputs={"at": at[1:3]}, axes={"at": ("n",)}, platforms=["cpu"])
+    write_stablehlo(tmp_path / "f", tmp_path, sizes={"n": 7})
+    for found, expected in zip(run(tmp_path, at)[:3], function(jnp.asarray(line), at), strict=True):
+        np.testing.assert_array_equal(found, expected)
+    results = re.findall(r"\}\) : .* -> (tensor<\S+>)", (tmp_path / "model.mlir").read_text())
+    assert sorted(results) == ["tensor<6xf32>", "tensor<7x7xf32>", "tensor<7xf32>"]
 
 
 @pytest.mark.parametrize(

@@ -190,7 +190,7 @@ OPERATORS = {
     "sequence_enumerate": Case(lambda p, x, ids: ops.sequence_enumerate(ids, 3, pad_value=-1)),
     "sequence_erase": Case(lambda p, x, ids: ops.sequence_erase(ids, [0, 3])),
     "sequence_expand": Case(
-        lambda p, x, ids: (ops.sequence_expand(first(x), ids), ops.sequence_expand(x, ids, max_tokens=320)), nests=False
+        lambda p, x, ids: (ops.sequence_expand(first(x), ids), ops.sequence_expand(x, ids, max_tokens=400)), nests=False
     ),
     "sequence_expand_as": Case(lambda p, x, ids: ops.sequence_expand_as(first(x), ids)),
     "sequence_flatten": Case(lambda p, x, ids: ops.sequence_flatten(x) if x.levels > 1 else x),

@@ -259,3 +259,13 @@ def test_eager_calls_of_the_crf_compile_once(compilations):
         ops.linear_chain_crf(x, tags, w), ops.crf_decoding(x, w)
         counts.append(len(compilations))
     assert 0 < counts[0] == counts[1]
+
+
+@pytest.mark.parametrize(("operator", "gates"), [(ops.dynamic_lstm, 4), (ops.dynamic_gru, 3)])
+def test_the_derivative_of_a_gradient_is_right(operator, gates):
+    values, w, direction = random_like([(5, 2 * gates), (2, 2 * gates), (2, 2 * gates)])
+    x = Ragged.from_offsets(values, [0, 4, 5])
+    gradient = jax.grad(lambda w: jax.tree.leaves(operator(x, w)[1])[0].sum())
+    both = jax.jit(lambda w: jax.jvp(gradient, (w,), (direction,)))
+    ahead, behind = (both(w + step * direction)[0] for step in (0.01, -0.01))
+    assert_close(both(w)[1], (ahead - behind) / 0.02, 1e-4)

@@ -243,3 +243,10 @@ def test_a_cache_must_have_room_and_start_empty():
 def test_a_negative_limit_is_refused():
     with pytest.raises(ValueError, match="'max_lengths' is -2 for sequence 1"):
         ops.greedy_search(None, (), start=0, end=None, max_length=3, max_lengths=[9, -2])
+
+
+def test_with_a_lane_for_each_sequence_a_step_may_close_over_their_rows():
+    logits = jnp.eye(3)
+    options = {"start": [0, 0, 0], "end": None, "max_length": 3, "max_lengths": [1, 2, 3], "lanes": 8}
+    found = jax.jit(lambda: ops.greedy_search(lambda state, _: (state, logits), (), **options))()
+    assert found.tokens.to_list() == [[0], [1, 1], [2, 2, 2]]

@@ -18,7 +18,7 @@ from jax import export, lax
 from jax.sharding import Mesh, PartitionSpec
 
 from fnets import Ragged, layers, ops
-from fnets._core import is_dictionary, store_of
+from fnets._core import is_dictionary, run_checked, store_of
 from fnets._core.storage import Lookups, dictionary
 from fnets._core.tracing import equations
 from fnets.ops._kernels.tuning import tuned_for
@@ -445,6 +445,59 @@ def test_devices_with_different_lengths_give_what_each_gives_alone(name):
     found = jax.device_get(jax.jit(on_each_device(name, "dictionary"))(variables, stacked(batches)))
     for device, (_, outputs) in enumerate(alone):
         assert_close(jax.tree.map(operator.itemgetter(device), found), (total, outputs))
+
+
+def under_vmap(name, how):
+    """The summed gradients and the results of three batches, and the table of the checks, as the engine gathers it."""
+
+    def each(variables, batches):
+        def one(variables, arrays):
+            outputs = call(CASES[name], "dictionary", *variables, *arrays)
+            return own_sum(outputs, 1), outputs
+
+        if how == "vmap of grad":
+            grads, outputs = jax.vmap(jax.grad(one, has_aux=True), (None, 0))(variables, batches)
+            return jax.tree.map(lambda x: x.sum(0), grads), outputs
+
+        def total(variables):
+            losses, outputs = jax.vmap(one, (None, 0))(variables, batches)
+            return losses.sum(), outputs
+
+        return jax.grad(total, has_aux=True)(variables)
+
+    def checked(*arguments):
+        result, checks, _ = run_checked(lambda: each(*arguments))
+        return result, checks.table
+
+    return checked
+
+
+@pytest.mark.parametrize(
+    ("name", "how"),
+    [
+        *((name, "grad of vmap") for name in CASES),
+        *(pytest.param(name, "vmap of grad", marks=pytest.mark.slow) for name in KERNELS),
+    ],
+)
+def test_the_users_vmap_and_grad_give_what_each_batch_gives_alone(name, how):
+    variables, batches = (CASES[name].params(), TABLE), shards(name, "dictionary")
+    alone = [jax.device_get(compiled(name, "dictionary")(variables, batch, 1, 0.0)) for batch in batches]
+    (grads, outputs), checks = jax.device_get(jax.jit(under_vmap(name, how))(variables, stacked(batches)))
+    assert not checks[:, 0].any()
+    assert_close(grads, jax.tree.map(lambda *parts: sum(parts), *(grads for grads, _ in alone)))
+    for number, (_, expected) in enumerate(alone):
+        assert_close(jax.tree.map(operator.itemgetter(number), outputs), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", KERNELS)
+def test_an_ensemble_under_vmap_gives_what_each_member_gives_alone(name):
+    batch = shards(name, "dictionary")[0]
+    members = [jax.tree.map(lambda x, scale=scale: x * scale, (CASES[name].params(), TABLE)) for scale in (1, 0.5)]
+    found = jax.jit(jax.vmap(traced(name, "dictionary"), (0, None, None)))(stacked(members), batch, 1)
+    for number, member in enumerate(members):
+        expected = compiled(name, "dictionary")(member, batch, 1, 0.0)
+        assert_close(jax.tree.map(operator.itemgetter(number), jax.device_get(found)), expected)
 
 
 def test_a_device_with_no_token_spoils_no_shared_parameter_of_a_cell():
