@@ -14,7 +14,7 @@ import numpy as np
 from fnets._concurrency import prefetched
 from fnets._views import format_score, one_line, printable, text_table
 from fnets.data import Columns, Found
-from fnets.inference import Model
+from fnets.inference import Model, NotFinite
 
 _MOST_TEXTS = 4096
 _MOST_CHARACTERS = 4_000_000
@@ -60,10 +60,12 @@ def _without_formulas(cell: str) -> str:
     return _FORMULA.sub("'", cell)
 
 
-def _scores(model: Model, texts: list[Any], first: int) -> Any:
+def _records(model: Model, texts: list[Any], first: int) -> list[dict[str, Any]]:
     """Those of a block. Some errors count from `first`, and the others, which count from the block, then say so."""
     try:
-        return model.scores(texts, first=first)
+        return model.records(texts, first=first, warn=True)
+    except NotFinite:
+        raise
     except (ValueError, TypeError) as error:
         if first and _encoding_error(model, texts) in (None, str(error)):
             error.args = (f"Counting from text {first} (from 0), where the output stops: {error}",)
@@ -77,6 +79,14 @@ def _encoding_error(model: Model, texts: list[Any]) -> str | None:
     except (ValueError, TypeError) as error:
         return str(error)
     return None
+
+
+def _json_line(record: dict[str, Any]) -> str:
+    """JSON has no NaN or infinity, which a task of the user's may give. They become null."""
+    try:
+        return json.dumps(record, allow_nan=False)
+    except ValueError:
+        return json.dumps(json.loads(json.dumps(record), parse_constant=lambda _: None))
 
 
 def write_predictions(
@@ -105,14 +115,14 @@ def write_predictions(
     with prefetched(rows, ahead=256, pause=_PAUSE) if prompt else contextlib.nullcontext(rows) as arriving:
         for block in _blocks(arriving):
             texts = [text for text, _ in block]
-            scores = _scores(model, texts, first)
+            records = _records(model, texts, first)
             if form == "csv" and not first:  # No earlier, so that a bad input leaves no output.
                 write_heading()
             first += len(block)
-            for (_, cells), record in zip(block, task.records(texts, scores), strict=True):
+            for (_, cells), record in zip(block, records, strict=True):
                 file = {"file": cells[0]} if found.is_folder else {}
                 if form == "json":
-                    out.write(json.dumps(file | record) + "\n")
+                    out.write(_json_line(file | record) + "\n")
                 elif form == "csv":
                     write_row(cells + [""] * (len(header()) - len(cells)) + task.cells(record))
                 else:
@@ -138,6 +148,8 @@ def describe_artifact(facts: dict[str, Any]) -> str:
     more = f" and {len(labels) - _MOST_LABELS_SHOWN:,} more" if len(labels) > _MOST_LABELS_SHOWN else ""
     rows = {
         "holds": f"a model ({facts['module'] or 'not built in'})" if facts["kind"] == "model" else "a function",
+        "pretrained": facts.get("source"),
+        "commit": facts.get("commit"),
         "task": facts.get("task"),
         "labels": ", ".join(labels[:_MOST_LABELS_SHOWN]) + more,
         "thresholds": pairs("thresholds", "{} {}"),

@@ -53,6 +53,8 @@ def inspect(path: PathLike | bytes) -> dict[str, Any]:
         }
         if about := manifest.get("model"):
             facts |= {key: about[key] for key in ("task", "labels", "settings", "history", "best_epoch")}
+            fields = about["module"]["fields"] if about["module"] else {}
+            facts |= {key: fields[key] for key in ("source", "commit") if fields.get(key)}
             facts |= {
                 "module": about["module"] and about["module"]["class"],
                 "columns": {"text": [], "label": None} | about.get("columns", {}),

@@ -44,6 +44,7 @@ from fnets.data._reading import (
     with_numbers,
     with_tokens,
 )
+from fnets.data._splitting import Splitting
 from fnets.data._tokenizing import (
     TOKENIZER_FILE,
     Tokenizer,
@@ -56,6 +57,6 @@ from fnets.data._tokenizing import (
     word_piece,
 )
 from fnets.data._vectors import read_vectors
-from fnets.data._words import text_and_offsets, word_offsets
+from fnets.data._words import SplitText, text_and_offsets, word_offsets
 
 __all__ = ["Dataset", "Tokenizer", "fetch_imdb", "read", "read_texts", "read_vectors", "sample", "word_offsets"]

@@ -26,7 +26,7 @@ _WORD = re.compile(
     rf"|[\U0001f1e6-\U0001f1ff]{{2}}|\.{{2,}}|--+"  # A flag, and the marks that come in runs.
     rf"|\S(?:{_MARK}|(?<={_MARK})[\u2600-\u27bf\U0001f300-\U0001faff])*"
 )
-_CLITIC = re.compile(r"(?<=\w)(?:n['’]t|['’](?:s|d|m|re|ve|ll))$", re.IGNORECASE)
+CLITIC = re.compile(r"(?<=\w)(?:n['’]t|['’](?:s|d|m|re|ve|ll))$", re.IGNORECASE)
 
 
 def word_offsets(text: str) -> list[tuple[int, int]]:
@@ -46,15 +46,23 @@ def word_offsets(text: str) -> list[tuple[int, int]]:
     spans = []
     for match in _WORD.finditer(text):
         start, end = match.span()
-        if clitic := _CLITIC.search(text, max(start + 1, end - 3), end):
+        if clitic := CLITIC.search(text, max(start + 1, end - 3), end):
             spans.append((start, clitic.start()))
             start = clitic.start()
         spans.append((start, end))
     return spans
 
 
+class SplitText(str):
+    """A text that knows where its words are, since a model may split it otherwise than `word_offsets` does."""
+
+    offsets: list[tuple[int, int]]
+
+
 def text_and_offsets(value: str | Sequence[object]) -> tuple[str, list[tuple[int, int]]]:
     """A text, and where its words are. A list of words counts as one text, with a space between each two."""
+    if isinstance(value, SplitText):
+        return str(value), value.offsets
     if isinstance(value, str):
         return value, word_offsets(value)
     words = list(map(str, value))

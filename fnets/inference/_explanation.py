@@ -6,8 +6,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from fnets._core import show
 from fnets._views import BLUE, ORANGE, block, highlighted, shade, tag
 from fnets.data import word_offsets
+from fnets.inference._scoring import NotFinite
+from fnets.inputs import IS_CUT, collecting_marks, warn_the_caller
 from fnets.tasks import Classify
 
 _MOST_PIECES = 256  # A longer text is left out a few words at a time, so the cost stays linear in its length.
@@ -39,6 +42,22 @@ class Explanation:
         return block(f"{self.label} ({self.probability:.0%})", key, highlighted(self.text, self.spans, self.weights))
 
 
+def _scores(score: Callable[[list[str]], np.ndarray], text: str, spans: list[tuple[int, int]]) -> np.ndarray:
+    """Of the text, and of the text without each span. Only a cut of the text itself is worth a warning."""
+    with collecting_marks() as marks:
+        try:
+            scores = score([text, *(f"{text[:start]} {text[end:]}" for start, end in spans)])
+        except NotFinite as error:
+            name = f"the text {show(text)}"
+            if error.example:
+                start, end = spans[error.example - 1]
+                name += f" without {show(text[start:end])}"
+            raise NotFinite(0, name) from None
+    if any(found.name == IS_CUT and 0 in found.examples for found in marks):
+        warn_the_caller("The text has more tokens than the encoder reads at once, so only a part of it is explained.")
+    return scores.astype(np.float64)
+
+
 def explain(score: Callable[[list[str]], np.ndarray], task: Classify, text: str, label: str | None) -> Explanation:
     labels = list(task.labels)
     if label is not None and label not in labels:
@@ -46,7 +65,7 @@ def explain(score: Callable[[list[str]], np.ndarray], task: Classify, text: str,
     words = word_offsets(text)
     cuts = np.linspace(0, len(words), min(len(words), _MOST_PIECES) + 1).astype(int).tolist()
     spans = [(words[first][0], words[last - 1][1]) for first, last in itertools.pairwise(cuts)]
-    scores = score([text, *(f"{text[:start]} {text[end:]}" for start, end in spans)]).astype(np.float64)
+    scores = _scores(score, text, spans)
     column = int(scores[0].argmax()) if label is None else labels.index(label)
     odds = np.log(scores[:, column] + 1e-37) - np.log(task._complement(scores, column) + 1e-37)
     return Explanation(text, labels[column], float(scores[0, column]), spans, (odds[0] - odds[1:]).tolist())

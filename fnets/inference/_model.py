@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -21,20 +21,21 @@ from fnets._core import (
     hide_static,
     is_module,
     is_ragged,
-    named_leaves,
     offer,
     offers,
-    show,
     show_all,
     show_static,
 )
 from fnets._engine import Deferred, FixedBuckets, Predictor, Resident, choose_places, count_examples, take
-from fnets._views import block, html_table, shortened, tag
-from fnets.data import UNNAMED, Columns, Tokenizer, cells_of, check_texts, read_like, warn_of_overlap
+from fnets.data import UNNAMED, Columns, Tokenizer, check_texts, read_like, warn_of_overlap
+from fnets.inference._display import model_html
+from fnets.inference._encoding import encode_examples, listed_examples
 from fnets.inference._explanation import Explanation, explain
 from fnets.inference._ranking import Ranked, rank
-from fnets.inputs import INPUTS, Ids, Input, Text, Words, cut_together
-from fnets.tasks import TASKS, ScoredSpan, Span, Task, ThresholdSpec, has_goal, make_task, unit_rows
+from fnets.inference._scoring import dataset_scores, records_of, refuse_not_finite, scores_of, with_prompt
+from fnets.inference._windows import run_in_windows
+from fnets.inputs import INPUTS, Ids, Input, Text, Words
+from fnets.tasks import TASKS, ScoredSpan, Span, Task, ThresholdSpec, has_goal, make_task, refuse_nan_outputs, unit_rows
 
 
 class _HeldWeights(Resident):
@@ -71,8 +72,11 @@ def module_function(module: Any, task: Task, names: Sequence[str]) -> Callable[.
     def forward(weights: Any, *inputs: Any) -> Any:
         given = as_given(names, inputs)
         outputs = evaluate_module(module, show_static(weights["params"]), given)
-        task.check_outputs(outputs, inputs[0].offsets[0].shape[0] - 1 if is_ragged(inputs[0]) else inputs[0].shape[0])
-        return task.finish(outputs, weights["temperature"])
+        examples = inputs[0].offsets[0].shape[0] - 1 if is_ragged(inputs[0]) else inputs[0].shape[0]
+        task.check_outputs(outputs, examples)
+        scores = task.finish(outputs, weights["temperature"])
+        refuse_nan_outputs(task, outputs, scores, examples)
+        return scores
 
     return forward
 
@@ -155,7 +159,7 @@ class Model:
                 takes, such as logits `[examples, labels]`.
             params: its parameters. The model keeps a copy.
             inputs: one of `fnets.inputs`, a tokenizer for texts, or a dict of inputs by name. They must be those that
-                training used: another tokenizer of no greater size gives wrong answers, and no error.
+                training used, since the weights do not record which word each row is for.
             task: one of `fnets.tasks`, or its name with its `labels`, in the order of the module's outputs.
             devices: how many, or a list from `get_places`. By default all, for large requests.
         """
@@ -234,13 +238,12 @@ class Model:
 
         A model of several inputs takes a table or a dict of columns, or a list of dicts or of tuples.
         """
-        if len(self.inputs) == 1:
-            return tuple(one.encode(texts, first) for one in self.inputs.values())
-        return encode_all(self.inputs, _columns_of(texts, list(self.inputs)), first)
+        return encode_examples(self.inputs, texts, first)
 
     def run(self, encoded: tuple[Any, ...]) -> Any:
-        """The scores for what `encode` gave: an array `[examples, ...]` or a Ragged."""
-        return self.task_spec.restored(self._run(self._predictor(), encoded))
+        """The scores for what `encode` gave, unchecked: an array `[examples, ...]` or a Ragged."""
+        run = functools.partial(self._run, self._predictor())
+        return self.task_spec.restored(run_in_windows(run, self.inputs, self.task_spec, encoded))
 
     def _run(self, predictor: Predictor, encoded: tuple[Any, ...]) -> Any:
         if len(encoded) > 1 and any(map(len, encoded)):
@@ -250,12 +253,20 @@ class Model:
         return predictor(self._weights, encoded)
 
     def scores(self, texts: Any, *, first: int = 0) -> Any:
-        """`run` of `encode`, with a warning for values that the model can only guess at, or cuts short."""
-        encoded = self.encode(texts, first=first)
-        if len(encoded) == 1:  # With several, the others may well decide.
-            next(iter(self.inputs.values())).warn(encoded[0], first)
-        self.task_spec.warn(scores := self.run(encoded), first)
-        return scores
+        """`run` of `encode`. It warns of values that the model can only guess at or cuts short, and refuses NaN."""
+        return scores_of(self, self.inputs, texts, first)
+
+    def records(self, examples: Any, *, first: int = 0, warn: bool = False) -> list[dict[str, Any]]:
+        """For each example the object of `fnets predict --json`: its answer, any probabilities, and marks.
+
+        `input_is_cut` says whether the example was longer than the model reads. `input_is_unknown` is there, and true,
+        if the model knows none of its words or too few of its characters, so that the answer is a guess.
+
+        Args:
+            first: the number from which messages count the examples.
+            warn: also give the warnings of `predict`, which say what the marks say.
+        """
+        return records_of(self, examples, first, warn)
 
     def probabilities(self, texts: Iterable[Any]) -> np.ndarray:
         """float32 `[texts, labels]`, with the columns in the order of `labels`."""
@@ -269,7 +280,8 @@ class Model:
         transcribes gives strings. A model of several inputs takes a table or a dict of columns, or a dict or a tuple
         for each example. A model that abstains gives None.
 
-        A tagger takes lists of words, or raw texts split at `fnets.data.word_offsets`, and gives a tag for each word.
+        A tagger gives a tag for each word. It takes lists of words, or raw texts, which it splits as its training words
+        were split; `records` has the words beside the tags.
         """
         return self._expect("predict").decode(self.scores(texts))
 
@@ -302,7 +314,7 @@ class Model:
         if data is not None:
             data = task.conform(read_like(reading_of(self), data))
             warn_of_overlap(self._trained_on, data, "given")
-            scores = self.run(self.encode(data.texts if len(data.kinds) == 1 else data.inputs))
+            scores = dataset_scores(self, data)
         return self._with(task_spec=task._with_threshold(threshold, per_label, scores, data))
 
     def with_min_confidence(self, least: float) -> "Model":
@@ -340,21 +352,28 @@ class Model:
         check_texts(texts)
         if isinstance(self.inputs.get(Ids.default_name), Ids) or is_ragged(texts):
             raise TypeError("Spans lie in texts, and ids have no characters to count. Call predict, for the tags.")
-        texts = list(texts)
+        texts = listed_examples(self.inputs, texts)
         if task.confidence:
             return task._scored_spans(texts, self.scores(texts))
         return list(map(task.spans, texts, self.predict(texts)))
 
-    def embed(self, texts: Iterable[Any]) -> np.ndarray:
+    def embed(self, texts: Iterable[Any], *, prompt: str | None = None) -> np.ndarray:
         """float32 `[texts, width]`, from a model that embeds or was trained to match.
 
         An encoder that was fine-tuned to classify or regress single texts gives what its head reads, at a length of 1.
+
+        Args:
+            prompt: "query", "document", or the name of another of a pretrained model's prompts, to put before each
+                text in place of any default one. A model without prompts takes the first two, and adds nothing.
         """
+        inputs = with_prompt(self.inputs, prompt)
         has_head = not self._answers("embed") and len(self.inputs) == 1 and not self.task_spec.per_token
         if has_head and offers(self.module, "features"):
-            return unit_rows(self._run(self._features, self.encode(texts)))
+            features = self._run(self._features, encode_examples(inputs, texts, 0))
+            refuse_not_finite(features)
+            return unit_rows(features)
         self._expect("embed")
-        return self.scores(texts)
+        return scores_of(self, inputs, texts, 0)
 
     @functools.cached_property
     def _features(self) -> Predictor:
@@ -366,7 +385,8 @@ class Model:
     ) -> list[Ranked]:
         """The passages as `(index, score, text)`, the best for the query first.
 
-        A model of pairs scores the query with each passage, and a model that embeds gives their cosine.
+        A model of pairs scores the query with each passage. A model that embeds gives their cosine or, if it is
+        pretrained, follows the prompts for queries and documents and the similarity that its files name.
 
         Args:
             top: keep only so many.
@@ -379,7 +399,7 @@ class Model:
         task = self._expect("explain")
         if len(self.inputs) > 1 or not isinstance(text, str):
             raise TypeError(f"explain takes one text, but got {describe(text)}. Pass a string.")
-        return explain(lambda texts: self.run(self.encode(texts)), task, text, label)
+        return explain(self.scores, task, text, label)
 
     def _answers(self, method: str) -> bool:
         return method in self.task_spec.methods
@@ -407,24 +427,7 @@ class Model:
         return f"Model({name}task={self.task!r}{f', {len(self.labels)} labels' if self.labels else ''})"
 
     def _repr_html_(self) -> str:
-        layers: dict[str, dict[str, Any]] = collections.defaultdict(dict)
-        for name, array in named_leaves(self._weights.tree["params"]).items():
-            layer, _, own = name.rpartition(".")
-            layers[layer or own][own] = array
-        sizes = {layer: sum(map(np.size, own.values())) for layer, own in layers.items()}
-        rows = [
-            [layer, ", ".join(f"{name}{list(np.shape(x))}" for name, x in own.items()), f"{sizes[layer]:,}"]
-            for layer, own in layers.items()
-        ]
-        facts = f"Task: {self.task}." + (f" Labels: {shortened(', '.join(self.labels))}." if self.labels else "")
-        if reading_of(self).kinds:
-            facts += " Inputs: " + ", ".join(f"{name} ({one.name})" for name, one in self.inputs.items()) + "."
-        if self.best_epoch and (accuracy := self.history[self.best_epoch - 1].get("valid_accuracy")) is not None:
-            facts += f" Validation accuracy: {accuracy:.1%}, at epoch {self.best_epoch}."
-        title = (
-            f"{type(self.module).__name__ if is_module(self.module) else 'Model'}: {sum(sizes.values()):,} parameters"
-        )
-        return block(title, html_table(["layer", "arrays", "parameters"], rows, left=(0, 1)), tag("p", facts))
+        return model_html(self, names_inputs=bool(reading_of(self).kinds))
 
 
 def _module_of(model: Any) -> Any:
@@ -440,42 +443,6 @@ def probes_of(model: Model) -> list[tuple[Any, ...]]:
     found = [one.probes() for one in model.inputs.values()]
     batches = [tuple(own[min(turn, len(own) - 1)] for own in found) for turn in range(max(map(len, found)))]
     return [take(batch, np.arange(min(map(len, batch)))) for batch in batches]
-
-
-def encode_all(inputs: Mapping[str, Input], columns: Iterable[Any], first: int = 0) -> tuple[Any, ...]:
-    """Each input's column, encoded. If there are several, an error says which it is about."""
-    encoded = []
-    for (name, one), column in zip(inputs.items(), columns, strict=True):
-        try:
-            encoded.append(one.encode(column, first))
-        except (ValueError, TypeError) as error:
-            if len(inputs) > 1:
-                error.args = (f"The input {show(name)}: {error}",)
-            raise
-    return cut_together(list(inputs.values()), encoded, first)
-
-
-def _columns_of(examples: Any, names: list[str]) -> list[Any]:
-    """The values of each input, from a table, a dict of columns, dicts or tuples."""
-
-    def named(row: Any) -> Mapping[str, Any]:
-        is_tuple = isinstance(row, Sequence | np.ndarray) and not isinstance(row, str) and len(row) == len(names)
-        return row if isinstance(row, Mapping) else dict(zip(names, row, strict=True)) if is_tuple else {}
-
-    def check(keys: Collection[Any], where: str) -> None:
-        if absent := [name for name in names if name not in keys]:
-            raise ValueError(
-                f"This model takes the inputs {show_all(names)}, but {where} has no {show(absent[0])}. Give a table "
-                "with those columns, or for each example a dict with those keys or a tuple in that order."
-            )
-
-    if isinstance(examples, Mapping) or hasattr(examples, "columns") or hasattr(examples, "column_names"):
-        check(list(getattr(examples, "column_names", None) or getattr(examples, "columns", examples)), "the table")
-        return [examples[name] if is_ragged(examples[name]) else list(cells_of(examples[name], name)) for name in names]
-    rows = list(map(named, examples))
-    for number, row in enumerate(rows):
-        check(row, f"example {number} (from 0)")
-    return [[row[name] for row in rows] for name in names]
 
 
 def reading_of(model: Model) -> Columns:

@@ -7,8 +7,19 @@ from fnets._core import PathLike
 from fnets._engine import choose_places
 from fnets.data import PAIR_NAMES
 from fnets.inference._model import Model
-from fnets.inputs import Text
-from fnets.tasks import TASKS, make_task
+from fnets.inputs import Input, Text, Words, reading_limits
+from fnets.tasks import TASKS, Task, make_task
+
+
+def _inputs(found: Any, task: Task) -> Input | dict[str, Input]:
+    """Of a pair, only the first text gets the prompt."""
+    if task.per_token:
+        return Words.learn((), tokenizer=found.tokenizer, module=found.module)
+    limits = reading_limits(found.module)
+    first = Text(found.tokenizer, prompts=found.prompts, **limits)
+    if not found.module.separators:
+        return first
+    return dict(zip(PAIR_NAMES, (first, Text(found.tokenizer, **limits)), strict=True))
 
 
 def pretrained(
@@ -30,16 +41,18 @@ def pretrained(
     It reads a model's files as Sentence Transformers 6.3 and Transformers 5.27 do, and an artifact keeps the settings.
 
     - It applies the length limit and the side of truncation, lower-casing and the tokenizer's other options, added
-      tokens, the default prompt, pooling by the mean or `[CLS]`, Normalize, and `truncate_dim`.
+      tokens, token types, prompts, pooling by the mean or `[CLS]`, Normalize, `truncate_dim`, `similarity_fn_name`,
+      and the sigmoid on a single score, which applies unless the files name another activation or a regression.
     - It refuses, by name, other steps such as Dense, other pooling, `model_args` that choose other weights, custom
       code, adapters, quantized weights, `pytorch_model.bin`, relative positions in BERT, scaled rotary positions,
-      tokenizers that need MeCab, special tokens in another layout, and an activation of a score other than a sigmoid.
+      tokenizers that need MeCab, special tokens in another layout, separate length limits for queries and documents,
+      and an activation of a score other than a sigmoid.
     - It leaves out any other head, such as that of a masked language model. The model then embeds.
     - A text that spells out the padding token gets ordinary positions, where RoBERTa and MPNet would skip one.
 
     Args:
         source: a name such as "sentence-transformers/all-MiniLM-L6-v2", or a folder that Transformers saved.
-        revision: the commit, tag or branch to download.
+        revision: the commit, tag or branch to download. All files come from one commit, which an artifact records.
         pairs: whether its head reads pairs of texts, as the inputs "text_a" and "text_b". By default its files tell.
         max_length: the most tokens to read at once, up to the model's positions. By default what its files say.
         platform: "cpu" or "gpu". By default an accelerator if there is one.
@@ -48,9 +61,6 @@ def pretrained(
     from fnets.models import read_published  # It imports Flax, which a loaded model does without.
 
     places, found = choose_places(devices, platform), read_published(source, revision, max_length, pairs)
-    task, inputs = make_task(TASKS[found.task], found.labels, found.options), found.tokenizer
-    pair = dict.fromkeys(PAIR_NAMES, Text.learn((), tokenizer=inputs, module=found.module))
-    blank = Model.from_module(
-        found.module, {}, inputs=pair if found.module.separators else inputs, task=task, devices=places
-    )
+    task = make_task(TASKS[found.task], found.labels, found.options)
+    blank = Model.from_module(found.module, {}, inputs=_inputs(found, task), task=task, devices=places)
     return dataclasses.replace(blank, params=found.params)  # `from_module` would copy them.

@@ -7,7 +7,8 @@ import numpy as np
 
 from fnets._core import describe, expect_count, show, show_all
 from fnets.data import check_texts
-from fnets.tasks import cosines
+from fnets.inference._scoring import NotFinite, has_prompts
+from fnets.tasks import Embed, cosines
 
 
 class Ranked(NamedTuple):
@@ -32,6 +33,29 @@ def _pair_scores(model: Any, query: str, passages: list[str], label: str | None)
     return scores
 
 
+def _vectors(model: Any, query: str, passages: list[str]) -> np.ndarray:
+    """Those of the passages, and then the query's."""
+    if not has_prompts(model.inputs):
+        return model.scores([*passages, query])
+    documents = model.embed(passages, prompt="document")
+    try:
+        return np.concatenate([documents, model.embed([query], prompt="query")])
+    except NotFinite:
+        raise NotFinite(len(passages)) from None
+
+
+def _similarities(model: Any, query: str, passages: list[str]) -> np.ndarray:
+    try:
+        documents, queries = np.split(_vectors(model, query, passages), [-1])
+    except NotFinite as error:
+        if error.example == len(passages):
+            raise NotFinite(error.example, "the query") from None
+        raise NotFinite(error.example, f"passage {error.example} (from 0)") from None
+    if isinstance(model.task_spec, Embed):
+        return model.task_spec.similarities(documents, queries)
+    return cosines(documents, queries)
+
+
 def rank(model: Any, query: str, passages: Iterable[str], top: int | None, label: str | None) -> list[Ranked]:
     if not isinstance(query, str):
         raise TypeError(f"rank takes one query and then the passages, but got {describe(query)} first. Pass a string.")
@@ -40,8 +64,7 @@ def rank(model: Any, query: str, passages: Iterable[str], top: int | None, label
     if label is not None and not model.labels:
         raise ValueError("This model has no labels. Leave label out.")
     if model.task_spec.compares:
-        vectors = model.scores([*passages, query])
-        scores = cosines(vectors[:-1], vectors[-1:])
+        scores = _similarities(model, query, passages)
     elif len(model.inputs) == 2 and not model.task_spec.per_token:
         scores = _pair_scores(model, query, passages, label)
     else:

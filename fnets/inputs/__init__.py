@@ -1,6 +1,8 @@
 """How raw values become what a model takes. Subclass `Input` for a kind of your own."""
 
 from fnets.inputs._base import INPUTS, Input
+from fnets.inputs._marks import IS_CUT, IS_UNKNOWN, Mark, collecting_marks, mark, warn_the_caller
+from fnets.inputs._prompts import Prompts
 from fnets.inputs._tokens import (
     NO_LIMITS,
     Characters,
@@ -12,5 +14,6 @@ from fnets.inputs._tokens import (
     reading_limits,
 )
 from fnets.inputs._values import Category, Number, Vectors, mean_and_scale
+from fnets.inputs._windows import Window, window_ids
 
 __all__ = ["Category", "Characters", "Ids", "Input", "Number", "Text", "Vectors", "Words"]

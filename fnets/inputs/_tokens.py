@@ -2,10 +2,11 @@
 
 import collections
 import copy
+import dataclasses
 import itertools
 import math
+import statistics
 import unicodedata
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
@@ -16,19 +17,34 @@ from fnets._core import (
     Ragged,
     as_integers,
     describe,
+    expect_count,
     from_known_keys,
+    is_ragged,
     offer,
     offsets_of,
     show,
     token_counts,
 )
-from fnets.data import MAX_LENGTH, TOKENIZER_FILE, Tokenizer, are_known, check_texts, extended, word_offsets
+from fnets.data import (
+    MAX_LENGTH,
+    TOKENIZER_FILE,
+    SplitText,
+    Splitting,
+    Tokenizer,
+    are_known,
+    check_texts,
+    extended,
+)
 from fnets.inputs._base import Input
+from fnets.inputs._marks import IS_CUT, IS_UNKNOWN, mark, warn_the_caller
+from fnets.inputs._prompts import Prompts
+from fnets.inputs._windows import Window, plan_windows, sentence_ends
 
 Lengths = TypeVar("Lengths", np.ndarray, jax.Array)
 
 _PROBE_LENGTHS = ([5, 0, 11, 1], [1, 1])  # The second is for a module that refuses the first.
 _MANY_UNKNOWN = 0.1  # Of a text's characters.
+_SAMPLE = 1000  # Examples whose sentences are counted.
 NO_LIMITS = {"max_length": None, "reserved": 0, "cut": "right"}
 
 
@@ -44,6 +60,9 @@ class _Tokens(Input):
     def _ids_of(self, values: Iterable[Any], first: int) -> Ragged:
         raise NotImplementedError
 
+    def _given_ids(self, ids: Ragged) -> Ragged:
+        return _as_ids(ids)
+
     @property
     def _levels(self) -> int:
         raise NotImplementedError
@@ -55,7 +74,7 @@ class _Tokens(Input):
     def encode(self, values: Iterable[Any], first: int = 0) -> Ragged:
         """int32 ids. A Ragged is taken to be ids already."""
         if isinstance(values, Ragged):
-            ids = _as_ids(values)
+            ids = self._given_ids(values)
         else:
             check_texts(values)
             ids = self._ids_of(values, first)
@@ -73,14 +92,16 @@ class _Tokens(Input):
         lengths = token_counts(ids, np.arange(len(ids)))
         if not len(long := np.flatnonzero(lengths > room)):
             return ids
-        end = "start" if self.cut == "right" else "end"
-        rule = f"Only so many are read, from the {end}" if ids.levels == 1 else "Each is read in separate windows"
-        warnings.warn(
+        finding = (
             f"{len(long):,} of {len(ids):,} texts have more than the {self.max_length} tokens that the encoder reads "
-            f"at once, first text {first + long[0]} (from 0). {rule}.",
-            stacklevel=5,
+            f"at once, first text {first + long[0]} (from 0)"
         )
-        return ids if ids.levels > 1 else self._cut_to(ids, np.minimum(lengths, room))
+        if ids.levels > 1:
+            warn_the_caller(f"{finding}. Each is read in separate windows.")
+            return ids
+        end = "start" if self.cut == "right" else "end"
+        mark(IS_CUT, long, f"{finding}. Only so many are read, from the {end}.")
+        return self._cut_to(ids, np.minimum(lengths, room))
 
     def _cut_to(self, ids: Ragged, kept: np.ndarray) -> Ragged:
         lengths = np.diff(ids.offsets[0])
@@ -113,6 +134,14 @@ def _as_ids(x: Ragged) -> Ragged:
     return Ragged(as_integers(values[: offsets[-1][-1]], "The ids"), offsets)
 
 
+def _inserted(ids: Ragged, position: int, new: list[int]) -> Ragged:
+    """With the new ids at this position of each sequence, or at its end if it is shorter."""
+    offsets = ids.offsets[0]
+    places = np.minimum(offsets[:-1] + position, offsets[1:])
+    values = np.insert(ids.values[: offsets[-1]], np.repeat(places, len(new)), np.array(new * len(ids), np.int32))
+    return Ragged.from_offsets(values, offsets_of(np.diff(offsets) + len(new)))
+
+
 def kept_of_pair(first: Lengths, second: Lengths, room: int) -> tuple[Lengths, Lengths]:
     """The tokens that each text keeps. The longer loses first. An odd token is the longer's, or else the second's."""
     half = (room + (first > second).astype(first.dtype)) // 2
@@ -128,10 +157,11 @@ def cut_together(inputs: Sequence[Input], encoded: Sequence[Any], first: int) ->
     lengths, room = [np.diff(ids.offsets[0]) for ids in encoded], texts[0].max_length - texts[0].reserved
     if not len(long := np.flatnonzero(lengths[0] + lengths[1] > room)):
         return tuple(encoded)
-    warnings.warn(
+    mark(
+        IS_CUT,
+        long,
         f"{len(long):,} of {len(lengths[0]):,} pairs have more than the {texts[0].max_length} tokens that the encoder "
         f"reads at once, first pair {first + long[0]} (from 0). The longer text of each is cut first.",
-        stacklevel=5,
     )
     return tuple(map(Text._cut_to, texts, encoded, kept_of_pair(lengths[0], lengths[1], room)))
 
@@ -149,6 +179,7 @@ class Text(_Tokens):
         reserved: how many of those the model adds itself.
         cut: the end of a long text that is cut off, "right" or "left".
         paired: the limit is for the model's two texts together.
+        prompts: those of a pretrained model. The default one goes before each text, and counts towards the limit.
     """
 
     name = "text"
@@ -161,15 +192,53 @@ class Text(_Tokens):
         reserved: int = 0,
         cut: str = "right",
         paired: bool = False,
+        prompts: Mapping[str, Any] | Prompts | None = None,
     ) -> None:
         if not isinstance(tokenizer, Tokenizer):
             raise TypeError(f"{type(self).__name__} takes a fnets.data.Tokenizer, but got {describe(tokenizer)}.")
         super().__init__(max_length, reserved, cut)
         self.tokenizer, self.size, self.paired = tokenizer, tokenizer.vocab_size, paired
+        if isinstance(prompts, Mapping):
+            prompts = from_known_keys(Prompts, prompts)
+        self.prompts = prompts or Prompts()
+        self._check_prompt()
 
     @property
     def options(self) -> dict[str, Any]:
-        return super().options | ({"paired": True} if self.paired else {})
+        options = super().options
+        if self.paired:
+            options["paired"] = True
+        if self.prompts.texts:
+            options["prompts"] = dataclasses.asdict(self.prompts)
+        return options
+
+    def _with_prompt(self, name: str) -> Self:
+        """The input that puts this prompt before each text, in place of the default one."""
+        text = copy.copy(self)
+        text.prompts = dataclasses.replace(self.prompts, default=name)
+        text._check_prompt()
+        return text
+
+    def _prompt_ids(self) -> list[int]:
+        return self.tokenizer.encode([self.prompts.text]).to_list()[0]
+
+    def _check_prompt(self) -> None:
+        if self.prompts.text and self.max_length and len(self._prompt_ids()) >= self.max_length - self.reserved:
+            raise ValueError(
+                f"The prompt leaves a text none of the {self.max_length} tokens. Give a larger max_length."
+            )
+
+    def encode(self, values: Iterable[Any], first: int = 0) -> Ragged:
+        """int32 ids. A Ragged is taken to be ids already."""
+        ids = super().encode(values, first)
+        if self.prompts.text and self.prompts.end_id is not None:
+            return _inserted(ids, len(self._prompt_ids()), [self.prompts.end_id])
+        return ids
+
+    def _given_ids(self, ids: Ragged) -> Ragged:
+        if self.prompts.text:
+            return _inserted(_as_ids(ids), 0, self._prompt_ids())
+        return _as_ids(ids)
 
     @classmethod
     def learn(
@@ -184,27 +253,35 @@ class Text(_Tokens):
 
     def _ids_of(self, values: Iterable[Any], first: int) -> Ragged:
         texts = self._as_texts(values, first)
+        if prompt := self.prompts.text:
+            texts = (prompt + text if isinstance(text, str) else text for text in texts)
         return self.tokenizer.encode(list(texts) if type(values) is list else texts)
 
     def _as_texts(self, values: Iterable[Any], first: int) -> Iterator[Any]:
-        """The texts. Two strings with spaces in them are no list of words, and an encoder would misread them."""
-        has_warned = False
+        """The texts, of which none may be a pair. Among lists of other lengths, two strings are two words."""
+        pair = None
+        has_other_lengths = False
         for number, value in enumerate(values, first):
-            is_two = type(value) is not str and _is_words(value) and len(value) == 2
-            is_pair = is_two and any(len(text.split()) > 1 for text in value)
-            if is_pair and self.max_length is not None:
-                raise ValueError(
-                    f"Text {number} is a pair, {show(value)}, but this model reads single texts. Pass strings. A model "
-                    "for pairs is trained on two inputs, or loaded with fnets.pretrained(name, pairs=True)."
-                )
-            if not has_warned and (is_pair or (is_two and self.max_length is not None and isinstance(value, tuple))):
-                has_warned = True
-                warnings.warn(
-                    f"Text {number} looks like a pair, {show(value)}, but this model reads single texts, so the two "
-                    "are joined. A model for pairs is trained on two inputs.",
-                    stacklevel=2,
-                )
-            yield _joined(value)
+            if type(value) is str or not _is_words(value):
+                yield value
+                continue
+            if len(value) != 2:
+                has_other_lengths = True
+            elif pair is None and self._looks_like_a_pair(value):
+                pair = f"Text {number} is a pair, {show(value)}"
+            yield " ".join(value)
+        if pair is not None and not has_other_lengths:
+            raise ValueError(
+                f"{pair}, but this model reads single texts. Pass strings; to have both read as one text, join them "
+                "with a space. A model for pairs is trained on two inputs, or loaded with "
+                "fnets.pretrained(name, pairs=True)."
+            )
+
+    def _looks_like_a_pair(self, strings: Sequence[str]) -> bool:
+        """Only encoders have a limit, and the pairs of an encoder are tuples."""
+        if self.max_length is not None and isinstance(strings, tuple):
+            return True
+        return any(len(text.split()) > 1 for text in strings)
 
     def is_blank(self, encoded: Ragged) -> bool:
         ids = encoded.values[: encoded.offsets[-1][-1]]
@@ -219,16 +296,19 @@ class Text(_Tokens):
             return
         filled = np.flatnonzero(offsets[1:] > offsets[:-1])
         if len(filled) and len(strange := filled[~np.logical_or.reduceat(known, offsets[filled])]):
-            warnings.warn(
+            mark(
+                IS_UNKNOWN,
+                strange,
                 f"{len(strange):,} of {len(encoded):,} texts have no word that the model knows, first text "
                 f"{first + strange[0]} (from 0). Their labels are guesses; check their language and encoding.",
-                stacklevel=4,
             )
 
     def grown(self, values: Sequence[Any], most: int | None) -> Self:
         return self._with_tokenizer(extended(self.tokenizer, values, most))
 
     def _without_tokenizer(self) -> "Ids":
+        if self.prompts.text:
+            raise ValueError("This model needs its tokenizer for its prompt. Keep it, and pass your ids as a Ragged.")
         return Ids(self.size, levels=self._levels, max_length=self.max_length, reserved=self.reserved, cut=self.cut)
 
     def _with_tokenizer(self, tokenizer: Tokenizer) -> Self:
@@ -259,18 +339,99 @@ def _joined(text: Any) -> Any:
     return " ".join(text) if _is_words(text) else text
 
 
-def _words_of(text: Any) -> Any:
-    """A string split at `word_offsets`, and a list of words as it is."""
-    return [text[start:end] for start, end in word_offsets(text)] if isinstance(text, str) else text
+def _sentences_in_an_example(values: Sequence[Any], splitting: Splitting) -> int:
+    """The usual number, or 1 if there are no examples."""
+    counts = []
+    for value in itertools.islice(values, _SAMPLE):
+        if isinstance(value, str):
+            words = [value[start:end] for start, end in splitting.offsets(value)]
+        else:
+            words = list(map(str, value))
+        counts.append(len(sentence_ends(words)))
+    return statistics.median_low(counts or [1])
 
 
 class Words(Text):
-    """A sentence, as the ids of each of its words: a Ragged of two levels. A string is split at `word_offsets`."""
+    """A sentence, as the ids of each of its words: a Ragged of two levels.
+
+    Args:
+        max_length, reserved: as for `Text`, but a longer text is read in windows, and nothing is cut.
+        splitting: how a string is split, which `learn` takes from the training words. By default at `word_offsets`.
+        sentences: the most sentences in such a window, which `learn` makes those of a usual training example. The
+            windows inside a longer sentence overlap. With None, the model alone divides a long text.
+    """
 
     name = "words"
 
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        *,
+        max_length: int | None = None,
+        reserved: int = 0,
+        cut: str = "right",
+        paired: bool = False,
+        splitting: Mapping[str, Any] | None = None,
+        sentences: int | None = None,
+    ) -> None:
+        super().__init__(tokenizer, max_length=max_length, reserved=reserved, cut=cut, paired=paired)
+        self.splitting = Splitting.from_json(splitting or {})
+        self.sentences = None if sentences is None else expect_count(sentences, "Words", "'sentences'")
+
+    @property
+    def options(self) -> dict[str, Any]:
+        options = super().options
+        if splitting := self.splitting.to_json():
+            options["splitting"] = splitting
+        if self.sentences is not None:
+            options["sentences"] = self.sentences
+        return options
+
+    @classmethod
+    def learn(
+        cls, values: Sequence[Any], *, vocab_size: int | None = None, tokenizer: Any = None, module: Any = None
+    ) -> Self:
+        """As `Text` does, and with the way in which these sentences were split into words."""
+        words = super().learn(values, vocab_size=vocab_size, tokenizer=tokenizer, module=module)
+        return words._split_like(values)
+
+    def grown(self, values: Sequence[Any], most: int | None) -> Self:
+        return super().grown(values, most)._split_like(values)
+
+    def _split_like(self, values: Sequence[Any]) -> Self:
+        words = copy.copy(self)
+        words.splitting = self.splitting.grown(values)
+        if self.max_length is not None:
+            words.sentences = _sentences_in_an_example(values, words.splitting)
+        return words
+
+    def _split(self, value: Any) -> Any:
+        """A string as an equal one whose `offsets` are the start and the end of each word. Other values stay."""
+        if not isinstance(value, str):
+            return value
+        text = SplitText(value)
+        text.offsets = self.splitting.offsets(value)
+        return text
+
+    def _words_of(self, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        offsets = value.offsets if isinstance(value, SplitText) else self.splitting.offsets(value)
+        return [value[start:end] for start, end in offsets]
+
     def _ids_of(self, values: Iterable[Any], first: int) -> Ragged:
-        return self.tokenizer.encode(map(_words_of, values))
+        return self.tokenizer.encode(map(self._words_of, values))
+
+    def _within(self, ids: Ragged, room: int, first: int) -> Ragged:
+        if self.sentences is not None and ids.levels > 1:
+            return ids
+        return super()._within(ids, room, first)
+
+    def _windows(self, encoded: Any) -> list[Window] | None:
+        """The windows in which to tag these texts, or None if each goes to the model whole."""
+        if self.sentences is None or self.max_length is None or not is_ragged(encoded) or encoded.levels != 2:
+            return None
+        return plan_windows(encoded, self.tokenizer, self.max_length - self.reserved, self.sentences)
 
 
 class Characters(_Tokens):
@@ -326,11 +487,12 @@ class Characters(_Tokens):
         offsets = encoded.offsets[0]
         unknown = np.diff(np.flatnonzero(encoded.values == self.unknown_id).searchsorted(offsets))
         if len(strange := np.flatnonzero(unknown > _MANY_UNKNOWN * np.diff(offsets))):
-            warnings.warn(
+            mark(
+                IS_UNKNOWN,
+                strange,
                 f"In {len(strange):,} of {len(encoded):,} texts, over {_MANY_UNKNOWN:.0%} of the characters are "
                 f"unknown to the model, first in text {first + strange[0]} (from 0). Their answers are guesses; check "
                 "their letter case and script.",
-                stacklevel=4,
             )
 
 

@@ -3,6 +3,7 @@
 from fnets.tasks._base import TASKS, Task, conform_for_training, make_task
 from fnets.tasks._classify import Classify, Multilabel
 from fnets.tasks._embed import Embed, Match, cosines, unit_rows
+from fnets.tasks._finite import NOT_FINITE, has_built_in_scores, refuse_nan_outputs
 from fnets.tasks._logits import refuse_probabilities
 from fnets.tasks._regress import Regress
 from fnets.tasks._report import Mistake, Report, Scores

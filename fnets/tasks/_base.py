@@ -46,6 +46,8 @@ class Task:
         takes_logits: whether a module must return logits, so that one which ends in a softmax is refused.
         searches: whether its answers are found by a chain of choices, so that coarse rounding can change a whole one.
             Where rounding is coarse, an artifact's check of a Ragged of ids then needs only most examples to agree.
+        allows_nan: whether its module may return NaN in prediction. Otherwise that is an error, unless `finish`
+            replaces the NaN by numbers.
         labels: the names of its labels, if it has any.
     """
 
@@ -57,6 +59,7 @@ class Task:
     compares: ClassVar[bool] = False
     takes_logits: ClassVar[bool] = False
     searches: ClassVar[bool] = False
+    allows_nan: ClassVar[bool] = False
     labels: Sequence[str] = ()
     _absent_options: ClassVar[Mapping[str, Any]] = {}  # What an artifact means by leaving these options out.
 
@@ -181,7 +184,7 @@ class Task:
         return None
 
     def records(self, values: Sequence[Any], scores: Any) -> list[dict[str, Any]]:
-        """For `fnets predict`: the JSON object of each answer."""
+        """For `Model.records` and `fnets predict`: the JSON object of each answer."""
         return [{"value": answer} for answer in self.decode(scores)]
 
     def fields(self, record: dict[str, Any]) -> list[str]:

@@ -29,13 +29,31 @@ def cosines(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return (unit_rows(a) * unit_rows(b)).sum(-1)
 
 
-def _ranks_of_partners(vectors: np.ndarray, ids: np.ndarray) -> np.ndarray:
+# Like `cosines`, by the names that Sentence Transformers gives them. The greater, the more alike.
+_SIMILARITIES = {
+    "cosine": cosines,
+    "dot": lambda a, b: (a * b).sum(-1),
+    "euclidean": lambda a, b: -np.linalg.norm(a - b, axis=-1),
+    "manhattan": lambda a, b: -np.abs(a - b).sum(-1),
+}
+
+
+def _similarity_matrix(queries: np.ndarray, candidates: np.ndarray, similarity: str) -> np.ndarray:
+    """`[queries, candidates]`. For the cosine, the vectors must have a length of 1."""
+    if similarity in ("cosine", "dot"):
+        return queries @ candidates.T
+    return np.stack([_SIMILARITIES[similarity](candidates, query[None]) for query in queries])
+
+
+def _ranks_of_partners(vectors: np.ndarray, ids: np.ndarray, similarity: str = "cosine") -> np.ndarray:
     """For each first text, its best partner's place from 1 among all different later texts. Ties count against it."""
+    if similarity == "cosine":
+        vectors = unit_rows(vectors)
     known, first, numbers = np.unique(ids[:, 1:], return_index=True, return_inverse=True)
     candidates = vectors[:, 1:].reshape(-1, vectors.shape[2])[first]
     partners, ranks = numbers.reshape(len(ids), -1)[:, 0], []
     for rows in np.split(np.arange(len(ids)), range(_QUERIES_AT_ONCE, len(ids), _QUERIES_AT_ONCE)):
-        scores = vectors[rows, 0] @ candidates.T
+        scores = _similarity_matrix(vectors[rows, 0], candidates, similarity)
         query, example = np.nonzero(ids[rows, :1] == ids[None, :, 0])
         is_right = np.zeros(scores.shape, bool)
         is_right[query, partners[example]] = True
@@ -64,17 +82,27 @@ def _with_rivals(data: Dataset) -> Dataset:
 class Embed(Task):
     """A vector `[width]` for each text. It is not trained, but comes with a pretrained encoder.
 
-    It is evaluated on pairs. With scores, a report has the `pearson` and `spearman` of the cosines. Without, each first
-    text looks for its partner among all later texts: `accuracy` is how often that is the nearest, and `mrr` the mean of
-    one over its rank.
+    It is evaluated on pairs. With scores, a report has the `pearson` and `spearman` of the similarities. Without,
+    each first text looks for its partner among all later texts: `accuracy` is how often that is the nearest, and `mrr`
+    the mean of one over its rank.
+
+    Args:
+        similarity: how vectors are compared: "cosine", "dot", or minus the "euclidean" or "manhattan" distance.
     """
 
     name = "embed"
     methods = ("embed", "rank")
     compares = True
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, similarity: str = "cosine") -> None:
+        if similarity not in _SIMILARITIES:
+            raise ValueError(f"similarity must be one of {show_all(list(_SIMILARITIES))}, but got {show(similarity)}.")
         self.width = width
+        self.similarity = similarity
+
+    def similarities(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """`[texts]`: of each row of `a[texts, width]` with that of `b`, or with its only one."""
+        return _SIMILARITIES[self.similarity](a, b)
 
     @classmethod
     def learn(cls, data: Dataset) -> Self:
@@ -85,7 +113,9 @@ class Embed(Task):
 
     @property
     def options(self) -> dict[str, Any]:
-        return {"width": self.width}
+        if self.similarity == "cosine":
+            return {"width": self.width}
+        return {"width": self.width, "similarity": self.similarity}
 
     @property
     def classes(self) -> int | None:
@@ -121,11 +151,11 @@ class Embed(Task):
 
     def report(self, scores: np.ndarray, data: Dataset) -> Report:
         if data.label_form == "none":
-            ranks = _ranks_of_partners(unit_rows(scores), checksums(data))
+            ranks = _ranks_of_partners(scores, checksums(data), self.similarity)
             return Report(
                 len(data), accuracy=float((ranks == 1).mean()), other_metrics={"mrr": float((1 / ranks).mean())}
             )
-        found, expected = cosines(scores[:, 0], scores[:, 1]), np.array(list(data.labels), np.float64)
+        found, expected = self.similarities(scores[:, 0], scores[:, 1]), np.array(list(data.labels), np.float64)
         points = sample_points(expected[:, None], self._as_scores(found)[:, None])
         metrics = plain_json(correlations(found, expected))
         return Report(len(data), other_metrics=metrics, by_target={"score": metrics}, points=points)

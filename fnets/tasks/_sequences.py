@@ -1,7 +1,6 @@
 """The tasks whose answers are sequences of tokens: by a decoder that generates them, or by CTC over frames."""
 
 import itertools
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
@@ -12,9 +11,10 @@ import numpy as np
 from fnets import ops
 from fnets._core import Ragged, count_of, describe, expect_ordered, is_ragged, offsets_of, plain_json, show
 from fnets.data import Dataset, Tokenizer, check_texts, label_counts, with_tokens
-from fnets.inputs import Input
+from fnets.inputs import Input, mark
 from fnets.metrics import BLEU, EditDistance
 from fnets.tasks._base import Task, UnknownTarget
+from fnets.tasks._finite import refuse_logits_not_finite
 from fnets.tasks._report import MISTAKES_KEPT, Mistake, Report
 
 UNKNOWN = "<unk>"
@@ -198,10 +198,11 @@ class Generate(_SequenceTask):
 
     def warn(self, scores: dict[str, Ragged], first: int) -> None:
         if cut := [number for number, flags in enumerate(scores["is_cut"].to_list()) if any(flags[:1])]:
-            warnings.warn(
+            mark(
+                "is_cut",
+                cut,
                 f"{len(cut):,} of {len(scores['is_cut']):,} answers were cut off at the model's max_length, first that "
                 f"of example {first + cut[0]} (from 0). Give shorter inputs, or raise max_length.",
-                stacklevel=4,
             )
 
     def n_best(self, scores: dict[str, Ragged]) -> list[list[tuple[str, float]]]:
@@ -269,6 +270,7 @@ class Transcribe(_SequenceTask):
         return ops.ctc_loss(outputs, targets, skip_impossible=self.skip_impossible)
 
     def finish(self, outputs: Ragged, temperature: jax.Array) -> Ragged:
+        refuse_logits_not_finite(outputs)
         return ops.ctc_decoding(outputs)
 
     def decode(self, scores: Ragged) -> list[str]:

@@ -21,6 +21,7 @@ from fnets.data import IGNORED_TAG, Dataset, first_with_label, forms_of, label_c
 from fnets.inputs import Words
 from fnets.metrics import OUTSIDE, PREFIXED, SUFFIXED, ParsedTag, parse_tag
 from fnets.tasks._base import LabelTask
+from fnets.tasks._finite import refuse_logits_not_finite
 from fnets.tasks._report import Report, scores_of_counts
 
 _FORBIDDEN = -1e9  # Finite, so that Viterbi's differences are never NaN.
@@ -304,7 +305,9 @@ class Tag(LabelTask):
         return logits.map(lambda x: x.argmax(1).astype(jnp.int32)) if w is None else ops.crf_decoding(logits, w)
 
     def finish(self, outputs: Any, temperature: jax.Array) -> Ragged | dict[str, Ragged]:
-        tags, (logits, w) = self._best(outputs), self._as_crf(outputs)
+        logits, w = self._as_crf(outputs)
+        refuse_logits_not_finite(logits, w)
+        tags = self._best(outputs)
         if not self.confidence:
             return tags
         logits = logits.map(widen)
@@ -334,10 +337,20 @@ class Tag(LabelTask):
             found.append(spans)
         return found
 
+    @property
+    def _are_numbers(self) -> bool:
+        """Tags that are numbers do not say which words are outside any span, or where a span ends."""
+        return all(name.lstrip("-").isdigit() for name in self.labels)
+
     def spans(self, text: Any, tags: Sequence[str]) -> list[Span]:
         """A list of words counts as one text, with a space between each two. Other spans count their frames or ids."""
         if not _is_text(text):
             return [Span(kind, first, last + 1, "") for kind, first, last in _spans_of(tags, self.scheme)]
+        if self._are_numbers:
+            raise ValueError(
+                "This model's tags are numbers, which do not say where a span lies. Call predict for the tags, or "
+                "train with their names, given as label_names= (--label-names)."
+            )
         text, places = _tagged_places(text, len(tags))
         bounds = ((kind, places[first][0], places[last][1]) for kind, first, last in _spans_of(tags, self.scheme))
         return [Span(kind, start, end, text[start:end]) for kind, start, end in bounds]
@@ -352,8 +365,8 @@ class Tag(LabelTask):
             for counts, spans in ((correct, found & wanted), (predicted, found), (expected, wanted)):
                 counts.update(kind for kind, _, _ in spans)
             right, words = right + sum(map(operator.eq, ours, theirs)), words + len(theirs)
-        if all(name.lstrip("-").isdigit() for name in self.labels) and "vectors" not in forms_of(data):
-            return Report(len(data), right / max(words, 1))  # Numbers do not say which words are outside any span.
+        if self._are_numbers and "vectors" not in forms_of(data):
+            return Report(len(data), right / max(words, 1))
         return Report(
             len(data),
             right / max(words, 1),
@@ -365,14 +378,26 @@ class Tag(LabelTask):
         return [report.accuracy or 0.0, 0.0] if report.f1 is None else super().merit(report)
 
     def records(self, values: Sequence[Any], scores: Any) -> list[dict[str, Any]]:
+        """`spans` is None for texts whose tags are numbers."""
         decoded = self.decode(scores)
-        spans: Any = self._scored_spans(values, scores) if self.confidence else map(self.spans, values, decoded)
-        return [
-            ({"text": text} if isinstance(text, str) else {})
-            | ({"words": _tagged_pieces(text, len(tags))} if _is_text(text) else {})
-            | {"tags": tags, "spans": [x._asdict() for x in own]}
-            for text, tags, own in zip(values, decoded, spans, strict=True)
-        ]
+        spans: Sequence[Any]
+        if self._are_numbers and any(map(_is_text, values)):
+            spans = [None] * len(values)
+        elif self.confidence:
+            spans = self._scored_spans(values, scores)
+        else:
+            spans = list(map(self.spans, values, decoded))
+        records = []
+        for value, tags, own in zip(values, decoded, spans, strict=True):
+            record: dict[str, Any] = {}
+            if isinstance(value, str):
+                record["text"] = str(value)
+            if _is_text(value):
+                record["words"] = _tagged_pieces(value, len(tags))
+            record["tags"] = tags
+            record["spans"] = None if own is None else [span._asdict() for span in own]
+            records.append(record)
+        return records
 
     def fields(self, record: dict[str, Any]) -> list[str]:
         if "words" not in record:

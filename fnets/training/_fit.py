@@ -11,7 +11,7 @@ from fnets._core import PathLike, describe
 from fnets._engine import choose_places, explaining_failures, local_places
 from fnets._views import choose_progress
 from fnets.data import TOKENIZER_FILE, read_like, warn_of_overlap
-from fnets.inference import Model, reading_of
+from fnets.inference import Model, dataset_scores, reading_of
 from fnets.inputs import Input
 from fnets.tasks import Report, Task, ThresholdSpec
 from fnets.training._checkpoints import Checkpoints
@@ -20,7 +20,7 @@ from fnets.training._models import Models
 from fnets.training._module import module_loss
 from fnets.training._plan import Plan, Request, Resumed, first_params, identity_of, make_plan
 from fnets.training._settings import Settings
-from fnets.training._sides import as_seen, grouped, sides_of
+from fnets.training._sides import grouped, sides_of
 from fnets.training._trainer import Trainer
 
 
@@ -188,6 +188,5 @@ def evaluate(model: Model, data: Any, *, unknown_labels: str = "error") -> Repor
     task = task_for_scoring(model.task_spec, data, unknown_labels)
     data = task.conform(data)
     warn_of_overlap(model._trained_on, data, "evaluated")
-    seen = as_seen(model.task_spec, data)
-    scores = model.scores(seen.texts if len(seen.kinds) == 1 else seen.inputs)
+    scores = dataset_scores(model, data)
     return task.report(grouped(scores, sides_of(model.task_spec, data)), data)

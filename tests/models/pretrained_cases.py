@@ -145,6 +145,72 @@ CLASSIFIERS = {
     for head in ("Sequence", "Token")
 }
 
+RETRIEVERS = {
+    "two prompts and the dot product": {
+        MODEL: {"prompts": {"query": "good films. ", "document": "bad "}, "similarity_fn_name": "dot"},
+    },
+    "prompts that the mean leaves out, and Euclid's distance": {
+        POOL: pool(include_prompt=False),
+        MODEL: {"prompts": {"query": "Ann films ", "document": "a "}, "similarity_fn_name": "euclidean"},
+    },
+    "a default prompt that documents do not get, and one that fuses with a word": {
+        MODEL: {
+            "prompts": {"query": "film", "passage": "bad ", "other": "good "},
+            "default_prompt_name": "other",
+            "similarity_fn_name": "manhattan",
+        },
+    },
+    "a prompt that truncation on the left cuts off": {
+        POOL: pool(include_prompt=False),
+        MODEL: prompt("a good "),
+        TOKENIZER: {"truncation_side": "left"},
+    },
+}
+QUERY = "s good film"
+PAIRS = [("Ann films", "a good film"), ("s", ""), ("a bad film . " * 3, "Ann films badly . " * 2)]
+SCORER = {"head": "Sequence", "labels": ("score",)}
+OLDER_CROSS_ENCODER = {"config.json": SCORER, "modules.json": None, TOKENIZER: {"model_max_length": 12}}
+CROSS_ENCODER = OLDER_CROSS_ENCODER | {
+    "modules.json": steps("Transformer", package="sentence_transformers.base.modules"),
+    BERT: {"transformer_task": "sequence-classification"},
+    MODEL: {"model_type": "CrossEncoder"},
+}
+IDENTITY = "torch.nn.modules.linear.Identity"
+CROSS_ENCODERS = {
+    "no activation is named": OLDER_CROSS_ENCODER,
+    "a cross-encoder's prompt, case, length and activation": CROSS_ENCODER
+    | {
+        MODEL: prompt("Ann ") | {"model_type": "CrossEncoder", "activation_fn": IDENTITY},
+        BERT: CROSS_ENCODER[BERT] | {"max_seq_length": 10, "do_lower_case": True},
+        TOKENIZER: {"do_lower_case": False},
+    },
+    "model_input_names without token types": OLDER_CROSS_ENCODER
+    | {TOKENIZER: {"model_max_length": 12, "model_input_names": ["input_ids", "attention_mask"]}},
+    "DistilBERT's tokenizer gives no token types": OLDER_CROSS_ENCODER
+    | {TOKENIZER: {"model_max_length": 12, "tokenizer_class": "DistilBertTokenizer"}},
+    "the plain class gives no token types": OLDER_CROSS_ENCODER
+    | {
+        TOKENIZER: PLAIN | {"model_max_length": 12},
+        "tokenizer.json": tokenizer_json(
+            post_processor={"type": "BertProcessing", "cls": ["[CLS]", 2], "sep": ["[SEP]", 3]}
+        ),
+    },
+    "BERT's class brings its own template": OLDER_CROSS_ENCODER
+    | {
+        "tokenizer.json": tokenizer_json(
+            post_processor={"type": "RobertaProcessing", "cls": ["[CLS]", 2], "sep": ["[SEP]", 3]}
+        ),
+    },
+    "a cross-encoder that regresses": CROSS_ENCODER | {"config.json": SCORER | {"problem_type": "regression"}},
+    "a sigmoid on several labels": CROSS_ENCODER
+    | {
+        "config.json": {"head": "Sequence"},
+        MODEL: {"model_type": "CrossEncoder", "activation_fn": "torch.nn.modules.activation.Sigmoid"},
+    },
+    "BERT with the label entailment": OLDER_CROSS_ENCODER
+    | {"config.json": {"head": "Sequence", "labels": ("contradiction", "entailment")}},
+}
+
 
 def write(path, files):
     """A folder of Sentence Transformers with these files. None leaves a file out."""

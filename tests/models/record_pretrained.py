@@ -32,10 +32,32 @@ def head_outputs(folder):
     return model(**batch).logits.softmax(1).tolist()
 
 
+def retrieved(folder):
+    """The query's vector, each document's, and last the query's similarity to each document."""
+    model = sentence_transformers.SentenceTransformer(folder)
+    query = model.encode_query([cases.QUERY])
+    documents = model.encode_document(cases.TEXTS)
+    return [*query.tolist(), *documents.tolist(), *model.similarity(query, documents).tolist()]
+
+
+def pair_scores(folder):
+    """Logits for several labels become probabilities."""
+    model = sentence_transformers.CrossEncoder(folder)
+    scores = model.predict(cases.PAIRS, apply_softmax=isinstance(model.activation_fn, torch.nn.Identity))
+    return scores.reshape(len(cases.PAIRS), -1).tolist()
+
+
 def main():
     versions = {package.__name__: package.__version__ for package in (sentence_transformers, transformers, torch)}
     lines = [f'"versions": {json.dumps(versions)}']
-    for group, run in ((cases.EMBEDDERS, embeddings), (cases.TOKENIZERS, ids), (cases.CLASSIFIERS, head_outputs)):
+    groups = [
+        (cases.EMBEDDERS, embeddings),
+        (cases.TOKENIZERS, ids),
+        (cases.CLASSIFIERS, head_outputs),
+        (cases.RETRIEVERS, retrieved),
+        (cases.CROSS_ENCODERS, pair_scores),
+    ]
+    for group, run in groups:
         for name, files in group.items():
             with tempfile.TemporaryDirectory() as folder:
                 rows = run(str(cases.write(Path(folder), files)))

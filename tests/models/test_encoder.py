@@ -67,9 +67,6 @@ def test_a_long_sentence_is_read_in_equal_windows_and_a_word_is_its_first_piece(
     states = hidden_states(model, [[[6, 10], [7]], [], long, [[5]]])
     expected = [folder.states([6, 10, 7])[[1, 3]], np.zeros((0, WIDTH)), windows[[0, 2, 3, 6, 7, 9, 10, 12]]]
     assert_close(list(states), [*expected, folder.states([5])[1:2]])
-    with pytest.warns(UserWarning, match="1 of 2 texts have more than the 8 tokens.*windows"):
-        tags = model.predict(["", "a good film. " * 5])
-    assert list(map(len, tags)) == [0, 20]
 
 
 def test_a_pretrained_tagger_may_start_a_span_with_i(tmp_path):
@@ -165,7 +162,7 @@ def test_the_tokenizer_s_configuration_decides_the_case(tmp_path):
         ({"num_hidden_layers": 2}, "'encoder.layer.1.attention.self.key.bias' is missing"),
         ({"intermediate_size": 5}, r"has shape \[12\], but its configuration calls for \[5\]"),
         ({"vocab_size": 5}, "has 13 ids, but its embedding only 5 rows"),
-        ({"head": "Sequence", "labels": ["x"], "sbert_ce_default_activation_function": "nn.Tanh"}, "activation 'Tanh'"),
+        ({"head": "Sequence", "labels": ["x"], "sbert_ce_default_activation_function": "nn.Tanh"}, "'nn.Tanh' after"),
     ],
 )
 def test_a_model_that_does_not_suit_is_named(config, message, tmp_path):
@@ -200,18 +197,3 @@ def test_wrong_arguments_are_named(tmp_path):
         fnets.pretrained(tmp_path / "config.json")
     with pytest.raises(ValueError, match="from 3 to this encoder's 8 positions"):
         Encoder.from_pretrained(tmp_path, max_length=9)
-
-
-def test_without_a_network_only_the_cache_answers(tmp_path, monkeypatch):
-    constants = pytest.importorskip("huggingface_hub.constants")
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    with pytest.raises(ConnectionError, match="could not be downloaded.*copy the model's folder"):
-        fnets.pretrained("synthetic/tiny")
-    cached, commit = tmp_path / "models--synthetic--tiny", "a" * 40
-    for name in ("refs", "snapshots"):
-        (cached / name).mkdir(parents=True)
-    (cached / "refs" / "main").write_text(commit)
-    Folder(cached / "snapshots" / commit).write("tokenizer_config.json", {})
-    with pytest.warns(UserWarning, match="plain mean"):
-        assert fnets.pretrained("synthetic/tiny").module.source == "synthetic/tiny"

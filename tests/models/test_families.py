@@ -38,7 +38,8 @@ def test_hidden_states_on_mixed_lengths(kind, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", kinds("bert", "xlm-roberta"))
 def test_scores_of_pairs_that_are_cut_on_the_host_or_in_the_function(kind, tmp_path):
-    model = fnets.pretrained(write(tmp_path, kind, "Sequence"), max_length=cases.PAIR_LIMIT)
+    logits = {"sbert_ce_default_activation_function": "torch.nn.Identity"}
+    model = fnets.pretrained(write(tmp_path, kind, "Sequence", **logits), max_length=cases.PAIR_LIMIT)
     with pytest.warns(UserWarning, match="6 of 8 pairs have more than the 12 tokens.*first pair 2"):
         assert_close(np.array(model.predict(cases.PAIRS)), RECORDED[f"{kind} scores"][:, 0], 1e-4)
     uncut = tuple(model.tokenizer.encode(side) for side in zip(*cases.PAIRS, strict=True))
@@ -94,22 +95,3 @@ def test_loading_holds_little_more_than_the_weights_and_draws_nothing(tmp_path, 
     assert words.nbytes < peak < 1.2 * words.nbytes
     assert not compilations
     assert jax.device_put(words).unsafe_buffer_pointer() == words.ctypes.data
-
-
-def test_a_revision_is_looked_up_in_the_cache_and_kept_for_training(tmp_path, monkeypatch):
-    constants = pytest.importorskip("huggingface_hub.constants")
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    cached, main, other = tmp_path / "models--synthetic--tiny", "a" * 40, "b" * 40
-    for name in ("refs", "snapshots"):
-        (cached / name).mkdir(parents=True)
-    (cached / "refs" / "main").write_text(main)
-    for commit, kind in ((main, "bert"), (other, "mpnet")):
-        (write(cached / "snapshots" / commit, kind) / "tokenizer_config.json").write_text("{}")
-    pinned = Encoder.from_pretrained("synthetic/tiny", revision=other)
-    assert pinned.distance_bias and pinned.tokenizer().vocabulary[0] == "<s>"
-    assert not Encoder.from_pretrained("synthetic/tiny").distance_bias
-    with pytest.raises(ConnectionError, match="could not be downloaded"):
-        fnets.pretrained("synthetic/tiny", revision="c" * 40)
-    with pytest.raises(ValueError, match="is a folder, and only a model on the hub has a revision"):
-        fnets.pretrained(cached / "snapshots" / main, revision=main)

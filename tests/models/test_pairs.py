@@ -72,9 +72,10 @@ def test_the_files_or_the_caller_say_whether_a_head_reads_pairs(tmp_path):
         1,
         2,
     ]
-    named = {"sentence_transformers": {"activation_fn": "torch.nn.modules.activation.Sigmoid"}}
+    assert inputs("bert", ["entailment", "other"]) == 2
+    named = {"sentence_transformers": {"activation_fn": "torch.nn.modules.linear.Identity"}}
     logit, share = (
-        fnets.pretrained(tiny(tmp_path, "Sequence", **more)).predict([("a", "bad")]) for more in ({}, named)
+        fnets.pretrained(tiny(tmp_path, "Sequence", **more)).predict([("a", "bad")]) for more in (named, {})
     )
     assert share[0] == pytest.approx(1 / (1 + np.exp(-logit[0])))
     with pytest.raises(ValueError, match="has no head for pairs"):
@@ -85,8 +86,10 @@ def test_a_pair_is_no_single_text(tmp_path):
     model = fnets.pretrained(tiny(tmp_path, "Sequence", labels="ab"))
     with pytest.raises(ValueError, match="Text 1 is a pair.*reads single texts.*pairs=True"):
         model.predict(["a", ("a good film", "bad")])
-    with pytest.warns(UserWarning, match="Text 0 looks like a pair"):
+    with pytest.raises(ValueError, match="Text 0 is a pair"):
         model.encode([("good", "bad")])
+    words = [("good", "bad"), ("a", "good", "film")]
+    assert model.encode(words)[0].to_list() == model.encode(["good bad", "a good film"])[0].to_list()
     assert model.encode([["good", "bad"]])[0].to_list() == model.encode(["good bad"])[0].to_list()
     with pytest.raises(TypeError, match="reads no pairs, so it cannot rank"):
         model.rank("a", PASSAGES)

@@ -27,22 +27,85 @@ def test_embeddings_are_those_of_sentence_transformers(name, tmp_path):
     assert model.embed([]).shape == (0, expected.shape[1])
 
 
-@pytest.mark.parametrize("name", [LEFT, PROMPTED])
-def test_the_traced_function_needs_no_help_from_the_host(name, tmp_path):
-    model = fnets.pretrained(write(tmp_path, cases.EMBEDDERS[name]))
+def test_the_traced_function_cuts_without_help_from_the_host(tmp_path):
+    model = fnets.pretrained(write(tmp_path, cases.EMBEDDERS[LEFT]))
     assert_close(
         jax.jit(model.module.apply)({"params": model.params}, model.tokenizer.encode(cases.TEXTS)),
-        np.array(RECORDED[name]),
+        np.array(RECORDED[LEFT]),
     )
 
 
+def test_a_prompt_may_be_a_field_of_the_encoder(tmp_path):
+    model = fnets.pretrained(write(tmp_path, {}))
+    prompt_ids = model.tokenizer.encode(["Ann films "]).to_list()[0]
+    module = model.module.clone(prompt_ids=prompt_ids, pool_start=1 + len(prompt_ids), truncate_dim=3)
+    found = jax.jit(module.apply)({"params": model.params}, model.tokenizer.encode(cases.TEXTS))
+    assert_close(found, np.array(RECORDED[PROMPTED]))
+
+
+def assert_retrieves_as_recorded(model, name):
+    query, *documents, similarities = RECORDED[name]
+    assert_close(model.embed([cases.QUERY], prompt="query"), np.array([query]))
+    assert_close(model.embed(iter(cases.TEXTS), prompt="document"), np.array(documents))
+    ranked = model.rank(cases.QUERY, cases.TEXTS)
+    assert_close(np.array([one.score for one in sorted(ranked)]), np.array(similarities))
+    assert ranked[0].index == np.argmax(similarities)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", cases.RETRIEVERS)
+def test_rank_follows_the_prompts_and_the_similarity(name, tmp_path):
+    assert_retrieves_as_recorded(fnets.pretrained(write(tmp_path, cases.RETRIEVERS[name])), name)
+
+
 def test_an_artifact_keeps_the_settings(tmp_path):
-    files = cases.EMBEDDERS[PROMPTED] | {BERT: {"do_lower_case": True}, TOKENIZER: {"do_lower_case": False}}
+    name = "prompts that the mean leaves out, and Euclid's distance"
+    files = cases.RETRIEVERS[name] | {BERT: {"do_lower_case": True}, TOKENIZER: {"do_lower_case": False}}
     model = fnets.pretrained(write(tmp_path / "model", files))
     fnets.save(model, tmp_path / "saved.fnets", platforms=["cpu"])
     loaded = fnets.load(tmp_path / "saved.fnets")
-    assert_close(loaded.embed(cases.TEXTS), np.array(RECORDED[PROMPTED]))
+    assert_retrieves_as_recorded(loaded, name)
     assert loaded.module.clone(source=None) == model.module.clone(source=None)
+    as_ids = loaded.embed(loaded.tokenizer.encode(cases.TEXTS), prompt="document")
+    assert_close(as_ids, np.array(RECORDED[name][1:-1]))
+    assert loaded.rank(cases.QUERY, []) == []
+    with pytest.raises(ValueError, match="no prompt called 'passage'. Choose from 'query', 'document'"):
+        loaded.embed(["a"], prompt="passage")
+
+    pairs = [(cases.QUERY, cases.TEXTS[0]), ("bad", cases.TEXTS[2]), ("Ann", "a film"), ("a", "badly")]
+    documents = [document for _, document in pairs]
+    places = [[one.text for one in loaded.rank(query, documents)].index(right) + 1 for query, right in pairs]
+    assert fnets.evaluate(loaded, pairs).mrr == pytest.approx(np.mean(1 / np.array(places)))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=() if "prompt" in name else pytest.mark.slow) for name in cases.CROSS_ENCODERS],
+)
+def test_scores_of_pairs_are_those_of_a_cross_encoder(name, tmp_path):
+    model = fnets.pretrained(write(tmp_path, cases.CROSS_ENCODERS[name]))
+    assert_close(model.scores(cases.PAIRS).reshape(len(cases.PAIRS), -1), np.array(RECORDED[name]))
+    assert [record["input_is_cut"] for record in model.records(cases.PAIRS)] == [False, False, True]
+
+
+def test_a_missing_pooling_file_is_not_taken_for_the_mean(tmp_path):
+    with pytest.raises(FileNotFoundError, match=f"lacks {POOL}, which says how it pools"):
+        fnets.pretrained(write(tmp_path, {POOL: None}))
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({POOL: pool(pooling_mode="max")}, "the pooling 'max'"),
+        ({"modules.json": steps("Transformer", "Pooling", "Dense")}, "the step 'Dense'"),
+    ],
+)
+def test_training_to_match_drops_no_published_step_unasked(files, message, tmp_path):
+    write(tmp_path, files)
+    data = fnets.read([("a", "good"), ("bad", "film")], task="match")
+    with pytest.raises(ValueError, match=f"{message}.*pooling='mean'"):
+        fnets.fit(Encoder.from_pretrained(tmp_path), data)
+    assert Encoder.from_pretrained(tmp_path, pooling="first").adapted(data, fnets.tasks.Match()).pooling == "first"
 
 
 @pytest.mark.parametrize("name", cases.TOKENIZERS)
@@ -90,9 +153,15 @@ def test_a_new_head_takes_only_the_encoder_s_place_from_sentence_transformers(tm
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({MODEL: prompt("film")}, f"prompt 'film' in the {MODEL}.*would fuse"),
+        ({MODEL: {"similarity_fn_name": "maxsim"}}, f"similarity_fn_name 'maxsim' in its {MODEL}"),
+        ({MODEL: {"prompts": ["a "]}}, "needs a JSON dict of texts as its 'prompts'"),
+        ({BERT: {"query_length": 5}}, f"the query_length 5 in its {BERT}"),
+        (cases.CROSS_ENCODER | {"modules.json": steps("Transformer", "Pooling")}, "Pooling' as step 1"),
+        (
+            cases.CROSS_ENCODER | {MODEL: {"model_type": "CrossEncoder", "activation_fn": "torch.nn.Tanh"}},
+            f"activation 'torch.nn.Tanh' after its score in its {MODEL}",
+        ),
         ({MODEL: prompt("a ") | {"default_prompt_name": "other"}}, "default_prompt_name 'other', but no prompt"),
-        ({MODEL: prompt("a "), TOKENIZER: {"truncation_side": "left"}}, "would cut off the prompt"),
         ({MODEL: {"model_type": "SparseEncoder"}}, f"model_type 'SparseEncoder' in its {MODEL}"),
         ({MODEL: {"truncate_dim": 0}}, f"truncate_dim 0 in its {MODEL}"),
         ({BERT: {"max_seq_length": "all"}}, "'all' as the max_seq_length"),

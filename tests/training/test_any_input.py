@@ -266,7 +266,7 @@ def test_empty_examples_keep_the_levels_of_their_ids():
 def test_messages_count_from_first():
     with pytest.raises(TypeError, match="Text 11 is"):
         inputs.Characters("a").encode(["a", 3], 10)
-    with pytest.warns(UserWarning, match="Text 10 looks like a pair"):
+    with pytest.raises(ValueError, match="Text 10 is a pair"):
         inputs.Text(fnets.data.Tokenizer.from_words(["a"])).encode([("a a", "a")], 10)
 
 

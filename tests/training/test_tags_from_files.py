@@ -41,6 +41,10 @@ def test_tags_that_are_numbers_have_no_span_scores():
         data = fnets.read([(list("abcd"), [1, 0, 0, 0])])
     report = Tag.learn(data).report(Ragged.from_sequences([[0, 0, 0, 0]]), data)
     assert (report.accuracy, report.f1) == (0.75, None) and "75.00%" in repr(report)
+    with pytest.raises(ValueError, match="tags are numbers.*label_names="):
+        Tag.learn(data).spans("a b", ["1", "0"])
+    (record,) = Tag.learn(data).records(["a b"], Ragged.from_sequences([[1, 0]]))
+    assert (record["tags"], record["spans"]) == (["1", "0"], None)
 
 
 def test_a_role_may_follow_its_type():

@@ -2,7 +2,7 @@
 
 import functools
 from collections import OrderedDict
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import flax.linen as nn
 import jax
@@ -23,7 +23,7 @@ from fnets._core import (
     unit_length,
 )
 from fnets.data import Dataset, Tokenizer
-from fnets.models._common import may_change, stored_if_set
+from fnets.models._common import may_change, pool, stored_if_set
 from fnets.models._pretrained.files import ModelFiles
 from fnets.models._pretrained.parts import ACTIVATIONS, Head, Stack
 from fnets.models._pretrained.recipes import default_options, has_pairs, has_small_classes
@@ -54,8 +54,10 @@ class Encoder(nn.Module, kw_only=True):
     Attributes:
         source: the hub name or folder from which `fit` takes the tokenizer and the first weights.
         revision: the commit, tag or branch of that name on the hub.
+        commit: the commit that this stood for in `from_pretrained`. Every file is read from it.
         max_length: the most tokens read at once, with the special ones; by default all the `positions`. A longer
-            text or pair is cut. A longer sentence to tag is read in the fewest windows of equal length.
+            text or pair is cut. A longer sentence to tag is read in the fewest windows of equal length; before
+            that, a `Model` divides a long text at its sentences.
         head_only: have `fit` leave the encoder as it is, and run it once on each text.
         linear_probe: the head reads pooled states of length 1, and `fit` starts it from the best linear model on them.
             By default that is done with `head_only`, and for labels that have under 200 examples each.
@@ -70,6 +72,8 @@ class Encoder(nn.Module, kw_only=True):
         prompt_ids: ids that are read between [CLS] and each text. They count towards `max_length`. Sentences to tag
             get none.
         pool_start: how many states the pool skips, to leave out [CLS] and the prompt.
+        prompt_end_id: an id outside the vocabulary, which may stand after a prompt at the start of a text's ids. It
+            is not read, and the pool of that text skips [CLS] and the prompt.
         truncate_dim: keep only so many features of an embedding, after `normalize`.
         separators: how many stand between the texts of a pair; None for single texts. `fit` fills it in.
         token_types: mark a pair's second text by a vector of its own. `fit` fills it in.
@@ -120,6 +124,8 @@ class Encoder(nn.Module, kw_only=True):
     window_layers: tuple[int, ...] = stored_if_set(())
     window_rotary_base: float | None = stored_if_set(None)
     fused_attention: bool = stored_if_set(False, may_change=True)
+    commit: str | None = stored_if_set(None, may_change=True)
+    prompt_end_id: int | None = stored_if_set(None)
 
     def __post_init__(self) -> None:
         length = self.max_length
@@ -140,10 +146,7 @@ class Encoder(nn.Module, kw_only=True):
         if self.truncation_side not in ("right", "left"):
             raise ValueError(f"truncation_side must be 'right' or 'left', but got {self.truncation_side!r}.")
         if self.prompt_ids and self.truncation_side == "left":
-            raise ValueError(
-                "The truncation_side 'left' would cut off the prompt. Remove it from tokenizer_config.json, or remove "
-                "the default_prompt_name from config_sentence_transformers.json."
-            )
+            raise ValueError("The truncation_side 'left' would cut off the prompt_ids. Leave one of the two out.")
         if (self.prompt_ids or self.separators) and self._added(levels=1) >= self._limit:
             cause = "The prompt leaves a text" if self.prompt_ids else "The special tokens leave a pair"
             raise ValueError(f"{cause} none of the {self._limit} tokens. Give a larger max_length.")
@@ -153,10 +156,11 @@ class Encoder(nn.Module, kw_only=True):
     def from_pretrained(cls, source: PathLike, *, revision: str | None = None, **fields: Any) -> Self:
         """The encoder of a hub name or a folder, with a new head for `fit` to train. `fields` are any attributes.
 
-        It takes the architecture, the weights and the tokenizer, but no length limit or prompt.
+        It takes the architecture, the weights and the tokenizer. The new head learns on texts without a prompt, of up
+        to `max_length` tokens, and predicts on the same.
         """
         files = ModelFiles(source, revision)
-        return cls(source=files.source, revision=revision, **files.fields() | fields)
+        return cls(source=files.source, revision=revision, commit=files.commit, **files.fields() | fields)
 
     @nn.nowrap
     def adapted(self, data: Dataset, task: Any) -> Self:
@@ -191,7 +195,7 @@ class Encoder(nn.Module, kw_only=True):
     def _files(self, *, for_words: bool = False) -> ModelFiles:
         if self.source is None:
             raise ValueError("This Encoder has no source of weights. Make it with Encoder.from_pretrained(name).")
-        return ModelFiles(self.source, self.revision, for_words=for_words)
+        return ModelFiles(self.source, self.commit or self.revision, for_words=for_words)
 
     @nn.nowrap
     def tokenizer(self, data: Dataset | None = None) -> Tokenizer:
@@ -279,17 +283,35 @@ class Encoder(nn.Module, kw_only=True):
 
     def hidden_states(self, ids: Any, *, train: bool = False) -> Ragged:
         """The last block's `[width]` for each token, the added ones included; for words, that of each first piece."""
-        texts = self._texts_of(ids)
+        return self._states(self._without_prompt_ends(self._texts_of(ids)), train)
+
+    @nn.nowrap
+    def _states(self, texts: list[Ragged], train: bool) -> Ragged:
         windows = self._windows_of(texts)
         states = self.encoder(texts, self._special(texts[0].levels), windows, train and not self.head_only)
         return states if texts[0].levels == 1 else by_word(states, texts[0], windows[0])
 
     @nn.nowrap
-    def _pool(self, states: Ragged) -> jax.Array:
-        if self.pool_start:
-            start = jnp.minimum(states.lengths, self.pool_start)
-            states = ops.sequence_slice(states, start, states.lengths - start)
-        pooled = cast(jax.Array, ops.sequence_pool(states, self.pooling))
+    def _without_prompt_ends(self, texts: list[Ragged]) -> list[Ragged]:
+        if self.prompt_end_id is None:
+            return texts
+        return [ops.sequence_erase(text, [self.prompt_end_id]) for text in texts]
+
+    @nn.nowrap
+    def _pool_starts(self, ids: Ragged) -> jax.Array | int | None:
+        """How many states the pool skips: for each text, or for all. None if it skips none."""
+        if self.prompt_end_id is None:
+            return self.pool_start or None
+        positions = ops.sequence_positions(ids)
+        skipped = positions.map(lambda position, id: jnp.where(id == self.prompt_end_id, position + 1, 0), ids)
+        return jnp.maximum(pool(skipped, "max"), self.pool_start)
+
+    @nn.nowrap
+    def _pool(self, states: Ragged, starts: jax.Array | int | None) -> jax.Array:
+        if starts is not None:
+            starts = jnp.minimum(states.lengths, starts)
+            states = ops.sequence_slice(states, starts, states.lengths - starts)
+        pooled = pool(states, self.pooling)
         return unit_length(pooled) if self.linear_probe else pooled
 
     def features(self, ids: Any, *, train: bool = False) -> Any:
@@ -297,10 +319,12 @@ class Encoder(nn.Module, kw_only=True):
         texts = self._texts_of(ids)
         if texts[0].levels > 1:
             return self.hidden_states(ids, train=train)
+        starts = self._pool_starts(texts[0])
+        texts = self._without_prompt_ends(texts)
         if train:
-            return self._pool(self.hidden_states(ids, train=train))
+            return self._pool(self._states(texts, train), starts)
         windows, own = share_empty(self._windows_of(texts))
-        return take_rows(self._pool(self.encoder(texts, self._special(levels=1), windows, False)), own)
+        return take_rows(self._pool(self.encoder(texts, self._special(levels=1), windows, False), starts), own)
 
     def __call__(self, ids: Any, *, train: bool = False) -> Any:
         is_features = (is_array(ids) or isinstance(ids, Ragged)) and is_float(ids)

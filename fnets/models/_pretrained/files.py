@@ -9,7 +9,13 @@ from fnets._core import PathLike, named_leaves, show, structure
 from fnets.models._pretrained.families import FAMILIES, Slice
 from fnets.models._pretrained.hub import Repository
 from fnets.models._pretrained.parts import ACTIVATIONS
-from fnets.models._pretrained.sentence_transformers import SentenceSettings, encoder_folder, published_pooling
+from fnets.models._pretrained.sentence_transformers import (
+    ModelType,
+    SentenceSettings,
+    encoder_folder,
+    is_cross_encoder,
+    published_pooling,
+)
 from fnets.models._pretrained.tensors import Tensors, aligned_zeros
 from fnets.models._pretrained.tokenizer import TokenizerFiles
 
@@ -18,6 +24,26 @@ _ACTIVATIONS |= {name: name for name in ACTIVATIONS}
 _TABLES = ("encoder.words.w", "encoder.positions.w", "encoder.distances.w")
 _SEVERAL_LABELS = "multi_label_classification"
 _SIGMOID = {"Identity": False, "Sigmoid": True}  # By the class that follows a cross-encoder's score.
+
+
+def _label_names(config: dict[str, Any]) -> dict[str, Any]:
+    return config.get("id2label") or {str(n): f"LABEL_{n}" for n in range(config.get("num_labels", 2))}
+
+
+def _named_activation(config: dict[str, Any]) -> str | None:
+    """The class that follows the head, where an older Sentence Transformers saved the model as a cross-encoder."""
+    newer = (config.get("sentence_transformers") or {}).get("activation_fn")
+    return newer or config.get("sbert_ce_default_activation_function")
+
+
+def _looks_like_pairs(config: dict[str, Any]) -> bool:
+    """Whether a head for texts was trained on pairs, as far as its config.json tells."""
+    if _named_activation(config) is not None:
+        return True
+    if config.get("problem_type") in ("regression", _SEVERAL_LABELS):
+        return False
+    labels = [str(name).lower() for name in _label_names(config).values()]
+    return len(labels) == 1 or "entailment" in labels
 
 
 class ModelFiles:
@@ -33,8 +59,12 @@ class ModelFiles:
     ) -> None:
         self._root = root = Repository(source, revision)
         self._files = files = root.inside(encoder_folder(root))
-        self.source, self.name, self.unreachable = files.source, files.name, files.unreachable
-        if files.optional_json("adapter_config.json"):
+        self.source = files.source
+        self.name = files.name
+        self.commit = files.commit
+        self._is_whole = whole
+        # Transformers asks for this file only if PEFT is installed, so most caches know nothing of it.
+        if not files.is_out_of_reach("adapter_config.json") and files.json("adapter_config.json"):
             raise ValueError(
                 f"{self.name} has an adapter in its adapter_config.json, which fnets cannot apply. Merge it into the "
                 "weights with PEFT's merge_and_unload, and save that model to a new folder."
@@ -43,8 +73,9 @@ class ModelFiles:
             raise FileNotFoundError(f"{self.name} has no config.json. Give a model as Transformers saves one.")
         head = re.search(r"For(Sequence|Token)Classification", str(config.get("architectures")))
         self._head = head[1] if head and whole else None
-        self._sentence = SentenceSettings(root, enabled=whole and not self._head)
-        config |= self._sentence.config_overrides
+        self._model_type = self._sentence_model_type(config)
+        self.sentence = SentenceSettings(root, self._model_type)
+        config |= self.sentence.config_overrides
         kind = config.get("model_type")
         if not isinstance(kind, str) or kind not in FAMILIES:
             raise files.unsupported(f"the architecture {show(kind)}")
@@ -63,7 +94,17 @@ class ModelFiles:
             if not (type(config.get(key)) is int and config[key] > 0):
                 raise ValueError(f"The config.json of {self.name} needs a whole number above 0 as its '{key}'.")
         words: Any = "published" if self._head == "Token" else "new" if for_words else None
-        self.tokens = TokenizerFiles(files, config, self._family.special_tokens, self._sentence, words)
+        self.tokens = TokenizerFiles(files, config, self._family.special_tokens, self.sentence, words)
+
+    def _sentence_model_type(self, config: dict[str, Any]) -> ModelType | None:
+        """What Sentence Transformers would run the model as, with the settings in its own files."""
+        if not self._is_whole or self._head == "Token":
+            return None
+        if self._head is None:
+            return "SentenceTransformer"
+        if not _looks_like_pairs(config) and self._root.is_out_of_reach("modules.json"):
+            return None  # A classifier that Transformers put in the cache, and that needs no more files.
+        return "CrossEncoder" if is_cross_encoder(self._root) else None
 
     def _activation(self, name: object) -> str:
         if str(name) not in _ACTIVATIONS:
@@ -89,7 +130,7 @@ class ModelFiles:
 
     def pair_fields(self) -> dict[str, Any]:
         """The fields with which the encoder reads pairs."""
-        separators, is_typed = self.tokens.pair()
+        separators, is_typed = self.tokens.published_pair() if self._is_whole else self.tokens.pair()
         has_types = self._family.token_types is not None and self._config.get("type_vocab_size", 2) > 1
         return {"separators": separators, "token_types": is_typed and has_types}
 
@@ -104,9 +145,9 @@ class ModelFiles:
     def head(self) -> tuple[str, list[str], dict[str, Any]]:
         """The task that the model was saved for, the names of its outputs, and the fields that describe its head."""
         if self._head is None:
-            return "embed", [], self._sentence.fields(self.tokens.tokenizer)
+            return "embed", [], self.sentence.fields()
         config, family = self._config, self._family
-        names = config.get("id2label") or {str(n): f"LABEL_{n}" for n in range(config.get("num_labels", 2))}
+        names = _label_names(config)
         labels = [str(names[str(n)]) for n in range(len(names)) if str(n) in names]
         if len(set(labels)) != len(names):
             raise ValueError(f"The id2label of {self.name} must give each number from 0 a name of its own. Correct it.")
@@ -114,29 +155,30 @@ class ModelFiles:
         fields |= {"classes": len(labels), "pooler": fields.get("pooler") and self._activation(fields["pooler"])}
         if self._head == "Token":
             return "tag", labels, fields | {"crf": False}
+        ends_in_sigmoid = self._ends_in_sigmoid(len(labels))
         if config.get("problem_type") == _SEVERAL_LABELS:
             return "multilabel", labels, fields
-        if config.get("problem_type") != "regression" and len(labels) > 1:
-            return "classify", labels, fields
-        if (last := (self._last_step() or "Identity").rpartition(".")[2]) not in _SIGMOID:
-            raise self._files.cannot_apply(f"the activation {show(last)} after its score", "config.json")
-        return "regress", labels, fields | {"sigmoid": _SIGMOID[last]}
+        if config.get("problem_type") == "regression" or len(labels) == 1:
+            return "regress", labels, fields | {"sigmoid": ends_in_sigmoid}
+        if ends_in_sigmoid:
+            return "multilabel", labels, fields
+        return "classify", labels, fields
 
-    def _last_step(self) -> str | None:
-        """The class that follows the head, if Sentence Transformers saved the model as a cross-encoder."""
-        newest = self._root.optional_json("config_sentence_transformers.json").get("activation_fn")
-        newer = (self._config.get("sentence_transformers") or {}).get("activation_fn")
-        return newest or newer or self._config.get("sbert_ce_default_activation_function")
+    def _ends_in_sigmoid(self, outputs: int) -> bool:
+        """Where no activation is named, both libraries put a sigmoid on a single score, unless it is a regression's."""
+        name = self.sentence.activation or _named_activation(self._config)
+        if name is None:
+            is_regression = self._config.get("problem_type") == "regression" and self._model_type is None
+            return outputs == 1 and not is_regression
+        kind = str(name).rpartition(".")[2]
+        if kind not in _SIGMOID or not name.startswith("torch."):
+            file = "config_sentence_transformers.json" if self.sentence.activation else "config.json"
+            raise self._files.cannot_apply(f"the activation {show(name, 80)} after its score", file)
+        return _SIGMOID[kind]
 
     def takes_pairs(self) -> bool:
         """Whether the head was trained on pairs, as far as its files tell."""
-        _, labels, fields = self.head()
-        if "sigmoid" in fields:  # It gives scores.
-            return self._config.get("problem_type") != "regression" or self._last_step() is not None
-        gives_one_label = self.has_text_head and self._config.get("problem_type") != _SEVERAL_LABELS
-        if not gives_one_label or self._kind in ("bert", "distilbert"):  # Release 0.1 gave those single texts.
-            return False
-        return "entailment" in map(str.lower, labels) or self._last_step() is not None
+        return self.has_text_head and (self._model_type == "CrossEncoder" or _looks_like_pairs(self._config))
 
     def _stored_as(self, ours: str) -> Slice:
         layer, _, kind = ours.rpartition(".")

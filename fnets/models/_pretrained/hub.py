@@ -1,6 +1,7 @@
 """Finding the files of a pretrained model, in a folder or on the Hugging Face Hub."""
 
 import copy
+import functools
 import json
 import os
 import re
@@ -11,10 +12,18 @@ from typing import Any, Self
 from fnets._core import PathLike, import_extra, show
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_FIRST_FILES = ("config.json", "modules.json")  # Every model has one of them at its top.
 
 
 class Repository:
-    """A model's files. A folder that exists comes before a hub name, and a hub's files are fetched when asked for."""
+    """A model's files. A folder that exists comes before a hub name.
+
+    A hub's files are fetched when they are asked for, all from one commit.
+
+    Attributes:
+        commit: that commit, or None for a folder.
+    """
 
     def __init__(self, source: PathLike, revision: str | None = None) -> None:
         if not isinstance(source, str | os.PathLike):
@@ -24,7 +33,7 @@ class Repository:
         self._folder = path.resolve() if source and path.is_dir() else None
         self.source = str(self._folder or source)
         self._subfolder = PurePosixPath()
-        self.unreachable: dict[str, str] = {}  # Why a file could not be downloaded. Shared with what `inside` returns.
+        self._failures: list[str] = []  # Why downloads failed. Shared with what `inside` returns.
         if self._folder is None and path.is_file():
             raise ValueError(f"{self.name} is a file. Give the folder that holds config.json and model.safetensors.")
         if self._folder is None and not (isinstance(source, str) and _HUB_NAME.fullmatch(source)):
@@ -36,6 +45,7 @@ class Repository:
             raise TypeError(f"revision must be a commit, a tag or a branch, as a string, but got {show(revision)}.")
         if revision is not None and self._folder is not None:
             raise ValueError(f"{self.name} is a folder, and only a model on the hub has a revision. Leave that out.")
+        self.commit = self._resolve_commit() if self._folder is None else None
 
     def inside(self, subfolder: str) -> Self:
         """The same model, with file names relative to a subfolder."""
@@ -64,35 +74,81 @@ class Repository:
             raise ValueError(f"{self.name} refers to {show(file)}, which lies outside it. Correct that file name.")
         if self._folder is not None:
             return self._folder / file if (self._folder / file).is_file() else None
-        hub = import_extra("huggingface_hub", "hub", f"There is no folder {self.name}, and downloading a model")
-        known = hub.try_to_load_from_cache(self.source, file, revision=self._revision)
+        known = self._hub().try_to_load_from_cache(self.source, file, revision=self.commit)
+        if isinstance(known, str):
+            return Path(known)
         if known is not None:  # The cache also remembers which files a model lacks.
-            return Path(known) if isinstance(known, str) else None
-        if self.unreachable:  # Waiting for the network once is enough.
-            raise self._not_downloaded(file, next(iter(self.unreachable.values())))
+            return None
+        if self._listed_files is not None and file not in self._listed_files:
+            return None
+        return self._download(file, self.commit)
+
+    def _hub(self) -> Any:
+        return import_extra("huggingface_hub", "hub", f"There is no folder {self.name}, and downloading a model")
+
+    def _resolve_commit(self) -> str:
+        """The commit that the revision stands for in the cache, or else on the hub. It names its files' folder."""
+        if self._revision is not None and _COMMIT.fullmatch(self._revision):
+            return self._revision
+        for file in _FIRST_FILES:
+            known = self._hub().try_to_load_from_cache(self.source, file, revision=self._revision)
+            if isinstance(known, str):
+                return Path(known).parent.name
+        for file in _FIRST_FILES:
+            path = self._download(file, self._revision)
+            if path is not None:
+                # The client asks for a branch's commit and then for its file, and the branch may move in between.
+                self._download(file, path.parent.name, again=True)
+                return path.parent.name
+        raise self._not_on_the_hub(_FIRST_FILES[0], self._revision)
+
+    @functools.cached_property
+    def _listed_files(self) -> set[str] | None:
+        """All files of the commit, if a download of the whole model has left their list in the cache."""
+        hub = self._hub()
+        if not hasattr(hub, "get_cached_repo_tree"):  # Older versions keep no list.
+            return None
         try:
-            return Path(hub.hf_hub_download(self.source, file, revision=self._revision))
+            return {file.path for file in hub.get_cached_repo_tree(self.source, revision=self.commit)}
+        except hub.errors.CachedRepoTreeNotFoundError:
+            return None
+
+    def _download(self, file: str, revision: str | None, *, again: bool = False) -> Path | None:
+        """None if the hub has that revision, but no such file in it."""
+        if self._failures:  # Waiting for the network once is enough.
+            raise self._not_downloaded(file)
+        hub = self._hub()
+        try:
+            return Path(hub.hf_hub_download(self.source, file, revision=revision, force_download=again))
+        except (hub.errors.RepositoryNotFoundError, hub.errors.RevisionNotFoundError):
+            raise self._not_on_the_hub(file, revision) from None
         except Exception as error:  # The HTTP client's errors have no common base with the hub's.
             if isinstance(error, OSError) and error.errno is not None and error.filename:  # Such as a full disk.
                 raise
             cause = error.__cause__ or error
             responses = (getattr(one, "response", None) for one in (error, cause))
             statuses = {response.status_code for response in responses if response is not None}
-        if 404 in statuses and file != "config.json":
+        if 404 in statuses:
             return None
-        if statuses & {401, 403, 404}:
-            asked = "name" if self._revision is None else f"name and the revision {show(self._revision)}"
-            raise FileNotFoundError(
-                f"{self.name} is not a folder, and the hub gives no {file} for that {asked}. Check the name; for a "
-                "private or gated model, log in with 'hf auth login'."
-            )
-        raise self._not_downloaded(file, str(cause).strip().partition("\n")[0])
+        if statuses & {401, 403}:
+            raise self._not_on_the_hub(file, revision)
+        self._failures.append(str(cause).strip().partition("\n")[0])
+        raise self._not_downloaded(file)
 
-    def _not_downloaded(self, file: str, reason: str) -> ConnectionError:
-        self.unreachable[file] = reason
+    def _not_on_the_hub(self, file: str, revision: str | None) -> FileNotFoundError:
+        asked = "name"
+        remedy = "Check the name; for a private or gated model, log in with 'hf auth login'."
+        if revision is not None:
+            asked = f"name and the revision {show(revision)}"
+        if revision != self._revision:
+            remedy += " If the hub has dropped that commit, bring the cache up to date with 'hf download'."
+        return FileNotFoundError(f"{self.name} is not a folder, and the hub gives no {file} for that {asked}. {remedy}")
+
+    def _not_downloaded(self, file: str) -> ConnectionError:
         return ConnectionError(
             f"{self.name} is not a folder, and its {file} is not in the cache and could not be downloaded: "
-            f"{show(reason, 160)}. Check the network, or copy the model's folder to this machine and give its path."
+            f"{show(self._failures[0], 160)}. Load it once with a network, or copy the model's folder to this machine "
+            "and give its path."
         )
 
     def json(self, file: str, kind: type = dict) -> Any:
@@ -106,12 +162,13 @@ class Repository:
             pass
         raise ValueError(f"The {file} of {self.name} is damaged: it is not a JSON {kind.__name__}. Fetch it again.")
 
-    def optional_json(self, file: str, kind: type = dict) -> Any:
-        """Like `json`, but also empty if the file is not cached and the hub is out of reach."""
+    def is_out_of_reach(self, file: str) -> bool:
+        """Whether neither the cache nor the hub can tell if the model has this file."""
         try:
-            return self.json(file, kind)
+            self.find(file)
         except ConnectionError:
-            return kind()
+            return True
+        return False
 
     def weight_files(self) -> Iterable[Path]:
         """The safetensors file, or its shards."""

@@ -1,13 +1,13 @@
 """A pretrained model as its authors run it, with its head and its settings."""
 
-import warnings
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from fnets._core import PathLike, Ragged, show_all
+from fnets._core import PathLike, Ragged
 from fnets.data import Tokenizer
+from fnets.inputs import Prompts
 from fnets.models._pretrained.encoder import Encoder
 from fnets.models._pretrained.files import ModelFiles
 
@@ -18,6 +18,7 @@ class Published(NamedTuple):
     module: Encoder
     params: Any
     tokenizer: Tokenizer
+    prompts: Prompts | None
     task: str
     labels: list[str]
     options: dict[str, Any]
@@ -37,16 +38,17 @@ def read_published(source: PathLike, revision: str | None, max_length: int | Non
         )
     if pairs or (pairs is None and files.takes_pairs()):
         fields |= files.pair_fields()
-    module = Encoder(**fields, source=files.source, revision=revision)
+    prompts = files.sentence.prompts(unused_id=fields["vocab_size"])
+    if prompts is not None:
+        fields["prompt_end_id"] = prompts.end_id
+    module = Encoder(**fields, source=files.source, revision=revision, commit=files.commit)
     one_token = Ragged(np.zeros(1, np.int32), (np.arange(2, dtype=np.int32),))
     example = (one_token, one_token) if module.separators else one_token
     params = files.weights(jax.eval_shape(lambda: module.init(jax.random.key(0), example))["params"])
-    if files.unreachable:
-        warnings.warn(
-            f"The hub cannot be asked whether {files.name} has {show_all(list(files.unreachable), 4)}, so any settings "
-            "there are left out; without modules.json, embeddings are a plain mean. Load it once with a network.",
-            stacklevel=3,
-        )
-    width = min(module.width, module.truncate_dim or module.width)
-    options = {"width": width, "mean": [0.0] * len(labels), "names": labels}  # Each task takes those that it knows.
-    return Published(module, params, files.tokens.tokenizer, task, labels, options)
+    options = {  # Each task takes those that it knows.
+        "width": min(module.width, module.truncate_dim or module.width),
+        "similarity": files.sentence.similarity(),
+        "mean": [0.0] * len(labels),
+        "names": labels,
+    }
+    return Published(module, params, files.tokens.tokenizer, prompts, task, labels, options)

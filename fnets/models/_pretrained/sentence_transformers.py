@@ -1,33 +1,55 @@
 """What the files of Sentence Transformers say to do before and after an encoder."""
 
-from typing import Any
+from typing import Any, Literal
 
 from fnets._core import show
-from fnets.data import Tokenizer
+from fnets.inputs import Prompts
 from fnets.models._pretrained.hub import Repository
 
-_STEPS = ["Transformer", "Pooling", "Normalize"]
+ModelType = Literal["SentenceTransformer", "CrossEncoder"]
+
+_MODEL_FILE = "config_sentence_transformers.json"
+_STEPS = {"SentenceTransformer": ["Transformer", "Pooling", "Normalize"], "CrossEncoder": ["Transformer"]}
+_SIMILARITIES = ("cosine", "dot", "euclidean", "manhattan")
 _POOLING = {"mean": "mean", "mean_tokens": "mean", "cls": "first", "cls_token": "first"}
 # The first file sentence_<name>_config.json that exists holds the Transformer step's settings, whatever its family.
 _CONFIG_NAMES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 # The Transformer step's settings for which fnets has only one behaviour.
-_FIXED = {
-    "transformer_task": "feature-extraction",
-    "modality_config": {"text": {"method": "forward", "method_output_name": "last_hidden_state"}},
-    "module_output_name": "token_embeddings",
+_FIXED: dict[str, Any] = {
     "processing_kwargs": {},
     "tokenizer_name_or_path": None,
+    "query_length": None,
+    "document_length": None,
+    "query_expansion": None,
+}
+_FIXED_BY_TYPE = {
+    "SentenceTransformer": {
+        "transformer_task": "feature-extraction",
+        "modality_config": {"text": {"method": "forward", "method_output_name": "last_hidden_state"}},
+        "module_output_name": "token_embeddings",
+    },
+    "CrossEncoder": {
+        "transformer_task": "sequence-classification",
+        "modality_config": {"text": {"method": "forward", "method_output_name": "logits"}},
+        "module_output_name": "scores",
+    },
 }
 _HARMLESS_MODEL_ARGS = {"dtype", "torch_dtype", "attn_implementation", "add_pooling_layer", "trust_remote_code"}
-_TEXT_BEGINNINGS = ("a", "s", "The", "1", ".", "字")  # To try a prompt on.
 
 
 def encoder_folder(files: Repository) -> str:
     """The subfolder that holds the encoder and its tokenizer, which is usually empty."""
-    steps = files.optional_json("modules.json", list)
+    if files.is_out_of_reach("modules.json"):  # Then the encoder is at the top, or reading its files will fail.
+        return ""
+    steps = files.json("modules.json", list)
     if not all(isinstance(step, dict) and isinstance(step.get("path", ""), str) for step in steps):
         raise ValueError(f"The modules.json of {files.name} is damaged: a step has no path. Fetch it again.")
     return steps[0].get("path", "") if steps else ""
+
+
+def is_cross_encoder(files: Repository) -> bool:
+    """Whether Sentence Transformers saved the model as a cross-encoder, with settings of its own."""
+    return bool(files.json("modules.json", list)) and files.json(_MODEL_FILE).get("model_type") == "CrossEncoder"
 
 
 def _pooling_mode(pool: dict[str, Any]) -> str:
@@ -37,27 +59,46 @@ def _pooling_mode(pool: dict[str, Any]) -> str:
 
 
 def published_pooling(files: Repository) -> str:
-    """The pooling that an embedding model was trained with, if an `Encoder` has it, and otherwise the mean."""
-    pools = [step for step in files.optional_json("modules.json", list) if str(step.get("type")).endswith(".Pooling")]
-    settings = files.inside(pools[0].get("path", "")).optional_json("config.json") if pools else {}
-    return _POOLING.get(_pooling_mode(settings), "mean")
+    """The pooling that an embedding model was trained with, or the mean if its files name none."""
+    remedy = "To train its encoder all the same, give Encoder.from_pretrained pooling='mean' or pooling='first'"
+    settings = {}
+    for step in files.json("modules.json", list):
+        kind = str(step.get("type")).rpartition(".")[2]
+        if kind not in _STEPS["SentenceTransformer"]:
+            raise ValueError(f"{files.name} has the step {show(kind)}, which fnets cannot apply. {remedy}.")
+        if kind == "Pooling":
+            settings = _pooling_settings(files, step)
+    mode = _pooling_mode(settings)
+    if mode not in _POOLING:
+        raise ValueError(f"{files.name} has the pooling {show(mode)}, which fnets cannot apply. {remedy}.")
+    return _POOLING[mode]
+
+
+def _pooling_settings(files: Repository, step: dict[str, Any]) -> dict[str, Any]:
+    folder = files.inside(step.get("path", ""))
+    if folder.find("config.json") is None:
+        raise FileNotFoundError(
+            f"{files.name} lacks {step.get('path')}/config.json, which says how it pools. Copy the whole model."
+        )
+    return folder.json("config.json")
 
 
 class SentenceSettings:
-    """The settings of an embedding model. With no modules.json, or if not `enabled`, there are none."""
+    """The settings of a model of this type. With no modules.json, or with no type, there are none."""
 
-    def __init__(self, files: Repository, *, enabled: bool) -> None:
+    def __init__(self, files: Repository, model_type: ModelType | None) -> None:
         self._files = files
-        self._steps: list[dict[str, Any]] = files.optional_json("modules.json", list) if enabled else []
-        self._model: dict[str, Any] = files.optional_json("config_sentence_transformers.json") if self._steps else {}
-        if (kind := self._model.get("model_type", "SentenceTransformer")) != "SentenceTransformer":
-            raise files.cannot_apply(f"the model_type {show(kind)}", "config_sentence_transformers.json")
+        self._steps: list[dict[str, Any]] = files.json("modules.json", list) if model_type else []
+        self._model: dict[str, Any] = files.json(_MODEL_FILE) if self._steps else {}
+        expected = model_type or "SentenceTransformer"
+        if (kind := self._model.get("model_type", "SentenceTransformer")) != expected:
+            raise files.cannot_apply(f"the model_type {show(kind)}", _MODEL_FILE)
         for number, step in enumerate(self._steps):
             package, _, kind = str(step.get("type")).rpartition(".")
-            if not package.startswith("sentence_transformers") or [kind] != _STEPS[number : number + 1]:
+            if not package.startswith("sentence_transformers") or [kind] != _STEPS[expected][number : number + 1]:
                 raise files.cannot_apply(f"{show(step.get('type'), 120)} as step {number}", "modules.json")
         file, given = self._transformer_settings()
-        for key, value in _FIXED.items():
+        for key, value in (_FIXED_BY_TYPE[expected] | _FIXED).items():
             if (given.get(key) or value) != value:
                 raise files.cannot_apply(f"the {key} {show(given[key])}", file)
 
@@ -68,6 +109,7 @@ class SentenceSettings:
 
         if unknown := set(arguments("model_args", "model_kwargs")) - _HARMLESS_MODEL_ARGS:
             raise files.cannot_apply(f"the model argument {show(min(unknown))}", file)
+        self.activation: str | None = self._model.get("activation_fn")
         self.lowercase = bool(given.get("do_lower_case"))
         self.config_overrides = arguments("config_args", "config_kwargs")
         self.tokenizer_overrides = arguments("tokenizer_args", "processor_kwargs")
@@ -84,45 +126,54 @@ class SentenceSettings:
     def _step_json(self, number: int, file: str = "config.json") -> dict[str, Any]:
         if number >= len(self._steps):
             return {}
-        return self._files.inside(self._steps[number].get("path", "")).optional_json(file)
+        return self._files.inside(self._steps[number].get("path", "")).json(file)
 
-    def fields(self, tokenizer: Tokenizer) -> dict[str, Any]:
-        """The `Encoder`'s fields for the prompt and for what follows the last block."""
-        pool, normalize = self._step_json(1), self._step_json(2)
-        if (mode := _pooling_mode(pool)) not in _POOLING:
+    def _pool(self) -> dict[str, Any]:
+        if len(self._steps) < 2:
+            return {}
+        return _pooling_settings(self._files, self._steps[1])
+
+    def fields(self) -> dict[str, Any]:
+        """The `Encoder`'s fields for what follows the last block of a model that embeds."""
+        if (mode := _pooling_mode(self._pool())) not in _POOLING:
             raise self._files.cannot_apply(f"the pooling {show(mode)}", f"{self._steps[1].get('path')}/config.json")
+        normalize = self._normalize_settings()
         for key in ("module_input_name", "module_output_name"):
             if normalize.get(key) not in (None, "sentence_embedding"):
                 file = f"{self._steps[2].get('path')}/config.json"
                 raise self._files.cannot_apply(f"the {key} {show(normalize[key])}", file)
         size = self._model.get("truncate_dim")
         if size is not None and not (type(size) is int and size > 0):
-            raise self._files.cannot_apply(f"the truncate_dim {show(size)}", "config_sentence_transformers.json")
-        fields = {"pooling": _POOLING[mode], "normalize": len(self._steps) == len(_STEPS), "truncate_dim": size}
-        if not (prompt := self._prompt()):
-            return fields
-        ids = self._prompt_ids(prompt, tokenizer)
-        pool_start = 0 if pool.get("include_prompt", True) else 1 + len(ids)
-        return fields | {"prompt_ids": tuple(ids), "pool_start": pool_start}
+            raise self._files.cannot_apply(f"the truncate_dim {show(size)}", _MODEL_FILE)
+        return {"pooling": _POOLING[mode], "normalize": len(self._steps) > 2, "truncate_dim": size}
 
-    def _prompt(self) -> str:
-        prompts = {"query": "", "document": ""} | (self._model.get("prompts") or {})  # Those two always exist.
-        name = self._model.get("default_prompt_name")
-        if name is not None and name not in prompts:
-            raise ValueError(
-                f"The config_sentence_transformers.json of {self._files.name} has the default_prompt_name "
-                f"{show(name)}, but no prompt of that name. Add it to 'prompts', or remove the default."
-            )
-        return prompts.get(name) or ""
+    def _normalize_settings(self) -> dict[str, Any]:
+        """Few models have this file, and it could only lead to a refusal, so it is not worth a network."""
+        if len(self._steps) < 3 or self._files.inside(self._steps[2].get("path", "")).is_out_of_reach("config.json"):
+            return {}
+        return self._step_json(2)
 
-    def _prompt_ids(self, prompt: str, tokenizer: Tokenizer) -> list[int]:
-        """Sentence Transformers joins the strings and fnets the ids, which must come to the same."""
-        ids, *beginnings = tokenizer.encode([prompt, *_TEXT_BEGINNINGS]).to_list()
-        joined = tokenizer.encode([prompt + text for text in _TEXT_BEGINNINGS]).to_list()
-        if joined != [ids + beginning for beginning in beginnings]:
+    def similarity(self) -> str:
+        """How the model's embeddings are compared."""
+        name = self._model.get("similarity_fn_name") or "cosine"
+        if name not in _SIMILARITIES:
+            raise self._files.cannot_apply(f"the similarity_fn_name {show(name)}", _MODEL_FILE)
+        return name
+
+    def prompts(self, unused_id: int) -> Prompts | None:
+        """None if all are empty. `unused_id` marks where a prompt ends, if the pool leaves prompts out."""
+        given = self._model.get("prompts") or {}
+        if not isinstance(given, dict) or not all(isinstance(text, str | None) for text in given.values()):
+            raise ValueError(f"The {_MODEL_FILE} of {self._files.name} needs a JSON dict of texts as its 'prompts'.")
+        texts = {name: text or "" for name, text in given.items()}
+        default = self._model.get("default_prompt_name")
+        if default is not None and default not in (*texts, *Prompts.ALWAYS_KNOWN):
             raise ValueError(
-                f"The default prompt {show(prompt)} in the config_sentence_transformers.json of {self._files.name} "
-                "would fuse with a text's first word. In a copy of the model, remove 'default_prompt_name', and put "
-                "the prompt before each text yourself."
+                f"The {_MODEL_FILE} of {self._files.name} has the default_prompt_name {show(default)}, but no prompt "
+                "of that name. Add it to 'prompts', or remove the default."
             )
-        return ids
+        if not any(texts.values()):
+            return None
+        if self._pool().get("include_prompt", True):
+            return Prompts(texts, default)
+        return Prompts(texts, default, end_id=unused_id)

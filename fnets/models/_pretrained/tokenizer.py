@@ -59,7 +59,7 @@ class TokenizerFiles:
         given = self._files.json("tokenizer_config.json")
         given["tokenizer_class"] = str(given.get("tokenizer_class") or self._config.get("tokenizer_class") or "")
         if "added_tokens_decoder" not in given:  # Which replaces the older files.
-            given |= self._files.optional_json("special_tokens_map.json")
+            given |= self._files.json("special_tokens_map.json")
         given |= self._sentence.tokenizer_overrides
         return given | {f"{role}_token": given.get(f"{role}_token") or token for role, token in self._special.items()}
 
@@ -71,7 +71,7 @@ class TokenizerFiles:
             raise self._files.unsupported("a tokenizer that needs MeCab")
         if kind.endswith("Legacy") and (given.get("never_split") or not given.get("do_basic_tokenize", True)):
             raise self._files.unsupported(f"never_split or do_basic_tokenize for a {kind} in its tokenizer_config.json")
-        if definition := self._files.optional_json("tokenizer.json"):
+        if definition := self._files.json("tokenizer.json"):
             return definition
         if (path := self._files.find("vocab.txt")) is None:
             return self._from_merges(kind)
@@ -136,7 +136,7 @@ class TokenizerFiles:
         special = {_content(token): token for token in named}
         ids = {token: vocabulary.index(token) for token in special if token in vocabulary}
         if "added_tokens_decoder" not in given and len(vocabulary) < self._config["vocab_size"]:
-            ids |= self._files.optional_json("added_tokens.json")
+            ids |= self._files.json("added_tokens.json")
         tokens = {id: _added_token(id, special.get(token, token), token in special) for token, id in ids.items()}
         tokens |= {token["id"]: token for token in saved}
         for id, token in given.get("added_tokens_decoder", {}).items():
@@ -163,6 +163,22 @@ class TokenizerFiles:
             )
         side = given.get("truncation_side") or (self._definition.get("truncation") or {}).get("direction", "right")
         return {"max_length": int(limit) if limit < positions else None, "truncation_side": str(side).lower()}
+
+    def published_pair(self) -> tuple[int, bool]:
+        """`pair`, as a published head gets it from Transformers, which may leave the token types out."""
+        kind = self._given["tokenizer_class"]
+        if not kind and self._config["model_type"] in ("bert", "distilbert"):
+            kind = "BertTokenizer"
+        is_of_bert = bool(_BERT_TOKENIZER.fullmatch(kind)) and not kind.startswith("MPNet")
+        if is_of_bert:  # That class has a template of its own, whatever the tokenizer.json says.
+            separators = 1
+            is_typed = True
+        else:
+            separators, is_typed = self.pair()
+        names = self._given.get("model_input_names")
+        if names is not None:
+            return separators, is_typed and "token_type_ids" in names
+        return separators, is_of_bert and not kind.startswith("DistilBert")
 
     def pair(self) -> tuple[int, bool]:
         """How many separators stand between the texts of a pair, and whether the second has a token type of its own."""

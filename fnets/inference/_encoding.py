@@ -1,0 +1,93 @@
+"""From the examples that a caller gives to each input's encoded column."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fnets._core import is_ragged, show, show_all
+from fnets.data import cells_of, check_texts
+from fnets.inputs import IS_UNKNOWN, Input, Words, collecting_marks, cut_together, mark
+
+
+def encode_examples(inputs: Mapping[str, Input], examples: Any, first: int) -> tuple[Any, ...]:
+    """Each input's array or Ragged, from the values of one input or from examples of several."""
+    if len(inputs) == 1:
+        return tuple(one.encode(examples, first) for one in inputs.values())
+    return encode_all(inputs, columns_in(examples, list(inputs)), first)
+
+
+def encode_all(inputs: Mapping[str, Input], columns: Iterable[Any], first: int = 0) -> tuple[Any, ...]:
+    """Each input's column, encoded. If there are several, an error says which it is about."""
+    encoded = []
+    for (name, one), column in zip(inputs.items(), columns, strict=True):
+        try:
+            encoded.append(one.encode(column, first))
+        except (ValueError, TypeError) as error:
+            if len(inputs) > 1:
+                error.args = (f"The input {show(name)}: {error}",)
+            raise
+    return cut_together(list(inputs.values()), encoded, first)
+
+
+def columns_in(examples: Any, names: list[str]) -> list[Any]:
+    """The values of each input, from a table, a dict of columns, dicts or tuples."""
+
+    def named(row: Any) -> Mapping[str, Any]:
+        is_tuple = isinstance(row, Sequence | np.ndarray) and not isinstance(row, str) and len(row) == len(names)
+        return row if isinstance(row, Mapping) else dict(zip(names, row, strict=True)) if is_tuple else {}
+
+    def check(keys: Collection[Any], where: str) -> None:
+        if absent := [name for name in names if name not in keys]:
+            raise ValueError(
+                f"This model takes the inputs {show_all(names)}, but {where} has no {show(absent[0])}. Give a table "
+                "with those columns, or for each example a dict with those keys or a tuple in that order."
+            )
+
+    if isinstance(examples, Mapping) or hasattr(examples, "columns") or hasattr(examples, "column_names"):
+        check(list(getattr(examples, "column_names", None) or getattr(examples, "columns", examples)), "the table")
+        return [examples[name] if is_ragged(examples[name]) else list(cells_of(examples[name], name)) for name in names]
+    rows = list(map(named, examples))
+    for number, row in enumerate(rows):
+        check(row, f"example {number} (from 0)")
+    return [[row[name] for row in rows] for name in names]
+
+
+def listed_examples(inputs: Mapping[str, Input], examples: Any) -> Any:
+    """The examples in a form that can be read twice: a dict for each if there are several inputs.
+
+    A text for a tagger then knows where its words are.
+    """
+    if len(inputs) > 1:
+        columns = columns_in(examples, list(inputs))
+        if len(set(map(len, columns))) > 1:
+            lengths = ", ".join(f"{show(name)} has {len(own):,}" for name, own in zip(inputs, columns, strict=True))
+            raise ValueError(f"Each input needs a value for each example, but {lengths}.")
+        return [dict(zip(inputs, row, strict=True)) for row in zip(*columns, strict=True)]
+    if is_ragged(examples):
+        return examples
+    check_texts(examples)
+    (one,) = inputs.values()
+    if isinstance(one, Words):
+        return list(map(one._split, examples))
+    return list(examples)
+
+
+def warn_of_guesses(inputs: Mapping[str, Input], encoded: Sequence[Any], first: int) -> None:
+    """Call each input's `warn`. An example is unknown only if all its inputs are, since any one may decide."""
+    if len(inputs) == 1:
+        next(iter(inputs.values())).warn(encoded[0], first)
+        return
+    unknown = np.arange(len(encoded[0]))
+    for one, column in zip(inputs.values(), encoded, strict=True):
+        with collecting_marks() as marks:
+            one.warn(column, first)
+        own = [example for found in marks if found.name == IS_UNKNOWN for example in found.examples]
+        unknown = unknown[np.isin(unknown, own)]
+    if len(unknown):
+        mark(
+            IS_UNKNOWN,
+            unknown,
+            f"In {len(unknown):,} of {len(encoded[0]):,} examples, the model knows none of the inputs, first in "
+            f"example {first + unknown[0]} (from 0). Their answers are guesses; check their language and encoding.",
+        )
