@@ -3,11 +3,11 @@
 from fnets.inference._encoding import encode_all
 from fnets.inference._explanation import Explanation
 from fnets.inference._loading import load
-from fnets.inference._model import Model, as_given, features_predictor, fields_for, reading_of
+from fnets.inference._model import Model, as_given, features_predictor, fields_for, reading_of, untrained_model
 from fnets.inference._pretrained import pretrained
 from fnets.inference._ranking import Ranked
 from fnets.inference._saving import save
-from fnets.inference._scoring import NotFinite, dataset_scores
+from fnets.inference._scoring import NotFinite, dataset_scores, encoded_scores
 from fnets.tasks import Curve, Mistake, Report, ScoredSpan, Scores, Span
 
 __all__ = ["Curve", "Explanation", "Mistake", "Model", "Ranked", "Report", "ScoredSpan", "Scores", "Span"]

@@ -35,7 +35,19 @@ from fnets.inference._ranking import Ranked, rank
 from fnets.inference._scoring import dataset_scores, records_of, refuse_not_finite, scores_of, with_prompt
 from fnets.inference._windows import run_in_windows
 from fnets.inputs import INPUTS, Ids, Input, Text, Words
-from fnets.tasks import TASKS, ScoredSpan, Span, Task, ThresholdSpec, has_goal, make_task, refuse_nan_outputs, unit_rows
+from fnets.tasks import (
+    TASKS,
+    ScoredSpan,
+    Span,
+    Task,
+    ThresholdSpec,
+    UnreachableGoal,
+    has_goal,
+    make_task,
+    refuse_nan_outputs,
+    refuse_probabilities,
+    unit_rows,
+)
 
 
 class _HeldWeights(Resident):
@@ -79,6 +91,25 @@ def module_function(module: Any, task: Task, names: Sequence[str]) -> Callable[.
         return scores
 
     return forward
+
+
+def _refusing_probabilities(module: Any, task: Task, names: Sequence[str]) -> Callable[..., Any]:
+    """`module_function`, for a module that `fit` has not seen. It costs one more trace."""
+    function = module_function(module, task, names)
+
+    def forward(weights: Any, *inputs: Any) -> Any:
+        params = show_static(weights["params"])
+        refuse_probabilities(task, lambda: evaluate_module(module, params, as_given(names, inputs)))
+        return function(weights, *inputs)
+
+    return forward if task.takes_logits else function
+
+
+def untrained_model(module: Any, inputs: Mapping[str, Input], task: Task, places: Sequence[Any]) -> "Model":
+    """A model of a Linen module, without parameters yet. Its copies share their compilations."""
+    module = fill_fields(module, **fields_for(inputs, task))
+    function = module_function(module, task, list(inputs))
+    return Model({}, module, dict(inputs), task, Deferred(lambda: Predictor(function, places, FixedBuckets())))
 
 
 def features_predictor(module: Any, names: Sequence[str], places: Sequence[Any]) -> Predictor:
@@ -183,7 +214,7 @@ class Model:
                 )
             params = params["params"] if set(params) == {"params"} else params
             module = fill_fields(module, **fields_for(named, task))
-        function = module_function(module, task, list(named))
+        function = _refusing_probabilities(module, task, list(named))
         predictor = Deferred(lambda: Predictor(function, choose_places(devices, platform), FixedBuckets()))
         return cls(copy_to_host(params), module, named, task, predictor)  # type: ignore[arg-type]
 
@@ -315,7 +346,11 @@ class Model:
             data = task.conform(read_like(reading_of(self), data))
             warn_of_overlap(self._trained_on, data, "given")
             scores = dataset_scores(self, data)
-        return self._with(task_spec=task._with_threshold(threshold, per_label, scores, data))
+        try:
+            return self._with(task_spec=task._with_threshold(threshold, per_label, scores, data))
+        except UnreachableGoal as error:
+            error.model = self
+            raise
 
     def with_min_confidence(self, least: float) -> "Model":
         """A model that withholds any label whose probability is not above this, after applying its thresholds.

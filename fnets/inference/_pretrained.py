@@ -6,19 +6,19 @@ from typing import Any
 from fnets._core import PathLike
 from fnets._engine import choose_places
 from fnets.data import PAIR_NAMES
-from fnets.inference._model import Model
+from fnets.inference._model import Model, untrained_model
 from fnets.inputs import Input, Text, Words, reading_limits
 from fnets.tasks import TASKS, Task, make_task
 
 
-def _inputs(found: Any, task: Task) -> Input | dict[str, Input]:
+def _inputs(found: Any, task: Task) -> dict[str, Input]:
     """Of a pair, only the first text gets the prompt."""
     if task.per_token:
-        return Words.learn((), tokenizer=found.tokenizer, module=found.module)
+        return {Words.default_name: Words.learn((), tokenizer=found.tokenizer, module=found.module)}
     limits = reading_limits(found.module)
     first = Text(found.tokenizer, prompts=found.prompts, **limits)
     if not found.module.separators:
-        return first
+        return {Text.default_name: first}
     return dict(zip(PAIR_NAMES, (first, Text(found.tokenizer, **limits)), strict=True))
 
 
@@ -62,5 +62,4 @@ def pretrained(
 
     places, found = choose_places(devices, platform), read_published(source, revision, max_length, pairs)
     task = make_task(TASKS[found.task], found.labels, found.options)
-    blank = Model.from_module(found.module, {}, inputs=_inputs(found, task), task=task, devices=places)
-    return dataclasses.replace(blank, params=found.params)  # `from_module` would copy them.
+    return dataclasses.replace(untrained_model(found.module, _inputs(found, task), task, places), params=found.params)

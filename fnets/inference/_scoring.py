@@ -31,12 +31,18 @@ def refuse_not_finite(scores: np.ndarray, first: int = 0) -> None:
         raise NotFinite(first + int(is_finite.reshape(len(scores), -1).all(1).argmin()))
 
 
-def scores_of(model: Any, inputs: Mapping[str, Input], examples: Any, first: int) -> Any:
-    """`Model.scores`, with these inputs in place of the model's."""
-    encoded = encode_examples(inputs, examples, first)
+def encoded_scores(model: Any, encoded: tuple[Any, ...], first: int = 0) -> Any:
+    """`Model.run`, which refuses NaN and infinity."""
     scores = model.run(encoded)
     if isinstance(scores, np.ndarray) and has_built_in_scores(model.task_spec):
         refuse_not_finite(scores, first)
+    return scores
+
+
+def scores_of(model: Any, inputs: Mapping[str, Input], examples: Any, first: int) -> Any:
+    """`Model.scores`, with these inputs in place of the model's."""
+    encoded = encode_examples(inputs, examples, first)
+    scores = encoded_scores(model, encoded, first)
     warn_of_guesses(inputs, encoded, first)
     model.task_spec.warn(scores, first)
     return scores

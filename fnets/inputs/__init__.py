@@ -4,7 +4,6 @@ from fnets.inputs._base import INPUTS, Input
 from fnets.inputs._marks import IS_CUT, IS_UNKNOWN, Mark, collecting_marks, mark, warn_the_caller
 from fnets.inputs._prompts import Prompts
 from fnets.inputs._tokens import (
-    NO_LIMITS,
     Characters,
     Ids,
     Text,

@@ -35,7 +35,11 @@ class Input:
 
     @classmethod
     def learn(cls, values: Sequence[Any]) -> Self:
-        """The input for these training values. It may also take `held_out`, `vocab_size`, `tokenizer` and `module`."""
+        """The input for these training values.
+
+        It may also take `held_out`, `vocab_size`, `tokenizer`, `module` and `min_count`. An input that stores values
+        should keep only those that `min_count` examples have, and take that argument in `grown` too.
+        """
         return cls()
 
     def grown(self, values: Sequence[Any], most: int | None) -> Self:

@@ -44,8 +44,8 @@ Lengths = TypeVar("Lengths", np.ndarray, jax.Array)
 
 _PROBE_LENGTHS = ([5, 0, 11, 1], [1, 1])  # The second is for a module that refuses the first.
 _MANY_UNKNOWN = 0.1  # Of a text's characters.
+_LEAST_FOR_A_RULE = 2  # Sentences that show how to split. One may be a slip.
 _SAMPLE = 1000  # Examples whose sentences are counted.
-NO_LIMITS = {"max_length": None, "reserved": 0, "cut": "right"}
 
 
 class _Tokens(Input):
@@ -242,10 +242,17 @@ class Text(_Tokens):
 
     @classmethod
     def learn(
-        cls, values: Sequence[Any], *, vocab_size: int | None = None, tokenizer: Any = None, module: Any = None
+        cls,
+        values: Sequence[Any],
+        *,
+        vocab_size: int | None = None,
+        min_count: int = 1,
+        tokenizer: Any = None,
+        module: Any = None,
     ) -> Self:
-        """With the tokenizer given, or else with a vocabulary of the commonest words."""
-        return cls(tokenizer or Tokenizer.learn(values, vocab_size=vocab_size), **reading_limits(module))
+        """With the tokenizer given, or else with the commonest of the words that `min_count` texts have."""
+        tokenizer = tokenizer or Tokenizer.learn(values, vocab_size=vocab_size, min_texts=min_count)
+        return cls(tokenizer, **reading_limits(module))
 
     @property
     def _levels(self) -> int:
@@ -303,8 +310,8 @@ class Text(_Tokens):
                 f"{first + strange[0]} (from 0). Their labels are guesses; check their language and encoding.",
             )
 
-    def grown(self, values: Sequence[Any], most: int | None) -> Self:
-        return self._with_tokenizer(extended(self.tokenizer, values, most))
+    def grown(self, values: Sequence[Any], most: int | None, *, min_count: int = 1) -> Self:
+        return self._with_tokenizer(extended(self.tokenizer, values, most, min_count))
 
     def _without_tokenizer(self) -> "Ids":
         if self.prompts.text:
@@ -389,18 +396,24 @@ class Words(Text):
 
     @classmethod
     def learn(
-        cls, values: Sequence[Any], *, vocab_size: int | None = None, tokenizer: Any = None, module: Any = None
+        cls,
+        values: Sequence[Any],
+        *,
+        vocab_size: int | None = None,
+        min_count: int = 1,
+        tokenizer: Any = None,
+        module: Any = None,
     ) -> Self:
         """As `Text` does, and with the way in which these sentences were split into words."""
-        words = super().learn(values, vocab_size=vocab_size, tokenizer=tokenizer, module=module)
-        return words._split_like(values)
+        words = super().learn(values, vocab_size=vocab_size, min_count=min_count, tokenizer=tokenizer, module=module)
+        return words._split_like(values, min_count)
 
-    def grown(self, values: Sequence[Any], most: int | None) -> Self:
-        return super().grown(values, most)._split_like(values)
+    def grown(self, values: Sequence[Any], most: int | None, *, min_count: int = 1) -> Self:
+        return super().grown(values, most, min_count=min_count)._split_like(values, min_count)
 
-    def _split_like(self, values: Sequence[Any]) -> Self:
+    def _split_like(self, values: Sequence[Any], min_count: int) -> Self:
         words = copy.copy(self)
-        words.splitting = self.splitting.grown(values)
+        words.splitting = self.splitting.grown(values, max(min_count, _LEAST_FOR_A_RULE))
         if self.max_length is not None:
             words.sentences = _sentences_in_an_example(values, words.splitting)
         return words
@@ -459,14 +472,17 @@ class Characters(_Tokens):
         self._ids[codes] = np.delete(np.arange(len(codes) + 1), len(alphabet))
 
     @classmethod
-    def learn(cls, values: Sequence[Any], *, vocab_size: int | None = None, module: Any = None) -> Self:
-        """With the characters that occur, the commonest first."""
+    def learn(
+        cls, values: Sequence[Any], *, vocab_size: int | None = None, min_count: int = 1, module: Any = None
+    ) -> Self:
+        """With the characters that `min_count` texts have, the commonest first."""
         most = getattr(module, "vocab_size", None) or vocab_size
-        return cls(_commonest_first(values)[: most and most - 1], **reading_limits(module))
+        return cls(_commonest_first(values, min_count)[: most and most - 1], **reading_limits(module))
 
-    def grown(self, values: Sequence[Any], most: int | None) -> Self:
-        known, grown = set(self.alphabet + self.added), copy.copy(self)
-        new = "".join(character for character in _commonest_first(values) if character not in known)
+    def grown(self, values: Sequence[Any], most: int | None, *, min_count: int = 1) -> Self:
+        known = set(self.alphabet + self.added)
+        grown = copy.copy(self)
+        new = "".join(character for character in _commonest_first(values, min_count) if character not in known)
         grown._set_characters(self.alphabet, self.added + new[:most])
         return grown
 
@@ -500,9 +516,13 @@ def _code_points(text: str) -> np.ndarray:
     return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<i4")
 
 
-def _commonest_first(texts: Iterable[Any]) -> str:
-    counts = collections.Counter(itertools.chain.from_iterable(_normalized(texts, 0)))
-    return "".join(character for character, _ in counts.most_common())
+def _commonest_first(texts: Iterable[Any], min_texts: int) -> str:
+    occurrences: collections.Counter[str] = collections.Counter()
+    texts_with: collections.Counter[str] = collections.Counter()
+    for text in _normalized(texts, 0):
+        occurrences.update(text)
+        texts_with.update(set(text))
+    return "".join(character for character, _ in occurrences.most_common() if texts_with[character] >= min_texts)
 
 
 def _normalized(texts: Iterable[Any], first: int) -> Iterator[str]:

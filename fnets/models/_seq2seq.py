@@ -1,6 +1,5 @@
 """An encoder and a decoder with attention, recurrent or a transformer, with beam search."""
 
-import functools
 import math
 from dataclasses import KW_ONLY
 from typing import Any
@@ -14,6 +13,7 @@ from fnets import layers, ops
 from fnets._core import Ragged, Size, expect_count, expect_ragged, is_float, refuse, round_up, show
 from fnets.data import Dataset, Tokenizer, mostly_distinct, with_tokens
 from fnets.models._common import expect_one_sequence, may_change
+from fnets.optimizers import by_rows
 
 _BOUNDARY = 0  # The id that starts and ends a target.
 _LANES = 32
@@ -184,15 +184,16 @@ class Seq2Seq(nn.Module):
     length_penalty: float = may_change(1.0)
 
     @nn.nowrap
-    def tokenizer(self, data: Dataset, vocab_size: int | None) -> Tokenizer:
-        """For a source that is text. Words that occur once share the unknown id, so that training meets it too."""
+    def tokenizer(self, data: Dataset, vocab_size: int | None, min_count: int = 1) -> Tokenizer:
+        """For a source that is text. Rare words share the unknown id, so that training meets it too."""
         words = [text for text in data.texts if isinstance(text, str) and len(text.split()) == 1]
         if len(words) > 0.9 * len(data) and mostly_distinct(len(set(words)), len(words)):
             raise ValueError(
                 f"Each source is one word, such as {show(words[0])}, and most occur once, so nothing would carry over "
                 "to new words. Read their characters, with --input COLUMN:characters or inputs='characters'."
             )
-        return Tokenizer.learn(data.texts, vocab_size=vocab_size, min_count=2 if len(data) >= 1000 else 1)
+        occurrences = 2 if len(data) >= 1000 else 1
+        return Tokenizer.learn(data.texts, vocab_size=vocab_size, min_count=occurrences, min_texts=min_count)
 
     @nn.nowrap
     def defaults(self, data: Dataset) -> dict[str, Any]:
@@ -205,7 +206,7 @@ class Seq2Seq(nn.Module):
             "batch_size": batch_size,
             "even_batches": True,
             "learning_rate": 0.5 / (self.width or self._sizes(tokens)["width"]),
-            "optimizer": functools.partial(optax.adamw, b2=0.98, weight_decay=0.05),
+            "optimizer": by_rows(optax.adamw, b2=0.98, weight_decay=0.05),
             "schedule": "linear",
             "warmup": 0.1,
             "clip": 1.0,

@@ -1,6 +1,5 @@
 """A net that gives each word a tag."""
 
-import functools
 import math
 from dataclasses import KW_ONLY
 from typing import Any, cast
@@ -14,6 +13,7 @@ from fnets import layers, ops
 from fnets._core import Ragged, expect_rate, is_float, keep_rows
 from fnets.data import Dataset, Tokenizer
 from fnets.models._common import expect_one_sequence
+from fnets.optimizers import by_rows
 
 
 def _by_word(x: Ragged, kind: str) -> Ragged:
@@ -62,7 +62,7 @@ class Tagger(nn.Module):
             "epochs": min(max(math.ceil(3900 * batch_size / len(data)), 4), 30),
             "batch_size": batch_size,
             "learning_rate": 6e-3,
-            "optimizer": functools.partial(optax.adam, b2=0.99),
+            "optimizer": by_rows(optax.adam, b2=0.99),
             "schedule": "linear",
             "warmup": 0.02,
             "clip": 5.0,
@@ -71,9 +71,9 @@ class Tagger(nn.Module):
         }
 
     @nn.nowrap
-    def tokenizer(self, data: Dataset, vocab_size: int | None) -> Tokenizer:
+    def tokenizer(self, data: Dataset, vocab_size: int | None, min_count: int = 1) -> Tokenizer:
         """Words and their characters."""
-        return Tokenizer.learn(data.texts, vocab_size=vocab_size, characters=True)
+        return Tokenizer.learn(data.texts, vocab_size=vocab_size, min_texts=min_count, characters=True)
 
     @nn.compact
     def __call__(self, ids: Ragged, *, train: bool = False) -> tuple[Ragged, jax.Array]:

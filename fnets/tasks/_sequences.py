@@ -26,6 +26,7 @@ class _SequenceTask(Task):
     """Token i has the id i + 1, and 0 is for the task's own use."""
 
     searches = True
+    takes_logits = True
 
     def __init__(self, tokens: Sequence[str] = (), tokenizer: Tokenizer | str | None = None) -> None:
         self.tokenizer = Tokenizer.from_json(tokenizer) if isinstance(tokenizer, str) else tokenizer

@@ -214,6 +214,11 @@ class Tag(LabelTask):
         task.partial = _has_ignored(data)
         return task
 
+    def _forgotten(self, names: set[str]) -> list[str]:
+        """The tags of the types that no span has. "B-LOC" alone is enough to keep "I-LOC"."""
+        kinds = {_parse(name, self.scheme).kind for name in names}
+        return [label for label in self.labels if _parse(label, self.scheme).kind not in kinds]
+
     def _on_unknown_labels(self, data: Dataset, unknown: set[str], training: bool) -> None:
         if training:
             return super()._on_unknown_labels(data, unknown, training)

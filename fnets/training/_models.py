@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from fnets._core import copy_to_host
 from fnets._engine import is_distributed, local_places
-from fnets.inference import Model
+from fnets.inference import Model, NotFinite, encoded_scores, untrained_model
 from fnets.tasks import Classify, Report, ThresholdSpec, UnreachableGoal, has_goal
 from fnets.training._loop import Validation
 from fnets.training._plan import Plan
@@ -22,10 +22,10 @@ class Models:
 
     def __init__(self, plan: Plan, places: list[Any], start_from: Model | None) -> None:
         examples, settings = plan.examples, plan.settings
-        make = functools.partial(Model.from_module, plan.module, {}, inputs=examples.inputs, task=examples.task)
+        make = functools.partial(untrained_model, plan.module, examples.inputs, examples.task)
         # Processes validate together, but each uses its model alone.
-        self._blank = make(devices=local_places(places))
-        self._shared = make(devices=places) if is_distributed(places) or examples.features else self._blank
+        self._blank = make(local_places(places))
+        self._shared = make(places) if is_distributed(places) or examples.features else self._blank
         self._blank._predictor().before = examples.features
         self._blank.settings, self._blank.columns = settings.to_dict(), plan.columns
         self._blank._trained_on = examples.hashes
@@ -41,9 +41,12 @@ class Models:
     def _report(self, state: State, epoch: int) -> Report:
         assert self._validation is not None
         data, encoded = self._validation
-        scores = grouped(
-            dataclasses.replace(self._shared, params=state.params).run(encoded), sides_of(self._task, data)
-        )
+        sides = sides_of(self._task, data)
+        try:
+            scores = grouped(encoded_scores(dataclasses.replace(self._shared, params=state.params), encoded), sides)
+        except NotFinite as error:
+            example = error.example // sides
+            raise NotFinite(example, f"the validation example at {data.origin(example)}") from None
         if self._calibrates:
             self._temperatures[epoch] = self._task.calibrate(scores, data)
         self._advice[epoch] = self._task.advice(scores, data, report := self._task.report(scores, data))

@@ -8,7 +8,7 @@ import optax
 
 from fnets.data import Dataset, forms_of, label_counts, one_input
 from fnets.models._common import expect_one_sequence
-from fnets.optimizers import scale_by_name
+from fnets.optimizers import by_rows, scale_by_name
 
 _SMALL_CLASS = 200  # Examples, below which a head from random numbers is still poor when the training ends.
 _FEW_SHOT = 25  # Examples of a label, below which each is worth more in training than in validation.
@@ -62,7 +62,7 @@ def default_options(data: Dataset, task: Any, size: int, head_only: bool, linear
         shared["valid_fraction"] = 0.0
     if head_only:
         head = {"epochs": 1, "learning_rate": 1e-3} if linear_probe else {"learning_rate": 2e-2}
-        return shared | head | {"optimizer": optax.adam, "frozen": "encoder"}
+        return shared | head | {"optimizer": by_rows(optax.adam), "frozen": "encoder"}
     rate = next(rate for most, rate in _RATES if size <= most)
-    optimizer = _optimizer if has_head else optax.adam
+    optimizer = by_rows(_optimizer if has_head else optax.adam)
     return shared | {"learning_rate": rate, "optimizer": optimizer, "warmup": 0.1, "clip": 1.0}
