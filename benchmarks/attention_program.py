@@ -58,7 +58,7 @@ class Trainer:
 
     def step(self, batch: Batch) -> float:
         result = self.gradients(self.params, batch)
-        self.params, self.state = result.apply(self.optimizer, self.params, self.state)
+        self.params, self.state = result.apply(self.optimizer, self.params, self.state, sparse=True)
         return float(result.loss)
 
 

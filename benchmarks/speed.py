@@ -198,7 +198,7 @@ def loops(options):
         return (ops.sequence_pool(ops.embedding(words, table), "mean").sum(1) - 1) ** 2
 
     def with_trainer(table, batch):
-        trainer = fnets.Trainer(loss, optimizer, devices=places)
+        trainer = fnets.Trainer(loss, optimizer, devices=places, sparse=True)
         state = trainer.init(table)
         while True:
             state, result = trainer.step(state, batch)
@@ -208,7 +208,7 @@ def loops(options):
         gradients, table = fnets.parallel_do(loss, places), jax.numpy.asarray(table)
         state = optimizer.init(table)
         while True:
-            table, state = gradients(table, batch).apply(optimizer, table, state, donate=True)
+            table, state = gradients(table, batch).apply(optimizer, table, state, sparse=True, donate=True)
             yield jax.block_until_ready(table)
 
     rows = [["on two devices", "10,000 rows", "1,000,000 rows", "ratio"]]

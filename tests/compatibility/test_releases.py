@@ -17,6 +17,8 @@ from tests.manual import examples_in, pages_of, run_examples
 pytestmark = pytest.mark.filterwarnings("ignore:.*answers were cut off")  # Seq2Seq has hardly been trained.
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.json"))
 
+UPGRADES = {'task="match", epochs=50)': 'task="match", epochs=50, min_count=1)'}  # The changelog has each step.
+
 
 def recorded(release, name):
     return json.loads((release / f"{name}.json").read_text())
@@ -93,7 +95,10 @@ def test_the_check_notices_a_break(monkeypatch, change, complaint):
 @pytest.mark.slow
 @examples_that_changed()
 def test_the_examples_of_the_manual_still_run(release, name):
-    run_examples("\n".join(recorded(release, "examples")[name]), f"{name} of {release.name}")
+    text = "\n".join(recorded(release, "examples")[name])
+    for old, new in UPGRADES.items():
+        text = text.replace(old, new)
+    run_examples(text, f"{name} of {release.name}")
 
 
 @pytest.mark.slow
