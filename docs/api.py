@@ -58,7 +58,7 @@ def _first_sentence(text):
 
 def _entry(name, thing, indent="", called=True):
     paragraph = " ".join((inspect.getdoc(thing) or "").split("\n\n")[0].split())
-    summary = getattr(thing, "__deprecated__", None) or _first_sentence(paragraph)
+    summary = _first_sentence(paragraph)
     return f"{indent}- `{name}{_parameters(thing) if called else ''}`" + (f": {summary}" if summary else "")
 
 

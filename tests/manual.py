@@ -19,6 +19,21 @@ RESULT = "# → "
 HUB_NAME = re.compile(r"(?:sentence-transformers|cross-encoder)/[\w-]+")
 
 
+def names_in_the_reference(checkout):
+    """Such as "fnets.ops.dropout" and "fnets.Model.predict"."""
+    names = []
+    for line in (checkout / "docs/api.md").read_text().splitlines():
+        if heading := re.fullmatch(r"## `(.+)`", line):
+            module = heading[1]
+        elif entry := re.match(r"- `(\w+)", line):
+            owner = f"{module}.{entry[1]}"
+            names.append(owner)
+        elif line.startswith("  - `."):
+            members = re.findall(r"(?:- |`, )`(\.\w+)", line.partition("`: ")[0])
+            names += [owner + member for member in members]
+    return names
+
+
 def pages_of(checkout):
     return [checkout / "README.md", *sorted(checkout.glob("docs/*.md"))]
 

@@ -12,7 +12,7 @@ import pytest
 
 import fnets
 from fnets import _cli
-from fnets._cli import cluster, commands, output, parser, process, training
+from fnets._cli import cluster, commands, output, parser, training
 from fnets._engine import replicas
 from fnets.data import Found
 from fnets.inputs import _tokens
@@ -279,7 +279,8 @@ def test_labels_reach_a_file_as_they_were_in_utf_8_whatever_the_locale(tmp_path)
         return subprocess.run(command, input=b"w1\n", capture_output=True, env=os.environ | ascii_only, check=True)
 
     assert predict().stdout.decode() == f"{label}\n"
-    entries = list(tmp_path.glob("fnets/compiled/*"))
+    entries = list(tmp_path.glob("fnets/compiled/*-cache"))
+    (untimed := tmp_path / "fnets/compiled/other-0-cache").write_bytes(b"a killed process left no time of its use")
     for entry in entries:
         entry.write_bytes(entry.read_bytes()[:20])
     healed = predict("--csv")
@@ -287,21 +288,13 @@ def test_labels_reach_a_file_as_they_were_in_utf_8_whatever_the_locale(tmp_path)
     assert entries and all(
         not entry.exists() or entry.stat().st_size > 20 for entry in entries if "forward" in entry.name
     )
+    assert not untimed.exists()
 
 
 def test_csv_rows_keep_one_line_end_where_text_files_get_two(folder):
     windows = io.TextIOWrapper(io.BytesIO(), newline="\r\n")
     output.write_predictions(fnets.load(folder / "m.fnets"), [("fine", None)], Found(), windows, "csv", prompt=False)
     assert windows.buffer.getvalue().count(b"\r") == windows.buffer.getvalue().count(b"\r\n") == 2
-
-
-def test_the_compilation_cache_keeps_the_entries_used_last(tmp_path, monkeypatch):
-    monkeypatch.setattr(process, "_MOST_CACHED_BYTES", 25)
-    for number in range(4):
-        (tmp_path / str(number)).write_bytes(bytes(10))
-        os.utime(tmp_path / str(number), (number, number))
-    process._trim(tmp_path)
-    assert sorted(os.listdir(tmp_path)) == ["2", "3"]
 
 
 @pytest.mark.parametrize("bug", [lambda *_: int("x"), lambda *_: np.zeros(2) + np.zeros(3), lambda *_: len(5)])

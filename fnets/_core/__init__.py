@@ -2,16 +2,16 @@
 
 from fnets._core.alignment import entry_flags, sequence_at
 from fnets._core.archive import (
-    CHECKPOINT_VERSION,
+    MISFITS,
     DamagedFile,
     OtherKind,
     damaged,
     digest_of,
     dtype_named,
     from_known_keys,
+    misfit,
     name_of,
     pack_arrays,
-    read_archive,
     stream_archive,
     unpack_arrays,
     write_archive,
@@ -86,7 +86,6 @@ from fnets._core.compat import (
     xla_flags,
 )
 from fnets._core.compiling import SharedJit, forget_compilations, jit_quickly
-from fnets._core.deprecation import deprecated
 from fnets._core.files import PathLike, cache_folder, check_writable, write_atomically
 from fnets._core.gathering import call_apart, evaluate_apart, evaluate_checked, has_checks, run_checked
 from fnets._core.messages import (
@@ -99,6 +98,14 @@ from fnets._core.messages import (
     show_all,
     show_path,
     suggest,
+)
+from fnets._core.migrate import (
+    ARTIFACT_VERSION,
+    CHECKPOINT_VERSION,
+    DEFAULTS_FILE,
+    Contents,
+    read_artifact,
+    read_checkpoint,
 )
 from fnets._core.modules import evaluate_module, fields_of, fill_fields, in_mode, is_module, offer, offers
 from fnets._core.ragged import (

@@ -19,13 +19,15 @@ import numpy as np
 import safetensors.numpy
 
 from fnets._core.files import PathLike, write_atomically
+from fnets._core.messages import first_line
 
 T = TypeVar("T")
 
-CHECKPOINT_VERSION = 3
 MOST_PARTS = 256
 MOST_MANIFEST_BYTES = 64 << 20
 MOST_INFLATED_BYTES = 1 << 30  # Over all compressed parts. The others can be no larger than the file.
+MISFITS = (LookupError, TypeError, ValueError, AttributeError, RecursionError, OverflowError)
+"""What code raises when it interprets contents that do not fit the format."""
 
 _MANIFEST = "manifest.json"
 _PLAIN_DTYPES = {"bool", "float16", "float32", "float64"} | {f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)}
@@ -53,6 +55,11 @@ def name_of(source: PathLike | bytes) -> str:
 def damaged(source: PathLike | bytes, kind: str, reason: object) -> DamagedFile:
     reason = ascii(str(reason)[:300].rstrip("."))[1:-1].replace("\\'", "'")
     return DamagedFile(f"{name_of(source)} is damaged, or is not an fnets {kind}: {reason}. Copy or save it again.")
+
+
+def misfit(error: Exception) -> str:
+    """One of the `MISFITS`, as the reason why a file is damaged."""
+    return f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
 
 
 def _shrinks(data: bytes) -> bool:

@@ -10,7 +10,9 @@ from typing import Any, BinaryIO, TypeVar
 import jax
 
 from fnets._core import (
+    ARTIFACT_VERSION,
     COARSE_TOLERANCE,
+    MISFITS,
     TOLERANCE,
     DamagedFile,
     PathLike,
@@ -18,8 +20,9 @@ from fnets._core import (
     damaged,
     dtype_named,
     first_line,
+    misfit,
     name_of,
-    read_archive,
+    read_artifact,
     stream_archive,
     unpack_weights,
     write_atomically,
@@ -39,7 +42,7 @@ from fnets._version import __version__
 
 T = TypeVar("T")
 
-KIND, NEWEST_VERSION = "artifact", 3
+KIND = "artifact"
 WEIGHTS = "weights.safetensors"
 
 
@@ -63,12 +66,11 @@ class Artifact:
     source: PathLike | bytes
     manifest: dict[str, Any]
     parts: dict[str, bytes]
-    version: int = NEWEST_VERSION
+    stored_version: int = ARTIFACT_VERSION
 
     @classmethod
     def read(cls, source: PathLike | bytes) -> "Artifact":
-        manifest, parts = read_archive(source, KIND, NEWEST_VERSION)
-        return cls(source, manifest, parts, manifest.pop("format_version"))
+        return cls(source, *read_artifact(source))
 
     @classmethod
     def export(
@@ -81,7 +83,7 @@ class Artifact:
         return cls(path, json.loads(json.dumps(manifest)), parts | {WEIGHTS: data})
 
     def stream(self, file: BinaryIO) -> None:
-        stream_archive(file, KIND, self.version, self.manifest, self.parts)
+        stream_archive(file, KIND, ARTIFACT_VERSION, self.manifest, self.parts)
 
     def write(self, compare: Callable[[Program], str | None], remedy: str) -> None:
         """Write the file while the stored program is tried, and let it appear if `compare` finds no difference."""
@@ -102,9 +104,8 @@ class Artifact:
             yield
         except DamagedFile:
             raise
-        except (LookupError, TypeError, ValueError, AttributeError, RecursionError, OverflowError) as error:
-            reason = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
-            raise damaged(self.source, KIND, reason) from None
+        except MISFITS as error:
+            raise damaged(self.source, KIND, misfit(error)) from None
 
     @property
     def signature(self) -> Signature:

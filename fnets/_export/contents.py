@@ -10,7 +10,6 @@ from typing import Any
 import jax
 
 from fnets._core import (
-    CHECKPOINT_VERSION,
     OtherKind,
     PathLike,
     Weights,
@@ -18,7 +17,7 @@ from fnets._core import (
     first_line,
     name_of,
     pack_arrays,
-    read_archive,
+    read_checkpoint,
     rebuild,
     unpack_arrays,
     write_atomically,
@@ -46,7 +45,7 @@ def inspect(path: PathLike | bytes) -> dict[str, Any]:
             "weights": sum(math.prod(map(int, spec.shape)) for spec in signature.weights),
             "parts": {name: len(data) for name, data in artifact.parts.items()},
             "versions": {
-                "format": artifact.version,
+                "format": artifact.stored_version,
                 **manifest["versions"],
                 "stablehlo": manifest["programs"]["cpu"]["stablehlo_version"],
             },
@@ -57,10 +56,10 @@ def inspect(path: PathLike | bytes) -> dict[str, Any]:
             facts |= {key: fields[key] for key in ("source", "commit") if fields.get(key)}
             facts |= {
                 "module": about["module"] and about["module"]["class"],
-                "columns": {"text": [], "label": None} | about.get("columns", {}),
+                "columns": about["columns"],
                 "vocab_size": about["sizes"]["vocab_size"],
                 **{key: value for key, value in about["task_options"].items() if key in _DECISIONS},
-                **({"kinds": {x["name"]: x["kind"] for x in about["inputs"]}} if "inputs" in about else {}),
+                "kinds": {entry["name"]: entry["kind"] for entry in about["inputs"]},
             }
     return facts
 
@@ -70,7 +69,7 @@ def read_params(path: PathLike | bytes) -> Any:
     try:
         artifact = Artifact.read(path)
     except OtherKind:
-        manifest, parts = read_archive(path, "checkpoint", CHECKPOINT_VERSION)
+        manifest, parts, _ = read_checkpoint(path)
         return rebuild(manifest["params_tree"], unpack_arrays(parts["params.safetensors"]))
     weights = artifact.weights()
     with artifact.reading():
@@ -149,9 +148,7 @@ def write_stablehlo(
         if about := artifact.manifest.get("model"):
             convention |= {key: about[key] for key in ("task", "task_options")}
             files["labels.json"] = json.dumps(about["labels"]).encode()
-            if TOKENIZER_FILE in artifact.parts:
-                files[TOKENIZER_FILE] = artifact.parts[TOKENIZER_FILE]
-            for entry, port in zip(about.get("inputs", ()), signature.inputs, strict=False):
+            for entry, port in zip(about["inputs"], signature.inputs, strict=True):
                 own = {name: data for name, data in artifact.parts.items() if name.startswith(f"{port.name}/")}
                 names = {name.partition("/")[2]: re.sub(r"[^\w.-]", ".", name) for name in own}
                 if len(signature.inputs) == 1 and TOKENIZER_FILE in names:

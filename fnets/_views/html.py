@@ -1,12 +1,12 @@
 """HTML for notebooks. Whatever is not `Markup` is escaped, and colours are translucent, to suit any background."""
 
 import base64
-import html
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from markupsafe import Markup, escape
 
 from fnets._views.text import format_score, printable, shortened
 
@@ -18,13 +18,10 @@ _SEQUENCES_SHOWN = _IDS_SHOWN = 10
 _VECTORS_SHOWN = _NUMBERS_SHOWN = 3
 
 
-class Markup(str):
-    """Text that is HTML already."""
-
-
 def tag(name: str, *content: Any, **attributes: Any) -> Markup:
-    listed = "".join(f' {key.rstrip("_").replace("_", "-")}="{html.escape(str(v))}"' for key, v in attributes.items())
-    inner = "".join(part if isinstance(part, Markup) else html.escape(str(part)) for part in content)
+    listed = "".join(f' {key.rstrip("_").replace("_", "-")}="{escape(str(v))}"' for key, v in attributes.items())
+    # MarkupSafe would trust any object with a method `__html__`, such as a user's label.
+    inner = "".join(part if isinstance(part, Markup) else escape(str(part)) for part in content)
     return Markup(f"<{name}{listed}>" if name == "img" else f"<{name}{listed}>{inner}</{name}>")
 
 

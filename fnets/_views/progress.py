@@ -6,7 +6,9 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from fnets._views.html import Markup, curves, tag
+from markupsafe import Markup
+
+from fnets._views.html import curves, tag
 from fnets._views.text import format_scores
 
 Draw = Callable[[int, str], None]

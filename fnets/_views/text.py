@@ -1,15 +1,15 @@
 """Plain text for terminals and files. Users' text is shown, never interpreted."""
 
+import io
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
-
-from rich.cells import cell_len
 
 # Control characters, line and paragraph separators, and lone surrogates, which UTF-8 cannot hold.
 _BREAKING = "\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff"
 _REORDERING = "\u202a-\u202e\u2066-\u2069"  # These make a terminal show the rest of the line backwards.
 _BREAKS_A_LINE, _DISTURBS_A_TERMINAL = re.compile(f"[{_BREAKING}]"), re.compile(f"[{_BREAKING}{_REORDERING}]")
+_ANY_WIDTH = 1_000_000  # Columns of a terminal, so that no cell is cut.
 
 
 def _escaped(match: re.Match[str]) -> str:
@@ -38,14 +38,18 @@ def shortened(value: Any, width: int = 160) -> str:
 
 def text_table(rows: Sequence[Sequence[Any]]) -> str:
     """Columns two spaces apart: the first flush left, the others flush right."""
-    cells = [[printable(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    from rich.console import Console  # A prediction does without these.
+    from rich.table import Table
+    from rich.text import Text
 
-    def fill(number: int, cell: str) -> str:
-        space = " " * (widths[number] - cell_len(cell))
-        return space + cell if number else cell + space
-
-    return "\n".join("  ".join(fill(*pair) for pair in enumerate(row)).rstrip() for row in cells)
+    table = Table.grid(padding=(0, 2))
+    for number in range(len(rows[0])):
+        table.add_column(justify="right" if number else "left", no_wrap=True)
+    for row in rows:
+        table.add_row(*(Text(printable(str(cell))) for cell in row))
+    drawn = io.StringIO()
+    Console(file=drawn, width=_ANY_WIDTH, color_system=None, force_jupyter=False, force_terminal=False).print(table)
+    return "\n".join(line.rstrip() for line in drawn.getvalue().splitlines())
 
 
 def format_score(name: str, value: float) -> str:

@@ -1,6 +1,5 @@
 """From files to examples, and from text to ids, in NumPy on the host."""
 
-from fnets.data._corpora import fetch_imdb, sample
 from fnets.data._dataset import (
     IGNORED_TAG,
     UNNAMED,
@@ -21,6 +20,7 @@ from fnets.data._dataset import (
     stacked,
     warn_of_overlap,
 )
+from fnets.data._imdb import fetch_imdb
 from fnets.data._limits import MAX_LENGTH, Spool
 from fnets.data._reading import (
     INPUTS,
@@ -44,6 +44,7 @@ from fnets.data._reading import (
     with_numbers,
     with_tokens,
 )
+from fnets.data._sample import sample
 from fnets.data._splitting import Splitting
 from fnets.data._tokenizing import (
     TOKENIZER_FILE,

@@ -1,4 +1,4 @@
-"""From an artifact of any format to a model, which runs the stored program or the code of its module."""
+"""From an artifact to a model, which runs the stored program or the code of its module."""
 
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 from fnets._core import COARSE_TOLERANCE, PathLike, as_names, fill_fields, first_line, name_of, show
 from fnets._engine import Deferred, FixedBuckets, Predictor, Resident
 from fnets._export import WEIGHTS, Artifact, Program
-from fnets.data import TOKENIZER_FILE, Columns
+from fnets.data import Columns
 from fnets.inference._model import Model, module_function
 from fnets.inference._probe import buckets_of, probe_difference
 from fnets.inference._recipes import RECIPE_ERRORS, follow_recipe, rebuilt_module
-from fnets.inputs import INPUTS, Ids, Input, Text, reading_limits
+from fnets.inputs import INPUTS, Input
 from fnets.tasks import TASKS, Task, make_task
 
 T = TypeVar("T")
@@ -25,44 +25,28 @@ def _stored_kind(name: Any, known: Mapping[str, T], what: str, artifact: Artifac
     return known[name]
 
 
-def _format_1_input(
-    task: Task, limits: dict[str, Any], files: Mapping[str, bytes], size: int | None, levels: int
-) -> Input:
-    """Format 1 has one input, which follows from the task and from whether there is a tokenizer."""
-    if TOKENIZER_FILE in files:
-        return task.input.from_stored(limits, files)
-    return Ids(size, levels=levels, **limits)
-
-
-def _read_task_and_inputs(artifact: Artifact, module: Any) -> tuple[Task, dict[str, Input]]:
-    """`module` is the user's, or a `Deferred` that rebuilds the built-in one."""
+def _read_task_and_inputs(artifact: Artifact) -> tuple[Task, dict[str, Input]]:
     with artifact.reading():
-        about, ports = artifact.manifest["model"], artifact.signature.inputs
-        task_name, listed = about["task"], about["inputs"] if artifact.version > 1 else []
-        input_names = [entry["kind"] for entry in listed]
+        about = artifact.manifest["model"]
+        task_name = about["task"]
+        input_names = [entry["kind"] for entry in about["inputs"]]
     task_kind = _stored_kind(task_name, TASKS, "task", artifact)
     input_kinds = [_stored_kind(name, INPUTS, "input", artifact) for name in input_names]
     with artifact.reading():
-        task, inputs = make_task(task_kind, about["labels"], about["task_options"]), {}
-        for entry, kind, port in zip(listed, input_kinds, ports, strict=False):
+        task = make_task(task_kind, about["labels"], about["task_options"])
+        ports = artifact.signature.inputs
+        inputs = {}
+        for entry, kind, port in zip(about["inputs"], input_kinds, ports, strict=False):
             folder = f"{port.name}/"
             files = {name.removeprefix(folder): x for name, x in artifact.parts.items() if name.startswith(folder)}
             inputs[entry["name"]] = kind.from_stored(entry["options"], files)
-        if artifact.version == 1:
-            if isinstance(module, Deferred):
-                limits = about["limits"] if "limits" in about else reading_limits(module())
-            else:
-                limits = reading_limits(module)
-            inputs[Text.default_name] = _format_1_input(
-                task, limits, artifact.parts, about["sizes"]["vocab_size"], ports[0].levels
-            )
         if len(inputs) != len(ports):
             raise ValueError("its inputs do not fit its program")
     return task, inputs
 
 
 def _columns(stored: dict[str, Any]) -> Columns:
-    text, label = stored.get("text", []), stored.get("label")
+    text, label = stored["text"], stored["label"]
     if not isinstance(text, list) or not all(isinstance(name, str) for name in (*text, *as_names(label or ()))):
         raise ValueError("its columns are not names")
     return Columns(tuple(text), tuple(label) if isinstance(label, list) else label)
@@ -76,7 +60,7 @@ def _check_answers(artifact: Artifact, task: Task, trial: Predictor, weights: Re
 def _module_predictor(artifact: Artifact, model: Model, weights: Resident, places: list[Any]) -> Predictor:
     """The predictor of the module's code. Raises ValueError unless that answers as the saved model did."""
     function = module_function(model.module, model.task_spec, list(model.inputs))
-    tolerance = artifact.tolerance(places[0]) if "probe_platform" in artifact.manifest else COARSE_TOLERANCE
+    tolerance = artifact.tolerance(places[0]) if artifact.manifest["probe_platform"] == "cpu" else COARSE_TOLERANCE
     try:
         trial = Predictor(function, places[:1], FixedBuckets(), quickly=True)
         _check_answers(artifact, model.task_spec, trial, weights, tolerance)
@@ -132,11 +116,11 @@ def load(
             "best_epoch": about["best_epoch"],
             "settings": dict(about["settings"]),
         }
-        record |= {"temperature": float(weights["temperature"]), "columns": _columns(about.get("columns", {}))}
+        record |= {"temperature": float(weights["temperature"]), "columns": _columns(about["columns"])}
         params = weights["params"]
     del artifact.parts[WEIGHTS]
     built = fill_fields(module, **sizes) if is_given else Deferred(lambda: rebuilt_module(recipe))
-    task, inputs = _read_task_and_inputs(artifact, built)
+    task, inputs = _read_task_and_inputs(artifact)
     module = Deferred(lambda: fill_fields(built if is_given else built(), per_token=task.per_token))
     model = Model(params, module, inputs, task, None, **record)  # type: ignore[arg-type]
     # The user may change the model before its first use.

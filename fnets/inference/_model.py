@@ -23,7 +23,6 @@ from fnets._core import (
     is_ragged,
     offer,
     offers,
-    show_all,
     show_static,
 )
 from fnets._engine import Deferred, FixedBuckets, Predictor, Resident, choose_places, count_examples, take
@@ -230,29 +229,8 @@ class Model:
 
     @property
     def tokenizer(self) -> Tokenizer | None:
-        """That of the first input which has one. None for a model trained on the user's own ids.
-
-        Setting it changes every input that has this one, and no other. With None, those take ids.
-        """
+        """The tokenizer of the first text input, or None."""
         return next(filter(None, (getattr(one, "tokenizer", None) for one in self.inputs.values())), None)
-
-    @tokenizer.setter
-    def tokenizer(self, tokenizer: Tokenizer | None) -> None:
-        if not isinstance(tokenizer, Tokenizer | None):
-            raise TypeError(f"A model's tokenizer must be a fnets.data.Tokenizer, but got {describe(tokenizer)}.")
-        own = self.tokenizer
-        texts = {name: one for name, one in self.inputs.items() if isinstance(one, Text) and one.tokenizer == own}
-        if tokenizer is None:
-            self.inputs = self.inputs | {name: one._without_tokenizer() for name, one in texts.items()}
-        elif texts:
-            self.inputs = self.inputs | {name: one._with_tokenizer(tokenizer) for name, one in texts.items()}
-        elif list(map(type, self.inputs.values())) == [Ids]:
-            self.inputs = dict.fromkeys(self.inputs, _input_for(tokenizer, self.task_spec, self.module))
-        else:
-            raise ValueError(
-                f"None of the model's inputs, {show_all(list(self.inputs))}, has a tokenizer to replace. Put another "
-                "input into model.inputs."
-            )
 
     @property
     def labels(self) -> list[str]:

@@ -36,7 +36,6 @@ def recipe_of(module: Any) -> dict[str, Any] | None:
         field.name: _scalar(getattr(module, field.name))
         for field in dataclasses.fields(kind)
         if field.name not in ("parent", "name")
-        and not (field.metadata.get("stored_if_set") and getattr(module, field.name) == field.default)
     }
     is_plain = all(isinstance(value, str | int | float | dict | tuple | None) for value in fields.values())
     return {"class": name, "fields": fields} if is_plain else None

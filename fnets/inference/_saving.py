@@ -10,7 +10,6 @@ from typing import Any
 from fnets._core import PathLike, Weights, check_writable, describe, plain_json
 from fnets._engine import Predictor, Resident, get_places, local_places
 from fnets._export import PLATFORMS, PROGRAMS, WEIGHTS, Artifact, NotExportable, Port, Program, check_options
-from fnets.data import TOKENIZER_FILE
 from fnets.inference._loading import load
 from fnets.inference._model import Model, fields_for
 from fnets.inference._probe import PROBE_FILE, buckets_of, port_names, probe_difference, record_probe
@@ -38,7 +37,7 @@ def _describe(model: Model, artifact: Artifact) -> Artifact:
         "best_epoch": model.best_epoch,
         "inputs": [{"name": name, "kind": x.name, "options": stored_options(x)} for name, x in model.inputs.items()],
     }
-    parts = {name: data for name, data in artifact.parts.items() if name != TOKENIZER_FILE}  # That of format 1.
+    parts = dict(artifact.parts)
     for port, one in zip(artifact.signature.inputs, model.inputs.values(), strict=True):
         parts |= {f"{port.name}/{name}": data for name, data in one.files.items()}
     return Artifact(artifact.source, artifact.manifest | {"model": about}, parts)

@@ -313,11 +313,6 @@ class Text(_Tokens):
     def grown(self, values: Sequence[Any], most: int | None, *, min_count: int = 1) -> Self:
         return self._with_tokenizer(extended(self.tokenizer, values, most, min_count))
 
-    def _without_tokenizer(self) -> "Ids":
-        if self.prompts.text:
-            raise ValueError("This model needs its tokenizer for its prompt. Keep it, and pass your ids as a Ragged.")
-        return Ids(self.size, levels=self._levels, max_length=self.max_length, reserved=self.reserved, cut=self.cut)
-
     def _with_tokenizer(self, tokenizer: Tokenizer) -> Self:
         text = copy.copy(self)
         text.tokenizer, text.size = tokenizer, tokenizer.vocab_size

@@ -16,11 +16,6 @@ def may_change(default: Any) -> Any:
     return dataclasses.field(default=default, metadata={"may_change": True})
 
 
-def stored_if_set(default: Any, *, may_change: bool = False) -> Any:
-    """A field that fnets 0.1 lacks. That release can rebuild a module whose artifact does not name it."""
-    return dataclasses.field(default=default, metadata={"stored_if_set": True, "may_change": may_change})
-
-
 def pool(x: Ragged, kind: str) -> jax.Array:
     """`ops.sequence_pool` of one level of nesting."""
     return cast(jax.Array, ops.sequence_pool(x, kind))

@@ -61,7 +61,6 @@ class Task:
     searches: ClassVar[bool] = False
     allows_nan: ClassVar[bool] = False
     labels: Sequence[str] = ()
-    _absent_options: ClassVar[Mapping[str, Any]] = {}  # What an artifact means by leaving these options out.
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -206,7 +205,7 @@ class Task:
 def make_task(kind: type[Task], labels: Sequence[str], options: Mapping[str, Any]) -> Task:
     """A task from what an artifact keeps of it."""
     expect_ordered(labels, "labels")
-    return from_known_keys(kind, {"labels": list(labels), **kind._absent_options, **options})
+    return from_known_keys(kind, {"labels": list(labels), **options})
 
 
 def conform_for_training(task: Task, data: Dataset, remedy: str) -> Dataset:

@@ -1,8 +1,8 @@
 """The task of giving each example a number, or several."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self
+from collections.abc import Sequence
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -60,7 +60,6 @@ class Regress(Task):
     """
 
     name = "regress"
-    _absent_options: ClassVar[Mapping[str, Any]] = {"offset": 0.0}
 
     def __init__(
         self,

@@ -19,6 +19,7 @@ import numpy as np
 
 from fnets._core import (
     CHECKPOINT_VERSION,
+    Contents,
     DamagedFile,
     Nesting,
     PathLike,
@@ -27,7 +28,7 @@ from fnets._core import (
     from_known_keys,
     jit_quickly,
     pack_arrays,
-    read_archive,
+    read_checkpoint,
     rebuild,
     unpack_arrays,
     write_archive,
@@ -62,27 +63,6 @@ class Position:
     best_merit: list[float] | None = None
     improved_epoch: int = 0  # The earliest of equals, from which patience counts.
     shapes: Any = None  # The same shapes add numbers up in the same order, so a resumed run matches to the bit.
-
-
-def _from_format_1(manifest: dict[str, Any]) -> dict[str, Any]:
-    totals, identity = manifest["position"]["totals"], manifest["identity"]
-    sums = {"loss": [totals["loss"], totals["entries"]], "accuracy": [totals["hits"], totals["answers"]]}
-    steps, rates = np.split(identity["optimizer"], [len(_TRIAL_GRADIENTS)])
-    return manifest | {
-        "position": manifest["position"] | {"totals": sums, "seconds": totals["seconds"]},
-        "identity": identity | {"optimizer": steps.tolist(), "rates": rates.tolist(), "least_validation": 0},
-    }
-
-
-def _from_format_2(manifest: dict[str, Any]) -> dict[str, Any]:
-    """Its vocabularies kept what only one example has."""
-    return manifest | {"identity": manifest["identity"] | {"default_min_count": 1}}
-
-
-def _in_todays_format(manifest: dict[str, Any]) -> dict[str, Any]:
-    for migrate in (_from_format_1, _from_format_2)[manifest["format_version"] - 1 :]:
-        manifest = migrate(manifest)
-    return manifest
 
 
 def behaviour_of(recipe: Recipe, params: Any) -> list[float]:
@@ -171,7 +151,7 @@ class Checkpoints:
         self.folder, self._seconds, self._stack = Path(folder), seconds, contextlib.ExitStack()
         self.identity: dict[str, Any] = {}
         self.files: dict[str, bytes] = {}
-        self._found: tuple[dict[str, Any], dict[str, bytes]] | None = None
+        self._found: Contents | None = None
         self._last_good: Path | None = None
         self._depth, self._saved_at = 0, time.monotonic()
 
@@ -210,7 +190,8 @@ class Checkpoints:
         paths = self._paths() if jax.process_index() == 0 else []
         for path, older in zip(paths, [*paths[1:], None], strict=False):
             try:
-                self._found, self._last_good = read_archive(path, "checkpoint", CHECKPOINT_VERSION), path
+                self._found = read_checkpoint(path)
+                self._last_good = path
                 break
             except DamagedFile:
                 if older is None:
@@ -220,18 +201,20 @@ class Checkpoints:
                 warnings.warn(f"The checkpoint '{path}' is damaged. Falling back on '{older.name}'.", stacklevel=4)
         if jax.process_count() > 1:
             data = from_process(0, self._last_good.read_bytes() if self._last_good else b"")
-            self._found = read_archive(data, "checkpoint", CHECKPOINT_VERSION) if data else None
+            self._found = read_checkpoint(data) if data else None
         if self._found:
-            manifest, parts = self._found
-            self._found = _in_todays_format(manifest), parts
-            self.identity = self._found[0]["identity"]
+            manifest, parts, _ = self._found
+            self.identity = manifest["identity"]
             self.files |= {name: data for name, data in parts.items() if not name.endswith(".safetensors")}
+
+    def _has_best_epoch(self) -> bool:
+        return self._found is not None and bool(self._found.manifest["position"]["best_epoch"])
 
     def _stored_params(self) -> Any:
         """Those of the run that is being resumed, in plain containers, or None."""
         if self._found is None:
             return None
-        return rebuild(self._found[0]["params_tree"], unpack_arrays(self._found[1]["params.safetensors"]))
+        return rebuild(self._found.manifest["params_tree"], unpack_arrays(self._found.parts["params.safetensors"]))
 
     def _refuse(self, difference: str) -> ValueError:
         return ValueError(
@@ -239,14 +222,22 @@ class Checkpoints:
             "resume it, or choose another folder."
         )
 
+    def _check(self, identity: dict[str, Any]) -> None:
+        """Refuse the checkpoints if they are of a run with another identity."""
+        if self._found is None:
+            return
+        may_differ = _REMEDIES if self._found.manifest["halted"] else ()
+        if difference := _first_difference(self.identity, identity, may_differ):
+            raise self._refuse(difference)
+
     def _restore(self, identity: dict[str, Any], like: Carry) -> tuple[Carry, Any, Position] | None:
         """Say which run this is. Gives the newest state, the best parameters and the position, if there are any."""
-        found, self._found, stored, self.identity = self._found, None, self.identity, identity
-        if found is None:
+        self._check(identity)
+        self.identity = identity
+        if self._found is None:
             return None
-        manifest, parts = found
-        if difference := _first_difference(stored, identity, _REMEDIES if manifest["halted"] else ()):
-            raise self._refuse(difference)
+        manifest, parts, _ = self._found
+        self._found = None
         position, trees = from_known_keys(Position, manifest["position"]), {}
         for group, tree in _groups(like, like.params if position.best_epoch else None).items():
             wanted, arrays = Weights(tree), unpack_arrays(parts[f"{group}.safetensors"])

@@ -131,6 +131,9 @@ def fit(
     with jax.default_device(local_places(places)[0]), explaining_failures(), saved or contextlib.nullcontext():
         resumed = Resumed.of(saved)
         plan, params = first_params(make_plan(request, resumed, places), request, resumed, places)
+        identity = identity_of(plan, request) if saved or jax.process_count() > 1 else {}
+        if saved:
+            saved._check(identity)  # The parameters may have come from there.
         batches, steps = plan.batches()
         trainer = _trainer(plan, steps, None if devices is None else places, platform, check_independence)
         state = trainer._state_holding(params, plan.settings.seed)
@@ -140,7 +143,7 @@ def fit(
             saved.files[TOKENIZER_FILE] = plan.examples.tokenizer.to_json().encode()
         if progress and not plan.passes and jax.process_index() == 0:
             choose_progress(shown=True).say(describe_reading(plan.examples.data))
-        models = Models(plan, places, start_from)
+        models = Models(plan, places, start_from, resumed)
         state = trainer.train(
             state,
             batches,
@@ -150,7 +153,7 @@ def fit(
             patience=plan.settings.patience,
             hooks=[functools.partial(models.show_to, on_epoch)] if on_epoch else [],
             checkpoints=saved,
-            identity=identity_of(plan, request, resumed) if saved or jax.process_count() > 1 else {},
+            identity=identity,
             progress=progress,
         )
         return models.final(state, threshold, per_label)

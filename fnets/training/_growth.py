@@ -2,13 +2,14 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from fnets._core import named_leaves, structure
+from fnets.data import Tokenizer
 from fnets.inference import Model, fields_for
-from fnets.inputs import Input
+from fnets.inputs import Input, Text
 
 
 def grown_inputs(
@@ -19,10 +20,12 @@ def grown_inputs(
     total: int | None,
     more: int | None,
     min_count: int,
+    stored: Tokenizer | None,
 ) -> dict[str, Input]:
     """With ids for what is new, if the module's tables follow its field `vocab_size`.
 
-    An input gets no more than `total` ids in all or, without that limit, no more than `more` new ones.
+    An input gets no more than `total` ids in all or, without that limit, no more than `more` new ones. A run that is
+    resumed goes on with the tokenizer that its checkpoint has `stored`.
     """
     known = fields_for(start_from.inputs, start_from.task_spec)["vocab_size"]
     if getattr(module, "vocab_size", 0) not in (None, known):
@@ -32,7 +35,13 @@ def grown_inputs(
         most = more if total is None else max(total - (one.size or 0), 0)
         options = {"min_count": min_count} if "min_count" in inspect.signature(one.grown).parameters else {}
         grown[name] = one.grown(columns[name], most, **options)
+        if stored is not None and isinstance(one, Text) and _extends(stored, one.tokenizer):
+            grown[name] = cast(Text, grown[name])._with_tokenizer(stored)
     return grown
+
+
+def _extends(grown: Tokenizer, tokenizer: Tokenizer) -> bool:
+    return grown.vocabulary[: tokenizer.vocab_size] == tokenizer.vocabulary
 
 
 def resized(module: Any, before: dict[str, Any], after: dict[str, Any]) -> Any:

@@ -12,7 +12,8 @@ from fnets._engine import is_distributed, local_places
 from fnets.inference import Model, NotFinite, encoded_scores, untrained_model
 from fnets.tasks import Classify, Report, ThresholdSpec, UnreachableGoal, has_goal
 from fnets.training._loop import Validation
-from fnets.training._plan import Plan
+from fnets.training._plan import Plan, Resumed
+from fnets.training._settings import FEWEST_TO_VALIDATE
 from fnets.training._sides import grouped, sides_of
 from fnets.training._step import State
 
@@ -20,7 +21,7 @@ from fnets.training._step import State
 class Models:
     """The models of one run. All share one predictor, and so its compilations."""
 
-    def __init__(self, plan: Plan, places: list[Any], start_from: Model | None) -> None:
+    def __init__(self, plan: Plan, places: list[Any], start_from: Model | None, resumed: Resumed) -> None:
         examples, settings = plan.examples, plan.settings
         make = functools.partial(untrained_model, plan.module, examples.inputs, examples.task)
         # Processes validate together, but each uses its model alone.
@@ -30,8 +31,8 @@ class Models:
         self._blank.settings, self._blank.columns = settings.to_dict(), plan.columns
         self._blank._trained_on = examples.hashes
         self._task, self._validation = examples.task, examples.validation
-        is_enough = examples.validation is not None and len(examples.validation[0]) >= plan.least_validation
-        self._chooses = (is_enough and settings.keep_best) or settings.patience is not None
+        is_enough = examples.validation is not None and len(examples.validation[0]) >= FEWEST_TO_VALIDATE
+        self._chooses = (is_enough and settings.keep_best) or settings.patience is not None or resumed.has_best_epoch
         self._calibrates = is_enough and settings.calibrate
         self._temperatures: dict[int, float] = {}
         # A kept threshold suits the probabilities that it was chosen on.

@@ -214,8 +214,11 @@ def _offered(examples: Examples) -> dict[str, Any]:
     }
 
 
-def continue_module(module: Any, examples: Examples, start_from: Model, *, grows: bool) -> tuple[Any, Any]:
-    """The module with its fields filled in, and the trained parameters with room for any new words and labels."""
+def continue_module(module: Any, examples: Examples, start_from: Model, stored: Any) -> tuple[Any, Any]:
+    """The module with its fields filled in, and the trained parameters with room for any new words and labels.
+
+    Parameters that a checkpoint has `stored` take their place.
+    """
     before, after = fields_for(start_from.inputs, start_from.task_spec), fields_for(examples.inputs, examples.task)
     module, probe = fill_fields(module, **before), _probe(examples)
     if offers(module, "default_fields"):
@@ -224,7 +227,9 @@ def continue_module(module: Any, examples: Examples, start_from: Model, *, grows
     _check_classes(grown, examples)
     _check_arguments(module, examples.task, examples.batch)
     params = _adopt(module, start_from.task_spec, probe, start_from.module, start_from.params)
-    if grows and offers(grown, "grow"):
+    if stored is not None:
+        return grown, stored
+    if offers(grown, "grow"):
         return grown, offer(grown, "grow", params=params, **_offered(examples))
     if before == after:
         return module, params
@@ -233,17 +238,14 @@ def continue_module(module: Any, examples: Examples, start_from: Model, *, grows
 
 
 def start_module(module: Any, examples: Examples, seed: int, vectors: PathLike | None, stored: Any) -> tuple[Any, Any]:
-    """The module with its fields filled in, and its first parameters.
-
-    A module that chooses its own shapes gets any that are `stored`, since another release may have chosen others.
-    """
+    """The module with its fields filled in, and its first parameters, which are any that a checkpoint has `stored`."""
     task, offered = examples.task, _offered(examples)
     _check_classes(module, examples)
     module = fill_fields(module, **fields_for(examples.inputs, task))
     module = fill_fields(module, **offer(module, "default_fields", data=examples.data, **offered) or {})
     _check_arguments(module, task, examples.batch)
     probe = _probe(examples)
-    if stored is not None and offers(module, "grow"):
+    if stored is not None:
         return module, stored
     if vectors is None:
         return module, _initial_params(module, task, probe, seed, **offered)

@@ -3,10 +3,22 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
 
-from fnets._core import PathLike, copy_to_host, describe, digest_of, fields_of, named_leaves, plain_json
+from fnets._core import (
+    DEFAULTS_FILE,
+    PathLike,
+    copy_to_host,
+    describe,
+    digest_of,
+    fields_of,
+    fill_fields,
+    named_leaves,
+    offers,
+    plain_json,
+)
 from fnets._engine import is_distributed
 from fnets.data import TOKENIZER_FILE, Columns, Tokenizer, fingerprint
 from fnets.inference import Model
@@ -28,9 +40,8 @@ from fnets.training._examples import (
 from fnets.training._growth import grown_inputs
 from fnets.training._head import start_head
 from fnets.training._module import adapt_module, check_module, continue_module, start_module
-from fnets.training._settings import MIN_COUNT, Settings, choose_settings
+from fnets.training._settings import Settings, choose_settings
 
-_LEAST_VALIDATION = 10  # Fewer examples say next to nothing about an epoch or a temperature.
 _TO_FIT_THRESHOLDS = 500  # Validation examples, if that is between a tenth and a fifth of all.
 
 
@@ -82,29 +93,31 @@ class Request:
         return asked | implied
 
 
-class Resumed(NamedTuple):
-    """What a run keeps of how it began, whatever the defaults are now. The defaults are those of a new run."""
+@dataclasses.dataclass(frozen=True)
+class Resumed:
+    """What a run takes from its checkpoint, rather than choosing it again. A new run takes nothing."""
 
     is_new: bool = True
     tokenizer: Tokenizer | None = None
-    least_validation: int = _LEAST_VALIDATION
-    min_count: int = MIN_COUNT
-    adapts: bool = True  # Release 0.1 fitted neither the module nor its vocabulary to the data,
-    settings: dict[str, Any] | None = None  # so its runs keep their settings,
-    params: Any = None  # and the shapes of their parameters.
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # These go before the module's defaults.
+    fields: dict[str, Any] = dataclasses.field(default_factory=dict)  # For those that the module leaves None.
+    has_best_epoch: bool = False  # It must then go on choosing, or that epoch would stay the best.
+    read_params: Callable[[], Any] = lambda: None
 
     @classmethod
     def of(cls, saved: Checkpoints | None) -> "Resumed":
-        if saved is None or not (identity := saved.identity):
+        if saved is None or not saved.identity:
             return cls()
         stored = saved.files.get(TOKENIZER_FILE)
-        tokenizer = None if stored is None else Tokenizer.from_json(stored.decode())
-        least_validation = identity.get("least_validation", _LEAST_VALIDATION)
-        resumed = cls(False, tokenizer, least_validation, identity.get("default_min_count", MIN_COUNT))
-        if identity.get("adapted"):
-            return resumed
-        settings = {key.removeprefix("settings."): x for key, x in identity.items() if key.startswith("settings.")}
-        return resumed._replace(adapts=False, settings=settings, params=saved._stored_params())
+        defaults = json.loads(saved.files.get(DEFAULTS_FILE, b"{}"))
+        return cls(
+            is_new=False,
+            tokenizer=None if stored is None else Tokenizer.from_json(stored.decode()),
+            settings=defaults.get("settings", {}),
+            fields=defaults.get("fields", {}),
+            has_best_epoch=saved._has_best_epoch(),
+            read_params=saved._stored_params,
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,7 +127,6 @@ class Plan:
     passes: Passes | None  # Over a stream.
     settings: Settings
     columns: Columns
-    least_validation: int
 
     def batches(self) -> tuple[Any, int | None]:
         """What the trainer takes as data, and the steps of the whole run if they are known."""
@@ -140,43 +152,40 @@ def make_plan(request: Request, resumed: Resumed, places: list[Any]) -> Plan:
     task, data = choose_task(request.task, data, start_from, tokenizer)
     request.check_threshold(task)
     module = default_module(data, task, request.inputs) if request.module is None else request.module
-    module = adapt_module(module, data, task, start_from) if resumed.adapts else module
+    module = adapt_module(fill_fields(module, **resumed.fields), data, task, start_from)
     asked = request.implied_settings(len(data))
-    kept = resumed.settings or {}
-    if resumed.min_count != MIN_COUNT:
-        kept = kept | {"min_count": resumed.min_count}
-    settings = choose_settings(module, data, task, asked, resumed.least_validation, kept)
+    settings = choose_settings(module, data, task, asked, resumed.settings)
     if passes and isinstance(request.data, Iterator) and settings.epochs > 1 and not settings.steps_per_epoch:
         raise ValueError("An iterator can be read only once. Give steps_per_epoch, or an iterable that starts again.")
 
     grow = None
     if start_from is not None:
-        total = asked["vocab_size"] if resumed.adapts else 0
-        grow = functools.partial(
-            grown_inputs, start_from, module, total=total, more=settings.vocab_size, min_count=settings.min_count
-        )
+        limits = {"total": asked["vocab_size"], "more": settings.vocab_size, "min_count": settings.min_count}
+        grow = functools.partial(grown_inputs, start_from, module, stored=resumed.tokenizer, **limits)
     elif tokenizer is None and not isinstance(request.inputs, Input):
         tokenizer = resumed.tokenizer
     given = {"inputs": request.inputs, "valid": request.valid, "tokenizer": tokenizer, "start_from": start_from}
     examples = prepare_examples(module, data, settings, task=task, **given, grow=grow, in_shares=is_distributed(places))
     if has_goal(request.threshold) and examples.validation is None:
         raise ValueError("A threshold is fitted on validation examples. Give valid, or a valid_fraction above 0.")
-    return Plan(module, examples, passes, settings, trained_columns(start_from, data), resumed.least_validation)
+    return Plan(module, examples, passes, settings, trained_columns(start_from, data))
 
 
 def first_params(plan: Plan, request: Request, resumed: Resumed, places: list[Any]) -> tuple[Plan, Any]:
     """The plan with the module's fields filled in, and parameters to start from, which a step may overwrite."""
+    stored = resumed.read_params() if offers(plan.module, "grow") else None  # The data chose their shapes.
     if request.start_from is None:
-        module, params = start_module(plan.module, plan.examples, plan.settings.seed, request.vectors, resumed.params)
+        module, params = start_module(plan.module, plan.examples, plan.settings.seed, request.vectors, stored)
     else:
-        module, params = continue_module(plan.module, plan.examples, request.start_from, grows=resumed.adapts)
+        module, params = continue_module(plan.module, plan.examples, request.start_from, stored)
         params = copy_to_host(params)
-    solves, replaces = request.start_from is None and resumed.is_new, plan.passes is None and resumed.adapts
+    solves = request.start_from is None and resumed.is_new
+    replaces = plan.passes is None
     params, examples = start_head(module, params, plan.examples, places, solves=solves, replaces=replaces)
     return dataclasses.replace(plan, module=module, examples=examples), params
 
 
-def identity_of(plan: Plan, request: Request, resumed: Resumed) -> dict[str, Any]:
+def identity_of(plan: Plan, request: Request) -> dict[str, Any]:
     """docs/format.md lists the keys. A path counts by its last part, so folders may move and machines may differ."""
     module, examples, settings, start_from = plan.module, plan.examples, plan.settings, request.start_from
     start: list[Any] = [] if start_from is None else list(named_leaves(start_from.params).values())
@@ -192,9 +201,6 @@ def identity_of(plan: Plan, request: Request, resumed: Resumed) -> dict[str, Any
         **{f"settings.{name}": value for name, value in settings.to_dict().items()},
         **{f"module.{name}": value for name, value in plain_json(fields_of(module)).items()},
         "validation": examples.validation and fingerprint(examples.validation[0]),
-        "least_validation": resumed.least_validation,
-        "default_min_count": resumed.min_count,
-        "adapted": resumed.adapts,
         "tokenizer": tokenizer and digest_of([word.encode() for word in tokenizer.vocabulary]),
         "start": digest_of(start),
         "rates": [float(rate(4**power)) for power in range(10) if callable(rate)],

@@ -18,7 +18,7 @@ from fnets.training._schedule import SCHEDULES, Scheduled
 from fnets.training._sides import as_seen
 from fnets.training._step import is_optimizer
 
-MIN_COUNT = 2
+FEWEST_TO_VALIDATE = 10  # Fewer examples say next to nothing about an epoch or a temperature.
 _ADAM = by_rows(optax.adam)
 
 
@@ -38,7 +38,7 @@ class Settings:
     keep_best: bool = True
     valid_fraction: float = 0.1
     vocab_size: int | None = 30_000
-    min_count: int = MIN_COUNT
+    min_count: int = 2
     class_weights: Any = None
     calibrate: bool = True
     frozen: tuple[str, ...] = ()
@@ -135,10 +135,8 @@ def merge_settings(asked: dict[str, Any], defaults: dict[str, Any]) -> Settings:
     return settings
 
 
-def choose_settings(
-    module: Any, data: Dataset, task: Task, asked: dict[str, Any], least_validation: int, kept: dict[str, Any]
-) -> Settings:
-    """Unless the user asks for it, no validation set is held out that would have under twice `least_validation`.
+def choose_settings(module: Any, data: Dataset, task: Task, asked: dict[str, Any], kept: dict[str, Any]) -> Settings:
+    """Unless the user asks for it, no validation set is held out that would have under twice `FEWEST_TO_VALIDATE`.
 
     The settings that a resumed run has `kept` go before the module's defaults.
     """
@@ -148,6 +146,6 @@ def choose_settings(
     if data.has_ids:  # No vocabulary is learned, so there is none to limit.
         defaults["vocab_size"] = None
     settings = merge_settings(asked, defaults)
-    is_wanted = asked["valid_fraction"] is not None or settings.patience is not None
-    is_enough = round(settings.valid_fraction * len(data)) >= 2 * least_validation
+    is_wanted = asked["valid_fraction"] is not None or "valid_fraction" in kept or settings.patience is not None
+    is_enough = round(settings.valid_fraction * len(data)) >= 2 * FEWEST_TO_VALIDATE
     return settings if is_wanted or is_enough else dataclasses.replace(settings, valid_fraction=0.0)

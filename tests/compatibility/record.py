@@ -46,7 +46,7 @@ def record_trainer(runs, target):
 
 def main(checkout):
     sys.path[:0] = [str(checkout), str(HERE.parent)]
-    fnets, runs, surface, manual = map(importlib.import_module, ("fnets", "runs", "surface", "manual"))
+    fnets, runs, manual = map(importlib.import_module, ("fnets", "runs", "manual"))
     target = HERE / fnets.__version__
     target.mkdir()
     results = {name: record_run(fnets, runs, name, target) for name in runs.RUNS}
@@ -61,7 +61,7 @@ def main(checkout):
     recorded = {
         "results": results,
         "trainer": record_trainer(runs, target),
-        "surface": surface.surface(),
+        "names": manual.names_in_the_reference(checkout),
         "examples": {name: lines for name, lines in examples.items() if lines},
     }
     for name, content in recorded.items():

@@ -1,5 +1,7 @@
 """Fetching IMDB, from a server of the test's own on loopback."""
 
+import functools
+import hashlib
 import http.server
 import io
 import tarfile
@@ -7,9 +9,10 @@ import threading
 
 import pytest
 
-from fnets.data import fetch_imdb
+from fnets.data import _imdb, fetch_imdb
 
 
+@functools.cache
 def archive():
     files = {
         f"aclImdb/{s}/{c}/{n}_7.txt": f'{s} "{c}", {n}'
@@ -73,6 +76,16 @@ def test_it_downloads_once_and_writes_only_its_two_files(server, tmp_path, capsy
     assert "Downloading IMDB" in capsys.readouterr().err
 
 
+def test_the_download_from_the_default_address_must_match_its_checksum(server, tmp_path, monkeypatch):
+    url = f"{server.url}/imdb.tar.gz"
+    monkeypatch.setattr(_imdb, "_URL", url)
+    with pytest.raises(ValueError, match="checksum"):
+        fetch_imdb(url=url, cache=tmp_path, progress=False)
+    assert files_under(tmp_path) == []
+    monkeypatch.setattr(_imdb, "_SHA256", hashlib.sha256(archive()).hexdigest())
+    assert len(fetch_imdb(url=url, cache=tmp_path, progress=False)[0]) == 4
+
+
 def test_a_copy_on_disk(tmp_path):
     (tmp_path / "copy.tar.gz").write_bytes(archive())
     assert len(fetch_imdb(url=(tmp_path / "copy.tar.gz").as_uri(), cache=tmp_path, progress=False)[1]) == 4
@@ -82,7 +95,7 @@ def test_a_copy_on_disk(tmp_path):
     "path, error, message",
     [
         ("absent", OSError, "404"),
-        ("cut", OSError, "closed after 50 of"),
+        ("cut", OSError, "50 bytes read"),
         ("stalled", TimeoutError, "larger timeout"),
         ("page", ValueError, "not the IMDB archive"),
     ],

@@ -99,7 +99,6 @@ def test_tabular_is_not_advised_for_targets_that_are_sequences(module, task):
 def test_a_pooling_that_was_given_outranks_the_published_one(tmp_path, monkeypatch):
     monkeypatch.setattr(ModelFiles, "pooling", lambda _: "first")
     encoder, data = models.Encoder.from_pretrained(write(tmp_path, "bert")), fnets.read([("a", "x")])
-    assert encoder.pooling == "mean"
     poolings = [
         one.adapted(data, Match()).pooling for one in (encoder.clone(dropout=0.0), encoder.clone(pooling="mean"))
     ]

@@ -270,17 +270,6 @@ def test_messages_count_from_first():
         inputs.Text(fnets.data.Tokenizer.from_words(["a"])).encode([("a a", "a")], 10)
 
 
-def test_a_new_tokenizer_leaves_the_other_inputs():
-    old, new = (fnets.data.Tokenizer.from_words(words) for words in (["a"], ["b", "a"]))
-    kinds = {"age": inputs.Number(), "review": inputs.Text(old, max_length=9)}
-    model = fnets.Model.from_module(lambda params, x: x["age"], {}, inputs=kinds, task="regress")
-    model.tokenizer = new
-    assert model.encode([(1, "a")])[1].to_list() == [[1]] and model.inputs["review"].max_length == 9
-    assert kinds["review"].tokenizer is old
-    model.tokenizer = None
-    assert model.encode([(1, [2])])[1].to_list() == [[2]]
-
-
 def test_characters_warn_of_texts_that_are_largely_unknown():
     def count(_, x):
         return fnets.ops.sequence_pool(fnets.ops.embedding(x, np.eye(4, 2, dtype=np.float32)), "sum")

@@ -21,22 +21,16 @@ _ITEMS_SEEN = 100  # Before their keys are judged, since the first few may lack 
 
 
 def read_object(data: Any, request: Request) -> Source:
-    library = {cls.__module__.partition(".")[0] for cls in type(data).__mro__}
+    is_of_hugging_face = any(cls.__module__.startswith("datasets.") for cls in type(data).__mro__)
     place = rows_of(None)
-    if "datasets" in library and isinstance(data, Mapping):
+    if is_of_hugging_face and isinstance(data, Mapping):
         raise ValueError(
             f"This Hugging Face dataset has the splits {show_all(list(data))}. Pass one, as in data['train']."
         )
-    if "polars" in library and hasattr(data, "collect"):
-        data = data.collect()
-    if "datasets" in library and getattr(data, "features", None):
+    if is_of_hugging_face and getattr(data, "features", None):
         records = _hugging_face(data, request)
-    elif "pyarrow" in library and hasattr(data, "column_names"):
-        records = _columnar(data.column_names, data.column, request, data.schema)
-    elif "pandas" in library and hasattr(data, "columns"):
-        records = _columnar(list(data.columns), lambda i: data.iloc[:, i].array, request)
-    elif "polars" in library and hasattr(data, "columns"):
-        records = _columnar(data.columns, data.to_series, request)
+    elif (of_a_frame := _frame_records(data, request)) is not None:
+        records = of_a_frame
     elif isinstance(data, Mapping):
         records = _columnar(list(data), list(data.values()).__getitem__, request)
     elif _is_pair_of_columns(data) and request.pairs:
@@ -52,6 +46,23 @@ def read_object(data: Any, request: Request) -> Source:
             "Pass a path, a data frame, (text, label) pairs, or a tuple (texts, labels)."
         )
     return Source("the data", records, place)
+
+
+def _frame_records(data: Any, request: Request) -> Iterator[Record] | None:
+    """The records of any library's data frame, which is computed if it is lazy. None for what is no data frame."""
+    if isinstance(data, list | tuple | Mapping):  # These are spared the import.
+        return None
+    import narwhals
+
+    if narwhals.dependencies.is_pandas_like_dataframe(data):  # Its columns may share a name, which narwhals refuses.
+        return _columnar(list(data.columns), lambda number: data.iloc[:, number].array, request)
+    frame = narwhals.from_native(data, pass_through=True)
+    if isinstance(frame, narwhals.LazyFrame):
+        frame = frame.collect()
+    if not isinstance(frame, narwhals.DataFrame):
+        return None
+    schema = getattr(frame.to_native(), "schema", None)
+    return _columnar(frame.columns, lambda number: frame[:, number].to_native(), request, schema)
 
 
 def _own_copy(value: Any) -> Any:

@@ -29,12 +29,6 @@ _MENDS = [_replace("i\u0307", "i"), _replace("(?<=[\u0386-\u03ce\u1f00-\u1ffc])\
 _LOWER_CASE = [{"type": "Lowercase"}, *_MENDS]
 
 
-def with_mended_case(rules: Definition) -> Definition:
-    """Those of release 0.1 end with the plain lowering."""
-    steps = (rules.get("normalizer") or {}).get("normalizers") or []
-    return rules | {"normalizer": {"type": "Sequence", "normalizers": steps + _MENDS * (steps[-1:] == _LOWER_CASE[:1])}}
-
-
 def _rules(normalizers: list[Definition], pre_tokenizer: Definition | None) -> Definition:
     return {
         "version": "1.0",
@@ -63,6 +57,14 @@ def text_rules(lowercase: bool = True, punctuation: bool = True) -> Definition:
     alone = {"Regex": f"{THAI_CLUSTER}|[{UNSPACED}{_SYMBOLS}]\\p{{M}}*"}
     steps = [{"type": "Split", "pattern": alone, "behavior": "Isolated", "invert": False}, {"type": "BertPreTokenizer"}]
     return _rules(normalizers + _LOWER_CASE * lowercase, {"type": "Sequence", "pretokenizers": steps})
+
+
+def split_alike(rules: Definition, own: Definition) -> bool:
+    """Whether some rules cut a text as these of fnets do, and treat letter case and punctuation as they do."""
+    if rules.get("added_tokens") or rules.get("pre_tokenizer") != own["pre_tokenizer"]:
+        return False
+    sample = [f"Ä b{COMMON_MARKS}!"]
+    return spell(rules, sample) == spell(own, sample)
 
 
 def is_mostly_unspaced(texts: Iterable[str]) -> bool:

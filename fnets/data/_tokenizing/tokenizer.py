@@ -25,8 +25,8 @@ from fnets.data._tokenizing.rules import (
     CONTINUED,
     UNKNOWN,
     is_spelling,
+    split_alike,
     text_rules,
-    with_mended_case,
     with_spelling,
     word_level,
     word_piece,
@@ -366,12 +366,15 @@ def extended(
     A tokenizer that does not split texts as `learn` does, such as a pretrained one, is returned as it is.
     """
     definition = json.loads(tokenizer._json)
-    rules = with_mended_case({part: value for part, value in definition.items() if part != "model"})
+    rules = {part: value for part, value in definition.items() if part != "model"}
     is_own = tokenizer._spells or definition["model"].get("type") == "WordLevel"
     known = (word_rules(),) if tokenizer._characters else (text_rules(), text_rules(punctuation=False))
-    if not is_own or rules not in known or len(tokenizer._ids) != tokenizer._size:
+    if not is_own or len(tokenizer._ids) != tokenizer._size:
         return tokenizer
-    options = {"punctuation": rules == text_rules(), "characters": tokenizer._characters, "spelling": tokenizer._spells}
+    alike = [own for own in known if split_alike(rules, own)]
+    if not alike:
+        return tokenizer
+    options = {"punctuation": text_rules() in alike, "characters": tokenizer._characters, "spelling": tokenizer._spells}
     found = Tokenizer.learn(texts, min_texts=min_texts, **options).vocabulary  # type: ignore[arg-type]
     new = [token for token in found if token not in tokenizer._ids and token != UNKNOWN][:most]
     definition["model"]["vocab"] |= {token: id for id, token in enumerate(new, tokenizer._size)}

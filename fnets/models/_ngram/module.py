@@ -25,7 +25,7 @@ from fnets._core import (
     take_rows,
 )
 from fnets.data import Dataset, Tokenizer, is_mostly_unspaced, label_counts, letters_of
-from fnets.models._common import expect_one_sequence, may_change, stored_if_set
+from fnets.models._common import expect_one_sequence, may_change
 from fnets.models._ngram.counting import Counts, Spelling, count_ngrams, spell_vocabulary
 from fnets.models._ngram.table import OWN_CLASSES, Table, empty_table, grow_table, with_padding, without_padding
 from fnets.ops import add_weighted_rows, current_tuning, first_rows_product, ngram_rows, sum_ngrams
@@ -75,9 +75,9 @@ class Ngram(nn.Module):
     order: int = 3
     max_rows: int | None = may_change(None)
     dropout: float = 0.0
-    characters: bool | None = stored_if_set(None)
-    unspaced: bool | None = stored_if_set(None)
-    hinge: bool | None = stored_if_set(None)
+    characters: bool | None = None
+    unspaced: bool | None = None
+    hinge: bool | None = None
 
     @nn.nowrap
     def adapted(self, data: Dataset, task: Any) -> Self:

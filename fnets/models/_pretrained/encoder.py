@@ -23,17 +23,13 @@ from fnets._core import (
     unit_length,
 )
 from fnets.data import Dataset, Tokenizer
-from fnets.models._common import may_change, pool, stored_if_set
+from fnets.models._common import may_change, pool
 from fnets.models._pretrained.files import ModelFiles
 from fnets.models._pretrained.parts import ACTIVATIONS, Head, Stack
 from fnets.models._pretrained.recipes import default_options, has_pairs, has_small_classes
 from fnets.models._pretrained.windows import Windows, by_word, cover, cut, cut_pair, share_empty
 
 _POOLS = ("mean", "first")
-
-
-class _Default(str):
-    """A field's default, which equals the same text from a user but can be told from it."""
 
 
 def _numbers(given: Any, field: str) -> tuple[int, ...]:
@@ -61,8 +57,8 @@ class Encoder(nn.Module, kw_only=True):
         head_only: have `fit` leave the encoder as it is, and run it once on each text.
         linear_probe: the head reads pooled states of length 1, and `fit` starts it from the best linear model on them.
             By default that is done with `head_only`, and for labels that have under 200 examples each.
-        pooling: the "mean" of a text's states, or the "first", that of [CLS]. If none is given, the task "match" takes
-            that of the files of Sentence Transformers.
+        pooling: the "mean" of a text's states, or the "first", that of [CLS]. By default the mean, but the task "match"
+            takes the pooling in the files of Sentence Transformers.
         pooler: the activation of a dense layer after the pool, which classifiers from Transformers have.
         pooler_norm: put a layer norm after that.
         sigmoid: put a sigmoid on the head's scores.
@@ -102,30 +98,30 @@ class Encoder(nn.Module, kw_only=True):
     max_length: int | None = may_change(None)
     head_only: bool = may_change(False)
     classes: int | None = None
-    pooling: str = _Default("mean")
+    pooling: str | None = None
     pooler: str | None = None
     normalize: bool = False
     crf: bool = True
-    truncation_side: str = stored_if_set("right")
-    prompt_ids: tuple[int, ...] = stored_if_set(())
-    pool_start: int = stored_if_set(0)
-    truncate_dim: int | None = stored_if_set(None)
-    revision: str | None = stored_if_set(None, may_change=True)
-    linear_probe: bool | None = stored_if_set(None)
-    pooler_norm: bool = stored_if_set(False)
-    sigmoid: bool = stored_if_set(False)
-    separators: int | None = stored_if_set(None)
-    token_types: bool | None = stored_if_set(None)
-    norm_first: bool = stored_if_set(False)
-    gated: bool = stored_if_set(False)
-    distance_bias: bool = stored_if_set(False)
-    rotary_base: float | None = stored_if_set(None)
-    window: int | None = stored_if_set(None)
-    window_layers: tuple[int, ...] = stored_if_set(())
-    window_rotary_base: float | None = stored_if_set(None)
-    fused_attention: bool = stored_if_set(False, may_change=True)
-    commit: str | None = stored_if_set(None, may_change=True)
-    prompt_end_id: int | None = stored_if_set(None)
+    truncation_side: str = "right"
+    prompt_ids: tuple[int, ...] = ()
+    pool_start: int = 0
+    truncate_dim: int | None = None
+    revision: str | None = may_change(None)
+    linear_probe: bool | None = None
+    pooler_norm: bool = False
+    sigmoid: bool = False
+    separators: int | None = None
+    token_types: bool | None = None
+    norm_first: bool = False
+    gated: bool = False
+    distance_bias: bool = False
+    rotary_base: float | None = None
+    window: int | None = None
+    window_layers: tuple[int, ...] = ()
+    window_rotary_base: float | None = None
+    fused_attention: bool = may_change(False)
+    commit: str | None = may_change(None)
+    prompt_end_id: int | None = None
 
     def __post_init__(self) -> None:
         length = self.max_length
@@ -134,7 +130,7 @@ class Encoder(nn.Module, kw_only=True):
                 f"max_length must be a whole number from 3 to this encoder's {self.positions} positions, "
                 f"but got {length!r}."
             )
-        if self.pooling not in _POOLS:
+        if self.pooling not in (None, *_POOLS):
             raise ValueError(f"pooling must be 'mean' or 'first', but got {self.pooling!r}.")
         for field in ("activation", "pooler") if self.pooler else ("activation",):
             if (name := getattr(self, field)) not in ACTIVATIONS:
@@ -165,14 +161,14 @@ class Encoder(nn.Module, kw_only=True):
     @nn.nowrap
     def adapted(self, data: Dataset, task: Any) -> Self:
         """This encoder with the fields that follow from the examples and the task."""
-        fields: dict[str, Any] = {"pooling": str(self.pooling)}  # It is then no default any more.
+        fields: dict[str, Any] = {"pooling": self.pooling or "mean"}
         if has_pairs(data) and self.separators is None:
             fields |= self._files().pair_fields()
         if task.compares and self.head_only:
             raise ValueError(f"The task {task.name!r} has no head, so head_only leaves nothing to train. Leave it out.")
         if task.compares:
             fields["classes"] = self.classes or 0
-            fields["pooling"] = self._files().pooling() if isinstance(self.pooling, _Default) else self.pooling
+            fields["pooling"] = self.pooling or self._files().pooling()
         suits_a_probe = not (task.compares or task.per_token or self.pooler)
         if self.linear_probe and not suits_a_probe:
             raise ValueError("linear_probe is for one dense layer on whole texts or pairs. Leave it out.")
@@ -311,7 +307,7 @@ class Encoder(nn.Module, kw_only=True):
         if starts is not None:
             starts = jnp.minimum(states.lengths, starts)
             states = ops.sequence_slice(states, starts, states.lengths - starts)
-        pooled = pool(states, self.pooling)
+        pooled = pool(states, self.pooling or "mean")
         return unit_length(pooled) if self.linear_probe else pooled
 
     def features(self, ids: Any, *, train: bool = False) -> Any:

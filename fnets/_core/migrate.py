@@ -1,0 +1,123 @@
+"""Reading an artifact or a checkpoint of any release as one of today's format. No other file knows an older format.
+
+Each step takes the contents of one version and gives those of the next. docs/format.md says how the versions differ.
+"""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from fnets._core.archive import MISFITS, damaged, misfit, read_archive
+from fnets._core.files import PathLike
+
+ARTIFACT_VERSION = 3
+CHECKPOINT_VERSION = 3
+DEFAULTS_FILE = "defaults.json"
+"""In a checkpoint of `fit`: the defaults that its run began with, where a new run would get others."""
+
+Manifest = dict[str, Any]
+Parts = dict[str, bytes]
+Step = Callable[[Manifest, Parts], None]
+
+_TOKENIZER = "tokenizer.json"
+_TRIAL_STEPS = 6
+# What the built-in nets did in release 0.1, which had none of these fields.
+_FIELDS_OF_0_1 = {
+    "Ngram": {"hinge": False, "unspaced": False},
+    "Encoder": {"linear_probe": False},
+}
+
+
+class Contents(NamedTuple):
+    """A file in today's format, and the version that it was stored in."""
+
+    manifest: Manifest
+    parts: Parts
+    stored_version: int
+
+
+def _limits_of_a_built_in_module(recipe: dict[str, Any] | None) -> dict[str, Any]:
+    if recipe is None or recipe["class"] != "Encoder":
+        return {}
+    fields = recipe["fields"]
+    return {"max_length": fields["max_length"] or fields["positions"], "reserved": 2, "cut": "right"}
+
+
+def _artifact_1_to_2(manifest: Manifest, parts: Parts) -> None:
+    """Version 1 has one input, which follows from the task and from whether there is a tokenizer."""
+    manifest.setdefault("probe_platform", None)
+    model = manifest.get("model")
+    if model is None:
+        return
+    model.setdefault("columns", {"text": [], "label": None})
+    options = model.pop("limits", None)
+    if options is None:
+        options = _limits_of_a_built_in_module(model["module"])
+    (port,) = manifest["signature"]["inputs"]
+    if _TOKENIZER in parts:
+        kind = "words" if model["task"] == "tag" else "text"
+        parts[f"{port['name']}/{_TOKENIZER}"] = parts.pop(_TOKENIZER)
+    else:
+        kind = "ids"
+        offsets = port["arrays"][2:]  # After the distinct ids and the index.
+        options |= {"size": model["sizes"]["vocab_size"], "levels": len(offsets)}
+    model["inputs"] = [{"name": "ids", "kind": kind, "options": options}]
+
+
+def _artifact_2_to_3(manifest: Manifest, parts: Parts) -> None:
+    """The program of a regression adds the whole mean. A subclass of that task has any name, but the same options."""
+    options = manifest["model"]["task_options"] if "model" in manifest else {}
+    if {"mean", "scale", "names"} <= set(options):
+        options.setdefault("offset", 0.0)
+
+
+def _checkpoint_1_to_2(manifest: Manifest, parts: Parts) -> None:
+    position = manifest["position"]
+    totals = position["totals"]
+    position["seconds"] = totals["seconds"]
+    position["totals"] = {
+        "loss": [totals["loss"], totals["entries"]],
+        "accuracy": [totals["hits"], totals["answers"]],
+    }
+    identity = manifest["identity"]
+    identity["rates"] = identity["optimizer"][_TRIAL_STEPS:]
+    identity["optimizer"] = identity["optimizer"][:_TRIAL_STEPS]
+
+
+def _checkpoint_2_to_3(manifest: Manifest, parts: Parts) -> None:
+    """A run of `fit` keeps every word. If release 0.1 began it, it also keeps its settings and that release's net."""
+    identity = manifest["identity"]
+    if not {"module", "start", "settings.seed"} <= set(identity):  # A run of `Trainer`.
+        return
+    settings = {"min_count": 1}
+    fields = {}
+    if not identity.pop("adapted", False):
+        for key, value in identity.items():
+            if key.startswith("settings."):
+                settings[key.removeprefix("settings.")] = value
+        fields = _FIELDS_OF_0_1.get(identity["module"], {})
+        for name in fields:
+            identity.pop(f"module.{name}", None)
+        manifest["position"]["shapes"] = None  # Those of ids, where a frozen encoder now trains on its features.
+    parts[DEFAULTS_FILE] = json.dumps({"settings": settings, "fields": fields}).encode()
+
+
+def _read(source: PathLike | bytes, kind: str, newest_version: int, steps: Sequence[Step]) -> Contents:
+    manifest, parts = read_archive(source, kind, newest_version)
+    version = manifest.pop("format_version")
+    try:
+        for step in steps[version - 1 :]:
+            step(manifest, parts)
+    except MISFITS as error:
+        raise damaged(source, kind, misfit(error)) from None
+    return Contents(manifest, parts, version)
+
+
+def read_artifact(source: PathLike | bytes) -> Contents:
+    """Raises what `read_archive` does."""
+    return _read(source, "artifact", ARTIFACT_VERSION, [_artifact_1_to_2, _artifact_2_to_3])
+
+
+def read_checkpoint(source: PathLike | bytes) -> Contents:
+    """Raises what `read_archive` does."""
+    return _read(source, "checkpoint", CHECKPOINT_VERSION, [_checkpoint_1_to_2, _checkpoint_2_to_3])
