@@ -22,6 +22,13 @@ def zeros(words):
     return jnp.zeros(words.lengths.shape)
 
 
+def in_a_while_loop(table, words):
+    """Such a loop has no gradient, and a loss that no parameter reaches is refused."""
+    fixed = lax.stop_gradient(table)
+    _, found = lax.while_loop(lambda s: s[0] < 1, lambda s: (s[0] + 1, pooled(fixed, words)), (0, zeros(words)))
+    return found + 0 * table.sum()
+
+
 INSIDE = {
     "remat": jax.checkpoint(pooled),
     "jit": jax.jit(pooled),
@@ -29,9 +36,7 @@ INSIDE = {
     "scan": lambda t, w: lax.scan(lambda total, _: (total + pooled(t, w) / 2, None), zeros(w), length=2)[0],
     "fori_loop": lambda t, w: lax.fori_loop(0, 2, lambda _, total: total + pooled(t, w) / 2, zeros(w)),
     "cond": lambda t, w: lax.cond(t[0, 1] > 0, pooled, lambda _, w: zeros(w), t, w),
-    "while_loop": lambda t, w: lax.while_loop(
-        lambda s: s[0] < 1, lambda s: (s[0] + 1, pooled(lax.stop_gradient(t), w)), (0, zeros(w))
-    )[1],
+    "while_loop": in_a_while_loop,
     "vmap": lambda t, w: jax.vmap(pooled, (0, None))(jnp.stack([t, t]), w).mean(0),
 }
 
@@ -113,7 +118,7 @@ def in_a_scan(table, ids):
 
 def in_the_test_of_a_loop(table, ids):
     rounds = lax.while_loop(lambda n: (n < 1) & (row_sums(lax.stop_gradient(table), ids).sum() > 0), lambda n: n + 1, 0)
-    return (4 * ids + rounds).astype(jnp.float32)
+    return (4 * ids + rounds).astype(jnp.float32) + 0 * table.sum()
 
 
 def up_to_the_word(table, word):

@@ -118,10 +118,10 @@ def test_a_models_name_may_have_capitals():
     assert isinstance(training._module(options.model, options), fnets.models.CNN)
 
 
-def test_an_empty_name_is_no_file(run, monkeypatch):
-    monkeypatch.setattr(training, "fit", lambda *_, valid, **__: sys.exit(0 if valid is None else 9))
-    status, _, errors = run("train train.csv -o x.fnets --valid '' --test ''")
-    assert status == 0 and "--valid is empty" in errors and "--test is empty" in errors
+@pytest.mark.parametrize("flag", ["--valid", "--test"])
+def test_an_empty_name_is_refused(run, flag):
+    status, _, errors = run(f"train train.csv -o x.fnets {flag} ''")
+    assert status == 2 and f"{flag} is empty" in errors
 
 
 def test_a_number_is_no_formula():
@@ -322,8 +322,9 @@ def test_process_0_listens_where_jax_would(monkeypatch, host, given, expected):
     assert re.fullmatch(expected, cluster._bind_address(host, 0))
 
 
-def test_without_a_task_the_last_of_several_label_flags_counts(run):
-    assert json.loads(run("evaluate m.fnets test.csv --label nothing --label label --json")[1])["examples"] == 10
+def test_a_second_label_flag_is_refused_for_a_classifier(run):
+    status, _, errors = run("evaluate m.fnets test.csv --label nothing --label label --json")
+    assert status == 2 and "--label" in errors
 
 
 @pytest.mark.parametrize(

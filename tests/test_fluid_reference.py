@@ -239,14 +239,17 @@ def fluid_optimizer(a):
 
 @checks("optimizer")
 def _(z, a):
-    """`result.apply` leaves absent rows alone. That is Fluid's lazy mode, and changes nothing for SGD and Adagrad."""
+    """With `sparse=True`, `result.apply` leaves absent rows alone. That is Fluid's lazy mode."""
     optimizer = optax.chain(fluid_optimizer(a), optimizers.scale_by_name({"emb": a["emb_lr"]}))
     by_rows = a["is_sparse"] and (a.get("lazy_mode") or a["method"] in ("SGD", "Adagrad"))
     params = {name: z[name] for name in ("emb", "w", "b")}
     state, dense_step = jax.jit(optimizer.init)(params), dense_steps(optimizer)
     for step, batch in batches(z, "target"):
         result = regression(params, batch)
-        params, state = result.apply(optimizer, params, state) if by_rows else dense_step(result.grads, params, state)
+        if by_rows:
+            params, state = result.apply(optimizer, params, state, sparse=True)
+        else:
+            params, state = dense_step(result.grads, params, state)
         same(result.loss, z, "loss", step)
         for name in params:
             same(result[f"{name}@GRAD"], z, f"{name}@GRAD", step)

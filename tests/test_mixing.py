@@ -71,6 +71,25 @@ def test_a_sound_module_with_dropout_passes(options, tmp_path):
     assert model.history[-1]["loss"] < model.history[0]["loss"]
 
 
+def attending(params, x, key):
+    return ops.scaled_dot_product_attention(x * params["w"][0, 0], x, x, dropout=0.5, dropout_key=key).map(
+        lambda x: x[:, 0]
+    )
+
+
+def selecting(params, x, key):
+    kept = ops.sequence_select(x, x.map(lambda rows: rows[:, 0] > 0))
+    return ops.dropout(kept * params["w"][0, 0], 0.5, key).map(lambda x: x[:, 0])
+
+
+@pytest.mark.parametrize("loss", [attending, selecting])
+def test_dropout_passes_where_batch_mates_decide_the_tiles_or_the_rows(loss):
+    rng = np.random.default_rng(0)
+    lengths = [9, 40, 9, 5, 30, 9, 7, 3, 50, 5, 9, 12]
+    batch = Ragged.from_sequences([rng.normal(size=(length, 4)).astype(np.float32) for length in lengths])
+    assert np.isfinite(loss_by("Trainer", loss, batch=batch))
+
+
 def broadcast(params, batch):
     return (batch["x"] @ params["w"][:, :1] - batch["y"]) ** 2
 

@@ -139,7 +139,7 @@ def check_primitive() -> jax.extend.core.Primitive:
 
     primitive.def_impl(lambda row, *, check: row)
     primitive.def_abstract_eval(lambda row, *, check: row)
-    batching.fancy_primitive_batchers[primitive] = batch
+    getattr(batching, "fancy_primitive_batchers", {})[primitive] = batch  # Without that name, only vmap fails.
     partial_eval.dce_rules[primitive] = lambda *arguments: ([True], arguments[-1])  # The last is the equation.
     mlir.register_lowering(primitive, lambda _, row, *, check: [row])
     return primitive

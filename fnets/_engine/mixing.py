@@ -83,15 +83,6 @@ def _reverse(sizes: np.ndarray, examples: int, rooms: Sequence[Room]) -> np.ndar
     return sources
 
 
-def _replace_by_equal_sizes(sizes: np.ndarray, examples: int, rooms: Sequence[Room]) -> np.ndarray:
-    """Each example becomes the last one of its sizes, so that nothing moves."""
-    sources = np.arange(len(sizes))
-    keys = list(map(tuple, sizes[:examples].tolist()))
-    last = {key: slot for slot, key in enumerate(keys)}
-    sources[:examples] = [last[key] for key in keys]
-    return sources
-
-
 def _first_half(examples: int) -> int:
     return (examples + 1) // 2
 
@@ -126,10 +117,14 @@ def _trial(before: Shards, real: Shards, arrange: Arrangement) -> _Trial:
 
 
 def _trials_of_mates(shards: Shards, traits: Traits) -> Iterator[_Trial]:
-    """Every process makes the same number of trials. In a random function, an example that moves gets other draws."""
+    """Every process makes the same number of trials. In a random function, an example that moves gets other draws.
+
+    One that stays must have the same examples before it, since they decide where it lies in what the function derives.
+    """
     if not (traits.is_random and traits.sees_whole_batch):
         yield _trial(shards, shards, _swap_neighbours)
-        yield _trial(shards, shards, _replace_by_equal_sizes if traits.is_random else _reverse)
+    if not traits.is_random:
+        yield _trial(shards, shards, _reverse)
     before = shards
     if traits.sees_whole_batch:  # The result may depend on real examples, so the replaced half becomes padding.
         before = dataclasses.replace(shards, positions=[own[: _first_half(len(own))] for own in shards.positions])

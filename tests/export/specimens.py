@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from fnets import Model, Ragged, inputs, models, tasks
-from fnets._core import COMPILE_QUICKLY
+from fnets._core import ARTIFACT_VERSION, COMPILE_QUICKLY
 from fnets._core.archive import read_archive, write_archive
 from fnets._engine import Replicas
 from fnets.data import Tokenizer
@@ -68,7 +68,7 @@ def assert_same_answers(found, expected):
 
 def altered(source, target, change, version=None):
     """A copy with valid checksums, whose manifest and parts `change` has had its way with."""
-    manifest, parts = read_archive(source, "artifact", 2)
+    manifest, parts = read_archive(source, "artifact", ARTIFACT_VERSION)
     change(manifest, parts)
     write_archive(target, "artifact", version or manifest["format_version"], manifest, parts)
     return target

@@ -106,7 +106,7 @@ def test_a_probe_that_was_answered_with_tf32_products_loads_on_a_cpu(bow, saved,
 
     def coarsen(manifest, parts):
         change(manifest, parts)
-        del manifest["probe_platform"]
+        manifest["probe_platform"] = None
         probe = unpack_arrays(parts["probe.safetensors"])
         probe["answer.result"] = np.asarray(jax.lax.reduce_precision(probe["answer.result"] * 1.002, 8, 10))
         parts["probe.safetensors"] = pack_arrays(probe)

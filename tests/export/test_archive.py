@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import fnets
+from fnets._core import ARTIFACT_VERSION
 from fnets._core import archive as archives
 from fnets._core.archive import DamagedFile, pack_arrays, read_archive, unpack_arrays, write_archive
 from tests.export.specimens import altered
@@ -48,7 +49,7 @@ def test_every_flipped_bit_is_noticed_or_harmless_and_every_cut_is_noticed(small
 
 
 def test_a_fuzzed_artifact_is_refused_by_name_or_is_the_same(saved, tmp_path):
-    whole, expected = saved.read_bytes(), read_archive(saved, "artifact", 1)
+    whole, expected = saved.read_bytes(), read_archive(saved, "artifact", ARTIFACT_VERSION)
     rng, path, refused = np.random.default_rng(0), tmp_path / "fuzzed.fnets", 0
     for trial in range(600):
         data = bytearray(whole)
@@ -59,7 +60,7 @@ def test_a_fuzzed_artifact_is_refused_by_name_or_is_the_same(saved, tmp_path):
             data[at : at + rng.integers(9)] = rng.bytes(rng.integers(9))
         path.write_bytes(data)
         try:
-            contents = read_archive(path, "artifact", 1)
+            contents = read_archive(path, "artifact", ARTIFACT_VERSION)
         except DamagedFile:
             with pytest.raises(ValueError, match="fuzzed.fnets' is damaged"):
                 fnets.load(path)
@@ -71,7 +72,7 @@ def test_a_fuzzed_artifact_is_refused_by_name_or_is_the_same(saved, tmp_path):
 
 
 def test_a_manifest_that_lacks_or_mistypes_any_entry_gives_one_clear_error_or_loads(saved, tmp_path):
-    manifest, _ = read_archive(saved, "artifact", 1)
+    manifest, _ = read_archive(saved, "artifact", ARTIFACT_VERSION)
     entries = [(key, inner) for key in ("model", "signature", "weights", "programs") for inner in manifest[key]]
     refused = 0
     for (key, inner), value in ((entry, value) for entry in entries for value in (..., 7, [[]])):

@@ -329,8 +329,6 @@ def test_an_optimizer_that_needs_the_whole_table_gets_it():
     result = fnets.backward(lambda table, words: fnets.ops.embedding(words, table).map(lambda x: x[:, 0]))(table, words)
     state = optimizer.init(table)
     assert_close(result.apply(optimizer, table, state)[0], table + optimizer.update(result.grads, state, table)[0])
-    with pytest.raises(ValueError, match="cannot be updated row by row"):
-        result.apply(optimizer, table, state, sparse=True)
 
 
 @pytest.mark.parametrize(

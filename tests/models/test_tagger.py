@@ -233,7 +233,7 @@ def test_mistakes_are_named(model):
     with pytest.raises(ValueError, match="a tag for each word, but these examples have labels for whole texts"):
         fnets.fit(Tagger(), [("good", "pos"), ("bad", "neg")])
     with pytest.raises(ValueError, match="Ragged of one level with 2 logits.*returned 2 level"):
-        fnets.fit(Own(pool=False), tagged("A C"))
+        fnets.fit(Own(pool=False), tagged("A C"), min_count=1)
     with pytest.raises(TypeError, match="Call predict or spans"):
         model.probabilities(["Anole"])
     with pytest.raises(TypeError, match=r"pass \[text\]"):

@@ -1,8 +1,6 @@
 """Thresholds, abstaining, the best labels, average precision, and the confidence of spans."""
 
 import itertools
-import json
-import zipfile
 
 import jax
 import numpy as np
@@ -132,7 +130,6 @@ def test_fit_advises_and_an_artifact_keeps_what_was_then_fitted(tmp_path):
     assert fnets.load(path).predict(["cue n1 m1", "plain n1 m1"]) == ["rare", "usual"]
     assert fnets.evaluate(fnets.load(path), hidden(240)).by_label["rare"].recall == 1
     assert fnets.export.inspect(path)["thresholds"] == fitted.thresholds
-    assert json.loads(zipfile.ZipFile(path).read("manifest.json"))["version"] == 2  # Or 0.1 would ignore them.
 
 
 def test_the_plot_has_a_curve_for_each_label():

@@ -159,7 +159,7 @@ def test_the_validation_split_is_shuffled_and_stratified():
 
 
 def test_validation_texts_stay_out_of_the_vocabulary():
-    assert sum(word.startswith("n0x") for word in fit(valid_fraction=0.25).tokenizer.vocabulary) == 36
+    assert sum(word.startswith("n0x") for word in fit(valid_fraction=0.25, min_count=1).tokenizer.vocabulary) == 36
 
 
 def test_class_weights_move_the_answer():
@@ -209,7 +209,7 @@ def test_a_stream_gives_each_example_once_in_each_pass(monkeypatch):
     monkeypatch.setattr(_examples, "_STREAM_BLOCK", 7)
     records, settings = [([n], "ab"[n % 2]) for n in range(23)], Settings(batch_size=5, shuffle_buffer=6)
     head, task = fnets.read(records[:6]), fnets.tasks.Classify("ab")
-    known = _examples.Examples(task, {"ids": fnets.inputs.Ids()}, head, {}, np.delete(np.arange(6), 4), None, None)
+    known = _examples.Examples(task, {"ids": fnets.inputs.Ids()}, head, {}, np.delete(np.arange(6), 4), None, None, 2)
 
     def one_pass(number):
         batches = _examples.stream_batches(known, iter([records_of(records)]), settings, number)
@@ -332,16 +332,16 @@ class Unpooled(Net):
     [
         ({"data": [("a", "x"), ("b", "x")]}, "only one label, 'x'"),
         ({"valid": [("a", "pos"), ("b", "odd")], "valid_fraction": None}, "label 'odd' at row 1"),
-        ({"module": Net(classes=2), "data": [("a", "0"), ("b", "1"), ("c", "2")]}, "label '2' at row 2.*2 classes"),
+        ({"module": Net(classes=2), "data": [("a", "0"), ("b", "1"), ("c", "2")] * 2}, "label '2' at row 2.*2 classes"),
         ({"module": Net(vocab_size=3), "data": [([0], "a"), ([1, 9], "b")]}, "id 9 in sequence 1.*3 rows"),
         ({"module": Net(vocab_size=3), "data": [([0], "a"), ([1, 3], "b")]}, "id 3 in sequence 1.*3 rows"),
         ({"module": Padded(), "data": [([0], "a")] * 20 + [([1, 7], "b")]}, "id 7 in sequence 20.*'embed' of 5 rows"),
         ({"module": Unpooled()}, "Pool over the tokens"),
         ({"module": Net}, "not its class"),
         ({"module": "sentence-transformers/all-MiniLM-L6-v2"}, r"Encoder.from_pretrained\('sentence-transformers/all-"),
-        ({"data": [("", "a"), (" ", "b")] * 150}, "No example.* has a word"),
+        ({"data": [("", "a"), (" ", "b")] * 150}, "nothing to learn from. Check"),
         ({"data": [([], "a"), ([], "b")] * 9}, "No example.* has a word"),
-        ({"module": fnets.models.BOW(), "data": [(",", "a"), ("...", "b")] * 9}, "No example.* has a word"),
+        ({"module": fnets.models.BOW(), "data": [(",", "a"), ("...", "b")] * 9}, "nothing to learn from. Check"),
         ({"module": fnets.models.Ngram(), "data": TAGGED}, "a tag for each word.*Tagger"),
         ({"task": "regres"}, "no task 'regres'.*The names are: classify"),
         ({"epochs": 0}, "epochs must be a whole number"),

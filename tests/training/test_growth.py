@@ -33,7 +33,7 @@ def test_growing_alone_keeps_the_odds_among_the_old_labels(name):
     first, given = built_in(name), [*texts([5, 0, 12]), *(["w1 zebra"] if name == "CNN" else [])]
     data = [("zebra w1", label) for label in [*first.labels, "new"]]
     second = fnets.fit(first.module, data, start_from=first, **STILL)
-    old = second.probabilities(given)[:, :3] ** (1 / first.temperature)
+    old = second.probabilities(given)[:, :3]
     assert "zebra" in second.tokenizer.vocabulary
     assert_close(old / old.sum(1, keepdims=True), first.probabilities(given))
 
@@ -43,7 +43,7 @@ def test_a_table_of_release_0_1_keeps_its_rows():
     second = fnets.fit(first.module, [*runs.labelled(6), ("a zebra", "odd")], start_from=first, **STILL)
     rows = len(first.params["w"])
     np.testing.assert_array_equal(second.params["w"][:rows, :3], first.params["w"])
-    old = second.probabilities(runs.QUESTIONS[:3])[:, :3] ** (1 / first.temperature)
+    old = second.probabilities(runs.QUESTIONS[:3])[:, :3]
     assert len(second.params["w"]) > rows
     assert_close(old / old.sum(1, keepdims=True), first.probabilities(runs.QUESTIONS[:3]))
 

@@ -80,7 +80,7 @@ def test_it_trains_validates_and_reports(model):
     assert report.to_dict()["mae"] == pytest.approx(0.5, abs=0.2) and "mae" in repr(report)
 
 
-def test_its_artifact_has_format_2_and_needs_only_the_two_classes(model, tmp_path, monkeypatch, capsys):
+def test_its_artifact_needs_only_the_two_classes(model, tmp_path, monkeypatch, capsys):
     fnets.save(model, tmp_path / "m", platforms=["cpu"])
     assert fnets.export.inspect(tmp_path / "m")["versions"]["format"] == 3 and model.columns.text == ()
     for again in (fnets.load(tmp_path / "m"), pickle.loads(pickle.dumps(model))):
@@ -88,7 +88,7 @@ def test_its_artifact_has_format_2_and_needs_only_the_two_classes(model, tmp_pat
     (tmp_path / "texts.txt").write_text("aaaa\n")
     monkeypatch.setattr(commands, "own_the_process", lambda: None)
     assert _cli.main(["predict", str(tmp_path / "m"), str(tmp_path / "texts.txt"), "--json"]) == 0
-    assert json.loads(capsys.readouterr().out) == {"value": pytest.approx(14, abs=0.3)}
+    assert json.loads(capsys.readouterr().out) == {"value": pytest.approx(14, abs=0.3), "input_is_cut": False}
     monkeypatch.delitem(tasks.TASKS, "score")
     with pytest.raises(ValueError, match="for the task 'score'.*define or import its class"):
         fnets.load(tmp_path / "m")
@@ -226,5 +226,6 @@ def test_copies_and_embeddings_leave_a_loaded_module_unbuilt():
     module = Deferred(lambda: pytest.fail("It was built."))
     model = Model({}, module, {"x": inputs.Number()}, tasks.Classify("ab"), None)
     copy.copy(copy.deepcopy(model.with_threshold(0.2).with_min_confidence(0.5)))
-    model.task_spec, model.scores = tasks.Embed(1), len
-    assert model.embed([1.0]) == 1
+    model.task_spec = tasks.Embed(1)
+    model.run = lambda encoded: np.ones((1, 1), np.float32)
+    assert model.embed([1.0]).tolist() == [[1]]

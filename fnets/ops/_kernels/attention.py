@@ -34,7 +34,7 @@ from fnets._core import (
     take_rows,
     vary,
 )
-from fnets.ops._kernels.dropout import survivors
+from fnets.ops._kernels.dropout import surviving_pairs
 from fnets.ops._kernels.tuning import Tuning
 
 _keep = lax.optimization_barrier
@@ -155,7 +155,7 @@ def _over_keys(
         if bias is not None:
             pairs = pairs._replace(added=_bias_of_tile(options, bias, start, at))
         if layout.key is not None:
-            kept = survivors(layout.key, options.dropout, (options.heads, *allowed.shape), start, at)
+            kept = surviving_pairs(layout.key, options.dropout, (options.heads, *allowed.shape), start, at)
             pairs = pairs._replace(dropout=kept.astype(options.dtype) / (1 - options.dropout))
         return visit(at, pairs, carry)
 
