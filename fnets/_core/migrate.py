@@ -89,7 +89,9 @@ def _checkpoint_2_to_3(manifest: Manifest, parts: Parts) -> None:
     identity = manifest["identity"]
     if not {"module", "start", "settings.seed"} <= set(identity):  # A run of `Trainer`.
         return
-    settings = {"min_count": 1}
+    settings: dict[str, Any] = {"min_count": 1}
+    if identity["module"] == "Ngram" and "settings.learning_rate" in identity:  # It is now lower for rare labels.
+        settings["learning_rate"] = identity["settings.learning_rate"]
     fields = {}
     if not identity.pop("adapted", False):
         for key, value in identity.items():

@@ -1,6 +1,7 @@
 """The Linen module, and how it is trained where the user says nothing."""
 
 import math
+from collections.abc import Collection
 from dataclasses import KW_ONLY
 from typing import Any, Self
 
@@ -43,6 +44,7 @@ _FEW_FOR_A_LABEL = 25  # Examples, below which each is worth more in training th
 _BIAS_INPUT = 0.05  # Every text has the bias, so at full size it would learn far faster than any n-gram.
 _MARGIN = 4.0  # The logit at which the hinge loss is content. It gives fair probabilities even with no calibration.
 _HINGE_RATE = 0.3
+_RARE = 0.1  # Of the examples, for all labels but the commonest together.
 _LOOKUP = ("keys", "rows", "letters", "subwords")
 
 
@@ -107,6 +109,8 @@ class Ngram(nn.Module):
         rivals = len(label_counts(data)) if data.label_form == "one" else 2
         # With cross-entropy, a logit must be larger to beat more rivals. A squared error has no bound on its slope.
         rate = _HINGE_RATE * _MARGIN if self.hinge else max(8.0, 4.5 * math.log(rivals))
+        if self.hinge and data.label_form == "one":
+            rate *= _step_for_rare_labels(label_counts(data).values())
         held_out = max(min(max(len(data) // 20, 20), 200), len(data) // 50)
         can_spare = len(data) >= max(200, _FEW_FOR_A_LABEL * rivals)
         return {
@@ -258,6 +262,12 @@ class Ngram(nn.Module):
             lambda at: {"id": ids[at], "sequence": sequence_at(words.offsets, at)},
         )
         return bad
+
+
+def _step_for_rare_labels(counts: Collection[int]) -> float:
+    """A share of the usual learning rate, at which the few texts of rare labels would be learned by heart."""
+    others = max(sum(counts) - max(counts), 1) / sum(counts)
+    return min(math.sqrt(others / _RARE), 1.0)
 
 
 def _tells_apart(counts: Counts) -> bool:
