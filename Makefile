@@ -1,25 +1,40 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
-# The property sweep, and every comparison of a kernel with its plain twin.
-KERNEL_TESTS = tests/ops tests/layers tests/models/test_ngram.py
+# The newest JAX with the tools of development; and fnets from git, with each dependency at its lower bound.
+NEWEST = .venv-newest
+OLDEST = .venv-oldest
+INSTALL = $(BIN)/uv pip install --quiet --compile-bytecode
+PYTEST = pytest -q -n 2 --dist worksteal
 
-.PHONY: demo gpu test test-slow test-stock test-newest lint notebooks check-iree check-across-jax check-installs
+# The three promises, export, traced channels, and the code that looks inside JAX's traces.
+ON_EVERY_JAX = tests/test_promises.py tests/test_parallel.py tests/ops/test_sweep.py tests/export \
+	$(addprefix tests/concurrency/test_,callbacks.py linen.py programs.py traced.py) \
+	$(addprefix tests/,ops/test_masks.py test_checks.py test_compiling.py test_environment.py test_mixing.py)
+
+# The tests start many processes, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo gpu test test-slow test-rest test-newest test-stock lint notebooks check-iree check-across-jax check-installs
 
 demo: $(VENV)/.installed
 	$(BIN)/fnets demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
+	$(BIN)/$(PYTEST) -m "not slow"
 
 test-slow: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
+	$(BIN)/$(PYTEST) -m slow
 
-test-stock: $(VENV)/.installed-dev
-	FNETS_TEST_COMPILER=stock $(BIN)/pytest -q -n 2 --dist worksteal $(KERNEL_TESTS)
+test-newest: $(NEWEST)/.installed
+	$(NEWEST)/bin/$(PYTEST) -m "newest or not slow" $(ON_EVERY_JAX)
 
-test-newest: $(VENV)/.installed-dev
-	$(BIN)/python .ci/newest_jax.py $(KERNEL_TESTS)
+test-stock: $(NEWEST)/.installed
+	FNETS_TEST_COMPILER=stock $(NEWEST)/bin/$(PYTEST) -m twin
+
+# With test and test-stock, this makes every test.
+test-rest: $(VENV)/.installed-dev
+	$(BIN)/$(PYTEST) -m "slow and not twin"
 
 # With an NVIDIA GPU, this installs JAX's plugin for it. Without one it runs small, on the CPU.
 gpu: $(VENV)/.installed-dev
@@ -38,20 +53,35 @@ notebooks: $(VENV)/.installed-dev
 check-iree: $(VENV)/.installed-dev
 	$(BIN)/python examples/check_iree.py
 
-check-across-jax: $(VENV)/.installed-dev
-	$(BIN)/python .ci/across_jax.py
+check-across-jax: $(OLDEST)/.installed $(NEWEST)/.installed
+	$(BIN)/python .ci/across_jax.py $(OLDEST)/bin/python $(NEWEST)/bin/python
 
-check-installs: $(VENV)/.installed-dev
-	$(BIN)/python .ci/installs.py
+check-installs: $(OLDEST)/.installed $(NEWEST)/.installed
+	.ci/try_out $(OLDEST)
+	XDG_CACHE_HOME=$(abspath $(NEWEST))/cache $(NEWEST)/bin/fnets demo
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet uv
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/uv
-	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable .
+	$(INSTALL) --python $(BIN)/python --editable .
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/uv
-	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable '.[dev]'
+	$(INSTALL) --python $(BIN)/python --editable '.[dev]'
 	touch $@
+
+# Transformers is there to show that the two can be installed together.
+$(NEWEST)/.installed: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python '>=3.12' $(NEWEST)
+	$(INSTALL) --python $(NEWEST)/bin/python --editable '.[dev]' transformers
+	touch $@
+
+# It is made on every run, since it holds the last commit.
+.PHONY: $(OLDEST)/.installed
+$(OLDEST)/.installed: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python 3.11 $(OLDEST)
+	$(INSTALL) --python $(OLDEST)/bin/python --resolution lowest-direct --requirement pyproject.toml
+	$(INSTALL) --python $(OLDEST)/bin/python --no-deps --refresh-package fnets "git+file://$(CURDIR)"
+	ls $(OLDEST)/lib/*/site-packages/fnets/py.typed

@@ -1,4 +1,4 @@
-"""Train, save and load a small model for each kind of task, on synthetic data. installs.py runs this."""
+"""Train, save and load a small model for each kind of task, on synthetic data. try_out runs this."""
 
 import numpy as np
 
@@ -17,7 +17,7 @@ JOBS = {
 }
 
 for task, (module, data) in JOBS.items():
-    model = fnets.fit(module, data, epochs=1, valid_fraction=0, progress=False)
+    model = fnets.fit(module, data, epochs=1, valid_fraction=0, min_count=1, progress=False)
     fnets.save(model, "model.fnets", platforms=["cpu"])
     loaded = fnets.load("model.fnets")
     assert loaded.task == task

@@ -1,4 +1,4 @@
-"""Check that predict_with_iree.py, in an environment with neither JAX nor fnets, agrees with `fnets predict`.
+"""Check that predict_with_iree.py, in an environment with neither JAX nor fnets, agrees with fnets.
 
 Run it with the Python that has fnets. It trains each built-in model briefly on synthetic data, and makes the other
 environment with uv.
@@ -88,7 +88,8 @@ def records(command, texts):
 def compare(name, python, folder):
     """The difference in each probability or value. A sentence whose tags or tokens differ counts as 1."""
     artifact, plain = folder / f"{name}.fnets", folder / name
-    fnets.save(train(name), artifact)
+    model = train(name)
+    fnets.save(model, artifact, platforms=["cpu"])
     fnets.export.write_stablehlo(artifact, plain, capacity=CAPACITY)
     texts = fnets.data.sample("test").texts[:12]
     if name == "Tagger":
@@ -97,8 +98,10 @@ def compare(name, python, folder):
         texts = [*texts, "good " * CAPACITY, "the plot was not dull " * 30]
     texts = ["", "Zoë liked the film", "good", *texts]
     if name == "Tabular":
-        texts = list(map(json.dumps, mixed_rows(12, 1)))
-    expected = records([sys.executable, "-m", "fnets", "predict", artifact, "--json"], texts)
+        texts = mixed_rows(12, 1)
+    expected = model.records(texts)
+    if name == "Tabular":
+        texts = list(map(json.dumps, texts))
     found = records([python, EXAMPLE, plain], texts)
     if not len(expected) == len(found) == len(texts):
         sys.exit(f"{name}: {len(texts)} texts gave {len(expected)} results in fnets and {len(found)} in IREE.")

@@ -1,7 +1,8 @@
 """Every test runs on four CPU devices, with no implicit change of rank or dtype.
 
 Compiling is most of the tests' time, so by default they and the processes that they start use the settings that compile
-quickest. FNETS_TEST_COMPILER=stock turns those off, which gives the machine code that users get.
+quickest. FNETS_TEST_COMPILER=stock turns those off, which gives the machine code that users get. Compiled programs are
+kept in pytest's cache for later runs, and `pytest --cache-clear` removes them.
 """
 
 import gc
@@ -10,9 +11,9 @@ from pathlib import Path
 
 import jax
 import pytest
-from jax.experimental.compilation_cache import compilation_cache
 
 from fnets._core import forget_compilations
+from fnets._engine import keep_memory
 from tests.support import STOCK_COMPILER
 
 ONE_THREAD = "--xla_cpu_parallel_codegen_split_count=1"  # The workers already keep every core busy.
@@ -22,12 +23,37 @@ if jax.__version_info__ < (0, 11):  # Later versions have only the new code gene
 os.environ["XLA_FLAGS"] = " ".join(
     [os.environ.get("XLA_FLAGS", ""), ONE_THREAD, *([] if STOCK_COMPILER else QUICK_FLAGS)]
 )
+keep_memory()
 gc.set_threshold(100_000, 20, 100)  # Tracing makes many small objects, and little garbage.
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+def pytest_configure(config):
+    if hasattr(config, "cache"):
+        jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("compiled")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
+def pytest_collection_modifyitems(items):
+    """A `thinned` test is slow in all its cases but those whose ids hold one of the marker's words, or the first."""
+    seen = set()
+    for item in items:
+        if (marker := item.get_closest_marker("thinned")) is None:
+            continue
+        is_first = item.function not in seen
+        seen.add(item.function)
+        is_quick = any(word in item.callspec.id for word in marker.args) if marker.args else is_first
+        if not is_quick:
+            item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # All that has been imported stays, so no collection need walk through it.
 
 
 @pytest.fixture(scope="session")
@@ -59,15 +85,3 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield events
     jax.monitoring.unregister_event_duration_listener(listen)
-
-
-@pytest.fixture(scope="module")
-def shared_compilations(tmp_path_factory):
-    """For modules that run the same few programs many times over."""
-    folder = tmp_path_factory.getbasetemp() / "compiled"
-    jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    compilation_cache.reset_cache()
-    yield folder
-    jax.config.update("jax_compilation_cache_dir", None)
-    compilation_cache.reset_cache()

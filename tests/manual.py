@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -75,6 +76,8 @@ def run_shell(source):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     settings = {"PATH": path, "PORT": str(port), "XDG_CACHE_HOME": str(Path("../cache").resolve())}
     settings["HF_HOME"] = os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface"))
+    if compiled := jax.config.jax_compilation_cache_dir:
+        settings["JAX_COMPILATION_CACHE_DIR"] = compiled
     command = ["bash", "-euo", "pipefail", "-c", script]
     result = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

@@ -4,10 +4,12 @@ import runpy
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import fnets
 
 
+@pytest.mark.slow
 def test_the_attention_program_learns(tmp_path):
     program = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "attention_program.py"))
     rng = np.random.default_rng(0)

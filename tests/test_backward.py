@@ -154,6 +154,7 @@ def test_batches_of_varying_length_share_a_few_compilations(compilations):
     assert 1 <= len(compilations) <= 3
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("devices", [None, 2])
 def test_an_embedded_ragged_is_its_values_and_offsets_to_jax(devices):
     rng = np.random.default_rng(0)

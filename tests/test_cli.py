@@ -19,8 +19,6 @@ from fnets.inputs import _tokens
 from tests.export.specimens import MODULES, built_in, untrained
 from tests.training.tiny import examples
 
-pytestmark = pytest.mark.usefixtures("shared_compilations")
-
 
 def write(path, rows):
     with open(path, "w", newline="", encoding="utf-8") as file:
@@ -29,7 +27,7 @@ def write(path, rows):
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory, shared_compilations):
+def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cli")
     write(folder / "train.csv", [("text", "label"), *examples()])
     write(folder / "test.csv", [("text", "label"), *examples(10, seed=1)])
@@ -39,7 +37,7 @@ def folder(tmp_path_factory, shared_compilations):
         (folder / f"{name}.jsonl").write_text(f'{{"ids": [0], "label": "a"}}\n{{"ids": [{last}], "label": "b"}}\n')
     (folder / "empty.csv").touch()
     options = {"epochs": 10, "batch_size": 8, "valid_fraction": 0, "progress": False}
-    fnets.save(fnets.fit(fnets.models.BOW(), examples(), **options), folder / "m.fnets")
+    fnets.save(fnets.fit(fnets.models.BOW(), examples(), **options), folder / "m.fnets", platforms=["cpu"])
     return folder
 
 
@@ -237,9 +235,9 @@ def test_a_mistake_gives_one_message_before_any_training(run, line, message):
     assert (status, out) == (2, "") and message in errors and len(errors.splitlines()) == 1, errors
 
 
-def test_a_new_process_answers_each_line_as_it_comes(folder, shared_compilations):
+def test_a_new_process_answers_each_line_as_it_comes(folder):
     command = [sys.executable, "-m", "fnets", "predict", folder / "m.fnets", "--json"]
-    environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(shared_compilations)}
+    environment = os.environ | {"XDG_CACHE_HOME": str(folder / "cache")}
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment) as child:
         try:
             print("a superb film", file=child.stdin, flush=True)

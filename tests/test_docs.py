@@ -18,7 +18,7 @@ MODULES = [found.name for found in pkgutil.walk_packages(fnets.__path__, "fnets.
 
 
 @pytest.fixture(autouse=True)
-def as_a_user_has_it(tmp_path, monkeypatch, shared_compilations):
+def as_a_user_has_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         yield

@@ -14,7 +14,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, capsys, shared_compilations):
+def run(tmp_path, monkeypatch, capsys):
     def run(name):
         assert not re.search(r"\._[a-z]|import _", (EXAMPLES / name).read_text())
         monkeypatch.setattr(sys, "argv", [name, str(tmp_path)])
@@ -25,6 +25,7 @@ def run(tmp_path, monkeypatch, capsys, shared_compilations):
     return run
 
 
+@pytest.mark.slow
 def test_bag_of_words(run, tmp_path):
     assert run("bag_of_words.py")[-1] == "['pos', 'neg']"
     models = [fnets.load(tmp_path / f"pass-{number}.fnets") for number in (0, 2)]
@@ -32,6 +33,7 @@ def test_bag_of_words(run, tmp_path):
     assert last.accuracy > 0.8 and last.loss != first.loss
 
 
+@pytest.mark.slow
 def test_self_attention(run):
     *_, scores, padding = run("self_attention.py")
     assert float(re.search(r"AUC (\S+)", scores)[1]) > 0.85 and padding.endswith(": 0.0")
@@ -70,6 +72,7 @@ def test_semantic_roles(run):
     assert run("semantic_roles.py")[-1] == "right: True"
 
 
+@pytest.mark.slow
 def test_word2vec(run):
     assert run("word2vec.py") == ["nearest to cat: dog fox hen"]
 

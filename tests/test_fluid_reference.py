@@ -357,6 +357,7 @@ def _(z, a):
             np.testing.assert_allclose(quantiles[1:-1], [-0.5, 0, 0.5], atol=0.05, err_msg=name)
 
 
+@pytest.mark.thinned("pool", "expand", "lazy")
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.npz")), ids=lambda path: path.stem)
 def test_case(path):
     check_case(path)

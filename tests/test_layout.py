@@ -69,6 +69,7 @@ def test_imports_point_down_through_packages_and_in_no_cycle():
     assert list(faults(SOURCES)) == []
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize(
     ("module", "line", "fault"),
     [

@@ -14,7 +14,7 @@ from fnets import Ragged, layers, ops
 from fnets.parallel import whole_batch
 from tests.training.tiny import fit
 
-pytestmark = pytest.mark.usefixtures("shared_compilations", "standard_promotion")
+pytestmark = pytest.mark.usefixtures("standard_promotion")
 ON_MATES = "changes with the other examples in its batch.*fnets.layers.Conv.*check_independence=False"
 ON_SIZE = "changes with the size of its batch.*check_independence=False"
 
@@ -56,6 +56,7 @@ def test_fit_and_save_refuse_a_module_that_mixes(name, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_the_option_lets_a_module_that_mixes_be_saved_and_a_pickle_needs_none(tmp_path):
     model = fit(Net(MIXERS["running sum"]), check_independence=False, epochs=1)
     fnets.save(model, tmp_path / "m", platforms=["cpu"], check_independence=False)
@@ -167,6 +168,7 @@ def test_whole_batch_excuses_no_other_mixing(loss, way):
         loss_by(way, loss)
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize(("way", "examples"), [*((way, 5) for way in WAYS), ("backward", 11), ("parallel_do", 2)])
 @pytest.mark.parametrize("loss", [by_size, by_root_of_size])
 def test_a_loss_that_uses_the_size_of_its_batch_is_refused(loss, way, examples):
@@ -264,6 +266,7 @@ def under_grad(ws, x):
     return jax.grad(total)(jnp.ones(len(x)))
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("loss", [under_vmap, under_vjp, under_grad])
 def test_whole_batch_works_inside_transformations(loss):
     ws, x = np.float32([0.5, 2]), np.eye(5, dtype=np.float32)

@@ -75,6 +75,8 @@ def rich_batch(rng, size):
     }
 
 
+@pytest.mark.newest
+@pytest.mark.thinned
 @pytest.mark.parametrize(("devices", "by_token", "sizes"), [(4, True, [1, 2, 3, 4]), (3, False, [7, 8, 9])])
 def test_any_batch_gives_what_plain_jax_gives(devices, by_token, sizes):
     loss, rng = functools.partial(rich_loss, by_token), np.random.default_rng(devices)

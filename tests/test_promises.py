@@ -11,7 +11,7 @@ import fnets
 from fnets import models, ops
 from tests.support import assert_close
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.thinned("ngram"), pytest.mark.newest]
 
 SMALL = {"embedding": 8, "dense": 4}
 NETS = {

@@ -15,8 +15,6 @@ from sklearn.utils import estimator_checks
 from fnets.models import Ngram
 from fnets.sklearn import Classifier, Regressor
 
-pytestmark = pytest.mark.usefixtures("shared_compilations")
-
 TEXTS = [f"the {word} n{n % 3}" for n in range(12) for word in ("dull", "fine")]
 WORDS_ONLY = Ngram(characters=False)
 # Every other check fits on a matrix of numbers.
@@ -31,6 +29,7 @@ def test_the_checks_of_scikit_learn(kind, check):
     assert getattr(estimator_checks, f"check_{check}")(kind.__name__, kind()) is None
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("pair", [(10, 2), (True, False), ("a", "A"), ("", "nan"), (2.0, -1.0)], ids=str)
 def test_labels_come_back_as_they_were_given(pair):
     y = np.array(pair * 12)
@@ -53,6 +52,7 @@ def test_numbers_come_back_in_the_shape_of_y(y):
     np.testing.assert_allclose(found, y * 12, atol=0.5)
 
 
+@pytest.mark.slow
 def test_the_columns_of_a_table_are_inputs():
     table = pd.DataFrame({"review": TEXTS, "price": [1.5, 1.5, 9.0, 9.0] * 6})
     whole, y = table.assign(leak=table.price * 2), table.price > 5
@@ -80,6 +80,7 @@ def test_the_columns_to_predict_from_are_those_of_the_last_fit(monkeypatch):
     assert classifier._values(table[["review"]]) == TEXTS
 
 
+@pytest.mark.slow
 def test_a_pipeline_is_scored_dumped_and_loaded(tmp_path):
     pipeline, y = make_pipeline(FunctionTransformer(np.char.upper), Classifier(WORDS_ONLY)), [0, 1] * 12
     assert cross_val_score(pipeline, TEXTS, y, cv=2).tolist() == [1, 1]

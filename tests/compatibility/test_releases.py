@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -24,13 +25,15 @@ def recorded(release, name):
     return json.loads((release / f"{name}.json").read_text())
 
 
-def each(name, having=lambda entry: True):
+def each(name, having=lambda entry: True, having_name=None):
     cases = [(release, key) for release in RELEASES for key, entry in recorded(release, name).items() if having(entry)]
+    cases = [(release, key) for release, key in cases if having_name is None or key in having_name]
+    cases.sort(key=lambda case: case[1])  # Neighbours share their compilations.
     return pytest.mark.parametrize(("release", "name"), cases, ids=[f"{release.name}-{key}" for release, key in cases])
 
 
 @pytest.fixture(autouse=True)
-def as_a_user_has_it(tmp_path, monkeypatch, shared_compilations):
+def as_a_user_has_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         yield
@@ -44,10 +47,23 @@ def assert_same_answers(model, name, expected, tolerance):
         np.testing.assert_allclose(found, expected, atol=tolerance, rtol=1e-7)
 
 
+def upgraded(lines):
+    text = "\n".join(lines)
+    for old, new in UPGRADES.items():
+        text = text.replace(old, new)
+    return text.splitlines()
+
+
+def is_part_of(lines, page):
+    """Whether the page has all these lines, in their order."""
+    remaining = iter(page)
+    return all(line in remaining for line in lines)
+
+
 def examples_that_changed():
     """The pages of each release that today's manual does not repeat. tests/test_docs.py runs the others."""
     today = [examples_in(page) for page in pages_of(ROOT)]
-    return each("examples", having=lambda lines: lines not in today)
+    return each("examples", having=lambda lines: not any(is_part_of(upgraded(lines), page) for page in today))
 
 
 def test_each_name_in_the_last_releases_reference_exists_or_is_in_the_changelog():
@@ -61,22 +77,37 @@ def test_each_name_in_the_last_releases_reference_exists_or_is_in_the_changelog(
 @pytest.mark.slow
 @examples_that_changed()
 def test_the_examples_of_the_manual_still_run(release, name):
-    text = "\n".join(recorded(release, "examples")[name])
-    for old, new in UPGRADES.items():
-        text = text.replace(old, new)
-    run_examples(text, f"{name} of {release.name}")
+    run_examples("\n".join(upgraded(recorded(release, "examples")[name])), f"{name} of {release.name}")
+
+
+@pytest.mark.thinned("0.1.0-bow", "0.2.0-tabular")
+@each("results")
+def test_an_artifact_gives_the_same_answers_by_its_program_and_by_its_module(release, name):
+    expected = recorded(release, "results")[name]
+    model = fnets.load(release / f"{name}.fnets")
+    assert_same_answers(model, name, expected["answers"], 1e-5)
+    assert_same_answers(fnets.load(release / f"{name}.fnets", module=model.module), name, expected["answers"], 1e-5)
+    assert model.thresholds == expected.get("thresholds", {})
+
+
+@each("results")
+def test_an_artifact_keeps_all_that_it_holds_in_todays_format(release, name):
+    """A pickle is the artifact written again, with the same program."""
+    model = fnets.load(release / f"{name}.fnets")
+    again = pickle.loads(pickle.dumps(model))
+    for part in ("labels", "task", "module", "columns", "settings", "history", "temperature", "tokenizer"):
+        assert getattr(again, part) == getattr(model, part), part
+    assert again.task_spec.options == model.task_spec.options
+    assert [one.options for one in again.inputs.values()] == [one.options for one in model.inputs.values()]
 
 
 @pytest.mark.slow
-@each("results")
-def test_an_artifact_gives_the_same_answers_by_its_program_and_by_its_module(release, name, tmp_path):
-    expected, model = recorded(release, "results")[name], fnets.load(release / f"{name}.fnets")
-    assert_same_answers(model, name, expected["answers"], 1e-5)
-    fnets.save(fnets.load(release / f"{name}.fnets", module=model.module), tmp_path / "again.fnets", platforms=["cpu"])
-    again = fnets.load(tmp_path / "again.fnets")
-    assert_same_answers(again, name, expected["answers"], 1e-5)
+@each("results", having_name=("ngram", "bow-ids", "bow-threshold", "embedder", "tabular"))
+def test_an_artifact_is_exported_again_from_its_module(release, name, tmp_path):
+    module = fnets.load(release / f"{name}.fnets").module
+    fnets.save(fnets.load(release / f"{name}.fnets", module=module), tmp_path / "again.fnets", platforms=["cpu"])
+    assert_same_answers(fnets.load(tmp_path / "again.fnets"), name, recorded(release, "results")[name]["answers"], 1e-5)
     assert fnets.export.inspect(tmp_path / "again.fnets")["versions"]["format"] == 3
-    assert model.thresholds == again.thresholds == expected.get("thresholds", {})
 
 
 def with_the_checkpoint(release, name, folder):
@@ -85,7 +116,7 @@ def with_the_checkpoint(release, name, folder):
     return folder
 
 
-@pytest.mark.slow
+@pytest.mark.thinned("0.1.0-bow-ids", "0.2.0-ngram-grown")
 @each("results", having=lambda result: "losses" in result)
 def test_a_checkpoint_resumes_to_the_same_model(release, name, tmp_path):
     expected, model = recorded(release, "results")[name], runs.train(name, with_the_checkpoint(release, name, tmp_path))

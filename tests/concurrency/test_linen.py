@@ -30,6 +30,7 @@ def model(body):
     return Net()
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("layer", [lambda **options: nn.Dense(2, **options), WithSetup], ids=["compact", "setup"])
 @pytest.mark.parametrize(
     "body",

@@ -66,6 +66,7 @@ def test_a_stuck_producer_is_left_behind_and_ends_silently(monkeypatch):
     assert reports == []
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("stream", ["sys.stdin", "sys.stdin.buffer"])
 def test_an_input_with_no_data_does_not_keep_the_process_from_ending(stream):
     program = f"""

@@ -74,6 +74,7 @@ until_asleep(2)
 """
 
 
+@pytest.mark.slow
 def test_deadlock_ctrl_c_and_exit():
     done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True, timeout=60)
     assert done.returncode == 0, done.stderr
@@ -112,6 +113,7 @@ for feature in (lambda x: go(abs, x).join(), channel.send):
 """
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize(
     ("name", "routines_and_host_channels"),
     [

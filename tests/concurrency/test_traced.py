@@ -73,6 +73,8 @@ def assert_as_sequential(value_and_grads):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), value_and_grads, expected)
 
 
+@pytest.mark.newest
+@pytest.mark.thinned
 @pytest.mark.parametrize("program", [pipeline, fan_out, fan_in])
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit, exported], ids=["eager", "jit", "export"])
 def test_results_and_gradients_equal_the_sequential_ones(program, transform):

@@ -123,6 +123,7 @@ def test_one_bad_byte_is_shown_where_it_is(file):
 WORDS = ["text", "label", "question", "topic", "a", "b c", "NA", "#", "1", "", '"', "x,y", "x;y", "x\ty", "x\ny", "é"]
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("seed", range(8))
 def test_no_row_is_dropped_or_changed_in_silence(file, seed):
     """Cells look like headers and separators. A reading is exact with every option, and else exact or doubted."""

@@ -114,6 +114,7 @@ def test_a_probe_that_was_answered_with_tf32_products_loads_on_a_cpu(bow, saved,
     assert_same_answers(answers(fnets.load(altered(saved, tmp_path / "old", coarsen)), TEXTS), answers(bow, TEXTS))
 
 
+@pytest.mark.slow
 def test_the_artifact_of_format_2_opens_for_ever():
     """A small Tabular with an input of each kind, trained on synthetic rows."""
     path = Path(__file__).with_name("format-2.fnets")

@@ -27,6 +27,7 @@ class Net(nn.Module):
         return layers.Dense(2, name="fc")(ops.sequence_pool(x, "sum"))
 
 
+@pytest.mark.slow
 def test_a_prediction_that_the_loss_does_not_use_is_trained_in_parallel_saved_and_loaded_after_each_pass(tmp_path):
     rng = np.random.default_rng(0)
     labels = rng.integers(0, 2, 23).astype(np.int32)

@@ -91,6 +91,7 @@ def test_a_loaded_model_can_be_changed_and_saved_again(bow, saved, tmp_path):
     assert_same_answers(answers(fnets.load(tmp_path / "again.fnets"), given), expected)
 
 
+@pytest.mark.slow
 def test_a_save_within_training_is_in_evaluation_mode_and_can_be_trained_further(tmp_path):
     data = list(zip(texts([4] * 8), "ab" * 4, strict=True))
     options = {"epochs": 2, "batch_size": 8, "valid_fraction": 0, "progress": False, "devices": 2}

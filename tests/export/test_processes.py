@@ -40,6 +40,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_a_worker_answers_unless_it_was_forked_after_its_parent_computed(bow, saved, tmp_path):
     (tmp_path / "serve.py").write_text(WORKERS)
     lines = subprocess.check_output([sys.executable, tmp_path / "serve.py", saved, json.dumps(TEXTS)], timeout=240)

@@ -38,6 +38,7 @@ def echo(weights, ids):
     return {"lengths": ids.lengths + weights, "ids": Ragged(ids.values, ids.offsets)}
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("levels", [1, 2])
 @pytest.mark.parametrize("fixed", [FixedBuckets(), FixedBuckets(16), FixedBuckets(None, 50_000)])
 def test_input_of_any_size_is_split_and_comes_back_in_order(levels, fixed):
@@ -93,6 +94,7 @@ def test_more_devices_do_not_hold_more_tokens_at_once():
     assert [FixedBuckets().plan([ids], devices)[0][1].rows for devices in (1, 4, 16)] == [65_536, 65_536, 16_384]
 
 
+@pytest.mark.slow
 def test_after_warming_up_no_request_compiles_and_bulk_on_all_devices_agrees(bow, saved, compilations):
     loaded, given = fnets.load(saved), texts([4096, 0, 1, 200, 65, 1000])
     expected = bow.probabilities(given)
@@ -127,6 +129,7 @@ def test_programs_beyond_the_bound_are_freed(monkeypatch):
     monkeypatch.setattr(compiling, "_MOST_KEPT", 1)
     compiling.forget_compilations()
     gc.collect()
+    gc.freeze()  # Or each collection would walk through all that earlier tests have left.
     scorer, counts = scorer_of(lambda _, ids: jnp.diff(ids.offsets[0]), jax.devices()[:1]), []
     for length in (1, 100, 1000, 4000, 8000, 16_000):
         assert scorer(Ragged(np.zeros(length, np.int32), (offsets_of(np.array([length])),))) == [length]

@@ -110,6 +110,7 @@ def test_a_training_step_of_attention_over_an_empty_sequence():
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((result.loss, result.grads)))
 
 
+@pytest.mark.twin
 @pytest.mark.parametrize("norm_first", [True, False])
 def test_a_transformer_block_equals_one_made_of_flax_layers(norm_first):
     block, x = (
@@ -160,6 +161,8 @@ def test_a_transformer_block_starts_with_the_parameters_of_its_twin():
     assert_close(*jax.jit(lambda key: [block.init(key, X) for block in block_and_twin()])(jax.random.key(0)), 0)
 
 
+@pytest.mark.twin
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("form", "options"),
     [

@@ -40,6 +40,7 @@ def test_a_long_text_is_cut_inside_the_function_too(tmp_path):
     assert_close(list(states), [folder.states(text[:4]) for text in ids])
 
 
+@pytest.mark.slow
 def test_the_loop_that_skips_padding_gives_the_results_and_gradients_of_training_mode(tmp_path):
     Folder(tmp_path, hidden_dropout_prob=0.0)
     model, rng = fnets.pretrained(tmp_path), np.random.default_rng(0)
@@ -77,6 +78,7 @@ def test_a_pretrained_tagger_may_start_a_span_with_i(tmp_path):
     assert fnets.pretrained(tmp_path).predict(["Ann films"]) == [["I-X", "I-X"]]
 
 
+@pytest.mark.slow
 def test_embeddings_follow_sentence_transformers_and_survive_export(tmp_path):
     folder = Folder(tmp_path / "private-place")
     steps = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
@@ -127,7 +129,7 @@ def test_a_fine_tuned_head_goes_on_only_in_its_own_module(tmp_path):
     Folder(tmp_path, head="Sequence")
     start, data = fnets.pretrained(tmp_path), [("good", "pos"), ("a bad film", "neg")]
     with pytest.raises(ValueError, match="its field 'pooling' is 'first' there and 'mean' here"):
-        fnets.fit(Encoder.from_pretrained(tmp_path), data, start_from=start)
+        fnets.fit(Encoder.from_pretrained(tmp_path, pooling="mean"), data, start_from=start)
     module = start.module.clone(head_only=True, dropout=0.0)
     further = fnets.fit(module, data, start_from=start, frozen="head.pooler", **SETTINGS | {"epochs": 1})
     assert_close(further.params["encoder"], start.params["encoder"], 0)

@@ -24,6 +24,7 @@ def kinds(*quick):
     return [pytest.param(kind, marks=() if kind in quick else pytest.mark.slow) for kind in KINDS]
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("kind", kinds("roberta", "mpnet", "modernbert"))
 def test_hidden_states_on_mixed_lengths(kind, tmp_path):
     model = fnets.pretrained(write(tmp_path, kind))

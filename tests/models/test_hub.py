@@ -101,6 +101,7 @@ def test_all_files_come_from_one_commit(is_config_cached, hub, tmp_path):
     assert fnets.pretrained(NAME, revision=NEW).labels == ["pos", "neg"]
 
 
+@pytest.mark.slow
 def test_training_keeps_to_the_commit_and_the_artifact_records_it(hub, tmp_path, standard_promotion):
     with_two_commits(hub, tmp_path)
     encoder = Encoder.from_pretrained(NAME, head_only=True, linear_probe=False)

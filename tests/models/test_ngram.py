@@ -95,6 +95,7 @@ def sparse_table(monkeypatch):
     monkeypatch.setattr(table, "_MOST_COMMON_ROWS", 8)
 
 
+@pytest.mark.twin
 @pytest.mark.parametrize(("classes", "learned"), [(2, True), (3, False), (16, True), (40, True)])
 def test_values_and_gradients_are_the_twins_whatever_the_padding(classes, learned, monkeypatch, sparse_table):
     monkeypatch.setattr(kernel, "_BLOCK_TOKENS", 16)
@@ -215,13 +216,15 @@ def model():
     return fnets.fit(Ngram(), fnets.data.sample(), epochs=2, valid_fraction=0, devices=1, progress=False)
 
 
+@pytest.mark.slow
 def test_it_learns_the_sample(model):
     assert fnets.evaluate(model, fnets.data.sample("test")).accuracy > 0.85
 
 
+@pytest.mark.slow
 def test_an_artifact_in_a_fresh_process_gives_each_text_its_own_result(model, tmp_path):
     texts = ["The plot was not good, not good.", "", "The acting was wonderful."]
-    fnets.save(model, tmp_path / "m.fnets")
+    fnets.save(model, tmp_path / "m.fnets", platforms=["cpu"])
     program = "import sys, fnets; m = fnets.load(sys.argv[1]); [print(*m.probabilities([t])[0]) for t in sys.argv[2:]]"
     printed = subprocess.check_output([sys.executable, "-c", program, tmp_path / "m.fnets", *texts], text=True)
     assert_close(np.loadtxt(printed.splitlines()), model.probabilities(texts))
@@ -232,6 +235,7 @@ def test_a_few_dozen_examples_are_all_trained_on():
     assert [Ngram().defaults(data[:count])["valid_fraction"] for count in (48, 2000)] == [0, 0.05]
 
 
+@pytest.mark.slow
 def test_training_goes_on_from_a_model(model):
     again = fnets.fit(
         Ngram(dropout=0.2), fnets.data.sample()[:64], start_from=model, optimizer=optax.sgd(0.3), epochs=1,
@@ -265,11 +269,12 @@ def test_characters_need_a_tokenizer_that_spells():
         fnets.fit(Ngram(characters=True), (TRAINING, np.arange(60) % 3))
 
 
+@pytest.mark.slow
 def test_a_sparse_table_learns_on_one_device_and_on_three_and_is_saved(sparse_table, tmp_path):
     data = [(f"the k{n % 20} of w{n % 7}", f"c{n % 20}") for n in range(60)]
     one, three = (fnets.fit(Ngram(), data, devices=count, epochs=2, progress=False) for count in (1, 3))
     assert_close(three.params, one.params, 1e-4)
-    fnets.save(one, tmp_path / "m.fnets")
+    fnets.save(one, tmp_path / "m.fnets", platforms=["cpu"])
     texts, loaded = ["k7", "", "the k13 of wok"], fnets.load(tmp_path / "m.fnets")
     assert "columns" in loaded.params and loaded.predict(texts[::2]) == ["c7", "c13"]
     assert_close(loaded.probabilities(texts), one.probabilities(texts))
@@ -285,10 +290,17 @@ def test_own_ids_with_several_labels_on_one_device_and_on_three():
         one.predict([[1], [2, 11], *TRAINING[2:]])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*also occur in the training data")
 def test_trec(public_data):
     model = fnets.fit(Ngram(), fnets.read(public_data / "trec/train.csv.gz"), progress=False)
     assert fnets.evaluate(model, fnets.read(public_data / "trec/test.csv.gz")).accuracy >= 0.882  # The linear peer.
+
+
+@pytest.mark.parametrize(("rare", "rate"), [(100, 1.2), (20, 1.2), (5, 0.6)])
+def test_the_steps_are_smaller_where_one_label_has_nearly_all_examples(rare, rate):
+    data = fnets.read([("a", "rare")] * rare + [("b", "usual")] * (200 - rare))
+    assert Ngram(hinge=True).defaults(data)["learning_rate"] == pytest.approx(rate)
 
 
 def test_the_memory_for_a_long_text_does_not_grow_with_the_classes():

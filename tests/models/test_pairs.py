@@ -16,7 +16,7 @@ from fnets.training._head import solve_layer
 from tests.models.family_cases import write
 from tests.support import assert_close
 
-pytestmark = pytest.mark.usefixtures("shared_compilations", "standard_promotion")
+pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 QUIET = {"devices": 1, "progress": False}
 PASSAGES = ["a good film", "bad", "", "films . badly"]
@@ -58,6 +58,7 @@ def test_a_reranker_ranks_and_its_artifact_takes_pairs(tmp_path, capsys):
         model.predict(PASSAGES)
 
 
+@pytest.mark.slow
 def test_the_files_or_the_caller_say_whether_a_head_reads_pairs(tmp_path):
     def inputs(kind, labels, pairs=None, **settings):
         return len(fnets.pretrained(write(tmp_path / kind, kind, "Sequence", labels, **settings), pairs=pairs).inputs)

@@ -58,6 +58,7 @@ def test_rank_follows_the_prompts_and_the_similarity(name, tmp_path):
     assert_retrieves_as_recorded(fnets.pretrained(write(tmp_path, cases.RETRIEVERS[name])), name)
 
 
+@pytest.mark.slow
 def test_an_artifact_keeps_the_settings(tmp_path):
     name = "prompts that the mean leaves out, and Euclid's distance"
     files = cases.RETRIEVERS[name] | {BERT: {"do_lower_case": True}, TOKENIZER: {"do_lower_case": False}}
@@ -115,6 +116,7 @@ def test_ids_are_those_of_sentence_transformers(name, tmp_path):
     assert [[model.module.cls_id, *text[:10], model.module.sep_id] for text in ids] == RECORDED[name]
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("name", cases.CLASSIFIERS)
 def test_heads_give_what_transformers_gives(name, tmp_path):
     model = fnets.pretrained(write(tmp_path, cases.CLASSIFIERS[name]))

@@ -149,6 +149,7 @@ def test_spans_are_counted_as_the_conll_script_counts_them():
         task.conform(data, training=True)
 
 
+@pytest.mark.slow
 def test_it_tags_names_that_it_never_saw(model):
     test = synthetic(100, 1)
     assert fnets.evaluate(model, test).f1 > 0.95
@@ -167,6 +168,7 @@ def test_it_tags_names_that_it_never_saw(model):
     assert model.predict([]) == model.spans([]) == []
 
 
+@pytest.mark.slow
 def test_the_command_line_s_forms(model):
     def written(form):
         out = io.StringIO()
@@ -214,6 +216,7 @@ class Own(nn.Module):
         return ops.sequence_pool(x, "sum") if self.pool else x
 
 
+@pytest.mark.slow
 def test_a_module_of_bare_logits_trains_alike_on_one_device_and_three():
     data = [{"words": ["the", "dog", "runs"][:n], "tags": ["DT", "NN", "VB"][:n]} for n in (1, 3, 2, 3, 1, 2, 3)]
     settings = {"epochs": 8, "learning_rate": 0.3, "valid_fraction": 0, "class_weights": "balanced", "progress": False}
@@ -229,6 +232,7 @@ def test_patience_ends_a_plateau():
     assert len(model.history) == model.best_epoch == 3
 
 
+@pytest.mark.slow
 def test_mistakes_are_named(model):
     with pytest.raises(ValueError, match="a tag for each word, but these examples have labels for whole texts"):
         fnets.fit(Tagger(), [("good", "pos"), ("bad", "neg")])

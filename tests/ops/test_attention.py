@@ -58,6 +58,8 @@ def weighted(weights, v):
     return jnp.einsum("hqk,khd->qhd", weights, v.reshape(len(v), HEADS, -1)).reshape(weights.shape[1], -1)
 
 
+@pytest.mark.twin
+@pytest.mark.thinned
 @pytest.mark.parametrize(
     ("tuning", "form", "kind"),
     [
@@ -91,6 +93,8 @@ def test_attention_equals_its_twin(tuning, form, kind):
         assert_close(fast(VARIABLES, cases[queries], cases[keys]), twin(VARIABLES, cases[queries], cases[keys]), 2e-4)
 
 
+@pytest.mark.twin
+@pytest.mark.thinned
 @pytest.mark.parametrize(
     ("tuning", "form", "options"),
     [
@@ -123,6 +127,8 @@ def test_attention_by_position_equals_its_twin(tuning, form, options):
         assert_close(fast(variables, *case), twin(variables, *case), 2e-4)
 
 
+@pytest.mark.twin
+@pytest.mark.thinned
 @pytest.mark.parametrize(
     ("capacity", "lengths"),
     [(40, [0, 3, 30, 1]), (40, [0, 0]), (200, [3, 0, 50, 9, *[0] * 12]), (200, [150, 0, 41, *[0] * 13])],
@@ -144,6 +150,7 @@ def test_each_choice_of_tiles_equals_the_twin(capacity, lengths):
     assert_close(with_gradients(fast)(VARIABLES, index, offsets), twin(VARIABLES, index, offsets), 2e-4)
 
 
+@pytest.mark.twin
 @pytest.mark.parametrize("causal", [False, True])
 def test_the_layout_for_the_fused_kernel_gives_what_tiles_give(monkeypatch, standard_promotion, causal):
     """cuDNN needs a GPU, so JAX's own implementation of the same call stands in for it."""
@@ -216,6 +223,7 @@ def test_keys_that_repeat_with_other_values_stay_apart():
     assert_close(attend("dictionary"), attend("plain"), 2e-4)
 
 
+@pytest.mark.twin
 def test_dropout_equals_a_twin_with_the_same_mask(tuning):
     index, offsets = next(layouts(min(tuning.tiles[1], 128)))  # Larger masks are slow to draw.
     attend = functools.partial(ops.scaled_dot_product_attention, heads=HEADS, dropout=0.25)
@@ -269,6 +277,7 @@ def test_weights_are_nested_by_sequence_query_and_key(order):
         assert_close(np.reshape(sequence, block.shape), block)
 
 
+@pytest.mark.twin
 @pytest.mark.parametrize("additive", [False, True])
 def test_a_single_query_for_each_sequence_equals_its_twin(additive):
     index, offsets = next(layouts(8))
@@ -300,6 +309,7 @@ def test_dense_and_ragged_inputs_mix():
     assert_close((dense, real_entries(ragged)), (np.reshape(expected, (2, 3, 4)), expected))
 
 
+@pytest.mark.twin
 def test_huge_scores_do_not_overflow():
     x = Ragged.from_sequences([[[300.0], [-300.0]], [[-300.0]]])
     assert jax.jit(ops.scaled_dot_product_attention)(-x, x, x).to_list() == [[[-300], [300]], [[-300]]]

@@ -12,6 +12,7 @@ from tests.support import Padded, assert_close, offsets_of, random_like, stored,
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 
+@pytest.mark.twin
 @pytest.mark.parametrize("blank", [0, 3])
 def test_the_loss_is_optaxs(blank):
     """Some sequences are empty, one has no frame to spare, and some run for several chunks."""
@@ -33,6 +34,7 @@ def test_the_loss_is_optaxs(blank):
     assert_close(with_gradients(ours)(logits), with_gradients(twin)(logits), 1e-4)
 
 
+@pytest.mark.slow
 def test_too_few_frames_are_an_error_or_a_stated_loss_and_never_nan():
     x, labels = Ragged.from_offsets(random_like((8, 3)), [0, 2, 2, 8]), Ragged.from_sequences([[1, 1], [2], [1, 2]])
     with pytest.raises(ValueError, match="sequence 0 has 2 frames, but its labels need 3"):

@@ -52,6 +52,7 @@ NEW = {
 }
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("name", NEW)
 def test_each_token_gets_its_own_mask(name):
     assert distinct(jax.jit(NEW[name])(KEY)) == 5

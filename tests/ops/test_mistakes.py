@@ -137,6 +137,7 @@ def is_spoiled(entries):
     return entries.size > 0 and (entries == NO_ID if entries.dtype.kind == "i" else np.isnan(entries)).all()
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("name", MISTAKES)
 def test_a_mistake_spoils_its_own_sequence_alone(name):
     function, *arguments = MISTAKES[name]

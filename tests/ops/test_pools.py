@@ -32,6 +32,8 @@ def plain_pool(x, layout, kind):
     return jnp.take_along_axis(x, at[:, None], 1)[:, 0]
 
 
+@pytest.mark.twin
+@pytest.mark.thinned
 @pytest.mark.parametrize("form", ["plain", "dictionary"])
 def test_pools_and_softmax_equal_their_twins(tuning, form):
     table = np.round(random_like((9, 5), scale=2))  # Different words tie, so it matters which takes the gradient.
@@ -52,6 +54,8 @@ def test_pools_and_softmax_equal_their_twins(tuning, form):
         assert_close(fast(table, *batch), twin(table, *batch), 2e-5)
 
 
+@pytest.mark.twin
+@pytest.mark.thinned
 @pytest.mark.parametrize(
     ("tuning", "form", "window", "start", "activation"),
     [
@@ -84,6 +88,8 @@ def test_convolution_and_max_pool_equal_their_twin(tuning, form, window, start, 
         assert_close(fast(variables, *batch), twin(variables, *batch), 1e-4)
 
 
+@pytest.mark.twin
+@pytest.mark.thinned
 @pytest.mark.parametrize(("bias", "activation"), [(True, jnp.tanh), (False, jax.nn.gelu)])
 def test_gradient_that_skips_the_convolutions_tables_equals_the_dense_one(bias, activation):
     """To the second order, on a number of sequences that is no multiple of a block."""
@@ -107,6 +113,7 @@ def test_max_pool_of_negative_values_and_an_empty_sequence():
     assert ops.sequence_pool(x, "max").tolist() == [-1, 0, 5]
 
 
+@pytest.mark.twin
 def test_max_pool_keeps_nan_and_infinities(tuning):
     long = [1.0] * 40
     x = Ragged.from_sequences([[*long, np.nan, *long], [-np.inf] * 20, [*long, np.inf], [np.nan, 2.0], [3.0]])
@@ -129,6 +136,7 @@ def test_a_window_of_three_stays_within_its_sequence():
     assert out.to_list() == [[[10]], [[23], [234], [345], [450]]]
 
 
+@pytest.mark.twin
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("form", ["plain", "dictionary"])
 def test_sums_accumulate_in_float32(dtype, form):

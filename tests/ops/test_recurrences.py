@@ -63,6 +63,8 @@ def compare(tuning, form, shapes, fast, step, initial, reverse):
     assert_close(even_sequences(*ours(spoiled, *cases[0])), even_sequences(*ours(variables, *cases[0])))
 
 
+@pytest.mark.twin
+@pytest.mark.thinned
 @pytest.mark.parametrize(("tuning", "form", "peepholes", "reverse"), VARIANTS, indirect=["tuning"])
 def test_lstm_equals_its_twin(tuning, form, peepholes, reverse):
     def fast(v, x):
@@ -79,6 +81,8 @@ def test_lstm_equals_its_twin(tuning, form, peepholes, reverse):
     compare(tuning, form, shapes, fast, step, lambda v: (v["h"], v["c"]), reverse)
 
 
+@pytest.mark.twin
+@pytest.mark.thinned
 @pytest.mark.parametrize(("tuning", "form", "origin_mode", "reverse"), VARIANTS, indirect=["tuning"])
 def test_gru_equals_its_twin(tuning, form, origin_mode, reverse):
     def fast(v, x):
@@ -97,6 +101,8 @@ def test_gru_equals_its_twin(tuning, form, origin_mode, reverse):
 OTHER_ACTIVATIONS = {"gate_activation": jax.nn.soft_sign, "candidate_activation": jnp.sin}
 
 
+@pytest.mark.twin
+@pytest.mark.thinned
 def test_lstm_with_other_activations_equals_its_twin(tuning):
     def fast(v, x):
         options = {"peepholes": v["p"], "initial": (v["h"], v["c"]), "cell_activation": jax.nn.sigmoid}
@@ -112,6 +118,7 @@ def test_lstm_with_other_activations_equals_its_twin(tuning):
     compare(tuning, "dictionary", shapes, fast, step, lambda v: (v["h"], v["c"]), False)
 
 
+@pytest.mark.twin
 def test_gru_with_other_activations_follows_the_formula():
     v = random_like({"x": (1, 3 * SIZE), "w": (SIZE, 3 * SIZE), "h": (1, SIZE)})
     (x_u, x_r, x_c), (w_u, w_r, w_c), h = np.split(v["x"], 3, 1), np.split(v["w"], 3, 1), v["h"]
@@ -142,6 +149,8 @@ def test_steps_give_what_the_layer_gives_on_the_same_parameters(layer):
     assert_close(with_gradients(in_steps)(variables), with_gradients(whole)(variables))
 
 
+@pytest.mark.twin
+@pytest.mark.thinned
 @pytest.mark.parametrize("is_additive", [False, True])
 @pytest.mark.parametrize("span_tile", [CPU.span_tile, ACCELERATOR.span_tile])
 def test_a_scan_that_attends_equals_its_twin(span_tile, is_additive, monkeypatch):
@@ -188,6 +197,7 @@ def test_a_scan_that_attends_can_be_mapped_over_its_memory():
     assert_close(*jax.jit(lambda: (jax.vmap(final)(memories), jax.lax.map(final, memories)))())
 
 
+@pytest.mark.twin
 def test_scan_equals_its_twin(tuning):
     def step(v, state, x):
         h = jnp.tanh(state["h"] @ v["w"] + x / jnp.linalg.norm(x, axis=-1, keepdims=True))
@@ -205,6 +215,8 @@ def test_scan_equals_its_twin(tuning):
     compare(tuning, "plain", {"table": (WORDS, SIZE), "w": (SIZE, SIZE)}, fast, safe_step, initial, False)
 
 
+@pytest.mark.twin
+@pytest.mark.thinned
 def test_crf_equals_a_sum_over_every_tagging(tuning):
     rng, count, time, tags = np.random.default_rng(0), tuning.lanes[0] + 7, 4, 3
     offsets = offsets_of([0, *rng.integers(0, time + 1, count - 1)])
@@ -243,6 +255,7 @@ def test_crf_equals_a_sum_over_every_tagging(tuning):
     np.testing.assert_array_equal(*paths(variables))
 
 
+@pytest.mark.twin
 def test_crf_keeps_its_precision_over_a_long_sequence():
     """With no transition scores, the loss is a sum of cross-entropies."""
     emissions, tags = random_like((3000, 3), scale=3) + 50, np.arange(3000) % 3

@@ -54,6 +54,8 @@ def assert_same(found, expected):
         np.testing.assert_allclose(scores, [score for score, _ in wanted], atol=1e-5)
 
 
+@pytest.mark.twin
+@pytest.mark.thinned
 @pytest.mark.parametrize(("penalty", "n_best", "lanes"), [(0, 3, None), (1, 1, 2), (2, 81, 1), (-0.5, 4, 3)])
 def test_a_wide_beam_equals_brute_force(penalty, n_best, lanes):
     net, limits = Net(3, 5), np.array([4, 4, 1, 0, 3], np.int32)
@@ -88,6 +90,8 @@ def plain_beam_search(net, sequence, prompt, beam, n_best, limit):
     return best
 
 
+@pytest.mark.twin
+@pytest.mark.thinned
 @pytest.mark.parametrize(("vocabulary", "lanes"), [(7, None), (300, 3)])
 def test_a_narrow_beam_equals_its_twin(vocabulary, lanes, tuning):
     net, prompts = Net(vocabulary, 11), [[2, 3, 4][: n % 4] for n in range(11)]
@@ -97,6 +101,7 @@ def test_a_narrow_beam_equals_its_twin(vocabulary, lanes, tuning):
     assert len({len(tokens) for own in found[0] for tokens in own}) > 2
 
 
+@pytest.mark.slow
 def test_greedy_decoding_takes_the_likeliest_token():
     net = Net(7, 9)
 
@@ -114,6 +119,7 @@ def test_greedy_decoding_takes_the_likeliest_token():
     assert [best for (best,) in found_by(ops.beam_search, net, max_length=4, beam=1)[0]] == found[0]
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize(
     ("options", "kept"), [({}, 5), ({"temperature": 2.0, "top_k": 3}, 3), ({"top_p": 0.65}, 2), ({"top_p": 1e-9}, 1)]
 )
@@ -183,6 +189,7 @@ def test_a_check_in_the_step_does_not_make_the_search_run_twice():
     assert any("word id" in check.message for check in checks.meanings)
 
 
+@pytest.mark.slow
 def test_an_artifact_samples_as_the_function_does(tmp_path):
     net, key = Net(7, 3), np.array([0, 5], np.uint32)
 
@@ -201,6 +208,8 @@ def test_an_artifact_samples_as_the_function_does(tmp_path):
         loaded(**inputs | {"temperature": 0})
 
 
+@pytest.mark.twin
+@pytest.mark.thinned
 @pytest.mark.parametrize(("has_memory", "norm_first"), [(True, True), (False, False)])
 def test_a_search_with_the_cache_scores_as_the_block_does_on_whole_sequences(has_memory, norm_first, tuning):
     """The hypotheses are longer than a tile, change places, and take over lanes."""

@@ -25,6 +25,8 @@ from fnets.ops._kernels.tuning import tuned_for
 from tests.ops.cases import CASES, OPERATORS, SHARED_PARAMS, VOCABULARY, WIDTH, unit
 from tests.support import assert_close, is_ragged, offsets_of, random_like, stored, written_out
 
+# `make test` leaves out the layers, which are made of operators, and the searches, which are slow to compile.
+QUICK_CASES = [name for name in OPERATORS if "search" not in name]
 CAPACITY, INNER_CAPACITY = 40, 8
 TABLE = random_like((VOCABULARY, WIDTH), seed=1, scale=1)
 SEQUENCES = [[], [3], [5, 0, 2, 0, 1], [4, 1, 1, 2, 5, 0, 3, 4, 4, 2, 1]]  # They use the first half of the table.
@@ -103,6 +105,7 @@ def test_the_sweep_leaves_nothing_out():
     assert set(ops.__all__) | set(layers.__all__) <= {word for name in CASES for word in name.split()}
 
 
+@pytest.mark.thinned(*QUICK_CASES)
 @pytest.mark.parametrize("name", CASES)
 def test_a_sequence_depends_on_nothing_but_itself(name):
     """Plain batches are flat and have NaN for padding. Dictionary-encoded ones are nested, where the case allows."""
@@ -120,6 +123,7 @@ def test_a_sequence_depends_on_nothing_but_itself(name):
     assert any(np.any(result) for result in alone["results"])
 
 
+@pytest.mark.thinned(*QUICK_CASES)
 @pytest.mark.parametrize("name", CASES)
 def test_a_cotangent_that_is_not_finite_stays_in_its_sequence(name):
     rng = np.random.default_rng(0)
@@ -181,6 +185,7 @@ def test_export_with_symbolic_sizes(name, form):
     assert exported.in_avals[1].shape == (tokens,)
 
 
+@pytest.mark.thinned("sequence_", "fc", "embedding", "layer_norm")
 @pytest.mark.parametrize(("dtype", "form"), [("bfloat16", "dictionary"), ("float64", "plain")])
 @pytest.mark.parametrize("name", CASES)
 def test_results_and_gradients_keep_the_dtype(name, dtype, form):
@@ -200,6 +205,7 @@ def test_a_batch_of_no_sequences_gives_no_rows(name):
     assert {len(out) for out in jax.tree.leaves(outputs, is_leaf=is_ragged)} == {0}
 
 
+@pytest.mark.thinned("float16-bfloat16")
 @pytest.mark.parametrize(("inputs", "params"), [("float16", "bfloat16"), ("bfloat16", "float32")])
 @pytest.mark.parametrize("name", [name for name in CASES if not name.startswith(("Ragged.map", "sequence_scan"))])
 def test_mixed_floats_are_promoted_as_by_jax(name, inputs, params):
@@ -415,13 +421,9 @@ def shards(name, form):
     return [arrange(batch, form, nested and CASES[name].nests) for batch in (long, [[], [[7, 2]], [], []], [[]] * 4)]
 
 
+@pytest.mark.thinned("dynamic_lstm-dictionary", "multi_head_attention-dictionary")
 @pytest.mark.parametrize(
-    ("form", "split"),
-    [
-        ("dictionary", (False, True)),
-        pytest.param("plain", (False, True), marks=pytest.mark.slow),
-        pytest.param("dictionary", (True, False), marks=pytest.mark.slow),
-    ],
+    ("form", "split"), [("dictionary", (False, True)), ("plain", (False, True)), ("dictionary", (True, False))]
 )
 @pytest.mark.parametrize("name", CASES)
 def test_values_and_gradients_can_be_traced_under_shard_map(name, form, split):
@@ -431,13 +433,8 @@ def test_values_and_gradients_can_be_traced_under_shard_map(name, form, split):
     assert grads[1].shape == (3, *TABLE.shape)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        name if name in ("sequence_scan", "sequence_pool") else pytest.param(name, marks=pytest.mark.slow)
-        for name in CASES
-    ],
-)
+@pytest.mark.thinned("dynamic_lstm", "sequence_softmax")
+@pytest.mark.parametrize("name", CASES)
 def test_devices_with_different_lengths_give_what_each_gives_alone(name):
     variables, batches = (CASES[name].params(), TABLE), shards(name, "dictionary")
     alone = [jax.device_get(compiled(name, "dictionary")(variables, batch, 1, 0.0)) for batch in batches]
@@ -472,11 +469,12 @@ def under_vmap(name, how):
     return checked
 
 
+@pytest.mark.thinned("embedding-grad", "sequence_pool-grad", "sequence_slice-grad")
 @pytest.mark.parametrize(
     ("name", "how"),
     [
         *((name, "grad of vmap") for name in CASES),
-        *(pytest.param(name, "vmap of grad", marks=pytest.mark.slow) for name in KERNELS),
+        *((name, "vmap of grad") for name in KERNELS),
     ],
 )
 def test_the_users_vmap_and_grad_give_what_each_batch_gives_alone(name, how):

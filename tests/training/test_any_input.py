@@ -65,10 +65,12 @@ def saved(mixed, tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 def test_the_joining_net_learns_from_each_input_and_from_pairs_of_categories(mixed):
     assert fnets.evaluate(mixed, list(rows(200, 1))).rmse < 0.3  # Without any one of the three, it is 0.5 or more.
 
 
+@pytest.mark.slow
 def test_in_a_fresh_process_each_example_gets_its_own_answer_in_any_form(mixed, saved):
     given = list(rows(20, 2))
     given[0] |= {"user": "new", "film": None, "age": "NA", "code": "é", "Review text": "", "trace": [], "clicks": []}
@@ -89,6 +91,7 @@ def test_a_missing_number_is_the_mean_and_an_unseen_category_has_the_id_0():
     assert inputs.Characters.learn(["éab", "é"]).encode(["e\u0301bz😀", ""]).to_list() == [[0, 2, 3, 3], []]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -130,6 +133,7 @@ def test_targets_come_back_in_the_users_units(module, tmp_path):
     assert found == pytest.approx([1050, 1000], abs=12) and type(found[0]) is float
 
 
+@pytest.mark.slow
 def test_several_targets_and_streams():
     table = {
         "text": [text for text, _ in SCORED],
@@ -176,9 +180,9 @@ SMALL = {"embedding": 8, "dense": 8}
 FOR_FRAMES = [models.LSTM(hidden=8, **SMALL), models.GRU(hidden=8, **SMALL), models.CNN(hidden=8, **SMALL)]
 
 
-@pytest.mark.parametrize(
-    "module", [models.TCN(filters=8, depth=2), *(pytest.param(m, marks=pytest.mark.slow) for m in FOR_FRAMES)]
-)
+@pytest.mark.slow
+@pytest.mark.slow
+@pytest.mark.parametrize("module", [models.TCN(filters=8, depth=2), *FOR_FRAMES])
 def test_nets_learn_from_frames_and_their_artifacts_standardise_them(module, tmp_path):
     model = fit(module, list(waves(96)), epochs=8, learning_rate=0.02)
     fnets.save(model, tmp_path / "m", platforms=["cpu"])
@@ -195,6 +199,7 @@ def test_the_other_nets_take_frames_too(module):
     assert logits[0].row_shape == (2,) if isinstance(logits, tuple) else logits.shape == (2, 2)
 
 
+@pytest.mark.slow
 def test_a_label_for_each_frame():
     data = [(frames, np.where(frames[:, 0] > 500, "high", "low").tolist()) for frames, _ in waves(64)]
     model = fit(models.TCN(filters=8, depth=1), data, epochs=6)
@@ -234,6 +239,7 @@ def test_the_command_line_trains_on_a_table_and_matches_columns_by_name(tmp_path
     assert "Did you mean 'number'" in run("train train.csv -o m --input age:numbr")[2]
 
 
+@pytest.mark.slow
 def test_views_show_each_input(mixed):
     data = fnets.read(list(rows(9)), inputs=KINDS, task="regress")
     assert "frames of 2" in data._repr_html_() and "standard deviation" in data._repr_html_()

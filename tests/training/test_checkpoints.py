@@ -58,6 +58,7 @@ def undisturbed():
     return fit(**OPTIONS)
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("step", [2, 6, 13])
 def test_a_resumed_run_ends_as_one_left_alone(tmp_path, monkeypatch, undisturbed, step):
     assert len(crashed(tmp_path, monkeypatch, step)) <= 2
@@ -220,7 +221,8 @@ def test_a_run_of_an_earlier_format_keeps_its_rare_words_whenever_it_resumes(tmp
         fit(checkpoints=tmp_path)
     newest = max(tmp_path.glob("*.checkpoint"))
     manifest, parts = read_archive(newest, "checkpoint", CHECKPOINT_VERSION)
-    del manifest["identity"]["settings.min_count"], manifest["identity"]["default_min_count"]
+    del manifest["identity"]["settings.min_count"]
+    manifest["identity"]["adapted"] = True
     manifest["position"] |= {"epoch": 1, "history": manifest["position"]["history"][:1]}
     write_archive(newest, "checkpoint", 2, manifest, parts)
     for resumed_from in (12, 18):

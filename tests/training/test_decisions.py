@@ -126,7 +126,7 @@ def test_fit_advises_and_an_artifact_keeps_what_was_then_fitted(tmp_path):
         plain = fnets.fit(models.Ngram(characters=False), hidden(600), **options)
     fitted = fnets.fit(models.Ngram(characters=False), hidden(600), threshold="recall=1", **options)
     assert fitted.thresholds == plain.with_threshold("recall=1", hidden(240)).thresholds and not plain.thresholds
-    fnets.save(fitted, path := tmp_path / "m.fnets")
+    fnets.save(fitted, path := tmp_path / "m.fnets", platforms=["cpu"])
     assert fnets.load(path).predict(["cue n1 m1", "plain n1 m1"]) == ["rare", "usual"]
     assert fnets.evaluate(fnets.load(path), hidden(240)).by_label["rare"].recall == 1
     assert fnets.export.inspect(path)["thresholds"] == fitted.thresholds
@@ -170,7 +170,7 @@ def test_a_span_is_no_surer_than_its_boundary():
 @pytest.mark.slow
 def test_confidences_are_saved_and_change_no_tag(tmp_path):
     model, given = built_in("Tagger"), texts([9, 0, 20])
-    fnets.save(confident := model.with_span_confidence(), tmp_path / "m.fnets")
+    fnets.save(confident := model.with_span_confidence(), tmp_path / "m.fnets", platforms=["cpu"])
     ours, theirs = confident.spans(given), fnets.load(tmp_path / "m.fnets").spans(given)
     assert [[span[:4] for span in own] for own in theirs] == model.spans(given) and any(theirs)
     assert [x.confidence for own in theirs for x in own] == pytest.approx([x[4] for own in ours for x in own], abs=1e-5)

@@ -82,6 +82,7 @@ def test_a_step_equals_plain_optax_with_clipping():
     assert_same_weights(fit(data=data, optimizer=optimizer, epochs=1, clip=0.01), start, 1e-6)
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("optimizer", [optax.sgd(0.1), optax.adagrad(0.1)], ids=["sgd", "adagrad"])
 def test_sparse_updates_equal_dense_ones(optimizer):
     dense = fit(optimizer=optimizer, sparse=False)
@@ -108,6 +109,7 @@ def test_sparse_updates_are_refused_where_they_would_go_wrong(module, optimizer,
         fit(module, optimizer=optimizer, sparse=True)
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize(
     ("module", "optimizer"), [(Net(), optax.lamb(0.1)), (Net(), optax.contrib.muon(0.1)), (Tied(), optax.adam(0.1))]
 )
@@ -250,6 +252,7 @@ def test_frozen_adds_to_what_the_module_freezes():
     assert merge_settings({"frozen": "head.fc.b"}, {"frozen": "encoder"}).frozen == ("encoder", "head.fc.b")
 
 
+@pytest.mark.slow
 def test_the_table_holds_the_validation_ids_or_has_the_size_asked_for():
     data = [([0, 1], "a"), ([2], "b")]
     assert fit(data=data, valid=[([7], "a")], valid_fraction=None).module.vocab_size == 8
@@ -293,6 +296,7 @@ def test_the_arrays_that_a_run_starts_from_stay_valid(trained):
     jax.tree.map(np.testing.assert_array_equal, held, trained.params)
 
 
+@pytest.mark.slow
 def test_a_drawn_table_is_not_copied_to_the_host():
     tracemalloc.start()
     try:
@@ -379,6 +383,7 @@ class FlagAsField(Net):
         return Net(self.vocab_size, self.classes, dropout=0.5, name="net")(words, not self.deterministic)
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize(
     "module",
     [dropping("training", True), dropping("is_training", True), dropping("deterministic", False), FlagAsField()],
@@ -402,6 +407,7 @@ def test_dropout_that_no_flag_reaches_is_reported(drop):
         fit(Odd(), epochs=1)
 
 
+@pytest.mark.slow
 def test_with_several_labels_balancing_weighs_each_against_its_own_negatives():
     data = [("film", ["common"])] * 8 + [("film", ["common", "rare"])] * 2 + [("film", [])] * 6
     options = {"data": data, "epochs": 150, "batch_size": 16}

@@ -19,7 +19,7 @@ STILL = {"optimizer": optax.sgd(0.0), "epochs": 1, "valid_fraction": 0, "progres
 @pytest.mark.slow
 @pytest.mark.parametrize("module", [models.Ngram(), models.BOW(dropout=0)], ids=["ngram", "bow"])
 def test_a_loaded_model_learns_a_new_label_from_new_words(module, tmp_path):
-    fnets.save(fnets.fit(module, OLD, epochs=10, progress=False), tmp_path / "m.fnets")
+    fnets.save(fnets.fit(module, OLD, epochs=10, progress=False), tmp_path / "m.fnets", platforms=["cpu"])
     first = fnets.load(tmp_path / "m.fnets")
     second = fnets.fit(first.module, NEW, start_from=first, epochs=10, progress=False)
     assert (first.labels, second.labels) == (["neg", "pos"], ["neg", "pos", "mixed"])
@@ -40,14 +40,16 @@ def test_growing_alone_keeps_the_odds_among_the_old_labels(name):
 
 def test_a_table_of_release_0_1_keeps_its_rows():
     first = fnets.load(runs.__file__.removesuffix("runs.py") + "0.1.0/ngram.fnets")
-    second = fnets.fit(first.module, [*runs.labelled(6), ("a zebra", "odd")], start_from=first, **STILL)
+    second = fnets.fit(first.module, [*runs.labelled(6), *[("a zebra", "odd")] * 2], start_from=first, **STILL)
     rows = len(first.params["w"])
     np.testing.assert_array_equal(second.params["w"][:rows, :3], first.params["w"])
     old = second.probabilities(runs.QUESTIONS[:3])[:, :3]
     assert len(second.params["w"]) > rows
+    assert "zebra" in second.tokenizer.vocabulary
     assert_close(old / old.sum(1, keepdims=True), first.probabilities(runs.QUESTIONS[:3]))
 
 
+@pytest.mark.slow
 def test_a_tagger_gains_tags_and_keeps_its_transitions():
     first = built_in("Tagger")
     data = [{"words": ["w1", "w2", "w3", "zebra"], "tags": ["O", "B-X", "I-X", "B-Y"]}]

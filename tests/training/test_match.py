@@ -17,7 +17,7 @@ from fnets.tasks import Match
 from tests.models.family_cases import write
 from tests.support import assert_close, random_like
 
-pytestmark = pytest.mark.usefixtures("shared_compilations", "standard_promotion")
+pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 QUIET = {"devices": 1, "progress": False}
 PAIRS = [(f"what is q{n}", f"it is a{n} " + "indeed " * (n % 3)) for n in range(11)]
@@ -31,6 +31,7 @@ def in_batch(params, batch):
     return optax.softmax_cross_entropy_with_integer_labels(scores, own)
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize(("devices", "examples"), [(1, 5), (4, 7), (4, 2), (3, 6)])
 def test_a_loss_on_the_whole_batch_is_the_same_on_any_devices(devices, examples):
     params, batch = (
@@ -121,6 +122,7 @@ def test_pairs_need_no_label(tmp_path):
         fnets.fit(fnets.models.Ngram(), PAIRS, task="match")
 
 
+@pytest.mark.slow
 def test_a_net_learns_to_match_alike_on_one_device_and_on_three():
     net = fnets.models.BOW(embedding=32, hidden=32, dense=32, dropout=0.0)
     options = {"task": "match", "epochs": 40, "batch_size": 7, "optimizer": optax.sgd, "learning_rate": 0.01}

@@ -50,6 +50,7 @@ def by_gradients(optimizer, **options):
     return params["table"]
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_an_optimizer_gives_what_optax_gives(name):
     expected = in_optax(OPTIMIZERS[name])

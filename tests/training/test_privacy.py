@@ -54,6 +54,7 @@ def test_the_default_model_stores_only_ngrams_that_two_examples_have(tmp_path):
     assert (counts.texts == 1).sum() > 100 and stored == set(counts.keys[counts.texts > 1].tolist())
 
 
+@pytest.mark.slow
 def test_min_count_1_keeps_everything_and_equal_rows_count_as_several():
     assert readable(fit(data=DATA, epochs=1)) == []
     assert readable(fit(data=DATA, epochs=1, min_count=1)) == PARTS

@@ -24,11 +24,11 @@ def free_address():
 
 
 @pytest.fixture(scope="module")
-def start(tmp_path_factory, shared_compilations):
+def start(tmp_path_factory):
     folder = tmp_path_factory.mktemp("processes")
     with open(folder / "train.csv", "w", newline="") as file:
         csv.writer(file).writerows([("text", "label"), *examples(90)])
-    settings = {"JAX_COMPILATION_CACHE_DIR": str(shared_compilations), "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    settings = {"JAX_COMPILATION_CACHE_DIR": str(folder / "compiled"), "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
     with contextlib.ExitStack() as stack:
 
         def start(*arguments):

@@ -42,6 +42,14 @@ def test_a_stream_may_reuse_its_buffer(accumulate):
     assert state.history[0]["valid_loss"] == pytest.approx(np.mean(np.arange(4) ** 2))
 
 
+def test_each_step_gets_a_new_key():
+    def noisy(params, batch, key):
+        return line(params, batch) + jax.random.uniform(key)
+
+    state = train([{"x": X, "y": X}], noisy, rate=0.0, epochs=3)
+    assert len({epoch["loss"] for epoch in state.history}) == 3
+
+
 def test_an_iterator_validates_every_epoch():
     state = train([{"x": X, "y": X}], rate=0.0, valid=reusing_its_buffer(4), epochs=2)
     assert [epoch["valid_loss"] for epoch in state.history] == [3.5, 3.5]
@@ -164,6 +172,36 @@ class SoftTagger(nn.Module):
 def test_a_tagger_that_ends_in_a_softmax_is_refused():
     with pytest.raises(ValueError, match="ends in a softmax"):
         fit(SoftTagger(), [{"words": ["a", "b"], "tags": ["O", "B-X"]}] * 4)
+
+
+def test_weights_from_another_loop_are_refused_if_their_net_ends_in_a_softmax():
+    def net(params, x):
+        return jax.nn.softmax(x @ params)
+
+    parts = {"inputs": inputs.Number(), "task": "classify", "labels": "ab"}
+    with pytest.raises(ValueError, match="ends in a softmax"):
+        fnets.Model.from_module(net, np.ones((1, 2), np.float32), **parts).predict([1.0])
+
+
+def test_a_validation_example_whose_scores_are_nan_is_named():
+    class Root(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return layers.Dense(2)(jax.numpy.sqrt(x + 5))
+
+    data = [(1.0, "a"), (2.0, "b")] * 4
+    with pytest.raises(ValueError, match="validation example at row 1"):
+        fit(Root(), data, inputs="number", valid=[(1.5, "a"), (-99.0, "b")], valid_fraction=None)
+
+
+def test_a_tagger_goes_on_only_with_examples_of_each_type_of_span():
+    def sentence(*tags):
+        return fnets.read([{"words": ["w"] * len(tags), "tags": list(tags)}])
+
+    task = tasks.Tag(["O", "B-LOC", "I-LOC"])
+    assert task.grown(sentence("O", "B-LOC", "B-PER")).labels[-1] == "B-PER"
+    with pytest.raises(ValueError, match="have none of 'B-LOC', 'I-LOC'"):
+        task.grown(sentence("O", "B-PER"))
 
 
 def test_a_threshold_out_of_reach_is_an_error_that_holds_the_model():

@@ -47,6 +47,7 @@ def speller():
     return fit(SMALL, 640, epochs=20, batch_size=32, learning_rate=0.01)
 
 
+@pytest.mark.slow
 def test_it_learns_and_an_answer_is_its_own(speller):
     given = words(40, seed=1)
     assert speller.predict(given) == list(map(spoken, given))
@@ -66,6 +67,7 @@ def test_a_source_past_the_limit_is_an_error():
         model.module.apply({"params": model.params}, *model.encode(texts([5, 6])))
 
 
+@pytest.mark.slow
 def test_a_report_counts_edits_and_takes_unknown_tokens(speller):
     examples = [("abab", "a A a A"), ("ab", "a new"), ("", ""), ("ca", "a")]
     with warnings.catch_warnings(action="ignore"):
@@ -89,7 +91,8 @@ def test_an_answer_that_is_cut_off_is_reported_and_devices_change_nothing(spelle
     assert_close(one, two)
 
 
-@pytest.mark.parametrize("architecture", ["transformer", pytest.param("lstm", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["transformer", "lstm"])
 def test_the_search_scores_as_training_does(architecture):
     model = untrained(
         MODULES["Seq2Seq"].clone(architecture=architecture, depth=2, length_penalty=0.0), tasks.Generate("xyz")

@@ -65,6 +65,7 @@ def test_steps_are_those_of_plain_jax_and_optax(devices):
     assert state.step == 3
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize(
     "options", [{"devices": 3}, {"accumulate": 2, "batch_size": 4}, {"devices": 2, "accumulate": 2, "batch_size": 4}]
 )
@@ -82,6 +83,7 @@ def test_each_epoch_sees_each_example_once_in_an_order_of_its_own():
     )
 
 
+@pytest.mark.slow
 def test_training_goes_on_from_a_state_which_stays_valid():
     trainer = Trainer(noisy, optax.adam(0.05), devices=1)
     first = trainer.train(trainer.init(PARAMS), DATA, **QUIET)

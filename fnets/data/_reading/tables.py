@@ -54,15 +54,17 @@ def _frame_records(data: Any, request: Request) -> Iterator[Record] | None:
         return None
     import narwhals
 
-    if narwhals.dependencies.is_pandas_like_dataframe(data):  # Its columns may share a name, which narwhals refuses.
+    # In pandas and in Arrow, columns may share a name. Narwhals refuses those, and takes no RecordBatch.
+    if narwhals.dependencies.is_pyarrow_table(data) or type(data).__name__ == "RecordBatch":
+        return _columnar(data.column_names, data.column, request, data.schema)
+    if narwhals.dependencies.is_pandas_like_dataframe(data):
         return _columnar(list(data.columns), lambda number: data.iloc[:, number].array, request)
     frame = narwhals.from_native(data, pass_through=True)
     if isinstance(frame, narwhals.LazyFrame):
         frame = frame.collect()
     if not isinstance(frame, narwhals.DataFrame):
         return None
-    schema = getattr(frame.to_native(), "schema", None)
-    return _columnar(frame.columns, lambda number: frame[:, number].to_native(), request, schema)
+    return _columnar(frame.columns, lambda number: frame[:, number].to_native(), request)
 
 
 def _own_copy(value: Any) -> Any:
