@@ -64,7 +64,16 @@ def mixed_rows(count, seed):
 
 def train(name):
     if name == "Tabular":
-        return fnets.fit(None, mixed_rows(256, 0), task="regress", inputs=KINDS, epochs=2, devices=1, progress=False)
+        return fnets.fit(
+            None,
+            mixed_rows(256, 0),
+            task="regress",
+            inputs=KINDS,
+            epochs=1,
+            valid_fraction=0,
+            devices=1,
+            progress=False,
+        )
     data, options = fnets.data.sample("train")[:256], {}
     if name == "Encoder":
         module = UntrainedEncoder(vocab_size=500, width=32, depth=2, heads=2, hidden=64, cls_id=498, sep_id=499)
@@ -77,7 +86,7 @@ def train(name):
     if name == "Tagger":
         sentences = [text.split()[:12] for text in data.texts]
         data = [(words, ["B-LONG" if len(word) > 5 else "O" for word in words]) for words in sentences]
-    return fnets.fit(module, data, epochs=2, valid_fraction=0, devices=1, progress=False, **options)
+    return fnets.fit(module, data, epochs=1, valid_fraction=0, devices=1, progress=False, **options)
 
 
 def records(command, texts):

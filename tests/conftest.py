@@ -13,7 +13,6 @@ import jax
 import pytest
 
 from fnets._core import forget_compilations
-from fnets._engine import keep_memory
 from tests.support import STOCK_COMPILER
 
 ONE_THREAD = "--xla_cpu_parallel_codegen_split_count=1"  # The workers already keep every core busy.
@@ -23,7 +22,6 @@ if jax.__version_info__ < (0, 11):  # Later versions have only the new code gene
 os.environ["XLA_FLAGS"] = " ".join(
     [os.environ.get("XLA_FLAGS", ""), ONE_THREAD, *([] if STOCK_COMPILER else QUICK_FLAGS)]
 )
-keep_memory()
 gc.set_threshold(100_000, 20, 100)  # Tracing makes many small objects, and little garbage.
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")

@@ -133,6 +133,7 @@ def test_predict_joins_words_as_train_does(run, folder):
     assert [row[:2] for row in rows[1:]] == [["superb warm", "pos"], ["dull flat", "neg"]]
 
 
+@pytest.mark.slow
 def test_train_goes_on_from_an_artifact(run):
     flags = "--start-from m.fnets --frozen emb --frozen fc0 --warmup 0.5 --dropout 0.1 --epochs 2"
     assert run(f"train train.csv -o further.fnets {flags}")[0] == 0
@@ -141,6 +142,7 @@ def test_train_goes_on_from_an_artifact(run):
     assert same == [True, True, False] and further.module.dropout == 0.1
 
 
+@pytest.mark.slow
 def test_an_artifact_remembers_its_columns(run, folder):
     rows = [("Comment", "Title", "What", "Queue"), *(("warm", "the", text, label) for text, label in examples())]
     write(folder / "tickets.csv", rows)
@@ -235,6 +237,7 @@ def test_a_mistake_gives_one_message_before_any_training(run, line, message):
     assert (status, out) == (2, "") and message in errors and len(errors.splitlines()) == 1, errors
 
 
+@pytest.mark.slow
 def test_a_new_process_answers_each_line_as_it_comes(folder):
     command = [sys.executable, "-m", "fnets", "predict", folder / "m.fnets", "--json"]
     environment = os.environ | {"XDG_CACHE_HOME": str(folder / "cache")}

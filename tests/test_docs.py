@@ -36,6 +36,7 @@ def test_a_wrong_result_is_noticed(source):
         run_python(source, "page", {})
 
 
+@pytest.mark.thinned("fnets._core", "fnets.data", "fnets.metrics")
 @pytest.mark.parametrize(
     "name", [name for name in MODULES if ">>>" in Path(importlib.util.find_spec(name).origin).read_text()]
 )

@@ -39,6 +39,7 @@ def test_self_attention(run):
     assert float(re.search(r"AUC (\S+)", scores)[1]) > 0.85 and padding.endswith(": 0.0")
 
 
+@pytest.mark.slow
 def test_named_gradient(run):
     norm, *differences = (float(line.split()[-1]) for line in run("named_gradient.py"))
     assert norm > 0.1 and len(differences) == 2 and max(differences) < 1e-6

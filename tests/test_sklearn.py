@@ -110,6 +110,7 @@ def test_mistakes_are_named():
         Classifier().fit(TEXTS, np.linspace(0, 1, 24))
 
 
+@pytest.mark.slow
 def test_scikit_learn_is_an_extra():
     program = "import sys; sys.modules['sklearn'] = None; from fnets import *; import fnets.sklearn"
     failed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)

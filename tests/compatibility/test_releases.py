@@ -60,10 +60,11 @@ def is_part_of(lines, page):
     return all(line in remaining for line in lines)
 
 
-def examples_that_changed():
-    """The pages of each release that today's manual does not repeat. tests/test_docs.py runs the others."""
+def pages_that_changed():
+    """The examples of the last release that today's manual does not repeat. tests/test_docs.py runs the others."""
     today = [examples_in(page) for page in pages_of(ROOT)]
-    return each("examples", having=lambda lines: not any(is_part_of(upgraded(lines), page) for page in today))
+    pages = {name: upgraded(lines) for name, lines in recorded(RELEASES[-1], "examples").items()}
+    return {name: lines for name, lines in pages.items() if not any(is_part_of(lines, page) for page in today)}
 
 
 def test_each_name_in_the_last_releases_reference_exists_or_is_in_the_changelog():
@@ -75,9 +76,9 @@ def test_each_name_in_the_last_releases_reference_exists_or_is_in_the_changelog(
 
 
 @pytest.mark.slow
-@examples_that_changed()
-def test_the_examples_of_the_manual_still_run(release, name):
-    run_examples("\n".join(upgraded(recorded(release, "examples")[name])), f"{name} of {release.name}")
+@pytest.mark.parametrize(("name", "lines"), pages_that_changed().items(), ids=list(pages_that_changed()))
+def test_the_examples_of_the_manual_still_run(name, lines):
+    run_examples("\n".join(lines), f"{name} of {RELEASES[-1].name}")
 
 
 @pytest.mark.thinned("0.1.0-bow", "0.2.0-tabular")

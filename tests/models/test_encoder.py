@@ -70,6 +70,7 @@ def test_a_long_sentence_is_read_in_equal_windows_and_a_word_is_its_first_piece(
     assert_close(list(states), [*expected, folder.states([5])[1:2]])
 
 
+@pytest.mark.slow
 def test_a_pretrained_tagger_may_start_a_span_with_i(tmp_path):
     folder = Folder(tmp_path, head="Token", labels=("O", "B-X", "I-X"))
     tensors = load_file(tmp_path / "model.safetensors")
@@ -114,6 +115,7 @@ def test_fine_tuning_for_tags_starts_from_the_weights_and_moves_them(tmp_path):
     assert (logits.levels, logits.row_shape, w.shape) == (1, (3,), (5, 3))
 
 
+@pytest.mark.slow
 def test_training_only_the_head_leaves_the_encoder_alone(tmp_path):
     Folder(tmp_path)
     options = parser.make_parser().parse_args(

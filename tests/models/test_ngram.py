@@ -254,6 +254,7 @@ def test_a_misspelt_word_is_read_by_its_characters(model):
     assert model.predict(["The plot was wonderfull.", "The plot was dulll."]) == ["pos", "neg"]
 
 
+@pytest.mark.slow
 def test_a_word_does_not_run_on_into_the_next_sequence(model):
     letters = np.asarray(model.params["letters"])
     word, rest = model.tokenizer.encode(["wonderfull"]).values.tolist(), np.flatnonzero(letters < 0)[:4].tolist()
@@ -280,6 +281,7 @@ def test_a_sparse_table_learns_on_one_device_and_on_three_and_is_saved(sparse_ta
     assert_close(loaded.probabilities(texts), one.probabilities(texts))
 
 
+@pytest.mark.slow
 def test_own_ids_with_several_labels_on_one_device_and_on_three():
     labels = [[name for word, name in ((1, "a"), (2, "b")) if word in sequence] for sequence in TRAINING]
     options = {"valid_fraction": 0, "class_weights": "balanced", "progress": False}

@@ -99,6 +99,7 @@ def test_sentences_end_after_their_quotes_and_not_at_abbreviations():
     assert sentence_ends(" ".join(sentences).split()) == list(itertools.accumulate(lengths))
 
 
+@pytest.mark.slow
 def test_a_long_text_gets_the_tags_of_its_sentences(tmp_path):
     Folder(tmp_path, head="Token", labels=("A", "B", "C"))
     model = fnets.pretrained(tmp_path).with_span_confidence()

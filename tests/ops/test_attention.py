@@ -210,6 +210,7 @@ def test_options_of_position_are_checked(options, message):
         ops.scaled_dot_product_attention(q, k, k, **options)
 
 
+@pytest.mark.slow
 def test_keys_that_repeat_with_other_values_stay_apart():
     index, offsets = next(layouts(64))
 

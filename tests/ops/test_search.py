@@ -141,6 +141,7 @@ def test_samples_follow_the_truncated_distribution(options, kept):
     assert_close(found.scores, logits[tokens].sum(1), 1e-4)
 
 
+@pytest.mark.slow
 def test_forbidden_tokens_and_dead_ends_give_no_nan():
     table = np.array([[0, 0, 0], [-np.inf, 0, 1], [-np.inf] * 3], np.float32)
     options = {

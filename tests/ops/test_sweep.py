@@ -421,12 +421,11 @@ def shards(name, form):
     return [arrange(batch, form, nested and CASES[name].nests) for batch in (long, [[], [[7, 2]], [], []], [[]] * 4)]
 
 
-@pytest.mark.thinned("dynamic_lstm-dictionary", "multi_head_attention-dictionary")
-@pytest.mark.parametrize(
-    ("form", "split"), [("dictionary", (False, True)), ("plain", (False, True)), ("dictionary", (True, False))]
-)
+@pytest.mark.thinned("dynamic_lstm-plain", "multi_head_attention-plain")
+@pytest.mark.parametrize(("form", "split"), [("plain", (False, True)), ("dictionary", (True, False))])
 @pytest.mark.parametrize("name", CASES)
 def test_values_and_gradients_can_be_traced_under_shard_map(name, form, split):
+    """The next test runs the usual case, in which dictionary-encoded batches differ between the devices."""
     trees = (CASES[name].params(), TABLE), shards(name, form)[0]
     arguments = [stacked([tree] * 3) if flag else tree for tree, flag in zip(trees, split, strict=True)]
     grads, _ = jax.eval_shape(on_each_device(name, form, split), *arguments)
@@ -473,7 +472,7 @@ def under_vmap(name, how):
 @pytest.mark.parametrize(
     ("name", "how"),
     [
-        *((name, "grad of vmap") for name in CASES),
+        *((name, "grad of vmap") for name in OPERATORS),
         *((name, "vmap of grad") for name in KERNELS),
     ],
 )

@@ -215,6 +215,7 @@ def test_on_a_file_system_without_locks_one_run_holds_the_folder(tmp_path, monke
     assert (tmp_path / "owner").exists() and len(fit(checkpoints=tmp_path).history) == 2
 
 
+@pytest.mark.slow
 def test_a_run_of_an_earlier_format_keeps_its_rare_words_whenever_it_resumes(tmp_path):
     fit(min_count=1, checkpoints=tmp_path)
     with pytest.raises(ValueError, match="min_count was 1, and is now 2"):

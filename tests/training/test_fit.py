@@ -35,6 +35,7 @@ def test_it_learns_and_predicts_in_order(trained):
     assert trained.predict([]) == [] and trained.probabilities([]).shape == (0, 2)
 
 
+@pytest.mark.slow
 def test_the_seed_fixes_the_run_dropout_included():
     first, again, other = (fit(Net(dropout=0.5), seed=seed, devices=2) for seed in (0, 0, 1))
     assert_same_weights(first, again)
@@ -65,6 +66,7 @@ def test_accumulating_equals_a_larger_batch(trained, devices):
     assert_same_weights(fit(batch_size=4, accumulate=2, devices=devices), trained, 1e-4)
 
 
+@pytest.mark.slow
 def test_a_step_equals_plain_optax_with_clipping():
     optimizer, data = optax.sgd(0.5), examples(8)
     start = fit(data=data, optimizer=optax.sgd(0.0), epochs=1)
@@ -164,6 +166,7 @@ def test_validation_texts_stay_out_of_the_vocabulary():
     assert sum(word.startswith("n0x") for word in fit(valid_fraction=0.25, min_count=1).tokenizer.vocabulary) == 36
 
 
+@pytest.mark.slow
 def test_class_weights_move_the_answer():
     data = [("the film", "common")] * 14 + [("the film", "rare")] * 2
     options = {"data": data, "epochs": 150, "batch_size": 16}

@@ -38,6 +38,7 @@ def test_growing_alone_keeps_the_odds_among_the_old_labels(name):
     assert_close(old / old.sum(1, keepdims=True), first.probabilities(given))
 
 
+@pytest.mark.slow
 def test_a_table_of_release_0_1_keeps_its_rows():
     first = fnets.load(runs.__file__.removesuffix("runs.py") + "0.1.0/ngram.fnets")
     second = fnets.fit(first.module, [*runs.labelled(6), *[("a zebra", "odd")] * 2], start_from=first, **STILL)
@@ -58,6 +59,7 @@ def test_a_tagger_gains_tags_and_keeps_its_transitions():
     np.testing.assert_array_equal(second.params["crf"]["w"][:5, :3], first.params["crf"]["w"])
 
 
+@pytest.mark.slow
 def test_vocab_size_limits_the_new_words():
     first = built_in("CNN")
     data = [("zebra w1", label) for label in first.labels] + [("w2", "new")]

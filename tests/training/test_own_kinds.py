@@ -80,6 +80,7 @@ def test_it_trains_validates_and_reports(model):
     assert report.to_dict()["mae"] == pytest.approx(0.5, abs=0.2) and "mae" in repr(report)
 
 
+@pytest.mark.slow
 def test_its_artifact_needs_only_the_two_classes(model, tmp_path, monkeypatch, capsys):
     fnets.save(model, tmp_path / "m", platforms=["cpu"])
     assert fnets.export.inspect(tmp_path / "m")["versions"]["format"] == 3 and model.columns.text == ()
@@ -101,6 +102,7 @@ class Pair(nn.Module):
         return layers.Dense(2)(jnp.concatenate(pooled, 1))
 
 
+@pytest.mark.slow
 def test_a_model_of_several_inputs_takes_tables_dicts_and_tuples(tmp_path):
     kinds = {"title": inputs.Text(fnets.data.Tokenizer.from_words(["fine", "dull"])), "code": Letters("ab")}
     table = {"title": ["fine dull", "", "dull"], "code": ["ab", "b", ""]}

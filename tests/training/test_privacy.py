@@ -86,8 +86,16 @@ def as_pairs():
     ],
     ids=["table", "tagger", "generate", "match"],
 )
-def test_no_other_net_stores_the_secret(module, data, task):
-    assert readable(fnets.fit(module, data(), task=task, **QUICK)) == []
+def test_no_other_net_stores_the_secret(module, data, task, monkeypatch):
+    """The inputs are settled before anything is compiled, so `fit` is stopped there."""
+
+    def stop(plan, *_):
+        raise StopIteration(plan)
+
+    monkeypatch.setattr("fnets.training._fit.first_params", stop)
+    with pytest.raises(StopIteration) as stopped:
+        fnets.fit(module, data(), task=task, **QUICK)
+    assert readable(stopped.value.value.examples) == []
 
 
 def test_start_from_adds_nothing_that_one_example_has():
