@@ -58,7 +58,7 @@ def damaged(source: PathLike | bytes, kind: str, reason: object) -> DamagedFile:
 
 
 def misfit(error: Exception) -> str:
-    """One of the `MISFITS`, as the reason why a file is damaged."""
+    """The reason why a file is damaged, from an error among the `MISFITS`."""
     return f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
 
 

@@ -471,7 +471,7 @@ def align(x: Any, like: Ragged, who: str, argument: str) -> tuple[Ragged, jax.Ar
     values = vary(jnp.asarray(x.values), x.offsets, like.offsets)
 
     def moved() -> jax.Array:
-        """One wrong length shifts the tokens of all later sequences."""
+        """The tokens of `x` at their partners' rows, since a wrong length shifts all later sequences."""
         is_bad = entry_flags(mismatch.sequences, like.offsets[-1], size)
         rows = take_rows(values, jnp.clip(partner_entries(x.offsets, like.offsets, size), 0, capacity(x) - 1))
         return spoil(keep_rows(is_real(like) & ~is_bad, rows), is_bad)

@@ -194,13 +194,13 @@ class Independence:
     Args:
         trace: the function's jaxpr for a batch on the host.
         batch: any examples that the function takes.
-        traced: the jaxpr for `stand_in(batch)`, if the caller has it already.
+        traits: those of the jaxpr for `stand_in(batch)`, if the caller has them already.
     """
 
-    def __init__(self, trace: Callable[[Any], Jaxpr], batch: Any, traced: Jaxpr | None = None) -> None:
+    def __init__(self, trace: Callable[[Any], Jaxpr], batch: Any, traits: Traits | None = None) -> None:
         self._trace = trace
         self._example = stand_in(batch, 1)
-        self._constants = {} if traced is None else {_UNUSUAL_SIZES[0]: traits_of(traced).constants}
+        self._constants = {} if traits is None else {_UNUSUAL_SIZES[0]: traits.constants}
         self._pending = list(_TRIED_CALLS)
 
     def is_due(self, calls: int, shards: Shards) -> bool:

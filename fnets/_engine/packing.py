@@ -17,7 +17,7 @@ from fnets._core import (
     describe,
     dictionary,
     encode_ids,
-    expect_exact,
+    expect_fits_jax,
     is_array,
     is_ragged,
     is_traced,
@@ -63,7 +63,7 @@ def on_host(batch: Any) -> Any:
             values = x.values[: x.offsets[-1][-1]]
         else:
             x = values = as_numbers(np.asarray(x), what)
-        expect_exact(values, jax.dtypes.canonicalize_dtype(values.dtype), what)
+        expect_fits_jax(values, what)
         return x
 
     count_examples(batch)

@@ -102,7 +102,7 @@ class Splitting:
         return found
 
     def _words(self, chunk: str, ends_the_text: bool) -> Offsets:
-        """Those of a text without white space. The last period of a text ends its sentence, even after "Corp"."""
+        """The words of a text without white space. A text's last period ends its sentence, even after "Corp"."""
         if ends_the_text and chunk.endswith(".") and _LAST_PERIOD not in self.joined:
             period = word_offsets(chunk)[-1]
             if chunk[period[0] :] == ".":

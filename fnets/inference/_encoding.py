@@ -34,8 +34,11 @@ def columns_in(examples: Any, names: list[str]) -> list[Any]:
     """The values of each input, from a table, a dict of columns, dicts or tuples."""
 
     def named(row: Any) -> Mapping[str, Any]:
-        is_tuple = isinstance(row, Sequence | np.ndarray) and not isinstance(row, str) and len(row) == len(names)
-        return row if isinstance(row, Mapping) else dict(zip(names, row, strict=True)) if is_tuple else {}
+        if isinstance(row, Mapping):
+            return row
+        if isinstance(row, Sequence | np.ndarray) and not isinstance(row, str) and len(row) == len(names):
+            return dict(zip(names, row, strict=True))
+        return {}
 
     def check(keys: Collection[Any], where: str) -> None:
         if absent := [name for name in names if name not in keys]:

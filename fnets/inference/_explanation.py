@@ -43,7 +43,7 @@ class Explanation:
 
 
 def _scores(score: Callable[[list[str]], np.ndarray], text: str, spans: list[tuple[int, int]]) -> np.ndarray:
-    """Of the text, and of the text without each span. Only a cut of the text itself is worth a warning."""
+    """The scores of the text, and of the text without each span. It warns only if the whole text is cut."""
     with collecting_marks() as marks:
         try:
             scores = score([text, *(f"{text[:start]} {text[end:]}" for start, end in spans)])

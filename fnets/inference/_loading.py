@@ -46,7 +46,8 @@ def _read_task_and_inputs(artifact: Artifact) -> tuple[Task, dict[str, Input]]:
 
 
 def _columns(stored: dict[str, Any]) -> Columns:
-    text, label = stored["text"], stored["label"]
+    text = stored["text"]
+    label = stored["label"]
     if not isinstance(text, list) or not all(isinstance(name, str) for name in (*text, *as_names(label or ()))):
         raise ValueError("its columns are not names")
     return Columns(tuple(text), tuple(label) if isinstance(label, list) else label)
@@ -119,9 +120,9 @@ def load(
         record |= {"temperature": float(weights["temperature"]), "columns": _columns(about["columns"])}
         params = weights["params"]
     del artifact.parts[WEIGHTS]
-    built = fill_fields(module, **sizes) if is_given else Deferred(lambda: rebuilt_module(recipe))
+    given = fill_fields(module, **sizes)
     task, inputs = _read_task_and_inputs(artifact)
-    module = Deferred(lambda: fill_fields(built if is_given else built(), per_token=task.per_token))
+    module = Deferred(lambda: fill_fields(given if is_given else rebuilt_module(recipe), per_token=task.per_token))
     model = Model(params, module, inputs, task, None, **record)  # type: ignore[arg-type]
     # The user may change the model before its first use.
     as_loaded, held = model._with(), model._weights

@@ -12,7 +12,7 @@ from fnets.tasks import TASKS, Task, make_task
 
 
 def _inputs(found: Any, task: Task) -> dict[str, Input]:
-    """Of a pair, only the first text gets the prompt."""
+    """The inputs of a published model. In a pair, only the first text gets the prompt."""
     if task.per_token:
         return {Words.default_name: Words.learn((), tokenizer=found.tokenizer, module=found.module)}
     limits = reading_limits(found.module)

@@ -34,7 +34,7 @@ def _pair_scores(model: Any, query: str, passages: list[str], label: str | None)
 
 
 def _vectors(model: Any, query: str, passages: list[str]) -> np.ndarray:
-    """Those of the passages, and then the query's."""
+    """The vectors of the passages, and then the query's vector."""
     if not has_prompts(model.inputs):
         return model.scores([*passages, query])
     documents = model.embed(passages, prompt="document")

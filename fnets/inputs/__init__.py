@@ -1,7 +1,7 @@
 """How raw values become what a model takes. Subclass `Input` for a kind of your own."""
 
 from fnets.inputs._base import INPUTS, Input
-from fnets.inputs._marks import IS_CUT, IS_UNKNOWN, Mark, collecting_marks, mark, warn_the_caller
+from fnets.inputs._marks import IS_CUT, IS_UNKNOWN, collecting_marks, mark, warn_the_caller
 from fnets.inputs._prompts import Prompts
 from fnets.inputs._tokens import (
     Characters,

@@ -341,18 +341,6 @@ def _joined(text: Any) -> Any:
     return " ".join(text) if _is_words(text) else text
 
 
-def _sentences_in_an_example(values: Sequence[Any], splitting: Splitting) -> int:
-    """The usual number, or 1 if there are no examples."""
-    counts = []
-    for value in itertools.islice(values, _SAMPLE):
-        if isinstance(value, str):
-            words = [value[start:end] for start, end in splitting.offsets(value)]
-        else:
-            words = list(map(str, value))
-        counts.append(len(sentence_ends(words)))
-    return statistics.median_low(counts or [1])
-
-
 class Words(Text):
     """A sentence, as the ids of each of its words: a Ragged of two levels.
 
@@ -410,8 +398,14 @@ class Words(Text):
         words = copy.copy(self)
         words.splitting = self.splitting.grown(values, max(min_count, _LEAST_FOR_A_RULE))
         if self.max_length is not None:
-            words.sentences = _sentences_in_an_example(values, words.splitting)
+            words.sentences = words._sentences_in_an_example(values)
         return words
+
+    def _sentences_in_an_example(self, values: Sequence[Any]) -> int:
+        """The usual number of sentences, or 1 if there are no examples."""
+        examples = map(self._words_of, itertools.islice(values, _SAMPLE))
+        counts = [len(sentence_ends(list(map(str, words)))) for words in examples]
+        return statistics.median_low(counts or [1])
 
     def _split(self, value: Any) -> Any:
         """A string as an equal one whose `offsets` are the start and the end of each word. Other values stay."""

@@ -302,7 +302,7 @@ class Stepper:
         self._independence = None
         if recipe.checks_independence and not traits.has_side_effects:
             self._independence = Independence(
-                lambda batch: when_traced(trace, shapes, batch).jaxpr.jaxpr, batch, traced.jaxpr.jaxpr
+                lambda batch: when_traced(trace, shapes, batch).jaxpr.jaxpr, batch, traits
             )
         self._runner = Runner(self.train_step, self.replicas, finish=self._update, donate=True)
         self._validator = Runner(self._validate, self.replicas)

@@ -49,9 +49,11 @@ def parse_frames(cell: Any, width: int | None) -> np.ndarray:
     A flat list has a width of 1, and a missing cell has no frames.
     """
     value = cell if isinstance(cell, np.ndarray) and cell.dtype != object else plain(_numbers_in(cell))
+    if value is None:
+        value = ()
+    is_float32 = isinstance(value, np.ndarray) and value.dtype == np.float32
     try:
-        is_float32 = isinstance(value, np.ndarray) and value.dtype == np.float32
-        frames = np.asarray(() if value is None else value, np.float32 if is_float32 else np.float64)
+        frames = np.asarray(value, np.float32 if is_float32 else np.float64)
     except (ValueError, TypeError, OverflowError):
         raise BadCell("has frames of different widths, or one that is not numbers. Give [time, width] floats") from None
     if frames.ndim not in (1, 2) or (len(frames) and not frames.size):
