@@ -8,7 +8,7 @@ import jax
 from fnets._core import Jaxpr, inner_jaxprs, is_float
 from fnets.tasks._base import Task
 
-_CALLS = ("jit", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat")
+_CALLS = ("jit", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat", "remat2")
 _KEEP_VALUES = ("select_n", "convert_element_type", "reshape", "squeeze", "copy", "name")
 
 

@@ -174,9 +174,10 @@ def test_a_tagger_that_ends_in_a_softmax_is_refused():
         fit(SoftTagger(), [{"words": ["a", "b"], "tags": ["O", "B-X"]}] * 4)
 
 
-def test_weights_from_another_loop_are_refused_if_their_net_ends_in_a_softmax():
+@pytest.mark.parametrize("softmax", [jax.nn.softmax, jax.checkpoint(jax.nn.softmax)], ids=["plain", "checkpoint"])
+def test_weights_from_another_loop_are_refused_if_their_net_ends_in_a_softmax(softmax):
     def net(params, x):
-        return jax.nn.softmax(x @ params)
+        return softmax(x @ params)
 
     parts = {"inputs": inputs.Number(), "task": "classify", "labels": "ab"}
     with pytest.raises(ValueError, match="ends in a softmax"):
