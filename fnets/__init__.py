@@ -10,6 +10,7 @@ if TYPE_CHECKING:
         concurrency,
         data,
         export,
+        fitting,
         inference,
         inputs,
         layers,
@@ -25,9 +26,10 @@ if TYPE_CHECKING:
     from fnets._core import Ragged
     from fnets.data import read
     from fnets.export import load, save
+    from fnets.fitting import evaluate, fit
     from fnets.inference import Model, pretrained
     from fnets.parallel import backward, parallel_do
-    from fnets.training import Trainer, evaluate, fit
+    from fnets.training import Trainer
 
 __all__ = [
     "Model",
@@ -40,6 +42,7 @@ __all__ = [
     "evaluate",
     "export",
     "fit",
+    "fitting",
     "inference",
     "inputs",
     "layers",
@@ -64,8 +67,8 @@ _HOMES = {
     "Ragged": "_core",
     "Trainer": "training",
     "backward": "parallel",
-    "evaluate": "training",
-    "fit": "training",
+    "evaluate": "fitting",
+    "fit": "fitting",
     "load": "export",
     "parallel_do": "parallel",
     "pretrained": "inference",

@@ -12,7 +12,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fnets._core import Jaxpr, Ragged, as_names, is_float, is_ragged, is_traced, named_leaves, structure, suggest
+from fnets._core import (
+    Jaxpr,
+    Ragged,
+    as_names,
+    is_float,
+    is_ragged,
+    is_traced,
+    named_leaves,
+    structure,
+    suggest,
+    when_traced,
+)
 from fnets._engine import (
     Differentiated,
     Independence,
@@ -41,7 +52,6 @@ from fnets._engine import (
     refuse_narrowing,
     trace_loss,
     updates_rows,
-    when_traced,
     whole_batch,
 )
 

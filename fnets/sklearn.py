@@ -8,6 +8,9 @@ from typing import Any, Self
 import numpy as np
 
 from fnets._core import describe, import_extra, show, show_all
+from fnets.data import Dataset, read
+from fnets.fitting import fit
+from fnets.tasks import Classify, Multilabel, Regress, Task
 
 import_extra("sklearn", "sklearn", "fnets.sklearn")
 
@@ -15,10 +18,6 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import check_consistent_length, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets, type_of_target
 from sklearn.utils.validation import check_is_fitted
-
-from fnets.data import Dataset, read
-from fnets.tasks import Classify, Multilabel, Regress, Task
-from fnets.training import fit
 
 __all__ = ["Classifier", "Regressor"]
 

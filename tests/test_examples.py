@@ -1,5 +1,6 @@
 """The programs of examples/ run, use no private name, and print what they should."""
 
+import operator
 import re
 import runpy
 import sys
@@ -9,6 +10,7 @@ import jax
 import pytest
 
 import fnets
+from fnets._core import read_checkpoint
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -93,3 +95,36 @@ def test_ctc(run):
 def test_language_model(run):
     *text, _, loss = run("language_model.py")
     assert float(loss.split()[-1]) < 0.3 and {"the cat eats", "the dog sleeps"} <= set(text)
+
+
+class Crash(Exception):
+    pass
+
+
+def crash(_):
+    raise Crash
+
+
+def resumes_to_the_same_bits(name, finished, folder, crash_step):
+    train = runpy.run_path(str(EXAMPLES / name))["train"]
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        with pytest.raises(Crash):
+            train(folder, hooks=[fnets.training.Hook(crash, steps=crash_step)])
+        resumed = train(folder)
+    assert 0 < resumed.resumed_from < crash_step
+    newest = (read_checkpoint(max(one.glob("*.checkpoint"))).parts for one in (finished, folder))
+    return operator.eq(*newest)
+
+
+@pytest.mark.slow
+def test_vae(run, tmp_path):
+    last, average = (float(line.split()[-1]) for line in run("vae.py"))
+    assert last < 0.2 and average < 0.2 and average != last
+    assert resumes_to_the_same_bits("vae.py", tmp_path / "vae", tmp_path / "again", crash_step=100)
+
+
+@pytest.mark.slow
+def test_gan(run, tmp_path):
+    mean, spread = (list(map(float, line.split()[-2:])) for line in run("gan.py"))
+    assert mean == pytest.approx([2, -1], abs=0.25) and spread == pytest.approx([0.5, 0.25], abs=0.2)
+    assert resumes_to_the_same_bits("gan.py", tmp_path / "gan", tmp_path / "again", crash_step=2000)

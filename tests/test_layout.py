@@ -19,8 +19,8 @@ TIERS = [
     "_concurrency ops data metrics optimizers",
     "_engine concurrency layers inputs plots",
     "_export models parallel tasks",
-    "inference",
-    "export training",
+    "inference training",
+    "export fitting",
     "_cli sklearn",
     "__init__ __main__",
 ]

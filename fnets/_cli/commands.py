@@ -12,9 +12,8 @@ from fnets._cli.files import check_output, reading_options, save_and_report
 from fnets._cli.output import describe_artifact, write_predictions
 from fnets._cli.process import own_the_process
 from fnets._core import show_path
-from fnets._export import write_stablehlo
+from fnets._export import inspect, write_stablehlo
 from fnets.data import Dataset, read_like, stream_rows
-from fnets.export import inspect
 from fnets.inference import Model, load, pretrained, reading_of
 
 
@@ -48,7 +47,7 @@ def _pretrained(options: Namespace) -> None:
 
 
 def _evaluate(options: Namespace) -> None:
-    from fnets.training import evaluate
+    from fnets.fitting import evaluate
 
     model = decided(_load(options), options)
     report = evaluate(model, _read_for(model, options), unknown_labels=options.unknown_labels)

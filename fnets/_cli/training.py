@@ -14,11 +14,11 @@ from fnets._cli.decisions import check_decisions, threshold_of, with_confidence
 from fnets._cli.files import check_output, reading_options, save_and_report
 from fnets._cli.parser import MODELS
 from fnets._core import find_kind, show
-from fnets.data import Dataset, forms_of, label_counts, read_like, sample
+from fnets.data import INPUTS, TASKS, Dataset, forms_of, label_counts, read_like, sample
+from fnets.fitting import check_test, default_module, evaluate, fit, later_columns, trained_columns
 from fnets.inference import load, save
-from fnets.inputs import INPUTS, Input
-from fnets.tasks import TASKS, Task, UnreachableGoal
-from fnets.training import check_test, default_module, evaluate, fit, later_columns, trained_columns
+from fnets.inputs import Input
+from fnets.tasks import Task, UnreachableGoal
 
 _FEW_FOR_A_LABEL = 30
 _FIELDS = {

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import tree_leaves
 
-from fnets._core import expect_exact, expect_fits_jax, is_ragged, is_traced
+from fnets._core import expect_exact, expect_fits_jax, is_ragged, is_traced, unstable
 
 PLAIN_TYPES = frozenset({np.ndarray, bool, int, float, str, bytes, type(None)})  # These hide no tracer.
 _SCALAR_FITS: dict[type, tuple[Any, ...]] = {
@@ -79,7 +79,7 @@ def refuse_tracers(message: Any, channel: str) -> None:
     except (TypeError, ValueError):  # Such as a dict whose keys cannot be sorted: no pytree, yet a fine message.
         return
     for leaf in leaves:
-        if type(leaf) not in PLAIN_TYPES and isinstance(leaf, jax.core.Tracer):
+        if type(leaf) not in PLAIN_TYPES and isinstance(leaf, unstable.Tracer):
             raise TypeError(
                 f"Cannot send a tracer on {channel} from the host: it has no value outside the function being traced. "
                 "Send it from that function, or from a routine that the function starts with go."

@@ -15,7 +15,6 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import jax
-from jax.extend import core
 
 from fnets._concurrency.waiting import (
     EXITING,
@@ -38,6 +37,7 @@ from fnets._concurrency.waiting import (
     watch_exit,
     watched_exit,
 )
+from fnets._core import unstable
 
 if TYPE_CHECKING:
     from fnets._concurrency.tracing import Turns
@@ -70,8 +70,8 @@ _LINEN_ADVICE = (
 )
 
 # Either name tells the host from a trace, so the host's features outlast the loss of one.
-_trace_state = getattr(core, "find_top_trace", None) or core.get_opaque_trace_state
-with jax.core.eval_context():
+_trace_state = getattr(unstable, "find_top_trace", None) or unstable.get_opaque_trace_state
+with unstable.eval_context():
     _ON_HOST = (_trace_state(()), None)
 
 

@@ -24,12 +24,10 @@ from typing import Any, NoReturn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import io_callback
-from jax.extend import core
-from jax.interpreters import ad, batching, mlir, partial_eval
 
 from fnets._concurrency.messages import SCALARS, conform, expect_whole
 from fnets._concurrency.waiting import HERE, LOCK, WATCH_SECONDS, Cancelled, Routine, Waitable, Waiter, deadlock_error
+from fnets._core import unstable
 
 _PATIENCE = 1000  # Turns that the function lets pass, in case its routines keep each other busy until it stops them.
 _TICK = 1e-3  # The least that a timed wait lasts, so that a polling loop cannot hold the clock still.
@@ -95,7 +93,7 @@ class Turns:
     @contextlib.contextmanager
     def _enter(self, trace: Any, mesh: jax.sharding.AbstractMesh) -> Iterator[None]:
         self._await_turn(self.routines[HERE.routine])
-        with jax.sharding.use_abstract_mesh(mesh), core.set_current_trace(trace):
+        with jax.sharding.use_abstract_mesh(mesh), unstable.set_current_trace(trace):
             yield
 
     def _has_returned(self) -> bool:
@@ -178,7 +176,7 @@ _TURNS: weakref.WeakKeyDictionary[Any, Turns] = weakref.WeakKeyDictionary()
 
 
 def turns_of_trace() -> Turns:
-    trace = core.find_top_trace(())
+    trace = unstable.find_top_trace(())
     with LOCK:
         if trace not in _TURNS:
             _TURNS[trace] = Turns(trace)
@@ -218,19 +216,19 @@ def _lower(context: Any, *operands: Any, channel: str) -> Sequence[Any]:
 
 
 @functools.cache
-def _guard() -> core.Primitive:
+def _guard() -> Any:
     """An identity on all that leaves the program, whose rules for differentiation, batching and export refuse.
 
     So the reason is given even when a function is transformed long after it was traced.
     """
-    guard = core.Primitive("fnets_to_host")
+    guard = unstable.Primitive("fnets_to_host")
     guard.multiple_results = True
     guard.def_impl(lambda *operands, channel: operands)
     guard.def_abstract_eval(lambda *operands, channel: operands)
-    ad.primitive_jvps[guard] = _refuse_gradient
-    batching.fancy_primitive_batchers[guard] = _batch
-    partial_eval.custom_partial_eval_rules[guard] = _refuse_splitting
-    mlir.register_lowering(guard, _lower)
+    unstable.ad.primitive_jvps[guard] = _refuse_gradient
+    unstable.batching.fancy_primitive_batchers[guard] = _batch
+    unstable.partial_eval.custom_partial_eval_rules[guard] = _refuse_splitting
+    unstable.mlir.register_lowering(guard, _lower)
     return guard
 
 
@@ -253,7 +251,7 @@ def call_host(function: Callable[[Any], Any], message: Any, result_type: Any, ch
 
     # The first operand gives the guard something to hold when nothing is sent.
     operands = _guard().bind(jnp.zeros((), jnp.int32), *arrays, channel=channel)
-    return io_callback(callback, result_type, *operands, ordered=True)
+    return unstable.io_callback(callback, result_type, *operands, ordered=True)
 
 
 def select_on_host(

@@ -65,7 +65,7 @@ from fnets._core.arrays import (
     unit_length,
     widen,
 )
-from fnets._core.checks import Check, Checks, either, is_gathered, raise_failure, refuse, spoil
+from fnets._core.checks import Check, Checks, either, raise_failure, refuse, spoil
 from fnets._core.compat import (
     COMPILE_FULLY,
     COMPILE_LIGHTLY,
@@ -78,9 +78,9 @@ from fnets._core.compat import (
     extend_collective_timeouts,
     inner_jaxprs,
     makes_linen_key,
-    supported_options,
-    trace_state,
+    share_a_trace,
     tracing_settings,
+    unstable,
     vary,
     varying_axes,
     xla_flags,
@@ -88,6 +88,8 @@ from fnets._core.compat import (
 from fnets._core.compiling import SharedJit, forget_compilations, jit_quickly
 from fnets._core.files import PathLike, cache_folder, check_writable, write_atomically
 from fnets._core.gathering import call_apart, evaluate_apart, evaluate_checked, has_checks, run_checked
+from fnets._core.iterating import peek, peek_until
+from fnets._core.libraries import buffer_names, draw_counters, with_new_draws, without_dropout
 from fnets._core.messages import (
     count_of,
     expect_ordered,
@@ -98,6 +100,7 @@ from fnets._core.messages import (
     show_all,
     show_path,
     suggest,
+    warn_the_caller,
 )
 from fnets._core.migrate import (
     ARTIFACT_VERSION,
@@ -139,6 +142,7 @@ from fnets._core.tracing import (
     name_value,
     note_of,
     read_rows,
+    when_traced,
 )
 from fnets._core.trees import (
     COARSE_TOLERANCE,
@@ -147,7 +151,9 @@ from fnets._core.trees import (
     Weights,
     as_names,
     copy_to_host,
+    filled_like,
     first_difference,
+    has_nan,
     hide_static,
     is_key,
     matches,
@@ -156,7 +162,9 @@ from fnets._core.trees import (
     real_arrays,
     rebuild,
     select,
+    shape_difference,
     show_static,
+    stored_params,
     structure,
     unpack_weights,
     without_folders,

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fnets._core.compat import vary
+from fnets._core.compat import unstable, vary
 
 Array = jax.Array | np.ndarray
 Size = Any  # An int, or a symbolic dimension during export.
@@ -44,7 +44,7 @@ def is_static(*sizes: Size) -> bool:
 def is_traced(*trees: Any) -> bool:
     """Whether any array is a tracer. A Ragged answers for itself, since flattening it would write its tokens out."""
     leaves = jax.tree.leaves(trees, is_leaf=lambda x: hasattr(x, "_is_traced"))
-    return any(isinstance(leaf, jax.core.Tracer) or getattr(leaf, "_is_traced", False) for leaf in leaves)
+    return any(isinstance(leaf, unstable.Tracer) or getattr(leaf, "_is_traced", False) for leaf in leaves)
 
 
 def is_float(x: Any) -> bool:

@@ -10,9 +10,7 @@ Every branch then runs for every entry, and a check in it must count only for th
 
 from typing import Any
 
-from jax.extend.core import Literal
-
-from fnets._core.compat import Equation, Jaxpr
+from fnets._core.compat import Equation, Jaxpr, unstable
 
 Variable = Any
 
@@ -36,7 +34,7 @@ def branch_flags(jaxpr: Jaxpr) -> list[list[Variable]]:
             branches = {taken: index for taken, index in branches.items() if index is not chooser}
             index = before(chooser, "eq")
             cases = {id(before(case, "stop_gradient")) for case in equation.invars[1:]}
-            if index is not chooser and len(cases) == 1 and not isinstance(index, Literal):
+            if index is not chooser and len(cases) == 1 and not isinstance(index, unstable.Literal):
                 branches[chooser] = index
         for variable in equation.outvars:
             makers[id(variable)] = equation

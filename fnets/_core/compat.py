@@ -11,10 +11,37 @@ import subprocess
 import sys
 from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
-import jax.extend.core
+
+
+class _Unstable:
+    """JAX's names that have no promise of stability, as attributes."""
+
+    _HOMES: ClassVar[dict[str, str]] = {
+        "jax.core": "Tracer eval_context eval_jaxpr max_dim min_dim",
+        "jax.custom_derivatives": "SymbolicZero",
+        "jax.experimental": "io_callback multihost_utils",
+        "jax.extend.core": "ClosedJaxpr Literal Primitive find_top_trace get_opaque_trace_state jaxprs_in_params "
+        "set_current_trace",
+        "jax.extend.mlir": "deserialize_portable_artifact refine_polymorphic_shapes serialize_portable_artifact",
+        "jax.interpreters": "ad batching mlir partial_eval",
+        "jax.ref": "AbstractRef",
+        "jaxlib.mlir": "ir passmanager",
+        "jaxlib.mlir.dialects": "stablehlo",
+    }
+
+    def __getattr__(self, name: str) -> Any:
+        for home, names in self._HOMES.items():
+            if name in names.split():
+                value = getattr(__import__(home, fromlist=[name]), name)
+                setattr(self, name, value)
+                return value
+        raise AttributeError(name)
+
+
+unstable = _Unstable()
 
 Jaxpr = Any
 Equation = Any
@@ -103,9 +130,13 @@ def backend_has_started() -> bool:
         return False
 
 
+def share_a_trace(a: Any, b: Any) -> bool:
+    return getattr(a, "_trace", None) is getattr(b, "_trace", None)
+
+
 def trace_state() -> object:
     """A value that is equal only within the same trace."""
-    return jax.extend.core.get_opaque_trace_state()
+    return unstable.get_opaque_trace_state()
 
 
 @functools.cache
@@ -122,15 +153,13 @@ def tracing_settings() -> Hashable:
 
 
 @functools.cache
-def check_primitive() -> jax.extend.core.Primitive:
+def check_primitive() -> Any:
     """An identity that marks a check's row of integers.
 
     `vmap` puts its axis first, so the row stays the last axis. Its result is never used, but JAX keeps it when it
     prunes a function for `grad`. XLA drops it.
     """
-    from jax.interpreters import batching, mlir, partial_eval
-
-    primitive = jax.extend.core.Primitive("fnets_check")
+    primitive = unstable.Primitive("fnets_check")
 
     def batch(_: object, operands: Any, axes: Any, *, check: Hashable) -> tuple[Any, int | None]:
         if axes[0] is None:
@@ -139,15 +168,16 @@ def check_primitive() -> jax.extend.core.Primitive:
 
     primitive.def_impl(lambda row, *, check: row)
     primitive.def_abstract_eval(lambda row, *, check: row)
-    getattr(batching, "fancy_primitive_batchers", {})[primitive] = batch  # Without that name, only vmap fails.
-    partial_eval.dce_rules[primitive] = lambda *arguments: ([True], arguments[-1])  # The last is the equation.
-    mlir.register_lowering(primitive, lambda _, row, *, check: [row])
+    batchers = getattr(unstable.batching, "fancy_primitive_batchers", {})  # Without that name, only vmap fails.
+    batchers[primitive] = batch
+    unstable.partial_eval.dce_rules[primitive] = lambda *arguments: ([True], arguments[-1])  # The last is the equation.
+    unstable.mlir.register_lowering(primitive, lambda _, row, *, check: [row])
     return primitive
 
 
 def inner_jaxprs(equation: Equation) -> list[Jaxpr]:
     """The bodies of a `jit`, a loop or another equation that calls a function."""
-    return list(jax.extend.core.jaxprs_in_params(equation.params))
+    return list(unstable.jaxprs_in_params(equation.params))
 
 
 def scan_sizes(equation: Equation) -> tuple[int, int]:
@@ -160,7 +190,7 @@ def scan_sizes(equation: Equation) -> tuple[int, int]:
 
 def varying_axes(*trees: Any) -> frozenset[Any]:
     """Inside `shard_map`, the mesh axes along which any of these arrays differs between devices. Elsewhere, none."""
-    tracers = (leaf for leaf in jax.tree.leaves(trees) if isinstance(leaf, jax.core.Tracer))
+    tracers = (leaf for leaf in jax.tree.leaves(trees) if isinstance(leaf, unstable.Tracer))
     return frozenset(axis for tracer in tracers for axis in jax.typeof(tracer).mat.varying)
 
 

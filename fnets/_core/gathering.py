@@ -11,7 +11,7 @@ from jax import lax
 from fnets._core.arrays import keep_rows, per_row, resize
 from fnets._core.branches import branch_flags
 from fnets._core.checks import UNKNOWN, Check, Checks, check_of, gathering
-from fnets._core.compat import Equation, Jaxpr, inner_jaxprs, scan_sizes
+from fnets._core.compat import Equation, Jaxpr, inner_jaxprs, scan_sizes, unstable
 from fnets._core.tracing import equations
 
 T = TypeVar("T")
@@ -162,7 +162,7 @@ def _evaluate(traced: Jaxpr, live: _Live, *arguments: Any) -> tuple[list[Any], l
     jaxpr, constants = (traced.jaxpr, traced.consts) if hasattr(traced, "consts") else (traced, [])
     checking = [pair for pair in zip(jaxpr.eqns, branch_flags(jaxpr), strict=True) if _meanings(pair[0])]
     needed = [variable for equation, flags in checking for variable in (*flags, *equation.invars)]
-    values = iter(jax.core.eval_jaxpr(jaxpr.replace(outvars=[*jaxpr.outvars, *needed]), constants, *arguments))
+    values = iter(unstable.eval_jaxpr(jaxpr.replace(outvars=[*jaxpr.outvars, *needed]), constants, *arguments))
     results = [next(values) for _ in jaxpr.outvars]
     rows = []
     for equation, flags in checking:

@@ -2,7 +2,9 @@
 
 import difflib
 import importlib
+import inspect
 import os
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import TypeVar
@@ -74,3 +76,13 @@ def expect_ordered(names: object, argument: str) -> None:
             f"{argument} is a set, which has no order, and a name's place is its number in the weights. Give a list "
             "in the order that training used."
         )
+
+
+def warn_the_caller(message: str) -> None:
+    """Warn at the line that called fnets. Python shows a warning once for each line."""
+    level = 1
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("fnets."):
+        level += 1
+        frame = frame.f_back
+    warnings.warn(message, stacklevel=level)

@@ -7,7 +7,7 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from fnets._core.archive import MISFITS, damaged, misfit, read_archive
+from fnets._core.archive import MISFITS, damaged, misfit, pack_arrays, read_archive
 from fnets._core.files import PathLike
 
 ARTIFACT_VERSION = 3
@@ -80,15 +80,29 @@ def _checkpoint_1_to_2(manifest: Manifest, parts: Parts) -> None:
         "accuracy": [totals["hits"], totals["answers"]],
     }
     identity = manifest["identity"]
-    identity["rates"] = identity["optimizer"][_TRIAL_STEPS:]
     identity["optimizer"] = identity["optimizer"][:_TRIAL_STEPS]
 
 
 def _checkpoint_2_to_3(manifest: Manifest, parts: Parts) -> None:
+    """Version 2 has no extra state and no chain of calls, and knows the optimizer by its first six steps."""
+    identity = manifest["identity"]
+    manifest["start_step"] = None
+    manifest["earlier_calls"] = []
+    manifest["chain"] = "format 2"
+    sizes = {"1": identity.pop("optimizer")}
+    manifest["behaviour"] = {"optimizer": {"tolerance": 1e-3, "steps": _TRIAL_STEPS, "numbers": sizes}}
+    parts["extra.safetensors"] = pack_arrays({})
+    parts["best_extra.safetensors"] = pack_arrays({})
+    identity.pop("rates", None)
+    if identity.get("data") is None:  # Not even a list of batches had a digest.
+        identity.pop("data", None)
+    if {"module", "start", "settings.seed"} <= set(identity):
+        _keep_defaults_of_fit(manifest, parts)
+
+
+def _keep_defaults_of_fit(manifest: Manifest, parts: Parts) -> None:
     """A run of `fit` keeps every word. If release 0.1 began it, it also keeps its settings and that release's net."""
     identity = manifest["identity"]
-    if not {"module", "start", "settings.seed"} <= set(identity):  # A run of `Trainer`.
-        return
     settings: dict[str, Any] = {"min_count": 1}
     if identity["module"] == "Ngram" and "settings.learning_rate" in identity:  # It is now lower for rare labels.
         settings["learning_rate"] = identity["settings.learning_rate"]

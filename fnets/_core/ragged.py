@@ -25,6 +25,7 @@ from fnets._core.arrays import (
     iota,
     is_array,
     is_float,
+    is_static,
     is_traced,
     keep_rows,
     offsets_of,
@@ -300,7 +301,10 @@ class Ragged:
         return spoil(keep_rows(inside, rows, per_column(jnp.asarray(pad_value), rows)), bad)
 
     def __len__(self) -> int:
-        return self.offsets[0].shape[0] - 1
+        count = self.offsets[0].shape[0] - 1
+        if not is_static(count):
+            raise TypeError("len(x) must be a number, but the batch's size is left open. Use x.lengths.shape[0].")
+        return count
 
     def __getitem__(self, which: Any) -> Any:
         """On the host: `x[i]` is one sequence, and a slice or an array of positions gives a smaller batch."""

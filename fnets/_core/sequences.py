@@ -17,6 +17,7 @@ from fnets._core.arrays import (
     refuse_foreign,
     sum_dtype,
 )
+from fnets._core.compat import unstable
 
 
 def _is_list(x: Any) -> bool:
@@ -85,7 +86,7 @@ def _joined(sequences: dict[int, Any], what: str, dtype: Any) -> Any:
                 f"{what}: the tokens of sequence {number} have shape {part.shape[1:]}, but earlier ones have "
                 f"{parts[0].shape[1:]}. Give all tokens one shape, or pass levels= if the sequences are nested."
             )
-    if any(isinstance(part, jax.core.Tracer) for part in parts):
+    if any(isinstance(part, unstable.Tracer) for part in parts):
         return jax.numpy.concatenate(parts)
     if len(floats) != 1 or any(part.dtype.kind == "c" for part in parts):
         return np.concatenate(parts)

@@ -7,7 +7,7 @@ intermediate value. Within a user's own `jit`, `scan` or `vmap` the engine is ou
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 from fnets._core.arrays import take_rows
 from fnets._core.compat import Equation, Jaxpr, inner_jaxprs, trace_state
 
+Result = TypeVar("Result")
 _MARK = "fnets "
 
 
@@ -88,3 +89,10 @@ def name_value(x: Any, name: str) -> Any:
 def is_listened_to() -> bool:
     """Whether the engine is tracing this very code, in order to differentiate it."""
     return _reachable() is not None
+
+
+def when_traced(function: Callable[..., Result], *arguments: Any) -> Result:
+    """What `function` returns, such as a jaxpr, when its arguments are traced. Nothing is computed."""
+    found = []
+    jax.eval_shape(lambda *traced: found.append(function(*traced)), *arguments)
+    return found[0]

@@ -13,9 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnets._core.archive import dtype_named, pack_arrays, unpack_arrays
-from fnets._core.arrays import describe, is_array, refuse_foreign
+from fnets._core.arrays import describe, is_array, is_float, refuse_foreign
+from fnets._core.compat import unstable
 from fnets._core.messages import suggest
+from fnets._core.migrate import Contents
 from fnets._core.ragged import is_ragged
+from fnets._core.tracing import when_traced
 
 # How far results may differ, as shares of the greatest: in float32, and with shorter floats or a GPU's TF32 products.
 TOLERANCE, COARSE_TOLERANCE = 1e-4, 3e-2
@@ -138,7 +141,7 @@ class Weights:
                 self._keys[name], leaf = str(jax.random.key_impl(leaf)), jax.random.key_data(leaf)
             if not (is_array(leaf) or isinstance(leaf, int | float | complex | np.generic)):
                 raise TypeError(f"The weight '{name}' is {describe(leaf)}, but only arrays and numbers can be saved.")
-            if isinstance(leaf, jax.core.Tracer):
+            if isinstance(leaf, unstable.Tracer):
                 raise TypeError(f"The weight '{name}' is being traced. Save it outside jit, grad and parallel_do.")
             self.arrays[name] = np.asarray(leaf)
             try:
@@ -160,6 +163,40 @@ def _with_keys(arrays: dict[str, Any], keys: dict[str, str]) -> dict[str, Any]:
 
 def unpack_weights(description: dict[str, Any], data: bytes) -> Any:
     return rebuild(description["tree"], _with_keys(unpack_arrays(data), description["random_keys"]))
+
+
+def stored_params(checkpoint: Contents) -> Any:
+    """A checkpoint's parameters, in dicts, lists and tuples."""
+    return rebuild(checkpoint.manifest["params_tree"], unpack_arrays(checkpoint.parts["params.safetensors"]))
+
+
+def _is_key_type(x: Any) -> bool:
+    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def shape_difference(arrays: Mapping[str, Any], like: Any) -> tuple[str, Any, Any] | None:
+    """The first name whose shape differs between the arrays of a `Weights` and a tree, with the two shapes."""
+    found = {name: list(x.shape) for name, x in arrays.items()}
+    wanted = {}
+    for name, x in Nesting(like, "params").flatten(like).items():
+        wanted[name] = list(jax.eval_shape(jax.random.key_data, x).shape if _is_key_type(x) else x.shape)
+    for name in sorted(found | wanted):
+        if found.get(name) != wanted.get(name):
+            return name, found.get(name, "absent"), wanted.get(name, "absent")
+    return None
+
+
+def filled_like(like: Any, arrays: Mapping[str, Any]) -> Any:
+    """A tree of arrays or of their shapes, with the arrays of a `Weights` in place of its leaves."""
+    nesting = Nesting(like, "params")
+    leaves = []
+    for name, x in nesting.flatten(like).items():
+        if _is_key_type(x):
+            kind = when_traced(jax.random.key_impl, x)
+            leaves.append(jax.random.wrap_key_data(arrays[name], impl=kind))
+        else:
+            leaves.append(arrays[name])
+    return nesting.unflatten(leaves)
 
 
 def without_folders(text: str | os.PathLike[str]) -> str:
@@ -195,6 +232,11 @@ def real_arrays(result: Any) -> dict[str, np.ndarray]:
         else:
             arrays[name] = np.asarray(x)
     return arrays
+
+
+def has_nan(result: Any) -> bool:
+    """Whether a result on the host holds NaN outside its padding."""
+    return any(is_float(x) and np.isnan(x.astype(np.float64)).any() for x in real_arrays(result).values())
 
 
 def first_difference(expected: dict[str, np.ndarray], found: dict[str, np.ndarray], tolerance: float) -> str | None:

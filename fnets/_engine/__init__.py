@@ -2,7 +2,7 @@
 
 from fnets._engine.bucketing import LEAST_TOKENS, FixedBuckets, LearnedBuckets, power_of_two
 from fnets._engine.devices import choose_places, get_places, is_distributed, keep_memory, local_places, start_backend
-from fnets._engine.gathering import WholeBatch, sees_whole_batch, whole_batch
+from fnets._engine.gathering import WholeBatch, whole_batch
 from fnets._engine.gradients import (
     Differentiated,
     Objective,
@@ -12,14 +12,16 @@ from fnets._engine.gradients import (
     dense_gradients,
     differentiate,
     divide,
+    entry_means,
     is_rows,
     mean_gradients,
     one_number_each,
     refuse_narrowing,
+    sum_entries,
     sum_real,
     trace_loss,
 )
-from fnets._engine.mixing import Independence, stand_in, when_traced
+from fnets._engine.mixing import Independence, stand_in
 from fnets._engine.packing import (
     Piece,
     Room,

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fnets._core import Jaxpr, describe, equations, iota, is_array, is_ragged, mark, note_of
+from fnets._core import Jaxpr, describe, equations, iota, is_array, is_ragged, mark, note_of, share_a_trace
 
 _GATHERED = "whole batch"
 
@@ -36,10 +36,6 @@ class _Shard(NamedTuple):
 
 _axis: contextvars.ContextVar[str | None] = contextvars.ContextVar("fnets_axis", default=None)
 _shard: contextvars.ContextVar[_Shard | None] = contextvars.ContextVar("fnets_shard", default=None)
-
-
-def share_a_trace(a: Any, b: Any) -> bool:
-    return getattr(a, "_trace", None) is getattr(b, "_trace", None)
 
 
 @contextlib.contextmanager

@@ -8,23 +8,26 @@ inputs and of named values come the same way.
 import collections
 import dataclasses
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax.extend.core
+import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
 
 from fnets._core import (
     Checks,
     Jaxpr,
     Ragged,
+    buffer_names,
     describe,
+    draw_counters,
     evaluate_checked,
     iota,
     is_array,
     is_float,
     is_ragged,
+    is_traced,
     keep_rows,
     listening,
     mark,
@@ -37,7 +40,9 @@ from fnets._core import (
     suggest,
     sum_dtype,
     take_rows,
+    unstable,
     widen,
+    with_new_draws,
 )
 from fnets._engine.gathering import in_shard, over_all_devices, sees_whole_batch
 
@@ -110,17 +115,36 @@ class Objective:
         if not callable(self.loss):
             raise TypeError(f"'loss' must be a function of (params, batch), but got {describe(self.loss)}.")
 
-    def trainable(self, params: dict[str, Any]) -> list[str]:
-        frozen = select(params, self.frozen, "frozen")
-        return [name for name, value in params.items() if is_float(value) and name not in frozen]
+    def unfrozen(self, params: Any) -> list[str]:
+        """The names of the floats that `frozen` leaves."""
+        leaves = named_leaves(params)
+        frozen = select(leaves, self.frozen, "frozen")
+        return [name for name, value in leaves.items() if is_float(value) and name not in frozen]
+
+    def trainable(self, params: Any) -> list[str]:
+        """The names of the leaves that get a gradient."""
+        buffers = buffer_names(params)
+        return [name for name in self.unfrozen(params) if name not in buffers]
 
     def cast(self, leaves: dict[str, Any]) -> list[Any]:
         return [x.astype(self.compute_dtype) if self.compute_dtype and is_float(x) else x for x in leaves.values()]
 
+    def _call_loss(self, params: Any, batch: Any, key: jax.Array | None) -> Any:
+        if key is not None:
+            return self.loss(with_new_draws(params, key), batch, key)
+        counters = draw_counters(params)
+        result = self.loss(params, batch)
+        if any(map(operator.is_not, counters, draw_counters(params))):
+            raise ValueError(
+                "The NNX module draws random numbers, which would be the same in every call. Give the loss a third "
+                "parameter and pass a new key to each call, or turn dropout off with module.eval()."
+            )
+        return result
+
     def call(self, params: Any, batch: Any, key: jax.Array | None, examples: Any) -> tuple[Any, Any]:
         """The loss of each example and the aux, after checking their forms. The first so many `examples` are real."""
         with in_shard(examples, _slots(batch)):
-            result = self.loss(params, batch) if key is None else self.loss(params, batch, key)
+            result = self._call_loss(params, batch, key)
         is_several = isinstance(result, tuple | list)
         if is_several and len(result) > 2:
             raise TypeError(
@@ -164,15 +188,43 @@ def check_outputs(outputs: Any, batch: Any, what: str) -> Any:
     return outputs
 
 
-def sum_real(value: Any, examples: Any) -> tuple[jax.Array, jax.Array]:
-    """The sum and the number of the entries of `value` that belong to the first so many examples."""
+def _real_rows(value: Any, examples: Any) -> tuple[jax.Array, Any]:
+    """The rows of `value` as floats, with zeros after those of the first so many examples; and their number."""
     rows = examples
     if is_ragged(value):
         for offsets in value.offsets:
             rows = jnp.asarray(offsets)[rows]
         value = value.values
-    total = keep_rows(iota(value.shape[0]) < rows, widen(value) if is_float(value) else value.astype(jnp.float32)).sum()
-    return total, jnp.asarray(rows * math.prod(value.shape[1:]), jnp.int32)
+    floats = widen(value) if is_float(value) else value.astype(jnp.float32)
+    return keep_rows(iota(value.shape[0]) < rows, floats), rows
+
+
+def sum_real(value: Any, examples: Any) -> tuple[jax.Array, jax.Array]:
+    """The sum and the number of the entries of `value` that belong to the first so many examples."""
+    floats, rows = _real_rows(value, examples)
+    return floats.sum(), jnp.asarray(rows * math.prod(floats.shape[1:]), jnp.int32)
+
+
+class RowSum(NamedTuple):
+    total: jax.Array
+    rows: jax.Array
+
+
+def sum_entries(aux: Any, examples: Any) -> Any:
+    """For each array and Ragged of a tree, the sum of the rows that belong to the first so many examples."""
+
+    def one(value: Any) -> RowSum:
+        floats, rows = _real_rows(value, examples)
+        return RowSum(floats.sum(0), jnp.asarray(rows, jnp.int32))
+
+    return jax.tree.map(one, aux, is_leaf=is_ragged)
+
+
+def entry_means(sums: Any) -> Any:
+    """The means of what `sum_entries` gave. A loss without aux has an empty dict of them."""
+    if sums is None:
+        return {}
+    return jax.tree.map(lambda one: divide(*one), sums, is_leaf=lambda node: isinstance(node, RowSum))
 
 
 def _plus_zeros(x: jax.Array) -> jax.Array:
@@ -187,9 +239,12 @@ class _Lookup(NamedTuple):
 class _Recorder:
     """Adds the zeros while the loss is traced, and notes in order what each belongs to."""
 
-    def __init__(self, objective: Objective, batch: Any, params: dict[str, jax.Array], traced: list[jax.Array]) -> None:
-        self._wrt, self._batch, self._params, trainable = objective.wrt, batch, params, objective.trainable(params)
-        self._tables = {id(x): name for name, x in zip(params, traced, strict=True) if name in trainable}
+    def __init__(self, objective: Objective, batch: Any, params: Any, traced: list[jax.Array]) -> None:
+        self._wrt = objective.wrt
+        self._batch = batch
+        self._params = named_leaves(params)
+        trainable = set(objective.trainable(params))
+        self._tables = {id(x): name for name, x in zip(self._params, traced, strict=True) if name in trainable}
         self.owners: list[_Lookup | str] = []
         self.arrays: list[Any] = []  # The ids of a lookup, the offsets of a Ragged, or None.
         self.named: list[str] = []
@@ -236,7 +291,7 @@ def trace_loss(
     leaves, members, owners = named_leaves(params), named_leaves(batch, "batch"), list[_Lookup | str]()
 
     def run(values: list[jax.Array]) -> Any:
-        recorder = _Recorder(objective, batch, leaves, values)
+        recorder = _Recorder(objective, batch, params, values)
         # A member that cannot have a gradient may share its name with a value of ops.named that can.
         given = [recorder.on_member(x, name) if is_float(x) else x for name, x in members.items()]
         with listening(recorder.on_lookup, recorder.on_name):
@@ -260,7 +315,7 @@ def trace_loss(
     tied = {name for name, variable in zip(leaves, jaxpr.invars, strict=True) if id(variable) in used} & looked_up
     zeros = [equation.outvars[0] for equation in jaxpr.eqns if note_of(equation) == _ADDED_ZEROS]
     others = [equation for equation in jaxpr.eqns if note_of(equation) != _ADDED_ZEROS]
-    opened = jax.extend.core.ClosedJaxpr(jaxpr.replace(invars=[*jaxpr.invars, *zeros], eqns=others), traced.consts)
+    opened = unstable.ClosedJaxpr(jaxpr.replace(invars=[*jaxpr.invars, *zeros], eqns=others), traced.consts)
     return TracedLoss(opened, jax.tree.structure(like), owners, looked_up - tied, tied)
 
 
@@ -279,7 +334,7 @@ def _noting_tangent(x: jax.Array, tangents: list[Any]) -> jax.Array:
     identity = jax.custom_jvp(lambda x: x)
 
     def rule(primals: tuple[jax.Array], given: tuple[Any]) -> tuple[jax.Array, Any]:
-        if not isinstance(given[0], SymbolicZero):
+        if not isinstance(given[0], unstable.SymbolicZero):
             tangents.append(given[0])
         return primals[0], given[0]
 
@@ -304,7 +359,7 @@ def differentiate(
         divisor = over_all_devices(count) if is_shared else count
         return _noting_tangent(divide(total, divisor), tangents), (total, count, divisor, loss, aux, arrays, checks)
 
-    dense = {name: leaves[name] for name in objective.trainable(leaves) if name not in traced.tables}
+    dense = {name: leaves[name] for name in objective.trainable(params) if name not in traced.tables}
     zeros = [jnp.zeros(like.shape, like.dtype) for like in traced.jaxpr.in_avals[len(leaves) :]]
     gradients, found = jax.grad(mean_loss, (0, 1), has_aux=True)(dense, zeros)
     if (dense or zeros) and not tangents:
@@ -355,16 +410,20 @@ def refuse_narrowing(x: Any, what: str) -> None:
         )
 
 
-def check_params(params: Any) -> Any:
-    """The parameters, with any Python number as an array."""
-    leaves = named_leaves(params)
+def check_params(params: Any, root: str = "params") -> Any:
+    """The parameters, with any Python number as an array. `root` is "extra" for a trainer's extra state."""
+    leaves = named_leaves(params, root)
     for name, leaf in leaves.items():
-        refuse_foreign(leaf, f"The parameter '{name}'")
+        what = f"The parameter '{name}'" if root == "params" else f"The extra state's '{name}'"
+        refuse_foreign(leaf, what)
         if isinstance(leaf, int | float):
             leaves[name] = jnp.asarray(leaf)
         elif not is_array(leaf):
-            raise TypeError(
-                f"The parameter '{name}' is {describe(leaf)}, not an array. Pass (params, batch), in that order."
+            raise TypeError(f"{what} is {describe(leaf)}, not an array. Pass (params, batch), in that order.")
+        elif isinstance(leaf, jax.Array) and not is_traced(leaf) and not leaf.is_fully_replicated:
+            raise ValueError(
+                f"{what} is sharded over {len(leaf.sharding.device_set)} devices, but fnets keeps a whole copy on "
+                "each. If it fits one device, gather it with jax.device_get."
             )
-        refuse_narrowing(leaves[name], f"The parameter '{name}'")
+        refuse_narrowing(leaves[name], what)
     return structure(params).unflatten(leaves.values())

@@ -7,18 +7,15 @@ dropout masks. Only a program that seems to use the batch's size is compiled onc
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from fnets._core import COARSE_TOLERANCE, TOLERANCE, Jaxpr, Ragged, is_float, real_arrays, select_sequences
+from fnets._core import COARSE_TOLERANCE, TOLERANCE, Jaxpr, Ragged, has_nan, is_float, real_arrays, select_sequences
 from fnets._engine.packing import Piece, Room, Shards, count_examples, count_tokens, take
 from fnets._engine.processes import in_any_process
 from fnets._engine.runner import Running
 from fnets._engine.traits import Traits, traits_of
-
-T = TypeVar("T")
 
 # The calls of a function that are tried. At the first, a last layer of zeros can hide a dependence.
 _TRIED_CALLS = (0, 32)
@@ -177,9 +174,8 @@ def _changes_results(trial: _Trial, before: Running, after: Running) -> bool:
     return False
 
 
-def _has_nan(running: Running) -> bool:
-    outputs = [take(own, np.arange(len(positions))) for positions, own in running.by_shard() if len(positions)]
-    return any(is_float(x) and np.isnan(x.astype(np.float64)).any() for x in real_arrays(outputs).values())
+def _gave_nan(running: Running) -> bool:
+    return has_nan([take(own, np.arange(len(positions))) for positions, own in running.by_shard() if len(positions)])
 
 
 def stand_in(batch: Any, size: int = _UNUSUAL_SIZES[0]) -> Any:
@@ -227,7 +223,7 @@ class Independence:
         if traits.has_side_effects:
             self._pending.clear()
             return
-        if _has_nan(real):  # That is the fault to report, and a product with zero passes it on to any other example.
+        if _gave_nan(real):  # That is the fault to report, and a product with zero passes it on to any other example.
             return
 
         def fails(trial: _Trial) -> bool:
@@ -243,10 +239,3 @@ class Independence:
         if any_size and not has_mates and not traits.is_random and fails(_trial_of_size(shards, traits)):
             raise ValueError(f"{_ON_MATES} {_OPTION}")
         del self._pending[:1]
-
-
-def when_traced(function: Callable[..., T], *arguments: Any) -> T:
-    """What `function` returns, such as a jaxpr, when its arguments are traced. Nothing is computed."""
-    found = []
-    jax.eval_shape(lambda *traced: found.append(function(*traced)), *arguments)
-    return found[0]

@@ -37,6 +37,8 @@ def count_examples(batch: Any) -> int:
     members = named_leaves(batch, "batch")
     for name, member in members.items():
         refuse_foreign(member, f"The batch member '{name}'")
+        if isinstance(member, str):
+            raise TypeError(f"The batch member '{name}' is a string. Encode raw values first, or call fnets.fit.")
         if not (is_ragged(member) or (is_array(member) and member.ndim)):
             raise TypeError(
                 f"The batch member '{name}' is {describe(member)}, but each must be an array or a Ragged with one "

@@ -8,9 +8,9 @@ from typing import Any, Generic, TypeVar
 import jax
 import numpy as np
 
-from fnets._core import Jaxpr
+from fnets._core import Jaxpr, when_traced
 from fnets._engine.bucketing import FixedBuckets
-from fnets._engine.mixing import Independence, when_traced
+from fnets._engine.mixing import Independence
 from fnets._engine.packing import Shards, count_examples, count_tokens, join, take
 from fnets._engine.replicas import Replicas, explain_failure
 from fnets._engine.runner import MOST_PREDICTION_SHAPES, Runner, Running, for_each_example

@@ -2,9 +2,8 @@
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 
-from fnets._core import ceil_div
+from fnets._core import ceil_div, unstable
 
 _WORD = np.int32().itemsize
 
@@ -17,12 +16,12 @@ def from_process(source: int, data: bytes) -> bytes:
     words, is_source = np.zeros(ceil_div(size, _WORD), np.int32), jax.process_index() == source
     if is_source:
         words.view(np.uint8)[:size] = np.frombuffer(data, np.uint8)
-    return np.asarray(multihost_utils.broadcast_one_to_all(words, is_source)).tobytes()[:size]
+    return np.asarray(unstable.multihost_utils.broadcast_one_to_all(words, is_source)).tobytes()[:size]
 
 
 def from_each_process(number: int) -> list[int]:
     """Each process's number, which may be past what an int32 holds."""
-    halves = multihost_utils.process_allgather(np.array([number], np.int64).view(np.int32))
+    halves = unstable.multihost_utils.process_allgather(np.array([number], np.int64).view(np.int32))
     return np.ascontiguousarray(halves).view(np.int64).ravel().tolist()
 
 

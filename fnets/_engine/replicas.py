@@ -14,9 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental import multihost_utils
 
-from fnets._core import RUN_ON_ONE_CORE, SharedJit, first_line
+from fnets._core import RUN_ON_ONE_CORE, SharedJit, first_line, unstable
 from fnets._engine.devices import is_distributed, local_places, refuse_forked_process, usable_cores, usable_memory
 from fnets._engine.gathering import across
 from fnets._engine.gradients import add_up, is_rows
@@ -85,6 +84,7 @@ class Replicas:
         self.local = local_places(places)
         self.mine = list(map(places.index, self.local))
         self.is_distributed = is_distributed(places)
+        self._on_first = jax.sharding.SingleDeviceSharding(self.local[0])
         mesh, spec = jax.sharding.Mesh(np.array(self.local), (_AXIS,)), jax.sharding.PartitionSpec
         self._replicated, self._split = (jax.sharding.NamedSharding(mesh, axes) for axes in (spec(), spec(_AXIS)))
 
@@ -139,6 +139,10 @@ class Replicas:
         array = np.asarray(x)
         return array if self.count == 1 else array.reshape(x.shape[0] * x.shape[1], *x.shape[2:])
 
+    def holds(self, array: jax.Array) -> bool:
+        """Whether the array is where `replicate` would put it."""
+        return self.count == 1 and array.sharding == self._on_first
+
     def replicate(self, tree: Any) -> Any:
         """The tree with a copy on each device. What `hand_out` gave is there already."""
         refuse_forked_process()
@@ -172,7 +176,7 @@ class Replicas:
         """The greatest of each number over all processes."""
         if not self.is_distributed or not numbers:
             return list(numbers)
-        return multihost_utils.process_allgather(np.array(numbers, np.int32)).max(0).tolist()
+        return unstable.multihost_utils.process_allgather(np.array(numbers, np.int32)).max(0).tolist()
 
     def all_reduce(self, tree: Any) -> Any:
         """Inside a compiled function: add up over the devices. Of a table's gradient, only the touched rows travel."""

@@ -26,9 +26,20 @@ def ask_optimizer(optimizer: Any, grads: Any, state: Any, params: Any, loss: Any
     """`optimizer.update`, with the loss for those that follow it, as `reduce_on_plateau` does."""
     import optax  # Prediction does without it.
 
-    # Optax relies on implicit promotion even where the user has forbidden it.
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        return optax.with_extra_args_support(optimizer).update(grads, state, params, value=loss)
+    update = optax.with_extra_args_support(optimizer).update
+    try:
+        # Optax relies on implicit promotion even where the user has forbidden it.
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            return update(grads, state, params, value=loss)
+    except (TypeError, ValueError) as error:
+        if "value_fn" in str(error) or "grad_fn" in str(error):
+            raise TypeError(
+                "This optimizer evaluates the loss itself, but a step of fnets computes one gradient. Give "
+                "optax.lbfgs linesearch=None and optax.contrib.sam opaque_mode=False, or write a loop of your own."
+            ) from error
+        if "unexpected keyword argument 'value'" in str(error):  # SAM claims to take further arguments, and does not.
+            return ask_optimizer(optax.GradientTransformation(*optimizer), grads, state, params, loss)
+        raise
 
 
 def _with_shapes(params: Any, shapes: dict[str, Any]) -> Any:

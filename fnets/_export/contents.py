@@ -18,8 +18,7 @@ from fnets._core import (
     name_of,
     pack_arrays,
     read_checkpoint,
-    rebuild,
-    unpack_arrays,
+    stored_params,
     write_atomically,
 )
 from fnets._engine import LEAST_TOKENS
@@ -69,8 +68,7 @@ def read_params(path: PathLike | bytes) -> Any:
     try:
         artifact = Artifact.read(path)
     except OtherKind:
-        manifest, parts, _ = read_checkpoint(path)
-        return rebuild(manifest["params_tree"], unpack_arrays(parts["params.safetensors"]))
+        return stored_params(read_checkpoint(path))
     weights = artifact.weights()
     with artifact.reading():
         return weights["params"] if "model" in artifact.manifest else weights

@@ -1,6 +1,7 @@
 """The artifact of any pure function of parameters and named inputs."""
 
 import functools
+import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from fnets._core import (
     Weights,
     check_writable,
     describe,
+    draw_counters,
     dtype_named,
     evaluate_module,
     first_difference,
@@ -29,6 +31,7 @@ from fnets._core import (
     run_checked,
     select_sequences,
     structure,
+    without_dropout,
 )
 from fnets._engine import (
     LEAST_TOKENS,
@@ -251,7 +254,15 @@ def save_function(
     ports = [_port(name, example, (axes or {}).get(name), capacity) for name, example in inputs.items()]
 
     def by_position(params: Any, *given: Any) -> Any:
-        return function(params, **dict(zip(inputs, given, strict=True)))
+        params = without_dropout(params)
+        counters = draw_counters(params)
+        result = function(params, **dict(zip(inputs, given, strict=True)))
+        if any(map(operator.is_not, counters, draw_counters(params))):
+            raise ValueError(
+                "The NNX module draws random numbers, which would be the same in every call of an artifact. To sample "
+                "on purpose, take a key's data as an input."
+            )
+        return result
 
     def with_other_padding(params: Any, *given: Any) -> Any:
         """In plain form and with more padding than the artifact gets, so that a result which reads padding shows."""

@@ -22,6 +22,7 @@ from fnets._core import (
     is_ragged,
     rebuild,
     run_checked,
+    unstable,
 )
 from fnets._export.signature import ArraySpec, Port, Signature, arrays_of
 from fnets.ops import MASK_DRAWN, on_cpu, tuned_for
@@ -37,34 +38,28 @@ class NotExportable(ValueError):
 
 def _portable(serialized: bytes) -> tuple[bytes, str]:
     """The module without its source locations, which name this machine's files, and its version of StableHLO."""
-    from jax.extend.mlir import deserialize_portable_artifact, serialize_portable_artifact
-    from jax.interpreters.mlir import make_ir_context
-    from jaxlib.mlir.dialects import stablehlo
-    from jaxlib.mlir.passmanager import PassManager
 
-    with make_ir_context() as context:
+    with unstable.mlir.make_ir_context() as context:
 
         def stripped() -> Any:
-            module = deserialize_portable_artifact(serialized, context)
-            PassManager.parse("builtin.module(strip-debuginfo)").run(module.operation)
+            module = unstable.deserialize_portable_artifact(serialized, context)
+            unstable.passmanager.PassManager.parse("builtin.module(strip-debuginfo)").run(module.operation)
             return module
 
         try:
-            return serialize_portable_artifact(stripped(), _STABLEHLO_VERSION), _STABLEHLO_VERSION
+            return unstable.serialize_portable_artifact(stripped(), _STABLEHLO_VERSION), _STABLEHLO_VERSION
         except jax.errors.JaxRuntimeError:  # It uses a newer operation, or another dialect.
-            version = stablehlo.get_current_version()
-            return serialize_portable_artifact(stripped(), version, True), version
+            version = unstable.stablehlo.get_current_version()
+            return unstable.serialize_portable_artifact(stripped(), version, True), version
 
 
 def is_readable(module: bytes) -> bool:
     """Whether this JAX can parse the StableHLO. It starts no thread, which a forked process would wait for."""
-    from jax.extend.mlir import deserialize_portable_artifact
-    from jax.interpreters.mlir import make_ir_context
 
-    with make_ir_context() as context:
+    with unstable.mlir.make_ir_context() as context:
         context.enable_multithreading(False)
         try:
-            deserialize_portable_artifact(module, context)
+            unstable.deserialize_portable_artifact(module, context)
         except Exception:  # JAX promises nothing about how it refuses.
             return False
     return True

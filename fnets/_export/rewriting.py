@@ -6,15 +6,15 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.mlir import deserialize_portable_artifact, refine_polymorphic_shapes
-from jax.interpreters.mlir import ir_constant, make_ir_context
-from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import stablehlo
 
-from fnets._core import dtype_named
+from fnets._core import dtype_named, unstable
 from fnets._export.artifact import Artifact
 from fnets._export.programs import from_stablehlo
 from fnets._export.signature import ArraySpec, Signature
+
+ir = unstable.ir
+mlir = unstable.mlir
+stablehlo = unstable.stablehlo
 
 
 def _operations(module: Any, name: str) -> list[Any]:
@@ -33,7 +33,7 @@ def _bounds(indices: Any, axis: int, limits: list[int]) -> Any:
     """A tensor like `indices` that holds the limit of each entry of an index vector, which lies along `axis`."""
     kind = indices.type
     limit, axes = (np.array(limits), [axis]) if axis < kind.rank else (np.array(limits[0]), [])
-    constant = ir_constant(limit.astype(np.int32))
+    constant = mlir.ir_constant(limit.astype(np.int32))
     constant = stablehlo.convert(ir.RankedTensorType.get(limit.shape, kind.element_type), constant)
     return stablehlo.broadcast_in_dim(kind, constant, axes)
 
@@ -76,7 +76,7 @@ def _guard_scatter(scatter: Any) -> None:
     added = [written if axis in axes else 0 for axis, written in enumerate(window)]
     for number, result in enumerate(scatter.results):
         operand = scatter.operands[number]
-        zero = stablehlo.convert(ir.RankedTensorType.get([], operand.type.element_type), ir_constant(np.int32(0)))
+        zero = stablehlo.convert(ir.RankedTensorType.get([], operand.type.element_type), mlir.ir_constant(np.int32(0)))
         scatter.operands[number] = stablehlo.pad(operand, zero, nothing, added, nothing)
         result.set_type(scatter.operands[number].type)
         cut = stablehlo.SliceOp(result, nothing, shape, [1] * len(shape))
@@ -101,8 +101,8 @@ def _spell_out_bounds(module: Any) -> None:
 
 
 def open_module(artifact: Artifact, platform: str) -> str:
-    with make_ir_context() as context:
-        module = deserialize_portable_artifact(artifact.parts[f"{platform}.stablehlo"], context)
+    with mlir.make_ir_context() as context:
+        module = unstable.deserialize_portable_artifact(artifact.parts[f"{platform}.stablehlo"], context)
         for call in _operations(module, "stablehlo.custom_call"):
             if ir.StringAttr(call.attributes["call_target_name"]).value == "shape_assertion":
                 call.erase()
@@ -119,8 +119,8 @@ def fixed_module(artifact: Artifact, platform: str, signature: Signature) -> tup
         p._replace(arrays=[ArraySpec.of(spec.name, next(results)) for spec in p.arrays]) for p in signature.outputs
     ]
     lowered.compiler_ir().operation.write_bytecode(bytecode)  # type: ignore[union-attr]
-    with make_ir_context():
-        module = ir.Module.parse(refine_polymorphic_shapes(bytecode.getvalue(), enable_shardy=True))
+    with mlir.make_ir_context():
+        module = ir.Module.parse(unstable.refine_polymorphic_shapes(bytecode.getvalue(), enable_shardy=True))
         _spell_out_bounds(module)
         with ir.Location.unknown():
             module.operation.attributes["sym_name"] = ir.StringAttr.get("module")

@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fnets._core import show
+from fnets._core import show, warn_the_caller
 from fnets._views import BLUE, ORANGE, block, highlighted, shade, tag
 from fnets.data import word_offsets
 from fnets.inference._scoring import NotFinite
-from fnets.inputs import IS_CUT, collecting_marks, warn_the_caller
+from fnets.inputs import IS_CUT, collecting_marks
 from fnets.tasks import Classify
 
 _MOST_PIECES = 256  # A longer text is left out a few words at a time, so the cost stays linear in its length.

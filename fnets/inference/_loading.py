@@ -6,12 +6,12 @@ from typing import Any, TypeVar
 from fnets._core import COARSE_TOLERANCE, PathLike, as_names, fill_fields, first_line, name_of, show
 from fnets._engine import Deferred, FixedBuckets, Predictor, Resident
 from fnets._export import WEIGHTS, Artifact, Program
-from fnets.data import Columns
+from fnets.data import INPUTS, TASKS, Columns
 from fnets.inference._model import Model, module_function
 from fnets.inference._probe import buckets_of, probe_difference
 from fnets.inference._recipes import RECIPE_ERRORS, follow_recipe, rebuilt_module
-from fnets.inputs import INPUTS, Input
-from fnets.tasks import TASKS, Task, make_task
+from fnets.inputs import Input
+from fnets.tasks import Task, make_task
 
 T = TypeVar("T")
 

@@ -26,16 +26,15 @@ from fnets._core import (
     show_static,
 )
 from fnets._engine import Deferred, FixedBuckets, Predictor, Resident, choose_places, count_examples, take
-from fnets.data import UNNAMED, Columns, Tokenizer, check_texts, read_like, warn_of_overlap
+from fnets.data import INPUTS, TASKS, UNNAMED, Columns, Tokenizer, check_texts, read_like, warn_of_overlap
 from fnets.inference._display import model_html
 from fnets.inference._encoding import encode_examples, listed_examples
 from fnets.inference._explanation import Explanation, explain
 from fnets.inference._ranking import Ranked, rank
 from fnets.inference._scoring import dataset_scores, records_of, refuse_not_finite, scores_of, with_prompt
 from fnets.inference._windows import run_in_windows
-from fnets.inputs import INPUTS, Ids, Input, Text, Words
+from fnets.inputs import Ids, Input, Text, Words
 from fnets.tasks import (
-    TASKS,
     ScoredSpan,
     Span,
     Task,

@@ -5,10 +5,10 @@ from typing import Any
 
 from fnets._core import PathLike
 from fnets._engine import choose_places
-from fnets.data import PAIR_NAMES
+from fnets.data import PAIR_NAMES, TASKS
 from fnets.inference._model import Model, untrained_model
 from fnets.inputs import Input, Text, Words, reading_limits
-from fnets.tasks import TASKS, Task, make_task
+from fnets.tasks import Task, make_task
 
 
 def _inputs(found: Any, task: Task) -> dict[str, Input]:

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from fnets._core import describe
+from fnets._core import describe, warn_the_caller
 from fnets.data import Dataset, one_input, stacked
 from fnets.inference._encoding import encode_examples, listed_examples, warn_of_guesses
-from fnets.inputs import IS_CUT, Input, Prompts, Text, collecting_marks, warn_the_caller
+from fnets.inputs import IS_CUT, Input, Prompts, Text, collecting_marks
 from fnets.tasks import NOT_FINITE, has_built_in_scores
 
 

@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from fnets._core import describe, first_difference, first_line, plain_json, real_arrays
-from fnets.inputs import INPUTS, Input
-from fnets.tasks import TASKS, Task, make_task
+from fnets.data import INPUTS, TASKS
+from fnets.inputs import Input
+from fnets.tasks import Task, make_task
 
 Part = TypeVar("Part", Input, Task)
 

@@ -2,12 +2,12 @@
 
 import contextlib
 import contextvars
-import inspect
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+
+from fnets._core import warn_the_caller
 
 IS_CUT = "input_is_cut"
 IS_UNKNOWN = "input_is_unknown"
@@ -22,16 +22,6 @@ class Mark(NamedTuple):
 
 
 _collected: contextvars.ContextVar[list[Mark] | None] = contextvars.ContextVar("marks", default=None)
-
-
-def warn_the_caller(message: str) -> None:
-    """Warn at the line that called fnets. Python shows a warning once for each line."""
-    level = 1
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("fnets."):
-        level += 1
-        frame = frame.f_back
-    warnings.warn(message, stacklevel=level)
 
 
 def mark(name: str, examples: Sequence[int] | np.ndarray, message: str) -> None:

@@ -24,19 +24,11 @@ from fnets._core import (
     offsets_of,
     show,
     token_counts,
+    warn_the_caller,
 )
-from fnets.data import (
-    MAX_LENGTH,
-    TOKENIZER_FILE,
-    SplitText,
-    Splitting,
-    Tokenizer,
-    are_known,
-    check_texts,
-    extended,
-)
+from fnets.data import MAX_LENGTH, TOKENIZER_FILE, SplitText, Splitting, Tokenizer, are_known, check_texts, extended
 from fnets.inputs._base import Input
-from fnets.inputs._marks import IS_CUT, IS_UNKNOWN, mark, warn_the_caller
+from fnets.inputs._marks import IS_CUT, IS_UNKNOWN, mark
 from fnets.inputs._prompts import Prompts
 from fnets.inputs._windows import Window, plan_windows, sentence_ends
 

@@ -36,6 +36,7 @@ from fnets._core import (
     once,
     sequence_width,
     store_of,
+    unstable,
     vary,
     width_of,
 )
@@ -74,7 +75,7 @@ class _Norm(Layer):
 def _in_chunks(function: Callable[..., Any], tokens: jax.Array, params: Any, inputs: list[jax.Array]) -> Any:
     """The arrays `function(params, *inputs)` in the first `tokens` rows, and zeros in the others."""
     capacity = inputs[0].shape[0]
-    size = jax.core.min_dim(ceil_div(capacity, _LEAST_CHUNKS), _CHUNK_ROWS)
+    size = unstable.min_dim(ceil_div(capacity, _LEAST_CHUNKS), _CHUNK_ROWS)
 
     def step(number: jax.Array, outputs: list[jax.Array]) -> list[jax.Array]:
         start = jnp.minimum(number * size, capacity - size)

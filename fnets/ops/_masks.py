@@ -11,9 +11,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr
 
-from fnets._core import Equation, Jaxpr, equations, inner_jaxprs, is_key, makes_linen_key, vary
+from fnets._core import Equation, Jaxpr, equations, inner_jaxprs, is_key, makes_linen_key, unstable, vary
 from fnets.ops._kernels import MASK_DRAWN
 
 Variable = Any
@@ -115,7 +114,7 @@ def with_new_masks(traced: Jaxpr, others: Any, who: str) -> Jaxpr | None:
         foldings = {id(key): _folding(key, step, who) for key in keys}
         operands = [foldings[id(x)].outvars[0] if id(x) in foldings else x for x in equation.invars]
         changed += [*foldings.values(), equation.replace(invars=operands)]
-    return ClosedJaxpr(jaxpr.replace(invars=[*jaxpr.invars, step], eqns=changed), traced.consts)
+    return unstable.ClosedJaxpr(jaxpr.replace(invars=[*jaxpr.invars, step], eqns=changed), traced.consts)
 
 
 def refuse_batched_generators(traced: Jaxpr, who: str) -> None:

@@ -33,6 +33,7 @@ from fnets._core import (
     spoil,
     spoil_sequences,
     take_rows,
+    unstable,
     vary,
     varying_axes,
     widen,
@@ -193,7 +194,7 @@ def sequence_scan(
     def step(params: Any, state: Rows, token: Rows) -> Rows:
         # Parameters and tables come widened, so that their gradients add up in at least float32.
         narrowed = [a.astype(dtype) if is_float(a) else a for a, dtype in zip((*params, *token), dtypes, strict=True)]
-        one = jax.vmap(lambda *rows: jax.core.eval_jaxpr(traced.jaxpr, narrowed[: len(params)], *rows))
+        one = jax.vmap(lambda *rows: unstable.eval_jaxpr(traced.jaxpr, narrowed[: len(params)], *rows))
         results = one(*state[: len(parts)], *narrowed[len(params) :])
         return vary(tuple(results[n] for n in stored), state)
 

@@ -37,6 +37,7 @@ from fnets._core import (
     sum_dtype,
     take_rows,
     take_tokens,
+    unstable,
     vary,
     widen,
 )
@@ -198,7 +199,7 @@ def _search(
     if lanes is None:  # Each keeps its own lane, so that the step may close over arrays with a row for each.
         tasks, width = tasks._replace(order=iota(count)), count
     else:
-        width = jax.core.min_dim(expect_count(lanes, who, "'lanes'"), count)
+        width = unstable.min_dim(expect_count(lanes, who, "'lanes'"), count)
     model = _Model(who, step, lax.stop_gradient(state), static, search.beam, tasks, width)
     if lanes is not None and width == count and model.closes_over((count, count * search.beam)):
         tasks = tasks._replace(order=iota(count))  # In any other order, a sequence would read another's rows.

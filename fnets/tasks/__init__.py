@@ -1,6 +1,6 @@
 """What a model is for: its targets, loss, answers and scores. Subclass `Task` for one of your own."""
 
-from fnets.tasks._base import TASKS, Task, conform_for_training, make_task
+from fnets.tasks._base import Task, conform_for_training, make_task
 from fnets.tasks._classify import Classify, Multilabel
 from fnets.tasks._embed import Embed, Match, cosines, unit_rows
 from fnets.tasks._finite import NOT_FINITE, has_built_in_scores, refuse_nan_outputs

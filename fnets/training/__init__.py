@@ -1,11 +1,23 @@
-"""Training: `Trainer` for any loss, and `fit` and `evaluate` for a module, a table and a task."""
+"""`Trainer`, for any loss over any pytree of arrays and Raggeds, with its `State` and its checkpoints."""
 
-from fnets.training._batches import Batches
+import importlib
+from typing import Any
+
+from fnets.training._batches import DEFAULT_BATCH_SIZE, Batches, check_counts, check_seed
 from fnets.training._checkpoints import Checkpoints
-from fnets.training._examples import check_test, default_module, later_columns, trained_columns
-from fnets.training._fit import evaluate, fit
-from fnets.training._loop import Hook, Validation
-from fnets.training._step import State, StepResult
+from fnets.training._hooks import Hook
+from fnets.training._identity import check_processes_agree
+from fnets.training._options import is_optimizer
+from fnets.training._schedule import SCHEDULES, Scheduled
+from fnets.training._state import State, StepResult
 from fnets.training._trainer import Trainer
+from fnets.training._validation import Validation
 
-__all__ = ["Batches", "Checkpoints", "Hook", "State", "StepResult", "Trainer", "Validation", "evaluate", "fit"]
+__all__ = ["Batches", "Checkpoints", "Hook", "State", "StepResult", "Trainer", "Validation"]
+
+
+def __getattr__(name: str) -> Any:
+    """`fit` and `evaluate` can be imported from here too."""
+    if name in ("evaluate", "fit"):
+        return getattr(importlib.import_module("fnets"), name)
+    raise AttributeError(f"module 'fnets.training' has no attribute {name!r}")

@@ -1,316 +1,352 @@
-"""The training loop: epochs, validation, early stopping, hooks, checkpoints and signals."""
+"""The training loop: epochs, validation, early stopping, hooks and checkpoints."""
 
 import contextlib
 import copy
 import dataclasses
+import itertools
 import math
-import signal
-import threading
 import time
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from fnets._core import copy_to_host, describe, hide_static, is_array
-from fnets._engine import count_examples, count_tokens, in_any_process, is_distributed
+from fnets._core import copy_to_host, warn_the_caller
+from fnets._engine import LearnedBuckets, count_examples, count_tokens, in_any_process, is_distributed
 from fnets._views import Progress, format_scores
-from fnets.training._batches import AtHand, Stream, check_counts
-from fnets.training._checkpoints import Checkpoints, Position
-from fnets.training._step import Outcome, Recipe, State, Stepper, loss_first, mean_of, not_finite
+from fnets.training._carry import Carry, RunArrays, carry_of, fields_of_carry, form_of_arrays
+from fnets.training._feeds import Feed, Selection
+from fnets.training._hooks import Hook, call_hook
+from fnets.training._options import StepOptions
+from fnets.training._resuming import CallCheckpoints, Position, Snapshot
+from fnets.training._signals import Interrupted, Interruption
+from fnets.training._state import Place, State
+from fnets.training._step import Counters, StepOutcome, Stepper, loss_first, mean_of, not_finite
+from fnets.training._validation import StepperFor, Validation, Validator
 
 
-@dataclasses.dataclass(frozen=True)
-class Hook:
-    """A function of the `State`, which `Trainer.train` calls every so many `steps` or `epochs`; by default each epoch.
-
-    If it returns True, the run stops there.
-    """
-
-    function: Callable[[State], object]
-    _: KW_ONLY
-    steps: int | None = None
-    epochs: int | None = None
-
-    def __post_init__(self) -> None:
-        check_counts(steps=self.steps, epochs=self.epochs)
-        if not callable(self.function):
-            raise TypeError(f"A hook must be a function of the state, but got {describe(self.function)}.")
-        if self.steps and self.epochs:
-            raise ValueError("A hook runs every so many steps, or every so many epochs. Give only one of them.")
-
-
-class Validation(NamedTuple):
-    """What a function that validates may return, where the least "loss" is not what makes an epoch the best.
-
-    Attributes:
-        scores: they go into the history, with "valid_" before their names.
-        merit: the epoch with the greatest list is the best. With None, this one is not chosen.
-    """
-
-    scores: Mapping[str, float | None]
-    merit: Sequence[float] | None
-
-
-class _Interrupted(BaseException):
-    """A signal has ended a block of `_Interruption.at_once`."""
-
-
-class _Interruption:
-    """Within the block, the first signal sets `requested`, and a second acts as it would have without."""
-
-    def __init__(self, enabled: bool) -> None:
-        self._enabled = enabled and threading.current_thread() is threading.main_thread()
-        self._received: int | None = None
-        self._previous: dict[int, Any] = {}
-        self._raises = False
-
-    @property
-    def requested(self) -> bool:
-        return self._received is not None
-
-    def _note(self, number: int, _: Any) -> None:
-        self._received = number
-        self._restore()
-        if self._raises:
-            raise _Interrupted
-
-    @contextlib.contextmanager
-    def at_once(self) -> Iterator[None]:
-        """For work that changes nothing and may take any time: a signal, even an earlier one, raises `_Interrupted`."""
-        try:
-            self._raises = True
-            if self.requested:
-                raise _Interrupted
-            yield
-        finally:
-            self._raises = False
-
-    def _restore(self) -> None:
-        while self._previous:
-            number, handler = self._previous.popitem()
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
-
-    def leave(self) -> NoReturn:
-        """Raise what the signal stands for. A process that learned of it from another leaves as for SIGTERM."""
-        raise KeyboardInterrupt if self._received == signal.SIGINT else SystemExit(128 + signal.SIGTERM)
-
-    def __enter__(self) -> "_Interruption":
-        if self._enabled:
-            self._previous = {number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)}
-        return self
-
-    def __exit__(self, kind: Any, *_: Any) -> None:
-        self._restore()
-        if kind is None and self.requested:
-            self.leave()
+class _QueuedStep(NamedTuple):
+    wait: Callable[[], StepOutcome]
+    number: int  # From 1.
+    place: Place
+    checksum: int | None
 
 
 @dataclasses.dataclass
-class Run:
+class TrainingRun:
     """One call of `Trainer.train`, from a state or a checkpoint to the last or the best epoch."""
 
-    recipe: Recipe
-    stepper_for: Callable[[Any, Any, float], Stepper]
-    source: AtHand | Stream
+    options: StepOptions
+    stepper_for: StepperFor
+    feed: Feed
     epochs: range  # Counted from 0, over the state's whole history.
-    validate: Callable[[State], Validation] | None
+    validator: Validator | None
     patience: int | None
     hooks: Sequence[Hook]
-    checkpoints: Checkpoints | None
+    checkpoints: CallCheckpoints | None
     progress: Progress
 
-    def train(self, state: State, identity: dict[str, Any]) -> State:
-        self._begin(state, identity)
-        with _Interruption(enabled=self.checkpoints is not None) as interruption:
-            self._interruption = interruption
-            while not self._is_stopped and self._at.epoch < self.epochs.stop and not self._has_lost_patience():
+    def begin(self, state: State) -> None:
+        """Take up the state, or this call's checkpoint."""
+        carry = carry_of(state)
+        self._step = int(state.step)
+        self._seed = int(state.seed)
+        self._chain = state.chain
+        self._place = state.place
+        self._result = state.result
+        self._best: Carry | None = None
+        self._resumed_from: int | None = None
+        self._stepper: Stepper | None = None
+        self._buckets: LearnedBuckets | None = None
+        self._position = Position(
+            epoch=self.epochs.start,
+            batch=self.feed.updates_done(self.epochs.start),
+            history=copy.deepcopy(state.history),
+            improved_epoch=self.epochs.start,
+        )
+        if self._position.batch:
+            self._position.totals = {name: [total, count] for name, total, count in state.place.epoch_totals}
+        self._planned_steps = (self.feed.steps(self.epochs.start) or math.inf) * self.epochs.stop
+        self._arrays = RunArrays(carry)
+        if self.checkpoints is not None:
+            snapshot = self.checkpoints.restore(carry, self.epochs)
+            self._chain = self.checkpoints.chain
+            if snapshot is not None:
+                self._resume(self.checkpoints, snapshot)
+
+    def _replay(self, position: Position) -> tuple[Selection | None, int | None]:
+        """Read the data again up to a checkpoint's position. Returns the first update, and the stream's checksum."""
+        first = None
+        checksum = None
+        done = self._position.batch
+        for epoch in range(self.epochs.start, position.epoch + 1):
+            count = None if epoch < position.epoch else max(position.batch - done, 0)
+            for selection in itertools.islice(self.feed.updates(epoch, done), count):
+                first = first or selection
+                checksum = selection.checksum
+                self._place = selection.place
+            if epoch < position.epoch:
+                self._place = self.feed.after_epoch(self._place)
+            done = 0
+        return first, checksum
+
+    def _resume(self, checkpoints: CallCheckpoints, snapshot: Snapshot) -> None:
+        position = snapshot.position
+        first, checksum = self._replay(position)
+        checkpoints.check_checksum("training", position.stream_checksum, lambda: checksum)
+        if self.validator is not None:
+            checkpoints.check_checksum("validation", position.validation_checksum, self.validator.read_checksum)
+        if first is not None:
+            checkpoints.check_loss(self._arrays.peek(), first, self._stepper_at(first).traits)
+        position.is_stopped = position.is_stopped and bool(self.hooks)
+        self._position = position
+        self._step = snapshot.step
+        self._resumed_from = snapshot.step
+        self._arrays = RunArrays(snapshot.carry)
+        self._best = snapshot.best
+        self._result = None
+        self.progress.say(f"Resuming from step {snapshot.step}.")
+
+    def train(self) -> State:
+        position = self._position
+        with Interruption(enabled=self.checkpoints is not None) as self._interruption:
+            while not position.is_stopped and position.epoch < self.epochs.stop and not self._has_lost_patience():
                 self._train_epoch()
-                if self._at.batch == 0:
+                if position.batch == 0:
                     self._note_that_the_stream_ran_out()
                     break
-                if not self._is_stopped:
+                if not position.is_stopped:
                     self._finish_epoch()
                 self._save()
-        return self._end()
-
-    def _begin(self, state: State, identity: dict[str, Any]) -> None:
-        carry = self.recipe.with_optimizer_state(state._on_host())
-        self._at = Position(self.epochs.start, history=copy.deepcopy(state.history), improved_epoch=self.epochs.start)
-        self._best, self._resumed_from, self._is_stopped = None, None, False
-        saved = self.checkpoints and self.checkpoints._restore(identity, carry)
-        if saved and saved[0].step >= state.step:
-            carry, self._best, self._at = saved
-            self._resumed_from = int(carry.step)
-            self.progress.say(f"Resuming from step {self._resumed_from}.")
-        self._state = State(carry, None, int(carry.step), self._at.history)
-        if state._is_private:
-            state._carry, self._state._is_private = None, True
-        self._stepper: Stepper | None = None
-        self._steps = (self.source.steps(self.epochs.start) or math.inf) * self.epochs.stop
-
-    def _prepare(self, batch: Any) -> Stepper:
-        """The first batch shows which devices and shapes suit the run."""
-        tokens = self.source.usual_tokens() or count_tokens(batch, np.arange(count_examples(batch))).sum()
-        stepper = self._stepper = self.stepper_for(self._state._arrays.params, batch, tokens)
-        self._buckets = stepper.new_buckets()
-        if not self._buckets.restore(self._at.shapes) and (heaviest := self.source.heaviest(self.epochs)):
-            self._buckets.reserve(*heaviest, stepper.slots(self.source.batch_size))
-        return stepper
+        return self._final_state()
 
     def _has_lost_patience(self) -> bool:
-        return self.patience is not None and self._at.epoch - self._at.improved_epoch >= self.patience
+        position = self._position
+        return self.patience is not None and position.epoch - position.improved_epoch >= self.patience
 
     def _note_that_the_stream_ran_out(self) -> None:
-        if self._at.epoch == self.epochs.start:
+        if self._position.epoch == self.epochs.start:
             raise ValueError("The stream has no examples to train on. Give some, or hold fewer out for validation.")
-        ran_out = f"The stream of examples ran out in epoch {self._at.epoch} of {self.epochs.stop}"
-        warnings.warn(f"{ran_out}, so training ends there.", stacklevel=4)
+        warn_the_caller(
+            f"The stream of examples ran out in epoch {self._position.epoch} of {self.epochs.stop}, so training ends "
+            "there."
+        )
+
+    def _state(self) -> State:
+        """The state as it is now, for a hook or for the caller."""
+        position = self._position
+        totals = tuple((name, total, count) for name, (total, count) in position.totals.items())
+        return State(
+            **fields_of_carry(self._arrays.lend()),
+            step=self._step,
+            seed=self._seed,
+            history=[dict(record) for record in position.history],
+            resumed_from=self._resumed_from,
+            result=self._result,
+            place=dataclasses.replace(self._place, epoch_updates=position.batch, epoch_totals=totals),
+            chain=self._chain,
+        )
 
     def _save(self, *, halted: bool = False) -> None:
-        if self.checkpoints is not None:
-            carry, replicas = self._state._arrays, self._state._replicas
-            self._at.shapes = self._at.shapes if self._stepper is None else self._buckets.state()
-            self.checkpoints._save(replicas.first(carry) if replicas else carry, self._best, self._at, halted=halted)
+        if self.checkpoints is None:
+            return
+        if self._buckets is not None:
+            self._position.shapes = self._buckets.state()
+        self.checkpoints.save(Snapshot(self._step, self._arrays.peek(), self._best, self._position), halted=halted)
+
+    def _leave(self) -> NoReturn:
+        self.progress.say(f"Stopped at step {self._step}. Run again to resume.")
+        self._interruption.leave()
 
     def _call_hooks(self, due: Sequence[Hook]) -> None:
-        answers = [hook.function(self._state) for hook in due]
-        wants_to_stop = any(
-            np.asarray(x).dtype == bool and bool(x) for x in answers if isinstance(x, bool) or is_array(x)
-        )
-        if due and self._state._replicas and self._state._replicas.is_distributed:
+        wants_to_stop = False
+        for hook in due:
+            answer = call_hook(hook, self._state())
+            if isinstance(answer, State):
+                self._go_on_with(answer)
+            else:
+                wants_to_stop |= answer
+        if due and is_distributed(self.options.places):
             wants_to_stop = in_any_process(wants_to_stop)
-        self._is_stopped |= wants_to_stop
+        self._position.is_stopped |= wants_to_stop
 
-    def _count(self, outcome: Outcome, step: int) -> None:
+    def _go_on_with(self, state: State) -> None:
+        carry = carry_of(state)
+        now = self._arrays.peek()
+        if form_of_arrays(carry[:2]) != form_of_arrays(now[:2]):
+            raise TypeError(
+                "A hook returned a state whose params or extra have other names, shapes or dtypes. To change those, "
+                "stop the run, and call train again."
+            )
+        if carry.optimizer is None:
+            carry = carry._replace(optimizer=self.options.new_optimizer_state(carry.params))
+        elif form_of_arrays(carry.optimizer) != form_of_arrays(now.optimizer):
+            self.options.check_optimizer_state(carry.params, carry.optimizer)
+        self._arrays = RunArrays(carry)
+
+    def _steps_to_a_hook(self) -> int | None:
+        return min((hook.steps - self._step % hook.steps for hook in self.hooks if hook.steps), default=None)
+
+    def _stepper_at(self, first: Selection) -> Stepper:
+        """The call's first batch shows which devices suit the run."""
+        if self._stepper is None:
+            tokens = self.feed.usual_tokens() or count_tokens(first.batch, np.arange(count_examples(first.batch))).sum()
+            self._stepper = self.stepper_for(self._arrays.peek(), first.batch, tokens)
+        return self._stepper
+
+    def _before_first_step(self, selection: Selection) -> LearnedBuckets:
+        stepper = self._stepper_at(selection)
+        if self.checkpoints is not None:
+            self.checkpoints.check_may_step()
+            if self._resumed_from is None:
+                self.checkpoints.note_loss(self._arrays.peek(), selection, stepper.traits)
+        buckets = stepper.new_buckets()
+        if not buckets.restore(self._position.shapes):
+            heaviest = self.feed.heaviest(self.epochs)
+            if heaviest:
+                buckets.reserve(*heaviest, stepper.slots(self.feed.batch_size))
+        return buckets
+
+    def _queue_step(self, selection: Selection) -> _QueuedStep:
+        if self._buckets is None:
+            self._buckets = self._before_first_step(selection)
+        stepper = self._stepper_at(selection)
+        shards = stepper.split(self._buckets, selection.batch, selection.examples, self.feed.batch_size)
+        counters = Counters(self._step, self._seed, stop=self._interruption.requested)
+        carry = stepper.completed(self._arrays.take(stepper.replicas))
+        carry, wait = stepper.start(carry, shards, counters, steps=self._planned_steps)
+        self._arrays.put(carry, stepper.replicas)
+        self._step += 1
+        return _QueuedStep(wait, self._step, selection.place, selection.checksum)
+
+    def _count(self, step: _QueuedStep) -> StepOutcome:
+        """Wait for a step, and move the position past it."""
+        outcome = step.wait()
+        position = self._position
         if not outcome.is_taken:
+            self._step = step.number - 1
             self._save(halted=True)
-            message = not_finite(outcome.result, step, f", in epoch {self._at.epoch + 1}")
+            message = not_finite(outcome.result, step.number, f", in epoch {position.epoch + 1}")
             if self.checkpoints is not None:
                 message += (
-                    f" The run then resumes from the state after step {step - 1}, in '{self.checkpoints.folder}'."
+                    f" The run then resumes from the state after step {self._step}, in '{self.checkpoints.path}'."
                 )
             raise FloatingPointError(message)
-        self._at.batch, self._state.result = self._at.batch + 1, outcome.result
-        for name, (total, count) in outcome.result._totals.items():
-            before = self._at.totals.get(name, (0.0, 0.0))
-            self._at.totals[name] = [before[0] + total, before[1] + count]
+        position.batch += 1
+        position.stream_checksum = step.checksum
+        self._place = step.place
+        self._result = outcome.result
+        for name, (total, count) in outcome.totals.items():
+            earlier_total, earlier_count = position.totals.get(name, (0.0, 0.0))
+            position.totals[name] = [earlier_total + total, earlier_count + count]
+        return outcome
 
     def _train_epoch(self) -> None:
         """Steps are queued one ahead of the outcomes read. Queueing without end can deadlock JAX's collectives."""
-        at, began = self._at, time.perf_counter() - self._at.seconds
-        waiting: list[tuple[Callable[[], Outcome], int]] = []
+        position = self._position
+        began = time.perf_counter() - position.seconds
+        queue: list[_QueuedStep] = []
         was_asked_to_stop = False
 
         def settle(leave: int) -> bool:
             """Wait for all but so many steps. Returns whether any process was asked to stop."""
             stop = False
-            while len(waiting) > leave:
-                wait, step = waiting.pop(0)
-                self._count(outcome := wait(), step)
-                stop, at.seconds = stop or outcome.stop, time.perf_counter() - began
-                draw(at.batch, mean_of(at.totals["loss"]))
+            while len(queue) > leave:
+                stop |= self._count(queue.pop(0)).stop
+                position.seconds = time.perf_counter() - began
+                draw(position.batch, mean_of(position.totals["loss"]))
             return stop
 
+        title = f"epoch {position.epoch + 1}/{self.epochs.stop}"
         with (
-            self.progress.epoch(f"epoch {at.epoch + 1}/{self.epochs.stop}", self.source.steps(at.epoch)) as draw,
-            self.source.epoch(at.epoch, at.batch) as selections,
+            self.progress.epoch(title, self.feed.steps(position.epoch)) as draw,
+            contextlib.closing(self.feed.read(position.epoch, position.batch, self._steps_to_a_hook)) as selections,
         ):
             for selection in selections:
                 if selection is None:  # The stream has no data, so no step will come to carry a request to stop.
-                    stopping, due = self._interruption.requested, []
+                    is_leaving = self._interruption.requested
+                    due = []
                     was_asked_to_stop |= settle(leave=0)
                 else:
-                    waiting.append(self._start_step(*selection))
+                    queue.append(self._queue_step(selection))
                     # All processes learn of a request at the same step, whichever of them settles early to save.
-                    stopping, was_asked_to_stop = settle(leave=1) or was_asked_to_stop, False
-                    due = [hook for hook in self.hooks if hook.steps and self._state.step % hook.steps == 0]
-                is_saving = stopping or (self.checkpoints is not None and self.checkpoints._is_due())
+                    is_leaving = settle(leave=1) or was_asked_to_stop
+                    was_asked_to_stop = False
+                    due = [hook for hook in self.hooks if hook.steps and self._step % hook.steps == 0]
+                is_saving = is_leaving or (self.checkpoints is not None and self.checkpoints.is_due())
                 if is_saving or due:
                     was_asked_to_stop |= settle(leave=0)
                     self._call_hooks(due)
                 if is_saving:
                     self._save()
-                if stopping:
+                if is_leaving:
                     self._leave()
-                if self._is_stopped:
+                if position.is_stopped:
                     break
             settle(leave=0)
 
-    def _start_step(self, batch: Any, examples: np.ndarray | None) -> tuple[Callable[[], Outcome], int]:
-        stepper = self._stepper or self._prepare(batch)
-        shards = stepper.split(self._buckets, batch, examples, self.source.batch_size)
-        carry = self._state._take(stepper.replicas)
-        carry, wait = stepper.start(carry, shards, steps=self._steps, stop=self._interruption.requested)
-        self._state = State(carry, stepper.replicas, self._state.step + 1, self._at.history)
-        self._state.resumed_from = self._resumed_from
-        return wait, self._state.step
-
-    def _leave(self) -> NoReturn:
-        self.progress.say(f"Stopped at step {self._state.step}. Run again to resume.")
-        self._interruption.leave()
-
-    def _validation(self) -> Validation:
+    def _validate(self) -> Validation:
         """If a signal or an error ends it, the epoch's steps are saved, and a resumed run begins by validating."""
-        if self.validate is None:
+        if self.validator is None:
             return Validation({}, None)
         # Processes validate together, so none of them can leave alone.
-        is_alone = not is_distributed(self.recipe.places)
+        is_alone = not is_distributed(self.options.places)
         try:
             with self._interruption.at_once() if is_alone else contextlib.nullcontext():
-                scores, merit = self.validate(self._state)
+                scores, merit = self.validator(self._state())
             if merit is not None and any(map(math.isnan, merit)):
                 raise FloatingPointError(
-                    f"Validation gave NaN after epoch {self._at.epoch + 1}, so it cannot choose an epoch: "
+                    f"Validation gave NaN after epoch {self._position.epoch + 1}, so it cannot choose an epoch: "
                     f"{format_scores(dict(scores))}. Check the validation examples, and what scores them."
                 )
-        except _Interrupted:
+        except Interrupted:
             self._save()
             self._leave()
         except Exception:
             self._save()
             raise
+        self._position.validation_checksum = self.validator.checksum
         return Validation(scores, merit)
 
-    def _finish_epoch(self) -> None:
-        at = self._at
-        record: dict[str, Any] = {
-            "epoch": at.epoch + 1,
-            **{name: mean_of(at.totals[name]) for name in loss_first(at.totals)},
-        }
-        record["seconds"] = at.seconds
-        scores, merit = self._validation()
-        record |= {f"valid_{name}": None if value is None else float(value) for name, value in scores.items()}
-        if merit is not None and list(merit[:1]) != [-math.inf]:  # An infinite loss is nobody's best.
-            merit = list(map(float, merit))
-            if at.best_merit is None or merit > at.best_merit:
-                at.improved_epoch = at.epoch + 1
-            if at.best_merit is None or merit >= at.best_merit:
-                self._best = None  # So that two copies are never in memory at once.
-                self._best = hide_static(copy_to_host(self._state.params))
-                at.best_epoch, at.best_merit = at.epoch + 1, merit
-        at.history.append(record)
-        at.epoch, at.batch, at.totals, at.seconds = at.epoch + 1, 0, {}, 0.0
-        self.progress.finished(at.history, self.epochs.stop, at.best_epoch)
-        # Before the checkpoint, so that a crash cannot skip them.
-        self._call_hooks([hook for hook in self.hooks if not hook.steps and at.epoch % (hook.epochs or 1) == 0])
+    def _note_merit(self, merit: list[float]) -> None:
+        position = self._position
+        if position.best_merit is None or merit > position.best_merit:
+            position.improved_epoch = position.epoch + 1
+        if position.best_merit is None or merit >= position.best_merit:
+            self._best = None  # So that two copies are never in memory at once.
+            carry = self._arrays.peek()
+            self._best = copy_to_host(Carry(carry.params, carry.extra, None))
+            position.best_epoch = position.epoch + 1
+            position.best_merit = merit
 
-    def _end(self) -> State:
-        state, at = self._state, self._at
-        if self._best is not None and (at.best_epoch < at.epoch or at.batch):
-            valid = {name: x for name, x in at.history[at.best_epoch - 1].items() if name.startswith("valid_")}
-            self.progress.say(
-                f"Keeping epoch {at.best_epoch}, the best on the validation examples: {format_scores(valid)}."
-            )
-            state._is_kept = True  # A hook may hold it, and the new state shares the optimizer's arrays.
-            last = state._replicas.first(state._arrays) if state._replicas else state._arrays
-            state = State(last._replace(params=self._best), None, state.step, at.history)
-        state.best_epoch, state.resumed_from, state.result = (
-            at.best_epoch or None,
-            self._resumed_from,
-            self._state.result,
-        )
-        state._is_kept = True
-        return state
+    def _finish_epoch(self) -> None:
+        position = self._position
+        record: dict[str, Any] = {"epoch": position.epoch + 1}
+        for name in loss_first(position.totals):
+            record[name] = mean_of(position.totals[name])
+        record["seconds"] = position.seconds
+        scores, merit = self._validate()
+        for name, value in scores.items():
+            record[f"valid_{name}"] = None if value is None else float(value)
+        if merit is not None and list(merit[:1]) != [-math.inf]:  # An infinite loss is nobody's best.
+            self._note_merit(list(map(float, merit)))
+        position.history.append(record)
+        position.epoch += 1
+        position.batch = 0
+        position.totals = {}
+        position.seconds = 0.0
+        self._place = self.feed.after_epoch(self._place)
+        self.progress.finished(position.history, self.epochs.stop, position.best_epoch)
+        # Before the checkpoint, so that a crash cannot skip them.
+        self._call_hooks([hook for hook in self.hooks if not hook.steps and position.epoch % (hook.epochs or 1) == 0])
+
+    def _final_state(self) -> State:
+        position = self._position
+        state = dataclasses.replace(self._state(), best_epoch=position.best_epoch or None)
+        if self._best is None or (position.best_epoch == position.epoch and not position.batch):
+            return state
+        record = position.history[position.best_epoch - 1]
+        scores = format_scores({name: value for name, value in record.items() if name.startswith("valid_")})
+        self.progress.say(f"Keeping epoch {position.best_epoch}, the best on the validation examples: {scores}.")
+        best = fields_of_carry(RunArrays(self._best).lend())
+        return dataclasses.replace(state, params=best["params"], extra=best["extra"])

@@ -28,7 +28,8 @@ class Scheduled:
 
     def with_numbers(self, numbers: Any) -> optax.GradientTransformation:
         def rate_at(count: Any) -> jax.Array:
-            (rate, rising, steps), step = jnp.asarray(numbers), jnp.asarray(count, jnp.float32)
+            rate, rising, steps = jnp.asarray(numbers)
+            step = jnp.asarray(count, jnp.float32)
             first = 1 / jnp.maximum(rising, 1)
             falling = SCHEDULES[self.schedule](jnp.clip((step - rising) / (steps - rising), 0, 1))
             return rate * jnp.where(step < rising, first + (1 - first) * first * step, falling)

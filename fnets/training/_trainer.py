@@ -1,34 +1,20 @@
 """Training any loss over any pytree of arrays and Raggeds."""
 
-import collections
 import contextlib
 import dataclasses
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fnets._core import (
-    PathLike,
-    Weights,
-    as_names,
-    copy_to_host,
-    describe,
-    digest_of,
-    hide_static,
-    is_float,
-    plain_json,
-    show,
-    show_static,
-)
+from fnets._core import PathLike, Weights, as_names, copy_to_host, describe, digest_of, is_float, plain_json
 from fnets._engine import (
     LearnedBuckets,
     Objective,
     Replicas,
-    check_params,
     choose_places,
     count_examples,
     count_tokens,
@@ -38,32 +24,20 @@ from fnets._engine import (
     on_host,
 )
 from fnets._views import choose_progress
-from fnets.training._batches import (
-    DEFAULT_BATCH_SIZE,
-    AtHand,
-    Batches,
-    Repeatable,
-    Stream,
-    check_counts,
-    check_seed,
-    is_stream,
-)
-from fnets.training._checkpoints import Checkpoints, behaviour_of, check_processes_agree
-from fnets.training._loop import Hook, Run, Validation
+from fnets.training._batches import DEFAULT_BATCH_SIZE, Batches, check_counts, check_seed
+from fnets.training._behaviour import OptimizerTrial, first_deviation
+from fnets.training._carry import Carry, carry_of, fields_of_carry, for_one_step, form_of_arrays, put_back
+from fnets.training._checkpoints import Checkpoints
+from fnets.training._feeds import Feed, InMemory, Stream, is_stream
+from fnets.training._hooks import Hook
+from fnets.training._identity import check_processes_agree, from_first_process, refuse_if_any_process_differs
+from fnets.training._loop import TrainingRun
+from fnets.training._options import AfterStep, DeclaredArguments, StepOptions, is_optimizer
+from fnets.training._resuming import CallCheckpoints
 from fnets.training._schedule import Scheduled
-from fnets.training._step import (
-    Carry,
-    Recipe,
-    State,
-    Stepper,
-    StepResult,
-    is_optimizer,
-    key_parameter,
-    loss_first,
-    mean_of,
-    not_finite,
-    trainable_part,
-)
+from fnets.training._state import State, StepResult
+from fnets.training._step import Counters, Stepper, not_finite
+from fnets.training._validation import Validator
 
 
 class Trainer:
@@ -80,9 +54,12 @@ class Trainer:
 
     Args:
         loss: `loss(params, batch)`, as `fnets.backward` takes it: it returns an entry for each example, or a Ragged
-            with one for each token. With a third parameter, it gets a new random key at each step. In validation it
-            gets a fixed key, or none if that parameter has a default, as in `key=None`.
+            with one for each token. It also gets those of these three that it declares: `key`, a new random key at
+            each step, which may also be a third parameter of any name; `step`, the updates so far; and `extra`, the
+            state's extra state. In validation the key is fixed, or is left out if it has a default, as in `key=None`.
         optimizer: an optax optimizer, such as `optax.adam(1e-3)`.
+        after_step: `after_step(extra, params, means)` returns the next extra state, inside the compiled step. It gets
+            the updated parameters, and the loss's `aux` with each entry's mean over all examples or tokens.
         devices: how many, or a list from `get_places`. By default, whatever is fastest.
         has_aux: the loss returns `(loss, aux)`. If `aux` is a dict, the history has the mean of each of its entries
             that holds one number for each example or token.
@@ -100,6 +77,7 @@ class Trainer:
         loss: Callable[..., Any],
         optimizer: Any,
         *,
+        after_step: AfterStep | None = None,
         devices: int | list[Any] | None = None,
         platform: str | None = None,
         has_aux: bool = False,
@@ -112,74 +90,97 @@ class Trainer:
         objective = Objective(loss, has_aux, (), as_names(frozen), jnp.bfloat16 if mixed_precision else None)
         if not (is_optimizer(optimizer) or isinstance(optimizer, Scheduled)):
             raise TypeError(f"optimizer must be like optax.adam(1e-3), with its rate, but got {describe(optimizer)}.")
+        if after_step is not None and not callable(after_step):
+            raise TypeError(f"after_step must be a function of (extra, params, means), but got {describe(after_step)}.")
         check_counts(accumulate=accumulate)
-        key, places = key_parameter(loss), choose_places(devices, platform)
-        self._recipe = Recipe(
-            dataclasses.replace(objective, loss=lambda params, *rest: loss(show_static(params), *rest)),
-            optimizer,
-            takes_key=key is not None,
-            needs_key=key is not None and key.default is key.empty,
+        self._options = StepOptions(
+            objective=objective,
+            declared=DeclaredArguments(loss),
+            optimizer=optimizer,
+            after_step=after_step,
             accumulate=accumulate,
             sparse=sparse,
-            places=list(Replicas(places).places),
-            may_use_fewer=devices is None,
+            places=list(Replicas(choose_places(devices, platform)).places),
+            may_use_fewer_places=devices is None,
             checks_independence=check_independence,
         )
-        self._stepper: Stepper | None = None
-        self._buckets: LearnedBuckets | None = None
+        self._steppers: dict[Hashable, Stepper] = {}  # By the form of the parameters and the extra state.
+        self._buckets: dict[Stepper, LearnedBuckets] = {}
+        self._checked_forms: set[Hashable] = set()
 
-    def init(self, params: Any, *, seed: int = 0) -> State:
-        """The state before the first step, from any pytree of parameters: Linen's, an NNX state, an Equinox module.
+    def init(self, params: Any, *, extra: Any = None, seed: int = 0) -> State:
+        """The state before the first step, with copies of these arrays.
 
-        Arrays of floats are trained. `seed` fixes the order of the examples and the random keys.
+        Args:
+            params: any pytree, such as Linen's variables or an NNX or Equinox module. Its arrays of floats are trained;
+                of Linen's variables only the collection "params", and of NNX's only each `nnx.Param`.
+            extra: any pytree of state that is checkpointed, and never trained or cast.
+            seed: it fixes the order of the examples and the random keys.
         """
-        state = self._state_holding(params, seed)
-        state._carry = state._arrays._replace(params=copy_to_host(state._arrays.params))
-        return state
-
-    def _state_holding(self, params: Any, seed: int) -> State:
-        """`init`, with these very arrays and no copy of them."""
         check_seed(seed)
-        params = check_params(hide_static(params))
-        if not any(map(is_float, jax.tree.leaves(params))):
-            raise ValueError("There are no arrays of floats among the parameters, so there is nothing to train.")
-        trainable_part(self._recipe.objective, params)
-        return State(Carry(params, None, np.int32(0), np.int32(seed), np.False_), None, 0, [])
+        carry = self._checked_carry(State(params, extra))
+        with jax.default_device(local_places(self._options.places)[0]):
+            copies = jax.tree.map(lambda x: jax.device_put(copy_to_host(x)), carry)
+        return State(**fields_of_carry(copies), seed=int(seed))
 
-    def _stepper_for(self, params: Any, batch: Any, batch_tokens: float) -> Stepper:
-        if self._stepper is None:
-            self._stepper = Stepper(self._recipe, params, batch, batch_tokens)
-        return self._stepper
-
-    @contextlib.contextmanager
-    def _running(self, state: object) -> Iterator[None]:
+    def _checked_carry(self, state: State) -> Carry:
         if not isinstance(state, State):
             raise TypeError(f"The state comes first, but got {describe(state)}. Make one with trainer.init(params).")
-        with jax.default_device(local_places(self._recipe.places)[0]), explaining_failures():
+        carry = carry_of(state)
+        form = form_of_arrays(carry)
+        if form in self._checked_forms:
+            return carry
+        if not any(map(is_float, jax.tree.leaves(carry.params))):
+            raise ValueError("There are no arrays of floats among the parameters, so there is nothing to train.")
+        if self._options.after_step is not None and state.extra is None:
+            raise ValueError(
+                "after_step updates the extra state, but there is none. Call trainer.init(params, extra=...)."
+            )
+        self._options.optimized_part(carry.params)
+        if carry.optimizer is not None:
+            self._options.check_optimizer_state(carry.params, carry.optimizer)
+        self._checked_forms.add(form)
+        return carry
+
+    def _stepper_for(self, carry: Carry, batch: Any, batch_tokens: float) -> Stepper:
+        form = form_of_arrays((carry.params, carry.extra))
+        if form not in self._steppers:
+            self._steppers[form] = Stepper(self._options, carry, batch, batch_tokens)
+        return self._steppers[form]
+
+    @contextlib.contextmanager
+    def _on_devices(self) -> Iterator[None]:
+        with jax.default_device(local_places(self._options.places)[0]), explaining_failures():
             yield
 
     def step(self, state: State, batch: Any) -> tuple[State, StepResult]:
         """One update on a batch: a pytree of arrays and Raggeds that share their first axis.
 
-        Returns the new state, and the `loss` and `aux` before the update. If the step raises, `state` is as it was.
+        Returns the new state, and the `loss` and `aux` before the update. The step reuses the memory of `state`, whose
+        arrays are then gone, unless `train` gave it. If the step raises, `state` is as it was.
         """
-        with self._running(state):
+        with self._on_devices():
+            carry = self._checked_carry(state)
             batch = on_host(batch)
-            tokens = 0 if self._stepper else count_tokens(batch, np.arange(count_examples(batch))).sum()
-            stepper = self._stepper_for(state._arrays.params, batch, tokens)
-            self._buckets = self._buckets or stepper.new_buckets()
-            shards = stepper.split(self._buckets, batch, None, None)
-            state._carry = self._recipe.with_optimizer_state(state._arrays)
-            carry = state._take(stepper.replicas)
+            tokens = count_tokens(batch, np.arange(count_examples(batch))).sum()
+            stepper = self._stepper_for(carry, batch, tokens)
+            if stepper not in self._buckets:
+                self._buckets[stepper] = stepper.new_buckets()
+            shards = stepper.split(self._buckets[stepper], batch, None, None)
+            step = int(state.step)
+            carry = stepper.completed(for_one_step(carry, stepper.replicas))
+            carry, wait = stepper.start(carry, shards, Counters(step, int(state.seed)), steps=step)
+            carry = stepper.replicas.hand_out(Carry(*carry[:3]))
             try:
-                carry, wait = stepper.start(carry, shards, steps=state.step)
-                if not (outcome := wait()).is_taken:
-                    raise FloatingPointError(not_finite(outcome.result, state.step + 1))
-            except BaseException:
-                state._carry = state._carry or stepper.going_on(carry)
+                outcome = wait()
+                if not outcome.is_taken:
+                    raise FloatingPointError(not_finite(outcome.result, step + 1))
+            except BaseException:  # After Ctrl-C too, the caller is left with weights.
+                put_back(state, carry)
                 raise
-        new = State(carry, stepper.replicas, state.step + 1, state.history)
-        new.result = outcome.result
+        new = dataclasses.replace(
+            state, **fields_of_carry(carry), step=step + 1, result=outcome.result, best_epoch=None
+        )
         return new, outcome.result
 
     def train(
@@ -200,7 +201,10 @@ class Trainer:
         identity: Mapping[str, Any] | None = None,
         progress: bool = True,
     ) -> State:
-        """Train for so many more epochs. With `valid`, the state returned has the parameters of the best one.
+        """Train for so many more epochs. With `valid`, the state returned has the best epoch's `params` and `extra`.
+
+        It goes on in the data where the call that gave `state` stopped, so an epoch that a hook cut short counts as
+        the first. `state` stays valid, and so does every state that a hook gets.
 
         Args:
             data: a pytree like a batch, which is shuffled and cut into batches; a `Batches`; or a stream of batches,
@@ -211,10 +215,12 @@ class Trainer:
             valid: examples or batches, whose mean loss chooses the best epoch. Or a function of the state, which
                 returns a dict of scores with a "loss", or a `Validation`.
             patience: stop after this many epochs without a better validation score.
-            hooks: each a `Hook`, or a function of the state to call after each epoch. Returning True stops the run.
+            hooks: each a `Hook`, or a function of the state to call after each epoch. A hook returns True to stop the
+                run, or a state to go on with.
             checkpoints: a folder to save the run in, and to resume it from, to the same bits.
             checkpoint_seconds: the time between checkpoints within an epoch.
-            identity: further settings, as JSON, which a resumed run and all processes must share.
+            identity: further settings, as JSON, which a resumed run and all processes must share. The keys "data" and
+                "validation" take the place of the trainer's own digests of those.
             progress: show a bar, and a line for each epoch, on standard error.
         """
         check_counts(epochs=epochs, steps_per_epoch=steps_per_epoch, patience=patience)
@@ -223,83 +229,75 @@ class Trainer:
         hooks = [hook if isinstance(hook, Hook) else Hook(hook) for hook in hooks]
         if checkpoints is not None and not isinstance(checkpoints, Checkpoints):
             checkpoints = Checkpoints(checkpoints, seconds=checkpoint_seconds)
-        with self._running(state), checkpoints or contextlib.nullcontext():
-            sizes = {"batch_size": batch_size, "batch_tokens": batch_tokens}
-            check_counts(**sizes)
-            span = range(len(state.history), len(state.history) + epochs)
-            source = self._source(data, sizes, shuffle, int(state._arrays.seed), steps_per_epoch, span.start)
-            display = choose_progress(progress and jax.process_index() == 0)
-            validate = None if valid is None else self._validator(valid, sizes)
-            run = Run(self._recipe, self._stepper_for, source, span, validate, patience, hooks, checkpoints, display)
-            has_peers = is_distributed(self._recipe.places)
-            known = self._identity(state, source, identity or {}) if checkpoints or has_peers else {}
-            if has_peers:
-                check_processes_agree(known | {"start": digest_of(Weights(state._on_host().params).arrays)})
-            return run.train(state, known)
+        sizes = {"batch_size": batch_size, "batch_tokens": batch_tokens}
+        check_counts(**sizes)
+        with self._on_devices(), checkpoints or contextlib.nullcontext():
+            self._checked_carry(state)
+            feed = self._feed(data, state, sizes, shuffle, steps_per_epoch, keeps_checksum=checkpoints is not None)
+            validator = None if valid is None else Validator(valid, sizes, self._stepper_for)
+            has_peers = is_distributed(self._options.places)
+            saved = None
+            if checkpoints is not None or has_peers:
+                identity = self._identity(state, feed, validator, patience, identity or {})
+                if has_peers:
+                    self._check_peers(state, identity)
+                if checkpoints is not None:
+                    saved = CallCheckpoints(checkpoints, self._options, state, identity)
+            run = TrainingRun(
+                options=self._options,
+                stepper_for=self._stepper_for,
+                feed=feed,
+                epochs=range(len(state.history), len(state.history) + epochs),
+                validator=validator,
+                patience=patience,
+                hooks=hooks,
+                checkpoints=saved,
+                progress=choose_progress(progress and jax.process_index() == 0),
+            )
+            run.begin(state)
+            del state  # If the caller has not kept it, its memory is free once the run has its copy.
+            return run.train()
 
-    def _source(
-        self, data: Any, sizes: dict[str, Any], shuffle: bool, seed: int, steps: int | None, first_epoch: int
-    ) -> AtHand | Stream:
-        turns, is_streamed = self._recipe.accumulate, not isinstance(data, Batches) and is_stream(data)
+    def _feed(
+        self, data: Any, state: State, sizes: dict[str, Any], shuffle: bool, steps: int | None, *, keeps_checksum: bool
+    ) -> Feed:
+        microbatches = self._options.accumulate
+        is_streamed = not isinstance(data, Batches) and is_stream(data)
         if (is_streamed or isinstance(data, Batches)) and any(sizes.values()):
             raise ValueError("This data comes in batches already. Leave batch_size and batch_tokens out.")
         if is_streamed:
-            return Stream(data, steps, turns, first_epoch)
+            return Stream(data, state.place, steps_per_epoch=steps, group=microbatches, keeps_checksum=keeps_checksum)
         if steps is not None:
             raise ValueError("steps_per_epoch divides a stream of batches into epochs. Leave it out for examples.")
         if not isinstance(data, Batches):
-            asked = {name: size * turns for name, size in sizes.items() if size}
-            data = Batches(data, **asked or {"batch_size": DEFAULT_BATCH_SIZE * turns}, shuffle=shuffle, seed=seed)
-        return AtHand(data)
+            asked = {name: size for name, size in sizes.items() if size} or {"batch_size": DEFAULT_BATCH_SIZE}
+            limits = {name: size * microbatches for name, size in asked.items()}
+            data = Batches(data, **limits, shuffle=shuffle, seed=int(state.seed))
+        return InMemory(data, state.place)
 
-    def _validator(self, valid: Any, sizes: dict[str, Any]) -> Callable[[State], Validation]:
-        if isinstance(valid, Iterator):
-            valid = Repeatable(valid)
-        elif not callable(valid) and not isinstance(valid, Batches) and not is_stream(valid):
-            valid = Batches(valid, **sizes, shuffle=False)
-
-        def validate(state: State) -> Validation:
-            if callable(valid):
-                scores = valid(state)
-            else:
-                source = AtHand(valid) if isinstance(valid, Batches) else Stream(valid, None, 1)
-                scores = self._mean_scores(state, source)
-            if isinstance(scores, Validation):
-                return scores
-            if not isinstance(scores, Mapping) or "loss" not in scores:
-                raise TypeError(
-                    f"valid must return a dict with a 'loss', or a fnets.training.Validation, but gave {show(scores)}."
-                )
-            return Validation(scores, [-scores["loss"]])
-
-        return validate
-
-    def _mean_scores(self, state: State, source: AtHand | Stream) -> dict[str, float]:
-        """The means of the loss and of its aux over all the source's examples."""
-        totals, buckets = collections.defaultdict[str, Any](float), None
-        with source.epoch(0, 0) as selections:
-            for number, (batch, examples) in enumerate(filter(None, selections)):
-                if buckets is None:  # A run that resumes at the end of an epoch validates before its first step.
-                    stepper = self._stepper_for(state._arrays.params, batch, source.usual_tokens() or 0)
-                    buckets, carry = stepper.new_buckets(), stepper.replicas.replicate(state._arrays)
-                shards = stepper.split(buckets, batch, examples, source.batch_size)
-                for name, total in stepper.validate(carry, shards, number if examples is None else None).items():
-                    totals[name] += total
-        if not totals:
-            raise ValueError("valid has no batches. Give a list of them, or a pytree of examples.")
-        return {name: float(mean_of(totals[name])) for name in loss_first(totals)}
-
-    def _identity(self, state: State, source: AtHand | Stream, given: Mapping[str, Any]) -> dict[str, Any]:
+    def _identity(
+        self, state: State, feed: Feed, validator: Validator | None, patience: int | None, given: Mapping[str, Any]
+    ) -> dict[str, Any]:
         """The caller's keys come first and prevail, since they say it in the user's words."""
-        recipe, objective = self._recipe, self._recipe.objective
-        own = {
-            "data": None if "data" in given else source.digest(),
-            **source.identity(),
-            "trainer.seed": int(state._arrays.seed),
-            "trainer.frozen": objective.frozen,
-            "trainer.accumulate": recipe.accumulate,
-            "trainer.sparse": recipe.sparse,
-            "trainer.mixed_precision": objective.compute_dtype is not None,
-            "optimizer": behaviour_of(recipe, trainable_part(objective, state._arrays.params)),
+        options = self._options
+        identity = dict(given)
+        if "data" not in identity:
+            identity["data"] = feed.digest()
+        if "validation" not in identity:
+            identity["validation"] = validator and validator.digest()
+        own = feed.identity() | {
+            "trainer.seed": int(state.seed),
+            "trainer.frozen": options.objective.frozen,
+            "trainer.accumulate": options.accumulate,
+            "trainer.sparse": options.sparse,
+            "trainer.mixed_precision": options.objective.compute_dtype is not None,
+            "trainer.patience": patience,
         }
-        return json.loads(json.dumps({**given, **own, **given}, default=plain_json))
+        return json.loads(json.dumps(identity | own | identity, default=plain_json))
+
+    def _check_peers(self, state: State, identity: dict[str, Any]) -> None:
+        carry = carry_of(state)
+        check_processes_agree(identity | {"start": digest_of(Weights((carry.params, carry.extra)).arrays)})
+        optimizer = OptimizerTrial(self._options, carry.params).covering(0)
+        differs = first_deviation(from_first_process(optimizer), optimizer, each=True) is not None
+        refuse_if_any_process_differs("the optimizer or its learning rate differs" if differs else None)

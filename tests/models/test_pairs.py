@@ -9,10 +9,10 @@ import scipy.optimize
 
 import fnets
 from fnets._cli import commands, parser, training
+from fnets.fitting._head import solve_layer
 from fnets.inputs import kept_of_pair
 from fnets.models import Encoder
 from fnets.tasks import Classify, Regress
-from fnets.training._head import solve_layer
 from tests.models.family_cases import write
 from tests.support import assert_close
 

@@ -175,7 +175,7 @@ def test_later_keys_and_shapes_in_another_form_are_ignored(tmp_path, monkeypatch
     newest = crashed(tmp_path, monkeypatch, 8)[-1]
     manifest, parts = read_archive(newest, "checkpoint", CHECKPOINT_VERSION)
     manifest["position"]["shapes"] = 7
-    write_archive(newest, "checkpoint", CHECKPOINT_VERSION, with_later_keys(manifest, ["totals"]), parts)
+    write_archive(newest, "checkpoint", CHECKPOINT_VERSION, with_later_keys(manifest, ["totals", "numbers"]), parts)
     assert set(fnets.export.read_params(newest)) == {"embed", "fc1"}
     resumed = fit(**OPTIONS, checkpoints=tmp_path)
     assert resumed.resumed_from == 7
@@ -215,17 +215,9 @@ def test_on_a_file_system_without_locks_one_run_holds_the_folder(tmp_path, monke
     assert (tmp_path / "owner").exists() and len(fit(checkpoints=tmp_path).history) == 2
 
 
-@pytest.mark.slow
 def test_a_run_of_an_earlier_format_keeps_its_rare_words_whenever_it_resumes(tmp_path):
-    fit(min_count=1, checkpoints=tmp_path)
-    with pytest.raises(ValueError, match="min_count was 1, and is now 2"):
-        fit(checkpoints=tmp_path)
-    newest = max(tmp_path.glob("*.checkpoint"))
-    manifest, parts = read_archive(newest, "checkpoint", CHECKPOINT_VERSION)
-    del manifest["identity"]["settings.min_count"]
-    manifest["identity"]["adapted"] = True
-    manifest["position"] |= {"epoch": 1, "history": manifest["position"]["history"][:1]}
-    write_archive(newest, "checkpoint", 2, manifest, parts)
-    for resumed_from in (12, 18):
-        model = fit(checkpoints=tmp_path)
-        assert model.resumed_from == resumed_from and "n0x7" in model.tokenizer.vocabulary
+    shutil.copy(Path(__file__).with_name("format-2.checkpoint"), tmp_path / "step-000000008.checkpoint")
+    data = [("fine film", "pos"), ("dull plot", "neg"), ("superb", "pos"), ("flat and poor", "neg")] * 10
+    for resumed_from in (8, 12):
+        model = fit(data=data, epochs=3, valid_fraction=0.2, checkpoints=tmp_path)
+        assert model.resumed_from == resumed_from and model.settings["min_count"] == 1

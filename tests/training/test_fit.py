@@ -13,9 +13,9 @@ import pytest
 import fnets
 from fnets import layers, ops
 from fnets.data._reading.read import records_of
+from fnets.fitting._examples import hold_out
+from fnets.fitting._settings import Settings, merge_settings
 from fnets.training import Batches, _examples
-from fnets.training._examples import hold_out
-from fnets.training._settings import Settings, merge_settings
 from fnets.training._step import Stepper
 from tests.training.tiny import Net, assert_same_weights, examples, fit
 

@@ -93,14 +93,13 @@ def test_training_goes_on_from_a_state_which_stays_valid():
     assert not np.allclose(train(noisy, seed=1).params["w"], first.params["w"])
 
 
-def test_parameters_that_were_taken_outlive_the_step_and_a_spent_state_says_so():
+def test_a_step_takes_the_memory_of_its_state_which_then_says_so():
     trainer = Trainer(loss, optax.sgd(0.1), devices=2)
     state, _ = trainer.step(trainer.init(PARAMS), DATA)
-    taken = state.params
-    copied = jax.tree.map(np.array, taken)
-    later, _ = trainer.step(state, DATA)
-    assert_same(taken, copied)
-    assert not np.allclose(later.params["w"], copied["w"])
+    taken = state.params["w"]
+    trainer.step(state, DATA)
+    with pytest.raises((RuntimeError, ValueError), match="deleted"):
+        np.array(taken + 1)
     with pytest.raises(RuntimeError, match="Go on with the state that the step returned"):
         trainer.step(state, DATA)
 

@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from fnets._core import peek, peek_until
 from fnets.data._reading.cats import are_cats, with_cats
 from fnets.data._reading.label_columns import with_label_columns
 from fnets.data._reading.label_lists import with_lists, with_names, with_printed_words
-from fnets.data._reading.source import Record, Request, Source, peek, peek_until
+from fnets.data._reading.source import Record, Request, Source
 from fnets.data._reading.spans import are_spans, with_spans
 from fnets.data._reading.structure import annotation_in, is_blank, structure_in
 from fnets.data._reading.word_rows import with_sentences

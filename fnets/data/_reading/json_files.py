@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from fnets._core import show_all
+from fnets._core import peek, show_all
 from fnets.data._reading.columns import key_of, roles_named
 from fnets.data._reading.lines import Lines
-from fnets.data._reading.source import Item, Request, Source, lines_of, peek, rows_of
+from fnets.data._reading.source import Item, Request, Source, lines_of, rows_of
 from fnets.data._reading.tables import is_annotated, item_records
 
 _OPEN_ENDED = re.compile(r"\s*\[\s*\{|.*[\[{,]\s*$")  # The start of a document, and of no line of examples.

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from fnets._core import count_of, show
+from fnets._core import count_of, peek, peek_until, show
 from fnets.data._dataset import IGNORED_TAG
 from fnets.data._reading.label_columns import flag_of
-from fnets.data._reading.source import BadCell, Record, Request, Source, peek, peek_until, plain
+from fnets.data._reading.source import BadCell, Record, Request, Source, plain
 from fnets.data._reading.structure import annotation_in, is_printed_list, printed_list, printed_words, words_of
 
 _ROWS_SEEN = 100

@@ -3,10 +3,9 @@
 import dataclasses
 import datetime
 import enum
-import itertools
 import numbers
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -127,21 +126,6 @@ class Source:
     name: str
     records: Iterable[Record]
     place: Callable[[int], str]
-
-
-def peek(items: Iterable[T], count: int) -> tuple[list[T], Iterator[T]]:
-    """The first few, and all of them."""
-    head = list(itertools.islice(rest := iter(items), count))
-    return head, itertools.chain(head, rest)
-
-
-def peek_until(items: Iterable[T], is_last: Callable[[T], bool]) -> tuple[list[T], Iterator[T]]:
-    head, rest = [], iter(items)
-    for item in rest:
-        head.append(item)
-        if is_last(item):
-            break
-    return head, itertools.chain(head, rest)
 
 
 def lines_of(name: str) -> Callable[[int], str]:

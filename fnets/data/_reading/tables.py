@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fnets._core import show, show_all
+from fnets._core import peek, show, show_all
 from fnets.data._dataset import UNNAMED
 from fnets.data._reading.columns import find_columns, key_of
 from fnets.data._reading.label_studio import data_of, is_task, rows_of_tasks
 from fnets.data._reading.pairs import have_scores, split_score
 from fnets.data._reading.prodigy import accepted, key_of_labels
-from fnets.data._reading.source import Item, Record, Request, Source, peek, rows_of, text_getter
+from fnets.data._reading.source import Item, Record, Request, Source, rows_of, text_getter
 
 BATCH = 1024
 _ITEMS_SEEN = 100  # Before their keys are judged, since the first few may lack the label.

@@ -32,6 +32,7 @@ from fnets._core import (
     owners,
     resize,
     take_rows,
+    unstable,
     vary,
 )
 from fnets.ops._kernels.dropout import surviving_pairs
@@ -400,5 +401,5 @@ def tiled_attention(
         return lax.cond(are_short, lambda: in_tiles(short, short), lambda: in_tiles(long, long))
 
     whole = functools.partial(attend, sizes, is_whole=True)
-    out = by_size(jax.core.max_dim(*sizes), tuning.whole_tile // scale, whole, in_suitable_tiles)
+    out = by_size(unstable.max_dim(*sizes), tuning.whole_tile // scale, whole, in_suitable_tiles)
     return out[: queries.indices[0].shape[0]] if asking.merged is None else dictionary(out, asking.merged.place)

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fnets._core import iota, owners, take_rows
+from fnets._core import iota, owners, take_rows, unstable
 
 _IMPLEMENTATION: Any = "cudnn"
 _LENGTH_STEP = 8
@@ -15,7 +15,7 @@ _LENGTH_STEP = 8
 def fused_attention(rows: Sequence[jax.Array], offsets: jax.Array, *, longest: int, causal: bool) -> jax.Array:
     """Self-attention's `[tokens, heads, size]`, from scaled queries, keys and values of that shape."""
     tokens, lengths = rows[0].shape[0], jnp.diff(offsets)
-    time = -(-jax.core.min_dim(longest, tokens) // _LENGTH_STEP) * _LENGTH_STEP
+    time = -(-unstable.min_dim(longest, tokens) // _LENGTH_STEP) * _LENGTH_STEP
     at = jnp.where(iota(time)[None] < lengths[:, None], offsets[:-1, None] + iota(time)[None], tokens)
     lengths = jnp.clip(lengths, 1, time)  # An empty sequence attends to one token of zeros.
     q, k, v = (x.at[at].get(mode="fill", fill_value=0) for x in rows)

@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fnets._core import ceil_div, iota, is_listened_to, lookup, owners, sum_dtype, take_rows, vary, widen
+from fnets._core import ceil_div, iota, is_listened_to, lookup, owners, sum_dtype, take_rows, unstable, vary, widen
 from fnets.ops._kernels.tuning import Tuning, current_tuning
 
 WAYS = 4
@@ -212,7 +212,7 @@ def _add_at_once(total: Any, w: Any, values: Any, columns: Any, rows: Any, owner
 @jax.custom_jvp
 def _add_in_blocks(total: Any, w: Any, values: Any, columns: Any, rows: Any, owner: Any) -> jax.Array:
     capacity, sequences = owner.shape[0], total.shape[0]
-    size = jax.core.min_dim(capacity, _BLOCK_TOKENS)
+    size = unstable.min_dim(capacity, _BLOCK_TOKENS)
 
     def add(number: jax.Array, total: jax.Array) -> jax.Array:
         start = jnp.minimum(number * size, capacity - size)  # The last block may overlap the one before.

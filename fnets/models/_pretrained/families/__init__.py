@@ -1,6 +1,6 @@
 """The architectures that an `Encoder` runs. Each file is a table of what Transformers calls its sizes and weights."""
 
-from fnets.models._pretrained.families.base import Config, Family, Slice
+from fnets.models._pretrained.families.base import Config, Slice
 from fnets.models._pretrained.families.bert import BERT
 from fnets.models._pretrained.families.distilbert import DISTILBERT
 from fnets.models._pretrained.families.modernbert import MODERNBERT

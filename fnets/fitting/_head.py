@@ -17,9 +17,9 @@ import numpy as np
 
 from fnets._core import offers, pack_arrays, unpack_arrays
 from fnets._engine import Resident, from_process, is_distributed, local_places, take
+from fnets.fitting._examples import Examples
 from fnets.inference import features_predictor
 from fnets.tasks import Task
-from fnets.training._examples import Examples
 
 # Variances of the weights' prior, for features whose spread is 1. Scikit-learn calls that C.
 _VARIANCES = (0.1, 1.0, 10.0, 100.0, 1000.0)

@@ -13,6 +13,8 @@ from fnets._core import count_of, find_kind, offer, real_arrays, show, show_all
 from fnets._engine import Predictor, take
 from fnets._views import shortened
 from fnets.data import (
+    INPUTS,
+    TASKS,
     UNNAMED,
     Columns,
     Dataset,
@@ -31,14 +33,13 @@ from fnets.data import (
     records_of,
     warn_of_overlap,
 )
+from fnets.fitting._settings import Settings
+from fnets.fitting._sharing import encode_in_shares
+from fnets.fitting._sides import as_seen, grouped, sides_of
 from fnets.inference import Model, as_given, encode_all, reading_of
-from fnets.inputs import INPUTS, Ids, Input, Text
-from fnets.tasks import TASKS, Task, conform_for_training
-from fnets.training._batches import Batches
-from fnets.training._checkpoints import check_processes_agree
-from fnets.training._settings import Settings
-from fnets.training._sharing import encode_in_shares
-from fnets.training._sides import as_seen, grouped, sides_of
+from fnets.inputs import Ids, Input, Text
+from fnets.tasks import Task, conform_for_training
+from fnets.training import Batches, check_processes_agree
 
 T = TypeVar("T")
 Passes = Iterator[Iterable[Any]]

@@ -7,15 +7,17 @@ import warnings
 from collections.abc import Callable
 from typing import Any, cast
 
+import jax
+import numpy as np
+
 from fnets._core import copy_to_host
 from fnets._engine import is_distributed, local_places
+from fnets.fitting._plan import Plan, Resumed
+from fnets.fitting._settings import FEWEST_TO_VALIDATE
+from fnets.fitting._sides import grouped, sides_of
 from fnets.inference import Model, NotFinite, encoded_scores, untrained_model
 from fnets.tasks import Classify, Report, ThresholdSpec, UnreachableGoal, has_goal
-from fnets.training._loop import Validation
-from fnets.training._plan import Plan, Resumed
-from fnets.training._settings import FEWEST_TO_VALIDATE
-from fnets.training._sides import grouped, sides_of
-from fnets.training._step import State
+from fnets.training import State, Validation
 
 
 class Models:
@@ -75,7 +77,7 @@ class Models:
 
     def final(self, state: State, threshold: ThresholdSpec | None, per_label: bool) -> Model:
         """That of the best epoch, with the thresholds that were asked for, or else with any advice on them."""
-        model = self.of(state, epoch := state.best_epoch or len(state.history), state._last_params())
+        model = self.of(state, epoch := state.best_epoch or len(state.history), jax.tree.map(np.asarray, state.params))
         if threshold is None:
             if advice := self._advice.get(epoch):
                 warnings.warn(advice, stacklevel=3)

@@ -21,12 +21,7 @@ from fnets._core import (
 )
 from fnets._engine import is_distributed
 from fnets.data import TOKENIZER_FILE, Columns, Tokenizer, fingerprint
-from fnets.inference import Model
-from fnets.inputs import Input
-from fnets.tasks import ThresholdSpec, has_goal
-from fnets.training._batches import Batches
-from fnets.training._checkpoints import Checkpoints
-from fnets.training._examples import (
+from fnets.fitting._examples import (
     Examples,
     Passes,
     as_asked,
@@ -37,10 +32,14 @@ from fnets.training._examples import (
     stream_batches,
     trained_columns,
 )
-from fnets.training._growth import grown_inputs
-from fnets.training._head import start_head
-from fnets.training._module import adapt_module, check_module, continue_module, start_module
-from fnets.training._settings import Settings, choose_settings
+from fnets.fitting._growth import grown_inputs
+from fnets.fitting._head import start_head
+from fnets.fitting._module import adapt_module, check_module, continue_module, start_module
+from fnets.fitting._settings import Settings, choose_settings
+from fnets.inference import Model
+from fnets.inputs import Input
+from fnets.tasks import ThresholdSpec, has_goal
+from fnets.training import Batches, Checkpoints
 
 _TO_FIT_THRESHOLDS = 500  # Validation examples, if that is between a tenth and a fifth of all.
 
@@ -115,8 +114,8 @@ class Resumed:
             tokenizer=None if stored is None else Tokenizer.from_json(stored.decode()),
             settings=defaults.get("settings", {}),
             fields=defaults.get("fields", {}),
-            has_best_epoch=saved._has_best_epoch(),
-            read_params=saved._stored_params,
+            has_best_epoch=bool(saved.best_epoch),
+            read_params=saved.read_params,
         )
 
 
@@ -192,7 +191,7 @@ def identity_of(plan: Plan, request: Request) -> dict[str, Any]:
     if request.vectors is not None:
         with open(request.vectors, "rb") as file:
             start.append(hashlib.file_digest(file, "sha256").digest())
-    tokenizer, rate = examples.tokenizer, settings.learning_rate
+    tokenizer = examples.tokenizer
     return {
         "data": fingerprint(examples.data),
         "module": type(module).__name__,
@@ -203,5 +202,4 @@ def identity_of(plan: Plan, request: Request) -> dict[str, Any]:
         "validation": examples.validation and fingerprint(examples.validation[0]),
         "tokenizer": tokenizer and digest_of([word.encode() for word in tokenizer.vocabulary]),
         "start": digest_of(start),
-        "rates": [float(rate(4**power)) for power in range(10) if callable(rate)],
     }

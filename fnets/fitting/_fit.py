@@ -11,17 +11,16 @@ from fnets._core import PathLike, describe
 from fnets._engine import choose_places, explaining_failures, local_places
 from fnets._views import choose_progress
 from fnets.data import TOKENIZER_FILE, read_like, warn_of_overlap
+from fnets.fitting._examples import describe_reading, task_for_scoring
+from fnets.fitting._models import Models
+from fnets.fitting._module import module_loss
+from fnets.fitting._plan import Plan, Request, Resumed, first_params, identity_of, make_plan
+from fnets.fitting._settings import Settings
+from fnets.fitting._sides import grouped, sides_of
 from fnets.inference import Model, dataset_scores, reading_of
 from fnets.inputs import Input
 from fnets.tasks import Report, Task, ThresholdSpec
-from fnets.training._checkpoints import Checkpoints
-from fnets.training._examples import describe_reading, task_for_scoring
-from fnets.training._models import Models
-from fnets.training._module import module_loss
-from fnets.training._plan import Plan, Request, Resumed, first_params, identity_of, make_plan
-from fnets.training._settings import Settings
-from fnets.training._sides import grouped, sides_of
-from fnets.training._trainer import Trainer
+from fnets.training import Checkpoints, State, Trainer
 
 
 def fit(
@@ -133,11 +132,10 @@ def fit(
         plan, params = first_params(make_plan(request, resumed, places), request, resumed, places)
         identity = identity_of(plan, request) if saved or jax.process_count() > 1 else {}
         if saved:
-            saved._check(identity)  # The parameters may have come from there.
+            saved.check(identity)  # The parameters may have come from there.
         batches, steps = plan.batches()
         trainer = _trainer(plan, steps, None if devices is None else places, platform, check_independence)
-        state = trainer._state_holding(params, plan.settings.seed)
-        state._is_private = True
+        state = State(params, seed=plan.settings.seed)
         del params  # So that the first step frees them.
         if saved and plan.examples.tokenizer:
             saved.files[TOKENIZER_FILE] = plan.examples.tokenizer.to_json().encode()

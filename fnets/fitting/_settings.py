@@ -11,12 +11,10 @@ import optax
 
 from fnets._core import as_names, describe, offer
 from fnets.data import Dataset
+from fnets.fitting._sides import as_seen
 from fnets.optimizers import ByRows, by_rows
 from fnets.tasks import Task
-from fnets.training._batches import DEFAULT_BATCH_SIZE, check_counts, check_seed
-from fnets.training._schedule import SCHEDULES, Scheduled
-from fnets.training._sides import as_seen
-from fnets.training._step import is_optimizer
+from fnets.training import DEFAULT_BATCH_SIZE, SCHEDULES, Scheduled, check_counts, check_seed, is_optimizer
 
 FEWEST_TO_VALIDATE = 10  # Fewer examples say next to nothing about an epoch or a temperature.
 _ADAM = by_rows(optax.adam)

@@ -31,12 +31,12 @@ from fnets._core import (
 )
 from fnets._engine import count_tokens, take
 from fnets.data import Dataset, first_with_label, label_counts, read_vectors
+from fnets.fitting._examples import Examples
+from fnets.fitting._growth import padded, resized
+from fnets.fitting._sides import as_seen, grouped, ungrouped
 from fnets.inference import Model, fields_for
 from fnets.layers import noting_dropout
 from fnets.tasks import Task, refuse_probabilities
-from fnets.training._examples import Examples
-from fnets.training._growth import padded, resized
-from fnets.training._sides import as_seen, grouped, ungrouped
 
 _VALUES_WORTH_OPTIMISING = 10_000_000  # Drawing fewer takes less time than optimising the code that draws them.
 
