@@ -29,24 +29,25 @@ from fnets import _cli
 from fnets._cli import training
 from fnets.training import _loop
 
-seen, read, count = {"compilations": 0}, training.read_like, _loop.Run._count
+seen, read, count = {"compilations": 0}, training.read_like, _loop.TrainingRun._count
 
 def reading(*arguments, **options):
     data = read(*arguments, **options)
     seen["read"] = time.perf_counter()
     return data
 
-def counting(run, *outcome):
+def counting(run, step):
+    outcome = count(run, step)
     seen.setdefault("first_step", time.perf_counter() - seen["read"])
     if "FIRST_STEP_ONLY" in os.environ:
         print(json.dumps(seen), flush=True)
         os._exit(0)
-    count(run, *outcome)
+    return outcome
 
 def compiled(event, seconds, fun_name="", **_):
     seen["compilations"] += event.endswith("backend_compile_duration") and fun_name in ("jit(train_step)", "jit(_fun)")
 
-training.read_like, _loop.Run._count = reading, counting
+training.read_like, _loop.TrainingRun._count = reading, counting
 jax.monitoring.register_event_duration_secs_listener(compiled)
 status = _cli.main()
 print(json.dumps(seen))

@@ -45,8 +45,9 @@ def prepared(folder, more_than):
 @functools.cache
 def tokenized(folder):
     """The training set as `fnets train` tokenizes it for the five small nets."""
-    data, module = fnets.read(Path(folder, "train.csv.gz")), fnets.models.CNN()
-    tokenizer = module.tokenizer(data, module.defaults(data)["vocab_size"])
+    data = fnets.read(Path(folder, "train.csv.gz"))
+    recipe = fnets.recipes.recipe_for(fnets.models.CNN())
+    tokenizer = recipe.tokenizer(data, recipe.defaults(data, None)["vocab_size"], min_count=1)
     ids = tokenizer.encode(data.texts)
     sequences = np.split(np.asarray(ids.values), ids.offsets[0][1:])[:-1]
     return Corpus(sequences, prepared(folder, 150)[0].labels, tokenizer.vocab_size)

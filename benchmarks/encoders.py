@@ -78,7 +78,7 @@ def step(peer, reviews, options):
     size, count = 16, options.batches
     data = reviews[: size * count]
     module = fnets.models.Encoder.from_pretrained(MINILM)
-    ids = module.tokenizer().encode(data.texts)
+    ids = fnets.recipes.recipe_for(module).tokenizer().encode(data.texts)
     source, times, began = Batches(ids, batch_size=size), [], [0.0]
 
     def take_turn(model):

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from fnets._core import write_atomically
+from fnets.runtime.files import write_atomically
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 PAGE = DOCS / "results.md"

@@ -35,21 +35,21 @@ def under_jax(path, text):
 
     model = fnets.load(path)
     yield model.probabilities([text])
-    predictor = model._predictor()
+    predictor = model.backend.predictor()
     runner = predictor._first
     (compiled,) = (program.function for program in runner._programs.values())
     _, packed = next(predictor.buckets.split(model.encode([text]), runner.replicas)).pack()
-    weights = model._weights.on(runner.replicas)
+    weights = model.backend.weights.on(runner.replicas)
     yield median_seconds(lambda: model.probabilities([text]), lambda: jax.block_until_ready(compiled(weights, packed)))
 
 
 def under_iree(path, text):
     sys.path.append(str(ROOT / "examples"))
-    from predict_with_iree import Model
+    from predict_with_iree import load
 
-    model = Model(path)
-    yield model.predict(text)
-    yield median_seconds(lambda: model.predict(text))
+    model = load(path)
+    yield model.probabilities([text])
+    yield median_seconds(lambda: model.probabilities([text]))
 
 
 def measure(python, runtime, path, text):
@@ -95,6 +95,7 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         jax_python, jax_size = install(folder / "jax", ROOT)
+        install(folder / "iree", "--no-deps", ROOT)
         iree_python, runtime_size = install(folder / "iree", "iree-base-runtime", "safetensors", "tokenizers")
         _, whole_size = install(folder / "iree", "iree-base-compiler")
         rows = [
@@ -113,7 +114,7 @@ def main():
             rows.append([kind, *seconds, *latencies])
     publish("serving", rows)
     print(
-        f"\nInstalled with all dependencies: fnets and JAX {jax_size:.0f} MB; IREE's runtime, the tokenizer and NumPy "
+        f"\nInstalled with all dependencies: fnets and JAX {jax_size:.0f} MB; fnets alone, IREE's runtime and NumPy "
         f"{runtime_size:.0f} MB, or {whole_size:.0f} MB with IREE's compiler."
     )
 

@@ -12,25 +12,32 @@ PAGES = {
     "fnets": None,
     "fnets.data": "data.md",
     "fnets.training": "training.md",
+    "fnets.fitting": "own-models.md",
     "fnets.inputs": "inputs.md",
     "fnets.tasks": "own-models.md",
     "fnets.inference": "artifacts.md",
     "fnets.models": "models.md",
+    "fnets.recipes": "models.md",
     "fnets.layers": "operators.md",
     "fnets.ops": "operators.md",
     "fnets.parallel": "gradients.md",
     "fnets.metrics": "gradients.md",
     "fnets.optimizers": "gradients.md",
     "fnets.export": "artifacts.md",
+    "fnets.runtime": "artifacts.md",
     "fnets.concurrency": "concurrency.md",
     "fnets.plots": None,
     "fnets.sklearn": "classify.md",
 }
 RETURNED = {"Dataset", "Explanation", "Function", "Gradients", "Model", "Ragged", "Report", "State", "StepResult"}
-RETURNED |= {"KeyValueCache", "StaticSequence", "Task", "Tokenizer"}
+RETURNED |= {"KeyValueCache", "StaticSequence", "Task", "Tokenizer", "EncodedExamples", "Features", "Plan"}
+RETURNED |= {"Routine", "Settings"}
 """Classes whose constructors are not public."""
-OPEN_CLASSES = (fnets.inputs.Input, fnets.tasks.Task)
-HOOKS_OF_FIT = set(re.findall(r"^\| `(\w+)\(", Path(__file__).with_name("models.md").read_text(), re.MULTILINE))
+INTERNAL = {"as_examples", "backend", "batch_limit", "build_optimizer", "check_all_apply", "check_threshold"}
+INTERNAL |= {"checked_run", "complement", "cut_to", "dropout_key", "has_built_in_scores", "logistic_if_possible"}
+INTERNAL |= {"scored_spans", "training_hashes", "windows", "with_prompt", "with_tokenizer", "with_top"}
+"""Members that only other parts of fnets use. They may change in any release."""
+OPEN_CLASSES = (fnets.inputs.Input, fnets.tasks.Task, fnets.recipes.Recipe)
 
 
 def _parameters(thing):
@@ -71,7 +78,13 @@ def _attributes(kind):
     if others := [name for name in fields if name[0] != "_" and not any(name in names for names in described)]:
         described[tuple(others)] = ""
     for names, text in described.items():
-        yield "  - " + ", ".join(f"`.{name}`" for name in names) + (f": {text}" if text else "")
+        if INTERNAL.isdisjoint(names):
+            yield "  - " + ", ".join(f"`.{name}`" for name in names) + (f": {text}" if text else "")
+
+
+def _is_plumbing(thing, value):
+    """A method that a net marks as no part of its computation."""
+    return thing.__module__.startswith("fnets.models") and getattr(value, "nowrap", False)
 
 
 def _entries(name, thing):
@@ -89,7 +102,7 @@ def _entries(name, thing):
     }
     listed_elsewhere = next((dir(base) for base in OPEN_CLASSES if base in thing.__mro__[1:]), ())
     for key, value in own.items():
-        if key in listed_elsewhere or (key in HOOKS_OF_FIT and thing.__module__.startswith("fnets.models")):
+        if key in listed_elsewhere or key in INTERNAL or _is_plumbing(thing, value):
             continue
         if key == "__call__":
             yield f"  - called with `{_parameters(value)}`"
@@ -104,8 +117,8 @@ def reference():
     lines = [
         "# API reference",
         "",
-        "Every public name. `help(name)` gives shapes and details. Tasks and inputs have the methods of `Task` and "
-        "`Input`. `python docs/api.py` writes this page.",
+        "Every public name. `help(name)` gives shapes and details. Tasks, inputs and recipes have the methods of "
+        "`Task`, `Input` and `Recipe`. `python docs/api.py` writes this page.",
     ]
     seen = {}
     for module_name, page in PAGES.items():

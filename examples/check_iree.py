@@ -1,4 +1,4 @@
-"""Check that predict_with_iree.py, in an environment with neither JAX nor fnets, agrees with fnets.
+"""Check that predict_with_iree.py, in an environment without JAX, agrees with fnets.
 
 Run it with the Python that has fnets. It trains each built-in model briefly on synthetic data, and makes the other
 environment with uv.
@@ -32,7 +32,9 @@ KINDS = {
 class UntrainedEncoder(fnets.models.Encoder):
     """The encoder's graph with nothing to download."""
 
-    initialize = tokenizer = None
+
+class UntrainedEncoderRecipe(fnets.recipes.Recipe, net=UntrainedEncoder):
+    """The default recipe, which reads no published files."""
 
 
 def make_environment(folder):
@@ -41,7 +43,9 @@ def make_environment(folder):
     subprocess.run([uv, "venv", "--quiet", "--python", sys.executable, folder], check=True)
     python = Path(folder, "bin", "python")
     packages = ["iree-base-compiler>=3.14", "iree-base-runtime>=3.14", "safetensors", "tokenizers"]
-    subprocess.run([uv, "pip", "install", "--quiet", "--python", python, *packages], check=True)
+    install = [uv, "pip", "install", "--quiet", "--python", python]
+    subprocess.run([*install, *packages], check=True)
+    subprocess.run([*install, "--no-deps", "--editable", EXAMPLE.resolve().parents[1]], check=True)
     return python
 
 
@@ -95,14 +99,16 @@ def records(command, texts):
 
 
 def compare(name, python, folder):
-    """The difference in each probability or value. A sentence whose tags or tokens differ counts as 1."""
+    """The difference in each probability or value. An example whose label, tags or tokens differ counts as 1."""
     artifact, plain = folder / f"{name}.fnets", folder / name
     model = train(name)
+    if name == "Ngram":
+        model = model.with_threshold(0.9)
     fnets.save(model, artifact, platforms=["cpu"])
     fnets.export.write_stablehlo(artifact, plain, capacity=CAPACITY)
     texts = fnets.data.sample("test").texts[:12]
     if name == "Tagger":
-        texts = [" ".join(text[a:b] for a, b in fnets.data.word_offsets(text)[:30]) for text in texts]
+        texts = [text[:150] for text in texts]
     else:
         texts = [*texts, "good " * CAPACITY, "the plot was not dull " * 30]
     texts = ["", "Zoë liked the film", "good", *texts]
@@ -119,7 +125,8 @@ def compare(name, python, folder):
     if name == "Tabular":
         return [abs(ours["value"] - theirs["value"]) for ours, theirs in zip(expected, found, strict=True)]
     pairs = ((ours["probabilities"], theirs["probabilities"]) for ours, theirs in zip(expected, found, strict=True))
-    return [abs(ours[label] - theirs[label]) for ours, theirs in pairs for label in ours]
+    differences = [abs(ours[label] - theirs[label]) for ours, theirs in pairs for label in ours]
+    return differences + [float(ours["label"] != theirs["label"]) for ours, theirs in zip(expected, found, strict=True)]
 
 
 def main():
@@ -129,7 +136,7 @@ def main():
     options, failed = parser.parse_args(), False
     with tempfile.TemporaryDirectory() as folder:
         python = options.python or make_environment(Path(folder, "environment"))
-        for package in ("jax", "fnets"):
+        for package in ("jax", "flax"):
             if not subprocess.run([python, "-I", "-c", f"import {package}"], capture_output=True).returncode:
                 sys.exit(f"{python} has {package}, so it would prove nothing.")
         for name in options.models:

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
         optimizers,
         parallel,
         plots,
+        recipes,
+        runtime,
         tasks,
         training,
     )
@@ -56,6 +58,8 @@ __all__ = [
     "plots",
     "pretrained",
     "read",
+    "recipes",
+    "runtime",
     "save",
     "tasks",
     "training",

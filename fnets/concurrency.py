@@ -11,7 +11,7 @@ A call that times out has sent or received nothing.
 Failures:
     - If a routine of a group raises, or the group's block does, the others unwind at their present or next send,
       receive or wait. The group raises that exception, with any later ones as its notes.
-    - The exception of a routine that nobody joins is printed when its `Task` is dropped, or at exit.
+    - The exception of a routine that nobody joins is printed when its `Routine` is dropped, or at exit.
     - A ring of locks and joins raises `RuntimeError`, and so does a group while every thread waits with no timeout.
     - At Ctrl-C and at exit, routines are cancelled, and have a second to unwind.
 
@@ -42,6 +42,6 @@ With the host's channels in a program:
       `jax_cpu_enable_async_dispatch` is off.
 """
 
-from fnets._concurrency import Channel, ChannelClosed, Group, Mutex, Task, go, select
+from fnets._concurrency import Channel, ChannelClosed, Group, Mutex, Routine, go, select
 
-__all__ = ["Channel", "ChannelClosed", "Group", "Mutex", "Task", "go", "select"]
+__all__ = ["Channel", "ChannelClosed", "Group", "Mutex", "Routine", "go", "select"]

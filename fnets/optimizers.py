@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from fnets._core import describe, matches, named_leaves, select, structure, sum_dtype
+from fnets._core import matches, named_leaves, select, structure, sum_dtype
+from fnets.runtime import describe
 
 __all__ = ["adagrad", "adam", "scale_by_name"]
 

@@ -12,18 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fnets._core import (
-    Jaxpr,
-    Ragged,
-    as_names,
-    is_float,
-    is_ragged,
-    is_traced,
-    named_leaves,
-    structure,
-    suggest,
-    when_traced,
-)
+from fnets._core import Jaxpr, Ragged, is_float, is_traced, named_leaves, structure, when_traced
 from fnets._engine import (
     Differentiated,
     Independence,
@@ -54,6 +43,7 @@ from fnets._engine import (
     updates_rows,
     whole_batch,
 )
+from fnets.runtime import as_names, is_ragged, suggest
 
 __all__ = [
     "Gradients",

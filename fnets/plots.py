@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from rich.cells import cell_len
 
-from fnets._core import Ragged, as_names, describe, import_extra, show, show_all
-from fnets._views import printable, shortened
+from fnets._core import Ragged
+from fnets._views import shortened
+from fnets.runtime import as_names, describe, import_extra, printable, show, show_all
 
 __all__ = ["attention", "precision_recall", "predictions"]
 

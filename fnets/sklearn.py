@@ -7,9 +7,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from fnets._core import describe, import_extra, show, show_all
-from fnets.data import Dataset, read
+from fnets._examples import Dataset
+from fnets.data import read
 from fnets.fitting import fit
+from fnets.runtime import describe, import_extra, show, show_all
 from fnets.tasks import Classify, Multilabel, Regress, Task
 
 import_extra("sklearn", "sklearn", "fnets.sklearn")

@@ -19,7 +19,7 @@ def chosen(buckets, steps, batch_size, seed=0):
     ids = Ragged.from_offsets(rng.zipf(1.3, lengths.sum()) % 20_000, np.cumsum([0, *lengths]))
     for _ in range(steps):
         shards = buckets.split(ids, rng.choice(2000, batch_size, replace=False))
-        needs, room = shards.pieces[0][0].needs(), shards.rooms[0]
+        needs, room = shards.pieces[0][0].needs(), shards.padded_sizes[0]
         assert room.rows >= needs.rows and room.distinct >= needs.distinct and room.sequences == needs.sequences
         yield needs.rows, room
 

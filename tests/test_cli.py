@@ -14,8 +14,8 @@ import fnets
 from fnets import _cli
 from fnets._cli import cluster, commands, output, parser, training
 from fnets._engine import replicas
-from fnets.data import Found
-from fnets.inputs import _tokens
+from fnets.data import RowLayout
+from fnets.runtime.inputs import tokens
 from tests.export.specimens import MODULES, built_in, untrained
 from tests.training.tiny import examples
 
@@ -101,7 +101,7 @@ def test_predict_counts_texts_over_the_whole_input(run, folder, monkeypatch):
     assert "first text 6 (from 0)" in run("predict m.fnets many.txt")[2]
     (folder / "mixed.jsonl").write_text('{"text": "fine"}\n' * 5 + '{"text": [1, 2]}\n')
     assert "Counting from text 4 (from 0), where the output stops: Text 1 " in run("predict m.fnets mixed.jsonl")[2]
-    monkeypatch.setattr(_tokens, "MAX_LENGTH", 3)
+    monkeypatch.setattr(tokens, "MAX_LENGTH", 3)
     (folder / "long.txt").write_text("fine\n" * 5 + "fine fine fine fine\n")
     assert "error: Text 5 has 4 tokens" in run("predict m.fnets long.txt")[2]
 
@@ -157,7 +157,7 @@ def test_an_artifact_remembers_its_columns(run, folder):
     assert run("predict t.fnets new.csv") == (0, "neg\n", "")
     assert run("predict t.fnets new.csv --text text") == (0, "pos\n", "")
     write(folder / "new.csv", [("Comment", "Agent"), ("superb warm", "Ann")])
-    assert "Read the texts from 'Comment', since 'new.csv' lacks 'Title', 'What'" in run("predict t.fnets new.csv")[2]
+    assert "trained on 'Title', 'What', which 'new.csv' lacks" in run("predict t.fnets new.csv")[2]
 
 
 @pytest.mark.parametrize("name", ["rows.csv", "rows.jsonl", "rows.parquet"])
@@ -294,7 +294,9 @@ def test_labels_reach_a_file_as_they_were_in_utf_8_whatever_the_locale(tmp_path)
 
 def test_csv_rows_keep_one_line_end_where_text_files_get_two(folder):
     windows = io.TextIOWrapper(io.BytesIO(), newline="\r\n")
-    output.write_predictions(fnets.load(folder / "m.fnets"), [("fine", None)], Found(), windows, "csv", prompt=False)
+    output.write_predictions(
+        fnets.load(folder / "m.fnets"), [("fine", None)], RowLayout(), windows, "csv", prompt=False
+    )
     assert windows.buffer.getvalue().count(b"\r") == windows.buffer.getvalue().count(b"\r\n") == 2
 
 
@@ -309,7 +311,7 @@ def test_an_input_past_the_limit_or_the_memory_gives_one_message(run, monkeypatc
     monkeypatch.setattr(replicas, "usable_memory", lambda: 1000)
     status, _, errors = run("predict m.fnets", b"fine " * 70_000)
     assert status == 2 and "Out of memory" in errors and len(errors.splitlines()) == 1
-    monkeypatch.setattr(_tokens, "MAX_LENGTH", 99)
+    monkeypatch.setattr(tokens, "MAX_LENGTH", 99)
     assert "Text 1 has 100 tokens, and the limit is 99" in run("predict m.fnets", b"fine\n" + b"fine " * 100)[2]
 
 

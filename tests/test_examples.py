@@ -10,7 +10,7 @@ import jax
 import pytest
 
 import fnets
-from fnets._core import read_checkpoint
+from fnets.runtime.migrate import read_checkpoint
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

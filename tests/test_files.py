@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from fnets._core import write_atomically
+from fnets.runtime.files import write_atomically
 
 
 def write(path):
@@ -54,7 +54,7 @@ def test_a_full_disk_is_reported_with_the_path(tmp_path, monkeypatch):
 def test_sigterm_in_the_middle_of_writing_leaves_the_old_file_and_no_draft(tmp_path):
     program = """
 import signal, sys
-from fnets._core import write_atomically
+from fnets.runtime import write_atomically
 with write_atomically(sys.argv[1]) as file:
     file.write(b"new")
     signal.raise_signal(signal.SIGTERM)

@@ -11,7 +11,7 @@ import pytest
 import fnets
 from fnets import Model, Ragged, inputs, ops, tasks
 from fnets._cli.output import write_predictions
-from fnets.data import Found, Tokenizer
+from fnets.data import RowLayout, Tokenizer
 
 TOKENIZER = Tokenizer.from_words(["good", "bad", "poison", "huge"])
 TABLE = np.float32([[0, 1, 2], [2, 1, 0], [np.nan] * 3, [np.inf] * 3, [0, 0, 0]])
@@ -32,7 +32,7 @@ def model_of(task, function=summed, **options):
 
 def written(model, texts):
     out = io.StringIO()
-    write_predictions(model, [(text, None) for text in texts], Found(), out, "json", prompt=False)
+    write_predictions(model, [(text, None) for text in texts], RowLayout(), out, "json", prompt=False)
     return [json.loads(line, parse_constant=pytest.fail) for line in out.getvalue().splitlines()]
 
 

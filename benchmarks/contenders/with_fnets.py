@@ -1,5 +1,6 @@
 """fnets as its users run it. A round of training is an epoch of `fit`, with its batching and its default optimizer."""
 
+import functools
 import tempfile
 import time
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import optax
 from protocol import Job, answer
 
 import fnets
@@ -61,7 +63,8 @@ built_in = getattr(fnets.models, "Attention" if job.net == "attention" else job.
 data = fnets.read((job.sequences, job.labels))
 module, options = built_in(vocab_size=job.vocab_size, dropout=0), {}
 if job.options.get("own_net"):
-    module, options = OwnNet(), {"optimizer": module.defaults(data)["optimizer"]}
+    optimizer = fnets.optimizers.adagrad if job.net == "bow" else functools.partial(optax.adam, b2=0.99)
+    module, options = OwnNet(), {"optimizer": optimizer, "sparse": True}
 options |= {"batch_size": job.batch_size, "valid_fraction": 0, "progress": False}
 
 if job.scoring:

@@ -11,8 +11,8 @@ from typing import NoReturn
 
 import jax
 
-from fnets._core import first_line
 from fnets._engine import LOST_CONTACT, explaining_failures, in_any_process, start_backend
+from fnets.runtime import first_line
 
 _HEARTBEAT_SECONDS = 50
 _leaving = threading.Lock()

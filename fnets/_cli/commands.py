@@ -11,10 +11,11 @@ from fnets._cli.decisions import decided
 from fnets._cli.files import check_output, reading_options, save_and_report
 from fnets._cli.output import describe_artifact, write_predictions
 from fnets._cli.process import own_the_process
-from fnets._core import show_path
+from fnets._examples import Dataset
 from fnets._export import inspect, write_stablehlo
-from fnets.data import Dataset, read_like, stream_rows
+from fnets.data import read_like, stream_rows
 from fnets.inference import Model, load, pretrained, reading_of
+from fnets.runtime import show_path
 
 
 def _read_for(model: Model, options: Namespace) -> Dataset:
@@ -70,11 +71,11 @@ def _predict(options: Namespace) -> None:
             f"There is no file {show_path(options.file)}. To label a text, pipe it in: echo TEXT | fnets predict MODEL"
         )
     source = sys.stdin.buffer if piped else options.file
-    found, rows = stream_rows(
+    layout, rows = stream_rows(
         reading_of(model), source, whole_rows=options.csv, **reading_options(options, reading_of(model))
     )
     form = "json" if options.json else "csv" if options.csv else "plain"
-    write_predictions(model, rows, found, sys.stdout, form, prompt=piped)
+    write_predictions(model, rows, layout, sys.stdout, form, prompt=piped)
 
 
 def _inspect(options: Namespace) -> None:

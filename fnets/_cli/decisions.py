@@ -4,9 +4,9 @@ import shlex
 from argparse import Namespace
 from typing import Any
 
-from fnets._core import show, show_path
-from fnets.data import Dataset
+from fnets._examples import Dataset
 from fnets.inference import Model
+from fnets.runtime import show, show_path
 from fnets.tasks import Task, ThresholdSpec, has_goal
 
 _METHODS = {
@@ -75,4 +75,4 @@ def decided(model: Model, options: Namespace, data: Dataset | None = None) -> Mo
         model = model.with_threshold(threshold, data, per_label=per_label)
     task: Any = (model := with_confidence(model, options)).task_spec
     top = getattr(options, "top", None)
-    return model if top is None else model._with(task_spec=task._with_top(top))
+    return model if top is None else model.replace(task_spec=task.with_top(top))

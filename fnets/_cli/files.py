@@ -6,9 +6,9 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from fnets._core import check_writable, show_all, show_path
-from fnets.data import Columns
+from fnets._examples import Columns
 from fnets.inference import save
+from fnets.runtime import check_writable, show_all, show_path
 
 _READING: tuple[str, ...] = ("text", "label", "sentence", "encoding", "format", "separator", "quoting", "header")
 _READING += ("label_separator", "label_names", "merge_labels")

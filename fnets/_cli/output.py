@@ -12,9 +12,11 @@ from typing import Any, TextIO
 import numpy as np
 
 from fnets._concurrency import prefetched
-from fnets._views import format_score, one_line, printable, text_table
-from fnets.data import Columns, Found
-from fnets.inference import Model, NotFinite
+from fnets._examples import Columns
+from fnets._views import format_score, text_table
+from fnets.data import RowLayout
+from fnets.inference import Model
+from fnets.runtime import NotFinite, one_line, printable
 
 _MOST_TEXTS = 4096
 _MOST_CHARACTERS = 4_000_000
@@ -90,23 +92,20 @@ def _json_line(record: dict[str, Any]) -> str:
 
 
 def write_predictions(
-    model: Model, rows: Iterable[tuple[Any, Any]], found: Found, out: TextIO, form: str, *, prompt: bool
+    model: Model, rows: Iterable[tuple[Any, Any]], layout: RowLayout, out: TextIO, form: str, *, prompt: bool
 ) -> None:
     """Write one result for each text as "plain", "json" or "csv". With `prompt`, never wait long to fill a block.
 
-    Each text comes with its whole row, or None. `found` names the row's cells once the first has been read.
+    Each text comes with its whole row, or None. `layout` names the row's cells once the first has been read.
     """
     task, table, first = model.task_spec, csv.writer(out), 0
 
     def write_row(cells: list[str]) -> None:
         table.writerow(map(printable if out.isatty() else str, map(_without_formulas, cells)))
 
-    def header() -> list[str]:
-        return ["text"] if found.is_regrouped else found.header or ["text"]
-
     def write_heading() -> None:
         ours = task.headings()
-        write_row([f"input {name}" if name in ours else name for name in header()] + ours)
+        write_row([f"input {name}" if name in ours else name for name in layout.header] + ours)
 
     if form == "csv":
         rows = ((text, list(map(_as_text, cells or [text]))) for text, cells in rows)
@@ -120,11 +119,11 @@ def write_predictions(
                 write_heading()
             first += len(block)
             for (_, cells), record in zip(block, records, strict=True):
-                file = {"file": cells[0]} if found.is_folder else {}
+                file = {"file": cells[0]} if layout.is_folder else {}
                 if form == "json":
                     out.write(_json_line(file | record) + "\n")
                 elif form == "csv":
-                    write_row(cells + [""] * (len(header()) - len(cells)) + task.cells(record))
+                    write_row(cells + [""] * (len(layout.header) - len(cells)) + task.cells(record))
                 else:
                     fields = [*file.values(), *task.fields(record)]
                     out.write("\t".join(map(printable if out.isatty() else one_line, fields)) + "\n")

@@ -4,7 +4,7 @@ import argparse
 from typing import Any, NoReturn
 
 from fnets._version import __version__
-from fnets._views import printable
+from fnets.runtime import printable
 
 MODELS = {
     name.lower(): name
@@ -39,12 +39,14 @@ def _names(text: str) -> list[str]:
 
 
 def _add_reading(parser: argparse.ArgumentParser, *, labelled: bool = True) -> None:
-    group = parser.add_argument_group("reading, where the file leaves a doubt")
+    group = parser.add_argument_group("reading, where the file does not say")
     texts = "the column of texts, by name or by number from 0; repeat it to join several"
     group.add_argument("--text", metavar="COLUMN", action="append", help=texts)
     if labelled:
         labels = "the column of labels; with --task multilabel or regress, repeat it for a column for each"
-        group.add_argument("--label", metavar="COLUMN", action="append", help=labels)
+        label = group.add_mutually_exclusive_group()
+        label.add_argument("--label", metavar="COLUMN", action="append", help=labels)
+        label.add_argument("--no-label", dest="label", action="store_const", const=False, help="every pair is a match")
         group.add_argument("--label-separator", metavar="S", help="what stands between several labels in one cell")
         group.add_argument(
             "--label-names", metavar="A,B", type=_names, help="names for labels or tags that are numbers"
@@ -105,6 +107,7 @@ def _add_train(train: argparse.ArgumentParser) -> None:
     )
     columns = "a column to keep apart, and its kind: text, characters, words, ids, vectors, number or category"
     train.add_argument("--input", metavar="COLUMN[:KIND]", action="append", help=f"{columns}; repeatable")
+    train.add_argument("--weight", metavar="COLUMN", help="the column that says how much each example counts")
     train.add_argument("--test", metavar="FILE", help="examples to score the trained model on")
     valid = train.add_mutually_exclusive_group()
     valid.add_argument("--valid", metavar="FILE", help="examples that choose the best epoch")

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import jax
 
-from fnets._core import cache_folder
 from fnets._engine import keep_memory
+from fnets.runtime import cache_folder
 
 _MOST_CACHED_BYTES = 256 << 20  # JAX looks at every entry before it adds one.
 _TORN_ENTRY = re.compile(r"Error reading persistent compilation cache entry for '([^'/]+)'")

@@ -13,12 +13,12 @@ from fnets import models
 from fnets._cli.decisions import check_decisions, threshold_of, with_confidence
 from fnets._cli.files import check_output, reading_options, save_and_report
 from fnets._cli.parser import MODELS
-from fnets._core import find_kind, show
-from fnets.data import INPUTS, TASKS, Dataset, forms_of, label_counts, read_like, sample
-from fnets.fitting import check_test, default_module, evaluate, fit, later_columns, trained_columns
+from fnets._examples import Dataset, forms_of, label_counts
+from fnets.data import read_like, sample
+from fnets.fitting import check_test, choose_start, default_module, evaluate, fit, later_columns, trained_columns
 from fnets.inference import load, save
-from fnets.inputs import Input
-from fnets.tasks import Task, UnreachableGoal
+from fnets.runtime import INPUTS, Input, find_kind, show
+from fnets.tasks import TASKS, Task, UnreachableGoal
 
 _FEW_FOR_A_LABEL = 30
 _FIELDS = {
@@ -88,24 +88,33 @@ def _mention_few_shot(data: Dataset) -> None:
 
 
 def train(options: Namespace) -> None:
-    start, module = _starting_point(options) if options.start_from else (None, None)
-    module, leads = _module(options.model, options) if options.model else module, not options.process_id
+    start = None
+    module = None
+    if options.start_from:
+        start, module = _starting_point(options)
+    if options.model:
+        module = _module(options.model, options)
+    leads = not options.process_id
     check_output(options)
-    if start is not None and (options.task or options.input):
-        raise ValueError("--start-from brings its own task and inputs. Leave --task and --input out.")
+    if start is not None and options.input:
+        raise ValueError("--start-from brings its own inputs. Leave --input out.")
     task = options.task and find_kind(options.task, Task, TASKS, "task").name
-    reading = reading_options(options, trained_columns(start), task)
-    data = read_like(trained_columns(start), options.file, task=task, inputs=_inputs(options.input), **reading)
+    continued = choose_start(start, task).continued
+    reading = reading_options(options, trained_columns(continued), task)
+    inputs = _inputs(options.input)
+    data = read_like(
+        trained_columns(continued), options.file, task=task, inputs=inputs, weight=options.weight, **reading
+    )
     files = (_optional_file(options.valid, "--valid"), _optional_file(options.test, "--test"))
-    valid, test = (read_like(later_columns(start, data), file, **reading) if file else None for file in files)
+    valid, test = (read_like(later_columns(continued, data), file, **reading) if file else None for file in files)
     if module is None:
         module = default_module(data)
         module = module.clone(**_fields(options, module, "the default model"))
-    check_decisions(start.task_spec if start else TASKS[data.task], options)
+    check_decisions(continued.task_spec if continued else TASKS[data.task], options)
     if test is not None:
-        check_test(test, data, valid, start, options.vocab_size, options.tokenizer, options.unknown_labels)
+        check_test(test, data, valid, start, task, options.vocab_size, options.tokenizer, options.unknown_labels)
     settings = {name: value for name, value in vars(options).items() if name in signature(fit).parameters}
-    settings.update(task=None, valid=valid, start_from=start, threshold=threshold_of(options))
+    settings.update(task=task, valid=valid, start_from=start, threshold=threshold_of(options))
     try:
         model = with_confidence(fit(module, data, **settings), options)
     except UnreachableGoal as error:

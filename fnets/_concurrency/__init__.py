@@ -3,7 +3,7 @@
 from fnets._concurrency.channels import Channel, select
 from fnets._concurrency.mutex import Mutex
 from fnets._concurrency.prefetch import prefetched
-from fnets._concurrency.routines import Group, Task, go
+from fnets._concurrency.routines import Group, Routine, go
 from fnets._concurrency.waiting import ChannelClosed
 
-__all__ = ["Channel", "ChannelClosed", "Group", "Mutex", "Task", "go", "prefetched", "select"]
+__all__ = ["Channel", "ChannelClosed", "Group", "Mutex", "Routine", "go", "prefetched", "select"]

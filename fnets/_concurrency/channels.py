@@ -26,7 +26,7 @@ from fnets._concurrency.waiting import (
 if TYPE_CHECKING:
     from fnets._concurrency.tracing import Turns
 
-Outcome = tuple[int, Any, bool]  # The position of a case, the value received, and whether the channel was open.
+Selected = tuple[int, Any, bool]  # The position of a case, the value received, and whether the channel was open.
 _NOT_READY = (-1, None, False)
 _RANDOM = random.Random()  # Our own, so that select neither follows nor disturbs a seed of the user's.
 
@@ -167,7 +167,7 @@ class Channel(Waitable):
         offer = Offer("send on", self, self._senders, 0, value)
         return Waiter((offer,), timeout, self._turns).wait(functools.partial(self._give, value))[2]
 
-    def _give(self, value: Any, position: int = 0) -> Outcome | None:
+    def _give(self, value: Any, position: int = 0) -> Selected | None:
         """Send, or return None if that has to wait. The caller holds LOCK."""
         if self._closed:
             return position, None, False
@@ -180,7 +180,7 @@ class Channel(Waitable):
             return None
         return position, None, True
 
-    def _take(self, position: int = 0) -> Outcome | None:
+    def _take(self, position: int = 0) -> Selected | None:
         """Receive, or return None if that has to wait. The caller holds LOCK."""
         if self._senders:
             offer = self._senders[0]
@@ -271,7 +271,7 @@ def _parse(position: int, case: Any) -> _Case:
 
 def _select(
     cases: list[_Case], turns: "Turns | None", timeout: float | None, *, default: bool, strict: bool
-) -> Outcome:
+) -> Selected:
     if HERE.routine.stopped_by:
         raise Cancelled
     shuffled = (_RANDOM if turns is None else turns.random).sample(cases, len(cases))
@@ -296,7 +296,7 @@ def _select(
     return outcome
 
 
-def _first_ready(cases: list[_Case]) -> Outcome | None:
+def _first_ready(cases: list[_Case]) -> Selected | None:
     for position, channel, sends, value in cases:
         if outcome := channel._give(value, position) if sends else channel._take(position):
             return outcome
@@ -321,14 +321,14 @@ def _select_in_program(
         if sends and channel._type is not None:
             channel._type.check(value, channel._name)
         if channel._capacity == 0:
-            refuse_self_rendezvous(turns, channel, sends)
+            refuse_self_rendezvous(turns, channel, channel._name, sends)
         channel._in_program = True
     sources = [(case.channel._name, case.channel._type) for case in cases if not case.sends]
     received_from = {case.position: case.channel._name for case in cases if not case.sends}
     messages = [with_dtype(case.value, case.channel._type, case.channel._name) for case in cases]
     blanks = [case._replace(value=None) for case in cases]  # The program outlives the trace, and must keep no tracer.
 
-    def perform(values: list[Any]) -> Outcome:
+    def perform(values: list[Any]) -> Selected:
         filled = [case._replace(value=value) for case, value in zip(blanks, values, strict=True)]
         index, value, ok = _select(filled, None, timeout, default=default, strict=strict)
         if ok and value is None and index in received_from:

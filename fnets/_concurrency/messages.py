@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import tree_leaves
 
-from fnets._core import expect_exact, expect_fits_jax, is_ragged, is_traced, unstable
+from fnets._core import expect_exact, expect_fits_jax, is_traced, unstable
+from fnets.runtime import is_ragged
 
 PLAIN_TYPES = frozenset({np.ndarray, bool, int, float, str, bytes, type(None)})  # These hide no tracer.
 _SCALAR_FITS: dict[type, tuple[Any, ...]] = {

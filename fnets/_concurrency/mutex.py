@@ -7,7 +7,7 @@ from fnets._concurrency.waiting import (
     HERE,
     LOCK,
     Offer,
-    Routine,
+    ThreadState,
     Waitable,
     Waiter,
     atomically,
@@ -33,7 +33,7 @@ class Mutex(Waitable):
     def __init__(self, *, name: str | None = None) -> None:
         self._name = label("mutex", name)
         self._turns = current_turns()
-        self._holder: Routine | None = None
+        self._holder: ThreadState | None = None
         self._queue: deque[Offer] = deque()
         self._watch: object = None
 
@@ -92,5 +92,5 @@ class Mutex(Waitable):
             self._holder = waiter.routine
             waiter.wake(True)
 
-    def _blockers(self) -> list[Routine]:
+    def _blockers(self) -> list[ThreadState]:
         return [] if self._holder is None else [self._holder]

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from fnets._concurrency.channels import Channel
-from fnets._concurrency.routines import GRACE_SECONDS, go
-from fnets._concurrency.waiting import Cancelled, atomically
+from fnets._concurrency.routines import go, stop
+from fnets._concurrency.waiting import Cancelled
 
 T = TypeVar("T")
 
@@ -48,9 +48,8 @@ def prefetched(items: Iterable[T], *, ahead: int = 2, pause: float | None = None
         if failures and not isinstance(failures[0], Cancelled):
             raise failures.pop()
 
-    producer = go(produce)._run
+    producer = go(produce)
     try:
         yield consume()
     finally:
-        atomically(producer.cancel, channel)
-        producer.thread.join(GRACE_SECONDS)
+        stop(producer, channel)

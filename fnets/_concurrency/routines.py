@@ -25,7 +25,7 @@ from fnets._concurrency.waiting import (
     Cancelled,
     ChannelClosed,
     Offer,
-    Routine,
+    ThreadState,
     Waitable,
     Waiter,
     atomically,
@@ -101,8 +101,8 @@ def _in_mesh(mesh: jax.sharding.Mesh | None, abstract: jax.sharding.AbstractMesh
         yield
 
 
-class Started(Routine, Waitable):
-    """A routine that `go` started. It does not refer to its Task, whose end shows that nobody can join it any more."""
+class Started(ThreadState, Waitable):
+    """A routine that `go` started. It does not refer to its Routine, whose end shows that none can join it."""
 
     _turns: "Turns | None"
 
@@ -124,7 +124,7 @@ class Started(Routine, Waitable):
             daemon=True,
         )
 
-    def _blockers(self) -> list[Routine]:
+    def _blockers(self) -> list[ThreadState]:
         return [self]
 
     def _main(
@@ -191,11 +191,8 @@ def _is_cancellation(error: BaseException) -> bool:
     return isinstance(error, Cancelled)
 
 
-class Task(Generic[T]):
-    """A routine that is running or has ended, as `go` and `Group.go` return it.
-
-    It has nothing to do with `fnets.tasks.Task`, which says what a model learns.
-    """
+class Routine(Generic[T]):
+    """A routine that is running or has ended, as `go` and `Group.go` return it."""
 
     def __init__(self, run: Started) -> None:
         self._run = run
@@ -222,7 +219,7 @@ class Task(Generic[T]):
         return run.result
 
     def __repr__(self) -> str:
-        return f"<Task: {self._run.name}, {'ended' if self._run.done else 'running'}>"
+        return f"<Routine: {self._run.name}, {'ended' if self._run.done else 'running'}>"
 
     def __del__(self) -> None:
         if hasattr(self, "_run"):  # Ctrl-C may have stopped the constructor.
@@ -230,13 +227,15 @@ class Task(Generic[T]):
             report(self._run)
 
 
-def _start(function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any], group: "Group | None") -> Task[T]:
+def _start(
+    function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any], group: "Group | None"
+) -> Routine[T]:
     if not callable(function):
         raise TypeError(f"go needs a function, not {function!r}. Write go(f, a, b) rather than go(f(a, b)).")
     turns = current_turns()
     name = getattr(function, "__name__", type(function).__name__)
     run = Started(lambda: function(*args, **kwargs), name, turns, group)
-    task: Task[T] = Task(run)
+    routine: Routine[T] = Routine(run)
     try:
         with LOCK:
             if group is not None:
@@ -251,7 +250,13 @@ def _start(function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, 
         raise
     if turns is not None:
         turns.settle()
-    return task
+    return routine
+
+
+def stop(routine: Routine[Any], cause: object) -> None:
+    """Cancel the routine, and wait a moment for its end."""
+    atomically(routine._run.cancel, cause)
+    routine._run.thread.join(GRACE_SECONDS)
 
 
 def _start_thread(thread: threading.Thread) -> None:
@@ -270,12 +275,12 @@ def _start_thread(thread: threading.Thread) -> None:
         raise error
 
 
-def go(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Task[T]:
-    """Start `function(*args, **kwargs)` as a routine, and return the Task to join it by.
+def go(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Routine[T]:
+    """Start `function(*args, **kwargs)` as a routine, and return the Routine to join it by.
 
     On the host a routine is a thread, with the caller's JAX settings, that does not keep the interpreter alive. In a
     traced function the routines take turns, and become part of its program. An exception that no `join` collects
-    goes to `threading.excepthook` once the Task is dropped, or at exit.
+    goes to `threading.excepthook` once the Routine is dropped, or at exit.
 
     >>> go(pow, 2, 10).join()
     1024
@@ -299,7 +304,7 @@ class Group(Waitable):
     def __init__(self, *, name: str | None = None) -> None:
         self._name = label("group", name)
         self._turns: Turns | None = current_turns()
-        self._owner: Routine | None = None
+        self._owner: ThreadState | None = None
         self._members: dict[Started, None] = {}
         self._ending: list[threading.Thread] = []
         self._failures: list[tuple[str, BaseException]] = []
@@ -307,7 +312,7 @@ class Group(Waitable):
         self._open = self._cancelled = False
         self._watch: object = None
 
-    def go(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Task[T]:
+    def go(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Routine[T]:
         """Start `function(*args, **kwargs)` as a routine of this group. Its routines may call this too."""
         return _start(function, args, kwargs, self)
 
@@ -418,7 +423,7 @@ class Group(Waitable):
         if self._queue and self._close():
             self._queue[0].waiter.wake()
 
-    def _blockers(self) -> list[Routine]:
+    def _blockers(self) -> list[ThreadState]:
         return list(self._members)
 
 

@@ -26,7 +26,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnets._concurrency.messages import SCALARS, conform, expect_whole
-from fnets._concurrency.waiting import HERE, LOCK, WATCH_SECONDS, Cancelled, Routine, Waitable, Waiter, deadlock_error
+from fnets._concurrency.waiting import (
+    HERE,
+    LOCK,
+    WATCH_SECONDS,
+    Cancelled,
+    ThreadState,
+    Waitable,
+    Waiter,
+    deadlock_error,
+)
 from fnets._core import unstable
 
 _PATIENCE = 1000  # Turns that the function lets pass, in case its routines keep each other busy until it stops them.
@@ -56,9 +65,9 @@ class Turns:
     def __init__(self, trace: Any) -> None:
         self.trace = weakref.ref(trace)
         self.root = HERE.routine
-        self.routines: dict[Routine, Waiter] = {}  # Each with its wait for a first turn.
-        self.failures: list[tuple[Routine, BaseException]] = []
-        self.host_uses: dict[tuple[Waitable, bool], set[Routine]] = {}
+        self.routines: dict[ThreadState, Waiter] = {}  # Each with its wait for a first turn.
+        self.failures: list[tuple[ThreadState, BaseException]] = []
+        self.host_uses: dict[tuple[Waitable, bool], set[ThreadState]] = {}
         self.random = random.Random(0)
         self.ended = False
         self._ready: deque[Waiter] = deque()
@@ -70,7 +79,7 @@ class Turns:
         self._tracing_call: tuple[int, object] | None = None
         self._next_look = 0.0
 
-    def enlist(self, routine: Routine) -> None:
+    def enlist(self, routine: ThreadState) -> None:
         """Add a routine. The first one makes us find the call in JAX that owns the trace, so as to notice its end."""
         first_turn = self.routines[routine] = Waiter((), None, self)
         first_turn.routine = routine
@@ -274,11 +283,11 @@ def select_on_host(
     return index, jax.tree.unflatten(structure, leaves), ok
 
 
-def refuse_self_rendezvous(turns: Turns, channel: Waitable, sends: bool) -> None:
+def refuse_self_rendezvous(turns: Turns, channel: Waitable, name: str, sends: bool) -> None:
     """Raise if two routines of one traced function stand at the two ends of an unbuffered channel of the host."""
     turns.host_uses.setdefault((channel, sends), set()).add(HERE.routine)
     if turns.host_uses.get((channel, not sends), set()) - {HERE.routine}:
         raise RuntimeError(
-            f"deadlock: two routines of a traced function would meet on {channel._name}, which belongs to the host, "
+            f"deadlock: two routines of a traced function would meet on {name}, which belongs to the host, "
             "but the compiled program uses the host's channels one step at a time. Make it inside the function."
         )

@@ -44,7 +44,7 @@ class Scheduler(Protocol):
     def settle(self) -> None: ...
 
 
-class Routine:
+class ThreadState:
     """What is known about one thread, whether or not `go` started it."""
 
     def __init__(self, name: str) -> None:
@@ -63,14 +63,14 @@ class Routine:
 
 class _Here(threading.local):
     def __init__(self) -> None:
-        self.routine = Routine(threading.current_thread().name)
+        self.routine = ThreadState(threading.current_thread().name)
         self.last_exit: Callable[[], functools.partial[object] | None] = lambda: None
 
 
 HERE = _Here()
 EXITING = threading.Event()
 SLEEPERS: dict[int, "Waiter"] = {}
-UNSEEN: dict[Routine, BaseException] = {}  # Failures that nobody has been given yet.
+UNSEEN: dict[ThreadState, BaseException] = {}  # Failures that nobody has been given yet.
 
 
 class Waitable:
@@ -80,7 +80,7 @@ class Waitable:
     _turns: Scheduler | None
     _in_program = False  # Whether compiled code, which runs outside Python's threads, may use it.
 
-    def _blockers(self) -> Sequence[Routine]:
+    def _blockers(self) -> Sequence[ThreadState]:
         """The routines that must each go on before a wait for this can end."""
         return ()
 
@@ -284,7 +284,7 @@ def _refuse_cycle(waiter: Waiter) -> None:
                 paths.append([*path, blocker.waiter])
 
 
-def deadlock_error(waiters: Iterable[Waiter], failures: Sequence[tuple[Routine, BaseException]]) -> RuntimeError:
+def deadlock_error(waiters: Iterable[Waiter], failures: Sequence[tuple[ThreadState, BaseException]]) -> RuntimeError:
     lines = ["deadlock: none of these routines can go on."]
     for waiter in waiters:
         blockers = ", ".join(routine.name for offer in waiter.offers for routine in offer.target._blockers())
@@ -296,7 +296,7 @@ def deadlock_error(waiters: Iterable[Waiter], failures: Sequence[tuple[Routine, 
     return error
 
 
-def report(routine: Routine) -> None:
+def report(routine: ThreadState) -> None:
     """Show the routine's failure as that of a plain thread is shown, unless somebody has had it."""
     error = UNSEEN.pop(routine, None)
     if error is not None:

@@ -1,29 +1,13 @@
 """What all of fnets stands on: the Ragged, checks on traced values, named trees and stored files."""
 
 from fnets._core.alignment import entry_flags, sequence_at
-from fnets._core.archive import (
-    MISFITS,
-    DamagedFile,
-    OtherKind,
-    damaged,
-    digest_of,
-    dtype_named,
-    from_known_keys,
-    misfit,
-    name_of,
-    pack_arrays,
-    stream_archive,
-    unpack_arrays,
-    write_archive,
-)
 from fnets._core.arguments import (
     Batch,
-    Form,
     Pooled,
+    RaggedOrArray,
     as_pooled,
     expect_array,
     expect_batch,
-    expect_count,
     expect_integers,
     expect_rate,
     one_per_sequence,
@@ -40,7 +24,6 @@ from fnets._core.arrays import (
     by_size,
     ceil_div,
     common_dtype,
-    describe,
     expect_exact,
     expect_fits_jax,
     iota,
@@ -49,16 +32,12 @@ from fnets._core.arrays import (
     is_static,
     is_traced,
     keep_rows,
-    offsets_of,
     once,
     owners,
-    pad_offsets,
     per_column,
     per_row,
-    refuse_foreign,
     resize,
     round_coarsely,
-    round_up,
     spread,
     sum_dtype,
     take_rows,
@@ -86,31 +65,18 @@ from fnets._core.compat import (
     xla_flags,
 )
 from fnets._core.compiling import SharedJit, forget_compilations, jit_quickly
-from fnets._core.files import PathLike, cache_folder, check_writable, write_atomically
 from fnets._core.gathering import call_apart, evaluate_apart, evaluate_checked, has_checks, run_checked
-from fnets._core.iterating import peek, peek_until
 from fnets._core.libraries import buffer_names, draw_counters, with_new_draws, without_dropout
-from fnets._core.messages import (
-    count_of,
-    expect_ordered,
-    find_kind,
-    first_line,
-    import_extra,
-    show,
-    show_all,
-    show_path,
-    suggest,
-    warn_the_caller,
+from fnets._core.modules import (
+    call_signature,
+    evaluate_module,
+    fields_of,
+    fill_fields,
+    in_mode,
+    is_module,
+    train_module,
 )
-from fnets._core.migrate import (
-    ARTIFACT_VERSION,
-    CHECKPOINT_VERSION,
-    DEFAULTS_FILE,
-    Contents,
-    read_artifact,
-    read_checkpoint,
-)
-from fnets._core.modules import evaluate_module, fields_of, fill_fields, in_mode, is_module, offer, offers
+from fnets._core.object_nets import ObjectNet, as_net, holds_its_parameters, name_of_net
 from fnets._core.ragged import (
     Ragged,
     align,
@@ -119,17 +85,13 @@ from fnets._core.ragged import (
     distinct_rows,
     expect_ragged,
     is_dictionary,
-    is_ragged,
     is_real,
     jit_stored,
     map_rows,
-    select_sequences,
     store_of,
     take_tokens,
-    token_counts,
     zero_unused_rows,
 )
-from fnets._core.sequences import check_offsets
 from fnets._core.spoiling import grouped_like, spoil_even_if_empty, spoil_sequences
 from fnets._core.storage import RISING, Activation, Factors, Lookups, dictionary, encode_ids, is_among
 from fnets._core.tracing import (
@@ -149,8 +111,8 @@ from fnets._core.trees import (
     TOLERANCE,
     Nesting,
     Weights,
-    as_names,
     copy_to_host,
+    digest_of,
     filled_like,
     first_difference,
     has_nan,

@@ -4,13 +4,15 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from fnets._core.arrays import Array, describe, expect_fits_jax, is_array, is_float, keep_rows, refuse_foreign, resize
+from fnets._core.arrays import Array, expect_fits_jax, is_array, is_float, keep_rows, resize
 from fnets._core.ragged import Ragged, aligned, expect_ragged, is_real
+from fnets.runtime import describe, refuse_foreign
 
 Batch = Ragged | Array
-Form = TypeVar("Form", Ragged, jax.Array, Array, Batch)  # For a result that has the form of the input.
+RaggedOrArray = TypeVar(
+    "RaggedOrArray", Ragged, jax.Array, Array, Batch
+)  # For a result that has the form of the input.
 Pooled = jax.Array | Ragged  # A row for each sequence: an array, or for nested input a Ragged with one level fewer.
 
 
@@ -74,12 +76,6 @@ def sequence_width(x: Any, who: str, argument: str) -> int:
 def expect_integers(x: Any, who: str, argument: str) -> None:
     if not jnp.issubdtype(x.dtype, jnp.integer):
         raise TypeError(f"{who}: {argument} must be integers, but got {x.dtype}. Cast them to int32.")
-
-
-def expect_count(n: Any, who: str, argument: str) -> int:
-    if isinstance(n, bool) or not isinstance(n, int | np.integer) or n < 1:
-        raise ValueError(f"{who}: {argument} must be a whole number of at least 1, but got {n!r}.")
-    return int(n)
 
 
 def expect_rate(rate: float, who: str) -> None:

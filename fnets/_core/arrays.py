@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnets._core.compat import unstable, vary
+from fnets.runtime import describe, refuse_foreign
 
 Array = jax.Array | np.ndarray
 Size = Any  # An int, or a symbolic dimension during export.
@@ -18,13 +19,6 @@ _FEW_SEQUENCES = 32  # Comparing each row with so many offsets is one kernel, an
 _MOST_MOVED = 1e-3  # The share of their spread by which a conversion may move floats.
 _NOISE = 1024  # A spread of so many roundings, in the array's own dtype, is left over from arithmetic.
 _SAMPLED_ROWS = 32
-
-
-def round_up(size: int, least: int = 8) -> int:
-    """The next of four sizes for each doubling: 8, 10, 12, 14, 16, 20, 24 and so on."""
-    size = max(int(size), least)
-    step = 1 << max(size.bit_length() - 3, 0)
-    return -(-size // step) * step
 
 
 def round_coarsely(size: int) -> int:
@@ -126,17 +120,6 @@ def by_size(size: Size, most: int, if_small: Callable[[], T], if_large: Callable
     return jax.lax.cond(jnp.asarray(size) <= most, if_small, if_large)
 
 
-def offsets_of(lengths: Any) -> Any:
-    """[3, 0, 2] gives [0, 3, 3, 5], on the host if the lengths are there."""
-    xp: Any = np if isinstance(lengths, np.ndarray) else jnp
-    return xp.concatenate([xp.zeros(1, np.int32), xp.cumsum(lengths, dtype=np.int32)])
-
-
-def pad_offsets(offsets: np.ndarray) -> np.ndarray:
-    """An inner level's offsets, followed by as many empty sequences as round their number up."""
-    return np.pad(offsets, (0, round_up(len(offsets) - 1) + 1 - len(offsets)), mode="edge")
-
-
 def iota(size: Size) -> jax.Array:
     return jnp.arange(size, dtype=jnp.int32)
 
@@ -155,43 +138,8 @@ def once(x: jax.Array) -> jax.Array:
     return x / jax.lax.optimization_barrier(jnp.ones_like(x)) if is_float(x) else x
 
 
-_FOREIGN = {
-    "torch": ("a PyTorch", ".detach().cpu().numpy()"),
-    "tensorflow": ("a TensorFlow", ".numpy()"),
-    "paddle": ("a Paddle", ".numpy()"),
-    "pandas": ("a pandas", ".to_numpy()"),
-    "polars": ("a Polars", ".to_numpy()"),
-    "pyarrow": ("an Arrow", ".to_numpy(), or if it holds lists with Ragged.from_sequences"),
-    "cupy": ("a CuPy", ".get()"),
-    "scipy": ("a SciPy", ".toarray()"),
-}
-
-
 def is_array(x: Any) -> bool:
     return isinstance(x, np.ndarray | np.generic | jax.Array)
-
-
-def _foreign(x: Any) -> tuple[str, str] | None:
-    packages = (kind.__module__.split(".")[0] for kind in type(x).__mro__)
-    return next((_FOREIGN[package] for package in packages if package in _FOREIGN), None)
-
-
-def describe(x: Any) -> str:
-    """`x` as an error message names it: "a list", "a float32 array of shape (3, 4)", "a PyTorch Tensor"."""
-    if is_array(x):
-        text = f"{x.dtype} array of shape {x.shape}"
-    elif foreign := _foreign(x):
-        return f"{foreign[0]} {type(x).__name__}"
-    elif x is None:
-        return "None"
-    else:
-        text = type(x).__name__
-    return f"an {text}" if text[0] in "aeio" else f"a {text}"
-
-
-def refuse_foreign(x: Any, what: str) -> None:
-    if foreign := _foreign(x):
-        raise TypeError(f"{what} is {describe(x)}, but fnets takes NumPy and JAX arrays. Convert it with {foreign[1]}.")
 
 
 def expect_exact(array: np.ndarray, dtype: Any, what: str) -> None:

@@ -35,7 +35,10 @@ class _Unstable:
     def __getattr__(self, name: str) -> Any:
         for home, names in self._HOMES.items():
             if name in names.split():
-                value = getattr(__import__(home, fromlist=[name]), name)
+                module = __import__(home, fromlist=[name])
+                if not hasattr(module, name):
+                    raise ImportError(f"JAX {jax.__version__} has no {home}.{name}, which this needs. Upgrade fnets.")
+                value = getattr(module, name)
                 setattr(self, name, value)
                 return value
         raise AttributeError(name)

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from fnets._core.ragged import is_ragged
 from fnets._core.trees import named_leaves
+from fnets.runtime import is_ragged
 
 
 def _nnx() -> Any:

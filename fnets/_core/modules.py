@@ -1,4 +1,4 @@
-"""Calling a Linen module and reading its fields, for training and for artifacts alike. It needs no import of Flax."""
+"""Calling a net and reading its fields. A net has Linen's `init`, `apply` and `clone`. This imports no Flax."""
 
 import dataclasses
 import inspect
@@ -6,6 +6,7 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 # The names that modules give to their flag, and its value in training.
@@ -16,12 +17,30 @@ def is_module(x: object) -> bool:
     return hasattr(x, "init") and hasattr(x, "apply")
 
 
+def call_signature(module: Any) -> inspect.Signature:
+    """That of the module's inputs and flags."""
+    return inspect.signature(module.__call__ if callable(module) else module.apply)
+
+
 def in_mode(module: Any, *, train: bool) -> tuple[Any, dict[str, bool]]:
     """The module with its flags set that are fields, and its flags that are arguments."""
-    flags = {name: train == in_training for name, in_training in _TRAINING_FLAGS.items()}
-    takes = inspect.signature(module.__call__).parameters if callable(module) else {}
+    flags = mode_flags(train)
+    takes = call_signature(module).parameters
     fields = {name: flag for name, flag in flags.items() if isinstance(getattr(module, name, None), bool)}
-    return module.clone(**fields) if fields else module, {name: flags[name] for name in flags if name in takes}
+    arguments = {name: flag for name, flag in flags.items() if name in takes}
+    return module.clone(**fields) if fields else module, arguments
+
+
+def mode_flags(train: bool) -> dict[str, bool]:
+    """Each name that modules give to their flag, with its value in training or in evaluation."""
+    return {name: train == in_training for name, in_training in _TRAINING_FLAGS.items()}
+
+
+def train_module(module: Any, params: Any, key: jax.Array, /, *arguments: Any) -> Any:
+    """The outputs of a module in training mode. Linen draws from "params" for any stream that it was not given."""
+    module, flags = in_mode(module, train=True)
+    streams = {"dropout": key, "params": jax.random.fold_in(key, 1)}
+    return module.apply({"params": params}, *arguments, rngs=streams, **flags)
 
 
 def evaluate_module(module: Any, params: Any, /, *arguments: Any, **named: Any) -> Any:
@@ -54,24 +73,3 @@ def _as_json(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
     return value.item() if isinstance(value, np.generic) else getattr(value, "__name__", type(value).__name__)
-
-
-def offers(owner: Any, name: str) -> bool:
-    return callable(getattr(owner, name, None))
-
-
-def offer(owner: Any, name: str, **available: Any) -> Any:
-    """The result of an optional method, which gets the arguments that it names. None without it."""
-    if not offers(owner, name):
-        return None
-    method = getattr(owner, name)
-    declared = inspect.signature(method).parameters
-    for key, argument in declared.items():
-        is_single = argument.kind not in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD)
-        if is_single and key not in available and argument.default is argument.empty:
-            raise TypeError(
-                f"The method '{name}' takes '{key}', but fit passes arguments by name, and has only "
-                f"{', '.join(available)}. Rename it."
-            )
-    takes_all = any(argument.kind is argument.VAR_KEYWORD for argument in declared.values())
-    return method(**{key: value for key, value in available.items() if takes_all or key in declared})

@@ -2,11 +2,10 @@
 
 import dataclasses
 import functools
-import itertools
 import numbers
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -19,7 +18,6 @@ from fnets._core.arrays import (
     Size,
     as_integers,
     as_numbers,
-    describe,
     expect_exact,
     expect_fits_jax,
     iota,
@@ -28,22 +26,29 @@ from fnets._core.arrays import (
     is_static,
     is_traced,
     keep_rows,
-    offsets_of,
     owners,
-    pad_offsets,
     per_column,
-    refuse_foreign,
     resize,
-    round_up,
     spread,
     take_rows,
 )
 from fnets._core.checks import either, refuse, spoil
 from fnets._core.compat import vary
-from fnets._core.messages import import_extra
-from fnets._core.sequences import check_offsets, flatten_sequences
+from fnets._core.sequences import flatten_sequences
 from fnets._core.storage import ELEMENTWISE, Lookups, dictionary, is_among
 from fnets._views import block, sequences_table
+from fnets.runtime import (
+    HostRagged,
+    check_levels,
+    describe,
+    import_extra,
+    is_ragged,
+    offsets_of,
+    pad_offsets,
+    refuse_foreign,
+    round_up,
+    select_sequences,
+)
 
 _NOT_AN_ARRAY = "A Ragged is not a dense array. Use .map(f) on its tokens, ops.sequence_pool, or .to_padded()."
 _NOT_FOR_JAX = (
@@ -89,7 +94,7 @@ def _from_both_sides(operation: Callable[[Any, Any], Any]) -> tuple[Callable[...
 
 
 @jax.tree_util.register_pytree_node_class
-class Ragged:
+class Ragged(HostRagged):
     """A batch of sequences, stored end to end. To JAX it is the pytree `(values, offsets)`.
 
     Build one with `from_sequences`, `from_offsets` or `from_padded`. They add padding after the last token, so that
@@ -103,14 +108,8 @@ class Ragged:
     [[8, 14], [], [18, 2, 2]]
     """
 
-    __slots__ = ("_offsets", "_store")
+    __slots__ = ()
     __array_ufunc__ = None  # Makes NumPy leave `array * ragged` to this class.
-
-    def __init__(self, values: Any, offsets: tuple[Any, ...] = ()) -> None:
-        """Wrap the arrays as they are. Rows past the last offset are padding. Only the `from_*` methods validate."""
-        if isinstance(values, list) or not len(offsets):
-            raise TypeError("Build a Ragged with Ragged.from_sequences, Ragged.from_offsets or Ragged.from_padded.")
-        self._store, self._offsets = values, tuple(offsets)
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], None]:
         return (self.values, self._offsets), None
@@ -145,9 +144,7 @@ class Ragged:
         if is_traced(levels):
             return _with_traced_offsets(values, levels, names)
         levels = [np.asarray(level) for level in levels]
-        check_offsets(levels[-1], values.shape[0], names[-1], "rows of values")
-        for depth in range(len(levels) - 1):
-            check_offsets(levels[depth], len(levels[depth + 1]) - 1, names[depth], "sequences in the next level")
+        check_levels(levels, values.shape[0])
         return cls(resize(values, round_up(values.shape[0])), (levels[0], *map(pad_offsets, levels[1:])))
 
     @classmethod
@@ -208,26 +205,6 @@ class Ragged:
         return self._offsets
 
     @property
-    def lengths(self) -> Array:
-        """The length of each sequence of the outermost level, int32 `[sequences]`."""
-        return self.offsets[0][1:] - self.offsets[0][:-1]
-
-    @property
-    def levels(self) -> int:
-        """The depth of nesting: 1 for sequences of tokens, 2 for sequences of those."""
-        return len(self._offsets)
-
-    @property
-    def row_shape(self) -> tuple[int, ...]:
-        """The shape of one token: `()` for ids, `(width,)` for vectors."""
-        return tuple(self._store.shape[1:])
-
-    @property
-    def dtype(self) -> np.dtype:
-        """The dtype of the tokens."""
-        return self._store.dtype
-
-    @property
     def _is_traced(self) -> bool:
         return is_traced(self._store, self._offsets)
 
@@ -262,10 +239,7 @@ class Ragged:
     def to_list(self) -> list[Any]:
         """The real entries as nested Python lists."""
         _require_concrete(self, "to_list")
-        entries = np.asarray(self.values)[: int(self.offsets[-1][-1])].tolist()
-        for offsets in reversed(self.offsets):
-            entries = [entries[start:end] for start, end in itertools.pairwise(np.asarray(offsets).tolist())]
-        return entries
+        return super().to_list()
 
     def to_arrow(self) -> Any:
         """The real entries as a PyArrow list array, whose tokens' axes are lists of a fixed size."""
@@ -315,14 +289,7 @@ class Ragged:
                 "ops.sequence_select, and for columns x.map."
             )
         _require_concrete(self, "Indexing")
-        if isinstance(which, int | np.integer):
-            values, offsets = select_sequences(self, np.array([range(len(self))[which]]))
-            return Ragged.from_offsets(values, *offsets[1:]) if self.levels > 1 else values
-        values, offsets = select_sequences(self, np.arange(len(self))[which])
-        return Ragged.from_offsets(values, *offsets)
-
-    def __iter__(self) -> Iterator[Any]:
-        return (self[number] for number in range(len(self)))
+        return super().__getitem__(which)
 
     def __array__(self, *_: Any, **__: Any) -> np.ndarray:
         raise TypeError(_NOT_AN_ARRAY)
@@ -402,6 +369,8 @@ class Ragged:
         return block(f"Ragged: {self._summary()}", table)
 
 
+HostRagged.built_as = Ragged
+
 # What follows is for the operators and the engine, which need the stored form.
 
 
@@ -422,10 +391,6 @@ def _with_traced_offsets(values: Any, levels: list[Any], names: list[str]) -> Ra
         bad = either(bad, refuse(is_wrong[None], message, lambda _, found=found: found))  # type: ignore[misc]
     values = resize(values, 1) if values.shape[0] == 0 else values
     return Ragged(spoil(values, bad), tuple(levels))
-
-
-def is_ragged(x: object) -> bool:
-    return isinstance(x, Ragged)
 
 
 def expect_ragged(x: Any, who: str, argument: str, *, levels: int | None = None) -> Ragged:
@@ -555,22 +520,3 @@ def take_tokens(x: Ragged, source: Any, offsets: tuple[Any, ...], *, takes_all: 
         taken = Ragged(x._store.reindexed(source), offsets)
         return taken if takes_all else zero_unused_rows(taken)
     return Ragged(keep_rows(real, take_rows(x.values, source)), offsets)
-
-
-def select_sequences(x: Ragged, which: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
-    """On the host: the values and offsets of these sequences, without padding."""
-    levels = []
-    for offsets in map(np.asarray, x.offsets):
-        starts = offsets[which]
-        lengths = (offsets[which + 1] - starts).astype(np.int32)
-        levels.append(offsets_of(lengths))
-        which = np.repeat(starts - levels[-1][:-1], lengths) + np.arange(levels[-1][-1])
-    return np.asarray(x.values).take(which, axis=0), levels
-
-
-def token_counts(x: Ragged, which: np.ndarray) -> np.ndarray:
-    """On the host: how many tokens each of these sequences holds, through all its levels."""
-    starts, ends = which, which + 1
-    for offsets in x.offsets:
-        starts, ends = offsets[starts], offsets[ends]
-    return ends - starts

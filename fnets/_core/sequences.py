@@ -6,18 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from fnets._core.arrays import (
-    as_numbers,
-    default_dtype,
-    describe,
-    expect_exact,
-    is_array,
-    is_float,
-    read_numbers,
-    refuse_foreign,
-    sum_dtype,
-)
+from fnets._core.arrays import as_numbers, default_dtype, expect_exact, is_array, is_float, read_numbers, sum_dtype
 from fnets._core.compat import unstable
+from fnets.runtime import describe, refuse_foreign
 
 
 def _is_list(x: Any) -> bool:
@@ -126,20 +117,3 @@ def _flatten_arrow(column: Any, levels: int | None) -> tuple[np.ndarray, list[np
         raise TypeError(f"Ragged.from_sequences: the Arrow array must hold lists, nested {levels or 1} deep.")
     column = column.cast("int32") if column.type == "null" else column  # Arrow infers no type for empty lists.
     return column.to_numpy(zero_copy_only=False).reshape(lengths[-1].sum(), *row_shape), lengths
-
-
-def check_offsets(offsets: np.ndarray, entries: int, what: str, of: str) -> None:
-    if len(offsets) == 0 or offsets[0] != 0:
-        raise ValueError(
-            f"{what} must start at 0, but got {offsets[:4].tolist()}. Lengths [2, 3] are offsets [0, 2, 5]."
-        )
-    if (falls := np.flatnonzero(np.diff(offsets) < 0)).size:
-        at = falls[0]
-        raise ValueError(
-            f"{what} fall from {offsets[at]} to {offsets[at + 1]} at position {at + 1}. "
-            "Offsets are running totals of the lengths, so they never fall."
-        )
-    if offsets[-1] != entries:
-        raise ValueError(
-            f"{what} end at {offsets[-1]}, but there are {entries} {of}. The last offset must be that count."
-        )

@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 
 from fnets._core.alignment import check_lengths, entry_flags, partner_entries
-from fnets._core.arrays import iota, is_float, keep_rows, offsets_of, owners, resize, take_rows
+from fnets._core.arrays import iota, is_float, keep_rows, owners, resize, take_rows
 from fnets._core.checks import is_gathered, spoil
 from fnets._core.compat import vary
 from fnets._core.ragged import Ragged, capacity, distinct_rows, is_dictionary, take_tokens
 from fnets._core.storage import dictionary
+from fnets.runtime import offsets_of
 
 
 def _through_the_index(function: Callable[[Ragged, jax.Array], Ragged], x: Ragged, bad: jax.Array) -> Ragged:

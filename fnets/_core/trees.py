@@ -2,6 +2,7 @@
 
 import dataclasses
 import fnmatch
+import hashlib
 import math
 import os
 import pathlib
@@ -12,13 +13,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fnets._core.archive import dtype_named, pack_arrays, unpack_arrays
-from fnets._core.arrays import describe, is_array, is_float, refuse_foreign
+from fnets._core.arrays import is_array, is_float
 from fnets._core.compat import unstable
-from fnets._core.messages import suggest
-from fnets._core.migrate import Contents
-from fnets._core.ragged import is_ragged
 from fnets._core.tracing import when_traced
+from fnets.runtime import (
+    Contents,
+    as_names,
+    describe,
+    dtype_named,
+    is_ragged,
+    pack_arrays,
+    refuse_foreign,
+    suggest,
+    unpack_arrays,
+)
 
 # How far results may differ, as shares of the greatest: in float32, and with shorter floats or a GPU's TF32 products.
 TOLERANCE, COARSE_TOLERANCE = 1e-4, 3e-2
@@ -45,11 +53,6 @@ def matches(name: str, pattern: str) -> bool:
         or fnmatch.fnmatchcase(candidate, pattern + ".*")
         for candidate in (name, name.removeprefix("params."))
     )
-
-
-def as_names(names: str | Iterable[str]) -> tuple[str, ...]:
-    """An option that takes one name or several."""
-    return (names,) if isinstance(names, str) else tuple(names)
 
 
 def select(names: Iterable[str], patterns: str | Iterable[str], argument: str) -> set[str]:
@@ -284,3 +287,12 @@ def show_static(params: Any) -> Any:
 def copy_to_host(tree: Any) -> Any:
     """NumPy arrays that share no memory with the tree's. Random keys and other leaves keep their type."""
     return jax.tree.map(lambda x: jnp.copy(x) if is_key(x) else np.array(x) if is_array(x) else x, tree)
+
+
+def digest_of(tree: Any) -> str:
+    """A SHA-256 digest, in hex, of the bytes and the arrays in a tree."""
+    parts = (
+        x if isinstance(x, bytes) else np.ascontiguousarray(x).reshape(-1).view(np.uint8).data
+        for x in jax.tree.leaves(tree)
+    )
+    return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()

@@ -23,8 +23,8 @@ from fnets._engine.gradients import (
 )
 from fnets._engine.mixing import Independence, stand_in
 from fnets._engine.packing import (
+    PaddedSize,
     Piece,
-    Room,
     Shard,
     Shards,
     concatenate,

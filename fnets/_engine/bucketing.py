@@ -16,10 +16,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fnets._core import Ragged, ceil_div, is_ragged, round_coarsely, round_up
-from fnets._engine.packing import Piece, Room, Shards, count_tokens
+from fnets._core import Ragged, ceil_div, round_coarsely
+from fnets._engine.packing import PaddedSize, Piece, Shards, count_tokens
 from fnets._engine.replicas import Replicas
 from fnets.ops import current_tuning, tuned_for
+from fnets.runtime import is_ragged, round_up
 
 LEAST_TOKENS = 64
 _TOKENS_FOR_A_SLOT = 16
@@ -77,14 +78,16 @@ class LearnedBuckets:
     A shape is a shard's slots, followed by the sizes that vary: each Ragged's tokens, distinct ids and inner sequences.
 
     Args:
-        turns: the shards of each device.
+        microbatches: the shards of each device.
         token_cost: the arithmetic that a token of padding causes, where that is known.
         adds_examples: False for a function that may mix its examples, and so would see the copies that fill a shape.
     """
 
-    def __init__(self, replicas: Replicas, turns: int = 1, token_cost: int = 0, *, adds_examples: bool = True) -> None:
-        self._shards, self._token_cost = replicas.count * turns, token_cost
-        self._mine = [device * turns + turn for device in replicas.mine for turn in range(turns)]
+    def __init__(
+        self, replicas: Replicas, microbatches: int = 1, token_cost: int = 0, *, adds_examples: bool = True
+    ) -> None:
+        self._shards, self._token_cost = replicas.count * microbatches, token_cost
+        self._mine = [device * microbatches + number for device in replicas.mine for number in range(microbatches)]
         with tuned_for(replicas.platform):
             self._compilation_cost = current_tuning().compilation_cost
         self._known: list[tuple[int, ...]] = []
@@ -111,24 +114,24 @@ class LearnedBuckets:
         slots, *sizes = map(max, zip(*((slots, *sizes) for _, slots, sizes in cuts), strict=True))
         pieces = cuts[0][0].pieces[self._mine[0]]
         is_tokens = [number == 0 for piece in pieces for number, _ in enumerate(_varying_sizes([piece]))]
-        rooms = (size if exact else _with_spare(size) for size, exact in zip(sizes, is_tokens, strict=True))
+        padded_sizes = (size if exact else _with_spare(size) for size, exact in zip(sizes, is_tokens, strict=True))
         if self._token_cost < _CHEAP_TOKEN and max(sizes, default=0) <= _SMALL_SHARD:
             self._known.append((slots, *[round_coarsely(max(sizes, default=0))] * len(sizes)))
         else:
-            self._known.append((slots, *map(_round, rooms)))
+            self._known.append((slots, *map(_round, padded_sizes)))
 
     def split(self, batch: Any, examples: np.ndarray | None = None, slots: int | None = None) -> Shards:
         """These examples of a batch on the host, by default all. `slots` is a shard's, if the caller knows it."""
         shards, slots, sizes = self._cut(batch, examples, slots)
         chosen = iter(self._choose(slots, sizes))
 
-        def room(piece: Piece) -> Room:
+        def padded_size(piece: Piece) -> PaddedSize:
             if not piece.offsets:
-                return Room(slots)
+                return PaddedSize(slots)
             tokens, distinct = next(chosen), 0 if piece.distinct is None else next(chosen)
-            return Room(tokens, distinct, (slots, *(next(chosen) for _ in piece.offsets[1:])))
+            return PaddedSize(tokens, distinct, (slots, *(next(chosen) for _ in piece.offsets[1:])))
 
-        shards.rooms = list(map(room, shards.pieces[self._mine[0]]))
+        shards.padded_sizes = list(map(padded_size, shards.pieces[self._mine[0]]))
         return shards
 
     def _cut(self, batch: Any, examples: np.ndarray | None, slots: int | None) -> tuple[Shards, int, list[int]]:
@@ -162,7 +165,9 @@ class LearnedBuckets:
 
     def _choose(self, slots: int, sizes: Sequence[int]) -> tuple[int, ...]:
         known = [shape[1:] for shape in self._known if shape[0] == slots and len(shape) == len(sizes) + 1]
-        fitting = [shape for shape in known if all(room >= size for room, size in zip(shape, sizes, strict=True))]
+        fitting = [
+            shape for shape in known if all(capacity >= size for capacity, size in zip(shape, sizes, strict=True))
+        ]
         if fitting:
             best, key = min(fitting, key=sum), (slots, sum(sizes).bit_length())
             if sum(best) <= 2.5 * sum(sizes) + 2048:
@@ -193,9 +198,9 @@ class LearnedBuckets:
 def _varying_sizes(pieces: Sequence[Piece]) -> Iterator[int]:
     for piece in pieces:
         if piece.offsets:
-            room = piece.needs()
-            yield from (room.rows,) if piece.distinct is None else (room.rows, room.distinct)
-            yield from room.sequences[1:]
+            padded_size = piece.needs()
+            yield from (padded_size.rows,) if piece.distinct is None else (padded_size.rows, padded_size.distinct)
+            yield from padded_size.sequences[1:]
 
 
 def power_of_two(size: int, least: int = 1) -> int:
@@ -236,20 +241,20 @@ class FixedBuckets(NamedTuple):
     slots: int | None = None
     tokens: int | None = None
 
-    def _request_room(self, examples: int, tokens: int, levels: int) -> Room:
-        room = LEAST_TOKENS
-        while room < tokens or room < examples * _TOKENS_FOR_A_SLOT:
-            room *= 4 if room < _REQUEST_CHUNK else 2
-        slots = self.slots or (1 if examples == 1 else room // _TOKENS_FOR_A_SLOT)
-        room = self.tokens or room
-        return Room(room, room, (slots, *[room] * (levels - 1)))
+    def _request_size(self, examples: int, tokens: int, levels: int) -> PaddedSize:
+        capacity = LEAST_TOKENS
+        while capacity < tokens or capacity < examples * _TOKENS_FOR_A_SLOT:
+            capacity *= 4 if capacity < _REQUEST_CHUNK else 2
+        slots = self.slots or (1 if examples == 1 else capacity // _TOKENS_FOR_A_SLOT)
+        capacity = self.tokens or capacity
+        return PaddedSize(capacity, capacity, (slots, *[capacity] * (levels - 1)))
 
-    def plan(self, members: Sequence[Any], devices: int) -> list[tuple[list[range], Room]]:
+    def plan(self, members: Sequence[Any], devices: int) -> list[tuple[list[range], PaddedSize]]:
         """Rounds of a chunk for one device or for each, with the room that each Ragged starts with."""
         count, raggeds = len(members[0]), [x for x in members if is_ragged(x)]
         levels = max((x.levels for x in raggeds), default=1)
         if count == levels == len(raggeds) == 1 and not self.tokens:  # The usual request: every microsecond shows.
-            return [([range(1)], self._request_room(1, int(raggeds[0].offsets[0][1]), 1))]
+            return [([range(1)], self._request_size(1, int(raggeds[0].offsets[0][1]), 1))]
         starts = [list(itertools.accumulate(x.offsets, lambda outer, inner: inner[outer])) for x in raggeds]
         sizes = np.diff([np.zeros(count + 1, np.int32), *itertools.chain(*starts)]).max(0)  # Sequences count as tokens.
         if self.tokens and sizes.max() > self.tokens:
@@ -267,23 +272,23 @@ class FixedBuckets(NamedTuple):
         loads = {
             chunk: int(ends[chunk.stop] - ends[chunk.start]) for chunk in _even_chunks(ends, tokens, slots, devices)
         }
-        rounds = [([chunk], self._request_room(1, load, levels)) for chunk, load in loads.items() if load > tokens]
+        rounds = [([chunk], self._request_size(1, load, levels)) for chunk, load in loads.items() if load > tokens]
         if not (chunks := [chunk for chunk, load in loads.items() if load <= tokens]):
             return rounds
         most, heaviest = max(map(len, chunks)), max(loads[chunk] for chunk in chunks)
-        room = self._request_room(most, heaviest, levels)
+        padded_size = self._request_size(most, heaviest, levels)
         if is_bulk and not self.tokens:
-            room = self._bulk_room(raggeds, starts, chunks, power_of_two(heaviest, _REQUEST_CHUNK))
+            padded_size = self._bulk_size(raggeds, starts, chunks, power_of_two(heaviest, _REQUEST_CHUNK))
         elif not is_bulk and 1 < devices <= len(chunks):
-            room = self._request_room(2, _REQUEST_CHUNK, levels)
+            padded_size = self._request_size(2, _REQUEST_CHUNK, levels)
         elif not is_bulk:
             devices = 1
         chunks += [range(0)] * (-len(chunks) % devices)
-        return rounds + [(chunks[first : first + devices], room) for first in range(0, len(chunks), devices)]
+        return rounds + [(chunks[first : first + devices], padded_size) for first in range(0, len(chunks), devices)]
 
-    def _bulk_room(
+    def _bulk_size(
         self, raggeds: list[Ragged], starts: list[list[np.ndarray]], chunks: list[range], tokens: int
-    ) -> Room:
+    ) -> PaddedSize:
         """`starts` holds, for each Ragged and level, where each example's entries begin."""
         inner = [
             power_of_two(max(int(level[c.stop] - level[c.start]) for level in filter(np.size, depth) for c in chunks))
@@ -291,7 +296,9 @@ class FixedBuckets(NamedTuple):
         ]
         top = max((int(x.values.max(initial=0)) for x in raggeds if x.dtype == np.int32), default=tokens)
         slots = self.slots or power_of_two(max(map(len, chunks)), 256)
-        return Room(tokens, min(tokens // 4, round_up(top + 1, 1024)), (slots, *(max(n, tokens // 8) for n in inner)))
+        return PaddedSize(
+            tokens, min(tokens // 4, round_up(top + 1, 1024)), (slots, *(max(n, tokens // 8) for n in inner))
+        )
 
     def split(self, batch: Any, replicas: Replicas) -> Iterator[Shards]:
         """The shards of each round, for a batch on the host."""
@@ -302,24 +309,32 @@ class FixedBuckets(NamedTuple):
         """Shards with no examples, in every shape that a request for batches like this one can have."""
         members, tree = jax.tree.flatten(like, is_leaf=is_ragged)
         levels = max((x.levels for x in members if is_ragged(x)), default=1)
-        rooms = dict.fromkeys(self._request_room(count, size, levels) for size in _REQUEST_ROOMS for count in (1, 2))
-        shared = ([range(0)] * replicas.count, self._request_room(2, _REQUEST_CHUNK, levels))
-        return _cut_rounds(members, tree, [*(([range(0)], room) for room in rooms), shared], replicas)
+        padded_sizes = dict.fromkeys(
+            self._request_size(count, size, levels) for size in _REQUEST_ROOMS for count in (1, 2)
+        )
+        shared = ([range(0)] * replicas.count, self._request_size(2, _REQUEST_CHUNK, levels))
+        return _cut_rounds(
+            members, tree, [*(([range(0)], padded_size) for padded_size in padded_sizes), shared], replicas
+        )
 
 
 def _cut_rounds(
-    members: Sequence[Any], tree: Any, rounds: list[tuple[list[range], Room]], replicas: Replicas
+    members: Sequence[Any], tree: Any, rounds: list[tuple[list[range], PaddedSize]], replicas: Replicas
 ) -> Iterator[Shards]:
-    grown: dict[Room, Room] = {}  # Room for distinct ids is a guess, which grows when a chunk has more.
+    grown: dict[
+        PaddedSize, PaddedSize
+    ] = {}  # PaddedSize for distinct ids is a guess, which grows when a chunk has more.
     for chunks, planned in rounds:
-        room, mine = grown.get(planned, planned), replicas.mine if len(chunks) > 1 else [0]
-        pieces = {number: [Piece.cut(x, chunks[number], room.distinct) for x in members] for number in mine}
-        if room.distinct < room.rows:
+        padded_size, mine = grown.get(planned, planned), replicas.mine if len(chunks) > 1 else [0]
+        pieces = {number: [Piece.cut(x, chunks[number], padded_size.distinct) for x in members] for number in mine}
+        if padded_size.distinct < padded_size.rows:
             most = [max(piece.needs().distinct for own in pieces.values() for piece in own)]
-            if (distinct := (replicas.greatest(most) if len(chunks) > 1 else most)[0]) > room.distinct:
-                room = grown[planned] = room._replace(distinct=power_of_two(distinct))
-        rooms = [
-            Room(room.rows, room.distinct, room.sequences[: x.levels]) if is_ragged(x) else Room(room.sequences[0])
+            if (distinct := (replicas.greatest(most) if len(chunks) > 1 else most)[0]) > padded_size.distinct:
+                padded_size = grown[planned] = padded_size._replace(distinct=power_of_two(distinct))
+        padded_sizes = [
+            PaddedSize(padded_size.rows, padded_size.distinct, padded_size.sequences[: x.levels])
+            if is_ragged(x)
+            else PaddedSize(padded_size.sequences[0])
             for x in members
         ]
-        yield Shards(tree, pieces, rooms, chunks)
+        yield Shards(tree, pieces, padded_sizes, chunks)

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fnets._core import Jaxpr, describe, equations, iota, is_array, is_ragged, mark, note_of, share_a_trace
+from fnets._core import Jaxpr, equations, iota, is_array, mark, note_of, share_a_trace
+from fnets.runtime import describe, is_ragged
 
 _GATHERED = "whole batch"
 

@@ -20,13 +20,11 @@ from fnets._core import (
     Jaxpr,
     Ragged,
     buffer_names,
-    describe,
     draw_counters,
     evaluate_checked,
     iota,
     is_array,
     is_float,
-    is_ragged,
     is_traced,
     keep_rows,
     listening,
@@ -34,10 +32,8 @@ from fnets._core import (
     named_leaves,
     note_of,
     read_rows,
-    refuse_foreign,
     select,
     structure,
-    suggest,
     sum_dtype,
     take_rows,
     unstable,
@@ -45,6 +41,7 @@ from fnets._core import (
     with_new_draws,
 )
 from fnets._engine.gathering import in_shard, over_all_devices, sees_whole_batch
+from fnets.runtime import describe, is_ragged, refuse_foreign, suggest
 
 _ADDED_ZEROS = "zeros"
 

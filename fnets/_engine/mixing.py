@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fnets._core import COARSE_TOLERANCE, TOLERANCE, Jaxpr, Ragged, has_nan, is_float, real_arrays, select_sequences
-from fnets._engine.packing import Piece, Room, Shards, count_examples, count_tokens, take
+from fnets._core import COARSE_TOLERANCE, TOLERANCE, Jaxpr, Ragged, has_nan, is_float, real_arrays
+from fnets._engine.packing import PaddedSize, Piece, Shards, count_examples, count_tokens, take
 from fnets._engine.processes import in_any_process
 from fnets._engine.runner import Running
 from fnets._engine.traits import Traits, traits_of
+from fnets.runtime import select_sequences
 
 # The calls of a function that are tried. At the first, a last layer of zeros can hide a dependence.
 _TRIED_CALLS = (0, 32)
@@ -38,8 +39,8 @@ _ON_SIZE = (
 )
 _OPTION = "If you mean it, pass check_independence=False."
 
-Arrangement = Callable[[np.ndarray, int, Sequence[Room]], np.ndarray]
-"""From a shard's `_sizes`, its number of real examples and its rooms, to the example that each slot is to hold."""
+Arrangement = Callable[[np.ndarray, int, Sequence[PaddedSize]], np.ndarray]
+"""From a shard's `_sizes`, its number of real examples and its padded sizes, to the example for each slot."""
 
 
 class _Trial(NamedTuple):
@@ -60,12 +61,17 @@ def _sizes(pieces: Sequence[Piece]) -> np.ndarray:
     return np.stack(columns, 1)
 
 
-def _fits(sizes: np.ndarray, rooms: Sequence[Room]) -> bool:
-    limits = [limit for room in rooms if room.sequences for limit in (*room.sequences[1:], room.rows)]
+def _fits(sizes: np.ndarray, padded_sizes: Sequence[PaddedSize]) -> bool:
+    limits = [
+        limit
+        for padded_size in padded_sizes
+        if padded_size.sequences
+        for limit in (*padded_size.sequences[1:], padded_size.rows)
+    ]
     return bool((sizes.sum(0)[1:] <= limits).all())
 
 
-def _swap_neighbours(sizes: np.ndarray, examples: int, rooms: Sequence[Room]) -> np.ndarray:
+def _swap_neighbours(sizes: np.ndarray, examples: int, padded_sizes: Sequence[PaddedSize]) -> np.ndarray:
     """Every third example stays in its place, and the two after it change places."""
     sources = np.arange(len(sizes))
     left = np.arange(1, examples - 1, 3)
@@ -74,7 +80,7 @@ def _swap_neighbours(sizes: np.ndarray, examples: int, rooms: Sequence[Room]) ->
     return sources
 
 
-def _reverse(sizes: np.ndarray, examples: int, rooms: Sequence[Room]) -> np.ndarray:
+def _reverse(sizes: np.ndarray, examples: int, padded_sizes: Sequence[PaddedSize]) -> np.ndarray:
     sources = np.arange(len(sizes))
     sources[:examples] = np.arange(examples)[::-1]
     return sources
@@ -84,17 +90,17 @@ def _first_half(examples: int) -> int:
     return (examples + 1) // 2
 
 
-def _replace_second_half(sizes: np.ndarray, examples: int, rooms: Sequence[Room]) -> np.ndarray:
+def _replace_second_half(sizes: np.ndarray, examples: int, padded_sizes: Sequence[PaddedSize]) -> np.ndarray:
     """All slots after the first half of the examples get copies of a short example."""
     slots = np.arange(len(sizes))
     for short in np.argsort(sizes[:examples].sum(1), kind="stable")[:2]:
         sources = np.where(slots < _first_half(examples), slots, short)
-        if (sources != slots)[:examples].any() and _fits(sizes[sources], rooms):
+        if (sources != slots)[:examples].any() and _fits(sizes[sources], padded_sizes):
             return sources
     return slots
 
 
-def _repeat(sizes: np.ndarray, examples: int, rooms: Sequence[Room]) -> np.ndarray:
+def _repeat(sizes: np.ndarray, examples: int, padded_sizes: Sequence[PaddedSize]) -> np.ndarray:
     real, padding = np.split(np.arange(len(sizes)), [examples])
     return np.concatenate([real, real, padding, padding])
 
@@ -108,7 +114,7 @@ def _rearranged(piece: Piece, sources: np.ndarray) -> Piece:
 
 
 def _trial(before: Shards, real: Shards, arrange: Arrangement) -> _Trial:
-    sources = {n: arrange(_sizes(own), len(real.positions[n]), real.rooms) for n, own in real.pieces.items()}
+    sources = {n: arrange(_sizes(own), len(real.positions[n]), real.padded_sizes) for n, own in real.pieces.items()}
     pieces = {n: [_rearranged(piece, sources[n]) for piece in own] for n, own in real.pieces.items()}
     return _Trial(before, dataclasses.replace(before, pieces=pieces), sources)
 
@@ -130,9 +136,12 @@ def _trials_of_mates(shards: Shards, traits: Traits) -> Iterator[_Trial]:
 
 def _trial_of_size(shards: Shards, traits: Traits) -> _Trial:
     trial = _trial(shards, shards, _repeat)
-    rooms = [Room(2 * room.rows, room.distinct, tuple(2 * count for count in room.sequences)) for room in shards.rooms]
+    padded_sizes = [
+        PaddedSize(2 * padded_size.rows, padded_size.distinct, tuple(2 * count for count in padded_size.sequences))
+        for padded_size in shards.padded_sizes
+    ]
     positions = shards.positions if traits.sees_whole_batch else [np.tile(own, 2) for own in shards.positions]
-    return trial._replace(after=dataclasses.replace(trial.after, rooms=rooms, positions=positions))
+    return trial._replace(after=dataclasses.replace(trial.after, padded_sizes=padded_sizes, positions=positions))
 
 
 def _differ(expected: Any, found: Any, tolerance: float, *, integers: bool) -> bool:
@@ -205,7 +214,7 @@ class Independence:
 
     def _seems_to_use_the_size(self, shards: Shards, traits: Traits) -> bool:
         """Whether the program has a number that the trace of another batch size lacks."""
-        slots = shards.rooms[0].sequences[0] if shards.rooms[0].sequences else shards.rooms[0].rows
+        slots = shards.padded_sizes[0].sequences[0] if shards.padded_sizes[0].sequences else shards.padded_sizes[0].rows
         size = next(size for size in _UNUSUAL_SIZES if size != slots)
         if size not in self._constants:
             try:

@@ -14,20 +14,15 @@ import numpy as np
 from fnets._core import (
     Ragged,
     as_numbers,
-    describe,
     dictionary,
     encode_ids,
     expect_fits_jax,
     is_array,
-    is_ragged,
     is_traced,
     named_leaves,
-    offsets_of,
-    refuse_foreign,
-    select_sequences,
     structure,
-    token_counts,
 )
+from fnets.runtime import describe, is_ragged, offsets_of, refuse_foreign, select_sequences, token_counts
 
 _FEW_IDS = 256  # Finding the distinct ones among fewer takes longer than looking all of them up.
 
@@ -80,7 +75,7 @@ def count_tokens(batch: Any, which: np.ndarray) -> np.ndarray:
     return sum(counts, np.zeros(len(which), np.int64))
 
 
-class Room(NamedTuple):
+class PaddedSize(NamedTuple):
     """The sizes of a member: its rows or tokens, and for a Ragged its distinct ids and the sequences of each level."""
 
     rows: int
@@ -110,19 +105,23 @@ class Piece(NamedTuple):
         distinct, index = encode_ids(values)
         return cls(index, distinct, offsets)
 
-    def needs(self) -> Room:
+    def needs(self) -> PaddedSize:
         distinct = 0 if self.distinct is None else len(self.distinct)
-        return Room(len(self.values), distinct, tuple(len(level) - 1 for level in self.offsets))
+        return PaddedSize(len(self.values), distinct, tuple(len(level) - 1 for level in self.offsets))
 
-    def arrays(self, room: Room) -> Iterator[tuple[np.ndarray, int, Any]]:
+    def arrays(self, padded_size: PaddedSize) -> Iterator[tuple[np.ndarray, int, Any]]:
         """Each array with its padded length and its padding. An embedding knows padding by the first distinct id."""
-        if self.distinct is None or room.rows <= _FEW_IDS:
-            yield self.values, room.rows, 0
+        if self.distinct is None or padded_size.rows <= _FEW_IDS:
+            yield self.values, padded_size.rows, 0
         else:  # Spread over all rows, since on an accelerator the gradients that go to one row wait for each other.
-            yield self.values, room.rows, np.arange(room.rows - len(self.values)) % max(len(self.distinct), 1)
+            yield (
+                self.values,
+                padded_size.rows,
+                np.arange(padded_size.rows - len(self.values)) % max(len(self.distinct), 1),
+            )
         if self.distinct is not None:
-            yield self.distinct, room.distinct, self.distinct[0] if len(self.distinct) else 0
-        for level, count in zip(self.offsets, room.sequences, strict=True):
+            yield self.distinct, padded_size.distinct, self.distinct[0] if len(self.distinct) else 0
+        for level, count in zip(self.offsets, padded_size.sequences, strict=True):
             yield level.astype(np.int32, copy=False), count + 1, level[-1]
 
 
@@ -171,14 +170,18 @@ class Shards:
 
     tree: Any
     pieces: dict[int, list[Piece]]  # For each shard of this process, by its number, a piece of each member.
-    rooms: Sequence[Room]
+    padded_sizes: Sequence[PaddedSize]
     positions: Sequence[Any]  # For every shard: where in the batch its real examples were.
     names: np.ndarray | None = None  # For each position, the number by which messages call it, if that is another.
 
     def pack(self, flags: Sequence[int] = ()) -> tuple[Shape, list[np.ndarray]]:
         """Arrays with a first axis of shards. All vectors of int32 share one, because each array costs a transfer."""
         parts = [
-            [part for piece, room in zip(pieces, self.rooms, strict=True) for part in piece.arrays(room)]
+            [
+                part
+                for piece, padded_size in zip(pieces, self.padded_sizes, strict=True)
+                for part in piece.arrays(padded_size)
+            ]
             for pieces in self.pieces.values()
         ]
         lengths = tuple(length if x.ndim == 1 and x.dtype == np.int32 else None for x, length, _ in parts[0])

@@ -120,7 +120,7 @@ class Runner:
         """
         refuse_forked_process()
         shape, packed = shards.pack(flags)
-        most_rows = max((room.rows for room in shards.rooms), default=0)
+        most_rows = max((padded_size.rows for padded_size in shards.padded_sizes), default=0)
         rows = most_rows * len(shards.positions)
         is_small = rows <= _FEW_ROWS and calls * (rows + _FIXED_ROWS) <= _FEW_ROWS_IN_ALL
         key = (shape, is_small, tracing_settings(), *((x.shape, x.dtype) for x in packed))

@@ -9,24 +9,7 @@ from typing import Any, BinaryIO, TypeVar
 
 import jax
 
-from fnets._core import (
-    ARTIFACT_VERSION,
-    COARSE_TOLERANCE,
-    MISFITS,
-    TOLERANCE,
-    DamagedFile,
-    PathLike,
-    Weights,
-    damaged,
-    dtype_named,
-    first_line,
-    misfit,
-    name_of,
-    read_artifact,
-    stream_archive,
-    unpack_weights,
-    write_atomically,
-)
+from fnets._core import COARSE_TOLERANCE, TOLERANCE, Weights, unpack_weights
 from fnets._engine import LEAST_TOKENS, Deferred, choose_places, local_places
 from fnets._export.programs import (
     PLATFORMS,
@@ -39,6 +22,20 @@ from fnets._export.programs import (
 )
 from fnets._export.signature import MOST_CAPACITY, ArraySpec, Port, Signature
 from fnets._version import __version__
+from fnets.runtime import (
+    ARTIFACT_VERSION,
+    MISFITS,
+    DamagedFile,
+    PathLike,
+    damaged,
+    dtype_named,
+    first_line,
+    misfit,
+    name_of,
+    read_artifact,
+    stream_archive,
+    write_atomically,
+)
 
 T = TypeVar("T")
 

@@ -9,23 +9,22 @@ from typing import Any
 
 import jax
 
-from fnets._core import (
+from fnets._core import Weights, stored_params
+from fnets._engine import LEAST_TOKENS
+from fnets._export.artifact import Artifact, check_size
+from fnets._export.programs import PROGRAMS
+from fnets._export.signature import Signature
+from fnets.runtime import (
+    TOKENIZER_FILE,
     OtherKind,
     PathLike,
-    Weights,
     dtype_named,
     first_line,
     name_of,
     pack_arrays,
     read_checkpoint,
-    stored_params,
     write_atomically,
 )
-from fnets._engine import LEAST_TOKENS
-from fnets._export.artifact import Artifact, check_size
-from fnets._export.programs import PROGRAMS
-from fnets._export.signature import Signature
-from fnets.data import TOKENIZER_FILE
 
 _FORMAT, _VERSION = "fnets stablehlo", 1
 _DECISIONS = ("thresholds", "min_confidence")
@@ -130,6 +129,8 @@ def write_stablehlo(
         module, signature = (
             fixed_module(artifact, program, signature) if fixed else (open_module(artifact, program), signature)
         )
+    except ImportError:
+        raise
     except Exception as error:  # JAX promises nothing about how it refuses.
         raise ValueError(
             f"JAX {jax.__version__} cannot rewrite the StableHLO in {name_of(path)}: {first_line(error)}. Load it, "

@@ -11,34 +11,27 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnets._core import (
-    PathLike,
     Ragged,
     Weights,
-    check_writable,
-    describe,
     draw_counters,
-    dtype_named,
     evaluate_module,
     first_difference,
     is_array,
     is_key,
     is_module,
-    is_ragged,
     jit_quickly,
-    name_of,
     real_arrays,
     resize,
     run_checked,
-    select_sequences,
     structure,
     without_dropout,
 )
 from fnets._engine import (
     LEAST_TOKENS,
     MOST_PREDICTION_SHAPES,
+    PaddedSize,
     Piece,
     Replicas,
-    Room,
     Runner,
     Shard,
     ShardResult,
@@ -51,6 +44,7 @@ from fnets._engine import (
 from fnets._export.artifact import Artifact, check_options
 from fnets._export.programs import PLATFORMS, PROGRAMS, NotExportable, Program
 from fnets._export.signature import Dimension, Port
+from fnets.runtime import PathLike, check_writable, describe, dtype_named, is_ragged, name_of, select_sequences
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _Sizes = dict[str, tuple[int, str]]  # For each symbol, its size and the input that gave it.
@@ -125,7 +119,7 @@ def _conform(port: Port, x: Any, known: _Sizes) -> Any:
     return Ragged(values, tuple(offsets))
 
 
-def _room(port: Port, needs: Room) -> Room:
+def _padded_size(port: Port, needs: PaddedSize) -> PaddedSize:
     """A function may mix its examples, so none are added, and only a Ragged's tokens are padded."""
 
     def padded(size: int, least: int) -> int:
@@ -142,7 +136,7 @@ def _room(port: Port, needs: Room) -> Room:
         return needs
     tokens, (outer, *inner) = padded(needs.rows, LEAST_TOKENS), needs.sequences
     distinct = padded(needs.distinct, max(tokens // 4, min(tokens, 1024)))
-    return Room(tokens, distinct, (outer, *(padded(count, tokens // 4) for count in inner)))
+    return PaddedSize(tokens, distinct, (outer, *(padded(count, tokens // 4) for count in inner)))
 
 
 class _Call:
@@ -161,10 +155,18 @@ class _Call:
         known: _Sizes = {}
         given = [_conform(port, inputs[port.name], known) for port in self._ports]
         pieces = [Piece.cut(x, range(len(x))) if is_ragged(x) else Piece(np.atleast_1d(x)) for x in given]
-        rooms = [_room(port, piece.needs()) for port, piece in zip(self._ports, pieces, strict=True)]
-        examples = range(max((room.sequences[0] if room.sequences else room.rows for room in rooms), default=0))
+        padded_sizes = [_padded_size(port, piece.needs()) for port, piece in zip(self._ports, pieces, strict=True)]
+        examples = range(
+            max(
+                (
+                    padded_size.sequences[0] if padded_size.sequences else padded_size.rows
+                    for padded_size in padded_sizes
+                ),
+                default=0,
+            )
+        )
         with explaining_failures():
-            running = self._runner.start(self._params, Shards(structure(given), {0: pieces}, rooms, [examples]))
+            running = self._runner.start(self._params, Shards(structure(given), {0: pieces}, padded_sizes, [examples]))
             running.raise_failure()
             return jax.tree.map(lambda x: x[:] if is_ragged(x) else np.array(x), running.common, is_leaf=is_ragged)
 

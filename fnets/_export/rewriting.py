@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from fnets._core import dtype_named, unstable
+from fnets._core import unstable
 from fnets._export.artifact import Artifact
 from fnets._export.programs import from_stablehlo
 from fnets._export.signature import ArraySpec, Signature
+from fnets.runtime import dtype_named
 
 ir = unstable.ir
 mlir = unstable.mlir

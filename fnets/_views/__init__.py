@@ -13,4 +13,4 @@ from fnets._views.html import (
     tag,
 )
 from fnets._views.progress import Progress, choose_progress
-from fnets._views.text import format_score, format_scores, one_line, printable, shortened, text_table
+from fnets._views.text import format_score, format_scores, shortened, text_table

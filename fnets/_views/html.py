@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from markupsafe import Markup, escape
 
-from fnets._views.text import format_score, printable, shortened
+from fnets._views.text import format_score, shortened
+from fnets.runtime import printable
 
 BLUE, ORANGE = "33,133,220", "235,125,30"
 # Jupyter would read dollars and backslashes as mathematics.

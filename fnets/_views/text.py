@@ -1,29 +1,12 @@
 """Plain text for terminals and files. Users' text is shown, never interpreted."""
 
 import io
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-# Control characters, line and paragraph separators, and lone surrogates, which UTF-8 cannot hold.
-_BREAKING = "\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff"
-_REORDERING = "\u202a-\u202e\u2066-\u2069"  # These make a terminal show the rest of the line backwards.
-_BREAKS_A_LINE, _DISTURBS_A_TERMINAL = re.compile(f"[{_BREAKING}]"), re.compile(f"[{_BREAKING}{_REORDERING}]")
+from fnets.runtime import printable
+
 _ANY_WIDTH = 1_000_000  # Columns of a terminal, so that no cell is cut.
-
-
-def _escaped(match: re.Match[str]) -> str:
-    return repr(match[0])[1:-1]
-
-
-def one_line(text: str) -> str:
-    """`text` for a line of a file. Only what could break the line is written out, so joiners and wide spaces stay."""
-    return _BREAKS_A_LINE.sub(_escaped, text)
-
-
-def printable(text: str) -> str:
-    """`text` for a terminal, where it stays on one line, moves no cursor and reorders nothing."""
-    return _DISTURBS_A_TERMINAL.sub(_escaped, text)
 
 
 def shortened(value: Any, width: int = 160) -> str:

@@ -13,9 +13,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from fnets._core import PathLike, cache_folder, show, show_path, write_atomically
-from fnets.data._dataset import Dataset
+from fnets._examples import Dataset
 from fnets.data._reading import read
+from fnets.runtime import PathLike, cache_folder, show, show_path, write_atomically
 
 _URL = "https://ai.stanford.edu/~amaas/data/sentiment/aclImdb_v1.tar.gz"
 _SHA256 = "c40f74a18d3b61f90feba1e17730e0d38e8b97c05fde7008942e91923d1658fe"

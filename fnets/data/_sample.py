@@ -4,9 +4,9 @@ import random
 from collections.abc import Sequence
 from typing import Literal
 
-from fnets._core import show
-from fnets.data._dataset import Dataset
+from fnets._examples import Dataset
 from fnets.data._reading import read
+from fnets.runtime import show
 
 _SIZES = {"train": 2000, "test": 400}
 

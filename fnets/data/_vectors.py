@@ -6,9 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from fnets._core import PathLike, count_of, show
-from fnets.data._reading import Lines, open_lines
-from fnets.data._tokenizing import normalise_words
+from fnets.runtime import Lines, PathLike, count_of, normalise_words, open_lines, show
 
 
 def read_vectors(path: PathLike, vocabulary: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:

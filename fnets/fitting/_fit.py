@@ -1,4 +1,4 @@
-"""`fit` and `evaluate`: a module, an input and a task put together over `Trainer`."""
+"""`fit`: `prepare`, a `Trainer`, and the model of its state."""
 
 import contextlib
 import functools
@@ -7,19 +7,14 @@ from typing import Any
 
 import jax
 
-from fnets._core import PathLike, describe
-from fnets._engine import choose_places, explaining_failures, local_places
+from fnets._engine import get_places
 from fnets._views import choose_progress
-from fnets.data import TOKENIZER_FILE, read_like, warn_of_overlap
-from fnets.fitting._examples import describe_reading, task_for_scoring
-from fnets.fitting._models import Models
-from fnets.fitting._module import module_loss
-from fnets.fitting._plan import Plan, Request, Resumed, first_params, identity_of, make_plan
-from fnets.fitting._settings import Settings
-from fnets.fitting._sides import grouped, sides_of
-from fnets.inference import Model, dataset_scores, reading_of
-from fnets.inputs import Input
-from fnets.tasks import Report, Task, ThresholdSpec
+from fnets.fitting._plan import Plan
+from fnets.fitting._prepare import prepare
+from fnets.fitting._sources import describe_reading
+from fnets.inference import Model
+from fnets.runtime import Input, PathLike, describe
+from fnets.tasks import Task, ThresholdSpec
 from fnets.training import Checkpoints, State, Trainer
 
 
@@ -68,7 +63,8 @@ def fit(
 ) -> Model:
     """Learn the vocabulary and the labels, train `module`, and return the epoch that did best on validation.
 
-    An option left None takes the module's default, or else a general one. The same seed gives the same result.
+    An option left None takes the default of the net's recipe, or else a general one. The same seed gives the same
+    result.
 
     >>> import fnets
     >>> model = fit(fnets.models.BOW(), fnets.data.sample("train"), epochs=3, progress=False)
@@ -76,9 +72,10 @@ def fit(
     (3, (2, 2))
 
     Args:
-        module: a Linen module from the encoded input, or a dict of several, to logits. Its fields `vocab_size` and
-            `classes` are filled in where they are None, and it is passed `train=` if it takes that. None chooses the
-            built-in net that suits the inputs and the task.
+        module: a net from the encoded input, or a dict of several, to logits; or a `fnets.recipes.Recipe` with its net.
+            A Linen module's fields `vocab_size` and `classes` are filled in where they are None. A net of NNX or
+            Equinox may be given as its class, which is then built with those. It is passed `train=` if it takes that.
+            None chooses the built-in net that suits the inputs and the task.
         data: a `Dataset`, or anything that `fnets.read` takes.
         task: one of `fnets.tasks` or your own, as an instance, a class or a name. By default `data.task`.
         inputs: likewise one of `fnets.inputs`, for the one input; or columns and their kinds, as `fnets.read` takes.
@@ -105,8 +102,9 @@ def fit(
         tokenizer: a `fnets.data.Tokenizer`, one of Hugging Face's, or the path of a tokenizer.json or a word list.
             It also splits the targets of "generate" and "transcribe".
         vectors: a GloVe or word2vec text file, from which the embedding starts.
-        start_from: a trained or loaded model, to go on from. It gains any new labels and words.
-        frozen: parameters to leave as they are, by name, layer or pattern, besides any that the module freezes.
+        start_from: a trained or loaded model, to go on from. It gains any new labels and words. With another `task`,
+            it gets a new head.
+        frozen: parameters to leave as they are, by name, layer or pattern, besides any that the recipe freezes.
         sparse: update only the used rows of embeddings, as in `Trainer`. By default this is done with the optimizers
             that fnets chooses or offers; any other gives what it gives in Optax.
         mixed_precision: compute in bfloat16, and keep the parameters in float32.
@@ -121,73 +119,67 @@ def fit(
         on_epoch: called after each epoch with the model as it then is.
         progress: show what was read, a bar, and a line for each epoch, on standard error.
     """
-    asked = {name: value for name, value in locals().items() if name in Settings.__dataclass_fields__}
-    request = Request(module, data, task, inputs, valid, tokenizer, vectors, start_from, threshold, per_label, asked)
     if on_epoch is not None and not callable(on_epoch):
         raise TypeError(f"on_epoch must be a function of the model, but got {describe(on_epoch)}.")
-    places = choose_places(devices, platform)
+    if isinstance(devices, int):  # Before anything else starts JAX, which fixes their number.
+        devices = get_places(devices, platform=platform)
     saved = None if checkpoints is None else Checkpoints(checkpoints, seconds=checkpoint_seconds)
-    with jax.default_device(local_places(places)[0]), explaining_failures(), saved or contextlib.nullcontext():
-        resumed = Resumed.of(saved)
-        plan, params = first_params(make_plan(request, resumed, places), request, resumed, places)
-        identity = identity_of(plan, request) if saved or jax.process_count() > 1 else {}
-        if saved:
-            saved.check(identity)  # The parameters may have come from there.
-        batches, steps = plan.batches()
-        trainer = _trainer(plan, steps, None if devices is None else places, platform, check_independence)
-        state = State(params, seed=plan.settings.seed)
-        del params  # So that the first step frees them.
-        if saved and plan.examples.tokenizer:
-            saved.files[TOKENIZER_FILE] = plan.examples.tokenizer.to_json().encode()
-        if progress and not plan.passes and jax.process_index() == 0:
-            choose_progress(shown=True).say(describe_reading(plan.examples.data))
-        models = Models(plan, places, start_from, resumed)
-        state = trainer.train(
-            state,
-            batches,
-            epochs=plan.settings.epochs,
-            steps_per_epoch=plan.settings.steps_per_epoch,
-            valid=models.validate if plan.examples.validation else None,
-            patience=plan.settings.patience,
-            hooks=[functools.partial(models.show_to, on_epoch)] if on_epoch else [],
+    with saved or contextlib.nullcontext():
+        plan = prepare(
+            module,
+            data,
+            task,
+            inputs=inputs,
+            valid=valid,
+            tokenizer=tokenizer,
+            vectors=vectors,
+            start_from=start_from,
+            threshold=threshold,
+            per_label=per_label,
+            devices=devices,
+            platform=platform,
             checkpoints=saved,
-            identity=identity,
-            progress=progress,
+            epochs=epochs,
+            batch_size=batch_size,
+            batch_tokens=batch_tokens,
+            even_batches=even_batches,
+            accumulate=accumulate,
+            optimizer=optimizer,
+            learning_rate=learning_rate,
+            schedule=schedule,
+            warmup=warmup,
+            clip=clip,
+            valid_fraction=valid_fraction,
+            patience=patience,
+            keep_best=keep_best,
+            class_weights=class_weights,
+            calibrate=calibrate,
+            vocab_size=vocab_size,
+            min_count=min_count,
+            frozen=frozen,
+            sparse=sparse,
+            mixed_precision=mixed_precision,
+            shuffle_buffer=shuffle_buffer,
+            steps_per_epoch=steps_per_epoch,
+            seed=seed,
         )
-        return models.final(state, threshold, per_label)
+        if shuffle_buffer is None:
+            choose_progress(progress and jax.process_index() == 0).say(describe_reading(plan.examples.data))
+        trainer = Trainer(
+            plan.loss,
+            plan.optimizer,
+            **plan.trainer_options,
+            devices=devices,
+            platform=platform,
+            check_independence=check_independence,
+        )
+        hooks = [] if on_epoch is None else [functools.partial(_show_model, on_epoch, plan)]
+        state = trainer.train(
+            plan.initial_state(), plan.batches, **plan.train_options, hooks=hooks, checkpoints=saved, progress=progress
+        )
+        return plan.model(state)
 
 
-def _trainer(
-    plan: Plan, steps: int | None, devices: list[Any] | None, platform: str | None, check_independence: bool
-) -> Trainer:
-    settings = plan.settings
-    return Trainer(
-        module_loss(plan.module, plan.examples.task, plan.examples.sides),
-        settings.build_optimizer(steps),
-        devices=devices,
-        platform=platform,
-        has_aux=True,
-        frozen=settings.frozen,
-        accumulate=settings.accumulate,
-        sparse=settings.sparse,
-        mixed_precision=settings.mixed_precision,
-        check_independence=check_independence,
-    )
-
-
-def evaluate(model: Model, data: Any, *, unknown_labels: str = "error") -> Report:
-    """Score a trained or loaded model on labelled examples: a `Dataset`, or anything that `fnets.read` takes.
-
-    Where a table has the columns that the model was trained on, those are read. A label that the model lacks is an
-    error or, with `unknown_labels="wrong"`, counts as a wrong answer.
-    """
-    if not isinstance(model, Model):
-        raise TypeError(f"evaluate takes what fit or load returns, then the data, but got {describe(model)} first.")
-    data = read_like(reading_of(model), data)
-    if not len(data):
-        raise ValueError("There are no examples to score. Give at least one.")
-    task = task_for_scoring(model.task_spec, data, unknown_labels)
-    data = task.conform(data)
-    warn_of_overlap(model._trained_on, data, "evaluated")
-    scores = dataset_scores(model, data)
-    return task.report(grouped(scores, sides_of(model.task_spec, data)), data)
+def _show_model(on_epoch: Callable[[Model], Any], plan: Plan, state: State) -> None:
+    """A hook that never stops the run, whatever `on_epoch` returns."""
+    on_epoch(plan.model_so_far(state))

@@ -6,37 +6,29 @@ from typing import Any, cast
 
 import numpy as np
 
-from fnets._core import named_leaves, structure
-from fnets.data import Tokenizer
+from fnets._core import ObjectNet, named_leaves, structure
 from fnets.inference import Model, fields_for
-from fnets.inputs import Input, Text
+from fnets.runtime import Input, Text, Tokenizer
 
 
-def grown_inputs(
-    start_from: Model,
-    module: Any,
-    columns: Mapping[str, Sequence[Any]],
-    *,
-    total: int | None,
-    more: int | None,
-    min_count: int,
-    stored: Tokenizer | None,
-) -> dict[str, Input]:
-    """With ids for what is new, if the module's tables follow its field `vocab_size`.
-
-    An input gets no more than `total` ids in all or, without that limit, no more than `more` new ones. A run that is
-    resumed goes on with the tokenizer that its checkpoint has `stored`.
-    """
+def follows_vocabulary(net: Any, start_from: Model) -> bool:
+    """Whether the net's tables take their sizes from the model's inputs, so that both can grow."""
+    if isinstance(net, ObjectNet) and not net.follows_vocab_size:
+        return False
     known = fields_for(start_from.inputs, start_from.task_spec)["vocab_size"]
-    if getattr(module, "vocab_size", 0) not in (None, known):
-        return start_from.inputs
-    grown = {}
-    for name, one in start_from.inputs.items():
-        most = more if total is None else max(total - (one.size or 0), 0)
-        options = {"min_count": min_count} if "min_count" in inspect.signature(one.grown).parameters else {}
-        grown[name] = one.grown(columns[name], most, **options)
-        if stored is not None and isinstance(one, Text) and _extends(stored, one.tokenizer):
-            grown[name] = cast(Text, grown[name])._with_tokenizer(stored)
+    return getattr(net, "vocab_size", 0) in (None, known)
+
+
+def grown_input(
+    before: Input, values: Sequence[Any], most: int | None, min_count: int, stored: Tokenizer | None
+) -> Input:
+    """With up to `most` new ids. A run that is resumed goes on with the tokenizer that its checkpoint has `stored`."""
+    options = {}
+    if "min_count" in inspect.signature(before.grown).parameters:
+        options["min_count"] = min_count
+    grown = before.grown(values, most, **options)
+    if stored is not None and isinstance(before, Text) and _extends(stored, before.tokenizer):
+        return cast(Text, grown).with_tokenizer(stored)
     return grown
 
 
@@ -44,25 +36,38 @@ def _extends(grown: Tokenizer, tokenizer: Tokenizer) -> bool:
     return grown.vocabulary[: tokenizer.vocab_size] == tokenizer.vocabulary
 
 
-def resized(module: Any, before: dict[str, Any], after: dict[str, Any]) -> Any:
-    """The module with those of its sizes changed that have grown."""
-    sizes = {name: size for name, size in after.items() if size != before[name] == getattr(module, name, None)}
-    return module.clone(**sizes) if sizes else module
+def resized(net: Any, before: dict[str, Any], after: dict[str, Any]) -> Any:
+    """The net with those of its sizes changed that have grown."""
+    sizes = {name: size for name, size in after.items() if size != before[name] == getattr(net, name, None)}
+    if not sizes:
+        return net
+    return net.clone(**sizes)
 
 
-def padded(params: Any, shapes: Any, before: Mapping[str, Input], after: Mapping[str, Input]) -> Any:
-    """Each array at the start of one of the new shape, with zeros. A new id's row is that of the unknown id."""
-    unknown = {(one.size, after[name].size): one.unknown_id for name, one in before.items()}
-    leaves, wanted = named_leaves(params), named_leaves(shapes)
-    for name, old in leaves.items():
-        if name in wanted and (shape := wanted[name].shape) != old.shape:
-            new = leaves[name] = np.zeros(shape, old.dtype)
-            new[tuple(map(slice, old.shape))] = old
-            if len(shape) == 2 and (row := unknown.get((len(old), len(new)))) is not None:
-                new[len(old) :] = new[row]
-    if absent := sorted(set(wanted) ^ set(leaves)):
+def unknown_rows(before: Mapping[str, Input], after: Mapping[str, Input]) -> dict[tuple[Any, Any], int | None]:
+    """For each input's old and new size, the row of its unknown id."""
+    return {(one.size, after[name].size): one.unknown_id for name, one in before.items()}
+
+
+def padded_array(old: np.ndarray, shape: tuple[int, ...], unknown: Mapping[tuple[Any, Any], int | None]) -> np.ndarray:
+    """The array at the start of zeros of this shape. In a table, a new id's row is that of the unknown id."""
+    if old.shape == shape:
+        return old
+    new = np.zeros(shape, old.dtype)
+    new[tuple(map(slice, old.shape))] = old
+    unknown_row = unknown.get((len(old), len(new)))
+    if len(shape) == 2 and unknown_row is not None:
+        new[len(old) :] = new[unknown_row]
+    return new
+
+
+def padded(params: Any, shapes: Any, unknown: Mapping[tuple[Any, Any], int | None]) -> Any:
+    leaves = named_leaves(params)
+    wanted = named_leaves(shapes)
+    unshared = sorted(set(wanted) ^ set(leaves))
+    if unshared:
         raise ValueError(
-            f"With new labels or words, the module has other parameters, such as '{absent[0]}', so it cannot go on "
+            f"With new labels or words, the module has other parameters, such as '{unshared[0]}', so it cannot go on "
             "from start_from. Train a new model."
         )
-    return structure(params).unflatten(leaves.values())
+    return structure(shapes).unflatten([padded_array(leaves[name], x.shape, unknown) for name, x in wanted.items()])

@@ -1,205 +1,190 @@
-"""What `fit` settles before it trains: the task, the module, the settings, the examples and the first parameters."""
+"""A run that is ready for a `Trainer`."""
 
+import contextlib
 import dataclasses
 import functools
-import hashlib
-import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from fnets._core import (
-    DEFAULTS_FILE,
-    PathLike,
-    copy_to_host,
-    describe,
-    digest_of,
-    fields_of,
-    fill_fields,
-    named_leaves,
-    offers,
-    plain_json,
-)
-from fnets._engine import is_distributed
-from fnets.data import TOKENIZER_FILE, Columns, Tokenizer, fingerprint
-from fnets.fitting._examples import (
-    Examples,
-    Passes,
-    as_asked,
-    choose_task,
-    default_module,
-    open_source,
-    prepare_examples,
-    stream_batches,
-    trained_columns,
-)
-from fnets.fitting._growth import grown_inputs
-from fnets.fitting._head import start_head
-from fnets.fitting._module import adapt_module, check_module, continue_module, start_module
-from fnets.fitting._settings import Settings, choose_settings
-from fnets.inference import Model
-from fnets.inputs import Input
-from fnets.tasks import ThresholdSpec, has_goal
-from fnets.training import Batches, Checkpoints
+import jax
+import numpy as np
 
-_TO_FIT_THRESHOLDS = 500  # Validation examples, if that is between a tenth and a fifth of all.
+from fnets._core import copy_to_host, name_of_net, named_leaves, show_static, structure
+from fnets._engine import Predictor, Resident, explaining_failures, from_process, is_distributed, local_places
+from fnets.fitting._loss import Loss
+from fnets.fitting._models import RunModels, ThresholdOptions
+from fnets.fitting._run_files import RunFiles
+from fnets.fitting._settings import FEWEST_TO_VALIDATE, Settings
+from fnets.fitting._sources import Passes, trained_columns
+from fnets.fitting._starts import FirstParams, Start
+from fnets.fitting._streams import stream_batches
+from fnets.inference import Model, features_predictor, untrained_model
+from fnets.recipes import EncodedExamples, Features, Recipe
+from fnets.runtime import count_of, pack_arrays, unpack_arrays
+from fnets.training import Batches, State, Validation
 
 
-@dataclasses.dataclass(frozen=True)
-class Request:
-    """The arguments of `fit` that say what to train. `settings` has those that are `Settings`, or None for each."""
+@dataclasses.dataclass(eq=False, repr=False)
+class Plan:
+    """All that a `Trainer` needs for a run, and the way from its state to a `Model`. `prepare` makes one.
 
-    module: Any
-    data: Any
-    task: Any
-    inputs: Any
-    valid: Any
-    tokenizer: Any
-    vectors: PathLike | None
-    start_from: Model | None
-    threshold: ThresholdSpec | None
-    per_label: bool
-    settings: dict[str, Any]
+    Attributes:
+        recipe: the `fnets.recipes.Recipe`, whose `net` has its fields filled in.
+        examples: the `fnets.recipes.EncodedExamples`, with the `task` and the `inputs` that were learned.
+        settings: each option with the value that the run uses.
+        loss: `loss(params, batch, key)`, which returns the task's loss and its metrics.
+        identity: what a checkpoint of this run is known by. It is empty in a run of one process without checkpoints.
+    """
+
+    recipe: Recipe
+    examples: EncodedExamples
+    settings: Settings
+    loss: Loss
+    identity: dict[str, Any]
+    _first_params: FirstParams
+    _start: Start
+    _passes: Passes | None
+    _hashes: np.ndarray | None
+    _thresholds: ThresholdOptions
+    _files: RunFiles
+    _places: list[Any]
 
     def __post_init__(self) -> None:
-        if self.module is not None:
-            check_module(self.module)
-        if self.start_from is not None and not isinstance(self.start_from, Model):
-            raise TypeError(f"start_from must be what fit or load returns, but got {describe(self.start_from)}.")
-        brought = (self.task, self.inputs, self.tokenizer, self.vectors)
-        if self.start_from is not None and any(option is not None for option in brought):
-            raise ValueError(
-                "start_from brings its own tokenizer, word vectors, task and inputs. Leave those options out."
-            )
-        if self.valid is not None and self.settings["valid_fraction"] is not None:
-            raise ValueError("Validation examples come from valid or from valid_fraction. Give only one of them.")
+        # What takes the place of the examples' ids, if only the head is trained.
+        self._on_features: EncodedExamples | None = None
+        self._trains_on_features = self.recipe.trains_on_features and self._passes is None
+        self._batches_of_ids = self._batches_of(self.examples)
+        if self._passes is None:
+            self.examples.task.check_batch_size(max(map(len, self._batches_of_ids.plan(0))), self.examples.targets)
+        elif self.settings.batch_tokens is None:
+            self.examples.task.check_batch_size(self.settings.batch_size, self.examples.targets)
 
-    def check_threshold(self, task: Any) -> None:
-        if self.threshold is not None and "with_threshold" not in task.methods:
-            raise ValueError(f"A threshold cannot apply to the task {task.name!r}. Leave it out.")
-        if self.threshold is not None:
-            task._check_threshold(self.threshold, self.per_label)
-        elif self.per_label:
-            raise ValueError("per_label is for a fitted threshold. Give threshold too, such as 'f1'.")
+    @contextlib.contextmanager
+    def _on_devices(self) -> Iterator[None]:
+        with jax.default_device(local_places(self._places)[0]), explaining_failures():
+            yield
 
-    def implied_settings(self, examples: int) -> dict[str, Any]:
-        """The settings that were given, and those that follow from the other arguments."""
-        asked, implied = self.settings, {}
-        chooses_validation = self.valid is not None or asked["valid_fraction"] is not None
-        if has_goal(self.threshold) and not chooses_validation:
-            implied["valid_fraction"] = min(max(_TO_FIT_THRESHOLDS / examples, 0.1), 0.2)
-        if asked["keep_best"] is None and (chooses_validation or asked["patience"] is not None):
-            implied["keep_best"] = True
-        return asked | implied
+    def initial_state(self) -> State:
+        """The state before the first step. This is the first thing to compile, since it draws the parameters."""
+        with self._on_devices():
+            params = self._first_params()
+            if self.recipe.features is not None:
+                weights = Resident({"params": params, "temperature": np.float32(1)})  # As in a model.
+                features = Features(functools.partial(self._features_predictor, weights), self.examples)
+                if self._trains_on_features and self._on_features is None:
+                    self._on_features = features.as_examples()
+                if self._start.has_new_head:
+                    params = self._with_solved_head(params, features)
+        return State(show_static(params), seed=self.settings.seed)
 
+    @functools.cached_property
+    def _features_predictor(self) -> Predictor:
+        assert self.recipe.features is not None
+        return features_predictor(self.recipe.features, list(self.examples.inputs), local_places(self._places))
 
-@dataclasses.dataclass(frozen=True)
-class Resumed:
-    """What a run takes from its checkpoint, rather than choosing it again. A new run takes nothing."""
+    def _with_solved_head(self, params: Any, features: Features) -> Any:
+        head = self._files.solved_head()
+        if head is None:
+            head = self.recipe.solve_head(params, features, self.examples)
+            if is_distributed(self._places):  # Machines may round differently, and must start alike.
+                head = unpack_arrays(from_process(0, pack_arrays(head)))
+            self._files.keep_solved_head(head)
+        return structure(params).unflatten((named_leaves(params) | head).values())
 
-    is_new: bool = True
-    tokenizer: Tokenizer | None = None
-    settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # These go before the module's defaults.
-    fields: dict[str, Any] = dataclasses.field(default_factory=dict)  # For those that the module leaves None.
-    has_best_epoch: bool = False  # It must then go on choosing, or that epoch would stay the best.
-    read_params: Callable[[], Any] = lambda: None
+    @property
+    def _trained_on(self) -> EncodedExamples:
+        if self._trains_on_features and self._on_features is None:
+            self.initial_state()
+        return self._on_features or self.examples
 
-    @classmethod
-    def of(cls, saved: Checkpoints | None) -> "Resumed":
-        if saved is None or not saved.identity:
-            return cls()
-        stored = saved.files.get(TOKENIZER_FILE)
-        defaults = json.loads(saved.files.get(DEFAULTS_FILE, b"{}"))
-        return cls(
-            is_new=False,
-            tokenizer=None if stored is None else Tokenizer.from_json(stored.decode()),
-            settings=defaults.get("settings", {}),
-            fields=defaults.get("fields", {}),
-            has_best_epoch=bool(saved.best_epoch),
-            read_params=saved.read_params,
-        )
-
-
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    module: Any
-    examples: Examples
-    passes: Passes | None  # Over a stream.
-    settings: Settings
-    columns: Columns
-
-    def batches(self) -> tuple[Any, int | None]:
-        """What the trainer takes as data, and the steps of the whole run if they are known."""
-        examples, settings = self.examples, self.settings
-        if self.passes is not None:
-            if settings.batch_tokens is None:
-                examples.task.check_batch_size(settings.batch_size, examples.batch["targets"])
-            steps = settings.steps_per_epoch and settings.steps_per_epoch * settings.epochs
-            return functools.partial(stream_batches, examples, self.passes, settings), steps
+    def _batches_of(self, examples: EncodedExamples) -> Any:
+        settings = self.settings
+        if self._passes is not None:
+            return functools.partial(stream_batches, examples, self._passes, settings)
         limit = settings.batch_limit(settings.accumulate)
-        batches = Batches(
-            examples.batch, **limit, examples=examples.rows, seed=settings.seed, even=settings.even_batches
+        return Batches(examples.batch, **limit, examples=examples.rows, seed=settings.seed, even=settings.even_batches)
+
+    @functools.cached_property
+    def batches(self) -> Any:
+        """The data for `Trainer.train`. A batch is a dict of "inputs", "targets" and any "weights"."""
+        if self._trains_on_features:
+            return self._batches_of(self._trained_on)
+        return self._batches_of_ids
+
+    @functools.cached_property
+    def optimizer(self) -> Any:
+        """The optimizer for `Trainer`, with the learning rate's schedule and any clipping."""
+        settings = self.settings
+        if self._passes is not None:
+            return settings.build_optimizer(settings.steps_per_epoch and settings.steps_per_epoch * settings.epochs)
+        return settings.build_optimizer(sum(len(self.batches.plan(epoch)) for epoch in range(settings.epochs)))
+
+    @property
+    def trainer_options(self) -> dict[str, Any]:
+        """The keyword arguments of `Trainer` that follow from the settings."""
+        return {
+            "has_aux": True,
+            "frozen": self.settings.frozen,
+            "accumulate": self.settings.accumulate,
+            "sparse": self.settings.sparse,
+            "mixed_precision": self.settings.mixed_precision,
+        }
+
+    @property
+    def train_options(self) -> dict[str, Any]:
+        """The keyword arguments of `Trainer.train` that follow from the settings."""
+        return {
+            "epochs": self.settings.epochs,
+            "steps_per_epoch": self.settings.steps_per_epoch,
+            "patience": self.settings.patience,
+            "valid": self.validate,
+            "identity": self.identity,
+        }
+
+    @property
+    def validate(self) -> Callable[[State], Validation] | None:
+        """The function that scores a state on the validation examples. None if there are none."""
+        if self.examples.validation is None:
+            return None
+        return lambda state: self._models.validate(state)
+
+    @functools.cached_property
+    def _models(self) -> RunModels:
+        examples = self._trained_on
+        settings = self.settings
+        continued = self._start.continued
+        make_model = functools.partial(untrained_model, self.recipe.net, examples.inputs, examples.task)
+        blank = make_model(local_places(self._places))
+        blank.settings = settings.to_dict()
+        blank.columns = trained_columns(continued, examples.data)
+        blank.training_hashes = self._hashes
+        if continued is not None and settings.calibrate:  # A kept threshold suits the probabilities that it was set on.
+            blank.temperature = continued.temperature
+        validator = blank.replace(temperature=1.0)
+        if is_distributed(self._places) or self._trains_on_features:
+            validator = make_model(self._places)
+        if self._trains_on_features:
+            blank.backend.predictor().before = self._features_predictor
+        is_enough = examples.validation is not None and len(examples.validation[0]) >= FEWEST_TO_VALIDATE
+        must_choose = settings.patience is not None or self._files.has_best_epoch
+        return RunModels(
+            blank,
+            validator,
+            examples.validation,
+            chooses_epoch=must_choose or (is_enough and settings.keep_best),
+            calibrates=is_enough and settings.calibrate,
         )
-        examples.task.check_batch_size(max(map(len, batches.plan(0))), examples.batch["targets"])
-        return batches, sum(len(batches.plan(epoch)) for epoch in range(settings.epochs))
 
+    def model(self, state: State) -> Model:
+        """The model of the state that `Trainer.train` returned, calibrated and with any threshold."""
+        with self._on_devices():
+            return self._models.final(state, self._thresholds)
 
-def make_plan(request: Request, resumed: Resumed, places: list[Any]) -> Plan:
-    """Read the data, choose whatever the request leaves open, and encode the examples."""
-    start_from, tokenizer = request.start_from, request.tokenizer
-    reading = as_asked(trained_columns(start_from), request.task, request.inputs)
-    data, passes = open_source(request.data, request.settings["shuffle_buffer"], reading)
-    task, data = choose_task(request.task, data, start_from, tokenizer)
-    request.check_threshold(task)
-    module = default_module(data, task, request.inputs) if request.module is None else request.module
-    module = adapt_module(fill_fields(module, **resumed.fields), data, task, start_from)
-    asked = request.implied_settings(len(data))
-    settings = choose_settings(module, data, task, asked, resumed.settings)
-    if passes and isinstance(request.data, Iterator) and settings.epochs > 1 and not settings.steps_per_epoch:
-        raise ValueError("An iterator can be read only once. Give steps_per_epoch, or an iterable that starts again.")
+    def model_so_far(self, state: State) -> Model:
+        """For a hook: the model of the epoch that has just ended."""
+        with self._on_devices():
+            return self._models.of_epoch(state, len(state.history), copy_to_host(state.params))
 
-    grow = None
-    if start_from is not None:
-        limits = {"total": asked["vocab_size"], "more": settings.vocab_size, "min_count": settings.min_count}
-        grow = functools.partial(grown_inputs, start_from, module, stored=resumed.tokenizer, **limits)
-    elif tokenizer is None and not isinstance(request.inputs, Input):
-        tokenizer = resumed.tokenizer
-    given = {"inputs": request.inputs, "valid": request.valid, "tokenizer": tokenizer, "start_from": start_from}
-    examples = prepare_examples(module, data, settings, task=task, **given, grow=grow, in_shares=is_distributed(places))
-    if has_goal(request.threshold) and examples.validation is None:
-        raise ValueError("A threshold is fitted on validation examples. Give valid, or a valid_fraction above 0.")
-    return Plan(module, examples, passes, settings, trained_columns(start_from, data))
-
-
-def first_params(plan: Plan, request: Request, resumed: Resumed, places: list[Any]) -> tuple[Plan, Any]:
-    """The plan with the module's fields filled in, and parameters to start from, which a step may overwrite."""
-    stored = resumed.read_params() if offers(plan.module, "grow") else None  # The data chose their shapes.
-    if request.start_from is None:
-        module, params = start_module(plan.module, plan.examples, plan.settings.seed, request.vectors, stored)
-    else:
-        module, params = continue_module(plan.module, plan.examples, request.start_from, stored)
-        params = copy_to_host(params)
-    solves = request.start_from is None and resumed.is_new
-    replaces = plan.passes is None
-    params, examples = start_head(module, params, plan.examples, places, solves=solves, replaces=replaces)
-    return dataclasses.replace(plan, module=module, examples=examples), params
-
-
-def identity_of(plan: Plan, request: Request) -> dict[str, Any]:
-    """docs/format.md lists the keys. A path counts by its last part, so folders may move and machines may differ."""
-    module, examples, settings, start_from = plan.module, plan.examples, plan.settings, request.start_from
-    start: list[Any] = [] if start_from is None else list(named_leaves(start_from.params).values())
-    if request.vectors is not None:
-        with open(request.vectors, "rb") as file:
-            start.append(hashlib.file_digest(file, "sha256").digest())
-    tokenizer = examples.tokenizer
-    return {
-        "data": fingerprint(examples.data),
-        "module": type(module).__name__,
-        "task": examples.task.name,
-        "input": " ".join(one.name for one in examples.inputs.values()),
-        **{f"settings.{name}": value for name, value in settings.to_dict().items()},
-        **{f"module.{name}": value for name, value in plain_json(fields_of(module)).items()},
-        "validation": examples.validation and fingerprint(examples.validation[0]),
-        "tokenizer": tokenizer and digest_of([word.encode() for word in tokenizer.vocabulary]),
-        "start": digest_of(start),
-    }
+    def __repr__(self) -> str:
+        examples = count_of(len(self.examples.rows), "example")
+        return f"Plan({name_of_net(self.recipe.net)}, task={self.examples.task.name!r}, {examples} to train on)"

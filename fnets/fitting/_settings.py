@@ -1,27 +1,30 @@
-"""The options of `fit` that shape the result: what was asked for, else the model's defaults, else the general ones."""
+"""The options of `fit` that shape the result: what was asked for, else the recipe's defaults, else the general ones."""
 
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 import optax
 
-from fnets._core import as_names, describe, offer
-from fnets.data import Dataset
-from fnets.fitting._sides import as_seen
+from fnets._examples import Dataset
 from fnets.optimizers import ByRows, by_rows
-from fnets.tasks import Task
+from fnets.recipes import Recipe
+from fnets.runtime import as_names, describe, suggest
+from fnets.tasks import Task, as_seen
 from fnets.training import DEFAULT_BATCH_SIZE, SCHEDULES, Scheduled, check_counts, check_seed, is_optimizer
 
 FEWEST_TO_VALIDATE = 10  # Fewer examples say next to nothing about an epoch or a temperature.
+_TO_FIT_THRESHOLDS = 500  # Validation examples, if that is between a tenth and a fifth of all.
 _ADAM = by_rows(optax.adam)
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
+    """The options of `fit` that shape the result, each with the value that the run uses. `help(fit)` explains them."""
+
     epochs: int = 5
     batch_size: int = DEFAULT_BATCH_SIZE
     batch_tokens: int | None = None
@@ -89,7 +92,7 @@ class Settings:
             return {"batch_size": self.batch_size * batches}
         return {"batch_tokens": self.batch_tokens * batches}
 
-    def unused(self) -> tuple[tuple[str, ...], str]:
+    def _unused(self) -> tuple[tuple[str, ...], str]:
         """The settings of the learning rate that have no effect, and what follows "cannot apply to" in a message."""
         if is_optimizer(self.optimizer):
             remedy = "Pass optimizer=optax.adam, without calling it"
@@ -102,48 +105,82 @@ class Settings:
 
     def to_dict(self) -> dict[str, Any]:
         """The settings that JSON can hold. Those that are code, or have no effect, are left out."""
-        unused = {"optimizer", *self.unused()[0], *(["batch_size"] if self.batch_tokens else [])}
-        plain = {name: value for name, value in vars(self).items() if name not in unused and not callable(value)}
+        left_out = {"optimizer", *self._unused()[0]}
+        if self.batch_tokens:
+            left_out.add("batch_size")
+        plain = {name: value for name, value in vars(self).items() if name not in left_out and not callable(value)}
         return {name: _for_json(value) for name, value in plain.items()}
+
+    def check_all_apply(self, asked: Collection[str]) -> None:
+        """Refuse any of these settings that would have no effect."""
+        unused, reason = self._unused()
+        for name in unused:
+            if name in asked:
+                raise ValueError(f"{name} cannot apply to {reason}, or leave {name} out.")
+
+
+_NAMES = [field.name for field in dataclasses.fields(Settings)]
 
 
 def _for_json(value: Any) -> Any:
     if isinstance(value, dict):
         return {str(key): _for_json(item) for key, item in value.items()}
-    return list(value) if isinstance(value, tuple) else value.item() if hasattr(value, "item") else value
+    if isinstance(value, tuple):
+        return list(value)
+    if hasattr(value, "item"):
+        return value.item()
+    return value
 
 
-def merge_settings(asked: dict[str, Any], defaults: dict[str, Any]) -> Settings:
-    asked = {name: value for name, value in asked.items() if value is not None}
-    if {"batch_size", "batch_tokens"} <= set(asked):
+def asked_settings(options: dict[str, Any], *, has_valid: bool) -> dict[str, Any]:
+    """Those that are not None, after checking that they go together."""
+    for name in options:
+        if name not in _NAMES:
+            raise TypeError(f"There is no setting {name!r}. {suggest(name, _NAMES)}")
+    asked = {name: value for name, value in options.items() if value is not None}
+    if has_valid and "valid_fraction" in asked:
+        raise ValueError("Validation examples come from valid or from valid_fraction. Give only one of them.")
+    if "batch_size" in asked and "batch_tokens" in asked:
         raise ValueError("A batch is limited by batch_size or by batch_tokens. Give only one of them.")
     if "steps_per_epoch" in asked and "shuffle_buffer" not in asked:
         raise ValueError("steps_per_epoch divides a stream into epochs, so it needs shuffle_buffer too.")
-    if "batch_size" in asked:
-        defaults = defaults | {"batch_tokens": None}
-    if unknown := set(defaults) - {field.name for field in dataclasses.fields(Settings)}:
-        raise ValueError(f"The model's defaults hold {sorted(unknown)}, which are no training settings. Remove them.")
-    frozen = dict.fromkeys([*as_names(defaults.get("frozen", ())), *as_names(asked.get("frozen", ()))])
-    merged = defaults | asked
-    merged["frozen"] = tuple(frozen)
-    settings = Settings(**merged)
-    unused, reason = settings.unused()
-    if clash := [name for name in unused if name in asked]:
-        raise ValueError(f"{clash[0]} cannot apply to {reason}, or leave {clash[0]} out.")
-    return settings
+    check_counts(shuffle_buffer=asked.get("shuffle_buffer"))
+    return asked
 
 
-def choose_settings(module: Any, data: Dataset, task: Task, asked: dict[str, Any], kept: dict[str, Any]) -> Settings:
+def implied_settings(asked: dict[str, Any], examples: int, *, has_valid: bool, fits_threshold: bool) -> dict[str, Any]:
+    """Those that follow from other options."""
+    implied: dict[str, Any] = {}
+    chooses_validation = has_valid or "valid_fraction" in asked
+    if fits_threshold and not chooses_validation:
+        implied["valid_fraction"] = min(max(_TO_FIT_THRESHOLDS / examples, 0.1), 0.2)
+    if chooses_validation or "patience" in asked:
+        implied["keep_best"] = True
+    return implied
+
+
+def choose_settings(recipe: Recipe, data: Dataset, task: Task, asked: dict[str, Any], kept: dict[str, Any]) -> Settings:
     """Unless the user asks for it, no validation set is held out that would have under twice `FEWEST_TO_VALIDATE`.
 
-    The settings that a resumed run has `kept` go before the module's defaults.
+    The settings that a resumed run has `kept` go before the recipe's defaults.
     """
-    defaults = dict(offer(module, "defaults", data=as_seen(task, data), task=task) or {}) | kept
-    if asked["shuffle_buffer"] is not None:
+    defaults = recipe.defaults(as_seen(task, data), task) | kept
+    unknown = sorted(set(defaults).difference(_NAMES))
+    if unknown:
+        raise ValueError(f"The recipe's defaults hold {unknown}, which are no training settings. Remove them.")
+    if "shuffle_buffer" in asked:
         defaults["epochs"] = 1
+    if "batch_size" in asked:
+        defaults["batch_tokens"] = None
     if data.has_ids:  # No vocabulary is learned, so there is none to limit.
         defaults["vocab_size"] = None
-    settings = merge_settings(asked, defaults)
-    is_wanted = asked["valid_fraction"] is not None or "valid_fraction" in kept or settings.patience is not None
+    merged = defaults | asked
+    frozen = [*as_names(defaults.get("frozen", ())), *as_names(asked.get("frozen", ()))]
+    merged["frozen"] = tuple(dict.fromkeys(frozen))
+    settings = Settings(**merged)
+    settings.check_all_apply(asked)
+    is_wanted = "valid_fraction" in asked or "valid_fraction" in kept or settings.patience is not None
     is_enough = round(settings.valid_fraction * len(data)) >= 2 * FEWEST_TO_VALIDATE
-    return settings if is_wanted or is_enough else dataclasses.replace(settings, valid_fraction=0.0)
+    if is_wanted or is_enough:
+        return settings
+    return dataclasses.replace(settings, valid_fraction=0.0)

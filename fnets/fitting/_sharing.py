@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from fnets._core import Ragged, is_ragged, pad_offsets
+from fnets._core import Ragged
 from fnets._engine import from_each_process, from_process, in_any_process
-from fnets.data import Spool
+from fnets.runtime import Spool, is_ragged, pad_offsets
 
 _BYTES_AT_ONCE = 1 << 24
 

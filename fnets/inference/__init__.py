@@ -1,13 +1,12 @@
 """A trained model, and the results that it gives. `fit`, `load`, `pretrained` and `evaluate` make them."""
 
-from fnets.inference._encoding import encode_all
 from fnets.inference._explanation import Explanation
 from fnets.inference._loading import load
 from fnets.inference._model import Model, as_given, features_predictor, fields_for, reading_of, untrained_model
 from fnets.inference._pretrained import pretrained
-from fnets.inference._ranking import Ranked
 from fnets.inference._saving import save
-from fnets.inference._scoring import NotFinite, dataset_scores, encoded_scores
-from fnets.tasks import Curve, Mistake, Report, ScoredSpan, Scores, Span
+from fnets.inference._scoring import dataset_scores
+from fnets.runtime import Ranked, ScoredSpan, Span
+from fnets.tasks import Curve, Mistake, Report, Scores
 
 __all__ = ["Curve", "Explanation", "Mistake", "Model", "Ranked", "Report", "ScoredSpan", "Scores", "Span"]

@@ -12,7 +12,7 @@ from fnets._views import block, html_table, shortened, tag
 def model_html(model: Any, *, names_inputs: bool) -> str:
     """A table of its layers, and a line of facts."""
     layers: dict[str, dict[str, Any]] = collections.defaultdict(dict)
-    for name, array in named_leaves(model._weights.tree["params"]).items():
+    for name, array in named_leaves(model.backend.weights.tree["params"]).items():
         layer, _, own = name.rpartition(".")
         layers[layer or own][own] = array
     sizes = {layer: sum(map(np.size, own.values())) for layer, own in layers.items()}

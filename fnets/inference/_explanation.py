@@ -6,11 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fnets._core import show, warn_the_caller
 from fnets._views import BLUE, ORANGE, block, highlighted, shade, tag
-from fnets.data import word_offsets
-from fnets.inference._scoring import NotFinite
-from fnets.inputs import IS_CUT, collecting_marks
+from fnets.runtime import IS_CUT, NotFinite, collecting_marks, show, warn_the_caller, word_offsets
 from fnets.tasks import Classify
 
 _MOST_PIECES = 256  # A longer text is left out a few words at a time, so the cost stays linear in its length.
@@ -67,5 +64,5 @@ def explain(score: Callable[[list[str]], np.ndarray], task: Classify, text: str,
     spans = [(words[first][0], words[last - 1][1]) for first, last in itertools.pairwise(cuts)]
     scores = _scores(score, text, spans)
     column = int(scores[0].argmax()) if label is None else labels.index(label)
-    odds = np.log(scores[:, column] + 1e-37) - np.log(task._complement(scores, column) + 1e-37)
+    odds = np.log(scores[:, column] + 1e-37) - np.log(task.complement(scores, column) + 1e-37)
     return Explanation(text, labels[column], float(scores[0, column]), spans, (odds[0] - odds[1:]).tolist())

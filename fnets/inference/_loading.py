@@ -1,28 +1,17 @@
 """From an artifact to a model, which runs the stored program or the code of its module."""
 
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
-from fnets._core import COARSE_TOLERANCE, PathLike, as_names, fill_fields, first_line, name_of, show
+from fnets._core import COARSE_TOLERANCE, as_net, fill_fields
 from fnets._engine import Deferred, FixedBuckets, Predictor, Resident
+from fnets._examples import Columns
 from fnets._export import WEIGHTS, Artifact, Program
-from fnets.data import INPUTS, TASKS, Columns
+from fnets.inference._backend import JaxBackend
+from fnets.inference._built_in import BUILD_ERRORS, build_module, rebuilt_module
 from fnets.inference._model import Model, module_function
 from fnets.inference._probe import buckets_of, probe_difference
-from fnets.inference._recipes import RECIPE_ERRORS, follow_recipe, rebuilt_module
-from fnets.inputs import Input
-from fnets.tasks import Task, make_task
-
-T = TypeVar("T")
-
-
-def _stored_kind(name: Any, known: Mapping[str, T], what: str, artifact: Artifact) -> T:
-    if not isinstance(name, str) or name not in known:
-        raise ValueError(
-            f"{name_of(artifact.source)} is for the {what} {show(name)}, which this fnets lacks. If it is one of your "
-            "own, define or import its class before loading. If not, upgrade fnets."
-        )
-    return known[name]
+from fnets.runtime import INPUTS, Input, PathLike, as_names, first_line, name_of, stored_inputs, stored_kind
+from fnets.tasks import TASKS, Task, make_task
 
 
 def _read_task_and_inputs(artifact: Artifact) -> tuple[Task, dict[str, Input]]:
@@ -30,19 +19,20 @@ def _read_task_and_inputs(artifact: Artifact) -> tuple[Task, dict[str, Input]]:
         about = artifact.manifest["model"]
         task_name = about["task"]
         input_names = [entry["kind"] for entry in about["inputs"]]
-    task_kind = _stored_kind(task_name, TASKS, "task", artifact)
-    input_kinds = [_stored_kind(name, INPUTS, "input", artifact) for name in input_names]
+    task_kind = stored_kind(task_name, TASKS, "task", name_of(artifact.source))
+    for name in input_names:  # A class that is not defined is no damage to the file.
+        stored_kind(name, INPUTS, "input", name_of(artifact.source))
     with artifact.reading():
         task = make_task(task_kind, about["labels"], about["task_options"])
         ports = artifact.signature.inputs
-        inputs = {}
-        for entry, kind, port in zip(about["inputs"], input_kinds, ports, strict=False):
-            folder = f"{port.name}/"
-            files = {name.removeprefix(folder): x for name, x in artifact.parts.items() if name.startswith(folder)}
-            inputs[entry["name"]] = kind.from_stored(entry["options"], files)
-        if len(inputs) != len(ports):
+        if len(about["inputs"]) != len(ports):
             raise ValueError("its inputs do not fit its program")
+        inputs = stored_inputs(about["inputs"], [_files_in(artifact, f"{port.name}/") for port in ports])
     return task, inputs
+
+
+def _files_in(artifact: Artifact, folder: str) -> dict[str, bytes]:
+    return {name.removeprefix(folder): data for name, data in artifact.parts.items() if name.startswith(folder)}
 
 
 def _columns(stored: dict[str, Any]) -> Columns:
@@ -83,9 +73,9 @@ def _stored_predictor(artifact: Artifact, model: Model, weights: Resident, place
         return Predictor(program, places, buckets_of(artifact))
     try:
         if model.module is None:
-            follow_recipe(artifact.manifest["model"]["module"])  # It raises the reason.
+            build_module(artifact.manifest["model"]["module"])  # It raises the reason.
         return _module_predictor(artifact, model, weights, places)
-    except RECIPE_ERRORS as error:
+    except BUILD_ERRORS as error:
         obstacle = first_line(error)
     raise ValueError(
         f"{trouble}. Nor can it be rebuilt: {obstacle}. The weights are intact: to export them again, call "
@@ -102,7 +92,7 @@ def load(
 
     Args:
         platform: "cpu" or "gpu". By default an NVIDIA GPU if there is one.
-        module: run this Linen module with the stored weights, in place of the stored program. Its fields `vocab_size`
+        module: run this module with the stored weights, in place of the stored program. Its fields `vocab_size`
             and `classes` are filled in where they are None.
         devices: how many, or a list from `get_places`. By default all, for large requests.
     """
@@ -111,7 +101,7 @@ def load(
         raise ValueError(f"{name_of(path)} holds a function, not a model. Open it with fnets.export.load_function.")
     with artifact.reading():
         about, weights = artifact.manifest["model"], artifact.weights()
-        recipe, sizes = about["module"], {name: about["sizes"][name] for name in ("vocab_size", "classes")}
+        description, sizes = about["module"], {name: about["sizes"][name] for name in ("vocab_size", "classes")}
         record = {
             "history": list(about["history"]),
             "best_epoch": about["best_epoch"],
@@ -120,22 +110,23 @@ def load(
         record |= {"temperature": float(weights["temperature"]), "columns": _columns(about["columns"])}
         params = weights["params"]
     del artifact.parts[WEIGHTS]
-    given = fill_fields(module, **sizes)
+    given = fill_fields(as_net(module), **sizes)
     task, inputs = _read_task_and_inputs(artifact)
-    module = Deferred(lambda: fill_fields(given if is_given else rebuilt_module(recipe), per_token=task.per_token))
-    model = Model(params, module, inputs, task, None, **record)  # type: ignore[arg-type]
-    # The user may change the model before its first use.
-    as_loaded, held = model._with(), model._weights
+    module = Deferred(lambda: fill_fields(given if is_given else rebuilt_module(description), per_token=task.per_token))
+
+    def open_program() -> Predictor:
+        return _stored_predictor(artifact, as_loaded, as_loaded.backend.weights, artifact.places(platform, devices))
+
+    model = Model(params, module, inputs, task, JaxBackend(open_program, {}), **record)  # type: ignore[arg-type]
+    as_loaded = model.replace()  # The user may change the model before its first use.
     if not is_given:
-        held.artifact = artifact
-        model._predictor = artifact.defer(
-            lambda: _stored_predictor(artifact, as_loaded, held, artifact.places(platform, devices)), platform
-        )
+        model.backend.artifact = artifact
+        model.backend.predictor = artifact.defer(open_program, platform)
         return model
     places = artifact.places(platform, devices)
     try:
-        predictor = _module_predictor(artifact, model, held, places)
+        predictor = _module_predictor(artifact, model, model.backend.weights, places)
     except ValueError as error:
         raise ValueError(f"The module is not the one that {name_of(path)} was saved from: {error}.") from error
-    model._predictor = lambda: predictor
+    model.backend.predictor = lambda: predictor
     return model

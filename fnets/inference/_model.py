@@ -5,38 +5,49 @@ import copy
 import dataclasses
 import functools
 import inspect
-import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from fnets._core import (
+    ObjectNet,
+    as_net,
     copy_to_host,
-    describe,
     evaluate_module,
     fill_fields,
-    find_kind,
-    hide_static,
+    holds_its_parameters,
     is_module,
-    is_ragged,
-    offer,
-    offers,
+    name_of_net,
     show_static,
+    without_dropout,
 )
-from fnets._engine import Deferred, FixedBuckets, Predictor, Resident, choose_places, count_examples, take
-from fnets.data import INPUTS, TASKS, UNNAMED, Columns, Tokenizer, check_texts, read_like, warn_of_overlap
+from fnets._engine import Deferred, FixedBuckets, Predictor, choose_places
+from fnets._examples import UNNAMED, Columns, warn_of_overlap
+from fnets.inference._backend import JaxBackend
 from fnets.inference._display import model_html
-from fnets.inference._encoding import encode_examples, listed_examples
 from fnets.inference._explanation import Explanation, explain
-from fnets.inference._ranking import Ranked, rank
-from fnets.inference._scoring import dataset_scores, records_of, refuse_not_finite, scores_of, with_prompt
-from fnets.inference._windows import run_in_windows
-from fnets.inputs import Ids, Input, Text, Words
+from fnets.inference._scoring import dataset_scores
+from fnets.runtime import (
+    INPUTS,
+    HostModel,
+    Ids,
+    Input,
+    Text,
+    Tokenizer,
+    Words,
+    call_by_name,
+    describe,
+    encode_examples,
+    find_kind,
+    is_ragged,
+    probes_of,
+    refuse_not_finite,
+    unit_rows,
+    with_prompt,
+)
 from fnets.tasks import (
-    ScoredSpan,
-    Span,
+    TASKS,
     Task,
     ThresholdSpec,
     UnreachableGoal,
@@ -44,24 +55,7 @@ from fnets.tasks import (
     make_task,
     refuse_nan_outputs,
     refuse_probabilities,
-    unit_rows,
 )
-
-
-class _HeldWeights(Resident):
-    """What a model's function takes, and an artifact stores. The arrays become read-only, so no copy can go stale."""
-
-    def __init__(self, params: Any, temperature: float) -> None:
-        super().__init__({"params": hide_static(params), "temperature": np.float32(temperature)})
-        self._leaves, self._temperature = jax.tree.leaves(params), temperature
-        self.artifact: Any = None  # Of these very weights, once there is one.
-        for leaf in self._leaves:
-            if isinstance(leaf, np.ndarray):
-                leaf.flags.writeable = False
-
-    def is_of(self, params: Any, temperature: float) -> bool:
-        now, then = jax.tree.leaves(params), self._leaves
-        return temperature == self._temperature and len(now) == len(then) and all(map(operator.is_, now, then))
 
 
 def as_given(names: Iterable[str], encoded: Sequence[Any]) -> Any:
@@ -81,7 +75,7 @@ def module_function(module: Any, task: Task, names: Sequence[str]) -> Callable[.
 
     def forward(weights: Any, *inputs: Any) -> Any:
         given = as_given(names, inputs)
-        outputs = evaluate_module(module, show_static(weights["params"]), given)
+        outputs = evaluate_module(module, without_dropout(show_static(weights["params"])), given)
         examples = inputs[0].offsets[0].shape[0] - 1 if is_ragged(inputs[0]) else inputs[0].shape[0]
         task.check_outputs(outputs, examples)
         scores = task.finish(outputs, weights["temperature"])
@@ -97,7 +91,7 @@ def _refusing_probabilities(module: Any, task: Task, names: Sequence[str]) -> Ca
 
     def forward(weights: Any, *inputs: Any) -> Any:
         params = show_static(weights["params"])
-        refuse_probabilities(task, lambda: evaluate_module(module, params, as_given(names, inputs)))
+        refuse_probabilities(task, lambda: evaluate_module(module, without_dropout(params), as_given(names, inputs)))
         return function(weights, *inputs)
 
     return forward if task.takes_logits else function
@@ -107,20 +101,30 @@ def untrained_model(module: Any, inputs: Mapping[str, Input], task: Task, places
     """A model of a Linen module, without parameters yet. Its copies share their compilations."""
     module = fill_fields(module, **fields_for(inputs, task))
     function = module_function(module, task, list(inputs))
-    return Model({}, module, dict(inputs), task, Deferred(lambda: Predictor(function, places, FixedBuckets())))
+    return Model(
+        {}, module, dict(inputs), task, JaxBackend(Deferred(lambda: Predictor(function, places, FixedBuckets())), {})
+    )
 
 
-def features_predictor(module: Any, names: Sequence[str], places: Sequence[Any]) -> Predictor:
-    """From the weights and each encoded input to what the head of a module with `features` reads."""
+def recipe_of(module: Any) -> Any:
+    from fnets.recipes import recipe_for  # It imports Flax, which a loaded model does without.
+
+    return recipe_for(module)
+
+
+def features_predictor(features: Callable[[Any, Any], Any], names: Sequence[str], places: Sequence[Any]) -> Predictor:
+    """From the weights and each encoded input to what a recipe's `features` gives."""
 
     def forward(weights: Any, *inputs: Any) -> Any:
-        return module.apply({"params": weights["params"]}, as_given(names, inputs), method="features")
+        return features(without_dropout(show_static(weights["params"])), as_given(names, inputs))
 
     return Predictor(forward, places, FixedBuckets())
 
 
 def _input_for(tokenizer: Tokenizer, task: Task, module: Any) -> Input:
-    return offer(task.input, "learn", values=(), tokenizer=tokenizer, module=module)
+    return call_by_name(
+        task.input, "learn", values=(), tokenizer=tokenizer, module=module, limits=recipe_of(module).reading_limits()
+    )
 
 
 def _task_named(name: str, labels: Sequence[str]) -> Task:
@@ -133,7 +137,7 @@ def _task_named(name: str, labels: Sequence[str]) -> Task:
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class Model:
+class Model(HostModel):
     """A trained model, from raw values to answers. `fit`, `load`, `pretrained` and `Model.from_module` make one.
 
     It can be pickled, and then travels as its artifact.
@@ -150,23 +154,34 @@ class Model:
         temperature: what the logits are divided by, so that the probabilities are calibrated.
         resumed_from: the step of the checkpoint that this run began at, if any.
         columns: the names of the training table's columns, which `evaluate` and the command line prefer.
+        backend: what runs its program on the devices.
+        training_hashes: of the training texts, by which `evaluate` knows them. They hold within this process only.
     """
 
     params: Any
     module: Any
     inputs: dict[str, Input]
     task_spec: Task
-    _predictor: Callable[[], Predictor]
+    backend: JaxBackend
     history: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     best_epoch: int | None = None
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     temperature: float = 1.0
     resumed_from: int | None = None
     columns: Columns = UNNAMED
-    _trained_on: np.ndarray | None = None  # Hashes of the training texts. They hold within this process only.
+    training_hashes: np.ndarray | None = None
 
     def __post_init__(self) -> None:
-        self._held = _HeldWeights(self.params, self.temperature)
+        self.backend = self.backend.with_weights(self.params, self.temperature)
+
+    def replace(self, **changes: Any) -> "Model":
+        """A model with other values for some attributes. A loaded model's module is not built just to pass it on."""
+        return dataclasses.replace(self, **{"module": vars(self)["_module"], **changes})
+
+    @property
+    def output(self) -> Task:  # type: ignore[override]
+        """The same as `task_spec`."""
+        return self.task_spec
 
     @classmethod
     def from_module(
@@ -186,6 +201,7 @@ class Model:
             module: a Linen module, which is applied with `train=False` if it takes that, or a function
                 `module(params, x)`. It gets the one encoded input, or a dict of several, and returns what the task
                 takes, such as logits `[examples, labels]`.
+                A net of NNX or Equinox is called with that input, and is also its own `params`.
             params: its parameters. The model keeps a copy.
             inputs: one of `fnets.inputs`, a tokenizer for texts, or a dict of inputs by name. They must be those that
                 training used, since the weights do not record which word each row is for.
@@ -194,6 +210,8 @@ class Model:
         """
         if isinstance(module, type) or not (is_module(module) or callable(module)):
             raise TypeError(f"from_module takes a Linen module or a function first, but got {describe(module)}.")
+        if holds_its_parameters(module):
+            module = as_net(module)
         if not isinstance(task, Task):
             task = _task_named(task, labels)
         if isinstance(inputs, Tokenizer):
@@ -204,7 +222,7 @@ class Model:
                 f"inputs must be a tokenizer, an input such as fnets.inputs.Ids(), or a dict of inputs, but got "
                 f"{describe(inputs)}."
             )
-        if is_module(module):
+        if is_module(module) and not isinstance(module, ObjectNet):
             if not isinstance(params, Mapping):
                 raise TypeError(
                     f"A Linen module's parameters are a dict, but got {describe(params)}. From a state of training, "
@@ -214,93 +232,7 @@ class Model:
             module = fill_fields(module, **fields_for(named, task))
         function = _refusing_probabilities(module, task, list(named))
         predictor = Deferred(lambda: Predictor(function, choose_places(devices, platform), FixedBuckets()))
-        return cls(copy_to_host(params), module, named, task, predictor)  # type: ignore[arg-type]
-
-    def _with(self, **changes: Any) -> "Model":
-        """`dataclasses.replace`, which would build a loaded model's module just to pass it on."""
-        return dataclasses.replace(self, module=vars(self)["_module"], **changes)
-
-    @property
-    def _weights(self) -> _HeldWeights:
-        if not (held := self._held).is_of(self.params, self.temperature):
-            held = self._held = _HeldWeights(self.params, self.temperature)
-        return held
-
-    @property
-    def tokenizer(self) -> Tokenizer | None:
-        """The tokenizer of the first text input, or None."""
-        return next(filter(None, (getattr(one, "tokenizer", None) for one in self.inputs.values())), None)
-
-    @property
-    def labels(self) -> list[str]:
-        """The label names, in the order of the columns of `probabilities`."""
-        return list(self.task_spec.labels)
-
-    @property
-    def task(self) -> str:
-        """The name of its task, such as "classify", "multilabel", "tag" or "embed"."""
-        return self.task_spec.name
-
-    def encode(self, texts: Any, *, first: int = 0) -> tuple[Any, ...]:
-        """Each input's array or Ragged, on the host. Messages count the examples from `first`.
-
-        A model of several inputs takes a table or a dict of columns, or a list of dicts or of tuples.
-        """
-        return encode_examples(self.inputs, texts, first)
-
-    def run(self, encoded: tuple[Any, ...]) -> Any:
-        """The scores for what `encode` gave, unchecked: an array `[examples, ...]` or a Ragged."""
-        run = functools.partial(self._run, self._predictor())
-        return self.task_spec.restored(run_in_windows(run, self.inputs, self.task_spec, encoded))
-
-    def _run(self, predictor: Predictor, encoded: tuple[Any, ...]) -> Any:
-        if len(encoded) > 1 and any(map(len, encoded)):
-            count_examples(dict(zip(self.inputs, encoded, strict=True)))
-        if not len(encoded[0]):
-            return take(self._run(predictor, probes_of(self)[-1]), np.arange(0))
-        return predictor(self._weights, encoded)
-
-    def scores(self, texts: Any, *, first: int = 0) -> Any:
-        """`run` of `encode`. It warns of values that the model can only guess at or cuts short, and refuses NaN."""
-        return scores_of(self, self.inputs, texts, first)
-
-    def records(self, examples: Any, *, first: int = 0, warn: bool = False) -> list[dict[str, Any]]:
-        """For each example the object of `fnets predict --json`: its answer, any probabilities, and marks.
-
-        `input_is_cut` says whether the example was longer than the model reads. `input_is_unknown` is there, and true,
-        if the model knows none of its words or too few of its characters, so that the answer is a guess.
-
-        Args:
-            first: the number from which messages count the examples.
-            warn: also give the warnings of `predict`, which say what the marks say.
-        """
-        return records_of(self, examples, first, warn)
-
-    def probabilities(self, texts: Iterable[Any]) -> np.ndarray:
-        """float32 `[texts, labels]`, with the columns in the order of `labels`."""
-        self._expect("probabilities")
-        return self.scores(texts)
-
-    def predict(self, texts: Iterable[Any]) -> list[Any]:
-        """For each text its label, or a list of them if the model was trained on several labels for a text.
-
-        A model that regresses gives floats, or a list of them for several targets, and one that generates or
-        transcribes gives strings. A model of several inputs takes a table or a dict of columns, or a dict or a tuple
-        for each example. A model that abstains gives None.
-
-        A tagger gives a tag for each word. It takes lists of words, or raw texts, which it splits as its training words
-        were split; `records` has the words beside the tags.
-        """
-        return self._expect("predict").decode(self.scores(texts))
-
-    def top_k(self, texts: Iterable[Any], k: int) -> list[list[tuple[str, float]]]:
-        """For each text, its `k` likeliest labels with their probabilities, the best first."""
-        return self._expect("top_k").top_k(self.scores(texts), k)
-
-    @property
-    def thresholds(self) -> dict[str, float]:
-        """By label, the probability above which it is given, where one was set or fitted."""
-        return dict(getattr(self.task_spec, "thresholds", {}))
+        return cls(copy_to_host(params), module, named, task, JaxBackend(predictor, {}))  # type: ignore[arg-type]
 
     def with_threshold(self, threshold: ThresholdSpec, data: Any = None, *, per_label: bool = False) -> "Model":
         """A model with the same weights and other thresholds, which `predict`, `evaluate` and `save` follow.
@@ -315,16 +247,18 @@ class Model:
             per_label: fit the goal for each label that has ten or more of those, and not for all labels together.
         """
         task, scores = self._expect("with_threshold"), None
-        task._check_threshold(threshold, per_label)
+        task.check_threshold(threshold, per_label)
         if has_goal(threshold) != (data is not None):
             remedy = "Give them as data" if data is None else "Give a goal such as 'f1', or leave the data out"
             raise ValueError(f"A goal is fitted on labelled examples, and a probability needs none. {remedy}.")
         if data is not None:
+            from fnets.data import read_like  # A prediction does without the reader.
+
             data = task.conform(read_like(reading_of(self), data))
-            warn_of_overlap(self._trained_on, data, "given")
+            warn_of_overlap(self.training_hashes, data, "given")
             scores = dataset_scores(self, data)
         try:
-            return self._with(task_spec=task._with_threshold(threshold, per_label, scores, data))
+            return self.replace(task_spec=task.with_threshold(threshold, per_label, scores, data))
         except UnreachableGoal as error:
             error.model = self
             raise
@@ -334,7 +268,7 @@ class Model:
 
         The answer is then None or, for several labels to a text, a list without that one.
         """
-        return self._with(task_spec=self._expect("with_min_confidence").with_min_confidence(least))
+        return self.replace(task_spec=self._expect("with_min_confidence").with_min_confidence(least))
 
     def with_span_confidence(self) -> "Model":
         """A tagger whose `spans` have a `confidence`. It computes more, in a new program, which `save` exports."""
@@ -346,28 +280,10 @@ class Model:
                 "This artifact's program gives only tags, and its module is not built in. Load it with module=, or "
                 "save model.with_span_confidence() after training."
             )
-        function, before = module_function(self.module, task, list(self.inputs)), self._predictor
+        function = module_function(self.module, task, list(self.inputs))
+        before = self.backend.predictor
         predictor = Deferred(lambda: Predictor(function, before().places, FixedBuckets()))
-        return self._with(task_spec=task, _predictor=predictor)
-
-    def n_best(self, texts: Iterable[Any]) -> list[list[tuple[str, float]]]:
-        """For each text, the answers that a generating model's search kept, with their scores, the best first."""
-        return self._expect("n_best").n_best(self.scores(texts))
-
-    def spans(self, texts: Iterable[Any]) -> list[list[Span]] | list[list[ScoredSpan]]:
-        """For each text, a tagger's spans as `(type, start, end, text)`, with the offsets in characters.
-
-        A list of words counts as those words with a space between each two. Spans of frames count frames. The
-        model from `with_span_confidence` adds a `confidence` to each.
-        """
-        task = self._expect("spans")
-        check_texts(texts)
-        if isinstance(self.inputs.get(Ids.default_name), Ids) or is_ragged(texts):
-            raise TypeError("Spans lie in texts, and ids have no characters to count. Call predict, for the tags.")
-        texts = listed_examples(self.inputs, texts)
-        if task.confidence:
-            return task._scored_spans(texts, self.scores(texts))
-        return list(map(task.spans, texts, self.predict(texts)))
+        return self.replace(task_spec=task, backend=JaxBackend(predictor, {}))
 
     def embed(self, texts: Iterable[Any], *, prompt: str | None = None) -> np.ndarray:
         """float32 `[texts, width]`, from a model that embeds or was trained to match.
@@ -378,33 +294,18 @@ class Model:
             prompt: "query", "document", or the name of another of a pretrained model's prompts, to put before each
                 text in place of any default one. A model without prompts takes the first two, and adds nothing.
         """
-        inputs = with_prompt(self.inputs, prompt)
-        has_head = not self._answers("embed") and len(self.inputs) == 1 and not self.task_spec.per_token
-        if has_head and offers(self.module, "features"):
-            features = self._run(self._features, encode_examples(inputs, texts, 0))
-            refuse_not_finite(features)
-            return unit_rows(features)
-        self._expect("embed")
-        return scores_of(self, inputs, texts, 0)
+        has_head = "embed" not in self.task_spec.methods and len(self.inputs) == 1 and not self.task_spec.per_token
+        if not has_head or recipe_of(self.module).features is None:
+            return super().embed(texts, prompt=prompt)
+        encoded = encode_examples(with_prompt(self.inputs, prompt), texts, 0)
+        features = self._run_on(functools.partial(self._features, self.backend.weights), encoded)
+        refuse_not_finite(features)
+        return unit_rows(features)
 
     @functools.cached_property
     def _features(self) -> Predictor:
-        whole = self._predictor()
-        return whole.before or features_predictor(self.module, list(self.inputs), whole.places)
-
-    def rank(
-        self, query: str, passages: Iterable[str], *, top: int | None = None, label: str | None = None
-    ) -> list[Ranked]:
-        """The passages as `(index, score, text)`, the best for the query first.
-
-        A model of pairs scores the query with each passage. A model that embeds gives their cosine or, if it is
-        pretrained, follows the prompts for queries and documents and the similarity that its files name.
-
-        Args:
-            top: keep only so many.
-            label: for a model that classifies pairs, the label whose probability is the score.
-        """
-        return rank(self, query, passages, top, label)
+        whole = self.backend.predictor()
+        return whole.before or features_predictor(recipe_of(self.module).features, list(self.inputs), whole.places)
 
     def explain(self, text: str, *, label: str | None = None) -> Explanation:
         """How much each word of one text speaks for the likeliest label, or for `label`."""
@@ -413,29 +314,19 @@ class Model:
             raise TypeError(f"explain takes one text, but got {describe(text)}. Pass a string.")
         return explain(self.scores, task, text, label)
 
-    def _answers(self, method: str) -> bool:
-        return method in self.task_spec.methods
-
-    def _expect(self, method: str) -> Any:
-        """The task, if it gives the answer to this method."""
-        if not self._answers(method):
-            instead = " or ".join(self.task_spec.methods[:2])
-            raise TypeError(f"This model's task is {self.task!r}, so it has no answer to {method}. Call {instead}.")
-        return self.task_spec
-
     def warm_up(self) -> None:
         """Compile now all that a request can need: up to 4,096 texts and 65,536 tokens, no text longer than 4,096."""
-        self._predictor().warm_up(self._weights, probes_of(self)[0])
+        self.backend.predictor().warm_up(self.backend.weights, probes_of(self.inputs)[0])
 
     def __copy__(self) -> "Model":
-        return self._with()
+        return self.replace()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
         params, history, settings = copy.deepcopy((self.params, self.history, self.settings), memo)
-        return self._with(params=params, history=history, settings=settings)
+        return self.replace(params=params, history=history, settings=settings)
 
     def __repr__(self) -> str:
-        name = f"{type(self.module).__name__}, " if is_module(self.module) else ""
+        name = f"{name_of_net(self.module)}, " if is_module(self.module) else ""
         return f"Model({name}task={self.task!r}{f', {len(self.labels)} labels' if self.labels else ''})"
 
     def _repr_html_(self) -> str:
@@ -443,18 +334,26 @@ class Model:
 
 
 def _module_of(model: Any) -> Any:
-    return model._module() if isinstance(model._module, Deferred) else model._module
+    if isinstance(model._module, Deferred):
+        return model._module()
+    return model._module
+
+
+def _set_module(self: Any, module: Any) -> None:
+    self._module = module
 
 
 # The field may be given as a `Deferred`. A loaded model predicts without its module, and so without importing Flax.
-Model.module = property(_module_of, lambda model, module: setattr(model, "_module", module))
+Model.module = property(_module_of, _set_module)
 
 
-def probes_of(model: Model) -> list[tuple[Any, ...]]:
-    """Synthetic encoded batches, the more searching first."""
-    found = [one.probes() for one in model.inputs.values()]
-    batches = [tuple(own[min(turn, len(own) - 1)] for own in found) for turn in range(max(map(len, found)))]
-    return [take(batch, np.arange(min(map(len, batch)))) for batch in batches]
+def _backend_of(model: Any) -> JaxBackend:
+    model._backend = model._backend.with_weights(model.params, model.temperature)
+    return model._backend
+
+
+# The user may put other parameters into the model at any time.
+Model.backend = property(_backend_of, lambda model, backend: setattr(model, "_backend", backend))  # type: ignore[assignment]
 
 
 def reading_of(model: Model) -> Columns:

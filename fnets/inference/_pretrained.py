@@ -3,19 +3,18 @@
 import dataclasses
 from typing import Any
 
-from fnets._core import PathLike
 from fnets._engine import choose_places
-from fnets.data import PAIR_NAMES, TASKS
-from fnets.inference._model import Model, untrained_model
-from fnets.inputs import Input, Text, Words, reading_limits
-from fnets.tasks import Task, make_task
+from fnets._examples import PAIR_NAMES
+from fnets.inference._model import Model, recipe_of, untrained_model
+from fnets.runtime import Input, PathLike, Text, Words
+from fnets.tasks import TASKS, Task, make_task
 
 
 def _inputs(found: Any, task: Task) -> dict[str, Input]:
     """The inputs of a published model. In a pair, only the first text gets the prompt."""
+    limits = recipe_of(found.module).reading_limits()
     if task.per_token:
-        return {Words.default_name: Words.learn((), tokenizer=found.tokenizer, module=found.module)}
-    limits = reading_limits(found.module)
+        return {Words.default_name: Words.learn((), tokenizer=found.tokenizer, limits=limits)}
     first = Text(found.tokenizer, prompts=found.prompts, **limits)
     if not found.module.separators:
         return {Text.default_name: first}
@@ -35,7 +34,7 @@ def pretrained(
 
     It may be a BERT, DistilBERT, RoBERTa, XLM-R, MPNet or ModernBERT. One that was fine-tuned to classify, to score or
     to tag keeps its head and its labels. Any other has the task "embed": `model.embed(texts)` follows its Sentence
-    Transformers files, and without those takes the mean. To train a new head, give `fit` a
+    Transformers files, and without those takes the mean. To train it, give `fit` a
     `fnets.models.Encoder.from_pretrained(source)`.
 
     It reads a model's files as Sentence Transformers 6.3 and Transformers 5.27 do, and an artifact keeps the settings.
@@ -47,7 +46,8 @@ def pretrained(
       code, adapters, quantized weights, `pytorch_model.bin`, relative positions in BERT, scaled rotary positions,
       tokenizers that need MeCab, special tokens in another layout, separate length limits for queries and documents,
       and an activation of a score other than a sigmoid.
-    - It leaves out any other head, such as that of a masked language model. The model then embeds.
+    - It leaves out the head of a masked language model, and the model then embeds. Any other head, such as one that
+      answers questions, is refused.
     - A text that spells out the padding token gets ordinary positions, where RoBERTa and MPNet would skip one.
 
     Args:

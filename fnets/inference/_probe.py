@@ -5,21 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from fnets._core import (
-    COARSE_TOLERANCE,
-    Nesting,
-    Ragged,
-    first_difference,
-    is_float,
-    is_ragged,
-    pack_arrays,
-    real_arrays,
-    unpack_arrays,
-)
+from fnets._core import COARSE_TOLERANCE, Nesting, Ragged, first_difference, is_float, real_arrays
 from fnets._engine import FixedBuckets, Predictor, Resident, count_examples, take
 from fnets._export import Artifact
-from fnets.inference._model import Model, probes_of
+from fnets.inference._model import Model
 from fnets.inference._storable import check_decoding
+from fnets.runtime import is_ragged, pack_arrays, probes_of, unpack_arrays
 from fnets.tasks import Task
 
 PROBE_FILE = "probe.safetensors"
@@ -40,17 +31,17 @@ def buckets_of(artifact: Artifact) -> FixedBuckets:
 
 def record_probe(model: Model, predictor: Predictor, check_independence: bool) -> tuple[tuple[Any, ...], bytes]:
     """The first synthetic batch that the model takes, and that batch with its answers."""
-    probes = probes_of(model)
+    probes = probes_of(model.inputs)
     for probe in probes:
         try:
-            answers = real_arrays(scores := predictor(model._weights, probe))
+            answers = real_arrays(scores := predictor(model.backend.weights, probe))
             break
         except ValueError:
             if probe is probes[-1]:
                 raise
     check_decoding(model.task_spec, scores)
     if check_independence:
-        predictor.check_independence(model._weights, probe)
+        predictor.check_independence(model.backend.weights, probe)
     inputs = real_arrays(dict(zip(port_names(model), probe, strict=True)))
     return probe, pack_arrays(inputs | {f"answer.{name}": array for name, array in answers.items()})
 

@@ -7,14 +7,16 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from fnets._core import PathLike, Weights, check_writable, describe, plain_json
+from fnets._core import Weights, plain_json
 from fnets._engine import Predictor, Resident, get_places, local_places
 from fnets._export import PLATFORMS, PROGRAMS, WEIGHTS, Artifact, NotExportable, Port, Program, check_options
+from fnets.inference._built_in import describe_module
 from fnets.inference._loading import load
 from fnets.inference._model import Model, fields_for
 from fnets.inference._probe import PROBE_FILE, buckets_of, port_names, probe_difference, record_probe
-from fnets.inference._recipes import recipe_of
-from fnets.inference._storable import check_kinds, stored_options
+from fnets.inference._storable import check_kinds, is_users, stored_options
+from fnets.runtime import Input, PathLike, check_writable, describe
+from fnets.tasks import Task
 
 _SLOTS_IF_FIXED = 16
 
@@ -30,7 +32,7 @@ def _describe(model: Model, artifact: Artifact) -> Artifact:
         "labels": model.labels,
         "task_options": stored_options(task),
         "columns": {"text": model.columns.text, "label": model.columns.label},
-        "module": recipe_of(model.module),
+        "module": describe_module(model.module),
         "sizes": sizes,
         "settings": plain_json(model.settings),
         "history": plain_json(model.history),
@@ -47,7 +49,7 @@ def _export(
     model: Model, platforms: Sequence[str], capacity: int | None, path: PathLike, *, check_independence: bool
 ) -> Artifact:
     """The probe is answered on a CPU, whose float32 any other device can be held to."""
-    function, buckets = model._predictor().function, model._predictor().buckets
+    function, buckets = model.backend.predictor().function, model.backend.predictor().buckets
     if isinstance(function, Program):
         platforms = [platform for platform in platforms if platform in function.platforms]
     cpu = local_places(get_places(platform="cpu"))[:1]
@@ -56,7 +58,7 @@ def _export(
     def export(sequences: int | str) -> Artifact:
         examples = zip(port_names(model), probe, strict=True)
         ports = [Port.like(name, x, [buckets.slots or sequences], buckets.tokens or capacity) for name, x in examples]
-        return Artifact.export(function, model._weights.tree, ports, platforms, path)
+        return Artifact.export(function, model.backend.weights.tree, ports, platforms, path)
 
     try:
         artifact = export("batch")
@@ -102,7 +104,7 @@ def save(
     artifact = _describe(model, _export(model, platforms, capacity, path, check_independence=check_independence))
 
     def compare(program: Program) -> str | None:
-        own = artifact.places("cpu" if model._predictor().place.platform == "cpu" else None)[0]
+        own = artifact.places("cpu" if model.backend.predictor().place.platform == "cpu" else None)[0]
         for place in dict.fromkeys([artifact.places("cpu")[0], own]):
             stored, weights = Predictor(program, [place], buckets_of(artifact), quickly=True), artifact.weights()
             if difference := probe_difference(
@@ -118,12 +120,16 @@ def save(
 def _pickled(model: Model) -> tuple[Any, ...]:
     """A model's artifact is exported once for its weights, and a loaded model has its own, so nothing computes."""
     check_kinds(model.task_spec, model.inputs)
-    held = model._weights
-    if held.artifact is None:
-        held.artifact = _export(model, list(PROGRAMS.values()), None, "the model", check_independence=False)
-    artifact = dataclasses.replace(held.artifact, parts=held.artifact.parts | {WEIGHTS: Weights(held.tree).pack()[1]})
-    _describe(model, artifact).stream(file := io.BytesIO())
-    kinds = [type(model.task_spec), *map(type, model.inputs.values())]  # Unpickling them is what defines them.
+    backend = model.backend
+    if backend.artifact is None:
+        backend.artifact = _export(model, list(PROGRAMS.values()), None, "the model", check_independence=False)
+    _, weights = Weights(backend.weights.tree).pack()
+    artifact = dataclasses.replace(backend.artifact, parts=backend.artifact.parts | {WEIGHTS: weights})
+    file = io.BytesIO()
+    _describe(model, artifact).stream(file)
+    # Unpickling the user's classes is what defines them.
+    parts: list[Task | Input] = [model.task_spec, *model.inputs.values()]
+    kinds = [type(part) for part in parts if is_users(part)]
     return _unpickled, (kinds, file.getvalue())
 
 

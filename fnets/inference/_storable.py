@@ -4,10 +4,9 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from fnets._core import describe, first_difference, first_line, plain_json, real_arrays
-from fnets.data import INPUTS, TASKS
-from fnets.inputs import Input
-from fnets.tasks import Task, make_task
+from fnets._core import first_difference, plain_json, real_arrays
+from fnets.runtime import INPUTS, Input, describe, first_line
+from fnets.tasks import TASKS, Task, make_task
 
 Part = TypeVar("Part", Input, Task)
 
@@ -30,18 +29,20 @@ def _path(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
-def _is_users(part: Input | Task) -> bool:
+def is_users(part: Input | Task) -> bool:
     return not type(part).__module__.startswith("fnets.")
 
 
 def _check_name(kind: type, known: Mapping[str, type]) -> None:
     """Classes count by their paths, since a notebook may define one again."""
     remedy = "Give the class an attribute `name` of its own, by which load will find it"
-    if not isinstance(name := getattr(kind, "name", None), str):
+    name = getattr(kind, "name", None)
+    if not isinstance(name, str):
         raise TypeError(f"Cannot store {kind.__name__}, which has no name. {remedy}.")
-    holders = [*(base for base in kind.__mro__ if vars(base).get("name") == name), known.get(name, kind)]
-    if others := [other for other in holders if _path(other) != _path(kind)]:
-        raise TypeError(f"Cannot store {kind.__name__}: its name {name!r} stands for {_path(others[0])}. {remedy}.")
+    bases = [base for base in kind.__mro__ if issubclass(base, Task | Input) and vars(base).get("name") == name]
+    for holder in [*bases, known.get(name, kind)]:
+        if _path(holder) != _path(kind):
+            raise TypeError(f"Cannot store {kind.__name__}: its name {name!r} stands for {_path(holder)}. {remedy}.")
 
 
 def _check_rebuilt(part: Part, rebuild: Callable[[dict[str, Any]], Part], differs: Callable[[Part], Any]) -> None:
@@ -74,7 +75,7 @@ def check_kinds(task: Task, inputs: Mapping[str, Input]) -> None:
     _check_name(type(task), TASKS)
     for one in inputs.values():
         _check_name(type(one), INPUTS)
-        if _is_users(one):
+        if is_users(one):
             _check_input(one)
 
 
@@ -84,7 +85,7 @@ def check_decoding(task: Task, scores: Any) -> None:
     def answers(by: Task) -> Any:
         return None if type(by).decode is Task.decode else plain_json(by.decode(scores))
 
-    if _is_users(task):
+    if is_users(task):
         expected = answers(task)
         _check_rebuilt(
             task, lambda options: make_task(type(task), task.labels, options), lambda again: answers(again) != expected

@@ -7,17 +7,10 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from fnets._core import (
-    Batch,
-    Form,
-    Pooled,
-    Ragged,
-    as_pooled,
-    expect_count,
-    width_of,
-)
+from fnets._core import Batch, Pooled, Ragged, RaggedOrArray, as_pooled, width_of
 from fnets.layers._basic import Layer
 from fnets.ops import Order, attend
+from fnets.runtime import expect_count
 
 
 class Projection(Layer):
@@ -54,7 +47,7 @@ class _Attention(Layer):
         if self.features is not None:
             params["output"] = Projection(name="output")(value_width, expect_count(self.features, who, "'features'"))
         rate = self.dropout if train else 0.0
-        key = self._dropout_key() if rate else None
+        key = self.dropout_key() if rate else None
         return attend(who, queries, keys, values, params, heads, order, rate, key, return_weights)
 
 
@@ -78,13 +71,13 @@ class MultiHeadAttention(_Attention):
     @nn.compact
     def __call__(
         self,
-        queries: Form,
+        queries: RaggedOrArray,
         keys: Batch,
         values: Batch | None = None,
         *,
         train: bool = False,
         return_weights: bool = False,
-    ) -> Form | tuple[Form, Ragged]:
+    ) -> RaggedOrArray | tuple[RaggedOrArray, Ragged]:
         return self._attend(
             queries, keys, keys if values is None else values, Order(self.causal), train, return_weights
         )
@@ -103,11 +96,17 @@ class SelfAttention(_Attention):
     rotary_base: float | None = None
 
     @overload
-    def __call__(self, x: Form, *, train: bool = False, return_weights: Literal[False] = False) -> Form: ...
+    def __call__(
+        self, x: RaggedOrArray, *, train: bool = False, return_weights: Literal[False] = False
+    ) -> RaggedOrArray: ...
     @overload
-    def __call__(self, x: Form, *, train: bool = False, return_weights: Literal[True]) -> tuple[Form, Ragged]: ...
+    def __call__(
+        self, x: RaggedOrArray, *, train: bool = False, return_weights: Literal[True]
+    ) -> tuple[RaggedOrArray, Ragged]: ...
     @nn.compact
-    def __call__(self, x: Form, *, train: bool = False, return_weights: bool = False) -> Form | tuple[Form, Ragged]:
+    def __call__(
+        self, x: RaggedOrArray, *, train: bool = False, return_weights: bool = False
+    ) -> RaggedOrArray | tuple[RaggedOrArray, Ragged]:
         order = Order(self.causal, self.window, rotary_base=self.rotary_base)
         return self._attend(x, x, x, order, train, return_weights)
 

@@ -14,12 +14,11 @@ from flax.errors import ScopeParamShapeError
 
 from fnets import ops
 from fnets._core import (
-    Form,
     Ragged,
+    RaggedOrArray,
     aligned,
     common_dtype,
     expect_array,
-    expect_count,
     expect_rate,
     iota,
     refuse,
@@ -30,6 +29,7 @@ from fnets._core import (
     width_of,
 )
 from fnets.ops import activate, padding_row
+from fnets.runtime import expect_count
 
 Initializer = Callable[..., jax.Array]
 _MOST_DRAWN_AT_ONCE = 1 << 25
@@ -78,7 +78,7 @@ class Layer(nn.Module):
         return self._parameter(name, nn.initializers.zeros, *shape)
 
     @nn.nowrap
-    def _dropout_key(self) -> jax.Array:
+    def dropout_key(self) -> jax.Array:
         if not self.has_rng("dropout") and not self.is_initializing():
             raise ValueError(f"{self._who}: train=True needs a random key. Pass rngs={{'dropout': key}} to apply.")
         return self.make_rng("dropout")
@@ -111,7 +111,7 @@ class Embedding(Layer):
     w_init: Initializer = glorot
 
     @nn.compact
-    def __call__(self, ids: Form) -> Form:
+    def __call__(self, ids: RaggedOrArray) -> RaggedOrArray:
         rows = expect_count(self.vocab_size, self._who, "'vocab_size' (fit fills in a model's field of that name)")
         padding = padding_row(self.padding_idx, rows, self._label)
 
@@ -136,7 +136,7 @@ class Dense(Layer):
     use_bias: bool = True
 
     @nn.compact
-    def __call__(self, x: Form | Sequence[Form]) -> Form:
+    def __call__(self, x: RaggedOrArray | Sequence[RaggedOrArray]) -> RaggedOrArray:
         features = expect_count(self.features, self._who, "'features' (fit fills in a model's field 'classes')")
         several = isinstance(x, list | tuple) and bool(x) and all(hasattr(one, "dtype") for one in x)
         inputs: Any = list(x) if several else [x]
@@ -177,7 +177,7 @@ class LayerNorm(Layer):
     epsilon: float = 1e-5
 
     @nn.compact
-    def __call__(self, x: Form) -> Form:
+    def __call__(self, x: RaggedOrArray) -> RaggedOrArray:
         width = width_of(x, self._who, "the input")
         scale = self._parameter("w", nn.initializers.ones, width)
         return ops.layer_norm(x, scale, self._zeros("b", width), epsilon=self.epsilon)
@@ -190,11 +190,11 @@ class Dropout(Layer):
     _: KW_ONLY
     whole_tokens: bool = False
 
-    def __call__(self, x: Form, *, train: bool = False) -> Form:
+    def __call__(self, x: RaggedOrArray, *, train: bool = False) -> RaggedOrArray:
         expect_rate(self.rate, self._who)
         if not train or self.rate == 0:
             return x
-        return ops.dropout(x, self.rate, self._dropout_key(), whole_tokens=self.whole_tokens)
+        return ops.dropout(x, self.rate, self.dropout_key(), whole_tokens=self.whole_tokens)
 
 
 class Positions(Layer):
@@ -234,7 +234,7 @@ class Positions(Layer):
         return x + (positions.map(waves) if isinstance(x, Ragged) else waves(positions))
 
     @nn.compact
-    def __call__(self, x: Form) -> Form:
+    def __call__(self, x: RaggedOrArray) -> RaggedOrArray:
         width_of(x, self._who, "the input")
         if isinstance(x, Ragged):
             positions: Any = ops.sequence_positions(x)

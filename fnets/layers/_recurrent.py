@@ -10,17 +10,16 @@ import jax.numpy as jnp
 from fnets import ops
 from fnets._core import (
     Activation,
-    Form,
     Ragged,
+    RaggedOrArray,
     expect_array,
-    expect_count,
-    is_ragged,
     map_rows,
     one_per_sequence,
     sequence_width,
     width_of,
 )
 from fnets.layers._basic import Dense, Layer
+from fnets.runtime import expect_count, is_ragged
 
 
 def _join(a: Any, b: Any) -> Any:
@@ -65,7 +64,7 @@ class _Recurrent(Layer):
         raise NotImplementedError
 
     @nn.nowrap
-    def _operands(self, x: Form, gates: int) -> tuple[Form, jax.Array, jax.Array]:
+    def _operands(self, x: RaggedOrArray, gates: int) -> tuple[RaggedOrArray, jax.Array, jax.Array]:
         width = gates * self.features
         if self.project:
             x = Dense(width, use_bias=False, name="input")(x)

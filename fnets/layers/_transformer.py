@@ -20,13 +20,11 @@ import jax.numpy as jnp
 from fnets import ops
 from fnets._core import (
     Batch,
-    Form,
     Ragged,
+    RaggedOrArray,
     Size,
     ceil_div,
-    describe,
     expect_array,
-    expect_count,
     expect_rate,
     iota,
     is_dictionary,
@@ -43,6 +41,7 @@ from fnets._core import (
 from fnets.layers._attention import Projection
 from fnets.layers._basic import Dropout, Layer, add_promoted
 from fnets.ops import KeyValueCache, StaticSequence, activate
+from fnets.runtime import describe, expect_count
 
 _CHUNK_ROWS = 512  # XLA rearranges the weights for each product, so fewer would be slower.
 _LEAST_CHUNKS = 3  # A request may fill only a quarter of its shape.
@@ -271,7 +270,7 @@ class _Transformer(Layer):
         keys: list[Any] = [None] * _KEYS
         if block.dropout or block.attention_dropout:
             more = [Dropout(block.dropout) for _ in range(2 if memory is None else _KEYS - 1)]
-            keys = [part._dropout_key() for part in (attention, *more)]
+            keys = [part.dropout_key() for part in (attention, *more)]
         if memory is not None:
             cross = _BlockAttention(name="cross_attention")(width, inner, self._width(memory, "the memory"))
             params |= {"cross_attention": cross, "cross_norm": _Norm(name="cross_norm")(width)}
@@ -308,7 +307,9 @@ class TransformerBlock(_Transformer):
     fused_length: int | None = None
 
     @nn.compact
-    def __call__(self, x: Form, *, train: bool = False, position_bias: jax.Array | None = None) -> Form:
+    def __call__(
+        self, x: RaggedOrArray, *, train: bool = False, position_bias: jax.Array | None = None
+    ) -> RaggedOrArray:
         block = dataclasses.replace(
             self._block(train), window=self.window, rotary_base=self.rotary_base, fused_length=self.fused_length
         )
@@ -328,7 +329,7 @@ class DecoderBlock(_Transformer):
 
     @nn.compact
     def __call__(
-        self, x: Form, memory: Batch | None = None, *, train: bool = False, return_weights: bool = False
+        self, x: RaggedOrArray, memory: Batch | None = None, *, train: bool = False, return_weights: bool = False
     ) -> Any:
         if return_weights and memory is None:
             raise ValueError(f"{self._who}: the weights are those of the attention over a memory. Give one.")

@@ -6,7 +6,7 @@ can be the `aux` of `backward` and `parallel_do`. On concrete arrays it uses Num
 `EditDistance` and `BLEU` compare decoded sequences, on the host alone.
 """
 
-from fnets.metrics._chunks import OUTSIDE, PREFIXED, SUFFIXED, ChunkF1, ChunkScores, ParsedTag, parse_tag
+from fnets.metrics._chunks import ChunkF1, ChunkScores
 from fnets.metrics._labels import AUC, Accuracy, Mean
 from fnets.metrics._sequences import BLEU, EditDistance
 

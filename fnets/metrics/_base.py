@@ -7,17 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fnets._core import (
-    Ragged,
-    aligned,
-    as_numbers,
-    describe,
-    expect_integers,
-    is_traced,
-    owners,
-    per_row,
-    refuse,
-)
+from fnets._core import Ragged, aligned, as_numbers, expect_integers, is_traced, owners, per_row, refuse
+from fnets.runtime import describe
 
 
 class Entries:

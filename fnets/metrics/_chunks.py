@@ -1,6 +1,5 @@
 """Tags that mark spans, and the F1 of those."""
 
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -8,34 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fnets._core import (
-    Ragged,
-    expect_count,
-    expect_ragged,
-    suggest,
-)
+from fnets._core import Ragged, expect_ragged
 from fnets.metrics._base import Entries, Metric, ratio
-
-PREFIXED = re.compile(r"([BIESLUM])(?:[-_](.*))?", re.DOTALL)
-SUFFIXED = re.compile(r"(.+)[-_]([BIES])", re.DOTALL)
-_SYNONYMS = {"L": "E", "U": "S", "M": "I"}
-
-
-class ParsedTag(NamedTuple):
-    role: str  # Begins a span, is Inside one, Ends one, is a Single word's, or is Outside.
-    kind: str | None
-
-
-OUTSIDE = ParsedTag("O", None)  # Also what lies beyond either end of a sentence.
-
-
-def parse_tag(name: str) -> ParsedTag:
-    """A name with no role in front or behind, such as "NN", is a span of one word."""
-    if match := PREFIXED.fullmatch(name):
-        return ParsedTag(_SYNONYMS.get(match[1], match[1]), match[2] or "")
-    if match := SUFFIXED.fullmatch(name):
-        return ParsedTag(match[2], match[1])
-    return OUTSIDE if name == "O" else ParsedTag("S", name)
+from fnets.runtime import expect_count, parse_tag, suggest
 
 
 class ChunkScores(NamedTuple):

@@ -4,16 +4,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from fnets._core import (
-    Ragged,
-    expect_count,
-    expect_integers,
-    is_float,
-    per_row,
-    refuse,
-    sum_dtype,
-)
+from fnets._core import Ragged, expect_integers, is_float, per_row, refuse, sum_dtype
 from fnets.metrics._base import Entries, Metric, ratio
+from fnets.runtime import expect_count
 
 
 class Mean(Metric):

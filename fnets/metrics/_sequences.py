@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from fnets._core import describe, is_ragged, is_traced, show
+from fnets._core import is_traced
 from fnets.metrics._base import Metric, ratio
+from fnets.runtime import describe, is_ragged, show
 
 Tokens = Sequence[Hashable]
 

@@ -1,11 +1,11 @@
 """Whole nets. Each is a Linen module that `fnets.fit` trains as it would one of your own."""
 
-from fnets.models._classifiers import BOW, CNN, GRU, LSTM, Attention
-from fnets.models._ngram import Ngram
-from fnets.models._pretrained import Encoder, read_published
-from fnets.models._seq2seq import Seq2Seq
+from fnets.models._classifiers import BOW, CNN, GRU, LSTM, Attention, PooledClassifier
+from fnets.models._ngram import BIAS_INPUT, Ngram
+from fnets.models._pretrained import Encoder, ModelFiles, read_published
+from fnets.models._seq2seq import SMALL_SEQ2SEQ, Seq2Seq
 from fnets.models._tabular import Tabular
 from fnets.models._tagger import Tagger
-from fnets.models._tcn import TCN
+from fnets.models._tcn import TCN, USUAL_FILTERS
 
 __all__ = ["BOW", "CNN", "GRU", "LSTM", "TCN", "Attention", "Encoder", "Ngram", "Seq2Seq", "Tabular", "Tagger"]

@@ -1,23 +1,19 @@
 """The five small classifiers: Fluid's four nets, and one of self-attention."""
 
-import math
 from dataclasses import KW_ONLY
-from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import optax
 
-from fnets import layers, optimizers
-from fnets._core import Ragged, is_float, is_ragged
-from fnets.data import Dataset, Tokenizer, forms_of
-from fnets.models._common import expect_one_sequence, pool
+from fnets import layers
+from fnets._core import Ragged, is_float
+from fnets.models._common import pool
 from fnets.models._tcn import shape_and_level
-from fnets.optimizers import by_rows
+from fnets.runtime import is_ragged
 
 
-class Classifier(nn.Module):
+class PooledClassifier(nn.Module):
     """Maps a Ragged of word ids, or of frames, which a dense layer embeds, to logits `[sequences, classes]`.
 
     Attributes:
@@ -34,10 +30,6 @@ class Classifier(nn.Module):
     dense: int = 96
     dropout: float = 0.3
 
-    def tokenizer(self, data: Dataset, vocab_size: int | None, min_count: int = 1) -> Tokenizer:
-        """Words without common punctuation: these nets pay for each token, and commas tell them next to nothing."""
-        return Tokenizer.learn(data.texts, vocab_size=vocab_size, min_texts=min_count, punctuation=False)
-
     @nn.nowrap
     def _embed(self, words: Ragged, train: bool) -> Ragged:
         if is_ragged(words) and is_float(words):  # A frame that is dropped whole would tear the signal.
@@ -45,22 +37,8 @@ class Classifier(nn.Module):
         x = layers.Embedding(self.vocab_size, self.embedding, name="emb")(words)
         return layers.Dropout(self.dropout, whole_tokens=True)(x, train=train)
 
-    @nn.nowrap
-    def _settings(self, data: Dataset, *, epochs: int, learning_rate: float, batch_size: int = 64) -> dict[str, Any]:
-        """Defaults for `fit`. A small data set gets more epochs, since it needs about as many steps as a large one."""
-        expect_one_sequence(data, type(self).__name__)
-        steps = 1500 if forms_of(data) == ["vectors"] else 600
-        return {
-            "epochs": max(epochs, min(math.ceil(steps * batch_size / len(data)), 30)),
-            "batch_size": batch_size,
-            "learning_rate": learning_rate,
-            "optimizer": by_rows(optax.adam, b2=0.99),
-            "schedule": "linear",
-            "vocab_size": 20_000,
-        }
 
-
-class FluidNet(Classifier):
+class FluidNet(PooledClassifier):
     """Fluid's four nets, whose first layer after the embedding is `hidden` wide."""
 
     _: KW_ONLY
@@ -76,11 +54,6 @@ class BOW(FluidNet):
     _: KW_ONLY
     dropout: float = 0.5
 
-    def defaults(self, data: Dataset) -> dict[str, Any]:
-        """The default options of `fit` for this data."""
-        rate = 2e-3 * min(max(25_000 / len(data), 1), 9) ** 0.5  # On much data, a higher one overfits within an epoch.
-        return self._settings(data, epochs=3, learning_rate=rate) | {"optimizer": optimizers.adagrad}
-
     @nn.compact
     def __call__(self, words: Ragged, *, train: bool = False) -> jax.Array:
         x = jnp.tanh(pool(self._embed(words, train), "sum"))
@@ -95,10 +68,6 @@ class CNN(FluidNet):
     It maps a Ragged of ids or of frames to logits `[sequences, classes]`.
     """
 
-    def defaults(self, data: Dataset) -> dict[str, Any]:
-        """The default options of `fit` for this data."""
-        return self._settings(data, epochs=3, learning_rate=2e-3)
-
     @nn.compact
     def __call__(self, words: Ragged, *, train: bool = False) -> jax.Array:
         h = layers.Conv(self.hidden, window=3, activation=jnp.tanh, name="conv")(self._embed(words, train))
@@ -111,10 +80,6 @@ class LSTM(FluidNet):
 
     It maps a Ragged of ids or of frames to logits `[sequences, classes]`.
     """
-
-    def defaults(self, data: Dataset) -> dict[str, Any]:
-        """The default options of `fit` for this data."""
-        return self._settings(data, epochs=3, learning_rate=3e-3)
 
     @nn.compact
     def __call__(self, words: Ragged, *, train: bool = False) -> jax.Array:
@@ -130,10 +95,6 @@ class GRU(FluidNet):
     It maps a Ragged of ids or of frames to logits `[sequences, classes]`.
     """
 
-    def defaults(self, data: Dataset) -> dict[str, Any]:
-        """The default options of `fit` for this data."""
-        return self._settings(data, epochs=3, learning_rate=3e-3)
-
     @nn.compact
     def __call__(self, words: Ragged, *, train: bool = False) -> jax.Array:
         h = layers.Dense(3 * self.hidden, name="fc0")(self._embed(words, train))
@@ -142,7 +103,7 @@ class GRU(FluidNet):
         return layers.Dense(self.classes, name="fc2")(x)
 
 
-class Attention(Classifier):
+class Attention(PooledClassifier):
     """One layer of self-attention over the embeddings, their mean, and two dense layers.
 
     It maps a Ragged of ids or of frames to logits `[sequences, classes]`.
@@ -151,10 +112,6 @@ class Attention(Classifier):
     _: KW_ONLY
     heads: int = 8
     head_size: int = 64
-
-    def defaults(self, data: Dataset) -> dict[str, Any]:
-        """The default options of `fit` for this data."""
-        return self._settings(data, epochs=2, learning_rate=2e-3)
 
     @nn.compact
     def __call__(self, words: Ragged, *, train: bool = False) -> jax.Array:

@@ -7,20 +7,16 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import optax
 
 from fnets import layers, ops
-from fnets._core import Ragged, Size, expect_count, expect_ragged, is_float, refuse, round_up, show
-from fnets.data import Dataset, Tokenizer, mostly_distinct, with_tokens
-from fnets.models._common import expect_one_sequence, may_change
-from fnets.optimizers import by_rows
+from fnets._core import Ragged, Size, expect_ragged, is_float, refuse
+from fnets.models._common import may_change
+from fnets.runtime import expect_count, show
 
 _BOUNDARY = 0  # The id that starts and ends a target.
 _LANES = 32
+SMALL_SEQ2SEQ: dict[str, Any] = {"architecture": "lstm", "width": 128, "dropout": 0.25}
 _CACHED_TOKENS = 40_000  # Over all hypotheses that are searched at once.
-_TOKENS_FOR_A_TRANSFORMER = 200_000  # Among the targets. With fewer, the recurrent net learns more in the same time.
-_TOKENS_IN_A_RUN = 2_800_000
-_LEAST_STEPS = 1500
 
 
 class _Tied(nn.Module):
@@ -144,10 +140,6 @@ class _Recurrent(nn.Module):
 _ARCHITECTURES = {"lstm": _Recurrent, "transformer": _Transformer}
 
 
-def _target_tokens(data: Dataset) -> int:
-    return sum(len(target.split()) + 1 for target in with_tokens(data).labels)
-
-
 class Seq2Seq(nn.Module):
     """An encoder and a decoder with attention, for the task "generate".
 
@@ -183,55 +175,11 @@ class Seq2Seq(nn.Module):
     n_best: int = may_change(1)
     length_penalty: float = may_change(1.0)
 
-    @nn.nowrap
-    def tokenizer(self, data: Dataset, vocab_size: int | None, min_count: int = 1) -> Tokenizer:
-        """For a source that is text. Rare words share the unknown id, so that training meets it too."""
-        words = [text for text in data.texts if isinstance(text, str) and len(text.split()) == 1]
-        if len(words) > 0.9 * len(data) and mostly_distinct(len(set(words)), len(words)):
-            raise ValueError(
-                f"Each source is one word, such as {show(words[0])}, and most occur once, so nothing would carry over "
-                "to new words. Read their characters, with --input COLUMN:characters or inputs='characters'."
-            )
-        occurrences = 2 if len(data) >= 1000 else 1
-        return Tokenizer.learn(data.texts, vocab_size=vocab_size, min_count=occurrences, min_texts=min_count)
-
-    @nn.nowrap
-    def defaults(self, data: Dataset) -> dict[str, Any]:
-        """The default options of `fit` for this data."""
-        expect_one_sequence(data, "Seq2Seq")
-        tokens, batch_size = _target_tokens(data), min(max(1 << (len(data) // 200).bit_length(), 16), 64)
-        most_epochs = min(max(math.ceil(_LEAST_STEPS * batch_size / len(data)), 40), 150)
-        return {
-            "epochs": min(max(round(_TOKENS_IN_A_RUN / tokens), 3), most_epochs),
-            "batch_size": batch_size,
-            "even_batches": True,
-            "learning_rate": 0.5 / (self.width or self._sizes(tokens)["width"]),
-            "optimizer": by_rows(optax.adamw, b2=0.98, weight_decay=0.05),
-            "schedule": "linear",
-            "warmup": 0.1,
-            "clip": 1.0,
-            "valid_fraction": min(0.03, 500 / len(data)),
-        }
-
-    @nn.nowrap
-    def _sizes(self, tokens: int) -> dict[str, Any]:
-        if tokens >= _TOKENS_FOR_A_TRANSFORMER:
-            return {"architecture": "transformer", "width": 256, "dropout": 0.15}
-        return {"architecture": "lstm", "width": 128, "dropout": 0.25}
-
-    @nn.nowrap
-    def default_fields(self, data: Dataset, targets: Any) -> dict[str, Any]:
-        """For the fields that are None, values that suit this data."""
-        if data.label_form != "tokens":
-            raise ValueError("Seq2Seq writes a sequence of tokens for each example. Give it the task 'generate'.")
-        return self._sizes(_target_tokens(data)) | {"max_length": round_up(2 * targets.lengths.max(), 32)}
-
     def setup(self) -> None:
-        small = self._sizes(tokens=0)
-        architecture = small["architecture"] if self.architecture is None else self.architecture
+        architecture = SMALL_SEQ2SEQ["architecture"] if self.architecture is None else self.architecture
         if architecture not in _ARCHITECTURES:
             raise ValueError(f"Seq2Seq: 'architecture' must be 'lstm' or 'transformer', but is {show(architecture)}.")
-        width = small["width"] if self.width is None else expect_count(self.width, "Seq2Seq", "'width'")
+        width = SMALL_SEQ2SEQ["width"] if self.width is None else expect_count(self.width, "Seq2Seq", "'width'")
         names = ("classes", "depth", "heads", "max_source_length", "beam", "n_best")
         classes, *_ = (expect_count(getattr(self, name), "Seq2Seq", f"'{name}'") for name in names)
         if self.max_length is not None:

@@ -9,14 +9,12 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import optax
 
 from fnets import layers, ops
-from fnets._core import is_float, is_ragged
-from fnets.data import Dataset
+from fnets._core import is_float
 from fnets.models._common import pool
 from fnets.models._tcn import Convolutions, shape_and_level
-from fnets.optimizers import by_rows
+from fnets.runtime import is_ragged
 
 _NEAR_ZERO = nn.initializers.normal(0.01)  # A rare value then stays near the unknown one, which gives zeros.
 
@@ -42,22 +40,6 @@ class Tabular(nn.Module):
     embedding: int = 32
     hidden: int = 128
     dropout: float = 0.3
-
-    @nn.nowrap
-    def defaults(self, data: Dataset) -> dict[str, Any]:
-        """The default options of `fit` for this data."""
-        if data.label_form == "per word":
-            raise ValueError("Tabular gives one answer to an example, but these have a tag for each word. Use Tagger.")
-        batch_size = min(max(1 << (len(data) // 400).bit_length(), 16), 256)
-        return {
-            "epochs": min(max(math.ceil(2000 * batch_size / len(data)), 6), 50),
-            "batch_size": batch_size,
-            "learning_rate": 3e-3,
-            "optimizer": by_rows(optax.adam, b2=0.99),
-            "schedule": "linear",
-            "valid_fraction": min(max(1000 / len(data), 0.02), 0.1),
-            "vocab_size": 20_000,
-        }
 
     @nn.compact
     def __call__(self, inputs: Any, *, train: bool = False) -> jax.Array:

@@ -1,19 +1,14 @@
 """A net that gives each word a tag."""
 
-import math
 from dataclasses import KW_ONLY
-from typing import Any, cast
+from typing import cast
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import optax
 
 from fnets import layers, ops
 from fnets._core import Ragged, expect_rate, is_float, keep_rows
-from fnets.data import Dataset, Tokenizer
-from fnets.models._common import expect_one_sequence
-from fnets.optimizers import by_rows
 
 
 def _by_word(x: Ragged, kind: str) -> Ragged:
@@ -47,33 +42,6 @@ class Tagger(nn.Module):
     depth: int = 1
     dropout: float = 0.4
     word_dropout: float = 0.5
-
-    @nn.nowrap
-    def defaults(self, data: Dataset) -> dict[str, Any]:
-        """The default options of `fit` for this data."""
-        if data.label_form != "per word":
-            raise ValueError(
-                "The tagger needs a tag for each word, but these examples have labels for whole texts. Choose a "
-                'classifier, or give CoNLL columns or JSON such as {"words": ["Hi", "Ann"], "tags": ["O", "B-PER"]}.'
-            )
-        expect_one_sequence(data, "Tagger")
-        batch_size = min(max(len(data) // 128, 8), 32)
-        return {
-            "epochs": min(max(math.ceil(3900 * batch_size / len(data)), 4), 30),
-            "batch_size": batch_size,
-            "learning_rate": 6e-3,
-            "optimizer": by_rows(optax.adam, b2=0.99),
-            "schedule": "linear",
-            "warmup": 0.02,
-            "clip": 5.0,
-            "valid_fraction": 0.05 if len(data) > 4000 else 0.1,
-            "vocab_size": 100_000,
-        }
-
-    @nn.nowrap
-    def tokenizer(self, data: Dataset, vocab_size: int | None, min_count: int = 1) -> Tokenizer:
-        """Words and their characters."""
-        return Tokenizer.learn(data.texts, vocab_size=vocab_size, min_texts=min_count, characters=True)
 
     @nn.compact
     def __call__(self, ids: Ragged, *, train: bool = False) -> tuple[Ragged, jax.Array]:

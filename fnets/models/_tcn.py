@@ -1,23 +1,19 @@
 """A temporal convolutional net, for sequences of floats."""
 
 import functools
-import math
 from dataclasses import KW_ONLY
-from typing import Any, cast
+from typing import cast
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import optax
 
 from fnets import layers, ops
-from fnets._core import Ragged, expect_count, expect_ragged, is_float, is_real, keep_rows, sequence_width, widen
-from fnets.data import Dataset
-from fnets.models._common import expect_one_sequence, pool
-from fnets.optimizers import by_rows
+from fnets._core import Ragged, expect_ragged, is_float, is_real, keep_rows, sequence_width, widen
+from fnets.models._common import pool
+from fnets.runtime import expect_count
 
-_FILTERS = 32
-_ENOUGH_TO_HOLD_OUT = 4000  # Of fewer examples, each is worth more in training.
+USUAL_FILTERS = 32
 _QUIET = 1e-4  # A spread, in standard deviations of the training data, below which a sequence counts as flat.
 
 
@@ -92,31 +88,9 @@ class TCN(nn.Module):
     window: int = 3
     dropout: float = 0.1
 
-    @nn.nowrap
-    def defaults(self, data: Dataset) -> dict[str, Any]:
-        """The default options of `fit` for this data."""
-        expect_one_sequence(data, "TCN")
-        batch_size = 16 if len(data) < 5000 else 32
-        return {
-            "epochs": min(max(math.ceil(3400 * batch_size / len(data)), 5), 150),
-            "batch_size": batch_size,
-            "even_batches": data.label_form == "tokens",
-            "learning_rate": 1e-2,
-            "optimizer": by_rows(optax.adamw, weight_decay=0.05),
-            "schedule": "cosine",
-            "warmup": 0.05,
-            "clip": 1.0,
-            "valid_fraction": 0.05 if len(data) >= _ENOUGH_TO_HOLD_OUT else 0.0,
-        }
-
-    @nn.nowrap
-    def default_fields(self, data: Dataset) -> dict[str, Any]:
-        """For the fields that are None, values that suit this data."""
-        return {"filters": 2 * _FILTERS if data.label_form == "tokens" else _FILTERS}
-
     @nn.compact
     def __call__(self, x: Ragged, *, train: bool = False) -> jax.Array | Ragged:
-        filters = _FILTERS if self.filters is None else expect_count(self.filters, "TCN", "'filters'")
+        filters = USUAL_FILTERS if self.filters is None else expect_count(self.filters, "TCN", "'filters'")
         if is_float(expect_ragged(x, "TCN", "the input")):
             x, level = shape_and_level(x, "TCN")
             x = Ragged(jnp.concatenate([x.values, _over_frames(level, x)], 1), x.offsets)

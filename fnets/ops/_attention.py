@@ -12,18 +12,16 @@ import numpy as np
 from fnets._core import (
     Array,
     Batch,
-    Form,
     Ragged,
+    RaggedOrArray,
     align,
     aligned,
     as_pooled,
     capacity,
     common_dtype,
-    describe,
     distinct_rows,
     either,
     expect_array,
-    expect_count,
     expect_rate,
     grouped_like,
     iota,
@@ -32,12 +30,10 @@ from fnets._core import (
     is_traced,
     keep_rows,
     map_rows,
-    offsets_of,
     once,
     one_per_sequence,
     refuse,
     resize,
-    round_up,
     sequence_at,
     sequence_width,
     spoil,
@@ -52,6 +48,7 @@ from fnets.ops._dense import fc
 from fnets.ops._kernels import Side, current_tuning, fused_attention, on_cpu, tiled_attention
 from fnets.ops._pool import sequence_pool, sequence_softmax
 from fnets.ops._rearrange import sequence_expand_as, sequence_positions
+from fnets.runtime import describe, expect_count, offsets_of, round_up
 
 _WIDEST_WINDOW = 2**30  # A row number plus this fits in int32.
 
@@ -326,7 +323,7 @@ def _attention(
 
 
 def scaled_dot_product_attention(
-    queries: Form,
+    queries: RaggedOrArray,
     keys: Batch,
     values: Batch,
     *,
@@ -339,7 +336,7 @@ def scaled_dot_product_attention(
     dropout_key: jax.Array | None = None,
     return_weights: bool = False,
     fused_length: int | None = None,
-) -> Form | tuple[Form, Ragged]:
+) -> RaggedOrArray | tuple[RaggedOrArray, Ragged]:
     """`softmax(q kᵀ / sqrt(size)) v` within each sequence, for each head. Attention over no keys gives zeros.
 
     Args:
@@ -375,7 +372,7 @@ def scaled_dot_product_attention(
 
 
 def multi_head_attention(
-    queries: Form,
+    queries: RaggedOrArray,
     keys: Batch,
     values: Batch,
     params: Mapping[str, Mapping[str, Array]],
@@ -388,7 +385,7 @@ def multi_head_attention(
     dropout: float = 0.0,
     dropout_key: jax.Array | None = None,
     return_weights: bool = False,
-) -> Form | tuple[Form, Ragged]:
+) -> RaggedOrArray | tuple[RaggedOrArray, Ragged]:
     """Project inputs of any width to the heads, and attend. See `scaled_dot_product_attention` for the options.
 
     Args:

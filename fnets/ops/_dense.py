@@ -13,14 +13,13 @@ import numpy as np
 from fnets._core import (
     Array,
     Batch,
-    Form,
     Ragged,
+    RaggedOrArray,
     align,
     as_int32,
     as_numbers,
     capacity,
     common_dtype,
-    describe,
     dictionary,
     distinct_rows,
     expect_array,
@@ -36,7 +35,6 @@ from fnets._core import (
     lookup,
     map_rows,
     name_value,
-    offsets_of,
     once,
     per_column,
     per_row,
@@ -53,6 +51,7 @@ from fnets._core import (
     zero_unused_rows,
 )
 from fnets.ops._kernels import survivors
+from fnets.runtime import describe, offsets_of
 
 
 def activate(x: Any, activation: Callable[[jax.Array], jax.Array] | None, who: str) -> Any:
@@ -84,7 +83,7 @@ def affine(rows: jax.Array, w: jax.Array, b: jax.Array | None = None) -> jax.Arr
     return (out if b is None else out + per_column(b.astype(out.dtype), out)).astype(dtype)
 
 
-def fc(x: Form | Sequence[Form], w: Array | Sequence[Array], b: Array | None = None) -> Form:
+def fc(x: RaggedOrArray | Sequence[RaggedOrArray], w: Array | Sequence[Array], b: Array | None = None) -> RaggedOrArray:
     """`x @ w + b` over the last axis of a Ragged or an array.
 
     Args:
@@ -111,7 +110,7 @@ def fc(x: Form | Sequence[Form], w: Array | Sequence[Array], b: Array | None = N
     return functools.reduce(operator.add, products)
 
 
-def layer_norm(x: Form, w: Array, b: Array | None = None, *, epsilon: float = 1e-5) -> Form:
+def layer_norm(x: RaggedOrArray, w: Array, b: Array | None = None, *, epsilon: float = 1e-5) -> RaggedOrArray:
     """`(x - mean) / sqrt(variance + epsilon) * w + b`, over as many last axes as the scale `w` has."""
     width_of(x, "layer_norm", "'x'")
     if not epsilon > 0:
@@ -132,7 +131,7 @@ def layer_norm(x: Form, w: Array, b: Array | None = None, *, epsilon: float = 1e
     return map_rows(x, normalise)
 
 
-def dropout(x: Form, rate: float, key: jax.Array, *, whole_tokens: bool = False) -> Form:
+def dropout(x: RaggedOrArray, rate: float, key: jax.Array, *, whole_tokens: bool = False) -> RaggedOrArray:
     """Zero each entry of a Ragged or an array with probability `rate`, and scale the rest by `1 / (1 - rate)`.
 
     With `whole_tokens`, each row is kept or zeroed as one. That leaves an embedded batch on its distinct words, so it
@@ -187,7 +186,7 @@ def refuse_nan(scores: Ragged, what: str) -> jax.Array | None:
     return jnp.diff(take_rows(offsets_of(bad.astype(jnp.int32)), scores.offsets[-1])) > 0
 
 
-def cross_entropy(logits: Form, labels: Batch, *, label_smoothing: float = 0.0) -> Form:
+def cross_entropy(logits: RaggedOrArray, labels: Batch, *, label_smoothing: float = 0.0) -> RaggedOrArray:
     """The softmax cross-entropy of each row of `logits[..., classes]`, an array or a Ragged.
 
     `labels` are integers `[...]`, or distributions `[..., classes]`. A label out of range is an error, and NaN under
@@ -217,7 +216,7 @@ def cross_entropy(logits: Form, labels: Batch, *, label_smoothing: float = 0.0) 
     def loss(scores: jax.Array, target: jax.Array) -> jax.Array:
         scores = widen(scores.astype(common_dtype(scores, target)))
         if not soft:
-            return _surprise(scores, as_int32(target), label_smoothing)
+            return _negative_log_likelihood(scores, as_int32(target), label_smoothing)
         target = (1 - label_smoothing) * target.astype(scores.dtype) + label_smoothing / classes
         return -jnp.where(target <= 0, 0, target * jax.nn.log_softmax(scores)).sum(-1)
 
@@ -228,7 +227,7 @@ def cross_entropy(logits: Form, labels: Batch, *, label_smoothing: float = 0.0) 
     return loss(jnp.asarray(logits), jnp.asarray(labels))
 
 
-def _surprise(scores: jax.Array, labels: jax.Array, smoothing: float) -> jax.Array:
+def _negative_log_likelihood(scores: jax.Array, labels: jax.Array, smoothing: float) -> jax.Array:
     """With many classes, the time goes into passes over the scores. This never writes the log-probabilities out."""
     classes, top = scores.shape[-1], jax.lax.stop_gradient(scores.max(-1))
     is_label = jax.nn.one_hot(labels, classes, dtype=bool)
@@ -242,7 +241,7 @@ def _surprise(scores: jax.Array, labels: jax.Array, smoothing: float) -> jax.Arr
     return jnp.where((labels >= 0) & (labels < classes), losses, jnp.nan)
 
 
-def named(x: Form, name: str) -> Form:
+def named(x: RaggedOrArray, name: str) -> RaggedOrArray:
     """`x`, a Ragged or an array, under a name by which `backward(loss, wrt=[name])` gives its gradient."""
     return name_value(expect_batch(x, "named", "'x'"), name)
 
@@ -256,7 +255,7 @@ def padding_row(padding_idx: int | None, rows: int, name: str) -> int | None:
     return padding_idx + rows if padding_idx is not None and padding_idx < 0 else padding_idx
 
 
-def embedding(ids: Form, w: Array, *, padding_idx: int | None = None, name: str = "w") -> Form:
+def embedding(ids: RaggedOrArray, w: Array, *, padding_idx: int | None = None, name: str = "w") -> RaggedOrArray:
     """The row of `w[vocabulary, width]` for each id of a Ragged or an array.
 
     An id outside the table is an error, and gives NaN under a `jit` of your own.

@@ -37,7 +37,6 @@ from fnets._core import (
     is_static,
     jit_stored,
     keep_rows,
-    offsets_of,
     once,
     owners,
     per_row,
@@ -49,6 +48,7 @@ from fnets._core import (
     widen,
 )
 from fnets.ops._kernels import Tuning, current_tuning
+from fnets.runtime import offsets_of
 
 _KINDS = ("sum", "average", "sqrt", "max", "first", "last")
 

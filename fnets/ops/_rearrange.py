@@ -19,12 +19,9 @@ from fnets._core import (
     as_pooled,
     capacity,
     ceil_div,
-    check_offsets,
-    describe,
     either,
     entry_flags,
     expect_array,
-    expect_count,
     expect_integers,
     expect_ragged,
     grouped_like,
@@ -32,12 +29,10 @@ from fnets._core import (
     is_real,
     is_traced,
     keep_rows,
-    offsets_of,
     one_per_sequence,
     owners,
     refuse,
     resize,
-    round_up,
     sequence_at,
     spoil,
     spoil_even_if_empty,
@@ -45,6 +40,7 @@ from fnets._core import (
     take_rows,
     take_tokens,
 )
+from fnets.runtime import check_offsets, describe, expect_count, offsets_of, round_up
 
 
 def locate(offsets: Any, tokens: Size) -> tuple[jax.Array, jax.Array]:

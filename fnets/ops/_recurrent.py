@@ -33,7 +33,7 @@ from fnets._core import (
 )
 from fnets.ops._kernels import Cell, Rows, current_tuning, recur
 from fnets.ops._masks import draws_masks
-from fnets.ops._scan import Differentiated
+from fnets.ops._scan import AutodiffCell
 
 _keep = lax.optimization_barrier
 
@@ -194,7 +194,7 @@ def _one_step(step: Callable[..., Rows], params: Any, x: Any, b: Any, state: Seq
     return tuple(part.reshape(shape).astype(dtype) for part in step(params, rows, (x if b is None else x + b[None],)))
 
 
-def _refuse_dropout(cell: Differentiated, params: Any, state: Rows, rows: jax.Array, who: str) -> None:
+def _refuse_dropout(cell: AutodiffCell, params: Any, state: Rows, rows: jax.Array, who: str) -> None:
     one_row = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype), (state, (rows,)))
     if draws_masks(jax.make_jaxpr(cell.step)(params, *one_row)):
         raise ValueError(
@@ -217,7 +217,7 @@ def _recur(
         else expect_array(one_per_sequence(part, x, who, "'initial'"), who, "'initial'", shape).astype(rows.dtype)
         for part in initial
     )
-    if isinstance(cell, Differentiated):
+    if isinstance(cell, AutodiffCell):
         _refuse_dropout(cell, params, start, rows, who)
     params = vary(params, start, rows, index, x.offsets[-1])
     states, slot, final = recur(
@@ -258,7 +258,7 @@ def dynamic_lstm(
     who, chosen = "dynamic_lstm", (gate_activation, candidate_activation, cell_activation)
     params, b, initial = _lstm_operands(sequence_width(x, who, "'x'"), w, b, peepholes, initial, who)
     params = (params[0], _for_the_backward_pass(params[1]), params[2])
-    cell: Cell = Differentiated(_LSTMStep(*_activations(who, *chosen))) if any(chosen) else _LSTM()
+    cell: Cell = AutodiffCell(_LSTMStep(*_activations(who, *chosen))) if any(chosen) else _LSTM()
     return _recur(cell, params, x, b, initial, reverse, who)
 
 
@@ -313,7 +313,7 @@ def dynamic_gru(
     params, b = _gru_operands(sequence_width(x, who, "'x'"), w, b, who)
     gate, candidate = _activations(who, *chosen)
     params = (*params[:2], *_for_the_backward_pass(params[2:]))
-    cell: Cell = Differentiated(_GRUStep(gate, candidate, origin_mode)) if any(chosen) else _GRU(origin_mode)
+    cell: Cell = AutodiffCell(_GRUStep(gate, candidate, origin_mode)) if any(chosen) else _GRU(origin_mode)
     (states,), (final,) = _recur(cell, params, x, b, (initial,), reverse, who)
     return states, final
 

@@ -17,7 +17,6 @@ from fnets._core import (
     call_apart,
     capacity,
     creates_linen_parameter,
-    describe,
     dictionary,
     distinct_rows,
     either,
@@ -26,7 +25,6 @@ from fnets._core import (
     has_checks,
     iota,
     is_float,
-    is_ragged,
     is_real,
     keep_rows,
     one_per_sequence,
@@ -41,7 +39,8 @@ from fnets._core import (
 from fnets.ops._kernels import Rows, current_tuning, recur
 from fnets.ops._masks import refuse_batched_generators, with_new_masks
 from fnets.ops._rearrange import sequence_expand_as
-from fnets.ops._stepwise import StaticSequence
+from fnets.ops._stepwise import StaticSequence, view_for_rows
+from fnets.runtime import describe, is_ragged
 
 
 def _pull_back(function: Callable[[Any], Rows], point: Any, cotangents: Rows) -> Any:
@@ -57,7 +56,7 @@ def _pull_back(function: Callable[[Any], Rows], point: Any, cotangents: Rows) ->
 
 
 @dataclasses.dataclass(frozen=True)
-class Differentiated:
+class AutodiffCell:
     """A cell whose backward pass computes the step again, under automatic differentiation."""
 
     step: Callable[[Any, Rows, Rows], Rows]
@@ -125,7 +124,7 @@ def _with_static(cell: Callable[..., Any], static: Any, x: Ragged) -> tuple[Call
     views = views_of(unflatten(tree, members), who)
 
     def seeing(state: Any, pair: tuple[Any, jax.Array]) -> Any:
-        return cell(state, pair[0], jax.tree.map(lambda view: view._chosen(pair[1]), views, is_leaf=is_view))
+        return cell(state, pair[0], jax.tree.map(lambda view: view_for_rows(view, pair[1]), views, is_leaf=is_view))
 
     return seeing, sequence_expand_as(as_pooled(iota(x.offsets[-1].shape[0] - 1), x), x), bad
 
@@ -199,7 +198,7 @@ def sequence_scan(
         return vary(tuple(results[n] for n in stored), state)
 
     count = first.offsets[-1].shape[0] - 1
-    run = functools.partial(recur, Differentiated(step), reverse=reverse, tuning=current_tuning())
+    run = functools.partial(recur, AutodiffCell(step), reverse=reverse, tuning=current_tuning())
     if has_checks(traced):  # The kernel also runs the cell on padding, where a check may fail.
         run = functools.partial(call_apart, run)
     states, slot, final = run(

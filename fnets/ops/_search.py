@@ -17,21 +17,17 @@ from fnets._core import (
     as_int32,
     as_numbers,
     capacity,
-    describe,
     either,
     evaluate_apart,
     expect_array,
-    expect_count,
     expect_integers,
     expect_ragged,
     iota,
     is_float,
     is_key,
-    is_ragged,
     is_real,
     is_static,
     keep_rows,
-    offsets_of,
     refuse,
     spoil,
     sum_dtype,
@@ -41,11 +37,12 @@ from fnets._core import (
     vary,
     widen,
 )
-from fnets.ops._kernels import Candidates, Found, Search, Tasks, best_candidates, largest, normalisers
+from fnets.ops._kernels import Candidates, FinishedHypotheses, Search, Tasks, best_candidates, largest, normalisers
 from fnets.ops._masks import with_new_masks
 from fnets.ops._rearrange import expect_ids, locate
 from fnets.ops._scan import is_view, trace_step, views_of
-from fnets.ops._stepwise import KeyValueCache
+from fnets.ops._stepwise import KeyValueCache, continued_cache, empty_cache_like, view_for_rows
+from fnets.runtime import describe, expect_count, is_ragged, offsets_of
 
 Step = Callable[..., tuple[Any, jax.Array]]
 
@@ -81,7 +78,7 @@ class _Model:
         self._initial, self._views, self._copies = initial, views_of(static, who), copies
 
         def checked(state: Any, tokens: jax.Array, sequences: jax.Array) -> Any:
-            views = jax.tree.map(lambda view: view._chosen(sequences, copies), self._views, is_leaf=is_view)
+            views = jax.tree.map(lambda view: view_for_rows(view, sequences, copies), self._views, is_leaf=is_view)
             return step(state, tokens) if static is None else step(state, tokens, views)
 
         rows = lanes * copies
@@ -107,7 +104,7 @@ class _Model:
     def _fresh(self, sequences: jax.Array) -> Any:
         rows = jnp.repeat(sequences, self._copies)
         return jax.tree.map(
-            lambda x: x._with_rows(rows.shape[0]) if _is_cache(x) else take_rows(x, rows),
+            lambda x: empty_cache_like(x, rows.shape[0]) if _is_cache(x) else take_rows(x, rows),
             self._initial,
             is_leaf=_is_cache,
         )
@@ -125,7 +122,9 @@ class _Model:
 
     def follow(self, state: _State, parents: jax.Array, is_new: jax.Array, sequences: jax.Array) -> _State:
         def one(x: Any, fresh: Any) -> Any:
-            return x._continued(parents, is_new) if _is_cache(x) else keep_rows(is_new, fresh, take_rows(x, parents))
+            if _is_cache(x):
+                return continued_cache(x, parents, is_new)
+            return keep_rows(is_new, fresh, take_rows(x, parents))
 
         return state._replace(own=jax.tree.map(one, state.own, self._fresh(sequences), is_leaf=_is_cache))
 
@@ -218,16 +217,16 @@ def _search(
     return _without_padding(_spoiled(found, either(bad, is_wrong, has_nan)))
 
 
-def _spoiled(found: Found, bad: jax.Array | None) -> Found:
+def _spoiled(found: FinishedHypotheses, bad: jax.Array | None) -> FinishedHypotheses:
     """Every hypothesis of a `bad` sequence has a score of NaN, and at least one token, which is no id."""
     if bad is None:
         return found
     bad = jnp.broadcast_to(bad, found.scores.shape[:1])
     lengths = keep_rows(~bad, found.lengths, jnp.maximum(found.lengths, 1))
-    return Found(spoil(found.tokens, bad), lengths, spoil(found.scores, bad), found.is_cut)
+    return FinishedHypotheses(spoil(found.tokens, bad), lengths, spoil(found.scores, bad), found.is_cut)
 
 
-def _without_padding(found: Found) -> tuple[Ragged, Ragged, Ragged]:
+def _without_padding(found: FinishedHypotheses) -> tuple[Ragged, Ragged, Ragged]:
     count, n_best, max_length = found.tokens.shape
     outer = offsets_of((found.scores != -jnp.inf).sum(1, dtype=jnp.int32))
     sequence, rank = locate(outer, count * n_best)

@@ -12,9 +12,7 @@ from fnets._core import (
     Ragged,
     Size,
     common_dtype,
-    describe,
     expect_array,
-    expect_count,
     expect_ragged,
     iota,
     is_real,
@@ -26,6 +24,7 @@ from fnets._core import (
     width_of,
 )
 from fnets.ops._kernels import Spans, current_tuning, one_span_attention, span_attention
+from fnets.runtime import describe, expect_count
 
 
 def _attend(who: str, query: Any, keys: Any, values: Any, w: Any, heads: int, spans: Spans) -> jax.Array:
@@ -70,12 +69,6 @@ class StaticSequence:
         """With a row for each innermost sequence of `x`, for a decoding loop of your own."""
         offsets = jnp.asarray(expect_ragged(x, "StaticSequence.from_ragged", "'x'").offsets[-1])
         return cls(keep_rows(is_real(x), x.values), offsets[:-1], jnp.diff(offsets))
-
-    def _chosen(self, sequences: jax.Array, copies: int = 1) -> Self:
-        start, length = (
-            take_rows(resize(x, 1) if x.shape[0] == 0 else x, sequences) for x in (self._start, self._length)
-        )
-        return type(self)(self._table, start, length, copies)
 
     def _each_row(self, x: jax.Array) -> jax.Array:
         return x if self._copies == 1 else jnp.repeat(x, self._copies)
@@ -154,14 +147,6 @@ class KeyValueCache:
         pointers = jnp.zeros((rows, max_length), jnp.int32)
         return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), pointers, jnp.zeros(rows, jnp.int32))
 
-    def _with_rows(self, rows: Size) -> Self:
-        return self.empty(rows, self._pointers.shape[1], self._keys.shape[1], self._keys.dtype)
-
-    def _continued(self, parents: jax.Array, is_new: jax.Array) -> Self:
-        """Each row goes on from its parent, or starts again. Rows that share a past must start again together."""
-        lengths = jnp.where(is_new, 0, take_rows(self.lengths, parents))
-        return dataclasses.replace(self, _pointers=take_rows(self._pointers, parents), lengths=lengths)
-
     def append(self, keys: Array, values: Array) -> Self:
         """The cache with one more token in each row, from `keys` and `values`, each `[rows, width]`."""
         who, (rows, room) = "KeyValueCache.append", self._pointers.shape
@@ -188,3 +173,19 @@ class KeyValueCache:
         spans = Spans(iota(rows) * room, self.lengths, self._pointers.reshape(-1))
         query = expect_array(query, who, "'query'", (rows, "width"))
         return _attend(who, query, self._keys, self._values, None, heads, spans)
+
+
+def view_for_rows(view: StaticSequence, sequences: jax.Array, copies: int = 1) -> StaticSequence:
+    """The view in which each of these sequences is seen by so many rows."""
+    start, length = (take_rows(resize(x, 1) if x.shape[0] == 0 else x, sequences) for x in (view._start, view._length))
+    return type(view)(view._table, start, length, copies)
+
+
+def empty_cache_like(cache: KeyValueCache, rows: Size) -> KeyValueCache:
+    return cache.empty(rows, cache._pointers.shape[1], cache._keys.shape[1], cache._keys.dtype)
+
+
+def continued_cache(cache: KeyValueCache, parents: jax.Array, is_new: jax.Array) -> KeyValueCache:
+    """Each row goes on from its parent, or starts again. Rows that share a past must start again together."""
+    lengths = jnp.where(is_new, 0, take_rows(cache.lengths, parents))
+    return dataclasses.replace(cache, _pointers=take_rows(cache._pointers, parents), lengths=lengths)

@@ -3,22 +3,43 @@
 import copy
 import dataclasses
 import math
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
 
-from fnets._core import Ragged, count_of, expect_ordered, from_known_keys, is_ragged, plain_json, show, show_all
-from fnets.data import TASKS, Dataset, LabelForm, first_with_label, known_spellings, label_counts, respelled
-from fnets.inputs import Input, Text
+from fnets._core import Ragged, plain_json
+from fnets._examples import (
+    Dataset,
+    LabelForm,
+    first_with_label,
+    known_spellings,
+    label_counts,
+    parse_label_names,
+    respelled,
+)
+from fnets.runtime import (
+    Input,
+    LabelOutput,
+    Output,
+    Text,
+    count_of,
+    expect_ordered,
+    from_known_keys,
+    show,
+    show_all,
+    warn_the_caller,
+)
 from fnets.tasks._report import Report
 
 _UNKNOWN_LABEL = (
     "Correct it, remove the example, or train on examples of it. To count it as wrong in a test, give evaluate "
     "unknown_labels='wrong' (--unknown-labels wrong)"
 )
+
+TASKS: dict[str, type["Task"]] = {}
+"""Each subclass of `Task` that has a name of its own, by that name."""
 
 
 class UnknownTarget(ValueError):
@@ -29,17 +50,18 @@ class UnknownTarget(ValueError):
         self.finding = finding
 
 
-class Task:
+class Task(Output):
     """What a model is for. `outputs` are what its module returns, and `scores` what `finish` makes of those.
 
     A subclass sets `name`, and defines `targets`, `loss` and `metrics`; all the rest has a default. Defining the class
-    is what makes its name known to `fit` and `load`.
+    is what makes its name known to `fit` and `load`. As a `fnets.runtime.Output`, it also turns scores into answers.
 
     Attributes:
         name: what `fit`'s option, `Model.task` and artifacts call it.
         input: the kind of input that strings are for this task.
         methods: those of `Model` that give its answers.
         default_model: what is trained for it where no model is named.
+        label_form: what `parse_label` gives, as in `Dataset.label_form`. With None, the labels tell.
         per_token: whether it answers for each token, which `fit` puts into a module's field of that name.
         compares: whether an example's inputs are of one kind, and each goes through the module alone, as in "match".
             `loss` and `report` then get `[examples, inputs, ...]`, and the model takes single values.
@@ -51,20 +73,21 @@ class Task:
         labels: the names of its labels, if it has any.
     """
 
-    name: ClassVar[str]
     input: ClassVar[type[Input]] = Text
-    methods: ClassVar[tuple[str, ...]] = ("predict",)
     default_model: ClassVar[str] = "ngram"
-    per_token: ClassVar[bool] = False
-    compares: ClassVar[bool] = False
+    label_form: ClassVar[LabelForm | None] = None
     takes_logits: ClassVar[bool] = False
     searches: ClassVar[bool] = False
     allows_nan: ClassVar[bool] = False
-    labels: Sequence[str] = ()
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
             TASKS[cls.name] = cls
+
+    @staticmethod
+    def parse_label(cell: Any, separator: str | None) -> Any:
+        """For `fnets.read`: the label in a cell, or None. `separator` is the option `label_separator`."""
+        return parse_label_names(cell, separator)
 
     @classmethod
     def learn(cls, data: Dataset) -> Self:
@@ -77,9 +100,9 @@ class Task:
         return "tabular" if len(inputs) > 1 else inputs[0].default_model or cls.default_model
 
     @property
-    def options(self) -> dict[str, Any]:
-        """The constructor's arguments besides any `labels`, as JSON can hold them. An artifact stores them."""
-        return {}
+    def has_built_in_scores(self) -> bool:
+        finish = type(self).finish
+        return finish is not Task.finish and finish.__module__.startswith("fnets.")
 
     @property
     def classes(self) -> int | None:
@@ -131,17 +154,6 @@ class Task:
         """Under a trace: the scores, which the artifact gives. `temperature` is what `calibrate` gave, or 1."""
         return outputs
 
-    def restored(self, scores: Any) -> Any:
-        """On the host: the scores, from what `finish` gave. It adds what float32 could not hold."""
-        return scores
-
-    def warn(self, scores: Any, first: int) -> None:
-        """On the host: warn of answers that are not whole. Messages count the examples from `first`."""
-
-    def decode(self, scores: Any) -> list[Any]:
-        """On the host: the answers of `Model.predict`."""
-        return scores.to_list() if is_ragged(scores) else scores.tolist()
-
     def metrics(self, scores: Any, targets: Any) -> dict[str, float]:
         """On the host: how good the scores are. The best epoch has the least "loss", or else the most "accuracy"."""
         raise NotImplementedError
@@ -182,22 +194,6 @@ class Task:
         """What `fit` should warn of, given these held-out scores and their report."""
         return None
 
-    def records(self, values: Sequence[Any], scores: Any) -> list[dict[str, Any]]:
-        """For `Model.records` and `fnets predict`: the JSON object of each answer."""
-        return [{"value": answer} for answer in self.decode(scores)]
-
-    def fields(self, record: dict[str, Any]) -> list[str]:
-        """For `fnets predict`: the fields of an answer's line."""
-        return [str(record["value"])]
-
-    def headings(self) -> list[str]:
-        """For `fnets predict --csv`: the names of the columns that `cells` fills."""
-        return ["value"]
-
-    def cells(self, record: dict[str, Any]) -> list[str]:
-        """For `fnets predict --csv`: the cells of an answer."""
-        return self.fields(record)
-
     def __repr__(self) -> str:
         return f"{type(self).__name__}({count_of(len(self.labels), 'label') if self.labels else ''})"
 
@@ -216,19 +212,12 @@ def conform_for_training(task: Task, data: Dataset, remedy: str) -> Dataset:
         raise UnknownTarget(error.finding, remedy) from None
 
 
-class LabelTask(Task):
+class LabelTask(Task, LabelOutput):
     """A task whose targets are among a list of labels."""
 
     takes_logits = True
     forms: ClassVar[tuple[LabelForm, ...]]  # Those of the data sets that it takes.
     _weights: np.ndarray | None = None
-
-    def __init__(self, labels: Sequence[str]) -> None:
-        expect_ordered(labels, "labels")
-        self.labels = list(map(str, labels))
-        self._numbers = {label: number for number, label in enumerate(self.labels)}
-        if not 0 < len(self._numbers) == len(self.labels):
-            raise ValueError(f"The task {self.name!r} needs labels that all differ, but got {show(labels, 80)}.")
 
     @classmethod
     def _check_form(cls, data: Dataset) -> None:
@@ -266,7 +255,7 @@ class LabelTask(Task):
                 f"The examples {brought}, and have none of {show_all(absent, 5)}, so the model would unlearn those. "
                 "Mix in some examples of each."
             )
-        LabelTask.__init__(task, [*self.labels, *new])
+        LabelOutput.__init__(task, [*self.labels, *new])
         task._weights = None
         return task
 
@@ -280,10 +269,9 @@ class LabelTask(Task):
         names = set(label_counts(data))
         if spelling := known_spellings(names, self.labels):
             changes = [f"{show(theirs)} as {show(ours)}" for theirs, ours in spelling.items()]
-            warnings.warn(
+            warn_the_caller(
                 f"Some labels differ from the model's only in case or spacing. Read {', '.join(changes[:5])}"
-                f"{', ...' if len(changes) > 5 else ''}; the first is {first_with_label(data, spelling)[1]}.",
-                stacklevel=3,
+                f"{', ...' if len(changes) > 5 else ''}; the first is {first_with_label(data, spelling)[1]}."
             )
             data = respelled(data, spelling)
         if unknown := names.difference(self.labels, spelling):

@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fnets._core import count_of, describe, is_array, plain_json, show, show_all, unit_length
+from fnets._core import is_array, plain_json, unit_length
 from fnets._engine import whole_batch
-from fnets.data import Dataset, checksums, forms_of, with_numbers
+from fnets._examples import Dataset, checksums, forms_of, parse_targets, with_numbers
+from fnets.runtime import SIMILARITIES, EmbeddingOutput, MatchOutput, count_of, describe, show, show_all, unit_rows
 from fnets.tasks._base import Task
 from fnets.tasks._regress import correlations, sample_points
 from fnets.tasks._report import Report
@@ -19,30 +20,11 @@ from fnets.tasks._report import Report
 _QUERIES_AT_ONCE = 1024
 
 
-def unit_rows(vectors: np.ndarray) -> np.ndarray:
-    """`unit_length` on the host."""
-    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
-
-
-def cosines(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Of each row of `a` with that of `b`, or with its only one."""
-    return (unit_rows(a) * unit_rows(b)).sum(-1)
-
-
-# Like `cosines`, by the names that Sentence Transformers gives them. The greater, the more alike.
-_SIMILARITIES = {
-    "cosine": cosines,
-    "dot": lambda a, b: (a * b).sum(-1),
-    "euclidean": lambda a, b: -np.linalg.norm(a - b, axis=-1),
-    "manhattan": lambda a, b: -np.abs(a - b).sum(-1),
-}
-
-
 def _similarity_matrix(queries: np.ndarray, candidates: np.ndarray, similarity: str) -> np.ndarray:
     """`[queries, candidates]`. For the cosine, the vectors must have a length of 1."""
     if similarity in ("cosine", "dot"):
         return queries @ candidates.T
-    return np.stack([_SIMILARITIES[similarity](candidates, query[None]) for query in queries])
+    return np.stack([SIMILARITIES[similarity](candidates, query[None]) for query in queries])
 
 
 def _ranks_of_partners(vectors: np.ndarray, ids: np.ndarray, similarity: str = "cosine") -> np.ndarray:
@@ -79,7 +61,7 @@ def _with_rivals(data: Dataset) -> Dataset:
     return data
 
 
-class Embed(Task):
+class Embed(Task, EmbeddingOutput):
     """A vector `[width]` for each text. It is not trained, but comes with a pretrained encoder.
 
     It is evaluated on pairs. With scores, a report has the `pearson` and `spearman` of the similarities. Without,
@@ -91,18 +73,8 @@ class Embed(Task):
     """
 
     name = "embed"
-    methods = ("embed", "rank")
-    compares = True
-
-    def __init__(self, width: int, similarity: str = "cosine") -> None:
-        if similarity not in _SIMILARITIES:
-            raise ValueError(f"similarity must be one of {show_all(list(_SIMILARITIES))}, but got {show(similarity)}.")
-        self.width = width
-        self.similarity = similarity
-
-    def similarities(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        """`[texts]`: of each row of `a[texts, width]` with that of `b`, or with its only one."""
-        return _SIMILARITIES[self.similarity](a, b)
+    label_form = "numbers"
+    parse_label = staticmethod(parse_targets)
 
     @classmethod
     def learn(cls, data: Dataset) -> Self:
@@ -110,12 +82,6 @@ class Embed(Task):
             "The task 'embed' has no loss. Take an encoder's embeddings from fnets.pretrained, or train them on pairs "
             "with the task 'match'."
         )
-
-    @property
-    def options(self) -> dict[str, Any]:
-        if self.similarity == "cosine":
-            return {"width": self.width}
-        return {"width": self.width, "similarity": self.similarity}
 
     @property
     def classes(self) -> int | None:
@@ -141,8 +107,8 @@ class Embed(Task):
     def conform(self, data: Dataset, *, training: bool = False) -> Dataset:
         if training:
             raise ValueError(
-                "The model's task is 'embed', so it has no labels to compare or to train. To give it a head, or to "
-                "train it with task='match', call fit(fnets.models.Encoder.from_pretrained(name), data)."
+                "The model's task is 'embed', so it has no labels to compare or to train. To go on from its weights, "
+                "give fit another task too, such as task='classify' or task='match'."
             )
         return _with_rivals(self._pairs(data))
 
@@ -164,17 +130,8 @@ class Embed(Task):
         """Cosines in the units of the scores, where those are known."""
         return found
 
-    def records(self, values: Sequence[Any], scores: np.ndarray) -> list[dict[str, Any]]:
-        return [{"embedding": vector} for vector in scores.tolist()]
 
-    def fields(self, record: dict[str, Any]) -> list[str]:
-        return [f"{x:.8f}" for x in record["embedding"]]
-
-    def headings(self) -> list[str]:
-        return list(map(str, range(self.width)))
-
-
-class Match(Embed):
+class Match(Embed, MatchOutput):
     """Vectors of length 1 that are close for texts that match. A module returns `[texts, width]`.
 
     Pairs with no label all match. Each first text must then pick its partner from the later texts of the whole batch,
@@ -271,9 +228,3 @@ class Match(Embed):
 
     def merit(self, report: Report) -> list[float]:
         return [report.other_metrics.get("mrr") or report.other_metrics.get("spearman") or 0.0]
-
-    def headings(self) -> list[str]:
-        return ["embedding"]
-
-    def cells(self, record: dict[str, Any]) -> list[str]:
-        return [f"[{', '.join(self.fields(record))}]"]

@@ -10,20 +10,11 @@ import jax
 import jax.numpy as jnp
 
 from fnets import ops
-from fnets._core import Ragged, Size, is_float, is_ragged, is_real, refuse, sequence_at
+from fnets._core import Ragged, Size, is_float, is_real, refuse, sequence_at
+from fnets.runtime import NOT_FINITE, is_ragged
 from fnets.tasks._base import Task
 
-NOT_FINITE = (
-    "The model gave NaN or infinity for {example}, so it has no answer. Check that input for values far outside those "
-    "of training, and the model's parameters for NaN."
-)
 _MESSAGE = NOT_FINITE.format(example="example {sequence} (from 0)")
-
-
-def has_built_in_scores(task: Task) -> bool:
-    """Whether a task of fnets makes the scores, so that only finite ones mean anything."""
-    finish = type(task).finish
-    return finish is not Task.finish and finish.__module__.startswith("fnets.")
 
 
 def refuse_logits_not_finite(logits: Ragged, moves: jax.Array | None = None) -> None:
@@ -58,7 +49,7 @@ def refuse_nan_outputs(task: Task, outputs: Any, scores: Any, examples: Size) ->
 
     Scores that are no floats, such as an argmax, would hide NaN. What `finish` makes of numbers is its own affair.
     """
-    if has_built_in_scores(task) or task.allows_nan:
+    if task.has_built_in_scores or task.allows_nan:
         return
     is_bad = _has_nan(outputs, examples)
     if all(map(is_float, jax.tree.leaves(scores, is_leaf=is_ragged))):

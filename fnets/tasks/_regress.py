@@ -8,14 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fnets._core import as_names, count_of, describe, is_array, plain_json, show
-from fnets.data import Dataset, columns_of, with_numbers
-from fnets.inputs import mean_and_scale
+from fnets._core import is_array, plain_json
+from fnets._examples import Dataset, columns_of, parse_targets, with_numbers
+from fnets.runtime import NumberOutput, as_names, count_of, describe, mean_and_scale, show
 from fnets.tasks._base import Task
 from fnets.tasks._report import Report
 
 _POINTS_KEPT = 2000
-_FAR = 1000  # Standard deviations from 0, beyond which float32 has too few digits left for a target's changes.
 
 
 def _ranks(x: np.ndarray) -> np.ndarray:
@@ -46,7 +45,7 @@ def _scores(predicted: np.ndarray, expected: np.ndarray) -> dict[str, float]:
     }
 
 
-class Regress(Task):
+class Regress(Task, NumberOutput):
     """A number for each example, or several. A module returns `[examples, targets]`, in standard deviations.
 
     The loss is the mean squared error on that scale, and the scores are in the user's units: `[examples]` for one
@@ -57,9 +56,15 @@ class Regress(Task):
         names: what reports call the targets, one for each. Columns of these names may come in any order.
         offset: the part of each mean that is added on the host, in float64, and not in the artifact's program. By
             default it is the whole mean of a target that lies far from 0, such as a timestamp, and else 0.
+        logistic: the targets lie between 0 and 1, and a module returns their logits. The loss is then the
+            cross-entropy, and the scores go through a sigmoid.
+        gives_logits: the scores are logits, as a published reranker's are. Under `start_from`, the task becomes
+            `logistic` if the targets allow it.
     """
 
     name = "regress"
+    label_form = "numbers"
+    parse_label = staticmethod(parse_targets)
 
     def __init__(
         self,
@@ -68,17 +73,19 @@ class Regress(Task):
         names: Sequence[str] = (),
         *,
         offset: float | Sequence[float] | None = None,
+        logistic: bool = False,
+        gives_logits: bool = False,
     ) -> None:
-        means, scales = (np.array(x, np.float64, ndmin=1) for x in (mean, scale))
-        self.names = list(map(str, as_names(names) or range(max(len(means), len(scales)))))
-        if not {len(means), len(scales)} <= {1, len(self.names)}:
-            raise ValueError(
-                f"Regress has {count_of(len(self.names), 'target')}, but got {count_of(len(means), 'mean')} and "
-                f"{count_of(len(scales), 'scale')}. Give one for all, or one for each name."
-            )
-        self.mean, self.scale = (np.broadcast_to(x, len(self.names)) for x in (means, scales))
-        usual = np.where(np.abs(self.mean) > _FAR * self.scale, self.mean, 0.0)
-        self.offset = usual if offset is None else np.broadcast_to(np.array(offset, np.float64), len(self.names))
+        NumberOutput.__init__(self, mean, scale, names, offset=offset)
+        if logistic and (self.mean.any() or (self.scale != 1).any()):
+            raise ValueError("A logistic Regress takes its targets as they are. Leave mean and scale out.")
+        self.logistic = logistic
+        self.gives_logits = gives_logits
+
+    @property
+    def options(self) -> dict[str, Any]:
+        flags = {"logistic": self.logistic, "gives_logits": self.gives_logits}
+        return super().options | {name: True for name, is_set in flags.items() if is_set}
 
     @classmethod
     def learn(cls, data: Dataset) -> Self:
@@ -88,15 +95,6 @@ class Regress(Task):
             raise ValueError(f"Every target is {show(data.labels[0])}, so there is nothing to learn. Check the column.")
         names = as_names(columns_of(data).label or ())  # One column may hold a list of targets.
         return cls(*mean_and_scale(targets), names=names if len(names) == targets.shape[1] else ())
-
-    @property
-    def options(self) -> dict[str, Any]:
-        return {
-            "mean": self.mean.tolist(),
-            "scale": self.scale.tolist(),
-            "names": self.names,
-            "offset": self.offset.tolist(),
-        }
 
     @property
     def classes(self) -> int:
@@ -109,7 +107,28 @@ class Regress(Task):
                 f"The model has {count_of(self.classes, 'target')}, but the examples have {found}, from "
                 f"{data.origin(0)} on. Read them as the training data was read."
             )
+        outside = self._outside_0_to_1(data) if self.logistic and training else []
+        if outside:
+            raise ValueError(
+                f"The target at {data.origin(outside[0])} is {show(data.labels[outside[0]])}, but this model gives "
+                "numbers from 0 to 1. Scale the targets to that range, or train a new model."
+            )
         return data
+
+    def _outside_0_to_1(self, data: Dataset) -> list[int]:
+        expected = self._expected(data)
+        return np.flatnonzero(((expected < 0) | (expected > 1)).any(1)).tolist()
+
+    def logistic_if_possible(self, data: Dataset) -> Self:
+        """The `logistic` task, if all these targets lie between 0 and 1, and otherwise the task itself."""
+        if self._outside_0_to_1(self.conform(data)):
+            return self
+        return type(self)(names=self.names, logistic=True)
+
+    def grown(self, data: Dataset) -> Self:
+        if self.gives_logits:
+            return self.logistic_if_possible(data)
+        return self
 
     def _expected(self, data: Dataset) -> np.ndarray:
         """`[examples, targets]`, in the order of `names` if the columns have those."""
@@ -137,18 +156,25 @@ class Regress(Task):
     def _columns(self, outputs: jax.Array) -> jax.Array:
         return outputs.astype(jnp.float32).reshape(outputs.shape[0], self.classes)
 
+    def _standardised(self, outputs: jax.Array) -> jax.Array:
+        if self.logistic:
+            return jax.nn.sigmoid(self._columns(outputs))
+        return self._columns(outputs)
+
     def loss(self, outputs: jax.Array, targets: jax.Array) -> jax.Array:
+        if self.logistic:
+            logits = self._columns(outputs)
+            return (jax.nn.softplus(logits) - targets * logits).mean(1)
         return jnp.square(self._columns(outputs) - targets).mean(1)
 
     def training_metrics(self, outputs: jax.Array, targets: jax.Array) -> dict[str, jax.Array]:
-        return {"mae": (jnp.abs(self._columns(outputs) - targets) * np.float32(self.scale[None])).mean(1)}
+        return {"mae": (jnp.abs(self._standardised(outputs) - targets) * np.float32(self.scale[None])).mean(1)}
 
     def finish(self, outputs: jax.Array, temperature: jax.Array) -> jax.Array:
-        values = self._columns(outputs) * np.float32(self.scale[None]) + np.float32((self.mean - self.offset)[None])
+        values = self._standardised(outputs) * np.float32(self.scale[None]) + np.float32(
+            (self.mean - self.offset)[None]
+        )
         return values[:, 0] if self.classes == 1 else values
-
-    def restored(self, scores: np.ndarray) -> np.ndarray:
-        return scores + self.offset if self.offset.any() else scores
 
     def report(self, scores: np.ndarray, data: Dataset) -> Report:
         """With several targets, each score is the mean of theirs."""
@@ -163,10 +189,3 @@ class Regress(Task):
             by_target=plain_json(each),
             points=sample_points(expected, predicted),
         )
-
-    def fields(self, record: dict[str, Any]) -> list[str]:
-        digits = 15 if self.offset.any() else 7
-        return [f"{value:.{digits}g}" for value in np.ravel(record["value"])]
-
-    def headings(self) -> list[str]:
-        return ["value"] if self.classes == 1 else self.names

@@ -7,17 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fnets._core import plain_json
-from fnets._views import (
-    block,
-    count_cell,
-    format_score,
-    format_scores,
-    html_table,
-    printable,
-    scatter,
-    shortened,
-    text_table,
-)
+from fnets._views import block, count_cell, format_score, format_scores, html_table, scatter, shortened, text_table
+from fnets.runtime import printable
 from fnets.tasks._thresholds import Curve
 
 MISTAKES_KEPT = 20

@@ -9,10 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnets import ops
-from fnets._core import Ragged, count_of, describe, expect_ordered, is_ragged, offsets_of, plain_json, show
-from fnets.data import Dataset, Tokenizer, check_texts, label_counts, with_tokens
-from fnets.inputs import Input, mark
+from fnets._core import Ragged, plain_json
+from fnets._examples import Dataset, label_counts, parse_tokens, with_tokens
 from fnets.metrics import BLEU, EditDistance
+from fnets.runtime import (
+    GenerationOutput,
+    Input,
+    SequenceOutput,
+    Tokenizer,
+    TranscriptOutput,
+    check_texts,
+    count_of,
+    describe,
+    is_ragged,
+    offsets_of,
+    show,
+)
 from fnets.tasks._base import Task, UnknownTarget
 from fnets.tasks._finite import refuse_logits_not_finite
 from fnets.tasks._report import MISTAKES_KEPT, Mistake, Report
@@ -22,23 +34,13 @@ _FEW_TOKENS = 1000  # So few are an alphabet, in which the rarest counts too.
 _MOST_TOKENS = 30_000
 
 
-class _SequenceTask(Task):
-    """Token i has the id i + 1, and 0 is for the task's own use."""
+class _SequenceTask(Task, SequenceOutput):
+    """A task whose targets are strings of tokens."""
 
+    label_form = "tokens"
+    parse_label = staticmethod(parse_tokens)
     searches = True
     takes_logits = True
-
-    def __init__(self, tokens: Sequence[str] = (), tokenizer: Tokenizer | str | None = None) -> None:
-        self.tokenizer = Tokenizer.from_json(tokenizer) if isinstance(tokenizer, str) else tokenizer
-        expect_ordered(tokens, "tokens")
-        self.tokens = list(map(str, tokens)) if self.tokenizer is None else self.tokenizer.vocabulary
-        self._ids = {token: id for id, token in enumerate(self.tokens, 1)}
-        if self.tokenizer is None and not 0 < len(self._ids) == len(self.tokens):
-            name = type(self).__name__
-            raise ValueError(
-                f"The task {self.name!r} needs a tokenizer, or tokens that all differ, but got {show(tokens, 80)}. "
-                f"To take them from the examples, call fnets.tasks.{name}.learn(data)."
-            )
 
     @classmethod
     def learn(cls, data: Dataset, *, tokenizer: Tokenizer | None = None, **options: Any) -> Self:
@@ -58,10 +60,6 @@ class _SequenceTask(Task):
     @classmethod
     def model_for(cls, inputs: Sequence[Input | type[Input]]) -> str:
         return cls.default_model
-
-    @property
-    def options(self) -> dict[str, Any]:
-        return {"tokens": self.tokens} if self.tokenizer is None else {"tokenizer": self.tokenizer.to_json()}
 
     @property
     def classes(self) -> int:
@@ -92,11 +90,6 @@ class _SequenceTask(Task):
         check_texts(texts)
         return self._ids_of(texts, "text {} (from 0)".format, "Correct it")
 
-    def _text(self, ids: Sequence[int]) -> str:
-        if self.tokenizer is not None:
-            return self.tokenizer.decode(id - 1 for id in ids)
-        return " ".join(self.tokens[id - 1] for id in ids)
-
     def report(self, scores: Any, data: Dataset) -> Report:
         predicted, expected = self.decode(scores), list(data.labels)
         counts = EditDistance().count(predicted, expected)
@@ -111,15 +104,6 @@ class _SequenceTask(Task):
 
     def merit(self, report: Report) -> list[float]:
         return [-(report.error_rate or 0.0), report.accuracy or 0.0]
-
-    def records(self, values: Sequence[Any], scores: Any) -> list[dict[str, Any]]:
-        return [{"text": text} for text in self.decode(scores)]
-
-    def fields(self, record: dict[str, Any]) -> list[str]:
-        return [record["text"]]
-
-    def headings(self) -> list[str]:
-        return ["text"]
 
     def _check_logits(self, outputs: Any, expected: str) -> None:
         if not is_ragged(outputs) or (outputs.levels, outputs.row_shape) != (1, (self.classes,)):
@@ -136,7 +120,7 @@ class _SequenceTask(Task):
         return f"{type(self).__name__}({len(self.tokens):,} tokens)"
 
 
-class Generate(_SequenceTask):
+class Generate(_SequenceTask, GenerationOutput):
     """A sequence of tokens for each example, one token after the other. The id 0 starts and ends each.
 
     In training, `module(x, previous)` gets the start and the target's tokens, and returns a Ragged of logits
@@ -150,7 +134,6 @@ class Generate(_SequenceTask):
     """
 
     name = "generate"
-    methods = ("predict", "n_best")
     default_model = "seq2seq"
 
     def __init__(
@@ -197,35 +180,8 @@ class Generate(_SequenceTask):
             )
         return {"tokens": tokens, "scores": scores, "is_cut": is_cut}
 
-    def warn(self, scores: dict[str, Ragged], first: int) -> None:
-        if cut := [number for number, flags in enumerate(scores["is_cut"].to_list()) if any(flags[:1])]:
-            mark(
-                "is_cut",
-                cut,
-                f"{len(cut):,} of {len(scores['is_cut']):,} answers were cut off at the model's max_length, first that "
-                f"of example {first + cut[0]} (from 0). Give shorter inputs, or raise max_length.",
-            )
 
-    def n_best(self, scores: dict[str, Ragged]) -> list[list[tuple[str, float]]]:
-        """For each example, the text and the score of each hypothesis, the best first."""
-        examples = zip(scores["tokens"].to_list(), scores["scores"].to_list(), strict=True)
-        return [list(zip(map(self._text, tokens), own, strict=True)) for tokens, own in examples]
-
-    def decode(self, scores: dict[str, Ragged]) -> list[str]:
-        return [self._text(hypotheses[0]) if hypotheses else "" for hypotheses in scores["tokens"].to_list()]
-
-    def records(self, values: Sequence[Any], scores: dict[str, Ragged]) -> list[dict[str, Any]]:
-        return [
-            {
-                "text": found[0][0] if found else "",
-                "is_cut": any(flags[:1]),
-                "n_best": [{"text": text, "score": score} for text, score in found],
-            }
-            for found, flags in zip(self.n_best(scores), scores["is_cut"].to_list(), strict=True)
-        ]
-
-
-class Transcribe(_SequenceTask):
+class Transcribe(_SequenceTask, TranscriptOutput):
     """A sequence of tokens for each example, in the order of its frames, by CTC. The id 0 is the blank.
 
     A module returns a Ragged of logits `[classes]`, for each frame or for fewer. The scores are a Ragged of ids.
@@ -237,7 +193,6 @@ class Transcribe(_SequenceTask):
 
     name = "transcribe"
     default_model = "tcn"
-    per_token = True
 
     def __init__(
         self, tokens: Sequence[str] = (), tokenizer: Tokenizer | str | None = None, skip_impossible: bool = False
@@ -273,6 +228,3 @@ class Transcribe(_SequenceTask):
     def finish(self, outputs: Ragged, temperature: jax.Array) -> Ragged:
         refuse_logits_not_finite(outputs)
         return ops.ctc_decoding(outputs)
-
-    def decode(self, scores: Ragged) -> list[str]:
-        return list(map(self._text, scores.to_list()))

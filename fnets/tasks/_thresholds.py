@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fnets._core import show
+from fnets.runtime import show
 
 ThresholdSpec = float | str | Mapping[str, float | str]
 """A probability or a goal, or a dict of those by label. A goal is "f1", "precision=P" or "recall=R"."""

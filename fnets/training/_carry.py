@@ -65,7 +65,11 @@ def fields_of_carry(carry: Carry) -> dict[str, Any]:
 
 
 def _copy_to(replicas: Replicas, leaf: Any) -> jax.Array:
-    return jax.block_until_ready(replicas.replicate(copy_to_host(leaf)))
+    if isinstance(leaf, jax.Array) and leaf.is_fully_addressable and not is_key(leaf):
+        copy = jax.device_put(leaf, may_alias=False)  # Unlike `jnp.copy`, this compiles nothing.
+    else:
+        copy = copy_to_host(leaf)
+    return jax.block_until_ready(replicas.replicate(copy))
 
 
 def for_one_step(carry: Carry, replicas: Replicas) -> Carry:

@@ -12,18 +12,18 @@ from typing import Any, Self
 
 import jax
 
-from fnets._core import (
+from fnets._core import stored_params
+from fnets._engine import from_process, start_backend
+from fnets.runtime import (
     CHECKPOINT_VERSION,
     Contents,
     DamagedFile,
     PathLike,
     check_writable,
     read_checkpoint,
-    stored_params,
     warn_the_caller,
     write_archive,
 )
-from fnets._engine import from_process
 from fnets.training._identity import identity_difference
 
 _NAME = re.compile(r"step-(\d+)\.checkpoint")
@@ -64,6 +64,7 @@ class CheckpointFolder:
         self._last_good: Path | None = None
 
     def hold(self, stack: contextlib.ExitStack) -> None:
+        start_backend()  # Asking for the process's number would start JAX with one device.
         if jax.process_index() != 0:
             return
         try:

@@ -9,18 +9,9 @@ import jax
 import numpy as np
 
 from fnets._concurrency import prefetched
-from fnets._core import (
-    describe,
-    digest_of,
-    is_array,
-    is_ragged,
-    peek,
-    real_arrays,
-    refuse_foreign,
-    row_shape,
-    structure,
-)
+from fnets._core import digest_of, is_array, real_arrays, row_shape, structure
 from fnets._engine import concatenate, count_examples, count_tokens, on_host, take
+from fnets.runtime import describe, is_ragged, peek, refuse_foreign
 from fnets.training._batches import Batches
 from fnets.training._state import Place
 

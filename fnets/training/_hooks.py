@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fnets._core import describe, draw_counters, is_array, named_leaves
+from fnets._core import draw_counters, is_array, named_leaves
+from fnets.runtime import describe
 from fnets.training._batches import check_counts
 from fnets.training._state import State
 

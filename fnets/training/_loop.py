@@ -11,9 +11,10 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from fnets._core import copy_to_host, warn_the_caller
+from fnets._core import copy_to_host
 from fnets._engine import LearnedBuckets, count_examples, count_tokens, in_any_process, is_distributed
 from fnets._views import Progress, format_scores
+from fnets.runtime import warn_the_caller
 from fnets.training._carry import Carry, RunArrays, carry_of, fields_of_carry, form_of_arrays
 from fnets.training._feeds import Feed, Selection
 from fnets.training._hooks import Hook, call_hook

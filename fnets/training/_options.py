@@ -9,18 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fnets._core import (
-    describe,
-    is_float,
-    jit_quickly,
-    named_leaves,
-    show_all,
-    show_static,
-    structure,
-    with_new_draws,
-    without_dropout,
-)
+from fnets._core import is_float, jit_quickly, named_leaves, show_static, structure, with_new_draws, without_dropout
 from fnets._engine import Objective
+from fnets.runtime import describe, show_all
 from fnets.training._schedule import Scheduled
 
 _KEY_NAMES = ("key", "rng", "rngs", "dropout_key")

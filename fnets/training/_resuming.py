@@ -13,17 +13,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from fnets._core import (
-    Contents,
-    Nesting,
-    Weights,
-    filled_like,
-    from_known_keys,
-    pack_arrays,
-    shape_difference,
-    unpack_arrays,
-)
+from fnets._core import Nesting, Weights, filled_like, shape_difference
 from fnets._engine import Traits
+from fnets.runtime import Contents, from_known_keys, pack_arrays, unpack_arrays
 from fnets.training._behaviour import Measurement, OptimizerTrial, first_deviation, measure_loss, measure_weights
 from fnets.training._carry import Carry, carry_of
 from fnets.training._checkpoints import Checkpoints
@@ -139,8 +131,11 @@ class CallCheckpoints:
         if stored is None:
             self._behaviour = {"start": self._start_weights, "optimizer": self._optimizer_trial.covering(0)}
             return None
-        self._folder.check_identity(stored, self._identity)
         position = from_known_keys(Position, stored.manifest["position"])
+        identity = dict(self._identity)
+        if position.epoch == epochs.start:  # Nothing was validated yet, so those examples may still be mended.
+            del identity["validation"]
+        self._folder.check_identity(stored, identity)
         begun = position.epoch + bool(position.batch)
         if begun > epochs.stop:
             raise self._folder.refusal(f"epochs was {begun - epochs.start} or more, and is now {len(epochs)}")

@@ -9,7 +9,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from fnets._core import suggest
+from fnets.runtime import suggest
 
 _ARRAY_FIELDS = ("params", "extra", "optimizer_state", "step", "seed")
 

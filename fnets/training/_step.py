@@ -17,7 +17,6 @@ from fnets._core import (
     has_nan,
     inner_jaxprs,
     is_array,
-    is_ragged,
     named_leaves,
     row_shape,
     run_checked,
@@ -51,6 +50,7 @@ from fnets._engine import (
     updates_rows,
 )
 from fnets.ops import CPU_TOKENS_WORTH_SPLITTING
+from fnets.runtime import is_ragged
 from fnets.training._carry import Carry
 from fnets.training._options import StepOptions
 from fnets.training._schedule import ANY_NUMBERS

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fnets._core import PathLike, Weights, as_names, copy_to_host, describe, digest_of, is_float, plain_json
+from fnets._core import Weights, copy_to_host, digest_of, is_float, plain_json
 from fnets._engine import (
     LearnedBuckets,
     Objective,
@@ -24,6 +24,7 @@ from fnets._engine import (
     on_host,
 )
 from fnets._views import choose_progress
+from fnets.runtime import PathLike, as_names, describe
 from fnets.training._batches import DEFAULT_BATCH_SIZE, Batches, check_counts, check_seed
 from fnets.training._behaviour import OptimizerTrial, first_deviation
 from fnets.training._carry import Carry, carry_of, fields_of_carry, for_one_step, form_of_arrays, put_back

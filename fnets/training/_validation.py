@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from fnets._core import show
+from fnets.runtime import show
 from fnets.training._batches import Batches
 from fnets.training._carry import Carry, carry_of
 from fnets.training._feeds import Feed, InMemory, Repeatable, Stream, is_stream

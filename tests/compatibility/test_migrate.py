@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import fnets
-from fnets._core import DEFAULTS_FILE, read_artifact, read_checkpoint
-from fnets._core.archive import read_archive, write_archive
+from fnets.runtime.archive import read_archive, write_archive
+from fnets.runtime.migrate import DEFAULTS_FILE, read_artifact, read_checkpoint
 
 HERE = Path(__file__).parent
 

@@ -5,8 +5,8 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from fnets._examples.dataset import fingerprint
 from fnets.data import read, sample
-from fnets.data._dataset import fingerprint
 
 COLUMNS = {"text": ["a", "", "é"], "label": [1, 0, 1]}
 EXAMPLES = [("a", "1"), ("", "0"), ("é", "1")]
@@ -47,7 +47,7 @@ def test_several_text_columns_are_joined(source):
 def test_only_strings_in_columns_of_one_length_are_joined():
     with pytest.raises(ValueError, match="row 0 has a list"):
         read({"a": [[1]], "b": ["x"], "label": ["p"]}, text=["a", "b"])
-    with pytest.raises(ValueError, match="ends at row 1"):
+    with pytest.raises(ValueError, match="'a' ends after 1 row"):
         read({"a": ["x"], "b": ["x", "y"], "label": ["p", "q"]}, text=["a", "b"])
 
 
@@ -100,7 +100,7 @@ def test_the_task_follows_from_the_data(examples, task, has_ids, first):
     [
         ([], "no examples"),
         (["ab", "cd"], "text with its label in row 0"),
-        ((["a", "b", "c"], ["x"]), "3 texts but 1 label"),
+        ((["a", "b", "c"], ["x"]), "'label' ends after 1 row"),
         ([("a", "x"), ([1], "x")], "row 1 is a list of ids"),
         ([([1, -1], "x")], "holds -1"),
         ([([-1], "x")], "holds -1"),

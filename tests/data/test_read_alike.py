@@ -9,7 +9,10 @@ import pyarrow as pa
 import pytest
 
 from fnets import inputs, tasks
-from fnets.data import Columns, input_hashes, read, records_of, stream_rows, with_numbers, with_tokens
+from fnets._examples.columns import Columns
+from fnets._examples.dataset import input_hashes, with_numbers, with_tokens
+from fnets.data import read, stream_examples, stream_rows
+from fnets.runtime import INPUTS
 
 NAMES = ["a", "b", "c"]
 TAGGED = (["Ada", "left"], ["B-PER", "O"])
@@ -36,8 +39,8 @@ def test_flags_are_told_from_tags_and_numbers():
 def test_keys_of_one_row_stay_apart():
     rows = [{"text": "x", "label": "pos", "label_": 1}, {"Text": "y", "label": "neg", "label_": 0}]
     assert list(read(rows, label="label")) == [("x", "pos"), ("y", "neg")]
-    with pytest.warns(UserWarning, match="read the label from 'label'"):
-        assert read(rows).labels == ["pos", "neg"]
+    with pytest.raises(ValueError, match="Cannot tell which column .* holds the label"):
+        read(rows)
     rows = [{"text": "x", "C": 1, "C#": 0}, {"text": "y", "C": 1, "C#": 1}]
     assert read(rows, label=["C", "C#"]).labels == [["C"], ["C", "C#"]]
     with pytest.warns(UserWarning, match="1 row with no label"):
@@ -53,7 +56,7 @@ def test_lists_keep_their_repeats_for_other_tasks():
 
 def test_tags_beside_a_raw_text():
     row = {"text": "Ada left", "labels": TAGGED[1]}
-    with pytest.warns(UserWarning, match="task='tag'"):
+    with pytest.raises(ValueError, match="task='tag'"):
         read([row | {"tokens": TAGGED[0]}])
     assert read([row | {"text": "Ada left", "tokens": ["A", "l"]}], task="tag").texts == [["A", "l"]]
     assert read([row], task="tag")[0] == TAGGED
@@ -77,7 +80,7 @@ def test_brackets_may_be_words_and_tags():
 @pytest.mark.parametrize("printed", ["[np.str_('a'), np.str_('b)')]", "('a', 'b)')", "{'a', 'b)'}", "['a' 'b)']"])
 def test_printed_labels(printed):
     assert read([("x", printed), ("y", "('b)',)")], task="multilabel").labels == [["a", "b)"], ["b)"]]
-    with pytest.warns(UserWarning, match="as one label"):
+    with pytest.raises(ValueError, match="is a printed list|is JSON"):
         read([("x", printed)])
 
 
@@ -93,9 +96,10 @@ def test_folders_of_tables(file):
         root = file(f"{folder}/a.csv", "text,label\nx,a\n").parents[2]
     with pytest.raises(ValueError, match="holds tables: 'a.csv'. Give one file"):
         read(root / "splits")
-    with pytest.warns(UserWarning, match="Read each as one text"):
-        assert read(root / "classes").labels == ["ham", "spam"]
-    with pytest.warns(UserWarning, match="Left out the option 'format', 'label'"):
+    with pytest.raises(ValueError, match="if each file is one text, the format 'folder'"):
+        read(root / "classes")
+    assert read(root / "classes", format="folder").labels == ["ham", "spam"]
+    with pytest.raises(ValueError, match="is a folder.*format, text and label cannot apply"):
         read(file("texts/pos/a.txt", "x").parents[1], format="csv", label="label")
 
 
@@ -127,8 +131,9 @@ def test_indentation_plays_no_part(file, document, expected, indent):
 
 def test_lists_of_single_words_may_be_columns_or_a_sentence(file):
     path = file("a.json", json.dumps({"text": ["x", "y"], "label": ["a", "b"]}))
-    with pytest.warns(UserWarning, match="as columns"):
-        assert read(path).labels == read(path, format="json").labels == ["a", "b"]
+    with pytest.raises(ValueError, match="If they are columns.*--format json"):
+        read(path)
+    assert read(path, format="json").labels == ["a", "b"]
     assert read(path, format="jsonl").labels == [["a", "b"]]
 
 
@@ -145,8 +150,9 @@ def test_spacy_with_both_entities_and_cats():
     assert read(rows).labels == ["a", "b"]
     rows[1][1]["entities"].append((0, 1, "PER"))
     assert read(rows, task="classify").labels == ["a", "b"]
-    with pytest.warns(UserWarning, match="Left out the 'cats' of 2 rows"):
-        assert read(rows).labels == [["O", "O"], ["B-PER"]]
+    with pytest.raises(ValueError, match="both 'entities' and 'cats'.*task='tag'"):
+        read(rows)
+    assert read(rows, task="tag").labels == [["O", "O"], ["B-PER"]]
 
 
 def test_whole_numbers_that_pandas_wrote_as_floats(file):
@@ -160,11 +166,13 @@ def test_the_header_of_conll(file, header):
 
 
 def test_a_stream_gives_each_warning_once():
-    rows = [{"body": "x", "other": 1, "label": label} for label in ("a", None, "b")]
+    rows = [{"body": "x", "other": 1, "label": label} for label in ("a", None, "b", None)]
     with pytest.warns(UserWarning, match="stream") as caught:
-        list(records_of(rows, Columns(("review",), "label")))
-    assert [str(warning.message).split()[0] for warning in caught] == ["Read", "Skipping"]
-    assert len(list(records_of([("x", "a|b"), ("y", "")], label_separator="|"))) == 2
+        assert len(list(stream_examples(rows))) == 2
+    assert [str(warning.message).split()[0] for warning in caught] == ["Skipping"]
+    with pytest.raises(ValueError, match="trained on 'review', which the stream lacks.*text="):
+        list(stream_examples(rows, Columns(("review",), "label")))
+    assert len(list(stream_examples([("x", "a|b"), ("y", "")], label_separator="|"))) == 2
 
 
 @pytest.mark.parametrize(
@@ -191,7 +199,7 @@ def test_a_dataset_is_not_read_again():
 def derive():
     yield lambda base: type("Derived", (base,), {"name": "derived"})
     tasks.TASKS.pop("derived", None)
-    inputs.INPUTS.pop("derived", None)
+    INPUTS.pop("derived", None)
 
 
 def test_a_subclass_is_read_like_its_parent(derive):

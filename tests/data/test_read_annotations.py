@@ -10,7 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from fnets.data import Columns, read, read_like, read_texts
+from fnets._examples.columns import Columns
+from fnets.data import read, read_like, read_texts
 
 TEXTS = ["Bo Dahl left Lund.", "It rained"]
 TAGGED = [(["Bo", "Dahl", "left", "Lund", "."], ["B-PER", "I-PER", "O", "B-LOC", "O"]), (["It", "rained"], ["O", "O"])]
@@ -145,20 +146,20 @@ def test_prodigy_gives_what_was_accepted():
     chosen = {"text": "a", "options": [], "accept": ["X"], "answer": "accept"}
     assert read([chosen]).labels == ["X"]
     assert read([{**chosen, "accept": x, "config": {"choice_style": "multiple"}} for x in (["X"], [])])[1] == ("a", [])
-    with pytest.warns(UserWarning, match="'answer' may reject some"):
-        read(pd.DataFrame(tasks).assign(_task_hash=0))
+    with pytest.warns(UserWarning, match="Skipped 2 rows whose answer is not 'accept'"):
+        assert list(read(pd.DataFrame(tasks).assign(_task_hash=0))) == [("accept", "X")]
 
 
 def test_cats():
     exclusive = [("a", {"cats": {"x": 1.0, "y": 0.0}}), ("b", {"cats": {"x": False, "y": True}})]
     assert read(exclusive).labels == ["x", "y"]
-    with pytest.warns(UserWarning, match="Rounded"):
-        assert read({"text": ["a", "b"], "cats": [{"x": 1, "y": 0.9}, {"x": 0}]}).labels == [["x", "y"], []]
+    soft = read({"text": ["a", "b"], "cats": [{"x": 1, "y": 0.9}, {"x": 0}]})
+    assert soft.labels == [["x", "y"], []] and soft.soft_labels == [{"x": 1, "y": 0.9}, {}]
 
 
 def test_a_word_on_each_row(file):
     path = file("a.csv", "Sentence #,Word,POS,Tag\nSentence: 1,NA,N,B-X\n,ran,V,O\nSentence: 2,It,P,O\n")
-    with pytest.warns(UserWarning, match="single words.*sentence='Sentence #'"):
+    with pytest.raises(ValueError, match="single words.*sentence='Sentence #'"):
         read(path)
     data = read(path, sentence="Sentence #")
     assert list(data) == [(["NA", "ran"], ["B-X", "O"]), (["It"], ["O"])] and data.origin(1).startswith("line 4")

@@ -28,10 +28,10 @@ def test_a_json_array(file):
     assert list(read(file("a.json", json.dumps([{"text": "a", "label": "x"}], indent=2)))) == [("a", "x")]
 
 
-def test_doubtful_readings_are_reported(file):
-    with pytest.warns(UserWarning, match="as one sentence with tags"):
+def test_doubtful_readings_are_refused(file):
+    with pytest.raises(ValueError, match="could be one sentence with tags.*task='tag'"):
         read(file("a.jsonl", lines({"text": ["A fine film.", "Dull."], "label": ["pos", "neg"]})))
-    with pytest.warns(UserWarning, match="Every text .* is empty"):
+    with pytest.raises(ValueError, match="Every text .* is empty"):
         read(file("a.csv", "text,label\n,pos\n,neg\n"))
 
 
@@ -48,7 +48,7 @@ def test_json_lines_of_words_and_tags(file):
         ('{"label": "x"}', "no 'text' in line 2"),
         ('{"text": "\\ud800", "label": "x"}', "line 2 .* lone surrogate"),
         ('{"text": "a", "label": {"x": 1}}', "label in line 2 .* dict"),
-        ("3", "Expected a text with its label in line 2"),
+        ("3", "Expected a dict, as in the rows above, in line 2"),
     ],
     ids=range(6),
 )
@@ -151,9 +151,10 @@ def test_one_column_keeps_its_header_and_its_commas(file):
     path = file("a.csv", "\n".join(["Description (customer)", *texts]))
     assert list(read_texts(path, text="Description (customer)")) == texts
     for options in ({}, {"text": 0}):
-        with pytest.warns(UserWarning, match="Took line 1 "):
-            assert list(read_texts(path, **options)) == texts
-    with pytest.warns(UserWarning, match="Took line 2 .*--format lines"):
+        with pytest.raises(ValueError, match="whether line 1 .* header=1"):
+            list(read_texts(path, **options))
+        assert list(read_texts(path, header=1, **options)) == texts
+    with pytest.raises(ValueError, match="whether line 2 .*--format lines"):
         list(read_texts(file("a.csv", "Description\nHello, message\nHi, refund please\n")))
     with pytest.raises(ValueError, match="has 2 cells.*--format lines"):
         list(read_texts(file("a.csv", "text\nfine,pos\ndull,neg\n")))
@@ -162,9 +163,9 @@ def test_one_column_keeps_its_header_and_its_commas(file):
 @pytest.mark.parametrize(
     "content, format", [("id;text\n1;a\n", "csv"), ("Title\nn\tbody\n", "tsv"), ('{"text": "a"}\n{}\n', "jsonl")]
 )
-def test_a_table_that_is_read_as_lines_is_reported(content, format):
-    with pytest.warns(UserWarning, match=f"--format {format}"):
-        assert list(read_texts(io.BytesIO(content.encode()))) == content.splitlines()
+def test_a_table_is_not_read_as_lines_unasked(content, format):
+    with pytest.raises(ValueError, match=f"--format {format}"):
+        list(read_texts(io.BytesIO(content.encode())))
     assert len(list(read_texts(io.BytesIO(content.encode()), format="lines"))) == 2
 
 

@@ -104,8 +104,8 @@ def test_mistakes_are_named_with_their_place(given, options, message):
         fnets.read(given, **options)
 
 
-def test_a_row_of_totals_is_reported():
-    with pytest.warns(UserWarning, match="row 2 as an example, but it looks like a row of totals"):
+def test_a_row_of_totals_is_refused():
+    with pytest.raises(ValueError, match="row 2, looks like a row of totals"):
         fnets.read(TABLE | {"review": ["a", "b", "Total"]}, inputs=KINDS, task="regress")
 
 

@@ -67,8 +67,9 @@ def test_cells_are_text(load):
 def test_columns_by_name_or_number(load):
     table = "a,Long Name,c\nx,good,p\ny,bad,n\n"
     assert load(table, text="long_name", label="c")[1] == ("bad", "n")
-    with pytest.warns(UserWarning, match="Took line 1 .* for the header"):
-        assert len(load(table, text=1, label=-1)) == 2
+    with pytest.raises(ValueError, match="whether line 1 .* is the header"):
+        load(table, text=1, label=-1)
+    assert len(load(table, text=1, label=-1, header=1)) == 2
     assert load("1,good,p\n2,fine,p\n", text="1", label="2")[0] == ("good", "p")
 
 
@@ -77,11 +78,10 @@ def test_several_text_columns_are_joined(load):
     assert load("x,good,p\ny,fine,p\n", text=[0, 1], label=2).texts == ["x good", "y fine"]
 
 
-def test_swapped_columns_give_one_warning_that_says_so(load):
+def test_swapped_columns_are_refused(load):
     rows = [("text", "label"), ("a", "Hello"), *(("a", f"Hello, my parcel\nnumber {n} is late") for n in range(20))]
-    with pytest.warns(UserWarning, match="not swapped") as caught:
+    with pytest.raises(ValueError, match="If the columns are swapped"):
         load(written(rows))
-    assert len(caught) == 1
 
 
 def test_a_code_page_is_named_by_line_and_can_be_given(load):
@@ -151,15 +151,23 @@ def test_long_cells_leave_the_global_limit_alone(load):
 
 REPORTED = {
     "c,\nd,\n": ("Skipped 2 rows with no label; the first is line 5", []),
-    "c\n": ("Skipped 1 row with no label or no text.*line 5", []),
     "text,label\n": ("header is repeated; the first is line 5", []),
     "c,POS\nd, pos\n": ("case or spacing.*'POS' as 'pos'.* 2 places; the first is line 5", ["pos", "pos"]),
-    "Total,3\n": ("line 5 .* row of totals", ["3"]),
-    "c,['x']\n": ("printed list", ["['x']"]),
-    "c,pos.\n": ("Kept 'pos.' apart", ["pos."]),
-    "c,pos|neg\n": ("give the label separator '[|]'", ["pos|neg"]),
-    'c,"neg\nd"\n': ("line break inside the label", ["neg d"]),
 }
+AMBIGUOUS = {
+    "c\n": "Line 5 .* has 1 cell",
+    "Total,3\n": "line 5 .* row of totals",
+    "c,['x']\n": "line 5 .* printed list",
+    "c,pos.\n": "'pos.' in line 5 .* without that ending",
+    "c,pos|neg\n": "line 5 .* give the label separator '[|]'",
+    'c,"neg\nd"\n': "line break inside the label .* line 5",
+}
+
+
+@pytest.mark.parametrize("rows", AMBIGUOUS)
+def test_a_row_that_could_be_two_things_is_refused(load, rows):
+    with pytest.raises(ValueError, match=AMBIGUOUS[rows]):
+        load("text,label\na,pos\na,pos\nb,neg\n" + rows)
 
 
 @pytest.mark.parametrize("rows", REPORTED)

@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 import tokenizers
 
-from fnets.data import Tokenizer, _limits, are_known, extended, read, word_offsets
-from fnets.data._tokenizing import counting
-from fnets.data._tokenizing import tokenizer as tokenizing
-from fnets.data._tokenizing.library import spell
-from fnets.data._tokenizing.rules import text_rules
+from fnets.data import Tokenizer, read, word_offsets
+from fnets.runtime import limits
+from fnets.runtime.tokenizing import counting
+from fnets.runtime.tokenizing import tokenizer as tokenizing
+from fnets.runtime.tokenizing.library import spell
+from fnets.runtime.tokenizing.rules import text_rules
+from fnets.runtime.tokenizing.tokenizer import are_known, extended
 
 PIECES = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "play", "##ing", "cafe", "."]
 
@@ -71,7 +73,7 @@ def test_blocks_and_spilling_change_nothing(monkeypatch, characters):
     tokenizer = Tokenizer.learn(texts, characters=characters)
     expected = [tokenizer.encode([text]).to_list()[0] for text in texts]
     monkeypatch.setattr(tokenizing, "_BLOCK", 2000)
-    monkeypatch.setattr(_limits, "_IN_MEMORY", 100)
+    monkeypatch.setattr(limits, "_IN_MEMORY", 100)
     ids = tokenizer.encode(iter(texts))
     assert ids.to_list() == expected
     assert ids.values.dtype == np.int32 and not ids.values.flags.writeable

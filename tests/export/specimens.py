@@ -5,10 +5,11 @@ import dataclasses
 import numpy as np
 
 from fnets import Model, Ragged, inputs, models, tasks
-from fnets._core import ARTIFACT_VERSION, COMPILE_QUICKLY
-from fnets._core.archive import read_archive, write_archive
+from fnets._core import COMPILE_QUICKLY
 from fnets._engine import Replicas
 from fnets.data import Tokenizer
+from fnets.runtime.archive import read_archive, write_archive
+from fnets.runtime.migrate import ARTIFACT_VERSION
 from tests.support import random_params
 
 WORDS = [f"w{number}" for number in range(29)]

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import fnets
-from fnets._core import ARTIFACT_VERSION
-from fnets._core import archive as archives
-from fnets._core.archive import DamagedFile, pack_arrays, read_archive, unpack_arrays, write_archive
+from fnets.runtime import archive as archives
+from fnets.runtime.archive import DamagedFile, pack_arrays, read_archive, unpack_arrays, write_archive
+from fnets.runtime.migrate import ARTIFACT_VERSION
 from tests.export.specimens import altered
 
 PARTS = {"noise": np.random.default_rng(0).bytes(60), "zeros": bytes(5000), "empty": b""}

@@ -13,7 +13,7 @@ import pytest
 import fnets
 from fnets import _cli, layers, models, ops
 from fnets._cli import commands
-from fnets.inference._recipes import follow_recipe, recipe_of
+from fnets.inference._built_in import build_module, describe_module
 from tests.export.specimens import LABELS, MODULES, answers, assert_same_answers, built_in, texts, untrained
 
 FRESH_PROCESS = """
@@ -176,10 +176,10 @@ def test_the_file_holds_a_program_for_each_platform_and_no_path(tmp_path):
 def test_a_recipe_holds_scalars_and_no_code():
     module = models.BOW(embedding=np.int32(3), dropout=0.25)
     fields = {"vocab_size": None, "classes": None, "embedding": 3, "dense": 96, "dropout": 0.25, "hidden": 128}
-    assert json.loads(json.dumps(recipe_of(module))) == {"class": "BOW", "fields": fields}
-    assert follow_recipe(recipe_of(module)) == module
+    assert json.loads(json.dumps(describe_module(module))) == {"class": "BOW", "fields": fields}
+    assert build_module(describe_module(module)) == module
     for other in (None, Own(), models.BOW(hidden=lambda: 1), type("BOW", (models.BOW,), {})()):
-        assert recipe_of(other) is None
+        assert describe_module(other) is None
 
 
 def test_answers_follow_the_parameters_however_they_are_changed(saved):

@@ -10,9 +10,10 @@ from jax.extend.backend import get_backend
 
 import fnets
 from fnets import Ragged
-from fnets._core import compiling, offsets_of, refuse
+from fnets._core import compiling, refuse
 from fnets._engine import FixedBuckets, Predictor, Replicas, Resident, prediction
 from fnets._engine.packing import Piece
+from fnets.runtime.ragged import offsets_of
 from tests.export.specimens import texts
 
 
@@ -29,7 +30,7 @@ def scorer_of(function, places, buckets=FixedBuckets()):  # noqa: B008
 
 
 def request_shapes(like):
-    return {shards.rooms[0] for shards in FixedBuckets().every_request(like, Replicas(jax.devices()[:1]))}
+    return {shards.padded_sizes[0] for shards in FixedBuckets().every_request(like, Replicas(jax.devices()[:1]))}
 
 
 def echo(weights, ids):
@@ -105,7 +106,7 @@ def test_after_warming_up_no_request_compiles_and_bulk_on_all_devices_agrees(bow
     assert not compilations
     np.testing.assert_allclose(loaded.probabilities(given * 60), np.tile(expected, (60, 1)), atol=1e-6)
     assert len(compilations) == 1
-    assert tuple(jax.devices()) in loaded._held._copies
+    assert tuple(jax.devices()) in loaded.backend.weights._copies
 
 
 def test_threads_share_a_cold_model_and_each_shape_is_compiled_once(bow, saved, compilations):

@@ -10,7 +10,7 @@ import pytest
 
 import fnets
 from fnets import Ragged, models
-from fnets.inference._recipes import follow_recipe, recipe_of
+from fnets.inference._built_in import build_module, describe_module
 from fnets.models._pretrained.files import ModelFiles
 from fnets.models._pretrained.windows import by_word, cover
 from fnets.models._tcn import shape_and_level
@@ -43,7 +43,7 @@ def test_a_word_with_no_pieces_gets_zeros():
 
 def test_an_encoders_tuples_survive_json():
     encoder = ENCODER.clone(prompt_ids=(5, 6), window=2, window_layers=[0])
-    again = follow_recipe(json.loads(json.dumps(recipe_of(encoder))))
+    again = build_module(json.loads(json.dumps(describe_module(encoder))))
     assert again == encoder and (again.prompt_ids, again.window_layers) == ((5, 6), (0,))
 
 
@@ -78,7 +78,7 @@ def test_a_bad_size_is_not_the_default():
         shapes(models.TCN(vocab_size=9, classes=2, filters=0), IDS)
     for rows in (-5, 2.5):
         with pytest.raises(ValueError, match="'max_rows' must be a whole number"):
-            models.Ngram(vocab_size=9, classes=2, max_rows=rows).initialize(IDS, np.array([0]), np.arange(1))
+            fnets.fit(models.Ngram(max_rows=rows), [([1], "a"), ([2], "b")], min_count=1, progress=False)
 
 
 def test_seq2seq_needs_a_max_length_only_to_search():
@@ -93,13 +93,14 @@ def test_seq2seq_needs_a_max_length_only_to_search():
 def test_tabular_is_not_advised_for_targets_that_are_sequences(module, task):
     data = fnets.read([{"a": "x y", "b": "z w", "y": "p q"}], inputs=["a", "b"], label="y", task=task)
     with pytest.raises(ValueError, match="have 2 inputs. Give one input"):
-        module.defaults(data)
+        fnets.fitting.prepare(module, data)
 
 
 def test_a_pooling_that_was_given_outranks_the_published_one(tmp_path, monkeypatch):
     monkeypatch.setattr(ModelFiles, "pooling", lambda _: "first")
     encoder, data = models.Encoder.from_pretrained(write(tmp_path, "bert")), fnets.read([("a", "x")])
     poolings = [
-        one.adapted(data, Match()).pooling for one in (encoder.clone(dropout=0.0), encoder.clone(pooling="mean"))
+        fnets.recipes.recipe_for(one).adapted(data, Match()).pooling
+        for one in (encoder.clone(dropout=0.0), encoder.clone(pooling="mean"))
     ]
     assert poolings == ["first", "mean"]

@@ -153,7 +153,12 @@ def test_old_names_shards_and_half_precision_load(tmp_path):
 
 def test_the_tokenizer_s_configuration_decides_the_case(tmp_path):
     Folder(tmp_path).write("tokenizer_config.json", {"do_lower_case": False})
-    assert Encoder.from_pretrained(tmp_path).tokenizer().tokens("Anns [SEP] ann") == ["Ann", "##s", "[SEP]", "ann"]
+    assert fnets.recipes.recipe_for(Encoder.from_pretrained(tmp_path)).tokenizer().tokens("Anns [SEP] ann") == [
+        "Ann",
+        "##s",
+        "[SEP]",
+        "ann",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -148,7 +148,9 @@ def test_offline_a_file_that_may_hold_a_setting_must_be_cached(hub, tmp_path, mo
         (tmp_path / "cache" / "models--synthetic--tiny" / "snapshots" / OLD / file).unlink()
         with pytest.raises(ConnectionError, match=f"its {file} is not in the cache"):
             fnets.pretrained(NAME)
-    assert Encoder.from_pretrained(NAME).tokenizer().vocab_size == 13  # A new head needs neither file.
+    assert (
+        fnets.recipes.recipe_for(Encoder.from_pretrained(NAME)).tokenizer().vocab_size == 13
+    )  # A new head needs neither file.
 
 
 def test_offline_a_classifier_needs_no_files_of_sentence_transformers(hub, tmp_path, monkeypatch):

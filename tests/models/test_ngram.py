@@ -1,6 +1,7 @@
 import itertools
 import subprocess
 import sys
+import types
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +13,10 @@ import fnets
 from fnets import Ragged
 from fnets.data import Tokenizer
 from fnets.models import Ngram
-from fnets.models._ngram import counting, table
 from fnets.ops._kernels import ngrams as kernel
 from fnets.ops._kernels.ngrams import WAYS, _without_repeats, character_keys, ngram_keys, place
+from fnets.recipes import NgramRecipe
+from fnets.recipes._ngram import counting, table
 from tests.support import assert_close, offsets_of
 
 WORDS = 12
@@ -48,11 +50,16 @@ def rows_of(params):
     return {key: row for key, row in zip(params["keys"].tolist(), params["rows"].tolist(), strict=True) if row}
 
 
+def first_table(module, ids, targets, rows, tokenizer=None):
+    examples = types.SimpleNamespace(task=None, ids=ids, targets=targets, rows=rows, tokenizer=tokenizer, min_count=1)
+    return NgramRecipe(module).initialize(None, examples)
+
+
 def initialized(targets, rows=None, sequences=TRAINING, **fields):
     classes = targets.shape[1] if targets.ndim == 2 else int(targets.max()) + 1
     module, ids = Ngram(vocab_size=WORDS, classes=classes, **fields), Ragged.from_sequences(sequences)
     rows = np.arange(len(sequences)) if rows is None else rows
-    return module, module.initialize(ids, targets, rows)
+    return module, first_table(module, ids, targets, rows)
 
 
 def twin_features(params, keys_of_texts):
@@ -111,7 +118,7 @@ def test_known_and_spelled_words_give_the_ngrams_of_their_characters():
     texts = ["a cat cat", "", "scats a tastes", "aaaaaaaaaaaaat", "t", "sat tests", "ca"]
     tokenizer = Tokenizer.learn(training, spelling=True)
     module = Ngram(vocab_size=tokenizer.vocab_size, classes=3)
-    params = module.initialize(tokenizer.encode(training), np.arange(6) % 3, np.arange(6), tokenizer)
+    params = first_table(module, tokenizer.encode(training), np.arange(6) % 3, np.arange(6), tokenizer)
     ids = {word: id for id, word in enumerate(tokenizer.vocabulary)}
     words = [map(key_of, ngrams([ids.get(word, 999) for word in text.split()])) for text in texts]
     seen = set().union(*map(letter_grams, " ".join(training).split()))
@@ -189,7 +196,7 @@ def test_a_full_table_keeps_the_frequent_ngrams():
 def test_thousands_of_classes_keep_their_keywords_in_a_small_table():
     labels, common = np.arange(4000) % 2000, np.random.default_rng(0).integers(2000, 5000, (4000, 30))
     ids = Ragged.from_sequences(np.column_stack([labels, common]))
-    params = Ngram(vocab_size=5000, classes=2000).initialize(ids, labels, np.arange(4000))
+    params = first_table(Ngram(vocab_size=5000, classes=2000), ids, labels, np.arange(4000))
     assert sum(x.nbytes for x in params.values()) < 50 << 20
     assert {key_of((word,)) for word in range(2000)} <= set(rows_of(params))
 
@@ -232,7 +239,7 @@ def test_an_artifact_in_a_fresh_process_gives_each_text_its_own_result(model, tm
 
 def test_a_few_dozen_examples_are_all_trained_on():
     data = fnets.data.sample()
-    assert [Ngram().defaults(data[:count])["valid_fraction"] for count in (48, 2000)] == [0, 0.05]
+    assert [NgramRecipe(Ngram()).defaults(data[:count], None)["valid_fraction"] for count in (48, 2000)] == [0, 0.05]
 
 
 @pytest.mark.slow
@@ -302,7 +309,7 @@ def test_trec(public_data):
 @pytest.mark.parametrize(("rare", "rate"), [(100, 1.2), (20, 1.2), (5, 0.6)])
 def test_the_steps_are_smaller_where_one_label_has_nearly_all_examples(rare, rate):
     data = fnets.read([("a", "rare")] * rare + [("b", "usual")] * (200 - rare))
-    assert Ngram(hinge=True).defaults(data)["learning_rate"] == pytest.approx(rate)
+    assert NgramRecipe(Ngram(hinge=True)).defaults(data, None)["learning_rate"] == pytest.approx(rate)
 
 
 def test_the_memory_for_a_long_text_does_not_grow_with_the_classes():

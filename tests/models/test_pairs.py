@@ -9,9 +9,9 @@ import scipy.optimize
 
 import fnets
 from fnets._cli import commands, parser, training
-from fnets.fitting._head import solve_layer
-from fnets.inputs import kept_of_pair
 from fnets.models import Encoder
+from fnets.recipes._encoder.linear_probe import solve_layer
+from fnets.runtime.inputs.text import kept_of_pair
 from fnets.tasks import Classify, Regress
 from tests.models.family_cases import write
 from tests.support import assert_close
@@ -109,8 +109,9 @@ def test_pairs_are_classified_in_the_order_of_their_inputs(tmp_path):
     model = fnets.fit(encoder, data, epochs=40, learning_rate=0.01, **QUIET)
     assert model.predict([("good", "bad"), {"answer": "good", "query": "bad"}]) == ["yes", "no"]
     assert [one.text for one in model.rank("good", ["bad"], label="yes")] == ["bad"]
+    assert model.rank("good", ["bad"]) == model.rank("good", ["bad"], label="yes")
     with pytest.raises(ValueError, match="rank needs the one that a good passage has"):
-        model.rank("good", ["bad"])
+        model.replace(task_spec=fnets.tasks.Classify("ab")).rank("good", ["bad"])
     further = fnets.fit(encoder, data, start_from=model, epochs=1, learning_rate=1e-6, **QUIET)
     assert further.history[0]["accuracy"] == 1
 
@@ -146,7 +147,7 @@ def test_head_only_runs_the_encoder_once_on_each_text_and_the_model_embeds(tmp_p
     with monkeypatch.context() as patch:
         patch.setattr(fnets._engine.Predictor, "__call__", counting)
         model = fnets.fit(encoder, LABELLED, valid=[("good", "good"), ("bad", "bad")], epochs=3, **QUIET)
-    assert seen == [8, 2]
+    assert sorted(seen) == [2, 8]
     assert len(model.history) == 3
     model = fnets.fit(encoder, LABELLED, **QUIET)
     assert model.history[0]["accuracy"] == fnets.evaluate(model, [(f"{x} ", y) for x, y in LABELLED]).accuracy == 1

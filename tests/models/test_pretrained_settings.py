@@ -106,7 +106,7 @@ def test_training_to_match_drops_no_published_step_unasked(files, message, tmp_p
     data = fnets.read([("a", "good"), ("bad", "film")], task="match")
     with pytest.raises(ValueError, match=f"{message}.*pooling='mean'"):
         fnets.fit(Encoder.from_pretrained(tmp_path), data)
-    assert Encoder.from_pretrained(tmp_path, pooling="first").adapted(data, fnets.tasks.Match()).pooling == "first"
+    assert fnets.fitting.prepare(Encoder.from_pretrained(tmp_path, pooling="first"), data).recipe.net.pooling == "first"
 
 
 @pytest.mark.parametrize("name", cases.TOKENIZERS)
@@ -149,7 +149,7 @@ def test_a_new_head_takes_only_the_encoder_s_place_from_sentence_transformers(tm
     }
     encoder = Encoder.from_pretrained(write(tmp_path / "full", files))
     assert encoder.clone(source=plain.source) == plain
-    assert encoder.tokenizer() == plain.tokenizer()
+    assert fnets.recipes.recipe_for(encoder).tokenizer() == fnets.recipes.recipe_for(plain).tokenizer()
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,11 @@ import pytest
 
 import fnets
 from fnets import Ragged
-from fnets.data import Splitting, Tokenizer, word_offsets
-from fnets.inference._windows import run_in_windows
+from fnets.data import Tokenizer, word_offsets
 from fnets.inputs import Words
-from fnets.inputs._windows import sentence_ends
+from fnets.runtime.inputs.windows import sentence_ends
+from fnets.runtime.long_texts import run_in_windows
+from fnets.runtime.splitting import Splitting
 from fnets.tasks import Tag
 from tests.models.bert_folder import Folder
 from tests.support import assert_close
@@ -114,8 +115,12 @@ def test_a_long_text_gets_the_tags_of_its_sentences(tmp_path):
 def test_windows_are_as_long_as_the_training_examples(tmp_path):
     Folder(tmp_path)
     encoder = fnets.models.Encoder.from_pretrained(tmp_path)
-    words = Words.learn([["good", ".", "bad", "."]], tokenizer=encoder.tokenizer(), module=encoder)
-    windows = words._windows(words.encode(["good. bad. film. a good good film. bad."]))
+    words = Words.learn(
+        [["good", ".", "bad", "."]],
+        tokenizer=fnets.recipes.recipe_for(encoder).tokenizer(),
+        limits=fnets.recipes.recipe_for(encoder).reading_limits(),
+    )
+    windows = words.windows(words.encode(["good. bad. film. a good good film. bad."]))
     assert [(window.start, window.end) for window in windows] == [(0, 4), (4, 6), (6, 11), (11, 13)]
 
 

@@ -13,7 +13,7 @@ import pytest
 import fnets
 from fnets import Ragged, layers, ops
 from fnets._cli.output import write_predictions
-from fnets.data import Found
+from fnets.data import RowLayout
 from fnets.models import Tagger
 from fnets.tasks import Tag
 from tests.support import assert_close, random_params
@@ -173,7 +173,7 @@ def test_the_command_line_s_forms(model):
     def written(form):
         out = io.StringIO()
         rows = [(text, None) for text in ("Anole lives in Bonia", "", ["lives"], "")]
-        write_predictions(model, rows, Found(), out, form, prompt=False)
+        write_predictions(model, rows, RowLayout(), out, form, prompt=False)
         return out.getvalue().splitlines()
 
     assert written("plain") == ["Anole/B-PER\tlives/O\tin/O\tBonia/B-LOC", "", "lives/O", ""]

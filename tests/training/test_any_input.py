@@ -17,7 +17,6 @@ import scipy.stats
 import fnets
 from fnets import Ragged, _cli, inputs, models, tasks
 from fnets._cli import commands
-from fnets._core.modules import fields_of
 from tests.export.specimens import MODULES
 from tests.training.tiny import Net, assert_same_weights, examples, fit
 
@@ -170,10 +169,9 @@ def test_the_scores_are_scipys():
     )
 
 
-def test_scores_that_are_read_as_classes_are_reported_and_can_still_be_regressed_on():
-    with pytest.warns(UserWarning, match="24 different numbers.*--task regress"):
-        data = fnets.read([(text, n % 24 / 4) for n, (text, _) in enumerate(examples(96))])
-    assert fit(data=data, task="regress", epochs=1).task == "regress"
+def test_scores_that_are_read_as_classes_can_still_be_regressed_on():
+    data = fnets.read([(text, n % 24 / 4) for n, (text, _) in enumerate(examples(96))], task="classify")
+    assert fnets.fitting.prepare(None, data, "regress").examples.task.mean == pytest.approx([2.875])
 
 
 SMALL = {"embedding": 8, "dense": 8}
@@ -251,7 +249,7 @@ def test_views_show_each_input(mixed):
 def test_every_net_for_whole_texts_can_regress(name):
     module = MODULES[name].clone(classes=None, dropout=0, vocab_size=32 if name == "Encoder" else None)
     if name == "Encoder":
-        module = type("Untrained", (models.Encoder,), {"initialize": None, "tokenizer": None})(**fields_of(module))
+        module = fnets.recipes.Recipe(module)
     model = fit(module, SCORED, task="regress", epochs=20, learning_rate=0.02, vocab_size=13, schedule="linear")
     like_the_training_texts = ["the film was superb n1", "the film was dull n2"]
     assert model.predict(like_the_training_texts) == pytest.approx([1050, 1000], abs=15)

@@ -14,8 +14,8 @@ import optax
 import pytest
 
 import fnets
-from fnets._core import CHECKPOINT_VERSION
-from fnets._core.archive import read_archive, unpack_arrays, write_archive
+from fnets.runtime.archive import read_archive, unpack_arrays, write_archive
+from fnets.runtime.migrate import CHECKPOINT_VERSION
 from fnets.training import Checkpoints, _step
 from tests.support import with_later_keys
 from tests.training.tiny import Net, assert_same_weights, examples, fit

@@ -39,16 +39,16 @@ def test_average_precision_is_that_of_scikit_learn():
 
 def test_a_goal_for_two_labels_is_fitted_for_the_rarer_and_no_cut_does_better():
     data, targets, scores = TWO
-    task = tasks.Classify("ab")._with_threshold("f1", False, scores, data)
+    task = tasks.Classify("ab").with_threshold("f1", False, scores, data)
     best = max(f1_score(targets == 0, scores[:, 0] >= cut) for cut in np.unique(scores[:, 0]))
     assert list(task.thresholds) == ["a"] and task.report(scores, data).by_label["a"].f1 == pytest.approx(best)
-    assert tasks.Classify("ab")._with_threshold(0.2, False, None, None).thresholds == {"b": 0.2}
+    assert tasks.Classify("ab").with_threshold(0.2, False, None, None).thresholds == {"b": 0.2}
 
 
 @pytest.mark.parametrize(("measure", "other"), [("precision", "recall"), ("recall", "precision")])
 def test_a_wanted_measure_is_reached_with_the_most_of_the_other(measure, other):
     def report(spec):
-        return tasks.Multilabel("abc")._with_threshold(spec, False, CHANCES, SEVERAL).report(CHANCES, SEVERAL)
+        return tasks.Multilabel("abc").with_threshold(spec, False, CHANCES, SEVERAL).report(CHANCES, SEVERAL)
 
     found, others = report(f"{measure}=0.7"), [report(cut) for cut in np.linspace(0, 0.9, 60)]
     assert getattr(found, measure) >= 0.7
@@ -56,14 +56,14 @@ def test_a_wanted_measure_is_reached_with_the_most_of_the_other(measure, other):
 
 
 def test_a_label_with_few_examples_gets_the_shared_threshold():
-    shared, own = (tasks.Multilabel("abc")._with_threshold("f1", each, CHANCES, SEVERAL) for each in (False, True))
+    shared, own = (tasks.Multilabel("abc").with_threshold("f1", each, CHANCES, SEVERAL) for each in (False, True))
     assert [own.thresholds[label] == shared.thresholds[label] for label in "bc"] == [False, True]
     assert own.report(CHANCES, SEVERAL).by_label["b"].f1 > shared.report(CHANCES, SEVERAL).by_label["b"].f1
 
 
 def test_a_goal_out_of_reach_is_refused():
     with pytest.raises(ValueError, match="No threshold gives the label 'c' a precision of 100.0%"):
-        tasks.Multilabel("abc")._with_threshold({"c": "precision=1"}, False, 1 - CHANCES, SEVERAL)
+        tasks.Multilabel("abc").with_threshold({"c": "precision=1"}, False, 1 - CHANCES, SEVERAL)
 
 
 def test_one_label_is_the_likeliest_that_passes_or_has_no_threshold():
@@ -76,7 +76,7 @@ def test_one_label_is_the_likeliest_that_passes_or_has_no_threshold():
 
 def test_a_report_counts_abstentions_apart():
     data, targets, scores = THREE
-    task = tasks.Classify("abc")._with_threshold("precision=0.9", False, scores, data)
+    task = tasks.Classify("abc").with_threshold("precision=0.9", False, scores, data)
     report, answered = task.report(scores, data), scores.max(1) > task.thresholds["a"]
     right = scores.argmax(1) == targets
     assert report.coverage == answered.mean() < 1 and report.accuracy == (right & answered).mean()
@@ -185,7 +185,7 @@ def test_a_least_confidence_withholds_an_answer_and_never_gives_another():
 
 
 def test_the_likeliest_labels_get_a_column_beside_the_answer():
-    task = tasks.Classify("ab", {"b": 0.2})._with_top(2)
+    task = tasks.Classify("ab", {"b": 0.2}).with_top(2)
     cells = task.cells(task.records([""], np.float32([[0.75, 0.25]]))[0])
     assert dict(zip(task.headings(), cells, strict=True)) == {
         "label": "b",

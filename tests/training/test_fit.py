@@ -12,10 +12,11 @@ import pytest
 
 import fnets
 from fnets import layers, ops
-from fnets.data._reading.read import records_of
+from fnets.data._reading import stream_examples
+from fnets.fitting import Settings, _streams, prepare
 from fnets.fitting._examples import hold_out
-from fnets.fitting._settings import Settings, merge_settings
-from fnets.training import Batches, _examples
+from fnets.recipes import EncodedExamples, Recipe
+from fnets.training import Batches
 from fnets.training._step import Stepper
 from tests.training.tiny import Net, assert_same_weights, examples, fit
 
@@ -211,13 +212,13 @@ def test_an_endless_stream_trains_through_a_buffer():
 
 
 def test_a_stream_gives_each_example_once_in_each_pass(monkeypatch):
-    monkeypatch.setattr(_examples, "_STREAM_BLOCK", 7)
+    monkeypatch.setattr(_streams, "_BLOCK", 7)
     records, settings = [([n], "ab"[n % 2]) for n in range(23)], Settings(batch_size=5, shuffle_buffer=6)
     head, task = fnets.read(records[:6]), fnets.tasks.Classify("ab")
-    known = _examples.Examples(task, {"ids": fnets.inputs.Ids()}, head, {}, np.delete(np.arange(6), 4), None, None, 2)
+    known = EncodedExamples(task, {"ids": fnets.inputs.Ids()}, head, {}, np.delete(np.arange(6), 4), None, 2)
 
     def one_pass(number):
-        batches = _examples.stream_batches(known, iter([records_of(records)]), settings, number)
+        batches = _streams.stream_batches(known, iter([stream_examples(records)]), settings, number)
         return [np.concatenate(batch["inputs"].to_list()).tolist() for batch in batches]
 
     assert list(map(len, one_pass(1))) == [5, 5, 5, 5, 2]
@@ -251,8 +252,9 @@ def test_the_settings_are_those_that_took_effect_and_can_be_given_again():
     assert not {"schedule", "warmup"} & set(Settings(learning_rate=optax.constant_schedule(1)).to_dict())
 
 
-def test_frozen_adds_to_what_the_module_freezes():
-    assert merge_settings({"frozen": "head.fc.b"}, {"frozen": "encoder"}).frozen == ("encoder", "head.fc.b")
+def test_frozen_adds_to_what_the_recipe_freezes():
+    recipe = type("Freezing", (Recipe,), {"defaults": lambda self, data, task: {"frozen": "embed"}})(Net())
+    assert prepare(recipe, examples(), frozen="fc1.b").settings.frozen == ("embed", "fc1.b")
 
 
 @pytest.mark.slow
@@ -276,26 +278,22 @@ def test_a_streams_rows_with_no_label_change_nothing():
         assert_same_weights(fit(data=[("a", None), *examples()], **options), fit(data=examples(), **options))
 
 
-class Started(Net):
-    def initialize(self, rows, shapes):
-        return shapes | {"embed": {"w": np.full(shapes["embed"]["w"].shape, len(rows), np.float32)}}
+class Started(Recipe):
+    def initialize(self, shapes, examples):
+        return shapes | {"embed": {"w": np.full(shapes["embed"]["w"].shape, len(examples.rows), np.float32)}}
 
 
-def test_initialize_gets_what_it_names_and_what_it_leaves_open_is_drawn():
-    started, plain = (fit(module, optimizer=optax.sgd(0.0), epochs=1).params for module in (Started(), Net()))
+def test_what_a_recipe_leaves_open_is_drawn():
+    started, plain = (prepare(module, examples()).initial_state().params for module in (Started(Net()), Net()))
     assert (started["embed"]["w"] == 48).all() and np.array_equal(started["fc1"]["w"], plain["fc1"]["w"])
-    with pytest.raises(TypeError, match="'defaults' takes 'examples', but fit passes arguments by name.*only data"):
-        fit(type("Misnamed", (Net,), {"defaults": lambda self, examples: {}})())
     with pytest.raises(TypeError, match="'initialize' returned None"):
-        fit(type("Forgetful", (Net,), {"initialize": lambda self: None})())
-    unset = fit(type("Unset", (Started,), {"initialize": None})(), optimizer=optax.sgd(0.0), epochs=1).params
-    assert np.array_equal(unset["embed"]["w"], plain["embed"]["w"])
+        fit(type("Forgetful", (Recipe,), {"initialize": lambda *_: None})(Net()))
 
 
 def test_the_arrays_that_a_run_starts_from_stay_valid(trained):
     held = jax.tree.map(jnp.array, trained.params)
     fit(start_from=dataclasses.replace(trained, params=held))
-    fit(type("Given", (Net,), {"initialize": lambda self: held})())
+    fit(type("Given", (Recipe,), {"initialize": lambda *_: held})(Net()))
     jax.tree.map(np.testing.assert_array_equal, held, trained.params)
 
 
@@ -433,7 +431,7 @@ def test_a_trained_model_gains_a_label_by_training(trained):
 
 def test_one_device_binds_scoring_too(trained):
     trained.predict(["fine film " * 50] * 400)
-    assert list(trained._held._copies) == [tuple(jax.devices()[:1])]
+    assert list(trained.backend.weights._copies) == [tuple(jax.devices()[:1])]
 
 
 class Layer(nn.Module):

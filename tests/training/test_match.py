@@ -112,8 +112,9 @@ def test_pairs_need_no_label(tmp_path):
     table = {"a": ["x", "y"], "b": ["z", "w"], "grade": [1, 2]}
     with pytest.raises(ValueError, match="Cannot tell which two columns"):
         fnets.read(table, task="match")
-    with pytest.warns(UserWarning, match="as a match, and left out 'grade'"):
+    with pytest.raises(ValueError, match="'grade' .* could score the pairs.*label=False"):
         fnets.read(table, task="match", inputs=["a", "b"])
+    assert fnets.read(table, task="match", inputs=["a", "b"], label=False).label_form == "none"
     with pytest.raises(ValueError, match="The pair in row 1 has no score"):
         fnets.read([("a", "b", 1), ("c", "d")], task="match")
     with pytest.raises(ValueError, match="takes pairs of texts"):
@@ -177,7 +178,9 @@ def test_an_encoder_keeps_its_published_pooling_unless_told_otherwise(tmp_path):
     (tmp_path / "pool" / "config.json").write_text('{"pooling_mode_cls_token": true}')
 
     def adapted(**fields):
-        return fnets.models.Encoder.from_pretrained(tmp_path, **fields).adapted(fnets.read([("a", "x")]), Match())
+        return fnets.recipes.recipe_for(fnets.models.Encoder.from_pretrained(tmp_path, **fields)).adapted(
+            fnets.read([("a", "x")]), Match()
+        )
 
     assert (adapted().pooling, adapted(pooling="mean").pooling) == ("first", "mean")
     with pytest.raises(ValueError, match="head_only leaves nothing to train"):

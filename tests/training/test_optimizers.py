@@ -67,12 +67,12 @@ def test_rows_are_updated_on_request_and_with_the_optimizers_of_fnets(way):
     np.testing.assert_allclose(way(own, sparse=False), in_optax(own), atol=1e-5)
 
 
-class WithDefaults(Net):
-    def defaults(self):
+class WithDefaults(fnets.recipes.Recipe):
+    def defaults(self, data, task):
         return {"optimizer": optax.adam}
 
 
-@pytest.mark.parametrize(("module", "options"), [(Net(), {"optimizer": optax.adam}), (WithDefaults(), {})])
+@pytest.mark.parametrize(("module", "options"), [(Net(), {"optimizer": optax.adam}), (WithDefaults(Net()), {})])
 def test_fit_updates_by_rows_only_with_the_optimizer_that_it_chose(module, options):
     settings = {"data": examples() * 2, "learning_rate": 0.05, "clip": 10.0, "epochs": 1}
     dense = fit(sparse=False, **settings)

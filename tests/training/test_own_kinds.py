@@ -14,9 +14,11 @@ import pytest
 import fnets
 from fnets import Model, Ragged, _cli, inputs, layers, ops, tasks
 from fnets._cli import commands
-from fnets._core import pack_arrays, real_arrays
+from fnets._core import real_arrays
 from fnets._engine import Deferred
 from fnets.inference import _probe, _storable
+from fnets.inference._backend import JaxBackend
+from fnets.runtime.archive import pack_arrays
 from tests.training.tiny import Net, fit
 
 DATA = [("a" * n + "b" * (n % 4), str(10 + n - 2 * (n % 4))) for n in range(12)] * 10
@@ -226,7 +228,7 @@ def test_only_a_search_is_forgiven_a_whole_answer_of_the_probe():
 
 def test_copies_and_embeddings_leave_a_loaded_module_unbuilt():
     module = Deferred(lambda: pytest.fail("It was built."))
-    model = Model({}, module, {"x": inputs.Number()}, tasks.Classify("ab"), None)
+    model = Model({}, module, {"x": inputs.Number()}, tasks.Classify("ab"), JaxBackend(None, {}))
     copy.copy(copy.deepcopy(model.with_threshold(0.2).with_min_confidence(0.5)))
     model.task_spec = tasks.Embed(1)
     model.run = lambda encoded: np.ones((1, 1), np.float32)

@@ -9,7 +9,7 @@ import pytest
 import fnets
 from fnets import models
 from fnets.data import Tokenizer
-from fnets.models._ngram.counting import count_ngrams, spell_vocabulary
+from fnets.recipes._ngram.counting import count_ngrams, spell_vocabulary
 from tests.training.tiny import Net, examples, fit
 
 # Each of its words comes twice, so that a count of occurrences would keep them.
@@ -86,16 +86,8 @@ def as_pairs():
     ],
     ids=["table", "tagger", "generate", "match"],
 )
-def test_no_other_net_stores_the_secret(module, data, task, monkeypatch):
-    """The inputs are settled before anything is compiled, so `fit` is stopped there."""
-
-    def stop(plan, *_):
-        raise StopIteration(plan)
-
-    monkeypatch.setattr("fnets.training._fit.first_params", stop)
-    with pytest.raises(StopIteration) as stopped:
-        fnets.fit(module, data(), task=task, **QUICK)
-    assert readable(stopped.value.value.examples) == []
+def test_no_other_net_stores_the_secret(module, data, task):
+    assert readable(fnets.fitting.prepare(module, data(), task).examples) == []
 
 
 def test_start_from_adds_nothing_that_one_example_has():

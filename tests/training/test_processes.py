@@ -128,7 +128,7 @@ SHARES = """
 import json, sys
 import jax
 import fnets
-from fnets.training._sharing import encode_in_shares
+from fnets.fitting._sharing import encode_in_shares
 
 address, number = sys.argv[1], int(sys.argv[2])
 jax.distributed.initialize(address, 2, number, cluster_detection_method="deactivate", coordinator_bind_address=address)

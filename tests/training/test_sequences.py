@@ -166,9 +166,7 @@ def test_rare_words_share_a_token_and_targets_with_no_spaces_are_refused():
 
 def test_a_tokenizer_splits_the_targets_and_joins_the_answers():
     pieces = Tokenizer.from_words(["[UNK]", "un", "##do", "it"])
-    task = fnets.training._examples.choose_task(
-        "transcribe", fnets.read([("x", "undo it")], task="generate"), None, pieces
-    )[0]
+    task = tasks.Transcribe.learn(fnets.read([("x", "undo it")], task="generate"), tokenizer=pieces)
     again = tasks.make_task(tasks.Transcribe, [], json.loads(json.dumps(task.options)))
     assert again.encode(["undo it"]).to_list() == [[2, 3, 4]] and again.decode(task.encode(["undo it", ""])) == [
         "undo it",
@@ -198,7 +196,7 @@ def test_single_words_that_are_read_as_texts_are_refused():
 
 @pytest.mark.parametrize(("task", "net"), [("generate", models.Seq2Seq), ("transcribe", models.TCN)])
 def test_the_task_chooses_the_net_for_frames(task, net):
-    assert type(fnets.training.default_module(fnets.read([(np.ones((3, 2)), "a")], task=task))) is net
+    assert type(fnets.fitting.default_module(fnets.read([(np.ones((3, 2)), "a")], task=task))) is net
 
 
 def test_under_coarse_rounding_a_probe_forgives_one_search_that_went_another_way():

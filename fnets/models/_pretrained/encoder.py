@@ -10,24 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnets import layers, ops
-from fnets._core import (
-    PathLike,
-    Ragged,
-    describe,
-    expect_count,
-    expect_ragged,
-    is_array,
-    is_float,
-    show_all,
-    take_rows,
-    unit_length,
-)
-from fnets.data import Dataset, Tokenizer
+from fnets._core import Ragged, expect_ragged, is_array, is_float, take_rows, unit_length
 from fnets.models._common import may_change, pool
 from fnets.models._pretrained.files import ModelFiles
 from fnets.models._pretrained.parts import ACTIVATIONS, Head, Stack
-from fnets.models._pretrained.recipes import default_options, has_pairs, has_small_classes
 from fnets.models._pretrained.windows import Windows, by_word, cover, cut, cut_pair, share_empty
+from fnets.runtime import PathLike, describe, expect_count, show_all
 
 _POOLS = ("mean", "first")
 
@@ -55,6 +43,8 @@ class Encoder(nn.Module, kw_only=True):
             text or pair is cut. A longer sentence to tag is read in the fewest windows of equal length; before
             that, a `Model` divides a long text at its sentences.
         head_only: have `fit` leave the encoder as it is, and run it once on each text.
+        published_head: have `fit` start from the head that the model was published with. By default it does so if that
+            head fits the examples' labels. False asks for a new head.
         linear_probe: the head reads pooled states of length 1, and `fit` starts it from the best linear model on them.
             By default that is done with `head_only`, and for labels that have under 200 examples each.
         pooling: the "mean" of a text's states, or the "first", that of [CLS]. By default the mean, but the task "match"
@@ -122,6 +112,7 @@ class Encoder(nn.Module, kw_only=True):
     fused_attention: bool = may_change(False)
     commit: str | None = may_change(None)
     prompt_end_id: int | None = None
+    published_head: bool | None = may_change(None)
 
     def __post_init__(self) -> None:
         length = self.max_length
@@ -143,68 +134,24 @@ class Encoder(nn.Module, kw_only=True):
             raise ValueError(f"truncation_side must be 'right' or 'left', but got {self.truncation_side!r}.")
         if self.prompt_ids and self.truncation_side == "left":
             raise ValueError("The truncation_side 'left' would cut off the prompt_ids. Leave one of the two out.")
-        if (self.prompt_ids or self.separators) and self._added(levels=1) >= self._limit:
+        if (self.prompt_ids or self.separators) and self.added_tokens(levels=1) >= self.token_limit:
             cause = "The prompt leaves a text" if self.prompt_ids else "The special tokens leave a pair"
-            raise ValueError(f"{cause} none of the {self._limit} tokens. Give a larger max_length.")
+            raise ValueError(f"{cause} none of the {self.token_limit} tokens. Give a larger max_length.")
         super().__post_init__()
 
     @classmethod
     def from_pretrained(cls, source: PathLike, *, revision: str | None = None, **fields: Any) -> Self:
-        """The encoder of a hub name or a folder, with a new head for `fit` to train. `fields` are any attributes.
+        """The encoder of a hub name or a folder, for `fit` to train. `fields` are any attributes.
 
-        It takes the architecture, the weights and the tokenizer. The new head learns on texts without a prompt, of up
-        to `max_length` tokens, and predicts on the same.
+        It takes the architecture, the weights and the tokenizer. If the model has a head that fits the examples, `fit`
+        keeps it. A new head learns on texts without a prompt, of up to `max_length` tokens, and predicts on the same.
         """
         files = ModelFiles(source, revision)
         return cls(source=files.source, revision=revision, commit=files.commit, **files.fields() | fields)
 
-    @nn.nowrap
-    def adapted(self, data: Dataset, task: Any) -> Self:
-        """This encoder with the fields that follow from the examples and the task."""
-        fields: dict[str, Any] = {"pooling": self.pooling or "mean"}
-        if has_pairs(data) and self.separators is None:
-            fields |= self._files().pair_fields()
-        if task.compares and self.head_only:
-            raise ValueError(f"The task {task.name!r} has no head, so head_only leaves nothing to train. Leave it out.")
-        if task.compares:
-            fields["classes"] = self.classes or 0
-            fields["pooling"] = self.pooling or self._files().pooling()
-        suits_a_probe = not (task.compares or task.per_token or self.pooler)
-        if self.linear_probe and not suits_a_probe:
-            raise ValueError("linear_probe is for one dense layer on whole texts or pairs. Leave it out.")
-        if self.linear_probe is None and suits_a_probe and (self.head_only or has_small_classes(data, task)):
-            fields["linear_probe"] = True
-        return self.clone(**fields)
-
-    @nn.nowrap
-    def defaults(self, data: Dataset, task: Any = None) -> dict[str, Any]:
-        """The default options of `fit` for this data."""
-        if has_pairs(data) != bool(self.separators) and self.classes is not None:
-            takes, has = ("pairs", "single texts") if self.separators else ("single texts", "pairs")
-            raise ValueError(
-                f"This model reads {takes}, but the examples are {has}. Train a new head on its encoder, with "
-                "Encoder.from_pretrained."
-            )
-        return default_options(data, task, self.width * self.depth, self.head_only, bool(self.linear_probe))
-
-    @nn.nowrap
-    def _files(self, *, for_words: bool = False) -> ModelFiles:
-        if self.source is None:
-            raise ValueError("This Encoder has no source of weights. Make it with Encoder.from_pretrained(name).")
-        return ModelFiles(self.source, self.commit or self.revision, for_words=for_words)
-
-    @nn.nowrap
-    def tokenizer(self, data: Dataset | None = None) -> Tokenizer:
-        """The pretrained tokenizer. For examples that have a tag for each word, it is set to take words alone."""
-        return self._files(for_words=data is not None and data.label_form == "per word").tokens.tokenizer
-
-    @nn.nowrap
-    def initialize(self, shapes: Any) -> Any:
-        """The pretrained weights under "encoder". The head is left open, for `fit` to draw."""
-        return {**shapes, **self._files().weights({"encoder": shapes["encoder"]})}
-
     @property
-    def _limit(self) -> int:
+    def token_limit(self) -> int:
+        """The most tokens that it reads at once, with the special ones."""
         return int(self.max_length or self.positions)
 
     @nn.nowrap
@@ -215,7 +162,8 @@ class Encoder(nn.Module, kw_only=True):
         return [[self.cls_id, *prompt], *between, [self.sep_id]]
 
     @nn.nowrap
-    def _added(self, levels: int) -> int:
+    def added_tokens(self, levels: int = 1) -> int:
+        """How many special tokens it adds to a text or a pair or, with 2 `levels`, to a window of words."""
         return sum(map(len, self._special(levels)))
 
     @nn.nowrap
@@ -229,18 +177,12 @@ class Encoder(nn.Module, kw_only=True):
 
     @nn.nowrap
     def _windows_of(self, texts: list[Ragged]) -> list[Windows]:
-        added = self._added(texts[0].levels)
+        added = self.added_tokens(texts[0].levels)
         if self.separators:
-            return list(cut_pair(texts[0], texts[1], self._limit - added, added, self.truncation_side))
+            return list(cut_pair(texts[0], texts[1], self.token_limit - added, added, self.truncation_side))
         if texts[0].levels > 1:
-            return [cover(texts[0], self._limit - added)]
-        return [cut(texts[0], self._limit - added, added, self.truncation_side)]
-
-    @nn.nowrap
-    def reading_limits(self) -> dict[str, Any]:
-        """The options of its inputs, which warn of texts that are too long and cut them before they are batched."""
-        limits = {"max_length": self._limit, "reserved": self._added(levels=1), "cut": self.truncation_side}
-        return limits | ({"paired": True} if self.separators else {})
+            return [cover(texts[0], self.token_limit - added)]
+        return [cut(texts[0], self.token_limit - added, added, self.truncation_side)]
 
     @nn.nowrap
     def _block(self, number: int) -> functools.partial[layers.TransformerBlock]:
@@ -257,7 +199,7 @@ class Encoder(nn.Module, kw_only=True):
             epsilon=self.epsilon,
             gated=self.gated,
             attention_dropout=0.0 if self.fused_attention else None,
-            fused_length=self._limit if self.fused_attention else None,
+            fused_length=self.token_limit if self.fused_attention else None,
             window=self.window if has_window else None,
             rotary_base=self.window_rotary_base if has_window else self.rotary_base,
         )

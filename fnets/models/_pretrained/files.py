@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from fnets._core import PathLike, named_leaves, show, structure
-from fnets.models._pretrained.families import FAMILIES, Slice
+from fnets._core import named_leaves, structure
+from fnets.models._pretrained.families import Slice, known_families
 from fnets.models._pretrained.hub import Repository
 from fnets.models._pretrained.parts import ACTIVATIONS
 from fnets.models._pretrained.sentence_transformers import (
@@ -18,6 +18,7 @@ from fnets.models._pretrained.sentence_transformers import (
 )
 from fnets.models._pretrained.tensors import Tensors, aligned_zeros
 from fnets.models._pretrained.tokenizer import TokenizerFiles
+from fnets.runtime import PathLike, show
 
 _ACTIVATIONS = {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "swish": "silu"}
 _ACTIVATIONS |= {name: name for name in ACTIVATIONS}
@@ -72,14 +73,18 @@ class ModelFiles:
         if not (config := files.json("config.json")):
             raise FileNotFoundError(f"{self.name} has no config.json. Give a model as Transformers saves one.")
         head = re.search(r"For(Sequence|Token)Classification", str(config.get("architectures")))
-        self._head = head[1] if head and whole else None
+        self._published_head = head and head[1]
+        self._head = self._published_head if whole else None
+        if whole and head is None:
+            self._refuse_other_heads(config)
         self._model_type = self._sentence_model_type(config)
         self.sentence = SentenceSettings(root, self._model_type)
         config |= self.sentence.config_overrides
         kind = config.get("model_type")
-        if not isinstance(kind, str) or kind not in FAMILIES:
+        if not isinstance(kind, str) or kind not in known_families():
             raise files.unsupported(f"the architecture {show(kind)}")
-        self._config, self._kind, self._family = config, kind, FAMILIES[kind]
+        self._config = config
+        self._family = known_families()[kind]
         positions = config.get("position_embedding_type", "absolute")
         if positions != "absolute" and "encoder.positions" in self._family.layers:
             raise files.unsupported(f"positions of the kind {show(positions)}")
@@ -95,6 +100,15 @@ class ModelFiles:
                 raise ValueError(f"The config.json of {self.name} needs a whole number above 0 as its '{key}'.")
         words: Any = "published" if self._head == "Token" else "new" if for_words else None
         self.tokens = TokenizerFiles(files, config, self._family.special_tokens, self.sentence, words)
+
+    def _refuse_other_heads(self, config: dict[str, Any]) -> None:
+        """A model that was tuned for a head is no embedder, unless Sentence Transformers has since made it one."""
+        head = re.search(r"\w+For(?!MaskedLM|PreTraining)[A-Z]\w*", str(config.get("architectures")))
+        if head is not None and not self._root.json("modules.json"):
+            raise ValueError(
+                f"{self.name} is a {head[0]}, whose head fnets cannot run. It runs heads that classify, score or tag. "
+                "To train a new head on this model's encoder, use Encoder.from_pretrained."
+            )
 
     def _sentence_model_type(self, config: dict[str, Any]) -> ModelType | None:
         """What Sentence Transformers would run the model as, with the settings in its own files."""
@@ -142,27 +156,53 @@ class ModelFiles:
     def has_text_head(self) -> bool:
         return self._head not in (None, "Token")
 
+    def published_task(self) -> str | None:
+        """The task of the model's head, as far as its config.json tells. None if it has no head that fnets runs."""
+        if self._published_head is None:
+            return None
+        if self._published_head == "Token":
+            return "tag"
+        if self._config.get("problem_type") == _SEVERAL_LABELS:
+            return "multilabel"
+        if self._gives_numbers():
+            return "regress"
+        return "classify"
+
+    def _gives_numbers(self) -> bool:
+        problem = self._config.get("problem_type")
+        return problem == "regression" or (problem != _SEVERAL_LABELS and len(self.published_labels()) == 1)
+
+    def published_labels(self) -> list[str]:
+        """The name of each of the head's outputs."""
+        names = _label_names(self._config)
+        labels = [str(names[str(n)]) for n in range(len(names)) if str(n) in names]
+        if len(set(labels)) != len(names):
+            raise ValueError(f"The id2label of {self.name} must give each number from 0 a name of its own. Correct it.")
+        return labels
+
+    def score_is_a_logit(self) -> bool:
+        """Whether the head gives one score that was trained to go through a sigmoid, as a reranker's is."""
+        is_regression = self._config.get("problem_type") == "regression"
+        return self.has_text_head and len(self.published_labels()) == 1 and not is_regression
+
     def head(self) -> tuple[str, list[str], dict[str, Any]]:
         """The task that the model was saved for, the names of its outputs, and the fields that describe its head."""
         if self._head is None:
             return "embed", [], self.sentence.fields()
-        config, family = self._config, self._family
-        names = _label_names(config)
-        labels = [str(names[str(n)]) for n in range(len(names)) if str(n) in names]
-        if len(set(labels)) != len(names):
-            raise ValueError(f"The id2label of {self.name} must give each number from 0 a name of its own. Correct it.")
-        fields = (family.word_head_fields if self._head == "Token" else family.text_head_fields)(config)
-        fields |= {"classes": len(labels), "pooler": fields.get("pooler") and self._activation(fields["pooler"])}
+        task = str(self.published_task())
+        labels = self.published_labels()
+        describe_head = self._family.word_head_fields if self._head == "Token" else self._family.text_head_fields
+        fields = describe_head(self._config)
+        fields["classes"] = len(labels)
+        fields["pooler"] = fields.get("pooler") and self._activation(fields["pooler"])
         if self._head == "Token":
-            return "tag", labels, fields | {"crf": False}
+            return task, labels, fields | {"crf": False}
         ends_in_sigmoid = self._ends_in_sigmoid(len(labels))
-        if config.get("problem_type") == _SEVERAL_LABELS:
-            return "multilabel", labels, fields
-        if config.get("problem_type") == "regression" or len(labels) == 1:
-            return "regress", labels, fields | {"sigmoid": ends_in_sigmoid}
+        if self._gives_numbers():
+            return task, labels, fields | {"sigmoid": ends_in_sigmoid}
         if ends_in_sigmoid:
             return "multilabel", labels, fields
-        return "classify", labels, fields
+        return task, labels, fields
 
     def _ends_in_sigmoid(self, outputs: int) -> bool:
         """Where no activation is named, both libraries put a sigmoid on a single score, unless it is a regression's."""

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
-from fnets._core import PathLike, import_extra, show
+from fnets.runtime import PathLike, import_extra, show
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -64,7 +64,7 @@ class Repository:
         """The error for a setting that would change the model's results."""
         return ValueError(
             f"{self.name} has {setting} in its {file}, which fnets cannot apply. Choose another model, or train a new "
-            "head on this one's encoder with Encoder.from_pretrained."
+            "head on this one's encoder with Encoder.from_pretrained(name, published_head=False)."
         )
 
     def find(self, file: str) -> Path | None:

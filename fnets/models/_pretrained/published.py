@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fnets._core import PathLike, Ragged
-from fnets.data import Tokenizer
-from fnets.inputs import Prompts
+from fnets._core import Ragged
 from fnets.models._pretrained.encoder import Encoder
 from fnets.models._pretrained.files import ModelFiles
+from fnets.runtime import PathLike, Prompts, Tokenizer
 
 
 class Published(NamedTuple):
@@ -50,5 +49,6 @@ def read_published(source: PathLike, revision: str | None, max_length: int | Non
         "similarity": files.sentence.similarity(),
         "mean": [0.0] * len(labels),
         "names": labels,
+        "gives_logits": files.score_is_a_logit() and not module.sigmoid,
     }
     return Published(module, params, files.tokens.tokenizer, prompts, task, labels, options)

@@ -2,9 +2,8 @@
 
 from typing import Any, Literal
 
-from fnets._core import show
-from fnets.inputs import Prompts
 from fnets.models._pretrained.hub import Repository
+from fnets.runtime import Prompts, show
 
 ModelType = Literal["SentenceTransformer", "CrossEncoder"]
 

@@ -7,11 +7,10 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from fnets._core import show
-from fnets.data import Tokenizer, open_lines, parse_tokenizer, word_piece
 from fnets.models._pretrained.families import Config
 from fnets.models._pretrained.hub import Repository
 from fnets.models._pretrained.sentence_transformers import SentenceSettings
+from fnets.runtime import Tokenizer, open_lines, parse_tokenizer, show, word_piece
 
 Definition = dict[str, Any]
 Template = list[tuple[int | str, int]]

@@ -15,13 +15,12 @@ from fnets._core import (
     distinct_rows,
     iota,
     keep_rows,
-    offsets_of,
     owners,
     resize,
     take_rows,
     take_tokens,
 )
-from fnets.inputs import kept_of_pair
+from fnets.runtime import kept_of_pair, offsets_of
 
 
 class Windows(NamedTuple):

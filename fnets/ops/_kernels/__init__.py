@@ -18,6 +18,14 @@ from fnets.ops._kernels.ngrams import (
     sum_ngrams,
 )
 from fnets.ops._kernels.recurrence import Cell, Rows, recur
-from fnets.ops._kernels.search import Candidates, Found, Search, Tasks, best_candidates, largest, normalisers
+from fnets.ops._kernels.search import (
+    Candidates,
+    FinishedHypotheses,
+    Search,
+    Tasks,
+    best_candidates,
+    largest,
+    normalisers,
+)
 from fnets.ops._kernels.spans import Spans, one_span_attention, span_attention
 from fnets.ops._kernels.tuning import CPU_TOKENS_WORTH_SPLITTING, Tuning, current_tuning, on_cpu, tuned_for

@@ -28,7 +28,6 @@ from fnets._core import (
     iota,
     is_static,
     keep_rows,
-    offsets_of,
     owners,
     resize,
     take_rows,
@@ -37,6 +36,7 @@ from fnets._core import (
 )
 from fnets.ops._kernels.dropout import surviving_pairs
 from fnets.ops._kernels.tuning import Tuning
+from fnets.runtime import offsets_of
 
 _keep = lax.optimization_barrier
 _LOWEST = -1e30

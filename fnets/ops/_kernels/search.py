@@ -24,7 +24,7 @@ class Candidates(NamedTuple):
     tokens: jax.Array
 
 
-class Found(NamedTuple):
+class FinishedHypotheses(NamedTuple):
     """The best hypotheses that are over, for each sequence. Where there are too few, the scores are minus infinity."""
 
     tokens: jax.Array  # [sequences, n_best, max_length]
@@ -122,16 +122,20 @@ class Search:
         is_now = iota(self.max_length)[None, None] == lanes.time[:, None, None]
         return jnp.where(is_now, chosen.tokens[..., None], _pick(lanes.tokens, chosen.parents))
 
-    def _advance(self, lanes: _Lanes, found: Found, offered: Candidates, limits: jax.Array) -> tuple[Any, ...]:
+    def _advance(
+        self, lanes: _Lanes, found: FinishedHypotheses, offered: Candidates, limits: jax.Array
+    ) -> tuple[Any, ...]:
         """The lanes one token later, each hypothesis's parent, the best found so far, and whether each lane is done."""
         length, is_end = lanes.time + 1, offered.tokens == (-1 if self.end is None else self.end)
         top, top_is_end = Candidates(*(x[:, : self.beam] for x in offered)), is_end[:, : self.beam]
         is_over = (top_is_end | (length >= limits)[:, None]) & (top.scores != -jnp.inf) | jnp.isnan(top.scores)
         scores = jnp.where(is_over, self._normalised(top.scores, length), -jnp.inf)
-        new = Found(self._extended(lanes, top), length[:, None] - top_is_end.astype(jnp.int32), scores, ~top_is_end)
+        new = FinishedHypotheses(
+            self._extended(lanes, top), length[:, None] - top_is_end.astype(jnp.int32), scores, ~top_is_end
+        )
         both = jax.tree.map(lambda *parts: jnp.concatenate(parts, 1), found, new)
         scores, kept = largest(both.scores, self.n_best)
-        found = Found(*(_pick(x, kept) for x in both))._replace(scores=scores)
+        found = FinishedHypotheses(*(_pick(x, kept) for x in both))._replace(scores=scores)
 
         scores, kept = largest(jnp.where(is_end, -jnp.inf, offered.scores), self.beam)
         alive = Candidates(scores, _pick(offered.parents, kept), _pick(offered.tokens, kept))
@@ -143,7 +147,7 @@ class Search:
         lanes = _Lanes(lanes.place, length, ended, alive.tokens, scores, self._extended(lanes, alive))
         return lanes, alive.parents, found, is_done
 
-    def run(self, model: Any, tasks: Tasks, count: Size, dtype: Any, others: Any) -> tuple[Found, Any]:
+    def run(self, model: Any, tasks: Tasks, count: Size, dtype: Any, others: Any) -> tuple[FinishedHypotheses, Any]:
         """What was found for each sequence in `count` lanes, and the model's last state.
 
         The model has `start(sequences)`, `step(state, sequences, tokens)`, which also gives logits, and
@@ -152,14 +156,14 @@ class Search:
         sequences = tasks.limits.shape[0]
         waiting = jnp.where(take_rows(tasks.limits, tasks.order) > 0, iota(sequences) + 1, 0).max()
 
-        def step(carry: tuple[_Lanes, Found, Any]) -> tuple[_Lanes, Found, Any]:
+        def step(carry: tuple[_Lanes, FinishedHypotheses, Any]) -> tuple[_Lanes, FinishedHypotheses, Any]:
             lanes, found, state = carry
             sequence, is_free = _sequences(tasks, lanes.place), lanes.time >= 0
             limits = take_rows(tasks.limits, sequence)
             is_busy = (lanes.place < waiting) & (limits > 0)
             state, logits = model.step(state, sequence, lanes.last.reshape(-1))
             offered = self.propose(logits.reshape(count, self.beam, -1), lanes.scores, sequence, lanes.time)
-            own = Found(*(take_rows(x, sequence) for x in found))
+            own = FinishedHypotheses(*(take_rows(x, sequence) for x in found))
             advanced, parents, own, is_done = self._advance(lanes, own, offered, limits)
             target = jnp.where(is_busy & is_free, sequence, sequences)
             found = jax.tree.map(lambda every, part: every.at[target].set(part, mode="drop"), found, own)
@@ -177,7 +181,7 @@ class Search:
 
         shape = (sequences, self.n_best)
         is_empty = (tasks.limits <= 0)[:, None] & (iota(self.n_best) == 0)[None]
-        found = Found(
+        found = FinishedHypotheses(
             jnp.zeros((*shape, self.max_length), jnp.int32),
             jnp.zeros(shape, jnp.int32),
             jnp.where(is_empty, 0, -jnp.inf).astype(dtype),

@@ -1,19 +1,6 @@
-"""The architectures that an `Encoder` runs. Each file is a table of what Transformers calls its sizes and weights."""
+"""The architectures that an `Encoder` runs. Each file has the names that Transformers gives their sizes and weights.
 
-from fnets.models._pretrained.families.base import Config, Slice
-from fnets.models._pretrained.families.bert import BERT
-from fnets.models._pretrained.families.distilbert import DISTILBERT
-from fnets.models._pretrained.families.modernbert import MODERNBERT
-from fnets.models._pretrained.families.mpnet import MPNET
-from fnets.models._pretrained.families.roberta import ROBERTA
+A new family is a new file here, with a dict `FAMILIES` from each `model_type` of config.json to its `Family`.
+"""
 
-# By the model_type in config.json.
-FAMILIES = {
-    "bert": BERT,
-    "distilbert": DISTILBERT,
-    "roberta": ROBERTA,
-    "xlm-roberta": ROBERTA,
-    "camembert": ROBERTA,
-    "mpnet": MPNET,
-    "modernbert": MODERNBERT,
-}
+from fnets.models._pretrained.families.base import Config, Slice, known_families

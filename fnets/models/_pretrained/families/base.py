@@ -1,8 +1,11 @@
 """What a family of encoders states about itself."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
+
+from fnets.runtime import modules_of
 
 Config = Mapping[str, Any]
 """The contents of a config.json."""
@@ -47,3 +50,12 @@ class Family:
     first_position: Callable[[Config], int] = lambda config: 0
     token_types: str | None = None
     bias_flags: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+
+@functools.cache
+def known_families() -> dict[str, Family]:
+    """By the model_type in config.json."""
+    families: dict[str, Family] = {}
+    for module in modules_of(__package__):
+        families |= getattr(module, "FAMILIES", {})
+    return families

@@ -31,3 +31,5 @@ BERT = Family(
     special_tokens={role: f"[{role.upper()}]" for role in ("cls", "sep", "unk", "pad", "mask")},
     token_types="embeddings.token_type_embeddings.weight",
 )
+
+FAMILIES = {"bert": BERT}

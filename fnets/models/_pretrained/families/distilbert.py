@@ -24,3 +24,5 @@ DISTILBERT = Family(
     text_head_fields=lambda config: {"pooling": "first", "pooler": "relu"},
     special_tokens=BERT.special_tokens,
 )
+
+FAMILIES = {"distilbert": DISTILBERT}

@@ -68,3 +68,5 @@ MODERNBERT = Family(
         "head.dense": "classifier_bias",
     },
 )
+
+FAMILIES = {"modernbert": MODERNBERT}

@@ -21,3 +21,5 @@ MPNET = dataclasses.replace(
     first_position=lambda config: 2,
     token_types=None,
 )
+
+FAMILIES = {"mpnet": MPNET}

@@ -11,3 +11,5 @@ ROBERTA = dataclasses.replace(
     special_tokens={"cls": "<s>", "sep": "</s>", "unk": "<unk>", "pad": "<pad>", "mask": "<mask>"},
     first_position=lambda config: config.get("pad_token_id", 1) + 1,
 )
+
+FAMILIES = {"roberta": ROBERTA, "xlm-roberta": ROBERTA, "camembert": ROBERTA}

@@ -1,0 +1,36 @@
+"""Examples that have been read: a `Dataset`, its storage, and the forms of its labels."""
+
+from fnets._examples.columns import UNNAMED, Columns
+from fnets._examples.dataset import (
+    Dataset,
+    by_example,
+    checksums,
+    columns_of,
+    describe_labels,
+    fingerprint,
+    first_with_label,
+    forms_of,
+    input_hashes,
+    label_counts,
+    one_input,
+    repeats_a_label,
+    respelled,
+    stacked,
+    warn_of_overlap,
+    with_hard_labels,
+    with_numbers,
+    with_tokens,
+)
+from fnets._examples.labels import (
+    LabelForm,
+    check_target_counts,
+    known_spellings,
+    mostly_distinct,
+    parse_label_names,
+    parse_targets,
+    parse_tokens,
+    respell,
+    spelling_key,
+)
+from fnets._examples.pairs import PAIR_NAMES, pair_names
+from fnets._examples.stores import Store, StoredForm, pack_frames

@@ -1,0 +1,88 @@
+"""The forms that labels take, and reading a label from its cell. Each task says which form is its own."""
+
+import collections
+import math
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal
+
+from fnets.runtime import BadCell, parse_number, plain, show
+
+LabelForm = Literal["one", "several", "per word", "numbers", "tokens", "none"]
+USUAL_TASK: dict[LabelForm, str] = {
+    "one": "classify",
+    "several": "multilabel",
+    "per word": "tag",
+    "numbers": "regress",
+    "tokens": "generate",
+    "none": "match",
+}
+
+
+def parse_label_names(cell: Any, separator: str | None) -> str | list[str] | None:
+    """One label, several, or None if the cell has none."""
+    value = cell if type(cell) is str else plain(cell)
+    if isinstance(value, list):
+        items = [item if type(item) is str else plain(item) for item in value]
+        if not all(isinstance(item, str) and item.strip() for item in items):
+            raise BadCell(f"is {show(value)}, with an entry that is empty or is itself a list. Give a list of names")
+        return items
+    if value is None or not value.strip():
+        return None
+    return value if separator is None else [part.strip() for part in value.split(separator) if part.strip()]
+
+
+def parse_targets(cell: Any, separator: str | None) -> float | list[float] | None:
+    """One number or several. None if a number is missing."""
+    value = cell if isinstance(cell, int | float) else plain(cell)
+    if separator and isinstance(value, str):
+        value = value.split(separator)
+    numbers = list(map(parse_number, value if isinstance(value, list) else [value]))
+    if not numbers or any(map(math.isnan, numbers)):
+        return None
+    return numbers if len(numbers) > 1 else numbers[0]
+
+
+def parse_tokens(cell: Any, separator: str | None) -> str | None:
+    """None if the cell is missing. An empty one is a target with no tokens."""
+    value = plain(cell)
+    value = value.split(separator) if separator and isinstance(value, str) else value
+    if isinstance(value, list):
+        tokens = list(map(plain, value))
+        if not all(isinstance(token, str) and len(token.split()) <= 1 for token in tokens):
+            raise BadCell(f"is {show(value)}, but a token is a string with no space in it. Write one as '_'")
+        value = " ".join(tokens)
+    if value is not None and re.search("[\ud800-\udfff]", value):
+        raise BadCell("is not valid Unicode. Check how it was decoded")
+    return value
+
+
+def check_target_counts(labels: list[Any], place: Callable[[int], str]) -> None:
+    counts = [len(label) if isinstance(label, list) else 1 for label in labels]
+    if (odd := next((row for row, count in enumerate(counts) if count != counts[0]), None)) is not None:
+        raise ValueError(
+            f"There {'is 1 target' if counts[odd] == 1 else f'are {counts[odd]} targets'} in {place(odd)}, but "
+            f"{counts[0]} in {place(0)}. Give each example the same number."
+        )
+
+
+def mostly_distinct(labels: int, examples: int) -> bool:
+    """Whether there are too many labels for them to be classes."""
+    return examples >= 20 and 2 * labels > examples
+
+
+def respell(labels: list[Any], spelling: dict[str, str]) -> list[Any]:
+    return [spelling.get(x, x) if isinstance(x, str) else [spelling.get(name, name) for name in x] for x in labels]
+
+
+def known_spellings(names: Iterable[str], known: Sequence[str]) -> dict[str, str]:
+    """For each name that is not known, the one known label that differs from it only in case or spacing, if any."""
+    strangers, groups = sorted(set(names).difference(known)), collections.defaultdict(list)
+    for label in known if strangers else ():
+        groups[spelling_key(label)].append(label)
+    return {name: group[0] for name in strangers if len(group := groups[spelling_key(name)]) == 1}
+
+
+def spelling_key(name: str) -> str:
+    return re.sub(r"[\s\ufeff\u200b]", "", unicodedata.normalize("NFKC", name).casefold())

@@ -1,0 +1,124 @@
+"""One input's values, packed end to end in a buffer, and views of some of its rows."""
+
+import json
+import mmap
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from fnets.runtime import count_of, show
+
+StoredForm = Literal["text", "words", "ids", "number", "vectors"]
+DECODERS: dict[StoredForm, Callable[[Any], Any]] = {
+    "text": lambda data: data.decode(),
+    "words": lambda data: json.loads(data) if data else [],
+    "ids": lambda data: np.frombuffer(data, "<i4").tolist(),
+    "number": lambda data: np.frombuffer(data, "<f8").item(),
+    "vectors": lambda data: np.frombuffer(data[:-1], "<f8") if len(data) % 2 else np.frombuffer(data, "<f4"),
+}
+
+
+def pack_frames(frames: np.ndarray) -> bytes:
+    """As float32 if that holds them exactly. Otherwise as float64, which one more byte marks."""
+    with np.errstate(over="ignore"):
+        narrow = frames.astype("<f4", copy=False)
+    return narrow.tobytes() if np.array_equal(narrow, frames) else frames.astype("<f8").tobytes() + b"\0"
+
+
+class Store:
+    """One input's values end to end: texts as UTF-8, lists of words as JSON, and numbers in little-endian order.
+
+    Attributes:
+        kind: the name of the kind of input that it is for, if that was given or follows from its form.
+        is_category: whether its texts are the names of categories.
+    """
+
+    def __init__(
+        self,
+        form: StoredForm,
+        buffer: bytearray | mmap.mmap,
+        offsets: np.ndarray,
+        kind: str | None = None,
+        width: int = 0,
+        is_category: bool = False,
+    ) -> None:
+        self.form, self.kind, self.width = form, kind or (None if form in ("text", "words") else form), width
+        self.is_category, self._buffer = is_category, buffer
+        self._offsets = offsets.data  # Indexing a memoryview is several times as fast as indexing an array.
+        self._decode = DECODERS[form]
+
+    def raw(self, row: int) -> bytes | bytearray:
+        return self._buffer[self._offsets[row] : self._offsets[row + 1]]
+
+    def __getitem__(self, row: int) -> Any:
+        value = self._decode(self.raw(row))
+        return value.reshape(-1, self.width) if self.width else value
+
+    def arguments_for(self, rows: np.ndarray) -> tuple[Any, ...]:
+        """Those of a store that holds these rows alone."""
+        parts = list(map(self.raw, rows.data))
+        offsets = np.cumsum([0, *map(len, parts)])
+        return self.form, bytearray().join(parts), offsets, self.kind, self.width, self.is_category
+
+
+class SideBySide:
+    def __init__(self, stores: dict[str, Store]) -> None:
+        self.stores = stores
+
+    def __getitem__(self, row: Any) -> Any:
+        return {name: store[row] for name, store in self.stores.items()}
+
+
+class Column(Sequence[Any]):
+    """Some rows of the inputs or the labels. It behaves as a list that cannot change, and copies nothing."""
+
+    def __init__(self, items: Store | SideBySide | list[Any], rows: np.ndarray) -> None:
+        self._items = items
+        self._rows = rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        rows = select_rows(self._rows, index)
+        return self._items[rows] if isinstance(rows, int) else Column(self._items, rows)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._items.__getitem__, self._rows.data)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Column | list | tuple):
+            return NotImplemented
+        return len(self) == len(other) and all(map(_equal, self, other))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+    def __repr__(self) -> str:
+        shown = [show(item) for item in self[:3]]
+        if len(self) > len(shown):
+            shown.append(f"... {len(self) - len(shown):,} more")
+        return f"[{', '.join(shown)}]"
+
+
+def _equal(a: Any, b: Any) -> bool:
+    return np.array_equal(a, b) if isinstance(a, np.ndarray) else bool(a == b)
+
+
+def select_rows(rows: np.ndarray, index: Any) -> Any:
+    """The row for an integer; an array of rows for a slice, indices or a mask."""
+    if isinstance(index, slice):
+        return rows[index]
+    if type(index) is int and -len(rows) <= index < len(rows):
+        return rows.item(index)
+    chosen = np.asarray(index)
+    if chosen.ndim > 1 or (chosen.size and chosen.dtype.kind not in ("iub" if chosen.ndim else "iu")):
+        raise TypeError(
+            f"Choose examples with an integer, a slice, or a list of integers, not with {show(index)}. "
+            "The columns are .texts and .labels."
+        )
+    try:
+        return int(rows[chosen]) if chosen.ndim == 0 else rows[chosen] if chosen.size else rows[:0]
+    except IndexError:
+        raise IndexError(f"The index {show(index)} does not fit {count_of(len(rows), 'example')}.") from None

@@ -1,0 +1,43 @@
+"""What a format states about itself, and the formats that there are."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable
+
+from fnets._tables.options import Query
+from fnets._tables.table import Table
+from fnets.runtime import Lines, PathLike, modules_of
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """One way in which a table is stored.
+
+    Attributes:
+        name: what the option `format` calls it.
+        read_lines: for a format of text, a function from its lines to the table.
+        read_path: for any other, a function from the file or the folder to a context that holds the table open.
+        suffixes: those of files that are in this format.
+        options: which of `separator`, `quoting`, `header` and `sentence` apply to it.
+        has_lines: whether a file's first lines are in this format, where its suffix does not tell.
+        has_path: whether a file or a folder is in this format, whatever its suffix.
+        priority: of the formats that recognise a source, the one with the greatest is taken.
+    """
+
+    name: str
+    read_lines: Callable[[Lines, Query], Table] | None = None
+    read_path: Callable[[PathLike, Query], contextlib.AbstractContextManager[Table]] | None = None
+    suffixes: tuple[str, ...] = ()
+    options: tuple[str, ...] = ()
+    has_lines: Callable[[list[str]], bool] = lambda head: False
+    has_path: Callable[[PathLike], bool] = lambda path: False
+    priority: int = 0
+
+
+@functools.cache
+def known_formats() -> dict[str, Format]:
+    """By name, and by falling priority."""
+    modules = modules_of(__package__)
+    formats = [one for module in modules for one in getattr(module, "FORMATS", ())]
+    return {one.name: one for one in sorted(formats, key=lambda one: -one.priority)}

@@ -1,0 +1,197 @@
+"""CoNLL and CoNLL-U: a word on each line with its tags, and an empty line after each sentence."""
+
+import collections
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from fnets._tables.formats.base import Format
+from fnets._tables.names import WORD_NAMES, key_of, number_of
+from fnets._tables.options import ColumnName, Query, Wanted
+from fnets._tables.table import Row, Table, labelled_texts, lines_of
+from fnets.runtime import MAX_LENGTH, Lines, count_of, show, show_all, too_long
+
+_SPAN_TAG = re.compile(r"[BIESLUM][-_]\S+|\S+[-_][BIES]")
+_CAPITAL_TAG = re.compile(r"[A-Z][A-Z0-9$|+*_-]*|[^\w\s]+|-[A-Z]+-")
+_UNIVERSAL = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
+_DECLARATION = "# global.columns ="  # Of CoNLL-U Plus.
+_TAG_NAME = re.compile(r"(ner?|[ux]?pos|chunk|bio|iob2?|entity)?(tag|label)s?|ner|[ux]?pos|chunk|bio|iob2?|entity")
+
+
+class _LineShape(NamedTuple):
+    """What the first lines show, by which a comment is told from a word that starts with "#"."""
+
+    width: int
+    last_cells: frozenset[str]
+
+
+def _split(line: str) -> list[str]:
+    """Empty at the end of a sentence."""
+    line = line.strip(" \t\r\n")
+    if not line.strip() or line.startswith("-DOCSTART-"):
+        return []
+    return [cell.strip(" ") or cell for cell in line.split("\t" if "\t" in line else " ") if cell]
+
+
+def _shape_of(head: list[str]) -> _LineShape:
+    rows = [cells for line in head if not line.startswith("#") and (cells := _split(line))]
+    widths = collections.Counter(map(len, rows or filter(None, map(_split, head)))).most_common(1)
+    return _LineShape(widths[0][0] if widths else 0, frozenset(row[-1] for row in rows))
+
+
+def _rows(lines: Iterable[str], shape: _LineShape) -> Iterator[tuple[int, list[str]]]:
+    """The number and the cells of each line that is no comment."""
+    in_sentence = False
+    for number, line in enumerate(lines, 1):
+        cells = _split(line)
+        if line.startswith("#") and (not in_sentence or line.startswith("# ")):
+            is_tagged = cells[-1] in shape.last_cells or cells[-1] == "O" or _SPAN_TAG.fullmatch(cells[-1])
+            if len(cells) != shape.width or (line.startswith("# ") and not (in_sentence or is_tagged)):
+                continue
+        if line.startswith(" ") and 0 < len(cells) == shape.width - 1:  # The word is a space.
+            cells = [" ", *cells]
+        in_sentence = bool(cells)
+        yield number, cells
+
+
+def _holds_spans(column: tuple[str, ...]) -> bool:
+    spans = sum(bool(_SPAN_TAG.fullmatch(tag)) for tag in column)
+    return spans > 0 and spans + column.count("O") >= 0.9 * len(column)
+
+
+def _is_numbered(rows: list[list[str]]) -> bool:
+    """Whether the first column counts each sentence's words. CoNLL-U also has ranges, such as 1-2, and decimals."""
+    sentences = [[row[0] for row in own] for filled, own in itertools.groupby(rows, bool) if filled]
+    if not sentences or not all(re.fullmatch(r"\d{1,9}([-.]\d+)?", x) for own in sentences for x in own):
+        return False
+    counts = [[int(x) for x in own if x.isdigit()] for own in sentences]
+    return all(own == list(range(own[0], own[0] + len(own))) and own[0] <= 1 for own in counts if own)
+
+
+def looks_like_conll(head: list[str]) -> bool:
+    """Whether nearly all lines are a word and then the same number of columns, of which one holds tags."""
+    shape = _shape_of(head)
+    parsed = [cells for _, cells in _rows(head, shape)]
+    rows = [cells for cells in parsed if cells]
+    columns = list(zip(*(row for row in rows if len(row) == shape.width), strict=True))
+    if len(columns) < 2 or len(columns[0]) < 0.8 * len(rows) or sum(" " in x for x in columns[0]) > len(rows) / 10:
+        return False
+    breaks = sum(bool(before) and not after for before, after in itertools.pairwise(parsed[:-1]))
+    has_sentences = 0 < breaks < len(rows) / 2 and len(rows) >= 10
+    return any(
+        _holds_spans(column)
+        or (breaks and column.count("O") >= 0.9 * len(column))
+        or (has_sentences and all(map(_CAPITAL_TAG.fullmatch, column)) and any(x[1:].isalpha() for x in column))
+        for column in columns[1:]
+    )
+
+
+class _WordColumns(NamedTuple):
+    word: int
+    tag: int
+    is_universal: bool  # The lines are CoNLL-U's.
+
+
+def _column_names(head: list[str], shape: _LineShape, rows: list[list[str]]) -> list[str]:
+    if "".join(head[:1]).startswith(_DECLARATION):
+        return head[0].removeprefix(_DECLARATION).lower().split()
+    if shape.width == len(_UNIVERSAL) and all(re.fullmatch(r"[\d.-]+", row[0]) for row in rows if row):
+        return list(_UNIVERSAL)
+    return []
+
+
+def _choose_columns(head: list[str], shape: _LineShape, wanted: Wanted, name: str) -> _WordColumns:
+    rows = [cells for _, cells in _rows(head, shape)]
+    names = _column_names(head, shape, rows)
+    columns = list(zip(*(row for row in rows if len(row) == shape.width), strict=True))
+    word = int(shape.width > 1 + wanted.labelled and _is_numbered(rows))
+    tag = -1
+    spans = [number for number, column in enumerate(columns) if number > word and _holds_spans(column)]
+    if "form" in names:
+        word = names.index("form")
+        tag = names.index("upos") if "upos" in names else -1
+    elif word and spans and not wanted.inputs:  # Any later columns have nested spans, or notes.
+        tag = spans[0]
+    elif spans and spans[-1] != shape.width - 1 and wanted.labelled and not wanted.labels:
+        raise ValueError(
+            f"Cannot tell which column of {name} has the tags: usually the last does, but column {spans[0]} has tags "
+            f"of spans. Choose with label={spans[0]} or label=-1 (--label)."
+        )
+
+    def asked(columns: Sequence[ColumnName], default: int) -> int:
+        if not columns:
+            return default
+        if str(columns[0]).lower() in names:
+            return names.index(str(columns[0]).lower())
+        number = number_of(columns[0])
+        if number is None:
+            known = f"are {show_all(names)}, and not" if names else "have no names, such as"
+            raise ValueError(f"The CoNLL columns of {name} {known} {show(columns[0])}. Give a number, from 0.")
+        return number
+
+    return _WordColumns(asked(wanted.inputs, word), asked(wanted.labels, tag), names[:1] == ["id"])
+
+
+def _check_width(columns: _WordColumns, labelled: bool, width: int, where: str) -> None:
+    wanted = (columns.word, columns.tag) if labelled else (columns.word,)
+    if all(-width <= column < width for column in wanted) and len({n % width for n in wanted}) == len(wanted):
+        return
+    tag = f" and the tag in column {columns.tag}" if labelled else ""
+    raise ValueError(
+        f"{where} has {count_of(width, 'column')}, so the word cannot be in column {columns.word}{tag}. Columns count "
+        "from 0."
+    )
+
+
+def _is_header(cells: list[str], word: int) -> bool:
+    return key_of(cells[word]) in {"text", "form", *WORD_NAMES} and any(map(_TAG_NAME.fullmatch, map(key_of, cells)))
+
+
+def _sentences(lines: Lines, shape: _LineShape, columns: _WordColumns, labelled: bool) -> Iterator[Row]:
+    words: list[str] = []
+    tags: list[str] = []
+    start = 0
+    width = 0
+    characters = 0
+    for number, cells in _rows(itertools.chain(lines, [""]), shape):
+        if not cells and words:
+            yield start, (words, tags)
+            words = []
+            tags = []
+            characters = 0
+        if not cells or (columns.is_universal and re.fullmatch(r"\d+[-.]\d+", cells[0])):
+            continue
+        if not width:
+            width = len(cells)
+            _check_width(columns, labelled, width, f"Line {number} of {lines.name}")
+            if _is_header(cells, columns.word):
+                continue
+        if len(cells) != width:
+            raise ValueError(
+                f"Line {number} of {lines.name} has {count_of(len(cells), 'column')}, but the lines above have "
+                f"{width}. Give each word all its columns, with tabs between them if a word holds a space."
+            )
+        if not words:
+            start = number
+        characters += len(cells[columns.word]) + 1
+        if characters > MAX_LENGTH:
+            raise too_long(f"The sentence that starts on line {start} of {lines.name}")
+        words.append(cells[columns.word])
+        if labelled:
+            tags.append(cells[columns.tag])
+
+
+def read_conll(lines: Lines, query: Query) -> Table:
+    wanted = query.wanted
+    if len(wanted.inputs) > 1 or len(wanted.labels) > 1:
+        raise ValueError(f"The words or tags of {lines.name} cannot be joined from several CoNLL columns. Give one.")
+    shape = _shape_of(lines.head())
+    columns = _choose_columns(lines.head(), shape, wanted, lines.name)
+    return labelled_texts(lines.name, _sentences(lines, shape, columns, wanted.labelled), lines_of(lines.name))
+
+
+FORMATS = [
+    Format("conll", read_conll, suffixes=(".conll", ".iob", ".iob2", ".bio"), has_lines=looks_like_conll, priority=1),
+    Format("conllu", read_conll, suffixes=(".conllu", ".conllup")),
+]

@@ -1,0 +1,143 @@
+"""CSV and TSV: finding the separator and the header in the first lines, where no option gives them.
+
+The header is the first line in which some separator gives the wanted names. Where no line has any, the table starts at
+the first line that is as wide as most.
+"""
+
+import collections
+import importlib.util
+import re
+from typing import Any, NamedTuple
+
+from fnets._tables.names import number_of, roles_named
+from fnets._tables.options import NO_QUOTING, FileOptions, Query, Wanted
+from fnets._tables.table import Row
+from fnets.runtime import MAX_LENGTH, too_long
+
+MOST_COLUMNS = 20_000  # A spreadsheet has 16,384.
+_SEPARATORS = ",\t;|"
+_NO_SEPARATOR = "\x1f"  # For a table of one column.
+_MOST_TITLE_ROWS = 30
+
+
+def _private_csv() -> Any:
+    """Another instance of the standard parser, since its limit on a cell's size is shared by all who use one."""
+    spec = importlib.util.find_spec("_csv")
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    module.field_size_limit(MAX_LENGTH)
+    return module
+
+
+csv = _private_csv()
+
+
+def quoting_of(options: FileOptions) -> dict[str, Any]:
+    if options.quoting == NO_QUOTING:
+        return {"quoting": csv.QUOTE_NONE}
+    return {"quotechar": options.quoting or '"'}
+
+
+class Layout(NamedTuple):
+    """How the first lines read under one separator."""
+
+    roles_named: int  # How many of the text and the label the first row names.
+    regularity: float  # The share of rows as wide as the first, if that has several cells.
+    separator: str
+    rows: list[Row]  # The first few, from the header on.
+    has_full_rows_above: bool
+    may_be_prose: bool = False  # The header may be a text that has a column's name in it.
+
+
+def _first_rows(head: list[str], separator: str, skip: int, options: FileOptions, name: str) -> list[Row]:
+    rows: list[Row] = []
+    reader = csv.reader(head[skip:], delimiter=separator, skipinitialspace=True, **quoting_of(options))
+    line = skip + 1
+    try:
+        for cells in reader:
+            if "".join(cells).strip():
+                rows.append((line, cells[: MOST_COLUMNS + 1]))
+            line = skip + reader.line_num + 1
+    except csv.Error:
+        if not rows:
+            raise too_long(f"A cell in line {line} of {name}") from None
+    return rows
+
+
+def _layout(rows: list[Row], separator: str, query: Query) -> Layout:
+    """A title is a row with gaps, or stands alone, or has an empty line below it. So only those are passed over."""
+    usual_width = collections.Counter(len(cells) for _, cells in rows).most_common(1)[0][0]
+    top = rows[:_MOST_TITLE_ROWS]
+    named = [roles_named(cells, query.wanted) for _, cells in top]
+    filled = [sum(bool(cell.strip()) for cell in cells) for _, cells in top]
+    wide = [n for n, (_, cells) in enumerate(top) if len(cells) >= usual_width and filled[n] >= min(usual_width, 2)]
+    wide = wide or [0]
+    full = [n for n in wide if filled[n] >= usual_width] or wide[:1]
+    last_lines = [line + "".join(cells).count("\n") for line, cells in top]
+    after_a_gap = [n for n in range(1, len(top)) if top[n][0] > last_lines[n - 1] + 1]
+    # A full row that names nothing may be a title, so the row below it may be the header.
+    last_candidate = full[0] if named[full[0]] else full[0] + 1
+    naming_both = [n for n in range(len(top)) if named[n] == 2 and (n <= last_candidate or n in after_a_gap)]
+    naming_one = [n for n in range(full[0] + 1) if named[n] and (filled[n] > 1 or n in (0, wide[0]))]
+    start = [*naming_both, *naming_one, wide[0]][0]
+    if query.options.header is not None:
+        start = 0
+    width = len(top[start][1])
+    regularity = sum(len(cells) == width > 1 for _, cells in rows[start:]) / len(rows)
+    full_above = [n for n in full if n < start]
+    is_title = len(full_above) == 1 and any(full[0] < n <= start for n in after_a_gap)
+    return Layout(named[start], regularity, separator, rows[start:], bool(full_above) and not is_title)
+
+
+def choose_layout(head: list[str], preferred: str, query: Query, name: str) -> Layout | None:
+    """With the separator under which the header names most, and then the rows are most alike."""
+    options = query.options
+    declaration = re.fullmatch(r'"?sep=(.)"?\s*', "".join(head[:1]), re.IGNORECASE)
+    given = options.separator or (declaration[1] if declaration else "")
+    skip = options.header - 1 if type(options.header) is int else int(bool(declaration))
+    layouts = []
+    for separator in dict.fromkeys(given or preferred + _SEPARATORS + _NO_SEPARATOR):
+        rows = _first_rows(head, separator, skip, options, name)
+        if rows:
+            layouts.append(_layout(rows, separator, query))
+    best = max(layouts, key=lambda layout: (layout.roles_named, layout.regularity), default=None)
+    if best is None or query.wanted.labelled or given or not _are_prose(head, layouts):
+        return best
+    width = len(best.rows[0][1])
+    if best.roles_named and all(len(cells) == width > 1 for _, cells in best.rows):
+        return best._replace(may_be_prose=best.roles_named == 1 and not query.wanted.inputs)
+    return layouts[-1]
+
+
+def _are_prose(head: list[str], layouts: list[Layout]) -> bool:
+    """Whether these may be texts alone, under a header of one cell. Their writer had no reason to quote a comma."""
+
+    def is_prose(layout: Layout) -> bool:
+        packed = re.compile(re.escape(layout.separator) + "(?! )")
+        split = sum(len(cells) > 1 and bool(packed.search(head[line - 1])) for line, cells in layout.rows)
+        return 2 * split < max(len(layout.rows) - 1, 1)
+
+    return not set(_SEPARATORS) & set(layouts[-1].rows[0][1][0]) and all(map(is_prose, layouts))
+
+
+def label_by_repeats(rows: list[Row]) -> int | None:
+    """Of two columns with no names, the one that has at most half as many different cells."""
+    if len(rows[0][1]) != 2:
+        return None
+    columns = zip(*(cells for _, cells in rows if len(cells) == 2), strict=True)
+    distinct = [len(set(column)) for column in columns]
+    if 2 * min(distinct) > max(distinct):
+        return None
+    return distinct.index(min(distinct))
+
+
+def starts_with_an_example(rows: list[Row], label: int | None, wanted: Wanted) -> bool:
+    """Whether the first row's label occurs again, or is a score. With None, any of its cells may be the label."""
+    first = rows[0][1]
+    if any(number_of(column) is None for column in wanted.named):
+        return False
+    if wanted.pairs:
+        return label is not None and bool(re.fullmatch(r"[-+.\d]+", first[label].strip()))
+    columns = range(len(first)) if label is None else [label]
+    return any(first[n].strip() and cells[n : n + 1] == [first[n]] for _, cells in rows[1:] for n in columns)

@@ -1,0 +1,63 @@
+"""Parquet files, with the names of the classes that Hugging Face keeps in their metadata."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from fnets._tables.formats.base import Format
+from fnets._tables.objects import arrow_class_names
+from fnets._tables.options import Query
+from fnets._tables.table import Table, rows_of
+from fnets.runtime import ROWS_AT_ONCE, PathLike, import_extra, open_file, show, show_path
+
+
+@contextlib.contextmanager
+def read_parquet(path: PathLike, query: Query) -> Iterator[Table]:
+    parquet = import_extra("pyarrow.parquet", "parquet", "Reading Parquet")
+    arrow = import_extra("pyarrow", "parquet", "Reading Parquet")
+    name = show_path(path)
+
+    @contextlib.contextmanager
+    def whole() -> Iterator[None]:
+        try:
+            yield
+        except (arrow.ArrowException, OSError, UnicodeError) as error:
+            raise ValueError(
+                f"{name} is not a whole Parquet file ({show(str(error), 120)}). Write or download it again."
+            ) from None
+
+    def listed(column: Any) -> list[Any]:
+        if arrow.types.is_temporal(column.type) and getattr(column.type, "unit", None) == "ns":
+            column = column.cast("string")  # Python has no type for nanoseconds.
+        return column.to_pylist()
+
+    def rows(columns: Sequence[int]) -> Iterator[Sequence[Any]]:
+        names = [schema.names[column] for column in columns]
+        with whole():
+            for batch in file.iter_batches(ROWS_AT_ONCE, columns=list(dict.fromkeys(names)), use_threads=False):
+                yield from zip(*(listed(batch[name]) for name in names), strict=True)
+
+    with open_file(path) as stream:
+        with whole():
+            file = parquet.ParquetFile(stream)
+            schema = file.schema_arrow
+        class_names = functools.partial(arrow_class_names, schema)
+        yield Table(
+            name, schema.names, lambda columns: enumerate(rows(columns)), rows_of(name), class_names=class_names
+        )
+
+
+def _starts_like_parquet(path: PathLike) -> bool:
+    if not os.path.isfile(path):  # Looking into a pipe would use up its first bytes.
+        return False
+    with open_file(path) as file:
+        return file.read(5) == b"PAR1\x15"
+
+
+FORMATS = [
+    Format(
+        "parquet", read_path=read_parquet, suffixes=(".parquet",), options=("sentence",), has_path=_starts_like_parquet
+    )
+]

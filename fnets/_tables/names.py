@@ -1,0 +1,58 @@
+"""The usual names of columns, and comparing names."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+from fnets._tables.options import ColumnName, Wanted
+
+WORD_NAMES = {"word", "words", "token", "tokens"}
+SPAN_NAMES = {"spans", "ents", "entities"}
+# A name wins over those of later ranks. Two names of the same rank are a tie, which the user settles.
+USUAL_NAMES = {
+    "text": (
+        {"text", "texts"},
+        {"review", "sentence", "content", "body", "message", "comment", "document", "tweet", "question", "utterance"}
+        | {"reviewtext", "commenttext", "tweettext", "input", "tokens", "words", "ids", "inputids"},
+        {"word", "token"},
+    ),
+    "label": (
+        {"label", "labels"},
+        {"class", "category", "categories", "sentiment", "target", "topic", "intent", "polarity", "rating", "stars"}
+        | {"tag", "tags", "nertags", "postags", "chunktags"},
+        {"cats", *SPAN_NAMES},
+    ),
+}
+SCORE_NAMES = {"score", "scores", "similarity", "label", "labels"}
+_PAIR_NAME = re.compile(r"(text|sentence|question)[ab12]?|anchor|positive|negative|query|answer|passage|document")
+_ROW_NUMBER = re.compile(r"|id|idx|index|row|unnamed\d+|indexlevel\d+")
+
+
+def key_of(name: object) -> str:
+    """A name without its case, spacing and punctuation."""
+    return re.sub(r"[\s_\-.:#\ufeff\u200b]", "", unicodedata.normalize("NFKC", str(name)).casefold())
+
+
+def number_of(column: str | int | None) -> int | None:
+    """The column's number, if it was given as one. The command line gives numbers as strings."""
+    return int(column) if column is not None and re.fullmatch(r"-?[0-9]{1,9}", str(column)) else None
+
+
+def is_row_number(name: object) -> bool:
+    """Whether a column of this name only counts the rows."""
+    return bool(_ROW_NUMBER.fullmatch(key_of(name)))
+
+
+def _keys_of_names(columns: Iterable[ColumnName]) -> set[str]:
+    return {key_of(column) for column in columns if number_of(column) is None}
+
+
+def roles_named(names: Sequence[object], wanted: Wanted) -> int:
+    """How many of the two roles, text and label, these names would fill if they were a header."""
+    keys = {key_of(name[:200] if isinstance(name, str) else name) for name in names}
+    if wanted.pairs:
+        known = _keys_of_names([*wanted.inputs, *wanted.trained_inputs]) | SCORE_NAMES
+        return min(sum(key in known or bool(_PAIR_NAME.fullmatch(key)) for key in keys), 2)
+    texts = _keys_of_names(wanted.inputs) or set(map(key_of, wanted.trained_inputs)).union(*USUAL_NAMES["text"])
+    labels = _keys_of_names(wanted.labels) or set(map(key_of, wanted.trained_labels)).union(*USUAL_NAMES["label"])
+    return bool(keys & texts) + bool(keys & labels)

@@ -1,0 +1,132 @@
+"""Tables from what is in memory: data frames, Hugging Face's datasets, dicts of columns, and lists."""
+
+import dataclasses
+import functools
+import itertools
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fnets._tables.items import table_of_items
+from fnets._tables.options import Query
+from fnets._tables.table import Choice, Item, Row, Table, labelled_texts, rows_of
+from fnets.runtime import ROWS_AT_ONCE, cells_of, count_of, show, show_all
+
+_NAME = "the data"
+_END = object()
+
+
+def table_of_object(data: Any, query: Query) -> Table:
+    is_of_hugging_face = any(kind.__module__.startswith("datasets.") for kind in type(data).__mro__)
+    if is_of_hugging_face and isinstance(data, Mapping):
+        raise ValueError(
+            f"This Hugging Face dataset has the splits {show_all(list(data))}. Pass one, as in data['train']."
+        )
+    if is_of_hugging_face and getattr(data, "features", None):
+        return _hugging_face_table(data)
+    if isinstance(data, Mapping):
+        return _table_of_columns(list(data), list(data.values()).__getitem__)
+    if _is_pair_of_columns(data):
+        table = _table_of_columns(["text", "label"], data.__getitem__)
+        if query.wanted.pairs:
+            return table_of_items(table.rows([0, 1]), query, _NAME, table.place)
+        return dataclasses.replace(table, choice=Choice([0], [1]))
+    frame = None if isinstance(data, list | tuple) else _table_of_frame(data)
+    if frame is not None:
+        return frame
+    if isinstance(data, Iterable) and not isinstance(data, bytes | bytearray):
+        return table_of_items(numbered(data), query, _NAME, rows_of(None))
+    raise TypeError(
+        f"Cannot read examples from a value of type {type(data).__name__}. "
+        "Pass a path, a data frame, (text, label) pairs, or a tuple (texts, labels)."
+    )
+
+
+def _table_of_frame(data: Any) -> Table | None:
+    """That of any library's data frame, which is computed if it is lazy. None for what is no data frame."""
+    import narwhals
+
+    # In pandas and in Arrow, columns may share a name. Narwhals refuses those, and takes no RecordBatch.
+    if narwhals.dependencies.is_pyarrow_table(data) or type(data).__name__ == "RecordBatch":
+        table = _table_of_columns(data.column_names, data.column)
+        return dataclasses.replace(table, class_names=functools.partial(arrow_class_names, data.schema))
+    if narwhals.dependencies.is_pandas_like_dataframe(data):
+        return _table_of_columns(list(data.columns), lambda number: data.iloc[:, number].array)
+    frame = narwhals.from_native(data, pass_through=True)
+    if isinstance(frame, narwhals.LazyFrame):
+        frame = frame.collect()
+    if not isinstance(frame, narwhals.DataFrame):
+        return None
+    return _table_of_columns(frame.columns, lambda number: frame[:, number].to_native())
+
+
+def _table_of_columns(names: list[Any], column: Callable[[int], Any]) -> Table:
+    if not names:
+        return labelled_texts(_NAME, (), rows_of(None))
+
+    def rows(columns: Sequence[int]) -> Iterator[Row]:
+        cells = [cells_of(column(number), names[number]) for number in columns]
+        for position, row in enumerate(itertools.zip_longest(*cells, fillvalue=_END)):
+            if any(cell is _END for cell in row):
+                short = next(names[number] for number, cell in zip(columns, row, strict=True) if cell is _END)
+                long = next(names[number] for number, cell in zip(columns, row, strict=True) if cell is not _END)
+                raise ValueError(
+                    f"The column {show(short)} ends after {count_of(position, 'row')}, but {show(long)} goes on. Give "
+                    "each column an entry for each example."
+                )
+            yield position, row
+
+    return Table(_NAME, names, rows, rows_of(None))
+
+
+def _hugging_face_table(data: Any) -> Table:
+    names = list(data.features)
+
+    def rows(columns: Sequence[int]) -> Iterator[Sequence[Any]]:
+        chosen = [names[number] for number in columns]
+        for batch in data.with_format(None).select_columns(list(dict.fromkeys(chosen))).iter(ROWS_AT_ONCE):
+            yield from zip(*(batch[name] for name in chosen), strict=True)
+
+    def class_names(column: int) -> tuple[str, ...]:
+        feature = data.features[names[column]]
+        return tuple(getattr(getattr(feature, "feature", feature), "names", None) or ())
+
+    return Table(_NAME, names, lambda columns: enumerate(rows(columns)), rows_of(None), class_names=class_names)
+
+
+def arrow_class_names(schema: Any, column: int) -> tuple[str, ...]:
+    """Those of a `ClassLabel`, or of a list of them, in the Arrow schema that `datasets` wrote."""
+    try:
+        feature = json.loads(schema.metadata[b"huggingface"])["info"]["features"][schema.names[column]]
+        feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+        return tuple(map(str, feature["names"]))
+    except (ValueError, TypeError, LookupError, AttributeError):
+        return ()
+
+
+def _is_pair_of_columns(data: Any) -> bool:
+    """Whether this is (texts, labels), and not a tuple of two examples."""
+    return (
+        isinstance(data, tuple)
+        and len(data) == 2
+        and not isinstance(data[0], Mapping)
+        and not all(isinstance(part, tuple) and len(part) == 2 for part in data)
+    )
+
+
+def _own_copy(value: Any) -> Any:
+    """With new arrays, lists and dicts. Texts and numbers cannot change, and are shared."""
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if type(value) is dict:
+        return {key: _own_copy(entry) for key, entry in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(entry if isinstance(entry, str | int | float) else _own_copy(entry) for entry in value)
+    return value
+
+
+def numbered(items: Iterable[Any]) -> Iterator[Item]:
+    """The items are read ahead, so those of a stream are copied: it may overwrite an array that it has given."""
+    return enumerate(items if isinstance(items, list | tuple) else map(_own_copy, items))

@@ -1,0 +1,80 @@
+"""What the caller says of a source: how its file is written, and which columns are wanted."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from fnets._tables.table import Notices
+from fnets.runtime import show
+
+ColumnName = str | int
+"""A column's name, or its number from 0."""
+
+NO_QUOTING = "none"
+_SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
+
+
+def _is_mark(value: Any) -> bool:
+    return isinstance(value, str) and len(value) == 1 and value not in "\r\n"
+
+
+@dataclasses.dataclass(frozen=True)
+class FileOptions:
+    """Those options of `fnets.read`. None leaves the choice to the format."""
+
+    format: str | None = None
+    encoding: str | None = None
+    separator: str | None = None
+    quoting: str | None = None
+    header: bool | int | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.separator, str):
+            object.__setattr__(self, "separator", _SEPARATOR_NAMES.get(self.separator, self.separator))
+        separator = self.separator
+        quoting = self.quoting
+        if separator is not None and not (_is_mark(separator) and separator != (quoting or '"')):
+            raise ValueError(f"The separator must be one character, such as ';' or 'tab', but got {show(separator)}.")
+        is_quotation_mark = _is_mark(quoting) and not str(quoting).isspace() and str(quoting) not in ",;|"
+        if quoting not in (None, NO_QUOTING) and not is_quotation_mark:
+            raise ValueError(f"quoting must be a quotation mark, or {NO_QUOTING!r}, but got {show(quoting)}.")
+        header = self.header
+        if not (header is None or isinstance(header, bool) or (isinstance(header, int) and header >= 1)):
+            raise ValueError(f"header must be True, False or the number of its line, from 1, but got {show(header)}.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Wanted:
+    """The columns that the caller wants. A format finds its header by them.
+
+    Attributes:
+        inputs, labels, sentence, weight: the columns that the user has named for these roles.
+        trained_inputs, trained_labels: the columns that a model was trained on, which come next.
+        labelled: whether the rows are examples, and not inputs alone.
+        pairs: whether there are two or more columns of inputs, and a label is optional.
+        without_label: whether the user has said that the pairs have no label.
+        words: whether an input is a list of words, if the table has both such lists and whole texts.
+    """
+
+    inputs: tuple[ColumnName, ...] = ()
+    labels: tuple[ColumnName, ...] = ()
+    sentence: ColumnName | None = None
+    weight: ColumnName | None = None
+    trained_inputs: tuple[str, ...] = ()
+    trained_labels: tuple[str, ...] = ()
+    labelled: bool = True
+    pairs: bool = False
+    without_label: bool = False
+    words: bool = False
+
+    @property
+    def named(self) -> list[ColumnName]:
+        further = [column for column in (self.sentence, self.weight) if column is not None]
+        return [*self.inputs, *self.labels, *further]
+
+
+class Query(NamedTuple):
+    """All that a format is told, and where it reports the rows that it skips or changes."""
+
+    options: FileOptions
+    wanted: Wanted
+    notices: Notices

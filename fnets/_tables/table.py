@@ -1,0 +1,112 @@
+"""What every format gives: named columns, and where each row came from."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from fnets.runtime import count_of
+
+Row = tuple[int, Sequence[Any]]
+"""A position in the source, and some cells of the row that stands there."""
+
+Item = tuple[int, Any]
+"""A position in the source, and the dict or the tuple that stands there."""
+
+
+class AbsentCell(NamedTuple):
+    """What stands for a key that a row of dicts lacks. As a label it is missing, and as an input it is an error."""
+
+    key: Any
+    keys: list[Any]  # Those that the row has.
+
+
+class Notices:
+    """The rows that a reader has skipped or changed: for each kind, how many there are and where the first is."""
+
+    def __init__(self) -> None:
+        self._seen: dict[tuple[str, str], list[int]] = {}
+
+    def __len__(self) -> int:
+        return len(self._seen)
+
+    def count(self, kind: str, position: int, remedy: str = "") -> None:
+        """Note one more row of this kind. `kind` has a field {rows} for their number."""
+        self._seen.setdefault((kind, remedy), [0, position])[0] += 1
+
+    def add(self, message: str) -> None:
+        self._seen[message, ""] = []
+
+    def messages(self, place: Callable[[int], str]) -> list[str]:
+        """In the order in which they first occurred."""
+        messages = []
+        for (kind, remedy), seen in self._seen.items():
+            if not seen:
+                messages.append(kind)
+                continue
+            count, first = seen
+            messages.append(
+                f"{kind.format(rows=count_of(count, 'row'))}; the first is {place(first)}. {remedy}".strip()
+            )
+        return messages
+
+
+class Choice(NamedTuple):
+    """The numbers of a table's columns, by their roles."""
+
+    inputs: Sequence[int]
+    labels: Sequence[int] = ()
+    sentence: int | None = None
+    weight: int | None = None
+
+    @property
+    def columns(self) -> list[int]:
+        further = [column for column in (self.sentence, self.weight) if column is not None]
+        return [*self.inputs, *self.labels, *further]
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """Named columns, whose rows are read once, as they are needed.
+
+    Attributes:
+        name: what messages call it.
+        columns: their names. A column that has no name has its number.
+        rows: a function from the numbers of some columns to each row's position and those cells.
+        place: a function from a position to words, such as "line 3 of 'train.csv'".
+        choice: the roles of the columns, where the format fixes them. Their names are then not the user's.
+        label_column: the name of the column in which an annotation tool keeps its labels.
+        class_names: a function from a column's number to the names of the classes that it numbers, if any.
+        format: the name of the format that it was read from.
+    """
+
+    name: str
+    columns: Sequence[Any]
+    rows: Callable[[Sequence[int]], Iterator[Row]]
+    place: Callable[[int], str]
+    choice: Choice | None = None
+    label_column: str | None = None
+    class_names: Callable[[int], tuple[str, ...]] = lambda column: ()
+    format: str = "table"
+
+
+def picker(rows: Iterable[Row]) -> Callable[[Sequence[int]], Iterator[Row]]:
+    """`Table.rows`, for rows that have a cell in every column."""
+
+    def pick(columns: Sequence[int]) -> Iterator[Row]:
+        for position, cells in rows:
+            yield position, [cells[column] for column in columns]
+
+    return pick
+
+
+def labelled_texts(name: str, rows: Iterable[Row], place: Callable[[int], str]) -> Table:
+    """The table of a format in which each row is a text and its label."""
+    return Table(name, ["text", "label"], picker(rows), place, choice=Choice([0], [1]))
+
+
+def lines_of(name: str) -> Callable[[int], str]:
+    return lambda line: f"line {line} of {name}"
+
+
+def rows_of(name: str | None) -> Callable[[int], str]:
+    return lambda row: f"row {row} of {name}" if name else f"row {row}"

@@ -1,0 +1,124 @@
+"""Spans by their offsets in characters, as doccano, Label Studio, Prodigy, spaCy and `fnets predict` write them."""
+
+import bisect
+import itertools
+import numbers
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from fnets.data._reading_plan import RawExample, Reading
+from fnets.runtime import MAX_LENGTH, BadCell, annotation_in, is_blank, plain, show, text_and_offsets, too_long
+
+_STARTS, _ENDS, _TYPES = ("start", "start_offset"), ("end", "end_offset"), ("label", "labels", "type")
+_FORMS = "Give each as [start, end, type], or as an object with 'start', 'end' and 'label'"
+
+
+class _Annotation(NamedTuple):
+    start: int
+    end: int
+    type: str
+    text: str | None = None
+
+
+def _first_of(item: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
+    return next((item[key] for key in keys if item.get(key) is not None), None)
+
+
+def _is_span(item: Any) -> bool:
+    if isinstance(item, Mapping):
+        return _first_of(item, _STARTS) is not None
+    return isinstance(item, list | tuple) and len(item) >= 3 and isinstance(item[0], numbers.Integral)
+
+
+def are_spans(value: Any) -> bool:
+    return isinstance(value, list | tuple) and len(value) > 0 and _is_span(value[0])
+
+
+def _parse(item: Any) -> list[_Annotation]:
+    """Label Studio lets one stretch of text have several types."""
+    if not _is_span(item):
+        raise BadCell(f"has {show(item, 60)} among its spans. {_FORMS}")
+    if isinstance(item, Mapping):
+        start, end, types, text = (_first_of(item, keys) for keys in (_STARTS, _ENDS, _TYPES, ("text",)))
+    else:
+        (start, end, types), text = item[:3], None
+    types = plain(types)
+    types = list(map(plain, types)) if isinstance(types, list) else [types]
+    are_offsets = all(isinstance(x, numbers.Integral) for x in (start, end)) and 0 <= start <= end
+    if not (are_offsets and types and all(isinstance(name, str) and name.strip() for name in types)):
+        raise BadCell(f"has the span {show(item, 80)}, which lacks a type, or a start and then an end. {_FORMS}")
+    return [_Annotation(int(start), int(end), name, text if isinstance(text, str) else None) for name in types]
+
+
+def _placed(span: _Annotation, text: str, count: Callable[[str], None]) -> _Annotation:
+    """Tools in a browser count an emoji twice. A span that brings its text can still be found."""
+    if span.text and text[span.start : span.end].strip() != span.text.strip().replace("\\n", "\n"):
+        before, after = text.rfind(span.text, 0, span.start + len(span.text)), text.find(span.text, span.start)
+        found = min((at for at in (before, after) if at >= 0), key=lambda at: abs(at - span.start), default=None)
+        if found is None:
+            raise BadCell(f"has the span {show(span.text)}, which its text does not hold. Is that the right column?")
+        if (found, found + len(span.text)) != span[:2]:
+            count("Moved spans whose offsets miss their text to the nearest place that has it, in {rows}")
+        span = span._replace(start=found, end=found + len(span.text))
+    if span.end > len(text):
+        raise BadCell(
+            f"has a span from {span.start} to {span.end}, but the text has {len(text):,} characters. Offsets count "
+            "characters from 0, and the end is not included"
+        )
+    own = text[span.start : span.end]
+    return span._replace(start=span.end - len(own.lstrip()), end=span.start + len(own.rstrip()))
+
+
+def _without_overlaps(spans: list[_Annotation], size: int, count: Callable[[str], None]) -> list[_Annotation]:
+    """A word has one tag, so the longest span wins."""
+    taken, kept = bytearray(size), []
+    for span in sorted(dict.fromkeys(x._replace(text=None) for x in spans), key=lambda x: x.start - x.end):
+        if taken.find(1, span.start, max(span.start, span.end)) >= 0:
+            count("Left out spans that overlap a longer one, in {rows}")
+        else:
+            taken[span.start : span.end] = b"\1" * (span.end - span.start)
+            kept.append(span)
+    return kept
+
+
+def _tagged(value: Any, items: Any, count: Callable[[str], None]) -> tuple[list[str], list[str]]:
+    if not isinstance(items, list | tuple):
+        raise BadCell(f"is {show(items, 60)}, but the rows above have lists of spans. {_FORMS}")
+    accepted = [x for x in items if not isinstance(x, Mapping) or x.get("answer") in (None, "accept")]
+    if len(accepted) < len(items):
+        count("Left out spans that were not accepted, in {rows}")
+    (text, places), spans = text_and_offsets(value or ""), [span for item in accepted for span in _parse(item)]
+    if isinstance(value, list) and not all(span.text for span in spans):
+        raise BadCell("has offsets that may count words or characters. Name the column of whole texts as the text")
+    spans = _without_overlaps([_placed(span, text, count) for span in spans], len(text), count)
+    cuts, pieces = sorted({at for span in spans for at in span[:2]}), list[tuple[int, int]]()
+    for start, end in places:
+        inner = cuts[bisect.bisect_right(cuts, start) : bisect.bisect_left(cuts, end)]
+        pieces += itertools.pairwise([start, *inner, end])
+    if len(pieces) > len(places):
+        count("Split words in which a span starts or ends, in {rows}")
+    starts, tags = [start for start, _ in pieces], ["O"] * len(pieces)
+    for span in spans:
+        first, after = bisect.bisect_left(starts, span.start), bisect.bisect_left(starts, span.end)
+        if first >= after:
+            count("Left out spans that hold no word, in {rows}")
+        else:
+            tags[first:after] = [f"B-{span.type}", *[f"I-{span.type}"] * (after - first - 1)]
+    return [text[start:end] for start, end in pieces], tags
+
+
+def with_spans(examples: Iterator[RawExample], reading: Reading) -> Iterator[RawExample]:
+    """Words, and their tags in IOB2. Tools write no cell for a text that has no spans."""
+    for example in examples:
+        changes: list[str] = []
+        spans = [] if is_blank(example.label) else annotation_in(example.label)
+        try:
+            text = plain(example.input)
+            if isinstance(text, str) and len(text) > MAX_LENGTH:
+                raise too_long(f"The text in {reading.place(example.position)}")
+            example.input, example.label = _tagged(text, spans, changes.append)
+        except BadCell as error:
+            raise ValueError(f"The example in {reading.place(example.position)} {error}.") from None
+        for kind in dict.fromkeys(changes):
+            reading.notices.count(kind, example.position)
+        yield example

@@ -1,0 +1,267 @@
+"""Reading in three steps: a format gives a table, its columns are chosen, and inputs and task parse the cells."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import IO, Any
+
+from fnets._examples import UNNAMED, Columns, Dataset
+from fnets._tables import (
+    AbsentCell,
+    Row,
+    Table,
+    choose_columns,
+    is_file,
+    numbered,
+    open_table,
+    table_of_items,
+    unchosen,
+)
+from fnets.data._ambiguities import refuse_ambiguities
+from fnets.data._collecting import MISSING_TEXT, collect, is_unlabelled
+from fnets.data._labels import flag_of, with_plain_labels
+from fnets.data._packing import Packers
+from fnets.data._reading_plan import RawExample, Reading, plan_reading
+from fnets.runtime import PathLike, SeveralCells, is_number, peek, show, show_all, warn_the_caller
+
+_ROWS_SEEN = 20
+
+
+def read(
+    source: Any,
+    *,
+    text: str | int | Sequence[str | int] | None = None,
+    inputs: str | Sequence[str] | Mapping[str, Any] | None = None,
+    label: str | int | Sequence[str | int] | None = None,
+    sentence: str | int | None = None,
+    weight: str | int | None = None,
+    task: Any = None,
+    encoding: str | None = None,
+    format: str | None = None,
+    separator: str | None = None,
+    quoting: str | None = None,
+    header: bool | int | None = None,
+    label_separator: str | None = None,
+    label_names: Sequence[str] | None = None,
+    merge_labels: bool = True,
+) -> Dataset:
+    """Read labelled examples from a file, a folder, a table or a list.
+
+    >>> read({"review": ["A fine film.", "Dull."], "stars": [5, 1]})[0]
+    ('A fine film.', '5')
+
+    Args:
+        source: The path of a file (CSV, TSV, JSON, Parquet, fastText or CoNLL, compressed or not) or of a folder
+            with a folder for each class; a pandas, Polars or Arrow table; a Hugging Face dataset; a dict of columns;
+            an iterable of (text, label) pairs or of dicts; a tuple (texts, labels); or a Dataset, which is returned.
+            The exports of doccano, Label Studio, Prodigy and spaCy are recognised in any of those.
+        text: The name of the text column, or its number from 0. Needed only if the column is not obvious. The columns
+            of a list are joined by spaces.
+        inputs: In place of `text`, columns to keep apart: their names, or a dict from each to its kind: "text",
+            "characters", "words", "ids", "vectors", "number", "category" or one of your own. Without a kind, a column
+            of numbers is a "number", one of lists "ids" or "vectors", and any other a "text".
+        label: The name or the number of the label column. A list names a column of yes or no for each label, or the
+            targets to regress on. False says that pairs have no scores. A label may be soft: a dict from each name to
+            its probability.
+        sentence: For a table with a word and its tag on each row, the column that says which sentence it is in.
+        weight: The column that says how much each example counts in training. An example of weight 0 is left out there.
+        task: The name or the class of one of `fnets.tasks`. With "regress", the labels are numbers, and with
+            "generate" and "transcribe" strings of tokens. With "match", the examples are pairs of texts, with a score
+            or no label. With "multilabel" or "tag", a cell of text may hold a list. By default the labels' form tells
+            "classify" from those two.
+        encoding: The encoding of a file that is not UTF-8 and has no byte-order mark, such as "cp1252".
+        format: "csv", "tsv", "json", "jsonl", "parquet", "fasttext", "conll" or "folder", if name and content do not
+            tell.
+        separator: The character between a row's cells, or "tab". For fastText, the one that ends a label.
+        quoting: The mark around a cell that holds the separator, or "none" if marks are ordinary text.
+        header: False if there is none, True if it is the first line that is not empty, or its line's number, from 1.
+        label_separator: What stands between several labels in one cell, such as "|".
+        label_names: The names of labels or tags that are numbers from 0, or of the places in a row of 0s and 1s.
+        merge_labels: Whether labels that differ only in case or spacing are one.
+
+    Whatever cannot be read for certain raises ValueError, naming the line and any option that settles it. Rows
+    that are skipped or changed are reported in one warning for each kind.
+    """
+    columns = {"text": text, "inputs": inputs, "label": label, "sentence": sentence, "weight": weight}
+    file = {"encoding": encoding, "format": format, "separator": separator, "quoting": quoting, "header": header}
+    labels = {"label_separator": label_separator, "label_names": label_names, "merge_labels": merge_labels}
+    if isinstance(source, Dataset):
+        other_task = None if getattr(task, "name", task) == source.task else task
+        asked = {"inputs": inputs, "sentence": sentence, "weight": weight, "separator": separator, "quoting": quoting}
+        for name, value in {**asked, "header": header, "label_names": label_names, "task": other_task}.items():
+            if value is not None:
+                raise ValueError(
+                    f"The option {name} cannot apply to a Dataset, which is read already. Give it where the source is "
+                    "read."
+                )
+    return read_like(UNNAMED, source, task=task, **columns, **file, **labels)
+
+
+def read_texts(
+    source: PathLike | IO[bytes],
+    *,
+    text: str | int | Sequence[str | int] | None = None,
+    sentence: str | int | None = None,
+    encoding: str | None = None,
+    format: str | None = None,
+    separator: str | None = None,
+    quoting: str | None = None,
+    header: bool | int | None = None,
+) -> Iterator[str | list[str]]:
+    """Stream the inputs of a file or a binary stream, exactly one for each row and in order. Labels are not needed.
+
+    >>> import io
+    >>> list(read_texts(io.BytesIO(b"A fine film.\\n\\nDull.\\n")))
+    ['A fine film.', '', 'Dull.']
+
+    A table gives its text column, CoNLL gives lists of words, and a folder a text for each file. Other files, and
+    streams, give a text for each line, as does `format="lines"`. The options are those of `read`.
+    """
+    file: dict[str, Any] = {"encoding": encoding, "format": format, "separator": separator, "quoting": quoting}
+    for item, _ in stream_rows(UNNAMED, source, text=text, sentence=sentence, header=header, **file)[1]:
+        yield item
+
+
+def read_like(trained: Columns, source: Any, **options: Any) -> Dataset:
+    """`read`, preferring the columns that a model was trained on."""
+    if isinstance(source, Dataset):
+        return source
+    reading = plan_reading(trained, **options)
+    with open_table(source, reading.query) as table:
+        reading = _with_table(reading, table)
+        dataset = collect(with_plain_labels(_raw_examples(reading), reading), reading)
+    refuse_ambiguities(dataset, reading)
+    _report(reading)
+    return dataset
+
+
+def _with_table(reading: Reading, table: Table) -> Reading:
+    return dataclasses.replace(reading, table=table, choice=choose_columns(table, reading.wanted))
+
+
+def _report(reading: Reading, first: int = 0) -> None:
+    for message in reading.notices.messages(reading.place)[first:]:
+        warn_the_caller(message)
+
+
+def _raw_examples(reading: Reading, kept: Sequence[int] = ()) -> Iterator[RawExample]:
+    """The chosen cells of each row. Where no labels are wanted, the cells of the `kept` columns take their place."""
+    choice = reading.choice
+    inputs = len(choice.inputs)
+    labels = len(choice.labels)
+    further = len(choice.columns)
+    for position, cells in _rows(reading, [*choice.columns, *kept]):
+        if AbsentCell in map(type, cells):
+            cells = _without_absent_cells(cells, inputs, reading.place(position))
+        example = RawExample(position, cells[0] if inputs == 1 else SeveralCells(cells[:inputs]))
+        if labels:
+            example.label = cells[inputs] if labels == 1 else list(cells[inputs : inputs + labels])
+        elif kept:
+            example.label = cells[further:]
+        if choice.sentence is not None:
+            example.sentence = cells[inputs + labels]
+        if choice.weight is not None:
+            example.weight = cells[further - 1]
+        yield example
+
+
+def _without_absent_cells(cells: Sequence[Any], inputs: int, where: str) -> list[Any]:
+    for cell in cells[:inputs]:
+        if isinstance(cell, AbsentCell):
+            raise ValueError(f"There is no {show(cell.key)} in {where}, whose keys are: {show_all(cell.keys)}.")
+    return [None if isinstance(cell, AbsentCell) else cell for cell in cells]
+
+
+def _rows(reading: Reading, columns: list[int]) -> Iterator[Row]:
+    """For pairs that have no column of scores, after checking that no other column could be one."""
+    table = reading.table
+    wanted = reading.wanted
+    if not wanted.pairs or wanted.without_label or reading.choice.labels or reading.trained.text:
+        return table.rows(columns)
+    others = unchosen(table.columns, reading.choice)
+    head, rows = peek(table.rows([*columns, *others]), _ROWS_SEEN)
+    for number, column in enumerate(others, len(columns)):
+        cells = [row[number] for _, row in head if not isinstance(row[number], AbsentCell)]
+        if cells and all(is_number(cell) or flag_of(cell) is not None for cell in cells) and any(cells):
+            name = show(table.columns[column])
+            raise ValueError(
+                f"The column {name} of {table.name} could score the pairs. If it does, give label={name} (--label). If "
+                "every pair is a match, give label=False (--no-label)."
+            )
+    return rows
+
+
+@dataclasses.dataclass
+class RowLayout:
+    """What `stream_rows` has learned of its source, once the first row has been read."""
+
+    header: list[str] = dataclasses.field(default_factory=lambda: ["text"])  # A name for each cell of a whole row.
+    is_folder: bool = False
+
+
+def stream_rows(
+    trained: Columns, source: Any, *, whole_rows: bool = False, **options: Any
+) -> tuple[RowLayout, Iterator[tuple[Any, Any]]]:
+    """`read_texts`, preferring the columns that a model was trained on.
+
+    Each input comes with the cells of its row, or None: a folder's always, and a table's with `whole_rows`.
+    """
+    if not is_file(source):
+        raise TypeError(f"read_texts takes a path or a binary stream, not a value of type {type(source).__name__}.")
+    planned = plan_reading(trained, labelled=False, **options)
+    layout = RowLayout()
+
+    def rows() -> Iterator[tuple[Any, Any]]:
+        with open_table(source, planned.query) as table:
+            reading = _with_table(planned, table)
+            layout.is_folder = table.format == "folder"
+            kept: Sequence[int] = ()
+            if layout.is_folder:
+                kept = [0, 1]
+            elif whole_rows and table.choice is None and reading.wanted.sentence is None:
+                kept = range(len(table.columns))
+            layout.header = [str(table.columns[column]) for column in kept] or ["text"]
+            packers = Packers(reading)
+            for example in with_plain_labels(_raw_examples(reading, kept), reading):
+                yield _input_of(example, packers, reading), example.label if kept else None
+        _report(reading)
+
+    return layout, rows()
+
+
+def _input_of(example: RawExample, packers: Packers, reading: Reading) -> Any:
+    """An example's input or dict of inputs, checked as `collect` would check it."""
+    values = [packer.check(cell, example.position, keeps_words=True)[0] for packer, cell in packers.split(example)]
+    if values[0] is None and not packers.are_named:
+        reading.notices.count(MISSING_TEXT, example.position)
+    values = ["" if value is None else value for value in values]
+    if len(values) == 1:
+        return values[0]
+    return dict(zip(packers.by_name, values, strict=True))
+
+
+def stream_examples(items: Iterable[Any], trained: Columns = UNNAMED, **options: Any) -> Iterator[RawExample]:
+    """Each pair or dict of a stream that has a label, so that n of them make n examples of a Dataset.
+
+    A stream may have no end, so each kind of skipped or changed row is reported when it first occurs.
+    """
+    reading = plan_reading(trained, **options)
+    table = table_of_items(numbered(items), reading.query, reading.table.name, reading.table.place)
+    reading = _with_table(reading, table)
+    reported = 0
+    for example in with_plain_labels(_raw_examples(reading), reading):
+        if is_unlabelled(example, reading):
+            reading.notices.count("Skipping the stream's rows with no label", example.position)
+        else:
+            yield example
+        if len(reading.notices) > reported:
+            _report(reading, reported)
+            reported = len(reading.notices)
+
+
+def dataset_of(examples: list[RawExample], trained: Columns = UNNAMED, **options: Any) -> Dataset:
+    """Some of what `stream_examples` gave."""
+    reading = plan_reading(trained, **options)
+    dataset = collect(examples, reading)
+    refuse_ambiguities(dataset, reading)
+    _report(reading)
+    return dataset

@@ -1,0 +1,204 @@
+"""The options of `read`, checked and filled in with what a trained model implies."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fnets._examples import Columns, LabelForm, parse_targets
+from fnets._tables import Choice, ColumnName, FileOptions, Notices, Query, Table, Wanted, labelled_texts, rows_of
+from fnets.runtime import INPUTS, Input, find_kind, show, show_all
+from fnets.tasks import TASKS, Task
+
+
+@dataclasses.dataclass(slots=True)
+class RawExample:
+    """An input and its label, still as the source has them. Each stage brings them nearer to plain values."""
+
+    position: int
+    input: Any
+    label: Any = None
+    weight: Any = None
+    sentence: Any = None
+    shares: list[float] | None = None  # For a soft label, the probability of each name in `label`.
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """One reading of a source.
+
+    Attributes:
+        query: what the table's format is told.
+        kinds: the class of each input, if they are kept apart. None leaves an input's kind to its cells.
+        input_names: what to call the inputs, if not what their columns are called.
+        task: the task that was asked for, which parses the labels.
+        expected_form: the form of that task's labels, or else of the model's. It says how to take a cell.
+        trained: the columns of a model, with its task and its labels.
+        table, choice: once the source is open, its table and the roles of its columns.
+    """
+
+    query: Query
+    kinds: tuple[type[Input] | None, ...]
+    input_names: tuple[str, ...]
+    task: type[Task] | None
+    expected_form: LabelForm | None
+    trained: Columns
+    label_separator: str | None
+    label_names: tuple[str, ...]
+    merge_labels: bool
+    table: Table = dataclasses.field(default_factory=lambda: labelled_texts("the stream", (), rows_of(None)))
+    choice: Choice = dataclasses.field(default_factory=lambda: Choice([0], [1]))
+
+    @property
+    def wanted(self) -> Wanted:
+        return self.query.wanted
+
+    @property
+    def notices(self) -> Notices:
+        return self.query.notices
+
+    @property
+    def form(self) -> LabelForm | None:
+        """That of the labels, if the task fixes it."""
+        if self.task is None:
+            return None
+        return "numbers" if self.task.compares else self.task.label_form
+
+    @property
+    def has_named_labels(self) -> bool:
+        """Whether the labels are names. Numbers, tokens and the labels of a user's task stay as they are."""
+        return self.task is None or self.form in ("one", "several", "per word")
+
+    @property
+    def is_task_guessed(self) -> bool:
+        return self.task is None and self.trained.model_task is None
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        """The names that the table keeps for labels that are numbers."""
+        if len(self.choice.labels) != 1:
+            return ()
+        return self.table.class_names(self.choice.labels[0])
+
+    def names_of(self, columns: Sequence[int]) -> tuple[str, ...]:
+        """The names of these columns, or none if the user gave them none."""
+        names = [self.table.columns[column] for column in columns]
+        if self.table.choice is not None or not all(name and type(name) is not int for name in names):
+            return ()
+        return tuple(map(str, names))
+
+    def place(self, position: int) -> str:
+        return self.table.place(position)
+
+    def parse_label(self, cell: Any) -> Any:
+        if self.wanted.pairs:
+            return parse_targets(cell, self.label_separator)
+        return (self.task or Task).parse_label(cell, self.label_separator)
+
+
+def _class_of(given: Any, base: type, known: Mapping[str, Any], what: str) -> Any:
+    """The class of a task or of a kind of input, from its name, its class or an instance."""
+    if given is None:
+        return None
+    if not isinstance(getattr(given, "name", given), str):
+        raise TypeError(f"A task or a kind of input is given by its name or its class, but got {show(given)}.")
+    if isinstance(given, base):
+        return type(given)
+    return find_kind(given, base, known, what)
+
+
+def _as_columns(given: Any) -> tuple[Any, ...]:
+    if given is None:
+        return ()
+    columns = tuple(given) if isinstance(given, list | tuple) else (given,)
+    if not 0 < len(columns) == len(set(map(repr, columns))):
+        raise ValueError(f"Name at least one column, and none twice, but not {show(given, 80)}.")
+    return columns
+
+
+def _as_label_names(given: Any) -> tuple[str, ...]:
+    if given is None:
+        return ()
+    names = () if isinstance(given, str | Mapping | set) else tuple(map(str, given))
+    if not (0 < len(set(names)) == len(names) and all(map(str.strip, names))):
+        raise ValueError(f"label_names must list a different name for each number from 0, but got {show(given)}.")
+    return names
+
+
+def plan_reading(
+    trained: Columns,
+    *,
+    labelled: bool = True,
+    text: Any = None,
+    inputs: Any = None,
+    label: Any = None,
+    sentence: ColumnName | None = None,
+    weight: ColumnName | None = None,
+    task: Any = None,
+    label_separator: str | None = None,
+    label_names: Sequence[str] | None = None,
+    merge_labels: bool = True,
+    **file_options: Any,
+) -> Reading:
+    """What is not asked for is read as it was for training. Several inputs or targets must then have the same names."""
+    if inputs is not None and text is not None:
+        raise ValueError("text joins columns, and inputs keeps them apart. Give only one of them.")
+    if label_separator is not None and not (isinstance(label_separator, str) and label_separator):
+        raise ValueError(f"The label separator must be a string such as '|', not {show(label_separator)}.")
+    task = _class_of(trained.task if task is None else task, Task, TASKS, "task")
+    model_task = _class_of(trained.model_task, Task, TASKS, "task")
+    expected_form = (task and task.label_form) or (model_task and model_task.label_form)
+    compares = task is not None and task.compares
+    if label is False and not compares:
+        raise ValueError("label=False is for pairs that all match, with task='match'. Leave it out.")
+    columns = _as_columns(text)
+    kinds = tuple(trained.kinds)
+    if inputs is not None:
+        asked = inputs if isinstance(inputs, Mapping) else dict.fromkeys(_as_columns(inputs))
+        columns = _as_columns(list(asked))
+        kinds = tuple(asked.values())
+    labels = () if label is False else _as_columns(label)
+    if sentence is not None and (compares or len(columns) > 1 or len(labels) > 1):
+        raise ValueError("With a word on each row, name one column of words and one of tags, beside the sentence's.")
+    if compares and len(labels) > 1:
+        raise ValueError("A pair has one score. Name one label column.")
+    if compares and not labelled:  # The model was trained on pairs, but takes single texts.
+        trained = trained._replace(text=(), label=None)
+    input_names: tuple[str, ...] = ()
+    if inputs is None and len(kinds) > 1 and not (compares and labelled):
+        if text is not None and len(columns) != len(kinds):
+            raise ValueError(
+                f"The model takes the inputs {show_all(trained.text)} by name. Leave the text column out, or name one "
+                "for each input, in that order."
+            )
+        columns = columns or trained.text
+        input_names = trained.text
+    if isinstance(trained.label, tuple) and labelled:
+        labels = labels or trained.label
+    wanted = Wanted(
+        inputs=columns,
+        labels=labels,
+        sentence=sentence,
+        weight=weight,
+        trained_inputs=trained.text,
+        trained_labels=(trained.label,) if isinstance(trained.label, str) else (),
+        labelled=labelled,
+        pairs=compares and labelled,
+        without_label=label is False,
+        words=expected_form == "per word",
+    )
+    reading = Reading(
+        query=Query(FileOptions(**file_options), wanted, Notices()),
+        kinds=tuple(_class_of(kind, Input, INPUTS, "input") for kind in kinds),
+        input_names=input_names,
+        task=task,
+        expected_form=expected_form,
+        trained=trained,
+        label_separator=label_separator,
+        label_names=_as_label_names(label_names),
+        merge_labels=merge_labels,
+    )
+    if reading.label_names and not reading.has_named_labels:
+        raise ValueError(
+            f"label_names cannot apply to the task {task.name!r}, whose labels are no classes. Leave it out."
+        )
+    return reading

@@ -1,0 +1,88 @@
+"""Opening the data that `fit` is given, and saying what was read."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from fnets._examples import UNNAMED, Columns, Dataset, columns_of, describe_labels, label_counts
+from fnets._views import shortened
+from fnets.data import dataset_of, read_like, stream_examples
+from fnets.inference import Model, reading_of
+from fnets.runtime import INPUTS, Input, count_of, find_kind, show, show_all
+
+Passes = Iterator[Iterable[Any]]
+"""For each pass over a stream, its examples."""
+
+_SHOWN = 80  # Characters of the first example.
+
+
+def trained_columns(start_from: Model | None, data: Dataset | None = None) -> Columns:
+    """The columns of the training data or, where it has no names, of the starting point."""
+    if data is not None and columns_of(data) != UNNAMED:
+        return columns_of(data)
+    if start_from is None:
+        return UNNAMED
+    return reading_of(start_from)
+
+
+def later_columns(start_from: Model | None, data: Dataset) -> Columns:
+    """How to read the validation and test examples that go with this training data."""
+    known = start_from.labels if start_from else []
+    labels = dict.fromkeys([*known, *label_counts(data)])
+    return trained_columns(start_from, data)._replace(model_task=data.task, model_labels=tuple(labels))
+
+
+def options_of_read(trained: Columns, task: Any, inputs: Any) -> dict[str, Any]:
+    """The options of `read` that those of `fit` stand for. One kind of input has no column's name."""
+    if inputs is None or isinstance(inputs, Mapping | list | tuple):
+        return {"trained": trained, "task": task, "inputs": inputs}
+    kind = type(inputs) if isinstance(inputs, Input) else find_kind(inputs, Input, INPUTS, "input")
+    return {"trained": trained._replace(kinds=(kind.name,)), "task": task}
+
+
+def open_source(source: Any, shuffle_buffer: int | None, reading: dict[str, Any]) -> tuple[Dataset, Passes | None]:
+    """All the examples; or a stream's first examples, and its passes. An iterator has only one pass."""
+    if shuffle_buffer is None:
+        return read_like(source=source, **reading), None
+    is_table = isinstance(source, str | bytes | tuple | dict) or hasattr(source, "columns")
+    if is_table or not isinstance(source, Iterable):
+        raise TypeError(
+            "shuffle_buffer is for an iterable of examples. A file or a table is shuffled whole without it."
+        )
+    if isinstance(source, Dataset) and (source.weights is not None or source.soft_labels is not None):
+        raise ValueError(
+            "As a stream, these examples would lose their weights or soft labels. Leave shuffle_buffer out."
+        )
+    items = iter(source)
+    examples = stream_examples(items, **reading)
+    head = list(itertools.islice(examples, shuffle_buffer))
+    passes: Passes = iter([itertools.chain(head, examples)])
+    if items is not source:
+        passes = itertools.chain(passes, (stream_examples(source, **reading) for _ in itertools.count()))
+    return dataset_of(head, **reading), passes
+
+
+def _first_example(data: Dataset) -> str:
+    value, label = data[0]
+    if data.label_form == "per word" and isinstance(value, list):
+        tagged = (f"{word}/{tag}" for word, tag in zip(value[:_SHOWN], label, strict=False))
+        return show(" ".join(tagged), _SHOWN)
+    if label in (None, []):
+        answer = "no label"
+    elif isinstance(label, list):
+        answer = show_all(label, 10)
+    else:
+        answer = show(label, _SHOWN)
+    return f"{show(shortened(value, _SHOWN), _SHOWN + 1)}, with {answer}"
+
+
+def describe_reading(data: Dataset) -> str:
+    noun = "tag" if data.label_form == "per word" else "label"
+    summary = f"Read {count_of(len(data), 'example')} with {describe_labels(data, noun)}"
+    single = [label for label, count in label_counts(data).items() if count == 1]
+    if single:
+        summary += f" ({show_all(single, 3)} only once)"
+    columns = str(columns_of(data))
+    if columns:
+        summary += f"; {columns}"
+    return f"{summary}.\nThe first, from {data.origin(0)}: {_first_example(data)}."

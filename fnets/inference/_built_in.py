@@ -1,0 +1,57 @@
+"""A built-in module as JSON, from which `load` builds it again."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from fnets._core import plain_json, without_folders
+
+BUILD_ERRORS = (ValueError, TypeError, LookupError, AttributeError)
+
+
+def _built_in(name: str) -> type | None:
+    from fnets import models
+
+    found = getattr(models, name) if name in models.__all__ else None
+    return found if isinstance(found, type) and dataclasses.is_dataclass(found) else None
+
+
+def _scalar(value: Any) -> Any:
+    if isinstance(value, Mapping):  # The sizes of several inputs.
+        return plain_json(value)
+    if isinstance(value, str | os.PathLike):
+        return without_folders(value)
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def describe_module(module: Any) -> dict[str, Any] | None:
+    """JSON for a built-in module. None for a user's own, a subclass included, or if a field is no scalar."""
+    name = type(module).__name__
+    if (kind := _built_in(name)) is not type(module):
+        return None
+    fields = {
+        field.name: _scalar(getattr(module, field.name))
+        for field in dataclasses.fields(kind)
+        if field.name not in ("parent", "name")
+    }
+    is_plain = all(isinstance(value, str | int | float | dict | tuple | None) for value in fields.values())
+    return {"class": name, "fields": fields} if is_plain else None
+
+
+def build_module(description: dict[str, Any] | None) -> Any:
+    """The module again. Raises one of `BUILD_ERRORS` if this fnets has no such class or field."""
+    if not description:
+        raise ValueError("its module is not one of fnets.models")
+    if (kind := _built_in(description["class"])) is None:
+        raise ValueError(f"this fnets has no model called {description['class']!r}")
+    return kind(**description["fields"])
+
+
+def rebuilt_module(description: dict[str, Any] | None) -> Any:
+    try:
+        return build_module(description)
+    except BUILD_ERRORS:  # The program can run without it.
+        return None

@@ -1,0 +1,126 @@
+"""The default recipe, which every other one changes in part."""
+
+import copy
+from collections.abc import Callable, Collection
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from fnets._core import ObjectNet, as_net, hide_static
+from fnets._examples import Dataset, forms_of
+from fnets.recipes._examples import EncodedExamples, Features
+from fnets.runtime import Tokenizer
+from fnets.tasks import Task
+
+_RECIPES: dict[type, type["Recipe"]] = {}
+
+
+class Recipe:
+    """How to build, start and train a net for some examples. `fit` calls the methods in the order below.
+
+    Pass an instance to `fit` in place of its net. Or write `class MyRecipe(Recipe, net=MyNet)`, and every `MyNet` gets
+    it. Any other net gets this class, in which no method changes anything.
+
+    Args:
+        net: the net. `fit` fills in its fields as it goes, so a method finds those of the earlier steps in `self.net`.
+
+    Attributes:
+        shapes_follow_data: whether the examples decide the shapes of the parameters, so that `grow` must be defined.
+    """
+
+    shapes_follow_data: ClassVar[bool] = False
+
+    def __init__(self, net: Any) -> None:
+        self.net = as_net(net)
+
+    def __init_subclass__(cls, net: type | None = None) -> None:
+        if net is not None:
+            _RECIPES[net] = cls
+
+    def with_net(self, net: Any) -> Self:
+        """The same recipe for another net."""
+        recipe = copy.copy(self)
+        recipe.net = net
+        return recipe
+
+    def without_head(self) -> Any:
+        """For `start_from` with another task: the net, with the fields that belonged to its old task set to None."""
+        fields = {name: None for name in ("classes", "per_token") if hasattr(self.net, name)}
+        return self.net.clone(**fields)
+
+    def adapted(self, data: Dataset, task: Task) -> Any:
+        """The net to train on these examples. Under `start_from`, the trained net's fields are kept instead."""
+        return self.net
+
+    def adapted_task(self, data: Dataset, task: Task) -> Task:
+        """The task of the model, in place of the one that `fit` has learned from the examples."""
+        return task
+
+    def defaults(self, data: Dataset, task: Task) -> dict[str, Any]:
+        """The defaults of the options of `fit`, such as `{"epochs": 3}`."""
+        return {}
+
+    def tokenizer(self, data: Dataset, vocab_size: int | None, min_count: int) -> Tokenizer | None:
+        """The tokenizer for these texts, or None for the usual one. Give `Tokenizer.learn` `min_texts=min_count`."""
+        return None
+
+    def reading_limits(self) -> dict[str, Any]:
+        """For a net that reads only so many tokens: the options `max_length`, `reserved` and `cut` of its input."""
+        return {}
+
+    def default_fields(self, examples: EncodedExamples) -> dict[str, Any]:
+        """Values for those of the net's fields that are still None."""
+        return {}
+
+    def initialize(self, shapes: Any, examples: EncodedExamples) -> Any:
+        """The first parameters, in a tree like `shapes`. The net's initializers draw any that are left as shapes."""
+        if isinstance(self.net, ObjectNet) and self.net.is_built:
+            return hide_static(self.net.source)
+        return shapes
+
+    def grow(self, params: Any, examples: EncodedExamples) -> Any:
+        """For `start_from`: the trained parameters with room for new words and labels. With None, tables are padded."""
+        return None
+
+    @property
+    def features(self) -> Callable[[Any, Any], Any] | None:
+        """A function from the parameters and an input to what the net's head reads. The net's call takes that too."""
+        return None
+
+    @property
+    def trains_on_features(self) -> bool:
+        """Whether all below the head is frozen, so that the `features` of each example are computed only once."""
+        return False
+
+    def solve_head(self, params: Any, features: Features, examples: EncodedExamples) -> dict[str, np.ndarray]:
+        """For a head on `features`: better first values for some parameters, by dotted name."""
+        return {}
+
+    def task_for_training(self, task: Task) -> Task:
+        """The task whose loss is minimised. Validation and the model keep the original."""
+        return task
+
+
+def recipe_for(net: Any) -> Recipe:
+    """The recipe that was defined for the net's class or for its nearest base class, or else the default recipe."""
+    if isinstance(net, Recipe):
+        return net
+    wrapped = as_net(net)
+    source = wrapped.source if isinstance(wrapped, ObjectNet) else net
+    own_class = source if isinstance(source, type) else type(source)
+    kind = next((_RECIPES[base] for base in own_class.__mro__ if base in _RECIPES), Recipe)
+    return kind(wrapped)
+
+
+def expect_one_sequence(data: Dataset, net: str, forms: Collection[str] = ("text", "words", "ids", "vectors")) -> None:
+    """Refuse examples that have several inputs, or one in another form."""
+    (form, *others) = forms_of(data)
+    if others or form not in forms:
+        found = f"{len(others) + 1} inputs" if others else f"an input of the kind {form!r}"
+        if form == "vectors" and not others:
+            remedy = "Use the model TCN"
+        elif data.label_form in ("per word", "tokens"):  # Tabular gives no sequences.
+            remedy = "Give one input that is a sequence, with --input or inputs=, or write a module of your own"
+        else:
+            remedy = "Use the model Tabular"
+        raise ValueError(f"{net} cannot take these examples, which have {found}. {remedy}.")

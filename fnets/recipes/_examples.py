@@ -1,0 +1,95 @@
+"""What a recipe is shown of the training data."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fnets._engine import take
+from fnets._examples import Dataset
+from fnets.runtime import Input, Tokenizer
+from fnets.tasks import Task, towers_of, ungrouped
+
+
+@dataclasses.dataclass(frozen=True)
+class EncodedExamples:
+    """The examples of a run, as the net and the loss get them.
+
+    Attributes:
+        task: the task, with the labels that it has learned.
+        inputs: each input by name, as it was learned.
+        data: the examples, with any that are held out; of a stream, its first.
+        batch: a dict of their "inputs", their "targets" and any "weights", each with an entry for every example.
+        rows: the numbers of the examples that are trained on.
+        validation: any examples to validate on, with each of their inputs encoded.
+        min_count: the option of `fit`.
+    """
+
+    task: Task
+    inputs: dict[str, Input]
+    data: Dataset
+    batch: dict[str, Any]
+    rows: np.ndarray
+    validation: tuple[Dataset, tuple[Any, ...]] | None
+    min_count: int
+
+    @property
+    def towers(self) -> int:
+        """How many values of an example go through the net, each alone. It is 1 unless the task compares them."""
+        return towers_of(self.task, self.data)
+
+    @property
+    def ids(self) -> Any:
+        """What the net takes for all the examples: an array, a Ragged, or a dict of several."""
+        return ungrouped(self.batch["inputs"], self.towers)
+
+    @property
+    def targets(self) -> Any:
+        """What the task's `targets` gave."""
+        return self.batch["targets"]
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        """The tokenizer of the input, if there is only one input and it is a text."""
+        one, *others = self.inputs.values()
+        if others:
+            return None
+        return getattr(one, "tokenizer", None)
+
+
+class Features:
+    """What the net's head reads for the examples, under the first parameters. Each part is computed at its first use.
+
+    Args:
+        compute: a function from a tuple of encoded inputs to their features.
+    """
+
+    def __init__(self, compute: Callable[[tuple[Any, ...]], Any], examples: EncodedExamples) -> None:
+        self._compute = compute
+        self._examples = examples
+
+    def _of(self, inputs: Any) -> Any:
+        return self._compute(tuple(inputs.values()) if len(self._examples.inputs) > 1 else (inputs,))
+
+    def of_rows(self, rows: np.ndarray) -> Any:
+        """The features of the examples with these numbers, `[rows, width]`."""
+        return self._of(take(self._examples.batch["inputs"], rows))
+
+    @functools.cached_property
+    def of_all(self) -> Any:
+        """The features of every example of the batch, `[examples, width]`."""
+        return self._of(self._examples.batch["inputs"])
+
+    @functools.cached_property
+    def of_validation(self) -> Any:
+        """The features of the validation examples, or None."""
+        validation = self._examples.validation
+        return validation and self._compute(validation[1])
+
+    def as_examples(self) -> EncodedExamples:
+        """The examples with their features in place of their inputs."""
+        examples = self._examples
+        validation = examples.validation and (examples.validation[0], (self.of_validation,))
+        return dataclasses.replace(examples, batch=examples.batch | {"inputs": self.of_all}, validation=validation)

@@ -1,0 +1,145 @@
+"""From raw values to answers, without JAX: stored files, tokenizing, inputs, outputs, and a model over any backend.
+
+It imports nothing else of fnets.
+"""
+
+from fnets.runtime.archive import (
+    MISFITS,
+    DamagedFile,
+    OtherKind,
+    damaged,
+    dtype_named,
+    from_known_keys,
+    misfit,
+    name_of,
+    pack_arrays,
+    stream_archive,
+    unpack_arrays,
+    write_archive,
+)
+from fnets.runtime.calling import as_names, call_by_name, expect_count, modules_of
+from fnets.runtime.cells import (
+    ROWS_AT_ONCE,
+    SeveralCells,
+    cells_of,
+    ids_of,
+    is_number,
+    number_or_infinity,
+    parse_frames,
+    parse_number,
+    plain,
+)
+from fnets.runtime.encoding import encode_all, encode_examples, has_prompts, probes_of, with_prompt
+from fnets.runtime.files import PathLike, cache_folder, check_writable, write_atomically
+from fnets.runtime.inputs import (
+    INPUTS,
+    IS_CUT,
+    Category,
+    Characters,
+    Ids,
+    Input,
+    Number,
+    Prompts,
+    Text,
+    Vectors,
+    Words,
+    collecting_marks,
+    kept_of_pair,
+    mean_and_scale,
+)
+from fnets.runtime.iterating import peek, peek_until
+from fnets.runtime.limits import MAX_LENGTH, Spool, not_unicode, too_long
+from fnets.runtime.lines import Lines, NotText, open_file, open_lines, suffix_of
+from fnets.runtime.messages import (
+    count_of,
+    describe,
+    expect_ordered,
+    find_kind,
+    first_line,
+    import_extra,
+    one_line,
+    printable,
+    refuse_foreign,
+    show,
+    show_all,
+    show_path,
+    suggest,
+    warn_the_caller,
+)
+from fnets.runtime.migrate import (
+    ARTIFACT_VERSION,
+    CHECKPOINT_VERSION,
+    DEFAULTS_FILE,
+    INPUT_MODULES_IN_PICKLES,
+    Contents,
+    read_artifact,
+    read_checkpoint,
+)
+from fnets.runtime.model import HostModel
+from fnets.runtime.outputs import (
+    NOT_FINITE,
+    SIMILARITIES,
+    ClassOutput,
+    EmbeddingOutput,
+    GenerationOutput,
+    LabelOutput,
+    MatchOutput,
+    MultilabelOutput,
+    NotFinite,
+    NumberOutput,
+    Output,
+    ScoredSpan,
+    SequenceOutput,
+    Span,
+    TagOutput,
+    TranscriptOutput,
+    positive_label,
+    refuse_not_finite,
+    unit_rows,
+)
+from fnets.runtime.printed import (
+    BadCell,
+    annotation_in,
+    is_blank,
+    is_printed_list,
+    printed_list,
+    printed_words,
+    structure_in,
+    words_of,
+)
+from fnets.runtime.ragged import (
+    HostRagged,
+    check_levels,
+    check_offsets,
+    is_ragged,
+    map_scores,
+    offsets_of,
+    pad_offsets,
+    round_up,
+    select_sequences,
+    token_counts,
+)
+from fnets.runtime.ranking import Ranked
+from fnets.runtime.stored import stored_inputs, stored_kind, stored_output
+from fnets.runtime.tag_schemes import (
+    IGNORED_TAG,
+    allowed_moves,
+    parse_in_scheme,
+    parse_tag,
+    possible_schemes,
+    scheme_breaches,
+    spans_of_tags,
+)
+from fnets.runtime.tokenizing import (
+    TOKENIZER_FILE,
+    Tokenizer,
+    check_texts,
+    is_mostly_unspaced,
+    letters_of,
+    normalise_words,
+    parse_tokenizer,
+    word_piece,
+)
+from fnets.runtime.words import text_and_offsets, word_offsets
+
+__all__ = ["HostModel", "HostRagged", "Output", "stored_inputs", "stored_output"]

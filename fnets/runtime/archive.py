@@ -1,0 +1,207 @@
+"""The container of artifacts and checkpoints: a ZIP file whose first member, `manifest.json`, vouches for the others.
+
+docs/format.md specifies it. Nothing is unpacked to disk, and no size is believed before it has met the limits below.
+"""
+
+import hashlib
+import inspect
+import io
+import json
+import os
+import zipfile
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any, BinaryIO, TypeVar
+
+import numpy as np
+import safetensors.numpy
+
+from fnets.runtime.files import PathLike, write_atomically
+from fnets.runtime.messages import first_line
+
+T = TypeVar("T")
+
+MOST_PARTS = 256
+MOST_MANIFEST_BYTES = 64 << 20
+MOST_INFLATED_BYTES = 1 << 30  # Over all compressed parts. The others can be no larger than the file.
+MISFITS = (LookupError, TypeError, ValueError, AttributeError, RecursionError, OverflowError)
+"""What code raises when it interprets contents that do not fit the format."""
+
+_MANIFEST = "manifest.json"
+_PLAIN_DTYPES = {"bool", "float16", "float32", "float64"} | {f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)}
+
+
+class DamagedFile(ValueError):
+    """The file is cut off, altered, or was never an archive."""
+
+
+class OtherKind(ValueError):
+    """The file is a sound archive, but not of the kind that was asked for."""
+
+
+def from_known_keys(make: Callable[..., T], stored: Mapping[str, Any], *arguments: Any) -> T:
+    """`make(*arguments, **stored)`, without the keys that a later fnets may have added."""
+    known = list(inspect.signature(make).parameters)[len(arguments) :]
+    return make(*arguments, **{key: value for key, value in stored.items() if key in known})
+
+
+def name_of(source: PathLike | bytes) -> str:
+    """What messages call the file."""
+    return "The data given" if isinstance(source, bytes) else f"'{os.fspath(source)}'"
+
+
+def damaged(source: PathLike | bytes, kind: str, reason: object) -> DamagedFile:
+    reason = ascii(str(reason)[:300].rstrip("."))[1:-1].replace("\\'", "'")
+    return DamagedFile(f"{name_of(source)} is damaged, or is not an fnets {kind}: {reason}. Copy or save it again.")
+
+
+def misfit(error: Exception) -> str:
+    """The reason why a file is damaged, from an error among the `MISFITS`."""
+    return f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
+
+
+def _shrinks(data: bytes) -> bool:
+    """Whether deflating is worth its time, judged from 16 samples. Trained weights do not shrink; zeros and text do."""
+    sample = b"".join(data[at : at + 4096] for at in range(0, len(data), max(len(data) // 16, 4096)))
+    return len(zlib.compress(sample, 1)) < 0.8 * len(sample)
+
+
+def stream_archive(file: BinaryIO, kind: str, version: int, manifest: dict[str, Any], parts: dict[str, bytes]) -> None:
+    """Write an archive to an open file. Equal arguments give equal bytes."""
+    listing = {name: {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()} for name, data in parts.items()}
+    head = json.dumps({"format": f"fnets {kind}", "version": version, "parts": listing, "content": manifest}).encode()
+    if len(head) > MOST_MANIFEST_BYTES or len(parts) > MOST_PARTS or _MANIFEST in parts:
+        raise ValueError(
+            f"An fnets {kind} holds up to {MOST_PARTS} parts beside '{_MANIFEST}', which may have "
+            f"{MOST_MANIFEST_BYTES:,} bytes, but this one has {len(parts)} and {len(head):,}. Put bulk in a part."
+        )
+    room = MOST_INFLATED_BYTES
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, data in {_MANIFEST: head, **parts}.items():
+            deflate = len(data) <= room and _shrinks(data)
+            room -= len(data) * deflate
+            member = zipfile.ZipInfo(name)
+            member.external_attr = 0o644 << 16
+            archive.writestr(member, data, zipfile.ZIP_DEFLATED if deflate else zipfile.ZIP_STORED, compresslevel=1)
+
+
+def write_archive(path: PathLike, kind: str, version: int, manifest: dict[str, Any], parts: dict[str, bytes]) -> None:
+    """Write `manifest`, which JSON must be able to hold, and `parts` to a file that appears whole or not at all."""
+    with write_atomically(path) as file:
+        stream_archive(file, kind, version, manifest, parts)
+
+
+def _check_sizes(members: list[zipfile.ZipInfo], file_size: int) -> None:
+    if len(members) > MOST_PARTS + 1:
+        raise ValueError(f"it has {len(members):,} members, and the limit is {MOST_PARTS + 1}")
+    stored = [member for member in members if member.compress_type == zipfile.ZIP_STORED]
+    deflated = [member for member in members if member.compress_type == zipfile.ZIP_DEFLATED]
+    if len(stored) + len(deflated) < len(members):
+        raise ValueError("a member is neither stored nor deflated")
+    if sum(member.compress_size for member in members) > file_size or any(
+        member.file_size != member.compress_size for member in stored
+    ):
+        raise ValueError("its members declare more bytes than it has")
+    if (inflated := sum(member.file_size for member in deflated)) > MOST_INFLATED_BYTES:
+        raise ValueError(f"its compressed members declare {inflated:,} bytes, and the limit is {MOST_INFLATED_BYTES:,}")
+
+
+def _member(archive: zipfile.ZipFile, name: str, limit: int) -> bytes:
+    if name not in archive.namelist():
+        raise ValueError(f"it has no '{name}'")
+    size = archive.getinfo(name).file_size
+    if size > limit:
+        raise ValueError(f"'{name}' declares {size:,} bytes, and the limit is {limit:,}")
+    with archive.open(name) as member:
+        return member.read(size + 1)  # With a size, inflating stops there whatever the stream holds.
+
+
+def _read(file: BinaryIO, kind: str, newest_version: int) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """The head, and the parts if they are of a kind and version that we know."""
+    size = file.seek(0, os.SEEK_END)
+    if not zipfile.is_zipfile(file):
+        file.seek(0)
+        raise ValueError(
+            "it is empty" if not size else "its end is missing" if file.read(2) == b"PK" else "it is no ZIP file"
+        )
+    with zipfile.ZipFile(file) as archive:
+        _check_sizes(archive.infolist(), size)
+        head = json.loads(_member(archive, _MANIFEST, MOST_MANIFEST_BYTES))
+        if not (isinstance(head, dict) and str(head.get("format")).startswith("fnets ")):
+            raise ValueError(f"its '{_MANIFEST}' is another program's")
+        if type(head.get("version")) is not int or head["version"] < 1:
+            raise ValueError("it states no version")
+        if head["format"] != f"fnets {kind}" or head["version"] > newest_version:
+            return head, {}
+        if not isinstance(head.get("content"), dict):
+            raise ValueError(f"its '{_MANIFEST}' has no content")
+        parts = {}
+        for name, promised in head["parts"].items():
+            parts[name] = _member(archive, name, promised["bytes"])
+            if hashlib.sha256(parts[name]).hexdigest() != promised["sha256"]:
+                raise ValueError(f"'{name}' does not match its checksum")
+    return head, parts
+
+
+def read_archive(source: PathLike | bytes, kind: str, newest_version: int) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """The manifest, with the file's version under "format_version", and the parts.
+
+    Raises DamagedFile for damage, OtherKind, a plain ValueError for a newer version, and OSError for no file.
+    """
+    try:
+        file = io.BytesIO(source) if isinstance(source, bytes) else open(os.fspath(source), "rb")  # noqa: SIM115
+    except OSError as error:
+        raise type(error)(f"Cannot read the {kind} {name_of(source)}: {error.strerror}. Check the path.") from None
+    with file:
+        try:
+            head, parts = _read(file if file.seekable() else io.BytesIO(file.read()), kind, newest_version)
+        except MemoryError:
+            raise
+        except Exception as error:  # zipfile, zlib and json raise a dozen types between them.
+            raise damaged(source, kind, str(error) or type(error).__name__) from None
+    if head["format"] != f"fnets {kind}":
+        raise OtherKind(f"{name_of(source)} is an {head['format'][:40]!r} file, not an fnets {kind}. Check the path.")
+    if head["version"] > newest_version:
+        raise ValueError(
+            f"{name_of(source)} is an fnets {kind} of format version {head['version']}, but this fnets reads up to "
+            f"version {newest_version}. Upgrade fnets."
+        )
+    return head["content"] | {"format_version": head["version"]}, parts
+
+
+def dtype_named(name: str) -> np.dtype:
+    """A dtype of NumPy or JAX that holds numbers."""
+    if name in _PLAIN_DTYPES or name in ("complex64", "complex128"):
+        return np.dtype(name)
+    import ml_dtypes  # It comes with JAX, and most models run without it.
+
+    found = getattr(ml_dtypes, name, None)
+    if isinstance(found, type) and issubclass(found, np.generic):
+        return np.dtype(found)
+    raise ValueError(f"{name!r} is not a dtype of numbers that JAX knows")
+
+
+def pack_arrays(arrays: dict[str, np.ndarray]) -> bytes:
+    """A safetensors file. Dtypes that its NumPy reader lacks are stored as bytes, on one more axis."""
+    tensors, dtypes = {}, {}
+    for name, array in arrays.items():
+        array = np.asarray(array, order="C")
+        if name == "__metadata__":
+            raise ValueError("An array cannot be called '__metadata__' in a safetensors file. Rename it.")
+        if array.dtype.name not in _PLAIN_DTYPES:
+            dtypes[name] = dtype_named(array.dtype.name).name
+            array = array.reshape(-1).view(np.uint8).reshape(*array.shape, array.itemsize)
+        tensors[name] = array
+    return safetensors.numpy.save(tensors, {"dtypes": json.dumps(dtypes)})
+
+
+def unpack_arrays(data: bytes) -> dict[str, np.ndarray]:
+    """What `pack_arrays` was given, sorted by name. Raises ValueError if the sizes in `data` do not add up."""
+    try:
+        arrays = safetensors.numpy.load(data)
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"its arrays cannot be read ({error})") from None
+    header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+    for name, dtype in json.loads(header.get("__metadata__", {}).get("dtypes", "{}")).items():
+        arrays[name] = arrays[name].reshape(-1).view(dtype_named(dtype)).reshape(arrays[name].shape[:-1])
+    return dict(sorted(arrays.items()))

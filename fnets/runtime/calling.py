@@ -1,0 +1,42 @@
+"""Checking arguments, and calling code of the user's with those arguments that it declares."""
+
+import importlib
+import inspect
+import pkgutil
+import types
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+
+def call_by_name(owner: Any, name: str, **available: Any) -> Any:
+    """Call a method with those of the available arguments that it declares."""
+    method = getattr(owner, name)
+    declared = inspect.signature(method).parameters
+    for key, argument in declared.items():
+        is_single = argument.kind not in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD)
+        if is_single and key not in available and argument.default is argument.empty:
+            raise TypeError(
+                f"The method '{name}' takes '{key}', but fit passes arguments by name, and has only "
+                f"{', '.join(available)}. Rename it."
+            )
+    takes_all = any(argument.kind is argument.VAR_KEYWORD for argument in declared.values())
+    return method(**{key: value for key, value in available.items() if takes_all or key in declared})
+
+
+def as_names(names: str | Iterable[str]) -> tuple[str, ...]:
+    """An option that takes one name or several."""
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+def expect_count(n: Any, who: str, argument: str) -> int:
+    if isinstance(n, bool) or not isinstance(n, int | np.integer) or n < 1:
+        raise ValueError(f"{who}: {argument} must be a whole number of at least 1, but got {n!r}.")
+    return int(n)
+
+
+def modules_of(package: str) -> list[types.ModuleType]:
+    """Every module of a package, imported, for a package in which each file adds an entry to a registry."""
+    paths = importlib.import_module(package).__path__
+    return [importlib.import_module(f"{package}.{found.name}") for found in pkgutil.iter_modules(paths)]

@@ -1,0 +1,171 @@
+"""From a cell of a table to a string, a list, a number, frames or a category."""
+
+import datetime
+import enum
+import itertools
+import math
+import numbers
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from fnets.runtime.limits import MAX_LENGTH
+from fnets.runtime.messages import count_of, show, show_all
+from fnets.runtime.printed import BadCell, is_printed_list, printed_list
+
+ROWS_AT_ONCE = 1024  # Cells of Arrow that become Python's at a time.
+_MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none"}
+
+
+def plain(cell: Any) -> Any:
+    """The cell as a string, a list of other cells, or None if its value is missing."""
+    if isinstance(cell, enum.Enum):
+        return cell.value if isinstance(cell.value, str) else cell.name
+    if isinstance(cell, str):
+        return str(cell)
+    if cell is None or type(cell).__name__ in ("NAType", "NaTType"):
+        return None
+    if isinstance(cell, list | tuple):
+        return _joined(cell) if isinstance(cell, SeveralCells) else list(cell)
+    if isinstance(cell, set | frozenset):
+        return sorted(cell, key=str)
+    if isinstance(cell, float | np.floating):  # A column of whole numbers with a gap in it becomes one of floats.
+        return None if np.isnan(cell) else str(int(cell)) if float(cell).is_integer() else str(cell)
+    if isinstance(cell, numbers.Number | np.bool_ | datetime.date):
+        return str(cell)
+    if isinstance(cell, bytes):
+        try:
+            return cell.decode()
+        except UnicodeDecodeError:
+            raise BadCell("is bytes that are not UTF-8. Decode it first") from None
+    for method in ("tolist", "to_list", "as_py"):
+        if hasattr(cell, method):
+            return plain(getattr(cell, method)())
+    if hasattr(cell, "columns"):
+        raise BadCell("is a whole table. For frames, call .to_numpy() on each, with the columns in one order")
+    raise BadCell(f"is {show(cell)}, of type {type(cell).__name__}. Give a string, or a list of them")
+
+
+def ids_of(items: list[Any]) -> np.ndarray | None:
+    """The items as int32, or None if they are words."""
+    if isinstance(items[0], str):
+        for item in items:
+            if not isinstance(item, str):
+                raise BadCell(f"has {show(item)} among its words. Make every word a string")
+        return None
+    if len(items) > MAX_LENGTH:
+        raise BadCell(f"has more than the limit of {MAX_LENGTH:,} ids. Cut it, or split it into parts")
+    for item in items:
+        if isinstance(item, bool) or not isinstance(item, int | np.integer) or not 0 <= item < 2**31:
+            raise BadCell(
+                f"holds {show(item)}. Give words as strings, or ids as whole numbers from 0 to 2**31 - 1; for a "
+                "series of numbers, name the kind 'vectors'"
+            )
+    return np.array(items, "<i4")
+
+
+def parse_number(cell: Any) -> float:
+    """NaN stands for a missing one."""
+    value = cell if isinstance(cell, int | float | np.number | np.bool_) else plain(cell)
+    if value is None or (isinstance(value, str) and value.strip().lower() in _MISSING):
+        return math.nan
+    try:
+        if not math.isinf(number := float(value)):
+            return number
+    except (ValueError, TypeError, OverflowError):
+        pass
+    raise BadCell(f"is {show(value)}, which is not a number. Write it like 1234.5, or leave it empty if it is missing")
+
+
+def numbers_in(cell: Any) -> Any:
+    """A table of text holds a list in its printed form, or as numbers with spaces between them."""
+    if not isinstance(cell, str):
+        return cell
+    try:
+        text = cell if is_printed_list(cell) else f"[{','.join(cell.split())}]"
+        return printed_list(text, lambda item: int(item) if item.isdecimal() else float(item))
+    except ValueError:
+        raise BadCell(f"is {show(cell)}, which is not a list of numbers. Write it like [0.5, 2] or [[1, 2]]") from None
+
+
+def parse_frames(cell: Any, width: int | None) -> np.ndarray:
+    """`[time, width]`, in float32 if they come so, and else in float64.
+
+    A flat list has a width of 1, and a missing cell has no frames.
+    """
+    value = cell if isinstance(cell, np.ndarray) and cell.dtype != object else plain(numbers_in(cell))
+    if value is None:
+        value = ()
+    is_float32 = isinstance(value, np.ndarray) and value.dtype == np.float32
+    try:
+        frames = np.asarray(value, np.float32 if is_float32 else np.float64)
+    except (ValueError, TypeError, OverflowError):
+        raise BadCell("has frames of different widths, or one that is not numbers. Give [time, width] floats") from None
+    if frames.ndim not in (1, 2) or (len(frames) and not frames.size):
+        raise BadCell(f"has the shape {list(frames.shape)}. Give [time, width] floats, or a flat list for a width of 1")
+    if not len(frames):
+        return frames.reshape(0, width or 0)
+    frames = frames.reshape(len(frames), -1)
+    if len(frames) > MAX_LENGTH:
+        raise BadCell(f"has more than the limit of {MAX_LENGTH:,} frames. Cut it, or split it into parts")
+    if width not in (None, frames.shape[1]):
+        raise BadCell(
+            f"has frames of {count_of(frames.shape[1], 'number')}, but the width is {width}. Give [time, width] "
+            "floats for each example, with time first. A single example goes in a list too"
+        )
+    if not (is_finite := np.abs(frames) <= np.finfo(np.float32).max).all():
+        frame, feature = np.argwhere(~is_finite)[0]
+        raise BadCell(f"has {frames[frame, feature]} in frame {frame}, feature {feature} (from 0). Fill in or drop it")
+    return frames
+
+
+def parse_category(cell: Any) -> str:
+    """Its name, which is the same for 7, 7.0, "7" and "7.0". The empty string stands for a missing one."""
+    if isinstance(value := plain(cell), list):
+        raise BadCell(f"is the list {show(value)}, but a category is one value. Read a list of them as text")
+    name = (value or "").strip()
+    return name[:-2] if re.fullmatch(r"-?[0-9]+\.0", name) else name
+
+
+def cells_of(column: Any, name: object) -> Iterator[Any]:
+    if hasattr(column, "columns"):  # A table, which would give its names.
+        names = list(getattr(column, "column_names", column.columns))
+        if len(names) != 1:
+            raise TypeError(
+                f"Expected one column for {show(name)}, but got a table of {show_all(names, 5)}. Pass one whole table "
+                "instead, and name its columns with text= or inputs=, and label=."
+            )
+        column = column[names[0]]
+    if hasattr(column, "to_pylist"):
+        slices = (column.slice(start, ROWS_AT_ONCE).to_pylist() for start in range(0, len(column), ROWS_AT_ONCE))
+        return itertools.chain.from_iterable(slices)
+    if not isinstance(column, Iterable) and hasattr(column, "to_list"):  # A Ragged.
+        column = column.to_list()
+    if isinstance(column, str | bytes | Mapping | set) or not isinstance(column, Iterable):
+        raise TypeError(f"The column {show(name)} must be a list with an entry for each example, not {show(column)}.")
+    return iter(column)
+
+
+class SeveralCells(tuple[Any, ...]):
+    """The cells of a row's several text columns."""
+
+
+def _joined(parts: SeveralCells) -> str | None:
+    texts = [text for text in map(plain, parts) if text is not None]
+    if not all(isinstance(text, str) for text in texts):
+        raise BadCell("has a list in one of its columns, but only strings can be joined. Name one text column")
+    return " ".join(filter(None, texts)) if texts else None
+
+
+def number_or_infinity(cell: Any) -> float:
+    try:
+        return parse_number(cell)
+    except BadCell:
+        return math.inf
+
+
+def is_number(cell: Any) -> bool:
+    """A missing one counts."""
+    return number_or_infinity(cell) != math.inf

@@ -1,0 +1,113 @@
+"""Writing files so that they appear whole or not at all."""
+
+import contextlib
+import errno
+import os
+import secrets
+import signal
+import stat
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from fnets.runtime.messages import show_path
+
+PathLike = str | os.PathLike[str]
+
+_OF_THE_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
+
+
+def cache_folder() -> Path:
+    """Where fnets keeps what it could fetch or compute again. Raises RuntimeError if the user has no home."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fnets").expanduser()
+
+
+def _target_of(path: PathLike) -> Path:
+    return Path(os.path.realpath(path) if os.path.islink(path) else path)
+
+
+def _draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
+
+
+def check_writable(path: PathLike) -> None:
+    """Raise OSError now if `write_atomically(path)` would fail later for want of a folder or a permission."""
+    path = Path(path)
+    if path.is_dir():
+        raise IsADirectoryError(f"Cannot write '{path}': it is a folder. Give the name of a file.")
+    if path.exists() and not path.is_file():  # Renaming a file into its place would destroy it.
+        raise OSError(f"Cannot write '{path}': it is a device, a pipe or a socket. Give the name of a file.")
+    target = _target_of(path)
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"Cannot write '{path}': there is no folder '{target.parent}'. Create it first.")
+    draft = _draft_of(target)
+    try:
+        draft.touch()
+        draft.unlink()
+    except OSError as error:
+        raise type(error)(f"Cannot write '{path}': {error.strerror}. Choose another place.") from None
+
+
+@contextlib.contextmanager
+def _removed_on_sigterm(path: Path) -> Iterator[None]:
+    """By default SIGTERM ends the process at once, and no `finally` runs. In this block it first removes the file."""
+
+    def remove_and_end(number: int, _: object) -> None:
+        path.unlink(missing_ok=True)
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    applies = (
+        threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    )
+    if applies:
+        signal.signal(signal.SIGTERM, remove_and_end)
+    try:
+        yield
+    finally:
+        if applies:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _create_like(draft: Path, target: Path) -> BinaryIO:
+    """A new file that nobody can open who cannot open the target, if that exists."""
+    if not target.exists():
+        return open(draft, "xb")
+    status = target.stat()
+    mode = stat.S_IMODE(status.st_mode)
+    file = open(draft, "xb", opener=lambda path, flags: os.open(path, flags, 0o600))  # noqa: SIM115
+    if hasattr(os, "chown"):
+        with contextlib.suppress(OSError):  # Only root may give a file away.
+            os.chown(draft, status.st_uid, -1)
+        with contextlib.suppress(OSError):
+            os.chown(draft, -1, status.st_gid)
+    if draft.stat().st_gid != status.st_gid:
+        mode &= ~stat.S_IRWXG  # Those rights were for another group.
+    with contextlib.suppress(OSError):  # Some file systems have no modes.
+        draft.chmod(mode)
+    return file
+
+
+@contextlib.contextmanager
+def write_atomically(path: PathLike) -> Iterator[BinaryIO]:
+    """Give a binary file that takes the place of `path` (or of what it links to) if the block ends well.
+
+    A file that is replaced keeps its mode and, as far as the user may set them, its owner and its group.
+    """
+    check_writable(path)
+    target = _target_of(path)
+    draft = _draft_of(target)
+    with _removed_on_sigterm(draft):
+        try:
+            with _create_like(draft, target) as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(draft, target)
+        except OSError as error:
+            if error.errno not in _OF_THE_DISK:
+                raise
+            raise OSError(error.errno, f"Cannot write {show_path(path)}: {error.strerror}. Make room there.") from None
+        finally:
+            draft.unlink(missing_ok=True)

@@ -1,0 +1,141 @@
+"""The wording that errors and warnings share. A user's value is shown, and never interpreted."""
+
+import difflib
+import importlib
+import inspect
+import os
+import re
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from types import ModuleType
+from typing import Any, TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+
+_FOREIGN = {
+    "torch": ("a PyTorch", ".detach().cpu().numpy()"),
+    "tensorflow": ("a TensorFlow", ".numpy()"),
+    "paddle": ("a Paddle", ".numpy()"),
+    "pandas": ("a pandas", ".to_numpy()"),
+    "polars": ("a Polars", ".to_numpy()"),
+    "pyarrow": ("an Arrow", ".to_numpy(), or if it holds lists with Ragged.from_sequences"),
+    "cupy": ("a CuPy", ".get()"),
+    "scipy": ("a SciPy", ".toarray()"),
+}
+# Control characters, line and paragraph separators, and lone surrogates, which UTF-8 cannot hold.
+_BREAKING = "\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff"
+_REORDERING = "\u202a-\u202e\u2066-\u2069"  # These make a terminal show the rest of the line backwards.
+_BREAKS_A_LINE, _DISTURBS_A_TERMINAL = re.compile(f"[{_BREAKING}]"), re.compile(f"[{_BREAKING}{_REORDERING}]")
+
+
+def _escaped(match: re.Match[str]) -> str:
+    return repr(match[0])[1:-1]
+
+
+def one_line(text: str) -> str:
+    """`text` for a line of a file. Only what could break the line is written out, so joiners and wide spaces stay."""
+    return _BREAKS_A_LINE.sub(_escaped, text)
+
+
+def printable(text: str) -> str:
+    """`text` for a terminal, where it stays on one line, moves no cursor and reorders nothing."""
+    return _DISTURBS_A_TERMINAL.sub(_escaped, text)
+
+
+def show(value: object, width: int = 40) -> str:
+    """Quote a user's value for a message: short, and with its control characters escaped."""
+    if isinstance(value, str):
+        return repr(str(value[:width])) + ("..." if len(value) > width else "")
+    text = repr(value).replace("\n", " ")
+    return printable(text[:width]) + ("..." if len(text) > width else "")
+
+
+def show_all(values: Sequence[object], most: int = 20) -> str:
+    rest = f" and {len(values) - most:,} more" if len(values) > most else ""
+    return ", ".join(show(value) for value in values[:most]) + rest
+
+
+def show_path(path: str | os.PathLike[str]) -> str:
+    return f"'{printable(os.fspath(path))}'"
+
+
+def count_of(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import `module`, or say that `purpose` needs the extra of that name."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise ImportError(
+            f"{purpose} needs {module.split('.')[0]}, which comes with the extra '{extra}'. "
+            f'In the fnets checkout, run: pip install ".[{extra}]"'
+        ) from None
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:300].rstrip(".")
+
+
+def suggest(name: str, names: Iterable[str]) -> str:
+    names = list(names)
+    close = difflib.get_close_matches(name, names, n=1)
+    shown = ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
+    return (f"Did you mean '{close[0]}'? " if close else "") + f"The names are: {shown}."
+
+
+def find_kind(asked: object, base: type[T], known: Mapping[str, type[T]], what: str) -> type[T]:
+    """The class that an option names or is."""
+    if isinstance(asked, type) and issubclass(asked, base):
+        return asked
+    if not isinstance(asked, str) or asked not in known:
+        raise ValueError(
+            f"There is no {what} {show(asked)}. {suggest(str(asked), known)} For one of your own, define or import its "
+            "class first."
+        )
+    return known[asked]
+
+
+def expect_ordered(names: object, argument: str) -> None:
+    """For names whose places are their numbers. A set would be in another order in each process."""
+    if isinstance(names, set | frozenset):
+        raise TypeError(
+            f"{argument} is a set, which has no order, and a name's place is its number in the weights. Give a list "
+            "in the order that training used."
+        )
+
+
+def warn_the_caller(message: str) -> None:
+    """Warn at the line that called fnets. Python shows a warning once for each line."""
+    level = 1
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("fnets."):
+        level += 1
+        frame = frame.f_back
+    warnings.warn(message, stacklevel=level)
+
+
+def _foreign(x: Any) -> tuple[str, str] | None:
+    packages = (kind.__module__.split(".")[0] for kind in type(x).__mro__)
+    return next((_FOREIGN[package] for package in packages if package in _FOREIGN), None)
+
+
+def describe(x: Any) -> str:
+    """`x` as an error message names it: "a list", "a float32 array of shape (3, 4)", "a PyTorch Tensor"."""
+    if isinstance(x, np.ndarray | np.generic) or hasattr(x, "aval"):  # The last is an array of JAX.
+        text = f"{x.dtype} array of shape {x.shape}"
+    elif foreign := _foreign(x):
+        return f"{foreign[0]} {type(x).__name__}"
+    elif x is None:
+        return "None"
+    else:
+        text = type(x).__name__
+    return f"an {text}" if text[0] in "aeio" else f"a {text}"
+
+
+def refuse_foreign(x: Any, what: str) -> None:
+    if foreign := _foreign(x):
+        raise TypeError(f"{what} is {describe(x)}, but fnets takes NumPy and JAX arrays. Convert it with {foreign[1]}.")

@@ -1,0 +1,186 @@
+"""A model from raw values to answers: inputs, a backend and an output."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from fnets.runtime.encoding import encode_examples, listed_examples, probes_of, warn_of_guesses, with_prompt
+from fnets.runtime.inputs import IS_CUT, Ids, Input, collecting_marks
+from fnets.runtime.long_texts import run_in_windows
+from fnets.runtime.messages import show, warn_the_caller
+from fnets.runtime.outputs import Output, ScoredSpan, Span, refuse_not_finite
+from fnets.runtime.ragged import is_ragged, map_scores
+from fnets.runtime.ranking import Ranked, rank
+from fnets.runtime.tokenizing import Tokenizer, check_texts
+
+Backend = Callable[[tuple[Any, ...]], Any]
+"""From each input's array or Ragged, with at least one example, to the scores in NumPy."""
+
+
+class HostModel:
+    """All of a model but its program. `fnets.Model` is one whose backend is JAX.
+
+    Args:
+        inputs: for each input by name, how its raw values are encoded.
+        backend: a function from a tuple of the encoded inputs to the scores.
+        output: how the scores become answers.
+    """
+
+    def __init__(self, inputs: Mapping[str, Input], backend: Backend, output: Output) -> None:
+        self.inputs = dict(inputs)
+        self.backend = backend
+        self.output = output
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        """The tokenizer of the first text input, or None."""
+        return next(filter(None, (getattr(one, "tokenizer", None) for one in self.inputs.values())), None)
+
+    @property
+    def labels(self) -> list[str]:
+        """The label names, in the order of the columns of `probabilities`."""
+        return list(self.output.labels)
+
+    @property
+    def task(self) -> str:
+        """The name of its task, such as "classify", "multilabel", "tag" or "embed"."""
+        return self.output.name
+
+    def encode(self, texts: Any, *, first: int = 0) -> tuple[Any, ...]:
+        """Each input's array or Ragged, on the host. Messages count the examples from `first`.
+
+        A model of several inputs takes a table or a dict of columns, or a list of dicts or of tuples.
+        """
+        return encode_examples(self.inputs, texts, first)
+
+    def run(self, encoded: tuple[Any, ...]) -> Any:
+        """The scores for what `encode` gave, unchecked: an array `[examples, ...]` or a Ragged."""
+        run = functools.partial(self._run_on, self.backend)
+        return self.output.restored(run_in_windows(run, self.inputs, self.output, encoded))
+
+    def _run_on(self, backend: Backend, encoded: tuple[Any, ...]) -> Any:
+        if len(encoded) > 1 and len(set(map(len, encoded))) > 1:
+            sizes = ", ".join(f"{show(name)} has {len(x):,}" for name, x in zip(self.inputs, encoded, strict=True))
+            raise ValueError(f"The inputs must have the same number of examples, but {sizes}.")
+        if len(encoded[0]):
+            return backend(encoded)
+        return map_scores(lambda x: x[np.arange(0)], backend(probes_of(self.inputs)[-1]))
+
+    def checked_run(self, encoded: tuple[Any, ...], *, first: int = 0) -> Any:
+        """`run`, which refuses NaN and infinity."""
+        scores = self.run(encoded)
+        if isinstance(scores, np.ndarray) and self.output.has_built_in_scores:
+            refuse_not_finite(scores, first)
+        return scores
+
+    def scores(self, texts: Any, *, first: int = 0, prompt: str | None = None) -> Any:
+        """`run` of `encode`. It warns of values that the model can only guess at or cuts short, and refuses NaN.
+
+        `prompt` is as for `embed`.
+        """
+        inputs = with_prompt(self.inputs, prompt)
+        encoded = encode_examples(inputs, texts, first)
+        scores = self.checked_run(encoded, first=first)
+        warn_of_guesses(inputs, encoded, first)
+        self.output.warn(scores, first)
+        return scores
+
+    def records(self, examples: Any, *, first: int = 0, warn: bool = False) -> list[dict[str, Any]]:
+        """For each example the object of `fnets predict --json`: its answer, any probabilities, and marks.
+
+        `input_is_cut` says whether the example was longer than the model reads. `input_is_unknown` is there, and true,
+        if the model knows none of its words or too few of its characters, so that the answer is a guess.
+
+        Args:
+            first: the number from which messages count the examples.
+            warn: also give the warnings of `predict`, which say what the marks say.
+        """
+        examples = listed_examples(self.inputs, examples)
+        with collecting_marks() as marks:
+            scores = self.scores(examples, first=first)
+        records = [record | {IS_CUT: False} for record in self.output.records(list(examples), scores)]
+        for found in marks:
+            for example in found.examples:
+                records[example][found.name] = True
+            if warn:
+                warn_the_caller(found.message)
+        return records
+
+    def probabilities(self, texts: Iterable[Any]) -> np.ndarray:
+        """float32 `[texts, labels]`, with the columns in the order of `labels`."""
+        self._expect("probabilities")
+        return self.scores(texts)
+
+    def predict(self, texts: Iterable[Any]) -> list[Any]:
+        """For each text its label, or a list of them if the model was trained on several labels for a text.
+
+        A model that regresses gives floats, or a list of them for several targets, and one that generates or
+        transcribes gives strings. A model of several inputs takes a table or a dict of columns, or a dict or a tuple
+        for each example. A model that abstains gives None.
+
+        A tagger gives a tag for each word. It takes lists of words, or raw texts, which it splits as its training words
+        were split; `records` has the words beside the tags.
+        """
+        return self._expect("predict").decode(self.scores(texts))
+
+    def top_k(self, texts: Iterable[Any], k: int) -> list[list[tuple[str, float]]]:
+        """For each text, its `k` likeliest labels with their probabilities, the best first."""
+        return self._expect("top_k").top_k(self.scores(texts), k)
+
+    @property
+    def thresholds(self) -> dict[str, float]:
+        """By label, the probability above which it is given, where one was set or fitted."""
+        return dict(getattr(self.output, "thresholds", {}))
+
+    def n_best(self, texts: Iterable[Any]) -> list[list[tuple[str, float]]]:
+        """For each text, the answers that a generating model's search kept, with their scores, the best first."""
+        return self._expect("n_best").n_best(self.scores(texts))
+
+    def rank(
+        self, query: str, passages: Iterable[str], *, top: int | None = None, label: str | None = None
+    ) -> list[Ranked]:
+        """The passages as `(index, score, text)`, the best for the query first.
+
+        A model of pairs scores the query with each passage. A model that embeds gives their cosine or, if it is
+        pretrained, follows the prompts for queries and documents and the similarity that its files name.
+
+        Args:
+            top: keep only so many.
+            label: for a model that classifies pairs, the label whose probability is the score. Of two labels such as
+                0 and 1, or "no" and "yes", it is the second by default.
+        """
+        return rank(self, query, passages, top, label)
+
+    def spans(self, texts: Iterable[Any]) -> list[list[Span]] | list[list[ScoredSpan]]:
+        """For each text, a tagger's spans as `(type, start, end, text)`, with the offsets in characters.
+
+        A list of words counts as those words with a space between each two. Spans of frames count frames. The
+        model from `with_span_confidence` adds a `confidence` to each.
+        """
+        output = self._expect("spans")
+        check_texts(texts)
+        if isinstance(self.inputs.get(Ids.default_name), Ids) or is_ragged(texts):
+            raise TypeError("Spans lie in texts, and ids have no characters to count. Call predict, for the tags.")
+        texts = listed_examples(self.inputs, texts)
+        if output.confidence:
+            return output.scored_spans(texts, self.scores(texts))
+        return list(map(output.spans, texts, self.predict(texts)))
+
+    def embed(self, texts: Iterable[Any], *, prompt: str | None = None) -> np.ndarray:
+        """float32 `[texts, width]`, from a model that embeds or was trained to match.
+
+        Args:
+            prompt: "query", "document", or the name of another of a pretrained model's prompts, to put before each
+                text in place of any default one. A model without prompts takes the first two, and adds nothing.
+        """
+        self._expect("embed")
+        return self.scores(texts, prompt=prompt)
+
+    def _expect(self, method: str) -> Any:
+        """The output, if it gives the answer to this method."""
+        if method not in self.output.methods:
+            instead = " or ".join(self.output.methods[:2])
+            raise TypeError(f"This model's task is {self.task!r}, so it has no answer to {method}. Call {instead}.")
+        return self.output

@@ -1,0 +1,35 @@
+"""A model's inputs and its output, made again from what an artifact keeps of them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+from fnets.runtime.archive import from_known_keys
+from fnets.runtime.inputs import INPUTS, Input
+from fnets.runtime.messages import show
+from fnets.runtime.outputs import OUTPUTS, Output
+
+Kind = TypeVar("Kind")
+
+
+def stored_kind(name: Any, known: Mapping[str, Kind], what: str, source: str = "The model") -> Kind:
+    """The class that an artifact names."""
+    if not isinstance(name, str) or name not in known:
+        raise ValueError(
+            f"{source} is for the {what} {show(name)}, which this fnets lacks. If it is one of your own, define or "
+            "import its class before loading. If not, upgrade fnets."
+        )
+    return known[name]
+
+
+def stored_inputs(entries: Sequence[Mapping[str, Any]], files: Sequence[Mapping[str, bytes]]) -> dict[str, Input]:
+    """The inputs by name. Each entry has an input's `name`, `kind` and `options`, and `files` its files by name."""
+    inputs = {}
+    for entry, own_files in zip(entries, files, strict=True):
+        kind = stored_kind(entry["kind"], INPUTS, "input")
+        inputs[entry["name"]] = kind.from_stored(entry["options"], own_files)
+    return inputs
+
+
+def stored_output(task: str, labels: Sequence[str], options: Mapping[str, Any]) -> Output:
+    """The output of the task with this name."""
+    return from_known_keys(stored_kind(task, OUTPUTS, "task"), {"labels": list(labels), **options})
