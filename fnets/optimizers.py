@@ -103,7 +103,8 @@ def adam(
         return optax.ScaleByAdamState(jnp.zeros((), jnp.int32), _filled(params, 0), _filled(params, 0))
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        grads, count = _like(updates, state.mu), optax.safe_increment(state.count)
+        grads = _like(updates, state.mu)
+        count = optax.safe_increment(state.count)
         mu = jax.tree.map(lambda m, g: b1 * m + (1 - b1) * g, state.mu, grads)
         nu = jax.tree.map(lambda v, g: b2 * v + (1 - b2) * g * g, state.nu, grads)
 

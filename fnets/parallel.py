@@ -67,15 +67,23 @@ class Gradients:
 
     def __init__(self, params: Any, common: Any, aux: Any, inputs: dict[str, Any], replicas: Replicas | None) -> None:
         """`common` is the mean loss and its gradients, on each of the `replicas`; under a trace there are none."""
-        self._tree, self._common, self._inputs, self._replicas = structure(params), common, inputs, replicas
-        self.aux, (self.loss, self._found) = aux, replicas.first(common) if replicas else common
+        self._tree = structure(params)
+        self._common = common
+        self._inputs = inputs
+        self._replicas = replicas
+        self.aux = aux
+        (self.loss, self._found) = replicas.first(common) if replicas else common
         self._like = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in named_leaves(params).items()}
 
     def _gradient(self, name: str) -> jax.Array | None:
         like = self._like[name]
         if name not in self._found:
-            return jnp.zeros(like.shape, like.dtype) if is_float(like) else None
-        return _make_dense(self._found[name], like.dtype) if is_rows(self._found[name]) else self._found[name]
+            if is_float(like):
+                return jnp.zeros(like.shape, like.dtype)
+            return None
+        if is_rows(self._found[name]):
+            return _make_dense(self._found[name], like.dtype)
+        return self._found[name]
 
     @functools.cached_property
     def grads(self) -> Any:
@@ -95,7 +103,8 @@ class Gradients:
         """
         tables = tuple(name for name, d in self._found.items() if is_rows(d))
         by_rows = _updates_rows(optimizer, self._tree, tuple(self._like.values()), tables, sparse)
-        step, replicas = _stepper(optimizer, by_rows, donate), self._replicas
+        step = _stepper(optimizer, by_rows, donate)
+        replicas = self._replicas
         if replicas is None or replicas.count == 1 or is_traced(params, state):
             return step(params, state, self.loss, self._found)
         # Each device takes the step on its own copy, which the next call finds there.
@@ -114,7 +123,10 @@ class Gradients:
                 if name in self._found:
                     return self._gradient(name)
                 if name in self._like:
-                    reason = "is frozen" if is_float(self._like[name]) else f"holds {self._like[name].dtype}"
+                    if is_float(self._like[name]):
+                        reason = "is frozen"
+                    else:
+                        reason = f"holds {self._like[name].dtype}"
                     raise KeyError(f"'{variable}' {reason}, so it has no gradient.")
         if f"{key}@GRAD".removeprefix("params.") in self:
             raise KeyError(f"A gradient's name ends in @GRAD. Did you mean '{key}@GRAD'?")
@@ -212,23 +224,26 @@ class _GradientFunction:
         return (divide(sums.loss, sums.entries), grads), (jnp.maximum(sums.entries, 1), inputs_like)
 
     def __call__(self, params: Any, batch: Any, key: jax.Array | None = None) -> Gradients:
-        params, examples, replicas = check_params(params), count_examples(batch), None
+        params = check_params(params)
+        examples = count_examples(batch)
+        replicas = None
         for name, member in named_leaves(batch, "batch").items():
             if name in self._objective.wrt:
                 refuse_narrowing(member, f"The batch member '{name}'")
         if self._replicas is None and is_traced(params, batch, key):
             found = differentiate(self._objective, params, batch, examples, key)
-            (common, (entries, like)), aux, inputs = self._means(params, *self._sums(found)), found.aux, found.inputs
+            (common, (entries, like)) = self._means(params, *self._sums(found))
+            aux = found.aux
+            inputs = found.inputs
         else:
             (common, (entries, like)), (_, aux, inputs) = self._run((params, key), batch)
-            replicas, entries = self._run.replicas, np.asarray(entries)
+            replicas = self._run.replicas
+            entries = np.asarray(entries)
 
         def mean(d: Any, dtype: Any) -> Any:
-            return (
-                Ragged(mean(d.values, dtype), d.offsets)
-                if is_ragged(d)
-                else (d / entries.astype(d.dtype)).astype(dtype)
-            )
+            if is_ragged(d):
+                return Ragged(mean(d.values, dtype), d.offsets)
+            return (d / entries.astype(d.dtype)).astype(dtype)
 
         return Gradients(params, common, aux, {name: mean(d, like[name].dtype) for name, d in inputs.items()}, replicas)
 

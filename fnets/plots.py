@@ -35,7 +35,8 @@ def attention(weights: Ragged, words: Sequence[str], *, keys: Sequence[str] | No
         )
     single = weights.levels == 1
     grid = np.array(weights[sequence][None] if single else weights[sequence].to_list(), np.float32)
-    rows, columns = [""] if single else words, words if keys is None else keys
+    rows = [""] if single else words
+    columns = words if keys is None else keys
     if grid.ndim != 3 or grid.shape[:2] != (len(rows), len(columns)) or not grid.size:
         raise ValueError(
             f"plots.attention: sequence {sequence} has weights of shape {list(grid.shape)}, but the names are for "
@@ -46,7 +47,8 @@ def attention(weights: Ragged, words: Sequence[str], *, keys: Sequence[str] | No
     down = -(-heads // across)
     beside, below = (list(map(_name, names)) for names in (rows, columns))
     left, bottom = (0.1 * max(map(cell_len, names)) for names in (beside, below))  # Inches for the longest name.
-    width, height = across * min(0.25 * len(columns) + 0.3, 8), down * min(0.25 * len(rows) + 0.4, 8)
+    width = across * min(0.25 * len(columns) + 0.3, 8)
+    height = down * min(0.25 * len(rows) + 0.4, 8)
     size = (1.3 + left + width, 0.7 + bottom + height)
     figure = figures.Figure(figsize=size, layout="constrained")
     figure.supxlabel("keys", fontsize=10)
@@ -54,7 +56,8 @@ def attention(weights: Ragged, words: Sequence[str], *, keys: Sequence[str] | No
         figure.supylabel("queries", fontsize=10)
     panels = list(figure.subplots(down, across, squeeze=False).flat)
     for head, panel in enumerate(panels[:heads]):
-        is_lowest, is_leftmost = head >= heads - across, head % across == 0
+        is_lowest = head >= heads - across
+        is_leftmost = head % across == 0
         image = panel.imshow(grid[..., head], cmap="Blues", vmin=0, vmax=grid.max(), aspect="auto")
         panel.set_xticks(range(len(below)), below if is_lowest else [], rotation=90, parse_math=False)
         panel.set_yticks(range(len(beside)), beside if is_leftmost else [], parse_math=False)
@@ -78,7 +81,8 @@ def predictions(report: Any) -> Any:
     down = -(-len(report.by_target) // across)
     figure = figures.Figure(figsize=(3.8 * across, 3.8 * down), layout="constrained")
     for number, (name, scores) in enumerate(report.by_target.items()):
-        points, panel = report.points[:, number], figure.add_subplot(down, across, number + 1)
+        points = report.points[:, number]
+        panel = figure.add_subplot(down, across, number + 1)
         panel.axline((points.min(), points.min()), slope=1, color="grey", linewidth=1)
         panel.scatter(*points.T, s=10, alpha=min(max(8 / len(points) ** 0.5, 0.2), 0.8), linewidths=0)
         panel.update_datalim([(points.min(),) * 2, (points.max(),) * 2])
@@ -99,13 +103,16 @@ def precision_recall(report: Any, labels: str | Sequence[str] | None = None) -> 
         raise _wrong_report("precision_recall", "classifies", report)
     commonest = sorted(report.curves, key=lambda label: -report.by_label[label].support)[:_MOST_CURVES]
     figure = figures.Figure(figsize=(7.5, 4.2), layout="constrained")
-    panel, lines, names = figure.add_subplot(), [], []
+    panel = figure.add_subplot()
+    lines = []
+    names = []
     for label in commonest if labels is None else map(str, as_names(labels)):
         if label not in report.curves:
             raise ValueError(
                 f"No example has the label {show(label)}. Choose from {show_all(list(report.curves), 10)}."
             )
-        curve, now = report.curves[label], report.by_label[label]
+        curve = report.curves[label]
+        now = report.by_label[label]
         lines += panel.step([0, *curve.recall], [curve.precision[0], *curve.precision], where="pre", linewidth=1.3)
         if now.recall:
             panel.plot(now.recall, now.precision, "o", color=lines[-1].get_color())

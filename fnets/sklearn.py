@@ -42,11 +42,14 @@ def _columns(X: Any) -> dict[str, Any] | None:
             if isinstance(column, str | bytes) or not hasattr(column, "__len__"):
                 raise TypeError(f"The column {show(name)} of X is {describe(column)}. Give a value for each example.")
         return columns
-    return {f"x{number}": column for number, column in enumerate(X.T)} if getattr(X, "ndim", 1) == 2 else None
+    if getattr(X, "ndim", 1) == 2:
+        return {f"x{number}": column for number, column in enumerate(X.T)}
+    return None
 
 
 def _chosen(columns: dict[str, Any], names: Collection[str], whose: str) -> dict[str, Any]:
-    if absent := [name for name in names if name not in columns]:
+    absent = [name for name in names if name not in columns]
+    if absent:
         raise ValueError(
             f"{whose} the column {show(absent[0])}, but X has only {show_all(list(columns))}. Add it, or rename one."
         )
@@ -62,7 +65,8 @@ def _with_options_of_fit(function: Callable[..., None]) -> inspect.Signature:
 
 class _Estimator(BaseEstimator):
     def __init__(self, module: Any = None, **options: Any) -> None:
-        if unknown := sorted(set(options) - set(_DEFAULTS)):
+        unknown = sorted(set(options) - set(_DEFAULTS))
+        if unknown:
             raise TypeError(f"{show(unknown[0])} is no option of fnets.fit. Choose from {', '.join(_DEFAULTS)}.")
         for name, value in {**_DEFAULTS, **options, "module": module}.items():
             setattr(self, name, value)
@@ -80,7 +84,9 @@ class _Estimator(BaseEstimator):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.string, tags.input_tags.one_d_array, tags.input_tags.two_d_array = True, True, False
+        tags.input_tags.string = True
+        tags.input_tags.one_d_array = True
+        tags.input_tags.two_d_array = False
         tags.target_tags.multi_output = True
         return tags
 
@@ -90,7 +96,8 @@ class _Estimator(BaseEstimator):
         return f"{type(self).__name__}({', '.join(shown)})"
 
     def _read(self, X: Any, targets: list[Any], task: str) -> Dataset:
-        columns, kinds = _columns(X), vars(self)["inputs"]
+        columns = _columns(X)
+        kinds = vars(self)["inputs"]
         if columns is None:
             check_consistent_length(X, targets)
             return read((list(X), targets), task=task)
@@ -104,7 +111,8 @@ class _Estimator(BaseEstimator):
         return read(columns | {name: targets}, inputs=inputs, label=name, task=task)
 
     def _fit(self, X: Any, targets: list[Any], task: Task | type[Task]) -> Self:
-        options, data = {name: getattr(self, name) for name in _DEFAULTS}, self._read(X, targets, task.name)
+        options = {name: getattr(self, name) for name in _DEFAULTS}
+        data = self._read(X, targets, task.name)
         if options["task"] is None and options["start_from"] is None:
             options["task"] = task
         if len(data) != len(targets):
@@ -126,7 +134,8 @@ class _Estimator(BaseEstimator):
     def _values(self, X: Any) -> Any:
         """What the model reads. Columns go by name if both `fit` and X have names, and otherwise by position."""
         check_is_fitted(self)
-        if (columns := _columns(X)) is None:
+        columns = _columns(X)
+        if columns is None:
             return list(X)
         if not (_is_table(X) and hasattr(self, "feature_names_in_")):
             if len(columns) != len(self._all_columns):
@@ -136,7 +145,9 @@ class _Estimator(BaseEstimator):
                 )
             columns = dict(zip(self._all_columns, columns.values(), strict=True))
         columns = _chosen(columns, self._used_columns, "The model reads")
-        return columns if len(columns) > 1 else list(*columns.values())
+        if len(columns) > 1:
+            return columns
+        return list(*columns.values())
 
 
 def _targets(y: Any, who: BaseEstimator) -> np.ndarray:
@@ -150,7 +161,9 @@ def _names(classes: np.ndarray) -> list[str]:
     names = list(map(str, classes))
     with warnings.catch_warnings(action="ignore"):
         are_kept = list(read((["text"] * (len(names) + 1), [*names, "?"]), task="classify").labels)[:-1] == names
-    return names if are_kept else [f"{number} {name!r}" for number, name in enumerate(names)]
+    if are_kept:
+        return names
+    return [f"{number} {name!r}" for number, name in enumerate(names)]
 
 
 class Classifier(ClassifierMixin, _Estimator):
@@ -170,21 +183,24 @@ class Classifier(ClassifierMixin, _Estimator):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.classifier_tags.multi_label, tags.target_tags.multi_output = True, False
+        tags.classifier_tags.multi_label = True
+        tags.target_tags.multi_output = False
         return tags
 
     def fit(self, X: Any, y: Any) -> Self:
         """Train a new model on the examples `X` and their answers `y`, and return the estimator."""
         check_classification_targets(y := _targets(y, self))
         if type_of_target(y) == "multilabel-indicator":
-            self.classes_, self._indicator_dtype = np.arange(y.shape[1]), y.dtype
+            self.classes_ = np.arange(y.shape[1])
+            self._indicator_dtype = y.dtype
             self._label_names = list(map(str, self.classes_))
             targets: list[Any] = [[self._label_names[number] for number in np.flatnonzero(row)] for row in y]
             return self._fit(X, targets, Multilabel(self._label_names))
         self.classes_, numbers = np.unique(column_or_1d(y, warn=True), return_inverse=True)
         if len(self.classes_) < 2:
             raise ValueError(f"y has {len(self.classes_)} class. A classifier needs examples of at least two.")
-        self._label_names, self._indicator_dtype = _names(self.classes_), None
+        self._label_names = _names(self.classes_)
+        self._indicator_dtype = None
         return self._fit(X, [self._label_names[number] for number in numbers], Classify(self._label_names))
 
     def _by_class(self, scores: np.ndarray) -> np.ndarray:
@@ -195,12 +211,15 @@ class Classifier(ClassifierMixin, _Estimator):
         """The probability of each class for each example, as float64 `[examples, classes]`."""
         values = self._values(X)
         found = self._by_class(self.model_.probabilities(values)).astype(np.float64)
-        return found / found.sum(1, keepdims=True) if self._indicator_dtype is None else found
+        if self._indicator_dtype is None:
+            return found / found.sum(1, keepdims=True)
+        return found
 
     def predict(self, X: Any) -> np.ndarray:
         """Labels in the form and the type of `y`. Where thresholds let no label pass, it is the likeliest."""
         values = self._values(X)
-        scores, numbers = self.model_.scores(values), {name: number for number, name in enumerate(self._label_names)}
+        scores = self.model_.scores(values)
+        numbers = {name: number for number, name in enumerate(self._label_names)}
         answers = self.model_.task_spec.decode(scores)
         if self._indicator_dtype is not None:
             flags = [[name in answer for name in self._label_names] for answer in answers]

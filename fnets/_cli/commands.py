@@ -65,7 +65,8 @@ def _decide(options: Namespace) -> None:
 
 
 def _predict(options: Namespace) -> None:
-    model, piped = decided(_load(options), options), options.file in (None, "-")
+    model = decided(_load(options), options)
+    piped = options.file in (None, "-")
     if not piped and not os.path.exists(options.file) and " " in options.file:
         raise FileNotFoundError(
             f"There is no file {show_path(options.file)}. To label a text, pipe it in: echo TEXT | fnets predict MODEL"
@@ -74,7 +75,12 @@ def _predict(options: Namespace) -> None:
     layout, rows = stream_rows(
         reading_of(model), source, whole_rows=options.csv, **reading_options(options, reading_of(model))
     )
-    form = "json" if options.json else "csv" if options.csv else "plain"
+    if options.json:
+        form = "json"
+    elif options.csv:
+        form = "csv"
+    else:
+        form = "plain"
     write_predictions(model, rows, layout, sys.stdout, form, prompt=piped)
 
 

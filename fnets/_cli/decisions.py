@@ -37,7 +37,8 @@ def threshold_of(options: Namespace) -> ThresholdSpec | None:
 def check_decisions(task: Task | type[Task], options: Namespace) -> None:
     """Refuse flags that do not suit the task, before any work."""
     for flag, method in _METHODS.items():
-        if (value := getattr(options, flag, None)) is not None and value is not False and method not in task.methods:
+        value = getattr(options, flag, None)
+        if value is not None and value is not False and method not in task.methods:
             raise ValueError(f"--{flag.replace('_', '-')} cannot apply to the task {show(task.name)}. Leave it out.")
     if options.min_confidence is not None and not 0 <= options.min_confidence <= 1:
         raise ValueError(f"--min-confidence must be a probability from 0 to 1, but got {options.min_confidence}.")
@@ -51,14 +52,18 @@ def check_decisions(task: Task | type[Task], options: Namespace) -> None:
 
 def with_confidence(model: Model, options: Namespace) -> Model:
     """The model as --min-confidence and --span-confidence change it."""
-    model = model if options.min_confidence is None else model.with_min_confidence(options.min_confidence)
-    return model.with_span_confidence() if getattr(options, "span_confidence", False) else model
+    if options.min_confidence is not None:
+        model = model.with_min_confidence(options.min_confidence)
+    if getattr(options, "span_confidence", False):
+        return model.with_span_confidence()
+    return model
 
 
 def decided(model: Model, options: Namespace, data: Dataset | None = None) -> Model:
     """The model as all the flags change it. A goal is fitted on `data`."""
     check_decisions(model.task_spec, options)
-    threshold, per_label = threshold_of(options), getattr(options, "per_label", False)
+    threshold = threshold_of(options)
+    per_label = getattr(options, "per_label", False)
     if has_goal(threshold) and data is None:
         flags = " ".join(f"--threshold {shlex.quote(flag)}" for flag in options.threshold)
         raise ValueError(
@@ -73,6 +78,9 @@ def decided(model: Model, options: Namespace, data: Dataset | None = None) -> Mo
         )
     if threshold is not None:
         model = model.with_threshold(threshold, data, per_label=per_label)
-    task: Any = (model := with_confidence(model, options)).task_spec
+    model = with_confidence(model, options)
+    task: Any = model.task_spec
     top = getattr(options, "top", None)
-    return model if top is None else model.replace(task_spec=task.with_top(top))
+    if top is None:
+        return model
+    return model.replace(task_spec=task.with_top(top))

@@ -18,7 +18,8 @@ _INPUTS = {"file": "FILE", "valid": "--valid", "test": "--test", "tokenizer": "-
 def reading_options(options: Namespace, trained: Columns, task: str | None = None) -> dict[str, Any]:
     """Several --label need a task or a model that can take them."""
     reading = {name: value for name, value in vars(options).items() if name in _READING}
-    if (labels := reading.get("label")) and not (task or trained.task or isinstance(trained.label, tuple)):
+    labels = reading.get("label")
+    if labels and not (task or trained.task or isinstance(trained.label, tuple)):
         if len(labels) > 1:
             raise ValueError(
                 f"--label names {show_all(labels)}, but the task takes one column. Give one, or add --task multilabel "
@@ -33,7 +34,8 @@ def check_output(options: Namespace) -> None:
     if not getattr(options, "process_id", None):  # Of several processes, only the first writes.
         check_writable(options.output)
     for name, flag in _INPUTS.items():
-        if (file := getattr(options, name, None)) and Path(file).resolve() == Path(options.output).resolve():
+        file = getattr(options, name, None)
+        if file and Path(file).resolve() == Path(options.output).resolve():
             raise ValueError(
                 f"The output {show_path(options.output)} is also given as {flag}, and would replace it. Choose another."
             )
@@ -42,5 +44,8 @@ def check_output(options: Namespace) -> None:
 def save_and_report(model: Any, path: str) -> None:
     save(model, path)
     size = os.path.getsize(path)
-    shown = f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.0f} kB"
+    if size >= 1e6:
+        shown = f"{size / 1e6:.1f} MB"
+    else:
+        shown = f"{size / 1e3:.0f} kB"
     print(f"Saved {show_path(path)} ({shown}).", file=sys.stderr)

@@ -13,7 +13,10 @@ from typing import Any
 
 from fnets._cli.parser import make_parser, printable_lines
 
-_FAULT, _MISTAKE, _READER_HAS_GONE = 1, 2, 141  # Exit statuses.
+# Exit statuses.
+_FAULT = 1
+_MISTAKE = 2
+_READER_HAS_GONE = 141
 _RAISE = dis.opmap["RAISE_VARARGS"]
 _PACKAGE = Path(__file__).parents[1]
 

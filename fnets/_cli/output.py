@@ -31,30 +31,37 @@ _FORMULA = re.compile(rf"""(?:^(?!{_NUMBER}\Z)|(?<=[;\t\r\n]))(?=[\s"]*[=+\-@＝
 def _size(value: Any) -> int:
     if isinstance(value, dict):
         return sum(map(_size, value.values()))
-    return len(value) if isinstance(value, str | list) else np.size(value)
+    if isinstance(value, str | list):
+        return len(value)
+    return np.size(value)
 
 
 def _blocks(rows: Iterable[Any]) -> Iterator[list[Any]]:
-    block, size = [], 0
+    block = []
+    size = 0
     for row in rows:
         if row is not None:
             block.append(row)
             size += sum(map(len, row[1])) if row[1] else _size(row[0])
         if block and (row is None or len(block) == _MOST_TEXTS or size > _MOST_CHARACTERS):
             yield block
-            block, size = [], 0
+            block = []
+            size = 0
     if block:
         yield block
 
 
 def _as_text(value: Any) -> str:
     """A cell of the input, which in JSON or Parquet may be of any type."""
-    value = value.tolist() if isinstance(value, np.ndarray) else value
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
     if value is None or isinstance(value, str):
         return value or ""
     if isinstance(value, list) and all(isinstance(word, str) for word in value):
         return " ".join(value)
-    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else str(value)
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return str(value)
 
 
 def _without_formulas(cell: str) -> str:
@@ -98,7 +105,9 @@ def write_predictions(
 
     Each text comes with its whole row, or None. `layout` names the row's cells once the first has been read.
     """
-    task, table, first = model.task_spec, csv.writer(out), 0
+    task = model.task_spec
+    table = csv.writer(out)
+    first = 0
 
     def write_row(cells: list[str]) -> None:
         table.writerow(map(printable if out.isatty() else str, map(_without_formulas, cells)))
@@ -133,7 +142,11 @@ def write_predictions(
 
 
 def _score(name: str, value: Any) -> str:
-    return format_score(name, value) if isinstance(value, float) else "" if value is None else str(value)
+    if isinstance(value, float):
+        return format_score(name, value)
+    if value is None:
+        return ""
+    return str(value)
 
 
 def describe_artifact(facts: dict[str, Any]) -> str:
@@ -143,8 +156,12 @@ def describe_artifact(facts: dict[str, Any]) -> str:
         shown = {name: f"{x:.4g}" if isinstance(x, float) else x for name, x in facts.get(key, {}).items()}
         return ", ".join(form.format(*pair) for pair in shown.items() if pair[1] is not None)
 
-    labels, size = facts.get("labels", []), facts.get("vocab_size")
-    more = f" and {len(labels) - _MOST_LABELS_SHOWN:,} more" if len(labels) > _MOST_LABELS_SHOWN else ""
+    labels = facts.get("labels", [])
+    size = facts.get("vocab_size")
+    if len(labels) > _MOST_LABELS_SHOWN:
+        more = f" and {len(labels) - _MOST_LABELS_SHOWN:,} more"
+    else:
+        more = ""
     rows = {
         "holds": f"a model ({facts['module'] or 'not built in'})" if facts["kind"] == "model" else "a function",
         "pretrained": facts.get("source"),
@@ -173,7 +190,8 @@ def describe_artifact(facts: dict[str, Any]) -> str:
         "settings": pairs("settings", "{}={}"),
     }
     text = "\n".join(f"{name:<12}{printable(value)}" for name, value in rows.items() if value)
-    if history := facts.get("history"):
+    history = facts.get("history")
+    if history:
         columns = list(dict.fromkeys(name for epoch in history for name in epoch if name != "epoch"))
         scores = (
             [number, *(_score(name, epoch.get(name)) for name in columns)] for number, epoch in enumerate(history, 1)

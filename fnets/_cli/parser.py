@@ -80,7 +80,10 @@ def _add_encoder(parser: Any, more: str = "") -> None:
 
 def _add_threshold(parser: argparse.ArgumentParser, *, fitted: bool) -> Any:
     group = parser.add_argument_group("decisions")
-    goals = ", or a goal to fit it for: f1, precision=P or recall=R" if fitted else ""
+    if fitted:
+        goals = ", or a goal to fit it for: f1, precision=P or recall=R"
+    else:
+        goals = ""
     meaning = f"the probability above which a label is given{goals}; repeat it with a LABEL each"
     group.add_argument("--threshold", metavar="[LABEL:]VALUE", action="append", help=meaning)
     if fitted:

@@ -37,7 +37,8 @@ def heal_compilation_cache(warning: str) -> bool:
     folder = jax.config.jax_compilation_cache_dir  # type: ignore[attr-defined]
     if not (folder and os.path.isdir(folder)):
         return False
-    if torn := _TORN_ENTRY.match(warning):
+    torn = _TORN_ENTRY.match(warning)
+    if torn:
         broken = [path for path in Path(folder).iterdir() if path.name.startswith(f"{torn[1]}-")]
     elif _LOST_TIME_OF_USE.match(warning):
         broken = [path for path in Path(folder).glob("*-cache") if not _time_of_use(path).exists()]

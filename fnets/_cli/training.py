@@ -34,7 +34,9 @@ def _inputs(flags: list[str] | None) -> dict[str, str | None] | None:
     inputs: dict[str, str | None] = {}
     for flag in flags or ():
         column, colon, kind = flag.rpartition(":")
-        if (column := column if colon else flag) in inputs:
+        if not colon:
+            column = flag
+        if column in inputs:
             raise ValueError(f"--input names {show(column)} twice. Give each column once.")
         inputs[column] = find_kind(kind.lower(), Input, INPUTS, "input").name if colon else None
     return inputs or None
@@ -42,8 +44,9 @@ def _inputs(flags: list[str] | None) -> dict[str, str | None] | None:
 
 def _fields(options: Namespace, kind: Any, name: str) -> dict[str, Any]:
     """The flags that set a field of the module, after checking that its class has them."""
-    fields = {key: value for key in _FIELDS if (value := vars(options)[key]) is not None}
-    if lacking := [key for key in fields if key not in kind.__dataclass_fields__]:
+    fields = {key: vars(options)[key] for key in _FIELDS if vars(options)[key] is not None}
+    lacking = [key for key in fields if key not in kind.__dataclass_fields__]
+    if lacking:
         raise ValueError(f"--{lacking[0].replace('_', '-')} is for {_FIELDS[lacking[0]]}, not for {name}.")
     return fields
 
@@ -62,7 +65,8 @@ def _module(name: str, options: Namespace) -> Any:
 
 def _starting_point(options: Namespace) -> tuple[Any, Any]:
     """The model to go on from, and its module as the flags change it."""
-    model, name = load(options.start_from, platform=options.platform, devices=options.devices), options.start_from
+    model = load(options.start_from, platform=options.platform, devices=options.devices)
+    name = options.start_from
     if model.module is None:
         raise ValueError(
             f"{name!r} holds no built-in model. To train it further, call fit with start_from=, in Python."
@@ -128,7 +132,10 @@ def train(options: Namespace) -> None:
     save_and_report(model, options.output)
     if start is None and isinstance(module, models.Ngram):
         _mention_few_shot(data)
-    report = None if test is None else evaluate(model, test, unknown_labels=options.unknown_labels)
+    if test is None:
+        report = None
+    else:
+        report = evaluate(model, test, unknown_labels=options.unknown_labels)
     if options.json:
         result = {"epochs": model.history, "best_epoch": model.best_epoch, "resumed_from": model.resumed_from}
         print(json.dumps(result if report is None else result | {"test": report.to_dict()}))
@@ -137,7 +144,8 @@ def train(options: Namespace) -> None:
 
 
 def demo(_: Namespace) -> None:
-    examples, test = sample("train"), sample("test")
+    examples = sample("train")
+    test = sample("test")
     print(f"Training a convolutional net on {len(examples):,} synthetic reviews.", flush=True)
     model = fit(models.CNN(), examples)
     print(f"\n{evaluate(model, test)}\n")

@@ -106,7 +106,8 @@ class Channel(Waitable):
             raise Cancelled
         if turns is None:
             with LOCK:
-                if outcome := self._take():
+                outcome = self._take()
+                if outcome:
                     return outcome[1], outcome[2]
         return Waiter((Offer("receive from", self, self._receivers),), timeout, turns).wait(self._take)[1:]
 
@@ -162,7 +163,8 @@ class Channel(Waitable):
             raise Cancelled
         if self._turns is None:
             with LOCK:
-                if outcome := self._give(value):
+                outcome = self._give(value)
+                if outcome:
                     return outcome[2]
         offer = Offer("send on", self, self._senders, 0, value)
         return Waiter((offer,), timeout, self._turns).wait(functools.partial(self._give, value))[2]
@@ -191,7 +193,9 @@ class Channel(Waitable):
                     self._buffer.append(offer.value)
         if self._buffer:
             return position, self._buffer.popleft(), True
-        return (position, None, False) if self._closed else None
+        if not self._closed:
+            return None
+        return position, None, False
 
     def _close(self) -> None:
         with LOCK:
@@ -298,7 +302,8 @@ def _select(
 
 def _first_ready(cases: list[_Case]) -> Selected | None:
     for position, channel, sends, value in cases:
-        if outcome := channel._give(value, position) if sends else channel._take(position):
+        outcome = channel._give(value, position) if sends else channel._take(position)
+        if outcome:
             return outcome
     return None
 

@@ -44,10 +44,12 @@ class MessageType:
             return
         for path, leaf in jax.tree.leaves_with_path(message, is_leaf=lambda x: x is None or hasattr(x, "row_shape")):
             if type(leaf) in _SCALAR_FITS:
-                found, shape = f"is a Python {type(leaf).__name__}", ()
+                found = f"is a Python {type(leaf).__name__}"
+                shape = ()
                 fits = self.dtype is None or jnp.issubdtype(self.dtype, *_SCALAR_FITS[type(leaf)])
             elif hasattr(leaf, "dtype"):
-                found, shape = None, leaf.row_shape if hasattr(leaf, "row_shape") else leaf.shape
+                found = None
+                shape = leaf.row_shape if hasattr(leaf, "row_shape") else leaf.shape
                 fits = self.dtype is None or leaf.dtype == self.dtype
             else:
                 raise TypeError(
@@ -143,7 +145,8 @@ def incoming_type(sources: Sequence[tuple[str, MessageType | None]], like: Any) 
 
 
 def _type_of(example: Any) -> jax.ShapeDtypeStruct:
-    example = example if hasattr(example, "dtype") else np.asarray(example)
+    if not hasattr(example, "dtype"):
+        example = np.asarray(example)
     return jax.ShapeDtypeStruct(example.shape, jax.dtypes.canonicalize_dtype(example.dtype))
 
 

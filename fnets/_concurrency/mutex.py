@@ -51,7 +51,8 @@ class Mutex(Waitable):
 
     def unlock(self) -> None:
         """Hand the mutex to the routine that has waited longest. Raises RuntimeError unless the caller holds it."""
-        if (holder := self._holder) is not HERE.routine:
+        holder = self._holder
+        if holder is not HERE.routine:
             name = "nobody" if holder is None else holder.name
             raise RuntimeError(f"Cannot unlock {self._name}: {name} holds it. Unlock it where it was locked.")
         try:
@@ -93,4 +94,6 @@ class Mutex(Waitable):
             waiter.wake(True)
 
     def _blockers(self) -> list[ThreadState]:
-        return [] if self._holder is None else [self._holder]
+        if self._holder is None:
+            return []
+        return [self._holder]

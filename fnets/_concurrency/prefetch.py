@@ -41,7 +41,8 @@ def prefetched(items: Iterable[T], *, ahead: int = 2, pause: float | None = None
             except TimeoutError:
                 if pause is None:  # From a signal handler.
                     raise
-                item, ok = None, True
+                item = None
+                ok = True
             if not ok:
                 break
             yield item

@@ -86,7 +86,8 @@ def current_turns() -> "Turns | None":
 
 def _host_surroundings() -> contextlib.AbstractContextManager[None]:
     """Capture the caller's mesh, for a new routine to enter."""
-    if (abstract := jax.sharding.get_abstract_mesh()).empty:
+    abstract = jax.sharding.get_abstract_mesh()
+    if abstract.empty:
         return contextlib.nullcontext()
     try:
         mesh = jax.sharding.get_mesh()
@@ -108,7 +109,8 @@ class Started(ThreadState, Waitable):
 
     def __init__(self, call: Callable[[], Any], name: str, turns: "Turns | None", group: "Group | None") -> None:
         super().__init__(f"routine {next(_NUMBERS)} ({name})")
-        self._name, self._turns = self.name, turns
+        self._name = self.name
+        self._turns = turns
         self.group = group
         self.joiners: deque[Offer] = deque()
         self.begun = self.done = self.orphaned = False
@@ -271,7 +273,8 @@ def _start_thread(thread: threading.Thread) -> None:
             outcome.put(error)
 
     _thread.start_new_thread(start, ())
-    if (error := outcome.get()) is not None:
+    error = outcome.get()
+    if error is not None:
         raise error
 
 
@@ -336,7 +339,8 @@ class Group(Waitable):
             raise RuntimeError(f"Cannot enter {self._name} a second time. Make a new Group.")
         self._watch = watch_exit(self, lambda _: atomically(self._leave))
         with LOCK:
-            self._owner, self._open = HERE.routine, True
+            self._owner = HERE.routine
+            self._open = True
             self._owner.open_groups.add(self)
             if self._cancelled:
                 self.cancel()

@@ -116,7 +116,8 @@ class Turns:
         if self.ended:
             waiter.open_gate()
         elif waiter.routine is self.root:
-            self._ready_root, self._root_passed_over = waiter, 0
+            self._ready_root = waiter
+            self._root_passed_over = 0
         elif waiter not in self._ready:
             self._ready.append(waiter)
 

@@ -122,7 +122,8 @@ class Waiter:
         """Return what `attempt` gives under LOCK. If that is false, join the queues and sleep until woken."""
         try:
             with LOCK:
-                if not (outcome := attempt()):
+                outcome = attempt()
+                if not outcome:
                     self._join_queues()
             if outcome:
                 if self.turns is not None:
@@ -165,7 +166,8 @@ class Waiter:
         atomically(self._wake, outcome, error)
 
     def _wake(self, outcome: object, error: BaseException | None) -> None:
-        self.outcome, self.error = outcome, error
+        self.outcome = outcome
+        self.error = error
         self._withdraw()
         if self.turns is None:
             self.open_gate()
@@ -233,7 +235,9 @@ def watch_exit(instance: object, rescue: Callable[[object], None]) -> object:
     `__exit__` before it calls `__enter__`, and drops it however it ends, which a weak reference sees.
     """
     call = HERE.last_exit()
-    return weakref.ref(call, rescue) if call is not None and call.args[0] is instance else None
+    if call is not None and call.args[0] is instance:
+        return weakref.ref(call, rescue)
+    return None
 
 
 def is_native(thread: threading.Thread) -> bool:

@@ -20,7 +20,10 @@ def expect_array(x: Any, who: str, argument: str, shape: tuple[Any, ...] | None 
     """A dense array. In `shape`, a string stands for any size."""
     if not is_array(x):
         refuse_foreign(x, f"{who}: {argument}")
-        remedy = "Pool it with ops.sequence_pool" if isinstance(x, Ragged) else "Convert it with jnp.asarray"
+        if isinstance(x, Ragged):
+            remedy = "Pool it with ops.sequence_pool"
+        else:
+            remedy = "Convert it with jnp.asarray"
         raise TypeError(f"{who}: {argument} must be a dense array, but got {describe(x)}. {remedy}.")
     if shape is not None and (
         len(shape) != x.ndim or any(not isinstance(n, str) and n != m for n, m in zip(shape, x.shape, strict=True))
@@ -30,7 +33,10 @@ def expect_array(x: Any, who: str, argument: str, shape: tuple[Any, ...] | None 
             f"{list(x.shape)}. Check the widths of the inputs."
         )
     expect_fits_jax(x, f"{who}: {argument}")
-    return x if isinstance(x, jax.Array) else jnp.asarray(x)  # The engine knows a table by its identity.
+    # The engine knows a table by its identity.
+    if isinstance(x, jax.Array):
+        return x
+    return jnp.asarray(x)
 
 
 def expect_batch(x: Any, who: str, argument: str) -> Any:
@@ -48,7 +54,9 @@ def expect_batch(x: Any, who: str, argument: str) -> Any:
 
 
 def row_shape(x: Any) -> tuple[int, ...]:
-    return x.row_shape if isinstance(x, Ragged) else x.shape[1:]
+    if isinstance(x, Ragged):
+        return x.row_shape
+    return x.shape[1:]
 
 
 def width_of(x: Any, who: str, argument: str) -> int:

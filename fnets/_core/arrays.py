@@ -24,7 +24,9 @@ _SAMPLED_ROWS = 32
 def round_coarsely(size: int) -> int:
     """The next of two sizes for each doubling: 64, 96, 128, 192 and so on. Parts of one data set mostly share one."""
     top = 1 << (max(size, 64) - 1).bit_length()
-    return top if 4 * max(size, 64) > 3 * top else 3 * top // 4
+    if 4 * max(size, 64) > 3 * top:
+        return top
+    return 3 * top // 4
 
 
 def ceil_div(size: Size, step: int) -> Size:
@@ -48,7 +50,9 @@ def is_float(x: Any) -> bool:
 def sum_dtype(dtype: Any) -> np.dtype:
     """The dtype in which values of `dtype` are added up: 5,000 ones make 256 in bfloat16."""
     dtype = jnp.dtype(dtype)
-    return jnp.dtype(jnp.float32) if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else dtype
+    if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4:
+        return jnp.dtype(jnp.float32)
+    return dtype
 
 
 def common_dtype(*operands: Any) -> np.dtype:
@@ -98,13 +102,18 @@ def take_rows(rows: Any, index: Any) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=1)
 def owners(offsets: Any, capacity: Size) -> jax.Array:
     """For each of `capacity` rows, the sequence that holds it; padding gets the number of sequences."""
-    offsets, row = jnp.asarray(offsets), iota(capacity)
+    offsets = jnp.asarray(offsets)
+    row = iota(capacity)
     last = offsets.shape[0] - 1
     if is_static(last) and last <= _FEW_SEQUENCES:
         return (offsets[1:, None] <= row[None]).sum(0, dtype=jnp.int32)
     # A binary search. jnp.searchsorted cannot be exported with symbolic sizes, and a cumsum compiles to nine kernels.
     top = jnp.asarray(last).astype(jnp.int32)
-    steps = np.int32(int(last).bit_length()) if is_static(last) else 32 - jax.lax.clz(top)
+    steps: Any
+    if is_static(last):
+        steps = np.int32(int(last).bit_length())
+    else:
+        steps = 32 - jax.lax.clz(top)
 
     def narrow(number: jax.Array, found: jax.Array) -> jax.Array:
         further = jnp.minimum(found + (jnp.int32(1) << (steps - 1 - number)), top)
@@ -116,7 +125,9 @@ def owners(offsets: Any, capacity: Size) -> jax.Array:
 def by_size(size: Size, most: int, if_small: Callable[[], T], if_large: Callable[[], T]) -> T:
     """One of two ways to the same result. A stored program holds both, and the compiler keeps one for each size."""
     if is_static(size):
-        return if_small() if size <= most else if_large()
+        if size <= most:
+            return if_small()
+        return if_large()
     return jax.lax.cond(jnp.asarray(size) <= most, if_small, if_large)
 
 
@@ -135,7 +146,9 @@ def once(x: jax.Array) -> jax.Array:
     XLA on a CPU drops barriers before it fuses, and copies cheap expressions into each consumer, storing their gathered
     operands instead. It never copies a division.
     """
-    return x / jax.lax.optimization_barrier(jnp.ones_like(x)) if is_float(x) else x
+    if is_float(x):
+        return x / jax.lax.optimization_barrier(jnp.ones_like(x))
+    return x
 
 
 def is_array(x: Any) -> bool:
@@ -256,7 +269,9 @@ def as_numbers(x: Any, what: str, dtype: Any = None) -> Any:
     A conversion that loses digits is refused, unless `dtype` asks for floats, which is to ask for rounding.
     """
     if isinstance(x, jax.Array):
-        return x if dtype is None else x.astype(dtype)
+        if dtype is None:
+            return x
+        return x.astype(dtype)
     array = read_numbers(x, what)
     target = default_dtype(x, array) if dtype is None else np.dtype(dtype)
     if dtype is None or target.kind in "iu":

@@ -22,7 +22,9 @@ def branch_flags(jaxpr: Jaxpr) -> list[list[Variable]]:
 
     def before(variable: Variable, primitive: str) -> Variable:
         maker = makers.get(id(variable))
-        return maker.invars[0] if maker is not None and maker.primitive.name == primitive else variable
+        if maker is not None and maker.primitive.name == primitive:
+            return maker.invars[0]
+        return variable
 
     found = []
     for equation in jaxpr.eqns:

@@ -66,7 +66,9 @@ class Checks:
 
 def check_of(equation: Equation) -> Check | None:
     """The check that an equation marks, if it is a mark."""
-    return equation.params["check"] if equation.primitive is check_primitive() else None
+    if equation.primitive is check_primitive():
+        return equation.params["check"]
+    return None
 
 
 @contextlib.contextmanager
@@ -114,7 +116,9 @@ def refuse(
             entries = ((first < bad.shape[0]) & applies(found), *found.values())
             row = jnp.stack([jnp.asarray(x).astype(jnp.int32) for x in entries])
             check_primitive().bind(row, check=Check(text, tuple(found)))
-        return None if is_gathered() else bad
+        if is_gathered():
+            return None
+        return bad
     if np.any(bad := np.asarray(bad)):
         with jax.ensure_compile_time_eval():
             found = {name: int(n) for name, n in numbers(int(bad.argmax())).items()}
@@ -142,7 +146,9 @@ def spoil(rows: Any, bad: jax.Array | None) -> Any:
 def either(*flags: jax.Array | None) -> jax.Array | None:
     """The union of what several calls of `refuse` returned."""
     given = [one for one in flags if one is not None]
-    return functools.reduce(jnp.logical_or, given) if given else None
+    if not given:
+        return None
+    return functools.reduce(jnp.logical_or, given)
 
 
 def raise_failure(table: np.ndarray, meanings: Sequence[Check], examples: Sequence[int] | None = None) -> None:

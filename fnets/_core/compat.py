@@ -100,7 +100,9 @@ def program_arguments(lowered: Any) -> list[int] | None:
     """
     lowering = getattr(lowered, "_lowering", None)
     kept = getattr(lowering, "compile_args", {}).get("kept_var_idx")
-    return None if kept is None or getattr(lowering, "const_args", True) else sorted(kept)
+    if kept is None or getattr(lowering, "const_args", True):
+        return None
+    return sorted(kept)
 
 
 def _xla_knows(flags: str) -> bool:
@@ -114,7 +116,9 @@ def _xla_knows(flags: str) -> bool:
 def xla_flags() -> str:
     """The user's XLA_FLAGS, which may also be the name of a file that holds them."""
     flags = os.environ.get("XLA_FLAGS", "").strip()
-    return Path(flags).read_text() if os.path.isfile(flags) else flags
+    if os.path.isfile(flags):
+        return Path(flags).read_text()
+    return flags
 
 
 def extend_collective_timeouts() -> None:
@@ -207,7 +211,9 @@ def vary(tree: Any, *others: Any) -> Any:
 
     def cast(x: Any) -> Any:
         missing = tuple(sorted(axes - varying_axes(x), key=str))
-        return jax.lax.pcast(x, missing, to="varying") if missing else x
+        if missing:
+            return jax.lax.pcast(x, missing, to="varying")
+        return x
 
     return jax.tree.map(cast, tree)
 

@@ -35,7 +35,8 @@ class SharedJit:
         self, function: Callable[..., Any], places: Hashable, options: Mapping[str, object], **jit_options: Any
     ) -> None:
         self._trace = jax.jit(function, **jit_options).trace
-        self._places, self._options = places, supported_options(options)
+        self._places = places
+        self._options = supported_options(options)
         self._plain = jax.jit(function, compiler_options=self._options, **jit_options)
         self._executable: Any = None
 
@@ -54,7 +55,8 @@ class SharedJit:
         """The executable for arguments like these."""
         traced = self._trace(*arguments)
         lowered = traced.lower()
-        text, taken = lowered.as_text(), program_arguments(lowered)
+        text = lowered.as_text()
+        taken = program_arguments(lowered)
         # The text does not say which function a callback calls, nor which jax.Ref the program reads.
         if "callback" in text or traced.jaxpr.effects or taken is None:
             self._executable = lowered.compile(self._options)

@@ -23,7 +23,8 @@ _APART = "checked_apart"  # The name of a call whose checks are not gathered fro
 
 def _meanings(equation: Equation) -> list[Check]:
     """The checks that an equation makes or holds, in the order of their rows."""
-    if check := check_of(equation):
+    check = check_of(equation)
+    if check:
         return [check]
     name = equation.primitive.name
     # The checks inside are computed beside the equation itself, which would repeat a callback or a collective.
@@ -50,7 +51,9 @@ def _meanings_in(traced: Jaxpr) -> list[Check]:
 
 def _first_failed(rows: jax.Array) -> jax.Array:
     rows = rows.reshape(-1, rows.shape[-1])
-    return rows[rows[:, 0].argmax()] if rows.shape[0] != 0 else jnp.zeros(rows.shape[1], jnp.int32)
+    if rows.shape[0] != 0:
+        return rows[rows[:, 0].argmax()]
+    return jnp.zeros(rows.shape[1], jnp.int32)
 
 
 def _no_failures(checks: Sequence[Check]) -> list[jax.Array]:
@@ -176,7 +179,10 @@ def evaluate_checked(traced: Jaxpr, *arguments: Any) -> tuple[list[Any], Checks]
     """Under a trace: the results of a jaxpr, and the outcomes of its checks."""
     results, rows = _evaluate(traced, (), *arguments)
     width = max((row.shape[0] for row in rows), default=1)
-    table = jnp.stack([resize(row, width) for row in rows]) if rows else jnp.zeros((1, 1), jnp.int32)
+    if rows:
+        table = jnp.stack([resize(row, width) for row in rows])
+    else:
+        table = jnp.zeros((1, 1), jnp.int32)
     return results, Checks(table, tuple(_meanings_in(traced)))
 
 

@@ -55,7 +55,9 @@ def _map_nnx(function: Callable[[Any], Any], tree: Any, kind: type) -> Any:
     """The tree in new containers, with `function` of each node of this kind."""
 
     def one(node: Any) -> Any:
-        return function(node) if isinstance(node, kind) else node
+        if isinstance(node, kind):
+            return function(node)
+        return node
 
     return jax.tree.map(one, tree, is_leaf=lambda node: isinstance(node, kind) or is_ragged(node))
 

@@ -54,7 +54,9 @@ def evaluate_module(module: Any, params: Any, /, *arguments: Any, **named: Any) 
 def fill_fields(module: Any, **sizes: Any) -> Any:
     """The module with those of these fields filled in that it has, and has left None."""
     missing = {name: size for name, size in sizes.items() if getattr(module, name, 0) is None}
-    return module.clone(**missing) if missing else module
+    if missing:
+        return module.clone(**missing)
+    return module
 
 
 def fields_of(module: Any, chosen: Callable[[dataclasses.Field], bool] = lambda _: True) -> dict[str, Any]:
@@ -72,4 +74,6 @@ def fields_of(module: Any, chosen: Callable[[dataclasses.Field], bool] = lambda 
 def _as_json(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
-    return value.item() if isinstance(value, np.generic) else getattr(value, "__name__", type(value).__name__)
+    if isinstance(value, np.generic):
+        return value.item()
+    return getattr(value, "__name__", type(value).__name__)

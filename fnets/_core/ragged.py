@@ -68,7 +68,9 @@ def _elementwise(operation: Callable[[Any, Any], Any], *, reflected: bool = Fals
         if is_array(other):
             rank = max(own.ndim, other.ndim)
             own, other = (jnp.expand_dims(x, range(1, 1 + rank - x.ndim)) for x in (own, other))
-        return operation(other, own) if reflected else operation(own, other)
+        if reflected:
+            return operation(other, own)
+        return operation(own, other)
 
     def method(self: "Ragged", other: Any) -> "Ragged":
         if isinstance(other, Ragged):
@@ -180,7 +182,8 @@ class Ragged(HostRagged):
         flat = padded.reshape(count * time, *padded.shape[2:])
         if flat.shape[0] == 0:
             return cls(resize(flat, 1), (offsets,))
-        owner, token = owners(offsets, count * time), iota(count * time)
+        owner = owners(offsets, count * time)
+        token = iota(count * time)
         return take_tokens(cls(flat, (iota(count + 1) * time,)), owner * time + token - offsets[owner], (offsets,))
 
     @property
@@ -246,7 +249,9 @@ class Ragged(HostRagged):
         _require_concrete(self, "to_arrow")
         arrow = import_extra("pyarrow", "parquet", "Ragged.to_arrow")
         values, levels = select_sequences(self, np.arange(len(self)))
-        values = values.astype(np.float32) if values.dtype == jnp.bfloat16 else values  # Arrow has no bfloat16.
+        # Arrow has no bfloat16.
+        if values.dtype == jnp.bfloat16:
+            values = values.astype(np.float32)
         column = arrow.array(values.reshape(-1))
         for size in reversed(self.row_shape):
             column = arrow.FixedSizeListArray.from_arrays(column, size)
@@ -260,7 +265,8 @@ class Ragged(HostRagged):
         `length` defaults to that of the longest sequence, and must be given under `jit`.
         """
         expect_ragged(self, "Ragged.to_padded", "the batch", levels=1)
-        offsets, lengths = jnp.asarray(self.offsets[0]), jnp.asarray(self.lengths)
+        offsets = jnp.asarray(self.offsets[0])
+        lengths = jnp.asarray(self.lengths)
         if length is None:
             _require_concrete(self.offsets, "to_padded without a length")
             length = int(np.diff(self.offsets[0]).max(initial=0))
@@ -311,7 +317,10 @@ class Ragged(HostRagged):
             # jax.numpy asks this just before it refuses an argument. Having the method would break `array * ragged`.
             if name == "__jax_array__" and sys._getframe(1).f_code.co_name == "_arraylike":
                 raise TypeError(_NOT_FOR_JAX + ("" if is_float(self) else " Embed ids with fnets.layers.Embedding."))
-            remedy = f" {_NOT_AN_ARRAY}" if not name.startswith("_") and hasattr(np.ndarray, name) else ""
+            if not name.startswith("_") and hasattr(np.ndarray, name):
+                remedy = f" {_NOT_AN_ARRAY}"
+            else:
+                remedy = ""
             raise AttributeError(f"A Ragged has no attribute '{name}'.{remedy}")
 
     def __matmul__(self, _: Any) -> "Ragged":
@@ -389,14 +398,18 @@ def _with_traced_offsets(values: Any, levels: list[Any], names: list[str]) -> Ra
         is_wrong = (level[0] != 0) | (level[-1] > size) | (jnp.diff(level) < 0).any()
         message = name + " must rise from 0 to at most {size}, but run from {first} to {last}. Correct them."
         bad = either(bad, refuse(is_wrong[None], message, lambda _, found=found: found))  # type: ignore[misc]
-    values = resize(values, 1) if values.shape[0] == 0 else values
+    if values.shape[0] == 0:
+        values = resize(values, 1)
     return Ragged(spoil(values, bad), tuple(levels))
 
 
 def expect_ragged(x: Any, who: str, argument: str, *, levels: int | None = None) -> Ragged:
     if not isinstance(x, Ragged):
         refuse_foreign(x, f"{who}: {argument}")
-        remedy = "Ragged.from_padded(array, lengths)" if is_array(x) else "Ragged.from_sequences(sequences)"
+        if is_array(x):
+            remedy = "Ragged.from_padded(array, lengths)"
+        else:
+            remedy = "Ragged.from_sequences(sequences)"
         raise TypeError(f"{who}: {argument} must be a Ragged, but got {describe(x)}. Make one with {remedy}.")
     if levels is not None and x.levels != levels:
         raise ValueError(
@@ -482,7 +495,10 @@ def jit_stored(function: Callable[..., Any], **options: Any) -> Callable[..., An
 
 def distinct_rows(x: Ragged) -> tuple[jax.Array, jax.Array]:
     """Rows without padding, and an index such that token t is `rows[index[t]]`."""
-    store = x._store if is_dictionary(x) else dictionary(keep_rows(is_real(x), x.values), iota(capacity(x)))
+    if is_dictionary(x):
+        store = x._store
+    else:
+        store = dictionary(keep_rows(is_real(x), x.values), iota(capacity(x)))
     return jnp.asarray(store.tables[0]), jnp.asarray(store.indices[0])
 
 
@@ -518,5 +534,7 @@ def take_tokens(x: Ragged, source: Any, offsets: tuple[Any, ...], *, takes_all: 
     source = jnp.where(real, jnp.clip(source, 0, capacity(x) - 1), spread(source.shape[0], capacity(x)))
     if isinstance(x._store, Lookups) and is_float(x):  # A dictionary of ids must hold only ids that are in use.
         taken = Ragged(x._store.reindexed(source), offsets)
-        return taken if takes_all else zero_unused_rows(taken)
+        if takes_all:
+            return taken
+        return zero_unused_rows(taken)
     return Ragged(keep_rows(real, take_rows(x.values, source)), offsets)

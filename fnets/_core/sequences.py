@@ -46,7 +46,10 @@ def flatten_sequences(sequences: Any, levels: int | None, dtype: Any) -> tuple[A
         for number, item in enumerate(items):
             if not (_is_list(item) or (is_array(item) and item.ndim)):
                 refuse_foreign(item, f"{what}[{number}]")
-                remedy = "Turn texts into ids with fnets.data.Tokenizer" if isinstance(item, str) else "Put it in one"
+                if isinstance(item, str):
+                    remedy = "Turn texts into ids with fnets.data.Tokenizer"
+                else:
+                    remedy = "Put it in one"
                 raise TypeError(f"{what}: sequence {number} is {describe(item)}, not a list or an array. {remedy}.")
         lengths.append(np.array([len(item) for item in items], np.int32))
         if not (_nests_further(items) if levels is None else len(lengths) < levels):
@@ -93,7 +96,8 @@ def _flatten_arrow(column: Any, levels: int | None) -> tuple[np.ndarray, list[np
     """An Arrow array of lists as flat values and the lengths at each level. Lists of a fixed size are the tokens."""
     if hasattr(column, "columns"):
         raise TypeError(f"Ragged.from_sequences: got {describe(column)}. Pass one column of it, as in table['ids'].")
-    column = column.combine_chunks() if hasattr(column, "chunks") else column
+    if hasattr(column, "chunks"):
+        column = column.combine_chunks()
     lengths: list[np.ndarray] = []
     row_shape: list[int] = []
     while True:
@@ -115,5 +119,7 @@ def _flatten_arrow(column: Any, levels: int | None) -> tuple[np.ndarray, list[np
         column = column.flatten()
     if len(lengths) < (levels or 1):
         raise TypeError(f"Ragged.from_sequences: the Arrow array must hold lists, nested {levels or 1} deep.")
-    column = column.cast("int32") if column.type == "null" else column  # Arrow infers no type for empty lists.
+    # Arrow infers no type for empty lists.
+    if column.type == "null":
+        column = column.cast("int32")
     return column.to_numpy(zero_copy_only=False).reshape(lengths[-1].sum(), *row_shape), lengths

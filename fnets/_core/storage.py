@@ -98,7 +98,9 @@ def encode_ids(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if not len(ids) or ids.min() < 0 or (top := int(ids.max())) > _MOST_IDS_FOR_A_SCRATCH_TABLE:
         distinct, index = np.unique(ids, return_inverse=True)
         return distinct, index.astype(np.int32)
-    scratch, wide, token = np.empty(top + 1, np.int32), ids.astype(np.intp), np.arange(len(ids), dtype=np.int32)
+    scratch = np.empty(top + 1, np.int32)
+    wide = ids.astype(np.intp)
+    token = np.arange(len(ids), dtype=np.int32)
     scratch[wide] = token
     distinct = np.sort(ids[scratch.take(wide) == token])  # In order, a table's rows are read and written faster.
     scratch[distinct] = token[: len(distinct)]

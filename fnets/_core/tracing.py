@@ -42,7 +42,9 @@ def mark(x: jax.Array, note: str) -> jax.Array:
 def note_of(equation: Equation) -> str:
     """The note of an equation that `mark` made, or else the empty string."""
     name = equation.params["name"] if equation.primitive.name == "name" else None
-    return name.removeprefix(_MARK) if isinstance(name, str) and name.startswith(_MARK) else ""
+    if isinstance(name, str) and name.startswith(_MARK):
+        return name.removeprefix(_MARK)
+    return ""
 
 
 class _Listener(NamedTuple):
@@ -66,7 +68,9 @@ def listening(on_lookup: Callable[..., jax.Array | None], on_name: Callable[[Any
 
 def _reachable() -> _Listener | None:
     listener = _listener.get()
-    return listener if listener is not None and listener.trace == trace_state() else None
+    if listener is not None and listener.trace == trace_state():
+        return listener
+    return None
 
 
 def read_rows(table: jax.Array, ids: jax.Array) -> jax.Array:
@@ -78,12 +82,16 @@ def lookup(table: jax.Array, ids: jax.Array, *, distinct: bool) -> jax.Array:
     """`read_rows`, in which an id of -1 touches no row. `distinct` promises that no other id repeats."""
     listener = _reachable()
     rows = listener.on_lookup(table, ids, distinct) if listener else None
-    return read_rows(table, ids) if rows is None else rows
+    if rows is None:
+        return read_rows(table, ids)
+    return rows
 
 
 def name_value(x: Any, name: str) -> Any:
     listener = _reachable()
-    return listener.on_name(x, name) if listener else x
+    if listener:
+        return listener.on_name(x, name)
+    return x
 
 
 def is_listened_to() -> bool:

@@ -29,7 +29,8 @@ from fnets.runtime import (
 )
 
 # How far results may differ, as shares of the greatest: in float32, and with shorter floats or a GPU's TF32 products.
-TOLERANCE, COARSE_TOLERANCE = 1e-4, 3e-2
+TOLERANCE = 1e-4
+COARSE_TOLERANCE = 3e-2
 
 
 def named_leaves(tree: Any, root: str = "params") -> dict[str, Any]:
@@ -57,7 +58,8 @@ def matches(name: str, pattern: str) -> bool:
 
 def select(names: Iterable[str], patterns: str | Iterable[str], argument: str) -> set[str]:
     """The names that match any pattern. A pattern that matches nothing is a mistake."""
-    names, chosen = list(names), set()
+    names = list(names)
+    chosen = set()
     for pattern in as_names(patterns):
         found = {name for name in names if matches(name, pattern)}
         if not found:
@@ -80,10 +82,13 @@ def _simplify(node: Any) -> Any:
 
 def _outline(node: Any, names: list[str]) -> Any:
     if node is None or isinstance(node, int):
-        return node if node is None else names[node]
+        if node is None:
+            return node
+        return names[node]
     if not isinstance(node, dict):
         return {type(node).__name__: [_outline(child, names) for child in node]}
-    if odd := [key for key in node if not isinstance(key, str | int)]:
+    odd = [key for key in node if not isinstance(key, str | int)]
+    if odd:
         raise TypeError(f"Only dicts with strings or integers for keys can be saved, but one has {odd[0]!r}.")
     return {"dict": [[key, _outline(child, names)] for key, child in node.items()]}
 
@@ -107,7 +112,8 @@ class Nesting:
                 name += "_"
             taken.add(name)
             by_number[number] = name
-        self._order, self.names = list(by_number), list(by_number.values())
+        self._order = list(by_number)
+        self.names = list(by_number.values())
         self.outline = _outline(numbered, [by_number[number] for number in sorted(by_number)])
 
     def flatten(self, tree: Any) -> dict[str, Any]:
@@ -121,7 +127,9 @@ class Nesting:
 
 def rebuild(outline: Any, leaves: Mapping[str, Any]) -> Any:
     if outline is None or isinstance(outline, str):
-        return outline if outline is None else leaves[outline]
+        if outline is None:
+            return outline
+        return leaves[outline]
     if "dict" in outline:
         return {key: rebuild(child, leaves) for key, child in outline["dict"]}
     kind = tuple if "tuple" in outline else list
@@ -141,7 +149,8 @@ class Weights:
         self._keys: dict[str, str] = {}
         for name, leaf in self._nesting.flatten(tree).items():
             if is_key(leaf):
-                self._keys[name], leaf = str(jax.random.key_impl(leaf)), jax.random.key_data(leaf)
+                self._keys[name] = str(jax.random.key_impl(leaf))
+                leaf = jax.random.key_data(leaf)
             if not (is_array(leaf) or isinstance(leaf, int | float | complex | np.generic)):
                 raise TypeError(f"The weight '{name}' is {describe(leaf)}, but only arrays and numbers can be saved.")
             if isinstance(leaf, unstable.Tracer):
@@ -207,7 +216,9 @@ def without_folders(text: str | os.PathLike[str]) -> str:
     path = pathlib.PurePath(text)
     is_path = not isinstance(text, str) or path.is_absolute() or text.startswith(("~/", "./", "../"))
     is_path = is_path or (len(path.parts) > 1 and os.path.exists(text))
-    return path.name if is_path and path.name else os.fspath(text)
+    if is_path and path.name:
+        return path.name
+    return os.fspath(text)
 
 
 def plain_json(value: Any) -> Any:
@@ -220,7 +231,9 @@ def plain_json(value: Any) -> Any:
         return without_folders(value)
     if hasattr(value, "tolist"):
         return plain_json(value.tolist())
-    return value if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)) else None
+    if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    return None
 
 
 def real_arrays(result: Any) -> dict[str, np.ndarray]:
@@ -230,7 +243,8 @@ def real_arrays(result: Any) -> dict[str, np.ndarray]:
         if is_ragged(x):
             count = len(x)
             for level, offsets in enumerate(map(np.asarray, x.offsets)):
-                arrays[f"{name}.offsets{level}"], count = offsets[: count + 1], int(offsets[count])
+                arrays[f"{name}.offsets{level}"] = offsets[: count + 1]
+                count = int(offsets[count])
             arrays[f"{name}.values"] = np.asarray(x.values)[:count]
         else:
             arrays[name] = np.asarray(x)
@@ -249,7 +263,8 @@ def first_difference(expected: dict[str, np.ndarray], found: dict[str, np.ndarra
         if got is None or got.shape != wanted.shape:
             return f"'{name}' has the shape {None if got is None else list(got.shape)}, not {list(wanted.shape)}"
         if jnp.issubdtype(wanted.dtype, jnp.inexact):
-            wanted, got = wanted.astype(np.complex128), got.astype(np.complex128)
+            wanted = wanted.astype(np.complex128)
+            got = got.astype(np.complex128)
             scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
             wrong = ~np.isclose(got, wanted, rtol=0, atol=tolerance * scale + 1e-6, equal_nan=True)
         else:
@@ -272,7 +287,9 @@ def hide_static(params: Any) -> Any:
     def one(path: tuple[Any, ...], leaf: Any) -> Any:
         refuse_foreign(leaf, f"The parameter '{jax.tree_util.keystr(path, simple=True, separator='.')}'")
         is_attribute = bool(path) and isinstance(path[-1], jax.tree_util.GetAttrKey)
-        return leaf if is_array(leaf) or (isinstance(leaf, float) and not is_attribute) else _Static(leaf)
+        if is_array(leaf) or (isinstance(leaf, float) and not is_attribute):
+            return leaf
+        return _Static(leaf)
 
     return jax.tree_util.tree_map_with_path(one, params)
 

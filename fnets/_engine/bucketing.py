@@ -40,7 +40,9 @@ _SMALL_SHARD = 4096  # Tokens. If they are cheap, half as many more cost less th
 def _deal(work: np.ndarray, shards: int, slots: int) -> tuple[list[Any], int]:
     """Heaviest first, each to the lightest shard that has a slot left. Returns the shards and the heaviest load."""
     dealt: list[list[int]] = [[] for _ in range(shards)]
-    unfilled, heaviest, weights = [(0, shard) for shard in range(shards)], 0, work.tolist()
+    unfilled = [(0, shard) for shard in range(shards)]
+    heaviest = 0
+    weights = work.tolist()
     for item in np.argsort(-work, kind="stable").tolist():
         load, shard = heapq.heappop(unfilled)
         dealt[shard].append(item)
@@ -86,7 +88,8 @@ class LearnedBuckets:
     def __init__(
         self, replicas: Replicas, microbatches: int = 1, token_cost: int = 0, *, adds_examples: bool = True
     ) -> None:
-        self._shards, self._token_cost = replicas.count * microbatches, token_cost
+        self._shards = replicas.count * microbatches
+        self._token_cost = token_cost
         self._mine = [device * microbatches + number for device in replicas.mine for number in range(microbatches)]
         with tuned_for(replicas.platform):
             self._compilation_cost = current_tuning().compilation_cost
@@ -105,7 +108,8 @@ class LearnedBuckets:
             oversized = collections.Counter({tuple(key): count for key, count in state[1]})
         except (TypeError, ValueError, LookupError):
             return False
-        self._known, self._oversized = known, oversized
+        self._known = known
+        self._oversized = oversized
         return True
 
     def reserve(self, batch: Any, heaviest: Sequence[np.ndarray], slots: int | None) -> None:
@@ -128,7 +132,8 @@ class LearnedBuckets:
         def padded_size(piece: Piece) -> PaddedSize:
             if not piece.offsets:
                 return PaddedSize(slots)
-            tokens, distinct = next(chosen), 0 if piece.distinct is None else next(chosen)
+            tokens = next(chosen)
+            distinct = 0 if piece.distinct is None else next(chosen)
             return PaddedSize(tokens, distinct, (slots, *(next(chosen) for _ in piece.offsets[1:])))
 
         shards.padded_sizes = list(map(padded_size, shards.pieces[self._mine[0]]))
@@ -136,10 +141,14 @@ class LearnedBuckets:
 
     def _cut(self, batch: Any, examples: np.ndarray | None, slots: int | None) -> tuple[Shards, int, list[int]]:
         members, tree = jax.tree.flatten(batch, is_leaf=is_ragged)
-        examples = np.arange(len(members[0])) if examples is None else examples
+        if examples is None:
+            examples = np.arange(len(members[0]))
         work = 1 + count_tokens(members, examples)
         needed = ceil_div(len(examples), self._shards)
-        slots = needed if not self._adds_examples else max(slots or self._choose_slots(needed, work), needed)
+        if not self._adds_examples:
+            slots = needed
+        else:
+            slots = max(slots or self._choose_slots(needed, work), needed)
         positions, slots = _balance(work, self._shards, slots)
         pieces = {}
         for number in range(self._shards):  # Cutting the other processes' too takes less time than asking their sizes.
@@ -153,7 +162,8 @@ class LearnedBuckets:
         """Batches may differ in their number of examples, as those that fill a token budget do."""
         if not self._known:
             return needed
-        if fitting := [shape for shape in self._known if shape[0] >= needed]:
+        fitting = [shape for shape in self._known if shape[0] >= needed]
+        if fitting:
             slots, *sizes = min(fitting)
             copies = (slots - needed) * int(work.min())
             if copies <= work.sum() / self._shards:
@@ -169,9 +179,12 @@ class LearnedBuckets:
             shape for shape in known if all(capacity >= size for capacity, size in zip(shape, sizes, strict=True))
         ]
         if fitting:
-            best, key = min(fitting, key=sum), (slots, sum(sizes).bit_length())
+            best = min(fitting, key=sum)
+            key = (slots, sum(sizes).bit_length())
             if sum(best) <= 2.5 * sum(sizes) + 2048:
-                return self._tightened(best, sizes[0], slots) if sizes else best
+                if sizes:
+                    return self._tightened(best, sizes[0], slots)
+                return best
             self._oversized[key] += 1
             if self._oversized[key] <= _PATIENCE and sum(best) <= 16 * sum(sizes) + 65536:
                 return best
@@ -209,7 +222,8 @@ def power_of_two(size: int, least: int = 1) -> int:
 
 
 def _chunks(ends: np.ndarray, tokens: int, slots: int) -> list[range]:
-    chunks, start = [], 0
+    chunks = []
+    start = 0
     while start < len(ends) - 1:
         stop = int(ends.searchsorted(ends[start] + tokens, side="right")) - 1
         chunks.append(range(start, min(max(stop, start + 1), start + slots)))
@@ -251,7 +265,8 @@ class FixedBuckets(NamedTuple):
 
     def plan(self, members: Sequence[Any], devices: int) -> list[tuple[list[range], PaddedSize]]:
         """Rounds of a chunk for one device or for each, with the room that each Ragged starts with."""
-        count, raggeds = len(members[0]), [x for x in members if is_ragged(x)]
+        count = len(members[0])
+        raggeds = [x for x in members if is_ragged(x)]
         levels = max((x.levels for x in raggeds), default=1)
         if count == levels == len(raggeds) == 1 and not self.tokens:  # The usual request: every microsecond shows.
             return [([range(1)], self._request_size(1, int(raggeds[0].offsets[0][1]), 1))]
@@ -264,18 +279,23 @@ class FixedBuckets(NamedTuple):
             )
         ends = np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
         is_bulk = ends[-1] > _MOST_TOKENS_IN_A_REQUEST or count > _MOST_EXAMPLES_IN_A_REQUEST
-        tokens, slots = _REQUEST_CHUNK, _REQUEST_CHUNK // _TOKENS_FOR_A_SLOT
+        tokens = _REQUEST_CHUNK
+        slots = _REQUEST_CHUNK // _TOKENS_FOR_A_SLOT
         if is_bulk:
             share = min(int(1.1 * ends[-1]), _BULK_AT_ONCE) // devices
-            tokens, slots = min(power_of_two(share, _REQUEST_CHUNK), BULK_CHUNK), _BULK_SLOTS
-        tokens, slots = self.tokens or tokens, self.slots or slots
+            tokens = min(power_of_two(share, _REQUEST_CHUNK), BULK_CHUNK)
+            slots = _BULK_SLOTS
+        tokens = self.tokens or tokens
+        slots = self.slots or slots
         loads = {
             chunk: int(ends[chunk.stop] - ends[chunk.start]) for chunk in _even_chunks(ends, tokens, slots, devices)
         }
         rounds = [([chunk], self._request_size(1, load, levels)) for chunk, load in loads.items() if load > tokens]
-        if not (chunks := [chunk for chunk, load in loads.items() if load <= tokens]):
+        chunks = [chunk for chunk, load in loads.items() if load <= tokens]
+        if not chunks:
             return rounds
-        most, heaviest = max(map(len, chunks)), max(loads[chunk] for chunk in chunks)
+        most = max(map(len, chunks))
+        heaviest = max(loads[chunk] for chunk in chunks)
         padded_size = self._request_size(most, heaviest, levels)
         if is_bulk and not self.tokens:
             padded_size = self._bulk_size(raggeds, starts, chunks, power_of_two(heaviest, _REQUEST_CHUNK))
@@ -325,11 +345,13 @@ def _cut_rounds(
         PaddedSize, PaddedSize
     ] = {}  # PaddedSize for distinct ids is a guess, which grows when a chunk has more.
     for chunks, planned in rounds:
-        padded_size, mine = grown.get(planned, planned), replicas.mine if len(chunks) > 1 else [0]
+        padded_size = grown.get(planned, planned)
+        mine = replicas.mine if len(chunks) > 1 else [0]
         pieces = {number: [Piece.cut(x, chunks[number], padded_size.distinct) for x in members] for number in mine}
         if padded_size.distinct < padded_size.rows:
             most = [max(piece.needs().distinct for own in pieces.values() for piece in own)]
-            if (distinct := (replicas.greatest(most) if len(chunks) > 1 else most)[0]) > padded_size.distinct:
+            distinct = (replicas.greatest(most) if len(chunks) > 1 else most)[0]
+            if distinct > padded_size.distinct:
                 padded_size = grown[planned] = padded_size._replace(distinct=power_of_two(distinct))
         padded_sizes = [
             PaddedSize(padded_size.rows, padded_size.distinct, padded_size.sequences[: x.levels])

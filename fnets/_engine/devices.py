@@ -15,7 +15,8 @@ import jax
 from fnets._core import backend_has_started, ceil_div, extend_collective_timeouts, xla_flags
 
 _MOST_CPU_DEVICES_UNASKED = 16  # Each holds a copy of the parameters and the optimizer's state.
-_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_CGROUPS = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
 _fork = types.SimpleNamespace(parent_has_started=False, has_lost_threads=False)
 
 
@@ -54,14 +55,19 @@ def _cgroup_limits(controller: str, *files: str) -> Iterator[list[int]]:
 
 def usable_cores() -> int:
     """The cores that the process may run on, or as many as its container's share of time amounts to."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = len(os.sched_getaffinity(0))
+    else:
+        cores = os.cpu_count() or 1
     shares = [*_cgroup_limits("", "cpu.max"), *_cgroup_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
     return min([cores, *(ceil_div(quota, period) for quota, period in shares if quota > 0)])
 
 
 def usable_memory() -> float:
     """The bytes of the machine, or of the process's container."""
-    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
+    machine = math.inf
+    if hasattr(os, "sysconf"):
+        machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     limits = [*_cgroup_limits("", "memory.max"), *_cgroup_limits("memory", "memory.limit_in_bytes")]
     return min([machine, *(limit for (limit,) in limits)])
 
@@ -72,7 +78,10 @@ def start_backend(cpu_devices: int | None = None) -> None:
     chosen = jax.config.jax_num_cpu_devices  # type: ignore[attr-defined]
     if chosen < 0 and "xla_force_host_platform_device_count" not in xla_flags():
         # A smaller request now should not rule out a device for each core later.
-        cores = 1 if jax.distributed.is_initialized() else min(usable_cores(), _MOST_CPU_DEVICES_UNASKED)
+        if jax.distributed.is_initialized():
+            cores = 1
+        else:
+            cores = min(usable_cores(), _MOST_CPU_DEVICES_UNASKED)
         with contextlib.suppress(RuntimeError):  # JAX has started.
             jax.config.update("jax_num_cpu_devices", max(cpu_devices or 1, cores))
     if not backend_has_started():
@@ -103,12 +112,13 @@ def get_places(count: int | None = None, *, platform: str | None = None) -> list
         return devices
     if count > len(devices):
         kind = devices[0].platform
-        remedy = (
-            f"JAX fixes their number at first use. Call fnets.parallel.get_places({count}) before anything else "
-            "computes; in a notebook, restart the kernel and put it in the first cell."
-            if kind == "cpu"
-            else "Ask for fewer, or pass platform='cpu'."
-        )
+        if kind == "cpu":
+            remedy = (
+                f"JAX fixes their number at first use. Call fnets.parallel.get_places({count}) before anything else "
+                "computes; in a notebook, restart the kernel and put it in the first cell."
+            )
+        else:
+            remedy = "Ask for fewer, or pass platform='cpu'."
         raise ValueError(
             f"{count} devices were asked for, but JAX has {len(devices)} on the platform '{kind}'. {remedy}"
         )
@@ -121,7 +131,9 @@ def get_places(count: int | None = None, *, platform: str | None = None) -> list
 
 def choose_places(devices: int | list[Any] | tuple[Any, ...] | None, platform: str | None) -> list[Any]:
     """The devices of a list, so many, or all that there are."""
-    return list(devices) if isinstance(devices, list | tuple) else get_places(devices, platform=platform)
+    if isinstance(devices, list | tuple):
+        return list(devices)
+    return get_places(devices, platform=platform)
 
 
 def local_places(places: Sequence[Any]) -> list[Any]:
@@ -139,8 +151,13 @@ def keep_memory() -> None:
     XLA allocates its temporaries in each step, and glibc maps fresh pages for any above 32 MB. This turns that off for
     the whole process, so its memory never shrinks. The command line does it. It does nothing without glibc.
     """
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
+    if sys.platform == "linux":
+        mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    else:
+        mallopt = None
     if mallopt is not None:
-        trim_threshold, mmap_max, arena_max = -1, -4, -8
+        trim_threshold = -1
+        mmap_max = -4
+        arena_max = -8
         for setting, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
             mallopt(setting, value)

@@ -110,4 +110,7 @@ def sees_whole_batch(jaxpr: Jaxpr) -> bool:
 
 
 def over_all_devices(count: jax.Array) -> jax.Array:
-    return count if (axis := _axis.get()) is None else jnp.asarray(lax.psum(count, axis))
+    axis = _axis.get()
+    if axis is None:
+        return count
+    return jnp.asarray(lax.psum(count, axis))

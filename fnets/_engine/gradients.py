@@ -64,7 +64,8 @@ class RowGradient:
         """The same gradient with no id twice. One scatter elects an entry for each id; a sort would be slower."""
         if self.distinct:
             return self
-        count, entry = self.ids.shape[0], iota(self.ids.shape[0])
+        count = self.ids.shape[0]
+        entry = iota(self.ids.shape[0])
         elected = (
             jnp.full(self.size, count, jnp.int32).at[self.ids].min(entry, mode="drop", wrap_negative_indices=False)
         )
@@ -149,7 +150,10 @@ class Objective:
                 f"`return cost, (accuracy, prediction)`{'' if self.has_aux else ', and pass has_aux=True'}."
             )
         if self.has_aux != (is_several and len(result) == 2):
-            remedy = "Return (loss, aux), or leave has_aux out" if self.has_aux else "Pass has_aux=True"
+            if self.has_aux:
+                remedy = "Return (loss, aux), or leave has_aux out"
+            else:
+                remedy = "Pass has_aux=True"
             raise TypeError(f"has_aux is {self.has_aux}, but the loss function returned {describe(result)}. {remedy}.")
         loss, aux = result if self.has_aux else (result, None)
         _check_per_example(loss, batch, "The loss")
@@ -263,7 +267,9 @@ class _Recorder:
         _check_per_example(x, self._batch, f"The value named in wrt, '{name}',")
         self.owners.append(name)
         self.arrays.append(x.offsets if is_ragged(x) else None)
-        return Ragged(_plus_zeros(x.values), x.offsets) if is_ragged(x) else _plus_zeros(x)
+        if is_ragged(x):
+            return Ragged(_plus_zeros(x.values), x.offsets)
+        return _plus_zeros(x)
 
     def on_name(self, x: Any, name: str) -> Any:
         if name in self.named and name in self._wrt:
@@ -285,7 +291,9 @@ class TracedLoss(NamedTuple):
 def trace_loss(
     objective: Objective, params: Any, batch: Any, key: jax.Array | None, examples: Any = None
 ) -> TracedLoss:
-    leaves, members, owners = named_leaves(params), named_leaves(batch, "batch"), list[_Lookup | str]()
+    leaves = named_leaves(params)
+    members = named_leaves(batch, "batch")
+    owners = list[_Lookup | str]()
 
     def run(values: list[jax.Array]) -> Any:
         recorder = _Recorder(objective, batch, params, values)
@@ -343,7 +351,8 @@ def differentiate(
     objective: Objective, params: Any, batch: Any, examples: Any, key: jax.Array | None
 ) -> Differentiated:
     """The loss over the first `examples` of the batch, and its gradients."""
-    traced, leaves = trace_loss(objective, params, batch, key, examples), named_leaves(params)
+    traced = trace_loss(objective, params, batch, key, examples)
+    leaves = named_leaves(params)
     is_shared = sees_whole_batch(traced.jaxpr.jaxpr)
     tangents: list[Any] = []
 
@@ -368,10 +377,13 @@ def differentiate(
     grads, d_zeros = jax.tree.map(
         lambda mean: jnp.where(divisor > 0, widen(mean) * divisor.astype(sum_dtype(mean.dtype)), 0), gradients
     )
-    lookups, inputs, dtypes = collections.defaultdict(list), {}, {}
+    lookups = collections.defaultdict(list)
+    inputs = {}
+    dtypes = {}
     for owner, array, d, like in zip(traced.owners, arrays, d_zeros, zeros, strict=True):
         if isinstance(owner, str):
-            inputs[owner], dtypes[owner] = d if array is None else Ragged(d, array), like.dtype
+            inputs[owner] = d if array is None else Ragged(d, array)
+            dtypes[owner] = like.dtype
         else:
             lookups[owner.table].append((array, d, owner.distinct))
     for name, (ids, rows, distinct) in ((name, zip(*parts, strict=True)) for name, parts in lookups.items()):
@@ -411,7 +423,10 @@ def check_params(params: Any, root: str = "params") -> Any:
     """The parameters, with any Python number as an array. `root` is "extra" for a trainer's extra state."""
     leaves = named_leaves(params, root)
     for name, leaf in leaves.items():
-        what = f"The parameter '{name}'" if root == "params" else f"The extra state's '{name}'"
+        if root == "params":
+            what = f"The parameter '{name}'"
+        else:
+            what = f"The extra state's '{name}'"
         refuse_foreign(leaf, what)
         if isinstance(leaf, int | float):
             leaves[name] = jnp.asarray(leaf)

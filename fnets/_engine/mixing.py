@@ -51,7 +51,10 @@ class _Trial(NamedTuple):
 
 def _sizes(pieces: Sequence[Piece]) -> np.ndarray:
     """`[slots, sizes]`: each example's entries on each level of each Ragged."""
-    slots = len(pieces[0].offsets[0]) - 1 if pieces[0].offsets else len(pieces[0].values)
+    if pieces[0].offsets:
+        slots = len(pieces[0].offsets[0]) - 1
+    else:
+        slots = len(pieces[0].values)
     columns = [np.zeros(slots, np.int64)]
     for piece in pieces:
         starts = np.arange(slots + 1)
@@ -140,7 +143,10 @@ def _trial_of_size(shards: Shards, traits: Traits) -> _Trial:
         PaddedSize(2 * padded_size.rows, padded_size.distinct, tuple(2 * count for count in padded_size.sequences))
         for padded_size in shards.padded_sizes
     ]
-    positions = shards.positions if traits.sees_whole_batch else [np.tile(own, 2) for own in shards.positions]
+    if traits.sees_whole_batch:
+        positions = shards.positions
+    else:
+        positions = [np.tile(own, 2) for own in shards.positions]
     return trial._replace(after=dataclasses.replace(trial.after, padded_sizes=padded_sizes, positions=positions))
 
 
@@ -214,7 +220,10 @@ class Independence:
 
     def _seems_to_use_the_size(self, shards: Shards, traits: Traits) -> bool:
         """Whether the program has a number that the trace of another batch size lacks."""
-        slots = shards.padded_sizes[0].sequences[0] if shards.padded_sizes[0].sequences else shards.padded_sizes[0].rows
+        if shards.padded_sizes[0].sequences:
+            slots = shards.padded_sizes[0].sequences[0]
+        else:
+            slots = shards.padded_sizes[0].rows
         size = next(size for size in _UNUSUAL_SIZES if size != slots)
         if size not in self._constants:
             try:
@@ -238,7 +247,9 @@ class Independence:
         def fails(trial: _Trial) -> bool:
             before = real if trial.before is shards else run(trial.before)
             is_changed = _changes_results(trial, before, run(trial.after))
-            return in_any_process(is_changed) if real.is_distributed else is_changed
+            if real.is_distributed:
+                return in_any_process(is_changed)
+            return is_changed
 
         has_mates = max(map(len, shards.positions)) > 1
         if has_mates and any(map(fails, _trials_of_mates(shards, traits))):

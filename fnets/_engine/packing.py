@@ -126,10 +126,13 @@ class Piece(NamedTuple):
 
 
 def _slice_sequences(x: Ragged, which: range) -> tuple[np.ndarray, list[np.ndarray]]:
-    start, stop, levels = which.start, which.stop, []
+    start = which.start
+    stop = which.stop
+    levels = []
     for offsets in x.offsets:
         own = offsets[start : stop + 1]
-        start, stop = int(own[0]), int(own[-1])
+        start = int(own[0])
+        stop = int(own[-1])
         levels.append(own - start if start else own)
     return np.asarray(x.values[start:stop]), levels
 
@@ -152,11 +155,15 @@ class Shape(NamedTuple):
 
     def unpack(self, packed: Sequence[jax.Array]) -> Shard:
         """Under a trace: one shard from its packed arrays."""
-        integers, others, start, found = packed[0], iter(packed[1:]), 0, []
+        integers = packed[0]
+        others = iter(packed[1:])
+        start = 0
+        found = []
         for length in self.lengths:
             found.append(next(others) if length is None else integers[start : start + length])
             start += length or 0
-        arrays, members = iter(found), []
+        arrays = iter(found)
+        members = []
         for has_ids, levels in self.members:
             values = next(arrays)
             store = dictionary(next(arrays), values) if has_ids else values
@@ -186,14 +193,16 @@ class Shards:
         ]
         lengths = tuple(length if x.ndim == 1 and x.dtype == np.int32 else None for x, length, _ in parts[0])
         total = sum(filter(None, lengths))
-        packed, start = [np.empty((len(parts), total + 2 + len(flags)), np.int32)], 0
+        packed = [np.empty((len(parts), total + 2 + len(flags)), np.int32)]
+        start = 0
         packed[0][:, total:] = [(len(self.positions[number]), number, *flags) for number in self.pieces]
         for column, in_buffer in zip(zip(*parts, strict=True), lengths, strict=True):
             like, length, _ = column[0]
             if in_buffer is None:
                 packed.append(target := np.empty((len(parts), length, *like.shape[1:]), like.dtype))
             else:
-                target, start = packed[0][:, start : start + length], start + length
+                target = packed[0][:, start : start + length]
+                start = start + length
             for shard, (array, _, padding) in enumerate(column):
                 target[shard, : len(array)], target[shard, len(array) :] = array, padding
         members = tuple((piece.distinct is not None, len(piece.offsets)) for piece in next(iter(self.pieces.values())))

@@ -22,7 +22,8 @@ class Resident:
     """Weights on the host, with their copies on the devices that have needed them."""
 
     def __init__(self, tree: Any) -> None:
-        self.tree, self._lock = tree, threading.Lock()
+        self.tree = tree
+        self._lock = threading.Lock()
         self._copies: dict[tuple[Any, ...], Any] = {}
 
     def on(self, replicas: Replicas) -> Any:
@@ -52,7 +53,9 @@ class Predictor:
         *,
         quickly: bool = False,
     ) -> None:
-        self.function, self.places, self.buckets = function, places, buckets
+        self.function = function
+        self.places = places
+        self.buckets = buckets
         runner = functools.partial(
             Runner,
             for_each_example(lambda weights, inputs: function(weights, *inputs)),
@@ -69,7 +72,8 @@ class Predictor:
 
     def __call__(self, weights: Resident, batch: Any) -> Any:
         """The results for a tuple of inputs on the host, which have at least one example."""
-        batch = batch if self.before is None else (self.before(weights, batch),)
+        if self.before is not None:
+            batch = (self.before(weights, batch),)
         results: list[tuple[Any, Any]] = []
         running: list[Running] = []
 
@@ -113,7 +117,8 @@ class Deferred(Generic[T]):
     """A value that is made at its first use, once, whichever threads ask for it."""
 
     def __init__(self, make: Callable[[], T]) -> None:
-        self._make, self._lock = functools.cache(make), threading.Lock()
+        self._make = functools.cache(make)
+        self._lock = threading.Lock()
 
     def __call__(self) -> T:
         with self._lock:

@@ -13,7 +13,8 @@ def from_process(source: int, data: bytes) -> bytes:
     size = from_each_process(len(data))[source]
     if size == 0:
         return b""
-    words, is_source = np.zeros(ceil_div(size, _WORD), np.int32), jax.process_index() == source
+    words = np.zeros(ceil_div(size, _WORD), np.int32)
+    is_source = jax.process_index() == source
     if is_source:
         words.view(np.uint8)[:size] = np.frombuffer(data, np.uint8)
     return np.asarray(unstable.multihost_utils.broadcast_one_to_all(words, is_source)).tobytes()[:size]

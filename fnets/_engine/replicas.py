@@ -81,12 +81,15 @@ class Replicas:
             raise ValueError(
                 "'places' must be different devices of one platform. Use fnets.parallel.get_places(count)."
             )
-        self.places, self.count, self.platform = tuple(places), len(places), places[0].platform
+        self.places = tuple(places)
+        self.count = len(places)
+        self.platform = places[0].platform
         self.local = local_places(places)
         self.mine = list(map(places.index, self.local))
         self.is_distributed = is_distributed(places)
         self._on_first = jax.sharding.SingleDeviceSharding(self.local[0])
-        mesh, spec = jax.sharding.Mesh(np.array(self.local), (_AXIS,)), jax.sharding.PartitionSpec
+        mesh = jax.sharding.Mesh(np.array(self.local), (_AXIS,))
+        spec = jax.sharding.PartitionSpec
         self._replicated, self._split = (jax.sharding.NamedSharding(mesh, axes) for axes in (spec(), spec(_AXIS)))
 
     def compile(
@@ -100,7 +103,8 @@ class Replicas:
                 common, own = function(shared, own)
             return common, _gather_at_once(own) if self.is_distributed else own
 
-        donated, on_cpu = (0,) if donate else (), self.platform == "cpu"
+        donated = (0,) if donate else ()
+        on_cpu = self.platform == "cpu"
         options = cpu_options if on_cpu else {}
         if self.count == 1:
             return SharedJit(on_one_device, self.places, options, donate_argnums=donated)
@@ -124,7 +128,8 @@ class Replicas:
     def check_memory(self, compiled: Any, *arguments: Any) -> None:
         """Refuse a call that the machine cannot hold. Linux would grant the memory, and kill the process later."""
         if self.count == 1 and self.platform == "cpu":
-            needed, usable = compiled.compile(*arguments).memory_analysis().temp_size_in_bytes, usable_memory()
+            needed = compiled.compile(*arguments).memory_analysis().temp_size_in_bytes
+            usable = usable_memory()
             if needed > usable:
                 raise MemoryError(
                     f"An input this long needs {needed / 1e9:,.1f} GB with this model, and there are "
@@ -133,12 +138,16 @@ class Replicas:
 
     def by_device(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
         """Arrays with a first axis of this process's shards, as a compiled function takes its `own`."""
-        return arrays if self.count == 1 else [x.reshape(len(self.local), -1, *x.shape[1:]) for x in arrays]
+        if self.count == 1:
+            return arrays
+        return [x.reshape(len(self.local), -1, *x.shape[1:]) for x in arrays]
 
     def each(self, x: jax.Array) -> np.ndarray:
         """One of a compiled function's own results, with a first axis of all the shards."""
         array = np.asarray(x)
-        return array if self.count == 1 else array.reshape(x.shape[0] * x.shape[1], *x.shape[2:])
+        if self.count == 1:
+            return array
+        return array.reshape(x.shape[0] * x.shape[1], *x.shape[2:])
 
     def holds(self, array: jax.Array) -> bool:
         """Whether the array is where `replicate` would put it."""
@@ -160,7 +169,9 @@ class Replicas:
 
     def first(self, tree: Any) -> Any:
         """The first device's copy of what is the same on all."""
-        return tree if self.count == 1 else jax.tree.map(lambda x: x.addressable_data(0), tree)
+        if self.count == 1:
+            return tree
+        return jax.tree.map(lambda x: x.addressable_data(0), tree)
 
     def hand_out(self, tree: Any) -> Any:
         """`first`, for users' code, which cannot mix sets of devices. The other copies live as long as that one."""
@@ -171,7 +182,9 @@ class Replicas:
             weakref.finalize(first, _other_copies.pop, id(first), None)
             return first
 
-        return tree if self.count == 1 else jax.tree.map(first_copy, tree)
+        if self.count == 1:
+            return tree
+        return jax.tree.map(first_copy, tree)
 
     def greatest(self, numbers: Sequence[int]) -> list[int]:
         """The greatest of each number over all processes."""

@@ -31,10 +31,12 @@ from fnets._engine.traits import Traits, traits_of
 
 MOST_PREDICTION_SHAPES = 24
 # A program is compiled lightly up to so many rows in a call, and so many weights outside tables.
-_FEW_ROWS, _FEW_WEIGHTS = 8192, 4_000_000
+_FEW_ROWS = 8192
+_FEW_WEIGHTS = 4_000_000
 # Light code runs up to half as fast. Past so many rows in all calls, that costs more than compiling it fully. Each call
 # counts some rows more, for the work that it does whatever its size.
-_FEW_ROWS_IN_ALL, _FIXED_ROWS = 1_500_000, 1000
+_FEW_ROWS_IN_ALL = 1_500_000
+_FIXED_ROWS = 1000
 _MOST_ROWS_OF_A_MATRIX = 4096  # More make it a table, of which a call reads little.
 
 
@@ -56,7 +58,8 @@ class Compiled:
     traits: Traits
 
     def __init__(self) -> None:
-        self._is_compiled, self._lock = False, threading.Lock()
+        self._is_compiled = False
+        self._lock = threading.Lock()
 
     def __call__(self, *arguments: Any) -> Any:
         if self._is_compiled:
@@ -71,9 +74,13 @@ class Running:
     """A call that was started. `common` is on the devices, and the methods wait for the rest."""
 
     def __init__(self, program: Compiled, shards: Shards, replicas: Replicas, common: Any, own: list[Any]) -> None:
-        self.program, self.common = program, common
+        self.program = program
+        self.common = common
         self.is_distributed = replicas.is_distributed
-        self._positions, self._names, self._replicas, self._own = shards.positions, shards.names, replicas, own
+        self._positions = shards.positions
+        self._names = shards.names
+        self._replicas = replicas
+        self._own = own
 
     def raise_failure(self) -> None:
         for positions, table in zip(self._positions, self._replicas.each(self._own[0]), strict=True):
@@ -82,7 +89,8 @@ class Running:
 
     def by_shard(self) -> list[tuple[Any, Any]]:
         """For each shard, the positions of its examples in the batch, and its outputs in NumPy arrays."""
-        arrays, tree = list(map(self._replicas.each, self._own[1:])), self.program.output_tree
+        arrays = list(map(self._replicas.each, self._own[1:]))
+        tree = self.program.output_tree
         return [(positions, tree.unflatten([x[n] for x in arrays])) for n, positions in enumerate(self._positions)]
 
 
@@ -107,8 +115,12 @@ class Runner:
         quickly: bool = False,
         most_shapes: float = math.inf,
     ) -> None:
-        self.replicas, self._function, self._finish = replicas, function, finish
-        self._donate, self._quickly, self._most_shapes = donate, quickly, most_shapes
+        self.replicas = replicas
+        self._function = function
+        self._finish = finish
+        self._donate = donate
+        self._quickly = quickly
+        self._most_shapes = most_shapes
         self._programs: dict[Hashable, Compiled] = {}
         self._lock = threading.Lock()
 
@@ -141,10 +153,15 @@ class Runner:
         if self._quickly:
             return COMPILE_QUICKLY
         weights = sum(x.size for x in jax.tree.leaves(shared) if x.ndim and len(x) <= _MOST_ROWS_OF_A_MATRIX)
-        return COMPILE_LIGHTLY if is_small and weights <= _FEW_WEIGHTS else COMPILE_FULLY
+        if is_small and weights <= _FEW_WEIGHTS:
+            return COMPILE_LIGHTLY
+        return COMPILE_FULLY
 
     def _build(self, shape: Shape, options: dict[str, object]) -> Compiled:
-        program, function, finish, replicas = Compiled(), self._function, self._finish, self.replicas
+        program = Compiled()
+        function = self._function
+        finish = self._finish
+        replicas = self.replicas
         found: Any = weakref.proxy(program)  # It holds the function, and must be freed without a collection.
 
         def on_shard(shared: Any, packed: list[jax.Array]) -> tuple[Any, list[jax.Array]]:

@@ -109,11 +109,13 @@ def apply_gradients(
     Returns:
         The parameters, the state, and whether the step was taken.
     """
-    leaves, tree = named_leaves(params), structure(params)
+    leaves = named_leaves(params)
+    tree = structure(params)
     touched = {name: gradient.merged() for name, gradient in grads.items() if is_rows(gradient)}
     parts, state_tree = jax.tree.flatten(state)
     owners = (touched and _state_owners(optimizer, params, touched)) or [None] * len(parts)
-    whole, owners = [*leaves.values(), *parts], [*(name if name in touched else None for name in leaves), *owners]
+    whole = [*leaves.values(), *parts]
+    owners = [*(name if name in touched else None for name in leaves), *owners]
 
     old = [x if name is None else read_rows(x, touched[name].ids) for x, name in zip(whole, owners, strict=True)]
     old = jax.lax.optimization_barrier(old)  # Reading first lets XLA scatter into the donated tables without a copy.

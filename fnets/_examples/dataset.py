@@ -114,9 +114,9 @@ class Dataset:
     def __getitem__(self, index: slice | Sequence[int] | np.ndarray) -> "Dataset": ...
     def __getitem__(self, index: Any) -> Any:
         rows = select_rows(self._rows, index)
-        return (
-            (self.texts[index], self._labels[rows]) if isinstance(rows, int) else dataclasses.replace(self, _rows=rows)
-        )
+        if isinstance(rows, int):
+            return (self.texts[index], self._labels[rows])
+        return dataclasses.replace(self, _rows=rows)
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
         return zip(self.texts, self.labels, strict=True)
@@ -208,7 +208,9 @@ def describe_labels(examples: Dataset, noun: str = "label") -> str:
         return "no labels"
     if examples.label_form == "numbers":
         return count_of(np.size(examples._labels[0]), "numeric target")
-    return count_of(len(label_counts(examples)), "different target token" if examples.label_form == "tokens" else noun)
+    if examples.label_form == "tokens":
+        noun = "different target token"
+    return count_of(len(label_counts(examples)), noun)
 
 
 def input_hashes(examples: Dataset) -> np.ndarray | None:
@@ -222,8 +224,11 @@ def input_hashes(examples: Dataset) -> np.ndarray | None:
 
 def label_counts(examples: Dataset) -> collections.Counter[str]:
     labels: Iterable[Any] = () if examples.label_form in ("numbers", "none") else examples.labels
-    labels = map(str.split, labels) if examples.label_form == "tokens" else labels
-    counts = collections.Counter(labels if examples.label_form == "one" else itertools.chain.from_iterable(labels))
+    if examples.label_form == "tokens":
+        labels = map(str.split, labels)
+    if examples.label_form != "one":
+        labels = itertools.chain.from_iterable(labels)
+    counts = collections.Counter(labels)
     if examples.label_form == "per word":
         del counts[IGNORED_TAG]
     for shares in examples.soft_labels or ():  # A label that is never the likeliest is still a label.

@@ -30,7 +30,9 @@ def parse_label_names(cell: Any, separator: str | None) -> str | list[str] | Non
         return items
     if value is None or not value.strip():
         return None
-    return value if separator is None else [part.strip() for part in value.split(separator) if part.strip()]
+    if separator is None:
+        return value
+    return [part.strip() for part in value.split(separator) if part.strip()]
 
 
 def parse_targets(cell: Any, separator: str | None) -> float | list[float] | None:
@@ -41,13 +43,16 @@ def parse_targets(cell: Any, separator: str | None) -> float | list[float] | Non
     numbers = list(map(parse_number, value if isinstance(value, list) else [value]))
     if not numbers or any(map(math.isnan, numbers)):
         return None
-    return numbers if len(numbers) > 1 else numbers[0]
+    if len(numbers) > 1:
+        return numbers
+    return numbers[0]
 
 
 def parse_tokens(cell: Any, separator: str | None) -> str | None:
     """None if the cell is missing. An empty one is a target with no tokens."""
     value = plain(cell)
-    value = value.split(separator) if separator and isinstance(value, str) else value
+    if separator and isinstance(value, str):
+        value = value.split(separator)
     if isinstance(value, list):
         tokens = list(map(plain, value))
         if not all(isinstance(token, str) and len(token.split()) <= 1 for token in tokens):
@@ -60,7 +65,8 @@ def parse_tokens(cell: Any, separator: str | None) -> str | None:
 
 def check_target_counts(labels: list[Any], place: Callable[[int], str]) -> None:
     counts = [len(label) if isinstance(label, list) else 1 for label in labels]
-    if (odd := next((row for row, count in enumerate(counts) if count != counts[0]), None)) is not None:
+    odd = next((row for row, count in enumerate(counts) if count != counts[0]), None)
+    if odd is not None:
         raise ValueError(
             f"There {'is 1 target' if counts[odd] == 1 else f'are {counts[odd]} targets'} in {place(odd)}, but "
             f"{counts[0]} in {place(0)}. Give each example the same number."
@@ -78,10 +84,12 @@ def respell(labels: list[Any], spelling: dict[str, str]) -> list[Any]:
 
 def known_spellings(names: Iterable[str], known: Sequence[str]) -> dict[str, str]:
     """For each name that is not known, the one known label that differs from it only in case or spacing, if any."""
-    strangers, groups = sorted(set(names).difference(known)), collections.defaultdict(list)
+    strangers = sorted(set(names).difference(known))
+    groups = collections.defaultdict(list)
     for label in known if strangers else ():
         groups[spelling_key(label)].append(label)
-    return {name: group[0] for name in strangers if len(group := groups[spelling_key(name)]) == 1}
+    candidates = {name: groups[spelling_key(name)] for name in strangers}
+    return {name: group[0] for name, group in candidates.items() if len(group) == 1}
 
 
 def spelling_key(name: str) -> str:

@@ -23,7 +23,9 @@ def pack_frames(frames: np.ndarray) -> bytes:
     """As float32 if that holds them exactly. Otherwise as float64, which one more byte marks."""
     with np.errstate(over="ignore"):
         narrow = frames.astype("<f4", copy=False)
-    return narrow.tobytes() if np.array_equal(narrow, frames) else frames.astype("<f8").tobytes() + b"\0"
+    if np.array_equal(narrow, frames):
+        return narrow.tobytes()
+    return frames.astype("<f8").tobytes() + b"\0"
 
 
 class Store:
@@ -43,8 +45,11 @@ class Store:
         width: int = 0,
         is_category: bool = False,
     ) -> None:
-        self.form, self.kind, self.width = form, kind or (None if form in ("text", "words") else form), width
-        self.is_category, self._buffer = is_category, buffer
+        self.form = form
+        self.kind = kind or (None if form in ("text", "words") else form)
+        self.width = width
+        self.is_category = is_category
+        self._buffer = buffer
         self._offsets = offsets.data  # Indexing a memoryview is several times as fast as indexing an array.
         self._decode = DECODERS[form]
 
@@ -53,10 +58,12 @@ class Store:
 
     def __getitem__(self, row: int) -> Any:
         value = self._decode(self.raw(row))
-        return value.reshape(-1, self.width) if self.width else value
+        if self.width:
+            return value.reshape(-1, self.width)
+        return value
 
     def arguments_for(self, rows: np.ndarray) -> tuple[Any, ...]:
-        """Those of a store that holds these rows alone."""
+        """The arguments of a store that holds these rows alone."""
         parts = list(map(self.raw, rows.data))
         offsets = np.cumsum([0, *map(len, parts)])
         return self.form, bytearray().join(parts), offsets, self.kind, self.width, self.is_category
@@ -82,7 +89,9 @@ class Column(Sequence[Any]):
 
     def __getitem__(self, index: Any) -> Any:
         rows = select_rows(self._rows, index)
-        return self._items[rows] if isinstance(rows, int) else Column(self._items, rows)
+        if isinstance(rows, int):
+            return self._items[rows]
+        return Column(self._items, rows)
 
     def __iter__(self) -> Iterator[Any]:
         return map(self._items.__getitem__, self._rows.data)
@@ -103,7 +112,9 @@ class Column(Sequence[Any]):
 
 
 def _equal(a: Any, b: Any) -> bool:
-    return np.array_equal(a, b) if isinstance(a, np.ndarray) else bool(a == b)
+    if isinstance(a, np.ndarray):
+        return np.array_equal(a, b)
+    return bool(a == b)
 
 
 def select_rows(rows: np.ndarray, index: Any) -> Any:
@@ -119,6 +130,10 @@ def select_rows(rows: np.ndarray, index: Any) -> Any:
             "The columns are .texts and .labels."
         )
     try:
-        return int(rows[chosen]) if chosen.ndim == 0 else rows[chosen] if chosen.size else rows[:0]
+        if chosen.ndim == 0:
+            return int(rows[chosen])
+        if chosen.size:
+            return rows[chosen]
+        return rows[:0]
     except IndexError:
         raise IndexError(f"The index {show(index)} does not fit {count_of(len(rows), 'example')}.") from None

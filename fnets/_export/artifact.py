@@ -75,7 +75,8 @@ class Artifact:
     ) -> "Artifact":
         """The artifact of `function(weights, *inputs)`."""
         weights = Weights(weights)
-        (manifest, parts), (description, data) = export_programs(function, weights, inputs, platforms), weights.pack()
+        (manifest, parts) = export_programs(function, weights, inputs, platforms)
+        (description, data) = weights.pack()
         manifest = {"versions": {"fnets": __version__, "jax": jax.__version__}, **manifest, "weights": description}
         return cls(path, json.loads(json.dumps(manifest)), parts | {WEIGHTS: data})
 
@@ -87,7 +88,8 @@ class Artifact:
         assert not isinstance(self.source, bytes)
         with write_atomically(self.source) as file, concurrent.futures.ThreadPoolExecutor(1) as pool:
             writing = pool.submit(self.stream, file)
-            if difference := compare(Program(self.manifest, self.parts, from_envelope)):
+            difference = compare(Program(self.manifest, self.parts, from_envelope))
+            if difference:
                 raise ValueError(
                     f"{name_of(self.source)} was not written, because it gives other answers than the "
                     f"code in memory: {difference}. {remedy}."
@@ -132,11 +134,14 @@ class Artifact:
         """For a comparison of results from these devices."""
         with self.reading():
             coarse = self.manifest["programs"]["cpu"]["short_floats"] or any(p.platform != "cpu" for p in places)
-        return COARSE_TOLERANCE if coarse else TOLERANCE
+        if coarse:
+            return COARSE_TOLERANCE
+        return TOLERANCE
 
     def defer(self, open_on_devices: Callable[[], T], platform: str | None) -> Deferred[T]:
         """Put off what starts JAX until the first use, so that a process may still fork. What must fail, fails now."""
-        signature, deferred = self.signature, Deferred(open_on_devices)
+        signature = self.signature
+        deferred = Deferred(open_on_devices)
         with self.reading():
             dtypes = {dtype_named(spec.dtype) for spec in (*signature.arguments, *signature.results)}
         if any(jax.dtypes.canonicalize_dtype(dtype) != dtype for dtype in dtypes):

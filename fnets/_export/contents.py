@@ -26,14 +26,16 @@ from fnets.runtime import (
     write_atomically,
 )
 
-_FORMAT, _VERSION = "fnets stablehlo", 1
+_FORMAT = "fnets stablehlo"
+_VERSION = 1
 _DECISIONS = ("thresholds", "min_confidence")
 
 
 def inspect(path: PathLike | bytes) -> dict[str, Any]:
     """An artifact's signature, labels, sizes, scores and versions, in types that JSON can hold. Nothing in it runs."""
     artifact = Artifact.read(path)
-    manifest, signature = artifact.manifest, artifact.signature
+    manifest = artifact.manifest
+    signature = artifact.signature
     with artifact.reading():
         facts = {
             "kind": "model" if "model" in manifest else "function",
@@ -48,7 +50,8 @@ def inspect(path: PathLike | bytes) -> dict[str, Any]:
                 "stablehlo": manifest["programs"]["cpu"]["stablehlo_version"],
             },
         }
-        if about := manifest.get("model"):
+        about = manifest.get("model")
+        if about:
             facts |= {key: about[key] for key in ("task", "labels", "settings", "history", "best_epoch")}
             fields = about["module"]["fields"] if about["module"] else {}
             facts |= {key: fields[key] for key in ("source", "commit") if fields.get(key)}
@@ -70,7 +73,9 @@ def read_params(path: PathLike | bytes) -> Any:
         return stored_params(read_checkpoint(path))
     weights = artifact.weights()
     with artifact.reading():
-        return weights["params"] if "model" in artifact.manifest else weights
+        if "model" in artifact.manifest:
+            return weights["params"]
+        return weights
 
 
 def _choose_sizes(signature: Signature, capacity: int | None, sizes: Mapping[str, int]) -> dict[str, int]:
@@ -81,8 +86,12 @@ def _choose_sizes(signature: Signature, capacity: int | None, sizes: Mapping[str
             raise ValueError(f"The artifact has no size called {name!r} that can vary. Those that can: {found}.")
         check_size(name, size, LEAST_TOKENS if name in signature.capacities else 1)
     chosen = {"batch": 1} | dict.fromkeys(signature.capacities if capacity else (), capacity or 0) | dict(sizes)
-    if missing := [name for name in signature.symbols if name not in chosen]:
-        remedy = "a capacity" if missing[0] in signature.capacities else f"sizes={{'{missing[0]}': N}}"
+    missing = [name for name in signature.symbols if name not in chosen]
+    if missing:
+        if missing[0] in signature.capacities:
+            remedy = "a capacity"
+        else:
+            remedy = f"sizes={{'{missing[0]}': N}}"
         raise ValueError(f"To fix any size is to fix all, but '{missing[0]}' is left open. Give {remedy}.")
     return chosen
 
@@ -92,7 +101,9 @@ def _earlier_files(folder: PathLike) -> set[str]:
     try:
         convention = json.loads(Path(folder, "signature.json").read_bytes())
         listed = {name for entry in convention.get("encodings", ()) for name in entry["files"].values()}
-        return {TOKENIZER_FILE, "labels.json", *listed} if convention["format"] == _FORMAT else set()
+        if convention["format"] == _FORMAT:
+            return {TOKENIZER_FILE, "labels.json", *listed}
+        return set()
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return set()
 
@@ -117,7 +128,8 @@ def write_stablehlo(
     from fnets._export.rewriting import fixed_module, open_module
 
     artifact = Artifact.read(path)
-    signature, arrays = artifact.signature, Weights(artifact.weights()).arrays
+    signature = artifact.signature
+    arrays = Weights(artifact.weights()).arrays
     if platform not in PROGRAMS:
         raise ValueError(f"platform must be 'cpu' or 'gpu', but got {platform!r}.")
     if f"{(program := PROGRAMS[platform])}.stablehlo" not in artifact.parts:
@@ -144,7 +156,8 @@ def write_stablehlo(
         "weights.safetensors": pack_arrays({s.name: a.astype(dtype_named(s.dtype), copy=False) for s, a in weights}),
     }
     with artifact.reading():
-        if about := artifact.manifest.get("model"):
+        about = artifact.manifest.get("model")
+        if about:
             convention |= {key: about[key] for key in ("task", "task_options")}
             files["labels.json"] = json.dumps(about["labels"]).encode()
             for entry, port in zip(about["inputs"], signature.inputs, strict=True):

@@ -59,7 +59,8 @@ def _port(name: str, example: Any, axes: Sequence[Dimension] | None, capacity: i
             "with np.asarray, Ragged.from_sequences or jax.random.key_data."
         )
     shape = (len(example),) if is_ragged(example) else example.shape
-    axes = ("batch",)[: len(shape)] if axes is None else axes
+    if axes is None:
+        axes = ("batch",)[: len(shape)]
     if (
         not isinstance(axes, list | tuple)
         or len(axes) > len(shape)
@@ -110,10 +111,12 @@ def _conform(port: Port, x: Any, known: _Sizes) -> Any:
         array = _cast(np.asarray(x), port)
         _bind(port, port.arrays[0].shape, array.shape, known)
         return array
-    x = x if is_ragged(x) else Ragged.from_sequences(x, levels=port.levels)
+    if not is_ragged(x):
+        x = Ragged.from_sequences(x, levels=port.levels)
     if x.levels != port.levels:
         raise ValueError(f"The input '{port.name}' must be {port}, but has {x.levels} level(s) of nesting.")
-    (values, offsets), row_shape = select_sequences(x, np.arange(len(x))), port.arrays[0].shape[1:]
+    (values, offsets) = select_sequences(x, np.arange(len(x)))
+    row_shape = port.arrays[0].shape[1:]
     values = _cast(values if len(values) else values.reshape(0, *row_shape), port)
     _bind(port, [port.sequences, *row_shape], [len(x), *values.shape[1:]], known)
     return Ragged(values, tuple(offsets))
@@ -134,7 +137,8 @@ def _padded_size(port: Port, needs: PaddedSize) -> PaddedSize:
 
     if port.form == "dense":
         return needs
-    tokens, (outer, *inner) = padded(needs.rows, LEAST_TOKENS), needs.sequences
+    tokens = padded(needs.rows, LEAST_TOKENS)
+    (outer, *inner) = needs.sequences
     distinct = padded(needs.distinct, max(tokens // 4, min(tokens, 1024)))
     return PaddedSize(tokens, distinct, (outer, *(padded(count, tokens // 4) for count in inner)))
 
@@ -149,7 +153,8 @@ class _Call:
             return ShardResult(result, None, checks, jaxpr)
 
         self._runner = Runner(run, Replicas([place]), quickly=quickly, most_shapes=MOST_PREDICTION_SHAPES)
-        self._ports, self._params = ports, self._runner.replicas.replicate(params)
+        self._ports = ports
+        self._params = self._runner.replicas.replicate(params)
 
     def __call__(self, inputs: Mapping[str, Any]) -> Any:
         known: _Sizes = {}
@@ -178,7 +183,9 @@ class Function:
     """
 
     def __init__(self, artifact: Artifact, platform: str | None) -> None:
-        self._params, self._platform, self._signature = artifact.weights(), platform, artifact.signature
+        self._params = artifact.weights()
+        self._platform = platform
+        self._signature = artifact.signature
         self._artifact = artifact
         self._call = artifact.defer(self._open, platform)
 
@@ -249,7 +256,8 @@ def save_function(
         raise TypeError(f"save_function takes a function or a Linen module first, but got {describe(function)}.")
     if not isinstance(inputs, Mapping):
         raise TypeError(f"inputs must be a dict with an example for each name, but got {describe(inputs)}.")
-    if unknown := [name for name in axes or () if name not in inputs]:
+    unknown = [name for name in axes or () if name not in inputs]
+    if unknown:
         raise ValueError(f"axes names {unknown[0]!r}, which is not among the inputs: {', '.join(inputs)}.")
     platforms = check_options(platforms, capacity)
     check_writable(path)
@@ -272,7 +280,8 @@ def save_function(
         padded = (Ragged(resize(x.values, len(x.values) + extra), x.offsets) if is_ragged(x) else x for x in given)
         return by_position(params, *padded)
 
-    place, weights = local_places(get_places(platform=None if "cuda" in platforms else "cpu"))[0], Weights(params)
+    place = local_places(get_places(platform=None if "cuda" in platforms else "cpu"))[0]
+    weights = Weights(params)
     params = weights.tree_of(weights.arrays.values())
     expected = real_arrays(_Call(with_other_padding, ports, params, place, quickly=True)(inputs))
     try:

@@ -66,26 +66,34 @@ def export_programs(
     def flat(platform: str) -> Any:
         def main(*arrays: Any) -> list[Any]:
             rest = iter(arrays[len(signature.weights) :])
-            tree, given = weights.tree_of(arrays[: len(signature.weights)]), [port.assemble(rest) for port in inputs]
+            tree = weights.tree_of(arrays[: len(signature.weights)])
+            given = [port.assemble(rest) for port in inputs]
             with tuned_for(platform):
                 result, checks, _ = run_checked(lambda: function(tree, *given))
-            nesting, signature.checks = Nesting(result, "result"), list(checks.meanings)
+            nesting = Nesting(result, "result")
+            signature.checks = list(checks.meanings)
             outputs = {name: x if is_ragged(x) else jnp.asarray(x) for name, x in nesting.flatten(result).items()}
-            if keys := [name for name, x in outputs.items() if is_key(x)]:
+            keys = [name for name, x in outputs.items() if is_key(x)]
+            if keys:
                 raise TypeError(f"the output '{keys[0]}' is a random key; return jax.random.key_data of it")
-            signature.outputs, signature.output_tree = [Port.of(*pair) for pair in outputs.items()], nesting.outline
+            signature.outputs = [Port.of(*pair) for pair in outputs.items()]
+            signature.output_tree = nesting.outline
             return [*(array for x in outputs.values() for array in arrays_of(x)), checks.table]
 
         return jax.jit(main, keep_unused=True)
 
-    programs, parts = {}, {}
+    programs = {}
+    parts = {}
     for platform in platforms:
         try:
             jitted = flat(platform)
             jaxpr = jitted.trace(*arguments).jaxpr
             exported = jax.export.export(jitted, platforms=[platform])(*arguments)
         except Exception as error:  # Tracing runs the user's code, which may raise anything.
-            elsewhere = "" if platform == "cpu" else f" for {platform} (platforms=['cpu'] leaves that out)"
+            if platform == "cpu":
+                elsewhere = ""
+            else:
+                elsewhere = f" for {platform} (platforms=['cpu'] leaves that out)"
             raise NotExportable(f"JAX cannot export it{elsewhere}: {first_line(error)}") from error
         if not takes_a_key and any(equation.params.get("name") == MASK_DRAWN for equation in equations(jaxpr)):
             raise ValueError(
@@ -117,7 +125,8 @@ def from_stablehlo(platform: str, signature: Signature, manifest: dict[str, Any]
     abstract = signature.abstract([*signature.arguments, *signature.results])
     stand_in = jax.jit(lambda *_: [jnp.zeros(x.shape, x.dtype) for x in abstract[count:]], keep_unused=True)
     envelope = jax.export.export(stand_in, platforms=[platform])(*abstract[:count])
-    module, convention = parts[f"{platform}.stablehlo"], manifest["programs"][platform]["jax_calling_convention"]
+    module = parts[f"{platform}.stablehlo"]
+    convention = manifest["programs"][platform]["jax_calling_convention"]
     return dataclasses.replace(envelope, mlir_module_serialized=module, calling_convention_version=convention)
 
 

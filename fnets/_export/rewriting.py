@@ -115,7 +115,8 @@ def fixed_module(artifact: Artifact, platform: str, signature: Signature) -> tup
     exported = from_stablehlo(platform, artifact.signature, artifact.manifest, artifact.parts)
     arguments = (jax.ShapeDtypeStruct(spec.shape, dtype_named(spec.dtype)) for spec in signature.arguments)
     lowered = jax.jit(exported.call, keep_unused=True).trace(*arguments).lower(lowering_platforms=(platform,))
-    results, bytecode = iter(lowered.out_info), io.BytesIO()
+    results = iter(lowered.out_info)
+    bytecode = io.BytesIO()
     outputs = [
         p._replace(arrays=[ArraySpec.of(spec.name, next(results)) for spec in p.arrays]) for p in signature.outputs
     ]

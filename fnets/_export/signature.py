@@ -96,11 +96,14 @@ class Port(NamedTuple):
         size = self.arrays[-self.levels].shape[0]
         if self.form == "dense":
             return size
-        return size.removesuffix(" + 1") if isinstance(size, str) else size - 1
+        if isinstance(size, str):
+            return size.removesuffix(" + 1")
+        return size - 1
 
     def arrays_for(self, x: Any) -> list[Any]:
         """The arrays of an input, after checking its nesting."""
-        if (levels := x.levels if is_ragged(x) else 0) != self.levels:
+        levels = x.levels if is_ragged(x) else 0
+        if levels != self.levels:
             raise ValueError(
                 f"The input '{self.name}' takes {self.levels} level(s) of nesting, but got {levels}. Give it in the "
                 "form that the model was trained on."
@@ -109,8 +112,13 @@ class Port(NamedTuple):
 
     def assemble(self, arrays: Iterator[Any]) -> Any:
         """The array or Ragged that the next few of `arrays` make."""
-        values = dictionary(next(arrays), next(arrays)) if self.form == "ids" else next(arrays)
-        return values if self.form == "dense" else Ragged(values, tuple(next(arrays) for _ in range(self.levels)))
+        if self.form == "ids":
+            values = dictionary(next(arrays), next(arrays))
+        else:
+            values = next(arrays)
+        if self.form == "dense":
+            return values
+        return Ragged(values, tuple(next(arrays) for _ in range(self.levels)))
 
     def __str__(self) -> str:
         if self.form == "dense":
@@ -203,10 +211,8 @@ class Signature:
                 for p in stored[key]
             ]
 
-        weights, checks = (
-            [from_known_keys(ArraySpec, spec) for spec in stored["weights"]],
-            [Check(check["message"], tuple(check["fields"])) for check in stored["checks"]],
-        )
+        weights = [from_known_keys(ArraySpec, spec) for spec in stored["weights"]]
+        checks = [Check(check["message"], tuple(check["fields"])) for check in stored["checks"]]
         signature = cls(weights, ports("inputs"), ports("outputs"), stored["output_tree"], checks)
         signature.check_limits()
         return signature

@@ -24,14 +24,18 @@ def choose_columns(table: Table, wanted: Wanted) -> Choice:
             f"The rows of {table.name} have no named columns for sentence=, weight= or several labels to choose from. "
             "Give a table, or a dict for each example."
         )
-    return table.choice if wanted.labelled else Choice(table.choice.inputs)
+    if wanted.labelled:
+        return table.choice
+    return Choice(table.choice.inputs)
 
 
 def choose_by_name(names: Sequence[object], wanted: Wanted, source: str) -> Choice:
     """`choose_columns`, for the columns with these names."""
 
     def optional(column: ColumnName | None) -> int | None:
-        return None if column is None else _asked_for(names, column, source)
+        if column is None:
+            return None
+        return _asked_for(names, column, source)
 
     asked = Choice(
         inputs=[_asked_for(names, column, source) for column in wanted.inputs],
@@ -46,7 +50,9 @@ def choose_by_name(names: Sequence[object], wanted: Wanted, source: str) -> Choi
             raise ValueError(f"The column {show(names[column])} of {source} cannot be both the text and the label.")
         if choice.columns.count(column) > 1:
             raise ValueError(f"The column {show(names[column])} of {source} is named twice. Give each column one role.")
-    return choice if wanted.labelled else choice._replace(labels=())
+    if wanted.labelled:
+        return choice
+    return choice._replace(labels=())
 
 
 def unchosen(names: Sequence[object], choice: Choice) -> list[int]:
@@ -158,7 +164,9 @@ def _ranked_names(role: str, keys: list[str], all_keys: set[str], wanted: Wanted
     ranks = USUAL_NAMES[role]
     if role == "label":
         is_of_fnets_predict = {"tags", "spans"} <= set(keys) and not WORD_NAMES & all_keys
-        return [ranks[0], {"spans"}] if is_of_fnets_predict else ranks
+        if is_of_fnets_predict:
+            return [ranks[0], {"spans"}]
+        return ranks
     has_tags = any(key == "tag" or key.endswith("tags") for key in keys) or wanted.sentence is not None
     has_tags |= wanted.labelled and wanted.words and SPAN_NAMES.isdisjoint(all_keys)
     if not has_tags or SPAN_NAMES & set(map(key_of, wanted.labels)):

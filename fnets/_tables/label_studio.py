@@ -16,7 +16,9 @@ def is_label_studio_task(item: Any) -> bool:
 
 def _annotations(task: Mapping[str, Any]) -> list[Any] | None:
     found = task.get("annotations", task.get("completions"))  # The second is their name before version 1.0.
-    return [x for x in found if isinstance(x, Mapping)] if isinstance(found, list) else None
+    if isinstance(found, list):
+        return [x for x in found if isinstance(x, Mapping)]
+    return None
 
 
 def _answers(annotation: Mapping[str, Any]) -> dict[str, Any]:
@@ -30,7 +32,10 @@ def _answers(annotation: Mapping[str, Any]) -> dict[str, Any]:
         if "start" in value and "labels" in value:
             answers.setdefault(control, []).append(value)
         elif "start" not in value and (key := next((key for key in _ANSWERS if key in value), None)):
-            answer = [" > ".join(map(str, path)) for path in value[key]] if key == "taxonomy" else value[key]
+            if key == "taxonomy":
+                answer = [" > ".join(map(str, path)) for path in value[key]]
+            else:
+                answer = value[key]
             answers[control] = answer[0] if isinstance(answer, list) and len(answer) == 1 else answer
     return answers
 

@@ -35,7 +35,9 @@ def key_of(name: object) -> str:
 
 def number_of(column: str | int | None) -> int | None:
     """The column's number, if it was given as one. The command line gives numbers as strings."""
-    return int(column) if column is not None and re.fullmatch(r"-?[0-9]{1,9}", str(column)) else None
+    if column is not None and re.fullmatch(r"-?[0-9]{1,9}", str(column)):
+        return int(column)
+    return None
 
 
 def is_row_number(name: object) -> bool:

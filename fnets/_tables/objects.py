@@ -45,7 +45,7 @@ def table_of_object(data: Any, query: Query) -> Table:
 
 
 def _table_of_frame(data: Any) -> Table | None:
-    """That of any library's data frame, which is computed if it is lazy. None for what is no data frame."""
+    """The table of any library's data frame, which is computed if it is lazy. None for any other object."""
     import narwhals
 
     # In pandas and in Arrow, columns may share a name. Narwhals refuses those, and takes no RecordBatch.
@@ -97,10 +97,13 @@ def _hugging_face_table(data: Any) -> Table:
 
 
 def arrow_class_names(schema: Any, column: int) -> tuple[str, ...]:
-    """Those of a `ClassLabel`, or of a list of them, in the Arrow schema that `datasets` wrote."""
+    """The names of a `ClassLabel`, or of a list of them, in the Arrow schema that `datasets` wrote."""
     try:
         feature = json.loads(schema.metadata[b"huggingface"])["info"]["features"][schema.names[column]]
-        feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+        if isinstance(feature, list):
+            feature = feature[0]
+        else:
+            feature = feature.get("feature", feature)
         return tuple(map(str, feature["names"]))
     except (ValueError, TypeError, LookupError, AttributeError):
         return ()

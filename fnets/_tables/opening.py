@@ -72,7 +72,9 @@ def _format_of_path(source: Any, asked: str | None) -> Format | None:
         if format.has_path(source):
             return format
     by_suffix = [format for format in formats.values() if format.read_path and suffix_of(source) in format.suffixes]
-    return formats[asked] if asked else next(iter(by_suffix), None)
+    if asked:
+        return formats[asked]
+    return next(iter(by_suffix), None)
 
 
 def _format_of_lines(lines: Lines, source: Any, query: Query) -> Format:
@@ -86,7 +88,9 @@ def _format_of_lines(lines: Lines, source: Any, query: Query) -> Format:
     for format in formats.values():
         if suffix in format.suffixes:
             is_conll_with_tabs = format.name == "tsv" and not has_options and formats["conll"].has_lines(lines.head())
-            return formats["conll"] if is_conll_with_tabs else format
+            if is_conll_with_tabs:
+                return formats["conll"]
+            return format
     for format in formats.values():
         if set(_given_options(query)) <= set(format.options) and format.has_lines(lines.head()):
             return format

@@ -19,7 +19,7 @@ def _is_mark(value: Any) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class FileOptions:
-    """Those options of `fnets.read`. None leaves the choice to the format."""
+    """The options of `fnets.read` that describe a file. None leaves the choice to the format."""
 
     format: str | None = None
     encoding: str | None = None

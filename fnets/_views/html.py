@@ -11,7 +11,8 @@ from markupsafe import Markup, escape
 from fnets._views.text import format_score, shortened
 from fnets.runtime import printable
 
-BLUE, ORANGE = "33,133,220", "235,125,30"
+BLUE = "33,133,220"
+ORANGE = "235,125,30"
 # Jupyter would read dollars and backslashes as mathematics.
 _PLAIN = "tex2jax_ignore mathjax_ignore"
 _GREY = "#7c7c7c"  # An image cannot take the page's colour, and this one can be read on white and on black.
@@ -47,7 +48,10 @@ def block(title: str, *content: Any) -> str:
 
 def count_cell(count: int, total: int, *, right: bool) -> Markup:
     """A cell of a confusion matrix."""
-    ink = shade(BLUE if right else ORANGE, 0.3 + 0.7 * count / total) if count else "color:rgba(128,128,128,0.55)"
+    if count:
+        ink = shade(BLUE if right else ORANGE, 0.3 + 0.7 * count / total)
+    else:
+        ink = "color:rgba(128,128,128,0.55)"
     return tag("div", f"{count:,}", style=f"padding:2px 8px;{ink}")
 
 
@@ -66,7 +70,9 @@ def sequences_table(values: np.ndarray, offsets: Sequence[np.ndarray]) -> Markup
             parts = [tag("span", *entries(level + 1, n), style=box + "border:1px solid #8888") for n in shown]
         else:
             parts = [tag("span", token(values[n]), style=box + shade(BLUE, 0.35)) for n in shown]
-        return [*parts, f" … {end - shown.stop:,} more"] if end > shown.stop else parts or [tag("i", "empty")]
+        if end > shown.stop:
+            return [*parts, f" … {end - shown.stop:,} more"]
+        return parts or [tag("i", "empty")]
 
     lengths = np.diff(offsets[0]).tolist()
     rows = [[n, length, tag("span", *entries(0, n))] for n, length in enumerate(lengths[:_SEQUENCES_SHOWN])]
@@ -78,7 +84,8 @@ def sequences_table(values: np.ndarray, offsets: Sequence[np.ndarray]) -> Markup
 def highlighted(text: str, spans: Sequence[tuple[int, int]], weights: Sequence[float]) -> Markup:
     """A text whose spans are blue where their weight is positive, and orange where it is negative."""
     lines: list[list[str]] = [[]]
-    done, scale = 0, max(map(abs, weights), default=0) or 1
+    done = 0
+    scale = max(map(abs, weights), default=0) or 1
     for (start, end), weight in zip([*spans, (len(text), len(text))], [*weights, 0], strict=True):
         first, *rest = text[done:start].split("\n")
         lines[-1].append(first)
@@ -107,7 +114,8 @@ def scatter(points: np.ndarray, name: str) -> Markup:
     """Predictions against the truth, from `[points, 2]`, with the diagonal on which they would be equal."""
     finite = points[np.isfinite(points).all(1)]
     low, high = (finite.min(), finite.max()) if len(finite) else (0, 1)
-    shares, name = ((finite - low) / (high - low or 1)).tolist(), printable(shortened(name, 20))
+    shares = ((finite - low) / (high - low or 1)).tolist()
+    name = printable(shortened(name, 20))
     opacity = min(max(8 / len(points) ** 0.5, 0.2), 0.8)
     dots = (tag("circle", cx=round(70 + 220 * x, 1), cy=round(252 - 220 * y, 1), r=2.5) for x, y in shares)
     parts = [tag("path", d="M62 24V260H298M70 252L290 32", fill="none", stroke=_GREY)]
@@ -135,7 +143,8 @@ def _chart(history: list[dict[str, Any]], measure: str, best: int) -> Markup:
     low, high = (extreme(extreme(values.values()) for values in series.values()) for extreme in (min, max))
 
     def point(epoch: int, value: float) -> tuple[float, float]:
-        x, y = epoch / max(len(history) - 1, 1), (value - low) / (high - low or 1)
+        x = epoch / max(len(history) - 1, 1)
+        y = (value - low) / (high - low or 1)
         return round(62 + 240 * x, 1), round(150 - 115 * y, 1)
 
     parts = [tag("path", d="M54 28V158H310", fill="none", stroke=_GREY), _text(54, 16, measure, "start")]
@@ -145,7 +154,8 @@ def _chart(history: list[dict[str, Any]], measure: str, best: int) -> Markup:
     if best:
         parts.append(tag("path", d=f"M{point(best - 1, low)[0]} 28V158", stroke=_GREY, stroke_dasharray="3 3"))
     for number, ((title, colour), values) in enumerate(series.items()):
-        points, ink = [point(*pair) for pair in values.items()], f"rgb({colour})"
+        points = [point(*pair) for pair in values.items()]
+        ink = f"rgb({colour})"
         parts.append(
             tag("polyline", points=" ".join(f"{x},{y}" for x, y in points), fill="none", stroke=ink, stroke_width=2)
         )

@@ -71,7 +71,9 @@ class _Notebook(Progress):
     """One output, redrawn in place: the curves so far, the latest lines, and the bar."""
 
     def __init__(self) -> None:
-        self._curves, self._lines, self._handle = Markup(), [""], None
+        self._curves = Markup()
+        self._lines = [""]
+        self._handle = None
 
     def _show(self, *bar: Any) -> None:
         from IPython.display import display
@@ -105,7 +107,12 @@ class _Notebook(Progress):
 def choose_progress(shown: bool) -> Progress:
     if not shown:
         return Progress()
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if "IPython" in sys.modules:
+        shell = sys.modules["IPython"].get_ipython()
+    else:
+        shell = None
     if hasattr(shell, "kernel"):
         return _Notebook()
-    return _Terminal() if sys.stderr.isatty() else _Log()
+    if sys.stderr.isatty():
+        return _Terminal()
+    return _Log()

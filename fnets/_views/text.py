@@ -15,8 +15,13 @@ def shortened(value: Any, width: int = 160) -> str:
         value = ", ".join(f"{name}: {shortened(own, width // len(value))}" for name, own in value.items())
     elif getattr(value, "ndim", 0) == 2:
         value = "{:,} frames of {}".format(*value.shape)
-    text = " ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
-    return text if len(text) <= width else text[:width] + "…"
+    if isinstance(value, list | tuple):
+        text = " ".join(map(str, value))
+    else:
+        text = str(value)
+    if len(text) <= width:
+        return text
+    return text[:width] + "…"
 
 
 def text_table(rows: Sequence[Sequence[Any]]) -> str:
@@ -41,7 +46,9 @@ def format_score(name: str, value: float) -> str:
         return f"{value:.2%}"
     if name.endswith(("seconds", "bleu")):
         return f"{value:.1f}"
-    return f"{value:.3g}" if 0 < abs(value) < 1e-3 else f"{value:.4f}"
+    if 0 < abs(value) < 1e-3:
+        return f"{value:.3g}"
+    return f"{value:.4f}"
 
 
 def format_scores(scores: Mapping[str, Any]) -> str:

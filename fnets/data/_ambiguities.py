@@ -50,7 +50,10 @@ def _totals(seen: _Evidence) -> str | None:
         return None
     if seen.reading.expected_form not in (None, "numbers") or seen.data.labels.count(seen.data.labels[-1]) > 1:
         return None
-    remedy = "give task='classify'" if seen.reading.is_task_guessed else "move it further up"
+    if seen.reading.is_task_guessed:
+        remedy = "give task='classify'"
+    else:
+        remedy = "move it further up"
     return (
         f"The last row, {seen.data.origin(-1)}, looks like a row of totals. Remove it or, if it is an example, {remedy}"
     )

@@ -58,10 +58,12 @@ class Reading:
 
     @property
     def form(self) -> LabelForm | None:
-        """That of the labels, if the task fixes it."""
+        """The form of the labels, if the task fixes it."""
         if self.task is None:
             return None
-        return "numbers" if self.task.compares else self.task.label_form
+        if self.task.compares:
+            return "numbers"
+        return self.task.label_form
 
     @property
     def has_named_labels(self) -> bool:
@@ -153,7 +155,10 @@ def plan_reading(
     columns = _as_columns(text)
     kinds = tuple(trained.kinds)
     if inputs is not None:
-        asked = inputs if isinstance(inputs, Mapping) else dict.fromkeys(_as_columns(inputs))
+        if isinstance(inputs, Mapping):
+            asked = inputs
+        else:
+            asked = dict.fromkeys(_as_columns(inputs))
         columns = _as_columns(list(asked))
         kinds = tuple(asked.values())
     labels = () if label is False else _as_columns(label)

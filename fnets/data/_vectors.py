@@ -26,7 +26,8 @@ def read_vectors(path: PathLike, vocabulary: Sequence[str]) -> tuple[np.ndarray,
     rows: dict[str, list[int]] = {}
     for row, word in enumerate(normalise_words(words)):
         rows.setdefault(word, []).append(row)
-    found, exact = np.zeros(len(words), bool), np.zeros(len(words), bool)
+    found = np.zeros(len(words), bool)
+    exact = np.zeros(len(words), bool)
     table = None
     with open_lines(path) as lines:
         entries = _entries(lines)
@@ -37,7 +38,8 @@ def read_vectors(path: PathLike, vocabulary: Sequence[str]) -> tuple[np.ndarray,
                 for row in rows.get(key, ()):
                     if not found[row] or (words[row] == word and not exact[row]):
                         table[row] = _vector(figures, number, lines.name)
-                        found[row], exact[row] = True, words[row] == word
+                        found[row] = True
+                        exact[row] = words[row] == word
     if table is None:
         raise ValueError(f"There are no vectors in {lines.name}.")
     return table, found

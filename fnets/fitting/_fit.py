@@ -123,7 +123,10 @@ def fit(
         raise TypeError(f"on_epoch must be a function of the model, but got {describe(on_epoch)}.")
     if isinstance(devices, int):  # Before anything else starts JAX, which fixes their number.
         devices = get_places(devices, platform=platform)
-    saved = None if checkpoints is None else Checkpoints(checkpoints, seconds=checkpoint_seconds)
+    if checkpoints is None:
+        saved = None
+    else:
+        saved = Checkpoints(checkpoints, seconds=checkpoint_seconds)
     with saved or contextlib.nullcontext():
         plan = prepare(
             module,
@@ -173,7 +176,10 @@ def fit(
             platform=platform,
             check_independence=check_independence,
         )
-        hooks = [] if on_epoch is None else [functools.partial(_show_model, on_epoch, plan)]
+        if on_epoch is None:
+            hooks = []
+        else:
+            hooks = [functools.partial(_show_model, on_epoch, plan)]
         state = trainer.train(
             plan.initial_state(), plan.batches, **plan.train_options, hooks=hooks, checkpoints=saved, progress=progress
         )

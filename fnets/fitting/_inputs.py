@@ -33,7 +33,10 @@ def _asked_by_name(asked: Any, names: list[str]) -> Mapping[str, Any]:
     if asked is None or isinstance(asked, list | tuple):
         return {}
     if len(names) == 1:
-        only = next(iter(asked.values()), None) if isinstance(asked, Mapping) else asked
+        if isinstance(asked, Mapping):
+            only = next(iter(asked.values()), None)
+        else:
+            only = asked
         return {names[0]: only}
     if not isinstance(asked, Mapping):
         raise ValueError(f"The data has the inputs {show_all(names)}. Give a dict with a kind for each.")
@@ -79,7 +82,10 @@ def _learn_input(
     if takes_tokenizer(kind):
         limits = [size for size in (vocab_size, getattr(recipe.net, "vocab_size", None)) if size]
         vocab_size = min(limits, default=None)
-        tokenizer = recipe.tokenizer(data, vocab_size, min_count) if tokenizer is None else as_tokenizer(tokenizer)
+        if tokenizer is None:
+            tokenizer = recipe.tokenizer(data, vocab_size, min_count)
+        else:
+            tokenizer = as_tokenizer(tokenizer)
     return call_by_name(
         kind,
         "learn",

@@ -100,7 +100,9 @@ def check_tables(net: Any, shapes: Any, examples: EncodedExamples) -> None:
 
 def _strongly_typed(x: jax.Array) -> jax.Array:
     """What starts as a Python number has a weak type. An update takes that away, so the step would compile twice."""
-    return x.astype(x.dtype) if jax.typeof(x).weak_type else x
+    if jax.typeof(x).weak_type:
+        return x.astype(x.dtype)
+    return x
 
 
 class Initializer:
@@ -165,5 +167,6 @@ class Initializer:
             return {name: _strongly_typed(drawn[name]) for name in names}
 
         are_few = sum(leaves[name].size for name in names) < _VALUES_WORTH_OPTIMISING
-        leaves |= jit_quickly(draw, COMPILE_QUICKLY if are_few else COMPILE_FULLY)(jax.random.key(seed), self._batch)
+        options = COMPILE_QUICKLY if are_few else COMPILE_FULLY
+        leaves |= jit_quickly(draw, options)(jax.random.key(seed), self._batch)
         return structure(params).unflatten(leaves.values())

@@ -79,7 +79,9 @@ class Settings:
             if self.clip is None:
                 return optimizer
             clipped = optax.chain(optax.clip_by_global_norm(self.clip), optimizer)
-            return ByRows(*clipped) if isinstance(optimizer, ByRows) else clipped
+            if isinstance(optimizer, ByRows):
+                return ByRows(*clipped)
+            return clipped
 
         if is_optimizer(self.optimizer) or callable(self.learning_rate) or steps is None:
             return make(self.learning_rate)
@@ -133,7 +135,7 @@ def _for_json(value: Any) -> Any:
 
 
 def asked_settings(options: dict[str, Any], *, has_valid: bool) -> dict[str, Any]:
-    """Those that are not None, after checking that they go together."""
+    """The settings that are not None, after checking that they go together."""
     for name in options:
         if name not in _NAMES:
             raise TypeError(f"There is no setting {name!r}. {suggest(name, _NAMES)}")
@@ -149,7 +151,7 @@ def asked_settings(options: dict[str, Any], *, has_valid: bool) -> dict[str, Any
 
 
 def implied_settings(asked: dict[str, Any], examples: int, *, has_valid: bool, fits_threshold: bool) -> dict[str, Any]:
-    """Those that follow from other options."""
+    """The settings that follow from other options."""
     implied: dict[str, Any] = {}
     chooses_validation = has_valid or "valid_fraction" in asked
     if fits_threshold and not chooses_validation:

@@ -15,7 +15,8 @@ _BYTES_AT_ONCE = 1 << 24
 
 def encode_in_shares(encode: Callable[[range], tuple[Any, ...]], count: int) -> tuple[Any, ...]:
     """What `encode(range(count))` gives: arrays and Raggeds on the host, with an entry for each of these examples."""
-    number, processes = jax.process_index(), jax.process_count()
+    number = jax.process_index()
+    processes = jax.process_count()
     if count < processes:
         return encode(range(count))
     try:
@@ -38,7 +39,8 @@ def _joined_rows(own: np.ndarray) -> np.ndarray:
 
 
 def _joined_sequences(own: Ragged) -> Ragged:
-    count, levels = len(own), []
+    count = len(own)
+    levels = []
     for offsets in own.offsets:
         ends = np.cumsum(_joined_rows(np.diff(offsets[: count + 1]).astype(np.int32)), dtype=np.int64)
         levels.append(np.concatenate([[0], ends], dtype=np.int32 if ends.max(initial=0) < 2**31 else np.int64))

@@ -36,7 +36,10 @@ def options_of_read(trained: Columns, task: Any, inputs: Any) -> dict[str, Any]:
     """The options of `read` that those of `fit` stand for. One kind of input has no column's name."""
     if inputs is None or isinstance(inputs, Mapping | list | tuple):
         return {"trained": trained, "task": task, "inputs": inputs}
-    kind = type(inputs) if isinstance(inputs, Input) else find_kind(inputs, Input, INPUTS, "input")
+    if isinstance(inputs, Input):
+        kind = type(inputs)
+    else:
+        kind = find_kind(inputs, Input, INPUTS, "input")
     return {"trained": trained._replace(kinds=(kind.name,)), "task": task}
 
 

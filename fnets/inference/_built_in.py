@@ -16,7 +16,9 @@ def _built_in(name: str) -> type | None:
     from fnets import models
 
     found = getattr(models, name) if name in models.__all__ else None
-    return found if isinstance(found, type) and dataclasses.is_dataclass(found) else None
+    if isinstance(found, type) and dataclasses.is_dataclass(found):
+        return found
+    return None
 
 
 def _scalar(value: Any) -> Any:
@@ -24,13 +26,16 @@ def _scalar(value: Any) -> Any:
         return plain_json(value)
     if isinstance(value, str | os.PathLike):
         return without_folders(value)
-    return value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, np.generic):
+        return value.item()
+    return value
 
 
 def describe_module(module: Any) -> dict[str, Any] | None:
     """JSON for a built-in module. None for a user's own, a subclass included, or if a field is no scalar."""
     name = type(module).__name__
-    if (kind := _built_in(name)) is not type(module):
+    kind = _built_in(name)
+    if kind is not type(module):
         return None
     fields = {
         field.name: _scalar(getattr(module, field.name))
@@ -38,14 +43,17 @@ def describe_module(module: Any) -> dict[str, Any] | None:
         if field.name not in ("parent", "name")
     }
     is_plain = all(isinstance(value, str | int | float | dict | tuple | None) for value in fields.values())
-    return {"class": name, "fields": fields} if is_plain else None
+    if not is_plain:
+        return None
+    return {"class": name, "fields": fields}
 
 
 def build_module(description: dict[str, Any] | None) -> Any:
     """The module again. Raises one of `BUILD_ERRORS` if this fnets has no such class or field."""
     if not description:
         raise ValueError("its module is not one of fnets.models")
-    if (kind := _built_in(description["class"])) is None:
+    kind = _built_in(description["class"])
+    if kind is None:
         raise ValueError(f"this fnets has no model called {description['class']!r}")
     return kind(**description["fields"])
 

@@ -34,7 +34,8 @@ class Explanation:
         return f"Explanation({self.label!r} {self.probability:.0%}{words})"
 
     def _repr_html_(self) -> str:
-        for_it, against = tag("span", "for", style=shade(BLUE, 1)), tag("span", "against", style=shade(ORANGE, 1))
+        for_it = tag("span", "for", style=shade(BLUE, 1))
+        against = tag("span", "against", style=shade(ORANGE, 1))
         key = tag("small", "Words that speak ", for_it, " and ", against, " this label:")
         return block(f"{self.label} ({self.probability:.0%})", key, highlighted(self.text, self.spans, self.weights))
 

@@ -44,14 +44,18 @@ def _columns(stored: dict[str, Any]) -> Columns:
 
 
 def _check_answers(artifact: Artifact, task: Task, trial: Predictor, weights: Resident, tolerance: float) -> None:
-    if difference := probe_difference(artifact, task, trial, weights, tolerance):
+    difference = probe_difference(artifact, task, trial, weights, tolerance)
+    if difference:
         raise ValueError(f"it gives other answers than the model gave: {difference}")
 
 
 def _module_predictor(artifact: Artifact, model: Model, weights: Resident, places: list[Any]) -> Predictor:
     """The predictor of the module's code. Raises ValueError unless that answers as the saved model did."""
     function = module_function(model.module, model.task_spec, list(model.inputs))
-    tolerance = artifact.tolerance(places[0]) if artifact.manifest["probe_platform"] == "cpu" else COARSE_TOLERANCE
+    if artifact.manifest["probe_platform"] == "cpu":
+        tolerance = artifact.tolerance(places[0])
+    else:
+        tolerance = COARSE_TOLERANCE
     try:
         trial = Predictor(function, places[:1], FixedBuckets(), quickly=True)
         _check_answers(artifact, model.task_spec, trial, weights, tolerance)
@@ -96,12 +100,15 @@ def load(
             and `classes` are filled in where they are None.
         devices: how many, or a list from `get_places`. By default all, for large requests.
     """
-    artifact, is_given = Artifact.read(path), module is not None
+    artifact = Artifact.read(path)
+    is_given = module is not None
     if "model" not in artifact.manifest:
         raise ValueError(f"{name_of(path)} holds a function, not a model. Open it with fnets.export.load_function.")
     with artifact.reading():
-        about, weights = artifact.manifest["model"], artifact.weights()
-        description, sizes = about["module"], {name: about["sizes"][name] for name in ("vocab_size", "classes")}
+        about = artifact.manifest["model"]
+        weights = artifact.weights()
+        description = about["module"]
+        sizes = {name: about["sizes"][name] for name in ("vocab_size", "classes")}
         record = {
             "history": list(about["history"]),
             "best_epoch": about["best_epoch"],

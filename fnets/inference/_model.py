@@ -60,7 +60,9 @@ from fnets.tasks import (
 
 def as_given(names: Iterable[str], encoded: Sequence[Any]) -> Any:
     """What a module gets: its one input, or a dict of several. JAX would sort the keys of a plain dict."""
-    return encoded[0] if len(encoded) == 1 else collections.OrderedDict(zip(names, encoded, strict=True))
+    if len(encoded) == 1:
+        return encoded[0]
+    return collections.OrderedDict(zip(names, encoded, strict=True))
 
 
 def fields_for(inputs: Mapping[str, Input], task: Task) -> dict[str, Any]:
@@ -76,7 +78,10 @@ def module_function(module: Any, task: Task, names: Sequence[str]) -> Callable[.
     def forward(weights: Any, *inputs: Any) -> Any:
         given = as_given(names, inputs)
         outputs = evaluate_module(module, without_dropout(show_static(weights["params"])), given)
-        examples = inputs[0].offsets[0].shape[0] - 1 if is_ragged(inputs[0]) else inputs[0].shape[0]
+        if is_ragged(inputs[0]):
+            examples = inputs[0].offsets[0].shape[0] - 1
+        else:
+            examples = inputs[0].shape[0]
         task.check_outputs(outputs, examples)
         scores = task.finish(outputs, weights["temperature"])
         refuse_nan_outputs(task, outputs, scores, examples)
@@ -94,7 +99,9 @@ def _refusing_probabilities(module: Any, task: Task, names: Sequence[str]) -> Ca
         refuse_probabilities(task, lambda: evaluate_module(module, without_dropout(params), as_given(names, inputs)))
         return function(weights, *inputs)
 
-    return forward if task.takes_logits else function
+    if task.takes_logits:
+        return forward
+    return function
 
 
 def untrained_model(module: Any, inputs: Mapping[str, Input], task: Task, places: Sequence[Any]) -> "Model":
@@ -216,7 +223,10 @@ class Model(HostModel):
             task = _task_named(task, labels)
         if isinstance(inputs, Tokenizer):
             inputs = _input_for(inputs, task, module)
-        named = dict(inputs) if isinstance(inputs, Mapping) else {getattr(inputs, "default_name", ""): inputs}
+        if isinstance(inputs, Mapping):
+            named = dict(inputs)
+        else:
+            named = {getattr(inputs, "default_name", ""): inputs}
         if not named or not all(isinstance(one, Input) for one in named.values()):
             raise TypeError(
                 f"inputs must be a tokenizer, an input such as fnets.inputs.Ids(), or a dict of inputs, but got "
@@ -228,7 +238,8 @@ class Model(HostModel):
                     f"A Linen module's parameters are a dict, but got {describe(params)}. From a state of training, "
                     "pass state.params."
                 )
-            params = params["params"] if set(params) == {"params"} else params
+            if set(params) == {"params"}:
+                params = params["params"]
             module = fill_fields(module, **fields_for(named, task))
         function = _refusing_probabilities(module, task, list(named))
         predictor = Deferred(lambda: Predictor(function, choose_places(devices, platform), FixedBuckets()))
@@ -246,10 +257,14 @@ class Model(HostModel):
             data: labelled examples that were not trained on, to fit a goal on.
             per_label: fit the goal for each label that has ten or more of those, and not for all labels together.
         """
-        task, scores = self._expect("with_threshold"), None
+        task = self._expect("with_threshold")
+        scores = None
         task.check_threshold(threshold, per_label)
         if has_goal(threshold) != (data is not None):
-            remedy = "Give them as data" if data is None else "Give a goal such as 'f1', or leave the data out"
+            if data is None:
+                remedy = "Give them as data"
+            else:
+                remedy = "Give a goal such as 'f1', or leave the data out"
             raise ValueError(f"A goal is fitted on labelled examples, and a probability needs none. {remedy}.")
         if data is not None:
             from fnets.data import read_like  # A prediction does without the reader.

@@ -60,6 +60,7 @@ def pretrained(
     """
     from fnets.models import read_published  # It imports Flax, which a loaded model does without.
 
-    places, found = choose_places(devices, platform), read_published(source, revision, max_length, pairs)
+    places = choose_places(devices, platform)
+    found = read_published(source, revision, max_length, pairs)
     task = make_task(TASKS[found.task], found.labels, found.options)
     return dataclasses.replace(untrained_model(found.module, _inputs(found, task), task, places), params=found.params)

@@ -20,7 +20,9 @@ _MOST_FLIPPED_ANSWERS = 0.1  # The share of a probe's whole numbers, such as tag
 def port_names(model: Model) -> list[str]:
     """The inputs' names, or numbers for them if any is no identifier, since symbolic sizes are named after them."""
     are_plain = all(name.isascii() and name.isidentifier() and name != "answer" for name in model.inputs)
-    return list(model.inputs) if are_plain else [f"input{number}" for number in range(len(model.inputs))]
+    if are_plain:
+        return list(model.inputs)
+    return [f"input{number}" for number in range(len(model.inputs))]
 
 
 def buckets_of(artifact: Artifact) -> FixedBuckets:
@@ -34,7 +36,8 @@ def record_probe(model: Model, predictor: Predictor, check_independence: bool) -
     probes = probes_of(model.inputs)
     for probe in probes:
         try:
-            answers = real_arrays(scores := predictor(model.backend.weights, probe))
+            scores = predictor(model.backend.weights, probe)
+            answers = real_arrays(scores)
             break
         except ValueError:
             if probe is probes[-1]:
@@ -76,7 +79,8 @@ def probe_difference(
     stored = unpack_arrays(artifact.parts[PROBE_FILE])
     inputs = tuple(_stored_value(stored, port.name, port.levels) for port in artifact.signature.inputs)
     expected = {name.removeprefix("answer."): array for name, array in stored.items() if name.startswith("answer.")}
-    found = real_arrays(answers := predictor(weights, inputs))
+    answers = predictor(weights, inputs)
+    found = real_arrays(answers)
     if tolerance == COARSE_TOLERANCE:
         if task.searches and _most_examples_agree(expected, answers):
             return None

@@ -49,7 +49,8 @@ def _export(
     model: Model, platforms: Sequence[str], capacity: int | None, path: PathLike, *, check_independence: bool
 ) -> Artifact:
     """The probe is answered on a CPU, whose float32 any other device can be held to."""
-    function, buckets = model.backend.predictor().function, model.backend.predictor().buckets
+    function = model.backend.predictor().function
+    buckets = model.backend.predictor().buckets
     if isinstance(function, Program):
         platforms = [platform for platform in platforms if platform in function.platforms]
     cpu = local_places(get_places(platform="cpu"))[:1]
@@ -68,7 +69,8 @@ def _export(
         except NotExportable as error:
             remedy = "If it needs to know the number of tokens, pass capacity=N, the most that a text may have."
             raise ValueError(f"Cannot save the model. {error}. {'' if capacity else remedy}".strip()) from error
-    artifact.parts[PROBE_FILE], artifact.manifest["probe_platform"] = answers, "cpu"
+    artifact.parts[PROBE_FILE] = answers
+    artifact.manifest["probe_platform"] = "cpu"
     return artifact
 
 
@@ -106,10 +108,12 @@ def save(
     def compare(program: Program) -> str | None:
         own = artifact.places("cpu" if model.backend.predictor().place.platform == "cpu" else None)[0]
         for place in dict.fromkeys([artifact.places("cpu")[0], own]):
-            stored, weights = Predictor(program, [place], buckets_of(artifact), quickly=True), artifact.weights()
-            if difference := probe_difference(
+            stored = Predictor(program, [place], buckets_of(artifact), quickly=True)
+            weights = artifact.weights()
+            difference = probe_difference(
                 artifact, model.task_spec, stored, Resident(weights), artifact.tolerance(place)
-            ):
+            )
+            if difference:
                 return difference
         return None
 

@@ -83,7 +83,9 @@ def check_decoding(task: Task, scores: Any) -> None:
     """Refuse a user's task that would give other answers for these scores after loading."""
 
     def answers(by: Task) -> Any:
-        return None if type(by).decode is Task.decode else plain_json(by.decode(scores))
+        if type(by).decode is Task.decode:
+            return None
+        return plain_json(by.decode(scores))
 
     if is_users(task):
         expected = answers(task)

@@ -32,11 +32,13 @@ class _Attention(Layer):
 
     @nn.nowrap
     def _attend(self, queries: Any, keys: Any, values: Any, order: Order, train: bool, return_weights: bool) -> Any:
-        who, heads = self._who, expect_count(self.heads, self._who, "'heads'")
+        who = self._who
+        heads = expect_count(self.heads, self._who, "'heads'")
         key_width = heads * expect_count(self.head_size, who, "'head_size'")
-        value_width = (
-            key_width if self.value_size is None else heads * expect_count(self.value_size, who, "'value_size'")
-        )
+        if self.value_size is None:
+            value_width = key_width
+        else:
+            value_width = heads * expect_count(self.value_size, who, "'value_size'")
         params = {
             "query": Projection(name="query")(width_of(queries, who, "the queries"), key_width),
             "key": Projection(name="key")(width_of(keys, who, "the keys"), key_width),
@@ -121,5 +123,6 @@ class AttentionPool(_Attention):
         query = self._matrix("w", 1, width_of(x, self._who, "the input"))
         count = x.offsets[-1].shape[0] - 1 if isinstance(x, Ragged) else x.shape[0]
         queries: Any = jnp.broadcast_to(query, (count, query.shape[1]))
-        queries = as_pooled(queries, x) if isinstance(x, Ragged) else queries
+        if isinstance(x, Ragged):
+            queries = as_pooled(queries, x)
         return self._attend(queries, x, x, Order(), train, return_weights)

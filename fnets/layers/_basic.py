@@ -44,7 +44,9 @@ def add_promoted(x: Any, y: Any) -> Any:
     def add(a: jax.Array, b: jax.Array) -> jax.Array:
         return jnp.asarray(a, dtype) + jnp.asarray(b, dtype)
 
-    return x.map(add, y) if isinstance(x, Ragged) else add(x, y)
+    if isinstance(x, Ragged):
+        return x.map(add, y)
+    return add(x, y)
 
 
 class Layer(nn.Module):
@@ -86,7 +88,8 @@ class Layer(nn.Module):
 
 def _glorot_in_blocks(key: jax.Array, shape: tuple[int, int], dtype: Any = jnp.float32) -> jax.Array:
     """Drawing a whole table at once takes four times its memory."""
-    (rows, width), limit = shape, math.sqrt(6 / sum(shape))
+    (rows, width) = shape
+    limit = math.sqrt(6 / sum(shape))
     size = min(max(_DRAWN_IN_A_BLOCK // width, 1), rows)
 
     def fill(number: jax.Array, table: jax.Array) -> jax.Array:
@@ -118,7 +121,9 @@ class Embedding(Layer):
         def init(*arguments: Any) -> jax.Array:
             is_huge = self.w_init is glorot and rows * self.features > _MOST_DRAWN_AT_ONCE
             table = jnp.asarray((_glorot_in_blocks if is_huge else self.w_init)(*arguments))
-            return table if padding is None else table.at[padding].set(0, mode="drop")
+            if padding is None:
+                return table
+            return table.at[padding].set(0, mode="drop")
 
         table = self._parameter("w", init, rows, expect_count(self.features, self._who, "'features'"))
         return ops.embedding(ids, table, padding_idx=padding, name=self._label)
@@ -209,7 +214,10 @@ class Positions(Layer):
 
     @nn.nowrap
     def _refuse_longer(self, x: Any, limit: int) -> jax.Array | None:
-        offsets = x.offsets if isinstance(x, Ragged) else (iota(x.shape[0] + 1) * x.shape[1],)
+        if isinstance(x, Ragged):
+            offsets = x.offsets
+        else:
+            offsets = (iota(x.shape[0] + 1) * x.shape[1],)
         lengths = offsets[-1][1:] - offsets[-1][:-1]
         return refuse(
             lengths > limit,
@@ -245,7 +253,9 @@ class Positions(Layer):
             return self._added(x, positions)
         bad = self._refuse_longer(x, expect_count(self.max_length, self._who, "'max_length'"))
         out = self._added(x, positions)
-        return spoil_sequences(out, bad) if isinstance(x, Ragged) else spoil(out, bad)
+        if isinstance(x, Ragged):
+            return spoil_sequences(out, bad)
+        return spoil(out, bad)
 
     @nn.compact
     def step(self, positions: jax.Array, x: jax.Array) -> jax.Array:
@@ -273,7 +283,8 @@ def noting_dropout() -> Iterator[dict[str, bool]]:
     drops: dict[str, bool] = {}
 
     def note(call: Callable[..., Any], arguments: Any, named: Any, context: Any) -> Any:
-        result, layer = call(*arguments, **named), context.module
+        result = call(*arguments, **named)
+        layer = context.module
         is_dropout = isinstance(layer, Dropout | nn.Dropout) and context.method_name == "__call__"
         if is_dropout and arguments and isinstance(layer.rate, float) and layer.rate > 0:
             name = ".".join(layer.path)

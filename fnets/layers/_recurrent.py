@@ -26,7 +26,9 @@ def _join(a: Any, b: Any) -> Any:
     def side_by_side(*rows: jax.Array) -> jax.Array:
         return jnp.concatenate(rows, -1)
 
-    return a.map(side_by_side, b) if is_ragged(a) else side_by_side(a, b)
+    if is_ragged(a):
+        return a.map(side_by_side, b)
+    return side_by_side(a, b)
 
 
 def _half(state: Any, number: int) -> Any:
@@ -117,7 +119,9 @@ class _Recurrent(Layer):
             x, final = jax.tree.map(_join, *both, is_leaf=is_ragged)
         else:
             x, final = self._one_way(x, initial)
-        return (x, final) if return_state else x
+        if return_state:
+            return (x, final)
+        return x
 
     @nn.compact
     def step(self, state: Any, x: jax.Array) -> tuple[Any, jax.Array]:
@@ -179,7 +183,8 @@ class LSTM(_Recurrent):
 
     @nn.nowrap
     def _one_step(self, state: Any, x: jax.Array) -> tuple[Any, jax.Array]:
-        options, (x, w, b) = self._options(), self._operands(x, 4)
+        options = self._options()
+        (x, w, b) = self._operands(x, 4)
         state = ops.lstm_unit(x, state, w, b, **options)
         return state, state[0]
 

@@ -120,7 +120,10 @@ class _Block:
             outputs = _in_chunks(function, x.offsets[-1][-1], params, [one.values for one in inputs])
             return [Ragged(rows, x.offsets) for rows in outputs]
 
-        projected = run_in_chunks(self._project, x) if in_chunks and not is_dictionary(x) else self._project(params, x)
+        if in_chunks and not is_dictionary(x):
+            projected = run_in_chunks(self._project, x)
+        else:
+            projected = self._project(params, x)
         order = {"causal": self.causal, "window": self.window, "position_bias": bias, "rotary_base": self.rotary_base}
         attended = self._attend(projected, keys[0], **order, fused_length=self.fused_length)
         if in_chunks:
@@ -128,11 +131,15 @@ class _Block:
         return self._finish(params, x, attended, keys=keys)
 
     def _before(self, norm: Any, x: Any) -> Any:
-        return ops.layer_norm(x, **norm, epsilon=self.epsilon) if self.norm_first and norm else x
+        if self.norm_first and norm:
+            return ops.layer_norm(x, **norm, epsilon=self.epsilon)
+        return x
 
     def _after(self, norm: Any, x: Any, half: Any, key: Any) -> Any:
         x = once(add_promoted(x, ops.dropout(half, self.dropout, key)))
-        return x if self.norm_first or not norm else ops.layer_norm(x, **norm, epsilon=self.epsilon)
+        if self.norm_first or not norm:
+            return x
+        return ops.layer_norm(x, **norm, epsilon=self.epsilon)
 
     def _project(self, params: Any, x: Any) -> list[Any]:
         x = self._before(params["norm1"], x)
@@ -144,7 +151,8 @@ class _Block:
             return x.map(functools.partial(self._finish, params, keys=keys, to_memory=to_memory), attended)
         x = self._after(params["norm1"], x, ops.fc(attended, **params["attention"]["output"]), keys[1])
         if to_memory is not None:
-            norm, cross = params["cross_norm"], params["cross_attention"]
+            norm = params["cross_norm"]
+            cross = params["cross_attention"]
             attended = to_memory(ops.fc(self._before(norm, x), **cross["query"]))
             x = self._after(norm, x, ops.fc(attended, **cross["output"]), keys[4])
         wide = ops.fc(self._before(params["norm2"], x), **params["fc1"])
@@ -169,7 +177,9 @@ class _Block:
             found = self._attend([queries, *_keys_and_values(params, memory)], keys[3], return_weights=weigh)
             found, own = found if weigh else (found, None)
             weights.append(own)
-            return found.values if isinstance(x, Ragged) else found
+            if isinstance(x, Ragged):
+                return found.values
+            return found
 
         attended = self._attend(self._project(params, x), keys[0], causal=self.causal)
         return self._finish(params, x, attended, keys=keys, to_memory=to_memory), weights[0]
@@ -256,7 +266,8 @@ class _Transformer(Layer):
     def _run(
         self, block: _Block, x: Any, *, bias: Any = None, memory: Any = None, weigh: bool = False
     ) -> tuple[Any, Any]:
-        who, width = self._who, self._width(x, "the input")
+        who = self._who
+        width = self._width(x, "the input")
         inner = expect_count(self.heads, who, "'heads'") * expect_count(self.head_size, who, "'head_size'")
         hidden = expect_count(self.hidden or 4 * width, who, "'hidden'")
         attention = _BlockAttention(name="attention")
@@ -279,9 +290,11 @@ class _Transformer(Layer):
         with _errors_of(who):
             # Outside a jit, the weights need less room.
             if not (weigh or self.is_initializing()) and _is_static_function(self.activation, hidden):
-                out, weights = _shared_trace(params, keys, x, bias, memory, block=block, on_cpu=ops.on_cpu()), None
+                out = _shared_trace(params, keys, x, bias, memory, block=block, on_cpu=ops.on_cpu())
+                weights = None
             elif memory is None:
-                out, weights = block(params, keys, x, bias, in_chunks=False), None
+                out = block(params, keys, x, bias, in_chunks=False)
+                weights = None
             else:
                 out, weights = block.with_memory(params, keys, x, memory, weigh)
         return Ragged(store_of(out), x.offsets) if isinstance(x, Ragged) else out, weights
@@ -334,7 +347,9 @@ class DecoderBlock(_Transformer):
         if return_weights and memory is None:
             raise ValueError(f"{self._who}: the weights are those of the attention over a memory. Give one.")
         out, weights = self._run(self._block(train), x, memory=memory, weigh=return_weights)
-        return (out, weights) if return_weights else out
+        if return_weights:
+            return (out, weights)
+        return out
 
     @nn.nowrap
     def _params(self, *, with_memory: bool) -> Any:
@@ -375,6 +390,7 @@ class DecoderBlock(_Transformer):
                 f"part of project_memory, but got {describe(cache)} first and {describe(memory)} last."
             )
         x = expect_array(x, self._who, "the input", (cache.lengths.shape[0], "width"))
-        block, params = self._block(train=False), self._params(with_memory=memory is not None)
+        block = self._block(train=False)
+        params = self._params(with_memory=memory is not None)
         with _errors_of(self._who):
             return block.step(params, cache, x, memory)

@@ -34,14 +34,18 @@ class Entries:
 
     def owners(self, levels: tuple[Any, ...]) -> Any:
         """For each row, its sequence in the outermost of these levels."""
-        bounds, rows = self.xp.asarray(levels[0]), self.arrays[0].shape[0]
+        bounds = self.xp.asarray(levels[0])
+        rows = self.arrays[0].shape[0]
         for offsets in levels[1:]:
             bounds = self.xp.asarray(offsets)[bounds]
-        return owners(bounds, rows) if self.xp is jnp else np.searchsorted(bounds[1:], np.arange(rows), "right")
+        if self.xp is jnp:
+            return owners(bounds, rows)
+        return np.searchsorted(bounds[1:], np.arange(rows), "right")
 
     def check_range(self, labels: Any, count: int, noun: str, of: str) -> None:
         expect_integers(labels, self.who, f"the {noun}s")
-        bad, each = ((labels < 0) | (labels >= count)) & per_row(self.real, labels), math.prod(labels.shape[1:])
+        bad = ((labels < 0) | (labels >= count)) & per_row(self.real, labels)
+        each = math.prod(labels.shape[1:])
         refuse(
             bad.reshape(-1),
             f"{self.who}: {noun} {{value}} of example {{sequence}} is outside the {count} {of}, 0 to {count - 1}. "
@@ -76,7 +80,8 @@ class Metric:
 
     def add(self, counts: Any) -> Self:
         """Take in what `count` returned. Further leading axes, such as one of devices, are summed too."""
-        counts, shape = self._concrete(counts), self._totals.shape
+        counts = self._concrete(counts)
+        shape = self._totals.shape
         if counts.shape[-len(shape) :] != shape:
             raise ValueError(f"{type(self).__name__}.add takes the result of count, but got {describe(counts)}.")
         self._totals = self._totals + counts.sum(tuple(range(counts.ndim - len(shape))), dtype=self._totals.dtype)
@@ -105,4 +110,6 @@ class Metric:
 
 
 def ratio(part: Any, whole: Any, empty: float = math.nan) -> float:
-    return float(part / whole) if whole else empty
+    if whole:
+        return float(part / whole)
+    return empty

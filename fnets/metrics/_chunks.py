@@ -72,18 +72,21 @@ class ChunkF1(Metric):
     def _define(self, tags: Sequence[tuple[str, Any]], excluded: Iterable[Any], names: tuple[str, ...]) -> None:
         kinds = sorted({kind for _, kind in tags if kind is not None})
         excluded = {excluded} if isinstance(excluded, str) else set(excluded)
-        if unknown := excluded - set(kinds):
+        unknown = excluded - set(kinds)
+        if unknown:
             raise ValueError(f"ChunkF1: 'excluded' holds {unknown.pop()!r}, but the types are {kinds}.")
         self._types = [kind for kind in kinds if kind not in excluded]
         self._ids = {name: number for number, name in enumerate(names)}
         self._kind = np.array([self._types.index(k) if k in self._types else -1 for _, k in tags], np.int32)
         self._opens, self._closes = (np.array([role in roles for role, _ in tags]) for roles in ("BS", "ES"))
-        self._settings, self._totals = (tuple(tags), tuple(self._types)), np.zeros((len(self._types), 3), np.int64)
+        self._settings = (tuple(tags), tuple(self._types))
+        self._totals = np.zeros((len(self._types), 3), np.int64)
 
     def _as_ids(self, tags: Any, argument: str) -> Ragged:
         if self._ids and isinstance(tags, list | tuple):
             for number, sequence in enumerate(tags):
-                if unknown := [name for name in sequence if name not in self._ids]:
+                unknown = [name for name in sequence if name not in self._ids]
+                if unknown:
                     raise ValueError(
                         f"ChunkF1: sequence {number} of {argument} holds the tag {unknown[0]!r}, which from_tags was "
                         f"not given. {suggest(str(unknown[0]), map(str, self._ids))}"
@@ -98,9 +101,11 @@ class ChunkF1(Metric):
 
         A metric made by `from_tags` also takes lists of lists of names.
         """
-        predicted, labels = self._as_ids(predicted, "'predicted'"), self._as_ids(labels, "'labels'")
+        predicted = self._as_ids(predicted, "'predicted'")
+        labels = self._as_ids(labels, "'labels'")
         entries = Entries("ChunkF1", predicted=predicted, labels=labels)
-        xp, sequence = entries.xp, entries.owners(predicted.offsets[-1:])
+        xp = entries.xp
+        sequence = entries.owners(predicted.offsets[-1:])
         token = xp.arange(sequence.shape[0], dtype=np.int32)
 
         def chunks(tags: Any) -> tuple[Any, Any]:

@@ -25,9 +25,19 @@ class Mean(Metric):
         `weights` has the leading axes of `values`. An entry of weight zero is left out, even if it is NaN.
         """
         entries = Entries("Mean", values=values, **({} if weights is None else {"weights": weights}))
-        xp, values = entries.xp, entries.arrays[0]
-        dtype = np.float64 if xp is np else sum_dtype(values.dtype) if is_float(values) else np.float32
-        weights = xp.ones(values.shape, dtype) if weights is None else entries.arrays[1].astype(dtype)
+        xp = entries.xp
+        values = entries.arrays[0]
+        dtype: Any
+        if xp is np:
+            dtype = np.float64
+        elif is_float(values):
+            dtype = sum_dtype(values.dtype)
+        else:
+            dtype = np.float32
+        if weights is None:
+            weights = xp.ones(values.shape, dtype)
+        else:
+            weights = entries.arrays[1].astype(dtype)
         if weights.shape != values.shape[: weights.ndim]:
             raise ValueError(f"Mean: 'weights' must have the leading axes of {values.shape}, but has {weights.shape}.")
         weights = xp.broadcast_to(per_row(weights, values), values.shape)
@@ -49,7 +59,8 @@ class Accuracy(Metric):
 
     def __init__(self, k: int = 1) -> None:
         self._k = expect_count(k, "Accuracy", "'k'")
-        self._settings, self._totals = (k,), np.zeros(2, np.int64)
+        self._settings = (k,)
+        self._totals = np.zeros(2, np.int64)
 
     def count(self, scores: Any, labels: Any) -> Any:
         """`[examples, 2]`, the right entries and all entries, from `scores[..., classes]` and `labels[...]`.
@@ -57,7 +68,8 @@ class Accuracy(Metric):
         With `k=1`, the scores may be predicted labels instead.
         """
         entries = Entries("Accuracy", scores=scores, labels=labels)
-        xp, (scores, labels) = entries.xp, entries.arrays
+        xp = entries.xp
+        (scores, labels) = entries.arrays
         if scores.shape == labels.shape and not is_float(scores) and self._k == 1:
             expect_integers(labels, "Accuracy", "the labels")
             right = scores.astype(np.int32) == labels.astype(np.int32)
@@ -91,7 +103,8 @@ class AUC(Metric):
 
     def __init__(self, thresholds: int = 4095) -> None:
         self._thresholds = expect_count(thresholds, "AUC", "'thresholds'")
-        self._settings, self._totals = (thresholds,), np.zeros((thresholds + 1, 2), np.int64)
+        self._settings = (thresholds,)
+        self._totals = np.zeros((thresholds + 1, 2), np.int64)
 
     def count(self, probabilities: Any, labels: Any) -> Any:
         """`2 * bin + label` in the form of the labels, which are 0 or 1.
@@ -99,14 +112,16 @@ class AUC(Metric):
         `probabilities` are those of class 1, or `[..., 2]` for both classes.
         """
         entries = Entries("AUC", probabilities=probabilities, labels=labels)
-        xp, (scores, labels) = entries.xp, entries.arrays
+        xp = entries.xp
+        (scores, labels) = entries.arrays
         if scores.shape not in (labels.shape, (*labels.shape, 2)):
             raise ValueError(
                 f"AUC: 'probabilities' must be {labels.shape} like the labels, or have a last axis of 2 classes, but "
                 f"are {scores.shape}. Give the probability of class 1."
             )
         scores = (scores if scores.shape == labels.shape else scores[..., 1]).astype(np.float32)
-        labels = labels.astype(np.int32) if labels.dtype == bool else labels
+        if labels.dtype == bool:
+            labels = labels.astype(np.int32)
         entries.check_range(labels, 2, "label", "classes")
         valid = (scores >= 0) & (scores <= 1) & (labels >= 0) & (labels <= 1)
         refuse(
@@ -116,7 +131,9 @@ class AUC(Metric):
         )
         bins = (xp.where(valid, scores, 0) * np.float32(self._thresholds)).astype(np.int32)
         cells = xp.where(valid, 2 * bins + labels.astype(np.int32), -1)
-        return cells if entries.like is None else Ragged(cells, entries.like.offsets)
+        if entries.like is None:
+            return cells
+        return Ragged(cells, entries.like.offsets)
 
     def add(self, counts: Any) -> Self:
         """Take in what `count` returned."""

@@ -22,7 +22,8 @@ def _is_ordered(x: Any) -> bool:
 def _tokens(sequence: Any, place: str) -> Tokens:
     if isinstance(sequence, str):
         return sequence.split()
-    sequence = sequence.tolist() if hasattr(sequence, "tolist") else sequence
+    if hasattr(sequence, "tolist"):
+        sequence = sequence.tolist()
     if not _is_ordered(sequence):
         raise TypeError(
             f"{place} is {describe(sequence)}. Give a string or a list of tokens for each example, and '' for none."
@@ -52,7 +53,8 @@ def _sequences(given: Any, what: str, who: str) -> list[Tokens]:
 
 
 def _pairs(who: str, predicted: Any, labels: Any) -> list[tuple[Tokens, Tokens]]:
-    ours, theirs = _sequences(predicted, "predicted", who), _sequences(labels, "labels", who)
+    ours = _sequences(predicted, "predicted", who)
+    theirs = _sequences(labels, "labels", who)
     if len(ours) != len(theirs):
         raise ValueError(f"{who}: {len(ours)} sequences are predicted, but {len(theirs)} expected. Give one for each.")
     firsts = [tokens[0] for side in (ours, theirs) if (tokens := next(filter(None, side), None))]
@@ -67,7 +69,8 @@ def _pairs(who: str, predicted: Any, labels: Any) -> list[tuple[Tokens, Tokens]]
 def _edits(ours: Tokens, theirs: Tokens) -> int:
     """Levenshtein's table, a row at a time. Insertions along a row are a running minimum."""
     numbers = {token: number for number, token in enumerate(theirs)}
-    wanted, steps = np.array([numbers[token] for token in theirs]), np.arange(len(theirs) + 1)
+    wanted = np.array([numbers[token] for token in theirs])
+    steps = np.arange(len(theirs) + 1)
     row = steps
     for done, token in enumerate(ours, 1):
         row = np.concatenate([[done], np.minimum(row[1:] + 1, row[:-1] + (wanted != numbers.get(token, -1)))])
@@ -136,7 +139,8 @@ class BLEU(Metric):
 
     def read(self) -> float:
         """The score so far; 0 until some token is right and some prediction has four tokens."""
-        (right, total), (ours, theirs) = self._totals[:-1].T, self._totals[-1]
+        (right, total) = self._totals[:-1].T
+        (ours, theirs) = self._totals[-1]
         if not right.any() or not total.all():
             return 0.0
         precisions = np.where(right > 0, right, 0.5 ** np.cumsum(right == 0)) / total

@@ -69,9 +69,12 @@ class Ngram(nn.Module):
             self.param("w", nn.initializers.zeros, (1 + hashed_rows, classes), jnp.float32)
             self.param("b", nn.initializers.zeros, (classes,), jnp.float32)
         params = self.variables["params"]
-        w, b, table = params["w"], params["b"], {name: params[name] for name in _LOOKUP if name in params}
+        w = params["w"]
+        b = params["b"]
+        table = {name: params[name] for name in _LOOKUP if name in params}
 
-        ids, sequences = jnp.asarray(words.values), words.offsets[0].shape[0] - 1
+        ids = jnp.asarray(words.values)
+        sequences = words.offsets[0].shape[0] - 1
         rows, owner = ngram_rows(ids, words.offsets[0], table, order, w.shape[0] - 1, current_tuning())
         values = (take_rows(params["scale"], rows) if table else rows > 0).astype(jnp.float32)
         values = _at_unit_length(
@@ -84,7 +87,9 @@ class Ngram(nn.Module):
         total = add_weighted_rows(total, w, values, params.get("columns"), rows, owner)
         is_bad = jax.ops.segment_max(self._bad_ids(words, ids, params.get("last_id")), owner, sequences)
         logits = jnp.where(is_bad[:, None], jnp.nan, total + BIAS_INPUT * b.astype(total.dtype)[None]).astype(w.dtype)
-        return logits if b.shape[0] == classes else jnp.concatenate([-logits, logits], 1) / 2
+        if b.shape[0] == classes:
+            return logits
+        return jnp.concatenate([-logits, logits], 1) / 2
 
     @nn.nowrap
     def _bad_ids(self, words: Ragged, ids: jax.Array, last_id: jax.Array | None) -> jax.Array:

@@ -47,7 +47,8 @@ class _Transformer(nn.Module):
         options: dict[str, Any] = {"hidden": 2 * self.width, "activation": jax.nn.relu, "dropout": self.dropout}
         self.encoder = [layers.TransformerBlock(*sizes, **options, attention_dropout=0.0) for _ in range(self.depth)]
         self.decoder = [layers.DecoderBlock(*sizes, **options, attention_dropout=0.0) for _ in range(self.depth)]
-        self.positions, self.norm = layers.Positions(), layers.LayerNorm()
+        self.positions = layers.Positions()
+        self.norm = layers.LayerNorm()
 
     def encode(self, x: Ragged, train: bool) -> Ragged:
         x = self.positions(x)
@@ -60,14 +61,17 @@ class _Transformer(nn.Module):
         for block in self.decoder[:-1]:
             x = block(x, memory, train=train)
         last = self.decoder[-1](x, memory, train=train, return_weights=weigh)
-        return last if weigh else (last, None)
+        if weigh:
+            return last
+        return (last, None)
 
     def start(self, memory: Ragged, count: Size, max_length: int) -> tuple[Any, Any]:
         caches = [block.empty_cache(count, max_length, memory.dtype) for block in self.decoder]
         return caches, [block.project_memory(memory) for block in self.decoder]
 
     def step(self, state: Any, x: jax.Array, static: Any) -> tuple[Any, jax.Array]:
-        x, caches = self.positions.step(state[0].lengths, x), []
+        x = self.positions.step(state[0].lengths, x)
+        caches = []
         for block, cache, memory in zip(self.decoder, state, static, strict=True):
             cache, x = block.step(cache, x, memory)
             caches.append(cache)
@@ -82,8 +86,10 @@ class _AttentiveLSTM(nn.Module):
     dropout: float
 
     def setup(self) -> None:
-        self.lstm, self.drop = layers.LSTM(self.width), layers.Dropout(self.dropout)
-        self.norm1, self.norm2 = layers.LayerNorm(), layers.LayerNorm()
+        self.lstm = layers.LSTM(self.width)
+        self.drop = layers.Dropout(self.dropout)
+        self.norm1 = layers.LayerNorm()
+        self.norm2 = layers.LayerNorm()
         self.query, self.key, self.value = (layers.Dense(self.width) for _ in range(3))
 
     def __call__(self, x: Ragged, memory: Ragged, train: bool, weigh: bool) -> tuple[Ragged, Any]:
@@ -113,7 +119,8 @@ class _Recurrent(nn.Module):
         self.encoder = [layers.LSTM(self.width // 2, bidirectional=True) for _ in range(self.depth)]
         self.norms = [layers.LayerNorm() for _ in range(self.depth)]
         self.decoder = [_AttentiveLSTM(self.heads, self.width, self.dropout) for _ in range(self.depth)]
-        self.positions, self.drop = layers.Positions(), layers.Dropout(self.dropout)
+        self.positions = layers.Positions()
+        self.drop = layers.Dropout(self.dropout)
 
     def encode(self, x: Ragged, train: bool) -> Ragged:
         for lstm, norm in zip(self.encoder, self.norms, strict=True):
@@ -176,10 +183,16 @@ class Seq2Seq(nn.Module):
     length_penalty: float = may_change(1.0)
 
     def setup(self) -> None:
-        architecture = SMALL_SEQ2SEQ["architecture"] if self.architecture is None else self.architecture
+        if self.architecture is None:
+            architecture = SMALL_SEQ2SEQ["architecture"]
+        else:
+            architecture = self.architecture
         if architecture not in _ARCHITECTURES:
             raise ValueError(f"Seq2Seq: 'architecture' must be 'lstm' or 'transformer', but is {show(architecture)}.")
-        width = SMALL_SEQ2SEQ["width"] if self.width is None else expect_count(self.width, "Seq2Seq", "'width'")
+        if self.width is None:
+            width = SMALL_SEQ2SEQ["width"]
+        else:
+            width = expect_count(self.width, "Seq2Seq", "'width'")
         names = ("classes", "depth", "heads", "max_source_length", "beam", "n_best")
         classes, *_ = (expect_count(getattr(self, name), "Seq2Seq", f"'{name}'") for name in names)
         if self.max_length is not None:
@@ -189,15 +202,18 @@ class Seq2Seq(nn.Module):
         if self.n_best > self.beam:
             raise ValueError(f"Seq2Seq: a beam of {self.beam} cannot give the {self.n_best} best. Widen it.")
         self.source = layers.Embedding(self.vocab_size, width, w_init=nn.initializers.normal(width**-0.5))
-        self.frames, self.target = layers.Dense(width), _Tied(classes, width)
+        self.frames = layers.Dense(width)
+        self.target = _Tied(classes, width)
         self.net = _ARCHITECTURES[architecture](self.depth, self.heads, width, self.dropout or 0.0)
-        self.drop, self.norm = layers.Dropout(self.dropout or 0.0), layers.LayerNorm()
+        self.drop = layers.Dropout(self.dropout or 0.0)
+        self.norm = layers.LayerNorm()
 
     def _encode(self, source: Ragged, train: bool) -> Ragged:
         is_frames = is_float(expect_ragged(source, "Seq2Seq", "the source"))
         x: Any = self.frames(source) if is_frames else self.source(source) * math.sqrt(self.target.width)
         x = x if x.levels == 1 else ops.sequence_pool(x, "average")
-        lengths, limit = jnp.asarray(x.lengths), self.max_source_length
+        lengths = jnp.asarray(x.lengths)
+        limit = self.max_source_length
         refuse(
             lengths > limit,
             f"Seq2Seq: the source of example {{sequence}} has {{tokens}} tokens, more than max_source_length={limit}. "
@@ -216,12 +232,13 @@ class Seq2Seq(nn.Module):
     ) -> Any:
         memory = self._encode(source, train)
         if previous is not None or self.is_initializing():
-            previous = (
-                Ragged(jnp.zeros(memory.values.shape[0], jnp.int32), memory.offsets) if previous is None else previous
-            )
+            if previous is None:
+                previous = Ragged(jnp.zeros(memory.values.shape[0], jnp.int32), memory.offsets)
             x, weights = self.net.decode(self.drop(self.target(previous), train=train), memory, train, return_weights)
             logits = self.target.logits(self.norm(x))
-            return (logits, weights) if return_weights else logits
+            if return_weights:
+                return (logits, weights)
+            return logits
         if return_weights:
             raise ValueError("Seq2Seq: the weights are those for given tokens. Pass them as 'previous'.")
         if self.max_length is None:

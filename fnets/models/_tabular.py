@@ -44,9 +44,13 @@ class Tabular(nn.Module):
     @nn.compact
     def __call__(self, inputs: Any, *, train: bool = False) -> jax.Array:
         named = inputs if isinstance(inputs, Mapping) else {"": inputs}
-        vectors, numbers = [], []
+        vectors = []
+        numbers = []
         for number, (name, x) in enumerate(sorted(named.items())):
-            size = self.vocab_size.get(name) if isinstance(self.vocab_size, Mapping) else self.vocab_size
+            if isinstance(self.vocab_size, Mapping):
+                size = self.vocab_size.get(name)
+            else:
+                size = self.vocab_size
             vector, own_numbers = _Field(size, self.embedding, self.dropout, name=f"input{number}")(x, train)
             vectors.append(vector)
             numbers += own_numbers

@@ -45,7 +45,10 @@ class Tagger(nn.Module):
 
     @nn.compact
     def __call__(self, ids: Ragged, *, train: bool = False) -> tuple[Ragged, jax.Array]:
-        x = layers.Dense(self.embedding, jnp.tanh, name="emb")(ids) if is_float(ids) else self._embed(ids, train)
+        if is_float(ids):
+            x = layers.Dense(self.embedding, jnp.tanh, name="emb")(ids)
+        else:
+            x = self._embed(ids, train)
         drop = layers.Dropout(self.dropout)
         for number in range(self.depth):
             x = layers.LSTM(self.hidden, bidirectional=True, name=f"lstm{number}")(drop(x, train=train))
@@ -75,7 +78,8 @@ class Tagger(nn.Module):
         expect_rate(self.word_dropout, "Tagger's word_dropout")
         if not train or not self.word_dropout:
             return words
-        key, half = self.make_rng("dropout"), (self.vocab_size or 1) / 2  # About half a vocabulary occurs only once.
+        key = self.make_rng("dropout")
+        half = (self.vocab_size or 1) / 2  # About half a vocabulary occurs only once.
 
         def hide(rows: jax.Array, id: jax.Array) -> jax.Array:
             rarity = jnp.sqrt(jnp.minimum(id.astype(jnp.float32) / half, 1))

@@ -90,12 +90,16 @@ class TCN(nn.Module):
 
     @nn.compact
     def __call__(self, x: Ragged, *, train: bool = False) -> jax.Array | Ragged:
-        filters = USUAL_FILTERS if self.filters is None else expect_count(self.filters, "TCN", "'filters'")
+        if self.filters is None:
+            filters = USUAL_FILTERS
+        else:
+            filters = expect_count(self.filters, "TCN", "'filters'")
         if is_float(expect_ragged(x, "TCN", "the input")):
             x, level = shape_and_level(x, "TCN")
             x = Ragged(jnp.concatenate([x.values, _over_frames(level, x)], 1), x.offsets)
         else:
-            x, level = layers.Embedding(self.vocab_size, filters, name="emb")(x), None
+            x = layers.Embedding(self.vocab_size, filters, name="emb")(x)
+            level = None
             x = x if x.levels == 1 else cast(Ragged, ops.sequence_pool(x, "average"))
         x = Convolutions(
             filters, self.depth, self.window, self.dropout if self.per_token else 0.0, name="convolutions"

@@ -65,7 +65,9 @@ class Order(NamedTuple):
     def name(self) -> str | None:
         """What messages call attention with these options, if any is set."""
         given = [f"attention with a {name}" for name in self._fields[1:] if getattr(self, name) is not None]
-        return "causal attention" if self.causal else next(iter(given), None)
+        if self.causal:
+            return "causal attention"
+        return next(iter(given), None)
 
 
 def _checked(order: Order, heads: int, size: int, dtype: Any, who: str) -> Order:
@@ -93,7 +95,8 @@ def _rotated(x: Ragged, base: float) -> Ragged:
 
     def turn(rows: jax.Array, positions: jax.Array) -> jax.Array:
         angles = positions.astype(rows.dtype)[:, None, None] * rates.astype(rows.dtype)[None, None]
-        cos, sin = once(jnp.cos(angles)), once(jnp.sin(angles))
+        cos = once(jnp.cos(angles))
+        sin = once(jnp.sin(angles))
         first, second = jnp.split(rows, 2, axis=2)
         return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], 2)
 
@@ -180,7 +183,8 @@ def _tiled(
         v = aligned(v, q, who, "'values'")
         kernel_offsets = q.offsets[-1]
     tables, indices = zip(*map(distinct_rows, (q, k, v)), strict=True)
-    queries, keys = Side(q.offsets[-1], indices[:1]), Side(kernel_offsets, indices[1:])
+    queries = Side(q.offsets[-1], indices[:1])
+    keys = Side(kernel_offsets, indices[1:])
     shared = alike and capacity(q) == capacity(k) and _indexed_alike(q, k, v)
     repeats = (is_dictionary(q), is_dictionary(k) and is_dictionary(v))
     options = {"repeats": repeats, "causal": order.causal, "window": order.window, "dropout": dropout}
@@ -232,7 +236,9 @@ def _checked_widths(queries: Any, keys: Any, values: Any, heads: int, who: str) 
 
 def _has_single_queries(queries: Any, keys: Ragged) -> bool:
     """Whether there is one query for each sequence, and not a sequence of them."""
-    return queries.levels < keys.levels if isinstance(queries, Ragged) else queries.ndim == 2
+    if isinstance(queries, Ragged):
+        return queries.levels < keys.levels
+    return queries.ndim == 2
 
 
 def _paired(q: Ragged, k: Ragged, v: Ragged, bad: jax.Array | None, who: str) -> tuple[Ragged, Ragged, Any]:
@@ -272,7 +278,10 @@ def _attention(
     size = key_width // heads
     k = _as_ragged(keys, who, "'keys'")
     v, bad = align(_as_ragged(values, who, "'values'"), k, who, "'values', whose partner is 'keys',")
-    w = None if w is None else expect_array(w, who, "the score's 'w'", (heads, size))
+    if w is None:
+        w = None
+    else:
+        w = expect_array(w, who, "the score's 'w'", (heads, size))
     dtype = common_dtype(queries, k, v, w)
     wide = sum_dtype(dtype)
     w = None if w is None else w.astype(wide)
@@ -283,14 +292,17 @@ def _attention(
 
     def join(x: Any) -> Any:
         if isinstance(x, Ragged):
-            return map_rows(x, join) if is_dictionary(x) else Ragged(join(x.values), x.offsets)
+            if is_dictionary(x):
+                return map_rows(x, join)
+            return Ragged(join(x.values), x.offsets)
         return x.reshape(x.shape[0], value_width).astype(dtype)
 
     def narrow(weights: Ragged) -> Ragged:
         return Ragged(weights.values.astype(dtype), weights.offsets)
 
     scale = 1 / math.sqrt(size) if w is None else 1
-    k, v = split(k), split(v)
+    k = split(k)
+    v = split(v)
     if _has_single_queries(queries, k):
         if order.name:
             raise ValueError(
@@ -299,18 +311,25 @@ def _attention(
             )
         single = as_pooled(one_per_sequence(queries, k, who, "'queries'"), k)
         out, weights = _pooling(split(single, scale), k, v, w, dropout, key)
-        out = Ragged(spoil(out.values, bad), out.offsets) if isinstance(out, Ragged) else spoil(out, bad)
-        return (join(out), narrow(weights)) if weigh else join(out)
+        if isinstance(out, Ragged):
+            out = Ragged(spoil(out.values, bad), out.offsets)
+        else:
+            out = spoil(out, bad)
+        if weigh:
+            return (join(out), narrow(weights))
+        return join(out)
 
     q = split(_as_ragged(queries, who, "'queries'"), scale)
     k, v, bad = _paired(q, k, v, bad, who)
     if order.rotary_base is not None:
-        q, k = _rotated(q, order.rotary_base), _rotated(k, order.rotary_base)
+        q = _rotated(q, order.rotary_base)
+        k = _rotated(k, order.rotary_base)
     product_dtype = dtype if dtype == jnp.bfloat16 else wide  # Small weights and gradients would vanish in float16.
     is_plain = not (dropout or weigh) and order.window is None and order.position_bias is None
     is_self_attention = q.offsets[-1] is k.offsets[-1] and capacity(q) == capacity(k) and key_width == value_width
     if fused_length and is_plain and is_self_attention and dtype.itemsize == 2 and not on_cpu():
-        out, key_offsets = _fused(q, k, v, order.causal, fused_length, dtype), None
+        out = _fused(q, k, v, order.causal, fused_length, dtype)
+        key_offsets = None
     else:
         out, key_offsets, differs = _tiled(q, k, v, w, order, dropout, key, product_dtype, who)
         bad = either(bad, differs)
@@ -319,7 +338,9 @@ def _attention(
         out = Ragged(keep_rows(~check_fused_length(out, fused_length, who), out.values, jnp.nan), out.offsets)
     if not isinstance(queries, Ragged):
         out = resize(out.values, queries.shape[0] * queries.shape[1]).reshape(*queries.shape[:2], value_width)
-    return (out, narrow(_all_weights(spoil_sequences(q, bad), k, key_offsets, w, order))) if weigh else out
+    if weigh:
+        return (out, narrow(_all_weights(spoil_sequences(q, bad), k, key_offsets, w, order)))
+    return out
 
 
 def scaled_dot_product_attention(
@@ -363,7 +384,8 @@ def scaled_dot_product_attention(
     Returns:
         A vector as wide as the values for each query, in the form of the queries.
     """
-    who, order = "scaled_dot_product_attention", Order(causal, window, position_bias, rotary_base)
+    who = "scaled_dot_product_attention"
+    order = Order(causal, window, position_bias, rotary_base)
     if fused_length is not None:
         expect_count(fused_length, who, "'fused_length'")
     return _attention(
@@ -419,7 +441,10 @@ def attend(
 ) -> Any:
     """`multi_head_attention`, under the name that errors should give."""
     if not isinstance(params, Mapping) or not {"query", "key", "value"} <= set(params):
-        found = f"the keys {sorted(params)}" if isinstance(params, Mapping) else describe(params)
+        if isinstance(params, Mapping):
+            found = f"the keys {sorted(params)}"
+        else:
+            found = describe(params)
         raise TypeError(
             f"{who}: 'params' must be a dict with 'query', 'key' and 'value', but got {found}. "
             "layers.MultiHeadAttention creates them."
@@ -436,4 +461,6 @@ def attend(
     result = _attention(who, *projected, w, heads, order, dropout, key, return_weights)
     if "output" not in params:
         return result
-    return (project(result[0], "output"), result[1]) if return_weights else project(result, "output")
+    if return_weights:
+        return (project(result[0], "output"), result[1])
+    return project(result, "output")

@@ -61,10 +61,16 @@ def sequence_conv(
             f"sequence_conv: 'w' must have window * {width} rows, as 'x' is {width} wide, but has {w.shape[0]}. "
             "Stack one block of rows for each position in the window."
         )
-    b = None if b is None else expect_array(b, "sequence_conv", "'b'", (w.shape[1],))
+    if b is None:
+        b = None
+    else:
+        b = expect_array(b, "sequence_conv", "'b'", (w.shape[1],))
     window = w.shape[0] // width
     start = -(window // 2) if padding_start is None else padding_start
     step = expect_count(dilation, "sequence_conv", "'dilation'")
     shifts = range(start * step, (start + window) * step, step)
-    zero_rows = 1 if current_tuning().collisions_are_cheap else _ZERO_ROWS_FOR_AN_ACCELERATOR
+    if current_tuning().collisions_are_cheap:
+        zero_rows = 1
+    else:
+        zero_rows = _ZERO_ROWS_FOR_AN_ACCELERATOR
     return Ragged(_convolve(x, w.reshape(window, width, -1), b, shifts=shifts, zero_rows=zero_rows), x.offsets)

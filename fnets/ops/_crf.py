@@ -66,7 +66,8 @@ def linear_chain_crf(emissions: Ragged, tags: Ragged, w: Array) -> jax.Array:
 @functools.partial(jit_stored, static_argnames="tuning")
 def _likelihood(emissions: Ragged, labels: jax.Array, w: jax.Array, tuning: Tuning) -> jax.Array:
     scores, is_first, moves, start = _prepare(emissions, w)
-    tags, count = Ragged(as_int32(labels), scores.offsets), moves.shape[0]
+    tags = Ragged(as_int32(labels), scores.offsets)
+    count = moves.shape[0]
 
     def advance(totals: jax.Array, token: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         totals = token[0] + jnp.where(token[1], 0, jax.nn.logsumexp(totals[:, None] + moves, axis=0))

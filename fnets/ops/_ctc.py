@@ -57,7 +57,8 @@ def _places(slots: _Slots, chunk: jax.Array) -> tuple[tuple[jax.Array, jax.Array
 
 def _advance(slots: _Slots, exists: jax.Array, paths: jax.Array, emissions: jax.Array) -> jax.Array:
     def step(paths: jax.Array, frame: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
-        (on_label, on_blank), (last_label, last_blank) = paths, jnp.roll(paths, 1, 1)
+        (on_label, on_blank) = paths
+        (last_label, last_blank) = jnp.roll(paths, 1, 1)
         entering = jnp.logaddexp(
             jnp.where(slots.may_skip, last_label, _IMPOSSIBLE), jnp.where(slots.has_label, last_blank, _IMPOSSIBLE)
         )
@@ -73,7 +74,8 @@ def _chunks(slots: _Slots) -> jax.Array:
 
 def _forward(logs: jax.Array, slots: _Slots) -> tuple[jax.Array, Any]:
     def run_chunk(chunk: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        (paths, saved), (at, exists) = carry, _places(slots, chunk)
+        (paths, saved) = carry
+        (at, exists) = _places(slots, chunk)
         return _advance(slots, exists, paths, logs[at]), saved.at[chunk].set(paths)
 
     nowhere = jnp.full(slots.has_label.shape, _IMPOSSIBLE, logs.dtype)
@@ -87,7 +89,8 @@ def _backward(residuals: Any, d_paths: jax.Array) -> tuple[jax.Array, None]:
     logs, slots, saved = residuals
 
     def run_chunk(number: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        (d_paths, d_logs), chunk = carry, _chunks(slots) - 1 - number
+        (d_paths, d_logs) = carry
+        chunk = _chunks(slots) - 1 - number
         at, exists = _places(slots, chunk)
         d_paths, d_emissions = jax.vjp(functools.partial(_advance, slots, exists), saved[chunk], logs[at])[1](d_paths)
         return d_paths, d_logs.at[at].add(d_emissions)
@@ -105,7 +108,8 @@ _final_paths.defvjp(_forward, _backward)
 
 @functools.partial(jax.jit, static_argnames="blank")
 def _losses(logits: Ragged, labels: Ragged, blank: int) -> jax.Array:
-    count, real = labels.offsets[0].shape[0] - 1, is_real(logits)
+    count = labels.offsets[0].shape[0] - 1
+    real = is_real(logits)
     ends = labels.offsets[0] + iota(count + 1)
     owner, position = locate(ends, capacity(labels) + count)
     exists = iota(owner.shape[0]) < ends[-1]
@@ -163,7 +167,8 @@ def ctc_loss(logits: Ragged, labels: Ragged, *, blank: int = 0, skip_impossible:
         lambda at: {"sequence": at},
     )
     repeats = Ragged(_repeats_the_last(labels).astype(jnp.int32), labels.offsets)
-    frames, needed = jnp.asarray(logits.lengths), labels.lengths + jnp.asarray(sequence_pool(repeats, "sum"))
+    frames = jnp.asarray(logits.lengths)
+    needed = labels.lengths + jnp.asarray(sequence_pool(repeats, "sum"))
     losses = _losses(*(Ragged(x.values, x.offsets) for x in (logits, labels)), blank=blank)
     is_forbidden = losses > -_FORBIDDEN / 2
     if not skip_impossible:

@@ -59,7 +59,9 @@ def activate(x: Any, activation: Callable[[jax.Array], jax.Array] | None, who: s
         return x
     if not callable(activation):
         raise TypeError(f"{who}: 'activation' must be a function, but got {activation!r}. Pass jnp.tanh, for example.")
-    return x.map(activation) if isinstance(x, Ragged) else activation(x)
+    if isinstance(x, Ragged):
+        return x.map(activation)
+    return activation(x)
 
 
 @jax.custom_jvp
@@ -118,8 +120,12 @@ def layer_norm(x: RaggedOrArray, w: Array, b: Array | None = None, *, epsilon: f
     shape = x.row_shape if isinstance(x, Ragged) else x.shape
     rank = max(expect_array(w, "layer_norm", "'w'").ndim, 1)
     scale = expect_array(w, "layer_norm", "'w'", shape[-rank:])
-    shift = jnp.zeros_like(scale) if b is None else expect_array(b, "layer_norm", "'b'", scale.shape)
-    axes, dtype = tuple(range(-rank, 0)), common_dtype(x, scale, shift)
+    if b is None:
+        shift = jnp.zeros_like(scale)
+    else:
+        shift = expect_array(b, "layer_norm", "'b'", scale.shape)
+    axes = tuple(range(-rank, 0))
+    dtype = common_dtype(x, scale, shift)
 
     def normalise(rows: jax.Array) -> jax.Array:
         rows = rows.astype(sum_dtype(dtype))
@@ -153,7 +159,9 @@ def dropout(x: RaggedOrArray, rate: float, key: jax.Array, *, whole_tokens: bool
         shape = rows.shape[: max(rows.ndim - 1, 1)] if whole_tokens else rows.shape
         return keep_rows(survivors(key, rate, shape), rows / (1 - rate))
 
-    return x.map(drop) if isinstance(x, Ragged) else drop(jnp.asarray(x))
+    if isinstance(x, Ragged):
+        return x.map(drop)
+    return drop(jnp.asarray(x))
 
 
 def check_labels(labels: Any, classes: int, who: str) -> None:
@@ -203,11 +211,13 @@ def cross_entropy(logits: RaggedOrArray, labels: Batch, *, label_smoothing: floa
                 "the labels as a Ragged."
             )
         labels, bad = align(labels, logits, "cross_entropy", "'labels'")
-        given, shape = labels.values, (capacity(logits), *row_shape(logits))
+        given = labels.values
+        shape = (capacity(logits), *row_shape(logits))
     else:
         if isinstance(labels, np.ndarray) and labels.dtype.kind in "iu":  # Name one that is too large for int32 too.
             check_labels(labels, classes, "cross_entropy")
-        given, shape = expect_batch(labels, "cross_entropy", "'labels'"), logits.shape
+        given = expect_batch(labels, "cross_entropy", "'labels'")
+        shape = logits.shape
     soft = is_float(labels)
     expect_array(given, "cross_entropy", "'labels'", shape if soft else shape[:-1])
     if not soft:
@@ -229,7 +239,8 @@ def cross_entropy(logits: RaggedOrArray, labels: Batch, *, label_smoothing: floa
 
 def _negative_log_likelihood(scores: jax.Array, labels: jax.Array, smoothing: float) -> jax.Array:
     """With many classes, the time goes into passes over the scores. This never writes the log-probabilities out."""
-    classes, top = scores.shape[-1], jax.lax.stop_gradient(scores.max(-1))
+    classes = scores.shape[-1]
+    top = jax.lax.stop_gradient(scores.max(-1))
     is_label = jax.nn.one_hot(labels, classes, dtype=bool)
     if smoothing:
         expected = (
@@ -252,7 +263,9 @@ def padding_row(padding_idx: int | None, rows: int, name: str) -> int | None:
             f"padding_idx={padding_idx} is outside the table '{name}' of {rows} rows. Give a row, or {rows} for an id "
             "one past the table."
         )
-    return padding_idx + rows if padding_idx is not None and padding_idx < 0 else padding_idx
+    if padding_idx is not None and padding_idx < 0:
+        return padding_idx + rows
+    return padding_idx
 
 
 def embedding(ids: RaggedOrArray, w: Array, *, padding_idx: int | None = None, name: str = "w") -> RaggedOrArray:
@@ -274,11 +287,13 @@ def embedding(ids: RaggedOrArray, w: Array, *, padding_idx: int | None = None, n
 
 
 def _look_up(ids: Any, table: jax.Array, padding: int | None, name: str) -> Any:
-    who, size = f"embedding '{name}'", table.shape[0]
+    who = f"embedding '{name}'"
+    size = table.shape[0]
     ragged = isinstance(ids, Ragged)
     coded = ragged and is_dictionary(ids)
     if coded:
-        words, index = jnp.asarray(store_of(ids).tables[0]), store_of(ids).indices[0]
+        words = jnp.asarray(store_of(ids).tables[0])
+        index = store_of(ids).indices[0]
         # A dictionary of ids is padded with copies of its first.
         in_use = ((words != words[0]) | (iota(words.shape[0]) == 0)) & (ids.offsets[-1][-1] > 0)
     else:
@@ -314,4 +329,6 @@ def _look_up(ids: Any, table: jax.Array, padding: int | None, name: str) -> Any:
     # 1 keeps a row, and NaN or 0 replaces it. Worked out for each entry instead, that makes the gather half as fast.
     verdict = once(jnp.where(wanted, jnp.where(inside, 1, jnp.nan), 0).astype(rows.dtype))
     rows = keep_rows(verdict == 1, rows, verdict[..., None])
-    return Ragged(dictionary(rows, index) if coded else rows, ids.offsets) if ragged else rows
+    if ragged:
+        return Ragged(dictionary(rows, index) if coded else rows, ids.offsets)
+    return rows

@@ -19,6 +19,7 @@ from jax import lax
 
 from fnets._core import (
     RISING,
+    Array,
     Factors,
     Lookups,
     Pooled,
@@ -83,9 +84,14 @@ _add_lookups.defvjp(lambda rows, index: (_add_lookups(rows, index), (rows, index
 
 
 def _sum(x: Ragged, block: int) -> jax.Array:
-    offsets, tokens = x.offsets[-1], capacity(x)
+    offsets = x.offsets[-1]
+    tokens = capacity(x)
     if not (is_dictionary(x) and is_float(x)):
-        values = widen(x.values) if is_float(x) or x.dtype.itemsize >= 4 else x.values.astype(jnp.int32)
+        values: Array
+        if is_float(x) or x.dtype.itemsize >= 4:
+            values = widen(x.values)
+        else:
+            values = x.values.astype(jnp.int32)
         return jax.ops.segment_sum(values, owners(offsets, tokens), offsets.shape[0] - 1)
     rows, index = distinct_rows(x)
     blocks = _blocks(offsets, tokens, block)
@@ -108,7 +114,8 @@ def _winners(store: Lookups, offsets: jax.Array, block: int) -> jax.Array:
     """The earliest token at which each sequence has its maximum in each channel. NaN wins."""
     if all(is_among(activation, RISING) for activation in store.pending):
         store = dataclasses.replace(store, pending=())
-    tokens, count = store.shape[0], offsets.shape[0] - 1
+    tokens = store.shape[0]
+    count = offsets.shape[0] - 1
     blocks = _blocks(offsets, tokens, block)
 
     def token(start: jax.Array, end: jax.Array, step: Any) -> jax.Array:
@@ -139,8 +146,10 @@ def _from_factors(block: int, entries: jax.Array, factors: Factors, at: jax.Arra
 
 
 def _from_factors_backward(block: int, saved: tuple[Factors, jax.Array], cotangent: jax.Array) -> tuple[Any, ...]:
-    (factors, at), d = saved, widen(cotangent)
-    rows, columns = factors.rows.astype(d.dtype), factors.taps.astype(d.dtype).swapaxes(1, 2)
+    (factors, at) = saved
+    d = widen(cotangent)
+    rows = factors.rows.astype(d.dtype)
+    columns = factors.taps.astype(d.dtype).swapaxes(1, 2)
 
     def into_rows(total: jax.Array, sequence: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
         parts = (sequence[0][None, :, None] * columns).reshape(-1, rows.shape[1])
@@ -169,7 +178,8 @@ def _max(x: Ragged, tuning: Tuning) -> jax.Array:
     flat = tuple(table.reshape(table.shape[0], math.prod(x.row_shape)) for table in store.tables)
     store = dataclasses.replace(store, tables=flat)
     winners = _winners(lax.stop_gradient(store), x.offsets[-1], tuning.pool_block)
-    count, rows = winners.shape[0], flat[0].shape[0]
+    count = winners.shape[0]
+    rows = flat[0].shape[0]
     winners = keep_rows(jnp.diff(x.offsets[-1]) > 0, winners, spread(count, capacity(x))[:, None])
     if store.factors is None or not is_static(count, rows) or rows < count * tuning.sparse_from:
         return _entries(store, winners).reshape(count, *x.row_shape)
@@ -189,14 +199,19 @@ def _pool(x: Ragged, pad_value: Any, kind: str, tuning: Tuning) -> jax.Array:
     elif kind in ("first", "last"):
         at = offsets[:-1] if kind == "first" else offsets[1:] - 1
         at = jnp.where(lengths > 0, jnp.clip(at, 0, capacity(x) - 1), spread(lengths.shape[0], capacity(x)))
-        pooled = store_of(x).at(at) if isinstance(store_of(x), Lookups) else take_rows(x.values, at)
+        if isinstance(store_of(x), Lookups):
+            pooled = store_of(x).at(at)
+        else:
+            pooled = take_rows(x.values, at)
     else:
         pooled = _sum(x, 2 * tuning.pool_block)
         if kind != "sum":
-            pooled = pooled if is_float(x) else pooled.astype(jnp.float32)
+            if not is_float(x):
+                pooled = pooled.astype(jnp.float32)
             size = per_row(jnp.maximum(lengths, 1).astype(pooled.dtype), pooled)
             pooled = pooled / (jnp.sqrt(size) if kind == "sqrt" else size)
-        pooled = pooled.astype(x.dtype) if is_float(x) else pooled
+        if is_float(x):
+            pooled = pooled.astype(x.dtype)
     return keep_rows(lengths > 0, pooled, pad_value)
 
 
@@ -219,8 +234,10 @@ def sequence_pool(x: Ragged, kind: str, *, pad_value: float = 0) -> Pooled:
 
 @jit_stored
 def _softmax(x: Ragged) -> Ragged:
-    offsets, real = x.offsets[-1], is_real(x)
-    owner, count = owners(offsets, capacity(x)), offsets.shape[0] - 1
+    offsets = x.offsets[-1]
+    real = is_real(x)
+    owner = owners(offsets, capacity(x))
+    count = offsets.shape[0] - 1
     scores = keep_rows(real, widen(x.values))
     top = resize(jax.ops.segment_max(lax.stop_gradient(scores), owner, count), count + 1)
     weights = jnp.exp(scores - take_rows(top, owner))

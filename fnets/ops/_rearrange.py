@@ -57,7 +57,8 @@ def _at(rows: Any, owner: jax.Array) -> jax.Array:
 def neighbours(x: Ragged, shifts: Iterable[int]) -> list[tuple[jax.Array, jax.Array]]:
     """For each shift, where every token's neighbour lies, and whether that is within its own sequence."""
     owner, position = locate(x.offsets[-1], capacity(x))
-    length, token = _at(jnp.diff(x.offsets[-1]), owner), iota(capacity(x))
+    length = _at(jnp.diff(x.offsets[-1]), owner)
+    token = iota(capacity(x))
     return [
         (
             jnp.clip(token + shift, 0, capacity(x) - 1),
@@ -114,15 +115,18 @@ def sequence_concat(parts: Sequence[Ragged]) -> Ragged:
         parts[number] = part
         bad = either(bad, differs)
         own: Any = jnp.diff(part.offsets[-1])
-        own = Ragged(own, part.offsets[:-1]) if part.levels > 1 else own
+        if part.levels > 1:
+            own = Ragged(own, part.offsets[:-1])
         lengths.append(one_per_sequence(own, first, "sequence_concat", f"part {number}"))
     offsets = offsets_of(jnp.sum(jnp.stack(lengths), 0, dtype=jnp.int32))
     total = sum(map(capacity, parts))
-    joined, start = jnp.zeros((total, *first.row_shape), first.dtype), offsets[:-1]
+    joined = jnp.zeros((total, *first.row_shape), first.dtype)
+    start = offsets[:-1]
     for part, length in zip(parts, lengths, strict=True):
         owner, position = locate(part.offsets[-1], capacity(part))
         target = jnp.where(is_real(part), _at(start, owner) + position, total)
-        joined, start = joined.at[target].set(part.values, mode="drop"), start + length
+        joined = joined.at[target].set(part.values, mode="drop")
+        start = start + length
     return spoil_even_if_empty(Ragged(joined, (*first.offsets[:-1], offsets)), bad)
 
 
@@ -133,15 +137,20 @@ def sequence_slice(x: Ragged, start: int | Batch, length: int | Batch) -> Ragged
     """
     expect_ragged(x, "sequence_slice", "'x'")
     available = jnp.diff(x.offsets[-1])
-    exists = is_real(Ragged(available, x.offsets[:-1])) if x.levels > 1 else jnp.ones(available.shape, bool)
+    if x.levels > 1:
+        exists = is_real(Ragged(available, x.offsets[:-1]))
+    else:
+        exists = jnp.ones(available.shape, bool)
 
     def each(value: Any, argument: str) -> jax.Array:
         if isinstance(value, int | np.integer):
             return jnp.where(exists, jnp.int32(value), 0)
-        value = value if isinstance(value, Ragged) else as_integers(value, f"sequence_slice: {argument}")
+        if not isinstance(value, Ragged):
+            value = as_integers(value, f"sequence_slice: {argument}")
         return as_int32(one_per_sequence(value, x, "sequence_slice", argument))
 
-    first, count = each(start, "'start'"), each(length, "'length'")
+    first = each(start, "'start'")
+    count = each(length, "'length'")
     bad = refuse(
         (first < 0) | (count < 0) | (count > available - first),
         "sequence_slice: {length} tokens from position {start} do not lie within sequence {sequence}, which has "
@@ -257,7 +266,8 @@ def sequence_enumerate(ids: Ragged, window: int, *, pad_value: int = 0) -> Ragge
     [[[4, 7], [7, 0]], [[9, 0]]]
     """
     expect_ids(ids, "sequence_enumerate")
-    values, shifts = ids.values, range(expect_count(window, "sequence_enumerate", "'window'"))
+    values = ids.values
+    shifts = range(expect_count(window, "sequence_enumerate", "'window'"))
     columns = [keep_rows(inside, take_rows(values, at), pad_value) for at, inside in neighbours(ids, shifts)]
     return Ragged(keep_rows(is_real(ids), jnp.stack(columns, 1)), ids.offsets)
 
@@ -273,7 +283,8 @@ def sequence_mask(lengths: Any, max_length: int | None = None) -> jax.Array:
     lengths = as_integers(lengths, "sequence_mask: 'lengths'")
     if max_length is None and is_traced(lengths):
         raise TypeError("sequence_mask: the greatest length is unknown under jit. Pass max_length.")
-    max_length = int(np.max(lengths, initial=0)) if max_length is None else max_length
+    if max_length is None:
+        max_length = int(np.max(lengths, initial=0))
     if not jax.export.is_symbolic_dim(max_length) and (np.asarray(max_length).dtype.kind not in "iu" or max_length < 0):
         raise ValueError(f"sequence_mask: 'max_length' must be a whole number from 0 up, but got {max_length!r}.")
     refuse(
@@ -298,7 +309,10 @@ def lod_reset(x: Batch, like: Ragged | Sequence[int] | Array) -> Ragged:
     )
     if isinstance(like, Ragged) and not isinstance(x, Ragged) and tokens == capacity(like):
         return Ragged(values, like.offsets)
-    offsets = like.offsets if isinstance(like, Ragged) else (as_integers(like, f"{who}: the offsets"),)
+    if isinstance(like, Ragged):
+        offsets = like.offsets
+    else:
+        offsets = (as_integers(like, f"{who}: the offsets"),)
     if not is_traced(offsets):  # The number of tokens may still be traced, so their end is checked below.
         known = np.asarray(offsets[-1])
         check_offsets(known, known.max(initial=0), f"{who}: the offsets", "tokens")
@@ -318,9 +332,11 @@ def sequence_reshape(x: Ragged, width: int) -> Ragged:
     [[[1, 2, 3, 4]], [[5, 6, 7, 8]]]
     """
     who = "sequence_reshape"
-    each, width = math.prod(expect_ragged(x, who, "'x'").row_shape), expect_count(width, who, "'width'")
+    each = math.prod(expect_ragged(x, who, "'x'").row_shape)
+    width = expect_count(width, who, "'width'")
     # So many old tokens make so many new ones.
-    old, new = width // math.gcd(each, width), each // math.gcd(each, width)
+    old = width // math.gcd(each, width)
+    new = each // math.gcd(each, width)
     lengths = jnp.diff(x.offsets[-1])
     bad = refuse(
         lengths % old != 0,
@@ -329,8 +345,13 @@ def sequence_reshape(x: Ragged, width: int) -> Ragged:
         lambda at: {"sequence": sequence_at(x.offsets[:-1], at), "tokens": lengths[at]},
     )
     # Even where nothing raises, the tokens that are left over still stay out of the next sequence.
-    whole = x if old == 1 else sequence_slice(x, 0, as_pooled(lengths // old * old, x))
+    if old == 1:
+        whole = x
+    else:
+        whole = sequence_slice(x, 0, as_pooled(lengths // old * old, x))
     groups = ceil_div(capacity(whole), old)
     values = resize(keep_rows(is_real(whole), whole.values), groups * old).reshape(groups * new, width)
     reshaped = Ragged(values, (*x.offsets[:-1], whole.offsets[-1] // old * new))
-    return reshaped if old == 1 else spoil_even_if_empty(reshaped, bad)
+    if old == 1:
+        return reshaped
+    return spoil_even_if_empty(reshaped, bad)

@@ -60,24 +60,31 @@ class _LSTM:
     """Parameters: `w[H, 4H]`, its transpose, and peepholes `[3, 1, H]` or None."""
 
     def forward(self, params: Any, state: Rows, x: Rows) -> tuple[Rows, Rows]:
-        (w, _, peepholes), (h, c) = params, state
+        (w, _, peepholes) = params
+        (h, c) = state
         z_g, z_i, z_f, z_o = jnp.split(x[0] + h @ w, 4, 1)
         if peepholes is not None:
-            z_i, z_f = z_i + peepholes[0] * c, z_f + peepholes[1] * c
+            z_i = z_i + peepholes[0] * c
+            z_f = z_f + peepholes[1] * c
         g, i, f = _keep((jnp.tanh(z_g), _sigmoid(z_i), _sigmoid(z_f)))
         c = _keep(f * c + i * g)
         o = _keep(_sigmoid(z_o if peepholes is None else z_o + peepholes[2] * c))
         return (_keep(o * jnp.tanh(c)), c), (g, i, f, o)
 
     def backward(self, params: Any, old: Rows, new: Rows, x: Rows, saved: Rows, d_new: Rows) -> tuple[Rows, Rows, Rows]:
-        (_, transposed, peepholes), (g, i, f, o), (d_h, d_c) = params, saved, d_new
+        (_, transposed, peepholes) = params
+        (g, i, f, o) = saved
+        (d_h, d_c) = d_new
         squashed = _keep(jnp.tanh(new[1]))
         d_o = _keep(d_h * squashed * o * (1 - o))
         d_c = d_c + d_h * o * (1 - squashed * squashed)
         d_c = _keep(d_c if peepholes is None else d_c + d_o * peepholes[2])
         d_g, d_i, d_f = _keep((d_c * i * (1 - g * g), d_c * g * i * (1 - i), d_c * old[1] * f * (1 - f)))
         d_z = _keep(jnp.concatenate([d_g, d_i, d_f, d_o], 1))
-        d_c = d_c * f if peepholes is None else d_c * f + d_i * peepholes[0] + d_f * peepholes[1]
+        if peepholes is None:
+            d_c = d_c * f
+        else:
+            d_c = d_c * f + d_i * peepholes[0] + d_f * peepholes[1]
         return (d_z @ transposed, d_c), (d_z,), old[:1]
 
     def weights(self, params: Any, old: Rows, new: Rows, x: Rows, kept: Rows, d_x: Rows) -> Any:
@@ -96,16 +103,21 @@ class _GRU:
     origin_mode: bool
 
     def _share(self, update: jax.Array) -> jax.Array:
-        return 1 - update if self.origin_mode else update
+        if self.origin_mode:
+            return 1 - update
+        return update
 
     def forward(self, params: Any, state: Rows, x: Rows) -> tuple[Rows, Rows]:
-        (h,), size = state, state[0].shape[1]
+        (h,) = state
+        size = state[0].shape[1]
         gates = _keep(_sigmoid(x[0][:, : 2 * size] + h @ params[0]))
         candidate = _keep(jnp.tanh(x[0][:, 2 * size :] + (gates[:, size:] * h) @ params[1]))
         return (_keep(h + self._share(gates[:, :size]) * (candidate - h)),), (gates, candidate)
 
     def backward(self, params: Any, old: Rows, new: Rows, x: Rows, saved: Rows, d_new: Rows) -> tuple[Rows, Rows, Rows]:
-        (h,), (d_h,), candidate = _keep(old), _keep(d_new), saved[1]
+        (h,) = _keep(old)
+        (d_h,) = _keep(d_new)
+        candidate = saved[1]
         update, reset = jnp.split(saved[0], 2, 1)
         share = self._share(update)
         d_candidate = _keep(d_h * share * (1 - candidate * candidate))
@@ -129,10 +141,12 @@ class _LSTMStep:
     cell: Activation
 
     def __call__(self, params: Any, state: Rows, x: Rows) -> Rows:
-        (w, _, peepholes), (h, c) = params, state
+        (w, _, peepholes) = params
+        (h, c) = state
         z_g, z_i, z_f, z_o = jnp.split(x[0] + h @ w, 4, 1)
         if peepholes is not None:
-            z_i, z_f = z_i + peepholes[0] * c, z_f + peepholes[1] * c
+            z_i = z_i + peepholes[0] * c
+            z_f = z_f + peepholes[1] * c
         c = self.gate(z_f) * c + self.gate(z_i) * self.candidate(z_g)
         return self.gate(z_o if peepholes is None else z_o + peepholes[2] * c) * self.cell(c), c
 
@@ -146,7 +160,8 @@ class _GRUStep:
     origin_mode: bool
 
     def __call__(self, params: Any, state: Rows, x: Rows) -> Rows:
-        (h,), size = state, state[0].shape[1]
+        (h,) = state
+        size = state[0].shape[1]
         update, reset = jnp.split(self.gate(x[0][:, : 2 * size] + h @ params[0]), 2, 1)
         candidate = self.candidate(x[0][:, 2 * size :] + (reset * h) @ params[1])
         return (h + (1 - update if self.origin_mode else update) * (candidate - h),)
@@ -154,7 +169,8 @@ class _GRUStep:
 
 def _activations(who: str, *chosen: Any) -> list[Activation]:
     """The gates' activation and then the others, with the usual one for None."""
-    if wrong := [one for one in chosen if one is not None and not callable(one)]:
+    wrong = [one for one in chosen if one is not None and not callable(one)]
+    if wrong:
         raise TypeError(
             f"{who}: an activation must be a function, but got {wrong[0]!r}. Pass jax.nn.relu, for example."
         )
@@ -187,7 +203,8 @@ def _gru_operands(width: int, w: Any, b: Any, who: str) -> tuple[Any, Any]:
 
 def _one_step(step: Callable[..., Rows], params: Any, x: Any, b: Any, state: Sequence[Any], who: str) -> Rows:
     x = expect_array(x, who, "'x'")
-    shape, dtype = (*x.shape[:-1], params[0].shape[0]), common_dtype(x, b, *params)
+    shape = (*x.shape[:-1], params[0].shape[0])
+    dtype = common_dtype(x, b, *params)
     state = [jnp.zeros(shape, dtype) if part is None else expect_array(part, who, "the state", shape) for part in state]
     params, x, b, state = jax.tree.map(lambda operand: operand.astype(sum_dtype(dtype)), (params, x, b, state))
     x, *rows = (part.reshape(math.prod(shape[:-1]), part.shape[-1]) for part in (x, *state))
@@ -209,7 +226,8 @@ def _recur(
     rows, index = distinct_rows(x)
     dtype = common_dtype(rows, b, *params)
     params, rows, b = jax.tree.map(lambda operand: operand.astype(sum_dtype(dtype)), (params, rows, b))
-    rows = rows if b is None else rows + b[None]
+    if b is not None:
+        rows = rows + b[None]
     shape = (x.offsets[-1].shape[0] - 1, params[0].shape[0])
     start = tuple(
         jnp.zeros(shape, rows.dtype)
@@ -255,7 +273,8 @@ def dynamic_lstm(
     Returns:
         `(h, c)` for each token, and the final `(h, c)` of each sequence, which for an empty one is the initial.
     """
-    who, chosen = "dynamic_lstm", (gate_activation, candidate_activation, cell_activation)
+    who = "dynamic_lstm"
+    chosen = (gate_activation, candidate_activation, cell_activation)
     params, b, initial = _lstm_operands(sequence_width(x, who, "'x'"), w, b, peepholes, initial, who)
     params = (params[0], _for_the_backward_pass(params[1]), params[2])
     cell: Cell = AutodiffCell(_LSTMStep(*_activations(who, *chosen))) if any(chosen) else _LSTM()
@@ -309,7 +328,8 @@ def dynamic_gru(
     Returns:
         The state for each token, and the final state of each sequence, which for an empty one is the initial.
     """
-    who, chosen = "dynamic_gru", (gate_activation, candidate_activation)
+    who = "dynamic_gru"
+    chosen = (gate_activation, candidate_activation)
     params, b = _gru_operands(sequence_width(x, who, "'x'"), w, b, who)
     gate, candidate = _activations(who, *chosen)
     params = (*params[:2], *_for_the_backward_pass(params[2:]))

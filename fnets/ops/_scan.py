@@ -174,7 +174,8 @@ def sequence_scan(
     if any(jnp.issubdtype(part.dtype, jax.dtypes.prng_key) for part in parts):
         raise TypeError(f"{who}: 'initial' cannot hold random keys. Carry jax.random.key_data(keys) instead.")
 
-    state, tables = unflatten(state_tree, parts), unflatten(x_tree, (table for table, _ in inputs))
+    state = unflatten(state_tree, parts)
+    tables = unflatten(x_tree, (table for table, _ in inputs))
     rows = jax.tree.map(lambda a: jnp.zeros(a.shape[1:], a.dtype), (state, tables))
     traced, y = trace_step(cell, rows, (state, inputs, first.offsets[-1]), who)
     numbered = with_new_masks(traced, (state, inputs, first.offsets[-1], traced.consts), who)

@@ -75,19 +75,27 @@ class _Model:
     """A user's step, as the kernel takes it."""
 
     def __init__(self, who: str, step: Step, initial: Any, static: Any, copies: int, tasks: Tasks, lanes: Size) -> None:
-        self._initial, self._views, self._copies = initial, views_of(static, who), copies
+        self._initial = initial
+        self._views = views_of(static, who)
+        self._copies = copies
 
         def checked(state: Any, tokens: jax.Array, sequences: jax.Array) -> Any:
             views = jax.tree.map(lambda view: view_for_rows(view, sequences, copies), self._views, is_leaf=is_view)
-            return step(state, tokens) if static is None else step(state, tokens, views)
+            if static is None:
+                return step(state, tokens)
+            return step(state, tokens, views)
 
         rows = lanes * copies
         arguments = (self._fresh(iota(lanes)), jnp.zeros(rows, jnp.int32), iota(lanes))
         traced, logits = trace_step(checked, arguments, tasks, who)
         if not isinstance(logits, jax.ShapeDtypeStruct) or logits.shape[:-1] != (rows,) or not is_float(logits):
-            found = f"{logits.dtype}{list(logits.shape)}" if hasattr(logits, "shape") else describe(logits)
+            if hasattr(logits, "shape"):
+                found = f"{logits.dtype}{list(logits.shape)}"
+            else:
+                found = describe(logits)
             raise TypeError(f"{who}: the step must return logits [{rows}, vocabulary] for {rows} tokens, not {found}.")
-        self.vocabulary, self.dtype = logits.shape[1], sum_dtype(logits.dtype)
+        self.vocabulary = logits.shape[1]
+        self.dtype = sum_dtype(logits.dtype)
         self._closed_over = traced.consts
         self.constants = lax.stop_gradient(traced.consts)
         numbered = with_new_masks(traced, (arguments, tasks, self.constants), who)
@@ -141,11 +149,13 @@ def _count_sequences(who: str, state: Any, **others: Any) -> Size:
         counts.append(("the state", (x.lengths if _is_cache(x) else x).shape[0]))
     for name, tree in others.items():
         for x in jax.tree.leaves(tree, is_leaf=is_ragged):
-            x = expect_ragged(x, who, f"'{name}'", levels=1).lengths if is_ragged(x) else x
+            if is_ragged(x):
+                x = expect_ragged(x, who, f"'{name}'", levels=1).lengths
             counts += [(f"'{name}'", x.shape[0])] if jnp.ndim(x) else []
     if not counts:
         raise ValueError(f"{who}: nothing tells the number of sequences. Give 'start' as an array with one for each.")
-    if other := next((pair for pair in counts if pair[1] != counts[0][1]), None):
+    other = next((pair for pair in counts if pair[1] != counts[0][1]), None)
+    if other:
         raise ValueError(
             f"{who}: {counts[0][0]} is for {counts[0][1]} sequences, but {other[0]} for {other[1]}. Give each one row "
             "for each sequence; the search makes the copies for its hypotheses."
@@ -169,7 +179,8 @@ def _tasks(
     for cache in filter(_is_cache, jax.tree.leaves(state, is_leaf=_is_cache)):
         message = f"{who}: the cache of sequence {{sequence}} must start empty. Pass its tokens as prompt."
         bad = either(bad, refuse(cache.lengths > 0, message, lambda at: {"sequence": at}))
-    prompt = Ragged(jnp.zeros(1, jnp.int32), (jnp.zeros(count + 1, jnp.int32),)) if prompt is None else prompt
+    if prompt is None:
+        prompt = Ragged(jnp.zeros(1, jnp.int32), (jnp.zeros(count + 1, jnp.int32),))
     expect_ids(prompt, who, "'prompt'")
     asked = each(max_lengths, "'max_lengths'")
     is_negative = refuse(
@@ -196,7 +207,8 @@ def _search(
     tasks, is_wrong = _tasks(who, state, static, expect_count(search.max_length, who, "'max_length'"), **given)
     count = tasks.limits.shape[0]
     if lanes is None:  # Each keeps its own lane, so that the step may close over arrays with a row for each.
-        tasks, width = tasks._replace(order=iota(count)), count
+        tasks = tasks._replace(order=iota(count))
+        width = count
     else:
         width = unstable.min_dim(expect_count(lanes, who, "'lanes'"), count)
     model = _Model(who, step, lax.stop_gradient(state), static, search.beam, tasks, width)
@@ -239,7 +251,8 @@ def _without_padding(found: FinishedHypotheses) -> tuple[Ragged, Ragged, Ragged]
 
 def _the_one(tokens: Ragged, scores: Ragged, is_cut: Ragged) -> Hypotheses:
     """Without the level of hypotheses. A sequence that has none gets no tokens, and a score of minus infinity."""
-    first, exists = jnp.minimum(scores.offsets[0][:-1], capacity(scores) - 1), scores.lengths > 0
+    first = jnp.minimum(scores.offsets[0][:-1], capacity(scores) - 1)
+    exists = scores.lengths > 0
     return Hypotheses(
         Ragged(tokens.values, (take_rows(tokens.offsets[1], tokens.offsets[0]),)),
         jnp.where(exists, take_rows(scores.values, first), -jnp.inf),
@@ -322,10 +335,8 @@ def greedy_search(
     lanes: int | None = None,
 ) -> Hypotheses:
     """Each sequence's continuation by the likeliest token at every step. The arguments are those of `beam_search`."""
-    who, search = (
-        "greedy_search",
-        Search(lambda logits, scores, *_: best_candidates(logits, scores, 1), end, max_length),
-    )
+    who = "greedy_search"
+    search = Search(lambda logits, scores, *_: best_candidates(logits, scores, 1), end, max_length)
     found = _search(who, search, step, state, static, lanes, start=start, prompt=prompt, max_lengths=max_lengths)
     return _the_one(*found)
 
@@ -368,7 +379,8 @@ def sampling_search(
         top_p: then keep only the fewest of the likeliest whose probabilities add up to this.
     """
     who = "sampling_search"
-    key = key if is_key(expect_array(key, who, "'key'")) else jax.random.wrap_key_data(key)
+    if not is_key(expect_array(key, who, "'key'")):
+        key = jax.random.wrap_key_data(key)
     if key.ndim:
         start = as_numbers(start, f"{who}: 'start'")
         count = _count_sequences(who, state, key=key, start=start, prompt=prompt, static=static)

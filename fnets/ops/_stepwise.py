@@ -29,7 +29,8 @@ from fnets.runtime import describe, expect_count
 
 def _attend(who: str, query: Any, keys: Any, values: Any, w: Any, heads: int, spans: Spans) -> jax.Array:
     """`query[..., width]`, whose rows are shared evenly and in order among the spans, over tables `[rows, width]`."""
-    width, size = width_of(query, who, "'query'"), width_of(values, who, "the values")
+    width = width_of(query, who, "'query'")
+    size = width_of(values, who, "the values")
     if keys.shape[1:] != (width,) or values.ndim != 2:
         raise ValueError(
             f"{who}: the query is {width} wide, but each key has the shape {list(keys.shape[1:])} and each value "
@@ -37,7 +38,10 @@ def _attend(who: str, query: Any, keys: Any, values: Any, w: Any, heads: int, sp
         )
     if width % expect_count(heads, who, "'heads'") or size % heads:
         raise ValueError(f"{who}: {heads} heads cannot share the widths {width} and {size} equally. Choose a divisor.")
-    w = None if w is None else expect_array(w, who, "'w'", (heads, width // heads))
+    if w is None:
+        w = None
+    else:
+        w = expect_array(w, who, "'w'", (heads, width // heads))
     dtype = common_dtype(query, keys, values, w)
     if 0 in query.shape:
         return jnp.zeros((*query.shape[:-1], size), dtype)
@@ -71,7 +75,9 @@ class StaticSequence:
         return cls(keep_rows(is_real(x), x.values), offsets[:-1], jnp.diff(offsets))
 
     def _each_row(self, x: jax.Array) -> jax.Array:
-        return x if self._copies == 1 else jnp.repeat(x, self._copies)
+        if self._copies == 1:
+            return x
+        return jnp.repeat(x, self._copies)
 
     @property
     def length(self) -> jax.Array:
@@ -102,7 +108,9 @@ class StaticSequence:
             heads: the heads are consecutive blocks of columns, and their results are joined again.
             w: `[heads, width // heads]`, to score by `w · tanh(q + k)` and not by the scaled dot product.
         """
-        who, values = "StaticSequence.attend", self if values is None else values
+        who = "StaticSequence.attend"
+        if values is None:
+            values = self
         if not isinstance(values, StaticSequence):
             raise TypeError(f"{who}: 'values' is {describe(values)}. Pass it in static, as in static=(keys, values).")
         query = expect_array(query, who, "'query'", (*self.length.shape, "width"))
@@ -149,7 +157,8 @@ class KeyValueCache:
 
     def append(self, keys: Array, values: Array) -> Self:
         """The cache with one more token in each row, from `keys` and `values`, each `[rows, width]`."""
-        who, (rows, room) = "KeyValueCache.append", self._pointers.shape
+        who = "KeyValueCache.append"
+        (rows, room) = self._pointers.shape
         refuse(
             self.lengths >= room,
             f"{who}: sequence {{sequence}} has filled its cache of {room} tokens. Make it with a greater max_length.",
@@ -169,7 +178,8 @@ class KeyValueCache:
 
     def attend(self, query: Array, *, heads: int = 1) -> jax.Array:
         """Scaled dot-product attention of `query[rows, width]` over each row's tokens: `[rows, width]`."""
-        who, (rows, room) = "KeyValueCache.attend", self._pointers.shape
+        who = "KeyValueCache.attend"
+        (rows, room) = self._pointers.shape
         spans = Spans(iota(rows) * room, self.lengths, self._pointers.reshape(-1))
         query = expect_array(query, who, "'query'", (rows, "width"))
         return _attend(who, query, self._keys, self._values, None, heads, spans)

@@ -116,7 +116,10 @@ def expect_one_sequence(data: Dataset, net: str, forms: Collection[str] = ("text
     """Refuse examples that have several inputs, or one in another form."""
     (form, *others) = forms_of(data)
     if others or form not in forms:
-        found = f"{len(others) + 1} inputs" if others else f"an input of the kind {form!r}"
+        if others:
+            found = f"{len(others) + 1} inputs"
+        else:
+            found = f"an input of the kind {form!r}"
         if form == "vectors" and not others:
             remedy = "Use the model TCN"
         elif data.label_form in ("per word", "tokens"):  # Tabular gives no sequences.

@@ -33,7 +33,8 @@ class Seq2SeqRecipe(Recipe, net=Seq2Seq):
 
     def defaults(self, data: Dataset, task: Task) -> dict[str, Any]:
         expect_one_sequence(data, "Seq2Seq")
-        tokens, batch_size = _target_tokens(data), min(max(1 << (len(data) // 200).bit_length(), 16), 64)
+        tokens = _target_tokens(data)
+        batch_size = min(max(1 << (len(data) // 200).bit_length(), 16), 64)
         most_epochs = min(max(math.ceil(_LEAST_STEPS * batch_size / len(data)), 40), 150)
         return {
             "epochs": min(max(round(_TOKENS_IN_A_RUN / tokens), 3), most_epochs),

@@ -47,7 +47,9 @@ def from_known_keys(make: Callable[..., T], stored: Mapping[str, Any], *argument
 
 def name_of(source: PathLike | bytes) -> str:
     """What messages call the file."""
-    return "The data given" if isinstance(source, bytes) else f"'{os.fspath(source)}'"
+    if isinstance(source, bytes):
+        return "The data given"
+    return f"'{os.fspath(source)}'"
 
 
 def damaged(source: PathLike | bytes, kind: str, reason: object) -> DamagedFile:
@@ -57,7 +59,9 @@ def damaged(source: PathLike | bytes, kind: str, reason: object) -> DamagedFile:
 
 def misfit(error: Exception) -> str:
     """The reason why a file is damaged, from an error among the `MISFITS`."""
-    return f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
+    if isinstance(error, KeyError):
+        return f"it lacks {error}"
+    return first_line(error)
 
 
 def _shrinks(data: bytes) -> bool:
@@ -82,7 +86,8 @@ def stream_archive(file: BinaryIO, kind: str, version: int, manifest: dict[str, 
             room -= len(data) * deflate
             member = zipfile.ZipInfo(name)
             member.external_attr = 0o644 << 16
-            archive.writestr(member, data, zipfile.ZIP_DEFLATED if deflate else zipfile.ZIP_STORED, compresslevel=1)
+            compression = zipfile.ZIP_DEFLATED if deflate else zipfile.ZIP_STORED
+            archive.writestr(member, data, compression, compresslevel=1)
 
 
 def write_archive(path: PathLike, kind: str, version: int, manifest: dict[str, Any], parts: dict[str, bytes]) -> None:
@@ -102,7 +107,8 @@ def _check_sizes(members: list[zipfile.ZipInfo], file_size: int) -> None:
         member.file_size != member.compress_size for member in stored
     ):
         raise ValueError("its members declare more bytes than it has")
-    if (inflated := sum(member.file_size for member in deflated)) > MOST_INFLATED_BYTES:
+    inflated = sum(member.file_size for member in deflated)
+    if inflated > MOST_INFLATED_BYTES:
         raise ValueError(f"its compressed members declare {inflated:,} bytes, and the limit is {MOST_INFLATED_BYTES:,}")
 
 
@@ -121,9 +127,11 @@ def _read(file: BinaryIO, kind: str, newest_version: int) -> tuple[dict[str, Any
     size = file.seek(0, os.SEEK_END)
     if not zipfile.is_zipfile(file):
         file.seek(0)
-        raise ValueError(
-            "it is empty" if not size else "its end is missing" if file.read(2) == b"PK" else "it is no ZIP file"
-        )
+        if not size:
+            raise ValueError("it is empty")
+        if file.read(2) == b"PK":
+            raise ValueError("its end is missing")
+        raise ValueError("it is no ZIP file")
     with zipfile.ZipFile(file) as archive:
         _check_sizes(archive.infolist(), size)
         head = json.loads(_member(archive, _MANIFEST, MOST_MANIFEST_BYTES))
@@ -183,7 +191,8 @@ def dtype_named(name: str) -> np.dtype:
 
 def pack_arrays(arrays: dict[str, np.ndarray]) -> bytes:
     """A safetensors file. Dtypes that its NumPy reader lacks are stored as bytes, on one more axis."""
-    tensors, dtypes = {}, {}
+    tensors = {}
+    dtypes = {}
     for name, array in arrays.items():
         array = np.asarray(array, order="C")
         if name == "__metadata__":

@@ -27,7 +27,9 @@ def call_by_name(owner: Any, name: str, **available: Any) -> Any:
 
 def as_names(names: str | Iterable[str]) -> tuple[str, ...]:
     """An option that takes one name or several."""
-    return (names,) if isinstance(names, str) else tuple(names)
+    if isinstance(names, str):
+        return (names,)
+    return tuple(names)
 
 
 def expect_count(n: Any, who: str, argument: str) -> int:

@@ -22,17 +22,25 @@ _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none"}
 def plain(cell: Any) -> Any:
     """The cell as a string, a list of other cells, or None if its value is missing."""
     if isinstance(cell, enum.Enum):
-        return cell.value if isinstance(cell.value, str) else cell.name
+        if isinstance(cell.value, str):
+            return cell.value
+        return cell.name
     if isinstance(cell, str):
         return str(cell)
     if cell is None or type(cell).__name__ in ("NAType", "NaTType"):
         return None
     if isinstance(cell, list | tuple):
-        return _joined(cell) if isinstance(cell, SeveralCells) else list(cell)
+        if isinstance(cell, SeveralCells):
+            return _joined(cell)
+        return list(cell)
     if isinstance(cell, set | frozenset):
         return sorted(cell, key=str)
     if isinstance(cell, float | np.floating):  # A column of whole numbers with a gap in it becomes one of floats.
-        return None if np.isnan(cell) else str(int(cell)) if float(cell).is_integer() else str(cell)
+        if np.isnan(cell):
+            return None
+        if float(cell).is_integer():
+            return str(int(cell))
+        return str(cell)
     if isinstance(cell, numbers.Number | np.bool_ | datetime.date):
         return str(cell)
     if isinstance(cell, bytes):
@@ -68,7 +76,10 @@ def ids_of(items: list[Any]) -> np.ndarray | None:
 
 def parse_number(cell: Any) -> float:
     """NaN stands for a missing one."""
-    value = cell if isinstance(cell, int | float | np.number | np.bool_) else plain(cell)
+    if isinstance(cell, int | float | np.number | np.bool_):
+        value = cell
+    else:
+        value = plain(cell)
     if value is None or (isinstance(value, str) and value.strip().lower() in _MISSING):
         return math.nan
     try:
@@ -95,7 +106,10 @@ def parse_frames(cell: Any, width: int | None) -> np.ndarray:
 
     A flat list has a width of 1, and a missing cell has no frames.
     """
-    value = cell if isinstance(cell, np.ndarray) and cell.dtype != object else plain(numbers_in(cell))
+    if isinstance(cell, np.ndarray) and cell.dtype != object:
+        value = cell
+    else:
+        value = plain(numbers_in(cell))
     if value is None:
         value = ()
     is_float32 = isinstance(value, np.ndarray) and value.dtype == np.float32
@@ -115,7 +129,8 @@ def parse_frames(cell: Any, width: int | None) -> np.ndarray:
             f"has frames of {count_of(frames.shape[1], 'number')}, but the width is {width}. Give [time, width] "
             "floats for each example, with time first. A single example goes in a list too"
         )
-    if not (is_finite := np.abs(frames) <= np.finfo(np.float32).max).all():
+    is_finite = np.abs(frames) <= np.finfo(np.float32).max
+    if not is_finite.all():
         frame, feature = np.argwhere(~is_finite)[0]
         raise BadCell(f"has {frames[frame, feature]} in frame {frame}, feature {feature} (from 0). Fill in or drop it")
     return frames
@@ -123,10 +138,13 @@ def parse_frames(cell: Any, width: int | None) -> np.ndarray:
 
 def parse_category(cell: Any) -> str:
     """Its name, which is the same for 7, 7.0, "7" and "7.0". The empty string stands for a missing one."""
-    if isinstance(value := plain(cell), list):
+    value = plain(cell)
+    if isinstance(value, list):
         raise BadCell(f"is the list {show(value)}, but a category is one value. Read a list of them as text")
     name = (value or "").strip()
-    return name[:-2] if re.fullmatch(r"-?[0-9]+\.0", name) else name
+    if re.fullmatch(r"-?[0-9]+\.0", name):
+        return name[:-2]
+    return name
 
 
 def cells_of(column: Any, name: object) -> Iterator[Any]:
@@ -156,7 +174,9 @@ def _joined(parts: SeveralCells) -> str | None:
     texts = [text for text in map(plain, parts) if text is not None]
     if not all(isinstance(text, str) for text in texts):
         raise BadCell("has a list in one of its columns, but only strings can be joined. Name one text column")
-    return " ".join(filter(None, texts)) if texts else None
+    if not texts:
+        return None
+    return " ".join(filter(None, texts))
 
 
 def number_or_infinity(cell: Any) -> float:

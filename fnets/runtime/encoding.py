@@ -43,7 +43,8 @@ def columns_in(examples: Any, names: list[str]) -> list[Any]:
         return {}
 
     def check(keys: Collection[Any], where: str) -> None:
-        if absent := [name for name in names if name not in keys]:
+        absent = [name for name in names if name not in keys]
+        if absent:
             raise ValueError(
                 f"This model takes the inputs {show_all(names)}, but {where} has no {show(absent[0])}. Give a table "
                 "with those columns, or for each example a dict with those keys or a tuple in that order."

@@ -9,12 +9,14 @@ T = TypeVar("T")
 
 def peek(items: Iterable[T], count: int) -> tuple[list[T], Iterator[T]]:
     """The first few, and all of them."""
-    head = list(itertools.islice(rest := iter(items), count))
+    rest = iter(items)
+    head = list(itertools.islice(rest, count))
     return head, itertools.chain(head, rest)
 
 
 def peek_until(items: Iterable[T], is_last: Callable[[T], bool]) -> tuple[list[T], Iterator[T]]:
-    head, rest = [], iter(items)
+    head = []
+    rest = iter(items)
     for item in rest:
         head.append(item)
         if is_last(item):

@@ -79,4 +79,6 @@ def check_text(text: str, index: int | None = None) -> None:
 
 
 def _name(index: int | None) -> str:
-    return "The text" if index is None else f"Text {index}"
+    if index is None:
+        return "The text"
+    return f"Text {index}"

@@ -18,7 +18,8 @@ from fnets.runtime.limits import MAX_LENGTH, too_long
 from fnets.runtime.messages import show, show_path
 
 _MAX_LINE = 6 * MAX_LENGTH + 1_000_000  # JSON may spend six characters on one.
-_HEAD_LINES, _HEAD_CHARACTERS = 300, 100_000
+_HEAD_LINES = 300
+_HEAD_CHARACTERS = 100_000
 
 _COMPRESSED: dict[bytes, Any] = {rb"\x1f\x8b": gzip, rb"BZh[1-9]1AY&SY": bz2, rb"\xfd7zXZ\x00": lzma}
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")  # What `json.detect_encoding` calls those with a byte-order mark.
@@ -82,7 +83,10 @@ def open_file(path: PathLike) -> io.BufferedReader:
     try:
         return open(path, "rb")
     except FileNotFoundError:
-        remedy = "Download it first" if "://" in str(path) else "Check the name and the current folder"
+        if "://" in str(path):
+            remedy = "Download it first"
+        else:
+            remedy = "Check the name and the current folder"
         raise FileNotFoundError(f"There is no file {show_path(path)}. {remedy}.") from None
     except OSError as error:
         raise type(error)(f"Cannot read {show_path(path)}: {error.strerror}.") from None
@@ -94,10 +98,14 @@ def open_lines(source: PathLike | IO[bytes], encoding: str | None = None) -> Ite
     with contextlib.ExitStack() as stack:
         stream: Any
         if hasattr(source, "read"):
-            name = "standard input" if getattr(source, "name", None) == "<stdin>" else "the stream"
+            if getattr(source, "name", None) == "<stdin>":
+                name = "standard input"
+            else:
+                name = "the stream"
             stream = io.BufferedReader(_Borrowed(source), 1 << 16)  # type: ignore[arg-type]
         else:
-            name, stream = show_path(source), stack.enter_context(open_file(source))
+            name = show_path(source)
+            stream = stack.enter_context(open_file(source))
         with _intact(name):
             for magic, module in _COMPRESSED.items():
                 if re.match(magic, stream.peek(16)):
@@ -105,7 +113,8 @@ def open_lines(source: PathLike | IO[bytes], encoding: str | None = None) -> Ite
             start = stream.peek(1024)[:1024]
         _refuse_other_files(start, name)
         detected = json.detect_encoding(start)
-        encoding = detected if detected in _MARKED or encoding is None else encoding
+        if detected in _MARKED or encoding is None:
+            encoding = detected
         try:
             text = stack.enter_context(io.TextIOWrapper(stream, encoding, newline=""))
         except LookupError:
@@ -137,25 +146,27 @@ def _intact(name: str) -> Iterator[None]:
 
 
 def _decode(text: io.TextIOWrapper, name: str) -> Iterator[str]:
-    number, is_ascii = 1, True
+    number = 1
+    is_ascii = True
     try:
         with _intact(name):
             while line := text.readline(_MAX_LINE):
                 if len(line) == _MAX_LINE:
                     raise too_long(f"Line {number} of {name}")
                 yield line
-                number, is_ascii = number + 1, is_ascii and line.isascii()
+                number = number + 1
+                is_ascii = is_ascii and line.isascii()
     except UnicodeDecodeError as error:  # It holds the block that follows the last whole line.
-        before = error.object[: error.start].decode(
-            text.encoding if error.encoding == "charmap" else error.encoding, "ignore"
-        )
+        encoding = text.encoding if error.encoding == "charmap" else error.encoding
+        before = error.object[: error.start].decode(encoding, "ignore")
         *whole, last = re.split(r"\r\n?|\n", before)
-        remedy = (
-            "Save the file as UTF-8, or give --encoding (encoding= in Python), such as 'cp1252' for Windows in "
-            "Western languages"
-            if is_ascii and before.isascii()
-            else "The text before it is sound, so correct or remove that byte"
-        )
+        if is_ascii and before.isascii():
+            remedy = (
+                "Save the file as UTF-8, or give --encoding (encoding= in Python), such as 'cp1252' for Windows in "
+                "Western languages"
+            )
+        else:
+            remedy = "The text before it is sound, so correct or remove that byte"
         raise ValueError(
             f"Line {number + len(whole)} of {name} is not {text.encoding.upper().removesuffix('-SIG')} text: it has "
             f"the byte 0x{error.object[error.start]:02X} {f'after {show(last[-20:])}' if last else 'at its start'}. "

@@ -27,7 +27,8 @@ _FOREIGN = {
 # Control characters, line and paragraph separators, and lone surrogates, which UTF-8 cannot hold.
 _BREAKING = "\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff"
 _REORDERING = "\u202a-\u202e\u2066-\u2069"  # These make a terminal show the rest of the line backwards.
-_BREAKS_A_LINE, _DISTURBS_A_TERMINAL = re.compile(f"[{_BREAKING}]"), re.compile(f"[{_BREAKING}{_REORDERING}]")
+_BREAKS_A_LINE = re.compile(f"[{_BREAKING}]")
+_DISTURBS_A_TERMINAL = re.compile(f"[{_BREAKING}{_REORDERING}]")
 
 
 def _escaped(match: re.Match[str]) -> str:
@@ -62,7 +63,9 @@ def show_path(path: str | os.PathLike[str]) -> str:
 
 
 def count_of(count: int, noun: str) -> str:
-    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count:,} {noun}s"
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
@@ -133,9 +136,12 @@ def describe(x: Any) -> str:
         return "None"
     else:
         text = type(x).__name__
-    return f"an {text}" if text[0] in "aeio" else f"a {text}"
+    if text[0] in "aeio":
+        return f"an {text}"
+    return f"a {text}"
 
 
 def refuse_foreign(x: Any, what: str) -> None:
-    if foreign := _foreign(x):
+    foreign = _foreign(x)
+    if foreign:
         raise TypeError(f"{what} is {describe(x)}, but fnets takes NumPy and JAX arrays. Convert it with {foreign[1]}.")

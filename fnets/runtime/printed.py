@@ -24,7 +24,9 @@ class BadCell(Exception):
 
 
 def _without_numpy(text: str) -> str:
-    return _SCALAR.sub(lambda found: found[1] or found[2] or found[0], text) if "np." in text else text
+    if "np." in text:
+        return _SCALAR.sub(lambda found: found[1] or found[2] or found[0], text)
+    return text
 
 
 def _parsed(text: str) -> Any:
@@ -39,13 +41,16 @@ def _parsed(text: str) -> Any:
 
 def structure_in(cell: Any) -> Any:
     """The dict or the nested list that a cell holds. Any other cell is returned as it is."""
-    return _parsed(cell) if isinstance(cell, str) and _NESTED.fullmatch(cell) else cell
+    if isinstance(cell, str) and _NESTED.fullmatch(cell):
+        return _parsed(cell)
+    return cell
 
 
 def annotation_in(cell: Any) -> Any:
-    """The same, without the dict that a tool wraps around it."""
+    """An annotation, without the dict that a tool wraps around it."""
     cell = structure_in(cell)
-    cell = cell.tolist() if isinstance(cell, np.ndarray) and cell.dtype == object else cell
+    if isinstance(cell, np.ndarray) and cell.dtype == object:
+        cell = cell.tolist()
     if isinstance(cell, Mapping):
         return next((cell[key] for key in _WRAPPERS if isinstance(cell.get(key), list | tuple | Mapping)), cell)
     return cell
@@ -95,9 +100,14 @@ def printed_list(text: str, bare: Callable[[str], Any] = str) -> list[Any]:
 def printed_words(cell: Any) -> Any:
     """The words of a printed list. Any other cell, such as the text "[ sic ]", is returned as it is."""
     is_printed = isinstance(cell, str) and _WORDS.fullmatch(_without_numpy(cell)) and is_printed_list(cell)
-    return printed_list(cell) if is_printed else cell
+    if is_printed:
+        return printed_list(cell)
+    return cell
 
 
 def words_of(cell: Any) -> Any:
-    """Those of a list, printed or not, or of a text that has spaces between them."""
-    return cell.split() if isinstance(cell := printed_words(cell), str) else cell
+    """The items of a list, printed or not, or of a text that has spaces between them."""
+    cell = printed_words(cell)
+    if isinstance(cell, str):
+        return cell.split()
+    return cell

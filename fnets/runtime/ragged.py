@@ -136,7 +136,8 @@ def check_offsets(offsets: np.ndarray, entries: int, what: str, of: str) -> None
         raise ValueError(
             f"{what} must start at 0, but got {offsets[:4].tolist()}. Lengths [2, 3] are offsets [0, 2, 5]."
         )
-    if (falls := np.flatnonzero(np.diff(offsets) < 0)).size:
+    falls = np.flatnonzero(np.diff(offsets) < 0)
+    if falls.size:
         at = falls[0]
         raise ValueError(
             f"{what} fall from {offsets[at]} to {offsets[at + 1]} at position {at + 1}. "
@@ -165,9 +166,11 @@ def select_sequences(x: HostRagged, which: np.ndarray) -> tuple[np.ndarray, list
 
 def token_counts(x: HostRagged, which: np.ndarray) -> np.ndarray:
     """On the host: how many tokens each of these sequences holds, through all its levels."""
-    starts, ends = which, which + 1
+    starts = which
+    ends = which + 1
     for offsets in x.offsets:
-        starts, ends = offsets[starts], offsets[ends]
+        starts = offsets[starts]
+        ends = offsets[ends]
     return ends - starts
 
 
@@ -179,4 +182,6 @@ def map_scores(function: Callable[[Any], Any], scores: Any) -> Any:
         return function(scores)
     parts = [map_scores(function, part) for part in scores]
     is_named_tuple = hasattr(scores, "_fields")
-    return type(scores)(*parts) if is_named_tuple else type(scores)(parts)
+    if is_named_tuple:
+        return type(scores)(*parts)
+    return type(scores)(parts)

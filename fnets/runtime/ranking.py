@@ -63,7 +63,8 @@ def rank(model: Any, query: str, passages: Iterable[str], top: int | None, label
     if not isinstance(query, str):
         raise TypeError(f"rank takes one query and then the passages, but got {describe(query)} first. Pass a string.")
     check_texts(passages)
-    passages, top = list(passages), None if top is None else expect_count(top, "rank", "'top'")
+    passages = list(passages)
+    top = None if top is None else expect_count(top, "rank", "'top'")
     if label is not None and not model.labels:
         raise ValueError("This model has no labels. Leave label out.")
     if model.output.compares:

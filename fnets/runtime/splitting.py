@@ -209,7 +209,9 @@ def _kind(character: str) -> str:
         return "0"
     if unicodedata.category(character)[0] in "LM":
         return "a"
-    return "'" if character == "’" else character
+    if character == "’":
+        return "'"
+    return character
 
 
 def _shape(word: str) -> str:
@@ -261,7 +263,9 @@ def _gap_rules(sentences: Sequence[list[str]], clitics: bool, min_count: int) ->
     @functools.cache
     def shape_of(word: str) -> str:
         has_no_gaps = not word or (clitics and _is_clitic(word))
-        return " " if has_no_gaps else _shape(word)
+        if has_no_gaps:
+            return " "
+        return _shape(word)
 
     gaps_inside = functools.cache(_gaps_inside)
     inside: collections.Counter[str] = collections.Counter()
@@ -286,6 +290,9 @@ def _gap_rules(sentences: Sequence[list[str]], clitics: bool, min_count: int) ->
 
 def _is_usually_split(gap: str) -> bool:
     """Whether `word_offsets` ends a word there. Its name is an example of the gap."""
-    at = 2 if gap[0] in _ALPHANUMERIC and gap[1] in _MARKS and gap[2:3] == "|" else 1
+    if gap[0] in _ALPHANUMERIC and gap[1] in _MARKS and gap[2:3] == "|":
+        at = 2
+    else:
+        at = 1
     example = gap[:at] + gap[at + 1 :]
     return any(end == at for _, end in word_offsets(example))

@@ -25,11 +25,15 @@ OUTSIDE = ParsedTag("O", None)  # Also what lies beyond either end of a sentence
 
 def parse_tag(name: str) -> ParsedTag:
     """A name with no role in front or behind, such as "NN", is a span of one word."""
-    if match := PREFIXED.fullmatch(name):
+    match = PREFIXED.fullmatch(name)
+    if match:
         return ParsedTag(_SYNONYMS.get(match[1], match[1]), match[2] or "")
-    if match := SUFFIXED.fullmatch(name):
+    match = SUFFIXED.fullmatch(name)
+    if match:
         return ParsedTag(match[2], match[1])
-    return OUTSIDE if name == "O" else ParsedTag("S", name)
+    if name == "O":
+        return OUTSIDE
+    return ParsedTag("S", name)
 
 
 def continues_span(a: ParsedTag, b: ParsedTag) -> bool:
@@ -58,7 +62,9 @@ SCHEMES = tuple(_RULES)
 def parse_in_scheme(name: str, scheme: str) -> ParsedTag:
     if scheme == "words":
         return ParsedTag("S", name)
-    return ParsedTag("I", name) if scheme == "IO" and name != "O" else parse_tag(name)
+    if scheme == "IO" and name != "O":
+        return ParsedTag("I", name)
+    return parse_tag(name)
 
 
 def possible_schemes(counts: collections.Counter[str]) -> tuple[str, ...]:
@@ -69,21 +75,33 @@ def possible_schemes(counts: collections.Counter[str]) -> tuple[str, ...]:
         if PREFIXED.fullmatch(name) or (has_suffixes and SUFFIXED.fullmatch(name)):
             roles[parse_tag(name).role] += count
     if 2 * roles.total() <= counts.total() - counts["O"]:
-        return ("IO",) if 2 * counts["O"] > counts.total() else ("words",)
+        if 2 * counts["O"] > counts.total():
+            return ("IO",)
+        return ("words",)
     if 2 * roles["E"] > roles["B"]:
-        return ("IOBES",) if 2 * roles["B"] > roles["E"] else ("IOE2", "IOE1")
-    return ("IOB2", "IOB1") if roles["B"] else ("IOB1",)
+        if 2 * roles["B"] > roles["E"]:
+            return ("IOBES",)
+        return ("IOE2", "IOE1")
+    if roles["B"]:
+        return ("IOB2", "IOB1")
+    return ("IOB1",)
 
 
 def scheme_of_names(names: Sequence[str]) -> str:
     """The scheme of tags whose sentences are not at hand. Where the names fit two, it forbids nothing."""
     found = possible_schemes(collections.Counter(names))
-    return "prefixed" if len(found) > 1 else "IO" if found == ("words",) and "O" in names else found[0]
+    if len(found) > 1:
+        return "prefixed"
+    if found == ("words",) and "O" in names:
+        return "IO"
+    return found[0]
 
 
 def scheme_breaches(sentences: Iterable[Sequence[str]], scheme: str) -> list[int]:
     """The number of each sentence that breaks the scheme, once for each time that it does."""
-    rule, verdicts, found = _RULES[scheme], {}, []
+    rule = _RULES[scheme]
+    verdicts = {}
+    found = []
     for number, tags in enumerate(sentences):
         for pair in itertools.pairwise(["O", *(tag for tag in tags if tag != IGNORED_TAG), "O"]):
             if pair not in verdicts:
@@ -95,7 +113,8 @@ def scheme_breaches(sentences: Iterable[Sequence[str]], scheme: str) -> list[int
 
 def allowed_moves(names: Sequence[str], scheme: str) -> np.ndarray:
     """bool `[tags + 2, tags]`, laid out as a CRF's weights are: first tags, last tags, and then moves."""
-    rule, tags = _RULES[scheme], [parse_in_scheme(name, scheme) for name in names]
+    rule = _RULES[scheme]
+    tags = [parse_in_scheme(name, scheme) for name in names]
     ends = [[rule(OUTSIDE, tag) for tag in tags], [rule(tag, OUTSIDE) for tag in tags]]
     return np.array([*ends, *([rule(a, b) for b in tags] for a in tags)])
 

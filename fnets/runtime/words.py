@@ -42,11 +42,13 @@ def word_offsets(text: str) -> list[tuple[int, int]]:
     if not isinstance(text, str):
         raise TypeError(f"Expected one string, but got {show(text)}.")
     check_text(text)
-    text = text.translate({ord(c): stand_in for c in set(text) if (stand_in := _stand_in(c))})
+    stand_ins = {ord(character): _stand_in(character) for character in set(text)}
+    text = text.translate({code: stand_in for code, stand_in in stand_ins.items() if stand_in})
     spans = []
     for match in _WORD.finditer(text):
         start, end = match.span()
-        if clitic := CLITIC.search(text, max(start + 1, end - 3), end):
+        clitic = CLITIC.search(text, max(start + 1, end - 3), end)
+        if clitic:
             spans.append((start, clitic.start()))
             start = clitic.start()
         spans.append((start, end))
@@ -77,4 +79,6 @@ def _stand_in(character: str) -> str | None:
     if "\u0e00" <= character <= "\u0e7f":  # The pattern knows Thai's marks by name.
         return None
     skin_tone = "\U0001f3fb" <= character <= "\U0001f3ff"
-    return _MARK if category[0] == "M" or character in "\u00ad\u200c\u200d" or skin_tone else None
+    if category[0] == "M" or character in "\u00ad\u200c\u200d" or skin_tone:
+        return _MARK
+    return None

@@ -97,7 +97,9 @@ class Task(Output):
     @classmethod
     def model_for(cls, inputs: Sequence[Input | type[Input]]) -> str:
         """What is trained on these inputs where no model is named."""
-        return "tabular" if len(inputs) > 1 else inputs[0].default_model or cls.default_model
+        if len(inputs) > 1:
+            return "tabular"
+        return inputs[0].default_model or cls.default_model
 
     @property
     def has_built_in_scores(self) -> bool:
@@ -161,10 +163,12 @@ class Task(Output):
     def report(self, scores: Any, data: Dataset) -> Report:
         """What `evaluate` returns."""
         found = {name: float(value) for name, value in self.metrics(scores, self.targets(data)).items()}
-        accuracy, loss = found.pop("accuracy", None), found.pop("loss", None)
+        accuracy = found.pop("accuracy", None)
+        loss = found.pop("loss", None)
         metrics = plain_json(found)
         fields = {name: metrics[name] for name in ("precision", "recall", "f1", "coverage") if name in metrics}
-        if taken := [x.name for x in dataclasses.fields(Report) if x.name in metrics and x.name not in fields]:
+        taken = [x.name for x in dataclasses.fields(Report) if x.name in metrics and x.name not in fields]
+        if taken:
             raise ValueError(
                 f"The task {self.name!r} has a metric called {taken[0]!r}, which means something else in a Report. "
                 "Rename it."
@@ -172,7 +176,7 @@ class Task(Output):
         return Report(len(data), accuracy=accuracy, loss=loss, other_metrics=metrics, **fields)
 
     def merit(self, report: Report) -> list[float]:
-        """Of two epochs, the one with the greater list is the better."""
+        """The numbers that choose the best epoch. Lists are compared in order, and the greatest wins."""
         if report.loss is not None:
             return [-report.loss]
         if report.accuracy is None:
@@ -245,12 +249,16 @@ class LabelTask(Task, LabelOutput):
 
     def grown(self, data: Dataset) -> Self:
         self._check_form(data)
-        spelling, task = known_spellings(set(label_counts(data)), self.labels), copy.copy(self)
+        spelling = known_spellings(set(label_counts(data)), self.labels)
+        task = copy.copy(self)
         names = {spelling.get(name, name) for name in label_counts(data)}
         new = sorted(names.difference(self.labels), key=_natural)
         absent = self._forgotten(names)
         if absent and (new or len(names) < 2):
-            brought = f"add {show_all(new, 5)} to the model's labels" if new else "have only one of the model's labels"
+            if new:
+                brought = f"add {show_all(new, 5)} to the model's labels"
+            else:
+                brought = "have only one of the model's labels"
             raise ValueError(
                 f"The examples {brought}, and have none of {show_all(absent, 5)}, so the model would unlearn those. "
                 "Mix in some examples of each."
@@ -267,14 +275,19 @@ class LabelTask(Task, LabelOutput):
         """With the model's spelling for each label that differs from it only in case or spacing."""
         self._check_form(data)
         names = set(label_counts(data))
-        if spelling := known_spellings(names, self.labels):
+        spelling = known_spellings(names, self.labels)
+        if spelling:
             changes = [f"{show(theirs)} as {show(ours)}" for theirs, ours in spelling.items()]
+            shown = ", ".join(changes[:5])
+            if len(changes) > 5:
+                shown += ", ..."
+            _, origin = first_with_label(data, spelling)
             warn_the_caller(
-                f"Some labels differ from the model's only in case or spacing. Read {', '.join(changes[:5])}"
-                f"{', ...' if len(changes) > 5 else ''}; the first is {first_with_label(data, spelling)[1]}."
+                f"Some labels differ from the model's only in case or spacing. Read {shown}; the first is {origin}."
             )
             data = respelled(data, spelling)
-        if unknown := names.difference(self.labels, spelling):
+        unknown = names.difference(self.labels, spelling)
+        if unknown:
             self._on_unknown_labels(data, unknown, training)
         return data
 
@@ -284,7 +297,8 @@ class LabelTask(Task, LabelOutput):
         raise UnknownTarget(finding) if training else UnknownTarget(finding, _UNKNOWN_LABEL)
 
     def weighted(self, class_weights: str | Mapping[str, float], data: Dataset) -> Self:
-        found, task = label_counts(data), copy.copy(self)
+        found = label_counts(data)
+        task = copy.copy(self)
         counts = np.array([max(found[label], 1) for label in self.labels])
         if isinstance(class_weights, Mapping):
             given = {str(label): weight for label, weight in class_weights.items()}

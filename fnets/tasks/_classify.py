@@ -190,8 +190,9 @@ class Classify(LabelTask, ClassOutput):
         return [self.labels[1 if applies is None else 1 - int(applies.sum(0)[::-1].argmin())]]
 
     def _shared_curve(self, scores: np.ndarray, applies: np.ndarray) -> Curve:
-        """That of one threshold for the labels that it governs."""
-        if len(governed := self._governed(applies)) == 1:
+        """The curve of one threshold, for the labels that it governs."""
+        governed = self._governed(applies)
+        if len(governed) == 1:
             return curve_of(scores[:, self.label_numbers[governed[0]]], applies[:, self.label_numbers[governed[0]]])
         return curve_of(scores.max(1), applies[np.arange(len(scores)), scores.argmax(1)], len(scores))
 
@@ -207,7 +208,8 @@ class Classify(LabelTask, ClassOutput):
         applies = self._applies(data) if data is not None and has_goal(spec) else None
 
         def resolved(entry: float | str, label: str | None = None) -> float:
-            if not isinstance(goal := parse_threshold(entry), Goal):
+            goal = parse_threshold(entry)
+            if not isinstance(goal, Goal):
                 return goal
             assert applies is not None
             if label is None:
@@ -217,7 +219,8 @@ class Classify(LabelTask, ClassOutput):
 
         if isinstance(spec, Mapping):
             return self._with_rule({str(label): resolved(entry, str(label)) for label, entry in spec.items()})
-        labels, counts = self._governed(applies), label_counts(data) if per_label and data else {}
+        labels = self._governed(applies)
+        counts = label_counts(data) if per_label and data else {}
         own = {label: resolved(spec, label) for label in labels if counts.get(label, 0) >= _LEAST_TO_FIT}
         shared = resolved(spec) if len(own) < len(labels) else 0.0
         return self._with_rule({label: own.get(label, shared) for label in labels})
@@ -225,12 +228,17 @@ class Classify(LabelTask, ClassOutput):
     def advice(self, scores: np.ndarray, data: Dataset, report: Report) -> str | None:
         if len(data) < _LEAST_TO_ADVISE:
             return None
-        applies, given = self._applies(data), {label for answer in self.decode(scores) for label in as_names(answer)}
-        governed, found = self._governed(applies), []
+        applies = self._applies(data)
+        given = {label for answer in self.decode(scores) for label in as_names(answer)}
+        governed = self._governed(applies)
+        found = []
         never = [x for x, own in report.by_label.items() if own.support >= _MISSED_IN_A_ROW and x not in given]
         if never:
             found.append(f"the model never predicts {show_all(never, 5)}")
-        now = report.by_label[governed[0]].f1 if len(governed) == 1 else report.f1 or 0.0
+        if len(governed) == 1:
+            now = report.by_label[governed[0]].f1
+        else:
+            now = report.f1 or 0.0
         curve = self._shared_curve(scores, applies)
         if len(curve.f1) >= _LEAST_TO_FIT and curve.f1.max() >= now + _CLEAR_GAIN:
             whose = f" of {show(governed[0])}" if len(governed) == 1 else ""
@@ -240,18 +248,27 @@ class Classify(LabelTask, ClassOutput):
         remedy = "threshold='f1' (--threshold f1)"
         if len(governed) > 1:
             remedy += ", perhaps with per_label=True (--per-label)"
-        weights = ", or class_weights='balanced'" if never and self._weights is None else ""
+        if never and self._weights is None:
+            weights = ", or class_weights='balanced'"
+        else:
+            weights = ""
         return f"On the validation examples, {' and '.join(found)}. Try {remedy}{weights}."
 
     def report(self, scores: np.ndarray, data: Dataset) -> Report:
         scores = self._for_every_label(scores)
-        targets, answers, count = self.hard_targets(data), self._answers(scores), len(self.labels)
-        given, rows = answers >= 0, np.arange(len(targets))
+        targets = self.hard_targets(data)
+        answers = self._answers(scores)
+        count = len(self.labels)
+        given = answers >= 0
+        rows = np.arange(len(targets))
         confusion = np.bincount((targets * count + answers)[given], minlength=count * count).reshape(count, count)
         counts = np.stack([confusion.diagonal(), confusion.sum(0), np.bincount(targets, minlength=count)], 1)
         wrong = given & (answers != targets)
         report = self._report(scores, data, counts, wrong, scores[rows, answers])
-        coverage = float(given.mean()) if len(self.thresholds) == count or self.min_confidence is not None else None
+        if len(self.thresholds) == count or self.min_confidence is not None:
+            coverage = float(given.mean())
+        else:
+            coverage = None
         accuracy = float((answers == targets).mean())
         return dataclasses.replace(report, accuracy=accuracy, confusion=confusion, coverage=coverage)
 
@@ -363,7 +380,9 @@ class Multilabel(Classify, MultilabelOutput):
 
     def _scale_weights(self, asked: np.ndarray | None, counts: np.ndarray, examples: int) -> np.ndarray:
         """Each label's positives are weighed against its own negatives."""
-        return np.maximum(examples - counts, 1) / counts if asked is None else asked
+        if asked is None:
+            return np.maximum(examples - counts, 1) / counts
+        return asked
 
     def loss(self, outputs: jax.Array, targets: jax.Array) -> jax.Array:
         return _expected_loss(functools.partial(self._loss_of_each_label, outputs), targets).sum(1)
@@ -386,7 +405,8 @@ class Multilabel(Classify, MultilabelOutput):
 
     def report(self, scores: np.ndarray, data: Dataset) -> Report:
         scores = self._for_every_label(scores)
-        targets, answers = self.hard_targets(data), scores > self._cuts
+        targets = self.hard_targets(data)
+        answers = scores > self._cuts
         counts = np.stack([(answers & targets).sum(0), answers.sum(0), targets.sum(0)], 1)
         likelihoods = np.where(targets, scores, np.maximum(1 - scores, 1e-8))
         return self._report(scores, data, counts, (answers != targets).any(1), 1 - likelihoods.min(1))

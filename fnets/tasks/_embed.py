@@ -33,7 +33,8 @@ def _ranks_of_partners(vectors: np.ndarray, ids: np.ndarray, similarity: str = "
         vectors = unit_rows(vectors)
     known, first, numbers = np.unique(ids[:, 1:], return_index=True, return_inverse=True)
     candidates = vectors[:, 1:].reshape(-1, vectors.shape[2])[first]
-    partners, ranks = numbers.reshape(len(ids), -1)[:, 0], []
+    partners = numbers.reshape(len(ids), -1)[:, 0]
+    ranks = []
     for rows in np.split(np.arange(len(ids)), range(_QUERIES_AT_ONCE, len(ids), _QUERIES_AT_ONCE)):
         scores = _similarity_matrix(vectors[rows, 0], candidates, similarity)
         query, example = np.nonzero(ids[rows, :1] == ids[None, :, 0])
@@ -121,7 +122,8 @@ class Embed(Task, EmbeddingOutput):
             return Report(
                 len(data), accuracy=float((ranks == 1).mean()), other_metrics={"mrr": float((1 / ranks).mean())}
             )
-        found, expected = self.similarities(scores[:, 0], scores[:, 1]), np.array(list(data.labels), np.float64)
+        found = self.similarities(scores[:, 0], scores[:, 1])
+        expected = np.array(list(data.labels), np.float64)
         points = sample_points(expected[:, None], self._as_scores(found)[:, None])
         metrics = plain_json(correlations(found, expected))
         return Report(len(data), other_metrics=metrics, by_target={"score": metrics}, points=points)
@@ -155,11 +157,13 @@ class Match(Embed, MatchOutput):
             raise ValueError(
                 f"Match needs a scale above 0 and a score_range (low, high), but got {scale!r} and {score_range!r}."
             )
-        self.score_range, self.scale = None if score_range is None else list(map(float, score_range)), float(scale)
+        self.score_range = None if score_range is None else list(map(float, score_range))
+        self.scale = float(scale)
 
     @classmethod
     def learn(cls, data: Dataset) -> Self:
-        if (data := cls._pairs(data)).label_form == "none":
+        data = cls._pairs(data)
+        if data.label_form == "none":
             return cls()
         if min(data.labels) == max(data.labels):
             raise ValueError(f"Every score is {show(data.labels[0])}. If all pairs match, leave that column out.")
@@ -209,7 +213,9 @@ class Match(Embed, MatchOutput):
             return jnp.square((vectors[:, 0] * vectors[:, 1]).sum(1) - targets)
         (candidates, ids), real, own = whole_batch((vectors[:, 1:], targets))
         logits = self.scale * jnp.einsum("qd,nsd->qns", vectors[:, 0], candidates)
-        query, partner, is_partner = targets[:, :1, None], targets[:, 1:2, None], jnp.arange(logits.shape[2]) == 0
+        query = targets[:, :1, None]
+        partner = targets[:, 1:2, None]
+        is_partner = jnp.arange(logits.shape[2]) == 0
         also_matches = (ids[None, :, 1:] == partner) | (is_partner[None, None] & (ids[None, :, :1] == query))
         is_wrong = real[None, :, None] & ~also_matches & (ids[None, :, 1:] != query)
         right = jnp.take_along_axis(logits[:, :, 0], own[:, None], 1)
@@ -220,11 +226,9 @@ class Match(Embed, MatchOutput):
         return unit_length(outputs.astype(jnp.float32))
 
     def _as_scores(self, found: np.ndarray) -> np.ndarray:
-        return (
-            found
-            if self.score_range is None
-            else self.score_range[0] + found * (self.score_range[1] - self.score_range[0])
-        )
+        if self.score_range is None:
+            return found
+        return self.score_range[0] + found * (self.score_range[1] - self.score_range[0])
 
     def merit(self, report: Report) -> list[float]:
         return [report.other_metrics.get("mrr") or report.other_metrics.get("spearman") or 0.0]

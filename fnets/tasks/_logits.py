@@ -31,14 +31,19 @@ def _squashing(jaxpr: Jaxpr, variable: Any, of_argument: Callable[[int], str | N
     numerator = makers.get(id(last.invars[0])) if name == "div" else None
     if numerator is not None and numerator.primitive.name == "exp":
         return "softmax"
-    return "sigmoid" if name == "logistic" else None
+    if name == "logistic":
+        return "sigmoid"
+    return None
 
 
 def refuse_probabilities(task: Task, outputs: Callable[[], Any]) -> None:
     """Trace a module's `outputs`, and raise ValueError if they are probabilities that the task would squash again."""
     jaxpr = jax.make_jaxpr(outputs)().jaxpr
     floats = [variable for variable in jaxpr.outvars if is_float(variable.aval)]
-    last = _squashing(jaxpr, floats[0], lambda _: None) if floats and task.takes_logits else None
+    if floats and task.takes_logits:
+        last = _squashing(jaxpr, floats[0], lambda _: None)
+    else:
+        last = None
     if last:
         raise ValueError(
             f"The model ends in a {last}, so it returns probabilities, but the task {task.name!r} takes logits. Leave "

@@ -24,7 +24,9 @@ def _ranks(x: np.ndarray) -> np.ndarray:
 
 
 def _correlation(a: np.ndarray, b: np.ndarray) -> float:
-    return float(np.corrcoef(a, b)[0, 1]) if np.ptp(a) and np.ptp(b) else math.nan
+    if np.ptp(a) and np.ptp(b):
+        return float(np.corrcoef(a, b)[0, 1])
+    return math.nan
 
 
 def correlations(a: np.ndarray, b: np.ndarray) -> dict[str, float]:
@@ -102,7 +104,8 @@ class Regress(Task, NumberOutput):
 
     def conform(self, data: Dataset, *, training: bool = False) -> Dataset:
         data = with_numbers(data)
-        if (found := np.size(data.labels[0])) != self.classes:
+        found = np.size(data.labels[0])
+        if found != self.classes:
             raise ValueError(
                 f"The model has {count_of(self.classes, 'target')}, but the examples have {found}, from "
                 f"{data.origin(0)} on. Read them as the training data was read."
@@ -135,7 +138,9 @@ class Regress(Task, NumberOutput):
         numbers = np.array(list(data.labels), np.float64).reshape(len(data), self.classes)
         columns = list(as_names(columns_of(data).label or ()))
         is_reordered = columns != self.names and set(columns) == set(self.names) and len(columns) == self.classes
-        return numbers[:, list(map(columns.index, self.names))] if is_reordered else numbers
+        if is_reordered:
+            return numbers[:, list(map(columns.index, self.names))]
+        return numbers
 
     def targets(self, data: Dataset) -> np.ndarray:
         return ((self._expected(data) - self.mean) / self.scale).astype(np.float32)
@@ -145,7 +150,10 @@ class Regress(Task, NumberOutput):
         return (_ranks(targets[:, 0]) * min(len(targets) // 20, 10) // (len(targets) + 1)).astype(int)
 
     def check_outputs(self, outputs: Any, examples: int) -> None:
-        shapes = [(examples, self.classes), (examples,)] if self.classes == 1 else [(examples, self.classes)]
+        if self.classes == 1:
+            shapes = [(examples, self.classes), (examples,)]
+        else:
+            shapes = [(examples, self.classes)]
         if not is_array(outputs) or outputs.shape not in shapes:
             raise ValueError(
                 f"The model must return a number for each target, [{examples}, {self.classes}] for {examples} "
@@ -174,7 +182,9 @@ class Regress(Task, NumberOutput):
         values = self._standardised(outputs) * np.float32(self.scale[None]) + np.float32(
             (self.mean - self.offset)[None]
         )
-        return values[:, 0] if self.classes == 1 else values
+        if self.classes == 1:
+            return values[:, 0]
+        return values
 
     def report(self, scores: np.ndarray, data: Dataset) -> Report:
         """With several targets, each score is the mean of theirs."""

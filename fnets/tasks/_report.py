@@ -47,7 +47,11 @@ def _for_json(value: Any) -> Any:
     """An example's input. Frames are too many to list, and JSON has no NaN."""
     if isinstance(value, Mapping):
         return {name: _for_json(own) for name, own in value.items()}
-    return shortened(value) if isinstance(value, np.ndarray) else None if value != value else value
+    if isinstance(value, np.ndarray):
+        return shortened(value)
+    if value != value:
+        return None
+    return value
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -109,7 +113,9 @@ class Report:
         """The mean over the labels that occur. That of one is `curves[label].average_precision`."""
         if "average_precision" in self.other_metrics:
             return self.other_metrics["average_precision"]
-        return float(np.mean([curve.average_precision for curve in self.curves.values()])) if self.curves else None
+        if not self.curves:
+            return None
+        return float(np.mean([curve.average_precision for curve in self.curves.values()]))
 
     def to_dict(self) -> dict[str, Any]:
         """Everything, in types that JSON can hold. Each of the `other_metrics` has a key of its own."""
@@ -136,22 +142,36 @@ class Report:
                 else {"loss": self.loss, "accuracy": self.accuracy}
             )
         else:
-            overall = f"macro F1 {self.macro_f1:.2%}" if self.confusion is not None else f"F1 {self.f1:.2%}"
+            if self.confusion is not None:
+                overall = f"macro F1 {self.macro_f1:.2%}"
+            else:
+                overall = f"F1 {self.f1:.2%}"
             scores = f"accuracy {self.accuracy:.2%}, {overall}"
         abstains = self.coverage is not None and self._scores_labels
-        answered = f"; {self.coverage:.2%} answered, {self.precision:.2%} of those rightly" if abstains else ""
+        if abstains:
+            answered = f"; {self.coverage:.2%} answered, {self.precision:.2%} of those rightly"
+        else:
+            answered = ""
         return f"{scores} on {self.examples:,} examples{answered}"
 
     def _score_rows(self, style: str) -> list[list[str]]:
         """A table with its heading and a row for each label, with a dash where the denominator is zero."""
-        answered = [None] * len(self.by_label) if self.confusion is None else self.confusion.sum(0).tolist()
+        if self.confusion is None:
+            answered = [None] * len(self.by_label)
+        else:
+            answered = self.confusion.sum(0).tolist()
         rows = [[*_SCORES_HEADING, "average precision"]]
         for (label, scores), answers in zip(self.by_label.items(), answered, strict=True):
             defined = (answers != 0, scores.support, scores.support or answers != 0)
             shares = (f"{x:{style}}" if known else "-" for x, known in zip(scores[:3], defined, strict=True))
-            area = f"{self.curves[label].average_precision:{style}}" if label in self.curves else "-"
+            if label in self.curves:
+                area = f"{self.curves[label].average_precision:{style}}"
+            else:
+                area = "-"
             rows.append([label, *shares, f"{scores.support:,}", area])
-        return rows if self.curves else [row[:-1] for row in rows]
+        if self.curves:
+            return rows
+        return [row[:-1] for row in rows]
 
     def _target_rows(self) -> list[list[str]]:
         """A table with its heading, if there are several targets."""
@@ -159,7 +179,9 @@ class Report:
             [target, *("-" if x is None else format_score(name, x) for name, x in scores.items())]
             for target, scores in self.by_target.items()
         ]
-        return [["", *self.other_metrics], *rows] if len(rows) > 1 else []
+        if len(rows) > 1:
+            return [["", *self.other_metrics], *rows]
+        return []
 
     def _matrix(self) -> list[tuple[str, list[int]]]:
         """The rows of the confusion matrix, if there is one that is small enough to show."""
@@ -171,21 +193,26 @@ class Report:
         """A table with its heading, for a matrix too large to show. Empty if nothing was confused."""
         if self.confusion is None or self._matrix():
             return []
-        labels, cells = list(self.by_label), np.argwhere(self.confusion).tolist()
+        labels = list(self.by_label)
+        cells = np.argwhere(self.confusion).tolist()
         wrong = sorted((-self.confusion[i, j], i, j) for i, j in cells if i != j)[:_CONFUSIONS_SHOWN]
         rows = [[labels[i], labels[j], f"{-count:,}"] for count, i, j in wrong]
         return rows and [["commonest confusions: expected", "predicted", "examples"], *rows]
 
     def _mistakes_title(self) -> str:
         total = round(self.examples * ((self.coverage or 1) - (self.accuracy or 0)))
-        title = "Worst mistakes" if self.mistakes[0].probability is None else "Most confident mistakes"
+        if self.mistakes[0].probability is None:
+            title = "Worst mistakes"
+        else:
+            title = "Most confident mistakes"
         return title + (f" ({_MISTAKES_SHOWN} of {total:,})" if total > _MISTAKES_SHOWN else "")
 
     def __repr__(self) -> str:
         parts = [self._headline()]
         if self._scores_labels:
             parts.append(text_table(self._score_rows(".2%")))
-        if matrix := self._matrix():
+        matrix = self._matrix()
+        if matrix:
             parts.append(
                 text_table([["expected \\ predicted", *self.by_label], *([name, *row] for name, row in matrix)])
             )
@@ -207,23 +234,24 @@ class Report:
     def _repr_html_(self) -> str:
         heading, *scores = self._score_rows(".1%")
         parts = [html_table(heading, scores)] if self._scores_labels else []
-        if matrix := self._matrix():
+        matrix = self._matrix()
+        if matrix:
             rows = (
                 [label, *(count_cell(count, sum(row), right=j == i) for j, count in enumerate(row))]
                 for i, (label, row) in enumerate(matrix)
             )
             parts.append(html_table(["expected ↓, predicted →", *self.by_label], rows))
-        if confusions := self._commonest_confusions():
+        confusions = self._commonest_confusions()
+        if confusions:
             parts.append(html_table(confusions[0], confusions[1:], left=(0, 1)))
-        if targets := self._target_rows():
+        targets = self._target_rows()
+        if targets:
             parts.append(html_table(targets[0], targets[1:]))
         if self.points is not None:
             parts += (scatter(self.points[:, n], name) for n, name in enumerate(list(self.by_target)[:_TARGETS_DRAWN]))
         if self.mistakes:
-            heading, shown = (
-                [self._mistakes_title().lower(), "origin", "expected", "predicted"],
-                self.mistakes[:_MISTAKES_SHOWN],
-            )
+            heading = [self._mistakes_title().lower(), "origin", "expected", "predicted"]
+            shown = self.mistakes[:_MISTAKES_SHOWN]
             worst = [list(map(shortened, (m.text, m.origin, m.expected, m.predicted))) for m in shown]
             if shown[0].probability is not None:
                 heading.append("probability")

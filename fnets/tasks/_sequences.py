@@ -76,7 +76,8 @@ class _SequenceTask(Task, SequenceOutput):
         if self.tokenizer is not None:
             ids = self.tokenizer.encode(texts)
             return Ragged(ids.values + 1, ids.offsets)
-        targets, unknown = [text.split() for text in texts], self._ids.get(UNKNOWN, 0)
+        targets = [text.split() for text in texts]
+        unknown = self._ids.get(UNKNOWN, 0)
         values = np.fromiter((self._ids.get(token, unknown) for target in targets for token in target), np.int32)
         offsets = offsets_of(np.fromiter(map(len, targets), np.int32))
         if not values.all():
@@ -91,7 +92,8 @@ class _SequenceTask(Task, SequenceOutput):
         return self._ids_of(texts, "text {} (from 0)".format, "Correct it")
 
     def report(self, scores: Any, data: Dataset) -> Report:
-        predicted, expected = self.decode(scores), list(data.labels)
+        predicted = self.decode(scores)
+        expected = list(data.labels)
         counts = EditDistance().count(predicted, expected)
         worst = np.argsort(-counts[:, 0], kind="stable")[: min(MISTAKES_KEPT, np.count_nonzero(counts[:, 0]))].tolist()
         found = {"error_rate": EditDistance().add(counts).read(), "bleu": BLEU().update(predicted, expected).read()}
@@ -107,9 +109,10 @@ class _SequenceTask(Task, SequenceOutput):
 
     def _check_logits(self, outputs: Any, expected: str) -> None:
         if not is_ragged(outputs) or (outputs.levels, outputs.row_shape) != (1, (self.classes,)):
-            found = (
-                f"{outputs.levels} level(s) of {list(outputs.row_shape)}" if is_ragged(outputs) else describe(outputs)
-            )
+            if is_ragged(outputs):
+                found = f"{outputs.levels} level(s) of {list(outputs.row_shape)}"
+            else:
+                found = describe(outputs)
             raise ValueError(
                 f"For the task {self.name!r}, the model must return a Ragged with {self.classes} logits for each "
                 f"{expected}, but returned {found}. Use the model {self.default_model}, or end with "
@@ -173,11 +176,9 @@ class Generate(_SequenceTask, GenerationOutput):
         tokens, scores, is_cut = outputs
         if tokens.levels == 1:
             each = jnp.arange(scores.shape[0] + 1, dtype=jnp.int32)
-            tokens, scores, is_cut = (
-                Ragged(tokens.values, (each, *tokens.offsets)),
-                Ragged(scores, (each,)),
-                Ragged(is_cut, (each,)),
-            )
+            tokens = Ragged(tokens.values, (each, *tokens.offsets))
+            scores = Ragged(scores, (each,))
+            is_cut = Ragged(is_cut, (each,))
         return {"tokens": tokens, "scores": scores, "is_cut": is_cut}
 
 
@@ -209,7 +210,8 @@ class Transcribe(_SequenceTask, TranscriptOutput):
         if self.skip_impossible or not is_ragged(inputs):
             return
         needed = np.array([len(ids) + sum(a == b for a, b in itertools.pairwise(ids)) for ids in targets.to_list()])
-        if len(short := np.flatnonzero(inputs.lengths < needed)):
+        short = np.flatnonzero(inputs.lengths < needed)
+        if len(short):
             raise ValueError(
                 f"The target at {origin(int(short[0]))} needs {needed[short[0]]:,} frames, one for each token and one "
                 f"between equal neighbours, but its input has {inputs.lengths[short[0]]:,}. Remove the "

@@ -73,7 +73,8 @@ class Tag(LabelTask, TagOutput):
         labels = cls._labels_of(data)
         found = {name: scheme_breaches(data.labels, name) for name in possible_schemes(label_counts(data))}
         scheme = min(found, key=lambda name: len(found[name]))
-        if broken := found[scheme]:
+        broken = found[scheme]
+        if broken:
             warn_the_caller(
                 f"The tags follow the scheme {scheme}, except in {count_of(len(set(broken)), 'sentence')}, first at "
                 f"{data.origin(broken[0])}. Those are trained on as they are, but every prediction keeps to {scheme}."
@@ -125,7 +126,10 @@ class Tag(LabelTask, TagOutput):
         logits, w = outputs if isinstance(outputs, tuple) and len(outputs) == 2 else (outputs, None)
         suits = is_ragged(logits) and (logits.levels, logits.row_shape) == (1, (tags,))
         if not suits or not (w is None or (is_array(w) and w.shape == (tags + 2, tags))):
-            found = f"{logits.levels} level(s) of {list(logits.row_shape)}" if is_ragged(logits) else describe(logits)
+            if is_ragged(logits):
+                found = f"{logits.levels} level(s) of {list(logits.row_shape)}"
+            else:
+                found = describe(logits)
             raise ValueError(
                 f"These examples have a tag for each word, so the model must return a Ragged of one level with "
                 f"{tags} logits for each word, or what layers.CRF makes of that, but returned {found}. Use the model "
@@ -153,7 +157,9 @@ class Tag(LabelTask, TagOutput):
         weights = self._weights
         if is_ragged(outputs):
             loss = ops.cross_entropy(outputs, targets)
-            return loss if weights is None else loss.map(lambda x, tag: x * jnp.asarray(weights, x.dtype)[tag], targets)
+            if weights is None:
+                return loss
+            return loss.map(lambda x, tag: x * jnp.asarray(weights, x.dtype)[tag], targets)
         if weights is not None:
             raise ValueError("class_weights cannot apply to a CRF, whose loss is for whole sentences. Leave it out.")
         return ops.linear_chain_crf(outputs[0], targets, outputs[1])
@@ -177,7 +183,9 @@ class Tag(LabelTask, TagOutput):
 
     def _best(self, outputs: Any) -> Ragged:
         logits, w = self._as_crf(outputs)
-        return logits.map(lambda x: x.argmax(1).astype(jnp.int32)) if w is None else ops.crf_decoding(logits, w)
+        if w is None:
+            return logits.map(lambda x: x.argmax(1).astype(jnp.int32))
+        return ops.crf_decoding(logits, w)
 
     def finish(self, outputs: Any, temperature: jax.Array) -> Ragged | dict[str, Ragged]:
         logits, w = self._as_crf(outputs)
@@ -186,10 +194,9 @@ class Tag(LabelTask, TagOutput):
         if not self.confidence:
             return tags
         logits = logits.map(widen)
-        return {
-            "tags": tags,
-            "probabilities": logits.map(jax.nn.softmax) if w is None else ops.crf_marginals(logits, w),
-        }
+        if w is None:
+            return {"tags": tags, "probabilities": logits.map(jax.nn.softmax)}
+        return {"tags": tags, "probabilities": ops.crf_marginals(logits, w)}
 
     def report(self, scores: Any, data: Dataset) -> Report:
         correct, predicted, expected = (collections.Counter[str]() for _ in range(3))
@@ -200,7 +207,8 @@ class Tag(LabelTask, TagOutput):
             found, wanted = (set(spans_of_tags(tags, self.scheme)) for tags in (ours, theirs))
             for counts, spans in ((correct, found & wanted), (predicted, found), (expected, wanted)):
                 counts.update(kind for kind, _, _ in spans)
-            right, words = right + sum(map(operator.eq, ours, theirs)), words + len(theirs)
+            right = right + sum(map(operator.eq, ours, theirs))
+            words = words + len(theirs)
         if self._are_numbers and "vectors" not in forms_of(data):
             return Report(len(data), right / max(words, 1))
         return Report(
@@ -211,4 +219,6 @@ class Tag(LabelTask, TagOutput):
         )
 
     def merit(self, report: Report) -> list[float]:
-        return [report.accuracy or 0.0, 0.0] if report.f1 is None else super().merit(report)
+        if report.f1 is None:
+            return [report.accuracy or 0.0, 0.0]
+        return super().merit(report)

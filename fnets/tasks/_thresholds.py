@@ -49,10 +49,12 @@ class Curve(NamedTuple):
 
 
 def curve_of(scores: np.ndarray, is_right: np.ndarray, expected: int | None = None) -> Curve:
-    """Of some candidate answers, among which are the `expected` right ones, or some of them."""
-    everything, right = np.sort(scores.astype(np.float64)), np.sort(scores[is_right].astype(np.float64))
+    """The curve of some candidate answers. `expected` counts all right answers, also those that are no candidates."""
+    everything = np.sort(scores.astype(np.float64))
+    right = np.sort(scores[is_right].astype(np.float64))
     cuts = np.unique(right)[::-1]
-    below, hits = np.searchsorted(everything, cuts), len(right) - np.searchsorted(right, cuts)
+    below = np.searchsorted(everything, cuts)
+    hits = len(right) - np.searchsorted(right, cuts)
     next_lower = np.where(below > 0, everything[below - 1], 0)
     return Curve((cuts + next_lower) / 2, hits / (len(scores) - below), hits / (expected or len(right) or 1))
 
@@ -61,7 +63,9 @@ def parse_threshold(given: Any) -> float | Goal:
     if isinstance(given, numbers.Real) and not isinstance(given, bool) and 0 <= float(given) <= 1:
         return float(given)
     if isinstance(given, str) and (match := _GOAL.fullmatch(given.strip().lower())):
-        return Goal(match[1], float(match[2])) if match[1] else Goal("f1")
+        if match[1]:
+            return Goal(match[1], float(match[2]))
+        return Goal("f1")
     raise ValueError(
         f"A threshold is a probability from 0 to 1, or a goal such as 'f1', 'precision=0.9' or 'recall=0.8', but got "
         f"{show(given)}."
@@ -70,12 +74,17 @@ def parse_threshold(given: Any) -> float | Goal:
 
 def has_goal(spec: ThresholdSpec | None) -> bool:
     """Whether it must be fitted on examples."""
-    entries = [] if spec is None else list(spec.values()) if isinstance(spec, Mapping) else [spec]
+    if spec is None:
+        entries = []
+    elif isinstance(spec, Mapping):
+        entries = list(spec.values())
+    else:
+        entries = [spec]
     return any(isinstance(entry, Goal) for entry in list(map(parse_threshold, entries)))
 
 
 def threshold_for(goal: Goal, curve: Curve, whose: str) -> float:
-    """That of the best F1, or the best of the other measure where the wanted one is reached."""
+    """The threshold with the best F1. For a precision it has the best recall that reaches it, and the reverse."""
     if not len(curve.thresholds):
         raise UnreachableGoal(
             f"The examples have no right answer for {whose}, so no threshold can be fitted on them. Give other "

@@ -14,12 +14,16 @@ from fnets.tasks._base import Task
 
 def towers_of(task: type[Task] | Task, data: Dataset) -> int:
     """How many values of an example the module gets one after the other."""
-    return len(data.kinds) if task.compares else 1
+    if task.compares:
+        return len(data.kinds)
+    return 1
 
 
 def as_seen(task: type[Task] | Task, data: Dataset) -> Dataset:
     """The examples as the inputs and the module see them."""
-    return stacked(data) if task.compares else data
+    if task.compares:
+        return stacked(data)
+    return data
 
 
 def grouped(x: Any, towers: int) -> Any:

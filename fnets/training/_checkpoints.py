@@ -91,7 +91,9 @@ class CheckpointFolder:
     def _shared(self, path: Path | None) -> Contents | None:
         """Process 0's file, in every process."""
         data = from_process(0, path.read_bytes() if path and jax.process_index() == 0 else b"")
-        return read_checkpoint(data) if data else None
+        if not data:
+            return None
+        return read_checkpoint(data)
 
     def read_newest(self) -> None:
         files = self._files()

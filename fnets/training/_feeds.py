@@ -79,7 +79,7 @@ class Feed:
         raise NotImplementedError
 
     def digest(self) -> str | None:
-        """Of all the data, if it can be read ahead of the run."""
+        """A digest of all the data, if it can be read ahead of the run."""
         return None
 
 

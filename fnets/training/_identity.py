@@ -47,7 +47,10 @@ def from_first_process(value: Any) -> Any:
 def refuse_if_any_process_differs(difference: str | None) -> None:
     """`difference` says how this process differs from process 0."""
     if in_any_process(difference is not None):
-        found = f"Against process 0, {difference}" if difference else "Another process differs from process 0"
+        if difference:
+            found = f"Against process 0, {difference}"
+        else:
+            found = "Another process differs from process 0"
         raise ValueError(f"{found}. Give every process the same data, model and settings.")
 
 

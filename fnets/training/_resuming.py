@@ -71,7 +71,7 @@ def _is_call_from(step: int, start: int | None, end: int) -> bool:
 
 
 class CallCheckpoints:
-    """Those of the call that starts from `state`.
+    """The checkpoints of the call that starts from `state`.
 
     Attributes:
         chain: the name that all calls in the folder share.
@@ -168,7 +168,10 @@ class CallCheckpoints:
             trees[group] = filled_like(tree, arrays)
         leaves = (trees["optimizer"][str(number)] for number in range(len(trees["optimizer"])))
         optimizer = jax.tree.unflatten(jax.tree.structure(optimizer_shapes), leaves)
-        best = Carry(trees["best"], trees["best_extra"], None) if position.best_epoch else None
+        if position.best_epoch:
+            best = Carry(trees["best"], trees["best_extra"], None)
+        else:
+            best = None
         return Snapshot(stored.manifest["step"], Carry(trees["params"], trees["extra"], optimizer), best, position)
 
     def check_checksum(self, what: str, stored: int | None, read: Callable[[], int | None]) -> None:

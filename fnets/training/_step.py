@@ -208,7 +208,10 @@ class Stepper:
         objective = self._options.objective_at(counters.step, carry.extra)
         found = differentiate(objective, carry.params, shard.batch, shard.examples, self._key(counters, shard))
         totals = _metric_totals(found.aux, shard.examples) | {"loss": found.sums[:2]}
-        aux_sums = None if self._options.after_step is None else sum_entries(found.aux, shard.examples)
+        if self._options.after_step is None:
+            aux_sums = None
+        else:
+            aux_sums = sum_entries(found.aux, shard.examples)
         sums = (found.sums, totals, aux_sums, counters.stop, counters.is_trial)
         return ShardResult(sums, (found.losses, found.aux), found.checks, found.jaxpr)
 
@@ -301,7 +304,10 @@ class Stepper:
             return totals
         losses = join(running.by_shard())
         example = next((n for n in range(len(losses)) if has_nan(take(losses, np.array([n])))), 0)
-        where = np.asarray(shards.names)[example] if batch is None else f"{example} of batch {batch}"
+        if batch is None:
+            where = np.asarray(shards.names)[example]
+        else:
+            where = f"{example} of batch {batch}"
         raise FloatingPointError(
             f"The validation loss is NaN for example {where} (from 0). Correct that example, or remove it."
         )

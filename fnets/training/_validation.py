@@ -61,7 +61,10 @@ class Validator:
         return self.checksum
 
     def __call__(self, state: State) -> Validation:
-        scores = self._valid(state) if callable(self._valid) else self._mean_scores(state)
+        if callable(self._valid):
+            scores = self._valid(state)
+        else:
+            scores = self._mean_scores(state)
         if isinstance(scores, Validation):
             return scores
         if not isinstance(scores, Mapping) or "loss" not in scores:

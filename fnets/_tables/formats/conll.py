@@ -35,7 +35,8 @@ def _split(line: str) -> list[str]:
 
 
 def _shape_of(head: list[str]) -> _LineShape:
-    rows = [cells for line in head if not line.startswith("#") and (cells := _split(line))]
+    split_lines = (_split(line) for line in head if not line.startswith("#"))
+    rows = [cells for cells in split_lines if cells]
     widths = collections.Counter(map(len, rows or filter(None, map(_split, head)))).most_common(1)
     return _LineShape(widths[0][0] if widths else 0, frozenset(row[-1] for row in rows))
 

@@ -124,7 +124,8 @@ def _parsed_rows(lines: Lines, layout: Layout, has_header: bool, options: FileOp
 
 
 def _rows(lines: Iterable[str], first: int, dialect: dict[str, Any], name: str) -> Iterator[Row]:
-    reader, line = csv.reader(lines, strict=True, **dialect), first
+    reader = csv.reader(lines, strict=True, **dialect)
+    line = first
     try:
         for cells in reader:
             yield line, cells
@@ -187,7 +188,7 @@ def _tabbed_rows(lines: Iterator[str], number: int, width: int, name: str) -> It
 
 
 def _without_spare_cells(rows: Iterator[Row], named: int, width: int, notices: Notices) -> Iterator[Row]:
-    """Those under the header's last cells, which are empty. The columns were named, so these are not wanted."""
+    """Leave out the cells under the empty end of the header. The user has named the columns that are wanted."""
     for line, cells in rows:
         if len(cells) > width:
             yield line, cells
@@ -232,7 +233,10 @@ def _as_wide_as(
 def _other_width(
     line: int, cells: int, width: int, has_header: bool, separator: str, labelled: bool, name: str
 ) -> ValueError:
-    expected = f"the header has {width} with a name" if has_header else f"the first row has {width}"
+    if has_header:
+        expected = f"the header has {width} with a name"
+    else:
+        expected = f"the first row has {width}"
     remedy = f"Put a cell that holds {show(separator)} in quotation marks, or name the extra column"
     if cells < width:
         remedy = "Put a cell that holds a line break in quotation marks, or give the row all its cells"

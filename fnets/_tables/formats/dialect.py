@@ -95,7 +95,10 @@ def choose_layout(head: list[str], preferred: str, query: Query, name: str) -> L
     options = query.options
     declaration = re.fullmatch(r'"?sep=(.)"?\s*', "".join(head[:1]), re.IGNORECASE)
     given = options.separator or (declaration[1] if declaration else "")
-    skip = options.header - 1 if type(options.header) is int else int(bool(declaration))
+    if type(options.header) is int:
+        skip = options.header - 1
+    else:
+        skip = int(bool(declaration))
     layouts = []
     for separator in dict.fromkeys(given or preferred + _SEPARATORS + _NO_SEPARATOR):
         rows = _first_rows(head, separator, skip, options, name)

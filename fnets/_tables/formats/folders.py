@@ -114,7 +114,8 @@ def _entries(folder: PathLike) -> list[str]:
 
 
 def _text_of(path: str, encoding: str | None) -> str:
-    parts, size = [], 0
+    parts = []
+    size = 0
     try:
         with open_lines(path, encoding) as lines:
             for line in lines:

@@ -29,7 +29,8 @@ def _parse(text: str, line: int, name: str) -> Any:
     try:
         return json.loads(text.lstrip("\ufeff"), strict=False)
     except json.JSONDecodeError as error:
-        line, cause = line + error.lineno - 1, f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        line = line + error.lineno - 1
+        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
     except (RecursionError, ValueError):
         cause = "It nests too deeply, or has a number that is too long"
     raise ValueError(
@@ -100,7 +101,7 @@ def _document(value: Any, query: Query, name: str, is_by_line: bool) -> Table:
 
 
 def _rows(document: dict[str, Any], query: Query, name: str) -> Iterable[Any]:
-    """Those of the layouts that pandas writes, or of a dict of columns."""
+    """The rows of the layouts that pandas writes, or of a dict of columns."""
     parts = list(document.values())
     columns = document.get("columns")
     data = document.get("data")

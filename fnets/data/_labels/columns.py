@@ -16,7 +16,9 @@ def flag_of(cell: Any) -> bool | None:
         value = plain(cell) or ""
     except BadCell:
         return None
-    return _FLAGS.get(value.strip().lower()) if isinstance(value, str) else None
+    if isinstance(value, str):
+        return _FLAGS.get(value.strip().lower())
+    return None
 
 
 def with_label_columns(examples: Iterator[RawExample], reading: Reading) -> Iterator[RawExample]:

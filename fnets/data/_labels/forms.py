@@ -36,7 +36,9 @@ def _form_of_scores(scores: Sequence[Any], place: Callable[[int], str]) -> Label
     missing = [row for row, score in enumerate(scores) if score is None]
     if 0 < len(missing) < len(scores):
         raise ValueError(f"The pair in {place(missing[0])} has no score, but others have. Fill it in, or remove it.")
-    return "none" if missing else "numbers"
+    if missing:
+        return "none"
+    return "numbers"
 
 
 def _form_of(sequences: list[Store], labels: list[Any]) -> LabelForm:
@@ -46,7 +48,9 @@ def _form_of(sequences: list[Store], labels: list[Any]) -> LabelForm:
         return "one"
     # A few rows with too few tags are mistakes in tags, not sets of labels.
     is_tagged = any(_rows_with_a_tag_each(store, labels) > 0.75 * len(labels) for store in sequences)
-    return "per word" if is_tagged else "several"
+    if is_tagged:
+        return "per word"
+    return "several"
 
 
 def _rows_with_a_tag_each(inputs: Store, labels: list[Any]) -> int:

@@ -60,7 +60,10 @@ def with_lists(examples: Iterator[RawExample], reading: Reading) -> Iterator[Raw
             if is_printed_list(label) and is_printed_list(example.input) and not reading.kinds:
                 # Beside printed tags, even ids and words with no quotation marks are a printed list.
                 example.input = printed_list(example.input)
-            label = printed_list(label) if is_printed_list(label) else label.split(reading.label_separator)
+            if is_printed_list(label):
+                label = printed_list(label)
+            else:
+                label = label.split(reading.label_separator)
         elif (form == "several" or reading.label_names) and is_printed_list(label):
             label = printed_list(label)
         if form == "per word" and not reading.kinds:
@@ -105,7 +108,10 @@ def _name_of(item: Any, names: Sequence[str]) -> str | None:
     value = plain(item)
     if not value:
         return None
-    found = re.fullmatch(r"\s*(-?\d{1,9})(\.0*)?\s*", value) if isinstance(value, str) else None
+    if isinstance(value, str):
+        found = re.fullmatch(r"\s*(-?\d{1,9})(\.0*)?\s*", value)
+    else:
+        found = None
     if not found or int(found[1]) >= len(names):
         raise BadCell(f"has the label {show(value)}, but the names are for the numbers 0 to {len(names) - 1}")
     if int(found[1]) < 0:

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 from fnets.data._reading_plan import RawExample, Reading
 from fnets.runtime import MAX_LENGTH, BadCell, annotation_in, is_blank, plain, show, text_and_offsets, too_long
 
-_STARTS, _ENDS, _TYPES = ("start", "start_offset"), ("end", "end_offset"), ("label", "labels", "type")
+_STARTS = ("start", "start_offset")
+_ENDS = ("end", "end_offset")
+_TYPES = ("label", "labels", "type")
 _FORMS = "Give each as [start, end, type], or as an object with 'start', 'end' and 'label'"
 
 
@@ -41,7 +43,8 @@ def _parse(item: Any) -> list[_Annotation]:
     if isinstance(item, Mapping):
         start, end, types, text = (_first_of(item, keys) for keys in (_STARTS, _ENDS, _TYPES, ("text",)))
     else:
-        (start, end, types), text = item[:3], None
+        (start, end, types) = item[:3]
+        text = None
     types = plain(types)
     types = list(map(plain, types)) if isinstance(types, list) else [types]
     are_offsets = all(isinstance(x, numbers.Integral) for x in (start, end)) and 0 <= start <= end
@@ -53,7 +56,8 @@ def _parse(item: Any) -> list[_Annotation]:
 def _placed(span: _Annotation, text: str, count: Callable[[str], None]) -> _Annotation:
     """Tools in a browser count an emoji twice. A span that brings its text can still be found."""
     if span.text and text[span.start : span.end].strip() != span.text.strip().replace("\\n", "\n"):
-        before, after = text.rfind(span.text, 0, span.start + len(span.text)), text.find(span.text, span.start)
+        before = text.rfind(span.text, 0, span.start + len(span.text))
+        after = text.find(span.text, span.start)
         found = min((at for at in (before, after) if at >= 0), key=lambda at: abs(at - span.start), default=None)
         if found is None:
             raise BadCell(f"has the span {show(span.text)}, which its text does not hold. Is that the right column?")
@@ -71,7 +75,8 @@ def _placed(span: _Annotation, text: str, count: Callable[[str], None]) -> _Anno
 
 def _without_overlaps(spans: list[_Annotation], size: int, count: Callable[[str], None]) -> list[_Annotation]:
     """A word has one tag, so the longest span wins."""
-    taken, kept = bytearray(size), []
+    taken = bytearray(size)
+    kept = []
     for span in sorted(dict.fromkeys(x._replace(text=None) for x in spans), key=lambda x: x.start - x.end):
         if taken.find(1, span.start, max(span.start, span.end)) >= 0:
             count("Left out spans that overlap a longer one, in {rows}")
@@ -87,19 +92,23 @@ def _tagged(value: Any, items: Any, count: Callable[[str], None]) -> tuple[list[
     accepted = [x for x in items if not isinstance(x, Mapping) or x.get("answer") in (None, "accept")]
     if len(accepted) < len(items):
         count("Left out spans that were not accepted, in {rows}")
-    (text, places), spans = text_and_offsets(value or ""), [span for item in accepted for span in _parse(item)]
+    (text, places) = text_and_offsets(value or "")
+    spans = [span for item in accepted for span in _parse(item)]
     if isinstance(value, list) and not all(span.text for span in spans):
         raise BadCell("has offsets that may count words or characters. Name the column of whole texts as the text")
     spans = _without_overlaps([_placed(span, text, count) for span in spans], len(text), count)
-    cuts, pieces = sorted({at for span in spans for at in span[:2]}), list[tuple[int, int]]()
+    cuts = sorted({at for span in spans for at in span[:2]})
+    pieces = list[tuple[int, int]]()
     for start, end in places:
         inner = cuts[bisect.bisect_right(cuts, start) : bisect.bisect_left(cuts, end)]
         pieces += itertools.pairwise([start, *inner, end])
     if len(pieces) > len(places):
         count("Split words in which a span starts or ends, in {rows}")
-    starts, tags = [start for start, _ in pieces], ["O"] * len(pieces)
+    starts = [start for start, _ in pieces]
+    tags = ["O"] * len(pieces)
     for span in spans:
-        first, after = bisect.bisect_left(starts, span.start), bisect.bisect_left(starts, span.end)
+        first = bisect.bisect_left(starts, span.start)
+        after = bisect.bisect_left(starts, span.end)
         if first >= after:
             count("Left out spans that hold no word, in {rows}")
         else:

@@ -52,7 +52,7 @@ class Start(abc.ABC):
 
     @abc.abstractmethod
     def digest(self) -> str:
-        """Of any weights that the user brought."""
+        """A digest of any weights that the user brought."""
 
 
 def learn_task(asked: Any, data: Dataset, tokenizer: Any) -> tuple[Task, Dataset]:

@@ -124,7 +124,8 @@ class Encoder(nn.Module, kw_only=True):
         if self.pooling not in (None, *_POOLS):
             raise ValueError(f"pooling must be 'mean' or 'first', but got {self.pooling!r}.")
         for field in ("activation", "pooler") if self.pooler else ("activation",):
-            if (name := getattr(self, field)) not in ACTIVATIONS:
+            name = getattr(self, field)
+            if name not in ACTIVATIONS:
                 raise ValueError(f"{field} must be one of {show_all(list(ACTIVATIONS), 9)}, but got {name!r}.")
         if self.truncate_dim is not None:
             expect_count(self.truncate_dim, "Encoder", "'truncate_dim'")
@@ -135,7 +136,10 @@ class Encoder(nn.Module, kw_only=True):
         if self.prompt_ids and self.truncation_side == "left":
             raise ValueError("The truncation_side 'left' would cut off the prompt_ids. Leave one of the two out.")
         if (self.prompt_ids or self.separators) and self.added_tokens(levels=1) >= self.token_limit:
-            cause = "The prompt leaves a text" if self.prompt_ids else "The special tokens leave a pair"
+            if self.prompt_ids:
+                cause = "The prompt leaves a text"
+            else:
+                cause = "The special tokens leave a pair"
             raise ValueError(f"{cause} none of the {self.token_limit} tokens. Give a larger max_length.")
         super().__post_init__()
 
@@ -169,9 +173,17 @@ class Encoder(nn.Module, kw_only=True):
     @nn.nowrap
     def _texts_of(self, ids: Any) -> list[Ragged]:
         # A plain dict is refused, since JAX sorts its keys, which could swap the texts.
-        texts = list(ids.values()) if isinstance(ids, OrderedDict) else list(ids) if isinstance(ids, tuple) else [ids]
+        if isinstance(ids, OrderedDict):
+            texts = list(ids.values())
+        elif isinstance(ids, tuple):
+            texts = list(ids)
+        else:
+            texts = [ids]
         if len(texts) != (2 if self.separators else 1):
-            takes = "pairs, as a tuple of two Raggeds" if self.separators else "single texts, as one Ragged"
+            if self.separators:
+                takes = "pairs, as a tuple of two Raggeds"
+            else:
+                takes = "single texts, as one Ragged"
             raise TypeError(f"This Encoder reads {takes}, but got {describe(ids)}. Pass that.")
         return [expect_ragged(text, "Encoder", "'ids'") for text in texts]
 
@@ -227,7 +239,9 @@ class Encoder(nn.Module, kw_only=True):
     def _states(self, texts: list[Ragged], train: bool) -> Ragged:
         windows = self._windows_of(texts)
         states = self.encoder(texts, self._special(texts[0].levels), windows, train and not self.head_only)
-        return states if texts[0].levels == 1 else by_word(states, texts[0], windows[0])
+        if texts[0].levels == 1:
+            return states
+        return by_word(states, texts[0], windows[0])
 
     @nn.nowrap
     def _without_prompt_ends(self, texts: list[Ragged]) -> list[Ragged]:
@@ -250,7 +264,9 @@ class Encoder(nn.Module, kw_only=True):
             starts = jnp.minimum(states.lengths, starts)
             states = ops.sequence_slice(states, starts, states.lengths - starts)
         pooled = pool(states, self.pooling or "mean")
-        return unit_length(pooled) if self.linear_probe else pooled
+        if self.linear_probe:
+            return unit_length(pooled)
+        return pooled
 
     def features(self, ids: Any, *, train: bool = False) -> Any:
         """What the head reads: `[texts, width]`, or for sentences a Ragged with a `[width]` for each word."""
@@ -268,7 +284,9 @@ class Encoder(nn.Module, kw_only=True):
         is_features = (is_array(ids) or isinstance(ids, Ragged)) and is_float(ids)
         x = ids if is_features else self.features(ids, train=train)
         if self.classes:
-            return jax.nn.sigmoid(self.head(x, train)) if self.sigmoid else self.head(x, train)
+            if self.sigmoid:
+                return jax.nn.sigmoid(self.head(x, train))
+            return self.head(x, train)
         if isinstance(x, Ragged):
             return x
         return (unit_length(x) if self.normalize else x)[:, : self.truncate_dim]

@@ -70,7 +70,8 @@ class ModelFiles:
                 f"{self.name} has an adapter in its adapter_config.json, which fnets cannot apply. Merge it into the "
                 "weights with PEFT's merge_and_unload, and save that model to a new folder."
             )
-        if not (config := files.json("config.json")):
+        config = files.json("config.json")
+        if not config:
             raise FileNotFoundError(f"{self.name} has no config.json. Give a model as Transformers saves one.")
         head = re.search(r"For(Sequence|Token)Classification", str(config.get("architectures")))
         self._published_head = head and head[1]
@@ -118,7 +119,9 @@ class ModelFiles:
             return "SentenceTransformer"
         if not _looks_like_pairs(config) and self._root.is_out_of_reach("modules.json"):
             return None  # A classifier that Transformers put in the cache, and that needs no more files.
-        return "CrossEncoder" if is_cross_encoder(self._root) else None
+        if is_cross_encoder(self._root):
+            return "CrossEncoder"
+        return None
 
     def _activation(self, name: object) -> str:
         if str(name) not in _ACTIVATIONS:
@@ -127,7 +130,8 @@ class ModelFiles:
 
     def fields(self) -> dict[str, Any]:
         """The encoder's fields, without those of a head."""
-        config, family = self._config, self._family
+        config = self._config
+        family = self._family
         fields = {field: config[key] for field, key in {**family.sizes, **family.options}.items() if key in config}
         try:
             fields |= family.fields(config)
@@ -135,7 +139,8 @@ class ModelFiles:
             raise self._files.unsupported(str(error)) from None
         fields["positions"] -= family.first_position(config)
         fields["activation"] = self._activation(fields.get("activation", "gelu"))
-        if (ids := self.tokens.tokenizer.vocab_size) > fields["vocab_size"]:
+        ids = self.tokens.tokenizer.vocab_size
+        if ids > fields["vocab_size"]:
             raise ValueError(
                 f"The tokenizer of {self.name} has {ids:,} ids, but its embedding only {fields['vocab_size']:,} rows. "
                 "Put the model's own tokenizer beside it."
@@ -191,7 +196,10 @@ class ModelFiles:
             return "embed", [], self.sentence.fields()
         task = str(self.published_task())
         labels = self.published_labels()
-        describe_head = self._family.word_head_fields if self._head == "Token" else self._family.text_head_fields
+        if self._head == "Token":
+            describe_head = self._family.word_head_fields
+        else:
+            describe_head = self._family.text_head_fields
         fields = describe_head(self._config)
         fields["classes"] = len(labels)
         fields["pooler"] = fields.get("pooler") and self._activation(fields["pooler"])
@@ -212,7 +220,10 @@ class ModelFiles:
             return outputs == 1 and not is_regression
         kind = str(name).rpartition(".")[2]
         if kind not in _SIGMOID or not name.startswith("torch."):
-            file = "config_sentence_transformers.json" if self.sentence.activation else "config.json"
+            if self.sentence.activation:
+                file = "config_sentence_transformers.json"
+            else:
+                file = "config.json"
             raise self._files.cannot_apply(f"the activation {show(name, 80)} after its score", file)
         return _SIGMOID[kind]
 
@@ -224,12 +235,14 @@ class ModelFiles:
         layer, _, kind = ours.rpartition(".")
         names = {**self._family.layers, **(self._family.word_head if self._head == "Token" else self._family.text_head)}
         theirs = names[re.sub(r"\.layer\d+", ".layer{}", layer)]
-        theirs = Slice(theirs, 0, of=1) if isinstance(theirs, str) else theirs
+        if isinstance(theirs, str):
+            theirs = Slice(theirs, 0, of=1)
         name = theirs.name.format(*re.findall(r"\.layer(\d+)", layer))
         return theirs._replace(name=f"{name}.{'weight' if kind == 'w' else 'bias'}")
 
     def _weight(self, stored: Tensors, ours: str, shape: tuple[int, ...]) -> np.ndarray:
-        config, family = self._config, self._family
+        config = self._config
+        family = self._family
 
         def types() -> np.ndarray:
             return stored.read(str(family.token_types), (config.get("type_vocab_size", 2), shape[1]))
@@ -240,7 +253,9 @@ class ModelFiles:
         if ours == "encoder.positions.w":
             first = family.first_position(config)
             table = stored.read(name, (first + shape[0], shape[1]))[first:]
-            return table + types()[:1] if family.token_types else table
+            if family.token_types:
+                return table + types()[:1]
+            return table
         if ours in _TABLES:
             return stored.read(name, shape)
         if any(name.endswith(f"{end}.bias") and not config.get(flag) for end, flag in family.bias_flags.items()):

@@ -29,7 +29,8 @@ class Repository:
         if not isinstance(source, str | os.PathLike):
             raise TypeError(f"A pretrained model is given by its hub name or its folder, but got {show(source)}.")
         path = Path(source).expanduser()
-        self.name, self._revision = f"'{os.fspath(source)}'", revision
+        self.name = f"'{os.fspath(source)}'"
+        self._revision = revision
         self._folder = path.resolve() if source and path.is_dir() else None
         self.source = str(self._folder or source)
         self._subfolder = PurePosixPath()
@@ -73,7 +74,9 @@ class Repository:
         if Path(file).is_absolute() or ".." in Path(file).parts:
             raise ValueError(f"{self.name} refers to {show(file)}, which lies outside it. Correct that file name.")
         if self._folder is not None:
-            return self._folder / file if (self._folder / file).is_file() else None
+            if (self._folder / file).is_file():
+                return self._folder / file
+            return None
         known = self._hub().try_to_load_from_cache(self.source, file, revision=self.commit)
         if isinstance(known, str):
             return Path(known)
@@ -153,10 +156,12 @@ class Repository:
 
     def json(self, file: str, kind: type = dict) -> Any:
         """The contents of a JSON file, which are empty if it is absent."""
-        if (path := self.find(file)) is None:
+        path = self.find(file)
+        if path is None:
             return kind()
         try:
-            if isinstance(contents := json.loads(path.read_bytes()), kind):
+            contents = json.loads(path.read_bytes())
+            if isinstance(contents, kind):
                 return contents
         except (ValueError, RecursionError):
             pass
@@ -172,11 +177,13 @@ class Repository:
 
     def weight_files(self) -> Iterable[Path]:
         """The safetensors file, or its shards."""
-        if single := self.find("model.safetensors"):
+        single = self.find("model.safetensors")
+        if single:
             return [single]
         shards = sorted(set(self.json("model.safetensors.index.json").get("weight_map", {}).values()))
         paths = {shard: self.find(shard) for shard in shards or ["model.safetensors"]}
-        if absent := [shard for shard, path in paths.items() if path is None]:
+        absent = [shard for shard, path in paths.items() if path is None]
+        if absent:
             raise FileNotFoundError(
                 f"{self.name} has no {absent[0]}. fnets reads weights only as safetensors, since a "
                 "pytorch_model.bin can run code. To convert one, load it in Transformers and call save_pretrained."

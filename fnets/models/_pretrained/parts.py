@@ -34,8 +34,10 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 def _distance_buckets() -> np.ndarray:
     """T5's bucket for each distance from a query to a key. Near ones have their own, and far ones share by a log."""
-    distances, half = np.arange(-_FARTHEST, _FARTHEST + 1), _DISTANCE_BUCKETS // 2
-    sizes, near = np.abs(distances), half // 2
+    distances = np.arange(-_FARTHEST, _FARTHEST + 1)
+    half = _DISTANCE_BUCKETS // 2
+    sizes = np.abs(distances)
+    near = half // 2
     far = near + np.log2(np.maximum(sizes, near) / near) / math.log2(_FARTHEST / near) * (half - near)
     return (np.where(sizes < near, sizes, np.minimum(far, half - 1)) + half * (distances > 0)).astype(np.int32)
 
@@ -71,7 +73,8 @@ class Stack(nn.Module):
         added = jnp.split(embed(np.concatenate(special, dtype=np.int32)), np.cumsum(list(map(len, special[:-1]))))
         if self.token_types:
             second = _Table((1, self.width), name="second_text")()
-            vectors[-1], added[-1] = map_rows(vectors[-1], lambda rows: rows + second), added[-1] + second
+            vectors[-1] = map_rows(vectors[-1], lambda rows: rows + second)
+            added[-1] = added[-1] + second
         x = lay_out(vectors, added, parts)
         if self.positions is not None:
             x = layers.Positions(max_length=self.positions, name="positions")(x)
@@ -107,4 +110,6 @@ class Head(nn.Module):
         if self.norm_epsilon is not None:
             x = layers.LayerNorm(epsilon=self.norm_epsilon, name="norm")(x)
         logits = layers.Dense(self.classes, name="fc")(layers.Dropout(self.dropout)(x, train=train))
-        return layers.CRF(name="crf")(logits) if self.crf and isinstance(x, Ragged) else logits
+        if self.crf and isinstance(x, Ragged):
+            return layers.CRF(name="crf")(logits)
+        return logits

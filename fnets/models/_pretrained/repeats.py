@@ -45,6 +45,8 @@ def run_blocks(blocks: Sequence[layers.TransformerBlock], params: Sequence[Any],
 
     def in_a_loop() -> jax.Array:
         rows = run(blocks[:start], params[:start], x)
-        return jax.lax.scan(turn, vary(rows, params, x.offsets), iota(len(turns)))[0] if turns else rows
+        if turns:
+            return jax.lax.scan(turn, vary(rows, params, x.offsets), iota(len(turns)))[0]
+        return rows
 
     return Ragged(by_size(capacity(x), _FEW_TOKENS, lambda: run(blocks, params, x), in_a_loop), x.offsets)

@@ -43,7 +43,9 @@ def encoder_folder(files: Repository) -> str:
     steps = files.json("modules.json", list)
     if not all(isinstance(step, dict) and isinstance(step.get("path", ""), str) for step in steps):
         raise ValueError(f"The modules.json of {files.name} is damaged: a step has no path. Fetch it again.")
-    return steps[0].get("path", "") if steps else ""
+    if steps:
+        return steps[0].get("path", "")
+    return ""
 
 
 def is_cross_encoder(files: Repository) -> bool:
@@ -54,7 +56,9 @@ def is_cross_encoder(files: Repository) -> bool:
 def _pooling_mode(pool: dict[str, Any]) -> str:
     flags = [key.removeprefix("pooling_mode_") for key in pool if key.startswith("pooling_mode_") and pool[key]]
     modes = pool.get("pooling_mode") or flags or "mean"
-    return " and ".join(map(str, modes)) if isinstance(modes, list) else str(modes)
+    if isinstance(modes, list):
+        return " and ".join(map(str, modes))
+    return str(modes)
 
 
 def published_pooling(files: Repository) -> str:
@@ -90,7 +94,8 @@ class SentenceSettings:
         self._steps: list[dict[str, Any]] = files.json("modules.json", list) if model_type else []
         self._model: dict[str, Any] = files.json(_MODEL_FILE) if self._steps else {}
         expected = model_type or "SentenceTransformer"
-        if (kind := self._model.get("model_type", "SentenceTransformer")) != expected:
+        kind = self._model.get("model_type", "SentenceTransformer")
+        if kind != expected:
             raise files.cannot_apply(f"the model_type {show(kind)}", _MODEL_FILE)
         for number, step in enumerate(self._steps):
             package, _, kind = str(step.get("type")).rpartition(".")
@@ -102,11 +107,13 @@ class SentenceSettings:
                 raise files.cannot_apply(f"the {key} {show(given[key])}", file)
 
         def arguments(old_key: str, new_key: str) -> dict[str, Any]:
-            if not isinstance(found := given.get(old_key, given.get(new_key)) or {}, dict):
+            found = given.get(old_key, given.get(new_key)) or {}
+            if not isinstance(found, dict):
                 raise ValueError(f"The {file} of {files.name} needs a JSON dict as its '{old_key}' or '{new_key}'.")
             return found
 
-        if unknown := set(arguments("model_args", "model_kwargs")) - _HARMLESS_MODEL_ARGS:
+        unknown = set(arguments("model_args", "model_kwargs")) - _HARMLESS_MODEL_ARGS
+        if unknown:
             raise files.cannot_apply(f"the model argument {show(min(unknown))}", file)
         self.activation: str | None = self._model.get("activation_fn")
         self.lowercase = bool(given.get("do_lower_case"))
@@ -118,7 +125,8 @@ class SentenceSettings:
     def _transformer_settings(self) -> tuple[str, dict[str, Any]]:
         for name in _CONFIG_NAMES if self._steps else ():
             file = f"sentence_{name}_config.json"
-            if given := self._step_json(0, file):
+            given = self._step_json(0, file)
+            if given:
                 return file, given
         return "", {}
 
@@ -134,7 +142,8 @@ class SentenceSettings:
 
     def fields(self) -> dict[str, Any]:
         """The `Encoder`'s fields for what follows the last block of a model that embeds."""
-        if (mode := _pooling_mode(self._pool())) not in _POOLING:
+        mode = _pooling_mode(self._pool())
+        if mode not in _POOLING:
             raise self._files.cannot_apply(f"the pooling {show(mode)}", f"{self._steps[1].get('path')}/config.json")
         normalize = self._normalize_settings()
         for key in ("module_input_name", "module_output_name"):

@@ -37,23 +37,27 @@ class Tensors:
     """
 
     def __init__(self, paths: Iterable[Path], model: str, prefix: str) -> None:
-        self._model, self._entries = model, dict[str, _Entry]()
+        self._model = model
+        self._entries = dict[str, _Entry]()
         for path in paths:
             try:
                 with safetensors.safe_open(path, "numpy") as checked, path.open("rb") as file:
                     header = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
-                    names, first = checked.keys(), file.tell()
+                    names = checked.keys()
+                    first = file.tell()
             except safetensors.SafetensorError as error:
                 raise ValueError(f"The {path.name} of {model} is damaged ({error}). Fetch it again.") from None
             for name in (name for name in names if header[name]["dtype"] in _FLOATS):
-                about, usual = header[name], name.removeprefix(prefix).replace(".gamma", ".weight")
+                about = header[name]
+                usual = name.removeprefix(prefix).replace(".gamma", ".weight")
                 self._entries[usual.replace(".beta", ".bias")] = _Entry(
                     path, first + about["data_offsets"][0], _FLOATS[about["dtype"]], tuple(about["shape"])
                 )
 
     def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         """The tensor in float32, after checking that it has this shape."""
-        if (entry := self._entries.get(name)) is None:
+        entry = self._entries.get(name)
+        if entry is None:
             raise ValueError(f"The weight '{name}' is missing from {self._model}. Fetch or save the whole model again.")
         if entry.shape != shape:
             raise ValueError(

@@ -43,11 +43,15 @@ class TokenizerFiles:
         sentence: SentenceSettings,
         words: Literal["new", "published"] | None,
     ) -> None:
-        self._files, self._config, self._special, self._sentence = files, config, special, sentence
+        self._files = files
+        self._config = config
+        self._special = special
+        self._sentence = sentence
         self._words = words
 
     def id_of(self, role: str) -> int:
-        if (token := _content(self._given[f"{role}_token"])) not in self.tokenizer.vocabulary:
+        token = _content(self._given[f"{role}_token"])
+        if token not in self.tokenizer.vocabulary:
             raise ValueError(
                 f"The tokenizer of {self._files.name} lacks {show(token)}. Put the model's own tokenizer beside it."
             )
@@ -65,14 +69,17 @@ class TokenizerFiles:
     @functools.cached_property
     def _definition(self) -> Definition:
         """The tokenizer.json as it was saved, or what the files of an older tokenizer stand for."""
-        given, kind = self._given, self._given["tokenizer_class"]
+        given = self._given
+        kind = self._given["tokenizer_class"]
         if "Japanese" in kind:
             raise self._files.unsupported("a tokenizer that needs MeCab")
         if kind.endswith("Legacy") and (given.get("never_split") or not given.get("do_basic_tokenize", True)):
             raise self._files.unsupported(f"never_split or do_basic_tokenize for a {kind} in its tokenizer_config.json")
-        if definition := self._files.json("tokenizer.json"):
+        definition = self._files.json("tokenizer.json")
+        if definition:
             return definition
-        if (path := self._files.find("vocab.txt")) is None:
+        path = self._files.find("vocab.txt")
+        if path is None:
             return self._from_merges(kind)
         if kind and not _BERT_TOKENIZER.fullmatch(kind):
             raise self._files.unsupported(f"the tokenizer_class {show(kind)} without a tokenizer.json")
@@ -101,8 +108,10 @@ class TokenizerFiles:
     def tokenizer(self) -> Tokenizer:
         """The tokenizer, with the settings of all the other files written into its definition."""
         saved = self._parse(self._definition)
-        definition, given = json.loads(saved.to_json()), self._given
-        normalizer, kind = definition.get("normalizer"), given["tokenizer_class"]
+        definition = json.loads(saved.to_json())
+        given = self._given
+        normalizer = definition.get("normalizer")
+        kind = given["tokenizer_class"]
         steps = normalizer.get("normalizers", [normalizer]) if normalizer else []
         for step in steps:
             if step.get("type") == "BertNormalizer" and kind not in _PLAIN_TOKENIZERS:
@@ -114,7 +123,10 @@ class TokenizerFiles:
             if self._words == "new" or kind not in _PLAIN_TOKENIZERS:
                 step["add_prefix_space"] = bool(self._words or given.get("add_prefix_space", step["add_prefix_space"]))
         definition["added_tokens"] = self._added_tokens(definition.get("added_tokens") or [], saved.vocabulary)
-        tokenizer = saved if definition == json.loads(saved.to_json()) else self._parse(definition)
+        if definition == json.loads(saved.to_json()):
+            tokenizer = saved
+        else:
+            tokenizer = self._parse(definition)
         for token in definition["added_tokens"]:  # The library numbers them itself, without gaps.
             if tokenizer.vocabulary[token["id"] : token["id"] + 1] != [token["content"]]:
                 raise ValueError(
@@ -150,7 +162,8 @@ class TokenizerFiles:
 
     def reading(self, positions: int) -> dict[str, Any]:
         """The fields that say how much of a text the published model reads, and from which end."""
-        given, usual = self._given, [(self.id_of("cls"), 0), ("A", 0), (self.id_of("sep"), 0)]
+        given = self._given
+        usual = [(self.id_of("cls"), 0), ("A", 0), (self.id_of("sep"), 0)]
         needs_one = given["tokenizer_class"] in _PLAIN_TOKENIZERS
         if (self._processor or needs_one) and _template(self._processor, "single") != usual:
             raise self._files.cannot_apply("a post_processor other than [CLS] text [SEP]", "tokenizer.json")
@@ -181,9 +194,12 @@ class TokenizerFiles:
 
     def pair(self) -> tuple[int, bool]:
         """How many separators stand between the texts of a pair, and whether the second has a token type of its own."""
-        cls, sep = self.id_of("cls"), self.id_of("sep")
+        cls = self.id_of("cls")
+        sep = self.id_of("sep")
         if not self._processor:  # The tokenizer's class decides, and its tokens tell which it is.
-            return (1, True) if _content(self._given["sep_token"]) != "</s>" else (2, False)
+            if _content(self._given["sep_token"]) != "</s>":
+                return (1, True)
+            return (2, False)
         for separators, second in itertools.product((1, 2), (0, 1)):
             usual = [(cls, 0), ("A", 0), *[(sep, 0)] * separators, ("B", second), (sep, second)]
             if _template(self._processor, "pair") == usual:
@@ -197,7 +213,9 @@ def _byte_level_steps(definition: Definition) -> list[Definition]:
 
 
 def _content(token: str | dict[str, Any]) -> str:
-    return token["content"] if isinstance(token, dict) else token
+    if isinstance(token, dict):
+        return token["content"]
+    return token
 
 
 def _added_token(id: int, token: str | dict[str, Any], special: bool) -> dict[str, Any]:

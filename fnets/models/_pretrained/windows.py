@@ -63,7 +63,8 @@ def share_empty(parts: Sequence[Windows]) -> tuple[list[Windows], jax.Array]:
 def cover(ids: Ragged, room: int) -> Windows:
     """For each sentence of words, the fewest windows that hold all its tokens, as equal in length as they can be."""
     offsets = take_rows(ids.offsets[1], ids.offsets[0])
-    lengths, count = jnp.diff(offsets), offsets.shape[0] - 1 + capacity(ids) // room
+    lengths = jnp.diff(offsets)
+    count = offsets.shape[0] - 1 + capacity(ids) // room
     each = (lengths + room - 1) // room
     firsts = offsets_of(each)
     sentence = owners(firsts, count)
@@ -77,12 +78,15 @@ def cover(ids: Ragged, room: int) -> Windows:
 
 def lay_out(texts: Sequence[Ragged], special: Sequence[Array], parts: Sequence[Windows]) -> Ragged:
     """A sequence for each window: the rows `special[0]`, its part of `texts[0]`, the rows `special[1]`, and so on."""
-    offsets, size = parts[0].offsets, parts[0].capacity
+    offsets = parts[0].offsets
+    size = parts[0].capacity
     window = owners(offsets, size)
     position = iota(size) - take_rows(offsets, window)
-    tables, source = [special[0]], jnp.minimum(position, special[0].shape[0] - 1)
+    tables = [special[0]]
+    source = jnp.minimum(position, special[0].shape[0] - 1)
     for x, part, before, after in zip(texts, parts, special, special[1:], strict=False):
-        (rows, index), earlier = distinct_rows(x), sum(table.shape[0] for table in tables)
+        (rows, index) = distinct_rows(x)
+        earlier = sum(table.shape[0] for table in tables)
         start, length = (take_rows(resize(a, offsets.shape[0]), window) for a in part[:2])
         position -= before.shape[0]
         own = earlier + take_rows(index, jnp.clip(start + position, 0, index.shape[0] - 1))

@@ -56,7 +56,8 @@ class _Options:
     is_whole: bool = False  # One tile holds all the queries, and one all the keys.
 
     def product(self, axes: str, a: jax.Array, b: jax.Array) -> jax.Array:
-        a, b = a.astype(self.product_dtype), b.astype(self.product_dtype)
+        a = a.astype(self.product_dtype)
+        b = b.astype(self.product_dtype)
         return jnp.einsum(axes, a, b, preferred_element_type=self.dtype)
 
     def scores(self, a: jax.Array, b: jax.Array, w: jax.Array | None = None) -> jax.Array:
@@ -109,7 +110,10 @@ def _scatter(total: jax.Array, index: jax.Array, wanted: jax.Array, tile: jax.Ar
 
 def _bias_of_tile(options: _Options, bias: jax.Array, start: jax.Array, at: jax.Array) -> jax.Array:
     """`[heads, queries, keys]`. Each row is the one above it moved on by one, so a reshape does what a gather would."""
-    heads, reach, rows, columns = bias.shape[0], bias.shape[1] // 2, options.query_tile, options.key_tile
+    heads = bias.shape[0]
+    reach = bias.shape[1] // 2
+    rows = options.query_tile
+    columns = options.key_tile
     distances = at - start - (rows - 1) + iota(rows + columns)
     line = take_rows(bias.T, jnp.clip(distances, -reach, reach) + reach).T
     if not is_static(rows, columns):  # JAX cannot prove that the slice below is within bounds.
@@ -126,10 +130,14 @@ class _Pairs(NamedTuple):
     dropout: jax.Array | None  # Zero, or what makes up for the weights that are dropped.
 
     def biased(self, scores: jax.Array) -> jax.Array:
-        return scores if self.added is None else scores + self.added
+        if self.added is None:
+            return scores
+        return scores + self.added
 
     def drop(self, weights: jax.Array) -> jax.Array:
-        return weights if self.dropout is None else weights * self.dropout
+        if self.dropout is None:
+            return weights
+        return weights * self.dropout
 
 
 def _over_keys(
@@ -138,10 +146,13 @@ def _over_keys(
     """Call `visit(at, pairs, carry)` for each tile of keys of these queries."""
     query = start + iota(options.query_tile)
     owner = jnp.where(query < end, _slice(layout.query_owner, start, options.query_tile), -1)
-    first, last = layout.key_offsets[layout.query_owner[start]], layout.key_offsets[layout.query_owner[end - 1] + 1]
-    last = jnp.minimum(last, end) if options.causal else last
+    first = layout.key_offsets[layout.query_owner[start]]
+    last = layout.key_offsets[layout.query_owner[end - 1] + 1]
+    if options.causal:
+        last = jnp.minimum(last, end)
     if options.window is not None:
-        first, last = jnp.maximum(first, start - options.window), jnp.minimum(last, end + options.window)
+        first = jnp.maximum(first, start - options.window)
+        last = jnp.minimum(last, end + options.window)
 
     def step(at: jax.Array, carry: Any) -> Any:
         allowed = owner[:, None] == _slice(layout.key_owner, at, options.key_tile)[None]
@@ -168,7 +179,8 @@ def _over_keys(
 
 def _over_queries(options: _Options, layout: _Tokens, visit: Callable[..., Any], carry: Any) -> Any:
     """Call `visit(start, end, carry)` for each tile of queries, in order."""
-    offsets, size = layout.query_offsets, options.query_tile
+    offsets = layout.query_offsets
+    size = options.query_tile
     if options.is_whole:
         return visit(jnp.int32(0), offsets[-1], carry)
 
@@ -232,20 +244,24 @@ def _attend_backward(options: _Options, residuals: Any, d_out: jax.Array) -> tup
     q, k, v, w, bias, layout, out, normaliser = residuals
 
     def attend(start: jax.Array, end: jax.Array, totals: Any) -> Any:
-        index, wanted = _slice(layout.query_index, start, options.query_tile), start + iota(options.query_tile) < end
+        index = _slice(layout.query_index, start, options.query_tile)
+        wanted = start + iota(options.query_tile) < end
         queries = _gather(q, index)
         wanted &= _slice(layout.sound, start, options.query_tile)
         tile, d_tile = (keep_rows(wanted, _slice(x, start, options.query_tile)) for x in (out, d_out))
-        mean, d_tile = _keep((tile * d_tile).sum(2).T[:, None]), d_tile.swapaxes(0, 1)
+        mean = _keep((tile * d_tile).sum(2).T[:, None])
+        d_tile = d_tile.swapaxes(0, 1)
         # A weight of zero would not keep one sequence's NaN from the others' values. Its own get it back from the keys.
         d_finite = _keep(jnp.where(jnp.isfinite(d_tile), d_tile, 0))
         shift = _keep(_slice(normaliser, start, options.query_tile).T[:, None])
 
         def visit(at: jax.Array, pairs: _Pairs, carry: Any) -> Any:
             # With the keys first, only one of the five products needs a tile transposed.
-            (d_queries, d_k, d_v, d_w, d_bias), pairs = carry, jax.tree.map(lambda x: x.swapaxes(1, 2), pairs)
+            (d_queries, d_k, d_v, d_w, d_bias) = carry
+            pairs = jax.tree.map(lambda x: x.swapaxes(1, 2), pairs)
             key_index, value_index = (_slice(a, at, options.key_tile) for a in (layout.key_index, layout.value_index))
-            keys, values = _gather(k, key_index), _gather(v, value_index)
+            keys = _gather(k, key_index)
+            values = _gather(v, value_index)
             weights = _keep(
                 jnp.where(pairs.allowed, jnp.exp(pairs.biased(options.scores(keys, queries, w)) - shift), 0)
             )
@@ -295,7 +311,8 @@ def _merge_repeats(offsets: jax.Array, *indices: jax.Array) -> _Merged:
     differs = functools.reduce(jnp.logical_or, (column != take_rows(column, before) for column in columns))
     real = position < offsets[-1]
     firsts = offsets_of(((differs | (position == 0)) & real).astype(jnp.int32))
-    rank, zeros = jnp.where(real, firsts[1:] - 1, tokens), jnp.zeros(tokens, jnp.int32)
+    rank = jnp.where(real, firsts[1:] - 1, tokens)
+    zeros = jnp.zeros(tokens, jnp.int32)
     return _Merged(
         take_rows(firsts, offsets),
         tuple(zeros.at[rank].set(column, mode="drop") for column in columns[1:]),
@@ -349,20 +366,29 @@ def tiled_attention(
     # Sequences share tiles, and a weight of zero does not stop NaN. So it is taken out, and put back in the result.
     flags = [~jnp.isfinite(table).all((1, 2)) for table in tables]
     q, k, v = (jnp.where(jnp.isfinite(table), table, 0) for table in tables)
-    spoiled = _spoiled(queries, flags) if keys is None else _spoiled(queries, flags[:1]) + _spoiled(keys, flags[1:])
+    if keys is None:
+        spoiled = _spoiled(queries, flags)
+    else:
+        spoiled = _spoiled(queries, flags[:1]) + _spoiled(keys, flags[1:])
     may_merge = not (causal or dropout) and window is None and bias is None
 
     longest_tile = max(tuning.tiles)
 
     def arranged(side: Side, merge: bool) -> _Arranged:
         size = side.indices[0].shape[0] + longest_tile
-        merged = _merge_repeats(side.offsets, *side.indices) if merge and may_merge else None
+        if merge and may_merge:
+            merged = _merge_repeats(side.offsets, *side.indices)
+        else:
+            merged = None
         offsets, indices = side if merged is None else (merged.offsets, merged.indices)
         return _Arranged(offsets, owners(offsets, size), tuple(resize(index, size) for index in indices), merged)
 
     asking = arranged(queries, repeats[0])
     asked = asking if keys is None else arranged(keys, repeats[1])
-    counts = None if asked.merged is None else resize(asked.merged.counts, asked.owner.shape[0])
+    if asked.merged is None:
+        counts = None
+    else:
+        counts = resize(asked.merged.counts, asked.owner.shape[0])
     layout = _Tokens(
         asking.offsets,
         asked.offsets,
@@ -375,8 +401,10 @@ def tiled_attention(
         take_rows(spoiled == 0, asking.owner) | (iota(asking.owner.shape[0]) >= asking.offsets[-1]),
         key if dropout else None,
     )
-    sides, operands = (queries, keys or queries), vary((q, k, v, w, bias, layout))
-    sizes, scale = [side.indices[0].shape[0] for side in sides], 1 if w is None else _ADDITIVE_TILE
+    sides = (queries, keys or queries)
+    operands = vary((q, k, v, w, bias, layout))
+    sizes = [side.indices[0].shape[0] for side in sides]
+    scale = 1 if w is None else _ADDITIVE_TILE
 
     def attend(tiles: Sequence[Size], *, is_whole: bool = False) -> jax.Array:
         options = _Options(tiles[0], tiles[1], causal, window, dropout, q.shape[1], q.dtype, product_dtype, is_whole)
@@ -402,4 +430,6 @@ def tiled_attention(
 
     whole = functools.partial(attend, sizes, is_whole=True)
     out = by_size(unstable.max_dim(*sizes), tuning.whole_tile // scale, whole, in_suitable_tiles)
-    return out[: queries.indices[0].shape[0]] if asking.merged is None else dictionary(out, asking.merged.place)
+    if asking.merged is None:
+        return out[: queries.indices[0].shape[0]]
+    return dictionary(out, asking.merged.place)

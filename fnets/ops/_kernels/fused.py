@@ -14,7 +14,8 @@ _LENGTH_STEP = 8
 
 def fused_attention(rows: Sequence[jax.Array], offsets: jax.Array, *, longest: int, causal: bool) -> jax.Array:
     """Self-attention's `[tokens, heads, size]`, from scaled queries, keys and values of that shape."""
-    tokens, lengths = rows[0].shape[0], jnp.diff(offsets)
+    tokens = rows[0].shape[0]
+    lengths = jnp.diff(offsets)
     time = -(-unstable.min_dim(longest, tokens) // _LENGTH_STEP) * _LENGTH_STEP
     at = jnp.where(iota(time)[None] < lengths[:, None], offsets[:-1, None] + iota(time)[None], tokens)
     lengths = jnp.clip(lengths, 1, time)  # An empty sequence attends to one token of zeros.

@@ -28,8 +28,10 @@ MOST_LETTERS = 5
 SPELLED = -2  # What a letter of an unknown word counts as among words. It is no id.
 _MANY_PRODUCTS = 48  # For each token.
 _BLOCK_TOKENS = 256
-_FEW_ENTRIES, _WIDE_ROW = 8, 8
-_WORD_START, _WORD_END = np.uint32(0x7F4A7C15), np.uint32(0x2545F491)
+_FEW_ENTRIES = 8
+_WIDE_ROW = 8
+_WORD_START = np.uint32(0x7F4A7C15)
+_WORD_END = np.uint32(0x2545F491)
 
 
 def _mix(x: Any) -> Any:
@@ -96,7 +98,9 @@ def find(keys: Any, table: Any, rows: Any, xp: Any = jnp) -> Any:
     start = (keys % np.uint32(table.shape[0] // WAYS)).astype(np.int32) * WAYS
     hits = ((take(table, start + way) == keys).astype(np.int32) * (start + way + 1) for way in range(WAYS))
     found = functools.reduce(xp.maximum, hits)
-    return found if rows is None else xp.where(found > 0, take(rows, xp.maximum(found - 1, 0)), 0)
+    if rows is None:
+        return found
+    return xp.where(found > 0, take(rows, xp.maximum(found - 1, 0)), 0)
 
 
 def _without_repeats(rows: jax.Array, owner: jax.Array, sequences: Any) -> jax.Array:
@@ -106,7 +110,8 @@ def _without_repeats(rows: jax.Array, owner: jax.Array, sequences: Any) -> jax.A
     have its owner too, so they are settled. The others try another hash, and being few, need only three or four rounds.
     """
     count = rows.shape[0]
-    entry, unused = iota(count), 2 * count + sequences
+    entry = iota(count)
+    unused = 2 * count + sequences
 
     def settle(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         salt, state = carry  # An entry that is not settled yet holds minus its row.
@@ -133,7 +138,8 @@ def _character_rows(
 ) -> tuple[jax.Array, jax.Array]:
     """Which tokens are letters of unknown words, and the rows of each token's characters, `[entries, capacity]`."""
     ids = ids.astype(jnp.int32).clip(0, table["letters"].shape[0] - 1)
-    letters, stored = jnp.where(is_real, take_rows(table["letters"], ids), 0), take_rows(table["subwords"], ids).T
+    letters = jnp.where(is_real, take_rows(table["letters"], ids), 0)
+    stored = take_rows(table["subwords"], ids).T
     letters = jnp.where(first, abs(letters), letters)  # Whatever the ids, no word runs on into the next sequence.
     is_spelled = ~jnp.logical_and(*spelling_of(letters))
     spelled = find(jnp.stack(character_keys(letters)), table["keys"], table["rows"])
@@ -154,13 +160,19 @@ def ngram_rows(
     Returns:
         The rows, `[entries * capacity]`, and each token's sequence.
     """
-    sequences, owner = offsets.shape[0] - 1, owners(offsets, ids.shape[0])
-    first, characters = (owner != jnp.roll(owner, 1)) | (iota(ids.shape[0]) == 0), []
+    sequences = offsets.shape[0] - 1
+    owner = owners(offsets, ids.shape[0])
+    first = (owner != jnp.roll(owner, 1)) | (iota(ids.shape[0]) == 0)
+    characters = []
     if table and "subwords" in table:
         is_spelled, found = _character_rows(ids, first, owner < sequences, table)
-        ids, characters = jnp.where(is_spelled, SPELLED, ids.astype(jnp.int32)), [found.reshape(-1)]
+        ids = jnp.where(is_spelled, SPELLED, ids.astype(jnp.int32))
+        characters = [found.reshape(-1)]
     keys = jnp.concatenate(ngram_keys(ids, first, orders))
-    rows = find(keys, table["keys"], table.get("rows")) if table else (keys % np.uint32(size)).astype(jnp.int32) + 1
+    if table:
+        rows = find(keys, table["keys"], table.get("rows"))
+    else:
+        rows = (keys % np.uint32(size)).astype(jnp.int32) + 1
     rows = jnp.concatenate([rows, *characters])
     each = jnp.tile(owner, int(rows.shape[0] // owner.shape[0]))
     rows = jnp.where(each < sequences, rows, 0)
@@ -171,7 +183,9 @@ def ngram_rows(
 
 def _written_to(rows: jax.Array) -> jax.Array:
     """The rows for a sum by rows, in which -1 drops an entry. Most entries are for row 0, which stands for none."""
-    return rows if current_tuning().collisions_are_cheap else jnp.where(rows > 0, rows, -1)
+    if current_tuning().collisions_are_cheap:
+        return rows
+    return jnp.where(rows > 0, rows, -1)
 
 
 def _by_entry(x: jax.Array, owner: jax.Array) -> jax.Array:
@@ -185,7 +199,9 @@ def _sum_entries(x: jax.Array) -> jax.Array:
     Many terms take longer to compile, which pays only for wide rows: there a reduction is most of a training step.
     """
     is_written_out = x.shape[0] <= _FEW_ENTRIES or math.prod(x.shape[2:]) >= _WIDE_ROW
-    return functools.reduce(operator.add, list(x)) if is_written_out else x.sum(0)
+    if is_written_out:
+        return functools.reduce(operator.add, list(x))
+    return x.sum(0)
 
 
 _sum_entries.defjvps(lambda tangent, _total, _x: tangent.sum(0))
@@ -211,7 +227,8 @@ def _add_at_once(total: Any, w: Any, values: Any, columns: Any, rows: Any, owner
 
 @jax.custom_jvp
 def _add_in_blocks(total: Any, w: Any, values: Any, columns: Any, rows: Any, owner: Any) -> jax.Array:
-    capacity, sequences = owner.shape[0], total.shape[0]
+    capacity = owner.shape[0]
+    sequences = total.shape[0]
     size = unstable.min_dim(capacity, _BLOCK_TOKENS)
 
     def add(number: jax.Array, total: jax.Array) -> jax.Array:

@@ -51,12 +51,15 @@ def _widths(tuning: Tuning, sequences: Size, tokens: Size) -> tuple[int, ...]:
     if not is_static(sequences):
         return tuning.lanes
     widths = tuple(sorted({min(width, max(sequences, 1)) for width in tuning.lanes}, reverse=True))
-    return widths[:1] if is_static(tokens) and tokens <= _FEW_TOKENS else widths
+    if is_static(tokens) and tokens <= _FEW_TOKENS:
+        return widths[:1]
+    return widths
 
 
 def _deal(offsets: jax.Array, lanes: int) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The lanes' loads, falling. For each sequence and for the padding, its lane and the step at which it begins."""
-    lengths, zeros = jnp.diff(offsets), jnp.zeros_like(offsets)
+    lengths = jnp.diff(offsets)
+    zeros = jnp.zeros_like(offsets)
     order = jnp.argsort(-lengths)
     if lengths.shape[0] == lanes:
         return lengths[order], zeros.at[order].set(iota(lanes)), zeros
@@ -74,7 +77,8 @@ def _deal(offsets: jax.Array, lanes: int) -> tuple[jax.Array, jax.Array, jax.Arr
 def _schedule(offsets: jax.Array, tokens: Size, lanes: int, reverse: bool) -> Schedule:
     loads, lane, begin = _deal(offsets, lanes)
     base = jnp.minimum(iota(tokens + 1)[None], loads[:, None]).sum(0, dtype=jnp.int32)
-    owner, token = owners(offsets, tokens), iota(tokens)
+    owner = owners(offsets, tokens)
+    token = iota(tokens)
     real = token < offsets[-1]
     if reverse:
         position = take_rows(offsets, jnp.minimum(owner + 1, offsets.shape[0] - 1)) - 1 - token
@@ -151,10 +155,8 @@ def _forward(
 
     begin = jnp.int32(0)
     for width, _, end in _phases(widths, plan.loads):
-        state, trips = (
-            tuple(part[:width] for part in state),
-            ceil_div(jnp.maximum(end - begin, 0), tuning.steps_at_once),
-        )
+        state = tuple(part[:width] for part in state)
+        trips = ceil_div(jnp.maximum(end - begin, 0), tuning.steps_at_once)
         body = functools.partial(steps, width, begin)
         state, buffers = lax.fori_loop(jnp.int32(0), trips, body, vary((state, buffers), initial))
         begin += trips * tuning.steps_at_once
@@ -183,7 +185,9 @@ def _run_forward(cell: Cell, widths: tuple[int, ...], tuning: Tuning, *operands:
 
 
 def _add(a: jax.Array, b: jax.Array) -> jax.Array:
-    return a + b if is_float(a) else a
+    if is_float(a):
+        return a + b
+    return a
 
 
 def _scatter_add(totals: Rows, indices: Rows, parts: Rows, wanted: jax.Array) -> Rows:
@@ -196,7 +200,8 @@ def _scatter_add(totals: Rows, indices: Rows, parts: Rows, wanted: jax.Array) ->
 def _run_backward(
     cell: Cell, widths: tuple[int, ...], tuning: Tuning, residuals: Any, d_states: Rows
 ) -> tuple[Any, ...]:
-    (params, initial, tables, rows, plan, states, saved), chunk = residuals, tuning.chunk
+    (params, initial, tables, rows, plan, states, saved) = residuals
+    chunk = tuning.chunk
     d_states = tuple(d if is_float(state) else state for d, state in zip(d_states, states, strict=True))
     # Inside shard_map, the gradient of a parameter that devices share is summed over them in each chunk. All must then
     # run as many chunks, and one that has no token computes on ones, since zeros could give NaN.
@@ -243,7 +248,8 @@ def _run_backward(
         d_state = tuple(jnp.pad(d, [(0, width - d.shape[0])] + [(0, 0)] * (d.ndim - 1)) for d in d_state)
         body = functools.partial(run_chunk, width, begin, end)
         chunks = (end - begin + chunk - 1) // chunk
-        chunks = lax.pmax(chunks, tuple(sorted(varying_axes(plan), key=str))) if in_step else chunks
+        if in_step:
+            chunks = lax.pmax(chunks, tuple(sorted(varying_axes(plan), key=str)))
         d_state, *totals = lax.fori_loop(jnp.int32(0), chunks, body, (vary(d_state, initial), *totals))
     return (*jax.tree.map(lambda total: total if is_float(total) else None, totals), None, None)
 
@@ -268,7 +274,8 @@ def recur(
         The states by slot, the slot of each token, and the final state of each sequence.
     """
     tables, indices = zip(*inputs, strict=True)
-    tokens, count = indices[0].shape[0], offsets.shape[0] - 1
+    tokens = indices[0].shape[0]
+    count = offsets.shape[0] - 1
     if count == 0:
         return tuple(jnp.zeros((1, *a.shape[1:]), a.dtype) for a in initial), jnp.zeros(tokens, jnp.int32), initial
     widths = _widths(tuning, count, tokens)

@@ -61,7 +61,8 @@ def largest(x: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     """The greatest entries of each row, and their places. Ties go to the first. `lax.top_k` is not plain StableHLO."""
 
     def take(x: jax.Array, _: None) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-        top, column = x.max(1), iota(x.shape[1])[None]
+        top = x.max(1)
+        column = iota(x.shape[1])[None]
         at = jnp.where(x < top[:, None], x.shape[1], column).min(1)
         return jnp.where(column == at[:, None], -jnp.inf, x), (top, at)
 
@@ -108,7 +109,8 @@ class Search:
         return scores / jnp.maximum(lengths, 1).astype(scores.dtype)[:, None] ** self.length_penalty
 
     def _started(self, tasks: Tasks, place: jax.Array, dtype: Any) -> _Lanes:
-        sequence, shape = _sequences(tasks, place), (place.shape[0], self.beam)
+        sequence = _sequences(tasks, place)
+        shape = (place.shape[0], self.beam)
         return _Lanes(
             place,
             -take_rows(jnp.diff(tasks.prompt_offsets), sequence),
@@ -126,8 +128,10 @@ class Search:
         self, lanes: _Lanes, found: FinishedHypotheses, offered: Candidates, limits: jax.Array
     ) -> tuple[Any, ...]:
         """The lanes one token later, each hypothesis's parent, the best found so far, and whether each lane is done."""
-        length, is_end = lanes.time + 1, offered.tokens == (-1 if self.end is None else self.end)
-        top, top_is_end = Candidates(*(x[:, : self.beam] for x in offered)), is_end[:, : self.beam]
+        length = lanes.time + 1
+        is_end = offered.tokens == (-1 if self.end is None else self.end)
+        top = Candidates(*(x[:, : self.beam] for x in offered))
+        top_is_end = is_end[:, : self.beam]
         is_over = (top_is_end | (length >= limits)[:, None]) & (top.scores != -jnp.inf) | jnp.isnan(top.scores)
         scores = jnp.where(is_over, self._normalised(top.scores, length), -jnp.inf)
         new = FinishedHypotheses(
@@ -158,7 +162,8 @@ class Search:
 
         def step(carry: tuple[_Lanes, FinishedHypotheses, Any]) -> tuple[_Lanes, FinishedHypotheses, Any]:
             lanes, found, state = carry
-            sequence, is_free = _sequences(tasks, lanes.place), lanes.time >= 0
+            sequence = _sequences(tasks, lanes.place)
+            is_free = lanes.time >= 0
             limits = take_rows(tasks.limits, sequence)
             is_busy = (lanes.place < waiting) & (limits > 0)
             state, logits = model.step(state, sequence, lanes.last.reshape(-1))

@@ -50,13 +50,15 @@ def _over_tiles(spans: Spans, size: int, visit: Any, carry: Any) -> Any:
 
 
 def _forward(size: int, q: Any, k: Any, v: Any, w: Any, spans: Spans) -> tuple[jax.Array, jax.Array]:
-    v = k if v is None else v
+    if v is None:
+        v = k
 
     def visit(rows: jax.Array, inside: jax.Array, carry: Any) -> Any:
         out, top, total = carry
         scores = jnp.where(inside[:, None, :, None], _scores(q, take_rows(k, rows), w), -jnp.inf)
         new_top = jnp.maximum(top, scores.max(2))
-        weights, shrink = jnp.exp(scores - new_top[:, :, None]), jnp.exp(top - new_top)
+        weights = jnp.exp(scores - new_top[:, :, None])
+        shrink = jnp.exp(top - new_top)
         return out * shrink[..., None] + _mix(weights, take_rows(v, rows)), new_top, total * shrink + weights.sum(2)
 
     zeros = jnp.zeros(q.shape[:3], q.dtype)

@@ -67,7 +67,9 @@ def on_cpu() -> bool:
 
 
 def current_tuning() -> Tuning:
-    return CPU if on_cpu() else ACCELERATOR
+    if on_cpu():
+        return CPU
+    return ACCELERATOR
 
 
 @contextlib.contextmanager

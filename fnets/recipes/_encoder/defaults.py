@@ -42,7 +42,7 @@ def _examples_for_a_label(data: Dataset) -> float:
 
 
 def has_small_classes(data: Dataset, task: Task) -> bool:
-    """Of single texts. A pair's features say little until the encoder has learned to compare."""
+    """False for pairs, whose features say little until the encoder has learned to compare."""
     return bool(task.labels) and not has_pairs(data) and _examples_for_a_label(data) < _SMALL_CLASS
 
 

@@ -43,8 +43,10 @@ def spell_vocabulary(words: Sequence[str], letters: np.ndarray, unknown: int | N
     keys = np.stack(character_keys(np.where(_changes(word), codes, -codes), np))
     kind, at = np.nonzero(keys)
     order = np.argsort(word[at] * len(_KEPT_FIRST) + np.take(_KEPT_FIRST, kind // 2), kind="stable")
-    word, keys = word[at[order]], keys[kind[order], at[order]]
-    subwords, column = np.zeros((len(words), SUBWORDS), np.uint32), rank_in_runs(word)
+    word = word[at[order]]
+    keys = keys[kind[order], at[order]]
+    subwords = np.zeros((len(words), SUBWORDS), np.uint32)
+    column = rank_in_runs(word)
     subwords[word[column < SUBWORDS], column[column < SUBWORDS]] = keys[column < SUBWORDS]
     return Spelling(letters, subwords)
 
@@ -75,12 +77,14 @@ def _sample(ids: Ragged, rows: np.ndarray) -> np.ndarray:
 
 def _occurrences(ids: Ragged, rows: np.ndarray, orders: int, spelling: Spelling | None) -> np.ndarray:
     """Each text's distinct n-grams, in order of key: uint32 `[pairs, 2]`, of `text * (orders + 1) + words` and key."""
-    lengths, parts = token_counts(ids, rows), []
+    lengths = token_counts(ids, rows)
+    parts = []
     for texts in np.split(np.arange(len(rows)), np.flatnonzero(np.diff(np.cumsum(lengths) // _BLOCK)) + 1):
         words = select_sequences(ids, rows[texts])[0]
         owner = np.repeat((texts * (orders + 1)).astype(np.int32), lengths[texts])
         if spelling is not None:
-            letters, keys = spelling.letters[words], spelling.subwords[words]
+            letters = spelling.letters[words]
+            keys = spelling.subwords[words]
             is_spelled = ~np.logical_and(*spelling_of(letters, np))
             spelled = np.stack(character_keys(letters[is_spelled], np), 1)
             keys[is_spelled] = np.pad(spelled, ((0, 0), (0, SUBWORDS - spelled.shape[1])))
@@ -129,12 +133,14 @@ def count_ngrams(
     rows = _sample(ids, rows)
     pairs = _occurrences(ids, rows, orders, spelling)
     starts = np.flatnonzero(_changes(pairs[:, 1]))
-    texts, words = np.diff(starts, append=len(pairs)), (pairs[starts, 0] % np.uint32(orders + 1)).astype(np.int8)
+    texts = np.diff(starts, append=len(pairs))
+    words = (pairs[starts, 0] % np.uint32(orders + 1)).astype(np.int8)
     chosen = _most_frequent(texts, words, most, min_count)
     number: np.ndarray = np.full(len(starts), -1, np.int32 if len(chosen) * classes < 2**31 else np.int64)
     number[chosen] = np.arange(len(chosen))
     text = pairs[:, 0][np.repeat(number >= 0, texts)] // np.uint32(orders + 1)
-    cells, columns = np.repeat(number[number >= 0] * classes, texts[number >= 0]), _label_columns(targets[rows])
+    cells = np.repeat(number[number >= 0] * classes, texts[number >= 0])
+    columns = _label_columns(targets[rows])
     cells = np.concatenate([(cells + labels)[labels >= 0] for labels in (column[text] for column in columns)])
     cells.sort()
     firsts = np.flatnonzero(_changes(cells))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import optax
 
-from fnets._core import is_float
+from fnets._core import fill_fields, is_float
 from fnets._examples import Dataset, label_counts
 from fnets.models import BIAS_INPUT, Ngram
 from fnets.optimizers import by_rows
@@ -21,7 +21,9 @@ from fnets.tasks import Classify, Task
 _MOST_ROWS = 2_000_000
 _MOST_WEIGHTS = 1 << 24
 # Characters cost several times what words do, and help where texts are few or short. In characters:
-_SMALL_CORPUS, _LARGE_CORPUS, _SHORT_TEXT = 2_000_000, 20_000_000, 500
+_SMALL_CORPUS = 2_000_000
+_LARGE_CORPUS = 20_000_000
+_SHORT_TEXT = 500
 _TEXTS_SAMPLED = 1000
 _FEW_FOR_A_LABEL = 25  # Examples, below which each is worth more in training than in validation.
 _MARGIN = 4.0  # The logit at which the hinge loss is content. It gives fair probabilities even with no calibration.
@@ -41,7 +43,7 @@ class NgramRecipe(Recipe, net=Ngram):
         # The hinge loss does not learn the probabilities of soft labels.
         wants_hinge = data.soft_labels is None if self.net.hinge is None else self.net.hinge
         hinge = wants_hinge and hasattr(task, "with_hinge_loss")
-        return self.net.clone(hinge=hinge, unspaced=unspaced if self.net.unspaced is None else self.net.unspaced)
+        return fill_fields(self.net.clone(hinge=hinge), unspaced=unspaced)
 
     def defaults(self, data: Dataset, task: Task) -> dict[str, Any]:
         if data.label_form == "none":
@@ -55,7 +57,10 @@ class NgramRecipe(Recipe, net=Ngram):
         batch_size = min(max(1 << (len(data) // 200).bit_length(), 8), 128)
         rivals = len(label_counts(data)) if data.label_form == "one" else 2
         # With cross-entropy, a logit must be larger to beat more rivals. A squared error has no bound on its slope.
-        rate = _HINGE_RATE * _MARGIN if self.net.hinge else max(8.0, 4.5 * math.log(rivals))
+        if self.net.hinge:
+            rate = _HINGE_RATE * _MARGIN
+        else:
+            rate = max(8.0, 4.5 * math.log(rivals))
         if self.net.hinge and data.label_form == "one":
             rate *= _step_for_rare_labels(label_counts(data).values())
         held_out = max(min(max(len(data) // 20, 20), 200), len(data) // 50)
@@ -121,7 +126,9 @@ class NgramRecipe(Recipe, net=Ngram):
 
     def task_for_training(self, task: Any) -> Task:
         """The task whose loss `fit` minimises: with `hinge`, this one under the squared hinge loss."""
-        return task.with_hinge_loss(_MARGIN) if self.net.hinge else task
+        if self.net.hinge:
+            return task.with_hinge_loss(_MARGIN)
+        return task
 
     def _in_usual_sizes(self, table: NgramTable) -> NgramTable:
         """Tables from other parts of the same data then have the same shapes, and share their compilations."""
@@ -130,26 +137,33 @@ class NgramRecipe(Recipe, net=Ngram):
 
     def _width(self, targets: np.ndarray) -> int:
         classes = expect_count(self.net.classes, "Ngram", "'classes'")
-        return 1 if classes == 2 and targets.ndim == 1 else classes
+        if classes == 2 and targets.ndim == 1:
+            return 1
+        return classes
 
     def _count(
         self, examples: EncodedExamples, targets: np.ndarray, spelling: Spelling | None, min_count: int
     ) -> Counts:
-        width, classes = self._width(targets), expect_count(self.net.classes, "Ngram", "'classes'")
+        width = self._width(targets)
+        classes = expect_count(self.net.classes, "Ngram", "'classes'")
         if is_float(targets):  # An n-gram's evidence is then for a high or a low value of each target.
-            targets, classes = np.concatenate([targets > 0, targets <= 0], 1), 2 * classes
+            targets = np.concatenate([targets > 0, targets <= 0], 1)
+            classes = 2 * classes
         else:
             width = min(width, OWN_CLASSES)
         most = expect_count(self.net.max_rows or min(_MOST_ROWS, _MOST_WEIGHTS // width), "Ngram", "'max_rows'")
         return count_ngrams(examples.ids, targets, examples.rows, spelling, classes, self.net.orders(), most, min_count)
 
     def _first_bias(self, targets: np.ndarray, counts: Counts) -> np.ndarray:
-        """That which has the least loss while the weights are zero."""
+        """The bias that has the least loss while the weights are zero."""
         width = self._width(targets)
         if is_float(targets) or not (self.net.hinge or targets.ndim == 2):
             return np.zeros(width, np.float32)
         shares = (counts.shares[-width:] * counts.examples + 1) / (counts.examples + 2)
-        logits = _MARGIN * (2 * shares - 1) if self.net.hinge else np.log(shares / (1 - shares))
+        if self.net.hinge:
+            logits = _MARGIN * (2 * shares - 1)
+        else:
+            logits = np.log(shares / (1 - shares))
         return (logits / BIAS_INPUT).astype(np.float32)
 
 

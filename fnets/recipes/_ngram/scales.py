@@ -21,7 +21,9 @@ _DISCOUNT = 0.75  # For each word after an n-gram's first.
 def _imbalance(counts: Counts) -> float:
     """1 if all labels are equally common. It is about 25 if one of two has a fiftieth of the texts."""
     shares = counts.shares[counts.shares > 0]
-    return float(shares @ shares / shares.sum() * np.mean(1 / shares)) if len(shares) else 1.0
+    if len(shares):
+        return float(shares @ shares / shares.sum() * np.mean(1 / shares))
+    return 1.0
 
 
 def _evidence(counts: Counts) -> np.ndarray:
@@ -30,11 +32,13 @@ def _evidence(counts: Counts) -> np.ndarray:
     def divergence(ratio: np.ndarray) -> np.ndarray:
         return ratio * np.log(ratio) - ratio + 1
 
-    total, size = counts.shares.sum() or 1.0, len(counts.keys)
+    total = counts.shares.sum() or 1.0
+    size = len(counts.keys)
     prior = _PRIOR * _imbalance(counts)  # One text of a rare label says little.
     weight = 1 / (counts.texts + prior)
     absent = (prior + _LUCK * np.bincount(counts.ngram, minlength=size) / total) * weight
-    share, if_absent = counts.shares[counts.label], divergence(absent)
+    share = counts.shares[counts.label]
+    if_absent = divergence(absent)
     present = absent[counts.ngram] + (counts.together - _LUCK) / share * weight[counts.ngram]
     gains = share * (divergence(present) - if_absent[counts.ngram])
     return np.maximum(total * if_absent + np.bincount(counts.ngram, gains, minlength=size), 0)
@@ -42,7 +46,8 @@ def _evidence(counts: Counts) -> np.ndarray:
 
 def scales_of(counts: Counts) -> np.ndarray:
     """A number for each n-gram. Words and characters are normalised apart, and each has a greatest of 255."""
-    evidence, sizes = _evidence(counts), np.zeros(len(counts.keys))
+    evidence = _evidence(counts)
+    sizes = np.zeros(len(counts.keys))
     rarity = (np.log((1 + counts.examples) / (1 + counts.texts)) + 1) ** _RARITY_POWER
     part = _EVIDENCE / _imbalance(counts)  # Or the n-grams of a rare label's few texts would memorise them.
     for block in filter(np.any, (counts.words > 0, counts.words == 0)):

@@ -22,10 +22,12 @@ NgramTable = dict[str, Any]
 
 OWN_CLASSES = 16  # Weights in a row, where there are too many classes for each to have one.
 _MOST_DENSE_WEIGHTS = 1 << 23
-_MOST_COMMON_ROWS, _MOST_COMMON_WEIGHTS = 4096, 1 << 21
+_MOST_COMMON_ROWS = 4096
+_MOST_COMMON_WEIGHTS = 1 << 21
 _SMALL_TABLE = 1 << 20  # Slots.
 _MOST_WEIGHTS_TO_ROUND = 1 << 20
-_BY_ROW, _BY_ID = ("w", "scale", "columns"), ("letters", "subwords")
+_BY_ROW = ("w", "scale", "columns")
+_BY_ID = ("letters", "subwords")
 
 
 def empty_table(counts: Counts, width: int, *, is_dense: bool) -> NgramTable:
@@ -63,12 +65,13 @@ def _slots(keys: np.ndarray) -> NgramTable:
     rows = np.flatnonzero(keys)
     slots = place(keys[rows], buckets)
     table: NgramTable = {"keys": np.zeros(buckets * WAYS, np.uint32), "rows": np.zeros(buckets * WAYS, np.int32)}
-    table["keys"][slots[slots >= 0]], table["rows"][slots[slots >= 0]] = keys[rows[slots >= 0]], rows[slots >= 0] + 1
+    table["keys"][slots[slots >= 0]] = keys[rows[slots >= 0]]
+    table["rows"][slots[slots >= 0]] = rows[slots >= 0] + 1
     return table
 
 
 def _keys_by_row(table: NgramTable) -> np.ndarray:
-    """Those of the rows from 1 up, with 0 for a row that has no slot."""
+    """The keys of the rows from 1 up, with 0 for a row that has no slot."""
     keys = np.zeros(len(table["scale"]), np.uint32)
     keys[table.get("rows", np.arange(1, len(keys)))] = table["keys"]
     return keys[1:]
@@ -78,18 +81,21 @@ def _new_scales(table: NgramTable, counts: Counts, rows: np.ndarray) -> np.ndarr
     """On the scale of the table, as the n-grams that it has already show that."""
     sizes = scales_of(counts)
     for block in (counts.words > 0, counts.words == 0):
-        if (shared := block & (rows > 0)).any():
+        shared = block & (rows > 0)
+        if shared.any():
             sizes[block] *= table["scale"][rows[shared]].mean() / sizes[shared].mean()
     return np.rint(sizes).clip(1, 255).astype(np.uint8)
 
 
 def _with_own_classes(table: NgramTable, counts: Counts, rows: np.ndarray) -> np.ndarray:
     """`columns`, in which each row's free places go to the labels that it occurs with most."""
-    columns, row = table["columns"], rows[counts.ngram]
+    columns = table["columns"]
+    row = rows[counts.ngram]
     wanted = np.flatnonzero(row >= len(table["common"]))
     wanted = wanted[(columns[row[wanted]] != counts.label[wanted, None]).all(1)]
     wanted = wanted[np.lexsort((-counts.together[wanted], row[wanted]))]
-    row, label = row[wanted], counts.label[wanted]
+    row = row[wanted]
+    label = counts.label[wanted]
     at = (columns >= 0).sum(1)[row] + rank_in_runs(row)
     columns = columns.astype(np.promote_types(columns.dtype, np.min_scalar_type(-len(counts.shares))))
     columns[row[at < columns.shape[1]], at[at < columns.shape[1]]] = label[at < columns.shape[1]]
@@ -105,7 +111,8 @@ def grow_table(
 ) -> NgramTable:
     """With up to `room` more n-grams, and `width` classes. What it had keeps its row, scale and weights."""
     rows = find(counts.keys, table["keys"], table.get("rows"), np)
-    new, table = np.flatnonzero(rows == 0)[:room], dict(table)
+    new = np.flatnonzero(rows == 0)[:room]
+    table = dict(table)
     if len(new):
         scale = np.concatenate([table["scale"], _new_scales(table, counts, rows)[new]])
         rows[new] = np.arange(len(table["scale"]), len(scale))

@@ -36,7 +36,9 @@ class Characters(TokenInput):
 
     def _set_characters(self, alphabet: str, added: str) -> None:
         codes = _code_points(alphabet + added)
-        self.alphabet, self.added, self.size = alphabet, added, len(codes) + 1
+        self.alphabet = alphabet
+        self.added = added
+        self.size = len(codes) + 1
         self._ids = np.full(int(codes.max(initial=0)) + 2, len(alphabet), np.int32)
         self._ids[codes] = np.delete(np.arange(len(codes) + 1), len(alphabet))
 
@@ -67,7 +69,10 @@ class Characters(TokenInput):
 
     @property
     def options(self) -> dict[str, Any]:
-        return {"alphabet": self.alphabet, **super().options} | ({"added": self.added} if self.added else {})
+        options = {"alphabet": self.alphabet, **super().options}
+        if self.added:
+            options["added"] = self.added
+        return options
 
     def _ids_of(self, values: Iterable[Any], first: int) -> Ragged:
         texts = list(_normalized(values, first))
@@ -77,7 +82,8 @@ class Characters(TokenInput):
     def warn(self, encoded: Ragged, first: int) -> None:
         offsets = encoded.offsets[0]
         unknown = np.diff(np.flatnonzero(encoded.values == self.unknown_id).searchsorted(offsets))
-        if len(strange := np.flatnonzero(unknown > _MANY_UNKNOWN * np.diff(offsets))):
+        strange = np.flatnonzero(unknown > _MANY_UNKNOWN * np.diff(offsets))
+        if len(strange):
             mark(
                 IS_UNKNOWN,
                 strange,
@@ -109,4 +115,6 @@ def _normalized(texts: Iterable[Any], first: int) -> Iterator[str]:
 
 def _joined(text: Any) -> Any:
     """What is neither a text nor its words is left for the tokenizer to refuse."""
-    return " ".join(text) if is_words(text) else text
+    if is_words(text):
+        return " ".join(text)
+    return text

@@ -39,7 +39,8 @@ class Ids(TokenInput):
         cut: str = "right",
     ) -> None:
         super().__init__(max_length, reserved, cut)
-        self.size, self.levels = size, levels
+        self.size = size
+        self.levels = levels
         self._limit = math.inf if size is None else size + 1  # The embedding may take one more, as its padding_idx.
 
     @classmethod
@@ -53,7 +54,8 @@ class Ids(TokenInput):
         limits: Mapping[str, Any] | None = None,
     ) -> Self:
         """With the size that the module or `vocab_size` fixes, or else the least that holds every id."""
-        fixed, lists = getattr(module, "vocab_size", None), itertools.chain(values, held_out)
+        fixed = getattr(module, "vocab_size", None)
+        lists = itertools.chain(values, held_out)
         size = fixed or vocab_size or 1 + max(map(max, filter(len, lists)), default=0)
         ids = cls(size, **(limits or {}))
         ids._limit = size + 1 if fixed else size
@@ -75,9 +77,13 @@ class Ids(TokenInput):
 
     def check_examples(self, encoded: Ragged, origin: Callable[[int], str]) -> None:
         ids = encoded.values[: encoded.offsets[-1][-1]]
-        if len(bad := np.flatnonzero((ids < 0) | (ids >= self._limit))):
+        bad = np.flatnonzero((ids < 0) | (ids >= self._limit))
+        if len(bad):
             example = int(np.searchsorted(np.cumsum(token_counts(encoded, np.arange(len(encoded)))), bad[0], "right"))
-            remedy = "Ids start at 0" if ids[bad[0]] < 0 else f"Train with a vocab_size of {ids.max() + 1} or more"
+            if ids[bad[0]] < 0:
+                remedy = "Ids start at 0"
+            else:
+                remedy = f"Train with a vocab_size of {ids.max() + 1} or more"
             raise ValueError(
                 f"word id {ids[bad[0]]} in sequence {example}, at {origin(example)}, is outside the table of "
                 f"{self.size} rows. {remedy}."

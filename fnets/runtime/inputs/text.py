@@ -45,7 +45,9 @@ class Text(TokenInput):
         if not isinstance(tokenizer, Tokenizer):
             raise TypeError(f"{type(self).__name__} takes a fnets.data.Tokenizer, but got {describe(tokenizer)}.")
         super().__init__(max_length, reserved, cut)
-        self.tokenizer, self.size, self.paired = tokenizer, tokenizer.vocab_size, paired
+        self.tokenizer = tokenizer
+        self.size = tokenizer.vocab_size
+        self.paired = paired
         if isinstance(prompts, Mapping):
             prompts = from_known_keys(Prompts, prompts)
         self.prompts = prompts or Prompts()
@@ -108,7 +110,8 @@ class Text(TokenInput):
 
     def _ids_of(self, values: Iterable[Any], first: int) -> Ragged:
         texts = self._as_texts(values, first)
-        if prompt := self.prompts.text:
+        prompt = self.prompts.text
+        if prompt:
             texts = (prompt + text if isinstance(text, str) else text for text in texts)
         return self.tokenizer.encode(list(texts) if type(values) is list else texts)
 
@@ -143,7 +146,9 @@ class Text(TokenInput):
         return not len(ids) or bool(ids.min() == ids.max() == self.tokenizer.unknown_id)
 
     def warn(self, encoded: Ragged, first: int) -> None:
-        offsets, values, unknown = encoded.offsets[0], encoded.values, self.tokenizer.unknown_id
+        offsets = encoded.offsets[0]
+        values = encoded.values
+        unknown = self.tokenizer.unknown_id
         if unknown is None or encoded.levels > 1:
             return
         known = are_known(self.tokenizer, np.asarray(values[: offsets[-1]]))
@@ -164,7 +169,8 @@ class Text(TokenInput):
     def with_tokenizer(self, tokenizer: Tokenizer) -> Self:
         """The input with another tokenizer, and all else as it is."""
         text = copy.copy(self)
-        text.tokenizer, text.size = tokenizer, tokenizer.vocab_size
+        text.tokenizer = tokenizer
+        text.size = tokenizer.vocab_size
         return text
 
     @property
@@ -200,8 +206,10 @@ def cut_together(inputs: Sequence[Input], encoded: Sequence[Any], first: int) ->
     texts = [one for one in inputs if isinstance(one, Text) and one.paired]
     if not len(texts) == len(inputs) == 2 or texts[0].max_length is None or len(encoded[0]) != len(encoded[1]):
         return tuple(encoded)
-    lengths, room = [np.diff(ids.offsets[0]) for ids in encoded], texts[0].max_length - texts[0].reserved
-    if not len(long := np.flatnonzero(lengths[0] + lengths[1] > room)):
+    lengths = [np.diff(ids.offsets[0]) for ids in encoded]
+    room = texts[0].max_length - texts[0].reserved
+    long = np.flatnonzero(lengths[0] + lengths[1] > room)
+    if not len(long):
         return tuple(encoded)
     mark(
         IS_CUT,

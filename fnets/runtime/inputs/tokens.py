@@ -24,7 +24,9 @@ class TokenInput(Input):
     def __init__(self, max_length: int | None, reserved: int, cut: str) -> None:
         if cut not in ("right", "left"):
             raise ValueError(f"cut must be 'right' or 'left', but got {show(cut)}.")
-        self.max_length, self.reserved, self.cut = max_length, reserved, cut
+        self.max_length = max_length
+        self.reserved = reserved
+        self.cut = cut
 
     def _ids_of(self, values: Iterable[Any], first: int) -> Ragged:
         raise NotImplementedError
@@ -59,7 +61,8 @@ class TokenInput(Input):
     def _within(self, ids: Ragged, room: int, first: int) -> Ragged:
         """Warn of texts that are too long, and cut them, so that their ends take no room in a batch."""
         lengths = token_counts(ids, np.arange(len(ids)))
-        if not len(long := np.flatnonzero(lengths > room)):
+        long = np.flatnonzero(lengths > room)
+        if not len(long):
             return ids
         finding = (
             f"{len(long):,} of {len(ids):,} texts have more than the {self.max_length} tokens that the encoder reads "
@@ -96,7 +99,8 @@ class TokenInput(Input):
 
 
 def as_ids(x: Ragged) -> Ragged:
-    values, offsets = np.asarray(x.values), tuple(map(np.asarray, x.offsets))
+    values = np.asarray(x.values)
+    offsets = tuple(map(np.asarray, x.offsets))
     if values.dtype == np.int32 and values.ndim == 1:
         return Ragged(values, offsets)
     if values.ndim > 1 or (offsets[-1][-1] and values.dtype.kind not in "iu"):

@@ -32,10 +32,11 @@ def _parsed(parse: Callable[[Any], T], values: Iterable[Any], first: int = 0) ->
 
 
 def mean_and_scale(rows: np.ndarray) -> tuple[list[float], list[float]]:
-    """Of each column of `[rows, width]`. The scale is the standard deviation, or 1 for a constant."""
+    """For each column of `[rows, width]`, its mean and its standard deviation. A constant gets the scale 1."""
     if not len(rows):
         return [0.0] * rows.shape[1], [1.0] * rows.shape[1]
-    mean, spread = rows.mean(0, dtype=np.float64), rows.std(0, dtype=np.float64)
+    mean = rows.mean(0, dtype=np.float64)
+    spread = rows.std(0, dtype=np.float64)
     return mean.tolist(), np.where(spread > _LEAST_SPREAD * np.abs(mean), spread, 1).tolist()
 
 
@@ -54,7 +55,9 @@ class Number(Input):
     parse = staticmethod(parse_number)
 
     def __init__(self, mean: float = 0.0, scale: float = 1.0, *, flags_missing: bool = False) -> None:
-        self.mean, self.scale, self.flags_missing = mean, scale, flags_missing
+        self.mean = mean
+        self.scale = scale
+        self.flags_missing = flags_missing
         self.samples = [mean + scale * z for z in (0.5, -1.0, 2.0, 0.0)]
 
     @classmethod
@@ -69,9 +72,13 @@ class Number(Input):
 
     def encode(self, values: Iterable[Any], first: int = 0) -> np.ndarray:
         numbers = (np.array(_parsed(parse_number, values, first), np.float64) - self.mean) / self.scale
-        if len(huge := np.flatnonzero(np.abs(numbers) > np.finfo(np.float32).max)):
+        huge = np.flatnonzero(np.abs(numbers) > np.finfo(np.float32).max)
+        if len(huge):
             raise ValueError(f"Example {first + huge[0]} (from 0) is too large for float32. Check its units.")
-        columns = [np.nan_to_num(numbers), np.isnan(numbers)] if self.flags_missing else [np.nan_to_num(numbers)]
+        if self.flags_missing:
+            columns = [np.nan_to_num(numbers), np.isnan(numbers)]
+        else:
+            columns = [np.nan_to_num(numbers)]
         return np.stack(columns, 1).astype(np.float32)
 
     def is_blank(self, encoded: np.ndarray) -> bool:
@@ -142,7 +149,9 @@ class Vectors(Input):
     form = "vectors"
 
     def __init__(self, mean: Sequence[float], scale: Sequence[float]) -> None:
-        self.mean, self.scale, self.width = list(map(float, mean)), list(map(float, scale)), len(mean)
+        self.mean = list(map(float, mean))
+        self.scale = list(map(float, scale))
+        self.width = len(mean)
         generator = np.random.default_rng(0)
         self.samples = [generator.normal(mean, scale, (length, self.width)) for length in _SAMPLE_LENGTHS]
 
@@ -154,7 +163,10 @@ class Vectors(Input):
             nonlocal width
             frames = parse_frames(value, width)
             width = frames.shape[1] or None
-            return frames.copy() if isinstance(values, Iterator) else frames  # A generator may reuse its buffer.
+            # A generator may reuse its buffer.
+            if isinstance(values, Iterator):
+                return frames.copy()
+            return frames
 
         if isinstance(values, Ragged):
             rows, (offsets, *inner) = select_sequences(values, np.arange(len(values)))

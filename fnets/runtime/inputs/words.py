@@ -55,7 +55,8 @@ class Words(Text):
     @property
     def options(self) -> dict[str, Any]:
         options = super().options
-        if splitting := self.splitting.to_json():
+        splitting = self.splitting.to_json()
+        if splitting:
             options["splitting"] = splitting
         if self.sentences is not None:
             options["sentences"] = self.sentences
@@ -102,7 +103,10 @@ class Words(Text):
     def _words_of(self, value: Any) -> Any:
         if not isinstance(value, str):
             return value
-        offsets = value.offsets if isinstance(value, SplitText) else self.splitting.offsets(value)
+        if isinstance(value, SplitText):
+            offsets = value.offsets
+        else:
+            offsets = self.splitting.offsets(value)
         return [value[start:end] for start, end in offsets]
 
     def _ids_of(self, values: Iterable[Any], first: int) -> Ragged:

@@ -77,7 +77,9 @@ class Output:
 
     def decode(self, scores: Any) -> list[Any]:
         """The answers of `Model.predict`."""
-        return scores.to_list() if is_ragged(scores) else scores.tolist()
+        if is_ragged(scores):
+            return scores.to_list()
+        return scores.tolist()
 
     def records(self, values: Sequence[Any], scores: Any) -> list[dict[str, Any]]:
         """For `Model.records` and `fnets predict`: the JSON object of each answer."""

@@ -62,7 +62,10 @@ class ClassOutput(LabelOutput):
 
     @property
     def options(self) -> dict[str, Any]:
-        least = {} if self.min_confidence is None else {"min_confidence": self.min_confidence}
+        if self.min_confidence is None:
+            least = {}
+        else:
+            least = {"min_confidence": self.min_confidence}
         return ({"thresholds": self.thresholds} if self.thresholds else {}) | least
 
     def _known(self, label: Any) -> str:
@@ -127,7 +130,8 @@ class ClassOutput(LabelOutput):
         return ["label", *(f"p({label})" for label in self.labels), *(["top"] if self._top else [])]
 
     def cells(self, record: dict[str, Any]) -> list[str]:
-        answer, top = as_names(record[self._answer_key] or ()), ["|".join(record["top"])] if self._top else []
+        answer = as_names(record[self._answer_key] or ())
+        top = ["|".join(record["top"])] if self._top else []
         return ["|".join(answer), *(f"{p:.6g}" for p in record["probabilities"].values()), *top]
 
 

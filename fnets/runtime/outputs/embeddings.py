@@ -15,7 +15,7 @@ def unit_rows(vectors: np.ndarray) -> np.ndarray:
 
 
 def cosines(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Of each row of `a` with that of `b`, or with its only one."""
+    """The cosine of each row of `a` with the same row of `b`, or with the only row of `b`."""
     return (unit_rows(a) * unit_rows(b)).sum(-1)
 
 

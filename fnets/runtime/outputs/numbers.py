@@ -46,11 +46,15 @@ class NumberOutput(Output):
         }
 
     def restored(self, scores: np.ndarray) -> np.ndarray:
-        return scores + self.offset if self.offset.any() else scores
+        if self.offset.any():
+            return scores + self.offset
+        return scores
 
     def fields(self, record: dict[str, Any]) -> list[str]:
         digits = 15 if self.offset.any() else 7
         return [f"{value:.{digits}g}" for value in np.ravel(record["value"])]
 
     def headings(self) -> list[str]:
-        return ["value"] if len(self.names) == 1 else self.names
+        if len(self.names) == 1:
+            return ["value"]
+        return self.names

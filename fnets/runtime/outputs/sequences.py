@@ -27,7 +27,9 @@ class SequenceOutput(Output):
 
     @property
     def options(self) -> dict[str, Any]:
-        return {"tokens": self.tokens} if self.tokenizer is None else {"tokenizer": self.tokenizer.to_json()}
+        if self.tokenizer is None:
+            return {"tokens": self.tokens}
+        return {"tokenizer": self.tokenizer.to_json()}
 
     def _text(self, ids: Sequence[int]) -> str:
         if self.tokenizer is not None:
@@ -51,7 +53,8 @@ class GenerationOutput(SequenceOutput):
     methods = ("predict", "n_best")
 
     def warn(self, scores: dict[str, Ragged], first: int) -> None:
-        if cut := [number for number, flags in enumerate(scores["is_cut"].to_list()) if any(flags[:1])]:
+        cut = [number for number, flags in enumerate(scores["is_cut"].to_list()) if any(flags[:1])]
+        if cut:
             mark(
                 "is_cut",
                 cut,

@@ -43,9 +43,11 @@ def _is_text(value: Any) -> bool:
 
 def _character_offsets(text: str) -> list[tuple[int, int]]:
     """For each character of a text's NFC form, the letter with its marks that it comes from."""
-    composed, starts = functools.partial(unicodedata.normalize, "NFC"), [0]
+    composed = functools.partial(unicodedata.normalize, "NFC")
+    starts = [0]
     for at in range(1, len(text)):
-        before, own = text[starts[-1] : at], text[at]
+        before = text[starts[-1] : at]
+        own = text[at]
         is_mark = unicodedata.combining(unicodedata.normalize("NFD", own)[0])
         if not is_mark and composed(before + own) == composed(before) + composed(own):
             starts.append(at)
@@ -94,12 +96,15 @@ class TagOutput(LabelOutput):
         """A span is no likelier than any of its words' tags, nor than that its neighbours stay out of it."""
         parsed = [parse_in_scheme(name, self.scheme) for name in self.labels]
         joins = np.array([[continues_span(a, b) for b in parsed] for a in parsed])
-        probabilities, found = np.asarray(scores["probabilities"].values), []
+        probabilities = np.asarray(scores["probabilities"].values)
+        found = []
         for text, names, start in zip(texts, self.decode(scores), scores["probabilities"].offsets[0], strict=False):
-            tags, own = [self.label_numbers[name] for name in names], probabilities[start : start + len(names)]
+            tags = [self.label_numbers[name] for name in names]
+            own = probabilities[start : start + len(names)]
             spans = []
             for span, (_, first, last) in zip(self.spans(text, names), spans_of_tags(names, self.scheme), strict=True):
-                before, after = own[:first][-1:, joins[:, tags[first]]], own[last + 1 :][:1, joins[tags[last]]]
+                before = own[:first][-1:, joins[:, tags[first]]]
+                after = own[last + 1 :][:1, joins[tags[last]]]
                 least = min(
                     own[range(first, last + 1), tags[first : last + 1]].min(), 1 - before.sum(), 1 - after.sum()
                 )

@@ -90,7 +90,8 @@ class _Runs:
         padded = b"\0" + data.translate(_GAPS_TO_ZERO) + bytes(8)
         inside = np.frombuffer(padded, np.uint8) != 0
         edges = np.flatnonzero(inside[1:] != inside[:-1]) + 1
-        starts, stops = edges[::2], edges[1::2]
+        starts = edges[::2]
+        stops = edges[1::2]
         lengths = stops - starts
         windows = np.ndarray((len(padded) - 7,), "<u8", padded, strides=(1,))
         keys, counts = np.unique(windows[starts] & _FIRST_BYTES.take(lengths, mode="clip"), return_counts=True)

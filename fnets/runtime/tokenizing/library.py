@@ -43,7 +43,10 @@ class Engine:
         if len(texts) == 1:
             ids = self.ids(texts[0])
             return np.array(ids, np.int32), [len(ids)]
-        encode_batch = self._native.encode_batch if self._compiled else self._native.encode_batch_fast
+        if self._compiled:
+            encode_batch = self._native.encode_batch
+        else:
+            encode_batch = self._native.encode_batch_fast
         encodings = encode_batch(texts, add_special_tokens=False)
         lengths = list(map(len, encodings))
         if self._compiled and sum(lengths) > 50 * len(texts):  # DLPack costs more for each text, less for each id.

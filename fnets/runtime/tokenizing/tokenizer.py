@@ -63,7 +63,8 @@ class Tokenizer:
     def __init__(self, definition: Definition) -> None:
         self._json = json.dumps(definition | {"padding": None, "truncation": None}, ensure_ascii=False)
         self._engine = Engine(self._json)
-        model, self._has_decoder = definition["model"], bool(definition.get("decoder"))
+        model = definition["model"]
+        self._has_decoder = bool(definition.get("decoder"))
         self._continues_a_word = model.get("continuing_subword_prefix")
         own = model.get("type") == "WordLevel" and not definition.get("added_tokens")
         self._ids: dict[str, int] = model["vocab"] if own else self._engine.vocabulary()
@@ -162,11 +163,12 @@ class Tokenizer:
             return cls(word_piece(list(ids), lowercase))
         rules = text_rules(lowercase)
         odd = [word for word in ordinary if not (word.isascii() and word.isalnum())]
-        if lost := [
+        lost = [
             word
             for word, pieces in zip(odd, spell(rules, odd), strict=True)
             if pieces[:-1].decode() != word or " " in word
-        ]:
+        ]
+        if lost:
             warnings.warn(
                 f"No text can give {len(lost):,} of the vocabulary's words, because texts are normalised and split at "
                 f"spaces and punctuation: {show_all(lost, 3)}. To split texts another way, bring a tokenizer.json.",
@@ -274,21 +276,25 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         """The text of one sequence of ids, by the tokenizer's decoder. Without one, spaces separate the words."""
         ids = list(map(int, ids))
-        if outside := [id for id in ids if not 0 <= id < self._size]:
+        outside = [id for id in ids if not 0 <= id < self._size]
+        if outside:
             raise ValueError(
                 f"The id {outside[0]} is outside the vocabulary, whose ids run from 0 to {self._size - 1}."
             )
         if self._has_decoder:
             return self._engine.decode(ids)
         text = " ".join(self.vocabulary[id] for id in ids)
-        return text.replace(f" {self._continues_a_word}", "") if self._continues_a_word else text
+        if self._continues_a_word:
+            return text.replace(f" {self._continues_a_word}", "")
+        return text
 
     def _encode(self, texts: Iterable[Any]) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
         if type(texts) is list and len(texts) == 1 and type(texts[0]) is str and not self._characters:  # In service.
             check_text(texts[0], 0)
             ids, lengths = self._engine.encode(texts)
             return with_spare_rows(ids), (np.array([0, *lengths], np.int32),)
-        outer, inner = array.array("q", [0]), array.array("q", [0])
+        outer = array.array("q", [0])
+        inner = array.array("q", [0])
         nested = self._characters
         with Spool() as spool:
             for strings, counts in blocks_of(texts):
@@ -304,7 +310,8 @@ class Tokenizer:
             spool.write_zeros((round_up(inner[-1]) - inner[-1]) * np.int32().itemsize)
             values = np.frombuffer(spool.contents(), np.int32)
         dtype = np.int32 if inner[-1] < 2**31 else np.int64
-        return values, tuple(np.array(level, dtype) for level in ((outer, inner) if nested else (inner,)))
+        levels = [outer, inner] if nested else [inner]
+        return values, tuple(np.array(level, dtype) for level in levels)
 
     def _encode_words(self, words: list[str]) -> tuple[np.ndarray, list[int]]:
         distinct = list(dict.fromkeys(words))
@@ -328,7 +335,9 @@ class Tokenizer:
         return Tokenizer.from_json, (self._json,)
 
     def __eq__(self, other: object) -> bool:
-        return self._json == other._json if isinstance(other, Tokenizer) else NotImplemented
+        if isinstance(other, Tokenizer):
+            return self._json == other._json
+        return NotImplemented
 
     def __hash__(self) -> int:
         return hash(self._json)
@@ -370,7 +379,10 @@ def extended(
     definition = json.loads(tokenizer._json)
     rules = {part: value for part, value in definition.items() if part != "model"}
     is_own = tokenizer._spells or definition["model"].get("type") == "WordLevel"
-    known = (word_rules(),) if tokenizer._characters else (text_rules(), text_rules(punctuation=False))
+    if tokenizer._characters:
+        known = [word_rules()]
+    else:
+        known = [text_rules(), text_rules(punctuation=False)]
     if not is_own or len(tokenizer._ids) != tokenizer._size:
         return tokenizer
     alike = [own for own in known if split_alike(rules, own)]
@@ -380,7 +392,9 @@ def extended(
     found = Tokenizer.learn(texts, min_texts=min_texts, **options).vocabulary  # type: ignore[arg-type]
     new = [token for token in found if token not in tokenizer._ids and token != UNKNOWN][:most]
     definition["model"]["vocab"] |= {token: id for id, token in enumerate(new, tokenizer._size)}
-    return Tokenizer(definition) if new else tokenizer
+    if new:
+        return Tokenizer(definition)
+    return tokenizer
 
 
 def _learn_words_and_characters(
@@ -441,7 +455,10 @@ def check_texts(texts: Any) -> None:
     """Refuse what can be iterated over but is no list of texts, and what cannot."""
     is_table = isinstance(texts, Mapping) or hasattr(texts, "columns")
     if is_table or isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
-        found = "one string" if isinstance(texts, str) else f"a value of type {type(texts).__name__}"
+        if isinstance(texts, str):
+            found = "one string"
+        else:
+            found = f"a value of type {type(texts).__name__}"
         remedy = "Pass its column of texts" if is_table else "For one text, pass [text]"
         raise TypeError(f"Expected a list of texts, but got {found}. {remedy}.")
 
@@ -450,7 +467,8 @@ def blocks_of(texts: Iterable[Any]) -> Iterator[Block]:
     check_texts(texts)
     strings: list[str] = []
     counts: list[int] = []
-    size, split = 0, False
+    size = 0
+    split = False
     for index, text in enumerate(texts):
         if index == 0:
             split = not isinstance(text, str)
@@ -467,7 +485,9 @@ def blocks_of(texts: Iterable[Any]) -> Iterator[Block]:
         size += len(whole) + _OVERHEAD
         if size > _BLOCK:
             yield strings, counts if split else None
-            strings, counts, size = [], [], 0
+            strings = []
+            counts = []
+            size = 0
     if size:
         yield strings, counts if split else None
 

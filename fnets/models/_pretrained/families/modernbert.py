@@ -16,7 +16,8 @@ def _rotary_base(config: Config, kind: str, older_key: str, default: float) -> f
 
 
 def _fields(config: Config) -> dict[str, Any]:
-    layers, every = range(config["num_hidden_layers"]), config.get("global_attn_every_n_layers", 3)
+    layers = range(config["num_hidden_layers"])
+    every = config.get("global_attn_every_n_layers", 3)
     kinds = config.get("layer_types") or ["sliding_attention" if n % every else "full_attention" for n in layers]
     return {
         "norm_first": True,
