@@ -20,6 +20,8 @@ def choose_columns(table: Table, wanted: Wanted) -> Choice:
             wanted = dataclasses.replace(wanted, labels=(table.label_column,))
         return choose_by_name(table.columns, wanted, table.name)
     if wanted.sentence is not None or wanted.weight is not None or len(wanted.labels) > 1:
+        if next(table.rows([]), None) is None:
+            raise ValueError(f"There are no examples in {table.name}: it is empty.")
         raise ValueError(
             f"The rows of {table.name} have no named columns for sentence=, weight= or several labels to choose from. "
             "Give a table, or a dict for each example."

@@ -141,3 +141,8 @@ def test_a_function_gives_the_same_results(release):
     result = fnets.export.load_function(release / "function.fnets")(ids=[[0, 1], [], [2]], scale=[1, 1, 10])
     assert result["greatest"].tolist() == [[5, 6], [0, 0], [30, 40]]
     assert result["vectors"].to_list() == [[[1, 6], [5, 2]], [], [[3, 4]]]
+
+
+@pytest.mark.parametrize("path", ["inputs._tokens\nText", "inputs._values\nNumber", "tasks._classify\nClassify"])
+def test_the_classes_that_a_pickled_model_of_0_2_names_are_found(path):
+    assert pickle.loads(f"cfnets.{path}\n.".encode()).name in ("text", "number", "classify")

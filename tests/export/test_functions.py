@@ -172,7 +172,7 @@ def test_a_module_is_saved_in_evaluation_mode_and_dropout_is_refused(tmp_path):
     [
         (lambda _, x: x.values.mean(), "was not written.*padding"),
         (lambda _, x: x.lengths * (2 if x.lengths.shape[0] == 2 else 1), "was not written.*symbolic size"),
-        (lambda _, x: jnp.ones(len(x)), "Cannot save the function.*axes="),
+        (lambda _, x: jnp.ones(len(x)), r"Cannot save the function.*Use x.lengths.shape\[0\]"),
         (lambda _, x: jax.pure_callback(np.negative, jax.ShapeDtypeStruct((), "int32"), x.lengths[0]), "cannot export"),
     ],
 )

@@ -105,3 +105,20 @@ def test_the_probabilities_of_soft_labels_are_learned(net):
         report = fnets.evaluate(model, data)
     assert report.accuracy == 1
     assert report.loss == pytest.approx(-(expected * np.log(expected)).sum(1).mean(), abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("label", "message"),
+    [
+        ({"a": 0.3, "b": None}, "in row 0 add up to 0.3.*task='multilabel'"),
+        ({"a": float("nan"), "b": 0.3}, "label in row 0 .* a number from 0 to 1"),
+        ({"a": "0.7", "b": "0.3"}, "label in row 0 .* a number from 0 to 1"),
+    ],
+)
+def test_one_bad_soft_label_is_named(label, message):
+    with pytest.raises(ValueError, match=message):
+        fnets.read([("x", label), *[("y", {"a": 0.6, "b": 0.4})] * 3])
+
+
+def test_a_tie_does_not_depend_on_the_order_of_the_keys():
+    assert fnets.read([("x", {"a": 0.5, "b": 0.5}), ("y", {"b": 0.5, "a": 0.5})]).labels == ["a", "a"]

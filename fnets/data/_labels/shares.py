@@ -32,8 +32,8 @@ def with_shares(examples: Iterator[RawExample], reading: Reading) -> Iterator[Ra
         given = annotation_in(example.label)
         if not are_shares(given):
             raise ValueError(
-                f"The label in {reading.place(example.position)} is {show(example.label, 60)}. As in the rows above, "
-                "give a dict from each label to a number from 0 to 1."
+                f"The label in {reading.place(example.position)} is {show(example.label, 60)}. Give a string, a "
+                "list of strings or, in every row, a dict from each label to a number from 0 to 1."
             )
         shares = {str(name): float(share) for name, share in given.items() if share}
         names = list(shares)
@@ -49,12 +49,13 @@ def settle_soft_labels(
     """The labels that reports count, and by row each soft label as a dict.
 
     If every example's shares add up to 1, the labels exclude each other, and the likeliest counts. Otherwise each label
-    counts from one half up.
+    counts from one half up. If only a few do not add up to 1, they may be mistakes, so the task must be named.
     """
     soft = {row: dict(zip(as_names(labels[row]), own, strict=True)) for row, own in shares.items()}
     totals = [sum(shares[row]) if row in shares else len(as_names(label)) for row, label in enumerate(labels)]
     odd = next((row for row, total in enumerate(totals) if abs(total - 1) > _ROUNDING), None)
-    if odd is not None and form == "one":
+    are_mostly_whole = 2 * sum(abs(totals[row] - 1) <= _ROUNDING for row in shares) > len(shares)
+    if odd is not None and (form == "one" or (form is None and are_mostly_whole)):
         raise ValueError(
             f"The shares of the labels in {place(odd)} add up to {totals[odd]:.3g}. Make them add up to 1 or, if "
             "several labels may apply, give task='multilabel' (--task multilabel)."
@@ -62,7 +63,7 @@ def settle_soft_labels(
     labels = list(labels)
     for row, own in soft.items():
         if odd is None and form in (None, "one"):
-            labels[row] = max(own, key=own.__getitem__)
+            labels[row] = max(sorted(own), key=own.__getitem__)
             soft[row] = {name: share / totals[row] for name, share in own.items()}
         else:
             labels[row] = [name for name, share in own.items() if share >= 0.5]

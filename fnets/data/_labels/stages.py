@@ -5,7 +5,7 @@ from typing import Any
 
 from fnets.data._labels.columns import with_label_columns
 from fnets.data._labels.lists import with_lists, with_names, with_printed_words
-from fnets.data._labels.shares import are_shares, with_shares
+from fnets.data._labels.shares import with_shares
 from fnets.data._labels.spans import are_spans, with_spans
 from fnets.data._labels.word_rows import with_sentences
 from fnets.data._reading_plan import RawExample, Reading
@@ -59,6 +59,6 @@ def _with_annotations(examples: Iterator[RawExample], reading: Reading) -> Itera
     first: Any = annotation_in(head[-1].label) if head else None
     if are_spans(first):
         return with_spans(examples, reading)
-    if are_shares(first):
+    if isinstance(first, Mapping):
         return with_shares(examples, reading)
     return examples
