@@ -102,7 +102,7 @@ def main():
             ["Model", "Save", "Start-up, JAX", "Start-up, IREE", "A text, JAX", "of which compiled", "A text, IREE"]
         ]
         for kind in options.models:
-            settings = {"epochs": 1, "valid_fraction": 0, "vocab_size": 30_000, "progress": False}
+            settings = {"epochs": 1, "valid_fraction": 0, "vocab_size": 30_000, "min_count": 1, "progress": False}
             model, start = fnets.fit(getattr(fnets.models, kind)(), data, **settings), time.perf_counter()
             fnets.save(model, folder / "model.fnets")
             saving = time.perf_counter() - start
