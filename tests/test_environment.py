@@ -69,7 +69,7 @@ import fnets
 from tests.training.tiny import examples, fit
 fnets.save(fit(data=iter(examples()), shuffle_buffer=48, epochs=1), {str(tmp_path / "m")!r}, platforms=["cpu"])
 print(fnets.load({str(tmp_path / "m")!r}).predict(["superb warm"]))
-with pytest.raises(ImportError, match="refine_polymorphic_shapes"):
+with pytest.raises(AttributeError, match="refine_polymorphic_shapes"):
     fnets.export.write_stablehlo({str(tmp_path / "m")!r}, {str(tmp_path)!r}, capacity=64)
 """
     assert run(program, JAX_DISABLE_MOST_OPTIMIZATIONS="1") == "['pos']"

@@ -52,6 +52,7 @@ from fnets._core.compat import (
     RUN_ON_ONE_CORE,
     Equation,
     Jaxpr,
+    MissingInJax,
     backend_has_started,
     creates_linen_parameter,
     extend_collective_timeouts,

@@ -16,6 +16,10 @@ from typing import Any, ClassVar
 import jax
 
 
+class MissingInJax(AttributeError):
+    """This version of JAX lacks a name that a feature needs."""
+
+
 class _Unstable:
     """JAX's names that have no promise of stability, as attributes."""
 
@@ -37,7 +41,7 @@ class _Unstable:
             if name in names.split():
                 module = __import__(home, fromlist=[name])
                 if not hasattr(module, name):
-                    raise ImportError(f"JAX {jax.__version__} has no {home}.{name}, which this needs. Upgrade fnets.")
+                    raise MissingInJax(f"JAX {jax.__version__} has no {home}.{name}, which this needs. Upgrade fnets.")
                 value = getattr(module, name)
                 setattr(self, name, value)
                 return value

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from fnets._core import Weights, stored_params
+from fnets._core import MissingInJax, Weights, stored_params
 from fnets._engine import LEAST_TOKENS
 from fnets._export.artifact import Artifact, check_size
 from fnets._export.programs import PROGRAMS
@@ -141,7 +141,7 @@ def write_stablehlo(
         module, signature = (
             fixed_module(artifact, program, signature) if fixed else (open_module(artifact, program), signature)
         )
-    except ImportError:
+    except MissingInJax:
         raise
     except Exception as error:  # JAX promises nothing about how it refuses.
         raise ValueError(
