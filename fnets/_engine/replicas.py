@@ -87,7 +87,6 @@ class Replicas:
         self.local = local_places(places)
         self.mine = list(map(places.index, self.local))
         self.is_distributed = is_distributed(places)
-        self._on_first = jax.sharding.SingleDeviceSharding(self.local[0])
         mesh = jax.sharding.Mesh(np.array(self.local), (_AXIS,))
         spec = jax.sharding.PartitionSpec
         self._replicated, self._split = (jax.sharding.NamedSharding(mesh, axes) for axes in (spec(), spec(_AXIS)))
@@ -151,7 +150,7 @@ class Replicas:
 
     def holds(self, array: jax.Array) -> bool:
         """Whether the array is where `replicate` would put it."""
-        return self.count == 1 and array.sharding == self._on_first
+        return self.count == 1 and array.devices() == {self.local[0]}
 
     def replicate(self, tree: Any) -> Any:
         """The tree with a copy on each device. What `hand_out` gave is there already."""

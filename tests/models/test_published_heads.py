@@ -2,8 +2,8 @@
 
 import json
 
+import jax
 import numpy as np
-import optax
 import pytest
 
 import fnets
@@ -130,12 +130,13 @@ def test_a_head_that_cannot_be_run_is_refused(tmp_path, head):
 @pytest.mark.slow
 def test_a_tuned_embedder_gets_a_classifiers_head_though_its_folder_is_gone(tmp_path):
     matching = [(text, text + " .") for text in TEXTS]
-    tuned = tiny.fit(Encoder.from_pretrained(write(tmp_path / "bert", "bert")), matching, task="match", epochs=1)
+    tuned = untrained(Encoder.from_pretrained(write(tmp_path / "bert", "bert")), matching, task="match")
+    tuned = tuned.replace(params=jax.tree.map(lambda x: x * np.float32(1.1), tuned.params))
     fnets.save(tuned, tmp_path / "tuned.fnets", platforms=["cpu"])
     (tmp_path / "bert").rename(tmp_path / "gone")
     loaded = fnets.load(tmp_path / "tuned.fnets")
     data = list(zip(TEXTS, ["pos", "neg", "neg", "pos"], strict=True))
-    model = tiny.fit(loaded.module, data, task="classify", start_from=loaded, optimizer=optax.sgd(0.0), epochs=1)
+    model = untrained(loaded.module, data, task="classify", start_from=loaded)
     assert model.predict(TEXTS) == ["pos", "neg", "neg", "pos"]
     np.testing.assert_allclose(model.embed(TEXTS), tuned.embed(TEXTS), atol=1e-5)
     with pytest.raises(FileNotFoundError, match="came from a folder called 'bert'.*pass start_from=model"):

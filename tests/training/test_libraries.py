@@ -1,6 +1,5 @@
 """`fit` trains nets of NNX and Equinox, and Linen's with any random stream."""
 
-import equinox as eqx
 import flax.linen as nn
 import jax
 import numpy as np
@@ -25,21 +24,32 @@ class NnxNet(nnx.Module):
         return self.head(self.dropout(ops.sequence_pool(words.map(self.embed), "sum")))
 
 
-class EquinoxNet(eqx.Module):
-    table: jax.Array
-    dropout: eqx.nn.Dropout
-    head: eqx.nn.Linear
+def equinox_net():
+    eqx = pytest.importorskip("equinox", exc_type=ImportError)  # It may lag behind the newest JAX.
 
-    def __init__(self, vocab_size, classes, key):
-        self.table = 0.1 * jax.random.normal(key, (vocab_size, 4))
-        self.dropout = eqx.nn.Dropout(0.1)
-        self.head = eqx.nn.Linear(4, classes, key=key)
+    class EquinoxNet(eqx.Module):
+        table: jax.Array
+        dropout: eqx.nn.Dropout
+        head: eqx.nn.Linear
 
-    def __call__(self, words, key=None):
-        return jax.vmap(self.head)(self.dropout(ops.sequence_pool(ops.embedding(words, self.table), "sum"), key=key))
+        def __init__(self, vocab_size, classes, key):
+            self.table = 0.1 * jax.random.normal(key, (vocab_size, 4))
+            self.dropout = eqx.nn.Dropout(0.1)
+            self.head = eqx.nn.Linear(4, classes, key=key)
+
+        def __call__(self, words, key=None):
+            return jax.vmap(self.head)(
+                self.dropout(ops.sequence_pool(ops.embedding(words, self.table), "sum"), key=key)
+            )
+
+    return EquinoxNet
 
 
-@pytest.mark.parametrize("net", [NnxNet, EquinoxNet])
+@pytest.fixture(params=["NNX", "Equinox"])
+def net(request):
+    return NnxNet if request.param == "NNX" else equinox_net()
+
+
 def test_it_learns_and_predicts_without_dropout(net):
     model = fit(net, epochs=4, valid_fraction=0.25)
     assert model.predict(TEXTS[:2]) == ["pos", "neg"] and isinstance(model.params, net)
@@ -48,7 +58,6 @@ def test_it_learns_and_predicts_without_dropout(net):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("net", [NnxNet, EquinoxNet])
 def test_it_is_saved_resumed_and_trained_further(net, tmp_path):
     model = fit(net, devices=2, checkpoints=tmp_path / "run")
     again = fit(net, devices=2, checkpoints=tmp_path / "run")
