@@ -4,13 +4,13 @@ import flax.linen as nn
 import jax
 import numpy as np
 import pytest
-from flax import nnx
 
 import fnets
 from fnets import ops
 from fnets.fitting import prepare
 from tests.training.tiny import Net, examples, fit
 
+nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # Both libraries may lag behind the newest JAX.
 TEXTS = ["superb warm", "dull and flat", ""]
 
 
@@ -25,7 +25,7 @@ class NnxNet(nnx.Module):
 
 
 def equinox_net():
-    eqx = pytest.importorskip("equinox", exc_type=ImportError)  # It may lag behind the newest JAX.
+    eqx = pytest.importorskip("equinox", exc_type=ImportError)
 
     class EquinoxNet(eqx.Module):
         table: jax.Array
