@@ -18,7 +18,7 @@ def is_module(x: object) -> bool:
 
 
 def call_signature(module: Any) -> inspect.Signature:
-    """That of the module's inputs and flags."""
+    """The signature of the call that takes the module's inputs and flags."""
     return inspect.signature(module.__call__ if callable(module) else module.apply)
 
 

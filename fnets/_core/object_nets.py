@@ -45,7 +45,7 @@ def as_net(module: Any) -> Any:
 
 
 def _declared(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
-    """Those of the arguments that a function names, unless `functools.partial` has given them."""
+    """The offered arguments that a function names, unless `functools.partial` has given them."""
     given = getattr(function, "keywords", ())
     function = getattr(function, "func", function)
     if isinstance(function, type):  # The metaclass of NNX hides a constructor's arguments.

@@ -36,7 +36,7 @@ from fnets._engine.packing import (
 )
 from fnets._engine.prediction import Deferred, Predictor, Resident
 from fnets._engine.processes import from_each_process, from_process, in_any_process
-from fnets._engine.replicas import LOST_CONTACT, Replicas, explaining_failures
+from fnets._engine.replicas import LOST_CONTACT, Replicas, computing_on, explaining_failures
 from fnets._engine.runner import MOST_PREDICTION_SHAPES, Runner, Running, ShardResult, for_each_example
 from fnets._engine.traits import Traits, traits_of
 from fnets._engine.updates import apply_gradients, ask_optimizer, updates_rows

@@ -56,6 +56,13 @@ def explaining_failures() -> Iterator[None]:
         raise
 
 
+@contextlib.contextmanager
+def computing_on(places: Sequence[Any]) -> Iterator[None]:
+    """New arrays go to this process's first device among `places`, and failures of the devices are explained."""
+    with jax.default_device(local_places(places)[0]), explaining_failures():
+        yield
+
+
 def _gather_at_once(arrays: list[jax.Array]) -> list[jax.Array]:
     """Each array with a first axis of devices. All that have 32 bits go in one exchange."""
     words = [lax.bitcast_convert_type(x, np.int32).ravel() for x in arrays if x.dtype.itemsize == 4]

@@ -1,16 +1,14 @@
 """A run that is ready for a `Trainer`."""
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 
 from fnets._core import copy_to_host, name_of_net, named_leaves, show_static, structure
-from fnets._engine import Predictor, Resident, explaining_failures, from_process, is_distributed, local_places
+from fnets._engine import Predictor, Resident, computing_on, from_process, is_distributed, local_places
 from fnets.fitting._loss import Loss
 from fnets.fitting._models import RunModels, ThresholdOptions
 from fnets.fitting._run_files import RunFiles
@@ -59,14 +57,9 @@ class Plan:
         elif self.settings.batch_tokens is None:
             self.examples.task.check_batch_size(self.settings.batch_size, self.examples.targets)
 
-    @contextlib.contextmanager
-    def _on_devices(self) -> Iterator[None]:
-        with jax.default_device(local_places(self._places)[0]), explaining_failures():
-            yield
-
     def initial_state(self) -> State:
         """The state before the first step. This is the first thing to compile, since it draws the parameters."""
-        with self._on_devices():
+        with computing_on(self._places):
             params = self._first_params()
             if self.recipe.features is not None:
                 weights = Resident({"params": params, "temperature": np.float32(1)})  # As in a model.
@@ -117,7 +110,9 @@ class Plan:
         settings = self.settings
         if self._passes is not None:
             return settings.build_optimizer(settings.steps_per_epoch and settings.steps_per_epoch * settings.epochs)
-        return settings.build_optimizer(sum(len(self.batches.plan(epoch)) for epoch in range(settings.epochs)))
+        # Only a limit on the tokens makes the number of batches depend on what they hold, which may need computing.
+        batches = self._batches_of_ids if settings.batch_tokens is None else self.batches
+        return settings.build_optimizer(sum(len(batches.plan(epoch)) for epoch in range(settings.epochs)))
 
     @property
     def trainer_options(self) -> dict[str, Any]:
@@ -177,12 +172,12 @@ class Plan:
 
     def model(self, state: State) -> Model:
         """The model of the state that `Trainer.train` returned, calibrated and with any threshold."""
-        with self._on_devices():
+        with computing_on(self._places):
             return self._models.final(state, self._thresholds)
 
     def model_so_far(self, state: State) -> Model:
         """For a hook: the model of the epoch that has just ended."""
-        with self._on_devices():
+        with computing_on(self._places):
             return self._models.of_epoch(state, len(state.history), copy_to_host(state.params))
 
     def __repr__(self) -> str:

@@ -36,7 +36,7 @@ def grouped(x: Any, towers: int) -> Any:
 
 
 def ungrouped(x: Any, towers: int) -> Any:
-    """The reverse, on the host or under a trace, where padding follows the last example's values."""
+    """The reverse of `grouped`, on the host or under a trace, where padding follows the last example's values."""
     if towers == 1:
         return x
     if isinstance(x, np.ndarray | jax.Array):

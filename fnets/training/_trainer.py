@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import json
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -16,9 +16,9 @@ from fnets._engine import (
     Objective,
     Replicas,
     choose_places,
+    computing_on,
     count_examples,
     count_tokens,
-    explaining_failures,
     is_distributed,
     local_places,
     on_host,
@@ -149,18 +149,13 @@ class Trainer:
             self._steppers[form] = Stepper(self._options, carry, batch, batch_tokens)
         return self._steppers[form]
 
-    @contextlib.contextmanager
-    def _on_devices(self) -> Iterator[None]:
-        with jax.default_device(local_places(self._options.places)[0]), explaining_failures():
-            yield
-
     def step(self, state: State, batch: Any) -> tuple[State, StepResult]:
         """One update on a batch: a pytree of arrays and Raggeds that share their first axis.
 
         Returns the new state, and the `loss` and `aux` before the update. The step reuses the memory of `state`, whose
         arrays are then gone, unless `train` gave it. If the step raises, `state` is as it was.
         """
-        with self._on_devices():
+        with computing_on(self._options.places):
             carry = self._checked_carry(state)
             batch = on_host(batch)
             tokens = count_tokens(batch, np.arange(count_examples(batch))).sum()
@@ -232,7 +227,7 @@ class Trainer:
             checkpoints = Checkpoints(checkpoints, seconds=checkpoint_seconds)
         sizes = {"batch_size": batch_size, "batch_tokens": batch_tokens}
         check_counts(**sizes)
-        with self._on_devices(), checkpoints or contextlib.nullcontext():
+        with computing_on(self._options.places), checkpoints or contextlib.nullcontext():
             self._checked_carry(state)
             feed = self._feed(data, state, sizes, shuffle, steps_per_epoch, keeps_checksum=checkpoints is not None)
             validator = None if valid is None else Validator(valid, sizes, self._stepper_for)

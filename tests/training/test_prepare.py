@@ -61,6 +61,7 @@ def test_nothing_is_compiled_for_an_encoder(tmp_path):
     encoder = models.Encoder.from_pretrained(write(tmp_path, "bert"), head_only=True)
     with compilations() as seen:
         plan = prepare(encoder, [("a good film", "pos"), ("a bad film", "neg")])
+        assert plan.optimizer is not None
     assert seen == [] and plan.recipe.net.linear_probe and plan.settings.frozen == ("encoder",)
 
 

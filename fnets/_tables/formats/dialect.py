@@ -125,7 +125,7 @@ def _are_prose(head: list[str], layouts: list[Layout]) -> bool:
 
 
 def label_by_repeats(rows: list[Row]) -> int | None:
-    """Of two columns with no names, the one that has at most half as many different cells."""
+    """The label column of two without names: it has at most half as many different cells as the other."""
     if len(rows[0][1]) != 2:
         return None
     columns = zip(*(cells for _, cells in rows if len(cells) == 2), strict=True)

@@ -27,7 +27,7 @@ _NO_AND_YES = (
 
 
 def positive_label(labels: Sequence[str]) -> str | None:
-    """Of two labels such as "no" and "yes", the label that means yes. None if their names do not tell."""
+    """The label that means yes, among two such as "no" and "yes". None if their names do not tell."""
     if len(labels) != 2:
         return None
     for negative, positive in itertools.permutations(labels):
