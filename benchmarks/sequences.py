@@ -44,19 +44,38 @@ def translations(folder, split):
     return fnets.read(folder / f"{split}.csv.gz", text="de", label="en", task="generate")
 
 
+def wrong_answers(model, test):
+    return f"{1 - fnets.evaluate(model, test).accuracy:.1%}"
+
+
+def error_rate(model, test):
+    return f"{fnets.evaluate(model, test).error_rate:.2%}"
+
+
+def bleu_of_tokens(model, test):
+    """The set is tokenized already, and published results count those tokens."""
+    return f"{fnets.metrics.BLEU('none').update(model.predict(test.texts), test.labels).read():.1f}"
+
+
 SETS = {
-    "g2p-dutch": (spelling, "wrong words", lambda report: f"{1 - report.accuracy:.1%}"),
-    "fsdd": (digit_strings, "errors for each digit", lambda report: f"{report.error_rate:.2%}"),
-    "multi30k": (translations, "BLEU", lambda report: f"{report.bleu:.1f}"),
+    "g2p-dutch": (spelling, "wrong words", wrong_answers),
+    "fsdd": (
+        digit_strings,
+        "errors for each digit",
+        error_rate,
+    ),
+    "multi30k": (translations, "BLEU", bleu_of_tokens),
 }
 
 
 def with_defaults(folder, kept):
     read, measure, score = SETS[folder.name]
     fnets.save(fnets.fit(None, read(folder, "train")), path := kept / f"{folder.name}.fnets")
-    print(report := fnets.evaluate(model := fnets.load(path), read(folder, "test")))
+    model = fnets.load(path)
+    test = read(folder, "test")
+    print(fnets.evaluate(model, test))
     net = ", ".join(filter(None, (type(model.module).__name__, getattr(model.module, "architecture", None))))
-    return [net, measure, f"**{score(report)}**"]
+    return [net, measure, f"**{score(model, test)}**"]
 
 
 def language_model(folder, kept):

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from fnets._examples import Dataset
+from fnets._tables import ALL_COLUMNS
 from fnets.data import read
 from fnets.fitting import fit
 from fnets.runtime import describe, import_extra, show, show_all
@@ -16,11 +17,17 @@ from fnets.tasks import Classify, Multilabel, Regress, Task
 import_extra("sklearn", "sklearn", "fnets.sklearn")
 
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.utils import check_consistent_length, column_or_1d
+from sklearn.utils import check_array, check_consistent_length, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets, type_of_target
 from sklearn.utils.validation import check_is_fitted
 
-__all__ = ["Classifier", "Regressor"]
+__all__ = ["EXPECTED_FAILED_CHECKS", "Classifier", "Regressor"]
+
+EXPECTED_FAILED_CHECKS = {
+    "check_sample_weight_equivalence_on_dense_data": "Repeated examples fall into other batches than weighted ones do.",
+    "check_methods_subset_invariance": "It allows a difference of 1e-7, and float32 rounds more coarsely than that.",
+}
+"""For `check_estimator(estimator, expected_failed_checks=...)`: those that may fail, each with the reason."""
 
 _PARAMETERS = inspect.signature(fit).parameters.values()
 _DEFAULTS = {x.name: x.default for x in _PARAMETERS if x.kind is x.KEYWORD_ONLY} | {"progress": False}
@@ -30,21 +37,50 @@ def _is_table(X: Any) -> bool:
     return hasattr(X, "columns") or isinstance(X, Mapping)
 
 
-def _columns(X: Any) -> dict[str, Any] | None:
-    """Those of a table or a matrix, by name. None for a list of texts or of other sequences."""
+def _is_list_of_rows(X: Any) -> bool:
+    """Whether it is a matrix in lists, as `X.tolist()` gives it."""
+    if not isinstance(X, list | tuple) or not X or not all(isinstance(row, list | tuple) for row in X):
+        return False
+    return len(set(map(len, X))) == 1 and all(np.isscalar(cell) or not np.ndim(cell) for row in X for cell in row)
+
+
+def _columns(X: Any, *, of_sequences: bool) -> dict[str, Any] | None:
+    """Those of a table or a matrix, by name. None for a list of texts or of other sequences.
+
+    With `of_sequences`, each row of a matrix is one sequence.
+    """
     if hasattr(X, "toarray"):
         raise TypeError("fnets reads raw texts, but got a sparse matrix. Take the vectorizer out of the pipeline.")
-    if isinstance(X, str | bytes) or not hasattr(X, "__len__"):
-        raise TypeError(f"X must be a list of texts, or a table, but got {describe(X)}.")
     if _is_table(X):
         columns = {str(name): X[name] for name in getattr(X, "columns", X)}
         for name, column in columns.items():
             if isinstance(column, str | bytes) or not hasattr(column, "__len__"):
                 raise TypeError(f"The column {show(name)} of X is {describe(column)}. Give a value for each example.")
         return columns
+    if hasattr(X, "__array__"):
+        X = np.asarray(X)
+    if isinstance(X, str | bytes) or not hasattr(X, "__len__"):
+        raise TypeError(f"X must be a list of texts, or a table, but got {describe(X)}.")
+    if isinstance(X, np.ndarray) and X.dtype.kind in "biufc" and X.ndim < 3:
+        check_array(X, ensure_all_finite="allow-nan", input_name="X")
+    if of_sequences:
+        return None
     if getattr(X, "ndim", 1) == 2:
         return {f"x{number}": column for number, column in enumerate(X.T)}
+    if _is_list_of_rows(X):
+        return {f"x{number}": list(column) for number, column in enumerate(zip(*X, strict=True))}
     return None
+
+
+def _weights(sample_weight: Any, examples: int) -> np.ndarray:
+    weights = check_array(sample_weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
+    if weights.shape != (examples,):
+        raise ValueError(
+            f"sample_weight has the shape {weights.shape}. Give one weight for each of {examples} examples."
+        )
+    if not weights.any():
+        raise ValueError("Every sample weight is zero, so there is nothing to train on. Give at least one above zero.")
+    return weights
 
 
 def _chosen(columns: dict[str, Any], names: Collection[str], whose: str) -> dict[str, Any]:
@@ -85,8 +121,7 @@ class _Estimator(BaseEstimator):
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.string = True
-        tags.input_tags.one_d_array = True
-        tags.input_tags.two_d_array = False
+        tags.input_tags.allow_nan = True
         tags.target_tags.multi_output = True
         return tags
 
@@ -95,24 +130,39 @@ class _Estimator(BaseEstimator):
         shown = (f"{name}={type(x).__name__ + '(...)' if name == 'module' else repr(x)}" for name, x in changed.items())
         return f"{type(self).__name__}({', '.join(shown)})"
 
-    def _read(self, X: Any, targets: list[Any], task: str) -> Dataset:
-        columns = _columns(X)
+    def _columns(self, X: Any) -> dict[str, Any] | None:
+        """The option `inputs` may name one kind, such as "ids". Each row of a matrix is then a value of that kind."""
+        kind = vars(self)["inputs"]
+        is_one_kind = not (kind is None or kind == ALL_COLUMNS or isinstance(kind, Mapping | list | tuple))
+        return _columns(X, of_sequences=is_one_kind)
+
+    def _read(self, X: Any, targets: list[Any], sample_weight: Any, task: str) -> Dataset:
         kinds = vars(self)["inputs"]
+        columns = self._columns(X)
+        chosen: dict[str, Any]
         if columns is None:
-            check_consistent_length(X, targets)
-            return read((list(X), targets), task=task)
-        if isinstance(kinds, Mapping | list | tuple):
-            columns = _chosen(columns, kinds, "inputs names")
+            columns = {"text": list(X)}
+            is_named = kinds not in (None, ALL_COLUMNS) and not isinstance(kinds, Mapping | list | tuple)
+            chosen = {"inputs": {"text": kinds}} if is_named else {"text": "text"}
+        else:
+            if isinstance(kinds, Mapping | list | tuple):
+                columns = _chosen(columns, kinds, "inputs names")
+            chosen = {"inputs": dict(kinds) if isinstance(kinds, Mapping) else dict.fromkeys(columns)}
         if not columns:
             raise ValueError("There is no column to learn from. Give X at least one, and name it in any inputs.")
         check_consistent_length(*columns.values(), targets)
-        name = "_" * max(map(len, columns)) + "y"  # No column can have it.
-        inputs = dict(kinds) if isinstance(kinds, Mapping) else dict.fromkeys(columns)
-        return read(columns | {name: targets}, inputs=inputs, label=name, task=task)
+        if len(targets) == 1:
+            raise ValueError("X has only 1 sample, so there is nothing to learn. Give more.")
+        prefix = "_" * max(map(len, columns))  # No column can have a name that starts with it and goes on.
+        table = columns | {f"{prefix}y": targets}
+        if sample_weight is not None:
+            table[f"{prefix}weight"] = _weights(sample_weight, len(targets))
+            chosen["weight"] = f"{prefix}weight"
+        return read(table, **chosen, label=f"{prefix}y", task=task)
 
-    def _fit(self, X: Any, targets: list[Any], task: Task | type[Task]) -> Self:
+    def _fit(self, X: Any, targets: list[Any], sample_weight: Any, task: Task | type[Task]) -> Self:
         options = {name: getattr(self, name) for name in _DEFAULTS}
-        data = self._read(X, targets, task.name)
+        data = self._read(X, targets, sample_weight, task.name)
         if options["task"] is None and options["start_from"] is None:
             options["task"] = task
         if len(data) != len(targets):
@@ -123,10 +173,10 @@ class _Estimator(BaseEstimator):
 
     def _remember_columns(self, X: Any, data: Dataset) -> None:
         self._used_columns = list(data.kinds)
-        self._all_columns = list(_columns(X) or self._used_columns)
+        self._all_columns = list(self._columns(X) or self._used_columns)
         for stale in ("n_features_in_", "feature_names_in_"):
             self.__dict__.pop(stale, None)
-        if _columns(X) is not None:
+        if self._columns(X) is not None:
             self.n_features_in_ = len(self._all_columns)
         if _is_table(X):
             self.feature_names_in_ = np.array(self._all_columns, object)
@@ -134,7 +184,7 @@ class _Estimator(BaseEstimator):
     def _values(self, X: Any) -> Any:
         """What the model reads. Columns go by name if both `fit` and X have names, and otherwise by position."""
         check_is_fitted(self)
-        columns = _columns(X)
+        columns = self._columns(X)
         if columns is None:
             return list(X)
         if not (_is_table(X) and hasattr(self, "feature_names_in_")):
@@ -187,21 +237,23 @@ class Classifier(ClassifierMixin, _Estimator):
         tags.target_tags.multi_output = False
         return tags
 
-    def fit(self, X: Any, y: Any) -> Self:
-        """Train a new model on the examples `X` and their answers `y`, and return the estimator."""
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train a new model on the examples `X` and their answers `y`, each counted by its weight. Returns self."""
         check_classification_targets(y := _targets(y, self))
         if type_of_target(y) == "multilabel-indicator":
             self.classes_ = np.arange(y.shape[1])
             self._indicator_dtype = y.dtype
             self._label_names = list(map(str, self.classes_))
             targets: list[Any] = [[self._label_names[number] for number in np.flatnonzero(row)] for row in y]
-            return self._fit(X, targets, Multilabel(self._label_names))
+            return self._fit(X, targets, sample_weight, Multilabel(self._label_names))
         self.classes_, numbers = np.unique(column_or_1d(y, warn=True), return_inverse=True)
         if len(self.classes_) < 2:
             raise ValueError(f"y has {len(self.classes_)} class. A classifier needs examples of at least two.")
         self._label_names = _names(self.classes_)
         self._indicator_dtype = None
-        return self._fit(X, [self._label_names[number] for number in numbers], Classify(self._label_names))
+        return self._fit(
+            X, [self._label_names[number] for number in numbers], sample_weight, Classify(self._label_names)
+        )
 
     def _by_class(self, scores: np.ndarray) -> np.ndarray:
         columns = {label: number for number, label in enumerate(self.model_.labels)}
@@ -240,12 +292,10 @@ class Regressor(RegressorMixin, _Estimator):
         n_features_in_, feature_names_in_: the number and the names of the columns given to `fit`, where X had them.
     """
 
-    def fit(self, X: Any, y: Any) -> Self:
-        """Train a new model on the examples `X` and their answers `y`, and return the estimator."""
-        y = _targets(y, self).astype(np.float64)
-        if not np.isfinite(y).all():
-            raise ValueError("Input y contains NaN or infinity. Remove those examples.")
-        self._fit(X, y.tolist(), Regress)
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train a new model on the examples `X` and their answers `y`, each counted by its weight. Returns self."""
+        y = check_array(_targets(y, self), ensure_2d=False, dtype=np.float64, input_name="y")
+        self._fit(X, y.tolist(), sample_weight, Regress)
         self._target_shape = y.shape[1:]
         return self
 

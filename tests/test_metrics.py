@@ -191,6 +191,22 @@ def test_bleu_is_sacrebleus(count, longest):
         assert halves[0].merge(halves[1]).read() == pytest.approx(expected)
 
 
+@pytest.mark.parametrize(
+    ("alphabet", "tokenize"),
+    [("ab c,.", "13a"), ("我你好的。", "zh"), ("わたしは日本", "char")],
+    ids=["latin", "zh", "ja"],
+)
+def test_bleu_and_chrf_of_raw_texts_with_several_references_are_sacrebleus(alphabet, tokenize):
+    rng = np.random.default_rng(0)
+    ours, first, second = (["".join(rng.choice(list(alphabet), rng.integers(30))) for _ in range(40)] for _ in range(3))
+    second[::3] = [None] * 14
+    references = [[text for text in own if text is not None] for own in zip(first, second, strict=True)]
+    expected = sacrebleu.corpus_bleu(ours, [first, second], tokenize=tokenize).score
+    assert metrics.BLEU().update(ours, references).read() == pytest.approx(expected) and expected > 1
+    expected = sacrebleu.corpus_chrf(ours, [first, second]).score
+    assert metrics.ChrF().update(ours, references).read() == pytest.approx(expected)
+
+
 def test_edit_distance_is_levenshteins():
     @functools.cache
     def edits(a, b):
@@ -213,7 +229,7 @@ def test_edit_distance_is_levenshteins():
 @pytest.mark.parametrize(
     ("predicted", "labels", "message"),
     [
-        (["a b"], [["a b"]], "sequence 0 of 'labels' holds 'a b', which is not one token"),
+        ([["a", "b"]], [["a b"]], "sequence 0 of 'labels' holds 'a b', which is not one token"),
         ([[1]], [[[1]]], "which is not one token"),
         ({"id": "a"}, {"id": "b"}, "'predicted' must be a list of sequences, but got a dict"),
         ([[], [1]], ["1", "1"], "both as ids, or both as text"),

@@ -13,20 +13,31 @@ from sklearn.preprocessing import FunctionTransformer
 from sklearn.utils import estimator_checks
 
 from fnets.models import Ngram
-from fnets.sklearn import Classifier, Regressor
+from fnets.sklearn import EXPECTED_FAILED_CHECKS, Classifier, Regressor
 
 TEXTS = [f"the {word} n{n % 3}" for n in range(12) for word in ("dull", "fine")]
 WORDS_ONLY = Ngram(characters=False)
-# Every other check fits on a matrix of numbers.
-CHECKS = """estimator_cloneable estimator_repr estimator_tags_renamed valid_tag_types no_attributes_set_in_init
-get_params_invariance set_params parameters_default_constructible do_not_raise_errors_in_init_or_set_params mixin_order
-estimators_unfitted requires_y_none"""
 
 
-@pytest.mark.parametrize("kind", [Classifier, Regressor])
-@pytest.mark.parametrize("check", CHECKS.split())
-def test_the_checks_of_scikit_learn(kind, check):
-    assert getattr(estimator_checks, f"check_{check}")(kind.__name__, kind()) is None
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")  # The checks give odd data on purpose.
+@estimator_checks.parametrize_with_checks(
+    [Classifier(), Regressor()], expected_failed_checks=lambda _: EXPECTED_FAILED_CHECKS
+)
+def test_the_checks_of_scikit_learn(estimator, check):
+    check(estimator)
+
+
+def test_lists_are_a_matrix_and_weights_reach_the_examples(monkeypatch):
+    given = []
+    monkeypatch.setattr("fnets.sklearn.fit", lambda _, data, **__: given.append(data))
+    X = np.arange(12).reshape(6, 2)
+    for rows in (X, X.tolist()):
+        Regressor().fit(rows, X[:, 0], sample_weight=range(6))
+    assert given[0].kinds == given[1].kinds == {"x0": "number", "x1": "number"} and list(given[0]) == list(given[1])
+    assert given[1].weights.tolist() == list(range(6))
+    Classifier(inputs="ids").fit(X.tolist(), [0, 1] * 3)
+    assert given[2].texts == X.tolist()
 
 
 @pytest.mark.thinned

@@ -15,7 +15,7 @@ from fnets._examples import Dataset
 from fnets._export import inspect, write_stablehlo
 from fnets.data import read_like, stream_rows
 from fnets.inference import Model, load, pretrained, reading_of
-from fnets.runtime import show_path
+from fnets.runtime import as_names, show_path
 
 
 def _read_for(model: Model, options: Namespace) -> Dataset:
@@ -23,8 +23,8 @@ def _read_for(model: Model, options: Namespace) -> Dataset:
 
 
 def _load(options: Namespace) -> Model:
-    paths = (options.model, options.file)
-    if all(path and os.path.isfile(path) for path in paths) and list(map(zipfile.is_zipfile, paths)) == [False, True]:
+    paths = (options.model, *as_names(options.file or ()))
+    if all(map(os.path.isfile, paths)) and list(map(zipfile.is_zipfile, paths)) == [False, True]:
         raise ValueError(f"The model comes first: fnets {options.command} {' '.join(map(show_path, paths[::-1]))}")
     return load(options.model)
 

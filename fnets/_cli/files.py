@@ -8,10 +8,11 @@ from typing import Any
 
 from fnets._examples import Columns
 from fnets.inference import save
-from fnets.runtime import check_writable, show_all, show_path
+from fnets.runtime import as_names, check_writable, show_all, show_path
 
 _READING: tuple[str, ...] = ("text", "label", "sentence", "encoding", "format", "separator", "quoting", "header")
 _READING += ("label_separator", "label_names", "merge_labels")
+_READING += ("series", "sheet", "decimal", "day_first", "offsets", "overlaps")
 _INPUTS = {"file": "FILE", "valid": "--valid", "test": "--test", "tokenizer": "--tokenizer", "vectors": "--vectors"}
 
 
@@ -34,8 +35,8 @@ def check_output(options: Namespace) -> None:
     if not getattr(options, "process_id", None):  # Of several processes, only the first writes.
         check_writable(options.output)
     for name, flag in _INPUTS.items():
-        file = getattr(options, name, None)
-        if file and Path(file).resolve() == Path(options.output).resolve():
+        files = as_names(getattr(options, name, None) or ())
+        if any(Path(file).resolve() == Path(options.output).resolve() for file in files):
             raise ValueError(
                 f"The output {show_path(options.output)} is also given as {flag}, and would replace it. Choose another."
             )

@@ -175,7 +175,8 @@ def describe_artifact(facts: dict[str, Any]) -> str:
             Columns(
                 facts["columns"]["text"],
                 facts["columns"]["label"],
-                tuple(facts.get("kinds", {}).values()) if len(facts["inputs"]) > 1 else (),
+                tuple(facts.get("kinds", {}).values()) if len(facts["kinds"]) > 1 else (),
+                series=facts["columns"].get("series"),
             )
         ),
         "inputs": pairs("inputs", "{}: {}"),

@@ -10,6 +10,7 @@ from fnets._examples.dataset import (
     fingerprint,
     first_with_label,
     forms_of,
+    input_digests,
     input_hashes,
     label_counts,
     one_input,
@@ -18,8 +19,10 @@ from fnets._examples.dataset import (
     stacked,
     warn_of_overlap,
     with_hard_labels,
+    with_labels,
     with_numbers,
     with_tokens,
+    without_guessed_kinds,
 )
 from fnets._examples.labels import (
     LabelForm,
@@ -30,7 +33,7 @@ from fnets._examples.labels import (
     parse_targets,
     parse_tokens,
     respell,
-    spelling_key,
+    target_cells,
 )
 from fnets._examples.pairs import PAIR_NAMES, pair_names
 from fnets._examples.stores import Store, StoredForm, pack_frames

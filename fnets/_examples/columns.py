@@ -1,8 +1,11 @@
 """The names of the columns that examples came from."""
 
+import collections
 from typing import NamedTuple
 
-from fnets.runtime import as_names, show, show_all
+from fnets.runtime import Notation, as_names, show, show_all
+
+_MOST_OF_A_KIND = 100  # More columns of one kind are described together.
 
 
 class Columns(NamedTuple):
@@ -14,15 +17,31 @@ class Columns(NamedTuple):
     task: str | None = None
     model_task: str | None = None  # With its labels, of a model that was or will be trained on these columns.
     model_labels: tuple[str, ...] = ()
+    series: str | bool | None = None  # The option of `read`. `text` then has the channels of the one input.
+    notations: tuple[Notation, ...] = ()  # Of each input.
+
+    def _inputs(self) -> str:
+        if self.series is True:
+            return "a series from each row"
+        if self.series is not None:
+            return f"a series for each {show(self.series)}, of {show_all(self.text)}"
+        if not self.kinds:
+            return f"texts from {' + '.join(map(show, self.text))}"
+        columns = list(zip(self.text, self.kinds, strict=False))
+        commonest, count = collections.Counter(self.kinds).most_common(1)[0]
+        if count <= _MOST_OF_A_KIND:
+            return "inputs " + ", ".join(f"{show(name)} ({kind})" for name, kind in columns)
+        listed = [f"{show(name)} ({kind})" for name, kind in columns if kind != commonest]
+        names = [name for name, kind in columns if kind == commonest]
+        return "inputs " + ", ".join([*listed, f"{count:,} from {show(names[0])} to {show(names[-1])} ({commonest})"])
 
     def __str__(self) -> str:
-        found = f"texts from {' + '.join(map(show, self.text))}"
-        if self.kinds:
-            found = "inputs " + ", ".join(
-                f"{show(name)} ({kind})" for name, kind in zip(self.text, self.kinds, strict=False)
-            )
-        labels = [f"labels from {show_all(as_names(self.label))}"] if self.label else []
-        return ", ".join([found, *labels] if self.text else labels)
+        parts = []
+        if self.text or self.series:
+            parts.append(self._inputs())
+        if self.label:
+            parts.append(f"labels from {show_all(as_names(self.label))}")
+        return ", ".join(parts)
 
 
 UNNAMED = Columns()

@@ -16,7 +16,7 @@ from fnets._examples.columns import Columns
 from fnets._examples.labels import USUAL_TASK, LabelForm, check_target_counts, parse_targets, parse_tokens, respell
 from fnets._examples.stores import DECODERS, Column, SideBySide, Store, StoredForm, select_rows
 from fnets._views import block, html_table, shortened
-from fnets.runtime import IGNORED_TAG, BadCell, as_names, count_of, warn_the_caller
+from fnets.runtime import IGNORED_TAG, BadCell, Date, as_names, count_of, warn_the_caller
 
 _LABELS_SHOWN = 12
 _COUNT_HEADINGS = {"per word": ["label", "words"], "tokens": ["token", "times"]}
@@ -70,7 +70,10 @@ class Dataset:
 
     @property
     def soft_labels(self) -> list[dict[str, float]] | None:
-        """For each example a dict from each label to its probability. None if no label was given as such a dict."""
+        """For each example a dict from each label to its probability. None if no label was given as such a dict.
+
+        A label that spaCy's `cats` leave open has NaN.
+        """
         if not self._shares:
             return None
         rows = self._rows.data
@@ -165,6 +168,23 @@ def one_input(examples: Dataset, name: str) -> Dataset:
     return dataclasses.replace(examples, _stores={name: examples._stores[name]})
 
 
+def without_guessed_kinds(examples: Dataset) -> Dataset:
+    """The examples in which each column that the reader took for categories or dates is a text."""
+    if not any(store.is_guessed for store in examples._stores.values()):
+        return examples
+    stores = {name: store.with_kind(None) if store.is_guessed else store for name, store in examples._stores.items()}
+    columns = examples._columns._replace(kinds=tuple(store.kind or "text" for store in stores.values()))
+    return dataclasses.replace(examples, _stores=stores, _columns=columns)
+
+
+def with_labels(examples: Dataset, labels: Iterable[Any]) -> Dataset:
+    """The examples with these labels, which are of the same form."""
+    changed = examples._labels.copy()
+    for row, label in zip(examples._rows.data, labels, strict=True):
+        changed[row] = label
+    return dataclasses.replace(examples, _labels=changed)
+
+
 def stacked(examples: Dataset) -> Dataset:
     """The values of all inputs as those of one, with no labels: the first example's, then the second's, and so on."""
     stores = list(examples._stores.values())
@@ -203,6 +223,12 @@ def checksums(examples: Dataset) -> np.ndarray:
     return np.array(found, np.uint32).reshape(len(examples), len(stores)).view(np.int32)
 
 
+def input_digests(examples: Dataset) -> Iterator[bytes]:
+    """For each example, bytes that only examples with the same inputs share."""
+    for row in examples._rows.data:
+        yield b"".join(hashlib.sha256(store.raw(row)).digest() for store in examples._stores.values())
+
+
 def describe_labels(examples: Dataset, noun: str = "label") -> str:
     if examples.label_form == "none":
         return "no labels"
@@ -216,7 +242,7 @@ def describe_labels(examples: Dataset, noun: str = "label") -> str:
 def input_hashes(examples: Dataset) -> np.ndarray | None:
     """A hash of each example's inputs, for this process. None if they are too plain for a repeat to mean anything."""
     stores = examples._stores.values()
-    if all(store.form == "number" or store.is_category for store in stores):
+    if all(store.form == "number" or store.is_category or store.kind == Date.name for store in stores):
         return None
     rows = zip(*(map(bytes, map(store.raw, examples._rows.data)) for store in stores), strict=True)
     return np.fromiter(map(hash, rows), np.int64, len(examples))

@@ -1,13 +1,11 @@
 """The forms that labels take, and reading a label from its cell. Each task says which form is its own."""
 
 import collections
-import math
 import re
-import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
-from fnets.runtime import BadCell, parse_number, plain, show
+from fnets.runtime import BadCell, is_missing, is_typed_number, parse_number, plain, says_missing, show, spelling_key
 
 LabelForm = Literal["one", "several", "per word", "numbers", "tokens", "none"]
 USUAL_TASK: dict[LabelForm, str] = {
@@ -35,17 +33,25 @@ def parse_label_names(cell: Any, separator: str | None) -> str | list[str] | Non
     return [part.strip() for part in value.split(separator) if part.strip()]
 
 
-def parse_targets(cell: Any, separator: str | None) -> float | list[float] | None:
-    """One number or several. None if a number is missing."""
-    value = cell if isinstance(cell, int | float) else plain(cell)
+def target_cells(cell: Any, separator: str | None) -> list[Any] | None:
+    """A number or its text for each target. None if one is missing."""
+    value = cell if is_typed_number(cell) else plain(cell)
     if separator and isinstance(value, str):
         value = value.split(separator)
-    numbers = list(map(parse_number, value if isinstance(value, list) else [value]))
-    if not numbers or any(map(math.isnan, numbers)):
+    cells = value if isinstance(value, list) else [value]
+    if not cells or any(is_missing(own) or (isinstance(own, str) and says_missing(own)) for own in cells):
         return None
-    if len(numbers) > 1:
-        return numbers
-    return numbers[0]
+    return cells
+
+
+def parse_targets(cell: Any, separator: str | None) -> float | list[float] | None:
+    """One number or several. None if a number is missing."""
+    cells = target_cells(cell, separator)
+    if cells is None:
+        return None
+    if len(cells) > 1:
+        return list(map(parse_number, cells))
+    return parse_number(cells[0])
 
 
 def parse_tokens(cell: Any, separator: str | None) -> str | None:
@@ -90,7 +96,3 @@ def known_spellings(names: Iterable[str], known: Sequence[str]) -> dict[str, str
         groups[spelling_key(label)].append(label)
     candidates = {name: groups[spelling_key(name)] for name in strangers}
     return {name: group[0] for name, group in candidates.items() if len(group) == 1}
-
-
-def spelling_key(name: str) -> str:
-    return re.sub(r"[\s\ufeff\u200b]", "", unicodedata.normalize("NFKC", name).casefold())

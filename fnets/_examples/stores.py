@@ -1,5 +1,6 @@
 """One input's values, packed end to end in a buffer, and views of some of its rows."""
 
+import itertools
 import json
 import mmap
 from collections.abc import Callable, Iterator, Sequence
@@ -34,6 +35,7 @@ class Store:
     Attributes:
         kind: the name of the kind of input that it is for, if that was given or follows from its form.
         is_category: whether its texts are the names of categories.
+        is_guessed: whether the reader chose that kind for a column that could also be read as a text.
     """
 
     def __init__(
@@ -44,11 +46,13 @@ class Store:
         kind: str | None = None,
         width: int = 0,
         is_category: bool = False,
+        is_guessed: bool = False,
     ) -> None:
         self.form = form
         self.kind = kind or (None if form in ("text", "words") else form)
         self.width = width
         self.is_category = is_category
+        self.is_guessed = is_guessed
         self._buffer = buffer
         self._offsets = offsets.data  # Indexing a memoryview is several times as fast as indexing an array.
         self._decode = DECODERS[form]
@@ -66,7 +70,19 @@ class Store:
         """The arguments of a store that holds these rows alone."""
         parts = list(map(self.raw, rows.data))
         offsets = np.cumsum([0, *map(len, parts)])
-        return self.form, bytearray().join(parts), offsets, self.kind, self.width, self.is_category
+        return self.form, bytearray().join(parts), offsets, self.kind, self.width, self.is_category, self.is_guessed
+
+    def with_kind(self, kind: str | None, *, is_category: bool = False, is_guessed: bool = False) -> "Store":
+        return Store(self.form, self._buffer, np.asarray(self._offsets), kind, self.width, is_category, is_guessed)
+
+    def numbers(self) -> np.ndarray:
+        """All rows of a store of numbers, as float64."""
+        return np.frombuffer(self._buffer, "<f8")
+
+    def texts(self, most_bytes: int) -> list[str]:
+        """All rows of a store of texts, of which each is cut after so many bytes."""
+        ranges = itertools.pairwise(self._offsets)
+        return [self._buffer[start : min(end, start + most_bytes)].decode(errors="ignore") for start, end in ranges]
 
 
 class SideBySide:
@@ -95,6 +111,11 @@ class Column(Sequence[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         return map(self._items.__getitem__, self._rows.data)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if isinstance(self._items, Store) and self._items.form == "number":
+            return np.asarray(self._items.numbers()[self._rows], dtype)
+        return np.array(list(self), dtype)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Column | list | tuple):

@@ -20,9 +20,11 @@ from fnets.runtime import (
     PathLike,
     dtype_named,
     first_line,
+    input_files,
     name_of,
     pack_arrays,
     read_checkpoint,
+    stored_names,
     write_atomically,
 )
 
@@ -160,9 +162,10 @@ def write_stablehlo(
         if about:
             convention |= {key: about[key] for key in ("task", "task_options")}
             files["labels.json"] = json.dumps(about["labels"]).encode()
-            for entry, port in zip(about["inputs"], signature.inputs, strict=True):
-                own = {name: data for name, data in artifact.parts.items() if name.startswith(f"{port.name}/")}
-                names = {name.partition("/")[2]: re.sub(r"[^\w.-]", ".", name) for name in own}
+            entries = about["inputs"]
+            prefixes = stored_names([entry["name"] for entry in entries])
+            for entry, prefix, own in zip(entries, prefixes, input_files(entries, artifact.parts), strict=True):
+                names = {name: re.sub(r"[^\w.-]", ".", f"{prefix}.{name}") for name in own}
                 if len(signature.inputs) == 1 and TOKENIZER_FILE in names:
                     names[TOKENIZER_FILE] = TOKENIZER_FILE
                 files |= dict(zip(names.values(), own.values(), strict=True))

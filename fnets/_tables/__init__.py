@@ -2,8 +2,9 @@
 
 from fnets._tables.columns import choose_columns, unchosen
 from fnets._tables.items import table_of_items
-from fnets._tables.names import WORD_NAMES, key_of
+from fnets._tables.names import WORD_NAMES, is_name_of_a_text, key_of
 from fnets._tables.objects import numbered
 from fnets._tables.opening import is_file, open_table
-from fnets._tables.options import ColumnName, FileOptions, Query, Wanted
+from fnets._tables.options import ALL_COLUMNS, ColumnName, FileOptions, Query, Wanted
+from fnets._tables.prodigy import SomeSpans
 from fnets._tables.table import AbsentCell, Choice, Notices, Row, Table, labelled_texts, rows_of

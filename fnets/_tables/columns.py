@@ -1,14 +1,27 @@
 """Choosing a table's columns: those that the user named, or else a model's, or else those with a usual name."""
 
+import collections
 import dataclasses
-import difflib
 import re
 from collections.abc import Sequence
+from typing import cast
 
-from fnets._tables.names import SCORE_NAMES, SPAN_NAMES, USUAL_NAMES, WORD_NAMES, is_row_number, key_of, number_of
-from fnets._tables.options import ColumnName, Wanted
+from fnets._tables.header import Header
+from fnets._tables.names import (
+    NEGATIVE_NAMES,
+    SCORE_NAMES,
+    SPAN_NAMES,
+    STEP_NAMES,
+    USUAL_NAMES,
+    WORD_NAMES,
+    WRITTEN_NAMES,
+    is_row_number,
+    is_unnamed_index,
+    key_of,
+)
+from fnets._tables.options import ALL_COLUMNS, ColumnName, Wanted
 from fnets._tables.table import Choice, Table
-from fnets.runtime import count_of, show, show_all
+from fnets.runtime import show, show_all
 
 _SECOND_TEXT = re.compile(r"(text|sentence|question|sent|input|review)(pair|[2b])|hypothesis")
 
@@ -19,38 +32,58 @@ def choose_columns(table: Table, wanted: Wanted) -> Choice:
         if table.label_column is not None and not wanted.labels:
             wanted = dataclasses.replace(wanted, labels=(table.label_column,))
         return choose_by_name(table.columns, wanted, table.name)
-    if wanted.sentence is not None or wanted.weight is not None or len(wanted.labels) > 1:
-        if next(table.rows([]), None) is None:
-            raise ValueError(f"There are no examples in {table.name}: it is empty.")
+    unused = _options_that_need_columns(table, wanted)
+    if unused and next(table.rows([]), None) is not None:
         raise ValueError(
-            f"The rows of {table.name} have no named columns for sentence=, weight= or several labels to choose from. "
-            "Give a table, or a dict for each example."
+            f"The rows of {table.name} have no named columns for {unused[0]} to choose from. Leave that out, or give a "
+            "table, or a dict for each example."
         )
     if wanted.labelled:
         return table.choice
     return Choice(table.choice.inputs)
 
 
+def _options_that_need_columns(table: Table, wanted: Wanted) -> list[str]:
+    given = {
+        "sentence=": wanted.sentence is not None,
+        "weight=": wanted.weight is not None,
+        "series=": wanted.series is not None,
+        "several labels": len(wanted.labels) > 1,
+        "inputs='all'": wanted.all_others,
+        "text=": "text" in wanted.by_options and wanted.inputs != ("text",) and not table.has_used_options,
+        "label=": "label" in wanted.by_options and wanted.labels != ("label",) and not table.has_used_options,
+    }
+    return [option for option, is_given in given.items() if is_given]
+
+
 def choose_by_name(names: Sequence[object], wanted: Wanted, source: str) -> Choice:
     """`choose_columns`, for the columns with these names."""
+    header = Header(names, source)
 
     def optional(column: ColumnName | None) -> int | None:
         if column is None:
             return None
-        return _asked_for(names, column, source)
+        return header.find(column)
 
     asked = Choice(
-        inputs=[_asked_for(names, column, source) for column in wanted.inputs],
-        labels=[_asked_for(names, column, source) for column in wanted.labels],
+        inputs=list(map(header.find, wanted.inputs)),
+        labels=list(map(header.find, wanted.labels)),
         sentence=optional(wanted.sentence),
         weight=optional(wanted.weight),
+        series=optional(_series_column(header, wanted)),
     )
-    complete = _complete_pairs if wanted.pairs else _complete
-    choice = complete(names, asked, wanted, source)
-    for column in choice.columns:
-        if column in choice.inputs and column in choice.labels:
+    if asked.series is not None or wanted.series is True or (wanted.is_wide and len(unchosen(names, asked)) > 2):
+        choice = _complete_series(header, asked, wanted)
+    elif wanted.all_others:
+        choice = _complete_with_all(header, asked, wanted)
+    elif wanted.pairs:
+        choice = _complete_pairs(header, asked, wanted)
+    else:
+        choice = _complete(header, asked, wanted)
+    for column, roles in collections.Counter(choice.columns).items():
+        if roles > 1 and column in choice.inputs and column in choice.labels:
             raise ValueError(f"The column {show(names[column])} of {source} cannot be both the text and the label.")
-        if choice.columns.count(column) > 1:
+        if roles > 1:
             raise ValueError(f"The column {show(names[column])} of {source} is named twice. Give each column one role.")
     if wanted.labelled:
         return choice
@@ -59,38 +92,101 @@ def choose_by_name(names: Sequence[object], wanted: Wanted, source: str) -> Choi
 
 def unchosen(names: Sequence[object], choice: Choice) -> list[int]:
     """The columns that have no role, apart from those that only count the rows."""
-    return [number for number, name in enumerate(names) if number not in choice.columns and not is_row_number(name)]
+    taken = set(choice.columns)
+    return [number for number, name in enumerate(names) if number not in taken and not is_row_number(name)]
 
 
-def _complete(names: Sequence[object], choice: Choice, wanted: Wanted, source: str) -> Choice:
-    """With a text and a label. If only one column remains for one of them, that column is taken."""
+def _with_label(header: Header, choice: Choice, wanted: Wanted) -> Choice:
+    """With the label column of training or, failing that, one of a usual name, if there is any."""
+    if choice.labels or wanted.without_label:
+        return choice
+    trained = header.find_present(wanted.trained_labels, choice.columns)[:1]
+    return choice._replace(labels=trained or _by_usual_name(header, "label", choice, wanted))
+
+
+def _series_column(header: Header, wanted: Wanted) -> ColumnName | None:
+    if wanted.series is True:
+        return None
+    if wanted.series is None and isinstance(wanted.trained_series, str) and wanted.trained_series in header:
+        return wanted.trained_series
+    return wanted.series
+
+
+def _complete_series(header: Header, choice: Choice, wanted: Wanted) -> Choice:
+    """With the channels of a long table, or the steps of a wide one. By default they are all the other columns."""
+    choice = _with_label(header, choice, wanted)
+    has_names = any(isinstance(name, str) for name in header.names)
+    if not choice.labels and (wanted.labelled or not (has_names or wanted.without_label or choice.inputs)):
+        error = _unclear(header, ["label"], wanted)
+        raise error if wanted.labelled else ValueError(f"{error} If there is none, give --no-label, or label=False.")
+    if choice.series is None:
+        return choice._replace(inputs=choice.inputs or unchosen(header.names, choice), is_wide=True)
     if not choice.inputs:
-        choice = choice._replace(inputs=_as_in_training(names, wanted.trained_inputs, choice, source))
-    if not choice.labels and (wanted.labelled or not choice.inputs):
-        choice = choice._replace(labels=_as_in_training(names, wanted.trained_labels, choice, source)[:1])
+        choice = choice._replace(inputs=list(map(header.find, wanted.trained_inputs)))
+    taken = set(choice.columns)
+    choice = choice._replace(steps=[n for n, key in enumerate(header.keys) if key in STEP_NAMES and n not in taken])
+    if wanted.all_others or not choice.inputs:
+        choice = choice._replace(inputs=[*choice.inputs, *unchosen(header.names, choice)])
     if not choice.inputs:
-        choice = choice._replace(inputs=_by_usual_name(names, "text", choice, wanted, source))
+        raise ValueError(f"No column of {header.source} is left for the series' values. Name them with inputs=.")
+    return choice
+
+
+def _complete_with_all(header: Header, choice: Choice, wanted: Wanted) -> Choice:
+    """With every other column as an input, apart from an index that has no name."""
+    if ALL_COLUMNS in header.names:
+        raise ValueError(
+            f"As an input, {ALL_COLUMNS!r} means every column, but {header.source} has a column of that name. Rename "
+            "it, or give its number from 0."
+        )
+    choice = _with_label(header, choice, wanted)
+    if not choice.labels and not wanted.pairs:
+        raise _unclear(header, ["label"], wanted)
+    taken = set(choice.columns)
+    others = [n for n, name in enumerate(header.names) if n not in taken and not is_unnamed_index(name)]
+    for column in others:
+        header.find(cast(ColumnName, header.names[column]))  # It refuses a name that two columns have.
+    if not others and not choice.inputs:
+        raise ValueError(f"No column of {header.source} is left to be an input. Check separator= (--separator).")
+    return choice._replace(inputs=[*choice.inputs, *others])
+
+
+def _complete(header: Header, choice: Choice, wanted: Wanted) -> Choice:
+    """With a text and a label. If only one column remains for one of them, that column is taken.
+
+    A text to write could as well be the source, so it is taken only if the user has named the source.
+    """
+    if not choice.inputs:
+        choice = choice._replace(inputs=header.find_present(wanted.trained_inputs, choice.columns))
     if not choice.labels and (wanted.labelled or not choice.inputs):
-        choice = choice._replace(labels=_by_usual_name(names, "label", choice, wanted, source))
+        choice = choice._replace(labels=header.find_present(wanted.trained_labels, choice.columns)[:1])
+    may_be_swapped = wanted.writes and not choice.inputs
+    if not choice.inputs:
+        choice = choice._replace(inputs=_by_usual_name(header, "text", choice, wanted))
+    if not choice.labels and (wanted.labelled or not choice.inputs):
+        choice = choice._replace(labels=_by_usual_name(header, "label", choice, wanted))
     lacks_label = wanted.labelled and not choice.labels
-    others = unchosen(names, choice)
+    others = unchosen(header.names, choice)
+    if lacks_label and may_be_swapped:
+        raise _unclear(header, ["text", "label"], wanted)
     if len(others) == 1 and not choice.inputs and not lacks_label:
         choice = choice._replace(inputs=others)
     elif len(others) == 1 and choice.inputs and lacks_label:
         choice = choice._replace(labels=others)
     elif not choice.inputs or lacks_label:
         roles = ["text"] * (not choice.inputs) + ["label"] * lacks_label
-        raise _unclear(names, roles, wanted, source)
+        raise _unclear(header, roles, wanted)
     if not wanted.inputs:
-        _check_guessed_inputs(names, choice, wanted, source)
+        _check_guessed_inputs(header, choice, wanted)
     return choice
 
 
-def _check_guessed_inputs(names: Sequence[object], choice: Choice, wanted: Wanted, source: str) -> None:
+def _check_guessed_inputs(header: Header, choice: Choice, wanted: Wanted) -> None:
+    names = header.names
+    source = header.source
     chosen = [names[column] for column in choice.inputs]
     others = [names[column] for column in unchosen(names, choice)]
-    keys = set(map(key_of, names))
-    absent = [name for name in wanted.trained_inputs if key_of(name) not in keys]
+    absent = [name for name in wanted.trained_inputs if name not in header]
     is_plain_text = key_of(chosen[0]) in USUAL_NAMES["text"][0]
     if absent and (len(wanted.trained_inputs) > 1 or (others and not is_plain_text)):
         raise ValueError(
@@ -106,59 +202,26 @@ def _check_guessed_inputs(names: Sequence[object], choice: Choice, wanted: Wante
         )
 
 
-def _complete_pairs(names: Sequence[object], choice: Choice, wanted: Wanted, source: str) -> Choice:
+def _complete_pairs(header: Header, choice: Choice, wanted: Wanted) -> Choice:
     """With the columns to compare, and that of any scores."""
-    keys = list(map(key_of, names))
-    if not choice.inputs and set(keys).issuperset(map(key_of, wanted.trained_inputs)):
-        choice = choice._replace(inputs=_as_in_training(names, wanted.trained_inputs, choice, source))
+    names = header.names
+    keys = header.keys
+    if not choice.inputs and all(name in header for name in wanted.trained_inputs):
+        choice = choice._replace(inputs=header.find_present(wanted.trained_inputs, choice.columns))
     if not choice.labels and not wanted.without_label:
         usual = [column for column, key in enumerate(keys) if key in SCORE_NAMES and column not in choice.columns]
-        choice = choice._replace(labels=_as_in_training(names, wanted.trained_labels, choice, source) or usual)
+        choice = choice._replace(labels=header.find_present(wanted.trained_labels, choice.columns) or usual)
         if len(choice.labels) > 1:
-            raise _unclear(names, ["label"], wanted, source)
+            raise _unclear(header, ["label"], wanted)
     others = unchosen(names, choice)
-    if not choice.inputs and (len(others) == 2 or {keys[column] for column in others[2:]} == {"negative"}):
+    if not choice.inputs and NEGATIVE_NAMES.issuperset(keys[column] for column in others[2:]):
         choice = choice._replace(inputs=others)
     if len(choice.inputs) < 2 or set(choice.labels) & set(choice.inputs):
         raise ValueError(
-            f"This task takes pairs of texts, and no labels but scores. Cannot tell which two columns of {source} hold "
-            f"them: {show_all(names)}. Name each with --input, or in Python with inputs=[...]."
+            f"This task takes pairs of texts, and no labels but scores. Cannot tell which two columns of "
+            f"{header.source} hold them: {show_all(names)}. Name each with --input, or in Python with inputs=[...]."
         )
     return choice
-
-
-def _as_in_training(names: Sequence[object], trained: Sequence[str], taken: Choice, source: str) -> list[int]:
-    keys = set(map(key_of, names))
-    found = [_asked_for(names, name, source) for name in trained if key_of(name) in keys]
-    return [column for column in found if column not in taken.columns]
-
-
-def _asked_for(names: Sequence[object], asked: ColumnName, source: str) -> int:
-    found = [column for column, name in enumerate(names) if name == asked]
-    if not found and isinstance(asked, str):
-        found = [column for column, name in enumerate(names) if key_of(name) == key_of(asked)]
-    if len(found) > 1:
-        raise ValueError(f"There are {len(found)} columns named {show(asked)} in {source}. Rename all but one.")
-    if found:
-        return found[0]
-    absent = f"There is no column {show(asked)} in {source}. It has {count_of(len(names), 'column')}"
-    number = number_of(asked)
-    if number is None:
-        raise ValueError(f"{absent}: {show_all(names)}.{_near_miss(names, asked)}")
-    if not -len(names) <= number < len(names):
-        raise ValueError(f"{absent}, counted from 0: {show_all(names)}.")
-    return number % len(names)
-
-
-def _near_miss(names: Sequence[object], asked: object) -> str:
-    by_key = {key_of(name): name for name in names}
-    key = key_of(asked)[:200]
-    if "," in key and by_key.keys() >= set(key.split(",")):
-        return " For several, give a list, or repeat --text to join them, or --input to keep them apart."
-    close = [other for other in by_key if key and key in other] or difflib.get_close_matches(key, by_key, 1)
-    if len(close) != 1:
-        return ""
-    return f" Did you mean {show(by_key[close[0]])}?"
 
 
 def _ranked_names(role: str, keys: list[str], all_keys: set[str], wanted: Wanted) -> Sequence[set[str]]:
@@ -168,6 +231,8 @@ def _ranked_names(role: str, keys: list[str], all_keys: set[str], wanted: Wanted
         is_of_fnets_predict = {"tags", "spans"} <= set(keys) and not WORD_NAMES & all_keys
         if is_of_fnets_predict:
             return [ranks[0], {"spans"}]
+        if wanted.writes:
+            return [ranks[0], {"target"}, WRITTEN_NAMES, *ranks[1:]]
         return ranks
     has_tags = any(key == "tag" or key.endswith("tags") for key in keys) or wanted.sentence is not None
     has_tags |= wanted.labelled and wanted.words and SPAN_NAMES.isdisjoint(all_keys)
@@ -179,27 +244,28 @@ def _ranked_names(role: str, keys: list[str], all_keys: set[str], wanted: Wanted
     return [{"tokens", "words"}, WORD_NAMES, *ranks]
 
 
-def _by_usual_name(names: Sequence[object], role: str, taken: Choice, wanted: Wanted, source: str) -> list[int]:
+def _by_usual_name(header: Header, role: str, choice: Choice, wanted: Wanted) -> list[int]:
     """The one column that has a usual name for the role, or none."""
-    keys = ["" if column in taken.columns else key_of(name) for column, name in enumerate(names)]
-    for rank in _ranked_names(role, keys, set(map(key_of, names)), wanted):
+    taken = set(choice.columns)
+    keys = ["" if column in taken else key for column, key in enumerate(header.keys)]
+    for rank in _ranked_names(role, keys, set(header.keys), wanted):
         found = [column for column, key in enumerate(keys) if key in rank]
         if len(found) > 1:
-            raise _unclear(names, [role], wanted, source)
+            raise _unclear(header, [role], wanted)
         if found:
             return found
     return []
 
 
-def _unclear(names: Sequence[object], roles: list[str], wanted: Wanted, source: str) -> ValueError:
+def _unclear(header: Header, roles: list[str], wanted: Wanted) -> ValueError:
     function = "fnets.read" if wanted.labelled else "fnets.data.read_texts"
     arguments = ", ".join(f"{role}=..." for role in roles)
     flags = " and ".join(f"--{role}" for role in roles)
     message = (
-        f"Cannot tell which column of {source} holds the {' and which the '.join(roles)}. Its columns are: "
-        f"{show_all(names)}. Name {'them' if len(roles) > 1 else 'it'} with {flags}, or in Python with "
+        f"Cannot tell which column of {header.source} holds the {' and which the '.join(roles)}. Its columns are: "
+        f"{show_all(header.names)}. Name {'them' if len(roles) > 1 else 'it'} with {flags}, or in Python with "
         f"{function}(source, {arguments})."
     )
     if wanted.labelled and "text" in roles:
-        message += " For numbers, categories or several inputs, give --input for each, or inputs=."
+        message += " For numbers, categories or several inputs, give --input for each or --input all, or inputs=."
     return ValueError(message)

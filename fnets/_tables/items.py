@@ -21,7 +21,7 @@ def table_of_items(items: Iterable[Item], query: Query, name: str, place: Callab
     wanted = query.wanted
     seen = _ITEMS_SEEN if wanted.labelled else 1
     head, items = peek(items, seen)
-    items, label_column = _without_tool_wrapping(head, items, query, name)
+    items, label_column = _without_tool_wrapping(head, items, query, name, place)
     head, items = peek(items, seen)
     if head and isinstance(head[0][1], Mapping):
         table = _table_of_dicts(head, items, query, name, place)
@@ -37,11 +37,11 @@ def table_of_items(items: Iterable[Item], query: Query, name: str, place: Callab
 
 
 def _without_tool_wrapping(
-    head: list[Item], items: Iterator[Item], query: Query, name: str
+    head: list[Item], items: Iterator[Item], query: Query, name: str, place: Callable[[int], str]
 ) -> tuple[Iterable[Item], str | None]:
     """An annotation tool's tasks as plain dicts, and the key of their labels."""
     if head and is_label_studio_task(head[0][1]):
-        return label_studio_rows(items, query, name)
+        return label_studio_rows(items, query, name, place)
     if head and query.wanted.labelled:
         key = prodigy_label_key([item for _, item in head], query.wanted)
         if key is not None:
@@ -58,7 +58,7 @@ def _table_of_dicts(
 
     def rows(columns: Sequence[int]) -> Iterator[Row]:
         keys = [names[column] for column in columns]
-        is_whole_row = len(set(columns)) == len(names) < len(columns)
+        is_whole_row = len(set(columns)) == len(names) < len(columns) and not query.wanted.labelled
         for position, item in items:
             if not isinstance(item, Mapping):
                 raise ValueError(

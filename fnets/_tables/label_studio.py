@@ -1,11 +1,14 @@
 """Label Studio's full JSON: tasks, each with its `data`, and `annotations` with a `result` for each control."""
 
-from collections.abc import Iterable, Mapping
+import collections
+import dataclasses
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from fnets._tables.names import key_of
 from fnets._tables.options import Query
-from fnets._tables.table import Item, Notices
-from fnets.runtime import show_all
+from fnets._tables.table import Item, Row, Table
+from fnets.runtime import annotation_in, show_all
 
 _ANSWERS = ("choices", "taxonomy", "rating", "number", "text")  # The keys of a value that is about the whole text.
 
@@ -40,18 +43,53 @@ def _answers(annotation: Mapping[str, Any]) -> dict[str, Any]:
     return answers
 
 
-def _chosen(position: int, task: Mapping[str, Any], notices: Notices) -> dict[str, Any] | None:
+def _counted_answers(task: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Those of the ground truth or, if there is none, of each annotation that was not cancelled."""
     done = [x for x in _annotations(task) or () if not x.get("was_cancelled")]
     truths = [x for x in done if x.get("ground_truth")]
-    answers = list(map(_answers, truths or done))
-    if not answers:
-        notices.count("Skipped {rows} with no annotation", position)
-    elif any(other != answers[0] for other in answers):
-        notices.count("Took the first of annotations that disagree, in {rows}", position)
-    return next(iter(answers), None)
+    return list(map(_answers, truths or done))
 
 
-def label_studio_rows(items: Iterable[Item], query: Query, name: str) -> tuple[Iterable[Item], str | None]:
+def _ballot(answer: Any) -> str:
+    """What equal answers share, in whatever order their choices or spans were made."""
+    answer = annotation_in(answer)
+    if isinstance(answer, list | tuple):
+        return repr(sorted(map(_ballot, answer)))
+    if isinstance(answer, Mapping) and "start" in answer:
+        return repr([answer.get(key) for key in ("start", "end", "labels")])
+    return repr(answer)
+
+
+def _majority(answers: list[Any], ballots: Sequence[Hashable], where: str) -> Any:
+    (winner, votes), *others = collections.Counter(ballots).most_common(2)
+    if others and others[0][1] == votes:
+        raise ValueError(
+            f"The annotations of {where} disagree, and none has a majority. Mark one as the ground truth, or remove "
+            "the others."
+        )
+    return answers[ballots.index(winner)]
+
+
+def with_majorities(table: Table, query: Query) -> Table:
+    """For JSON-MIN and CSV, which have a row for each annotation. Any other table is returned as it is."""
+    if not query.wanted.labelled or not {"id", "annotator", "annotation_id"} <= set(table.columns):
+        return table
+    task_column = list(table.columns).index("id")
+
+    def rows(columns: Sequence[int]) -> Iterator[Row]:
+        tasks: dict[str, list[Row]] = {}
+        for position, (*cells, task) in table.rows([*columns, task_column]):
+            tasks.setdefault(str(task), []).append((position, cells))
+        for own in tasks.values():
+            ballots = [tuple(map(_ballot, cells)) for _, cells in own]
+            yield _majority(own, ballots, f"the task in {table.place(own[0][0])}")
+
+    return dataclasses.replace(table, rows=rows)
+
+
+def label_studio_rows(
+    items: Iterable[Item], query: Query, name: str, place: Callable[[int], str]
+) -> tuple[Iterable[Item], str | None]:
     """The data of each annotated task with a key for each control, and the key of the labels."""
     wanted = query.wanted
     if not wanted.labelled:
@@ -61,10 +99,12 @@ def label_studio_rows(items: Iterable[Item], query: Query, name: str) -> tuple[I
     for position, item in items:
         if not is_label_studio_task(item):
             raise ValueError(f"Item {position} of {name} is no task of Label Studio's, as the first is. Remove it.")
-        answers = _chosen(position, item, query.notices)
-        if answers is not None:
-            controls |= dict.fromkeys(answers)
-            tasks.append((position, item["data"], answers))
+        annotations = _counted_answers(item)
+        if annotations:
+            controls |= {control: None for answers in annotations for control in answers}
+            tasks.append((position, item["data"], annotations))
+        else:
+            query.notices.count("Skipped {rows} with no annotation", position)
     candidates = list(controls) or ["label"]
     if len(candidates) > 1:
         candidates = [control for control in wanted.trained_labels if control in controls]
@@ -73,6 +113,14 @@ def label_studio_rows(items: Iterable[Item], query: Query, name: str) -> tuple[I
             f"The annotations in {name} are of several controls: {show_all(list(controls))}. Name one with --label, or "
             "in Python with label=."
         )
-    unanswered = dict.fromkeys(controls or ["label"])
-    rows = [(position, {**data, **unanswered, **answers}) for position, data, answers in tasks]
+    read = set(map(key_of, [*wanted.named, *candidates]))
+    rows = []
+    for position, data, annotations in tasks:
+        row = dict(data)
+        for control in controls or ["label"]:
+            answers = [own.get(control) for own in annotations]
+            if key_of(control) not in read:  # A tie there does no harm.
+                answers = answers[:1]
+            row[control] = _majority(answers, list(map(_ballot, answers)), f"the task in {place(position)}")
+        rows.append((position, row))
     return rows, next(iter(candidates), None)

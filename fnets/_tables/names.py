@@ -23,8 +23,14 @@ USUAL_NAMES = {
         {"cats", *SPAN_NAMES},
     ),
 }
+WRITTEN_NAMES = {"output", "translation", "transcript", "transcription", "answer", "response", "completion", "summary"}
+WRITTEN_NAMES |= {"reference", "references", "ref", "tgt"}
+STEP_NAMES = {"step", "timestep", "frame", "t", "time", "timestamp", "date", "datetime"}
+NEGATIVE_NAMES = {"negative", "negatives", "neg"}
 SCORE_NAMES = {"score", "scores", "similarity", "label", "labels"}
-_PAIR_NAME = re.compile(r"(text|sentence|question)[ab12]?|anchor|positive|negative|query|answer|passage|document")
+_PAIR_NAME = re.compile(
+    r"(text|sentence|question)[ab12]?|anchor|positive|negative|pos|neg|query|answer|passage|document"
+)
 _ROW_NUMBER = re.compile(r"|id|idx|index|row|unnamed\d+|indexlevel\d+")
 
 
@@ -45,6 +51,15 @@ def is_row_number(name: object) -> bool:
     return bool(_ROW_NUMBER.fullmatch(key_of(name)))
 
 
+def is_name_of_a_text(name: object) -> bool:
+    return any(key_of(name) in rank for rank in USUAL_NAMES["text"][:2]) or bool(_PAIR_NAME.fullmatch(key_of(name)))
+
+
+def is_unnamed_index(name: object) -> bool:
+    """Whether pandas or R would give this name to the index that they save with a table."""
+    return bool(re.fullmatch(r"|unnamed\d+|indexlevel\d+", key_of(name)))
+
+
 def _keys_of_names(columns: Iterable[ColumnName]) -> set[str]:
     return {key_of(column) for column in columns if number_of(column) is None}
 
@@ -57,4 +72,6 @@ def roles_named(names: Sequence[object], wanted: Wanted) -> int:
         return min(sum(key in known or bool(_PAIR_NAME.fullmatch(key)) for key in keys), 2)
     texts = _keys_of_names(wanted.inputs) or set(map(key_of, wanted.trained_inputs)).union(*USUAL_NAMES["text"])
     labels = _keys_of_names(wanted.labels) or set(map(key_of, wanted.trained_labels)).union(*USUAL_NAMES["label"])
+    if wanted.writes and not wanted.labels:
+        labels |= WRITTEN_NAMES
     return bool(keys & texts) + bool(keys & labels)

@@ -11,11 +11,21 @@ import numpy as np
 
 from fnets._tables.items import table_of_items
 from fnets._tables.options import Query
-from fnets._tables.table import Choice, Item, Row, Table, labelled_texts, rows_of
+from fnets._tables.table import Choice, Declared, Item, Row, Table, labelled_texts, rows_of
 from fnets.runtime import ROWS_AT_ONCE, cells_of, count_of, show, show_all
 
 _NAME = "the data"
-_END = object()
+_DECLARED_BY_TYPE: dict[tuple[str, ...], Declared] = {
+    ("categor", "enum", "dictionary"): "category",
+    ("str", "large_string"): "string",
+}
+
+
+class _End:
+    """What follows a column's last cell."""
+
+
+_END = _End()
 
 
 def table_of_object(data: Any, query: Query) -> Table:
@@ -51,9 +61,10 @@ def _table_of_frame(data: Any) -> Table | None:
     # In pandas and in Arrow, columns may share a name. Narwhals refuses those, and takes no RecordBatch.
     if narwhals.dependencies.is_pyarrow_table(data) or type(data).__name__ == "RecordBatch":
         table = _table_of_columns(data.column_names, data.column)
-        return dataclasses.replace(table, class_names=functools.partial(arrow_class_names, data.schema))
+        class_names = functools.partial(arrow_class_names, data.schema)
+        return dataclasses.replace(table, class_names=class_names, declared=arrow_declared(data.schema))
     if narwhals.dependencies.is_pandas_like_dataframe(data):
-        return _table_of_columns(list(data.columns), lambda number: data.iloc[:, number].array)
+        return _table_of_columns(list(data.columns), [column.array for _, column in data.items()].__getitem__)
     frame = narwhals.from_native(data, pass_through=True)
     if isinstance(frame, narwhals.LazyFrame):
         frame = frame.collect()
@@ -69,7 +80,7 @@ def _table_of_columns(names: list[Any], column: Callable[[int], Any]) -> Table:
     def rows(columns: Sequence[int]) -> Iterator[Row]:
         cells = [cells_of(column(number), names[number]) for number in columns]
         for position, row in enumerate(itertools.zip_longest(*cells, fillvalue=_END)):
-            if any(cell is _END for cell in row):
+            if _End in map(type, row):
                 short = next(names[number] for number, cell in zip(columns, row, strict=True) if cell is _END)
                 long = next(names[number] for number, cell in zip(columns, row, strict=True) if cell is not _END)
                 raise ValueError(
@@ -78,7 +89,27 @@ def _table_of_columns(names: list[Any], column: Callable[[int], Any]) -> Table:
                 )
             yield position, row
 
-    return Table(_NAME, names, rows, rows_of(None))
+    def declared(number: int) -> Declared | None:
+        own = column(number)
+        return _declared_by(getattr(own, "dtype", getattr(own, "type", None)))
+
+    return Table(_NAME, names, rows, rows_of(None), declared=declared)
+
+
+def _declared_by(dtype: Any) -> Declared | None:
+    """pandas, Polars and Arrow each have their own classes for types, but print them alike."""
+    name = str(dtype).lower()
+    if name.startswith("struct"):
+        return None
+    return next((declared for starts, declared in _DECLARED_BY_TYPE.items() if name.startswith(starts)), None)
+
+
+def arrow_declared(schema: Any) -> Callable[[int], Declared | None]:
+    """`Table.declared`. Parquet gives a category of numbers back as numbers, but pandas has left a note of it."""
+    noted = (schema.pandas_metadata or {}).get("columns", ())
+    categories = {column.get("field_name") for column in noted if column.get("pandas_type") == "categorical"}
+    fields = list(schema)
+    return lambda column: "category" if fields[column].name in categories else _declared_by(fields[column].type)
 
 
 def _hugging_face_table(data: Any) -> Table:

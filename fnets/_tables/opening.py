@@ -8,14 +8,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from fnets._tables.formats import Format, known_formats
+from fnets._tables.label_studio import with_majorities
 from fnets._tables.names import roles_named
+from fnets._tables.nesting import with_nested_columns
 from fnets._tables.objects import table_of_object
 from fnets._tables.options import Query
-from fnets._tables.prodigy import without_rejected_rows
+from fnets._tables.parallel_texts import are_parallel_files, open_parallel_texts
+from fnets._tables.prodigy import with_merged_decisions, without_rejected_rows
 from fnets._tables.table import Table
 from fnets.runtime import Lines, open_lines, show, show_all, suffix_of
 
-_DELIMITED_OPTIONS = ("separator", "quoting", "header", "sentence")
+_DELIMITED_OPTIONS = ("separator", "quoting", "header")
 
 
 def is_file(source: Any) -> bool:
@@ -30,35 +33,50 @@ def open_table(source: Any, query: Query) -> Iterator[Table]:
     formats = known_formats()
     if asked is not None and asked not in formats:
         raise ValueError(f"{show(asked)} is not a format. Choose from {show_all(sorted(formats))}.")
-    if not is_file(source):
-        _refuse_unused_options(Format("table", options=("sentence",)), query)
-        yield without_rejected_rows(table_of_object(source, query), query)
-        return
     with contextlib.ExitStack() as stack:
-        format = _format_of_path(source, asked)
-        if format is not None and format.read_path is not None:
-            _refuse_unused_options(format, query)
-            table = stack.enter_context(format.read_path(source, query))
+        if are_parallel_files(source):
+            _refuse_unused_options(formats["lines"], query)
+            table = stack.enter_context(open_parallel_texts(source, query))
+        elif is_file(source):
+            table = _table_of_file(source, query, stack)
         else:
-            lines = stack.enter_context(open_lines(source, query.options.encoding))
-            format = format or _format_of_lines(lines, source, query)
-            _refuse_unused_options(format, query)
-            assert format.read_lines is not None
-            table = format.read_lines(lines, query)
-        yield without_rejected_rows(dataclasses.replace(table, format=format.name), query)
+            _refuse_file_options(query)
+            table = table_of_object(source, query)
+        for adapter in (without_rejected_rows, with_merged_decisions, with_majorities):
+            table = adapter(table, query)
+        yield with_nested_columns(table, query.wanted)
+
+
+def _table_of_file(source: Any, query: Query, stack: contextlib.ExitStack) -> Table:
+    format = _format_of_path(source, query.options.format)
+    if format is not None and format.read_path is not None:
+        _refuse_unused_options(format, query)
+        table = stack.enter_context(format.read_path(source, query))
+    else:
+        lines = stack.enter_context(open_lines(source, query.options.encoding))
+        format = format or _format_of_lines(lines, source, query)
+        _refuse_unused_options(format, query)
+        assert format.read_lines is not None
+        table = format.read_lines(lines, query)
+    return dataclasses.replace(table, format=format.name)
 
 
 def _given_options(query: Query) -> list[str]:
-    given = dataclasses.asdict(query.options) | {"sentence": query.wanted.sentence}
-    return [name for name in _DELIMITED_OPTIONS if given[name] is not None]
+    return [name for name, value in dataclasses.asdict(query.options).items() if value is not None]
+
+
+def _refuse_file_options(query: Query) -> None:
+    for option in _given_options(query):
+        raise ValueError(
+            f"The option {option} cannot apply to data in memory, since it describes a file. Leave it out."
+        )
 
 
 def _refuse_unused_options(format: Format, query: Query) -> None:
     for option in _given_options(query):
-        if option not in format.options:
-            raise ValueError(
-                f"The option {option} cannot apply to {format.name}. Leave it out, or give the format 'csv'."
-            )
+        if option not in ("format", *format.options):
+            remedy = ", or give the format 'csv'" if option in _DELIMITED_OPTIONS else ""
+            raise ValueError(f"The option {option} cannot apply to {format.name}. Leave it out{remedy}.")
 
 
 def _format_of_path(source: Any, asked: str | None) -> Format | None:
@@ -79,8 +97,10 @@ def _format_of_path(source: Any, asked: str | None) -> Format | None:
 
 def _format_of_lines(lines: Lines, source: Any, query: Query) -> Format:
     formats = known_formats()
-    has_options = bool(_given_options(query))
-    wants_table = query.wanted.labelled or bool(query.wanted.inputs) or has_options
+    given = set(_given_options(query)).intersection(_DELIMITED_OPTIONS)
+    has_groups = query.wanted.sentence is not None or query.wanted.series is not None
+    has_options = bool(given) or has_groups
+    wants_table = query.wanted.labelled or bool(query.wanted.inputs or query.wanted.trained_series) or has_options
     is_path = isinstance(source, str | os.PathLike)
     if not is_path and not wants_table:  # Looking ahead would keep someone at a terminal waiting.
         return formats["lines"]
@@ -92,7 +112,8 @@ def _format_of_lines(lines: Lines, source: Any, query: Query) -> Format:
                 return formats["conll"]
             return format
     for format in formats.values():
-        if set(_given_options(query)) <= set(format.options) and format.has_lines(lines.head()):
+        may_apply = given <= set(format.options) and (format.has_named_columns or not has_groups)
+        if may_apply and format.has_lines(lines.head()):
             return format
     first_line = next((line for line in lines.head() if line.strip()), "")
     has_header = roles_named(re.split('[,\t;|"]', first_line[:1000]), query.wanted) == 2

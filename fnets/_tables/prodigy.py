@@ -6,6 +6,7 @@ from typing import Any
 
 from fnets._tables.options import Query, Wanted
 from fnets._tables.table import Item, Notices, Row, Table
+from fnets.runtime import annotation_in, is_blank
 
 _ANSWERS = ("accept", "reject", "ignore")
 _LABEL_KEYS = ("accept", "label", "spans")  # A task with a label may have spans too, which only show what matched.
@@ -56,5 +57,36 @@ def without_rejected_rows(table: Table, query: Query) -> Table:
                 yield position, cells
             else:
                 query.notices.count(_SKIPPED, position)
+
+    return dataclasses.replace(table, rows=rows)
+
+
+class SomeSpans(list[Any]):
+    """Spans that were each accepted on their own. They say nothing of the other words of their text."""
+
+
+def with_merged_decisions(table: Table, query: Query) -> Table:
+    """The interface "ner" asks about one span at a time. Its tasks become one row for each text."""
+    if not query.wanted.labelled or not {"_view_id", "text", "spans"} <= set(table.columns):
+        return table
+    view, text, spans = map(list(table.columns).index, ("_view_id", "text", "spans"))
+
+    def rows(columns: Sequence[int]) -> Iterator[Row]:
+        if spans not in columns:
+            yield from table.rows(columns)
+            return
+        at = list(columns).index(spans)
+        merged: list[Row] = []
+        by_text: dict[str, SomeSpans] = {}
+        for position, (*cells, interface, own_text) in table.rows([*columns, view, text]):
+            own = annotation_in(cells[at])
+            if interface != "ner" or is_blank(own):  # To accept no span is to say that the text has none.
+                merged.append((position, cells))
+            elif own_text in by_text:
+                by_text[own_text].extend(own)
+            else:
+                cells[at] = by_text[own_text] = SomeSpans(own)
+                merged.append((position, cells))
+        yield from merged
 
     return dataclasses.replace(table, rows=rows)

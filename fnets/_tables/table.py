@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from fnets.runtime import count_of
 
@@ -11,6 +11,9 @@ Row = tuple[int, Sequence[Any]]
 
 Item = tuple[int, Any]
 """A position in the source, and the dict or the tuple that stands there."""
+
+Declared = Literal["category", "string", "frames", "target"]
+"""A "target" is a number to predict."""
 
 
 class AbsentCell(NamedTuple):
@@ -51,17 +54,26 @@ class Notices:
 
 
 class Choice(NamedTuple):
-    """The numbers of a table's columns, by their roles."""
+    """The numbers of a table's columns, by their roles.
+
+    Attributes:
+        sentence, series: the column that says which sentence a word is in, or which series a frame is in.
+        steps: the columns that give the order of a series' frames.
+        is_wide: whether each row is a series, with a frame in each of the `inputs`.
+    """
 
     inputs: Sequence[int]
     labels: Sequence[int] = ()
     sentence: int | None = None
     weight: int | None = None
+    series: int | None = None
+    steps: Sequence[int] = ()
+    is_wide: bool = False
 
     @property
     def columns(self) -> list[int]:
-        further = [column for column in (self.sentence, self.weight) if column is not None]
-        return [*self.inputs, *self.labels, *further]
+        further = [column for column in (self.sentence, self.series, self.weight) if column is not None]
+        return [*self.inputs, *self.labels, *self.steps, *further]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +88,8 @@ class Table:
         choice: the roles of the columns, where the format fixes them. Their names are then not the user's.
         label_column: the name of the column in which an annotation tool keeps its labels.
         class_names: a function from a column's number to the names of the classes that it numbers, if any.
+        declared: a function from a column's number to what the source says of its cells, if anything.
+        has_used_options: whether a format that fixes the `choice` has followed the options `text` and `label`.
         format: the name of the format that it was read from.
     """
 
@@ -86,6 +100,8 @@ class Table:
     choice: Choice | None = None
     label_column: str | None = None
     class_names: Callable[[int], tuple[str, ...]] = lambda column: ()
+    declared: Callable[[int], Declared | None] = lambda column: None
+    has_used_options: bool = False
     format: str = "table"
 
 

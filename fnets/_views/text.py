@@ -44,7 +44,7 @@ def format_score(name: str, value: float) -> str:
     """An entry of a run's history: shares as percentages, and other scores with four decimals."""
     if name.endswith(("accuracy", "f1", "error_rate")):
         return f"{value:.2%}"
-    if name.endswith(("seconds", "bleu")):
+    if name.endswith(("seconds", "bleu", "chrf")):
         return f"{value:.1f}"
     if 0 < abs(value) < 1e-3:
         return f"{value:.3g}"

@@ -12,11 +12,11 @@ from collections.abc import Callable
 from fnets._examples import Dataset, first_with_label, forms_of, label_counts, mostly_distinct, repeats_a_label
 from fnets._tables import WORD_NAMES, key_of, unchosen
 from fnets.data._reading_plan import Reading
-from fnets.runtime import as_names, is_printed_list, show, show_all
+from fnets.runtime import BadCell, NumberReader, as_names, count_of, is_printed_list, show, show_all
 
 _SAMPLE = 200  # Examples, for checks of their inputs.
+_FEWEST_STEPS = 8  # Fewer numbers are more likely the channels of a frame.
 _MOST_SCORES = 11  # Up to so many numbers with fractions, such as half stars, may well be meant as classes.
-_NUMBER = re.compile(r"[-+]?\d*\.?\d+(e[-+]?\d+)?")
 _SENTENCE_COLUMN = re.compile(r"(sent|sentence|doc|document|seq|sequence)(id|idx|index|no|nr|num|number)|sent(ence)?")
 _PRINTED_LIST = re.compile(r"""[\[(](['"].*['"],?|np\..*|[\d., ]*\d[, ][\d., ]+|\d+)[\])]""")
 _PRINTED_OBJECT = re.compile(r"""\{ ?['"].*\}|\[ ?[\[{(].*\]""")
@@ -157,11 +157,57 @@ def _lists_of_numbers(seen: _Evidence) -> str | None:
     )
 
 
+def _is_amount(label: str) -> bool:
+    try:
+        return bool(NumberReader.readings(label))
+    except BadCell:
+        return False
+
+
+def _numbered_tags(seen: _Evidence) -> str | None:
+    if seen.input_form != "words" or seen.label_form != "per word" or not seen.counts:
+        return None
+    if not all(name.removeprefix("-").isdigit() for name in seen.counts):
+        return None
+    return (
+        f"The tags of {seen.name} are numbers, which do not say where a span begins or which words lie in none. Give "
+        "their names, with label_names= (--label-names). If each number is a class of its own, give task='tag'"
+    )
+
+
+def _control_characters(seen: _Evidence) -> str | None:
+    found = re.search("[\x01-\x08\x1c-\x1f]", "".join(seen.counts))
+    if found is None:
+        return None
+    return (
+        f"The labels of {seen.name} hold the character {found[0]!r}. If it stands between tags, and between their "
+        f"words, give task='tag' and label_separator={found[0]!r} (--task, --label-separator)"
+    )
+
+
+def _channels_first(seen: _Evidence) -> str | None:
+    if any(seen.reading.kinds) or "vectors" not in seen.input_form:
+        return None
+    for (name, values), form in zip(seen.sample.inputs.items(), forms_of(seen.data), strict=True):
+        shapes = {frames.shape for frames in values} if form == "vectors" else set()
+        if len(shapes) == 1 and len(seen.data) > 1 and min(shapes)[0] < min(shapes)[1] >= _FEWEST_STEPS:
+            frames, width = min(shapes)
+            return (
+                f"Every series in {seen.name} has {count_of(frames, 'frame')} of {width:,} numbers. The order of the "
+                "axes must be [cases, steps, channels]. If it is [cases, channels, steps], swap the last two axes, as "
+                "in X.transpose(0, 2, 1). If it is right, name the kind: inputs='vectors' in fit, or "
+                f"inputs={{{show(name)}: 'vectors'}} in read"
+            )
+    return None
+
+
 def _scores(seen: _Evidence) -> str | None:
     names = seen.counts
-    if seen.label_form != "one" or len(names) <= _MOST_SCORES or not all(map(_NUMBER.fullmatch, names)):
+    if seen.label_form != "one" or len(names) <= _MOST_SCORES or not all(map(_is_amount, names)):
         return None
-    if not any("." in name for name in names) and not mostly_distinct(len(names), len(seen.data)):
+    if "category" in map(seen.reading.table.declared, seen.reading.choice.labels):
+        return None
+    if not any(re.search("[.,]", name) for name in names) and not mostly_distinct(len(names), len(seen.data)):
         return None
     return (
         f"The labels of {seen.name} are {len(names):,} different numbers. To predict a number, give task='regress' "
@@ -185,7 +231,23 @@ def _tags_or_sets(seen: _Evidence) -> str | None:
 def _lists_of_one(seen: _Evidence) -> str | None:
     if seen.label_form != "several" or seen.data.soft_labels or seen.reading.label_separator:
         return None
-    if len(seen.reading.wanted.labels) > 1 or any(len(labels) != 1 for labels in seen.data.labels):
+    if len(seen.reading.wanted.labels) > 1:
+        return None
+    lengths = list(map(len, seen.data.labels))
+    if 0 in lengths and (
+        seen.reading.is_of_doccano
+        or (
+            max(lengths) == 1
+            and seen.reading.table.format.startswith("json")
+            and seen.reading.names_of(seen.reading.choice.labels) == ("label",)
+        )
+    ):
+        return (
+            f"The list of labels in {seen.data.origin(lengths.index(0))} is empty. If that means that the text was not "
+            "annotated, remove it or, for labels that exclude each other, give task='classify' (--task classify), "
+            "which skips it. If it means that no label applies, give task='multilabel'"
+        )
+    if set(lengths) != {1}:
         return None
     return (
         f"Every text in {seen.name} has a list of exactly one label. If the labels exclude each other, give "
@@ -202,7 +264,7 @@ def _joined_labels(seen: _Evidence) -> str | None:
 
     def is_joined(name: str, mark: str) -> bool:
         parts = list(filter(None, map(str.strip, name.split(mark))))
-        return len(parts) > 1 and any(part in seen.counts for part in parts)
+        return len(parts) > 1 and (mark == "|" or any(part in seen.counts for part in parts))
 
     for mark in ",;|#":
         joined = [name for name in seen.counts if mark in name and is_joined(name, mark)]
@@ -226,8 +288,10 @@ def _near_labels(seen: _Evidence) -> str | None:
     )
 
 
-_OF_ANY_READING = (_totals, _no_text, _counting_words)
+_OF_ANY_READING = (_totals, _no_text, _counting_words, _channels_first)
 _OF_A_GUESSED_TASK = (
+    _control_characters,
+    _numbered_tags,
     _word_rows,
     _one_sentence,
     _printed_labels,

@@ -2,20 +2,18 @@
 
 import array
 import contextlib
-import math
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from fnets._examples import Columns, Dataset, Store, check_target_counts
-from fnets.data._labels import settle_soft_labels, tidy_labels, with_one_form
-from fnets.data._packing import Packers
+from fnets.data._labels import settle_soft_labels, tidy_labels, with_one_form, with_open_labels
+from fnets.data._numbers import numbers_of_cells
+from fnets.data._packers import Packers
 from fnets.data._reading_plan import RawExample, Reading
-from fnets.runtime import BadCell, count_of, number_or_infinity, show
-
-MISSING_TEXT = "Read {rows} whose text is missing as an empty text"
+from fnets.runtime import BadCell, count_of, show
 
 
 def _means_no_labels(reading: Reading) -> bool:
@@ -45,16 +43,6 @@ def _label_of(example: RawExample, reading: Reading) -> Any:
     return label
 
 
-def _weight_of(example: RawExample, reading: Reading) -> float:
-    weight = number_or_infinity(example.weight)
-    if not 0 <= weight < math.inf:
-        raise ValueError(
-            f"The weight in {reading.place(example.position)} is {show(example.weight)}. Give each example a number "
-            "of at least 0."
-        )
-    return weight
-
-
 def _refuse_several_texts(cell: Any, position: int, reading: Reading) -> None:
     """A list of strings is about to be joined. It may be a pair of texts, and not the words of one."""
     if type(cell) not in (list, tuple) or len(cell) < 2 or not all(isinstance(part, str) for part in cell):
@@ -80,7 +68,8 @@ def collect(examples: Iterable[RawExample], reading: Reading) -> Dataset:
     positions = array.array("q")
     labels: list[Any] = []
     shares: dict[int, list[float]] = {}
-    weights = array.array("d")
+    judged: dict[int, Collection[str]] = {}
+    weights: list[Any] = []
     unlabelled = 0
     form = reading.form
     with contextlib.closing(packers):
@@ -91,25 +80,28 @@ def collect(examples: Iterable[RawExample], reading: Reading) -> Dataset:
                 unlabelled += 1
                 continue
             may_be_tags = isinstance(label, list) and form in (None, "per word") and not example.shares
-            for packer, cell in packers.split(example):
-                if not (may_be_tags or reading.kinds):
-                    _refuse_several_texts(cell, example.position, reading)
-                if not packer.add(cell, example.position, keeps_words=may_be_tags) and not packers.are_named:
-                    reading.notices.count(MISSING_TEXT, example.position)
+            cells = packers.cells_of(example)
+            for cell in () if may_be_tags or reading.kinds else cells:
+                _refuse_several_texts(cell, example.position, reading)
+            packers.add(cells, example.position, keeps_words=may_be_tags)
             if example.shares:
                 shares[len(labels)] = example.shares
+            if example.judged is not None:
+                judged[len(labels)] = example.judged
             if reading.wanted.weight is not None:
-                weights.append(_weight_of(example, reading))
+                weights.append(example.weight)
             positions.append(example.position)
-            labels.append(label if form == "tokens" else _interned(label))
-        stores = {name: packer.finish(positions) for name, packer in packers.by_name.items()}
+            labels.append(_interned(label) if reading.has_named_labels else label)
+        stores = packers.finish(positions)
     if not labels:
         cause = "it is empty, or only a header"
         if unlabelled:
             cause = f"none of its {count_of(unlabelled, 'row')} has a label"
         raise ValueError(f"There are no examples in {reading.table.name}: {cause}.")
-    columns = _columns_of(reading, stores, packers.are_named)
+    columns = _columns_of(reading, stores, packers)
     origin = _origins(reading.table.place, positions)
+    if reading.has_numbers:
+        labels = _as_numbers(labels, origin, reading)
     written = labels
     soft_labels: dict[int, dict[str, float]] = {}
     if form == "numbers":
@@ -119,11 +111,40 @@ def collect(examples: Iterable[RawExample], reading: Reading) -> Dataset:
     if shares:
         labels, soft_labels = settle_soft_labels(labels, shares, reading.expected_form, origin)
     form, labels = with_one_form(labels, stores, reading, origin)
+    if judged and form == "several":
+        soft_labels = with_open_labels(labels, soft_labels, judged, origin)
     changed = {row: label for row, label in enumerate(written) if label != labels[row] and row not in shares}
     rows = np.arange(len(labels))
     return Dataset(
-        stores, labels, form, origin, rows, columns, changed, soft_labels, np.array(weights) if weights else None
+        stores, labels, form, origin, rows, columns, changed, soft_labels, _as_weights(weights, origin, reading)
     )
+
+
+def _as_numbers(labels: list[list[Any] | None], origin: Callable[[int], str], reading: Reading) -> list[Any]:
+    """A float or a list of them for each row of cells. The cells of one target are a column, with one notation."""
+    rows = [row for row, cells in enumerate(labels) if cells is not None]
+    filled = list(filter(None, labels))
+    check_target_counts(filled, lambda number: origin(rows[number]))
+    columns = [
+        numbers_of_cells(cells, reading.notation, None, lambda number: f"The label in {origin(rows[number])}").tolist()
+        for cells in zip(*filled, strict=True)
+    ]
+    numbers: list[Any] = [None] * len(labels)
+    for row, *targets in zip(rows, *columns, strict=True):
+        numbers[row] = targets if len(targets) > 1 else targets[0]
+    return numbers
+
+
+def _as_weights(cells: list[Any], origin: Callable[[int], str], reading: Reading) -> np.ndarray | None:
+    if not cells:
+        return None
+    weights = numbers_of_cells(cells, reading.notation, None, lambda row: f"The weight in {origin(row)}")
+    bad = np.flatnonzero(~(weights >= 0)).tolist()
+    if bad:
+        raise ValueError(
+            f"The weight in {origin(bad[0])} is {show(cells[bad[0]])}. Give each example a number of at least 0."
+        )
+    return weights
 
 
 def _origins(place: Callable[[int], str], positions: Sequence[int]) -> Callable[[int], str]:
@@ -131,12 +152,25 @@ def _origins(place: Callable[[int], str], positions: Sequence[int]) -> Callable[
     return lambda row: place(positions[row])
 
 
-def _columns_of(reading: Reading, stores: dict[str, Store], are_named: bool) -> Columns:
-    labels = reading.names_of(reading.choice.labels)
+def _columns_of(reading: Reading, stores: dict[str, Store], packers: Packers) -> Columns:
+    choice = reading.choice
+    labels = reading.names_of(choice.labels)
     kinds = tuple(store.kind or "text" for store in stores.values())
+    text = reading.names_of(choice.inputs)
+    series: str | bool | None = None
+    if choice.is_wide:
+        text = ()
+        series = True
+    elif choice.series is not None:
+        text = tuple(str(reading.table.columns[column]) for column in choice.inputs)
+        series = str(reading.table.columns[choice.series])
+    elif packers.are_named and not (reading.wanted.pairs and text):  # A column of lists gives several texts.
+        text = tuple(stores)
     return Columns(
-        text=tuple(stores) if are_named else reading.names_of(reading.choice.inputs),
+        text=text,
         label=labels if len(labels) > 1 else next(iter(labels), None),
-        kinds=kinds if are_named or reading.kinds else (),
+        kinds=kinds if packers.are_named or reading.kinds else (),
         task=None if reading.task is None else reading.task.name,
+        series=series,
+        notations=tuple(packer.notation for packer in packers.by_name.values()),
     )

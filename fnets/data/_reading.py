@@ -1,15 +1,14 @@
 """Reading in three steps: a format gives a table, its columns are chosen, and inputs and task parse the cells."""
 
 import dataclasses
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
-from fnets._examples import UNNAMED, Columns, Dataset
+from fnets._examples import UNNAMED, Columns, Dataset, columns_of
 from fnets._tables import (
     AbsentCell,
     Row,
-    Table,
-    choose_columns,
     is_file,
     numbered,
     open_table,
@@ -17,13 +16,16 @@ from fnets._tables import (
     unchosen,
 )
 from fnets.data._ambiguities import refuse_ambiguities
-from fnets.data._collecting import MISSING_TEXT, collect, is_unlabelled
+from fnets.data._collecting import collect, is_unlabelled
 from fnets.data._labels import flag_of, with_plain_labels
-from fnets.data._packing import Packers
-from fnets.data._reading_plan import RawExample, Reading, plan_reading
-from fnets.runtime import PathLike, SeveralCells, is_number, peek, show, show_all, warn_the_caller
+from fnets.data._packers import Packers
+from fnets.data._reading_plan import RawExample, Reading, plan_reading, with_table
+from fnets.data._series import with_long_series, with_wide_series
+from fnets.data._text_lists import with_single_partners, with_single_references
+from fnets.runtime import PathLike, SeveralCells, as_names, is_number, peek, show, show_all, warn_the_caller
 
 _ROWS_SEEN = 20
+_ROWS_SURVEYED = 200  # For the notation of numbers and dates, in rows that are answered as they are read.
 
 
 def read(
@@ -33,6 +35,7 @@ def read(
     inputs: str | Sequence[str] | Mapping[str, Any] | None = None,
     label: str | int | Sequence[str | int] | None = None,
     sentence: str | int | None = None,
+    series: str | int | bool | None = None,
     weight: str | int | None = None,
     task: Any = None,
     encoding: str | None = None,
@@ -40,6 +43,11 @@ def read(
     separator: str | None = None,
     quoting: str | None = None,
     header: bool | int | None = None,
+    sheet: str | int | None = None,
+    decimal: str | None = None,
+    day_first: bool | None = None,
+    offsets: str | None = None,
+    overlaps: str | None = None,
     label_separator: str | None = None,
     label_names: Sequence[str] | None = None,
     merge_labels: bool = True,
@@ -50,30 +58,40 @@ def read(
     ('A fine film.', '5')
 
     Args:
-        source: The path of a file (CSV, TSV, JSON, Parquet, fastText or CoNLL, compressed or not) or of a folder
-            with a folder for each class; a pandas, Polars or Arrow table; a Hugging Face dataset; a dict of columns;
-            an iterable of (text, label) pairs or of dicts; a tuple (texts, labels); or a Dataset, which is returned.
+        source: The path of a file (CSV, TSV, JSON, Parquet, a workbook, fastText, CoNLL or .ts) or of a folder with a
+            folder for each class; a tuple of two paths, of parallel texts; a pandas, Polars or Arrow table; a Hugging
+            Face dataset; a dict of columns; an iterable of (text, label) pairs or of dicts; a tuple (texts, labels); or
+            a Dataset, which is returned.
             The exports of doccano, Label Studio, Prodigy and spaCy are recognised in any of those.
         text: The name of the text column, or its number from 0. Needed only if the column is not obvious. The columns
-            of a list are joined by spaces.
+            of a list are joined by spaces. "translation.en" is the key "en" in a column of dicts.
         inputs: In place of `text`, columns to keep apart: their names, or a dict from each to its kind: "text",
-            "characters", "words", "ids", "vectors", "number", "category" or one of your own. Without a kind, a column
-            of numbers is a "number", one of lists "ids" or "vectors", and any other a "text".
+            "characters", "words", "ids", "vectors", "number", "date", "category" or one of your own. The name "all"
+            stands for every other column. Without a kind, a column has the type that its source declares, or else is
+            what its cells are: numbers, dates, a "category" of short strings that repeat, or a "text".
         label: The name or the number of the label column. A list names a column of yes or no for each label, or the
             targets to regress on. False says that pairs have no scores. A label may be soft: a dict from each name to
             its probability.
         sentence: For a table with a word and its tag on each row, the column that says which sentence it is in.
+        series: For a table with a frame on each row, the column that says which series it is in. The `inputs` are
+            then the channels. True says that each row is a series, with a frame in each column.
         weight: The column that says how much each example counts in training. An example of weight 0 is left out there.
         task: The name or the class of one of `fnets.tasks`. With "regress", the labels are numbers, and with
-            "generate" and "transcribe" strings of tokens. With "match", the examples are pairs of texts, with a score
+            "generate" and "transcribe" texts. With "match", the examples are pairs of texts, with a score
             or no label. With "multilabel" or "tag", a cell of text may hold a list. By default the labels' form tells
             "classify" from those two.
         encoding: The encoding of a file that is not UTF-8 and has no byte-order mark, such as "cp1252".
-        format: "csv", "tsv", "json", "jsonl", "parquet", "fasttext", "conll" or "folder", if name and content do not
-            tell.
-        separator: The character between a row's cells, or "tab". For fastText, the one that ends a label.
+        format: "csv", "tsv", "json", "jsonl", "parquet", "workbook", "fasttext", "conll", "ts" or "folder", if name and
+            content do not tell.
+        separator: What stands between a row's cells, or "tab". With a space or several characters, lines are split with
+            no quoting. For fastText, the one that ends a label.
         quoting: The mark around a cell that holds the separator, or "none" if marks are ordinary text.
         header: False if there is none, True if it is the first line that is not empty, or its line's number, from 1.
+        sheet: The name of a workbook's sheet, or its number from 0.
+        decimal: The mark before a number's fraction, "." or ",", for a column whose cells do not tell.
+        day_first: Whether 01/02/2024 is the first of February, for a column whose cells do not tell.
+        offsets: What the offsets of spans count: "characters", or the "utf-16" units of a browser.
+        overlaps: With "longest", keep the longest of spans that overlap.
         label_separator: What stands between several labels in one cell, such as "|".
         label_names: The names of labels or tags that are numbers from 0, or of the places in a row of 0s and 1s.
         merge_labels: Whether labels that differ only in case or spacing are one.
@@ -81,32 +99,37 @@ def read(
     Whatever cannot be read for certain raises ValueError, naming the line and any option that settles it. Rows
     that are skipped or changed are reported in one warning for each kind.
     """
-    columns = {"text": text, "inputs": inputs, "label": label, "sentence": sentence, "weight": weight}
+    columns = {"text": text, "inputs": inputs, "label": label, "sentence": sentence, "series": series, "weight": weight}
     file = {"encoding": encoding, "format": format, "separator": separator, "quoting": quoting, "header": header}
-    labels = {"label_separator": label_separator, "label_names": label_names, "merge_labels": merge_labels}
+    cells = {"sheet": sheet, "decimal": decimal, "day_first": day_first, "offsets": offsets, "overlaps": overlaps}
+    options = {**columns, **file, **cells, "label_separator": label_separator, "label_names": label_names}
     if isinstance(source, Dataset):
         other_task = None if getattr(task, "name", task) == source.task else task
-        asked = {"inputs": inputs, "sentence": sentence, "weight": weight, "separator": separator, "quoting": quoting}
-        for name, value in {**asked, "header": header, "label_names": label_names, "task": other_task}.items():
-            if value is not None:
+        own = {"text": columns_of(source).text or ("text",), "label": as_names(columns_of(source).label or "label")}
+        for name, value in {**options, "task": other_task}.items():
+            if value is not None and own.get(name) != (tuple(value) if isinstance(value, list | tuple) else (value,)):
                 raise ValueError(
                     f"The option {name} cannot apply to a Dataset, which is read already. Give it where the source is "
                     "read."
                 )
-    return read_like(UNNAMED, source, task=task, **columns, **file, **labels)
+    return read_like(UNNAMED, source, task=task, merge_labels=merge_labels, **options)
 
 
 def read_texts(
     source: PathLike | IO[bytes],
     *,
     text: str | int | Sequence[str | int] | None = None,
+    label: str | int | bool | None = None,
     sentence: str | int | None = None,
+    series: str | int | bool | None = None,
     encoding: str | None = None,
     format: str | None = None,
     separator: str | None = None,
     quoting: str | None = None,
     header: bool | int | None = None,
-) -> Iterator[str | list[str]]:
+    sheet: str | int | None = None,
+    decimal: str | None = None,
+) -> Iterator[Any]:
     """Stream the inputs of a file or a binary stream, exactly one for each row and in order. Labels are not needed.
 
     >>> import io
@@ -114,10 +137,12 @@ def read_texts(
     ['A fine film.', '', 'Dull.']
 
     A table gives its text column, CoNLL gives lists of words, and a folder a text for each file. Other files, and
-    streams, give a text for each line, as does `format="lines"`. The options are those of `read`.
+    streams, give a text for each line, as does `format="lines"`. The options are those of `read`. With `series`, it
+    gives frames, `text` names their channels, and `label` a column to leave out.
     """
     file: dict[str, Any] = {"encoding": encoding, "format": format, "separator": separator, "quoting": quoting}
-    for item, _ in stream_rows(UNNAMED, source, text=text, sentence=sentence, header=header, **file)[1]:
+    columns: dict[str, Any] = {"text": text, "label": label, "sentence": sentence, "series": series}
+    for item, _ in stream_rows(UNNAMED, source, header=header, sheet=sheet, decimal=decimal, **columns, **file)[1]:
         yield item
 
 
@@ -127,15 +152,11 @@ def read_like(trained: Columns, source: Any, **options: Any) -> Dataset:
         return source
     reading = plan_reading(trained, **options)
     with open_table(source, reading.query) as table:
-        reading = _with_table(reading, table)
-        dataset = collect(with_plain_labels(_raw_examples(reading), reading), reading)
+        reading = with_table(reading, table)
+        dataset = collect(_examples(reading), reading)
     refuse_ambiguities(dataset, reading)
     _report(reading)
     return dataset
-
-
-def _with_table(reading: Reading, table: Table) -> Reading:
-    return dataclasses.replace(reading, table=table, choice=choose_columns(table, reading.wanted))
 
 
 def _report(reading: Reading, first: int = 0) -> None:
@@ -143,11 +164,26 @@ def _report(reading: Reading, first: int = 0) -> None:
         warn_the_caller(message)
 
 
-def _raw_examples(reading: Reading, kept: Sequence[int] = ()) -> Iterator[RawExample]:
+def _examples(reading: Reading, kept: Sequence[int] = ()) -> Iterator[RawExample]:
+    """One input and one plain label for each example, however many rows or cells they take in the source."""
+    examples = _raw_examples(reading, kept)
+    if reading.choice.is_wide:
+        examples = with_wide_series(examples, reading)
+    elif reading.has_series:
+        examples = with_long_series(examples, reading)
+    if reading.wanted.pairs:
+        examples = with_single_partners(examples, reading)
+    elif reading.form == "tokens" and reading.wanted.labelled:
+        examples = with_single_references(examples, reading)
+    return with_plain_labels(examples, reading)
+
+
+def _raw_examples(reading: Reading, kept: Sequence[int]) -> Iterator[RawExample]:
     """The chosen cells of each row. Where no labels are wanted, the cells of the `kept` columns take their place."""
     choice = reading.choice
     inputs = len(choice.inputs)
     labels = len(choice.labels)
+    after_steps = inputs + labels + len(choice.steps)
     further = len(choice.columns)
     for position, cells in _rows(reading, [*choice.columns, *kept]):
         if AbsentCell in map(type, cells):
@@ -157,8 +193,9 @@ def _raw_examples(reading: Reading, kept: Sequence[int] = ()) -> Iterator[RawExa
             example.label = cells[inputs] if labels == 1 else list(cells[inputs : inputs + labels])
         elif kept:
             example.label = cells[further:]
-        if choice.sentence is not None:
-            example.sentence = cells[inputs + labels]
+        if choice.sentence is not None or choice.series is not None:
+            example.steps = cells[inputs + labels : after_steps]
+            example.group = cells[after_steps]
         if choice.weight is not None:
             example.weight = cells[further - 1]
         yield example
@@ -212,31 +249,27 @@ def stream_rows(
 
     def rows() -> Iterator[tuple[Any, Any]]:
         with open_table(source, planned.query) as table:
-            reading = _with_table(planned, table)
+            reading = with_table(planned, table)
             layout.is_folder = table.format == "folder"
             kept: Sequence[int] = ()
             if layout.is_folder:
                 kept = [0, 1]
+            elif whole_rows and reading.choice.series is not None:
+                kept = [reading.choice.series]
             elif whole_rows and table.choice is None and reading.wanted.sentence is None:
                 kept = range(len(table.columns))
             layout.header = [str(table.columns[column]) for column in kept] or ["text"]
             packers = Packers(reading)
-            for example in with_plain_labels(_raw_examples(reading, kept), reading):
-                yield _input_of(example, packers, reading), example.label if kept else None
+            examples = _examples(reading, kept)
+            if isinstance(source, str | os.PathLike) or table.format in ("csv", "tsv"):  # These are read ahead anyway.
+                head, examples = peek(examples, _ROWS_SURVEYED if any(reading.kinds) else 0)
+                for example in head:
+                    packers.survey(example)
+            for example in examples:
+                yield packers.input_of(example), example.label if kept else None
         _report(reading)
 
     return layout, rows()
-
-
-def _input_of(example: RawExample, packers: Packers, reading: Reading) -> Any:
-    """An example's input or dict of inputs, checked as `collect` would check it."""
-    values = [packer.check(cell, example.position, keeps_words=True)[0] for packer, cell in packers.split(example)]
-    if values[0] is None and not packers.are_named:
-        reading.notices.count(MISSING_TEXT, example.position)
-    values = ["" if value is None else value for value in values]
-    if len(values) == 1:
-        return values[0]
-    return dict(zip(packers.by_name, values, strict=True))
 
 
 def stream_examples(items: Iterable[Any], trained: Columns = UNNAMED, **options: Any) -> Iterator[RawExample]:
@@ -246,9 +279,9 @@ def stream_examples(items: Iterable[Any], trained: Columns = UNNAMED, **options:
     """
     reading = plan_reading(trained, **options)
     table = table_of_items(numbered(items), reading.query, reading.table.name, reading.table.place)
-    reading = _with_table(reading, table)
+    reading = with_table(reading, table)
     reported = 0
-    for example in with_plain_labels(_raw_examples(reading), reading):
+    for example in _examples(reading):
         if is_unlabelled(example, reading):
             reading.notices.count("Skipping the stream's rows with no label", example.position)
         else:

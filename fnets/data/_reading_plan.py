@@ -1,13 +1,25 @@
 """The options of `read`, checked and filled in with what a trained model implies."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from fnets._examples import Columns, LabelForm, parse_targets
-from fnets._tables import Choice, ColumnName, FileOptions, Notices, Query, Table, Wanted, labelled_texts, rows_of
-from fnets.runtime import INPUTS, Input, find_kind, show, show_all
-from fnets.tasks import TASKS, Task
+from fnets._examples import Columns, LabelForm, parse_targets, target_cells
+from fnets._tables import (
+    ALL_COLUMNS,
+    Choice,
+    ColumnName,
+    FileOptions,
+    Notices,
+    Query,
+    Table,
+    Wanted,
+    choose_columns,
+    labelled_texts,
+    rows_of,
+)
+from fnets.runtime import INPUTS, Category, Input, Notation, Vectors, find_kind, show, show_all
+from fnets.tasks import TASKS, Regress, Task
 
 
 @dataclasses.dataclass(slots=True)
@@ -18,8 +30,10 @@ class RawExample:
     input: Any
     label: Any = None
     weight: Any = None
-    sentence: Any = None
+    group: Any = None  # The sentence of a word, or the series of a frame.
+    steps: Sequence[Any] = ()  # What says where in its series a frame is.
     shares: list[float] | None = None  # For a soft label, the probability of each name in `label`.
+    judged: Collection[str] | None = None  # The labels of which it says yes or no, if it may leave others open.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +47,7 @@ class Reading:
         task: the task that was asked for, which parses the labels.
         expected_form: the form of that task's labels, or else of the model's. It says how to take a cell.
         trained: the columns of a model, with its task and its labels.
+        notation: the options `decimal` and `day_first`.
         table, choice: once the source is open, its table and the roles of its columns.
     """
 
@@ -45,6 +60,9 @@ class Reading:
     label_separator: str | None
     label_names: tuple[str, ...]
     merge_labels: bool
+    notation: Notation
+    offsets: str | None
+    overlaps: str | None
     table: Table = dataclasses.field(default_factory=lambda: labelled_texts("the stream", (), rows_of(None)))
     choice: Choice = dataclasses.field(default_factory=lambda: Choice([0], [1]))
 
@@ -71,8 +89,22 @@ class Reading:
         return self.task is None or self.form in ("one", "several", "per word")
 
     @property
+    def has_numbers(self) -> bool:
+        """Whether the labels are plain numbers, and not what a task of the user's makes of its cells."""
+        return self.wanted.pairs or (self.task is not None and self.task.parse_label is parse_targets)
+
+    @property
     def is_task_guessed(self) -> bool:
         return self.task is None and self.trained.model_task is None
+
+    @property
+    def has_series(self) -> bool:
+        """Whether the rows or the columns are frames."""
+        return self.choice.series is not None or self.choice.is_wide
+
+    @property
+    def is_of_doccano(self) -> bool:
+        return "Comments" in self.table.columns
 
     @property
     def class_names(self) -> tuple[str, ...]:
@@ -92,8 +124,9 @@ class Reading:
         return self.table.place(position)
 
     def parse_label(self, cell: Any) -> Any:
-        if self.wanted.pairs:
-            return parse_targets(cell, self.label_separator)
+        """Numbers stay as they are written, since only their whole column tells how to read them."""
+        if self.has_numbers:
+            return target_cells(cell, self.label_separator)
         return (self.task or Task).parse_label(cell, self.label_separator)
 
 
@@ -126,6 +159,34 @@ def _as_label_names(given: Any) -> tuple[str, ...]:
     return names
 
 
+def _check_among(option: str, value: Any, allowed: Sequence[Any]) -> None:
+    if value is not None and value not in allowed:
+        raise ValueError(f"{option} must be {' or '.join(map(repr, allowed))}, but got {show(value)}.")
+
+
+def with_table(reading: Reading, table: Table) -> Reading:
+    """The reading once its source is open: with the columns chosen, and with what the source declares of them."""
+    choice = choose_columns(table, reading.wanted)
+    reading = dataclasses.replace(reading, table=table, choice=choice)
+    declared = list(map(table.declared, choice.inputs))
+    if reading.is_task_guessed and list(map(table.declared, choice.labels)) == ["target"]:
+        reading = dataclasses.replace(reading, task=Regress, expected_form=Regress.label_form)
+    if reading.has_series or declared == ["frames"]:
+        kinds = [kind for kind in reading.kinds if kind is not None and kind.form == "vectors"]
+        return dataclasses.replace(reading, kinds=(next(iter(kinds), Vectors),), input_names=())
+    if reading.wanted.all_others:
+        others = [str(table.columns[column]) for column in choice.inputs[len(reading.kinds) :]]
+        names = (*map(str, reading.wanted.inputs), *others)
+        reading = dataclasses.replace(reading, kinds=(*reading.kinds, *[None] * len(others)), input_names=names)
+    if table.choice is None and len(reading.kinds) == len(declared) and not reading.wanted.pairs:
+        kinds_now = []
+        for kind, column, own in zip(reading.kinds, choice.inputs, declared, strict=True):
+            is_category = kind is None and (own == "category" or bool(table.class_names(column)))
+            kinds_now.append(Category if is_category else kind)
+        reading = dataclasses.replace(reading, kinds=tuple(kinds_now))
+    return reading
+
+
 def plan_reading(
     trained: Columns,
     *,
@@ -135,7 +196,12 @@ def plan_reading(
     label: Any = None,
     sentence: ColumnName | None = None,
     weight: ColumnName | None = None,
+    series: ColumnName | bool | None = None,
     task: Any = None,
+    decimal: str | None = None,
+    day_first: bool | None = None,
+    offsets: str | None = None,
+    overlaps: str | None = None,
     label_separator: str | None = None,
     label_names: Sequence[str] | None = None,
     merge_labels: bool = True,
@@ -146,21 +212,28 @@ def plan_reading(
         raise ValueError("text joins columns, and inputs keeps them apart. Give only one of them.")
     if label_separator is not None and not (isinstance(label_separator, str) and label_separator):
         raise ValueError(f"The label separator must be a string such as '|', not {show(label_separator)}.")
+    _check_among("decimal", decimal, (".", ","))
+    _check_among("day_first", day_first, (True, False))
+    _check_among("offsets", offsets, ("characters", "utf-16"))
+    _check_among("overlaps", overlaps, ("longest",))
     task = _class_of(trained.task if task is None else task, Task, TASKS, "task")
     model_task = _class_of(trained.model_task, Task, TASKS, "task")
     expected_form = (task and task.label_form) or (model_task and model_task.label_form)
     compares = task is not None and task.compares
-    if label is False and not compares:
+    if label is False and labelled and not compares:
         raise ValueError("label=False is for pairs that all match, with task='match'. Leave it out.")
     columns = _as_columns(text)
     kinds = tuple(trained.kinds)
+    asked = inputs if isinstance(inputs, Mapping) else dict.fromkeys(_as_columns(inputs))
     if inputs is not None:
-        if isinstance(inputs, Mapping):
-            asked = inputs
-        else:
-            asked = dict.fromkeys(_as_columns(inputs))
-        columns = _as_columns(list(asked))
-        kinds = tuple(asked.values())
+        columns = tuple(column for column in _as_columns(list(asked)) if column != ALL_COLUMNS)
+        kinds = tuple(asked[column] for column in columns)
+    if asked.get(ALL_COLUMNS) is not None:
+        raise ValueError(f"The input {ALL_COLUMNS!r} stands for every other column, and takes no kind. Leave that out.")
+    if series is False:
+        series = None
+    if series is not None and (compares or sentence is not None):
+        raise ValueError("series cannot be combined with sentence, or with a task that compares pairs. Leave it out.")
     labels = () if label is False else _as_columns(label)
     if sentence is not None and (compares or len(columns) > 1 or len(labels) > 1):
         raise ValueError("With a word on each row, name one column of words and one of tags, beside the sentence's.")
@@ -184,12 +257,19 @@ def plan_reading(
         labels=labels,
         sentence=sentence,
         weight=weight,
+        series=series,
+        all_others=ALL_COLUMNS in asked,
+        by_options=tuple(
+            option for option, given in (("text", text), ("label", labels and label)) if given not in (None, ())
+        ),
+        trained_series=trained.series,
         trained_inputs=trained.text,
         trained_labels=(trained.label,) if isinstance(trained.label, str) else (),
         labelled=labelled,
         pairs=compares and labelled,
         without_label=label is False,
         words=expected_form == "per word",
+        writes=expected_form == "tokens",
     )
     reading = Reading(
         query=Query(FileOptions(**file_options), wanted, Notices()),
@@ -201,6 +281,9 @@ def plan_reading(
         label_separator=label_separator,
         label_names=_as_label_names(label_names),
         merge_labels=merge_labels,
+        notation=Notation(decimal=decimal, day_first=day_first),
+        offsets=offsets,
+        overlaps=overlaps,
     )
     if reading.label_names and not reading.has_named_labels:
         raise ValueError(

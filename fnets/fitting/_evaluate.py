@@ -52,7 +52,7 @@ def check_test(
     """Raise now what scoring `test` would raise after training on `data` with these options."""
     start = choose_start(start_from, task, tokenizer=tokenizer)
     with warnings.catch_warnings(action="ignore"):  # Training and scoring give theirs.
-        learned, _ = start.task_for(without_weightless(data))
+        learned, _ = start.task_for(without_weightless(data), {})
         _task_for_scoring(learned, test, unknown_labels).conform(test)
     if len(data.kinds) == 1 and test.has_ids != data.has_ids:
         raise ValueError("The training and the test examples must both hold texts, or both ids. Give them in one form.")

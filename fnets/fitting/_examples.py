@@ -7,7 +7,7 @@ import numpy as np
 
 from fnets._core import real_arrays
 from fnets._engine import take
-from fnets._examples import Dataset, by_example, checksums
+from fnets._examples import Dataset, by_example, checksums, one_input
 from fnets.fitting._inputs import encode_checked
 from fnets.fitting._settings import Settings
 from fnets.inference import as_given
@@ -25,6 +25,7 @@ class Split:
         targets: of all of `data`.
         rows, held_out_rows: the numbers of each part in `data`.
         validation: the examples that were held out or, if `is_given`, those of the option `valid`.
+        sample: for a stream, the values of some inputs from all over it.
     """
 
     task: Task
@@ -34,6 +35,15 @@ class Split:
     held_out_rows: np.ndarray
     validation: Dataset
     is_given: bool
+    sample: Dataset | None = None
+
+    def columns_to_learn_from(self, min_count: int) -> dict[str, Dataset]:
+        """For each input by name, examples that have that input alone."""
+        data = self.to_learn_from(min_count)
+        columns = {name: one_input(data, name) for name in data.kinds}
+        if self.sample is None or self.task.compares:
+            return columns
+        return columns | {name: one_input(self.sample, name) for name in self.sample.kinds}
 
     def to_learn_from(self, min_count: int) -> Dataset:
         """The training examples for a vocabulary. A word in both texts of a pair counts for one example."""
@@ -114,4 +124,4 @@ def encode_split(split: Split, inputs: dict[str, Input], min_count: int, *, in_s
     elif len(split.validation):
         values = split.held_out_rows[:, None] * towers + np.arange(towers)[None]
         validation = split.validation, take(encoded, values.ravel())
-    return EncodedExamples(task, inputs, data, batch, split.rows, validation, min_count)
+    return EncodedExamples(task.trained_on(batch["inputs"]), inputs, data, batch, split.rows, validation, min_count)

@@ -8,7 +8,7 @@ import numpy as np
 
 from fnets._core import ObjectNet, named_leaves, structure
 from fnets.inference import Model, fields_for
-from fnets.runtime import Input, Text, Tokenizer
+from fnets.runtime import Category, Input, Text, Tokenizer, share_table
 
 
 def follows_vocabulary(net: Any, start_from: Model) -> bool:
@@ -30,6 +30,12 @@ def grown_input(
     if stored is not None and isinstance(before, Text) and _extends(stored, before.tokenizer):
         return cast(Text, grown).with_tokenizer(stored)
     return grown
+
+
+def with_rows_for_all(inputs: dict[str, Input]) -> dict[str, Input]:
+    """The inputs, of which those that share a table have an id in it for each of their new categories."""
+    sharing = {name: one for name, one in inputs.items() if isinstance(one, Category) and one.joined_in}
+    return inputs | share_table(sharing)
 
 
 def _extends(grown: Tokenizer, tokenizer: Tokenizer) -> bool:

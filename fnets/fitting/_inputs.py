@@ -4,11 +4,28 @@ import inspect
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from fnets._examples import Dataset, forms_of, one_input
+from fnets._examples import Dataset, forms_of
+from fnets._tables import ALL_COLUMNS
 from fnets.fitting._settings import Settings
 from fnets.fitting._sharing import encode_in_shares
 from fnets.recipes import Recipe
-from fnets.runtime import INPUTS, Ids, Input, Text, Tokenizer, call_by_name, encode_all, find_kind, show, show_all
+from fnets.runtime import (
+    INPUTS,
+    PLAIN,
+    Category,
+    Ids,
+    Input,
+    Notation,
+    Text,
+    Tokenizer,
+    call_by_name,
+    declared,
+    encode_all,
+    find_kind,
+    share_table,
+    show,
+    show_all,
+)
 from fnets.tasks import Task, as_seen
 
 
@@ -30,7 +47,7 @@ def takes_tokenizer(kind: Any) -> bool:
 
 def _asked_by_name(asked: Any, names: list[str]) -> Mapping[str, Any]:
     """The option `inputs` as a dict by the names of the data's inputs. A list names no kinds."""
-    if asked is None or isinstance(asked, list | tuple):
+    if asked is None or asked == ALL_COLUMNS or isinstance(asked, list | tuple):
         return {}
     if len(names) == 1:
         if isinstance(asked, Mapping):
@@ -41,7 +58,7 @@ def _asked_by_name(asked: Any, names: list[str]) -> Mapping[str, Any]:
     if not isinstance(asked, Mapping):
         raise ValueError(f"The data has the inputs {show_all(names)}. Give a dict with a kind for each.")
     for name in asked:
-        if name not in names:
+        if name not in names and name != ALL_COLUMNS:
             raise ValueError(f"inputs names {show(name)}, but the data has {show_all(names)}.")
     return asked
 
@@ -49,10 +66,11 @@ def _asked_by_name(asked: Any, names: list[str]) -> Mapping[str, Any]:
 def input_kinds(asked: Any, data: Dataset, task: type[Task] | Task) -> dict[str, Any]:
     """For each input that the net gets, an `Input` or its class."""
     data = as_seen(task, data[:1])
-    named = _asked_by_name(asked, list(data.kinds))
+    as_read = data.kinds
+    named = _asked_by_name(asked, list(as_read))
     kinds = {}
-    for (name, read_as), form in zip(data.kinds.items(), forms_of(data), strict=True):
-        usual = task.input if form == "words" or len(data.kinds) == 1 else Text
+    for (name, read_as), form in zip(as_read.items(), forms_of(data), strict=True):
+        usual = task.input if form == "words" or len(as_read) == 1 else Text
         kind = named.get(name) or read_as or usual
         kinds[name] = kind if isinstance(kind, Input) else find_kind(kind, Input, INPUTS, "input")
     return kinds
@@ -60,14 +78,15 @@ def input_kinds(asked: Any, data: Dataset, task: type[Task] | Task) -> dict[str,
 
 def columns_for(inputs: Collection[str], data: Dataset) -> list[Sequence[Any]]:
     """The values of each of these inputs."""
-    if len(inputs) == len(data.inputs) == 1:
+    columns = data.inputs
+    if len(inputs) == len(columns) == 1:
         return [data.texts]
-    if set(inputs) - set(data.inputs) or len(inputs) == 1:
+    if set(inputs) - set(columns) or len(inputs) == 1:
         raise ValueError(
-            f"The model's inputs are {show_all(list(inputs))}, but the examples have {show_all(list(data.inputs))}. "
+            f"The model's inputs are {show_all(list(inputs))}, but the examples have {show_all(list(columns))}. "
             "Read them as the training data was read."
         )
-    return [data.inputs[name] for name in inputs]
+    return [columns[name] for name in inputs]
 
 
 def _learn_input(
@@ -78,6 +97,7 @@ def _learn_input(
     tokenizer: Any,
     vocab_size: int | None,
     min_count: int,
+    options: Mapping[str, Any],
 ) -> Input:
     if takes_tokenizer(kind):
         limits = [size for size in (vocab_size, getattr(recipe.net, "vocab_size", None)) if size]
@@ -96,19 +116,29 @@ def _learn_input(
         tokenizer=tokenizer,
         module=recipe.net,
         limits=recipe.reading_limits(),
+        **declared(kind.learn, options),
     )
 
 
 def learn_inputs(
-    kinds: dict[str, Any], recipe: Recipe, data: Dataset, held_out: Dataset, tokenizer: Any, settings: Settings
+    kinds: dict[str, Any],
+    recipe: Recipe,
+    columns: Mapping[str, Dataset],
+    notations: Mapping[str, Notation],
+    held_out: Dataset,
+    tokenizer: Any,
+    settings: Settings,
+    kept: Mapping[str, Any],
 ) -> dict[str, Input]:
     """Several inputs have their columns' names, and a single input has its kind's default name.
 
-    A `tokenizer` and the setting `vocab_size` apply to every text.
+    A `tokenizer` and the setting `vocab_size` apply to every text. The options of `learn` that a resumed run has
+    `kept` go before the usual ones.
     """
     if len(kinds) > 1 and getattr(recipe.net, "vocab_size", None) is not None:
         recipe = recipe.with_net(recipe.net.clone(vocab_size=None))  # One number cannot limit them all.
-    inputs = {}
+    options = {"joined": recipe.joins_columns, **kept}
+    inputs: dict[str, Input] = {}
     for (name, kind), others in zip(kinds.items(), columns_for(kinds, held_out), strict=True):
         if isinstance(kind, Input):
             inputs[name] = kind
@@ -116,8 +146,11 @@ def learn_inputs(
         vocab_size = settings.vocab_size
         if len(kinds) > 1 and kind is Ids:
             vocab_size = None
-        column = one_input(data, name)
-        inputs[name] = _learn_input(kind, recipe, column, others, tokenizer, vocab_size, settings.min_count)
+        own = options | {"notation": notations.get(name, PLAIN)}
+        inputs[name] = _learn_input(kind, recipe, columns[name], others, tokenizer, vocab_size, settings.min_count, own)
+    categories = {name: one for name, one in inputs.items() if type(one) is Category}
+    if options["joined"] and len(categories) > 1:
+        inputs |= share_table(categories)
     if len(inputs) > 1:
         return inputs
     return {only.default_name: only for only in inputs.values()}

@@ -9,6 +9,7 @@ import jax
 from fnets import ops
 from fnets._core import Ragged, train_module
 from fnets.layers import noting_dropout
+from fnets.recipes import Penalty
 from fnets.tasks import Task, Towers
 
 Loss = Callable[[Any, dict[str, Any], jax.Array], tuple[Any, Any]]
@@ -22,8 +23,8 @@ def _weighted(losses: Any, weights: jax.Array) -> Any:
     return losses * weights
 
 
-def net_loss(net: Any, task: Task, towers: int) -> Loss:
-    """The task's loss and metrics for the net in training mode."""
+def net_loss(net: Any, task: Task, towers: int, penalty: Penalty | None) -> Loss:
+    """The task's loss and metrics for the net in training mode. A penalty adds only to the gradient."""
     net = Towers(net, towers)
     has_warned = False
 
@@ -40,6 +41,9 @@ def net_loss(net: Any, task: Task, towers: int) -> Loss:
                 stacklevel=1,
             )
         losses = task.loss(outputs, targets)
+        if penalty is not None:
+            added = penalty(params, losses)
+            losses += (added - jax.lax.stop_gradient(added)).astype(losses.dtype)
         if "weights" in batch:
             losses = _weighted(losses, batch["weights"])
         return losses, task.training_metrics(outputs, targets)

@@ -73,7 +73,7 @@ class Plan:
     @functools.cached_property
     def _features_predictor(self) -> Predictor:
         assert self.recipe.features is not None
-        return features_predictor(self.recipe.features, list(self.examples.inputs), local_places(self._places))
+        return features_predictor(self.recipe.features, self.examples.inputs, local_places(self._places))
 
     def _with_solved_head(self, params: Any, features: Features) -> Any:
         head = self._files.solved_head()

@@ -1,6 +1,7 @@
 """`prepare`: all that `fit` settles before it trains."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax
 
 from fnets._core import fill_fields
 from fnets._engine import choose_places, is_distributed
-from fnets._examples import fingerprint, input_hashes, warn_of_overlap
+from fnets._examples import fingerprint, input_hashes, warn_of_overlap, without_guessed_kinds
 from fnets.data import read_like
 from fnets.fitting._examples import encode_split, split_examples, without_weightless
 from fnets.fitting._loss import net_loss
@@ -16,9 +17,10 @@ from fnets.fitting._models import ThresholdOptions
 from fnets.fitting._nets import check_module, default_module
 from fnets.fitting._plan import Plan
 from fnets.fitting._run_files import RunFiles, identity_of
-from fnets.fitting._settings import asked_settings, choose_settings, implied_settings
+from fnets.fitting._settings import Settings, asked_settings, choose_settings, implied_settings
 from fnets.fitting._sources import later_columns, open_source, options_of_read, trained_columns
 from fnets.fitting._starts import choose_start
+from fnets.fitting._streams import sample_of_values
 from fnets.inference import Model
 from fnets.recipes import recipe_for
 from fnets.runtime import Input, PathLike
@@ -74,7 +76,10 @@ def prepare(
         dataset, passes = open_source(data, asked.get("shuffle_buffer"), reading)
         if not len(dataset):
             raise ValueError("There are no examples to train on. Give at least one of each label.")
-        task, dataset = start.task_for(without_weightless(dataset))
+        if not files.takes_guessed_kinds or (recipe is not None and recipe.reads_only_texts):
+            dataset = without_guessed_kinds(dataset)
+        learning = {"min_count": asked.get("min_count", Settings.min_count), **files.learning}
+        task, dataset = start.task_for(without_weightless(dataset), learning)
         thresholds.check(task)
 
         recipe = recipe or recipe_for(default_module(dataset, task, inputs))
@@ -89,11 +94,14 @@ def prepare(
         if valid is not None:
             valid = read_like(later_columns(start.continued, dataset), valid)
         split = split_examples(task, dataset, valid, chosen)
+        can_look_ahead = passes is not None and not isinstance(data, Iterator) and not chosen.steps_per_epoch
+        if can_look_ahead and not files.is_from_older_release:
+            split = dataclasses.replace(split, sample=sample_of_values(data, dataset, reading))
         if has_goal(threshold) and not len(split.validation):
             raise ValueError("A threshold is fitted on validation examples. Give valid, or a valid_fraction above 0.")
         if is_distributed(places):
             check_processes_agree({"data": fingerprint(dataset), "validation": fingerprint(split.validation)})
-        learned = start.inputs_for(recipe, split, chosen, files.tokenizer)
+        learned = start.inputs_for(recipe, split, chosen, files)
         examples = encode_split(split, learned, chosen.min_count, in_shares=is_distributed(places))
         hashes = input_hashes(dataset[split.rows])
         if valid is not None:
@@ -109,7 +117,7 @@ def prepare(
         if recipe.shapes_follow_data and files.is_from_older_release:
             first_params = files.read_params
 
-    loss = net_loss(recipe.net, recipe.task_for_training(examples.task), examples.towers)
+    loss = net_loss(recipe.net, recipe.task_for_training(examples.task), examples.towers, recipe.penalty(examples))
     return Plan(
         recipe, examples, chosen, loss, identity, first_params, start, passes, hashes, thresholds, files, places
     )

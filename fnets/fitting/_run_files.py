@@ -22,6 +22,8 @@ class RunFiles:
         tokenizer: that of the run that is being resumed.
         settings: they go before the recipe's defaults.
         fields: values for those that the net leaves None.
+        learning: options for the `learn` of the task and of each input.
+        takes_guessed_kinds: whether a column that the reader took for categories or dates is read so, and not as text.
         has_best_epoch: validation must then go on choosing, or that epoch would stay the best.
         is_from_older_release: that release may have built other first parameters than today's would.
     """
@@ -35,6 +37,8 @@ class RunFiles:
         defaults = json.loads(self._files.get(DEFAULTS_FILE, b"{}"))
         self.settings: dict[str, Any] = defaults.get("settings", {})
         self.fields: dict[str, Any] = defaults.get("fields", {})
+        self.learning: dict[str, Any] = defaults.get("learning", {})
+        self.takes_guessed_kinds: bool = defaults.get("takes_guessed_kinds", True)
         self.has_best_epoch = checkpoints is not None and bool(checkpoints.best_epoch)
         self.is_from_older_release = DEFAULTS_FILE in self._files
 

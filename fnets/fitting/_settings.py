@@ -176,6 +176,8 @@ def choose_settings(recipe: Recipe, data: Dataset, task: Task, asked: dict[str, 
         defaults["batch_tokens"] = None
     if data.has_ids:  # No vocabulary is learned, so there is none to limit.
         defaults["vocab_size"] = None
+    if "patience" in asked and defaults.get("valid_fraction") == 0 and "valid_fraction" not in kept:
+        del defaults["valid_fraction"]
     merged = defaults | asked
     frozen = [*as_names(defaults.get("frozen", ())), *as_names(asked.get("frozen", ()))]
     merged["frozen"] = tuple(dict.fromkeys(frozen))

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from fnets._examples import UNNAMED, Columns, Dataset, columns_of, describe_labels, label_counts
+from fnets._tables import ALL_COLUMNS
 from fnets._views import shortened
 from fnets.data import dataset_of, read_like, stream_examples
 from fnets.inference import Model, reading_of
@@ -18,7 +19,7 @@ _SHOWN = 80  # Characters of the first example.
 
 def trained_columns(start_from: Model | None, data: Dataset | None = None) -> Columns:
     """The columns of the training data or, where it has no names, of the starting point."""
-    if data is not None and columns_of(data) != UNNAMED:
+    if data is not None and columns_of(data)._replace(notations=()) != UNNAMED:
         return columns_of(data)
     if start_from is None:
         return UNNAMED
@@ -34,7 +35,7 @@ def later_columns(start_from: Model | None, data: Dataset) -> Columns:
 
 def options_of_read(trained: Columns, task: Any, inputs: Any) -> dict[str, Any]:
     """The options of `read` that those of `fit` stand for. One kind of input has no column's name."""
-    if inputs is None or isinstance(inputs, Mapping | list | tuple):
+    if inputs is None or inputs == ALL_COLUMNS or isinstance(inputs, Mapping | list | tuple):
         return {"trained": trained, "task": task, "inputs": inputs}
     if isinstance(inputs, Input):
         kind = type(inputs)

@@ -1,26 +1,29 @@
 """The batches of a stream of examples, shuffled through a buffer."""
 
 import itertools
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
 
 from fnets._engine import take
-from fnets._examples import columns_of
-from fnets.data import dataset_of
+from fnets._examples import Dataset, columns_of
+from fnets.data import dataset_of, read, stream_examples
 from fnets.fitting._inputs import columns_for
 from fnets.fitting._settings import Settings
 from fnets.fitting._sources import Passes
 from fnets.inference import as_given
 from fnets.recipes import EncodedExamples
-from fnets.runtime import encode_all
-from fnets.tasks import as_seen, conform_for_training, grouped
+from fnets.runtime import Category, Date, Number, encode_all, show, warn_the_caller
+from fnets.tasks import Regress, as_seen, conform_for_training, grouped
 from fnets.training import Batches
 
 T = TypeVar("T")
 
 _BLOCK = 4096  # Examples that are encoded at a time.
+_MOST_VALUES = 2_000_000
+_MANY_UNKNOWN = 0.2
 _LATE_LABEL = "The labels come from the stream's first bufferful. Correct this one, or raise shuffle_buffer"
 
 
@@ -36,11 +39,48 @@ def _through_buffer(items: Iterable[T], size: int, generator: np.random.Generato
     yield from (buffer[at] for at in generator.permutation(len(buffer)))
 
 
+def sample_of_values(source: Iterable[Any], head: Dataset, reading: dict[str, Any]) -> Dataset | None:
+    """The numbers, dates and categories of examples that are evenly spread over a whole pass. None if there are none.
+
+    The first bufferful of a sorted stream would not show their range.
+    """
+    kinds = {name: kind for name, kind in head.kinds.items() if kind in (Number.name, Date.name, Category.name)}
+    if not kinds:
+        return None
+    columns = columns_of(head)._replace(model_task=head.task)
+    values: dict[str, list[Any]] = {name: [] for name in kinds}
+    most = max(_MOST_VALUES // len(kinds), len(head))
+    stride = 1
+    with warnings.catch_warnings(action="ignore"):  # Training gives them.
+        examples = stream_examples(source, **reading)
+        while block := list(itertools.islice(examples, _BLOCK)):
+            inputs = dataset_of(block[::stride], columns).inputs
+            for name in kinds:
+                values[name] += inputs[name if len(inputs) > 1 else next(iter(inputs))]
+            if len(values[name]) > most:
+                values = {name: own[::2] for name, own in values.items()}
+                stride *= 2
+    label = "_" * max(map(len, kinds)) + "label"  # No input can have it.
+    return read(values | {label: [0] * len(values[name])}, inputs=kinds, label=label, task=Regress)
+
+
+def _warn_of_late_values(examples: EncodedExamples, encoded: tuple[Any, ...]) -> None:
+    for (name, one), column in zip(examples.inputs.items(), encoded, strict=True):
+        unknown = one.unknown_examples(column)
+        if unknown is not None and len(unknown) > _MANY_UNKNOWN * len(column):
+            warn_the_caller(
+                f"Many examples of the stream have a category of {show(name)} that its first bufferful lacks, and are "
+                "trained on as unknown. Give an iterable that starts again and no steps_per_epoch, raise "
+                "shuffle_buffer, or list them all with fnets.inputs.Category in inputs=."
+            )
+
+
 def _encode_block(examples: EncodedExamples, block: list[Any]) -> dict[str, Any]:
     task = examples.task
     columns = columns_of(examples.data)._replace(model_task=task.name)
     data = conform_for_training(task, dataset_of(block, columns), _LATE_LABEL)
     encoded = encode_all(examples.inputs, columns_for(examples.inputs, as_seen(task, data)))
+    _warn_of_late_values(examples, encoded)
     return {"inputs": grouped(as_given(examples.inputs, encoded), examples.towers), "targets": task.targets(data)}
 
 

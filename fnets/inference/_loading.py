@@ -10,7 +10,18 @@ from fnets.inference._backend import JaxBackend
 from fnets.inference._built_in import BUILD_ERRORS, build_module, rebuilt_module
 from fnets.inference._model import Model, module_function
 from fnets.inference._probe import buckets_of, probe_difference
-from fnets.runtime import INPUTS, Input, PathLike, as_names, first_line, name_of, stored_inputs, stored_kind
+from fnets.runtime import (
+    INPUTS,
+    Input,
+    PathLike,
+    as_names,
+    first_line,
+    input_files,
+    inputs_by_array,
+    name_of,
+    stored_inputs,
+    stored_kind,
+)
 from fnets.tasks import TASKS, Task, make_task
 
 
@@ -24,15 +35,10 @@ def _read_task_and_inputs(artifact: Artifact) -> tuple[Task, dict[str, Input]]:
         stored_kind(name, INPUTS, "input", name_of(artifact.source))
     with artifact.reading():
         task = make_task(task_kind, about["labels"], about["task_options"])
-        ports = artifact.signature.inputs
-        if len(about["inputs"]) != len(ports):
+        inputs = stored_inputs(about["inputs"], input_files(about["inputs"], artifact.parts))
+        if len(inputs_by_array(inputs)) != len(artifact.signature.inputs):
             raise ValueError("its inputs do not fit its program")
-        inputs = stored_inputs(about["inputs"], [_files_in(artifact, f"{port.name}/") for port in ports])
     return task, inputs
-
-
-def _files_in(artifact: Artifact, folder: str) -> dict[str, bytes]:
-    return {name.removeprefix(folder): data for name, data in artifact.parts.items() if name.startswith(folder)}
 
 
 def _columns(stored: dict[str, Any]) -> Columns:
@@ -40,7 +46,7 @@ def _columns(stored: dict[str, Any]) -> Columns:
     label = stored["label"]
     if not isinstance(text, list) or not all(isinstance(name, str) for name in (*text, *as_names(label or ()))):
         raise ValueError("its columns are not names")
-    return Columns(tuple(text), tuple(label) if isinstance(label, list) else label)
+    return Columns(tuple(text), tuple(label) if isinstance(label, list) else label, series=stored.get("series"))
 
 
 def _check_answers(artifact: Artifact, task: Task, trial: Predictor, weights: Resident, tolerance: float) -> None:
@@ -51,7 +57,7 @@ def _check_answers(artifact: Artifact, task: Task, trial: Predictor, weights: Re
 
 def _module_predictor(artifact: Artifact, model: Model, weights: Resident, places: list[Any]) -> Predictor:
     """The predictor of the module's code. Raises ValueError unless that answers as the saved model did."""
-    function = module_function(model.module, model.task_spec, list(model.inputs))
+    function = module_function(model.module, model.task_spec, model.inputs)
     if artifact.manifest["probe_platform"] == "cpu":
         tolerance = artifact.tolerance(places[0])
     else:

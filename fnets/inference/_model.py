@@ -40,7 +40,10 @@ from fnets.runtime import (
     describe,
     encode_examples,
     find_kind,
+    inputs_by_array,
+    is_one_array,
     is_ragged,
+    join_columns,
     probes_of,
     refuse_not_finite,
     unit_rows,
@@ -58,30 +61,36 @@ from fnets.tasks import (
 )
 
 
-def as_given(names: Iterable[str], encoded: Sequence[Any]) -> Any:
+def _as_given(names: Sequence[str], encoded: Sequence[Any]) -> Any:
     """What a module gets: its one input, or a dict of several. JAX would sort the keys of a plain dict."""
-    if len(encoded) == 1:
+    if is_one_array(names[: len(encoded)]):  # A frozen encoder's features stand for both texts of a pair.
         return encoded[0]
     return collections.OrderedDict(zip(names, encoded, strict=True))
 
 
+def as_given(inputs: Mapping[str, Input], encoded: Sequence[Any]) -> Any:
+    """What a module gets, from what each input encoded."""
+    return _as_given(list(inputs_by_array(inputs)), join_columns(inputs, encoded))
+
+
 def fields_for(inputs: Mapping[str, Input], task: Task) -> dict[str, Any]:
     """What is filled into those of a module's fields that are None."""
-    sizes = {name: one.size for name, one in inputs.items()}
-    vocab_size = sizes if len(sizes) > 1 else next(iter(sizes.values()))
+    sizes = {one.joined_in or name: one.size for name, one in inputs.items()}
+    vocab_size = next(iter(sizes.values())) if is_one_array(list(sizes)) else sizes
     return {"vocab_size": vocab_size, "classes": task.classes, "per_token": task.per_token}
 
 
-def module_function(module: Any, task: Task, names: Sequence[str]) -> Callable[..., Any]:
+def module_function(module: Any, task: Task, inputs: Mapping[str, Input]) -> Callable[..., Any]:
     """From the weights and each encoded input to the scores."""
+    names = list(inputs_by_array(inputs))
 
-    def forward(weights: Any, *inputs: Any) -> Any:
-        given = as_given(names, inputs)
+    def forward(weights: Any, *arrays: Any) -> Any:
+        given = _as_given(names, arrays)
         outputs = evaluate_module(module, without_dropout(show_static(weights["params"])), given)
-        if is_ragged(inputs[0]):
-            examples = inputs[0].offsets[0].shape[0] - 1
+        if is_ragged(arrays[0]):
+            examples = arrays[0].offsets[0].shape[0] - 1
         else:
-            examples = inputs[0].shape[0]
+            examples = arrays[0].shape[0]
         task.check_outputs(outputs, examples)
         scores = task.finish(outputs, weights["temperature"])
         refuse_nan_outputs(task, outputs, scores, examples)
@@ -90,14 +99,15 @@ def module_function(module: Any, task: Task, names: Sequence[str]) -> Callable[.
     return forward
 
 
-def _refusing_probabilities(module: Any, task: Task, names: Sequence[str]) -> Callable[..., Any]:
+def _refusing_probabilities(module: Any, task: Task, inputs: Mapping[str, Input]) -> Callable[..., Any]:
     """`module_function`, for a module that `fit` has not seen. It costs one more trace."""
-    function = module_function(module, task, names)
+    function = module_function(module, task, inputs)
+    names = list(inputs_by_array(inputs))
 
-    def forward(weights: Any, *inputs: Any) -> Any:
+    def forward(weights: Any, *arrays: Any) -> Any:
         params = show_static(weights["params"])
-        refuse_probabilities(task, lambda: evaluate_module(module, without_dropout(params), as_given(names, inputs)))
-        return function(weights, *inputs)
+        refuse_probabilities(task, lambda: evaluate_module(module, without_dropout(params), _as_given(names, arrays)))
+        return function(weights, *arrays)
 
     if task.takes_logits:
         return forward
@@ -107,7 +117,7 @@ def _refusing_probabilities(module: Any, task: Task, names: Sequence[str]) -> Ca
 def untrained_model(module: Any, inputs: Mapping[str, Input], task: Task, places: Sequence[Any]) -> "Model":
     """A model of a Linen module, without parameters yet. Its copies share their compilations."""
     module = fill_fields(module, **fields_for(inputs, task))
-    function = module_function(module, task, list(inputs))
+    function = module_function(module, task, inputs)
     return Model(
         {}, module, dict(inputs), task, JaxBackend(Deferred(lambda: Predictor(function, places, FixedBuckets())), {})
     )
@@ -119,11 +129,14 @@ def recipe_of(module: Any) -> Any:
     return recipe_for(module)
 
 
-def features_predictor(features: Callable[[Any, Any], Any], names: Sequence[str], places: Sequence[Any]) -> Predictor:
+def features_predictor(
+    features: Callable[[Any, Any], Any], inputs: Mapping[str, Input], places: Sequence[Any]
+) -> Predictor:
     """From the weights and each encoded input to what a recipe's `features` gives."""
+    names = list(inputs_by_array(inputs))
 
-    def forward(weights: Any, *inputs: Any) -> Any:
-        return features(without_dropout(show_static(weights["params"])), as_given(names, inputs))
+    def forward(weights: Any, *arrays: Any) -> Any:
+        return features(without_dropout(show_static(weights["params"])), _as_given(names, arrays))
 
     return Predictor(forward, places, FixedBuckets())
 
@@ -190,6 +203,12 @@ class Model(HostModel):
         """The same as `task_spec`."""
         return self.task_spec
 
+    @property
+    def _trained_on(self) -> Sequence[str]:
+        if self.columns.series is not None:  # A series has a row or a column for each frame.
+            return ()
+        return self.columns.text
+
     @classmethod
     def from_module(
         cls,
@@ -241,7 +260,7 @@ class Model(HostModel):
             if set(params) == {"params"}:
                 params = params["params"]
             module = fill_fields(module, **fields_for(named, task))
-        function = _refusing_probabilities(module, task, list(named))
+        function = _refusing_probabilities(module, task, named)
         predictor = Deferred(lambda: Predictor(function, choose_places(devices, platform), FixedBuckets()))
         return cls(copy_to_host(params), module, named, task, JaxBackend(predictor, {}))  # type: ignore[arg-type]
 
@@ -295,7 +314,7 @@ class Model(HostModel):
                 "This artifact's program gives only tags, and its module is not built in. Load it with module=, or "
                 "save model.with_span_confidence() after training."
             )
-        function = module_function(self.module, task, list(self.inputs))
+        function = module_function(self.module, task, self.inputs)
         before = self.backend.predictor
         predictor = Deferred(lambda: Predictor(function, before().places, FixedBuckets()))
         return self.replace(task_spec=task, backend=JaxBackend(predictor, {}))
@@ -312,7 +331,7 @@ class Model(HostModel):
         has_head = "embed" not in self.task_spec.methods and len(self.inputs) == 1 and not self.task_spec.per_token
         if not has_head or recipe_of(self.module).features is None:
             return super().embed(texts, prompt=prompt)
-        encoded = encode_examples(with_prompt(self.inputs, prompt), texts, 0)
+        encoded = encode_examples(with_prompt(self.inputs, prompt), self._values_in(texts), 0)
         features = self._run_on(functools.partial(self._features, self.backend.weights), encoded)
         refuse_not_finite(features)
         return unit_rows(features)
@@ -320,7 +339,7 @@ class Model(HostModel):
     @functools.cached_property
     def _features(self) -> Predictor:
         whole = self.backend.predictor()
-        return whole.before or features_predictor(recipe_of(self.module).features, list(self.inputs), whole.places)
+        return whole.before or features_predictor(recipe_of(self.module).features, self.inputs, whole.places)
 
     def explain(self, text: str, *, label: str | None = None) -> Explanation:
         """How much each word of one text speaks for the likeliest label, or for `label`."""
@@ -375,6 +394,13 @@ def reading_of(model: Model) -> Columns:
     """How a file is read for this model. For texts and for labels, the cells tell more than a name would."""
     kinds = tuple(one.name for one in model.inputs.values())
     is_plain = len(kinds) == 1 and INPUTS[kinds[0]] in (Text, Words, Ids) and not model.columns.kinds
-    text = tuple(model.inputs) if len(kinds) > 1 else model.columns.text
-    task = None if model.labels else model.task
-    return Columns(text, model.columns.label, () if is_plain else kinds, task, model.task, tuple(model.labels))
+    return Columns(
+        text=tuple(model.inputs) if len(kinds) > 1 else model.columns.text,
+        label=model.columns.label,
+        kinds=() if is_plain else kinds,
+        task=None if model.labels else model.task,
+        model_task=model.task,
+        model_labels=tuple(model.labels),
+        series=model.columns.series,
+        notations=tuple(one.notation for one in model.inputs.values()),
+    )

@@ -10,19 +10,11 @@ from fnets._engine import FixedBuckets, Predictor, Resident, count_examples, tak
 from fnets._export import Artifact
 from fnets.inference._model import Model
 from fnets.inference._storable import check_decoding
-from fnets.runtime import is_ragged, pack_arrays, probes_of, unpack_arrays
+from fnets.runtime import inputs_by_array, is_ragged, pack_arrays, probes_of, stored_names, unpack_arrays
 from fnets.tasks import Task
 
 PROBE_FILE = "probe.safetensors"
 _MOST_FLIPPED_ANSWERS = 0.1  # The share of a probe's whole numbers, such as tags, that coarse rounding may change.
-
-
-def port_names(model: Model) -> list[str]:
-    """The inputs' names, or numbers for them if any is no identifier, since symbolic sizes are named after them."""
-    are_plain = all(name.isascii() and name.isidentifier() and name != "answer" for name in model.inputs)
-    if are_plain:
-        return list(model.inputs)
-    return [f"input{number}" for number in range(len(model.inputs))]
 
 
 def buckets_of(artifact: Artifact) -> FixedBuckets:
@@ -45,7 +37,7 @@ def record_probe(model: Model, predictor: Predictor, check_independence: bool) -
     check_decoding(model.task_spec, scores)
     if check_independence:
         predictor.check_independence(model.backend.weights, probe)
-    inputs = real_arrays(dict(zip(port_names(model), probe, strict=True)))
+    inputs = real_arrays(dict(zip(stored_names(list(inputs_by_array(model.inputs))), probe, strict=True)))
     return probe, pack_arrays(inputs | {f"answer.{name}": array for name, array in answers.items()})
 
 

@@ -13,9 +13,9 @@ from fnets._export import PLATFORMS, PROGRAMS, WEIGHTS, Artifact, NotExportable,
 from fnets.inference._built_in import describe_module
 from fnets.inference._loading import load
 from fnets.inference._model import Model, fields_for
-from fnets.inference._probe import PROBE_FILE, buckets_of, port_names, probe_difference, record_probe
+from fnets.inference._probe import PROBE_FILE, buckets_of, probe_difference, record_probe
 from fnets.inference._storable import check_kinds, is_users, stored_options
-from fnets.runtime import Input, PathLike, check_writable, describe
+from fnets.runtime import Input, PathLike, check_writable, describe, inputs_by_array, stored_names
 from fnets.tasks import Task
 
 _SLOTS_IF_FIXED = 16
@@ -27,11 +27,14 @@ def _describe(model: Model, artifact: Artifact) -> Artifact:
     sizes = fields_for(model.inputs, task)
     del sizes["per_token"]
     sizes = plain_json({name: getattr(model.module, name, size) for name, size in sizes.items()})
+    columns: dict[str, Any] = {"text": model.columns.text, "label": model.columns.label}
+    if model.columns.series is not None:
+        columns["series"] = model.columns.series
     about = {
         "task": task.name,
         "labels": model.labels,
         "task_options": stored_options(task),
-        "columns": {"text": model.columns.text, "label": model.columns.label},
+        "columns": columns,
         "module": describe_module(model.module),
         "sizes": sizes,
         "settings": plain_json(model.settings),
@@ -40,8 +43,8 @@ def _describe(model: Model, artifact: Artifact) -> Artifact:
         "inputs": [{"name": name, "kind": x.name, "options": stored_options(x)} for name, x in model.inputs.items()],
     }
     parts = dict(artifact.parts)
-    for port, one in zip(artifact.signature.inputs, model.inputs.values(), strict=True):
-        parts |= {f"{port.name}/{name}": data for name, data in one.files.items()}
+    for folder, one in zip(stored_names(list(model.inputs)), model.inputs.values(), strict=True):
+        parts |= {f"{folder}/{name}": data for name, data in one.files.items()}
     return Artifact(artifact.source, artifact.manifest | {"model": about}, parts)
 
 
@@ -57,7 +60,7 @@ def _export(
     probe, answers = record_probe(model, Predictor(function, cpu, buckets, quickly=True), check_independence)
 
     def export(sequences: int | str) -> Artifact:
-        examples = zip(port_names(model), probe, strict=True)
+        examples = zip(stored_names(list(inputs_by_array(model.inputs))), probe, strict=True)
         ports = [Port.like(name, x, [buckets.slots or sequences], buckets.tokens or capacity) for name, x in examples]
         return Artifact.export(function, model.backend.weights.tree, ports, platforms, path)
 

@@ -1,6 +1,5 @@
-"""Metrics of whole predicted sequences against the expected ones."""
+"""Taking in whole predicted sequences and the expected ones, and counting the edits between them."""
 
-import collections
 from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
 from typing import Any
 
@@ -12,10 +11,8 @@ from fnets.runtime import describe, is_ragged, show
 
 Tokens = Sequence[Hashable]
 
-_ORDERS = 4
 
-
-def _is_ordered(x: Any) -> bool:
+def is_ordered(x: Any) -> bool:
     return isinstance(x, Iterable) and not isinstance(x, Mapping | Set) and not hasattr(x, "columns")
 
 
@@ -24,7 +21,7 @@ def _tokens(sequence: Any, place: str) -> Tokens:
         return sequence.split()
     if hasattr(sequence, "tolist"):
         sequence = sequence.tolist()
-    if not _is_ordered(sequence):
+    if not is_ordered(sequence):
         raise TypeError(
             f"{place} is {describe(sequence)}. Give a string or a list of tokens for each example, and '' for none."
         )
@@ -44,7 +41,7 @@ def _sequences(given: Any, what: str, who: str) -> list[Tokens]:
         if given.levels > 1 or given.row_shape:
             raise ValueError(f"{who}: '{what}' must have one level of ids, but is {given!r}. Take the best one.")
         return given.to_list()
-    if isinstance(given, str) or not _is_ordered(given):
+    if isinstance(given, str) or not is_ordered(given):
         raise TypeError(
             f"{who}: '{what}' must be a list of sequences, but got {describe(given)}. List them in the order of the "
             "examples, even if there is only one."
@@ -52,7 +49,7 @@ def _sequences(given: Any, what: str, who: str) -> list[Tokens]:
     return [_tokens(one, f"{who}: sequence {number} of '{what}'") for number, one in enumerate(given)]
 
 
-def _pairs(who: str, predicted: Any, labels: Any) -> list[tuple[Tokens, Tokens]]:
+def token_pairs(who: str, predicted: Any, labels: Any) -> list[tuple[Tokens, Tokens]]:
     ours = _sequences(predicted, "predicted", who)
     theirs = _sequences(labels, "labels", who)
     if len(ours) != len(theirs):
@@ -97,51 +94,9 @@ class EditDistance(Metric):
 
         Each argument is a Ragged of ids, or a list of lists of tokens or of strings, which are split at white space.
         """
-        pairs = _pairs("EditDistance", predicted, labels)
+        pairs = token_pairs("EditDistance", predicted, labels)
         return np.array([(_edits(*pair), len(pair[1])) for pair in pairs], np.int64).reshape(-1, 2)
 
     def read(self) -> float:
         """The rate so far, which can exceed 1; NaN until a token has been expected."""
         return ratio(*self._totals)
-
-
-def _ngrams(tokens: Tokens, order: int) -> collections.Counter[tuple[Hashable, ...]]:
-    return collections.Counter(zip(*(tokens[shift:] for shift in range(order)), strict=False))
-
-
-class BLEU(Metric):
-    """Corpus BLEU from 0 to 100, on the tokens as they are given and with one reference each.
-
-    It is sacreBLEU's with `tokenize="none"`: four orders of n-grams, a brevity penalty, and exponential smoothing.
-    Strings are split at white space.
-
-    >>> round(BLEU().update(["the cat sat on a mat"], ["the cat sat on the mat"]).read(), 1)
-    53.7
-    """
-
-    def __init__(self) -> None:
-        self._totals = np.zeros((_ORDERS + 1, 2), np.int64)
-
-    def count(self, predicted: Any, labels: Any) -> np.ndarray:
-        """`[examples, 5, 2]`: the right and all n-grams of each order, then the two lengths.
-
-        `labels` has the one reference of each example, not a list of them. Each argument is a Ragged of ids, or a
-        list of lists of tokens or of strings.
-        """
-
-        def counts(ours: Tokens, theirs: Tokens) -> list[tuple[int, int]]:
-            orders = ((_ngrams(ours, order), _ngrams(theirs, order)) for order in range(1, _ORDERS + 1))
-            return [*(((found & wanted).total(), found.total()) for found, wanted in orders), (len(ours), len(theirs))]
-
-        return np.array([counts(*pair) for pair in _pairs("BLEU", predicted, labels)], np.int64).reshape(
-            -1, _ORDERS + 1, 2
-        )
-
-    def read(self) -> float:
-        """The score so far; 0 until some token is right and some prediction has four tokens."""
-        (right, total) = self._totals[:-1].T
-        (ours, theirs) = self._totals[-1]
-        if not right.any() or not total.all():
-            return 0.0
-        precisions = np.where(right > 0, right, 0.5 ** np.cumsum(right == 0)) / total
-        return float(100 * np.exp(min(1 - theirs / ours, 0) + np.log(precisions).mean()))

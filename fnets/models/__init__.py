@@ -4,7 +4,7 @@ from fnets.models._classifiers import BOW, CNN, GRU, LSTM, Attention, PooledClas
 from fnets.models._ngram import BIAS_INPUT, Ngram
 from fnets.models._pretrained import Encoder, ModelFiles, read_published
 from fnets.models._seq2seq import SMALL_SEQ2SEQ, Seq2Seq
-from fnets.models._tabular import Tabular
+from fnets.models._tabular import RAMP_GAIN, Tabular
 from fnets.models._tagger import Tagger
 from fnets.models._tcn import TCN, USUAL_FILTERS
 

@@ -9,29 +9,33 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from fnets import layers, ops
 from fnets._core import is_float
-from fnets.models._common import pool
+from fnets.models._common import may_change, pool
 from fnets.models._tcn import Convolutions, shape_and_level
-from fnets.runtime import is_ragged
+from fnets.runtime import ALL_NUMBERS, is_ragged
 
+RAMP_GAIN = 3.0  # The ramps learn so many times as fast as the other weights.
+_SOFT_LIMIT = 6.0  # Standard deviations.
 _NEAR_ZERO = nn.initializers.normal(0.01)  # A rare value then stays near the unknown one, which gives zeros.
 
 
 class Tabular(nn.Module):
     """A net for several inputs, which adds a linear term, their products in pairs, and two dense layers.
 
-    It takes one input or a dict of several, and returns logits `[examples, classes]`. A category is looked up, a text
-    is a bag of its tokens, and frames go through convolutions. The products of the vectors, as in a factorisation
-    machine, let it learn which user likes which film.
+    It takes one input or a dict of several, and returns logits `[examples, classes]`. A number goes through learned
+    curves, a category is looked up, a text is a bag of its tokens, and frames go through convolutions. The products of
+    the vectors, as in a factorisation machine, let it learn which user likes which film.
 
     Attributes:
         vocab_size: the rows of each input's table, by name if there are several; `fit` fills it in.
         classes: `fit` fills it in.
-        embedding: the width of each input's vector.
-        dropout: the share of the features of each vector that training drops. A text's tokens, which are
-            easily learned by heart, face that chance twice.
+        embedding: the width of the vector of each input that is no number.
+        dropout: the share of the features of each vector that training drops. A text's tokens face that chance twice.
+            By default it is 0, since it pulls a regression's answers towards the mean.
+        penalty: how strongly `fit` pulls the weights towards zero, as a multiple of the usual strength. By default 1.
     """
 
     _: KW_ONLY
@@ -39,7 +43,8 @@ class Tabular(nn.Module):
     classes: int | None = None
     embedding: int = 32
     hidden: int = 128
-    dropout: float = 0.3
+    dropout: float | None = None
+    penalty: float | None = may_change(None)
 
     @nn.compact
     def __call__(self, inputs: Any, *, train: bool = False) -> jax.Array:
@@ -51,19 +56,55 @@ class Tabular(nn.Module):
                 size = self.vocab_size.get(name)
             else:
                 size = self.vocab_size
-            vector, own_numbers = _Field(size, self.embedding, self.dropout, name=f"input{number}")(x, train)
-            vectors.append(vector)
+            if name == ALL_NUMBERS:
+                numbers.append(_Curves(name="numbers")(x))
+                continue
+            vector, own_numbers = _Field(size, self.embedding, self.dropout or 0.0, name=f"input{number}")(x, train)
+            vectors.append(vector.reshape(vector.shape[0], math.prod(vector.shape[1:-1]), self.embedding))
             numbers += own_numbers
-        stacked = jnp.stack(vectors)
-        products = (jnp.square(stacked.sum(0)) - jnp.square(stacked).sum(0)) / 2
-        features = jnp.concatenate([*vectors, products, *numbers], 1)
+        features = jnp.concatenate([*_with_products(vectors), *numbers], 1)
         hidden = layers.Dense(self.hidden, jax.nn.gelu, name="fc0")(features)
         hidden = layers.Dense(self.hidden // 2, jax.nn.gelu, name="fc1")(hidden)
         return layers.Dense(self.classes, name="fc2")([hidden, features])
 
 
+def _with_products(vectors: list[jax.Array]) -> list[jax.Array]:
+    """From several `[examples, columns, width]`: all of them side by side, and the sum of their products in pairs."""
+    if not vectors:
+        return []
+    stacked = jnp.concatenate(vectors, 1)
+    products = (jnp.square(stacked.sum(1)) - jnp.square(stacked).sum(1)) / 2
+    return [stacked.reshape(stacked.shape[0], math.prod(stacked.shape[1:])), products]
+
+
+class _Curves(nn.Module):
+    """A few learned functions of each number, from `[examples, columns, 3]` to `[examples, features]`.
+
+    Each is a line in the number, its rank and its flag, plus a ramp over each equal part of its ranks. One ramp alone
+    makes a step, as a tree's split does. The wider the table, the fewer curves and ramps a column gets.
+    Each column is scaled by its `relevance`, which the recipe sets and training leaves alone.
+    """
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        columns = x.shape[1]
+        ramps = min(max(3200 // columns, 4), 32)
+        curves = min(max(256 // columns, 1), 4)
+        line = self.param("line", nn.initializers.normal(0.6), (columns, 3, curves), jnp.float32)
+        heights = self.param("ramps", nn.initializers.zeros, (columns, ramps, curves), jnp.float32)
+        relevance = self.param("relevance", nn.initializers.ones, (columns,), jnp.float32)
+        value, rank, is_missing = jnp.split(x, 3, 2)
+        tamed = value * jax.lax.rsqrt(1 + jnp.square(value / _SOFT_LIMIT))
+        straight = jnp.concatenate([tamed, math.sqrt(3) * rank, is_missing], 2)  # The rank then has a variance of 1.
+        starts = np.arange(ramps, dtype=x.dtype)[None, None]
+        risen = jnp.clip((rank + 1) * (ramps / 2) - starts, 0, 1) - (ramps - 0.5 - starts) / ramps
+        features = jnp.einsum("nci,cif->ncf", straight, line) + RAMP_GAIN * jnp.einsum("nci,cif->ncf", risen, heights)
+        features *= jax.lax.stop_gradient(relevance)[None, :, None]
+        return features.reshape(x.shape[0], columns * curves)
+
+
 class _Field(nn.Module):
-    """One input as a vector `[examples, width]`, and any numbers that describe it."""
+    """One input as a vector `[examples, width]`, or a vector for each joined column; and any numbers beside."""
 
     size: int | None
     width: int

@@ -1,6 +1,6 @@
 """How each net is built, started and trained. Subclass `Recipe` to say that for a net of your own."""
 
-from fnets.recipes._base import Recipe, recipe_for
+from fnets.recipes._base import Penalty, Recipe, recipe_for
 from fnets.recipes._classifiers import ClassifierRecipe
 from fnets.recipes._encoder import EncoderRecipe
 from fnets.recipes._examples import EncodedExamples, Features

@@ -12,6 +12,8 @@ from fnets.recipes._examples import EncodedExamples, Features
 from fnets.runtime import Tokenizer
 from fnets.tasks import Task
 
+Penalty = Callable[[Any, Any], Any]
+
 _RECIPES: dict[type, type["Recipe"]] = {}
 
 
@@ -26,9 +28,14 @@ class Recipe:
 
     Attributes:
         shapes_follow_data: whether the examples decide the shapes of the parameters, so that `grow` must be defined.
+        joins_columns: whether the net takes all numbers and dates as one array "all_numbers", `[examples, columns, 3]`,
+            and several categories as one array "all_categories", `[examples, columns]`, of ids in one table.
+        reads_only_texts: whether a column that the reader took for categories or dates is a text to this net.
     """
 
     shapes_follow_data: ClassVar[bool] = False
+    joins_columns: ClassVar[bool] = False
+    reads_only_texts: ClassVar[bool] = False
 
     def __init__(self, net: Any) -> None:
         self.net = as_net(net)
@@ -95,6 +102,10 @@ class Recipe:
     def solve_head(self, params: Any, features: Features, examples: EncodedExamples) -> dict[str, np.ndarray]:
         """For a head on `features`: better first values for some parameters, by dotted name."""
         return {}
+
+    def penalty(self, examples: EncodedExamples) -> Penalty | None:
+        """A function from the parameters and the task's losses to a penalty for each, whose gradient training adds."""
+        return None
 
     def task_for_training(self, task: Task) -> Task:
         """The task whose loss is minimised. Validation and the model keep the original."""

@@ -5,21 +5,17 @@ from typing import Any
 
 import optax
 
-from fnets._examples import Dataset, mostly_distinct, with_tokens
+from fnets._examples import Dataset, mostly_distinct
 from fnets.models import SMALL_SEQ2SEQ, Seq2Seq
 from fnets.optimizers import by_rows
 from fnets.recipes._base import Recipe, expect_one_sequence
 from fnets.recipes._examples import EncodedExamples
-from fnets.runtime import Tokenizer, round_up, show
+from fnets.runtime import MOST_SUBWORDS, Tokenizer, learn_subwords, round_up
 from fnets.tasks import Task
 
 _TOKENS_FOR_A_TRANSFORMER = 200_000  # Among the targets. With fewer, the recurrent net learns more in the same time.
 _TOKENS_IN_A_RUN = 2_800_000
 _LEAST_STEPS = 1500
-
-
-def _target_tokens(data: Dataset) -> int:
-    return sum(len(target.split()) + 1 for target in with_tokens(data).labels)
 
 
 def _sizes(tokens: int) -> dict[str, Any]:
@@ -33,7 +29,9 @@ class Seq2SeqRecipe(Recipe, net=Seq2Seq):
 
     def defaults(self, data: Dataset, task: Task) -> dict[str, Any]:
         expect_one_sequence(data, "Seq2Seq")
-        tokens = _target_tokens(data)
+        if data.label_form != "tokens":
+            raise ValueError("Seq2Seq writes a sequence of tokens for each example. Give it the task 'generate'.")
+        tokens = int(task.targets(data).offsets[0][-1])  # type: ignore[union-attr]
         batch_size = min(max(1 << (len(data) // 200).bit_length(), 16), 64)
         most_epochs = min(max(math.ceil(_LEAST_STEPS * batch_size / len(data)), 40), 150)
         return {
@@ -49,18 +47,13 @@ class Seq2SeqRecipe(Recipe, net=Seq2Seq):
         }
 
     def tokenizer(self, data: Dataset, vocab_size: int | None, min_count: int) -> Tokenizer:
-        """For a source that is text. Rare words share the unknown id, so that training meets it too."""
-        words = [text for text in data.texts if isinstance(text, str) and len(text.split()) == 1]
-        if len(words) > 0.9 * len(data) and mostly_distinct(len(set(words)), len(words)):
-            raise ValueError(
-                f"Each source is one word, such as {show(words[0])}, and most occur once, so nothing would carry over "
-                "to new words. Read their characters, with --input COLUMN:characters or inputs='characters'."
-            )
-        occurrences = 2 if len(data) >= 1000 else 1
-        return Tokenizer.learn(data.texts, vocab_size=vocab_size, min_count=occurrences, min_texts=min_count)
+        """Pieces of words, in which case counts. Sources that are single words are read as their characters."""
+        sources = [text if isinstance(text, str) else " ".join(text) for text in data.texts]
+        words = [source for source in sources if len(source.split()) == 1]
+        are_words = len(words) > 0.9 * len(data) and mostly_distinct(len(set(words)), len(words))
+        most = min(vocab_size or MOST_SUBWORDS, MOST_SUBWORDS)
+        return Tokenizer(learn_subwords(sources, most, min_count, merges=not are_words, composed=True))
 
     def default_fields(self, examples: EncodedExamples) -> dict[str, Any]:
-        data = examples.data
-        if data.label_form != "tokens":
-            raise ValueError("Seq2Seq writes a sequence of tokens for each example. Give it the task 'generate'.")
-        return _sizes(_target_tokens(data)) | {"max_length": round_up(2 * examples.targets.lengths.max(), 32)}
+        lengths = examples.targets.lengths
+        return _sizes(lengths.sum()) | {"max_length": round_up(2 * lengths.max(), 32)}

@@ -17,25 +17,28 @@ from fnets.runtime.archive import (
     unpack_arrays,
     write_archive,
 )
-from fnets.runtime.calling import as_names, call_by_name, expect_count, modules_of
+from fnets.runtime.calling import as_names, call_by_name, declared, expect_count, modules_of
 from fnets.runtime.cells import (
     ROWS_AT_ONCE,
     SeveralCells,
     cells_of,
     ids_of,
-    is_number,
-    number_or_infinity,
+    is_missing,
+    parse_category,
     parse_frames,
-    parse_number,
     plain,
+    spelling_key,
+    without_closing_gaps,
 )
 from fnets.runtime.encoding import encode_all, encode_examples, has_prompts, probes_of, with_prompt
 from fnets.runtime.files import PathLike, cache_folder, check_writable, write_atomically
 from fnets.runtime.inputs import (
+    ALL_NUMBERS,
     INPUTS,
     IS_CUT,
     Category,
     Characters,
+    Date,
     Ids,
     Input,
     Number,
@@ -45,9 +48,10 @@ from fnets.runtime.inputs import (
     Words,
     collecting_marks,
     kept_of_pair,
-    mean_and_scale,
+    share_table,
 )
 from fnets.runtime.iterating import peek, peek_until
+from fnets.runtime.joining import inputs_by_array, is_one_array, join_columns, stored_names
 from fnets.runtime.limits import MAX_LENGTH, Spool, not_unicode, too_long
 from fnets.runtime.lines import Lines, NotText, open_file, open_lines, suffix_of
 from fnets.runtime.messages import (
@@ -76,6 +80,19 @@ from fnets.runtime.migrate import (
     read_checkpoint,
 )
 from fnets.runtime.model import HostModel
+from fnets.runtime.notation import (
+    PLAIN,
+    ColumnReader,
+    DateReader,
+    Notation,
+    NumberReader,
+    is_number,
+    is_typed_number,
+    parse_date,
+    parse_number,
+    says_missing,
+    unit_of,
+)
 from fnets.runtime.outputs import (
     NOT_FINITE,
     SIMILARITIES,
@@ -95,6 +112,7 @@ from fnets.runtime.outputs import (
     TranscriptOutput,
     positive_label,
     refuse_not_finite,
+    source_lengths,
     unit_rows,
 )
 from fnets.runtime.printed import (
@@ -120,7 +138,8 @@ from fnets.runtime.ragged import (
     token_counts,
 )
 from fnets.runtime.ranking import Ranked
-from fnets.runtime.stored import stored_inputs, stored_kind, stored_output
+from fnets.runtime.scaling import learn_scaling, usual_range
+from fnets.runtime.stored import input_files, stored_inputs, stored_kind, stored_output
 from fnets.runtime.tag_schemes import (
     IGNORED_TAG,
     allowed_moves,
@@ -131,15 +150,17 @@ from fnets.runtime.tag_schemes import (
     spans_of_tags,
 )
 from fnets.runtime.tokenizing import (
+    MOST_SUBWORDS,
     TOKENIZER_FILE,
     Tokenizer,
     check_texts,
     is_mostly_unspaced,
+    learn_subwords,
     letters_of,
     normalise_words,
     parse_tokenizer,
     word_piece,
 )
-from fnets.runtime.words import text_and_offsets, word_offsets
+from fnets.runtime.words import UNSPACED, text_and_offsets, word_offsets
 
 __all__ = ["HostModel", "HostRagged", "Output", "stored_inputs", "stored_output"]

@@ -4,7 +4,7 @@ import importlib
 import inspect
 import pkgutil
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,12 @@ def call_by_name(owner: Any, name: str, **available: Any) -> Any:
             )
     takes_all = any(argument.kind is argument.VAR_KEYWORD for argument in declared.values())
     return method(**{key: value for key, value in available.items() if takes_all or key in declared})
+
+
+def declared(function: Callable[..., Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the options for which the function has a parameter of that name."""
+    parameters = inspect.signature(function).parameters
+    return {name: value for name, value in options.items() if name in parameters}
 
 
 def as_names(names: str | Iterable[str]) -> tuple[str, ...]:

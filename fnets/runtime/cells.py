@@ -1,11 +1,11 @@
-"""From a cell of a table to a string, a list, a number, frames or a category."""
+"""From a cell of a table to a string, a list, frames or a category."""
 
 import datetime
 import enum
 import itertools
-import math
 import numbers
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -16,7 +16,6 @@ from fnets.runtime.messages import count_of, show, show_all
 from fnets.runtime.printed import BadCell, is_printed_list, printed_list
 
 ROWS_AT_ONCE = 1024  # Cells of Arrow that become Python's at a time.
-_MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none"}
 
 
 def plain(cell: Any) -> Any:
@@ -27,7 +26,7 @@ def plain(cell: Any) -> Any:
         return cell.name
     if isinstance(cell, str):
         return str(cell)
-    if cell is None or type(cell).__name__ in ("NAType", "NaTType"):
+    if is_missing(cell):
         return None
     if isinstance(cell, list | tuple):
         if isinstance(cell, SeveralCells):
@@ -36,12 +35,14 @@ def plain(cell: Any) -> Any:
     if isinstance(cell, set | frozenset):
         return sorted(cell, key=str)
     if isinstance(cell, float | np.floating):  # A column of whole numbers with a gap in it becomes one of floats.
-        if np.isnan(cell):
-            return None
         if float(cell).is_integer():
             return str(int(cell))
         return str(cell)
-    if isinstance(cell, numbers.Number | np.bool_ | datetime.date):
+    if isinstance(cell, np.datetime64 | np.timedelta64):
+        return plain(cell.astype(f"{cell.dtype.char}8[us]").item())
+    if isinstance(cell, datetime.timedelta):
+        return plain(cell.total_seconds())
+    if isinstance(cell, numbers.Number | np.bool_ | datetime.date | datetime.time):
         return str(cell)
     if isinstance(cell, bytes):
         try:
@@ -54,6 +55,13 @@ def plain(cell: Any) -> Any:
     if hasattr(cell, "columns"):
         raise BadCell("is a whole table. For frames, call .to_numpy() on each, with the columns in one order")
     raise BadCell(f"is {show(cell)}, of type {type(cell).__name__}. Give a string, or a list of them")
+
+
+def is_missing(cell: Any) -> bool:
+    """Whether it is None, NaN, or a missing value of pandas."""
+    if isinstance(cell, float | np.floating):
+        return bool(np.isnan(cell))
+    return cell is None or type(cell).__name__ in ("NAType", "NaTType")
 
 
 def ids_of(items: list[Any]) -> np.ndarray | None:
@@ -72,22 +80,6 @@ def ids_of(items: list[Any]) -> np.ndarray | None:
                 "series of numbers, name the kind 'vectors'"
             )
     return np.array(items, "<i4")
-
-
-def parse_number(cell: Any) -> float:
-    """NaN stands for a missing one."""
-    if isinstance(cell, int | float | np.number | np.bool_):
-        value = cell
-    else:
-        value = plain(cell)
-    if value is None or (isinstance(value, str) and value.strip().lower() in _MISSING):
-        return math.nan
-    try:
-        if not math.isinf(number := float(value)):
-            return number
-    except (ValueError, TypeError, OverflowError):
-        pass
-    raise BadCell(f"is {show(value)}, which is not a number. Write it like 1234.5, or leave it empty if it is missing")
 
 
 def numbers_in(cell: Any) -> Any:
@@ -159,6 +151,10 @@ def cells_of(column: Any, name: object) -> Iterator[Any]:
     if hasattr(column, "to_pylist"):
         slices = (column.slice(start, ROWS_AT_ONCE).to_pylist() for start in range(0, len(column), ROWS_AT_ONCE))
         return itertools.chain.from_iterable(slices)
+    if str(getattr(column, "dtype", "")) in ("float64", "int64") and getattr(column, "ndim", None) == 1:
+        numbers = np.asarray(column)  # Python's own numbers are several times as quick to go through.
+        blocks = (numbers[start : start + ROWS_AT_ONCE].tolist() for start in range(0, len(numbers), ROWS_AT_ONCE))
+        return itertools.chain.from_iterable(blocks)
     if not isinstance(column, Iterable) and hasattr(column, "to_list"):  # A Ragged.
         column = column.to_list()
     if isinstance(column, str | bytes | Mapping | set) or not isinstance(column, Iterable):
@@ -179,13 +175,12 @@ def _joined(parts: SeveralCells) -> str | None:
     return " ".join(filter(None, texts))
 
 
-def number_or_infinity(cell: Any) -> float:
-    try:
-        return parse_number(cell)
-    except BadCell:
-        return math.inf
+def spelling_key(name: str) -> str:
+    """What names share that differ only in letter case, spacing or Unicode form."""
+    return re.sub(r"[\s\ufeff\u200b]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
-def is_number(cell: Any) -> bool:
-    """A missing one counts."""
-    return number_or_infinity(cell) != math.inf
+def without_closing_gaps(frames: np.ndarray) -> np.ndarray:
+    """`[time, width]` without the frames of NaN by which a table makes short series as long as the others."""
+    filled = np.flatnonzero(~np.isnan(frames).all(1))
+    return frames[: filled.max(initial=-1) + 1]

@@ -1,15 +1,45 @@
 """From the examples that a caller gives to each input's encoded column."""
 
+import collections
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from fnets.runtime.cells import cells_of
+from fnets.runtime.cells import SeveralCells, cells_of, is_missing, plain, spelling_key
 from fnets.runtime.inputs import IS_UNKNOWN, Input, Prompts, Text, Words, collecting_marks, cut_together, mark
+from fnets.runtime.joining import join_columns
 from fnets.runtime.messages import describe, show, show_all
 from fnets.runtime.ragged import is_ragged
 from fnets.runtime.tokenizing import check_texts
+
+
+def is_table(examples: Any) -> bool:
+    return isinstance(examples, Mapping) or hasattr(examples, "columns") or hasattr(examples, "column_names")
+
+
+def _names_in(table: Any) -> list[Any]:
+    return list(getattr(table, "column_names", None) or getattr(table, "columns", table))
+
+
+def only_input_in(examples: Any, trained_on: Sequence[str]) -> Any:
+    """The values of a model's only input, if the examples are a table or dicts. Any others are returned as they are.
+
+    They are in the columns that it was `trained_on`, whose texts are joined, or else in the only column.
+    """
+    is_dicts = type(examples) is list and bool(examples) and isinstance(examples[0], Mapping)
+    if not is_table(examples) and not (is_dicts and trained_on):
+        return examples
+    names = list(trained_on)
+    present = _names_in(examples[0] if is_dicts else examples)
+    if len(present) == 1 and len(names) <= 1:
+        names = present
+    if not names:
+        return examples
+    first, *others = columns_in(examples, names)
+    if not others:
+        return first
+    return [plain(SeveralCells(cells)) for cells in zip(first, *others, strict=True)]
 
 
 def encode_examples(inputs: Mapping[str, Input], examples: Any, first: int) -> tuple[Any, ...]:
@@ -42,21 +72,37 @@ def columns_in(examples: Any, names: list[str]) -> list[Any]:
             return dict(zip(names, row, strict=True))
         return {}
 
-    def check(keys: Collection[Any], where: str) -> None:
-        absent = [name for name in names if name not in keys]
-        if absent:
-            raise ValueError(
-                f"This model takes the inputs {show_all(names)}, but {where} has no {show(absent[0])}. Give a table "
-                "with those columns, or for each example a dict with those keys or a tuple in that order."
-            )
+    def keys_among(keys: Collection[Any], where: str) -> list[Any]:
+        """The key for each input. It may differ from the input's name in letter case or spacing."""
+        if all(name in keys for name in names):
+            return names
+        by_spelling = collections.defaultdict(list)
+        for key in keys:
+            by_spelling[spelling_key(str(key))].append(key)
+        found: list[Any] = []
+        for name in names:
+            candidates = [name] if name in keys else by_spelling[spelling_key(name)]
+            if len(candidates) != 1 or (name not in keys and candidates[0] in names):
+                raise ValueError(
+                    f"This model takes the inputs {show_all(names)}, but {where} has no {show(name)}. Give a table "
+                    "with those columns, or for each example a dict with those keys or a tuple in that order."
+                )
+            found += candidates
+        return found
 
-    if isinstance(examples, Mapping) or hasattr(examples, "columns") or hasattr(examples, "column_names"):
-        check(list(getattr(examples, "column_names", None) or getattr(examples, "columns", examples)), "the table")
-        return [examples[name] if is_ragged(examples[name]) else list(cells_of(examples[name], name)) for name in names]
-    rows = list(map(named, examples))
-    for number, row in enumerate(rows):
-        check(row, f"example {number} (from 0)")
-    return [[row[name] for row in rows] for name in names]
+    if is_table(examples):
+        keys = keys_among(dict.fromkeys(_names_in(examples)), "the table")
+        return [_values_of(examples[key], key) for key in keys]
+    rows = []
+    for number, row in enumerate(map(named, examples)):
+        rows.append([row[key] for key in keys_among(row, f"example {number} (from 0)")])
+    return [[row[column] for row in rows] for column in range(len(names))]
+
+
+def _values_of(column: Any, name: object) -> Any:
+    if is_ragged(column):
+        return column
+    return list(cells_of(column, name))
 
 
 def listed_examples(inputs: Mapping[str, Input], examples: Any) -> Any:
@@ -75,7 +121,7 @@ def listed_examples(inputs: Mapping[str, Input], examples: Any) -> Any:
     check_texts(examples)
     (one,) = inputs.values()
     if isinstance(one, Words):
-        return list(map(one.split, examples))
+        return [one.split("" if is_missing(text) else text) for text in examples]
     return list(examples)
 
 
@@ -86,6 +132,8 @@ def warn_of_guesses(inputs: Mapping[str, Input], encoded: Sequence[Any], first: 
         return
     unknown = np.arange(len(encoded[0]))
     for one, column in zip(inputs.values(), encoded, strict=True):
+        if not len(unknown):
+            return
         with collecting_marks() as marks:
             one.warn(column, first)
         own = [example for found in marks if found.name == IS_UNKNOWN for example in found.examples]
@@ -97,6 +145,18 @@ def warn_of_guesses(inputs: Mapping[str, Input], encoded: Sequence[Any], first: 
             f"In {len(unknown):,} of {len(encoded[0]):,} examples, the model knows none of the inputs, first in "
             f"example {first + unknown[0]} (from 0). Their answers are guesses; check their language and encoding.",
         )
+
+
+def unknown_inputs(inputs: Mapping[str, Input], encoded: Sequence[Any]) -> list[list[str]] | None:
+    """For each example, the inputs whose value is new to the model. None if no input can tell."""
+    found = {name: one.unknown_examples(x) for (name, one), x in zip(inputs.items(), encoded, strict=True)}
+    if all(examples is None for examples in found.values()):
+        return None
+    unknown: list[list[str]] = [[] for _ in range(len(encoded[0]))]
+    for name, examples in found.items():
+        for example in () if examples is None else examples:
+            unknown[example].append(name)
+    return unknown
 
 
 def has_prompts(inputs: Mapping[str, Input]) -> bool:
@@ -116,11 +176,11 @@ def with_prompt(inputs: Mapping[str, Input], prompt: str | None) -> Mapping[str,
 
 
 def probes_of(inputs: Mapping[str, Input]) -> list[tuple[Any, ...]]:
-    """Synthetic encoded batches, the more searching first."""
+    """Synthetic batches as the program takes them, the more searching first."""
     found = [one.probes() for one in inputs.values()]
     batches = []
     for number in range(max(map(len, found))):
         members = [own[min(number, len(own) - 1)] for own in found]
         examples = np.arange(min(map(len, members)))
-        batches.append(tuple(member[examples] for member in members))
+        batches.append(join_columns(inputs, [member[examples] for member in members]))
     return batches

@@ -23,7 +23,7 @@ _HEAD_CHARACTERS = 100_000
 
 _COMPRESSED: dict[bytes, Any] = {rb"\x1f\x8b": gzip, rb"BZh[1-9]1AY&SY": bz2, rb"\xfd7zXZ\x00": lzma}
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")  # What `json.detect_encoding` calls those with a byte-order mark.
-_SPREADSHEET = "a spreadsheet. Save the sheet as 'CSV UTF-8', or pass fnets.read(pandas.read_excel(path, dtype=str))"
+_SPREADSHEET = "a spreadsheet. Give it to fnets.read under its own suffix, such as .xlsx, or with the format 'workbook'"
 _NOT_TEXT = {
     rb"PK\x03\x04.*?(\[Content_Types\]|_rels/|docProps/|xl/|opendocument\.spreadsheet)": _SPREADSHEET,
     rb"\xd0\xcf\x11\xe0": _SPREADSHEET,

@@ -29,7 +29,12 @@ _FIELDS_OF_0_1 = {
     "Ngram": {"hinge": False, "unspaced": False},
     "Encoder": {"linear_probe": False},
 }
-_FIELDS_OF_0_2 = {"Encoder": {"published_head": False}}
+_KINDS_IN_WHICH_CASE_COUNTED = ("category",)
+# How release 0.2 learned its inputs and its tasks, as options of their method `learn`.
+_LEARNING_OF_0_2 = {"robust": False, "joined": False, "subwords": False}
+_NETS_WITH_NEW_DEFAULTS = ("Seq2Seq", "Tabular")
+_FIELDS_WITH_NEW_DEFAULTS = ("architecture", "width", "dropout")
+_FIELDS_OF_0_2: dict[str, dict[str, Any]] = {"Encoder": {"published_head": False}, "Tabular": {"penalty": 0.0}}
 
 
 class Contents(NamedTuple):
@@ -73,6 +78,9 @@ def _artifact_2_to_3(manifest: Manifest, parts: Members) -> None:
     options = manifest["model"]["task_options"] if "model" in manifest else {}
     if {"mean", "scale", "names"} <= set(options):
         options.setdefault("offset", 0.0)
+    for entry in manifest["model"]["inputs"] if "model" in manifest else ():
+        if entry["kind"] in _KINDS_IN_WHICH_CASE_COUNTED:
+            entry["options"].setdefault("ignores_case", False)
 
 
 def _checkpoint_1_to_2(manifest: Manifest, parts: Members) -> None:
@@ -104,6 +112,10 @@ def _checkpoint_2_to_3(manifest: Manifest, parts: Members) -> None:
         _keep_defaults_of_fit(manifest, parts)
 
 
+def _entries_under(prefix: str, identity: dict[str, Any]) -> dict[str, Any]:
+    return {key.removeprefix(prefix): value for key, value in identity.items() if key.startswith(prefix)}
+
+
 def _keep_defaults_of_fit(manifest: Manifest, parts: Members) -> None:
     """A run of `fit` keeps every word. If release 0.1 began it, it also keeps its settings and that release's net."""
     identity = manifest["identity"]
@@ -111,15 +123,19 @@ def _keep_defaults_of_fit(manifest: Manifest, parts: Members) -> None:
     if identity["module"] == "Ngram" and "settings.learning_rate" in identity:  # It is now lower for rare labels.
         settings["learning_rate"] = identity["settings.learning_rate"]
     fields = _FIELDS_OF_0_2.get(identity["module"], {})
-    if not identity.pop("adapted", False):
-        for key, value in identity.items():
-            if key.startswith("settings."):
-                settings[key.removeprefix("settings.")] = value
+    is_of_0_1 = not identity.pop("adapted", False)
+    if is_of_0_1 or identity["module"] in _NETS_WITH_NEW_DEFAULTS:
+        settings |= _entries_under("settings.", identity)
+    if identity["module"] in _NETS_WITH_NEW_DEFAULTS:
+        stored = _entries_under("module.", identity)
+        fields = fields | {name: stored[name] for name in _FIELDS_WITH_NEW_DEFAULTS if name in stored}
+    if is_of_0_1:
         fields = fields | _FIELDS_OF_0_1.get(identity["module"], {})
         for name in fields:
             identity.pop(f"module.{name}", None)
         manifest["position"]["shapes"] = None  # Those of ids, where a frozen encoder now trains on its features.
-    parts[DEFAULTS_FILE] = json.dumps({"settings": settings, "fields": fields}).encode()
+    defaults = {"settings": settings, "fields": fields, "learning": _LEARNING_OF_0_2, "takes_guessed_kinds": False}
+    parts[DEFAULTS_FILE] = json.dumps(defaults).encode()
 
 
 def _read(source: PathLike | bytes, kind: str, newest_version: int, steps: Sequence[Step]) -> Contents:

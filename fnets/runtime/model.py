@@ -1,13 +1,22 @@
 """A model from raw values to answers: inputs, a backend and an output."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from fnets.runtime.encoding import encode_examples, listed_examples, probes_of, warn_of_guesses, with_prompt
+from fnets.runtime.encoding import (
+    encode_examples,
+    listed_examples,
+    only_input_in,
+    probes_of,
+    unknown_inputs,
+    warn_of_guesses,
+    with_prompt,
+)
 from fnets.runtime.inputs import IS_CUT, Ids, Input, collecting_marks
+from fnets.runtime.joining import join_columns
 from fnets.runtime.long_texts import run_in_windows
 from fnets.runtime.messages import show, warn_the_caller
 from fnets.runtime.outputs import Output, ScoredSpan, Span, refuse_not_finite
@@ -16,7 +25,7 @@ from fnets.runtime.ranking import Ranked, rank
 from fnets.runtime.tokenizing import Tokenizer, check_texts
 
 Backend = Callable[[tuple[Any, ...]], Any]
-"""From each input's array or Ragged, with at least one example, to the scores in NumPy."""
+"""From the arrays and Raggeds of `join_columns`, with at least one example, to the scores in NumPy."""
 
 
 class HostModel:
@@ -53,7 +62,17 @@ class HostModel:
 
         A model of several inputs takes a table or a dict of columns, or a list of dicts or of tuples.
         """
-        return encode_examples(self.inputs, texts, first)
+        return encode_examples(self.inputs, self._values_in(texts), first)
+
+    @property
+    def _trained_on(self) -> Sequence[str]:
+        """The columns that its only input was read from, where they are known."""
+        return ()
+
+    def _values_in(self, examples: Any) -> Any:
+        if len(self.inputs) > 1:
+            return examples
+        return only_input_in(examples, self._trained_on)
 
     def run(self, encoded: tuple[Any, ...]) -> Any:
         """The scores for what `encode` gave, unchecked: an array `[examples, ...]` or a Ragged."""
@@ -65,7 +84,7 @@ class HostModel:
             sizes = ", ".join(f"{show(name)} has {len(x):,}" for name, x in zip(self.inputs, encoded, strict=True))
             raise ValueError(f"The inputs must have the same number of examples, but {sizes}.")
         if len(encoded[0]):
-            return backend(encoded)
+            return backend(join_columns(self.inputs, encoded))
         return map_scores(lambda x: x[np.arange(0)], backend(probes_of(self.inputs)[-1]))
 
     def checked_run(self, encoded: tuple[Any, ...], *, first: int = 0) -> Any:
@@ -80,10 +99,12 @@ class HostModel:
 
         `prompt` is as for `embed`.
         """
-        inputs = with_prompt(self.inputs, prompt)
-        encoded = encode_examples(inputs, texts, first)
+        return self._warned_run(encode_examples(with_prompt(self.inputs, prompt), self._values_in(texts), first), first)
+
+    def _warned_run(self, encoded: tuple[Any, ...], first: int) -> Any:
         scores = self.checked_run(encoded, first=first)
-        warn_of_guesses(inputs, encoded, first)
+        warn_of_guesses(self.inputs, encoded, first)
+        self.output.warn_of_inputs(encoded, first)
         self.output.warn(scores, first)
         return scores
 
@@ -91,16 +112,22 @@ class HostModel:
         """For each example the object of `fnets predict --json`: its answer, any probabilities, and marks.
 
         `input_is_cut` says whether the example was longer than the model reads. `input_is_unknown` is there, and true,
-        if the model knows none of its words or too few of its characters, so that the answer is a guess.
+        if the model knows none of its words or too few of its characters, so that the answer is a guess. Where
+        a model reads categories, `unknown` lists the inputs whose category is new to it.
 
         Args:
             first: the number from which messages count the examples.
             warn: also give the warnings of `predict`, which say what the marks say.
         """
-        examples = listed_examples(self.inputs, examples)
+        examples = listed_examples(self.inputs, self._values_in(examples))
         with collecting_marks() as marks:
-            scores = self.scores(examples, first=first)
+            encoded = encode_examples(self.inputs, examples, first)
+            scores = self._warned_run(encoded, first)
         records = [record | {IS_CUT: False} for record in self.output.records(list(examples), scores)]
+        names = list(self._trained_on) if len(self.inputs) == len(self._trained_on) == 1 else list(self.inputs)
+        unknown = unknown_inputs(dict(zip(names, self.inputs.values(), strict=True)), encoded)
+        for record, inputs in zip(records, unknown or (), strict=False):
+            record["unknown"] = inputs
         for found in marks:
             for example in found.examples:
                 records[example][found.name] = True
@@ -160,6 +187,7 @@ class HostModel:
         model from `with_span_confidence` adds a `confidence` to each.
         """
         output = self._expect("spans")
+        texts = self._values_in(texts)
         check_texts(texts)
         if isinstance(self.inputs.get(Ids.default_name), Ids) or is_ragged(texts):
             raise TypeError("Spans lie in texts, and ids have no characters to count. Call predict, for the tags.")

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from fnets.runtime.archive import from_known_keys
 from fnets.runtime.inputs import INPUTS, Input
+from fnets.runtime.joining import stored_names
 from fnets.runtime.messages import show
 from fnets.runtime.outputs import OUTPUTS, Output
 
@@ -19,6 +20,16 @@ def stored_kind(name: Any, known: Mapping[str, Kind], what: str, source: str = "
             "import its class before loading. If not, upgrade fnets."
         )
     return known[name]
+
+
+def input_files(entries: Sequence[Mapping[str, Any]], parts: Mapping[str, bytes]) -> list[dict[str, bytes]]:
+    """For each input, its files by name, from all the parts of an artifact."""
+    folders: dict[str, dict[str, bytes]] = {name: {} for name in stored_names([entry["name"] for entry in entries])}
+    for path, data in parts.items():
+        folder, slash, name = path.partition("/")
+        if slash and folder in folders:
+            folders[folder][name] = data
+    return list(folders.values())
 
 
 def stored_inputs(entries: Sequence[Mapping[str, Any]], files: Sequence[Mapping[str, bytes]]) -> dict[str, Input]:

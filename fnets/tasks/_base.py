@@ -91,7 +91,10 @@ class Task(Output):
 
     @classmethod
     def learn(cls, data: Dataset) -> Self:
-        """The task for these training examples, with what it takes from them. It may also take `tokenizer`."""
+        """The task for these training examples, with what it takes from them.
+
+        It may also take `tokenizer` and `min_count`.
+        """
         return cls()
 
     @classmethod
@@ -133,6 +136,10 @@ class Task(Output):
 
     def check_examples(self, inputs: Any, targets: Any, origin: Callable[[int], str]) -> None:
         """Before training, refuse encoded examples that cannot be learned. `origin(i)` says where example i is from."""
+
+    def trained_on(self, inputs: Any) -> Self:
+        """Before training, the task with whatever it notes of the encoded inputs."""
+        return self
 
     def check_batch_size(self, examples: int, targets: Any) -> None:
         """Before training, refuse batches of at most so many examples, if the loss can learn nothing from them."""

@@ -36,6 +36,7 @@ from fnets.tasks._report import MISTAKES_KEPT, Mistake, Report, scores_of_counts
 from fnets.tasks._thresholds import Curve, Goal, ThresholdSpec, curve_of, has_goal, parse_threshold, threshold_for
 
 _TEMPERATURES = (0.02, 50)
+_NOT_KNOWN = -1.0  # The target of a label that an example leaves open.
 _LEAST_TO_FIT = 10  # Examples of a label, below which a threshold of its own would follow their accidents.
 _LEAST_TO_ADVISE = 100  # Validation examples.
 _MISSED_IN_A_ROW = 4
@@ -115,7 +116,7 @@ class Classify(LabelTask, ClassOutput):
         return self.targets(with_hard_labels(data))
 
     def _probabilities(self, data: Dataset) -> np.ndarray:
-        """float32 `[examples, labels]`: how far each label applies."""
+        """float32 `[examples, labels]`: how far each label applies, or NaN where that is not known."""
         soft_labels = data.soft_labels
         if soft_labels is None:
             return self._applies(data).astype(np.float32)
@@ -310,7 +311,7 @@ class Classify(LabelTask, ClassOutput):
         return np.log(np.maximum(self._distributions(scores), 1e-37), dtype=np.float64)
 
     def _cross_entropy(self, scores: np.ndarray, targets: np.ndarray) -> float:
-        return float(-(self._distributions(targets) * self._log_likelihoods(scores)).sum((1, 2)).mean())
+        return float(-np.nansum(self._distributions(targets) * self._log_likelihoods(scores), (1, 2)).mean())
 
     def calibrate(self, scores: np.ndarray, data: Dataset) -> float:
         """The temperature at which these scores are likeliest. It keeps the order of each example's labels.
@@ -324,11 +325,13 @@ class Classify(LabelTask, ClassOutput):
         targets = (1 - smoothing) * targets.astype(np.float64) + smoothing / outcomes
         logits = self._log_likelihoods(scores)
         logits -= logits.max(2, keepdims=True)
-        expected_logit = (targets * logits).sum(2).mean()
+        is_known = ~np.isnan(targets).any(2)
+        logits = logits[is_known]
+        expected_logit = (targets[is_known] * logits).sum(1).mean()
 
         def loss(log_temperature: float) -> float:
             temperature = np.exp(log_temperature)
-            return np.log(np.exp(logits / temperature).sum(2)).mean() - expected_logit / temperature
+            return np.log(np.exp(logits / temperature).sum(1)).mean() - expected_logit / temperature
 
         low, high = np.log(_TEMPERATURES)
         for _ in range(24):
@@ -343,6 +346,8 @@ class Classify(LabelTask, ClassOutput):
 
 class Multilabel(Classify, MultilabelOutput):
     """Any number of labels for each example, each with a probability of its own.
+
+    A label that spaCy's `cats` leave open has the target -1, and counts neither in the loss nor in a report.
 
     Args:
         thresholds: by label, the probability above which it applies, if that is not one half.
@@ -359,6 +364,20 @@ class Multilabel(Classify, MultilabelOutput):
     def _governed(self, applies: np.ndarray | None) -> list[str]:
         return list(self.labels)
 
+    def _where_known(self, scores: np.ndarray, data: Dataset) -> np.ndarray:
+        """With 0 for each label that an example leaves open. It is then neither given nor expected."""
+        if data.soft_labels is None:
+            return scores
+        return np.where(np.isnan(self._probabilities(data)), np.float32(0), scores)
+
+    def with_threshold(self, spec: ThresholdSpec, per_label: bool, scores: Any, data: Dataset | None) -> Self:
+        if data is not None and scores is not None:
+            scores = self._where_known(scores, data)
+        return super().with_threshold(spec, per_label, scores, data)
+
+    def advice(self, scores: np.ndarray, data: Dataset, report: Report) -> str | None:
+        return super().advice(self._where_known(scores, data), data, report)
+
     def _shared_curve(self, scores: np.ndarray, applies: np.ndarray) -> Curve:
         return curve_of(scores.ravel(), applies.ravel())
 
@@ -367,7 +386,7 @@ class Multilabel(Classify, MultilabelOutput):
 
     def targets(self, data: Dataset) -> np.ndarray:
         if data.soft_labels is not None:
-            return self._probabilities(data)
+            return np.nan_to_num(self._probabilities(data), nan=_NOT_KNOWN)
         targets = np.zeros((len(data), len(self.labels)), bool)
         for example, labels in enumerate(data.labels):
             targets[example, [self.label_numbers[label] for label in as_names(labels)]] = True
@@ -385,7 +404,10 @@ class Multilabel(Classify, MultilabelOutput):
         return asked
 
     def loss(self, outputs: jax.Array, targets: jax.Array) -> jax.Array:
-        return _expected_loss(functools.partial(self._loss_of_each_label, outputs), targets).sum(1)
+        losses = _expected_loss(functools.partial(self._loss_of_each_label, outputs), targets)
+        if is_float(targets):
+            losses = jnp.where(targets == _NOT_KNOWN, 0, losses)
+        return losses.sum(1)
 
     def _loss_of_each_label(self, outputs: jax.Array, applies: Any) -> jax.Array:
         if self._margin is None:
@@ -397,14 +419,15 @@ class Multilabel(Classify, MultilabelOutput):
         return losses
 
     def training_metrics(self, outputs: jax.Array, targets: jax.Array) -> dict[str, jax.Array]:
-        applies = targets >= 0.5 if is_float(targets) else targets
-        return {"accuracy": ((outputs > 0) == applies).all(1)}
+        if is_float(targets):
+            return {"accuracy": (((outputs > 0) == (targets >= 0.5)) | (targets == _NOT_KNOWN)).all(1)}
+        return {"accuracy": ((outputs > 0) == targets).all(1)}
 
     def finish(self, outputs: jax.Array, temperature: jax.Array) -> jax.Array:
         return jax.nn.sigmoid(outputs.astype(jnp.float32) / temperature)
 
     def report(self, scores: np.ndarray, data: Dataset) -> Report:
-        scores = self._for_every_label(scores)
+        scores = self._where_known(self._for_every_label(scores), data)
         targets = self.hard_targets(data)
         answers = scores > self._cuts
         counts = np.stack([(answers & targets).sum(0), answers.sum(0), targets.sum(0)], 1)

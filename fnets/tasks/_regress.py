@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnets._core import is_array, plain_json
-from fnets._examples import Dataset, columns_of, parse_targets, with_numbers
-from fnets.runtime import NumberOutput, as_names, count_of, describe, mean_and_scale, show
+from fnets._examples import Dataset, columns_of, parse_targets, with_labels, with_numbers
+from fnets.runtime import NumberOutput, as_names, count_of, describe, learn_scaling, show, usual_range, warn_the_caller
 from fnets.tasks._base import Task
 from fnets.tasks._report import Report
 
+_MOST_WILD = 5
+_EXAMPLES_FOR_A_WILD_ONE = 30
 _POINTS_KEPT = 2000
 
 
@@ -47,6 +49,15 @@ def _scores(predicted: np.ndarray, expected: np.ndarray) -> dict[str, float]:
     }
 
 
+def _wild_values(targets: np.ndarray) -> np.ndarray:
+    """Those of `[examples]` that are wild, if they are so few that they must be mistakes."""
+    low, high = usual_range(targets)
+    wild = targets[(targets < low) | (targets > high)]
+    if len(wild) > min(_MOST_WILD, len(targets) / _EXAMPLES_FOR_A_WILD_ONE):
+        return wild[:0]
+    return wild
+
+
 class Regress(Task, NumberOutput):
     """A number for each example, or several. A module returns `[examples, targets]`, in standard deviations.
 
@@ -67,6 +78,7 @@ class Regress(Task, NumberOutput):
     name = "regress"
     label_form = "numbers"
     parse_label = staticmethod(parse_targets)
+    _wild: Sequence[np.ndarray] = ()  # For each target, the values that training leaves out.
 
     def __init__(
         self,
@@ -90,13 +102,38 @@ class Regress(Task, NumberOutput):
         return super().options | {name: True for name, is_set in flags.items() if is_set}
 
     @classmethod
-    def learn(cls, data: Dataset) -> Self:
+    def learn(cls, data: Dataset, *, robust: bool = True) -> Self:
+        """With the mean and the standard deviation of each target.
+
+        Args:
+            robust: if up to five examples have a wild target, such as a code for "not known", train on the mean
+                in its place, and warn. A target is wild if it is over ten times the others' range away.
+        """
         data = with_numbers(data)
         targets = np.array(list(data.labels)).reshape(len(data), -1)
         if not np.ptp(targets, 0).any():
             raise ValueError(f"Every target is {show(data.labels[0])}, so there is nothing to learn. Check the column.")
         names = as_names(columns_of(data).label or ())  # One column may hold a list of targets.
-        return cls(*mean_and_scale(targets), names=names if len(names) == targets.shape[1] else ())
+        wild = [_wild_values(column) if robust else np.zeros(0) for column in targets.T]
+        usual = [column[~np.isin(column, own)] for column, own in zip(targets.T, wild, strict=True)]
+        mean, scale, _ = zip(*(learn_scaling(column, robust=False) for column in usual), strict=True)
+        task = cls(mean, scale, names=names if len(names) == targets.shape[1] else ())
+        task._wild = wild
+        return task
+
+    def _without_wild_targets(self, data: Dataset) -> Dataset:
+        targets = np.array(list(data.labels)).reshape(len(data), -1)
+        is_wild = np.stack([np.isin(column, own) for column, own in zip(targets.T, self._wild, strict=True)], 1)
+        examples = np.flatnonzero(is_wild.any(1)).tolist()
+        if not examples:
+            return data
+        warn_the_caller(
+            f"The target is far from all others in {count_of(len(examples), 'example')}, and is trained on as the "
+            f"mean. The first is {show(data.labels[examples[0]])}, at {data.origin(examples[0])}. If it is right, give "
+            "fit task=fnets.tasks.Regress.learn(data, robust=False)."
+        )
+        targets = np.where(is_wild, self.mean[None], targets)
+        return with_labels(data, targets.reshape(np.shape(list(data.labels))).tolist())
 
     @property
     def classes(self) -> int:
@@ -116,6 +153,8 @@ class Regress(Task, NumberOutput):
                 f"The target at {data.origin(outside[0])} is {show(data.labels[outside[0]])}, but this model gives "
                 "numbers from 0 to 1. Scale the targets to that range, or train a new model."
             )
+        if training and self._wild:
+            return self._without_wild_targets(data)
         return data
 
     def _outside_0_to_1(self, data: Dataset) -> list[int]:

@@ -68,8 +68,8 @@ class Report:
         confusion: counts `[expected, predicted]` in the order of the model's labels, if each text has one.
         mistakes: the most confident wrong answers, worst first; for sequences, those that need the most edits.
         other_metrics: by name, the scores that have no field here. They are attributes too: for numbers, `rmse`,
-            `mae`, `pearson` and `spearman`; for sequences, `error_rate` (edits for each token) and `bleu`. What is
-            undefined is None, and one that the task lacks is an AttributeError.
+            `mae`, `pearson` and `spearman`; for sequences, `error_rate` (edits for each word), `bleu` and `chrf`.
+            What is undefined is None, and one that the task lacks is an AttributeError.
         by_target: those scores for each numeric target.
         points: `[examples, targets, 2]`, the expected and the predicted numbers of up to 2,000 examples.
         curves: the `Curve` of precision against recall for each label that occurs, where texts get probabilities.

@@ -1,18 +1,21 @@
 """The tasks whose answers are sequences of tokens: by a decoder that generates them, or by CTC over frames."""
 
+import collections
+import copy
 import itertools
+import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from fnets import ops
-from fnets._core import Ragged, plain_json
+from fnets._core import Ragged
 from fnets._examples import Dataset, label_counts, parse_tokens, with_tokens
-from fnets.metrics import BLEU, EditDistance
 from fnets.runtime import (
+    MOST_SUBWORDS,
     GenerationOutput,
     Input,
     SequenceOutput,
@@ -22,40 +25,73 @@ from fnets.runtime import (
     count_of,
     describe,
     is_ragged,
+    learn_subwords,
     offsets_of,
     show,
+    source_lengths,
 )
 from fnets.tasks._base import Task, UnknownTarget
 from fnets.tasks._finite import refuse_logits_not_finite
-from fnets.tasks._report import MISTAKES_KEPT, Mistake, Report
+from fnets.tasks._references import sequence_report
+from fnets.tasks._report import Report
 
 UNKNOWN = "<unk>"
 _FEW_TOKENS = 1000  # So few are an alphabet, in which the rarest counts too.
 _MOST_TOKENS = 30_000
+_RARE_SHARE = 0.05
+_ATTACHED_PUNCTUATION = re.compile(r"\w\w[.,!?;]+$")
+
+
+def _are_tokens(targets: set[str]) -> bool:
+    """Whether new targets can be expected to consist of these targets' words."""
+    counts = collections.Counter(word for target in targets for word in target.split())
+    if len(counts) > _FEW_TOKENS or any(map(_ATTACHED_PUNCTUATION.search, counts)):
+        return False
+    if any(target.strip() != " ".join(target.split()) for target in targets):
+        return False
+    return list(counts.values()).count(1) <= _RARE_SHARE * counts.total()
 
 
 class _SequenceTask(Task, SequenceOutput):
-    """A task whose targets are strings of tokens."""
+    """A task whose targets are texts, or tokens with spaces between them."""
 
+    merges_characters: ClassVar[bool]  # Whether a piece of a word may be longer than one character.
     label_form = "tokens"
     parse_label = staticmethod(parse_tokens)
     searches = True
     takes_logits = True
 
     @classmethod
-    def learn(cls, data: Dataset, *, tokenizer: Tokenizer | None = None, **options: Any) -> Self:
-        """With the tokenizer, or else the targets' tokens. Of over 1,000, those that occur once become `<unk>`."""
-        counts = label_counts(with_tokens(data))
+    def learn(
+        cls,
+        data: Dataset,
+        *,
+        tokenizer: Tokenizer | None = None,
+        subwords: bool | None = None,
+        min_count: int = 2,
+        **options: Any,
+    ) -> Self:
+        """With the tokenizer that is given, or else with a vocabulary of the targets.
+
+        Args:
+            subwords: whether targets are split into pieces that can spell any text, and join back exactly. By default
+                they are, unless they are tokens already: up to 1,000 different words with single spaces between them
+                and no punctuation attached, in which 19 of 20 words occur more than once. With False, each word is
+                a token. Of over 1,000 words, those that occur once then become `<unk>`.
+            min_count: in how many targets a piece must occur.
+        """
+        data = with_tokens(data)
+        counts = label_counts(data)
         if not counts:
             raise ValueError("No target has a token, so there is nothing to learn. Check the label column.")
+        if subwords is None:
+            subwords = not _are_tokens(set(data.labels))
+        if tokenizer is None and subwords:
+            tokenizer = Tokenizer(learn_subwords(data.labels, MOST_SUBWORDS, min_count, merges=cls.merges_characters))
         tokens = [token for token, count in counts.most_common(_MOST_TOKENS) if count > 1 or len(counts) <= _FEW_TOKENS]
-        if tokenizer is None and 2 * sum(counts[token] for token in tokens) < counts.total():
-            raise ValueError(
-                f"Most of the targets' tokens occur only once, such as {show(counts.most_common()[-1][0])}. Spaces "
-                "separate the tokens: put one between each two characters, or give a tokenizer."
-            )
-        unknown = [UNKNOWN] if len(tokens) < len(counts) and UNKNOWN not in tokens else []
-        return cls(tokens + unknown, tokenizer, **options)
+        if len(tokens) < len(counts) and UNKNOWN not in tokens:
+            tokens.append(UNKNOWN)
+        return cls(tokens, tokenizer, **options)
 
     @classmethod
     def model_for(cls, inputs: Sequence[Input | type[Input]]) -> str:
@@ -92,17 +128,7 @@ class _SequenceTask(Task, SequenceOutput):
         return self._ids_of(texts, "text {} (from 0)".format, "Correct it")
 
     def report(self, scores: Any, data: Dataset) -> Report:
-        predicted = self.decode(scores)
-        expected = list(data.labels)
-        counts = EditDistance().count(predicted, expected)
-        worst = np.argsort(-counts[:, 0], kind="stable")[: min(MISTAKES_KEPT, np.count_nonzero(counts[:, 0]))].tolist()
-        found = {"error_rate": EditDistance().add(counts).read(), "bleu": BLEU().update(predicted, expected).read()}
-        return Report(
-            len(data),
-            accuracy=float(np.mean(counts[:, 0] == 0)),
-            mistakes=[Mistake(data.texts[n], expected[n], predicted[n], None, data.origin(n)) for n in worst],
-            other_metrics=plain_json(found),
-        )
+        return sequence_report(self.decode(scores), data)
 
     def merit(self, report: Report) -> list[float]:
         return [-(report.error_rate or 0.0), report.accuracy or 0.0]
@@ -134,20 +160,34 @@ class Generate(_SequenceTask, GenerationOutput):
         tokens: those of the targets, which are split at white space.
         tokenizer: or what splits the targets and joins the answers.
         label_smoothing: see `ops.cross_entropy`.
+        longest_source: the tokens or frames of the longest source in training. `fit` fills it in. A source of over
+            twice that length gets a warning, and `beyond_training` in its record.
     """
 
     name = "generate"
     default_model = "seq2seq"
+    merges_characters = True
 
     def __init__(
-        self, tokens: Sequence[str] = (), tokenizer: Tokenizer | str | None = None, label_smoothing: float = 0.1
+        self,
+        tokens: Sequence[str] = (),
+        tokenizer: Tokenizer | str | None = None,
+        label_smoothing: float = 0.1,
+        longest_source: int | None = None,
     ) -> None:
-        super().__init__(tokens, tokenizer)
+        super().__init__(tokens, tokenizer, longest_source)
         self.label_smoothing = label_smoothing
 
     @property
     def options(self) -> dict[str, Any]:
         return super().options | {"label_smoothing": self.label_smoothing}
+
+    def trained_on(self, inputs: Any) -> Self:
+        task = copy.copy(self)
+        task.longest_source = max(
+            int(source_lengths(jax.tree.leaves(inputs, is_leaf=is_ragged)).max()), self.longest_source or 0
+        )
+        return task
 
     def targets(self, data: Dataset) -> Ragged:
         """Each target's ids, and then the end."""
@@ -194,6 +234,7 @@ class Transcribe(_SequenceTask, TranscriptOutput):
 
     name = "transcribe"
     default_model = "tcn"
+    merges_characters = False  # A frame is too short to tell a longer piece.
 
     def __init__(
         self, tokens: Sequence[str] = (), tokenizer: Tokenizer | str | None = None, skip_impossible: bool = False

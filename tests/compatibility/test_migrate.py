@@ -63,7 +63,10 @@ def defaults_of(path):
 
 
 def test_a_run_keeps_the_defaults_of_its_release():
-    assert defaults_of(HERE / "0.2.0/bow.checkpoint") == {"settings": {"min_count": 1}, "fields": {}}
+    bow = defaults_of(HERE / "0.2.0/bow.checkpoint")
+    assert (bow["settings"], bow["fields"], bow["takes_guessed_kinds"]) == ({"min_count": 1}, {}, False)
+    assert bow["learning"] == {"robust": False, "joined": False, "subwords": False}
+    assert defaults_of(HERE / "0.2.0/tabular.checkpoint")["fields"]["penalty"] == 0
     assert defaults_of(HERE / "0.2.0/ngram.checkpoint")["settings"] == {"min_count": 1, "learning_rate": 1.2}
     oldest = defaults_of(HERE / "0.1.0/ngram.checkpoint")
     assert oldest["fields"] == {"hinge": False, "unspaced": False}

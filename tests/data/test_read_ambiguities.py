@@ -92,7 +92,7 @@ def test_options_settle_a_table(file, content, options, expected):
 @pytest.mark.parametrize(
     ("name", "content", "options", "message", "settling"),
     [
-        ("a.tsv", 'text\tlabel\n"a"\tx\n5" b\ty\n', {}, "Line 2 .* quotation marks.*quoting=", {"quoting": "none"}),
+        ("a.tsv", 'text\tlabel\n"a ""b"""\tx\n5" b\ty\n', {}, "Line 2 .* marks.*quoting=", {"quoting": "none"}),
         ("a.csv", "a,x,1\nb,y,2\n", {"text": 0, "label": 1}, "whether line 1 .*header=False", {"header": False}),
         ("a.txt", "__label__x,a b\n__label__y,c d\n", {}, "holds ','.*separator=','", {"separator": " "}),
         ("a.conll", "a B-X 0.9\nb O 0.8\n\nc O 0.7\n", {}, "column 1 has tags of spans.*label=", {"label": 1}),
@@ -123,7 +123,7 @@ def test_what_is_left_out_is_reported(file, content, options, message):
         ("a.csv", {"header": False}, "columns have numbers from 0"),
         ("a.csv", {"header": 9}, "no header on line 9"),
         ("a.csv", {"header": 0}, "header must be"),
-        ("a.csv", {"separator": "::"}, "one character"),
+        ("a.csv", {"separator": "\n"}, "must be a string such as"),
         ("a.csv", {"quoting": "minimal"}, "quoting must be"),
         ("a.csv", {"label_names": "ab"}, "label_names must list"),
         ("a.jsonl", {"separator": ";"}, "separator cannot apply to jsonl"),

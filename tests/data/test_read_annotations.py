@@ -4,6 +4,7 @@ import csv
 import io
 import json
 
+import jax
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -12,6 +13,7 @@ import pytest
 
 from fnets._examples.columns import Columns
 from fnets.data import read, read_like, read_texts
+from fnets.tasks import Multilabel
 
 TEXTS = ["Bo Dahl left Lund.", "It rained"]
 TAGGED = [(["Bo", "Dahl", "left", "Lund", "."], ["B-PER", "I-PER", "O", "B-LOC", "O"]), (["It", "rained"], ["O", "O"])]
@@ -86,7 +88,7 @@ def test_spans_in_a_data_frame_and_after_rows_without_any(tmp_path):
 )
 def test_a_span_that_is_changed_is_counted(text, spans, message, expected):
     with pytest.warns(UserWarning, match=f"{message}.* 1 row; the first is row 0"):
-        words, tags = read([(text, spans)])[0]
+        words, tags = read([(text, spans)], overlaps="longest")[0]
     assert " ".join(map("/".join, zip(words, tags, strict=True))) == expected
 
 
@@ -123,13 +125,15 @@ def test_label_studio_takes_the_annotation_that_counts(file):
     disputed = task("c", choice("pos"))
     disputed["annotations"].append({"result": [choice("neg")]})
     settled = {**disputed, "annotations": [*disputed["annotations"], {"result": [choice("neg")], "ground_truth": True}]}
-    tasks = [task("a", choice("pos")), task("b", choice("pos"), was_cancelled=True), disputed, settled]
-    with pytest.warns(UserWarning) as caught:
-        assert read(file("a.json", json.dumps(tasks))).labels == ["pos", "pos", "neg"]
-    assert [str(x.message).split(" of '")[0] for x in caught] == [
-        "Skipped 1 row with no annotation; the first is row 1",
-        "Took the first of annotations that disagree, in 1 row; the first is row 2",
-    ]
+    outvoted = {**disputed, "annotations": [*disputed["annotations"], {"result": [choice("neg")]}]}
+    tasks = [task("a", choice("pos")), task("b", choice("pos"), was_cancelled=True), outvoted, settled]
+    with pytest.warns(UserWarning, match="Skipped 1 row with no annotation; the first is row 1"):
+        assert read(file("a.json", json.dumps(tasks))).labels == ["pos", "neg", "neg"]
+    with pytest.raises(ValueError, match="task in row 1 disagree, and none has a majority.*ground truth"):
+        read([settled, disputed])
+    votes = [[1, n, n, "a", label] for n, label in enumerate(["pos", "neg", "neg"])] + [[2, 1, 3, "b", "pos"]]
+    flat = table(["id", "annotator", "annotation_id", "text", "label"], *votes)
+    assert list(read(file("a.csv", flat))) == [("a", "neg"), ("b", "pos")]
     two = [task("a", choice("pos"), choice("x", "y", control="topic"))]
     assert read(two, label="topic").labels == [["x", "y"]]
     with pytest.raises(ValueError, match="several controls: 'mood', 'topic'"):
@@ -154,7 +158,83 @@ def test_cats():
     exclusive = [("a", {"cats": {"x": 1.0, "y": 0.0}}), ("b", {"cats": {"x": False, "y": True}})]
     assert read(exclusive).labels == ["x", "y"]
     soft = read({"text": ["a", "b"], "cats": [{"x": 1, "y": 0.9}, {"x": 0}]})
-    assert soft.labels == [["x", "y"], []] and soft.soft_labels == [{"x": 1, "y": 0.9}, {}]
+    assert soft.labels == [["x", "y"], []]
+    np.testing.assert_equal(soft.soft_labels, [{"x": 1, "y": 0.9}, {"y": np.nan}])
+    with pytest.raises(ValueError, match="never say that a label does not apply"):
+        read([("a", {"cats": {"x": 1}}), ("b", {"cats": {"y": 1}})], task="multilabel")
+
+
+def test_a_label_that_cats_leave_open_counts_nowhere():
+    data = read([("a", {"cats": {"x": 1, "y": 1}}), ("b", {"cats": {"x": 0}}), ("c", {"cats": {"x": 1, "y": 0}})])
+    multilabel = Multilabel.learn(data)
+    gradient = jax.grad(lambda logits: multilabel.loss(logits, multilabel.targets(data)).sum())(np.zeros((3, 2), "f"))
+    assert np.sign(gradient).tolist() == [[-1, -1], [1, 0], [-1, 1]]
+    scores = [np.float32([[0.9, 0.8], [0.1, open_score], [0.7, 0.2]]) for open_score in (0.01, 0.99)]
+    low, high = (multilabel.report(own, data) for own in scores)
+    assert (low.f1, high.f1, low.loss) == (1, 1, high.loss)
+    assert multilabel.calibrate(scores[0], data) == multilabel.calibrate(scores[1], data)
+
+
+def test_offsets_count_as_their_tool_counts_or_the_reader_asks():
+    def person(start, end, tool, **options):
+        words, tags = read([{"text": "😀😀😀😀 Ada and Bob", "label": [[start, end, "PER"]], **tool}], **options)[0]
+        return words[tags.index("B-PER")]
+
+    doccano = {"Comments": []}
+    assert person(9, 12, doccano) == person(9, 12, {}, offsets="utf-16") == "Ada"
+    assert person(9, 12, {}) == person(9, 12, doccano, offsets="characters") == "and"
+    with pytest.raises(ValueError, match="row 0 has an emoji.*count characters.*offsets="):
+        person(5, 8, doccano)
+    with pytest.raises(ValueError, match="count utf-16"):
+        person(17, 20, {})
+
+
+def test_an_empty_list_of_doccano_is_asked_about(file):
+    rows = ({"text": text, "label": label, "Comments": []} for text, label in [("a", ["x"]), ("b", ["y"]), ("c", [])])
+    path = file("a.jsonl", lines(*rows))
+    with pytest.raises(ValueError, match="line 3 .* is empty.*task='classify'.*task='multilabel'"):
+        read(path)
+    assert read(path, task="multilabel").labels == [["x"], ["y"], []]
+    with pytest.warns(UserWarning, match="Skipped 1 row with no label"):
+        assert read(path, task="classify").labels == ["x", "y"]
+
+
+def test_prodigys_single_decisions_become_one_sentence():
+    tasks = [{"_view_id": "ner", "answer": "accept", "text": TEXTS[0], "spans": [span]} for span in OBJECTS]
+    assert list(read(tasks)) == [(TAGGED[0][0], ["B-PER", "I-PER", "-100", "B-LOC", "-100"])]
+
+
+def test_the_case_of_a_spans_type_counts():
+    assert read([(["5", "MB", "Mb"], ["O", "B-MB", "B-Mb"])]).labels == [["O", "B-MB", "B-Mb"]]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message", "options", "labels"),
+    [
+        ("a.csv", "text,label\na,x|y\nb,y|z\n", "label_separator=", {"label_separator": "|"}, ["x", "y"]),
+        ("a.conll", "B-X Bo\nO ran\n\nO it\n", "text=1, label=0", {"text": 1, "label": 0}, ["B-X", "O"]),
+        (
+            "a.tsv",
+            "text_a\tlabel\nBo\x02ran\tB-X\x02O\n",
+            "label_separator=",
+            {"task": "tag", "label_separator": "\x02"},
+            ["B-X", "O"],
+        ),
+        (
+            "a.jsonl",
+            lines({"tokens": ["a", "b"], "tags": [1, 0]}),
+            "label_names=",
+            {"label_names": list("OX")},
+            ["X", "O"],
+        ),
+        ("a.jsonl", lines({"text": "a b", "label": [[0, 1, "X"], [0, 3, "Y"]]}), "overlaps='longest'", None, None),
+    ],
+)
+def test_labels_that_could_be_two_things_name_their_option(file, name, content, message, options, labels):
+    with pytest.raises(ValueError, match=message):
+        read(file(name, content))
+    if options is not None:
+        assert read(file(name, content), **options).labels[0] == labels
 
 
 def test_a_word_on_each_row(file):

@@ -82,7 +82,7 @@ def test_several_targets_come_from_several_columns_or_a_list(tmp_path):
     ("given", "options", "message"),
     [
         (TABLE | {"age": [1, "old", 2]}, {"inputs": KINDS}, "input 'age' in row 1 is 'old', which is not a number"),
-        (TABLE | {"age": ["1,5", 1, 2]}, {"inputs": KINDS}, "'1,5', which is not a number. Write it like 1234.5"),
+        (TABLE | {"age": ["1,5,0", 1, 2]}, {"inputs": KINDS}, "'1,5,0', which is not a number. Write it like 1234.5"),
         (TABLE | {"age": [1, "old", 2]}, {"inputs": ["review", "age"]}, "row 1 is 'old', but most of that column is"),
         (TABLE | {"age": [1, 2, np.inf]}, {"inputs": KINDS}, "row 2 is inf"),
         (TABLE | {"shop": [1, 2, [3]]}, {"inputs": KINDS}, "'shop' in row 2 is the list"),

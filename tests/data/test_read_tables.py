@@ -113,7 +113,7 @@ REFUSED = {
     "holds the label": "text,label,label\n1,2,3\n",
     "Line 3 .* has 3 cells": "text,label\na,pos\nb, and c,neg\n",
     "quotation mark in the row that starts on line 3": 'text,label\na,pos\n"b,neg\nc,pos\n',
-    "spreadsheet.*CSV UTF-8": spreadsheet(),
+    "spreadsheet.*format 'workbook'": spreadsheet(),
     "limit of 20,000 columns": "," * 30_000 + "x\n",
     "damaged or cut short": gzip.compress(CLEAN.encode())[:-12],
     "line 2 .* limit of 10,000,000": "text,label\n" + "a" * 10_000_001 + ",pos\n",

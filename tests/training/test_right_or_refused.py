@@ -188,7 +188,7 @@ def test_a_validation_example_whose_scores_are_nan_is_named():
     class Root(nn.Module):
         @nn.compact
         def __call__(self, x):
-            return layers.Dense(2)(jax.numpy.sqrt(x + 5))
+            return layers.Dense(2)(jax.numpy.sqrt(x + 2))
 
     data = [(1.0, "a"), (2.0, "b")] * 4
     with pytest.raises(ValueError, match="validation example at row 1"):

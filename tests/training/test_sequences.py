@@ -6,6 +6,7 @@ import warnings
 import jax
 import numpy as np
 import pytest
+import sacrebleu
 
 import fnets
 from fnets import Ragged, _cli, models, tasks
@@ -149,19 +150,12 @@ def test_targets_are_read_as_they_are():
     with pytest.warns(UserWarning) as said:
         data = fnets.read(rows, task="generate")
     assert data.labels == ["Ab  ab", "NA 1", ""] and "4 different target tokens" in repr(data) and len(said) == 2
-    task = tasks.Generate.learn(data)
+    task = tasks.Generate.learn(data, subwords=False)
     assert task.targets(data).to_list() == [[1, 2, 0], [3, 4, 0], [0]]
     with pytest.raises(ValueError, match="The token 'new' at row 1 is not among the model's. Correct it"):
         task.conform(fnets.read([("x", "Ab"), ("y", "ab new")], task="generate"), training=True)
     with pytest.raises(ValueError, match="row 0 is .* a token is a string with no space"):
-        fnets.read([("x", ["a b"])], task="transcribe")
-
-
-def test_rare_words_share_a_token_and_targets_with_no_spaces_are_refused():
-    task = tasks.Generate.learn(fnets.read([("x", f"the end {n}") for n in range(1100)], task="generate"))
-    assert task.tokens == ["the", "end", "<unk>"] and task.encode(["the 7"]).to_list() == [[1, 3]]
-    with pytest.raises(ValueError, match="occur only once.* between each two characters"):
-        tasks.Generate.learn(fnets.read([("x", f"w{n}") for n in range(1100)], task="generate"))
+        fnets.read([("x", ["a b", 1])], task="transcribe")
 
 
 def test_a_tokenizer_splits_the_targets_and_joins_the_answers():
@@ -189,11 +183,6 @@ def test_a_mistake_is_named_before_training(module, task, message):
         fnets.fit(module, [("abc", "a b"), ("aa", "a a")], inputs="characters", task=task, progress=False)
 
 
-def test_single_words_that_are_read_as_texts_are_refused():
-    with pytest.raises(ValueError, match="Each source is one word.*characters"):
-        fnets.fit(None, [(f"w{number}", "a b") for number in range(30)], task="generate")
-
-
 @pytest.mark.parametrize(("task", "net"), [("generate", models.Seq2Seq), ("transcribe", models.TCN)])
 def test_the_task_chooses_the_net_for_frames(task, net):
     assert type(fnets.fitting.default_module(fnets.read([(np.ones((3, 2)), "a")], task=task))) is net
@@ -215,3 +204,67 @@ def test_even_batches_hold_every_example_once_and_about_as_many_tokens():
     assert sorted(np.concatenate(first)) == list(range(1003)) and len(first[-1]) == 3
     assert np.ptp([lengths[which].sum() for which in first[:-1]]) < 50
     assert not {frozenset(which) for which in first} & {frozenset(which) for which in second}
+
+
+def test_without_subwords_rare_words_share_a_token():
+    data = fnets.read([("x", f"the end {n}") for n in range(1100)], task="generate")
+    task = tasks.Generate.learn(data, subwords=False)
+    assert task.tokens == ["the", "end", "<unk>"] and task.encode(["the 7"]).to_list() == [[1, 3]]
+
+
+@pytest.mark.parametrize("kind", [tasks.Generate, tasks.Transcribe])
+def test_any_text_comes_back_as_it_was_spelled(kind):
+    targets = [f"{greeting}, {name}!" for greeting in ("Hello", "Grüß dich", "你好") for name in ("Ann", "Bo", "小明")]
+    learned = kind.learn(fnets.read([("x", target) for target in targets * 3], task=kind))
+    task = kind(**json.loads(json.dumps(learned.options)))
+    texts = [*targets, "", " ", "  Two  spaces\tand\na LINE. ", "नमस्ते। e\u0301 😀 <0x41> <unk> ▁"]
+    assert tasks.Transcribe(tokenizer=task.tokenizer).decode(task.encode(texts)) == texts
+    assert task.encode(["Hello, 小明!"]).lengths.tolist() == [5 if kind is tasks.Generate else 10]
+
+
+def test_targets_that_are_tokens_stay_so():
+    phones = ["t͡ʃ", "a:", "@", "9y", "N"]
+    targets = [" ".join(np.random.default_rng(seed).choice(phones, 4)) for seed in range(30)]
+    assert set(tasks.Generate.learn(fnets.read([("x", x) for x in targets], task="generate")).tokens) == set(phones)
+
+
+def test_no_piece_spells_out_what_one_target_says():
+    secret = " ".join(f"zqxjkv{ending}" for ending in "abcdefgh")
+    data = fnets.read([("x", "Just a quick, lazy, vexed jay.")] * 9 + [("y", secret)], task="generate")
+    tokens = tasks.Generate.learn(data).tokens
+    assert " quick" in tokens and not any("zq" in token for token in tokens)
+
+
+def test_sources_keep_their_case_and_single_words_are_spelled():
+    def tokens(pairs, text):
+        return fnets.fitting.prepare(SMALL, pairs, "generate").examples.tokenizer.tokens(text)
+
+    assert tokens([("from China", "a b"), ("from china", "b a")] * 8, "China china") == [" China", " china"]
+    assert tokens([(f"word{number}", "a b") for number in range(30)], "word7") == list("word7")
+
+
+def test_a_source_far_longer_than_those_of_training_is_marked():
+    examples = fnets.fitting.prepare(SMALL, [("a b c", "x y"), ("b", "y x")] * 8, "generate").examples
+
+    def backend(encoded):
+        none = Ragged.from_sequences([[0.0]] * len(encoded[0]))
+        return {"tokens": Ragged.from_sequences([[[1]]] * len(encoded[0])), "scores": none, "is_cut": none}
+
+    model = fnets.runtime.HostModel(examples.inputs, backend, tasks.Generate(**examples.task.options))
+    assert [record.get("beyond_training") for record in model.records(["a b c a", "a b c " * 30])] == [None, True]
+    with pytest.warns(UserWarning, match="1 of 2 sources are over twice as long .* first example 1"):
+        model.predict(["a", "a b c " * 30])
+
+
+def test_the_targets_of_one_source_are_its_references():
+    pairs = [("car", "das rote Auto."), ("car", "der rote Wagen."), ("house", "Ein Haus, hier."), ("house", "Ein Heim")]
+    lists = [{"source": a, "references": [b, d]} for (a, b), (_, d) in zip(pairs[::2], pairs[1::2], strict=True)]
+    data = fnets.read(pairs, task="generate")
+    assert list(fnets.read(lists, text="source", task="generate")) == pairs
+    task = tasks.Transcribe.learn(data)
+    answers = ["der rote Wagen.", "Ein Haus, dort."]
+    report = task.report(task.encode(np.repeat(answers, 2).tolist()), data)
+    references = [data.labels[::2], data.labels[1::2]]
+    assert (report.examples, report.accuracy, report.error_rate) == (2, 0.5, pytest.approx(1 / 6))
+    assert report.bleu == pytest.approx(sacrebleu.corpus_bleu(answers, references).score)
+    assert report.chrf == pytest.approx(sacrebleu.corpus_chrf(answers, references).score)

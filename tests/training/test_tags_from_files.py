@@ -37,7 +37,7 @@ def test_the_loss_is_that_of_all_paths_through_the_tags_that_are_given():
 
 
 def test_tags_that_are_numbers_have_no_span_scores():
-    data = fnets.read([(list("abcd"), [1, 0, 0, 0])])
+    data = fnets.read([(list("abcd"), [1, 0, 0, 0])], task="tag")
     report = Tag.learn(data).report(Ragged.from_sequences([[0, 0, 0, 0]]), data)
     assert (report.accuracy, report.f1) == (0.75, None) and "75.00%" in repr(report)
     with pytest.raises(ValueError, match="tags are numbers.*label_names="):

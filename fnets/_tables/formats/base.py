@@ -19,7 +19,8 @@ class Format:
         read_lines: for a format of text, a function from its lines to the table.
         read_path: for any other, a function from the file or the folder to a context that holds the table open.
         suffixes: those of files that are in this format.
-        options: which of `separator`, `quoting`, `header` and `sentence` apply to it.
+        options: which of `encoding`, `separator`, `quoting`, `header` and `sheet` apply to it.
+        has_named_columns: for a format that `has_lines`, whether `sentence` and `series` can name one.
         has_lines: whether a file's first lines are in this format, where its suffix does not tell.
         has_path: whether a file or a folder is in this format, whatever its suffix.
         priority: of the formats that recognise a source, the one with the greatest is taken.
@@ -29,7 +30,8 @@ class Format:
     read_lines: Callable[[Lines, Query], Table] | None = None
     read_path: Callable[[PathLike, Query], contextlib.AbstractContextManager[Table]] | None = None
     suffixes: tuple[str, ...] = ()
-    options: tuple[str, ...] = ()
+    options: tuple[str, ...] = ("encoding",)
+    has_named_columns: bool = False
     has_lines: Callable[[list[str]], bool] = lambda head: False
     has_path: Callable[[PathLike], bool] = lambda path: False
     priority: int = 0

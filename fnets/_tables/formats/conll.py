@@ -1,6 +1,7 @@
 """CoNLL and CoNLL-U: a word on each line with its tags, and an empty line after each sentence."""
 
 import collections
+import dataclasses
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -61,6 +62,11 @@ def _holds_spans(column: tuple[str, ...]) -> bool:
     return spans > 0 and spans + column.count("O") >= 0.9 * len(column)
 
 
+def _holds_tags(column: tuple[str, ...]) -> bool:
+    are_capitals = all(map(_CAPITAL_TAG.fullmatch, column)) and 2 * len(set(column)) <= len(column)
+    return _holds_spans(column) or are_capitals
+
+
 def _is_numbered(rows: list[list[str]]) -> bool:
     """Whether the first column counts each sentence's words. CoNLL-U also has ranges, such as 1-2, and decimals."""
     sentences = [[row[0] for row in own] for filled, own in itertools.groupby(rows, bool) if filled]
@@ -80,7 +86,7 @@ def looks_like_conll(head: list[str]) -> bool:
         return False
     breaks = sum(bool(before) and not after for before, after in itertools.pairwise(parsed[:-1]))
     has_sentences = 0 < breaks < len(rows) / 2 and len(rows) >= 10
-    return any(
+    return (breaks > 0 and _holds_spans(columns[0])) or any(
         _holds_spans(column)
         or (breaks and column.count("O") >= 0.9 * len(column))
         or (has_sentences and all(map(_CAPITAL_TAG.fullmatch, column)) and any(x[1:].isalpha() for x in column))
@@ -109,6 +115,11 @@ def _choose_columns(head: list[str], shape: _LineShape, wanted: Wanted, name: st
     word = int(shape.width > 1 + wanted.labelled and _is_numbered(rows))
     tag = -1
     spans = [number for number, column in enumerate(columns) if number > word and _holds_spans(column)]
+    if columns and not (names or wanted.inputs) and _holds_tags(columns[word]) and not _holds_tags(columns[-1]):
+        raise ValueError(
+            f"The first column of {name} looks like tags, but in CoNLL the word comes first. Give the columns' numbers "
+            f"from 0, as in text={shape.width - 1}, label={word} (--text, --label)."
+        )
     if "form" in names:
         word = names.index("form")
         tag = names.index("upos") if "upos" in names else -1
@@ -189,7 +200,8 @@ def read_conll(lines: Lines, query: Query) -> Table:
         raise ValueError(f"The words or tags of {lines.name} cannot be joined from several CoNLL columns. Give one.")
     shape = _shape_of(lines.head())
     columns = _choose_columns(lines.head(), shape, wanted, lines.name)
-    return labelled_texts(lines.name, _sentences(lines, shape, columns, wanted.labelled), lines_of(lines.name))
+    table = labelled_texts(lines.name, _sentences(lines, shape, columns, wanted.labelled), lines_of(lines.name))
+    return dataclasses.replace(table, has_used_options=True)
 
 
 FORMATS = [

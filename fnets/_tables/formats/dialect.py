@@ -7,6 +7,7 @@ the first line that is as wide as most.
 import collections
 import importlib.util
 import re
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from fnets._tables.names import number_of, roles_named
@@ -47,7 +48,12 @@ class Layout(NamedTuple):
     separator: str
     rows: list[Row]  # The first few, from the header on.
     has_full_rows_above: bool
+    has_words_above: bool
     may_be_prose: bool = False  # The header may be a text that has a column's name in it.
+
+
+def filled_rows(rows: Iterable[Row]) -> list[Row]:
+    return [(line, cells) for line, cells in rows if "".join(cells).strip()]
 
 
 def _first_rows(head: list[str], separator: str, skip: int, options: FileOptions, name: str) -> list[Row]:
@@ -65,7 +71,7 @@ def _first_rows(head: list[str], separator: str, skip: int, options: FileOptions
     return rows
 
 
-def _layout(rows: list[Row], separator: str, query: Query) -> Layout:
+def layout_of(rows: list[Row], separator: str, query: Query) -> Layout:
     """A title is a row with gaps, or stands alone, or has an empty line below it. So only those are passed over."""
     usual_width = collections.Counter(len(cells) for _, cells in rows).most_common(1)[0][0]
     top = rows[:_MOST_TITLE_ROWS]
@@ -81,17 +87,23 @@ def _layout(rows: list[Row], separator: str, query: Query) -> Layout:
     naming_both = [n for n in range(len(top)) if named[n] == 2 and (n <= last_candidate or n in after_a_gap)]
     naming_one = [n for n in range(full[0] + 1) if named[n] and (filled[n] > 1 or n in (0, wide[0]))]
     start = [*naming_both, *naming_one, wide[0]][0]
-    if query.options.header is not None:
+    if query.options.header is not None or (query.wanted.is_wide and not named[start] and filled[0] > 2):
         start = 0
     width = len(top[start][1])
     regularity = sum(len(cells) == width > 1 for _, cells in rows[start:]) / len(rows)
     full_above = [n for n in full if n < start]
     is_title = len(full_above) == 1 and any(full[0] < n <= start for n in after_a_gap)
-    return Layout(named[start], regularity, separator, rows[start:], bool(full_above) and not is_title)
+    has_words_above = any(re.search(r"\w", cell) for _, cells in rows[:start] for cell in cells)
+    return Layout(named[start], regularity, separator, rows[start:], bool(full_above) and not is_title, has_words_above)
 
 
-def choose_layout(head: list[str], preferred: str, query: Query, name: str) -> Layout | None:
-    """With the separator under which the header names most, and then the rows are most alike."""
+def choose_layout(
+    head: list[str], preferred: str, split: Callable[[str], list[str]] | None, query: Query, name: str
+) -> Layout | None:
+    """With the separator under which the header names most, and then the rows are most alike.
+
+    `split` gives a line's cells, if the separator is one that has no quoting.
+    """
     options = query.options
     declaration = re.fullmatch(r'"?sep=(.)"?\s*', "".join(head[:1]), re.IGNORECASE)
     given = options.separator or (declaration[1] if declaration else "")
@@ -100,10 +112,13 @@ def choose_layout(head: list[str], preferred: str, query: Query, name: str) -> L
     else:
         skip = int(bool(declaration))
     layouts = []
-    for separator in dict.fromkeys(given or preferred + _SEPARATORS + _NO_SEPARATOR):
-        rows = _first_rows(head, separator, skip, options, name)
+    for separator in [given] if given else dict.fromkeys(preferred + _SEPARATORS + _NO_SEPARATOR):
+        if split is None:
+            rows = _first_rows(head, separator, skip, options, name)
+        else:
+            rows = filled_rows(enumerate(map(split, head[skip:]), skip + 1))
         if rows:
-            layouts.append(_layout(rows, separator, query))
+            layouts.append(layout_of(rows, separator, query))
     best = max(layouts, key=lambda layout: (layout.roles_named, layout.regularity), default=None)
     if best is None or query.wanted.labelled or given or not _are_prose(head, layouts):
         return best

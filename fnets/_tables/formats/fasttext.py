@@ -10,6 +10,8 @@ from fnets.runtime import Lines, show_all
 
 
 def read_fasttext(lines: Lines, query: Query) -> Table:
+    if len(query.options.separator or "") > 1:
+        raise ValueError("For fastText, the separator is the one character that ends a label. Give one.")
     end = re.escape(query.options.separator or " ")
     marked = re.compile(rf"(?<![^\s{end}])__label__([^\s{end}]*)[ \t]*{end}?[ \t]*")
     if query.options.separator is None and query.wanted.labelled:
@@ -38,4 +40,4 @@ def _has_labels(head: list[str]) -> bool:
     return 2 * sum(bool(re.search(r"(?<!\S)__label__", line)) for line in filled) > len(filled)
 
 
-FORMATS = [Format("fasttext", read_fasttext, options=("separator",), has_lines=_has_labels, priority=2)]
+FORMATS = [Format("fasttext", read_fasttext, options=("encoding", "separator"), has_lines=_has_labels, priority=2)]

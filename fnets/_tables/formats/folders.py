@@ -39,7 +39,14 @@ def read_folders(root: PathLike, query: Query) -> Iterator[Table]:
                 yield position, (os.path.join(label, file), text, label)
             starts.append(starts[-1] + len(files))
 
-    yield Table(show_path(root), ["file", "text", "label"], picker(rows()), place, choice=Choice([1], [2]))
+    yield Table(
+        show_path(root),
+        ["file", "text", "label"],
+        picker(rows()),
+        place,
+        choice=Choice([1], [2]),
+        has_used_options=True,
+    )
 
 
 def _files_in(folder: PathLike) -> list[str]:

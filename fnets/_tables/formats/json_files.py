@@ -137,12 +137,12 @@ def _has_objects(head: list[str]) -> bool:
 
 
 FORMATS = [
-    Format("json", functools.partial(read_json, is_by_line=False), suffixes=(".json",), options=("sentence",)),
+    Format("json", functools.partial(read_json, is_by_line=False), suffixes=(".json",)),
     Format(
         "jsonl",
         functools.partial(read_json, is_by_line=True),
         suffixes=(".jsonl", ".ndjson"),
-        options=("sentence",),
+        has_named_columns=True,
         has_lines=_has_objects,
     ),
 ]

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fnets._tables.formats.base import Format
-from fnets._tables.objects import arrow_class_names
+from fnets._tables.objects import arrow_class_names, arrow_declared
 from fnets._tables.options import Query
 from fnets._tables.table import Table, rows_of
 from fnets.runtime import ROWS_AT_ONCE, PathLike, import_extra, open_file, show, show_path
@@ -45,7 +45,12 @@ def read_parquet(path: PathLike, query: Query) -> Iterator[Table]:
             schema = file.schema_arrow
         class_names = functools.partial(arrow_class_names, schema)
         yield Table(
-            name, schema.names, lambda columns: enumerate(rows(columns)), rows_of(name), class_names=class_names
+            name,
+            schema.names,
+            lambda columns: enumerate(rows(columns)),
+            rows_of(name),
+            class_names=class_names,
+            declared=arrow_declared(schema),
         )
 
 
@@ -56,8 +61,4 @@ def _starts_like_parquet(path: PathLike) -> bool:
         return file.read(5) == b"PAR1\x15"
 
 
-FORMATS = [
-    Format(
-        "parquet", read_path=read_parquet, suffixes=(".parquet",), options=("sentence",), has_path=_starts_like_parquet
-    )
-]
+FORMATS = [Format("parquet", read_path=read_parquet, suffixes=(".parquet",), options=(), has_path=_starts_like_parquet)]

@@ -47,6 +47,13 @@ def with_printed_words(examples: Iterator[RawExample], reading: Reading) -> Iter
     return _rewritten(examples, reading, rewrite)
 
 
+def _split_alike(text: Any, tags: int, separator: str | None) -> Any:
+    """The words of a text that has its tags' separator between them. Any other is returned as it is."""
+    if separator and isinstance(text, str) and text.count(separator) + 1 == tags > 1:
+        return text.split(separator)
+    return text
+
+
 def with_lists(examples: Iterator[RawExample], reading: Reading) -> Iterator[RawExample]:
     form = reading.expected_form
 
@@ -64,6 +71,7 @@ def with_lists(examples: Iterator[RawExample], reading: Reading) -> Iterator[Raw
                 label = printed_list(label)
             else:
                 label = label.split(reading.label_separator)
+                example.input = _split_alike(example.input, len(label), reading.label_separator)
         elif (form == "several" or reading.label_names) and is_printed_list(label):
             label = printed_list(label)
         if form == "per word" and not reading.kinds:

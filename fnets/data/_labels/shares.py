@@ -1,14 +1,16 @@
 """Labels as a dict from each name to its probability: soft labels, and spaCy's `cats`."""
 
+import math
 import numbers
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from fnets._examples import LabelForm
+from fnets._tables import key_of
 from fnets.data._reading_plan import RawExample, Reading
-from fnets.runtime import annotation_in, as_names, is_blank, show
+from fnets.runtime import annotation_in, as_names, is_blank, show, spelling_key
 
 _ROUNDING = 0.05  # How far from 1 the shares of labels that exclude each other may add up to.
 
@@ -24,6 +26,7 @@ def are_shares(value: Any) -> bool:
 
 def with_shares(examples: Iterator[RawExample], reading: Reading) -> Iterator[RawExample]:
     """Shares of 0 and 1 alone give plain labels. One label is then given as one, so that such a file is classified."""
+    is_column_of_cats = "cats" in map(key_of, reading.names_of(reading.choice.labels))
     for example in examples:
         if is_blank(example.label):
             example.label = None
@@ -36,6 +39,8 @@ def with_shares(examples: Iterator[RawExample], reading: Reading) -> Iterator[Ra
                 "list of strings or, in every row, a dict from each label to a number from 0 to 1."
             )
         shares = {str(name): float(share) for name, share in given.items() if share}
+        if is_column_of_cats or example.judged is not None:
+            example.judged = [str(name) for name, share in given.items() if share is not None]
         names = list(shares)
         example.label = names[0] if len(names) == 1 else names
         if any(share != 1 for share in shares.values()):
@@ -68,3 +73,31 @@ def settle_soft_labels(
         else:
             labels[row] = [name for name, share in own.items() if share >= 0.5]
     return labels, soft
+
+
+def with_open_labels(
+    labels: list[list[str]],
+    soft_labels: dict[int, dict[str, float]],
+    judged: Mapping[int, Collection[str]],
+    place: Callable[[int], str],
+) -> dict[int, dict[str, float]]:
+    """The soft labels, with NaN for each label that an example's `cats` lack. For spaCy, such a label is not known."""
+    known = [*(name for names in labels for name in names), *(name for own in soft_labels.values() for name in own)]
+    by_key = {spelling_key(name): name for name in known}
+    soft_labels = dict(soft_labels)
+    never_denied = set(by_key.values())
+    for row, names in judged.items():
+        keys = set(map(spelling_key, names))
+        shares = soft_labels.get(row) or dict.fromkeys(labels[row], 1.0)
+        open_labels = [name for key, name in by_key.items() if key not in keys]
+        never_denied &= {*open_labels, *labels[row]}
+        if open_labels:
+            soft_labels[row] = shares | dict.fromkeys(open_labels, math.nan)
+    if never_denied == set(by_key.values()) and any(
+        math.isnan(x) for own in soft_labels.values() for x in own.values()
+    ):
+        raise ValueError(
+            f"The 'cats' from {place(0)} on never say that a label does not apply, and one that they lack is not "
+            "known. Give each label that does not apply a 0, or give a list of the labels that do."
+        )
+    return soft_labels

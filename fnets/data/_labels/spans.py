@@ -3,11 +3,22 @@
 import bisect
 import itertools
 import numbers
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from fnets._tables import SomeSpans
 from fnets.data._reading_plan import RawExample, Reading
-from fnets.runtime import MAX_LENGTH, BadCell, annotation_in, is_blank, plain, show, text_and_offsets, too_long
+from fnets.runtime import (
+    IGNORED_TAG,
+    MAX_LENGTH,
+    BadCell,
+    annotation_in,
+    is_blank,
+    plain,
+    show,
+    text_and_offsets,
+    too_long,
+)
 
 _STARTS = ("start", "start_offset")
 _ENDS = ("end", "end_offset")
@@ -73,12 +84,53 @@ def _placed(span: _Annotation, text: str, count: Callable[[str], None]) -> _Anno
     return span._replace(start=span.end - len(own.lstrip()), end=span.start + len(own.rstrip()))
 
 
-def _without_overlaps(spans: list[_Annotation], size: int, count: Callable[[str], None]) -> list[_Annotation]:
-    """A word has one tag, so the longest span wins."""
+def _in_characters(spans: list[_Annotation], text: str) -> list[_Annotation] | None:
+    """From offsets in UTF-16, in which an emoji is two units. None if any lies inside a character, or past the end."""
+    units = itertools.accumulate((1 + (character > "\uffff") for character in text), initial=0)
+    characters = {unit: character for character, unit in enumerate(units)}
+    if not all(span.start in characters and span.end in characters for span in spans):
+        return None
+    return [span._replace(start=characters[span.start], end=characters[span.end]) for span in spans]
+
+
+def _with_offsets_in_characters(
+    spans: list[_Annotation], text: str, words: Sequence[tuple[int, int]], reading: Reading
+) -> list[_Annotation]:
+    """doccano counts in UTF-16, unless the spans were imported or a setting says otherwise, which its files omit."""
+    if max(text, default="") <= "\uffff" or reading.offsets == "characters":
+        return spans
+    if reading.offsets is None and all(span.text for span in spans):
+        return spans
+    converted = _in_characters(spans, text)
+    starts = {start for start, _ in words}
+    ends = {end for _, end in words}
+
+    def are_whole_words(spans: list[_Annotation] | None) -> bool:
+        return spans is not None and all(span.start in starts and span.end in ends for span in spans)
+
+    usual, other = (converted, spans) if reading.is_of_doccano or reading.offsets else (spans, converted)
+    if usual is None or (reading.offsets is None and are_whole_words(other) and not are_whole_words(usual)):
+        unit = "utf-16" if usual is spans else "characters"
+        raise BadCell(
+            f"has an emoji or the like, and its spans fit only if their offsets count {unit}. Say what they count, "
+            "with offsets='characters' or offsets='utf-16' (--offsets)"
+        )
+    return usual
+
+
+def _without_overlaps(
+    spans: list[_Annotation], size: int, overlaps: str | None, count: Callable[[str], None]
+) -> list[_Annotation]:
+    """A word has only one tag."""
     taken = bytearray(size)
     kept = []
     for span in sorted(dict.fromkeys(x._replace(text=None) for x in spans), key=lambda x: x.start - x.end):
         if taken.find(1, span.start, max(span.start, span.end)) >= 0:
+            if overlaps is None:
+                raise BadCell(
+                    f"has a span of {show(span.type)} from {span.start} to {span.end} that overlaps another, but a "
+                    "word has one tag. To keep the longest, give overlaps='longest' (--overlaps longest)"
+                )
             count("Left out spans that overlap a longer one, in {rows}")
         else:
             taken[span.start : span.end] = b"\1" * (span.end - span.start)
@@ -86,17 +138,18 @@ def _without_overlaps(spans: list[_Annotation], size: int, count: Callable[[str]
     return kept
 
 
-def _tagged(value: Any, items: Any, count: Callable[[str], None]) -> tuple[list[str], list[str]]:
+def _tagged(value: Any, items: Any, reading: Reading, count: Callable[[str], None]) -> tuple[list[str], list[str]]:
     if not isinstance(items, list | tuple):
         raise BadCell(f"is {show(items, 60)}, but the rows above have lists of spans. {_FORMS}")
     accepted = [x for x in items if not isinstance(x, Mapping) or x.get("answer") in (None, "accept")]
     if len(accepted) < len(items):
         count("Left out spans that were not accepted, in {rows}")
-    (text, places) = text_and_offsets(value or "")
+    text, places = text_and_offsets(value or "")
     spans = [span for item in accepted for span in _parse(item)]
     if isinstance(value, list) and not all(span.text for span in spans):
         raise BadCell("has offsets that may count words or characters. Name the column of whole texts as the text")
-    spans = _without_overlaps([_placed(span, text, count) for span in spans], len(text), count)
+    spans = _with_offsets_in_characters(spans, text, places, reading)
+    spans = _without_overlaps([_placed(span, text, count) for span in spans], len(text), reading.overlaps, count)
     cuts = sorted({at for span in spans for at in span[:2]})
     pieces = list[tuple[int, int]]()
     for start, end in places:
@@ -105,7 +158,7 @@ def _tagged(value: Any, items: Any, count: Callable[[str], None]) -> tuple[list[
     if len(pieces) > len(places):
         count("Split words in which a span starts or ends, in {rows}")
     starts = [start for start, _ in pieces]
-    tags = ["O"] * len(pieces)
+    tags = [IGNORED_TAG if isinstance(items, SomeSpans) else "O"] * len(pieces)
     for span in spans:
         first = bisect.bisect_left(starts, span.start)
         after = bisect.bisect_left(starts, span.end)
@@ -125,7 +178,7 @@ def with_spans(examples: Iterator[RawExample], reading: Reading) -> Iterator[Raw
             text = plain(example.input)
             if isinstance(text, str) and len(text) > MAX_LENGTH:
                 raise too_long(f"The text in {reading.place(example.position)}")
-            example.input, example.label = _tagged(text, spans, changes.append)
+            example.input, example.label = _tagged(text, spans, reading, changes.append)
         except BadCell as error:
             raise ValueError(f"The example in {reading.place(example.position)} {error}.") from None
         for kind in dict.fromkeys(changes):

@@ -6,9 +6,9 @@ import unicodedata
 from collections.abc import Callable
 from typing import Any
 
-from fnets._examples import mostly_distinct, respell, spelling_key
+from fnets._examples import mostly_distinct, respell
 from fnets.data._reading_plan import Reading
-from fnets.runtime import as_names, count_of, not_unicode, show
+from fnets.runtime import as_names, count_of, not_unicode, show, spelling_key
 
 _CHANGES_SHOWN = 5
 
@@ -22,12 +22,14 @@ def tidy_labels(labels: list[Any], place: Callable[[int], str], reading: Reading
         return place(next(row for row, label in enumerate(labels) if not wanted.isdisjoint(as_names(label))))
 
     model_keys = collections.Counter(map(spelling_key, reading.trained.model_labels))
+    are_tags = any(isinstance(label, list) for label in labels)
     groups: dict[tuple[str, str], list[str]] = {}
     for name, _ in counts.most_common():
         if re.search("[\ud800-\udfff]", name):
             raise not_unicode(f"The label in {first_place([name])}")
+        own_type = _span_type(name) if are_tags else ""
         stays_apart = not reading.merge_labels or model_keys[spelling_key(name)] > 1
-        groups.setdefault((spelling_key(name), _trimmed(name) if stays_apart else ""), []).append(name)
+        groups.setdefault((spelling_key(name), _trimmed(name) if stays_apart else own_type), []).append(name)
     broken = [name for name in counts if re.search(r"[\t\r\n]", name.strip())]
     may_be_misquoted = reading.table.format in ("csv", "tsv") and reading.query.options.quoting is None
     if broken and may_be_misquoted and not mostly_distinct(len(groups), counts.total()):
@@ -49,6 +51,14 @@ def tidy_labels(labels: list[Any], place: Callable[[int], str], reading: Reading
     if all(name == spelled for name, spelled in spelling.items()):
         return labels
     return respell(labels, spelling)
+
+
+def _span_type(name: str) -> str:
+    """That of a tag such as "B-Mb", or else the empty string. Its case counts, since "MB" may be another unit."""
+    found = re.fullmatch(r"[BIESLU]-(\S+)", name.strip(), re.IGNORECASE)
+    if found is None:
+        return ""
+    return found[1]
 
 
 def _trimmed(name: str) -> str:

@@ -32,10 +32,10 @@ def _with_one_part(examples: Iterator[RawExample], reading: Reading) -> Iterator
     """spaCy's dict may have both spans and `cats`. The task chooses, unless one of the two is always empty."""
     head, examples = peek(examples, _ROWS_SEEN)
     dicts = [label for label in (structure_in(example.label) for example in head) if isinstance(label, Mapping)]
-    if not any({"entities", "cats"} <= set(label) for label in dicts):
+    if not any("cats" in label for label in dicts):
         yield from examples
         return
-    if reading.expected_form:
+    if reading.expected_form and any("entities" in label for label in dicts):
         wants_spans = reading.expected_form == "per word"
     else:
         wants_spans = any(not is_blank(label.get("entities")) for label in dicts)
@@ -45,6 +45,7 @@ def _with_one_part(examples: Iterator[RawExample], reading: Reading) -> Iterator
         parts = structure_in(example.label)
         if isinstance(parts, Mapping) and (kept in parts or other in parts):
             example.label = parts.get(kept)
+            example.judged = None if wants_spans else ()
             if not (reading.expected_form or is_blank(parts.get(other))):
                 raise ValueError(
                     f"The annotations have both 'entities' and 'cats', as in {reading.place(example.position)}. Choose "

@@ -12,7 +12,7 @@ def _cells_of(row: RawExample, reading: Reading) -> tuple[str, str, Any]:
     try:
         word = plain(row.input)
         tag = plain(row.label) if reading.wanted.labelled else "-"
-        sentence = plain(row.sentence)
+        sentence = plain(row.group)
     except BadCell as error:
         raise ValueError(f"A cell in {reading.place(row.position)} {error}.") from None
     if not (word and isinstance(word, str) and tag and isinstance(tag, str)):
@@ -29,7 +29,7 @@ def with_sentences(rows: Iterator[RawExample], reading: Reading) -> Iterator[Raw
     characters = 0
     for row in rows:
         word, tag, sentence = _cells_of(row, reading)
-        if current is not None and sentence and sentence != current.sentence:
+        if current is not None and sentence and sentence != current.group:
             yield current
             current = None
         if current is None:

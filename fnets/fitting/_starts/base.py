@@ -1,7 +1,7 @@
 """What each starting point decides."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from fnets._core import fill_fields
@@ -9,10 +9,11 @@ from fnets._examples import Dataset
 from fnets.fitting._examples import Split
 from fnets.fitting._inputs import as_tokenizer, takes_tokenizer
 from fnets.fitting._nets import check_arguments, check_classes
+from fnets.fitting._run_files import RunFiles
 from fnets.fitting._settings import Settings
 from fnets.inference import Model, fields_for
 from fnets.recipes import EncodedExamples, Recipe
-from fnets.runtime import Input, Tokenizer, find_kind
+from fnets.runtime import Input, declared, find_kind
 from fnets.tasks import TASKS, Task, as_seen
 
 FirstParams = Callable[[], Any]
@@ -31,8 +32,8 @@ class Start(abc.ABC):
     continued: Model | None = None
 
     @abc.abstractmethod
-    def task_for(self, data: Dataset) -> tuple[Task, Dataset]:
-        """The task, and the training examples as it takes them."""
+    def task_for(self, data: Dataset, learning: Mapping[str, Any]) -> tuple[Task, Dataset]:
+        """The task, and the training examples as it takes them. `learning` has options for the task's `learn`."""
 
     def adapted(self, recipe: Recipe, data: Dataset, task: Task) -> tuple[Recipe, Task]:
         """The recipe and the task for these examples."""
@@ -41,10 +42,8 @@ class Start(abc.ABC):
         return recipe, recipe.adapted_task(seen, task)
 
     @abc.abstractmethod
-    def inputs_for(
-        self, recipe: Recipe, split: Split, settings: Settings, stored: Tokenizer | None
-    ) -> dict[str, Input]:
-        """The inputs by name. A run that is resumed goes on with the tokenizer that its checkpoint has `stored`."""
+    def inputs_for(self, recipe: Recipe, split: Split, settings: Settings, files: RunFiles) -> dict[str, Input]:
+        """The inputs by name. A run that is resumed goes on with the tokenizer in its checkpoint's `files`."""
 
     @abc.abstractmethod
     def sized(self, recipe: Recipe, examples: EncodedExamples, seed: int) -> tuple[Recipe, FirstParams]:
@@ -55,12 +54,12 @@ class Start(abc.ABC):
         """A digest of any weights that the user brought."""
 
 
-def learn_task(asked: Any, data: Dataset, tokenizer: Any) -> tuple[Task, Dataset]:
+def learn_task(asked: Any, data: Dataset, tokenizer: Any, learning: Mapping[str, Any]) -> tuple[Task, Dataset]:
     """The task that the option `task` stands for, and the training examples as it takes them."""
     task = asked
     if not isinstance(task, Task):
         kind = find_kind(asked or data.task, Task, TASKS, "task")
-        options = {}
+        options = declared(kind.learn, learning)
         if tokenizer and takes_tokenizer(kind):
             options["tokenizer"] = as_tokenizer(tokenizer)
         task = kind.learn(data, **options)

@@ -2,20 +2,22 @@
 
 import dataclasses
 import hashlib
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from fnets._core import copy_to_host, digest_of, named_leaves, structure
-from fnets._examples import Dataset
+from fnets._examples import Dataset, columns_of
 from fnets.data import read_vectors
 from fnets.fitting._examples import Split
 from fnets.fitting._inputs import input_kinds, learn_inputs, takes_tokenizer
 from fnets.fitting._nets import Initializer, check_tables
+from fnets.fitting._run_files import RunFiles
 from fnets.fitting._settings import Settings
 from fnets.fitting._starts.base import FirstParams, Start, learn_task, with_sizes
 from fnets.recipes import EncodedExamples, Recipe
-from fnets.runtime import Input, PathLike, Tokenizer
+from fnets.runtime import Input, PathLike
 from fnets.tasks import Task, as_seen
 
 
@@ -28,20 +30,20 @@ class FromScratch(Start):
     tokenizer: Any = None
     vectors: PathLike | None = None
 
-    def task_for(self, data: Dataset) -> tuple[Task, Dataset]:
-        return learn_task(self.task, data, self.tokenizer)
+    def task_for(self, data: Dataset, learning: Mapping[str, Any]) -> tuple[Task, Dataset]:
+        return learn_task(self.task, data, self.tokenizer, learning)
 
-    def inputs_for(
-        self, recipe: Recipe, split: Split, settings: Settings, stored: Tokenizer | None
-    ) -> dict[str, Input]:
+    def inputs_for(self, recipe: Recipe, split: Split, settings: Settings, files: RunFiles) -> dict[str, Input]:
         kinds = input_kinds(self.inputs, split.data, split.task)
         learners = [split.task, *(kind for kind in kinds.values() if not isinstance(kind, Input))]
         if self.tokenizer is not None and not any(map(takes_tokenizer, learners)):
             found = next(iter(kinds.values())).name
             raise ValueError(f"The examples hold {found} already, so a tokenizer has nothing to do. Leave it out.")
-        tokenizer = stored if self.tokenizer is None else self.tokenizer
+        tokenizer = files.tokenizer if self.tokenizer is None else self.tokenizer
         held_out = as_seen(split.task, split.validation)
-        return learn_inputs(kinds, recipe, split.to_learn_from(settings.min_count), held_out, tokenizer, settings)
+        columns = split.columns_to_learn_from(settings.min_count)
+        notations = dict(zip(split.data.kinds, columns_of(split.data).notations, strict=False))
+        return learn_inputs(kinds, recipe, columns, notations, held_out, tokenizer, settings, files.learning)
 
     def sized(self, recipe: Recipe, examples: EncodedExamples, seed: int) -> tuple[Recipe, FirstParams]:
         recipe = with_sizes(recipe, examples)
@@ -73,7 +75,7 @@ class FromScratch(Start):
             raise ValueError(
                 "Word vectors are matched by their words, but the examples' input is not one text. Leave vectors out."
             )
-        return read_vectors(self.vectors, examples.tokenizer.vocabulary)
+        return read_vectors(self.vectors, [piece.strip() for piece in examples.tokenizer.vocabulary])
 
     def digest(self) -> str:
         if self.vectors is None:

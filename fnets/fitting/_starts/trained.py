@@ -1,7 +1,7 @@
 """Going on from a trained model, with its own task or with another."""
 
 import dataclasses
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from typing import Any
 
 import jax
@@ -18,14 +18,23 @@ from fnets._core import (
 )
 from fnets._examples import Dataset
 from fnets.fitting._examples import Split
-from fnets.fitting._growth import follows_vocabulary, grown_input, padded, padded_array, resized, unknown_rows
+from fnets.fitting._growth import (
+    follows_vocabulary,
+    grown_input,
+    padded,
+    padded_array,
+    resized,
+    unknown_rows,
+    with_rows_for_all,
+)
 from fnets.fitting._inputs import columns_for
 from fnets.fitting._nets import Initializer, check_arguments, check_classes
+from fnets.fitting._run_files import RunFiles
 from fnets.fitting._settings import Settings
 from fnets.fitting._starts.base import FirstParams, Start, learn_task, with_sizes
 from fnets.inference import Model, fields_for
 from fnets.recipes import EncodedExamples, Recipe
-from fnets.runtime import Input, Tokenizer
+from fnets.runtime import Input
 from fnets.tasks import Task, conform_for_training
 
 _NEW_LABEL = "This task cannot gain labels. Remove those examples, or train a new model without start_from"
@@ -49,7 +58,7 @@ class FromModel(Start):
         self._vocab_size = vocab_size
         self.continued = model
 
-    def task_for(self, data: Dataset) -> tuple[Task, Dataset]:
+    def task_for(self, data: Dataset, learning: Mapping[str, Any]) -> tuple[Task, Dataset]:
         task = self._model.task_spec.grown(data)
         return task, conform_for_training(task, data, _NEW_LABEL)
 
@@ -64,11 +73,12 @@ class FromModel(Start):
     def adapted(self, recipe: Recipe, data: Dataset, task: Task) -> tuple[Recipe, Task]:
         return recipe.with_net(self._as_trained(recipe.net)), task
 
-    def inputs_for(
-        self, recipe: Recipe, split: Split, settings: Settings, stored: Tokenizer | None
-    ) -> dict[str, Input]:
+    def inputs_for(self, recipe: Recipe, split: Split, settings: Settings, files: RunFiles) -> dict[str, Input]:
         inputs = self._model.inputs
         columns = columns_for(inputs, split.to_learn_from(settings.min_count))
+        if split.sample is not None:
+            sampled = split.sample.inputs
+            columns = [sampled.get(name, own) for name, own in zip(inputs, columns, strict=True)]
         if not follows_vocabulary(recipe.net, self._model):
             return inputs
         grown = {}
@@ -76,8 +86,8 @@ class FromModel(Start):
             most = settings.vocab_size
             if self._vocab_size is not None:
                 most = max(self._vocab_size - (before.size or 0), 0)
-            grown[name] = grown_input(before, values, most, settings.min_count, stored)
-        return grown
+            grown[name] = grown_input(before, values, most, settings.min_count, files.tokenizer)
+        return with_rows_for_all(grown)
 
     def sized(self, recipe: Recipe, examples: EncodedExamples, seed: int) -> tuple[Recipe, FirstParams]:
         before = fields_for(self._model.inputs, self._model.task_spec)
@@ -144,8 +154,8 @@ class WithNewHead(FromModel):
         self._task = task
         self.continued = None
 
-    def task_for(self, data: Dataset) -> tuple[Task, Dataset]:
-        task, data = learn_task(self._task, data, None)
+    def task_for(self, data: Dataset, learning: Mapping[str, Any]) -> tuple[Task, Dataset]:
+        task, data = learn_task(self._task, data, None, learning)
         if task.per_token != self._model.task_spec.per_token:
             raise ValueError(
                 f"The tasks {self._model.task!r} and {task.name!r} read their texts in different ways, since only one "

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fnets._examples import spelling_key
 from fnets.models import ModelFiles
-from fnets.runtime import positive_label
+from fnets.runtime import positive_label, spelling_key
 from fnets.tasks import TASKS, Classify, Multilabel, Regress, Task
 
 Layer = dict[str, np.ndarray]

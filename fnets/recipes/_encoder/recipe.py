@@ -24,6 +24,8 @@ _EXAMPLES_TO_FIT_A_HEAD = 256  # They settle only a sign or a scale.
 class EncoderRecipe(Recipe, net=Encoder):
     """The published weights, under the published head if that fits the examples, and otherwise under a new head."""
 
+    reads_only_texts = True
+
     def _files(self, *, whole: bool = False, for_words: bool = False) -> ModelFiles:
         source = self.net.source
         if source is None:

@@ -1,14 +1,21 @@
 """What every kind of input does."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import numpy as np
 
 from fnets.runtime.archive import from_known_keys
+from fnets.runtime.messages import describe
+from fnets.runtime.notation import PLAIN, Notation
+from fnets.runtime.printed import BadCell
 from fnets.runtime.ragged import Ragged
 
-CellForm = Literal["text", "words", "ids", "number", "category", "vectors"]
+CellForm = Literal["text", "words", "ids", "number", "date", "category", "vectors"]
+T = TypeVar("T")
+
+ALL_NUMBERS = "all_numbers"
+ALL_CATEGORIES = "all_categories"
 
 INPUTS: dict[str, type["Input"]] = {}
 """Each subclass of `Input` that has a name of its own, by that name."""
@@ -26,7 +33,10 @@ class Input:
         default_name: what a model calls it, if it has no other input.
         default_model: what is trained for it where no model is named, if not the task's.
         size: the rows that an embedding of it needs, which `fit` puts into a module's field `vocab_size`.
-        form: what `parse` gives: "text", "words", "ids", "number", "category" or "vectors". With None, the cells tell.
+        form: what `parse` gives: "text", "words", "ids", "number", "date", "category" or "vectors". With None, the
+            cells tell.
+        joined_in: the name of the array in which it reaches the net beside other columns, if it has none of its own.
+        notation: how its numbers or dates were written in training.
     """
 
     name: ClassVar[str]
@@ -35,6 +45,8 @@ class Input:
     default_model: ClassVar[str | None] = None
     size: int | None = None
     form: ClassVar[CellForm | None] = None
+    joined_in: str | None = None
+    notation: Notation = PLAIN
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -78,6 +90,10 @@ class Input:
     def warn(self, encoded: Any, first: int) -> None:
         """Before predicting, warn of values for which the answer will be a guess."""
 
+    def unknown_examples(self, encoded: Any) -> np.ndarray | None:
+        """For a record's `unknown`: the examples whose value training did not have. None if that says nothing."""
+        return None
+
     def probes(self) -> list[Any]:
         """Encoded synthetic batches. `save` takes the first that the model accepts."""
         return [self.encode(self.samples)]
@@ -99,3 +115,14 @@ class Input:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({'' if self.size is None else f'size={self.size}'})"
+
+
+def parse_each(parse: Callable[[Any], T], values: Iterable[Any], first: int = 0) -> list[T]:
+    if isinstance(values, str | bytes | Mapping) or hasattr(values, "columns") or not isinstance(values, Iterable):
+        raise TypeError(f"Expected a value for each example, but got {describe(values)}. For one, pass [value].")
+    found: list[T] = []
+    try:
+        found.extend(map(parse, values))
+    except BadCell as error:
+        raise ValueError(f"Example {first + len(found)} (from 0) {error}.") from None
+    return found

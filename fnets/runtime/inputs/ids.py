@@ -24,6 +24,7 @@ class Ids(TokenInput):
 
     name = "ids"
     form = "ids"
+    empty = ()
 
     @classmethod
     def parse(cls, cell: Any) -> Any:

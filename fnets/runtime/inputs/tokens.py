@@ -1,10 +1,11 @@
 """What the inputs that give ids share."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 
+from fnets.runtime.cells import is_missing
 from fnets.runtime.inputs.base import Input
 from fnets.runtime.inputs.marks import IS_CUT, mark
 from fnets.runtime.limits import MAX_LENGTH
@@ -20,6 +21,7 @@ class TokenInput(Input):
 
     default_name = "ids"
     paired = False
+    empty: ClassVar[Sequence[Any]] = ""  # What a missing value counts as.
 
     def __init__(self, max_length: int | None, reserved: int, cut: str) -> None:
         if cut not in ("right", "left"):
@@ -30,6 +32,13 @@ class TokenInput(Input):
 
     def _ids_of(self, values: Iterable[Any], first: int) -> Ragged:
         raise NotImplementedError
+
+    def _without_gaps(self, values: Iterable[Any]) -> Iterable[Any]:
+        """With `empty` for each missing value."""
+        filled = (self.empty if is_missing(value) else value for value in values)
+        if type(values) is list:
+            return list(filled)
+        return filled
 
     def _given_ids(self, ids: Ragged) -> Ragged:
         return as_ids(ids)
@@ -48,7 +57,7 @@ class TokenInput(Input):
             ids = self._given_ids(values)
         else:
             check_texts(values)
-            ids = self._ids_of(values, first)
+            ids = self._ids_of(self._without_gaps(values), first)
         if len(ids.values) > MAX_LENGTH and (lengths := token_counts(ids, np.arange(len(ids)))).max() > MAX_LENGTH:
             raise ValueError(
                 f"Text {first + lengths.argmax()} has {lengths.max():,} tokens, and the limit is {MAX_LENGTH:,}. Cut "

@@ -4,7 +4,7 @@ from fnets.runtime.outputs.base import NOT_FINITE, OUTPUTS, LabelOutput, NotFini
 from fnets.runtime.outputs.classes import ClassOutput, MultilabelOutput, positive_label
 from fnets.runtime.outputs.embeddings import SIMILARITIES, EmbeddingOutput, MatchOutput, cosines, unit_rows
 from fnets.runtime.outputs.numbers import NumberOutput
-from fnets.runtime.outputs.sequences import GenerationOutput, SequenceOutput, TranscriptOutput
+from fnets.runtime.outputs.sequences import GenerationOutput, SequenceOutput, TranscriptOutput, source_lengths
 from fnets.runtime.outputs.tags import ScoredSpan, Span, TagOutput
 
 __all__ = [

@@ -75,6 +75,9 @@ class Output:
     def warn(self, scores: Any, first: int) -> None:
         """Warn of answers that are not whole. Messages count the examples from `first`."""
 
+    def warn_of_inputs(self, encoded: Sequence[Any], first: int) -> None:
+        """Warn of encoded inputs for which the answers will be poor."""
+
     def decode(self, scores: Any) -> list[Any]:
         """The answers of `Model.predict`."""
         if is_ragged(scores):

@@ -3,11 +3,21 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from fnets.runtime.inputs import mark
 from fnets.runtime.messages import expect_ordered, show
 from fnets.runtime.outputs.base import Output
-from fnets.runtime.ragged import Ragged
+from fnets.runtime.ragged import Ragged, is_ragged
 from fnets.runtime.tokenizing import Tokenizer
+
+_LEAST_EXCESS = 16  # Tokens. In a small vocabulary, one new word may be spelled with nearly so many.
+
+
+def source_lengths(encoded: Sequence[Any]) -> np.ndarray:
+    """`[examples]`: the tokens or frames of each example's longest input."""
+    sequences = [np.diff(x.offsets[0]) for x in encoded if is_ragged(x)]
+    return np.max([np.zeros(len(encoded[0]), np.int32), *sequences], 0)
 
 
 class SequenceOutput(Output):
@@ -51,6 +61,30 @@ class GenerationOutput(SequenceOutput):
 
     name = "generate"
     methods = ("predict", "n_best")
+
+    def __init__(
+        self, tokens: Sequence[str] = (), tokenizer: Tokenizer | str | None = None, longest_source: int | None = None
+    ) -> None:
+        super().__init__(tokens, tokenizer)
+        self.longest_source = longest_source
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return super().options | {"longest_source": self.longest_source}
+
+    def warn_of_inputs(self, encoded: Sequence[Any], first: int) -> None:
+        if self.longest_source is None:
+            return
+        lengths = source_lengths(encoded)
+        long = np.flatnonzero(lengths > self.longest_source + max(self.longest_source, _LEAST_EXCESS))
+        if len(long):
+            mark(
+                "beyond_training",
+                long,
+                f"{len(long):,} of {len(lengths):,} sources are over twice as long as any in training, first example "
+                f"{first + long[0]} (from 0), with {lengths[long[0]]:,} tokens against {self.longest_source:,}. Their "
+                "answers will leave much out. Split them into sentences.",
+            )
 
     def warn(self, scores: dict[str, Ragged], first: int) -> None:
         cut = [number for number, flags in enumerate(scores["is_cut"].to_list()) if any(flags[:1])]

@@ -1,6 +1,7 @@
 """From text to ids."""
 
 from fnets.runtime.tokenizing.rules import is_mostly_unspaced, normalise_words, word_piece
+from fnets.runtime.tokenizing.subwords import MOST_SUBWORDS, learn_subwords
 from fnets.runtime.tokenizing.tokenizer import (
     TOKENIZER_FILE,
     Tokenizer,

@@ -1,0 +1,3 @@
+"""The recipe of `Tabular`."""
+
+from fnets.recipes._tabular.recipe import TabularRecipe

@@ -1,0 +1,59 @@
+"""What keeps `Tabular` from learning noise. Unlike dropout, it shows the net the same inputs in training as later."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fnets._core import named_leaves
+from fnets.models import RAMP_GAIN
+from fnets.recipes._base import Penalty
+from fnets.recipes._examples import EncodedExamples
+from fnets.runtime import is_ragged
+
+# Of the sum of the squares, for one example.
+_WEIGHTS = 2.5
+_CATEGORIES = 6.0
+_WORDS = 100.0
+_EXAMPLES_FOR_WORDS = 7000  # With fewer, that would outweigh even the words that decide, so it is lowered.
+# Of the sum of the norms, for the root of the number of examples.
+_COLUMNS = 0.5
+_RAMPS = 0.14
+_LARGEST_TABLE = 2_000_000  # Numbers. A larger one is left alone, so that a step updates only the rows that it uses.
+
+
+def _sum_of_norms(squares: jax.Array) -> jax.Array:
+    return jnp.sqrt(squares + 1e-6).sum()  # The root alone has no gradient at 0.
+
+
+def _of_curves(curves: Mapping[str, jax.Array]) -> jax.Array:
+    """A group lasso, which takes a whole column or a whole ramp to zero."""
+    ramps = jnp.square(curves["ramps"].astype(jnp.float32)).sum(2)
+    columns = jnp.square(curves["line"].astype(jnp.float32)).sum((1, 2)) + RAMP_GAIN**2 * ramps.sum(1)
+    return _COLUMNS * _sum_of_norms(columns) + _RAMPS * _sum_of_norms(ramps)
+
+
+def tabular_penalty(examples: EncodedExamples, strength: float) -> Penalty:
+    """As in the square-root lasso, it is in proportion to the root of the loss.
+
+    So it holds the net back where the targets are noisy, and lets it go on where they are not.
+    """
+    count = len(examples.rows)
+    of_words = _WORDS * math.sqrt(min(count / _EXAMPLES_FOR_WORDS, 1))
+    arrays = examples.ids if isinstance(examples.ids, Mapping) else {"": examples.ids}
+    tables = {
+        f"input{n}.emb.w": of_words if is_ragged(x) else _CATEGORIES for n, (_, x) in enumerate(sorted(arrays.items()))
+    }
+
+    def penalty(params: Any, losses: jax.Array) -> jax.Array:
+        total = jnp.zeros((), jnp.float32)
+        for name, weights in named_leaves(params).items():
+            if name.endswith(".w") and weights.ndim > 1 and weights.size <= _LARGEST_TABLE:
+                total += tables.get(name, _WEIGHTS) * jnp.square(weights.astype(jnp.float32)).sum() / count
+        if "numbers" in params:
+            total += _of_curves(params["numbers"]) / math.sqrt(count)
+        return strength * total * jnp.sqrt(jnp.abs(jax.lax.stop_gradient(losses))).astype(jnp.float32)
+
+    return penalty

@@ -1,0 +1,54 @@
+"""The recipe of `Tabular`."""
+
+import math
+from typing import Any
+
+import optax
+
+from fnets._examples import Dataset
+from fnets.models import Tabular
+from fnets.optimizers import by_rows
+from fnets.recipes._base import Penalty, Recipe
+from fnets.recipes._examples import EncodedExamples
+from fnets.recipes._tabular.penalty import tabular_penalty
+from fnets.recipes._tabular.screening import relevance_of, target_columns
+from fnets.runtime import ALL_NUMBERS
+from fnets.tasks import Task
+
+_ENOUGH_TO_HOLD_OUT = 1000  # With fewer examples, the epoch that validation chooses is worse than the last.
+
+
+class TabularRecipe(Recipe, net=Tabular):
+    """About 2,000 steps of Adam, with a penalty that keeps idle columns, ramps and words near zero."""
+
+    joins_columns = True
+
+    def defaults(self, data: Dataset, task: Task) -> dict[str, Any]:
+        if data.label_form == "per word":
+            raise ValueError("Tabular gives one answer to an example, but these have a tag for each word. Use Tagger.")
+        batch_size = min(max(1 << (len(data) // 400).bit_length(), 16), 256)
+        return {
+            "epochs": min(max(math.ceil(2000 * batch_size / len(data)), 6), 50),
+            "batch_size": batch_size,
+            "learning_rate": 1.5e-2,
+            "warmup": 0.05,
+            "optimizer": by_rows(optax.adam, b2=0.99),
+            "schedule": "linear",
+            "valid_fraction": min(max(1000 / len(data), 0.02), 0.1) if len(data) > _ENOUGH_TO_HOLD_OUT else 0.0,
+            "vocab_size": 20_000,
+        }
+
+    def default_fields(self, examples: EncodedExamples) -> dict[str, Any]:
+        return {"dropout": 0.0, "penalty": 1.0}
+
+    def initialize(self, shapes: Any, examples: EncodedExamples) -> Any:
+        targets = target_columns(examples.targets)
+        if "numbers" not in shapes or targets is None or examples.towers > 1:
+            return shapes
+        ranks = examples.ids[ALL_NUMBERS][examples.rows, :, 1]
+        return shapes | {"numbers": shapes["numbers"] | {"relevance": relevance_of(ranks, targets[examples.rows])}}
+
+    def penalty(self, examples: EncodedExamples) -> Penalty | None:
+        if not self.net.penalty:
+            return None
+        return tabular_penalty(examples, self.net.penalty)
