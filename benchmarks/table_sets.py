@@ -135,22 +135,22 @@ def beside(make, name, weight):
     return table
 
 
-# By name: the table, the task, and whether a text or a series matters.
+# By name, the table and the task.
 TABLES = {
-    "breast cancer": (shipped(datasets.load_breast_cancer), "classify", False),
-    "wine": (shipped(datasets.load_wine), "classify", False),
-    "digits": (shipped(datasets.load_digits), "classify", False),
-    "diabetes": (shipped(datasets.load_diabetes), "regress", False),
-    "codes, gaps and constants": (codes_and_constants, "regress", False),
-    "long tails": (long_tails, "regress", False),
-    "steps": (steps, "regress", False),
-    "Friedman's first": (friedman, "regress", False),
-    "200 columns": (wide, "regress", False),
-    "categories": (categories, "classify", False),
-    "dates": (calendar, "regress", False),
-    "skewed prices": (prices, "regress", False),
-    "an idle text": (beside(reviews, "review", 0), "regress", False),
-    "an idle series": (beside(waves, "signal", 0), "regress", False),
-    "a text that matters": (beside(reviews, "review", 1), "regress", True),
-    "a series that matters": (beside(waves, "signal", 1), "regress", True),
+    "breast cancer": (shipped(datasets.load_breast_cancer), "classify"),
+    "wine": (shipped(datasets.load_wine), "classify"),
+    "digits": (shipped(datasets.load_digits), "classify"),
+    "diabetes": (shipped(datasets.load_diabetes), "regress"),
+    "codes, gaps and constants": (codes_and_constants, "regress"),
+    "long tails": (long_tails, "regress"),
+    "steps": (steps, "regress"),
+    "Friedman's first": (friedman, "regress"),
+    "200 columns": (wide, "regress"),
+    "categories": (categories, "classify"),
+    "dates": (calendar, "regress"),
+    "skewed prices": (prices, "regress"),
+    "an idle text": (beside(reviews, "review", 0), "regress"),
+    "an idle series": (beside(waves, "signal", 0), "regress"),
+    "a text that matters": (beside(reviews, "review", 1), "regress"),
+    "a series that matters": (beside(waves, "signal", 1), "regress"),
 }

@@ -62,7 +62,7 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     rows = [["table", "measure", "fnets", "boosted trees", "difference (range)"]]
     for name in options.only or TABLES:
-        make, task, _ = TABLES[name]
+        make, task = TABLES[name]
         ours, theirs = np.transpose([scores(make, task, seed) for seed in range(options.seeds)])
         gaps = ours - theirs
         difference = f"**{gaps.mean():+.3f}** ({gaps.min():+.3f} to {gaps.max():+.3f})"

@@ -1,7 +1,6 @@
 """Tables from what is in memory: data frames, Hugging Face's datasets, dicts of columns, and lists."""
 
 import dataclasses
-import functools
 import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -61,7 +60,7 @@ def _table_of_frame(data: Any) -> Table | None:
     # In pandas and in Arrow, columns may share a name. Narwhals refuses those, and takes no RecordBatch.
     if narwhals.dependencies.is_pyarrow_table(data) or type(data).__name__ == "RecordBatch":
         table = _table_of_columns(data.column_names, data.column)
-        class_names = functools.partial(arrow_class_names, data.schema)
+        class_names = arrow_class_names(data.schema)
         return dataclasses.replace(table, class_names=class_names, declared=arrow_declared(data.schema))
     if narwhals.dependencies.is_pandas_like_dataframe(data):
         return _table_of_columns(list(data.columns), [column.array for _, column in data.items()].__getitem__)
@@ -70,7 +69,7 @@ def _table_of_frame(data: Any) -> Table | None:
         frame = frame.collect()
     if not isinstance(frame, narwhals.DataFrame):
         return None
-    return _table_of_columns(frame.columns, lambda number: frame[:, number].to_native())
+    return _table_of_columns(frame.columns, [column.to_native() for column in frame.iter_columns()].__getitem__)
 
 
 def _table_of_columns(names: list[Any], column: Callable[[int], Any]) -> Table:
@@ -127,17 +126,26 @@ def _hugging_face_table(data: Any) -> Table:
     return Table(_NAME, names, lambda columns: enumerate(rows(columns)), rows_of(None), class_names=class_names)
 
 
-def arrow_class_names(schema: Any, column: int) -> tuple[str, ...]:
-    """The names of a `ClassLabel`, or of a list of them, in the Arrow schema that `datasets` wrote."""
+def arrow_class_names(schema: Any) -> Callable[[int], tuple[str, ...]]:
+    """`Table.class_names`: those of a `ClassLabel`, or of a list of them, in the Arrow schema that `datasets` wrote."""
+    names = schema.names
     try:
-        feature = json.loads(schema.metadata[b"huggingface"])["info"]["features"][schema.names[column]]
-        if isinstance(feature, list):
-            feature = feature[0]
-        else:
-            feature = feature.get("feature", feature)
-        return tuple(map(str, feature["names"]))
-    except (ValueError, TypeError, LookupError, AttributeError):
-        return ()
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+    except (ValueError, TypeError, LookupError):
+        features = {}
+
+    def class_names(column: int) -> tuple[str, ...]:
+        try:
+            feature = features[names[column]]
+            if isinstance(feature, list):
+                feature = feature[0]
+            else:
+                feature = feature.get("feature", feature)
+            return tuple(map(str, feature["names"]))
+        except (TypeError, LookupError, AttributeError):
+            return ()
+
+    return class_names
 
 
 def _is_pair_of_columns(data: Any) -> bool:

@@ -9,7 +9,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fnets.data._numbers import Where
-from fnets.runtime import BadCell, Category, Date, DateReader, Input, Number, NumberReader, says_missing, show, unit_of
+from fnets.runtime import (
+    BadCell,
+    Category,
+    Date,
+    DateReader,
+    Input,
+    Number,
+    NumberReader,
+    says_missing,
+    show,
+    spelling_key,
+    unit_of,
+)
 
 LONGEST_VALUE = 200  # Bytes. A longer cell can only be a text.
 _MOST_WORDS_OF_A_CATEGORY = 3
@@ -20,7 +32,10 @@ _NAME_THE_KIND = "Correct it, or name the column's kind: {!r}, 'category' or 'te
 def _are_categories(counts: collections.Counter[str]) -> bool:
     if any(len(text.split()) > _MOST_WORDS_OF_A_CATEGORY or 2 * len(text.encode()) > LONGEST_VALUE for text in counts):
         return False
-    return list(counts.values()).count(1) <= _MOST_NEW * counts.total()
+    by_key: collections.Counter[str] = collections.Counter()
+    for text, count in counts.items():
+        by_key[spelling_key(text)] += count
+    return list(by_key.values()).count(1) <= _MOST_NEW * counts.total()
 
 
 def are_codes(texts: Sequence[str]) -> bool:

@@ -49,12 +49,13 @@ class ColumnPacker:
         self._place = place
         self._declared = None if kind is None else kind.form
         self.form = cast(StoredForm | None, "text" if self._declared == "category" else self._declared)
+        self.noun = "series" if self._declared == "vectors" else "text"
         self._width: int | None = None
         self._offsets = array.array("q", [0])
         self.spool = Spool()
 
     def where(self, position: int) -> str:
-        thing = "text" if self.name is None else f"input {show(self.name)}"
+        thing = self.noun if self.name is None else f"input {show(self.name)}"
         return f"The {thing} in {self._place(position)}"
 
     def _check(self, cell: Any, position: int, *, keeps_words: bool) -> tuple[Any, StoredForm | None, bytes]:

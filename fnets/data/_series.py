@@ -23,6 +23,7 @@ from fnets.runtime import (
     parse_category,
     parse_date,
     show,
+    spelling_key,
     without_closing_gaps,
 )
 
@@ -65,7 +66,8 @@ def _label_of(rows: list[RawExample], reading: Reading) -> Any:
     if reading.expected_form == "per word" and reading.wanted.labelled:
         return [row.label for row in rows]
     filled = [row for row in rows if not is_blank(row.label)] or rows
-    other = next((row for row in filled if repr(row.label) != repr(filled[0].label)), None)
+    keys = [spelling_key(str(row.label)) for row in filled]
+    other = next((row for row, key in zip(filled, keys, strict=True) if key != keys[0]), None)
     if other is not None and reading.wanted.labelled:
         raise ValueError(
             f"The series {show(rows[0].group)} has the label {show(filled[0].label)} in "

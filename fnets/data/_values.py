@@ -67,6 +67,7 @@ class ValuePacker(ColumnPacker):
         is_declared_string: bool,
     ) -> None:
         super().__init__(name, None, reading.place)
+        self.noun = "value"
         self._own_kind = kind
         self._reading = reading
         self._trained = trained

@@ -48,6 +48,7 @@ def test_series_with_channels(file, name, content, options):
         ("1\t0.5\t2\tNaN\n2\t3\t4\t5\n", {"header": False, "label": 0}),
         ("1,0.5,2\n2,3,4,5\n", {"header": False, "label": 0}),
         ("  1  5.0e-01  2\n  2  3  4  5\n", {"header": False, "label": 0, "separator": " "}),
+        ("---\n\n1,0.5,2\n2,3,4,5\n", {"header": False, "label": 0}),
         ("id;t1;t2;t3;class\n7;0,5;2;;1\n8;3;4;5;2\n", {}),
     ],
 )

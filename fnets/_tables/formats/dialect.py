@@ -87,7 +87,10 @@ def layout_of(rows: list[Row], separator: str, query: Query) -> Layout:
     naming_both = [n for n in range(len(top)) if named[n] == 2 and (n <= last_candidate or n in after_a_gap)]
     naming_one = [n for n in range(full[0] + 1) if named[n] and (filled[n] > 1 or n in (0, wide[0]))]
     start = [*naming_both, *naming_one, wide[0]][0]
-    if query.options.header is not None or (query.wanted.is_wide and not named[start] and filled[0] > 2):
+    header = query.options.header
+    if query.wanted.is_wide and (header is False or (header is None and not named[start])):  # Rows differ in width.
+        start = next((n for n, count in enumerate(filled) if count > 1), 0)
+    elif header is not None:
         start = 0
     width = len(top[start][1])
     regularity = sum(len(cells) == width > 1 for _, cells in rows[start:]) / len(rows)

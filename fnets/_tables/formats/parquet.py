@@ -1,7 +1,6 @@
 """Parquet files, with the names of the classes that Hugging Face keeps in their metadata."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -34,19 +33,21 @@ def read_parquet(path: PathLike, query: Query) -> Iterator[Table]:
         return column.to_pylist()
 
     def rows(columns: Sequence[int]) -> Iterator[Sequence[Any]]:
-        names = [schema.names[column] for column in columns]
+        names = [all_names[column] for column in columns]
         with whole():
             for batch in file.iter_batches(ROWS_AT_ONCE, columns=list(dict.fromkeys(names)), use_threads=False):
-                yield from zip(*(listed(batch[name]) for name in names), strict=True)
+                cells = dict(zip(batch.schema.names, map(listed, batch.columns), strict=True))
+                yield from zip(*(cells[name] for name in names), strict=True)
 
     with open_file(path) as stream:
         with whole():
             file = parquet.ParquetFile(stream)
             schema = file.schema_arrow
-        class_names = functools.partial(arrow_class_names, schema)
+        all_names = schema.names
+        class_names = arrow_class_names(schema)
         yield Table(
             name,
-            schema.names,
+            all_names,
             lambda columns: enumerate(rows(columns)),
             rows_of(name),
             class_names=class_names,

@@ -30,7 +30,7 @@ class TabularRecipe(Recipe, net=Tabular):
         return {
             "epochs": min(max(math.ceil(2000 * batch_size / len(data)), 6), 50),
             "batch_size": batch_size,
-            "learning_rate": 1.5e-2,
+            "learning_rate": min(max(0.045 / math.sqrt(len(data.kinds)), 5e-3), 1.5e-2),  # Each column adds to a step.
             "warmup": 0.05,
             "optimizer": by_rows(optax.adam, b2=0.99),
             "schedule": "linear",

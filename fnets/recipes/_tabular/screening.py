@@ -40,9 +40,10 @@ def _single_columns(ranks: np.ndarray, residuals: np.ndarray) -> set[int]:
         means = sums / counts[:, None]
         gains = (sums * means).reshape(columns, -1).sum(1)
         best = int(gains.argmax())
-        if gains[best] <= by_chance * np.square(residuals).sum() / examples:
+        is_telling = gains > by_chance * np.square(residuals).sum() / examples
+        if not is_telling.any():
             break
-        found.add(best)
+        found.update(np.flatnonzero(is_telling).tolist())
         residuals -= means[bins[:, best]] / 2
     return found
 

@@ -24,6 +24,9 @@ _DIGITS = {
     ".": re.compile(r"([0-9]*|[1-9][0-9]{0,2}(?:,[0-9]{2})*(?:[,'\u2019\s][0-9]{3})+)(?:\.([0-9]*))?"),
     ",": re.compile(r"([0-9]*|[1-9][0-9]{0,2}(?:[.'\u2019\s][0-9]{3})+)(?:,([0-9]*))?"),
 }
+_TO_ASCII = str.maketrans(
+    "\u2212\uff0d\uff0b\uff0e\uff0c\uff05\uffe5", "--+.,%\u00a5"
+)  # The minus sign, and wide forms.
 _LONGEST = 100  # Characters.
 _ONLY_A_POINT = re.compile(r"\.(?![0-9]{3}\s*$)|(?<![0-9])0?\.|[0-9]{4}\.", re.MULTILINE)
 
@@ -34,7 +37,7 @@ def _not_a_number(value: Any) -> BadCell:
 
 def _parts(text: str) -> re.Match[str]:
     """Accountants put a negative amount in parentheses."""
-    tidy = text[:_LONGEST].strip().replace("\u2212", "-")
+    tidy = text[:_LONGEST].strip().translate(_TO_ASCII)
     if not tidy.isascii():
         tidy = re.sub(r"\d", lambda digit: str(int(digit[0])), tidy)
     if tidy.startswith("(") and tidy.endswith(")"):
