@@ -177,21 +177,24 @@ def _numbered_tags(seen: _Evidence) -> str | None:
 
 def _control_characters(seen: _Evidence) -> str | None:
     found = re.search("[\x01-\x08\x1c-\x1f]", "".join(seen.counts))
-    if found is None:
+    if found is None or seen.reading.form == "one":
         return None
     return (
         f"The labels of {seen.name} hold the character {found[0]!r}. If it stands between tags, and between their "
-        f"words, give task='tag' and label_separator={found[0]!r} (--task, --label-separator)"
+        f"words, give task='tag' and label_separator={found[0]!r} (--task, --label-separator). A file with a "
+        "sentence on each line is no CoNLL, so it needs format='tsv' and the columns' names or numbers"
     )
 
 
 def _channels_first(seen: _Evidence) -> str | None:
-    if any(seen.reading.kinds) or "vectors" not in seen.input_form:
+    if "vectors" not in seen.input_form or seen.reading.trained.model_task or len(seen.data) < 2:
         return None
-    for (name, values), form in zip(seen.sample.inputs.items(), forms_of(seen.data), strict=True):
-        shapes = {frames.shape for frames in values} if form == "vectors" else set()
-        if len(shapes) == 1 and len(seen.data) > 1 and min(shapes)[0] < min(shapes)[1] >= _FEWEST_STEPS:
-            frames, width = min(shapes)
+    kinds = itertools.chain(seen.reading.kinds, itertools.repeat(None))
+    for (name, values), form, kind in zip(seen.sample.inputs.items(), forms_of(seen.data), kinds, strict=False):
+        if form != "vectors" or kind is not None:
+            continue
+        (frames, width), *others = {series.shape for series in values}
+        if not others and frames < width and width >= _FEWEST_STEPS:
             return (
                 f"Every series in {seen.name} has {count_of(frames, 'frame')} of {width:,} numbers. The order of the "
                 "axes must be [cases, steps, channels]. If it is [cases, channels, steps], swap the last two axes, as "
@@ -228,26 +231,26 @@ def _tags_or_sets(seen: _Evidence) -> str | None:
     )
 
 
+def _empty_lists(seen: _Evidence) -> str | None:
+    """Older exports of doccano have no mark but the key "label"."""
+    reading = seen.reading
+    if seen.label_form != "several" or seen.data.soft_labels or reading.label_separator:
+        return None
+    lengths = list(map(len, seen.data.labels))
+    has_its_key = reading.table.format.startswith("json") and reading.names_of(reading.choice.labels) == ("label",)
+    if 0 not in lengths or not (reading.is_of_doccano or (has_its_key and max(lengths) == 1)):
+        return None
+    return (
+        f"The list of labels in {seen.data.origin(lengths.index(0))} is empty. If that means that the text was not "
+        "annotated, remove it or, for labels that exclude each other, give task='classify' (--task classify), which "
+        "skips it. If it means that no label applies, give task='multilabel'"
+    )
+
+
 def _lists_of_one(seen: _Evidence) -> str | None:
     if seen.label_form != "several" or seen.data.soft_labels or seen.reading.label_separator:
         return None
-    if len(seen.reading.wanted.labels) > 1:
-        return None
-    lengths = list(map(len, seen.data.labels))
-    if 0 in lengths and (
-        seen.reading.is_of_doccano
-        or (
-            max(lengths) == 1
-            and seen.reading.table.format.startswith("json")
-            and seen.reading.names_of(seen.reading.choice.labels) == ("label",)
-        )
-    ):
-        return (
-            f"The list of labels in {seen.data.origin(lengths.index(0))} is empty. If that means that the text was not "
-            "annotated, remove it or, for labels that exclude each other, give task='classify' (--task classify), "
-            "which skips it. If it means that no label applies, give task='multilabel'"
-        )
-    if set(lengths) != {1}:
+    if len(seen.reading.wanted.labels) > 1 or any(len(labels) != 1 for labels in seen.data.labels):
         return None
     return (
         f"Every text in {seen.name} has a list of exactly one label. If the labels exclude each other, give "
@@ -290,7 +293,6 @@ def _near_labels(seen: _Evidence) -> str | None:
 
 _OF_ANY_READING = (_totals, _no_text, _counting_words, _channels_first)
 _OF_A_GUESSED_TASK = (
-    _control_characters,
     _numbered_tags,
     _word_rows,
     _one_sentence,
@@ -300,9 +302,10 @@ _OF_A_GUESSED_TASK = (
     _lists_of_numbers,
     _scores,
     _tags_or_sets,
+    _empty_lists,
     _lists_of_one,
 )
-_OF_NAMES = (_joined_labels, _near_labels)
+_OF_NAMES = (_control_characters, _joined_labels, _near_labels)
 
 
 def refuse_ambiguities(data: Dataset, reading: Reading) -> None:

@@ -278,6 +278,8 @@ def stream_examples(items: Iterable[Any], trained: Columns = UNNAMED, **options:
     A stream may have no end, so each kind of skipped or changed row is reported when it first occurs.
     """
     reading = plan_reading(trained, **options)
+    if reading.wanted.all_others:
+        raise ValueError("A stream has no header that would say which columns are 'all'. Name each of them in inputs.")
     table = table_of_items(numbered(items), reading.query, reading.table.name, reading.table.place)
     reading = with_table(reading, table)
     reported = 0

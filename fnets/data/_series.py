@@ -27,6 +27,8 @@ from fnets.runtime import (
     without_closing_gaps,
 )
 
+_SECONDS_OF_A_DAY = 86_400
+
 
 def _cells(example: RawExample) -> Sequence[Any]:
     if isinstance(example.input, SeveralCells):
@@ -59,6 +61,16 @@ def _step_numbers(store: Store) -> np.ndarray | None:
         moments = np.array(list(map(parse_date, store.texts(LONGEST_VALUE))), "datetime64[s]")
         return (moments - np.datetime64(0, "s")) / np.timedelta64(1, "s")
     return None
+
+
+def _in_order(rows: np.ndarray, steps: list[np.ndarray]) -> np.ndarray:
+    """The rows by their steps. Steps that repeat, as an hour does when the clocks go back, tell no order."""
+    if not steps:
+        return rows
+    distinct, order = np.unique(np.stack([column[rows] for column in steps], 1), axis=0, return_index=True)
+    if len(distinct) < len(rows):
+        return rows
+    return rows[order]
 
 
 def _label_of(rows: list[RawExample], reading: Reading) -> Any:
@@ -109,6 +121,8 @@ def with_long_series(examples: Iterator[RawExample], reading: Reading) -> Iterat
         return
     values = np.stack([store.numbers() for store in stores[: len(choice.inputs)]], 1)
     steps = [numbers for numbers in map(_step_numbers, stores[len(choice.inputs) :]) if numbers is not None]
+    if len(steps) == 1 and stores[-1].kind == Date.name and np.all((steps[0] >= 0) & (steps[0] < _SECONDS_OF_A_DAY)):
+        steps = []  # A time of day alone starts again at midnight.
     gaps = np.flatnonzero(np.isnan(np.column_stack([values, *steps])).any(1))
     if len(gaps):
         raise ValueError(
@@ -116,9 +130,7 @@ def with_long_series(examples: Iterator[RawExample], reading: Reading) -> Iterat
             "row."
         )
     for numbers in by_series.values():
-        order = np.array(numbers)
-        if steps:
-            order = order[np.lexsort([column[order] for column in reversed(steps)])]
+        order = _in_order(np.array(numbers), steps)
         own = [rows[number] for number in order]
         first = rows[numbers[0]]
         yield RawExample(first.position, values[order], _label_of(own, reading), first.weight, first.group)

@@ -128,16 +128,14 @@ def learn_inputs(
     held_out: Dataset,
     tokenizer: Any,
     settings: Settings,
-    kept: Mapping[str, Any],
+    options: Mapping[str, Any],
 ) -> dict[str, Input]:
     """Several inputs have their columns' names, and a single input has its kind's default name.
 
-    A `tokenizer` and the setting `vocab_size` apply to every text. The options of `learn` that a resumed run has
-    `kept` go before the usual ones.
+    A `tokenizer` and the setting `vocab_size` apply to every text. Each `learn` gets those `options` that it declares.
     """
     if len(kinds) > 1 and getattr(recipe.net, "vocab_size", None) is not None:
         recipe = recipe.with_net(recipe.net.clone(vocab_size=None))  # One number cannot limit them all.
-    options = {"joined": recipe.joins_columns, **kept}
     inputs: dict[str, Input] = {}
     for (name, kind), others in zip(kinds.items(), columns_for(kinds, held_out), strict=True):
         if isinstance(kind, Input):
@@ -146,7 +144,7 @@ def learn_inputs(
         vocab_size = settings.vocab_size
         if len(kinds) > 1 and kind is Ids:
             vocab_size = None
-        own = options | {"notation": notations.get(name, PLAIN)}
+        own = {**options, "notation": notations.get(name, PLAIN)}
         inputs[name] = _learn_input(kind, recipe, columns[name], others, tokenizer, vocab_size, settings.min_count, own)
     categories = {name: one for name, one in inputs.items() if type(one) is Category}
     if options["joined"] and len(categories) > 1:

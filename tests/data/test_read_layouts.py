@@ -32,6 +32,11 @@ def listed(data):
             "2,1 May 2020,40,z,4,bad\n",
             {"series": "run", "inputs": ["a", "b"]},
         ),
+        (
+            "a.csv",
+            "run,time,a,b,label\nx,23:59,1.5,10,good\nx,00:00,2,20,GOOD\nx,00:01,3,30,good\ny,10:00,4,40,bad\n",
+            {"series": "run"},
+        ),
         ("a.ts", TS + "1.5,2,3:10,20,30:good\r\n\r\n4,?,NaN:40,?,?:bad\r\n", {}),
         ("a.TS.gz", TS.upper() + "(0,1.5),(1,2),(2,3):(0,10),(1,20),(2,30):good\n(2020-01-01 10:00,4):(0,40):bad", {}),
     ],

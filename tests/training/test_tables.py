@@ -147,12 +147,19 @@ def test_a_net_of_ones_own_gets_each_column_by_name():
     assert shapes == {"town": (), "store": (), "mileage": (1,), "pool": (1,), "day": (5,)}
 
 
+def test_numbers_that_are_compared_stay_apart():
+    pairs = fnets.read({"a": range(9), "b": range(9, 18)}, inputs=["a", "b"], task="match")
+    assert prepare(models.Tabular(), pairs).examples.ids.shape == (18, 1)
+
+
 def test_a_sorted_stream_is_looked_through_or_warned_of():
     rows = shops(400).drop(columns=["store", "day"]).sort_values("town").assign(mileage=np.arange(400.0))
     rows = rows.rename(columns={"sales": "label"}).to_dict("records")
     options = {"inputs": {"town": "category", "mileage": "number"}, "shuffle_buffer": 50}
     learned = prepare(None, rows, "regress", **options).examples.inputs
     assert (sorted(learned["town"].categories), learned["mileage"].mean) == (sorted(TOWNS), 199.5)
+    with pytest.raises(ValueError, match="Name each of them in inputs"):
+        prepare(None, rows, "regress", inputs="all", shuffle_buffer=50)
     with pytest.warns(UserWarning, match="a category of 'town' that its first bufferful lacks"):
         next(prepare(None, iter(rows), "regress", **options).batches(0))
 

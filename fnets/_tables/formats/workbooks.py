@@ -74,6 +74,10 @@ def _sheet_named(asked: str | int, names: list[str], workbook: str) -> str:
     return names[number]
 
 
+def _has_fraction(cell: Any) -> bool:
+    return type(cell) is float and not cell.is_integer()
+
+
 def _as_text(cells: list[list[Any]], first_line: int) -> Iterator[Row]:
     for line, row in enumerate(cells[first_line - 1 :], first_line):
         yield line, [plain(cell) or "" for cell in row]
@@ -109,10 +113,10 @@ def read_workbook(path: PathLike, query: Query) -> Iterator[Table]:
     table = table_of_grid(layout, lambda _: _as_text(cells, layout.rows[0][0] if layout else 1), query, name)
 
     def rows(columns: Sequence[int]) -> Iterator[Row]:
-        """A number stays one, so that its notation is never in doubt."""
+        """A number with a fraction stays a float, so that its notation is never in doubt."""
         for line, texts in table.rows(columns):
             typed = [cells[line - 1][column] for column in columns]
-            yield line, [cell if type(cell) is float else text for cell, text in zip(typed, texts, strict=True)]
+            yield line, [cell if _has_fraction(cell) else text for cell, text in zip(typed, texts, strict=True)]
 
     yield dataclasses.replace(table, rows=rows, place=rows_of(name))
 

@@ -43,7 +43,8 @@ class FromScratch(Start):
         held_out = as_seen(split.task, split.validation)
         columns = split.columns_to_learn_from(settings.min_count)
         notations = dict(zip(split.data.kinds, columns_of(split.data).notations, strict=False))
-        return learn_inputs(kinds, recipe, columns, notations, held_out, tokenizer, settings, files.learning)
+        options = {"joined": recipe.joins_columns and not split.task.compares, **files.learning}
+        return learn_inputs(kinds, recipe, columns, notations, held_out, tokenizer, settings, options)
 
     def sized(self, recipe: Recipe, examples: EncodedExamples, seed: int) -> tuple[Recipe, FirstParams]:
         recipe = with_sizes(recipe, examples)

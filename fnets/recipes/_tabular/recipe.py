@@ -43,7 +43,7 @@ class TabularRecipe(Recipe, net=Tabular):
 
     def initialize(self, shapes: Any, examples: EncodedExamples) -> Any:
         targets = target_columns(examples.targets)
-        if "numbers" not in shapes or targets is None or examples.towers > 1:
+        if "numbers" not in shapes or targets is None:
             return shapes
         ranks = examples.ids[ALL_NUMBERS][examples.rows, :, 1]
         return shapes | {"numbers": shapes["numbers"] | {"relevance": relevance_of(ranks, targets[examples.rows])}}
