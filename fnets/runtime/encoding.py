@@ -27,13 +27,15 @@ def only_input_in(examples: Any, trained_on: Sequence[str]) -> Any:
 
     They are in the columns that it was `trained_on`, whose texts are joined, or else in the only column.
     """
-    is_dicts = type(examples) is list and bool(examples) and isinstance(examples[0], Mapping)
-    if not is_table(examples) and not (is_dicts and trained_on):
-        return examples
     names = list(trained_on)
-    present = _names_in(examples[0] if is_dicts else examples)
-    if len(present) == 1 and len(names) <= 1:
-        names = present
+    if is_table(examples):
+        present = _names_in(examples)
+        if len(present) == 1 and len(names) <= 1:
+            names = present
+    else:
+        has_dicts = type(examples) is list and bool(examples) and isinstance(examples[0], Mapping)
+        if not has_dicts or not all(name in examples[0] for name in names):  # An input's own values may be dicts.
+            return examples
     if not names:
         return examples
     first, *others = columns_in(examples, names)

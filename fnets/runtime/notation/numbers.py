@@ -112,7 +112,10 @@ class NumberReader(ColumnReader):
         if not unit or unit == self._unit:
             return
         if self._unit:
-            raise BadCell(f"is {show(text)}, but the column's unit is {show(self._unit)}. Convert it to that unit")
+            raise BadCell(
+                f"is {show(text)}, but the column's unit is {show(self._unit)}. Convert it or, if these are no "
+                "amounts, name the column's kind: 'category' or 'text'"
+            )
         if self.trained is not None and not re.fullmatch(_CURRENCY, unit):
             raise BadCell(f"is {show(text)}, but this column had no unit in training. Write it as it was written there")
         self._unit = unit
