@@ -52,7 +52,7 @@ class Seq2SeqRecipe(Recipe, net=Seq2Seq):
         words = [source for source in sources if len(source.split()) == 1]
         are_words = len(words) > 0.9 * len(data) and mostly_distinct(len(set(words)), len(words))
         most = min(vocab_size or MOST_SUBWORDS, MOST_SUBWORDS)
-        return Tokenizer(learn_subwords(sources, most, min_count, merges=not are_words, composed=True))
+        return Tokenizer(learn_subwords(sources, most, min_count, merges=not are_words, tidy=True))
 
     def default_fields(self, examples: EncodedExamples) -> dict[str, Any]:
         lengths = examples.targets.lengths

@@ -239,7 +239,7 @@ def test_sources_keep_their_case_and_single_words_are_spelled():
     def tokens(pairs, text):
         return fnets.fitting.prepare(SMALL, pairs, "generate").examples.tokenizer.tokens(text)
 
-    assert tokens([("from China", "a b"), ("from china", "b a")] * 8, "China china") == [" China", " china"]
+    assert tokens([("from China", "a b"), ("from china", "b a")] * 8, " China \t china\n") == [" China", " china"]
     assert tokens([(f"word{number}", "a b") for number in range(30)], "word7") == list("word7")
 
 

@@ -98,7 +98,7 @@ def _merges(words: list[_Word], pieces: set[str], most: int, min_texts: int) -> 
 
 
 def learn_subwords(
-    texts: Iterable[str], vocab_size: int, min_texts: int, *, merges: bool = True, composed: bool = False
+    texts: Iterable[str], vocab_size: int, min_texts: int, *, merges: bool = True, tidy: bool = False
 ) -> Definition:
     """A tokenizer.json of the 256 bytes, the texts' characters, and the commonest pieces of their words.
 
@@ -108,13 +108,16 @@ def learn_subwords(
         vocab_size: the most ids, besides the bytes.
         min_texts: in how many texts a character or a piece must occur.
         merges: without them, each character is a token.
-        composed: bring a text into the form NFC first, so that an accent counts the same however it was typed.
+        tidy: for texts that need not come back exactly. First bring each into the form NFC, with one space between
+            its words and none around them, so that it counts the same however it was typed.
     """
     normalizers: list[Definition] = []
     decoders: list[Definition] = [{"type": "ByteFallback"}, {"type": "Fuse"}]
-    if composed:
+    if tidy:
         normalizers.append({"type": "NFC"})
-        texts = (unicodedata.normalize("NFC", text) for text in texts)
+        normalizers.append({"type": "Replace", "pattern": {"Regex": r"\s+"}, "content": " "})
+        normalizers.append({"type": "Strip", "strip_left": True, "strip_right": True})
+        texts = (" ".join(unicodedata.normalize("NFC", text).split()) for text in texts)
     if merges:  # The first word of a text then has the same pieces as any other.
         normalizers.append({"type": "Prepend", "prepend": " "})
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
