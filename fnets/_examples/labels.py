@@ -45,7 +45,7 @@ def target_cells(cell: Any, separator: str | None) -> list[Any] | None:
 
 
 def parse_targets(cell: Any, separator: str | None) -> float | list[float] | None:
-    """One number or several. None if a number is missing."""
+    """The target, or a list of several targets. None if a number is missing."""
     cells = target_cells(cell, separator)
     if cells is None:
         return None

@@ -44,7 +44,7 @@ def _answers(annotation: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _counted_answers(task: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Those of the ground truth or, if there is none, of each annotation that was not cancelled."""
+    """The answers of the ground truth or, if there is none, of each annotation that was not cancelled."""
     done = [x for x in _annotations(task) or () if not x.get("was_cancelled")]
     truths = [x for x in done if x.get("ground_truth")]
     return list(map(_answers, truths or done))

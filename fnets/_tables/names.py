@@ -31,7 +31,8 @@ SCORE_NAMES = {"score", "scores", "similarity", "label", "labels"}
 _PAIR_NAME = re.compile(
     r"(text|sentence|question)[ab12]?|anchor|positive|negative|pos|neg|query|answer|passage|document"
 )
-_ROW_NUMBER = re.compile(r"|id|idx|index|row|unnamed\d+|indexlevel\d+")
+_UNNAMED_INDEX = re.compile(r"|unnamed\d+|indexlevel\d+")
+_ROW_NUMBER = re.compile(rf"{_UNNAMED_INDEX.pattern}|id|idx|index|row")
 
 
 def key_of(name: object) -> str:
@@ -57,7 +58,7 @@ def is_name_of_a_text(name: object) -> bool:
 
 def is_unnamed_index(name: object) -> bool:
     """Whether pandas or R would give this name to the index that they save with a table."""
-    return bool(re.fullmatch(r"|unnamed\d+|indexlevel\d+", key_of(name)))
+    return bool(_UNNAMED_INDEX.fullmatch(key_of(name)))
 
 
 def _keys_of_names(columns: Iterable[ColumnName]) -> set[str]:

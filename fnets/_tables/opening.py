@@ -66,9 +66,10 @@ def _given_options(query: Query) -> list[str]:
 
 
 def _refuse_file_options(query: Query) -> None:
-    for option in _given_options(query):
+    given = _given_options(query)
+    if given:
         raise ValueError(
-            f"The option {option} cannot apply to data in memory, since it describes a file. Leave it out."
+            f"The option {given[0]} cannot apply to data in memory, since it describes a file. Leave it out."
         )
 
 

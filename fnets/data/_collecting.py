@@ -126,7 +126,7 @@ def _as_numbers(labels: list[list[Any] | None], origin: Callable[[int], str], re
     filled = list(filter(None, labels))
     check_target_counts(filled, lambda number: origin(rows[number]))
     columns = [
-        numbers_of_cells(cells, reading.notation, None, lambda number: f"The label in {origin(rows[number])}").tolist()
+        numbers_of_cells(cells, reading.notation, lambda number: f"The label in {origin(rows[number])}").tolist()
         for cells in zip(*filled, strict=True)
     ]
     numbers: list[Any] = [None] * len(labels)
@@ -138,7 +138,7 @@ def _as_numbers(labels: list[list[Any] | None], origin: Callable[[int], str], re
 def _as_weights(cells: list[Any], origin: Callable[[int], str], reading: Reading) -> np.ndarray | None:
     if not cells:
         return None
-    weights = numbers_of_cells(cells, reading.notation, None, lambda row: f"The weight in {origin(row)}")
+    weights = numbers_of_cells(cells, reading.notation, lambda row: f"The weight in {origin(row)}")
     bad = np.flatnonzero(~(weights >= 0)).tolist()
     if bad:
         raise ValueError(

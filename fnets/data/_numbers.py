@@ -32,7 +32,7 @@ def read_numbers(texts: Sequence[str], reader: NumberReader, where: Where) -> np
     return numbers
 
 
-def numbers_of_cells(cells: Iterable[Any], asked: Notation, trained: Notation | None, where: Where) -> np.ndarray:
+def numbers_of_cells(cells: Iterable[Any], asked: Notation, where: Where) -> np.ndarray:
     """`read_numbers`, for cells of any type."""
     texts = []
     typed = []
@@ -43,4 +43,4 @@ def numbers_of_cells(cells: Iterable[Any], asked: Notation, trained: Notation | 
         except BadCell as error:
             raise ValueError(f"{where(number)} {error}.") from None
         texts.append(cell if is_text else "")
-    return np.where(np.isnan(typed), read_numbers(texts, NumberReader(asked, trained), where), typed)
+    return np.where(np.isnan(typed), read_numbers(texts, NumberReader(asked), where), typed)

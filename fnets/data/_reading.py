@@ -165,7 +165,7 @@ def _report(reading: Reading, first: int = 0) -> None:
 
 
 def _examples(reading: Reading, kept: Sequence[int] = ()) -> Iterator[RawExample]:
-    """One input and one plain label for each example, however many rows or cells they take in the source."""
+    """The examples with their inputs and plain labels, however many rows or cells they take in the source."""
     examples = _raw_examples(reading, kept)
     if reading.choice.is_wide:
         examples = with_wide_series(examples, reading)

@@ -74,7 +74,7 @@ def _in_order(rows: np.ndarray, steps: list[np.ndarray]) -> np.ndarray:
 
 
 def _label_of(rows: list[RawExample], reading: Reading) -> Any:
-    """One label, which need stand in only one of the rows; or for a tagger, a label for each frame."""
+    """The series' label, which need stand in only one row. For a tagger, a label for each frame."""
     if reading.expected_form == "per word" and reading.wanted.labelled:
         return [row.label for row in rows]
     filled = [row for row in rows if not is_blank(row.label)] or rows

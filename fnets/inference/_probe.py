@@ -17,6 +17,11 @@ PROBE_FILE = "probe.safetensors"
 _MOST_FLIPPED_ANSWERS = 0.1  # The share of a probe's whole numbers, such as tags, that coarse rounding may change.
 
 
+def port_names(model: Model) -> list[str]:
+    """What an artifact calls the arrays that the model's program takes."""
+    return stored_names(list(inputs_by_array(model.inputs)))
+
+
 def buckets_of(artifact: Artifact) -> FixedBuckets:
     ports = artifact.signature.inputs
     sizes = (ports[0].sequences, next((port.capacity for port in ports if port.form != "dense"), None))
@@ -37,7 +42,7 @@ def record_probe(model: Model, predictor: Predictor, check_independence: bool) -
     check_decoding(model.task_spec, scores)
     if check_independence:
         predictor.check_independence(model.backend.weights, probe)
-    inputs = real_arrays(dict(zip(stored_names(list(inputs_by_array(model.inputs))), probe, strict=True)))
+    inputs = real_arrays(dict(zip(port_names(model), probe, strict=True)))
     return probe, pack_arrays(inputs | {f"answer.{name}": array for name, array in answers.items()})
 
 

@@ -13,9 +13,9 @@ from fnets._export import PLATFORMS, PROGRAMS, WEIGHTS, Artifact, NotExportable,
 from fnets.inference._built_in import describe_module
 from fnets.inference._loading import load
 from fnets.inference._model import Model, fields_for
-from fnets.inference._probe import PROBE_FILE, buckets_of, probe_difference, record_probe
+from fnets.inference._probe import PROBE_FILE, buckets_of, port_names, probe_difference, record_probe
 from fnets.inference._storable import check_kinds, is_users, stored_options
-from fnets.runtime import Input, PathLike, check_writable, describe, inputs_by_array, stored_names
+from fnets.runtime import Input, PathLike, check_writable, describe, stored_names
 from fnets.tasks import Task
 
 _SLOTS_IF_FIXED = 16
@@ -60,7 +60,7 @@ def _export(
     probe, answers = record_probe(model, Predictor(function, cpu, buckets, quickly=True), check_independence)
 
     def export(sequences: int | str) -> Artifact:
-        examples = zip(stored_names(list(inputs_by_array(model.inputs))), probe, strict=True)
+        examples = zip(port_names(model), probe, strict=True)
         ports = [Port.like(name, x, [buckets.slots or sequences], buckets.tokens or capacity) for name, x in examples]
         return Artifact.export(function, model.backend.weights.tree, ports, platforms, path)
 

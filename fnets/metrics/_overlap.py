@@ -112,7 +112,9 @@ def _shared_characters(ours: list[collections.Counter[str]], reference: str) -> 
 
 
 def _f_score(counts: np.ndarray) -> float:
-    right, found, wanted = counts[counts[:, 1:].all(1)].T
+    """From `[orders, 3]`. An order counts only if both the prediction and the reference have runs of that length."""
+    has_runs = counts[:, 1:].all(1)
+    right, found, wanted = counts[has_runs].T
     if not right.any():
         return 0.0
     precision = np.mean(right / found)

@@ -26,7 +26,7 @@ def call_by_name(owner: Any, name: str, **available: Any) -> Any:
 
 
 def declared(function: Callable[..., Any], options: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of the options for which the function has a parameter of that name."""
+    """The options for which the function has a parameter of that name."""
     parameters = inspect.signature(function).parameters
     return {name: value for name, value in options.items() if name in parameters}
 

@@ -29,7 +29,6 @@ _FIELDS_OF_0_1 = {
     "Ngram": {"hinge": False, "unspaced": False},
     "Encoder": {"linear_probe": False},
 }
-_KINDS_IN_WHICH_CASE_COUNTED = ("category",)
 # How release 0.2 learned its inputs and its tasks, as options of their method `learn`.
 _LEARNING_OF_0_2 = {"robust": False, "joined": False, "subwords": False}
 _NETS_WITH_NEW_DEFAULTS = ("Seq2Seq", "Tabular")
@@ -79,7 +78,7 @@ def _artifact_2_to_3(manifest: Manifest, parts: Members) -> None:
     if {"mean", "scale", "names"} <= set(options):
         options.setdefault("offset", 0.0)
     for entry in manifest["model"]["inputs"] if "model" in manifest else ():
-        if entry["kind"] in _KINDS_IN_WHICH_CASE_COUNTED:
+        if entry["kind"] == "category":
             entry["options"].setdefault("ignores_case", False)
 
 

@@ -99,7 +99,7 @@ def _without_empty_columns(cells: list[list[Any]]) -> list[list[Any]]:
 
 @contextlib.contextmanager
 def read_workbook(path: PathLike, query: Query) -> Iterator[Table]:
-    """Of several sheets, it reads the one whose header has more of the wanted names than any other's."""
+    """Without the option `sheet`, it reads the sheet whose header has the most wanted names."""
     sheets = {name: _without_empty_columns(cells) for name, cells in _sheets(path, query.options.sheet).items()}
     layouts = {name: _layout(cells, query) for name, cells in sheets.items()}
     named = {name: layout.roles_named for name, layout in layouts.items() if layout is not None}

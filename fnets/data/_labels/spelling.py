@@ -54,7 +54,7 @@ def tidy_labels(labels: list[Any], place: Callable[[int], str], reading: Reading
 
 
 def _span_type(name: str) -> str:
-    """That of a tag such as "B-Mb", or else the empty string. Its case counts, since "MB" may be another unit."""
+    """The type in a tag such as "B-Mb", or else the empty string. Its case counts, since "MB" may be another unit."""
     found = re.fullmatch(r"[BIESLU]-(\S+)", name.strip(), re.IGNORECASE)
     if found is None:
         return ""

@@ -29,7 +29,7 @@ def target_columns(targets: Any) -> np.ndarray | None:
 
 
 def _single_columns(ranks: np.ndarray, residuals: np.ndarray) -> set[int]:
-    """Those whose bins explain more than chance would. What they explain is taken out of `residuals`."""
+    """The columns whose bins explain more than chance would. What they explain is taken out of `residuals`."""
     examples, columns = ranks.shape
     bins = np.minimum((ranks + 1) * (_BINS / 2), _BINS - 1).astype(np.intp) + np.arange(columns) * _BINS
     counts = np.bincount(bins.ravel(), minlength=columns * _BINS).clip(1)
@@ -49,7 +49,7 @@ def _single_columns(ranks: np.ndarray, residuals: np.ndarray) -> set[int]:
 
 
 def _pairs_of_columns(ranks: np.ndarray, residuals: np.ndarray) -> set[int]:
-    """Those whose product explains more than chance would."""
+    """The columns of each pair whose product explains more than chance would."""
     examples, columns = ranks.shape
     signs = np.tanh(2 * (ranks - ranks.mean(0)))
     signs -= signs.mean(0)

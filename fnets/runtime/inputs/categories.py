@@ -17,7 +17,7 @@ from fnets.runtime.messages import expect_ordered
 
 
 class Category(Input):
-    """One of a set of values, as int32 `[examples]`. The known ones have the ids from 1 up, and any other has 0.
+    """A category, as int32 `[examples]`. Known categories have the ids from 1 up, and any other has 0.
 
     Values count by their names, so 7, 7.0 and "7" are one. A missing value is the category "", if training has any.
 

@@ -24,7 +24,7 @@ def _as_numbers(values: Iterable[Any], notation: Notation, first: int = 0) -> np
 
 
 def _knots(standardised: np.ndarray, min_count: int) -> list[float]:
-    """The means of equally large groups of neighbouring values. None is then the value of a single example."""
+    """The means of equally large groups of neighbouring values. So no knot is a single example's value."""
     ordered = np.sort(standardised)
     groups = max(min(len(ordered) // min_count, _MOST_KNOTS), 1)
     starts = np.arange(groups + 1) * len(ordered) // groups

@@ -24,9 +24,8 @@ _DIGITS = {
     ".": re.compile(r"([0-9]*|[1-9][0-9]{0,2}(?:,[0-9]{2})*(?:[,'\u2019\s][0-9]{3})+)(?:\.([0-9]*))?"),
     ",": re.compile(r"([0-9]*|[1-9][0-9]{0,2}(?:[.'\u2019\s][0-9]{3})+)(?:,([0-9]*))?"),
 }
-_TO_ASCII = str.maketrans(
-    "\u2212\uff0d\uff0b\uff0e\uff0c\uff05\uffe5", "--+.,%\u00a5"
-)  # The minus sign, and wide forms.
+# The minus sign, and wide forms.
+_TO_ASCII = str.maketrans("\u2212\uff0d\uff0b\uff0e\uff0c\uff05\uffe5", "--+.,%\u00a5")
 _LONGEST = 100  # Characters.
 _ONLY_A_POINT = re.compile(r"\.(?![0-9]{3}\s*$)|(?<![0-9])0?\.|[0-9]{4}\.", re.MULTILINE)
 
@@ -49,7 +48,7 @@ def _parts(text: str) -> re.Match[str]:
 
 
 def unit_of(text: str) -> str:
-    """That of a number, or the empty string."""
+    """The unit of a number, or the empty string."""
     found = _parts(text)
     return " ".join(filter(None, (found["before"], found["after"])))
 
@@ -157,7 +156,7 @@ def parse_number(cell: Any, trained: Notation = PLAIN) -> float:
 
 
 def is_number(cell: Any) -> bool:
-    """In any notation, but with no unit. A missing one counts."""
+    """Whether the cell is a number, with no unit but a currency. A missing number counts."""
     try:
         parse_number(cell, Notation(decimal="."))
     except BadCell:
