@@ -43,12 +43,17 @@ class Factors(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Lookups:
-    """Token t has the value `pending(tables[0][indices[0][t]] + tables[1][indices[1][t]] + ...)`."""
+    """Token t has the value `pending(tables[0][indices[0][t]] + tables[1][indices[1][t]] + ...)`.
+
+    Attributes:
+        sums: that sum for every token, where there is a faster way to all of them. XLA drops the form that is not used.
+    """
 
     tables: tuple[Any, ...]
     indices: tuple[Any, ...]
     pending: tuple[Activation, ...] = dataclasses.field(default=(), metadata={"static": True})
     factors: Factors | None = None
+    sums: Any = None
 
     @property
     def is_dictionary(self) -> bool:
@@ -74,7 +79,8 @@ class Lookups:
         return self.reindexed(tokens).decode()
 
     def reindexed(self, tokens: Any) -> "Lookups":
-        return dataclasses.replace(self, indices=tuple(take_rows(index, tokens) for index in self.indices))
+        indices = tuple(take_rows(index, tokens) for index in self.indices)
+        return dataclasses.replace(self, indices=indices, sums=None)
 
     def with_spread_padding(self, real: jax.Array) -> "Lookups":
         """With the tokens that are not `real` on many rows, and not all on one."""
@@ -83,6 +89,8 @@ class Lookups:
         return dataclasses.replace(self, indices=tuple(indices))
 
     def decode(self) -> jax.Array:
+        if self.sums is not None:
+            return self.combine([self.sums])
         return self.combine([take_rows(table, index) for table, index in zip(self.tables, self.indices, strict=True)])
 
 

@@ -123,7 +123,7 @@ def _winners(store: Lookups, offsets: jax.Array, block: int) -> jax.Array:
 
     members = store.reindexed(token(blocks.start[None], blocks.end[None], iota(block)[:, None]))
     indices = lax.optimization_barrier(members.indices)
-    terms = (dataclasses.replace(store, indices=tuple(index[k] for index in indices)).decode() for k in range(block))
+    terms = (dataclasses.replace(members, indices=tuple(index[k] for index in indices)).decode() for k in range(block))
     local = once(functools.reduce(jnp.maximum, terms))
     best = take_rows(jax.ops.segment_max(local, blocks.owner, count + 1), blocks.owner)
     candidates = jnp.where((local == best) | (local != local), blocks.start[:, None], tokens)

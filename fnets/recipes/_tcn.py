@@ -24,7 +24,7 @@ class TCNRecipe(Recipe, net=TCN):
         return {
             "epochs": min(max(math.ceil(3400 * batch_size / len(data)), 5), 150),
             "batch_size": batch_size,
-            "even_batches": data.label_form == "tokens",
+            "even_batches": True,
             "learning_rate": 1e-2,
             "optimizer": by_rows(optax.adamw, weight_decay=0.05),
             "schedule": "cosine",

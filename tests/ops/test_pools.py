@@ -165,3 +165,21 @@ def test_three_levels_pool_one_at_a_time():
     assert once.to_list() == [[[3, -1], [], [3]], [], [[4, 11]]]
     assert twice.to_list() == [[3, 0, 3], [], [11]]
     assert ops.sequence_pool(twice, "sum").tolist() == [6, 0, 11]
+
+
+@pytest.mark.twin
+@pytest.mark.thinned
+@pytest.mark.parametrize(("window", "start", "dilation"), [(3, None, 2), (2, -1, 1), (4, 1, 3), (3, None, 64)])
+def test_the_product_of_windows_gives_what_the_sum_of_lookups_gives(window, start, dilation):
+    """In values, gradients, derivatives forwards and second derivatives. The last dilation is beyond every row."""
+    index, offsets = np.arange(24, dtype=np.int32) % 11, offsets_of([0, 9, 1, 0, 12])
+    variables = random_like({"table": (11, 3), "w": (window * 3, 2), "b": (2,)})
+
+    def derivatives(form):
+        def total(v):
+            x = stored(form, v["table"], index, offsets)
+            return jnp.sin(ops.sequence_conv(x, v["w"], v["b"], padding_start=start, dilation=dilation).values).sum()
+
+        return jax.jvp(jax.value_and_grad(total), (variables,), (random_like(variables, seed=1),))
+
+    assert_close(*jax.jit(lambda: (derivatives("plain"), derivatives("dictionary")))(), 1e-4)
