@@ -3,10 +3,12 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import pytest
 
+from fnets._cli import cluster
 from fnets._core import compat
 from fnets._engine import devices, replicas
 
@@ -94,3 +96,36 @@ def test_the_users_xla_flags_come_before_our_compiler_options(monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=3")
     options = {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True}
     assert compat.supported_options(options) == {"xla_llvm_disable_expensive_passes": True}
+
+
+@pytest.mark.parametrize(
+    ("environment", "takes_all"),
+    [
+        ({"SLURM_STEP_NUM_NODES": "4", "SLURM_NTASKS": "4"}, True),
+        ({"SLURM_STEP_NUM_NODES": "2", "SLURM_NTASKS": "16"}, False),
+        ({"OMPI_COMM_WORLD_LOCAL_SIZE": "1"}, True),
+        ({"OMPI_COMM_WORLD_LOCAL_SIZE": "8", "SLURM_STEP_NUM_NODES": "2", "SLURM_NTASKS": "2"}, False),
+        ({}, False),
+    ],
+)
+def test_a_process_alone_on_its_machine_is_not_held_to_one_gpu(monkeypatch, environment, takes_all):
+    monkeypatch.setattr(os, "environ", environment)
+    assert (cluster._cluster_detection() == "deactivate") == takes_all
+
+
+@pytest.mark.parametrize(("own", "expected"), [({}, "false"), ({"XLA_PYTHON_CLIENT_MEM_FRACTION": ".4"}, None)])
+def test_a_process_takes_gpu_memory_as_it_needs_it_unless_the_user_has_chosen(monkeypatch, own, expected):
+    monkeypatch.setattr(os, "environ", dict(own))
+    monkeypatch.setattr(devices, "backend_has_started", lambda: False)
+    devices.start_backend()
+    assert os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") == expected
+
+
+@pytest.mark.slow
+def test_the_gpu_benchmark_refuses_to_run_on_the_cpu_of_a_machine_with_a_gpu(tmp_path):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: a mock'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    settings = os.environ | {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}", "JAX_PLATFORMS": "cpu"}
+    script = Path(__file__).parents[1] / "benchmarks" / "gpu.py"
+    done = subprocess.run([sys.executable, script], env=settings, capture_output=True, text=True)
+    assert done.returncode == 1 and "nvidia-smi lists GPU 0: a mock, but JAX" in done.stderr

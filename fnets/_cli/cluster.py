@@ -61,6 +61,19 @@ def _bind_address(host: str, port: int) -> str:
     return address
 
 
+def _cluster_detection() -> str | None:
+    """Under SLURM or MPI, JAX gives each process one GPU. A process that is alone on its machine should get all."""
+    environment = os.environ
+    if "OMPI_COMM_WORLD_LOCAL_SIZE" in environment:
+        is_alone = environment["OMPI_COMM_WORLD_LOCAL_SIZE"] == "1"
+    else:
+        machines = environment.get("SLURM_STEP_NUM_NODES")
+        is_alone = machines is not None and machines == environment.get("SLURM_NTASKS")
+    if is_alone:
+        return "deactivate"
+    return None
+
+
 @contextlib.contextmanager
 def joined(
     coordinator: str | None, processes: int | None, process_id: int | None, devices: int | None
@@ -89,6 +102,7 @@ def joined(
         coordinator,
         processes,
         process_id,
+        cluster_detection_method=_cluster_detection(),
         heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
         shutdown_timeout_seconds=86400,  # The others wait there while process 0 saves and tests.
         coordinator_bind_address=address,

@@ -21,7 +21,6 @@ from fnets._core.arrays import (
     as_int32,
     as_integers,
     as_numbers,
-    by_size,
     ceil_div,
     common_dtype,
     expect_exact,

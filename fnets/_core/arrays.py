@@ -1,8 +1,7 @@
 """Small functions on arrays whose sizes may be symbolic, and turning what users pass into arrays."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,6 @@ from fnets.runtime import describe, refuse_foreign
 
 Array = jax.Array | np.ndarray
 Size = Any  # An int, or a symbolic dimension during export.
-T = TypeVar("T")
 
 _FEW_SEQUENCES = 32  # Comparing each row with so many offsets is one kernel, and as fast as a search.
 _MOST_MOVED = 1e-3  # The share of their spread by which a conversion may move floats.
@@ -96,7 +94,14 @@ def resize(x: Any, rows: Size) -> Any:
 def take_rows(rows: Any, index: Any) -> jax.Array:
     """`rows[index]` for an index within bounds. The gradients of repeated rows add up in at least float32."""
     rows = jnp.asarray(rows)
-    return widen(rows).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False).astype(rows.dtype)
+    index = jnp.asarray(index)
+    if 0 in rows.shape:  # A gather refuses an empty operand.
+        return jnp.zeros((*index.shape, *rows.shape[1:]), rows.dtype)
+    # Indexing gives the same gather, and takes several times as long to trace.
+    axes = jax.lax.GatherDimensionNumbers(tuple(range(index.ndim, index.ndim + rows.ndim - 1)), (0,), (0,))
+    index = jax.lax.expand_dims(index, [index.ndim])
+    taken = jax.lax.gather(widen(rows), index, axes, (1, *rows.shape[1:]), mode="promise_in_bounds")
+    return taken.astype(rows.dtype)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -122,17 +127,8 @@ def owners(offsets: Any, capacity: Size) -> jax.Array:
     return jax.lax.fori_loop(np.int32(0), steps, narrow, vary(jnp.zeros(capacity, jnp.int32), offsets))
 
 
-def by_size(size: Size, most: int, if_small: Callable[[], T], if_large: Callable[[], T]) -> T:
-    """One of two ways to the same result. A stored program holds both, and the compiler keeps one for each size."""
-    if is_static(size):
-        if size <= most:
-            return if_small()
-        return if_large()
-    return jax.lax.cond(jnp.asarray(size) <= most, if_small, if_large)
-
-
 def iota(size: Size) -> jax.Array:
-    return jnp.arange(size, dtype=jnp.int32)
+    return jax.lax.iota(jnp.int32, size)
 
 
 def spread(count: Size, rows: Size) -> jax.Array:

@@ -18,6 +18,7 @@ from fnets._core.compat import unstable
 from fnets._core.tracing import when_traced
 from fnets.runtime import (
     Contents,
+    aligned_copy,
     as_names,
     describe,
     dtype_named,
@@ -303,7 +304,15 @@ def show_static(params: Any) -> Any:
 
 def copy_to_host(tree: Any) -> Any:
     """NumPy arrays that share no memory with the tree's. Random keys and other leaves keep their type."""
-    return jax.tree.map(lambda x: jnp.copy(x) if is_key(x) else np.array(x) if is_array(x) else x, tree)
+
+    def copied(leaf: Any) -> Any:
+        if is_key(leaf):
+            return jnp.copy(leaf)
+        if is_array(leaf):
+            return aligned_copy(np.asarray(leaf))
+        return leaf
+
+    return jax.tree.map(copied, tree)
 
 
 def digest_of(tree: Any) -> str:

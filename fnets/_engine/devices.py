@@ -15,6 +15,12 @@ import jax
 from fnets._core import backend_has_started, ceil_div, extend_collective_timeouts, xla_flags
 
 _MOST_CPU_DEVICES_UNASKED = 16  # Each holds a copy of the parameters and the optimizer's state.
+_GPU_MEMORY_SETTINGS = (
+    "XLA_PYTHON_CLIENT_PREALLOCATE",
+    "XLA_PYTHON_CLIENT_ALLOCATOR",
+    "XLA_PYTHON_CLIENT_MEM_FRACTION",
+    "XLA_CLIENT_MEM_FRACTION",
+)
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _fork = types.SimpleNamespace(parent_has_started=False, has_lost_threads=False)
@@ -72,6 +78,12 @@ def usable_memory() -> float:
     return min([machine, *(limit for (limit,) in limits)])
 
 
+def _take_gpu_memory_as_needed() -> None:
+    """By default JAX takes three quarters of a GPU at once, and a second worker could not start."""
+    if not any(name in os.environ for name in _GPU_MEMORY_SETTINGS):
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+
+
 def start_backend(cpu_devices: int | None = None) -> None:
     """Start JAX with so many CPU devices in this process, unless it has started or the user has chosen a number."""
     refuse_forked_process()
@@ -86,6 +98,7 @@ def start_backend(cpu_devices: int | None = None) -> None:
             jax.config.update("jax_num_cpu_devices", max(cpu_devices or 1, cores))
     if not backend_has_started():
         extend_collective_timeouts()
+        _take_gpu_memory_as_needed()
     jax.devices()
 
 

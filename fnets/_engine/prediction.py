@@ -9,11 +9,11 @@ import jax
 import numpy as np
 
 from fnets._core import Jaxpr, when_traced
-from fnets._engine.bucketing import FixedBuckets
 from fnets._engine.mixing import Independence
 from fnets._engine.packing import Shards, count_examples, count_tokens, join, take
 from fnets._engine.replicas import Replicas, explain_failure
-from fnets._engine.runner import MOST_PREDICTION_SHAPES, Runner, Running, for_each_example
+from fnets._engine.requests import FixedBuckets
+from fnets._engine.runner import MOST_PREDICTION_SHAPES, Runner, Running, for_each_example, has_many_weights
 
 T = TypeVar("T")
 
@@ -23,6 +23,7 @@ class Resident:
 
     def __init__(self, tree: Any) -> None:
         self.tree = tree
+        self.is_large = has_many_weights(tree)
         self._lock = threading.Lock()
         self._copies: dict[tuple[Any, ...], Any] = {}
 
@@ -66,6 +67,9 @@ class Predictor:
         self.place = self._all.replicas.local[0]
         self._first = runner(Replicas([self.place])) if len(places) > 1 else self._all
 
+    def buckets_for(self, weights: Resident) -> FixedBuckets:
+        return self.buckets._replace(is_large=weights.is_large)
+
     def _start(self, weights: Resident, shards: Shards) -> Running:
         runner = self._all if len(shards.positions) > 1 else self._first
         return runner.start(weights.on(runner.replicas), shards)
@@ -82,7 +86,7 @@ class Predictor:
             results.extend(result for result in running.pop(0).by_shard() if len(result[0]))
 
         try:
-            for shards in self.buckets.split(batch, self._all.replicas):
+            for shards in self.buckets_for(weights).split(batch, self._all.replicas):
                 running.append(self._start(weights, shards))
                 if len(running) > 1:  # The devices work on one round while the host cuts the next.
                     collect()
@@ -92,12 +96,12 @@ class Predictor:
             raise
         return join(results)
 
-    def warm_up(self, weights: Resident, like: Any) -> None:
-        """Compile every shape that a request can have, for batches like this one."""
+    def warm_up(self, weights: Resident, like: Any, examples: int, tokens: int) -> None:
+        """Compile every shape for a batch like this one, of up to so many examples of up to so many tokens."""
         if self.before is not None:
-            self.before.warm_up(weights, like)
-            like = (self.before(weights, like),)
-        for shards in self.buckets.every_request(like, self._all.replicas):
+            self.before.warm_up(weights, like, examples, tokens)
+            like = (self.before(weights, take(like, np.arange(1))),)
+        for shards in self.buckets_for(weights).every_request(like, self._all.replicas, examples, tokens):
             self._start(weights, shards).by_shard()
 
     def check_independence(self, weights: Resident, batch: Any) -> None:
@@ -110,7 +114,7 @@ class Predictor:
             return jax.make_jaxpr(lambda: self.function(tree, *inputs))().jaxpr
 
         independence = Independence(functools.partial(when_traced, trace, weights.tree), batch)
-        independence.check(run, shards, run(shards), any_size=not any(self.buckets))
+        independence.check(run, shards, run(shards), any_size=not (self.buckets.slots or self.buckets.tokens))
 
 
 class Deferred(Generic[T]):

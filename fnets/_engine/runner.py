@@ -21,12 +21,12 @@ from fnets._core import (
     run_checked,
     tracing_settings,
 )
-from fnets._engine.bucketing import BULK_CHUNK
 from fnets._engine.devices import refuse_forked_process
 from fnets._engine.gathering import sees_whole_batch
 from fnets._engine.gradients import add_up, check_outputs, is_rows
 from fnets._engine.packing import Shape, Shard, Shards
 from fnets._engine.replicas import Replicas
+from fnets._engine.requests import BULK_CHUNK
 from fnets._engine.traits import Traits, traits_of
 
 MOST_PREDICTION_SHAPES = 24
@@ -38,6 +38,12 @@ _FEW_WEIGHTS = 4_000_000
 _FEW_ROWS_IN_ALL = 1_500_000
 _FIXED_ROWS = 1000
 _MOST_ROWS_OF_A_MATRIX = 4096  # More make it a table, of which a call reads little.
+
+
+def has_many_weights(tree: Any) -> bool:
+    """Whether a model is large: whether it has millions of weights outside its tables."""
+    matrices = (x for x in jax.tree.leaves(tree) if jnp.ndim(x) and len(x) <= _MOST_ROWS_OF_A_MATRIX)
+    return sum(x.size for x in matrices) > _FEW_WEIGHTS
 
 
 class ShardResult(NamedTuple):
@@ -152,8 +158,7 @@ class Runner:
         """A small job gains less from better code than its user loses by waiting for it."""
         if self._quickly:
             return COMPILE_QUICKLY
-        weights = sum(x.size for x in jax.tree.leaves(shared) if x.ndim and len(x) <= _MOST_ROWS_OF_A_MATRIX)
-        if is_small and weights <= _FEW_WEIGHTS:
+        if is_small and not has_many_weights(shared):
             return COMPILE_LIGHTLY
         return COMPILE_FULLY
 

@@ -71,12 +71,18 @@ class Artifact:
 
     @classmethod
     def export(
-        cls, function: Callable[..., Any], weights: Any, inputs: list[Port], platforms: Sequence[str], path: PathLike
+        cls,
+        function: Callable[..., Any],
+        weights: Any,
+        inputs: list[Port],
+        platforms: Sequence[str],
+        path: PathLike,
+        least_capacity: int = LEAST_TOKENS,
     ) -> "Artifact":
         """The artifact of `function(weights, *inputs)`."""
         weights = Weights(weights)
-        (manifest, parts) = export_programs(function, weights, inputs, platforms)
-        (description, data) = weights.pack()
+        manifest, parts = export_programs(function, weights, inputs, platforms, least_capacity)
+        description, data = weights.pack()
         manifest = {"versions": {"fnets": __version__, "jax": jax.__version__}, **manifest, "weights": description}
         return cls(path, json.loads(json.dumps(manifest)), parts | {WEIGHTS: data})
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from fnets._core import Checks, Nesting, Weights, equations, has_short_floats, is_key, rebuild, run_checked, unstable
 from fnets._export.signature import ArraySpec, Port, Signature, arrays_of
-from fnets.ops import MASK_DRAWN, on_cpu, tuned_for
+from fnets.ops import MASK_DRAWN, current_tuning, tuned_for
 from fnets.runtime import first_line, is_ragged
 
 PROGRAMS = {"cpu": "cpu", "gpu": "cuda"}  # For each platform as users name it, what its stored program is called.
@@ -55,10 +55,11 @@ def is_readable(module: bytes) -> bool:
 
 
 def export_programs(
-    function: Callable[..., Any], weights: Weights, inputs: list[Port], platforms: Sequence[str]
+    function: Callable[..., Any], weights: Weights, inputs: list[Port], platforms: Sequence[str], least_capacity: int
 ) -> tuple[dict[str, Any], dict[str, bytes]]:
     """The manifest's entries and the parts for `function(weights, *inputs)`, traced anew for each platform."""
-    signature = Signature([ArraySpec.of(*pair) for pair in weights.arrays.items()], inputs)
+    specs = [ArraySpec.of(*pair) for pair in weights.arrays.items()]
+    signature = Signature(specs, inputs, least_capacity=least_capacity)
     signature.check_limits()
     arguments = signature.abstract(signature.arguments)
     takes_a_key = any(spec.dtype == "uint32" and spec.shape[-1:] == [2] for port in inputs for spec in port.arrays)
@@ -68,7 +69,7 @@ def export_programs(
             rest = iter(arrays[len(signature.weights) :])
             tree = weights.tree_of(arrays[: len(signature.weights)])
             given = [port.assemble(rest) for port in inputs]
-            with tuned_for(platform):
+            with tuned_for(platform, is_stored=True):
                 result, checks, _ = run_checked(lambda: function(tree, *given))
             nesting = Nesting(result, "result")
             signature.checks = list(checks.meanings)
@@ -150,7 +151,7 @@ class Program:
         if [list(jnp.shape(leaf)) for leaf in leaves] != [spec.shape for spec in wanted]:
             raise ValueError("The weights no longer have the shapes with which they were saved. Load the file again.")
         leaves = [jnp.asarray(leaf).astype(spec.dtype) for leaf, spec in zip(leaves, wanted, strict=True)]
-        exported = self.exported("cpu" if on_cpu() else "cuda")
+        exported = self.exported("cpu" if current_tuning().is_cpu else "cuda")
         given = (array for port, x in zip(self.signature.inputs, inputs, strict=True) for array in port.arrays_for(x))
         *arrays, table = exported.call(*leaves, *given)
         Checks(table, tuple(self.signature.checks)).repeat()

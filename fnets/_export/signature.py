@@ -144,6 +144,7 @@ class Signature:
     outputs: list[Port] = dataclasses.field(default_factory=list)
     output_tree: Any = None
     checks: list[Check] = dataclasses.field(default_factory=list)
+    least_capacity: int = LEAST_TOKENS
 
     @property
     def arguments(self) -> list[ArraySpec]:
@@ -180,7 +181,7 @@ class Signature:
     def constraints(self) -> list[str]:
         """What the program may assume of its sizes, beyond that each is at least 1."""
         capacities = (port.capacity for port in self.inputs if port.form != "dense")
-        return [f"{size} >= {LEAST_TOKENS}" for size in capacities if isinstance(size, str)]
+        return [f"{size} >= {self.least_capacity}" for size in capacities if isinstance(size, str)]
 
     def abstract(self, arrays: Sequence[ArraySpec]) -> list[jax.ShapeDtypeStruct]:
         """These arrays with symbolic sizes, all in one scope."""
@@ -213,7 +214,9 @@ class Signature:
 
         weights = [from_known_keys(ArraySpec, spec) for spec in stored["weights"]]
         checks = [Check(check["message"], tuple(check["fields"])) for check in stored["checks"]]
-        signature = cls(weights, ports("inputs"), ports("outputs"), stored["output_tree"], checks)
+        least_capacities = [int(constraint.split(">=")[1]) for constraint in stored["constraints"]]
+        least_capacity = max(least_capacities, default=LEAST_TOKENS)
+        signature = cls(weights, ports("inputs"), ports("outputs"), stored["output_tree"], checks, least_capacity)
         signature.check_limits()
         return signature
 

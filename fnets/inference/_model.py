@@ -22,7 +22,14 @@ from fnets._core import (
     show_static,
     without_dropout,
 )
-from fnets._engine import Deferred, FixedBuckets, Predictor, choose_places
+from fnets._engine import (
+    MOST_EXAMPLES_IN_A_REQUEST,
+    MOST_TOKENS_IN_A_REQUEST,
+    Deferred,
+    FixedBuckets,
+    Predictor,
+    choose_places,
+)
 from fnets._examples import UNNAMED, Columns, warn_of_overlap
 from fnets.inference._backend import JaxBackend
 from fnets.inference._display import model_html
@@ -39,6 +46,7 @@ from fnets.runtime import (
     call_by_name,
     describe,
     encode_examples,
+    expect_count,
     find_kind,
     inputs_by_array,
     is_one_array,
@@ -348,9 +356,23 @@ class Model(HostModel):
             raise TypeError(f"explain takes one text, but got {describe(text)}. Pass a string.")
         return explain(self.scores, task, text, label)
 
-    def warm_up(self) -> None:
-        """Compile now all that a request can need: up to 4,096 texts and 65,536 tokens, no text longer than 4,096."""
-        self.backend.predictor().warm_up(self.backend.weights, probes_of(self.inputs)[0])
+    def warm_up(self, examples: int = MOST_EXAMPLES_IN_A_REQUEST, tokens: int = 4096) -> None:
+        """Compile now all that the largest request to expect, or any smaller one, can need.
+
+        `warm_up(1, tokens=28)` is quick, and serves single short texts. A request of over 65,536 tokens in all counts
+        as bulk work, whose shape follows its data and cannot be compiled ahead.
+
+        Args:
+            examples: the most examples in a request, up to 4,096.
+            tokens: the most tokens in one text or series, without any special tokens that the model adds.
+        """
+        for name, size, most in (
+            ("examples", examples, MOST_EXAMPLES_IN_A_REQUEST),
+            ("tokens", tokens, MOST_TOKENS_IN_A_REQUEST),
+        ):
+            if expect_count(size, "warm_up", f"'{name}'") > most:
+                raise ValueError(f"warm_up: a request has up to {most:,} {name}, but got {size:,}. Split larger ones.")
+        self.backend.predictor().warm_up(self.backend.weights, probes_of(self.inputs)[0], examples, tokens)
 
     def __copy__(self) -> "Model":
         return self.replace()

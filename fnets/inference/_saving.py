@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fnets._core import Weights, plain_json
-from fnets._engine import Predictor, Resident, get_places, local_places
+from fnets._engine import LEAST_TOKENS, Predictor, Resident, get_places, local_places
 from fnets._export import PLATFORMS, PROGRAMS, WEIGHTS, Artifact, NotExportable, Port, Program, check_options
 from fnets.inference._built_in import describe_module
 from fnets.inference._loading import load
@@ -59,10 +59,12 @@ def _export(
     cpu = local_places(get_places(platform="cpu"))[:1]
     probe, answers = record_probe(model, Predictor(function, cpu, buckets, quickly=True), check_independence)
 
+    least_capacity = buckets.least_tokens if model.backend.weights.is_large else LEAST_TOKENS
+
     def export(sequences: int | str) -> Artifact:
         examples = zip(port_names(model), probe, strict=True)
         ports = [Port.like(name, x, [buckets.slots or sequences], buckets.tokens or capacity) for name, x in examples]
-        return Artifact.export(function, model.backend.weights.tree, ports, platforms, path)
+        return Artifact.export(function, model.backend.weights.tree, ports, platforms, path, least_capacity)
 
     try:
         artifact = export("batch")

@@ -234,10 +234,10 @@ class Positions(Layer):
             return add_promoted(x, ops.embedding(positions, table, name=self._label))
 
         def waves(position: jax.Array) -> jax.Array:
-            rates = (1e4 ** (-(np.arange(width) // 2 * 2) / width)).astype(np.float32)
+            rates = (1e4 ** (-np.arange(0, width, 2) / width)).astype(np.float32)
             angles = jnp.outer(position.astype(jnp.float32), jnp.asarray(rates))
-            both = jnp.where(iota(width)[None] % 2 == 0, jnp.sin(angles), jnp.cos(angles))
-            return both.reshape(*position.shape, width).astype(x.dtype)
+            in_turns = jnp.stack([jnp.sin(angles), jnp.cos(angles)], 2).reshape(angles.shape[0], 2 * len(rates))
+            return in_turns[:, :width].reshape(*position.shape, width).astype(x.dtype)
 
         return x + (positions.map(waves) if isinstance(x, Ragged) else waves(positions))
 

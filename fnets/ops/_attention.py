@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -45,7 +45,7 @@ from fnets._core import (
 )
 from fnets.ops._dense import dropout as drop
 from fnets.ops._dense import fc
-from fnets.ops._kernels import Side, current_tuning, fused_attention, on_cpu, tiled_attention
+from fnets.ops._kernels import Side, current_tuning, fused_attention, suits_cudnn, tiled_attention
 from fnets.ops._pool import sequence_pool, sequence_softmax
 from fnets.ops._rearrange import sequence_expand_as, sequence_positions
 from fnets.runtime import describe, expect_count, offsets_of, round_up
@@ -113,8 +113,16 @@ def _as_ragged(x: Any, who: str, argument: str) -> Ragged:
     return Ragged(resize(flat, 1) if flat.shape[0] == 0 else flat, (iota(count + 1) * time,))
 
 
+def _query_scale(size: int, w: jax.Array | None) -> float:
+    """Additive attention has none."""
+    if w is None:
+        return 1 / math.sqrt(size)
+    return 1.0
+
+
 def _pair_scores(q: Any, k: jax.Array, w: jax.Array | None) -> jax.Array:
     """`[n, heads]`, from n pairs of a query and a key."""
+    q = q * _query_scale(q.shape[-1], w)
     return (q * k if w is None else jnp.tanh(q + k) * w[None]).sum(-1)
 
 
@@ -155,6 +163,20 @@ def _indexed_alike(*parts: Ragged) -> bool:
     return all(index is first for index in others)
 
 
+def _table_and_index(x: Ragged) -> tuple[jax.Array, jax.Array]:
+    """`distinct_rows`, without a pass to clear the padding, which the kernel keeps out of every result."""
+    if is_dictionary(x):
+        return distinct_rows(x)
+    return jnp.asarray(x.values), iota(capacity(x))
+
+
+def _map_linearly(x: Any, function: Callable[[jax.Array], jax.Array]) -> Any:
+    """`map_rows`, for a function such as a reshape, through which no padding can reach a gradient."""
+    if isinstance(x, Ragged) and not is_dictionary(x):
+        return Ragged(function(jnp.asarray(x.values)), x.offsets)
+    return map_rows(x, function)
+
+
 def _tiled(
     q: Ragged, k: Ragged, v: Ragged, w: Any, order: Order, dropout: float, key: Any, product_dtype: Any, who: str
 ) -> tuple[Ragged, Any, jax.Array | None]:
@@ -182,13 +204,13 @@ def _tiled(
         k = aligned(k, q, who, "'keys'")
         v = aligned(v, q, who, "'values'")
         kernel_offsets = q.offsets[-1]
-    tables, indices = zip(*map(distinct_rows, (q, k, v)), strict=True)
+    tables, indices = zip(*map(_table_and_index, (q, k, v)), strict=True)
     queries = Side(q.offsets[-1], indices[:1])
     keys = Side(kernel_offsets, indices[1:])
     shared = alike and capacity(q) == capacity(k) and _indexed_alike(q, k, v)
     repeats = (is_dictionary(q), is_dictionary(k) and is_dictionary(v))
     options = {"repeats": repeats, "causal": order.causal, "window": order.window, "dropout": dropout}
-    options["product_dtype"] = product_dtype
+    options |= {"scale": _query_scale(q.row_shape[1], w), "product_dtype": product_dtype}
     out = tiled_attention(
         tables, queries, None if shared else keys, w, order.position_bias, key, **options, tuning=current_tuning()
     )
@@ -287,20 +309,15 @@ def _attention(
     w = None if w is None else w.astype(wide)
     order = _checked(order, heads, size, wide, who)
 
-    def split(x: Any, scale: float = 1) -> Any:
-        return map_rows(x, lambda rows: rows.astype(wide).reshape(rows.shape[0], heads, rows.shape[1] // heads) * scale)
+    def split(x: Any) -> Any:
+        return _map_linearly(x, lambda rows: rows.astype(wide).reshape(rows.shape[0], heads, rows.shape[1] // heads))
 
     def join(x: Any) -> Any:
-        if isinstance(x, Ragged):
-            if is_dictionary(x):
-                return map_rows(x, join)
-            return Ragged(join(x.values), x.offsets)
-        return x.reshape(x.shape[0], value_width).astype(dtype)
+        return _map_linearly(x, lambda rows: rows.reshape(rows.shape[0], value_width).astype(dtype))
 
     def narrow(weights: Ragged) -> Ragged:
         return Ragged(weights.values.astype(dtype), weights.offsets)
 
-    scale = 1 / math.sqrt(size) if w is None else 1
     k = split(k)
     v = split(v)
     if _has_single_queries(queries, k):
@@ -310,7 +327,7 @@ def _attention(
                 "option out."
             )
         single = as_pooled(one_per_sequence(queries, k, who, "'queries'"), k)
-        out, weights = _pooling(split(single, scale), k, v, w, dropout, key)
+        out, weights = _pooling(split(single), k, v, w, dropout, key)
         if isinstance(out, Ragged):
             out = Ragged(spoil(out.values, bad), out.offsets)
         else:
@@ -319,7 +336,7 @@ def _attention(
             return (join(out), narrow(weights))
         return join(out)
 
-    q = split(_as_ragged(queries, who, "'queries'"), scale)
+    q = split(_as_ragged(queries, who, "'queries'"))
     k, v, bad = _paired(q, k, v, bad, who)
     if order.rotary_base is not None:
         q = _rotated(q, order.rotary_base)
@@ -327,7 +344,7 @@ def _attention(
     product_dtype = dtype if dtype == jnp.bfloat16 else wide  # Small weights and gradients would vanish in float16.
     is_plain = not (dropout or weigh) and order.window is None and order.position_bias is None
     is_self_attention = q.offsets[-1] is k.offsets[-1] and capacity(q) == capacity(k) and key_width == value_width
-    if fused_length and is_plain and is_self_attention and dtype.itemsize == 2 and not on_cpu():
+    if fused_length and is_plain and is_self_attention and current_tuning().has_cudnn and suits_cudnn(size, dtype):
         out = _fused(q, k, v, order.causal, fused_length, dtype)
         key_offsets = None
     else:
@@ -378,8 +395,9 @@ def scaled_dot_product_attention(
             query and key (by sequence and key for single queries). It is meant for plots: under `jit` it reserves
             room for every query of the batch times every key.
         fused_length: the most tokens in a sequence. Given this, self-attention in 16 bits on an NVIDIA GPU runs in
-            cuDNN's fused kernel, unless it has a window, a bias, dropout or weights to return. On every device, a
-            longer sequence is an error, and gives NaN under a `jit` of your own.
+            cuDNN's fused kernel, unless it has a window, a bias, dropout, weights to return, or a head size that is
+            over 128 or no multiple of 8. An artifact holds the usual kernel. On every device, a longer sequence is an
+            error, and gives NaN under a `jit` of your own.
 
     Returns:
         A vector as wide as the values for each query, in the form of the queries.

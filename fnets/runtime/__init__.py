@@ -8,15 +8,13 @@ from fnets.runtime.archive import (
     DamagedFile,
     OtherKind,
     damaged,
-    dtype_named,
     from_known_keys,
     misfit,
     name_of,
-    pack_arrays,
     stream_archive,
-    unpack_arrays,
     write_archive,
 )
+from fnets.runtime.arrays import aligned_copy, aligned_zeros, dtype_named, pack_arrays, unpack_arrays
 from fnets.runtime.calling import as_names, call_by_name, declared, expect_count, modules_of
 from fnets.runtime.cells import (
     ROWS_AT_ONCE,

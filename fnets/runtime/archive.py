@@ -13,9 +13,6 @@ import zlib
 from collections.abc import Callable, Mapping
 from typing import Any, BinaryIO, TypeVar
 
-import numpy as np
-import safetensors.numpy
-
 from fnets.runtime.files import PathLike, write_atomically
 from fnets.runtime.messages import first_line
 
@@ -28,7 +25,6 @@ MISFITS = (LookupError, TypeError, ValueError, AttributeError, RecursionError, O
 """What code raises when it interprets contents that do not fit the format."""
 
 _MANIFEST = "manifest.json"
-_PLAIN_DTYPES = {"bool", "float16", "float32", "float64"} | {f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)}
 
 
 class DamagedFile(ValueError):
@@ -175,42 +171,3 @@ def read_archive(source: PathLike | bytes, kind: str, newest_version: int) -> tu
             f"version {newest_version}. Upgrade fnets."
         )
     return head["content"] | {"format_version": head["version"]}, parts
-
-
-def dtype_named(name: str) -> np.dtype:
-    """A dtype of NumPy or JAX that holds numbers."""
-    if name in _PLAIN_DTYPES or name in ("complex64", "complex128"):
-        return np.dtype(name)
-    import ml_dtypes  # It comes with JAX, and most models run without it.
-
-    found = getattr(ml_dtypes, name, None)
-    if isinstance(found, type) and issubclass(found, np.generic):
-        return np.dtype(found)
-    raise ValueError(f"{name!r} is not a dtype of numbers that JAX knows")
-
-
-def pack_arrays(arrays: dict[str, np.ndarray]) -> bytes:
-    """A safetensors file. Dtypes that its NumPy reader lacks are stored as bytes, on one more axis."""
-    tensors = {}
-    dtypes = {}
-    for name, array in arrays.items():
-        array = np.asarray(array, order="C")
-        if name == "__metadata__":
-            raise ValueError("An array cannot be called '__metadata__' in a safetensors file. Rename it.")
-        if array.dtype.name not in _PLAIN_DTYPES:
-            dtypes[name] = dtype_named(array.dtype.name).name
-            array = array.reshape(-1).view(np.uint8).reshape(*array.shape, array.itemsize)
-        tensors[name] = array
-    return safetensors.numpy.save(tensors, {"dtypes": json.dumps(dtypes)})
-
-
-def unpack_arrays(data: bytes) -> dict[str, np.ndarray]:
-    """What `pack_arrays` was given, sorted by name. Raises ValueError if the sizes in `data` do not add up."""
-    try:
-        arrays = safetensors.numpy.load(data)
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"its arrays cannot be read ({error})") from None
-    header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
-    for name, dtype in json.loads(header.get("__metadata__", {}).get("dtypes", "{}")).items():
-        arrays[name] = arrays[name].reshape(-1).view(dtype_named(dtype)).reshape(arrays[name].shape[:-1])
-    return dict(sorted(arrays.items()))

@@ -7,7 +7,8 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from fnets.runtime.archive import MISFITS, damaged, misfit, pack_arrays, read_archive
+from fnets.runtime.archive import MISFITS, damaged, misfit, read_archive
+from fnets.runtime.arrays import pack_arrays
 from fnets.runtime.files import PathLike
 
 ARTIFACT_VERSION = 3
@@ -31,7 +32,7 @@ _FIELDS_OF_0_1 = {
 }
 # How release 0.2 learned its inputs and its tasks, as options of their method `learn`.
 _LEARNING_OF_0_2 = {"robust": False, "joined": False, "subwords": False}
-_NETS_WITH_NEW_DEFAULTS = ("Seq2Seq", "Tabular")
+_NETS_WITH_NEW_DEFAULTS = ("Seq2Seq", "Tabular", "TCN")
 _FIELDS_WITH_NEW_DEFAULTS = ("architecture", "width", "dropout")
 _FIELDS_OF_0_2: dict[str, dict[str, Any]] = {"Encoder": {"published_head": False}, "Tabular": {"penalty": 0.0}}
 

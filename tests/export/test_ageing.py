@@ -9,7 +9,7 @@ import pytest
 import fnets
 from fnets import Ragged, models, ops
 from fnets.export import load_function, read_params, save_function
-from fnets.runtime.archive import pack_arrays, unpack_arrays
+from fnets.runtime.arrays import pack_arrays, unpack_arrays
 from tests.export.specimens import altered, answers, assert_same_answers, built_in, texts, untrained, without
 from tests.support import with_later_keys
 from tests.training.tiny import Net

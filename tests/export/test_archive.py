@@ -10,7 +10,8 @@ import pytest
 
 import fnets
 from fnets.runtime import archive as archives
-from fnets.runtime.archive import DamagedFile, pack_arrays, read_archive, unpack_arrays, write_archive
+from fnets.runtime.archive import DamagedFile, read_archive, write_archive
+from fnets.runtime.arrays import pack_arrays, unpack_arrays
 from fnets.runtime.migrate import ARTIFACT_VERSION
 from tests.export.specimens import altered
 

@@ -11,10 +11,10 @@ from jax.extend.backend import get_backend
 import fnets
 from fnets import Ragged
 from fnets._core import compiling, refuse
-from fnets._engine import FixedBuckets, Predictor, Replicas, Resident, prediction
+from fnets._engine import FixedBuckets, Predictor, Replicas, Resident, prediction, runner
 from fnets._engine.packing import Piece
 from fnets.runtime.ragged import offsets_of
-from tests.export.specimens import texts
+from tests.export.specimens import built_in, texts
 
 
 def random_ids(rng, counts, longest, levels=1):
@@ -30,7 +30,9 @@ def scorer_of(function, places, buckets=FixedBuckets()):  # noqa: B008
 
 
 def request_shapes(like):
-    return {shards.padded_sizes[0] for shards in FixedBuckets().every_request(like, Replicas(jax.devices()[:1]))}
+    return {
+        shards.padded_sizes[0] for shards in FixedBuckets().every_request(like, Replicas(jax.devices()[:1]), 4096, 4096)
+    }
 
 
 def echo(weights, ids):
@@ -137,3 +139,73 @@ def test_programs_beyond_the_bound_are_freed(monkeypatch):
         gc.collect()
         counts.append(len(get_backend().live_executables()))
     assert counts[0] + 1 == counts[1] == counts[-1]
+
+
+@pytest.mark.parametrize("devices", [1, 2, 4])
+@pytest.mark.parametrize(
+    "fixed", [FixedBuckets(), FixedBuckets(is_large=True), FixedBuckets(16, is_large=True), FixedBuckets(None, 5000)]
+)
+def test_warming_up_covers_every_request_within_its_limits(fixed, devices):
+    rng, replicas = np.random.default_rng(0), Replicas(jax.devices()[:devices])
+    for _ in range(40):
+        examples, tokens = int(4096 ** rng.random()), int(5000 ** rng.random())
+        like = random_ids(rng, 1, 1)
+        warmed = fixed.every_request(like, replicas, examples, tokens)
+        shapes = {(len(shards.positions), shards.padded_sizes[0]) for shards in warmed}
+        for count in (1, examples, *rng.integers(1, examples + 1, 4)):
+            longest = min(tokens, 65_536 // count)
+            full = Ragged(np.zeros(count * longest, np.int32), (offsets_of(np.full(count, longest)),))
+            for ids in (full, random_ids(rng, count, longest), random_ids(rng, count, 0)):
+                assert {(len(chunks), size) for chunks, size in fixed.plan([ids], devices)} <= shapes
+
+
+def test_a_large_model_has_short_shapes_and_no_more_shapes_in_all():
+    def capacities(buckets, *limits):
+        warmed = buckets.every_request(Ragged.from_sequences([[1]]), Replicas(jax.devices()[:2]), *limits)
+        return [shards.padded_sizes[0].rows for shards in warmed]
+
+    large = FixedBuckets(is_large=True)
+    assert capacities(large, 1, 28) == [13, 28]
+    assert capacities(large._replace(least_tokens=64), 1, 28) == capacities(FixedBuckets(), 1, 28) == [64]
+    assert len(capacities(large, 4096, 4096)) == len(capacities(FixedBuckets(), 4096, 4096)) == 9
+
+
+def test_the_devices_share_a_large_model_s_request_sooner():
+    ids = Ragged(np.zeros(3000, np.int32), (offsets_of(np.full(50, 60)),))
+    ((chunks, size),) = FixedBuckets(is_large=True).plan([ids], 2)
+    assert (list(map(len, chunks)), size.rows) == ([25, 25], 2048)
+    assert [list(map(len, chunks)) for chunks, _ in FixedBuckets().plan([ids], 2)] == [[50]]
+
+
+@pytest.mark.slow
+def test_a_large_model_s_artifact_answers_short_texts_in_short_shapes(monkeypatch, tmp_path, compilations):
+    model, given = built_in("Encoder"), texts([0, 13, 14, 28, 29, 70])
+    expected = model.probabilities(given)
+    fnets.save(model, tmp_path / "small.fnets", platforms=["cpu"])
+    monkeypatch.setattr(runner, "_FEW_WEIGHTS", 0)
+    fnets.save(built_in("Encoder"), tmp_path / "large.fnets", platforms=["cpu"])
+    for name, shapes in (("large", 2), ("small", 1)):  # The second takes only 64 tokens or more, as in format 2.
+        loaded = fnets.load(tmp_path / f"{name}.fnets")
+        loaded.backend.predictor()
+        compilations.clear()
+        loaded.warm_up(1, tokens=28)
+        found = [loaded.probabilities([text])[0] for text in given[:4]]
+        assert len(compilations) == shapes
+        found += [loaded.probabilities([text])[0] for text in given[4:]]
+        np.testing.assert_allclose(found, expected, atol=2e-6)
+
+
+@pytest.mark.parametrize(
+    ("limits", "message"),
+    [((0,), "'examples'"), ((1, "9"), "'tokens'"), ((5000,), "up to 4,096 examples"), ((1, 10**6), "65,536 tokens")],
+)
+def test_limits_of_warming_up_that_no_request_has_are_refused(bow, limits, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        bow.warm_up(*limits)
+
+
+def test_a_cpu_device_uses_the_weights_where_the_model_holds_them(bow, saved):
+    for model in (bow, fnets.load(saved)):
+        on_device = model.backend.weights.on(Replicas(jax.devices()[:1]))["params"]
+        addresses = [x.unsafe_buffer_pointer() for x in jax.tree.leaves(on_device)]
+        assert addresses == [x.ctypes.data for x in jax.tree.leaves(model.params)]

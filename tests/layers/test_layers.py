@@ -172,7 +172,7 @@ def test_a_transformer_block_starts_with_the_parameters_of_its_twin():
     ],
 )
 def test_a_transformer_block_equals_its_twin_over_several_chunks(form, options):
-    """Of 600 rows, the tokens fill none, one chunk exactly, a part of the second, and the last, which overlaps."""
+    """A large chunk has 200 of the 600 rows, and a small one 50. The tokens end at and beside the edges of both."""
     blocks, index = block_and_twin(**options), np.arange(600, dtype=np.int32) % 7
     variables = random_params(blocks[1], X), random_like((7, 4), scale=1)
 
@@ -184,7 +184,7 @@ def test_a_transformer_block_equals_its_twin_over_several_chunks(form, options):
         return jax.jit(run), with_gradients(run)
 
     (values, gradients), twin = compiled(blocks[0]), compiled(blocks[1])[1]
-    for tokens in (0, 256, 300, 590):
+    for tokens in (0, 1, 149, 150, 200, 201, 256, 549, 590, 600):
         offsets = np.array([0, tokens // 3, tokens // 3, tokens], np.int32)
         expected = twin(variables, offsets)
         assert_close(values(variables, offsets), expected[0], 1e-4)
@@ -194,8 +194,8 @@ def test_a_transformer_block_equals_its_twin_over_several_chunks(form, options):
 @pytest.mark.parametrize(
     ("platform", "form", "train", "rows"),
     [
-        ("cpu", "plain", False, {200}),
-        ("cpu", "dictionary", False, {7, 200}),
+        ("cpu", "plain", False, {50, 200}),
+        ("cpu", "dictionary", False, {7, 50, 200}),
         ("cpu", "plain", True, {600}),
         ("gpu", "plain", False, {600}),
     ],
@@ -211,7 +211,7 @@ def test_a_stack_is_traced_once_and_multiplies_as_few_rows_as_it_can(platform, f
         program = jax.make_jaxpr(stack)(random_params(block, X)).jaxpr
     products = [e.outvars[0].aval.shape for e in equations(program) if e.primitive.name == "dot_general"]
     assert {shape[0] for shape in products if len(shape) == 2} == rows
-    first, second = (e.params["jaxpr"] for e in program.eqns if e.params.get("name") == "_shared_trace")
+    first, second = (e.params["jaxpr"] for e in program.eqns if e.params.get("name") == "shared_trace")
     assert first is second
 
 
@@ -355,3 +355,22 @@ def test_a_block_refuses_a_sequence_beyond_its_fused_length():
     )
     with pytest.raises(ValueError, match="TransformerBlock.*sequence 1 has 3 tokens, but fused_length is 2"):
         apply(block, random_params(block, x), x)
+
+
+@pytest.mark.twin
+@pytest.mark.thinned
+@pytest.mark.parametrize(
+    ("rows", "options"), [(16, {}), (200, {"norm_first": False}), (200, {"window": 2, "rotary_base": 100.0})]
+)
+def test_a_block_s_first_tokens_are_those_of_its_whole_result(rows, options):
+    block = layers.TransformerBlock(2, 2, hidden=5, **options)
+    index, offsets = np.arange(rows, dtype=np.int32) % 7, np.array([0, 0, 5, 6, 6, rows - 3], np.int32)
+    variables = random_params(block, X), random_like((7, 4), scale=1)
+
+    def only_first(variables):
+        return block.apply({"params": variables[0]}, stored("plain", variables[1], index, offsets), method="first")
+
+    def pooled(variables):
+        return ops.sequence_pool(apply(block, variables[0], stored("plain", variables[1], index, offsets)), "first")
+
+    assert_close(with_gradients(only_first)(variables), with_gradients(pooled)(variables), 1e-4)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import fnets
 from fnets import Ragged, ops
 from fnets.ops._kernels import attention as kernel
 from fnets.ops._kernels import fused, tuned_for
@@ -164,18 +165,41 @@ def test_the_layout_for_the_fused_kernel_gives_what_tiles_give(monkeypatch, stan
                 out = ops.scaled_dot_product_attention(x, x, x, heads=HEADS, causal=causal, fused_length=fused_length)
             return out.values.astype(jnp.float32)
 
-        return with_gradients(attend)(VARIABLES["q"], index, offsets)
+        return with_gradients(attend)(random_like((WORDS, 8 * HEADS), scale=1.5), index, offsets)
 
     assert_close(run(21), run(None), 0.06)
 
 
 def test_a_sequence_beyond_the_fused_length_is_refused_or_nan(monkeypatch, standard_promotion, tuning):
     monkeypatch.setattr(fused, "_IMPLEMENTATION", "xla")
-    x = Ragged.from_offsets(jnp.ones((5, 2), jnp.bfloat16), [0, 2, 5])
+    x = Ragged.from_offsets(jnp.ones((5, 8), jnp.bfloat16), [0, 2, 5])
     attend = jax.jit(lambda x: ops.scaled_dot_product_attention(x, x, x, fused_length=2))
     assert np.isnan(attend(x).values[:5, 0]).tolist() == [False] * 2 + [True] * 3
     with pytest.raises(ValueError, match="sequence 1 has 3 tokens, but fused_length is 2"):
         ops.check_fused_length(x, 2, "attention")
+
+
+@pytest.mark.parametrize(
+    ("size", "is_stored", "is_fused"), [(32, False, True), (26, False, False), (136, False, False), (32, True, False)]
+)
+def test_cudnn_gets_only_the_heads_that_it_takes_and_no_stored_program(monkeypatch, size, is_stored, is_fused):
+    calls = []
+    monkeypatch.setattr(jax.nn, "dot_product_attention", lambda q, *_, **__: calls.append(q) or q)
+    x = Ragged.from_offsets(jnp.ones((5, size), jnp.bfloat16), [0, 2, 5])
+    with tuned_for("gpu", is_stored=is_stored):
+        jax.eval_shape(lambda x: ops.scaled_dot_product_attention(x, x, x, fused_length=8), x)
+    assert bool(calls) == is_fused
+
+
+@pytest.mark.slow
+def test_fused_attention_is_saved_for_a_gpu_on_a_cpu(tmp_path):
+    def attend(_, x):
+        x = x.map(lambda rows: rows.astype(jnp.bfloat16))
+        return ops.scaled_dot_product_attention(x, x, x, fused_length=8)
+
+    x = Ragged.from_offsets(random_like((5, 8)), [0, 2, 5])
+    fnets.export.save_function(attend, {}, tmp_path / "f.fnets", inputs={"x": x})
+    assert fnets.export.inspect(tmp_path / "f.fnets")["platforms"] == ["cpu", "cuda"]
 
 
 def test_a_window_visits_only_the_tiles_that_it_touches(monkeypatch):

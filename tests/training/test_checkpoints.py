@@ -14,7 +14,8 @@ import optax
 import pytest
 
 import fnets
-from fnets.runtime.archive import read_archive, unpack_arrays, write_archive
+from fnets.runtime.archive import read_archive, write_archive
+from fnets.runtime.arrays import unpack_arrays
 from fnets.runtime.migrate import CHECKPOINT_VERSION
 from fnets.training import Checkpoints, _step
 from tests.support import with_later_keys

@@ -18,7 +18,7 @@ from fnets._core import real_arrays
 from fnets._engine import Deferred
 from fnets.inference import _probe, _storable
 from fnets.inference._backend import JaxBackend
-from fnets.runtime.archive import pack_arrays
+from fnets.runtime.arrays import pack_arrays
 from tests.training.tiny import Net, fit
 
 DATA = [("a" * n + "b" * (n % 4), str(10 + n - 2 * (n % 4))) for n in range(12)] * 10

@@ -233,10 +233,7 @@ class Encoder(nn.Module, kw_only=True):
 
     def hidden_states(self, ids: Any, *, train: bool = False) -> Ragged:
         """The last block's `[width]` for each token, the added ones included; for words, that of each first piece."""
-        return self._states(self._without_prompt_ends(self._texts_of(ids)), train)
-
-    @nn.nowrap
-    def _states(self, texts: list[Ragged], train: bool) -> Ragged:
+        texts = self._without_prompt_ends(self._texts_of(ids))
         windows = self._windows_of(texts)
         states = self.encoder(texts, self._special(texts[0].levels), windows, train and not self.head_only)
         if texts[0].levels == 1:
@@ -259,14 +256,18 @@ class Encoder(nn.Module, kw_only=True):
         return jnp.maximum(pool(skipped, "max"), self.pool_start)
 
     @nn.nowrap
-    def _pool(self, states: Ragged, starts: jax.Array | int | None) -> jax.Array:
+    def _pooled(
+        self, texts: list[Ragged], windows: list[Windows], starts: jax.Array | int | None, train: bool
+    ) -> jax.Array:
+        """`[windows, width]`, from the states after the first so many `starts`."""
+        stack = functools.partial(self.encoder, texts, self._special(levels=1), windows, train and not self.head_only)
+        if self.pooling == "first" and starts is None:
+            return stack(only_first=True)
+        states = stack()
         if starts is not None:
             starts = jnp.minimum(states.lengths, starts)
             states = ops.sequence_slice(states, starts, states.lengths - starts)
-        pooled = pool(states, self.pooling or "mean")
-        if self.linear_probe:
-            return unit_length(pooled)
-        return pooled
+        return pool(states, self.pooling or "mean")
 
     def features(self, ids: Any, *, train: bool = False) -> Any:
         """What the head reads: `[texts, width]`, or for sentences a Ragged with a `[width]` for each word."""
@@ -275,10 +276,15 @@ class Encoder(nn.Module, kw_only=True):
             return self.hidden_states(ids, train=train)
         starts = self._pool_starts(texts[0])
         texts = self._without_prompt_ends(texts)
+        windows = self._windows_of(texts)
         if train:
-            return self._pool(self._states(texts, train), starts)
-        windows, own = share_empty(self._windows_of(texts))
-        return take_rows(self._pool(self.encoder(texts, self._special(levels=1), windows, False), starts), own)
+            pooled = self._pooled(texts, windows, starts, train)
+        else:
+            windows, own = share_empty(windows)
+            pooled = take_rows(self._pooled(texts, windows, starts, train), own)
+        if self.linear_probe:
+            return unit_length(pooled)
+        return pooled
 
     def __call__(self, ids: Any, *, train: bool = False) -> Any:
         is_features = (is_array(ids) or isinstance(ids, Ragged)) and is_float(ids)

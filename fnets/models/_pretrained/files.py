@@ -16,9 +16,9 @@ from fnets.models._pretrained.sentence_transformers import (
     is_cross_encoder,
     published_pooling,
 )
-from fnets.models._pretrained.tensors import Tensors, aligned_zeros
+from fnets.models._pretrained.tensors import Tensors
 from fnets.models._pretrained.tokenizer import TokenizerFiles
-from fnets.runtime import PathLike, show
+from fnets.runtime import PathLike, aligned_zeros, show
 
 _ACTIVATIONS = {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "swish": "silu"}
 _ACTIVATIONS |= {name: name for name in ACTIVATIONS}

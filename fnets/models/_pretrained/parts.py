@@ -65,9 +65,17 @@ class Stack(nn.Module):
 
     @nn.compact
     def __call__(
-        self, texts: Sequence[Ragged], special: Sequence[Sequence[int]], parts: Sequence[Windows], train: bool
-    ) -> Ragged:
-        """`special` has the ids before the first text, and those after each."""
+        self,
+        texts: Sequence[Ragged],
+        special: Sequence[Sequence[int]],
+        parts: Sequence[Windows],
+        train: bool,
+        only_first: bool = False,
+    ) -> Any:
+        """A Ragged of states or, with `only_first`, each window's first state.
+
+        `special` has the ids before the first text, and those after each.
+        """
         embed = layers.Embedding(self.vocab_size, self.width, name="words")
         vectors = list(map(embed, texts))
         added = jnp.split(embed(np.concatenate(special, dtype=np.int32)), np.cumsum(list(map(len, special[:-1]))))
@@ -83,15 +91,23 @@ class Stack(nn.Module):
         if self.distance_heads is not None:
             bias = _Table((_DISTANCE_BUCKETS, self.distance_heads), name="distances")()[_distance_buckets()].T
         names = [f"layer{number}" for number in range(len(self.blocks))]
+        whole_blocks = self.blocks[:-1] if only_first else self.blocks
         if train or self.is_initializing():
-            for name, block in zip(names, self.blocks, strict=True):
+            for name, block in zip(names, whole_blocks, strict=False):
                 x = block(name=name)(x, train=train, position_bias=bias)
         else:
-            params = [self.variables["params"][name] for name in names]
-            x = run_blocks([block(parent=None) for block in self.blocks], params, x, bias)
-        if self.last_norm:
-            x = layers.LayerNorm(epsilon=self.epsilon, name="last_norm")(x)
+            params = [self.variables["params"][name] for name in names[: len(whole_blocks)]]
+            x = run_blocks([block(parent=None) for block in whole_blocks], params, x, bias)
+        if only_first:
+            return self._normalised(self.blocks[-1](name=names[-1]).first(x, train=train, position_bias=bias))
+        x = self._normalised(x)
         return Ragged(keep_rows(is_real(x), x.values), x.offsets)
+
+    @nn.nowrap
+    def _normalised(self, x: Any) -> Any:
+        if self.last_norm:
+            return layers.LayerNorm(epsilon=self.epsilon, name="last_norm")(x)
+        return x
 
 
 class Head(nn.Module):

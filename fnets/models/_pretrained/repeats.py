@@ -10,11 +10,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fnets import layers
-from fnets._core import Ragged, by_size, capacity, iota, vary
+from fnets import layers, ops
+from fnets._core import Ragged, capacity, iota, vary
 
 _LONGEST_PERIOD = 3  # ModernBERT has two blocks with a window, and then one without.
-_FEW_TOKENS = 80  # A request this small would spend a fifth of its time on the copies of weights that a loop makes.
 
 
 def _repeats(blocks: Sequence[layers.TransformerBlock]) -> tuple[int, int]:
@@ -49,4 +48,5 @@ def run_blocks(blocks: Sequence[layers.TransformerBlock], params: Sequence[Any],
             return jax.lax.scan(turn, vary(rows, params, x.offsets), iota(len(turns)))[0]
         return rows
 
-    return Ragged(by_size(capacity(x), _FEW_TOKENS, lambda: run(blocks, params, x), in_a_loop), x.offsets)
+    # A small request would spend a fifth of its time on the copies of weights that a loop makes.
+    return Ragged(ops.by_tokens(capacity(x), lambda: run(blocks, params, x), in_a_loop), x.offsets)

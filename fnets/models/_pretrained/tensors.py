@@ -1,7 +1,6 @@
 """Reading safetensors files a tensor at a time, so that loading needs little more memory than the weights."""
 
 import json
-import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -10,17 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
+from fnets.runtime import aligned_zeros
+
 _FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
-_ALIGNMENT = 64  # XLA uses an array where it lies if it starts at a multiple of this, and copies it otherwise.
 _LENGTH_BYTES = 8  # They give the length of the header that follows.
 _BLOCK = 1 << 20  # Numbers that are read at once.
-
-
-def aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:
-    """float32 zeros that a CPU device can use without a copy."""
-    size = math.prod(shape) * np.float32().itemsize
-    room = np.zeros(size + _ALIGNMENT, np.uint8)
-    return room[-room.ctypes.data % _ALIGNMENT :][:size].view(np.float32).reshape(shape)
 
 
 class _Entry(NamedTuple):

@@ -2,7 +2,7 @@
 
 from fnets.ops._kernels.attention import Side, tiled_attention
 from fnets.ops._kernels.dropout import MASK_DRAWN, survivors
-from fnets.ops._kernels.fused import fused_attention
+from fnets.ops._kernels.fused import fused_attention, suits_cudnn
 from fnets.ops._kernels.ngrams import (
     SPELLED,
     WAYS,
@@ -28,4 +28,4 @@ from fnets.ops._kernels.search import (
     normalisers,
 )
 from fnets.ops._kernels.spans import Spans, one_span_attention, span_attention
-from fnets.ops._kernels.tuning import CPU_TOKENS_WORTH_SPLITTING, Tuning, current_tuning, on_cpu, tuned_for
+from fnets.ops._kernels.tuning import CPU_TOKENS_WORTH_SPLITTING, Tuning, by_tokens, current_tuning, tuned_for

@@ -13,6 +13,7 @@ queries, so the distance of two tokens is that of their rows. A window then narr
 import dataclasses
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -22,12 +23,12 @@ from jax import lax
 
 from fnets._core import (
     Size,
-    by_size,
     ceil_div,
     dictionary,
     iota,
     is_static,
     keep_rows,
+    once,
     owners,
     resize,
     take_rows,
@@ -35,7 +36,7 @@ from fnets._core import (
     vary,
 )
 from fnets.ops._kernels.dropout import surviving_pairs
-from fnets.ops._kernels.tuning import Tuning
+from fnets.ops._kernels.tuning import Tuning, by_tokens
 from fnets.runtime import offsets_of
 
 _keep = lax.optimization_barrier
@@ -51,6 +52,7 @@ class _Options:
     window: int | None
     dropout: float
     heads: int
+    scale: float  # Of the queries.
     dtype: Any
     product_dtype: Any  # Of the operands of matrix products. They are summed in `dtype`.
     is_whole: bool = False  # One tile holds all the queries, and one all the keys.
@@ -59,6 +61,9 @@ class _Options:
         a = a.astype(self.product_dtype)
         b = b.astype(self.product_dtype)
         return jnp.einsum(axes, a, b, preferred_element_type=self.dtype)
+
+    def queries(self, table: jax.Array, index: jax.Array) -> jax.Array:
+        return _gather(table, index) * self.scale
 
     def scores(self, a: jax.Array, b: jax.Array, w: jax.Array | None = None) -> jax.Array:
         """`[heads, m, n]`, from `a[heads, m, size]` and `b[heads, n, size]`."""
@@ -96,8 +101,10 @@ def _rows_of_heads(table: jax.Array, index: jax.Array) -> jax.Array:
 
 
 def _gather(table: jax.Array, index: jax.Array) -> jax.Array:
+    """`[heads, rows, size]`, without NaN or infinity. Sequences share tiles, and a weight of zero stops neither."""
     _, heads, size = table.shape
-    return take_rows(table.reshape(-1, size), _rows_of_heads(table, index)).reshape(heads, -1, size)
+    tile = take_rows(table.reshape(-1, size), _rows_of_heads(table, index)).reshape(heads, -1, size)
+    return jnp.where(jnp.isfinite(tile), tile, 0)
 
 
 def _scatter(total: jax.Array, index: jax.Array, wanted: jax.Array, tile: jax.Array) -> jax.Array:
@@ -202,13 +209,15 @@ def _forward(
     _, heads, size = v.shape
 
     def attend(start: jax.Array, end: jax.Array, buffers: tuple[jax.Array, jax.Array]) -> Any:
-        queries = _gather(q, _slice(layout.query_index, start, options.query_tile))
+        queries = options.queries(q, _slice(layout.query_index, start, options.query_tile))
 
         def visit(at: jax.Array, pairs: _Pairs, carry: Any) -> Any:
             out, top, total = carry
             keys = _gather(k, _slice(layout.key_index, at, options.key_tile))
             values = _gather(v, _slice(layout.value_index, at, options.key_tile))
-            scores = _keep(jnp.where(pairs.allowed, pairs.biased(options.scores(queries, keys, w)), -jnp.inf))
+            scores = jnp.where(pairs.allowed, pairs.biased(options.scores(queries, keys, w)), -jnp.inf)
+            # In a whole tile XLA would work the mask out again beside each exponential, one entry at a time.
+            scores = once(scores) if options.is_whole else _keep(scores)
             new_top = _keep(jnp.maximum(top, scores.max(2)))
             weights, shrink = _keep((jnp.exp(scores - new_top[..., None]), jnp.exp(top - new_top)))
             return (
@@ -246,7 +255,7 @@ def _attend_backward(options: _Options, residuals: Any, d_out: jax.Array) -> tup
     def attend(start: jax.Array, end: jax.Array, totals: Any) -> Any:
         index = _slice(layout.query_index, start, options.query_tile)
         wanted = start + iota(options.query_tile) < end
-        queries = _gather(q, index)
+        queries = options.queries(q, index)
         wanted &= _slice(layout.sound, start, options.query_tile)
         tile, d_tile = (keep_rows(wanted, _slice(x, start, options.query_tile)) for x in (out, d_out))
         mean = _keep((tile * d_tile).sum(2).T[:, None])
@@ -287,7 +296,7 @@ def _attend_backward(options: _Options, residuals: Any, d_out: jax.Array) -> tup
             return d_queries + d_these, d_k, d_v, d_w, d_bias
 
         d_queries, *rest = _over_keys(options, layout, bias, start, end, visit, (jnp.zeros_like(queries), *totals[1:]))
-        return _scatter(totals[0], index, wanted, d_queries), *rest
+        return _scatter(totals[0], index, wanted, d_queries * options.scale), *rest
 
     return *_over_queries(options, layout, attend, jax.tree.map(jnp.zeros_like, (q, k, v, w, bias))), None
 
@@ -335,13 +344,22 @@ class _Arranged(NamedTuple):
     merged: _Merged | None
 
 
-def _spoiled(side: Side, flags: Sequence[jax.Array]) -> jax.Array:
-    """For each sequence, how many of its tokens have a flagged row in one of the tables."""
-    tokens = functools.reduce(jnp.logical_or, map(take_rows, flags, itertools.cycle(side.indices))).astype(jnp.int32)
-    return jax.ops.segment_sum(tokens, owners(side.offsets, tokens.shape[0]), side.offsets.shape[0])
+def _spoiled(side: Side, tables: Sequence[jax.Array]) -> jax.Array:
+    """For each sequence, how many of its tokens have NaN or infinity in one of the tables.
+
+    A sum finds those several times faster than a test of each entry, and tables that are indexed alike share one.
+    """
+    if len(side.indices) == 1 and len({table.shape for table in tables}) == 1:
+        tables = [functools.reduce(operator.add, tables)]
+    sums = [table.reshape(table.shape[0], -1).sum(1) for table in tables]
+    by_token = functools.reduce(operator.add, map(take_rows, sums, itertools.cycle(side.indices)))
+    flags = (~jnp.isfinite(by_token)).astype(jnp.int32)
+    return jax.ops.segment_sum(flags, owners(side.offsets, flags.shape[0]), side.offsets.shape[0])
 
 
-@functools.partial(jax.jit, static_argnames=("repeats", "causal", "window", "dropout", "product_dtype", "tuning"))
+@functools.partial(
+    jax.jit, static_argnames=("scale", "repeats", "causal", "window", "dropout", "product_dtype", "tuning")
+)
 def tiled_attention(
     tables: Sequence[jax.Array],
     queries: Side,
@@ -350,6 +368,7 @@ def tiled_attention(
     bias: jax.Array | None,
     key: jax.Array | None,
     *,
+    scale: float,
     repeats: tuple[bool, bool],
     causal: bool,
     window: int | None,
@@ -357,19 +376,18 @@ def tiled_attention(
     product_dtype: Any,
     tuning: Tuning,
 ) -> Any:
-    """Values `[tokens, heads, size]`, from tables `[rows, heads, size]` of scaled queries, of keys and of values.
+    """Values `[tokens, heads, size]`, from tables `[rows, heads, size]` of queries, of keys and of values.
 
-    A score is `q · k`, or `w · tanh(q + k)` given `w[heads, size]`. Without `keys`, the queries' index serves all three
-    tables. `repeats` says whether a row may occur twice among the queries, and among the keys. `bias` and `window` are
-    those of `scaled_dot_product_attention`.
+    A score is `scale * q · k`, or `w · tanh(scale * q + k)` given `w[heads, size]`. Without `keys`, the queries' index
+    serves all three tables. `repeats` says whether a row may occur twice among the queries, and among the keys. `bias`
+    and `window` are those of `scaled_dot_product_attention`.
     """
-    # Sequences share tiles, and a weight of zero does not stop NaN. So it is taken out, and put back in the result.
-    flags = [~jnp.isfinite(table).all((1, 2)) for table in tables]
-    q, k, v = (jnp.where(jnp.isfinite(table), table, 0) for table in tables)
+    q, k, v = tables
+    # The tiles leave NaN out, so it is put back in the result.
     if keys is None:
-        spoiled = _spoiled(queries, flags)
+        spoiled = _spoiled(queries, [q, k, v])
     else:
-        spoiled = _spoiled(queries, flags[:1]) + _spoiled(keys, flags[1:])
+        spoiled = _spoiled(queries, [q]) + _spoiled(keys, [k, v])
     may_merge = not (causal or dropout) and window is None and bias is None
 
     longest_tile = max(tuning.tiles)
@@ -404,15 +422,17 @@ def tiled_attention(
     sides = (queries, keys or queries)
     operands = vary((q, k, v, w, bias, layout))
     sizes = [side.indices[0].shape[0] for side in sides]
-    scale = 1 if w is None else _ADDITIVE_TILE
+    shrink = 1 if w is None else _ADDITIVE_TILE
 
     def attend(tiles: Sequence[Size], *, is_whole: bool = False) -> jax.Array:
-        options = _Options(tiles[0], tiles[1], causal, window, dropout, q.shape[1], q.dtype, product_dtype, is_whole)
+        options = _Options(
+            tiles[0], tiles[1], causal, window, dropout, q.shape[1], scale, q.dtype, product_dtype, is_whole
+        )
         return _attend(options, *operands)
 
     def in_tiles(*tiles: int) -> jax.Array:
         return attend(
-            [min(n // scale, size) if is_static(size) else n // scale for n, size in zip(tiles, sizes, strict=True)]
+            [min(n // shrink, size) if is_static(size) else n // shrink for n, size in zip(tiles, sizes, strict=True)]
         )
 
     def in_suitable_tiles() -> jax.Array:
@@ -429,7 +449,7 @@ def tiled_attention(
         return lax.cond(are_short, lambda: in_tiles(short, short), lambda: in_tiles(long, long))
 
     whole = functools.partial(attend, sizes, is_whole=True)
-    out = by_size(unstable.max_dim(*sizes), tuning.whole_tile // scale, whole, in_suitable_tiles)
+    out = by_tokens(unstable.max_dim(*sizes) * shrink, whole, in_suitable_tiles)
     if asking.merged is None:
         return out[: queries.indices[0].shape[0]]
     return dictionary(out, asking.merged.place)

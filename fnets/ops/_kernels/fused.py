@@ -10,10 +10,16 @@ from fnets._core import iota, owners, take_rows, unstable
 
 _IMPLEMENTATION: Any = "cudnn"
 _LENGTH_STEP = 8
+_HEAD_SIZE_STEP = 8
+_LARGEST_HEAD = 128  # Only GPUs from Hopper on take 256.
+
+
+def suits_cudnn(head_size: int, dtype: Any) -> bool:
+    return dtype.itemsize == 2 and head_size % _HEAD_SIZE_STEP == 0 and head_size <= _LARGEST_HEAD
 
 
 def fused_attention(rows: Sequence[jax.Array], offsets: jax.Array, *, longest: int, causal: bool) -> jax.Array:
-    """Self-attention's `[tokens, heads, size]`, from scaled queries, keys and values of that shape."""
+    """Self-attention's `[tokens, heads, size]`, from queries, keys and values of that shape."""
     tokens = rows[0].shape[0]
     lengths = jnp.diff(offsets)
     time = -(-unstable.min_dim(longest, tokens) // _LENGTH_STEP) * _LENGTH_STEP
@@ -24,7 +30,6 @@ def fused_attention(rows: Sequence[jax.Array], offsets: jax.Array, *, longest: i
         q,
         k,
         v,
-        scale=1.0,
         is_causal=causal,
         query_seq_lengths=lengths,
         key_value_seq_lengths=lengths,

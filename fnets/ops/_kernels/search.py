@@ -85,7 +85,7 @@ def best_candidates(logits: jax.Array, scores: jax.Array, count: int) -> Candida
     padded = jnp.pad(logits, ((0, 0), (0, 0), (0, blocks * size - vocabulary)), constant_values=-jnp.inf)
     padded = padded.reshape(lanes, beam * blocks, size)
     maxima = padded.max(2).reshape(lanes, beam, blocks)
-    shifts = scores - normalisers(logits, maxima.max(2))
+    shifts = scores - normalisers(padded.reshape(lanes, beam, -1), maxima.max(2))  # Only `padded` is written out.
     maxima = keep_rows(scores != -jnp.inf, maxima + shifts[..., None], -jnp.inf)
     tops, chosen = largest(maxima.reshape(lanes, -1), min(count, beam * blocks))
     entries = keep_rows(tops != -jnp.inf, _pick(padded, chosen) + _pick(shifts, chosen // blocks)[..., None], -jnp.inf)

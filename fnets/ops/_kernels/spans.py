@@ -6,6 +6,7 @@ pass computes the weights again from the saved normalisers.
 """
 
 import functools
+import operator
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +16,7 @@ from jax import lax
 from fnets._core import ceil_div, iota, keep_rows, take_rows, vary
 
 _LOWEST = -1e30
+_MOST_TERMS = 8
 
 
 class Spans(NamedTuple):
@@ -44,6 +46,15 @@ def _mix(weights: jax.Array, values: jax.Array) -> jax.Array:
     return jnp.einsum("nmth,nthd->nmhd", weights, values)
 
 
+def _mix_rows(weights: jax.Array, v: jax.Array, rows: jax.Array) -> jax.Array:
+    """`_mix` of `v[rows]`. XLA fuses a sum of a few terms with their lookups, where a product would copy each twice."""
+    tile = rows.shape[1]
+    if tile > _MOST_TERMS:
+        return _mix(weights, take_rows(v, rows))
+    terms = (weights[:, :, key, :, None] * take_rows(v, rows[:, key])[:, None] for key in range(tile))
+    return functools.reduce(operator.add, terms)
+
+
 def _over_tiles(spans: Spans, size: int, visit: Any, carry: Any) -> Any:
     tiles = ceil_div(spans.lengths.max(initial=0), size)
     return lax.fori_loop(jnp.int32(0), tiles, lambda n, carry: visit(*_tile(spans, n, size), carry), vary(carry, spans))
@@ -59,7 +70,7 @@ def _forward(size: int, q: Any, k: Any, v: Any, w: Any, spans: Spans) -> tuple[j
         new_top = jnp.maximum(top, scores.max(2))
         weights = jnp.exp(scores - new_top[:, :, None])
         shrink = jnp.exp(top - new_top)
-        return out * shrink[..., None] + _mix(weights, take_rows(v, rows)), new_top, total * shrink + weights.sum(2)
+        return out * shrink[..., None] + _mix_rows(weights, v, rows), new_top, total * shrink + weights.sum(2)
 
     zeros = jnp.zeros(q.shape[:3], q.dtype)
     carry = (jnp.zeros((*q.shape[:3], v.shape[2]), q.dtype), zeros + _LOWEST, zeros)
