@@ -1,7 +1,9 @@
 """Running a command, and telling the user's mistakes from faults of fnets."""
 
 import argparse
+import atexit
 import dis
+import gc
 import os
 import signal
 import sys
@@ -17,6 +19,7 @@ from fnets._cli.parser import make_parser, printable_lines
 _FAULT = 1
 _MISTAKE = 2
 _READER_HAS_GONE = 141
+_COLLECTION_THRESHOLDS = (100_000, 20, 100)
 _RAISE = dis.opmap["RAISE_VARARGS"]
 _PACKAGE = Path(__file__).parents[1]
 
@@ -38,12 +41,19 @@ def _warn(message: Warning | str, *_: Any, **__: Any) -> None:
         print(f"fnets: warning: {printable_lines(message)}", file=sys.stderr, flush=True)
 
 
+def _collect_garbage_rarely() -> None:
+    """Importing JAX and tracing make many small objects, and little garbage. At exit, none need be collected."""
+    gc.set_threshold(*_COLLECTION_THRESHOLDS)
+    atexit.register(gc.freeze)
+
+
 def _run(options: argparse.Namespace) -> tuple[int, str | None]:
     """The exit status, and any message."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("default", UserWarning)
             warnings.showwarning = _warn
+            _collect_garbage_rarely()
             from fnets._cli.commands import run
 
             run(options)

@@ -17,7 +17,7 @@ from fnets.fitting._sources import Passes, trained_columns
 from fnets.fitting._starts import FirstParams, Start
 from fnets.fitting._streams import stream_batches
 from fnets.inference import Model, features_predictor, untrained_model
-from fnets.recipes import EncodedExamples, Features, Recipe
+from fnets.recipes import EncodedExamples, Features, Recipe, precomputed
 from fnets.runtime import count_of, pack_arrays, unpack_arrays
 from fnets.training import Batches, State, Validation
 
@@ -48,14 +48,21 @@ class Plan:
     _places: list[Any]
 
     def __post_init__(self) -> None:
-        # What takes the place of the examples' ids, if only the head is trained.
-        self._on_features: EncodedExamples | None = None
+        # The examples as they are trained on. Once the first parameters are known, features may replace their inputs.
+        self._settled: EncodedExamples | None = None
         self._trains_on_features = self.recipe.trains_on_features and self._passes is None
         self._batches_of_ids = self._batches_of(self.examples)
         if self._passes is None:
             self.examples.task.check_batch_size(max(map(len, self._batches_of_ids.plan(0))), self.examples.targets)
         elif self.settings.batch_tokens is None:
             self.examples.task.check_batch_size(self.settings.batch_size, self.examples.targets)
+
+    @property
+    def _may_precompute(self) -> bool:
+        """A stream has no examples at hand, and batches that follow the tokens must count the input's own."""
+        follows_tokens = self.settings.batch_tokens is not None or self.settings.even_batches
+        has_method = type(self.recipe).precompute is not Recipe.precompute
+        return has_method and self._passes is None and not follows_tokens
 
     def initial_state(self) -> State:
         """The state before the first step. This is the first thing to compile, since it draws the parameters."""
@@ -64,10 +71,12 @@ class Plan:
             if self.recipe.features is not None:
                 weights = Resident({"params": params, "temperature": np.float32(1)})  # As in a model.
                 features = Features(functools.partial(self._features_predictor, weights), self.examples)
-                if self._trains_on_features and self._on_features is None:
-                    self._on_features = features.as_examples()
+                if self._trains_on_features and self._settled is None:
+                    self._settled = features.as_examples()
                 if self._start.has_new_head:
                     params = self._with_solved_head(params, features)
+        if self._may_precompute and self._settled is None:
+            self._settled = precomputed(self.examples, functools.partial(self.recipe.precompute, params))
         return State(show_static(params), seed=self.settings.seed)
 
     @functools.cached_property
@@ -86,9 +95,9 @@ class Plan:
 
     @property
     def _trained_on(self) -> EncodedExamples:
-        if self._trains_on_features and self._on_features is None:
+        if (self._trains_on_features or self._may_precompute) and self._settled is None:
             self.initial_state()
-        return self._on_features or self.examples
+        return self._settled or self.examples
 
     def _batches_of(self, examples: EncodedExamples) -> Any:
         settings = self.settings
@@ -100,9 +109,9 @@ class Plan:
     @functools.cached_property
     def batches(self) -> Any:
         """The data for `Trainer.train`. A batch is a dict of "inputs", "targets" and any "weights"."""
-        if self._trains_on_features:
-            return self._batches_of(self._trained_on)
-        return self._batches_of_ids
+        if self._trained_on is self.examples:
+            return self._batches_of_ids
+        return self._batches_of(self._trained_on)
 
     @functools.cached_property
     def optimizer(self) -> Any:

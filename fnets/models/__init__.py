@@ -1,7 +1,7 @@
 """Whole nets. Each is a Linen module that `fnets.fit` trains as it would one of your own."""
 
 from fnets.models._classifiers import BOW, CNN, GRU, LSTM, Attention, PooledClassifier
-from fnets.models._ngram import BIAS_INPUT, Ngram
+from fnets.models._ngram import BIAS_INPUT, CHARACTER_SHARE, FOUND_NGRAM, Ngram
 from fnets.models._pretrained import Encoder, ModelFiles, read_published
 from fnets.models._seq2seq import SMALL_SEQ2SEQ, Seq2Seq
 from fnets.models._tabular import RAMP_GAIN, Tabular

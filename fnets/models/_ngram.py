@@ -6,17 +6,30 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from fnets import layers
-from fnets._core import Ragged, expect_integers, expect_ragged, is_real, refuse, sequence_at, sum_dtype, take_rows
+from fnets._core import (
+    Ragged,
+    expect_integers,
+    expect_ragged,
+    is_real,
+    keep_rows,
+    owners,
+    refuse,
+    sequence_at,
+    sum_dtype,
+    take_rows,
+)
 from fnets.models._common import may_change
 from fnets.ops import add_weighted_rows, current_tuning, first_rows_product, ngram_rows, sum_ngrams
 from fnets.runtime import expect_count
 
 _HASHED_ROWS = 1 << 14
-_CHARACTER_SHARE = 0.45  # Of the squared length of a text's vector.
+CHARACTER_SHARE = 0.45  # Of the squared length of a text's vector.
 _MORE_IF_UNSPACED = 2
 BIAS_INPUT = 0.05  # Every text has the bias, so at full size it would learn far faster than any n-gram.
+FOUND_NGRAM = np.dtype((np.uint32, 2))  # A token that is an n-gram has its row, and the bits of its float32 value.
 _LOOKUP = ("keys", "rows", "letters", "subwords")
 
 
@@ -63,7 +76,6 @@ class Ngram(nn.Module):
     def __call__(self, words: Ragged, *, train: bool = False) -> jax.Array:
         expect_integers(expect_ragged(words, "Ngram", "the input", levels=1), "Ngram", "the input")
         classes = expect_count(self.classes, "Ngram", "'classes' (fit fills it in)")
-        order = self.orders()
         if not self.has_variable("params", "keys"):
             hashed_rows = expect_count(self.max_rows or _HASHED_ROWS, "Ngram", "'max_rows'")
             self.param("w", nn.initializers.zeros, (1 + hashed_rows, classes), jnp.float32)
@@ -71,29 +83,37 @@ class Ngram(nn.Module):
         params = self.variables["params"]
         w = params["w"]
         b = params["b"]
-        table = {name: params[name] for name in _LOOKUP if name in params}
-
-        ids = jnp.asarray(words.values)
         sequences = words.offsets[0].shape[0] - 1
-        rows, owner = ngram_rows(ids, words.offsets[0], table, order, w.shape[0] - 1, current_tuning())
-        values = (take_rows(params["scale"], rows) if table else rows > 0).astype(jnp.float32)
-        values = _at_unit_length(
-            values.reshape(int(rows.shape[0] // ids.shape[0]), ids.shape[0]), order, owner, sequences
-        ).ravel()
+        are_found = np.dtype((words.dtype, words.row_shape)) == FOUND_NGRAM
+        rows, values, owner = _found_ngrams(words) if are_found else self._ngrams(words, params)
         values = layers.Dropout(self.dropout)(values, train=train)
         total = jnp.zeros((sequences, b.shape[0]), sum_dtype(w.dtype))
         if "common" in params:
             total = first_rows_product(params["common"], values, rows, owner, sequences)
         total = add_weighted_rows(total, w, values, params.get("columns"), rows, owner)
-        is_bad = jax.ops.segment_max(self._bad_ids(words, ids, params.get("last_id")), owner, sequences)
-        logits = jnp.where(is_bad[:, None], jnp.nan, total + BIAS_INPUT * b.astype(total.dtype)[None]).astype(w.dtype)
+        logits = (total + BIAS_INPUT * b.astype(total.dtype)[None]).astype(w.dtype)
+        if not are_found:
+            is_bad = jax.ops.segment_max(self._bad_ids(words, params.get("last_id")), owner, sequences)
+            logits = jnp.where(is_bad[:, None], jnp.nan, logits)
         if b.shape[0] == classes:
             return logits
         return jnp.concatenate([-logits, logits], 1) / 2
 
     @nn.nowrap
-    def _bad_ids(self, words: Ragged, ids: jax.Array, last_id: jax.Array | None) -> jax.Array:
+    def _ngrams(self, words: Ragged, params: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The rows and the values of the n-grams, both `[entries * capacity]`, and each token's sequence."""
+        order = self.orders()
+        table = {name: params[name] for name in _LOOKUP if name in params}
+        ids = jnp.asarray(words.values)
+        rows, owner = ngram_rows(ids, words.offsets[0], table, order, params["w"].shape[0] - 1, current_tuning())
+        scales = (take_rows(params["scale"], rows) if table else rows > 0).astype(jnp.float32)
+        scales = scales.reshape(int(rows.shape[0] // ids.shape[0]), ids.shape[0])
+        return rows, _at_unit_length(scales, order, owner, words.offsets[0].shape[0] - 1).ravel(), owner
+
+    @nn.nowrap
+    def _bad_ids(self, words: Ragged, last_id: jax.Array | None) -> jax.Array:
         size = expect_count(self.vocab_size, "Ngram", "'vocab_size' (fit fills it in)")
+        ids = jnp.asarray(words.values)
         ids = ids if ids.dtype.itemsize >= 4 else ids.astype(jnp.int32)
         bad = is_real(words) & (
             (ids < 0) | (ids > (min(size, 2**31) - 1 if last_id is None else last_id.astype(ids.dtype)))
@@ -107,6 +127,13 @@ class Ngram(nn.Module):
         return bad
 
 
+def _found_ngrams(ngrams: Ragged) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """`Ngram._ngrams`, where the recipe has found them on the host."""
+    entries = keep_rows(is_real(ngrams), ngrams.values)
+    values = jax.lax.bitcast_convert_type(entries[:, 1], jnp.float32)
+    return entries[:, 0].astype(jnp.int32), values, owners(ngrams.offsets[0], entries.shape[0])
+
+
 def _at_unit_length(values: jax.Array, order: int, owner: jax.Array, sequences: Any) -> jax.Array:
     """`[entries, capacity]`, scaled so that a sequence's words and any characters share a length of 1."""
 
@@ -116,4 +143,4 @@ def _at_unit_length(values: jax.Array, order: int, owner: jax.Array, sequences: 
 
     if values.shape[0] == order:
         return scaled(values, 1.0)
-    return jnp.concatenate([scaled(values[:order], 1 - _CHARACTER_SHARE), scaled(values[order:], _CHARACTER_SHARE)])
+    return jnp.concatenate([scaled(values[:order], 1 - CHARACTER_SHARE), scaled(values[order:], CHARACTER_SHARE)])

@@ -3,7 +3,7 @@
 from fnets.recipes._base import Penalty, Recipe, recipe_for
 from fnets.recipes._classifiers import ClassifierRecipe
 from fnets.recipes._encoder import EncoderRecipe
-from fnets.recipes._examples import EncodedExamples, Features
+from fnets.recipes._examples import EncodedExamples, Features, precomputed
 from fnets.recipes._ngram import NgramRecipe
 from fnets.recipes._seq2seq import Seq2SeqRecipe
 from fnets.recipes._tabular import TabularRecipe

@@ -103,6 +103,13 @@ class Recipe:
         """For a head on `features`: better first values for some parameters, by dotted name."""
         return {}
 
+    def precompute(self, params: Any, inputs: Any) -> Any:
+        """On the host: the examples' one input in a form that is quicker to train on, or None to leave it as it is.
+
+        The net's call must take that form too, and it must not depend on any parameter that is trained.
+        """
+        return None
+
     def penalty(self, examples: EncodedExamples) -> Penalty | None:
         """A function from the parameters and the task's losses to a penalty for each, whose gradient training adds."""
         return None

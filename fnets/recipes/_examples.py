@@ -93,3 +93,18 @@ class Features:
         examples = self._examples
         validation = examples.validation and (examples.validation[0], (self.of_validation,))
         return dataclasses.replace(examples, batch=examples.batch | {"inputs": self.of_all}, validation=validation)
+
+
+def precomputed(examples: EncodedExamples, precompute: Callable[[Any], Any]) -> EncodedExamples:
+    """The examples with what `precompute` gives in place of their one input, wherever that is not None."""
+    if len(examples.inputs) > 1 or examples.towers > 1:
+        return examples
+    inputs = precompute(examples.batch["inputs"])
+    if inputs is None:
+        return examples
+    validation = examples.validation
+    if validation is not None:
+        held_out = precompute(validation[1][0])
+        if held_out is not None:
+            validation = (validation[0], (held_out,))
+    return dataclasses.replace(examples, batch=examples.batch | {"inputs": inputs}, validation=validation)

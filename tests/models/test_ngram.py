@@ -17,7 +17,7 @@ from fnets.ops._kernels import ngrams as kernel
 from fnets.ops._kernels.ngrams import WAYS, _without_repeats, character_keys, ngram_keys, place
 from fnets.recipes import NgramRecipe
 from fnets.recipes._ngram import counting, table
-from tests.support import assert_close, offsets_of
+from tests.support import assert_close, offsets_of, random_like, with_gradients
 
 WORDS = 12
 TRAINING = [np.random.default_rng(n).integers(0, WORDS - 1, n % 9).tolist() for n in range(60)]
@@ -317,3 +317,65 @@ def test_the_memory_for_a_long_text_does_not_grow_with_the_classes():
     words = Ragged(np.zeros(tokens, np.int32), (offsets_of([tokens]),))
     compiled = jax.jit(module.apply).lower(jax.eval_shape(module.init, jax.random.key(0), words), words).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 200 * tokens
+
+
+def with_random_weights(params):
+    return params | random_like({name: params[name] for name in ("w", "b", "common") if name in params})
+
+
+def spelled_case():
+    texts = [*fnets.data.sample("train").texts[:40], "unheard-of zzz naïve naïve"]
+    tokenizer = Tokenizer.learn(texts[:30], spelling=True)
+    module, ids = Ngram(vocab_size=tokenizer.vocab_size, classes=3), tokenizer.encode(texts)
+    params = first_table(module, ids, np.arange(41) % 3, np.arange(30), tokenizer)
+    continued = tokenizer.vocabulary.index("##e")  # Given as ids, a text may start in the middle of a word.
+    return module, params, Ragged.from_sequences([*ids.to_list()[25:], [], [continued, 0, continued], [continued]])
+
+
+def many_classes_case(monkeypatch):
+    monkeypatch.setattr(table, "_MOST_DENSE_WEIGHTS", 0)
+    monkeypatch.setattr(table, "_MOST_COMMON_ROWS", 4)
+    module, params = initialized(np.arange(60) % 20)
+    assert "columns" in params
+    return module, params, Ragged.from_sequences(BATCH)
+
+
+FOUND_CASES = {
+    "words": lambda _: (*initialized(np.arange(60) % 2), Ragged.from_sequences(BATCH)),
+    "only empty texts": lambda _: (*initialized(np.arange(60) % 3), Ragged.from_sequences([[], []])),
+    "characters": lambda _: spelled_case(),
+    "many classes": many_classes_case,
+}
+
+
+@pytest.mark.twin
+@pytest.mark.thinned
+@pytest.mark.parametrize("case", FOUND_CASES)
+def test_ngrams_that_the_host_finds_give_what_the_program_gives(monkeypatch, case):
+    monkeypatch.setattr(counting, "_BLOCK", 16)
+    module, params, ids = FOUND_CASES[case](monkeypatch)
+    params = with_random_weights(params)
+    weights = {name: x for name, x in params.items() if x.dtype == np.float32}
+    run = with_gradients(lambda weights, x: module.apply({"params": params | weights}, x))
+    assert_close(run(weights, NgramRecipe(module).precompute(params, ids)), run(weights, ids))
+
+
+def test_only_a_plain_ngram_with_known_ids_gets_its_ngrams_from_the_host():
+    class Own(Ngram):
+        pass
+
+    module, params = initialized(np.arange(60) % 2)
+    assert NgramRecipe(Own(vocab_size=WORDS, classes=2)).precompute(params, Ragged.from_sequences(BATCH)) is None
+    for id in (-1, WORDS):
+        assert NgramRecipe(module).precompute(params, Ragged.from_sequences([[id]])) is None
+
+
+@pytest.mark.slow
+def test_fit_learns_the_same_from_ngrams_that_the_host_has_found(monkeypatch):
+    data = fnets.data.sample("train")[:300]
+    assert fnets.fitting.prepare(Ngram(), data).batches.data["inputs"].row_shape == (2,)
+    fast = fnets.fit(Ngram(), data, epochs=2, progress=False)
+    monkeypatch.setattr(NgramRecipe, "precompute", lambda *_: None)
+    plain = fnets.fit(Ngram(), data, epochs=2, progress=False)
+    assert_close(fast.params, plain.params, 1e-4)
+    assert fast.history[-1]["valid_loss"] == pytest.approx(plain.history[-1]["valid_loss"], 1e-4)

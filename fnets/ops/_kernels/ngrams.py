@@ -41,19 +41,24 @@ def _mix(x: Any) -> Any:
     return x ^ (x >> np.uint32(13))
 
 
+def _previous(x: Any, xp: Any) -> Any:
+    """`roll(x, 1)`. JAX's own takes long to trace, and compiles to dynamic slices."""
+    return xp.concatenate([x[-1:], x[:-1]])
+
+
 def ngram_keys(ids: Any, first: Any, orders: int, xp: Any = jnp) -> list[Any]:
     """For each order, the uint32 key of the n-gram that ends at each token. `first` marks where sequences start."""
     word = _mix(ids.astype(np.uint32) + np.uint32(1))
     keys = [word]
     for order in range(1, orders):
-        before = xp.where(first, np.uint32(order), xp.roll(keys[-1], 1))
+        before = xp.where(first, np.uint32(order), _previous(keys[-1], xp))
         keys.append(_mix(before * np.uint32(0xC2B2AE35) + word + np.uint32(order)))
     return keys
 
 
 def spelling_of(letters: Any, xp: Any = jnp) -> tuple[Any, Any]:
     """Whether each token begins a word, and whether it ends one. `letters` is negative where one continues a word."""
-    return letters >= 0, xp.roll(letters, -1) >= 0
+    return letters >= 0, xp.concatenate([letters[1:], letters[:1]]) >= 0
 
 
 def character_keys(letters: Any, xp: Any = jnp) -> list[Any]:
@@ -71,7 +76,7 @@ def character_keys(letters: Any, xp: Any = jnp) -> list[Any]:
     keys = []
     for length in range(2, MOST_LETTERS + 1):
         closed = extended(xp.where(last, ending, np.uint32(0)), _WORD_END)
-        ending = extended(xp.where(first, _WORD_START if length == 2 else np.uint32(0), xp.roll(ending, 1)), letter)
+        ending = extended(xp.where(first, _WORD_START if length == 2 else np.uint32(0), _previous(ending, xp)), letter)
         keys += [ending, closed]
     return keys
 
@@ -129,7 +134,7 @@ def _without_repeats_by_sorting(rows: jax.Array, owner: jax.Array) -> jax.Array:
     """`_without_repeats`, with no loop."""
     entry = iota(rows.shape[0])
     owner, rows, place = lax.sort((owner, rows, entry), num_keys=2, is_stable=True)
-    is_first = (entry == 0) | (owner != jnp.roll(owner, 1)) | (rows != jnp.roll(rows, 1))
+    is_first = (entry == 0) | (owner != _previous(owner, jnp)) | (rows != _previous(rows, jnp))
     return jnp.zeros_like(rows).at[place].set(jnp.where(is_first, rows, 0), unique_indices=True)
 
 
@@ -147,6 +152,29 @@ def _character_rows(
     return is_spelled, jnp.where(is_spelled[None], spelled, stored)
 
 
+@functools.partial(jax.jit, static_argnames=("orders", "size"))  # The programs of all platforms share its trace.
+def _all_rows(
+    ids: jax.Array, offsets: jax.Array, table: dict[str, jax.Array] | None, orders: int, size: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The row of every entry, repeats included; each entry's sequence; and each token's."""
+    sequences = offsets.shape[0] - 1
+    owner = owners(offsets, ids.shape[0])
+    first = (owner != _previous(owner, jnp)) | (iota(ids.shape[0]) == 0)
+    characters = []
+    if table and "subwords" in table:
+        is_spelled, found = _character_rows(ids, first, owner < sequences, table)
+        ids = jnp.where(is_spelled, SPELLED, ids.astype(jnp.int32))
+        characters = [found.reshape(-1)]
+    keys = jnp.concatenate(ngram_keys(ids, first, orders))
+    if table:
+        rows = find(keys, table["keys"], table.get("rows"))
+    else:
+        rows = (keys % np.uint32(size)).astype(jnp.int32) + 1
+    rows = jnp.concatenate([rows, *characters])
+    each = jnp.tile(owner, int(rows.shape[0] // owner.shape[0]))
+    return jnp.where(each < sequences, rows, 0), each, owner
+
+
 @functools.partial(jax.jit, static_argnames=("orders", "size", "tuning"))
 def ngram_rows(
     ids: jax.Array, offsets: jax.Array, table: dict[str, jax.Array] | None, orders: int, size: int, tuning: Tuning
@@ -160,24 +188,9 @@ def ngram_rows(
     Returns:
         The rows, `[entries * capacity]`, and each token's sequence.
     """
-    sequences = offsets.shape[0] - 1
-    owner = owners(offsets, ids.shape[0])
-    first = (owner != jnp.roll(owner, 1)) | (iota(ids.shape[0]) == 0)
-    characters = []
-    if table and "subwords" in table:
-        is_spelled, found = _character_rows(ids, first, owner < sequences, table)
-        ids = jnp.where(is_spelled, SPELLED, ids.astype(jnp.int32))
-        characters = [found.reshape(-1)]
-    keys = jnp.concatenate(ngram_keys(ids, first, orders))
-    if table:
-        rows = find(keys, table["keys"], table.get("rows"))
-    else:
-        rows = (keys % np.uint32(size)).astype(jnp.int32) + 1
-    rows = jnp.concatenate([rows, *characters])
-    each = jnp.tile(owner, int(rows.shape[0] // owner.shape[0]))
-    rows = jnp.where(each < sequences, rows, 0)
+    rows, each, owner = _all_rows(ids, offsets, table, orders, size)
     if tuning.branches_are_cheap:
-        return _without_repeats(rows, each, sequences), owner
+        return _without_repeats(rows, each, offsets.shape[0] - 1), owner
     return _without_repeats_by_sorting(rows, each), owner
 
 

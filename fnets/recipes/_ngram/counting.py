@@ -1,18 +1,23 @@
 """On the host: which n-grams the training texts have, in how many texts, and with which labels."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import concurrent.futures
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from fnets._core import Ragged
+from fnets._engine import usable_cores
 from fnets.ops import SPELLED, character_keys, ngram_keys, rank_in_runs, spelling_of
 from fnets.runtime import select_sequences, token_counts
 
 SUBWORDS = 32  # N-grams of characters for a known word, which is all that one of eight letters has.
 _KEPT_FIRST = (2, 1, 0, 3)  # Of a longer word, the rank of the n-grams of 2, 3, 4 and 5 characters.
 _MOST_TOKENS = 10_000_000  # A larger corpus is judged by a sample, which bounds the memory.
-_BLOCK = 1 << 16  # Tokens hashed at a time, so that they stay in the cache.
+_BLOCK = 1 << 16  # Tokens.
+_MOST_THREADS = 4  # More would wait for Python's lock.
+
+T = TypeVar("T")
 
 
 class Spelling(NamedTuple):
@@ -40,7 +45,7 @@ def spell_vocabulary(words: Sequence[str], letters: np.ndarray, unknown: int | N
     words = ["" if id == unknown or letters[id] < 0 else word for id, word in enumerate(words)]
     word = np.repeat(np.arange(len(words)), list(map(len, words)))
     codes = np.frombuffer("".join(words).encode("utf-32-le"), "<i4")
-    keys = np.stack(character_keys(np.where(_changes(word), codes, -codes), np))
+    keys = np.stack(character_keys(np.where(changes_in(word), codes, -codes), np))
     kind, at = np.nonzero(keys)
     order = np.argsort(word[at] * len(_KEPT_FIRST) + np.take(_KEPT_FIRST, kind // 2), kind="stable")
     word = word[at[order]]
@@ -51,7 +56,8 @@ def spell_vocabulary(words: Sequence[str], letters: np.ndarray, unknown: int | N
     return Spelling(letters, subwords)
 
 
-def _changes(x: np.ndarray) -> np.ndarray:
+def changes_in(x: np.ndarray) -> np.ndarray:
+    """Whether each value differs from the one before it. The first does."""
     changes = np.ones(len(x), bool)
     np.not_equal(x[1:], x[:-1], out=changes[1:])
     return changes
@@ -59,7 +65,7 @@ def _changes(x: np.ndarray) -> np.ndarray:
 
 def _distinct(packed: np.ndarray) -> np.ndarray:
     packed.sort()
-    return packed[_changes(packed)]
+    return packed[changes_in(packed)]
 
 
 def _pack(low: np.ndarray, high: np.ndarray) -> np.ndarray:
@@ -75,11 +81,19 @@ def _sample(ids: Ragged, rows: np.ndarray) -> np.ndarray:
     return rows[: np.searchsorted(np.cumsum(token_counts(ids, rows)), _MOST_TOKENS) + 1]
 
 
+def map_blocks(function: Callable[[np.ndarray], T], lengths: np.ndarray) -> Iterator[T]:
+    """`function` of the numbers of texts of these lengths, in runs that stay in the cache, on a few cores."""
+    blocks = np.split(np.arange(len(lengths)), np.flatnonzero(np.diff(np.cumsum(lengths) // _BLOCK)) + 1)
+    with concurrent.futures.ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as pool:
+        yield from pool.map(function, blocks)
+
+
 def _occurrences(ids: Ragged, rows: np.ndarray, orders: int, spelling: Spelling | None) -> np.ndarray:
     """Each text's distinct n-grams, in order of key: uint32 `[pairs, 2]`, of `text * (orders + 1) + words` and key."""
     lengths = token_counts(ids, rows)
-    parts = []
-    for texts in np.split(np.arange(len(rows)), np.flatnonzero(np.diff(np.cumsum(lengths) // _BLOCK)) + 1):
+
+    def in_block(texts: np.ndarray) -> list[np.ndarray]:
+        parts = []
         words = select_sequences(ids, rows[texts])[0]
         owner = np.repeat((texts * (orders + 1)).astype(np.int32), lengths[texts])
         if spelling is not None:
@@ -90,10 +104,11 @@ def _occurrences(ids: Ragged, rows: np.ndarray, orders: int, spelling: Spelling 
             keys[is_spelled] = np.pad(spelled, ((0, 0), (0, SUBWORDS - spelled.shape[1])))
             parts.append(_distinct(_pack(np.repeat(owner, np.count_nonzero(keys, 1)), keys[keys != 0])))
             words = np.where(is_spelled, SPELLED, words)
-        for order, keys in enumerate(ngram_keys(words, _changes(owner), orders, np), 1):
+        for order, keys in enumerate(ngram_keys(words, changes_in(owner), orders, np), 1):
             parts.append(_pack(owner + order, keys))
-    packed = np.concatenate(parts)
-    del parts
+        return parts
+
+    packed = np.concatenate([part for parts in map_blocks(in_block, lengths) for part in parts])
     return _distinct(packed).view("<u4").reshape(-1, 2)
 
 
@@ -132,7 +147,7 @@ def count_ngrams(
     """From the examples `rows` alone. `targets` has a label for each example, or a flag for each label."""
     rows = _sample(ids, rows)
     pairs = _occurrences(ids, rows, orders, spelling)
-    starts = np.flatnonzero(_changes(pairs[:, 1]))
+    starts = np.flatnonzero(changes_in(pairs[:, 1]))
     texts = np.diff(starts, append=len(pairs))
     words = (pairs[starts, 0] % np.uint32(orders + 1)).astype(np.int8)
     chosen = _most_frequent(texts, words, most, min_count)
@@ -143,7 +158,7 @@ def count_ngrams(
     columns = _label_columns(targets[rows])
     cells = np.concatenate([(cells + labels)[labels >= 0] for labels in (column[text] for column in columns)])
     cells.sort()
-    firsts = np.flatnonzero(_changes(cells))
+    firsts = np.flatnonzero(changes_in(cells))
     ngram, label = np.divmod(cells[firsts], classes)
     shares = np.bincount(columns[columns >= 0], minlength=classes) / len(rows)
     together = np.diff(firsts, append=len(cells))

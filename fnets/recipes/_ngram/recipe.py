@@ -7,19 +7,21 @@ from typing import Any
 import numpy as np
 import optax
 
-from fnets._core import fill_fields, is_float
+from fnets._core import Ragged, fill_fields, is_float
 from fnets._examples import Dataset, label_counts
 from fnets.models import BIAS_INPUT, Ngram
 from fnets.optimizers import by_rows
 from fnets.recipes._base import Recipe, expect_one_sequence
 from fnets.recipes._examples import EncodedExamples
 from fnets.recipes._ngram.counting import Counts, Spelling, count_ngrams, spell_vocabulary
+from fnets.recipes._ngram.finding import find_ngrams
 from fnets.recipes._ngram.table import OWN_CLASSES, NgramTable, empty_table, grow_table, with_padding, without_padding
 from fnets.runtime import Tokenizer, expect_count, is_mostly_unspaced, letters_of
 from fnets.tasks import Classify, Task
 
 _MOST_ROWS = 2_000_000
 _MOST_WEIGHTS = 1 << 24
+_MOST_TOKENS_TO_PRECOMPUTE = 20_000_000  # Their n-grams take about 20 bytes each on disk, and 150 with characters.
 # Characters cost several times what words do, and help where texts are few or short. In characters:
 _SMALL_CORPUS = 2_000_000
 _LARGE_CORPUS = 20_000_000
@@ -123,6 +125,18 @@ class NgramRecipe(Recipe, net=Ngram):
         room = self.net.max_rows and max(self.net.max_rows + 1 - len(params["w"]), 0)
         bias = np.concatenate([params["b"], self._first_bias(targets, counts)[len(params["b"]) :]])
         return self._in_usual_sizes(grow_table(params, counts, spelling, width, room)) | {"b": bias}
+
+    def precompute(self, params: NgramTable, ids: Ragged) -> Ragged | None:
+        """Each text's n-grams, which the steps of every epoch would otherwise find again."""
+        if type(self.net) is not Ngram or "keys" not in params or ids.levels > 1:
+            return None
+        words = ids.values[: ids.offsets[0][-1]]
+        if len(words) > _MOST_TOKENS_TO_PRECOMPUTE:
+            return None
+        size = expect_count(self.net.vocab_size, "Ngram", "'vocab_size'")
+        if words.min(initial=0) < 0 or words.max(initial=0) >= size:  # The step's own check names the id.
+            return None
+        return find_ngrams(params, ids, self.net.orders())
 
     def task_for_training(self, task: Any) -> Task:
         """The task whose loss `fit` minimises: with `hinge`, this one under the squared hinge loss."""
