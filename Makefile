@@ -15,7 +15,8 @@ ON_EVERY_JAX = tests/test_promises.py tests/test_parallel.py tests/ops/test_swee
 # The tests start many processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo gpu test test-slow test-rest test-newest test-stock lint notebooks check-iree check-across-jax check-installs
+.PHONY: demo gpu install-for-gpu run-on-gpu
+.PHONY: test test-slow test-rest test-newest test-stock lint notebooks check-iree check-across-jax check-installs
 
 demo: $(VENV)/.installed
 	$(BIN)/fnets demo
@@ -36,11 +37,21 @@ test-stock: $(NEWEST)/.installed
 test-rest: $(VENV)/.installed-dev
 	$(BIN)/$(PYTEST) -m "slow and not twin"
 
-# With an NVIDIA GPU, this installs JAX's plugin for it. Without one it runs small, on the CPU.
-gpu: $(VENV)/.installed-dev
+# A GPU machine often has JAX and PyTorch already, and no network, so its own Python is used if that can run fnets.
+# Otherwise this installs what it needs, with JAX's plugin for any NVIDIA GPU. Without one it runs small, on the CPU.
+gpu:
+	if $(PYTHON) -c "import flax, optax, safetensors, tokenizers, torch, xdist, pytest_timeout" 2>/dev/null; \
+	then $(MAKE) run-on-gpu GPU_PYTHON=$(PYTHON); \
+	else $(MAKE) install-for-gpu && $(MAKE) run-on-gpu GPU_PYTHON=$(BIN)/python; fi
+
+install-for-gpu: $(VENV)/.installed-dev
 	if command -v nvidia-smi; then $(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[cuda]'; fi
-	FNETS_TEST_COMPILER=stock XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/pytest -q -n 2 tests/test_promises.py
-	$(BIN)/python benchmarks/gpu.py
+
+run-on-gpu: export PYTHONPATH = $(CURDIR)
+run-on-gpu: export XLA_PYTHON_CLIENT_PREALLOCATE = false
+run-on-gpu:
+	$(GPU_PYTHON) benchmarks/gpu.py
+	FNETS_TEST_COMPILER=stock $(GPU_PYTHON) -m pytest -q -n 4 tests/test_promises.py
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """Running contenders in processes of their own, in turns, on the same batches."""
 
 import contextlib
+import importlib.util
 import json
 import os
 import shutil
@@ -31,6 +32,13 @@ def environment(name, python, *packages):
     return folder / "bin/python"
 
 
+def torch_python(*packages):
+    """An interpreter with PyTorch and these packages: this one if it has them, as on a GPU machine with no network."""
+    if all(map(importlib.util.find_spec, ("torch", *packages))):
+        return sys.executable
+    return environment("torch", sys.executable, "torch==2.13.0", "numpy", *packages)
+
+
 def python37():
     candidates = [*Path.home().glob(".pyenv/versions/3.7*/bin/python"), shutil.which("python3.7")]
     return next((c for c in candidates if c and subprocess.run([c, "-V"], capture_output=True).returncode == 0), None)
@@ -38,7 +46,7 @@ def python37():
 
 def _interpreter(tool):
     if tool.startswith("torch"):
-        return environment("torch", sys.executable, "torch==2.13.0", "numpy")
+        return torch_python()
     if tool == "fluid":
         return environment("fluid", python37(), "paddlepaddle==1.8.5", "protobuf<3.21")
     return sys.executable

@@ -143,7 +143,7 @@ def tables(options):
         peak, held = alone[10]["megabytes"], devices * 2 * spreads[10].vocab_size * 128 * 4 / 2**20  # With Adagrad.
         ratios = f"{results[10]['ms'] / results[1]['ms']:.2f}", f"{peak:,.0f}", f"{peak / held:.2f}"
         rows.append([devices, *map(spread, results.values()), *ratios])
-    publish("tables", rows)
+    publish("embedding tables", rows)
 
 
 def growth(options):
@@ -177,7 +177,9 @@ def frames(options):
     corpus, rows = series(options.data / "plaid", "train"), [["series in a batch", "fnets", "PyTorch", "ratio"]]
     corpus.labels = np.unique(corpus.labels, return_inverse=True)[1]
     for size in (16, 64):
-        entries = {tool: (tool, corpus, size, {"filters": 32, "depth": TCN.depth}) for tool in ("fnets", "torch_tcn")}
+        # A run of the default length, of which the first epochs are timed. A shorter one would be compiled lightly.
+        settings = {"filters": 32, "depth": TCN.depth, "epochs": None}
+        entries = {tool: (tool, corpus, size, settings) for tool in ("fnets", "torch_tcn")}
         ours, theirs = race("tcn", entries, options.rounds).values()
         rows.append([size, spread(ours), spread(theirs), f"**{theirs['ms'] / ours['ms']:.1f}**"])
     publish("frames", rows)

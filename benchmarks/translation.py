@@ -7,8 +7,8 @@ MODEL is an artifact that was trained on the data, as benchmarks/sequences.py le
 
 import argparse
 import json
+import os
 import subprocess
-import sys
 import tempfile
 import time
 import warnings
@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from corpus import DATA
 from pages import publish
-from race import ALLOCATOR, HERE, environment
+from race import ALLOCATOR, HERE, torch_python
 
 import fnets
 from fnets import Ragged, ops
@@ -28,12 +28,13 @@ from fnets._core import fields_of, named_leaves
 BATCHES_IN_A_ROUND = 16
 
 
-def start_peer(model, folder):
+def start_peer(model, folder, *packages):
     """A function that calls one of the peer's by name, and returns its seconds and its result."""
     np.savez(weights := Path(folder, "weights.npz"), **named_leaves(model.params))
-    python = environment("seq2seq", sys.executable, "torch==2.13.0", "numpy", "ctranslate2")
+    python = torch_python(*packages)
     command = [python, HERE / "contenders/with_torch_seq2seq.py", weights, json.dumps(fields_of(model.module))]
-    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=ALLOCATOR)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    process = subprocess.Popen(command, **pipes, text=True, env=os.environ | ALLOCATOR)
 
     def call(function, *arguments):
         print(json.dumps([function, arguments]), file=process.stdin, flush=True)
@@ -73,7 +74,7 @@ def training(model, data, peer, rounds):
     ]
 
 
-def searching(model, data, peer, rounds):
+def searching(model, data, peer, rounds, peers=("PyTorch", "CTranslate2")):
     (sources,), rows = model.encode(data.texts), []
     given, start = sources.to_list(), time.perf_counter()
     found = [best for best, *_ in model.run((sources,))["tokens"].to_list()]
@@ -82,8 +83,8 @@ def searching(model, data, peer, rounds):
         "PyTorch": [("search", given, size) for size in (32, 64, 128)],
         "CTranslate2": [("search_with_ctranslate2", given, size, workers) for size in (16, 64) for workers in (1, 2)],
     }
-    for name, calls in settings.items():
-        fastest, times = min(calls, key=lambda call: peer(*call)[0]), []
+    for name in peers:
+        fastest, times = min(settings[name], key=lambda call: peer(*call)[0]), []
         for _ in range(rounds):
             start = time.perf_counter()
             model.predict(data.texts)
@@ -125,7 +126,7 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     model = fnets.load(options.model)
     with tempfile.TemporaryDirectory() as folder:
-        peer = start_peer(model, folder)
+        peer = start_peer(model, folder, "ctranslate2")
         for part, split, measure in (("train", "train", training), ("search", "test", searching)):
             if options.only in (None, part):
                 data = fnets.read(options.data / f"multi30k/{split}.csv.gz", text="de", label="en", task="generate")

@@ -1,115 +1,106 @@
 """What a user waits for, in new processes with no compilation cache.
 
-    python benchmarks/waiting.py [--compare CHECKOUT]
+    python benchmarks/waiting.py --compare CHECKOUT
 
-With another checkout of fnets, such as the last release, its times are the peer's where the rows have no other.
+CHECKOUT is another checkout of fnets, such as the last release. It is the peer where a row has no other.
 """
 
 import argparse
+import functools
+import gzip
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 from corpus import DATA
 from pages import publish
-from race import ALLOCATOR
+from race import ALLOCATOR, HERE, environment
 
-SCORE = "import fnets; fnets.evaluate(fnets.fit(fnets.models.Ngram(), '{0}/train.csv.gz'), '{0}/test.csv.gz')"
-SCORE_WITH_SKLEARN = """
-import csv, gzip
-from sklearn.feature_extraction.text import TfidfVectorizer
-from sklearn.pipeline import make_pipeline
-from sklearn.svm import LinearSVC
-
-def read(name):
-    rows = list(csv.DictReader(gzip.open(f"{0}/{{name}}.csv.gz", "rt", encoding="utf-8", newline="")))
-    return [row["text"] for row in rows], [row["label"] for row in rows]
-
-pipeline = make_pipeline(TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True), LinearSVC())
-pipeline.fit(*read("train")).score(*read("test"))
+SAVE = "import fnets; fnets.save(fnets.pretrained('sentence-transformers/all-MiniLM-L6-v2'), '{}')"
+FIRST_ANSWER = "import os, fnets; fnets.load('{}').embed(['Who wrote it?']); os._exit(0)"
+WARM_UP = """
+import time, fnets
+model = fnets.load('{}')
+start = time.perf_counter()
+model.warm_up({})
+print("@", time.perf_counter() - start)
 """
-# Prints the compiler's seconds for the last statement. Tracing is not among them.
-COMPILING = """
-import jax, fnets
-{0}
-seconds = []
-jax.monitoring.register_event_duration_secs_listener(
-    lambda event, taken, **_: event.endswith("backend_compile_duration") and seconds.append(taken)
-)
-{1}
-print(sum(seconds))
-"""
-TAGGER = COMPILING.format(
-    f"data = fnets.read('{DATA}/conll2000/train.txt.gz')[:1235]", "fnets.fit(fnets.models.Tagger(), data, epochs=1)"
-)
-FOLDS = f"data = fnets.read('{DATA}/trec/train.csv.gz'); fit = lambda part: fnets.fit(fnets.models.Ngram(), part)"
-SECOND_FIT = COMPILING.format(f"{FOLDS}; fit(data[1090:])", "fit(data[:-1090])")
 
 
-def encoder(depth, texts):
-    name = f"sentence-transformers/all-MiniLM-L{depth}-v2"
-    return COMPILING.format(f"model = fnets.pretrained('{name}')", f"model.embed(['Who wrote it?'] * {texts})")
-
-
-def seconds(arguments, folder, checkout=None):
-    """What the program prints last if that is a number, or else how long it takes. Python may keep its bytecode."""
-    settings = os.environ | ALLOCATOR | {"PYTHONPYCACHEPREFIX": f"{folder}/bytecode", "XDG_CACHE_HOME": folder}
-    settings |= {
-        "PYTHONDONTWRITEBYTECODE": "",
-        "HF_HOME": os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface")),
-    }
-    settings |= {"PYTHONPATH": str(checkout.resolve())} if checkout else {}
-    arguments, start = ["-c", arguments] if isinstance(arguments, str) else arguments, time.perf_counter()
-    done = subprocess.run([sys.executable, *arguments], env=settings, cwd=folder, capture_output=True, text=True)
+def seconds(folder, arguments, *, checkout=HERE.parent, python=sys.executable):
+    """What the program prints after "@", or else how long it takes. Python may keep its bytecode."""
+    with tempfile.TemporaryDirectory() as cache:
+        settings = os.environ | ALLOCATOR | {"JAX_COMPILATION_CACHE_DIR": cache, "PYTHONPATH": str(checkout.resolve())}
+        settings |= {"PYTHONPYCACHEPREFIX": f"{folder}/bytecode", "PYTHONDONTWRITEBYTECODE": ""}
+        start = time.perf_counter()
+        done = subprocess.run([python, *arguments], env=settings, cwd=folder, capture_output=True, text=True)
+        taken = time.perf_counter() - start
     if done.returncode:
         raise SystemExit(done.stderr)
-    return float(done.stdout) if done.stdout[:1].isdigit() else time.perf_counter() - start
+    if done.stdout.startswith("@"):
+        return float(done.stdout[1:])
+    return taken
+
+
+def compared(title, ours, peers, rounds):
+    """A row for each peer by name. All take turns."""
+    own, *others = np.transpose([[call() for call in (ours, *peers.values())] for _ in range(rounds)])
+    for name, theirs in zip(peers, others, strict=True):
+        ratios = theirs / own
+        ratio = f"**{np.median(ratios):.2f}** ({ratios.min():.2f}–{ratios.max():.2f})"
+        row = [title, f"{np.median(own):.1f}", name, f"{np.median(theirs):.1f}", ratio]
+        print(row, flush=True)
+        yield row
+
+
+def small_jobs(folder, other, rounds):
+    """From plain CSV files to a saved model and its score on the test set."""
+    python = environment("linear", sys.executable, "scikit-learn")
+    for name, own_rounds in (("trec", rounds), ("imdb", max(rounds // 2, 1))):
+        files = [f"{name}.{split}.csv" for split in ("train", "test")]
+        for file, split in zip(files, ("train", "test"), strict=True):
+            Path(folder, file).write_bytes(gzip.decompress((DATA / name / f"{split}.csv.gz").read_bytes()))
+        train = ["-m", "fnets", "train", files[0], "--test", files[1], "-o", "model.fnets"]
+        svm = [HERE / "linear_peers.py", "words", "accuracy", *files, "model.pickle"]
+        ours = functools.partial(seconds, folder, train)
+        peers = {"scikit-learn": functools.partial(seconds, folder, svm, python=python)}
+        if name == "trec":
+            peers[other.name] = functools.partial(seconds, folder, train, checkout=other)
+            for call in (ours, *peers.values()):  # Each writes its bytecode.
+                call()
+        yield from compared(f"{name.upper()}, from CSV to a saved model and its score", ours, peers, own_rounds)
+
+
+def saved_minilm(folder, other, rounds):
+    """Each checkout runs the artifact that it saved."""
+
+    def ours(program, *arguments):
+        return functools.partial(seconds, folder, ["-c", program.format("ours.fnets", *arguments)])
+
+    def theirs(program, *arguments):
+        return functools.partial(seconds, folder, ["-c", program.format("theirs.fnets", *arguments)], checkout=other)
+
+    ours(SAVE)()
+    theirs(SAVE)()
+    yield from compared("MiniLM's first answer", ours(FIRST_ANSWER), {other.name: theirs(FIRST_ANSWER)}, rounds)
+    everything = {f"{other.name}, `warm_up()`": theirs(WARM_UP, "")}
+    yield from compared("MiniLM's `warm_up(1, tokens=28)`", ours(WARM_UP, "1, tokens=28"), everything, 1)
+    yield from compared("MiniLM's `warm_up()`", ours(WARM_UP, ""), everything, 1)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--compare", type=Path, metavar="CHECKOUT")
-    parser.add_argument("--rounds", type=int, default=3, help="for the rows that take a few seconds")
+    parser.add_argument("--compare", type=Path, metavar="CHECKOUT", required=True)
+    parser.add_argument("--rounds", type=int, default=5, help="for the rows that take a few seconds")
     options = parser.parse_args()
-    predict, other = ["-m", "fnets", "predict", "trec.fnets", "one.txt"], options.compare
-    cases = [
-        (
-            "TREC, from CSV to score",
-            SCORE.format(DATA / "trec"),
-            "scikit-learn",
-            SCORE_WITH_SKLEARN.format(DATA / "trec"),
-        ),
-        (
-            "IMDB, from CSV to score",
-            SCORE.format(DATA / "imdb"),
-            "scikit-learn",
-            SCORE_WITH_SKLEARN.format(DATA / "imdb"),
-        ),
-        ("`fnets predict`, one text, a second time", predict, "`import jax.numpy`", "import jax.numpy"),
-        ("compiling: a second fold of TREC", SECOND_FIT, None, SECOND_FIT),
-        ("compiling: the tagger, on 1,235 sentences", TAGGER, None, TAGGER),
-        ("compiling: MiniLM, one question", encoder(6, 1), None, encoder(6, 1)),
-        ("compiling: MiniLM, 100 questions", encoder(6, 100), None, encoder(6, 100)),
-        ("compiling: 12 layers, one question", encoder(12, 1), "6 layers", encoder(6, 1)),
-        ("compiling: 12 layers, 100 questions", encoder(12, 100), "6 layers", encoder(6, 100)),
-    ]
-    rows = [["seconds", "fnets", "peer", "its seconds", "ratio"]]
+    rows = [["seconds", "fnets", "peer", "its seconds", "times as fast"]]
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "one.txt").write_text("Who wrote it?\n")
-        seconds(["-m", "fnets", "train", DATA / "trec/train.csv.gz", "-o", "trec.fnets"], folder)
-        for warming in (predict, "import sklearn.svm, sklearn.feature_extraction.text, sklearn.pipeline"):
-            seconds(warming, folder)
-        for title, ours, peer, theirs in cases:
-            if peer or other:
-                rounds = range(options.rounds if title.startswith(("TREC", "`")) else 1)
-                times = [(seconds(ours, folder), seconds(theirs, folder, None if peer else other)) for _ in rounds]
-                mine, its = map(statistics.median, zip(*times, strict=True))
-                rows.append([title, f"{mine:.1f}", peer or other.name, f"{its:.1f}", f"**{mine / its:.2f}**"])
-                print(rows[-1], flush=True)
+        for part in (small_jobs, saved_minilm):
+            rows += part(folder, options.compare, options.rounds)
     publish("waiting", rows)
 
 

@@ -11,7 +11,6 @@ import sys
 import tempfile
 import time
 
-import ctranslate2
 import numpy as np
 import torch
 from torch import nn
@@ -19,8 +18,12 @@ from torch.nn import functional
 from torch.nn.utils import rnn
 
 torch.set_flush_denormal(True)
+torch.set_float32_matmul_precision("high" if torch.cuda.is_available() else "highest")  # JAX uses TF32 on a GPU too.
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+if DEVICE == "cuda":
+    torch.set_default_device(DEVICE)
 with np.load(sys.argv[1]) as file:
-    WEIGHTS = {name: torch.from_numpy(array) for name, array in file.items()}
+    WEIGHTS = {name: torch.from_numpy(array).to(DEVICE) for name, array in file.items()}
 FIELDS = json.loads(sys.argv[2])
 WIDTH, HEADS, DEPTH, BEAM, LIMIT = (FIELDS[name] for name in ("width", "heads", "depth", "beam", "max_length"))
 ANGLES = torch.arange(512)[:, None] * 1e4 ** (-(torch.arange(WIDTH) // 2 * 2) / WIDTH)
@@ -179,6 +182,8 @@ def search(sources, batch_size):
 
 
 def converted():
+    import ctranslate2
+
     def set_norm(spec, name):
         spec.gamma, spec.beta = WEIGHTS[f"{name}.w"].numpy(), WEIGHTS[f"{name}.b"].numpy()
 
@@ -216,6 +221,8 @@ def converted():
 
 @functools.cache
 def translator(workers):
+    import ctranslate2
+
     with tempfile.TemporaryDirectory() as folder:
         converted().save(folder)
         return ctranslate2.Translator(
@@ -233,4 +240,6 @@ for line in sys.stdin:
     function, arguments = json.loads(line)
     start = time.perf_counter()
     result = globals()[function](*arguments)
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
     print("@" + json.dumps([time.perf_counter() - start, result]), flush=True)
