@@ -179,7 +179,7 @@ class TransformerBlock(_Transformer):
     def first(self, x: Ragged, *, train: bool = False, position_bias: jax.Array | None = None) -> jax.Array:
         """The result for each sequence's first token, `[sequences, width]`, or zeros for an empty sequence.
 
-        It takes about a third of the time of a call. Use it for the last block under a head that reads only [CLS].
+        It spares all other tokens the feed-forward net. Use it for the last block under a head that reads only [CLS].
         """
         expect_ragged(x, self._who, "the input", levels=1)
         return self._run(dataclasses.replace(self._block(train), only_first=True), x, bias=position_bias)[0]

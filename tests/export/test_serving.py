@@ -14,7 +14,7 @@ from fnets._core import compiling, refuse
 from fnets._engine import FixedBuckets, Predictor, Replicas, Resident, prediction, runner
 from fnets._engine.packing import Piece
 from fnets.runtime.ragged import offsets_of
-from tests.export.specimens import built_in, texts
+from tests.export.specimens import answers, assert_same_answers, built_in, texts
 
 
 def random_ids(rng, counts, longest, levels=1):
@@ -209,3 +209,13 @@ def test_a_cpu_device_uses_the_weights_where_the_model_holds_them(bow, saved):
         on_device = model.backend.weights.on(Replicas(jax.devices()[:1]))["params"]
         addresses = [x.unsafe_buffer_pointer() for x in jax.tree.leaves(on_device)]
         assert addresses == [x.ctypes.data for x in jax.tree.leaves(model.params)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Seq2Seq", "Tagger", "TCN"])
+def test_searches_recurrences_and_convolutions_export_for_short_shapes(monkeypatch, tmp_path, name):
+    given = texts([5])
+    expected = answers(built_in(name), given)
+    monkeypatch.setattr(runner, "_FEW_WEIGHTS", 0)
+    fnets.save(built_in(name), tmp_path / "large.fnets", platforms=["cpu"])
+    assert_same_answers(answers(fnets.load(tmp_path / "large.fnets"), given), expected)
