@@ -23,10 +23,11 @@ def port_names(model: Model) -> list[str]:
 
 
 def buckets_of(artifact: Artifact) -> FixedBuckets:
-    ports = artifact.signature.inputs
+    signature = artifact.signature
+    ports = signature.inputs
     sizes = (ports[0].sequences, next((port.capacity for port in ports if port.form != "dense"), None))
     slots, tokens = (size if isinstance(size, int) else None for size in sizes)
-    return FixedBuckets(slots, tokens, artifact.signature.least_capacity)
+    return FixedBuckets(slots, tokens, signature.least_capacity)
 
 
 def record_probe(model: Model, predictor: Predictor, check_independence: bool) -> tuple[tuple[Any, ...], bytes]:

@@ -18,7 +18,7 @@ from fnets.ops import by_tokens
 
 _CHUNK_ROWS = 512  # XLA rearranges the weights for each product, so fewer would be slower.
 _LEAST_CHUNKS = 3  # A request may fill only a quarter of its shape.
-_SMALL_CHUNKS = 4  # In a large one. They take what is left after the large chunks.
+_SMALL_CHUNKS = 4  # So many small chunks equal a large chunk. They take the rows that the large chunks leave.
 
 
 def in_chunks(function: Callable[..., list[Any]], params: Any, *inputs: Ragged) -> list[Ragged]:

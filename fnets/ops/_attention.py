@@ -114,7 +114,7 @@ def _as_ragged(x: Any, who: str, argument: str) -> Ragged:
 
 
 def _query_scale(size: int, w: jax.Array | None) -> float:
-    """Additive attention has none."""
+    """The factor on queries of this head size. Additive attention, which has `w`, leaves them as they are."""
     if w is None:
         return 1 / math.sqrt(size)
     return 1.0

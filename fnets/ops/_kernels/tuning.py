@@ -104,10 +104,10 @@ def tuned_for(platform: str, *, is_stored: bool = False) -> contextlib.AbstractC
 
 
 def by_tokens(tokens: Size, if_few: Callable[[], T], if_many: Callable[[], T]) -> T:
-    """One of two ways to the same result, for a batch with room for so many tokens.
+    """The result of `if_few` or `if_many`, which must agree, for a batch with room for so many tokens.
 
-    A stored program holds both, and the compiler keeps one for each size. A choice within a way follows the outer
-    choice, so that a stack of blocks is stored in two forms and not in eight.
+    A stored program holds both functions, and the compiler keeps one for each size. A choice inside either function
+    follows the outer choice, so that a stack of blocks is stored in two forms and not in eight.
     """
     tuning = current_tuning()
     has_few = tokens <= tuning.few_tokens if is_static(tokens) else tuning.has_few_tokens

@@ -23,7 +23,7 @@ def _entries(rows: np.ndarray, texts: np.ndarray, *, of_characters: bool) -> np.
 
 
 def _distinct_entries(table: NgramTable, words: np.ndarray, texts: np.ndarray, orders: int) -> np.ndarray:
-    """In order. A row that a text has both from words and from characters counts as one of words."""
+    """The texts' distinct entries, sorted. A row that comes from words and from characters counts among the words."""
     is_first = changes_in(texts)
     parts = []
     if "subwords" in table:
