@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from fnets.runtime import write_folder_atomically
 from fnets.runtime.files import write_atomically
 
 
@@ -62,3 +63,40 @@ with write_atomically(sys.argv[1]) as file:
     (tmp_path / "model").write_bytes(b"old")
     assert subprocess.run([sys.executable, "-c", program, tmp_path / "model"]).returncode == -signal.SIGTERM
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
+
+
+def write_folder(path, *names):
+    def is_ours(folder):
+        return all(file.name.startswith("ours") for file in folder.iterdir())
+
+    with write_folder_atomically(path, is_ours, "a test's folder") as draft:
+        for name in names:
+            (draft / name).write_text(name)
+
+
+def test_a_folder_replaces_an_earlier_one_whole_and_keeps_its_mode(tmp_path):
+    folder = tmp_path / "new" / "out"
+    write_folder(folder, "ours-1", "ours-2")
+    folder.chmod(0o700)
+    write_folder(folder, "ours-3")
+    assert os.listdir(folder) == ["ours-3"] and os.listdir(folder.parent) == ["out"]
+    assert folder.stat().st_mode & 0o777 == 0o700
+
+
+def test_a_folder_that_fails_leaves_the_earlier_one(tmp_path):
+    write_folder(tmp_path / "out", "ours-1")
+    with pytest.raises(FileNotFoundError):
+        write_folder(tmp_path / "out", "ours-2", "missing/ours-3")
+    assert os.listdir(tmp_path / "out") == ["ours-1"] and os.listdir(tmp_path) == ["out"]
+
+
+def test_a_folder_never_takes_the_place_of_other_files(tmp_path, monkeypatch):
+    write_folder(tmp_path / "out", "ours-1", "notes")
+    with pytest.raises(FileExistsError, match="no part of a test's folder"):
+        write_folder(tmp_path / "out", "ours-2")
+    with pytest.raises(NotADirectoryError, match="a file has that name"):
+        write_folder(tmp_path / "out" / "notes", "ours-2")
+    monkeypatch.chdir(tmp_path / "out")
+    with pytest.raises(OSError, match="the current folder"):
+        write_folder(".", "ours-2")
+    assert sorted(os.listdir()) == ["notes", "ours-1"]

@@ -29,7 +29,14 @@ from fnets.runtime.cells import (
     without_closing_gaps,
 )
 from fnets.runtime.encoding import encode_all, encode_examples, has_prompts, probes_of, with_prompt
-from fnets.runtime.files import PathLike, cache_folder, check_writable, write_atomically
+from fnets.runtime.files import (
+    PathLike,
+    cache_folder,
+    check_folder,
+    check_writable,
+    write_atomically,
+    write_folder_atomically,
+)
 from fnets.runtime.inputs import (
     ALL_NUMBERS,
     INPUTS,

@@ -1,13 +1,14 @@
-"""Writing files so that they appear whole or not at all."""
+"""Writing files and folders so that they appear whole or not at all."""
 
 import contextlib
 import errno
 import os
 import secrets
+import shutil
 import signal
 import stat
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -49,12 +50,19 @@ def check_writable(path: PathLike) -> None:
         raise type(error)(f"Cannot write '{path}': {error.strerror}. Choose another place.") from None
 
 
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    elif path.exists():
+        path.unlink(missing_ok=True)
+
+
 @contextlib.contextmanager
 def _removed_on_sigterm(path: Path) -> Iterator[None]:
-    """By default SIGTERM ends the process at once, and no `finally` runs. In this block it first removes the file."""
+    """By default SIGTERM ends the process at once, and no `finally` runs. In this block it first removes the path."""
 
     def remove_and_end(number: int, _: object) -> None:
-        path.unlink(missing_ok=True)
+        _remove(path)
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
 
@@ -68,6 +76,20 @@ def _removed_on_sigterm(path: Path) -> Iterator[None]:
     finally:
         if applies:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+@contextlib.contextmanager
+def _drafting(draft: Path, path: PathLike) -> Iterator[None]:
+    """A block that writes the draft of `path`. However it ends, no draft is left."""
+    with _removed_on_sigterm(draft):
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in _OF_THE_DISK:
+                raise
+            raise OSError(error.errno, f"Cannot write {show_path(path)}: {error.strerror}. Make room there.") from None
+        finally:
+            _remove(draft)
 
 
 def _create_like(draft: Path, target: Path) -> BinaryIO:
@@ -98,16 +120,75 @@ def write_atomically(path: PathLike) -> Iterator[BinaryIO]:
     check_writable(path)
     target = _target_of(path)
     draft = _draft_of(target)
-    with _removed_on_sigterm(draft):
+    with _drafting(draft, path):
+        with _create_like(draft, target) as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, target)
+
+
+def check_folder(path: PathLike, is_ours: Callable[[Path], bool], what: str) -> None:
+    """Raise OSError now if `write_folder_atomically` would refuse this place."""
+    target = Path(os.path.realpath(path))
+    shown = show_path(path)
+    if not target.exists():
+        return
+    if not target.is_dir():
+        raise NotADirectoryError(f"Cannot write the folder {shown}: a file has that name. Choose another.")
+    if Path.cwd().is_relative_to(target) or os.path.ismount(target):
+        raise OSError(
+            f"Cannot write {shown}: it would be replaced as a whole, but it is the current folder or a mount point. "
+            "Name a new folder inside it."
+        )
+    if any(target.iterdir()) and not is_ours(target):
+        raise FileExistsError(
+            f"Cannot write {shown}: it holds files that are no part of {what}, and they would be lost. Name a new or "
+            "an empty folder."
+        )
+
+
+def _flush_files(folder: Path) -> None:
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with open(path, "ab") as file:
+            os.fsync(file.fileno())
+
+
+def _replace_folder(draft: Path, target: Path) -> None:
+    if not target.exists():
+        draft.rename(target)
+        return
+    earlier = _draft_of(target)
+    target.rename(earlier)
+    try:
+        draft.rename(target)
+    except BaseException:
+        earlier.rename(target)
+        raise
+    _remove(earlier)
+
+
+@contextlib.contextmanager
+def write_folder_atomically(path: PathLike, is_ours: Callable[[Path], bool], what: str) -> Iterator[Path]:
+    """Give an empty folder that takes the place of `path` (or of what it links to) if the block ends well.
+
+    A folder that is replaced keeps its mode.
+
+    Args:
+        is_ours: whether a folder holds only what an earlier call wrote. Any other folder with files in it is refused.
+        what: what such a folder is, for that message: "a bundle".
+    """
+    check_folder(path, is_ours, what)
+    target = Path(os.path.realpath(path))
+    draft = _draft_of(target)
+    with _drafting(draft, path):
         try:
-            with _create_like(draft, target) as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(draft, target)
+            draft.mkdir(parents=True)
         except OSError as error:
-            if error.errno not in _OF_THE_DISK:
-                raise
-            raise OSError(error.errno, f"Cannot write {show_path(path)}: {error.strerror}. Make room there.") from None
-        finally:
-            draft.unlink(missing_ok=True)
+            raise type(error)(f"Cannot write {show_path(path)}: {error.strerror}. Choose another place.") from None
+        if target.exists():
+            shutil.copymode(target, draft)
+        yield draft
+        _flush_files(draft)
+        check_folder(path, is_ours, what)  # The user may have added a file in the meantime.
+        _replace_folder(draft, target)
