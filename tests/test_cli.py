@@ -12,7 +12,8 @@ import pytest
 
 import fnets
 from fnets import _cli
-from fnets._cli import cluster, commands, output, parser, training
+from fnets._cli import cluster, commands, parser, training
+from fnets._commands import predicting
 from fnets._engine import replicas
 from fnets.data import RowLayout
 from fnets.runtime.inputs import tokens
@@ -70,7 +71,7 @@ def test_train_prints_json_alone_and_evaluate_agrees(run):
 
 
 def test_predict_gives_one_result_for_each_line_in_order(run, monkeypatch):
-    monkeypatch.setattr(output, "_MOST_TEXTS", 4)
+    monkeypatch.setattr(predicting, "_MOST_TEXTS", 4)
     lines = run("predict m.fnets", b"superb warm\ndull flat\n" * 4 + b"\nsuperb")[1].splitlines()
     assert lines[:8] == ["pos", "neg"] * 4 and len(lines) == 10 and lines[9] == "pos"
 
@@ -96,7 +97,7 @@ def test_decide_writes_an_artifact_that_evaluate_follows(run):
 
 
 def test_predict_counts_texts_over_the_whole_input(run, folder, monkeypatch):
-    monkeypatch.setattr(output, "_MOST_TEXTS", 4)
+    monkeypatch.setattr(predicting, "_MOST_TEXTS", 4)
     (folder / "many.txt").write_text("fine\n" * 6 + "zzz\n")
     assert "first text 6 (from 0)" in run("predict m.fnets many.txt")[2]
     (folder / "mixed.jsonl").write_text('{"text": "fine"}\n' * 5 + '{"text": [1, 2]}\n')
@@ -124,7 +125,7 @@ def test_an_empty_name_is_refused(run, flag):
 
 def test_a_number_is_no_formula():
     numbers, formulas = ["-2.07e+07", "-.5", "+3.", "-1E-5"], ["-1+1", "-1e5+A1", "-e5", "-."]
-    assert list(map(output._without_formulas, numbers + formulas)) == numbers + [f"'{cell}" for cell in formulas]
+    assert list(map(predicting._without_formulas, numbers + formulas)) == numbers + [f"'{cell}" for cell in formulas]
 
 
 def test_predict_joins_words_as_train_does(run, folder):
@@ -294,7 +295,7 @@ def test_labels_reach_a_file_as_they_were_in_utf_8_whatever_the_locale(tmp_path)
 
 def test_csv_rows_keep_one_line_end_where_text_files_get_two(folder):
     windows = io.TextIOWrapper(io.BytesIO(), newline="\r\n")
-    output.write_predictions(
+    predicting.write_predictions(
         fnets.load(folder / "m.fnets"), [("fine", None)], RowLayout(), windows, "csv", prompt=False
     )
     assert windows.buffer.getvalue().count(b"\r") == windows.buffer.getvalue().count(b"\r\n") == 2

@@ -16,13 +16,13 @@ ROOT = Path(__file__).resolve().parents[1]
 # From the bottom. A part imports only from the lines before its own.
 TIERS = [
     "_version runtime",
-    "_views _tables",
+    "_views _tables _serving",
     "_core _examples",
     "_concurrency inputs ops metrics optimizers",
     "_engine concurrency layers plots",
     "_export models parallel tasks training",
     "data recipes",
-    "inference",
+    "inference _commands",
     "export fitting",
     "_cli sklearn",
     "__init__ __main__",

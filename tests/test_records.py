@@ -10,7 +10,7 @@ import pytest
 
 import fnets
 from fnets import Model, Ragged, inputs, ops, tasks
-from fnets._cli.output import write_predictions
+from fnets._commands.predicting import write_predictions
 from fnets.data import RowLayout, Tokenizer
 
 TOKENIZER = Tokenizer.from_words(["good", "bad", "poison", "huge"])

@@ -2,20 +2,22 @@
 
 import json
 import os
-import sys
 import zipfile
 from argparse import Namespace
 
 from fnets._cli.cluster import joined
 from fnets._cli.decisions import decided
-from fnets._cli.files import check_output, reading_options, save_and_report
-from fnets._cli.output import describe_artifact, write_predictions
+from fnets._cli.describing import describe_artifact
+from fnets._cli.files import check_output, report_folder, save_and_report
 from fnets._cli.process import own_the_process
+from fnets._commands import predict, reading_options, serve
+from fnets._engine import MOST_TOKENS_IN_A_REQUEST
 from fnets._examples import Dataset
 from fnets._export import inspect, write_stablehlo
-from fnets.data import read_like, stream_rows
-from fnets.inference import Model, load, pretrained, reading_of
-from fnets.runtime import as_names, show_path
+from fnets._serving import BATCH_EXAMPLES
+from fnets.data import read_like
+from fnets.inference import Model, load, pretrained, write_bundle
+from fnets.runtime import as_names, reading_of, show_path
 
 
 def _read_for(model: Model, options: Namespace) -> Dataset:
@@ -23,7 +25,7 @@ def _read_for(model: Model, options: Namespace) -> Dataset:
 
 
 def _load(options: Namespace) -> Model:
-    paths = (options.model, *as_names(options.file or ()))
+    paths = (options.model, *as_names(getattr(options, "file", None) or ()))
     if all(map(os.path.isfile, paths)) and list(map(zipfile.is_zipfile, paths)) == [False, True]:
         raise ValueError(f"The model comes first: fnets {options.command} {' '.join(map(show_path, paths[::-1]))}")
     return load(options.model)
@@ -65,23 +67,22 @@ def _decide(options: Namespace) -> None:
 
 
 def _predict(options: Namespace) -> None:
-    model = decided(_load(options), options)
-    piped = options.file in (None, "-")
-    if not piped and not os.path.exists(options.file) and " " in options.file:
-        raise FileNotFoundError(
-            f"There is no file {show_path(options.file)}. To label a text, pipe it in: echo TEXT | fnets predict MODEL"
+    predict(decided(_load(options), options), options)
+
+
+def _serve(options: Namespace) -> None:
+    if options.max_tokens > MOST_TOKENS_IN_A_REQUEST:
+        raise ValueError(
+            f"--max-tokens can be {MOST_TOKENS_IN_A_REQUEST:,} at most, since longer examples cannot be compiled for "
+            "ahead. Split them, or use fnets predict."
         )
-    source = sys.stdin.buffer if piped else options.file
-    layout, rows = stream_rows(
-        reading_of(model), source, whole_rows=options.csv, **reading_options(options, reading_of(model))
-    )
-    if options.json:
-        form = "json"
-    elif options.csv:
-        form = "csv"
-    else:
-        form = "plain"
-    write_predictions(model, rows, layout, sys.stdout, form, prompt=piped)
+    model = decided(_load(options), options)
+    serve(model, lambda: model.warm_up(BATCH_EXAMPLES, options.max_tokens), options)
+
+
+def _bundle(options: Namespace) -> None:
+    write_bundle(options.model, options.output, max_tokens=options.max_tokens, cpu=options.cpu)
+    report_folder(options.output)
 
 
 def _inspect(options: Namespace) -> None:
@@ -99,6 +100,8 @@ _COMMANDS = {
     "evaluate": _evaluate,
     "decide": _decide,
     "predict": _predict,
+    "serve": _serve,
+    "bundle": _bundle,
     "inspect": _inspect,
     "stablehlo": _stablehlo,
     "pretrained": _pretrained,

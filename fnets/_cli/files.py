@@ -6,28 +6,10 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from fnets._examples import Columns
 from fnets.inference import save
-from fnets.runtime import as_names, check_writable, show_all, show_path
+from fnets.runtime import as_names, check_writable, show_path
 
-_READING: tuple[str, ...] = ("text", "label", "sentence", "encoding", "format", "separator", "quoting", "header")
-_READING += ("label_separator", "label_names", "merge_labels")
-_READING += ("series", "sheet", "decimal", "day_first", "offsets", "overlaps")
 _INPUTS = {"file": "FILE", "valid": "--valid", "test": "--test", "tokenizer": "--tokenizer", "vectors": "--vectors"}
-
-
-def reading_options(options: Namespace, trained: Columns, task: str | None = None) -> dict[str, Any]:
-    """Several --label need a task or a model that can take them."""
-    reading = {name: value for name, value in vars(options).items() if name in _READING}
-    labels = reading.get("label")
-    if labels and not (task or trained.task or isinstance(trained.label, tuple)):
-        if len(labels) > 1:
-            raise ValueError(
-                f"--label names {show_all(labels)}, but the task takes one column. Give one, or add --task multilabel "
-                "or --task regress."
-            )
-        reading["label"] = labels[0]
-    return reading
 
 
 def check_output(options: Namespace) -> None:
@@ -42,11 +24,18 @@ def check_output(options: Namespace) -> None:
             )
 
 
-def save_and_report(model: Any, path: str) -> None:
-    save(model, path)
-    size = os.path.getsize(path)
+def _report(path: str, size: int) -> None:
     if size >= 1e6:
         shown = f"{size / 1e6:.1f} MB"
     else:
         shown = f"{size / 1e3:.0f} kB"
     print(f"Saved {show_path(path)} ({shown}).", file=sys.stderr)
+
+
+def save_and_report(model: Any, path: str) -> None:
+    save(model, path)
+    _report(path, os.path.getsize(path))
+
+
+def report_folder(path: str) -> None:
+    _report(path, sum(file.stat().st_size for file in Path(path).rglob("*") if file.is_file()))

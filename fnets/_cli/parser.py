@@ -1,100 +1,16 @@
 """The commands and their flags."""
 
 import argparse
-import itertools
-from typing import Any, NoReturn
+from typing import Any
 
+from fnets._commands import PREDICT_SUMMARY, SERVE_SUMMARY, Parser, add_predicting, add_reading, add_serving
 from fnets._version import __version__
-from fnets.runtime import printable
+from fnets.runtime import PROCESSORS
 
 MODELS = {
     name.lower(): name
     for name in ("Ngram", "BOW", "CNN", "LSTM", "GRU", "Attention", "Tagger", "TCN", "Tabular", "Seq2Seq")
 }
-
-
-class _Parser(argparse.ArgumentParser):
-    takes_parallel_files = False
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options, allow_abbrev=False)  # Otherwise any new flag could break a script.
-
-    def parse_known_args(self, *arguments: Any, **options: Any) -> Any:
-        parsed, rest = super().parse_known_args(*arguments, **options)
-        if self.takes_parallel_files:
-            rest = self._gather_files(parsed, rest)
-        elif rest and getattr(parsed, "file", "") is None:  # Python 3.11 gives up on an optional FILE at a flag.
-            late = argparse.ArgumentParser(add_help=False)
-            late.add_argument("file", nargs="?")
-            parsed, rest = late.parse_known_args(rest, parsed)
-        if rest:  # Here, and not in the top parser, so that the message points to the command's own help.
-            self.error(f"unrecognized arguments: {' '.join(rest)}")
-        return parsed, rest
-
-    def _gather_files(self, parsed: argparse.Namespace, rest: list[str]) -> list[str]:
-        """Make each source one path, or a tuple of several. Returns the arguments that remain."""
-        late = list(itertools.takewhile(lambda argument: not argument.startswith("-"), rest))
-        sources = {name: getattr(parsed, name, None) or [] for name in ("file", "valid", "test")}
-        sources["file"] = [*sources["file"], *late]
-        several = [paths for paths in sources.values() if len(paths) > 1]
-        if not sources["file"] and len(several) == 1 and len(several[0]) == 2:  # As in: --test TEST FILE.
-            sources["file"].append(several[0].pop())
-        if not sources["file"]:
-            self.error("the following arguments are required: FILE")
-        for name, paths in sources.items():
-            if paths:
-                setattr(parsed, name, tuple(paths) if len(paths) > 1 else paths[0])
-        return rest[len(late) :]
-
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"fnets: error: {printable_lines(message)}. See '{self.prog} --help'.\n")
-
-
-def printable_lines(message: object) -> str:
-    return "\n".join(map(printable, str(message).split("\n")))
-
-
-def _names(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",")]
-
-
-def _add_reading(parser: argparse.ArgumentParser, *, labelled: bool = True) -> None:
-    group = parser.add_argument_group("reading, where the file does not say")
-    texts = "the column of texts, by name or by number from 0; repeat it to join several"
-    group.add_argument("--text", metavar="COLUMN", action="append", help=texts)
-    labels = "a column of labels, to leave out of a series"
-    no_label = "there is none"
-    if labelled:
-        labels = "the column of labels; with --task multilabel or regress, repeat it for a column for each"
-        no_label = "every pair is a match"
-    label = group.add_mutually_exclusive_group()
-    label.add_argument("--label", metavar="COLUMN", action="append", help=labels)
-    label.add_argument("--no-label", dest="label", action="store_const", const=False, help=no_label)
-    if labelled:
-        group.add_argument("--label-separator", metavar="S", help="what stands between several labels in one cell")
-        group.add_argument(
-            "--label-names", metavar="A,B", type=_names, help="names for labels or tags that are numbers"
-        )
-        apart = "keep apart labels that differ only in case or spacing"
-        group.add_argument("--no-merge-labels", dest="merge_labels", action="store_false", help=apart)
-        group.add_argument("--offsets", choices=("characters", "utf-16"), help="what the offsets of spans count")
-        group.add_argument("--overlaps", choices=("longest",), help="which of spans that overlap to keep")
-    series = "with a frame on each row, the column of its series; alone, each row is a series"
-    group.add_argument("--series", metavar="COLUMN", nargs="?", const=True, help=series)
-    group.add_argument("--sheet", metavar="NAME", help="a workbook's sheet, by name or by number from 0")
-    group.add_argument("--decimal", metavar="C", choices=(".", ","), help="the mark before a number's fraction")
-    group.add_argument("--day-first", action=argparse.BooleanOptionalAction, help="01/02/2024 is in February")
-    group.add_argument("--sentence", metavar="COLUMN", help="with a word on each row, the column of its sentence")
-    group.add_argument("--encoding", metavar="NAME", help="if it is not UTF-8, such as cp1252")
-    formats = "csv, tsv, json, jsonl, parquet, workbook, fasttext, conll or ts"
-    group.add_argument("--format", metavar="NAME", help=formats if labelled else f"{formats}; or lines, a text a line")
-    group.add_argument("--separator", metavar="S", help="what stands between cells, or tab")
-    group.add_argument("--quoting", metavar="C", help="the mark around cells, or none")
-    header = group.add_mutually_exclusive_group()
-    header.add_argument("--header", metavar="LINE", type=int, help="the header's line, from 1")
-    header.add_argument(
-        "--no-header", dest="header", action="store_const", const=False, help="the first row is an example"
-    )
 
 
 def _add_unknown_labels(parser: argparse.ArgumentParser) -> None:
@@ -127,12 +43,12 @@ def _add_span_confidence(group: Any) -> None:
     group.add_argument("--span-confidence", action="store_true", help="a tagger's spans get a confidence")
 
 
-def _add_files(parser: _Parser, meaning: str) -> None:
+def _add_files(parser: Parser, meaning: str) -> None:
     parser.takes_parallel_files = True
     parser.add_argument("file", metavar="FILE", nargs="*", help=meaning)
 
 
-def _add_train(train: _Parser) -> None:
+def _add_train(train: Parser) -> None:
     _add_files(train, "labelled examples: a table, fastText or CoNLL lines, a folder, or two files of parallel texts")
     train.add_argument("-o", "--output", metavar="MODEL", required=True, help="the artifact to write")
     kinds = f"{', '.join(MODELS)}, or a pretrained encoder's hub name or folder (default: by the inputs and task)"
@@ -158,7 +74,7 @@ def _add_train(train: _Parser) -> None:
     valid.add_argument("--valid-fraction", metavar="F", type=float, help="or the share of FILE to hold out for that")
     train.add_argument("--json", action="store_true", help="print one JSON object")
     _add_unknown_labels(train)
-    _add_reading(train)
+    add_reading(train)
     _add_span_confidence(_add_threshold(train, fitted=True))
 
     group = train.add_argument_group("training, with defaults that depend on the model")
@@ -208,11 +124,11 @@ def _add_train(train: _Parser) -> None:
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="fnets", description="Train models on labelled examples, and run the artifacts that result.")
+    parser = Parser(prog="fnets", description="Train models on labelled examples, and run the artifacts that result.")
     parser.add_argument("--version", action="version", version=f"fnets {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
 
-    def command(name: str, summary: str, *, takes_model: bool = True) -> _Parser:
+    def command(name: str, summary: str, *, takes_model: bool = True) -> Parser:
         sub = commands.add_parser(name, help=summary, description=summary[0].upper() + summary[1:] + ".")
         if takes_model:
             sub.add_argument("model", metavar="MODEL", help="an artifact")
@@ -224,25 +140,31 @@ def make_parser() -> argparse.ArgumentParser:
     _add_files(evaluate, "a file of examples; or one of sources, and one or more of their references")
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
     _add_unknown_labels(evaluate)
-    _add_reading(evaluate)
+    add_reading(evaluate)
     _add_threshold(evaluate, fitted=False)
 
     decide = command("decide", "save an artifact again with other thresholds, without training")
     decide.add_argument("file", metavar="FILE", nargs="?", help="labelled examples to fit a goal on")
     decide.add_argument("-o", "--output", metavar="MODEL", required=True, help="the artifact to write")
-    _add_reading(decide)
+    add_reading(decide)
     _add_span_confidence(_add_threshold(decide, fitted=True))
 
-    predict = command("predict", "print one result for each text, in order")
-    sources = "a table, a text a line, or a folder with a file for each text (default: standard input)"
-    predict.add_argument("file", metavar="FILE", nargs="?", help=sources)
-    form = predict.add_mutually_exclusive_group()
-    form.add_argument("--json", action="store_true", help="a JSON object a line")
-    form.add_argument("--csv", action="store_true", help="the input's columns, then the label and the probabilities")
-    _add_reading(predict, labelled=False)
+    predict = command("predict", PREDICT_SUMMARY)
+    add_predicting(predict)
     decisions = _add_threshold(predict, fitted=False)
     decisions.add_argument("--top", metavar="K", type=int, help="list the K likeliest labels, whatever the thresholds")
     _add_span_confidence(decisions)
+
+    serve = command("serve", SERVE_SUMMARY)
+    add_serving(serve, limits_tokens=True)
+    _add_span_confidence(_add_threshold(serve, fitted=False))
+
+    bundle = command("bundle", "write a folder that predicts and serves without JAX")
+    bundle.add_argument("-o", "--output", metavar="DIR", required=True, help="the folder to write")
+    longest = "the most tokens in a sequence, or words for a tagger (default: %(default)s)"
+    bundle.add_argument("--max-tokens", metavar="N", type=int, default=4096, help=longest)
+    oldest = "the oldest processor to run on (default on x86-64: v3, which has AVX2)"
+    bundle.add_argument("--cpu", choices=list(PROCESSORS), help=oldest)
 
     inspect = command("inspect", "show an artifact's signature, labels, sizes, scores and versions")
     inspect.add_argument("--json", action="store_true", help="print one JSON object")

@@ -1,13 +1,12 @@
 """Settings that a library must leave alone, but a program that owns its process may choose."""
 
-import io
 import os
 import re
-import sys
 from pathlib import Path
 
 import jax
 
+from fnets._commands import write_utf8
 from fnets._engine import keep_memory
 from fnets.runtime import cache_folder
 
@@ -18,9 +17,7 @@ _LOST_TIME_OF_USE = re.compile(r"Error writing persistent compilation cache entr
 
 def own_the_process() -> None:
     keep_memory()
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):  # A terminal has its own encoding. Files and pipes get UTF-8.
-            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="backslashreplace")
+    write_utf8()
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         try:
             folder = cache_folder() / "compiled"

@@ -11,8 +11,9 @@ from typing import Any
 
 from fnets import models
 from fnets._cli.decisions import check_decisions, threshold_of, with_confidence
-from fnets._cli.files import check_output, reading_options, save_and_report
+from fnets._cli.files import check_output, save_and_report
 from fnets._cli.parser import MODELS
+from fnets._commands import reading_options
 from fnets._examples import Dataset, forms_of, label_counts
 from fnets.data import read_like, sample
 from fnets.fitting import check_test, choose_start, default_module, evaluate, fit, later_columns, trained_columns

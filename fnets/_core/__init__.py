@@ -43,7 +43,7 @@ from fnets._core.arrays import (
     unit_length,
     widen,
 )
-from fnets._core.checks import Check, Checks, either, raise_failure, refuse, spoil
+from fnets._core.checks import Checks, either, refuse, spoil
 from fnets._core.compat import (
     COMPILE_FULLY,
     COMPILE_LIGHTLY,
@@ -122,7 +122,6 @@ from fnets._core.trees import (
     named_leaves,
     plain_json,
     real_arrays,
-    rebuild,
     select,
     shape_difference,
     show_static,

@@ -14,7 +14,7 @@ import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,17 +23,9 @@ import numpy as np
 from fnets._core.arrays import iota, is_traced, keep_rows, per_row
 from fnets._core.compat import Equation, check_primitive, trace_state
 from fnets._core.tracing import is_listened_to
-
-UNKNOWN = -1  # The sequence of a check that sees only a part of the batch, as under vmap.
+from fnets.runtime import UNKNOWN_SEQUENCE, Check, fill_message, raise_failure
 
 _gathered_trace: contextvars.ContextVar[object] = contextvars.ContextVar("fnets_gathered_trace", default=None)
-
-
-class Check(NamedTuple):
-    """What a row of the table means. Its first entry is 1 on failure, and the next ones fill the message's fields."""
-
-    message: str
-    fields: tuple[str, ...]
 
 
 @jax.tree_util.register_dataclass
@@ -61,7 +53,7 @@ class Checks:
         for row, check in zip(is_sequence, self.meanings, strict=False):
             row[1 : 1 + len(check.fields)] = [field == "sequence" for field in check.fields]
         renumbered = sequences.at[self.table].get(mode="clip")
-        return Checks(jnp.where(is_sequence & (self.table != UNKNOWN), renumbered, self.table), self.meanings)
+        return Checks(jnp.where(is_sequence & (self.table != UNKNOWN_SEQUENCE), renumbered, self.table), self.meanings)
 
 
 def check_of(equation: Equation) -> Check | None:
@@ -85,12 +77,6 @@ def is_gathered() -> bool:
     """Whether a check in the current trace is sure to be raised. The engine gathers every trace that it listens to."""
     gathered = _gathered_trace.get()
     return is_listened_to() or (gathered is not None and gathered == trace_state())
-
-
-def _fill(message: str, numbers: dict[str, Any]) -> str:
-    for name, number in numbers.items():  # Not str.format: a layer's name may hold braces.
-        message = message.replace("{" + name + "}", str(number))
-    return message
 
 
 def refuse(
@@ -122,7 +108,7 @@ def refuse(
     if np.any(bad := np.asarray(bad)):
         with jax.ensure_compile_time_eval():
             found = {name: int(n) for name, n in numbers(int(bad.argmax())).items()}
-        raise ValueError(_fill(next(text for applies, text in messages if applies(found)), found))
+        raise ValueError(fill_message(next(text for applies, text in messages if applies(found)), found))
     return None
 
 
@@ -149,18 +135,3 @@ def either(*flags: jax.Array | None) -> jax.Array | None:
     if not given:
         return None
     return functools.reduce(jnp.logical_or, given)
-
-
-def raise_failure(table: np.ndarray, meanings: Sequence[Check], examples: Sequence[int] | None = None) -> None:
-    """Raise the table's first failure. `examples` numbers the batch's real sequences; any after them are padding."""
-    for check, (failed, *entries) in zip(meanings, table.tolist(), strict=False):
-        if not failed:
-            continue
-        numbers = dict(zip(check.fields, entries, strict=False))
-        if numbers.get("sequence") == UNKNOWN:
-            numbers["sequence"] = "(unknown under vmap or scan)"
-        elif examples is not None and "sequence" in numbers:
-            if numbers["sequence"] >= len(examples):  # Real sequences come first, so none of those failed.
-                continue
-            numbers["sequence"] = examples[numbers["sequence"]]
-        raise ValueError(_fill(check.message, numbers))

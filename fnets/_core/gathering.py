@@ -10,9 +10,10 @@ from jax import lax
 
 from fnets._core.arrays import keep_rows, per_row, resize
 from fnets._core.branches import branch_flags
-from fnets._core.checks import UNKNOWN, Check, Checks, check_of, gathering
+from fnets._core.checks import Checks, check_of, gathering
 from fnets._core.compat import Equation, Jaxpr, inner_jaxprs, scan_sizes, unstable
 from fnets._core.tracing import equations
+from fnets.runtime import UNKNOWN_SEQUENCE, Check
 
 T = TypeVar("T")
 # Under vmap, a loop's body and a branch also run for entries that have no use for them. Each array flags the others.
@@ -67,7 +68,7 @@ def _earlier_or_later(earlier: list[jax.Array], later: list[jax.Array]) -> list[
 def _without_sequence(rows: jax.Array, check: Check) -> jax.Array:
     if "sequence" not in check.fields:
         return rows
-    return rows.at[..., 1 + check.fields.index("sequence")].set(UNKNOWN)
+    return rows.at[..., 1 + check.fields.index("sequence")].set(UNKNOWN_SEQUENCE)
 
 
 def _rows_of_mark(equation: Equation, live: _Live, rows: jax.Array) -> list[jax.Array]:

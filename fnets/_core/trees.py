@@ -24,6 +24,7 @@ from fnets.runtime import (
     dtype_named,
     is_ragged,
     pack_arrays,
+    rebuild,
     refuse_foreign,
     suggest,
     unpack_arrays,
@@ -124,17 +125,6 @@ class Nesting:
     def unflatten(self, leaves: Any) -> Any:
         """The tree in its own types again, from leaves in the order of `names`."""
         return self._structure.unflatten(leaf for _, leaf in sorted(zip(self._order, leaves, strict=True)))
-
-
-def rebuild(outline: Any, leaves: Mapping[str, Any]) -> Any:
-    if outline is None or isinstance(outline, str):
-        if outline is None:
-            return outline
-        return leaves[outline]
-    if "dict" in outline:
-        return {key: rebuild(child, leaves) for key, child in outline["dict"]}
-    kind = tuple if "tuple" in outline else list
-    return kind(rebuild(child, leaves) for child in outline[kind.__name__])
 
 
 def is_key(x: Any) -> bool:

@@ -22,7 +22,15 @@ from fnets._core import (
     named_leaves,
     structure,
 )
-from fnets.runtime import describe, is_ragged, offsets_of, refuse_foreign, select_sequences, token_counts
+from fnets.runtime import (
+    describe,
+    is_ragged,
+    join_examples,
+    refuse_foreign,
+    select_sequences,
+    slice_sequences,
+    token_counts,
+)
 
 _FEW_IDS = 256  # Finding the distinct ones among fewer takes longer than looking all of them up.
 
@@ -95,7 +103,7 @@ class Piece(NamedTuple):
         """Finding the distinct ids is skipped where `room_for_ids` holds each token, or each possible id."""
         if not is_ragged(x):
             return cls(x[which.start : which.stop] if isinstance(which, range) else x[which])
-        values, offsets = _slice_sequences(x, which) if isinstance(which, range) else select_sequences(x, which)
+        values, offsets = slice_sequences(x, which) if isinstance(which, range) else select_sequences(x, which)
         if values.ndim > 1 or values.dtype.kind not in "iu":
             return cls(values, None, offsets)
         if len(values) <= min(room_for_ids, _FEW_IDS):
@@ -123,18 +131,6 @@ class Piece(NamedTuple):
             yield self.distinct, padded_size.distinct, self.distinct[0] if len(self.distinct) else 0
         for level, count in zip(self.offsets, padded_size.sequences, strict=True):
             yield level.astype(np.int32, copy=False), count + 1, level[-1]
-
-
-def _slice_sequences(x: Ragged, which: range) -> tuple[np.ndarray, list[np.ndarray]]:
-    start = which.start
-    stop = which.stop
-    levels = []
-    for offsets in x.offsets:
-        own = offsets[start : stop + 1]
-        start = int(own[0])
-        stop = int(own[-1])
-        levels.append(own - start if start else own)
-    return np.asarray(x.values[start:stop]), levels
 
 
 class Shard(NamedTuple):
@@ -216,15 +212,7 @@ def take(batch: Any, which: np.ndarray) -> Any:
 
 def concatenate(batches: Sequence[Any], counts: Sequence[int]) -> Any:
     """The first `counts[i]` examples of each batch on the host, end to end."""
-
-    def one(*parts: Any) -> Any:
-        if not is_ragged(parts[0]):
-            return np.concatenate([part[:count] for part, count in zip(parts, counts, strict=True)])
-        values, levels = zip(*map(_slice_sequences, parts, map(range, counts)), strict=True)
-        offsets = (offsets_of(np.concatenate([np.diff(o) for o in level])) for level in zip(*levels, strict=True))
-        return Ragged.from_offsets(np.concatenate(values), *offsets)
-
-    return jax.tree.map(one, *batches, is_leaf=is_ragged)
+    return jax.tree.map(lambda *parts: join_examples(parts, counts), *batches, is_leaf=is_ragged)
 
 
 def join(results: Sequence[tuple[Any, Any]]) -> Any:

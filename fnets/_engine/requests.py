@@ -15,7 +15,7 @@ import numpy as np
 from fnets._core import Ragged, ceil_div
 from fnets._engine.packing import PaddedSize, Piece, Shards
 from fnets._engine.replicas import Replicas
-from fnets.runtime import is_ragged, round_up
+from fnets.runtime import cut_into_chunks, example_sizes, is_ragged, round_up, starts_by_level
 
 LEAST_TOKENS = 64
 _TOKENS_FOR_A_SLOT = 16
@@ -35,27 +35,19 @@ def power_of_two(size: int, least: int = 1) -> int:
     return 1 << (max(size, least) - 1).bit_length()
 
 
-def _chunks(ends: np.ndarray, tokens: int, slots: int) -> list[range]:
-    chunks = []
-    start = 0
-    while start < len(ends) - 1:
-        stop = int(ends.searchsorted(ends[start] + tokens, side="right")) - 1
-        chunks.append(range(start, min(max(stop, start + 1), start + slots)))
-        start = chunks[-1].stop
-    return chunks
-
-
 def _even_chunks(ends: np.ndarray, tokens: int, slots: int, devices: int, *, is_shared: bool) -> list[range]:
     """Chunks as small as they can be without another round of the devices, so that none waits for a fuller one.
 
     Fewer chunks than devices stay as they are, unless the work `is_shared` in any case.
     """
-    chunks = _chunks(ends, tokens, slots)
+    chunks = cut_into_chunks(ends, tokens, slots)
     if devices == 1 or len(chunks) > 16 * devices or (len(chunks) < devices and not is_shared):
         return chunks
     most = ceil_div(len(chunks), devices) * devices
-    least = bisect.bisect_left(range(tokens), True, key=lambda size: len(_chunks(ends, size, slots)) <= most, lo=1)
-    return _chunks(ends, least, slots)
+    least = bisect.bisect_left(
+        range(tokens), True, key=lambda size: len(cut_into_chunks(ends, size, slots)) <= most, lo=1
+    )
+    return cut_into_chunks(ends, least, slots)
 
 
 class FixedBuckets(NamedTuple):
@@ -110,8 +102,7 @@ class FixedBuckets(NamedTuple):
         levels = max((x.levels for x in raggeds), default=1)
         if count == levels == len(raggeds) == 1 and not self.tokens:  # The usual request: every microsecond shows.
             return [([range(1)], self._request_size(1, int(raggeds[0].offsets[0][1]), 1))]
-        starts = [list(itertools.accumulate(x.offsets, lambda outer, inner: inner[outer])) for x in raggeds]
-        sizes = np.diff([np.zeros(count + 1, np.int32), *itertools.chain(*starts)]).max(0)  # Sequences count as tokens.
+        sizes = example_sizes(members)
         if self.tokens and sizes.max() > self.tokens:
             raise ValueError(
                 f"Sequence {sizes.argmax()} has {sizes.max():,} tokens, but this model was saved with a capacity of "
@@ -137,7 +128,7 @@ class FixedBuckets(NamedTuple):
         heaviest = max(loads[chunk] for chunk in chunks)
         padded_size = self._request_size(most, heaviest, levels)
         if is_bulk and not self.tokens:
-            padded_size = self._bulk_size(raggeds, starts, chunks, power_of_two(heaviest, _REQUEST_CHUNK))
+            padded_size = self._bulk_size(raggeds, chunks, power_of_two(heaviest, _REQUEST_CHUNK))
         elif not is_bulk and 1 < devices <= len(chunks):
             padded_size = self._shared_size(most, heaviest, levels)
         elif not is_bulk:
@@ -145,10 +136,8 @@ class FixedBuckets(NamedTuple):
         chunks += [range(0)] * (-len(chunks) % devices)
         return rounds + [(chunks[first : first + devices], padded_size) for first in range(0, len(chunks), devices)]
 
-    def _bulk_size(
-        self, raggeds: list[Ragged], starts: list[list[np.ndarray]], chunks: list[range], tokens: int
-    ) -> PaddedSize:
-        """`starts` holds, for each Ragged and level, where each example's entries begin."""
+    def _bulk_size(self, raggeds: list[Ragged], chunks: list[range], tokens: int) -> PaddedSize:
+        starts = list(map(starts_by_level, raggeds))
         inner = [
             power_of_two(max(int(level[c.stop] - level[c.start]) for level in filter(np.size, depth) for c in chunks))
             for depth in itertools.zip_longest(*(own[:-1] for own in starts), fillvalue=())

@@ -14,10 +14,8 @@ from fnets._core import (
     COMPILE_FULLY,
     COMPILE_LIGHTLY,
     COMPILE_QUICKLY,
-    Check,
     Checks,
     Jaxpr,
-    raise_failure,
     run_checked,
     tracing_settings,
 )
@@ -28,6 +26,7 @@ from fnets._engine.packing import Shape, Shard, Shards
 from fnets._engine.replicas import Replicas
 from fnets._engine.requests import BULK_CHUNK
 from fnets._engine.traits import Traits, traits_of
+from fnets.runtime import Check, raise_failure
 
 MOST_PREDICTION_SHAPES = 24
 # A program is compiled lightly up to so many rows in a call, and so many weights outside tables.

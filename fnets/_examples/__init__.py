@@ -1,6 +1,5 @@
 """Examples that have been read: a `Dataset`, its storage, and the forms of its labels."""
 
-from fnets._examples.columns import UNNAMED, Columns
 from fnets._examples.dataset import (
     Dataset,
     by_example,
@@ -25,7 +24,6 @@ from fnets._examples.dataset import (
     without_guessed_kinds,
 )
 from fnets._examples.labels import (
-    LabelForm,
     check_target_counts,
     known_spellings,
     mostly_distinct,

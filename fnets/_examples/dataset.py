@@ -12,11 +12,10 @@ from typing import Any, overload
 
 import numpy as np
 
-from fnets._examples.columns import Columns
-from fnets._examples.labels import USUAL_TASK, LabelForm, check_target_counts, parse_targets, parse_tokens, respell
+from fnets._examples.labels import USUAL_TASK, check_target_counts, parse_targets, parse_tokens, respell
 from fnets._examples.stores import DECODERS, Column, SideBySide, Store, StoredForm, select_rows
 from fnets._views import block, html_table, shortened
-from fnets.runtime import IGNORED_TAG, BadCell, Date, as_names, count_of, warn_the_caller
+from fnets.runtime import IGNORED_TAG, BadCell, Columns, Date, LabelForm, as_names, count_of, warn_the_caller
 
 _LABELS_SHOWN = 12
 _COUNT_HEADINGS = {"per word": ["label", "words"], "tokens": ["token", "times"]}

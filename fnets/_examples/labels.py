@@ -3,11 +3,20 @@
 import collections
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal
+from typing import Any
 
-from fnets.runtime import BadCell, is_missing, is_typed_number, parse_number, plain, says_missing, show, spelling_key
+from fnets.runtime import (
+    BadCell,
+    LabelForm,
+    is_missing,
+    is_typed_number,
+    parse_number,
+    plain,
+    says_missing,
+    show,
+    spelling_key,
+)
 
-LabelForm = Literal["one", "several", "per word", "numbers", "tokens", "none"]
 USUAL_TASK: dict[LabelForm, str] = {
     "one": "classify",
     "several": "multilabel",

@@ -11,10 +11,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fnets._core import Checks, Nesting, Weights, equations, has_short_floats, is_key, rebuild, run_checked, unstable
+from fnets._core import Checks, Nesting, Weights, equations, has_short_floats, is_key, run_checked, unstable
 from fnets._export.signature import ArraySpec, Port, Signature, arrays_of
 from fnets.ops import MASK_DRAWN, current_tuning, tuned_for
-from fnets.runtime import first_line, is_ragged
+from fnets.runtime import first_line, is_ragged, rebuild
 
 PROGRAMS = {"cpu": "cpu", "gpu": "cuda"}  # For each platform as users name it, what its stored program is called.
 PLATFORMS = tuple(PROGRAMS)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import io
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -127,3 +127,23 @@ def fixed_module(artifact: Artifact, platform: str, signature: Signature) -> tup
         with ir.Location.unknown():
             module.operation.attributes["sym_name"] = ir.StringAttr.get("module")
         return str(module), dataclasses.replace(signature, outputs=outputs)
+
+
+class InnerFunction(NamedTuple):
+    """A program's function, made private so that another can call it: its name, its types, and its MLIR."""
+
+    name: str
+    arguments: list[str]
+    results: list[str]
+    text: str
+
+
+def inner_function(text: str) -> InnerFunction:
+    """From the text of `fixed_module`. The branches that its sizes rule out are dropped, which halves the work."""
+    with mlir.make_ir_context(), ir.Location.unknown():
+        module = ir.Module.parse(text)
+        unstable.passmanager.PassManager.parse("builtin.module(canonicalize,cse,symbol-dce)").run(module.operation)
+        main = ir.SymbolTable(module.operation)["main"]
+        main.attributes["sym_visibility"] = ir.StringAttr.get("private")
+        functions = "\n".join(map(str, module.body.operations))
+        return InnerFunction("main", list(map(str, main.type.inputs)), list(map(str, main.type.results)), functions)

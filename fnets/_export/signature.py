@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from fnets._core import Check, Ragged, dictionary, is_dictionary, is_static, store_of
+from fnets._core import Ragged, dictionary, is_dictionary, is_static, store_of
 from fnets._engine import LEAST_TOKENS
-from fnets.runtime import dtype_named, from_known_keys, is_ragged
+from fnets.runtime import Check, dtype_named, from_known_keys, is_ragged
 
 Dimension = int | str  # A string is a symbolic size, or an expression of some.
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from fnets._examples import Columns, Dataset, Store, check_target_counts
+from fnets._examples import Dataset, Store, check_target_counts
 from fnets.data._labels import settle_soft_labels, tidy_labels, with_one_form, with_open_labels
 from fnets.data._numbers import numbers_of_cells
 from fnets.data._packers import Packers
 from fnets.data._reading_plan import RawExample, Reading
-from fnets.runtime import BadCell, count_of, show
+from fnets.runtime import BadCell, Columns, count_of, show
 
 
 def _means_no_labels(reading: Reading) -> bool:

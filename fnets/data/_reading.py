@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
-from fnets._examples import UNNAMED, Columns, Dataset, columns_of
+from fnets._examples import Dataset, columns_of
 from fnets._tables import (
     AbsentCell,
     Row,
@@ -22,7 +22,18 @@ from fnets.data._packers import Packers
 from fnets.data._reading_plan import RawExample, Reading, plan_reading, with_table
 from fnets.data._series import with_long_series, with_wide_series
 from fnets.data._text_lists import with_single_partners, with_single_references
-from fnets.runtime import PathLike, SeveralCells, as_names, is_number, peek, show, show_all, warn_the_caller
+from fnets.runtime import (
+    UNNAMED,
+    Columns,
+    PathLike,
+    SeveralCells,
+    as_names,
+    is_number,
+    peek,
+    show,
+    show_all,
+    warn_the_caller,
+)
 
 _ROWS_SEEN = 20
 _ROWS_SURVEYED = 200  # For the notation of numbers and dates, in rows that are answered as they are read.

@@ -2,9 +2,9 @@
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from fnets._examples import Columns, LabelForm, parse_targets, target_cells
+from fnets._examples import parse_label_names, parse_targets, target_cells
 from fnets._tables import (
     ALL_COLUMNS,
     Choice,
@@ -18,8 +18,22 @@ from fnets._tables import (
     labelled_texts,
     rows_of,
 )
-from fnets.runtime import INPUTS, Category, Input, Notation, Vectors, find_kind, show, show_all
-from fnets.tasks import TASKS, Regress, Task
+from fnets.runtime import (
+    INPUTS,
+    Category,
+    Columns,
+    Input,
+    LabelForm,
+    Notation,
+    Output,
+    Vectors,
+    find_kind,
+    show,
+    show_all,
+)
+
+if TYPE_CHECKING:
+    from fnets.tasks import Task
 
 
 @dataclasses.dataclass(slots=True)
@@ -54,7 +68,7 @@ class Reading:
     query: Query
     kinds: tuple[type[Input] | None, ...]
     input_names: tuple[str, ...]
-    task: type[Task] | None
+    task: "type[Task] | None"
     expected_form: LabelForm | None
     trained: Columns
     label_separator: str | None
@@ -127,7 +141,9 @@ class Reading:
         """Numbers stay as they are written, since only their whole column tells how to read them."""
         if self.has_numbers:
             return target_cells(cell, self.label_separator)
-        return (self.task or Task).parse_label(cell, self.label_separator)
+        if self.task is None:
+            return parse_label_names(cell, self.label_separator)
+        return self.task.parse_label(cell, self.label_separator)
 
 
 def _class_of(given: Any, base: type, known: Mapping[str, Any], what: str) -> Any:
@@ -139,6 +155,23 @@ def _class_of(given: Any, base: type, known: Mapping[str, Any], what: str) -> An
     if isinstance(given, base):
         return type(given)
     return find_kind(given, base, known, what)
+
+
+def _task_class(given: Any) -> Any:
+    from fnets.tasks import TASKS, Task  # It imports JAX, which a bundle lacks.
+
+    return _class_of(given, Task, TASKS, "task")
+
+
+def _task_classes(asked: Any, model_task: str | type[Output] | None) -> tuple[Any, Any]:
+    """The classes of the task that was asked for, and of the model's. To predict, the model's output is enough."""
+    if not isinstance(model_task, type):
+        return _task_class(asked), _task_class(model_task)
+    if asked is None:
+        return None, model_task
+    if asked == model_task.name:
+        return model_task, model_task
+    return _task_class(asked), model_task
 
 
 def _as_columns(given: Any) -> tuple[Any, ...]:
@@ -170,7 +203,8 @@ def with_table(reading: Reading, table: Table) -> Reading:
     reading = dataclasses.replace(reading, table=table, choice=choice)
     declared = list(map(table.declared, choice.inputs))
     if reading.is_task_guessed and list(map(table.declared, choice.labels)) == ["target"]:
-        reading = dataclasses.replace(reading, task=Regress, expected_form=Regress.label_form)
+        regress = _task_class("regress")
+        reading = dataclasses.replace(reading, task=regress, expected_form=regress.label_form)
     if reading.has_series or declared == ["frames"]:
         kinds = [kind for kind in reading.kinds if kind is not None and kind.form == "vectors"]
         return dataclasses.replace(reading, kinds=(next(iter(kinds), Vectors),), input_names=())
@@ -216,8 +250,7 @@ def plan_reading(
     _check_among("day_first", day_first, (True, False))
     _check_among("offsets", offsets, ("characters", "utf-16"))
     _check_among("overlaps", overlaps, ("longest",))
-    task = _class_of(trained.task if task is None else task, Task, TASKS, "task")
-    model_task = _class_of(trained.model_task, Task, TASKS, "task")
+    task, model_task = _task_classes(trained.task if task is None else task, trained.model_task)
     expected_form = (task and task.label_form) or (model_task and model_task.label_form)
     compares = task is not None and task.compares
     if label is False and labelled and not compares:

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from fnets._examples import UNNAMED, Store
+from fnets._examples import Store
 from fnets._tables import Choice
 from fnets.data._kinds import LONGEST_VALUE
 from fnets.data._packers import Packers
 from fnets.data._reading_plan import RawExample, Reading
 from fnets.data._values import ValuePacker
 from fnets.runtime import (
+    UNNAMED,
     BadCell,
     Date,
     Number,

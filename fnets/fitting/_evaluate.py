@@ -8,8 +8,8 @@ from fnets.data import read_like
 from fnets.fitting._examples import without_weightless
 from fnets.fitting._inputs import encode_checked
 from fnets.fitting._starts import choose_start
-from fnets.inference import Model, dataset_scores, reading_of
-from fnets.runtime import Ids, describe, show
+from fnets.inference import Model, dataset_scores
+from fnets.runtime import Ids, describe, reading_of, show
 from fnets.tasks import Report, Task, grouped, towers_of
 
 

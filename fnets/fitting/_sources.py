@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from fnets._examples import UNNAMED, Columns, Dataset, columns_of, describe_labels, label_counts
+from fnets._examples import Dataset, columns_of, describe_labels, label_counts
 from fnets._tables import ALL_COLUMNS
 from fnets._views import shortened
 from fnets.data import dataset_of, read_like, stream_examples
-from fnets.inference import Model, reading_of
-from fnets.runtime import INPUTS, Input, count_of, find_kind, show, show_all
+from fnets.inference import Model
+from fnets.runtime import INPUTS, UNNAMED, Columns, Input, count_of, find_kind, reading_of, show, show_all
 
 Passes = Iterator[Iterable[Any]]
 """For each pass over a stream, its examples."""

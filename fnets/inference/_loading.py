@@ -4,7 +4,6 @@ from typing import Any
 
 from fnets._core import COARSE_TOLERANCE, as_net, fill_fields
 from fnets._engine import Deferred, FixedBuckets, Predictor, Resident
-from fnets._examples import Columns
 from fnets._export import WEIGHTS, Artifact, Program
 from fnets.inference._backend import JaxBackend
 from fnets.inference._built_in import BUILD_ERRORS, build_module, rebuilt_module
@@ -14,11 +13,11 @@ from fnets.runtime import (
     INPUTS,
     Input,
     PathLike,
-    as_names,
     first_line,
     input_files,
     inputs_by_array,
     name_of,
+    stored_columns,
     stored_inputs,
     stored_kind,
 )
@@ -39,14 +38,6 @@ def _read_task_and_inputs(artifact: Artifact) -> tuple[Task, dict[str, Input]]:
         if len(inputs_by_array(inputs)) != len(artifact.signature.inputs):
             raise ValueError("its inputs do not fit its program")
     return task, inputs
-
-
-def _columns(stored: dict[str, Any]) -> Columns:
-    text = stored["text"]
-    label = stored["label"]
-    if not isinstance(text, list) or not all(isinstance(name, str) for name in (*text, *as_names(label or ()))):
-        raise ValueError("its columns are not names")
-    return Columns(tuple(text), tuple(label) if isinstance(label, list) else label, series=stored.get("series"))
 
 
 def _check_answers(artifact: Artifact, task: Task, trial: Predictor, weights: Resident, tolerance: float) -> None:
@@ -120,7 +111,7 @@ def load(
             "best_epoch": about["best_epoch"],
             "settings": dict(about["settings"]),
         }
-        record |= {"temperature": float(weights["temperature"]), "columns": _columns(about["columns"])}
+        record |= {"temperature": float(weights["temperature"]), "columns": stored_columns(about["columns"])}
         params = weights["params"]
     del artifact.parts[WEIGHTS]
     given = fill_fields(as_net(module), **sizes)

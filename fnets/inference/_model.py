@@ -30,19 +30,17 @@ from fnets._engine import (
     Predictor,
     choose_places,
 )
-from fnets._examples import UNNAMED, Columns, warn_of_overlap
+from fnets._examples import warn_of_overlap
 from fnets.inference._backend import JaxBackend
 from fnets.inference._display import model_html
 from fnets.inference._explanation import Explanation, explain
 from fnets.inference._scoring import dataset_scores
 from fnets.runtime import (
-    INPUTS,
+    UNNAMED,
+    Columns,
     HostModel,
-    Ids,
     Input,
-    Text,
     Tokenizer,
-    Words,
     call_by_name,
     describe,
     encode_examples,
@@ -53,6 +51,7 @@ from fnets.runtime import (
     is_ragged,
     join_columns,
     probes_of,
+    reading_of,
     refuse_not_finite,
     unit_rows,
     with_prompt,
@@ -210,12 +209,6 @@ class Model(HostModel):
     def output(self) -> Task:  # type: ignore[override]
         """The same as `task_spec`."""
         return self.task_spec
-
-    @property
-    def _trained_on(self) -> Sequence[str]:
-        if self.columns.series is not None:  # A series has a row or a column for each frame.
-            return ()
-        return self.columns.text
 
     @classmethod
     def from_module(
@@ -410,19 +403,3 @@ def _backend_of(model: Any) -> JaxBackend:
 
 # The user may put other parameters into the model at any time.
 Model.backend = property(_backend_of, lambda model, backend: setattr(model, "_backend", backend))  # type: ignore[assignment]
-
-
-def reading_of(model: Model) -> Columns:
-    """How a file is read for this model. For texts and for labels, the cells tell more than a name would."""
-    kinds = tuple(one.name for one in model.inputs.values())
-    is_plain = len(kinds) == 1 and INPUTS[kinds[0]] in (Text, Words, Ids) and not model.columns.kinds
-    return Columns(
-        text=tuple(model.inputs) if len(kinds) > 1 else model.columns.text,
-        label=model.columns.label,
-        kinds=() if is_plain else kinds,
-        task=None if model.labels else model.task,
-        model_task=model.task,
-        model_labels=tuple(model.labels),
-        series=model.columns.series,
-        notations=tuple(one.notation for one in model.inputs.values()),
-    )

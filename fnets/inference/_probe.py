@@ -54,6 +54,12 @@ def _stored_value(stored: Mapping[str, np.ndarray], name: str, levels: int) -> A
     return Ragged(stored[f"{name}.values"], tuple(stored[f"{name}.offsets{level}"] for level in range(levels)))
 
 
+def stored_probe(artifact: Artifact) -> tuple[Any, ...]:
+    """The synthetic batch that the model answered when it was saved."""
+    stored = unpack_arrays(artifact.parts[PROBE_FILE])
+    return tuple(_stored_value(stored, port.name, port.levels) for port in artifact.signature.inputs)
+
+
 def _most_examples_agree(expected: dict[str, np.ndarray], answers: Any) -> bool:
     """For answers that were searched for. Coarse rounding can tip one choice, and all that follows it then differs."""
     found = Nesting(answers, "result").flatten(answers)
@@ -76,9 +82,8 @@ def probe_difference(
 ) -> str | None:
     """How the predictor's answers to the stored probe differ from those of the model that was saved."""
     stored = unpack_arrays(artifact.parts[PROBE_FILE])
-    inputs = tuple(_stored_value(stored, port.name, port.levels) for port in artifact.signature.inputs)
     expected = {name.removeprefix("answer."): array for name, array in stored.items() if name.startswith("answer.")}
-    answers = predictor(weights, inputs)
+    answers = predictor(weights, stored_probe(artifact))
     found = real_arrays(answers)
     if tolerance == COARSE_TOLERANCE:
         if task.searches and _most_examples_agree(expected, answers):

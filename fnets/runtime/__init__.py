@@ -14,7 +14,29 @@ from fnets.runtime.archive import (
     stream_archive,
     write_archive,
 )
-from fnets.runtime.arrays import aligned_copy, aligned_zeros, dtype_named, pack_arrays, unpack_arrays
+from fnets.runtime.arrays import aligned_copy, aligned_zeros, dtype_named, pack_arrays, rebuild, unpack_arrays
+from fnets.runtime.batches import (
+    cut_into_chunks,
+    example_sizes,
+    join_examples,
+    join_scores,
+    slice_examples,
+    slice_sequences,
+    starts_by_level,
+)
+from fnets.runtime.bundles import (
+    ENTRY,
+    PROCESSORS,
+    WEIGHTS_FILE,
+    WEIGHTS_SCOPE,
+    IreeBackend,
+    Shape,
+    choose_processor,
+    is_bundle,
+    load_bundle,
+    program_file,
+    write_description,
+)
 from fnets.runtime.calling import as_names, call_by_name, declared, expect_count, modules_of
 from fnets.runtime.cells import (
     ROWS_AT_ONCE,
@@ -28,6 +50,8 @@ from fnets.runtime.cells import (
     spelling_key,
     without_closing_gaps,
 )
+from fnets.runtime.checks import UNKNOWN_SEQUENCE, Check, fill_message, raise_failure
+from fnets.runtime.columns import UNNAMED, Columns
 from fnets.runtime.encoding import encode_all, encode_examples, has_prompts, probes_of, with_prompt
 from fnets.runtime.files import (
     PathLike,
@@ -65,7 +89,9 @@ from fnets.runtime.messages import (
     expect_ordered,
     find_kind,
     first_line,
+    hiding_values,
     import_extra,
+    is_refusal,
     one_line,
     printable,
     refuse_foreign,
@@ -84,7 +110,7 @@ from fnets.runtime.migrate import (
     read_artifact,
     read_checkpoint,
 )
-from fnets.runtime.model import HostModel
+from fnets.runtime.model import HostModel, reading_of
 from fnets.runtime.notation import (
     PLAIN,
     ColumnReader,
@@ -104,6 +130,7 @@ from fnets.runtime.outputs import (
     ClassOutput,
     EmbeddingOutput,
     GenerationOutput,
+    LabelForm,
     LabelOutput,
     MatchOutput,
     MultilabelOutput,
@@ -130,6 +157,7 @@ from fnets.runtime.printed import (
     structure_in,
     words_of,
 )
+from fnets.runtime.queries import Query
 from fnets.runtime.ragged import (
     HostRagged,
     check_levels,
@@ -142,9 +170,9 @@ from fnets.runtime.ragged import (
     select_sequences,
     token_counts,
 )
-from fnets.runtime.ranking import Ranked
+from fnets.runtime.ranking import Ranked, can_rank, ranking_query
 from fnets.runtime.scaling import learn_scaling, usual_range
-from fnets.runtime.stored import input_files, stored_inputs, stored_kind, stored_output
+from fnets.runtime.stored import input_files, stored_columns, stored_inputs, stored_kind, stored_output
 from fnets.runtime.tag_schemes import (
     IGNORED_TAG,
     allowed_moves,
@@ -168,4 +196,4 @@ from fnets.runtime.tokenizing import (
 )
 from fnets.runtime.words import UNSPACED, text_and_offsets, word_offsets
 
-__all__ = ["HostModel", "HostRagged", "Output", "stored_inputs", "stored_output"]
+__all__ = ["HostModel", "HostRagged", "Output", "load_bundle", "stored_inputs", "stored_output"]

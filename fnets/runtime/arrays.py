@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -62,3 +63,15 @@ def aligned_copy(array: np.ndarray) -> np.ndarray:
     copy = aligned_zeros(array.shape, array.dtype)
     copy[...] = array
     return copy
+
+
+def rebuild(outline: Any, leaves: Mapping[str, Any]) -> Any:
+    """The dicts, lists and tuples that a stored outline describes, with these leaves by name."""
+    if outline is None:
+        return None
+    if isinstance(outline, str):
+        return leaves[outline]
+    if "dict" in outline:
+        return {key: rebuild(child, leaves) for key, child in outline["dict"]}
+    kind = tuple if "tuple" in outline else list
+    return kind(rebuild(child, leaves) for child in outline[kind.__name__])

@@ -1,12 +1,16 @@
 """The wording that errors and warnings share. A user's value is shown, and never interpreted."""
 
+import contextlib
+import contextvars
 import difflib
+import dis
 import importlib
 import inspect
 import os
 import re
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -29,6 +33,11 @@ _BREAKING = "\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff"
 _REORDERING = "\u202a-\u202e\u2066-\u2069"  # These make a terminal show the rest of the line backwards.
 _BREAKS_A_LINE = re.compile(f"[{_BREAKING}]")
 _DISTURBS_A_TERMINAL = re.compile(f"[{_BREAKING}{_REORDERING}]")
+_RAISE = dis.opmap["RAISE_VARARGS"]
+_PACKAGE = Path(__file__).parents[1]
+_HIDDEN = "<hidden>"
+
+_shown_names: contextvars.ContextVar[Collection[str] | None] = contextvars.ContextVar("shown_names", default=None)
 
 
 def _escaped(match: re.Match[str]) -> str:
@@ -45,8 +54,21 @@ def printable(text: str) -> str:
     return _DISTURBS_A_TERMINAL.sub(_escaped, text)
 
 
+@contextlib.contextmanager
+def hiding_values(*, but: Collection[str]) -> Iterator[None]:
+    """In this block, the messages of this thread quote no value other than these names."""
+    token = _shown_names.set(but)
+    try:
+        yield
+    finally:
+        _shown_names.reset(token)
+
+
 def show(value: object, width: int = 40) -> str:
     """Quote a user's value for a message: short, and with its control characters escaped."""
+    names = _shown_names.get()
+    if names is not None and not (isinstance(value, str) and value in names):
+        return _HIDDEN
     if isinstance(value, str):
         return repr(str(value[:width])) + ("..." if len(value) > width else "")
     text = repr(value).replace("\n", " ")
@@ -77,6 +99,18 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
             f"{purpose} needs {module.split('.')[0]}, which comes with the extra '{extra}'. "
             f'In the fnets checkout, run: pip install ".[{extra}]"'
         ) from None
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Whether fnets refused its input. An error that an operation or a library raised within fnets was not foreseen."""
+    if not isinstance(error, ValueError | TypeError | ImportError | FloatingPointError):
+        return False
+    place = error.__traceback__
+    while place is not None and place.tb_next is not None:
+        place = place.tb_next
+    assert place is not None
+    code = place.tb_frame.f_code
+    return Path(code.co_filename).is_relative_to(_PACKAGE) and code.co_code[place.tb_lasti] == _RAISE
 
 
 def first_line(error: BaseException) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fnets.runtime.columns import UNNAMED, Columns
 from fnets.runtime.encoding import (
     encode_examples,
     listed_examples,
@@ -15,13 +16,14 @@ from fnets.runtime.encoding import (
     warn_of_guesses,
     with_prompt,
 )
-from fnets.runtime.inputs import IS_CUT, Ids, Input, collecting_marks
+from fnets.runtime.inputs import INPUTS, IS_CUT, Ids, Input, Mark, Text, Words, collecting_marks
 from fnets.runtime.joining import join_columns
 from fnets.runtime.long_texts import run_in_windows
 from fnets.runtime.messages import show, warn_the_caller
 from fnets.runtime.outputs import Output, ScoredSpan, Span, refuse_not_finite
+from fnets.runtime.queries import Query
 from fnets.runtime.ragged import is_ragged, map_scores
-from fnets.runtime.ranking import Ranked, rank
+from fnets.runtime.ranking import Ranked, ranking_query
 from fnets.runtime.tokenizing import Tokenizer, check_texts
 
 Backend = Callable[[tuple[Any, ...]], Any]
@@ -35,12 +37,16 @@ class HostModel:
         inputs: for each input by name, how its raw values are encoded.
         backend: a function from a tuple of the encoded inputs to the scores.
         output: how the scores become answers.
+        columns: the names of the training table's columns, which are preferred in other tables.
     """
 
-    def __init__(self, inputs: Mapping[str, Input], backend: Backend, output: Output) -> None:
+    def __init__(
+        self, inputs: Mapping[str, Input], backend: Backend, output: Output, columns: Columns = UNNAMED
+    ) -> None:
         self.inputs = dict(inputs)
         self.backend = backend
         self.output = output
+        self.columns = columns
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -67,7 +73,9 @@ class HostModel:
     @property
     def _trained_on(self) -> Sequence[str]:
         """The columns that its only input was read from, where they are known."""
-        return ()
+        if self.columns.series is not None:  # A series has a row or a column for each frame.
+            return ()
+        return self.columns.text
 
     def _values_in(self, examples: Any) -> Any:
         if len(self.inputs) > 1:
@@ -90,23 +98,36 @@ class HostModel:
     def checked_run(self, encoded: tuple[Any, ...], *, first: int = 0) -> Any:
         """`run`, which refuses NaN and infinity."""
         scores = self.run(encoded)
+        self._refuse_not_finite(scores, first)
+        return scores
+
+    def _refuse_not_finite(self, scores: Any, first: int) -> None:
         if isinstance(scores, np.ndarray) and self.output.has_built_in_scores:
             refuse_not_finite(scores, first)
-        return scores
 
     def scores(self, texts: Any, *, first: int = 0, prompt: str | None = None) -> Any:
         """`run` of `encode`. It warns of values that the model can only guess at or cuts short, and refuses NaN.
 
         `prompt` is as for `embed`.
         """
-        return self._warned_run(encode_examples(with_prompt(self.inputs, prompt), self._values_in(texts), first), first)
+        encoded = encode_examples(with_prompt(self.inputs, prompt), self._values_in(texts), first)
+        scores = self.run(encoded)
+        self.review(encoded, scores, first)
+        return scores
 
-    def _warned_run(self, encoded: tuple[Any, ...], first: int) -> Any:
-        scores = self.checked_run(encoded, first=first)
+    def review(self, encoded: tuple[Any, ...], scores: Any, first: int = 0) -> None:
+        """Refuse NaN among the scores of `run`, and warn of answers that are guesses or not whole."""
+        self._refuse_not_finite(scores, first)
         warn_of_guesses(self.inputs, encoded, first)
         self.output.warn_of_inputs(encoded, first)
         self.output.warn(scores, first)
-        return scores
+
+    def _answer(self, query: Query, *, warn: bool) -> Any:
+        answer = query.finish(self.run(query.encoded))
+        if warn:
+            for mark in query.marks:
+                warn_the_caller(mark.message)
+        return answer
 
     def records(self, examples: Any, *, first: int = 0, warn: bool = False) -> list[dict[str, Any]]:
         """For each example the object of `fnets predict --json`: its answer, any probabilities, and marks.
@@ -119,20 +140,33 @@ class HostModel:
             first: the number from which messages count the examples.
             warn: also give the warnings of `predict`, which say what the marks say.
         """
+        return self._answer(self.records_query(examples, first=first), warn=warn)
+
+    def records_query(self, examples: Any, *, first: int = 0, prompt: str | None = None) -> Query:
+        """`records` in two halves, between which a server runs several queries at once. `prompt` is as for `embed`."""
         examples = listed_examples(self.inputs, self._values_in(examples))
         with collecting_marks() as marks:
-            encoded = encode_examples(self.inputs, examples, first)
-            scores = self._warned_run(encoded, first)
-        records = [record | {IS_CUT: False} for record in self.output.records(list(examples), scores)]
+            encoded = encode_examples(with_prompt(self.inputs, prompt), examples, first)
+
+        def finish(scores: Any) -> list[dict[str, Any]]:
+            with collecting_marks() as later:
+                self.review(encoded, scores, first)
+            marks.extend(later)
+            return self._marked(self.output.records(list(examples), scores), encoded, marks)
+
+        return Query(encoded, marks, finish)
+
+    def _marked(
+        self, records: list[dict[str, Any]], encoded: tuple[Any, ...], marks: list[Mark]
+    ) -> list[dict[str, Any]]:
+        records = [record | {IS_CUT: False} for record in records]
         names = list(self._trained_on) if len(self.inputs) == len(self._trained_on) == 1 else list(self.inputs)
         unknown = unknown_inputs(dict(zip(names, self.inputs.values(), strict=True)), encoded)
         for record, inputs in zip(records, unknown or (), strict=False):
             record["unknown"] = inputs
-        for found in marks:
-            for example in found.examples:
-                records[example][found.name] = True
-            if warn:
-                warn_the_caller(found.message)
+        for mark in marks:
+            for example in mark.examples:
+                records[example][mark.name] = True
         return records
 
     def probabilities(self, texts: Iterable[Any]) -> np.ndarray:
@@ -178,7 +212,7 @@ class HostModel:
             label: for a model that classifies pairs, the label whose probability is the score. Of two labels such as
                 0 and 1, or "no" and "yes", it is the second by default.
         """
-        return rank(self, query, passages, top, label)
+        return self._answer(ranking_query(self, query, passages, top, label), warn=True)
 
     def spans(self, texts: Iterable[Any]) -> list[list[Span]] | list[list[ScoredSpan]]:
         """For each text, a tagger's spans as `(type, start, end, text)`, with the offsets in characters.
@@ -212,3 +246,19 @@ class HostModel:
             instead = " or ".join(self.output.methods[:2])
             raise TypeError(f"This model's task is {self.task!r}, so it has no answer to {method}. Call {instead}.")
         return self.output
+
+
+def reading_of(model: HostModel) -> Columns:
+    """How a file is read for this model. For texts and for labels, the cells tell more than a name would."""
+    kinds = tuple(one.name for one in model.inputs.values())
+    is_plain = len(kinds) == 1 and INPUTS[kinds[0]] in (Text, Words, Ids) and not model.columns.kinds
+    return Columns(
+        text=tuple(model.inputs) if len(kinds) > 1 else model.columns.text,
+        label=model.columns.label,
+        kinds=() if is_plain else kinds,
+        task=None if model.labels else model.task,
+        model_task=type(model.output),
+        model_labels=tuple(model.labels),
+        series=model.columns.series,
+        notations=tuple(one.notation for one in model.inputs.values()),
+    )

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from fnets.runtime.archive import from_known_keys
+from fnets.runtime.calling import as_names
+from fnets.runtime.columns import Columns
 from fnets.runtime.inputs import INPUTS, Input
 from fnets.runtime.joining import stored_names
 from fnets.runtime.messages import show
@@ -44,3 +46,12 @@ def stored_inputs(entries: Sequence[Mapping[str, Any]], files: Sequence[Mapping[
 def stored_output(task: str, labels: Sequence[str], options: Mapping[str, Any]) -> Output:
     """The output of the task with this name."""
     return from_known_keys(stored_kind(task, OUTPUTS, "task"), {"labels": list(labels), **options})
+
+
+def stored_columns(stored: Mapping[str, Any]) -> Columns:
+    """The names of the training table's columns."""
+    text = stored["text"]
+    label = stored["label"]
+    if not isinstance(text, list) or not all(isinstance(name, str) for name in (*text, *as_names(label or ()))):
+        raise ValueError("its columns are not names")
+    return Columns(tuple(text), tuple(label) if isinstance(label, list) else label, series=stored.get("series"))

@@ -10,17 +10,10 @@ import jax
 import numpy as np
 
 from fnets._core import Ragged, plain_json
-from fnets._examples import (
-    Dataset,
-    LabelForm,
-    first_with_label,
-    known_spellings,
-    label_counts,
-    parse_label_names,
-    respelled,
-)
+from fnets._examples import Dataset, first_with_label, known_spellings, label_counts, parse_label_names, respelled
 from fnets.runtime import (
     Input,
+    LabelForm,
     LabelOutput,
     Output,
     Text,
@@ -75,7 +68,6 @@ class Task(Output):
 
     input: ClassVar[type[Input]] = Text
     default_model: ClassVar[str] = "ngram"
-    label_form: ClassVar[LabelForm | None] = None
     takes_logits: ClassVar[bool] = False
     searches: ClassVar[bool] = False
     allows_nan: ClassVar[bool] = False

@@ -12,17 +12,10 @@ import numpy as np
 
 from fnets import ops
 from fnets._core import is_array, is_float
-from fnets._examples import (
-    Dataset,
-    LabelForm,
-    columns_of,
-    known_spellings,
-    label_counts,
-    mostly_distinct,
-    with_hard_labels,
-)
+from fnets._examples import Dataset, columns_of, known_spellings, label_counts, mostly_distinct, with_hard_labels
 from fnets.runtime import (
     ClassOutput,
+    LabelForm,
     LabelOutput,
     MultilabelOutput,
     as_names,
@@ -69,7 +62,6 @@ class Classify(LabelTask, ClassOutput):
     """
 
     name = "classify"
-    label_form: ClassVar[LabelForm] = "one"
     forms: ClassVar[tuple[LabelForm, ...]] = ("one",)
     _margin: float | None = None
 
@@ -355,7 +347,6 @@ class Multilabel(Classify, MultilabelOutput):
     """
 
     name = "multilabel"
-    label_form = "several"
     forms = ("several", "one")
 
     def _applies(self, data: Dataset) -> np.ndarray:

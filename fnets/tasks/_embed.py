@@ -74,7 +74,6 @@ class Embed(Task, EmbeddingOutput):
     """
 
     name = "embed"
-    label_form = "numbers"
     parse_label = staticmethod(parse_targets)
 
     @classmethod

@@ -76,7 +76,6 @@ class Regress(Task, NumberOutput):
     """
 
     name = "regress"
-    label_form = "numbers"
     parse_label = staticmethod(parse_targets)
     _wild: Sequence[np.ndarray] = ()  # For each target, the values that training leaves out.
 

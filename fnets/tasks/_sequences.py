@@ -56,7 +56,6 @@ class _SequenceTask(Task, SequenceOutput):
     """A task whose targets are texts, or tokens with spaces between them."""
 
     merges_characters: ClassVar[bool]  # Whether a piece of a word may be longer than one character.
-    label_form = "tokens"
     parse_label = staticmethod(parse_tokens)
     searches = True
     takes_logits = True

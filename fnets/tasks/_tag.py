@@ -51,7 +51,6 @@ class Tag(LabelTask, TagOutput):
     """
 
     name = "tag"
-    label_form = "per word"
     input = Words
     default_model = "tagger"
     forms = ("per word",)

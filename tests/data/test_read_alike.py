@@ -9,10 +9,9 @@ import pyarrow as pa
 import pytest
 
 from fnets import inputs, tasks
-from fnets._examples.columns import Columns
 from fnets._examples.dataset import input_hashes, with_numbers, with_tokens
 from fnets.data import read, stream_examples, stream_rows
-from fnets.runtime import INPUTS
+from fnets.runtime import INPUTS, Columns
 
 NAMES = ["a", "b", "c"]
 TAGGED = (["Ada", "left"], ["B-PER", "O"])

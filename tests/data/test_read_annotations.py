@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from fnets._examples.columns import Columns
 from fnets.data import read, read_like, read_texts
+from fnets.runtime import Columns
 from fnets.tasks import Multilabel
 
 TEXTS = ["Bo Dahl left Lund.", "It rained"]

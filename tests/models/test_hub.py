@@ -8,7 +8,7 @@ import threading
 import pytest
 
 import fnets
-from fnets._cli.output import describe_artifact
+from fnets._cli.describing import describe_artifact
 from fnets.models import Encoder
 from tests.models import pretrained_cases as cases
 from tests.support import assert_close

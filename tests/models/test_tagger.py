@@ -12,7 +12,7 @@ import pytest
 
 import fnets
 from fnets import Ragged, layers, ops
-from fnets._cli.output import write_predictions
+from fnets._commands.predicting import write_predictions
 from fnets.data import RowLayout
 from fnets.models import Tagger
 from fnets.tasks import Tag

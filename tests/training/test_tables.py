@@ -11,7 +11,7 @@ import fnets
 from fnets import inputs, models
 from fnets.fitting import prepare
 from fnets.recipes._tabular.screening import relevance_of
-from fnets.runtime import HostModel, NumberOutput, share_table
+from fnets.runtime import Columns, HostModel, NumberOutput, share_table
 from tests.training.tiny import assert_same_weights
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -165,10 +165,7 @@ def test_a_sorted_stream_is_looked_through_or_warned_of():
 
 
 def test_a_model_of_one_input_takes_the_table_that_fit_took():
-    class OfOneColumn(HostModel):
-        _trained_on = ("age",)
-
-    model = OfOneColumn({"x": inputs.Number()}, lambda encoded: encoded[0][:, 0], NumberOutput())
+    model = HostModel({"x": inputs.Number()}, lambda encoded: encoded[0][:, 0], NumberOutput(), Columns(("age",)))
     table = pd.DataFrame({"label": [0, 0], "age": [3, 4]})
     for given in (table, table.to_dict("list"), table.to_dict("records"), table.age, table[["age"]].add_prefix("my ")):
         assert model.predict(given) == [3, 4]

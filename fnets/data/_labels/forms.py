@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fnets._examples import LabelForm, Store
+from fnets._examples import Store
 from fnets.data._reading_plan import Reading
-from fnets.runtime import IGNORED_TAG, as_names, count_of
+from fnets.runtime import IGNORED_TAG, LabelForm, as_names, count_of
 
 
 def with_one_form(

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from fnets._examples import LabelForm
 from fnets.data._labels.columns import flag_of
 from fnets.data._reading_plan import RawExample, Reading
 from fnets.runtime import (
     IGNORED_TAG,
     BadCell,
+    LabelForm,
     annotation_in,
     count_of,
     is_printed_list,

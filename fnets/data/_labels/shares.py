@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from fnets._examples import LabelForm
 from fnets._tables import key_of
 from fnets.data._reading_plan import RawExample, Reading
-from fnets.runtime import annotation_in, as_names, is_blank, show, spelling_key
+from fnets.runtime import LabelForm, annotation_in, as_names, is_blank, show, spelling_key
 
 _ROUNDING = 0.05  # How far from 1 the shares of labels that exclude each other may add up to.
 

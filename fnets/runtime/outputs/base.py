@@ -1,12 +1,14 @@
 """What every output does, and what those share whose answers are labels."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
 from fnets.runtime.messages import expect_ordered, show
 from fnets.runtime.ragged import is_ragged
+
+LabelForm = Literal["one", "several", "per word", "numbers", "tokens", "none"]
 
 OUTPUTS: dict[str, type["Output"]] = {}
 """Each subclass of `Output` that has a name of its own, by that name."""
@@ -45,6 +47,7 @@ class Output:
         per_token: whether it answers for each token, which `fit` puts into a module's field of that name.
         compares: whether an example's inputs are of one kind, and each goes through the module alone, as in "match".
             A task's `loss` and `report` then get `[examples, inputs, ...]`, and the model takes single values.
+        label_form: the form of its examples' labels, as in `Dataset.label_form`. With None, the labels tell.
         labels: the names of its labels, if it has any.
     """
 
@@ -52,6 +55,7 @@ class Output:
     methods: ClassVar[tuple[str, ...]] = ("predict",)
     per_token: ClassVar[bool] = False
     compares: ClassVar[bool] = False
+    label_form: ClassVar[LabelForm | None] = None
     labels: Sequence[str] = ()
 
     def __init_subclass__(cls) -> None:

@@ -5,13 +5,13 @@ import itertools
 import numbers
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from fnets.runtime.calling import as_names, expect_count
 from fnets.runtime.messages import show, show_all
-from fnets.runtime.outputs.base import LabelOutput
+from fnets.runtime.outputs.base import LabelForm, LabelOutput
 
 _NO_AND_YES = (
     ("0", "1"),
@@ -48,6 +48,7 @@ class ClassOutput(LabelOutput):
     """One label for each example, from probabilities `[examples, labels]`. `fnets.tasks.Classify` has the arguments."""
 
     name = "classify"
+    label_form: ClassVar[LabelForm] = "one"
     methods = ("predict", "probabilities", "explain", "top_k", "with_threshold", "with_min_confidence")
     _answer_key = "label"
     _default_threshold = np.nan
@@ -139,6 +140,7 @@ class MultilabelOutput(ClassOutput):
     """Each label whose probability is above its threshold, which by default is one half."""
 
     name = "multilabel"
+    label_form = "several"
     _answer_key = "labels"
     _default_threshold = 0.5
 

@@ -32,6 +32,7 @@ class EmbeddingOutput(Output):
     """A vector `[width]` for each text. `fnets.tasks.Embed` has the arguments."""
 
     name = "embed"
+    label_form = "numbers"
     methods = ("embed", "rank")
     compares = True
 

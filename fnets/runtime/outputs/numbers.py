@@ -16,6 +16,7 @@ class NumberOutput(Output):
     """A number for each example, or several. `fnets.tasks.Regress` has the arguments."""
 
     name = "regress"
+    label_form = "numbers"
 
     def __init__(
         self,

@@ -23,6 +23,8 @@ def source_lengths(encoded: Sequence[Any]) -> np.ndarray:
 class SequenceOutput(Output):
     """Token i has the id i + 1, and 0 is for the task's own use."""
 
+    label_form = "tokens"
+
     def __init__(self, tokens: Sequence[str] = (), tokenizer: Tokenizer | str | None = None) -> None:
         self.tokenizer = Tokenizer.from_json(tokenizer) if isinstance(tokenizer, str) else tokenizer
         expect_ordered(tokens, "tokens")

@@ -74,6 +74,7 @@ class TagOutput(LabelOutput):
     """A tag for each word or frame, from a Ragged of their numbers. `fnets.tasks.Tag` has the arguments."""
 
     name = "tag"
+    label_form = "per word"
     methods = ("predict", "spans", "with_span_confidence")
     per_token = True
 

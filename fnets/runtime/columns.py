@@ -3,7 +3,10 @@
 import collections
 from typing import NamedTuple
 
-from fnets.runtime import Notation, as_names, show, show_all
+from fnets.runtime.calling import as_names
+from fnets.runtime.messages import show, show_all
+from fnets.runtime.notation import Notation
+from fnets.runtime.outputs import Output
 
 _MOST_OF_A_KIND = 100  # More columns of one kind are described together.
 
@@ -15,7 +18,8 @@ class Columns(NamedTuple):
     label: str | tuple[str, ...] | None = None
     kinds: tuple[str | None, ...] = ()  # Of inputs that are kept apart. Without any, the columns are joined.
     task: str | None = None
-    model_task: str | None = None  # With its labels, of a model that was or will be trained on these columns.
+    # With its labels, of a model that was or will be trained on these columns. A class spares the import of the tasks.
+    model_task: str | type[Output] | None = None
     model_labels: tuple[str, ...] = ()
     series: str | bool | None = None  # The option of `read`. `text` then has the channels of the one input.
     notations: tuple[Notation, ...] = ()  # Of each input.

@@ -1,0 +1,204 @@
+"""Joining the requests that wait into batches. The server never waits for more of them to come."""
+
+import asyncio
+import collections
+import concurrent.futures
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fnets._serving.errors import own_names, refusal_of
+from fnets._serving.limits import BATCH_EXAMPLES, BATCH_TOKENS, Refusal
+from fnets.runtime import (
+    HostModel,
+    Query,
+    cut_into_chunks,
+    example_sizes,
+    hiding_values,
+    join_scores,
+    map_scores,
+    slice_examples,
+)
+
+
+class _Piece(NamedTuple):
+    """Examples of one request that fit in a batch. `first` is the number of the first, within the request."""
+
+    encoded: tuple[Any, ...]
+    first: int
+    examples: int
+    tokens: int
+
+
+@dataclasses.dataclass(eq=False)
+class _Job:
+    """A request on its way. It has ended once it has an `outcome`, which is its answer or a `Refusal`."""
+
+    prepare: Callable[[], Query]
+    future: asyncio.Future[Any]
+    query: Query | None = None
+    pieces: list[_Piece] = dataclasses.field(default_factory=list)
+    scores: list[Any] = dataclasses.field(default_factory=list)  # Of the pieces that have run.
+    outcome: Any = None
+
+    @property
+    def next_piece(self) -> _Piece:
+        return self.pieces[len(self.scores)]
+
+
+def _pieces_of(encoded: tuple[Any, ...], most_tokens: int | None) -> list[_Piece]:
+    sizes = example_sizes(encoded)
+    if most_tokens is not None and sizes.max(initial=0) > most_tokens:
+        raise Refusal(
+            413,
+            f"Example {sizes.argmax()} (from 0) has {sizes.max():,} tokens, and the limit is {most_tokens:,}. Shorten "
+            "it, or start the server with a greater --max-tokens.",
+        )
+    total = int(sizes.sum())
+    if len(sizes) <= BATCH_EXAMPLES and total <= BATCH_TOKENS:
+        return [_Piece(encoded, 0, len(sizes), total)]
+    ends = np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+    pieces = []
+    for chunk in cut_into_chunks(ends, BATCH_TOKENS, BATCH_EXAMPLES):
+        own = tuple(slice_examples(x, chunk) for x in encoded)
+        pieces.append(_Piece(own, chunk.start, len(chunk), int(ends[chunk.stop] - ends[chunk.start])))
+    return pieces
+
+
+def _scores_of(scores: Any, examples: range) -> Any:
+    return map_scores(lambda x: slice_examples(x, examples), scores)
+
+
+class Batcher:
+    """Runs queries in one thread of its own, a batch at a time.
+
+    Each request is encoded and decoded alone, and only its arrays are joined with those of others. A large request runs
+    in pieces, between which the other requests get their turns.
+
+    Args:
+        most_tokens: in one example.
+        observe: it is told the number of examples in each batch.
+    """
+
+    def __init__(self, model: HostModel, most_tokens: int | None, observe: Callable[[int], None]) -> None:
+        self._model = model
+        self._most_tokens = most_tokens
+        self._observe = observe
+        self._names = own_names(model)
+        self._new: collections.deque[_Job] = collections.deque()  # The event loop adds to it, and the thread takes.
+        self._started: collections.deque[_Job] = collections.deque()
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "fnets-batches")
+        self._working: asyncio.Task[None] | None = None
+
+    async def answer(self, prepare: Callable[[], Query]) -> Any:
+        """What the query's `finish` gives. Raises a `Refusal` for any failure."""
+        job = _Job(prepare, asyncio.get_running_loop().create_future())
+        self._new.append(job)
+        if self._working is None or self._working.done():
+            self._working = asyncio.create_task(self._work())
+        outcome = await job.future
+        if isinstance(outcome, Refusal):
+            raise Refusal(outcome.status, outcome.message)  # A new one, whose traceback holds no arrays.
+        return outcome
+
+    async def _work(self) -> None:
+        loop = asyncio.get_running_loop()
+        while self._new or self._started:
+            for job in await loop.run_in_executor(self._thread, self._step):
+                if not job.future.cancelled():
+                    job.future.set_result(job.outcome)
+
+    def _step(self) -> list[_Job]:
+        """Start new jobs, and run one batch. Returns the jobs that have ended."""
+        with hiding_values(but=self._names):
+            refused = self._start_jobs()
+            batch = self._next_batch()
+            if batch:
+                self._run(batch)
+            for job in batch:
+                if job.outcome is None and len(job.scores) < len(job.pieces):
+                    self._started.append(job)
+                elif job.outcome is None:
+                    self._finish(job)
+        return [*refused, *(job for job in batch if job.outcome is not None)]
+
+    def _start_jobs(self) -> list[_Job]:
+        """Encode enough new jobs to fill a batch. Returns those that are refused."""
+        refused: list[_Job] = []
+        tokens = 0
+        for _ in range(BATCH_EXAMPLES):
+            if not self._new or tokens >= BATCH_TOKENS:
+                break
+            job = self._new.popleft()
+            try:
+                job.query = job.prepare()
+                job.pieces = _pieces_of(job.query.encoded, self._most_tokens)
+            except Exception as error:
+                job.outcome = refusal_of(error, is_reading=True)
+                refused.append(job)
+                continue
+            tokens += job.next_piece.tokens
+            self._started.append(job)
+        return refused
+
+    def _next_batch(self) -> list[_Job]:
+        batch: list[_Job] = []
+        examples = 0
+        tokens = 0
+        while self._started:
+            piece = self._started[0].next_piece
+            examples += piece.examples
+            tokens += piece.tokens
+            if batch and (examples > BATCH_EXAMPLES or tokens > BATCH_TOKENS):
+                break
+            batch.append(self._started.popleft())
+        return batch
+
+    def _run(self, jobs: Sequence[_Job]) -> None:
+        """Run the next piece of each job. If that fails, halve the batch until the culprits stand alone."""
+        try:
+            scores = self._scores([job.next_piece for job in jobs])
+        except Exception as error:
+            if len(jobs) == 1:
+                jobs[0].outcome = _located(refusal_of(error), jobs[0].next_piece)
+                return
+        else:
+            for job, own in zip(jobs, scores, strict=True):
+                job.scores.append(own)
+            return
+        half = len(jobs) // 2
+        self._run(jobs[:half])
+        self._run(jobs[half:])
+
+    def _scores(self, pieces: Sequence[_Piece]) -> list[Any]:
+        counts = [piece.examples for piece in pieces]
+        self._observe(sum(counts))
+        if len(pieces) == 1:
+            return [self._model.run(pieces[0].encoded)]
+        scores = self._model.run(join_scores([piece.encoded for piece in pieces], counts))
+        found = []
+        start = 0
+        for count in counts:
+            found.append(_scores_of(scores, range(start, start + count)))
+            start += count
+        return found
+
+    def _finish(self, job: _Job) -> None:
+        assert job.query is not None
+        try:
+            if len(job.scores) == 1:
+                scores = job.scores[0]
+            else:
+                scores = join_scores(job.scores, [piece.examples for piece in job.pieces])
+            job.outcome = job.query.finish(scores)
+        except Exception as error:
+            job.outcome = refusal_of(error)
+
+
+def _located(refusal: Refusal, piece: _Piece) -> Refusal:
+    """A program counts examples from the start of its piece."""
+    if not piece.first:
+        return refusal
+    return Refusal(refusal.status, f"Counting from example {piece.first} (from 0): {refusal.message}")

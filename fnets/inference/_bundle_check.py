@@ -1,0 +1,85 @@
+"""Holding each of a bundle's programs to the model, on synthetic examples that fill its shape."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fnets._core import Ragged, first_difference, is_float, real_arrays
+from fnets._engine import Predictor, take
+from fnets._export import Artifact
+from fnets.inference._model import Model
+from fnets.inference._probe import buckets_of, stored_probe
+from fnets.runtime import (
+    HostModel,
+    IreeBackend,
+    Shape,
+    example_sizes,
+    is_ragged,
+    join_scores,
+    select_sequences,
+)
+
+_MOST_TOKENS = 2048  # Of a shape's examples. More would only take longer.
+_MOST_FLIPPED_ANSWERS = 0.01  # The share of whole numbers, such as tags, that rounding may change.
+
+Batch = tuple[Any, ...]
+
+
+def _repeated(probe: Batch, tokens: int, slots: int) -> Batch:
+    """The probe's examples in turn, as many as fit."""
+    which = np.arange(slots) % len(probe[0])
+    fits = np.cumsum(example_sizes(probe)[which]) <= tokens
+    return take(probe, which[fits])
+
+
+def _as_one_example(x: Any) -> Any:
+    """All of a Ragged's sequences end to end, or an array's first entry."""
+    if not is_ragged(x):
+        return x[:1]
+    values, (outermost, *inner) = select_sequences(x, np.arange(len(x)))
+    return Ragged.from_offsets(values, [0, outermost[-1]], *inner)
+
+
+def _joined(batches: Sequence[Batch]) -> Batch:
+    return join_scores(batches, [len(batch[0]) for batch in batches])
+
+
+def _filling(probe: Batch, shape: Shape, longest: int) -> Batch:
+    """Examples for this shape: a long one in up to half of its room, and then short ones."""
+    room = min(shape.capacity, _MOST_TOKENS)
+    length = min(room if shape.slots == 1 else room // 2, longest)
+    parts = _repeated(probe, length, length)
+    if not len(parts[0]):
+        return _repeated(probe, shape.capacity, shape.slots)
+    long = tuple(map(_as_one_example, parts))
+    return _joined([long, _repeated(probe, room - length, shape.slots - 1)])
+
+
+def _difference(expected: Any, found: Any, tolerance: float) -> str | None:
+    wanted = real_arrays(expected)
+    got = real_arrays(found)
+    for name, array in wanted.items():
+        is_comparable = not is_float(array) and got[name].shape == array.shape
+        if is_comparable and np.count_nonzero(got[name] != array) <= _MOST_FLIPPED_ANSWERS * array.size:
+            got[name] = array
+    return first_difference(wanted, got, tolerance)
+
+
+def bundle_difference(model: Model, bundle: HostModel, artifact: Artifact) -> str | None:
+    """How the answers of the bundle differ from those of the model, if they do."""
+    backend = bundle.backend
+    assert isinstance(backend, IreeBackend)
+    probe = stored_probe(artifact)
+    shapes = [shape for shape in backend.shapes if shape.capacity >= example_sizes(probe)[0]]
+    loaded = model.backend.predictor()
+    predictor = Predictor(loaded.function, loaded.places, buckets_of(artifact), quickly=True)
+    try:
+        batches = [_filling(probe, shape, backend.max_tokens) for shape in shapes]
+        expected = predictor(model.backend.weights, _joined(batches))
+    except ValueError:  # The net has a limit of its own on the length.
+        batches = [_filling(probe, shape, 0) for shape in shapes]
+        expected = predictor(model.backend.weights, _joined(batches))
+    counts = [len(batch[0]) for batch in batches]
+    found = [backend.run_in(shape, batch, range(len(batch[0]))) for shape, batch in zip(shapes, batches, strict=True)]
+    return _difference(expected, join_scores(found, counts), artifact.tolerance())

@@ -1,0 +1,145 @@
+"""Writing a model's artifact out as a folder that runs without JAX."""
+
+import compileall
+import importlib.metadata
+import py_compile
+import shutil
+from pathlib import Path
+from typing import Any
+
+from fnets._export import Artifact, check_size, choose_shapes, write_programs
+from fnets.inference._bundle_check import bundle_difference
+from fnets.inference._loading import load
+from fnets.inference._model import Model
+from fnets.inference._storable import is_users
+from fnets.runtime import (
+    Input,
+    PathLike,
+    check_folder,
+    choose_processor,
+    import_extra,
+    is_bundle,
+    is_ragged,
+    load_bundle,
+    name_of,
+    write_description,
+    write_folder_atomically,
+)
+from fnets.tasks import Task
+
+_WHAT = "a bundle"
+_PACKAGE = Path(__file__).parents[1]
+# The runtime, and the reader, the server and the commands around it.
+_COPIED = ("__init__.py", "_version.py", "runtime", "_tables", "_examples", "_views", "data", "_serving", "_commands")
+_PINNED = ("iree-base-runtime", "tokenizers")  # Another version could give other answers, or none.
+_UNPINNED = (
+    "numpy>=2.0",
+    "safetensors>=0.6.2",
+    "markupsafe>=3",
+    "starlette>=1.0",
+    "uvicorn>=0.40",
+    "httptools>=0.7",
+    "orjson>=3.10",
+    "prometheus-client>=0.21",
+)
+_DESCRIBED = ("task", "labels", "task_options", "columns", "inputs")
+_IDS_FOR_A_WORD = 8  # A `Tagger` reads a word's id, and then its letters.
+_MAIN = '''"""A model that runs without JAX. Install requirements.txt, and run: python THIS_FOLDER --help"""
+
+import sys
+from pathlib import Path
+
+if sys.version_info < (3, 11):
+    sys.exit("fnets: error: A bundle needs Python 3.11 or newer.")
+try:
+    from fnets._commands import run_bundle
+except Exception as error:
+    sys.exit(f"fnets: error: The bundle cannot start: {error}. Install its requirements.txt, or copy it again.")
+sys.exit(run_bundle(Path(__file__).parent))
+'''
+
+
+def _refuse_unsuitable(model: Model, path: PathLike) -> None:
+    parts: list[Task | Input] = [model.task_spec, *model.inputs.values()]
+    for part in filter(is_users, parts):
+        raise ValueError(
+            f"{name_of(path)} needs your class {type(part).__name__}, but a bundle holds only the code of fnets. Run "
+            "it with fnets.load."
+        )
+    if model.task_spec.searches and not model.task_spec.per_token:
+        raise ValueError(
+            f"{name_of(path)} searches for its answers, and IREE cannot compile a search. Run it with fnets serve."
+        )
+
+
+def _room_for(one: Input, max_tokens: int) -> int:
+    """The capacity in which the longest example of this input fits."""
+    probe = one.probes()[-1]
+    max_length = getattr(one, "max_length", None)
+    if not is_ragged(probe):
+        return max_tokens
+    if probe.levels == 1:
+        return min(max_tokens, max_length or max_tokens)
+    if getattr(one, "sentences", None):  # A long text comes in windows.
+        return max(max_tokens, max_length or 0)
+    return max_tokens * _IDS_FOR_A_WORD
+
+
+def _write_code(folder: Path) -> None:
+    """With its bytecode, so that the first answer is quick in a folder that cannot be written to."""
+    for name in _COPIED:
+        source = _PACKAGE / name
+        for file in sorted(source.rglob("*.py")) if source.is_dir() else [source]:
+            target = folder / file.relative_to(_PACKAGE.parent)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, target)
+    by_hash = py_compile.PycInvalidationMode.CHECKED_HASH  # A copy has other times.
+    compileall.compile_dir(folder, quiet=2, stripdir=folder, invalidation_mode=by_hash)
+    (folder / "__main__.py").write_text(_MAIN)
+    pinned = [f"{name}=={importlib.metadata.version(name)}" for name in _PINNED]
+    (folder / "requirements.txt").write_text("".join(f"{line}\n" for line in [*pinned, *_UNPINNED]))
+
+
+def write_bundle(path: PathLike, folder: PathLike, *, max_tokens: int = 4096, cpu: str | None = None) -> None:
+    """Write a saved model as a folder that runs without JAX: `python FOLDER predict` or `python FOLDER serve`.
+
+    IREE compiles the program for a few shapes, and each is checked against the model. The folder appears whole or not
+    at all, and replaces only an earlier bundle. It needs the extra `iree`.
+
+    Args:
+        path: an artifact of `save`. A model that searches, or has a task or an input of your own, is refused.
+        max_tokens: the most tokens in a sequence, or words for a tagger. A longer one is an error, unless the model
+            cuts it anyway, as an encoder does.
+        cpu: "x86-64-v2", "x86-64-v3", "x86-64-v4" or "arm64". On x86-64 the default is v3, which needs AVX2. A bundle
+            for v4 is faster, but refuses to start without AVX-512.
+    """
+    check_size("max_tokens", max_tokens, 1)
+    processor = choose_processor(cpu)
+    check_folder(folder, is_bundle, _WHAT)
+    for module in ("iree.compiler", "iree.runtime"):
+        import_extra(module, "iree", "Writing a bundle")
+    model = load(path, platform="cpu", devices=1)
+    _refuse_unsuitable(model, path)
+    artifact = Artifact.read(path)
+    shapes = choose_shapes(artifact.signature, max(_room_for(one, max_tokens) for one in model.inputs.values()))
+    if not artifact.signature.capacities:  # It was saved with a capacity.
+        max_tokens = min(max_tokens, shapes[-1].capacity)
+    description: dict[str, Any] = {
+        "model": {key: artifact.manifest["model"][key] for key in _DESCRIBED},
+        "signature": artifact.manifest["signature"],
+        "shapes": shapes,
+        "max_tokens": max_tokens,
+        "processor": processor,
+        "iree": importlib.metadata.version("iree-base-runtime"),
+    }
+    input_parts = {name: data for name, data in artifact.parts.items() if "/" in name}
+    with write_folder_atomically(folder, is_bundle, _WHAT) as draft:
+        write_programs(artifact, shapes, processor, draft)
+        _write_code(draft)
+        write_description(draft, description, input_parts)
+        difference = bundle_difference(model, load_bundle(draft), artifact)
+        if difference:
+            raise ValueError(
+                f"{name_of(folder)} was not written, because IREE gives other answers than the model: {difference}. "
+                "Run the model with fnets serve."
+            )

@@ -1,0 +1,83 @@
+"""Measuring, cutting and joining batches on the host. A batch has arrays and Raggeds that share their first axis."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fnets.runtime.ragged import HostRagged, is_ragged, offsets_of
+
+
+def starts_by_level(x: HostRagged) -> list[np.ndarray]:
+    """For each level, where each example's entries begin, and where the last example's end."""
+    return list(itertools.accumulate(x.offsets, lambda outer, inner: inner[outer]))
+
+
+def example_sizes(members: Sequence[Any]) -> np.ndarray:
+    """`[examples]`: the room that each takes, which is its most tokens, or inner sequences, in any one Ragged."""
+    sizes = np.zeros(len(members[0]), np.int32)
+    for x in filter(is_ragged, members):
+        for starts in starts_by_level(x):
+            sizes = np.maximum(sizes, starts[1:] - starts[:-1])
+    return sizes
+
+
+def cut_into_chunks(ends: np.ndarray, tokens: int, slots: int) -> list[range]:
+    """Runs of up to `slots` examples with up to so many `tokens` in all. A larger example is a run by itself.
+
+    `ends` holds the running totals of the examples' sizes, from 0.
+    """
+    chunks = []
+    start = 0
+    while start < len(ends) - 1:
+        stop = int(ends.searchsorted(ends[start] + tokens, side="right")) - 1
+        chunks.append(range(start, min(max(stop, start + 1), start + slots)))
+        start = chunks[-1].stop
+    return chunks
+
+
+def slice_sequences(x: HostRagged, which: range) -> tuple[np.ndarray, list[np.ndarray]]:
+    """The values and offsets of these neighbouring sequences, without padding."""
+    start = which.start
+    stop = which.stop
+    levels = []
+    for offsets in x.offsets:
+        own = offsets[start : stop + 1]
+        start = int(own[0])
+        stop = int(own[-1])
+        levels.append(own - start if start else own)
+    return np.asarray(x.values[start:stop]), levels
+
+
+def slice_examples(x: Any, which: range) -> Any:
+    """These neighbouring examples of an array or a Ragged."""
+    if not is_ragged(x):
+        return x[which.start : which.stop]
+    values, levels = slice_sequences(x, which)
+    return HostRagged.from_offsets(values, *levels)
+
+
+def join_examples(parts: Sequence[Any], counts: Sequence[int]) -> Any:
+    """The first `counts[i]` examples of each array, or of each Ragged, end to end."""
+    if not is_ragged(parts[0]):
+        return np.concatenate([part[:count] for part, count in zip(parts, counts, strict=True)])
+    values, levels = zip(*map(slice_sequences, parts, map(range, counts)), strict=True)
+    offsets = []
+    for level in zip(*levels, strict=True):
+        lengths = np.concatenate([own[1:] - own[:-1] for own in level])
+        offsets.append(offsets_of(lengths))
+    return HostRagged.from_offsets(np.concatenate(values), *offsets)
+
+
+def join_scores(parts: Sequence[Any], counts: Sequence[int]) -> Any:
+    """`join_examples` of each array and Ragged in like dicts, lists and tuples."""
+    first = parts[0]
+    if isinstance(first, dict):
+        return {name: join_scores([part[name] for part in parts], counts) for name in first}
+    if not isinstance(first, list | tuple):
+        return join_examples(parts, counts)
+    members = [join_scores(own, counts) for own in zip(*parts, strict=True)]
+    if hasattr(first, "_fields"):
+        return type(first)(*members)
+    return type(first)(members)

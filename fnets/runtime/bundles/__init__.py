@@ -1,0 +1,6 @@
+"""The folder of `fnets bundle`, and the backend that runs it with IREE."""
+
+from fnets.runtime.bundles.backend import IreeBackend
+from fnets.runtime.bundles.folder import WEIGHTS_FILE, is_bundle, load_bundle, program_file, write_description
+from fnets.runtime.bundles.processors import PROCESSORS, choose_processor
+from fnets.runtime.bundles.programs import ENTRY, WEIGHTS_SCOPE, Shape

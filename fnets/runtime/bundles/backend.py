@@ -1,0 +1,124 @@
+"""The backend that runs a model with IREE, in a few shapes that were compiled ahead."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fnets.runtime.arrays import rebuild
+from fnets.runtime.batches import cut_into_chunks, example_sizes, join_scores, slice_sequences
+from fnets.runtime.bundles.programs import Programs, Shape
+from fnets.runtime.checks import Check, raise_failure
+from fnets.runtime.ragged import HostRagged, is_ragged
+
+
+def _padded(array: np.ndarray, length: int, padding: Any, dtype: str) -> np.ndarray:
+    padded = np.full((length, *array.shape[1:]), padding, dtype)
+    padded[: len(array)] = array
+    return padded
+
+
+def _arguments(port: Mapping[str, Any], x: Any, chunk: range, shape: Shape) -> Iterator[np.ndarray]:
+    """The program's arrays for these examples of one input. docs/format.md specifies them."""
+    dtype = port["arrays"][0]["dtype"]
+    if port["form"] == "dense":
+        yield _padded(x[chunk.start : chunk.stop], shape.slots, 0, dtype)
+        return
+    values, levels = slice_sequences(x, chunk)
+    if port["form"] == "ids":
+        distinct, index = np.unique(values, return_inverse=True)
+        yield _padded(distinct, shape.capacity, distinct[0] if len(distinct) else 0, dtype)
+        yield _padded(index, shape.capacity, 0, "int32")
+    else:
+        yield _padded(values, shape.capacity, 0, dtype)
+    outermost, *inner = levels
+    yield _padded(outermost, shape.slots + 1, outermost[-1], "int32")
+    for offsets in inner:
+        yield _padded(offsets, shape.capacity + 1, offsets[-1], "int32")
+
+
+def _check_form(port: Mapping[str, Any], x: Any) -> None:
+    """IREE checks the shapes of its arguments too, but knows nothing of inputs."""
+    wanted = sum(".offsets" in array["name"] for array in port["arrays"])
+    given = x.levels if is_ragged(x) else 0
+    if given != wanted:
+        raise ValueError(
+            f"The input '{port['name']}' takes {wanted} level(s) of nesting, but got {given}. Give it in the form that "
+            "the model was trained on."
+        )
+
+
+def _output(port: Mapping[str, Any], results: Iterator[np.ndarray]) -> Any:
+    values, *offsets = [next(results) for _ in port["arrays"]]
+    if port["form"] == "dense":
+        return values
+    if port["form"] == "ids":
+        values = values[offsets.pop(0)]
+    return HostRagged(values, tuple(offsets))
+
+
+class IreeBackend:
+    """From the arrays and Raggeds of a model's inputs to its scores. Threads take turns.
+
+    Args:
+        programs: the file of each shape, from the smallest. Each is started at its first use.
+        weights: IREE's archive of the parameters. It is mapped into memory, so processes share it.
+        signature: the artifact's, as JSON.
+        max_tokens: the most tokens in one sequence.
+    """
+
+    def __init__(
+        self, programs: Mapping[Shape, Path], weights: Path, signature: Mapping[str, Any], max_tokens: int
+    ) -> None:
+        self.shapes = list(programs)
+        self.max_tokens = max_tokens
+        self._programs = Programs({shape: path.read_bytes() for shape, path in programs.items()}, weights)
+        self._signature = signature
+        self._chunk = max(self.shapes, key=lambda shape: (shape.slots, -shape.capacity))
+        self._checks = [Check(check["message"], tuple(check["fields"])) for check in signature["checks"]]
+
+    def warm_up(self) -> None:
+        """Start the program of every shape."""
+        for shape in self.shapes:
+            self._programs.start(shape)
+
+    def run_in(self, shape: Shape, members: Sequence[Any], chunk: range) -> Any:
+        """The scores of these examples, and then those of the padding."""
+        ports = zip(self._signature["inputs"], members, strict=True)
+        arguments = [array for port, x in ports for array in _arguments(port, x, chunk, shape)]
+        *arrays, table = self._programs.run(shape, arguments)
+        raise_failure(table, self._checks, chunk)
+        results = iter(arrays)
+        outputs = {port["name"]: _output(port, results) for port in self._signature["outputs"]}
+        return rebuild(self._signature["output_tree"], outputs)
+
+    def _check_lengths(self, members: Sequence[Any], sizes: np.ndarray) -> None:
+        remedy = "Shorten it, or write the bundle again with a greater --max-tokens"
+        for x in filter(is_ragged, members):
+            lengths = x.lengths
+            if lengths.max() > self.max_tokens:
+                raise ValueError(
+                    f"Sequence {lengths.argmax()} has {lengths.max():,} tokens, but this bundle takes up to "
+                    f"{self.max_tokens:,}. {remedy}."
+                )
+        room = self.shapes[-1].capacity
+        if sizes.max() > room:
+            raise ValueError(
+                f"Sequence {sizes.argmax()} has {sizes.max():,} ids with the pieces or letters of its words, but this "
+                f"bundle has room for {room:,}. {remedy}."
+            )
+
+    def __call__(self, members: tuple[Any, ...]) -> Any:
+        for port, x in zip(self._signature["inputs"], members, strict=True):
+            _check_form(port, x)
+        sizes = example_sizes(members)
+        self._check_lengths(members, sizes)
+        ends = np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+        chunks = cut_into_chunks(ends, self._chunk.capacity, self._chunk.slots)
+        parts = []
+        for chunk in chunks:
+            tokens = ends[chunk.stop] - ends[chunk.start]
+            shape = next(shape for shape in self.shapes if shape.slots >= len(chunk) and shape.capacity >= tokens)
+            parts.append(self.run_in(shape, members, chunk))
+        return join_scores(parts, list(map(len, chunks)))

@@ -1,0 +1,94 @@
+"""The files of a bundle, and the description that vouches for them. docs/format.md specifies both.
+
+A bundle carries the code that reads it, so its format has no older versions to migrate.
+"""
+
+import hashlib
+import importlib.metadata
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fnets.runtime.archive import DamagedFile, read_archive, write_archive
+from fnets.runtime.bundles.backend import IreeBackend
+from fnets.runtime.bundles.processors import check_processor
+from fnets.runtime.bundles.programs import Shape
+from fnets.runtime.files import PathLike
+from fnets.runtime.messages import show, show_path
+from fnets.runtime.model import HostModel
+from fnets.runtime.stored import input_files, stored_columns, stored_inputs, stored_output
+
+WEIGHTS_FILE = "weights.irpa"
+_DESCRIPTION_FILE = "bundle.zip"
+_KIND = "bundle"
+_VERSION = 1
+_EDITABLE = {"requirements.txt"}  # Users add their own packages.
+_RUNTIME = "iree-base-runtime"
+
+
+def program_file(shape: Shape) -> str:
+    return f"program-{shape.name}.vmfb"
+
+
+def _files_in(folder: Path) -> set[str]:
+    """All but the description, and what Python and file browsers leave behind."""
+    names = {path.relative_to(folder) for path in folder.rglob("*") if not path.is_dir()}
+    kept = {name for name in names if "__pycache__" not in name.parts and name.name != ".DS_Store"}
+    return {name.as_posix() for name in kept} - {_DESCRIPTION_FILE}
+
+
+def _checksum(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def write_description(folder: Path, description: Mapping[str, Any], parts: dict[str, bytes]) -> None:
+    """Complete a folder that has all its other files. `parts` are the files of the model's inputs."""
+    checksums = {name: _checksum(folder / name) for name in sorted(_files_in(folder) - _EDITABLE)}
+    write_archive(folder / _DESCRIPTION_FILE, _KIND, _VERSION, {**description, "files": checksums}, parts)
+
+
+def is_bundle(folder: Path) -> bool:
+    """Whether the folder holds a bundle, sound or not, and no other file."""
+    try:
+        description, _ = read_archive(folder / _DESCRIPTION_FILE, _KIND, _VERSION)
+    except (OSError, ValueError):
+        return False
+    return _files_in(folder) <= {*description["files"], *_EDITABLE}
+
+
+def _check_files(folder: Path, checksums: Mapping[str, str]) -> None:
+    for name, checksum in checksums.items():
+        if not (folder / name).is_file():
+            finding = "is missing"
+        elif _checksum(folder / name) != checksum:
+            finding = "does not match its checksum"
+        else:
+            continue
+        raise DamagedFile(f"The bundle {show_path(folder)} is damaged: {show(name, 80)} {finding}. Copy it again.")
+
+
+def _check_runtime(wanted: str) -> None:
+    """A compiled program suits only the version of IREE's runtime that came with its compiler."""
+    try:
+        found = importlib.metadata.version(_RUNTIME)
+    except importlib.metadata.PackageNotFoundError:
+        found = "none"
+    if found != wanted:
+        raise ImportError(f"This bundle needs {_RUNTIME} {wanted}, but found {found}. Install its requirements.txt.")
+
+
+def load_bundle(folder: PathLike) -> HostModel:
+    """The model in a folder that `fnets bundle` wrote, which runs with IREE. It is code: load only what you trust."""
+    folder = Path(folder)
+    description, parts = read_archive(folder / _DESCRIPTION_FILE, _KIND, _VERSION)
+    _check_files(folder, description["files"])
+    check_processor(description["processor"])
+    _check_runtime(description["iree"])
+    shapes = [Shape(*shape) for shape in description["shapes"]]
+    programs = {shape: folder / program_file(shape) for shape in shapes}
+    backend = IreeBackend(programs, folder / WEIGHTS_FILE, description["signature"], description["max_tokens"])
+    about = description["model"]
+    inputs = stored_inputs(about["inputs"], input_files(about["inputs"], parts))
+    output = stored_output(about["task"], about["labels"], about["task_options"])
+    return HostModel(inputs, backend, output, stored_columns(about["columns"]))
