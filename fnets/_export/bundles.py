@@ -1,13 +1,12 @@
 """The compiled part of a bundle: a program for each shape, and the weights that they share."""
 
 import concurrent.futures
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from fnets._export.artifact import Artifact
 from fnets._export.signature import Signature
-from fnets.runtime import WEIGHTS_FILE, Shape, first_line, name_of, program_file
+from fnets.runtime import WEIGHTS_FILE, Shape, first_line, name_of, program_file, usable_cores
 
 _SHORT_CAPACITIES = (14, 30)  # With an encoder's [CLS] and [SEP], they fill the tiles in which IREE multiplies.
 _CAPACITIES = (64, 512, 4096)
@@ -39,7 +38,7 @@ def write_programs(artifact: Artifact, shapes: Sequence[Shape], processor: str, 
     """Compile the shapes side by side, and write them with the weights."""
     from fnets._export.iree import compile_module, module_for, write_weights
 
-    with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_COMPILERS)) as pool:
+    with concurrent.futures.ThreadPoolExecutor(min(usable_cores(), _MOST_COMPILERS)) as pool:
         try:
             programs = {shape: pool.submit(compile_module, module_for(artifact, shape), processor) for shape in shapes}
             for shape, program in programs.items():

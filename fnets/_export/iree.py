@@ -10,7 +10,8 @@ import numpy as np
 
 from fnets._core import Weights
 from fnets._export.artifact import Artifact
-from fnets._export.rewriting import fixed_module, inner_function
+from fnets._export.rewriting import fixed_module
+from fnets._export.simplifying import simplified
 from fnets.runtime import ENTRY, PROCESSORS, WEIGHTS_SCOPE, Shape, dtype_named
 
 _TARGET = ("--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu")
@@ -38,8 +39,8 @@ def _signless(kind: str) -> str:
     return re.sub(r"ui(\d+)>$", r"i\1>", kind)
 
 
-def _entry(inner: str, weights: Sequence[str], inputs: Sequence[str], results: Sequence[str]) -> str:
-    """MLIR for a function of the inputs alone, which calls `inner` with the stored weights. The lists are of types."""
+def _entry(weights: Sequence[str], inputs: Sequence[str], results: Sequence[str]) -> str:
+    """MLIR for a function of the inputs alone, which calls `main` with the stored weights. The lists are of types."""
     declarations = []
     body = []
     for number, kind in enumerate(weights):
@@ -57,7 +58,7 @@ def _entry(inner: str, weights: Sequence[str], inputs: Sequence[str], results: S
     returned = ", ".join(f"%result{number}" for number in range(len(results)))
     result_types = ", ".join(results)
     call_type = f"({', '.join([*weights, *inputs])}) -> ({result_types})"
-    body.append(f"{returned} = func.call @{inner}({', '.join(operands)}) : {call_type}")
+    body.append(f"{returned} = func.call @main({', '.join(operands)}) : {call_type}")
     body.append(f"return {returned} : {result_types}")
     return "\n".join([*declarations, f"func.func public @{ENTRY}({parameters}) -> ({result_types}) {{", *body, "}"])
 
@@ -67,10 +68,10 @@ def module_for(artifact: Artifact, shape: Shape) -> str:
     signature = artifact.signature
     sizes = dict.fromkeys(signature.capacities, shape.capacity) | {"batch": shape.slots}
     text, _ = fixed_module(artifact, "cpu", signature.at(sizes))
-    inner = inner_function(text)
+    main = simplified(text)
     count = len(signature.weights)
-    entry = _entry(inner.name, inner.arguments[:count], inner.arguments[count:], inner.results)
-    return f"module @module {{\n{entry}\n{inner.text}\n}}"
+    entry = _entry(main.arguments[:count], main.arguments[count:], main.results)
+    return f"module @module {{\n{entry}\n{main.functions}\n}}"
 
 
 def compile_module(module: str, processor: str) -> bytes:

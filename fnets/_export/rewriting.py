@@ -2,7 +2,7 @@
 
 import dataclasses
 import io
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,7 +18,7 @@ mlir = unstable.mlir
 stablehlo = unstable.stablehlo
 
 
-def _operations(module: Any, name: str) -> list[Any]:
+def operations(module: Any, name: str) -> list[Any]:
     found = []
 
     def visit(operation: Any) -> Any:
@@ -88,7 +88,7 @@ def _guard_scatter(scatter: Any) -> None:
 def _spell_out_bounds(module: Any) -> None:
     """StableHLO clamps a gather's stray index and drops a scatter's. IREE does neither, and touches stray memory."""
     for name, rewrite in (("stablehlo.gather", _clamp_gather), ("stablehlo.scatter", _guard_scatter)):
-        for operation in _operations(module, name):
+        for operation in operations(module, name):
             place = len(operation.results)
             indices = operation.operands[place]
             if 0 in indices.type.shape:
@@ -104,7 +104,7 @@ def _spell_out_bounds(module: Any) -> None:
 def open_module(artifact: Artifact, platform: str) -> str:
     with mlir.make_ir_context() as context:
         module = unstable.deserialize_portable_artifact(artifact.parts[f"{platform}.stablehlo"], context)
-        for call in _operations(module, "stablehlo.custom_call"):
+        for call in operations(module, "stablehlo.custom_call"):
             if ir.StringAttr(call.attributes["call_target_name"]).value == "shape_assertion":
                 call.erase()
         return module.operation.get_asm(enable_debug_info=False)
@@ -127,23 +127,3 @@ def fixed_module(artifact: Artifact, platform: str, signature: Signature) -> tup
         with ir.Location.unknown():
             module.operation.attributes["sym_name"] = ir.StringAttr.get("module")
         return str(module), dataclasses.replace(signature, outputs=outputs)
-
-
-class InnerFunction(NamedTuple):
-    """A program's function, made private so that another can call it: its name, its types, and its MLIR."""
-
-    name: str
-    arguments: list[str]
-    results: list[str]
-    text: str
-
-
-def inner_function(text: str) -> InnerFunction:
-    """From the text of `fixed_module`. The branches that its sizes rule out are dropped, which halves the work."""
-    with mlir.make_ir_context(), ir.Location.unknown():
-        module = ir.Module.parse(text)
-        unstable.passmanager.PassManager.parse("builtin.module(canonicalize,cse,symbol-dce)").run(module.operation)
-        main = ir.SymbolTable(module.operation)["main"]
-        main.attributes["sym_visibility"] = ir.StringAttr.get("private")
-        functions = "\n".join(map(str, module.body.operations))
-        return InnerFunction("main", list(map(str, main.type.inputs)), list(map(str, main.type.results)), functions)

@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from fnets._engine import LEAST_TOKENS
 from fnets._export import Artifact, check_size, choose_shapes, write_programs
 from fnets.inference._bundle_check import bundle_difference
 from fnets.inference._loading import load
@@ -128,6 +129,7 @@ def write_bundle(path: PathLike, folder: PathLike, *, max_tokens: int = 4096, cp
         "model": {key: artifact.manifest["model"][key] for key in _DESCRIBED},
         "signature": artifact.manifest["signature"],
         "shapes": shapes,
+        "threaded": [shape for shape in shapes if model.backend.weights.is_large and shape.capacity <= LEAST_TOKENS],
         "max_tokens": max_tokens,
         "processor": processor,
         "iree": importlib.metadata.version("iree-base-runtime"),

@@ -35,6 +35,7 @@ from fnets.runtime.bundles import (
     is_bundle,
     load_bundle,
     program_file,
+    usable_cores,
     write_description,
 )
 from fnets.runtime.calling import as_names, call_by_name, declared, expect_count, modules_of

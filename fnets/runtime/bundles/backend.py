@@ -1,7 +1,7 @@
 """The backend that runs a model with IREE, in a few shapes that were compiled ahead."""
 
+import concurrent.futures
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -59,35 +59,33 @@ def _output(port: Mapping[str, Any], results: Iterator[np.ndarray]) -> Any:
 
 
 class IreeBackend:
-    """From the arrays and Raggeds of a model's inputs to its scores. Threads take turns.
+    """From the arrays and Raggeds of a model's inputs to its scores. The chunks of a large batch run side by side.
 
     Args:
-        programs: the file of each shape, from the smallest. Each is started at its first use.
-        weights: IREE's archive of the parameters. It is mapped into memory, so processes share it.
         signature: the artifact's, as JSON.
         max_tokens: the most tokens in one sequence.
     """
 
-    def __init__(
-        self, programs: Mapping[Shape, Path], weights: Path, signature: Mapping[str, Any], max_tokens: int
-    ) -> None:
-        self.shapes = list(programs)
+    def __init__(self, programs: Programs, signature: Mapping[str, Any], max_tokens: int) -> None:
+        self.shapes = programs.shapes
         self.max_tokens = max_tokens
-        self._programs = Programs({shape: path.read_bytes() for shape, path in programs.items()}, weights)
+        self._programs = programs
         self._signature = signature
         self._chunk = max(self.shapes, key=lambda shape: (shape.slots, -shape.capacity))
         self._checks = [Check(check["message"], tuple(check["fields"])) for check in signature["checks"]]
 
     def warm_up(self) -> None:
-        """Start the program of every shape."""
+        """Start every program that a call can need."""
         for shape in self.shapes:
             self._programs.start(shape)
+        for lane in range(1, self._programs.lanes):
+            self._programs.start(self._chunk, lane)
 
-    def run_in(self, shape: Shape, members: Sequence[Any], chunk: range) -> Any:
+    def run_in(self, shape: Shape, members: Sequence[Any], chunk: range, lane: int = 0) -> Any:
         """The scores of these examples, and then those of the padding."""
         ports = zip(self._signature["inputs"], members, strict=True)
         arguments = [array for port, x in ports for array in _arguments(port, x, chunk, shape)]
-        *arrays, table = self._programs.run(shape, arguments)
+        *arrays, table = self._programs.run(shape, arguments, lane)
         raise_failure(table, self._checks, chunk)
         results = iter(arrays)
         outputs = {port["name"]: _output(port, results) for port in self._signature["outputs"]}
@@ -116,9 +114,17 @@ class IreeBackend:
         self._check_lengths(members, sizes)
         ends = np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
         chunks = cut_into_chunks(ends, self._chunk.capacity, self._chunk.slots)
-        parts = []
-        for chunk in chunks:
+
+        def run(number: int) -> Any:
+            chunk = chunks[number]
             tokens = ends[chunk.stop] - ends[chunk.start]
             shape = next(shape for shape in self.shapes if shape.slots >= len(chunk) and shape.capacity >= tokens)
-            parts.append(self.run_in(shape, members, chunk))
+            lane = number % self._programs.lanes if shape == self._chunk else 0
+            return self.run_in(shape, members, chunk, lane)
+
+        if len(chunks) == 1:
+            parts = [run(0)]
+        else:
+            with concurrent.futures.ThreadPoolExecutor(self._programs.lanes) as pool:
+                parts = list(pool.map(run, range(len(chunks))))
         return join_scores(parts, list(map(len, chunks)))

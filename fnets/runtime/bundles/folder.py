@@ -12,7 +12,7 @@ from typing import Any
 from fnets.runtime.archive import DamagedFile, read_archive, write_archive
 from fnets.runtime.bundles.backend import IreeBackend
 from fnets.runtime.bundles.processors import check_processor
-from fnets.runtime.bundles.programs import Shape
+from fnets.runtime.bundles.programs import Programs, Shape
 from fnets.runtime.files import PathLike
 from fnets.runtime.messages import show, show_path
 from fnets.runtime.model import HostModel
@@ -86,8 +86,10 @@ def load_bundle(folder: PathLike) -> HostModel:
     check_processor(description["processor"])
     _check_runtime(description["iree"])
     shapes = [Shape(*shape) for shape in description["shapes"]]
-    programs = {shape: folder / program_file(shape) for shape in shapes}
-    backend = IreeBackend(programs, folder / WEIGHTS_FILE, description["signature"], description["max_tokens"])
+    threaded = [Shape(*shape) for shape in description["threaded"]]
+    bytecodes = {shape: (folder / program_file(shape)).read_bytes() for shape in shapes}
+    programs = Programs(bytecodes, folder / WEIGHTS_FILE, threaded)
+    backend = IreeBackend(programs, description["signature"], description["max_tokens"])
     about = description["model"]
     inputs = stored_inputs(about["inputs"], input_files(about["inputs"], parts))
     output = stored_output(about["task"], about["labels"], about["task_options"])

@@ -1,8 +1,9 @@
 """Compiled programs in IREE's runtime, from flat arrays to flat arrays."""
 
+import os
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ import numpy as np
 
 WEIGHTS_SCOPE = "weights"
 ENTRY = "run"
+_MOST_THREADS = 4
+_MOST_LANES = 16
 
 
 class Shape(NamedTuple):
@@ -23,29 +26,53 @@ class Shape(NamedTuple):
         return f"{self.slots}x{self.capacity}"
 
 
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _new_device(*, has_threads: bool) -> Any:
+    import iree.runtime
+
+    if not has_threads:
+        return iree.runtime.get_device("local-sync", cache=False)
+    # By default IREE binds a thread to each core, and all processes would choose the same cores.
+    iree.runtime.flags.parse_flags(f"--task_topology_group_count={min(usable_cores(), _MOST_THREADS)}")
+    return iree.runtime.get_device("local-task", cache=False)
+
+
 class Programs:
-    """The bytecode of each shape, started at its first use, over one archive of weights. Threads take turns."""
+    """The bytecode of each shape over one archive of weights. A program is started at its first use.
 
-    def __init__(self, bytecodes: Mapping[Shape, bytes], weights: Path) -> None:
-        import os
+    A call names a lane. Calls in one lane take turns, and each lane has its own instance of a program.
 
+    Args:
+        bytecodes: from the smallest shape.
+        weights: IREE's archive of the parameters. It is mapped into memory, so processes share it.
+        threaded: the shapes in which IREE shares each operation among threads. That pays only for large products in a
+            program without loops, since the host waits for those threads at every trip round a loop.
+    """
+
+    def __init__(self, bytecodes: Mapping[Shape, bytes], weights: Path, threaded: Collection[Shape]) -> None:
         import iree.runtime
 
-        instance = iree.runtime.VmInstance()
-        device = iree.runtime.get_device(os.environ.get("DRV", "local-sync"), cache=False)
         index = iree.runtime.ParameterIndex()
         index.load(str(weights))
+        self.shapes = list(bytecodes)
+        self.lanes = min(usable_cores(), _MOST_LANES)
         self._bytecodes = bytecodes
-        self._lock = threading.Lock()
+        self._threaded = threaded if self.lanes > 1 else ()
+        self._locks = [threading.Lock() for _ in range(self.lanes)]
         # IREE prints hundreds of lines if any of its objects is still alive when Python ends.
-        self._objects: dict[Shape | str, Any] = {"instance": instance, "device": device, "weights": index}
+        self._objects: dict[Any, Any] = {"instance": iree.runtime.VmInstance(), "weights": index}
         weakref.finalize(self, self._objects.clear)
 
-    def _started(self, shape: Shape) -> Any:
+    def _new_function(self, shape: Shape) -> Any:
         import iree.runtime
 
         instance = self._objects["instance"]
-        device = self._objects["device"]
+        device = _new_device(has_threads=shape in self._threaded)
         weights = self._objects["weights"].create_provider(scope=WEIGHTS_SCOPE)
         program = iree.runtime.VmModule.copy_buffer(instance, self._bytecodes[shape])
         modules = [
@@ -56,14 +83,16 @@ class Programs:
         context = iree.runtime.VmContext(instance, modules=modules)
         return iree.runtime.FunctionInvoker(context, device, program.lookup_function(ENTRY))
 
-    def start(self, shape: Shape) -> None:
-        """Load the program, which lays out its weights for the processor."""
-        if shape not in self._objects:
-            with self._lock:
-                if shape not in self._objects:
-                    self._objects[shape] = self._started(shape)
+    def _function(self, shape: Shape, lane: int) -> Any:
+        if (shape, lane) not in self._objects:
+            self._objects[shape, lane] = self._new_function(shape)
+        return self._objects[shape, lane]
 
-    def run(self, shape: Shape, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
-        self.start(shape)
-        with self._lock:
-            return [np.array(result.to_host()) for result in self._objects[shape](*arguments)]
+    def start(self, shape: Shape, lane: int = 0) -> None:
+        """Load the program, which lays out its weights for the processor."""
+        with self._locks[lane]:
+            self._function(shape, lane)
+
+    def run(self, shape: Shape, arguments: Sequence[np.ndarray], lane: int = 0) -> list[np.ndarray]:
+        with self._locks[lane]:
+            return [np.array(result.to_host()) for result in self._function(shape, lane)(*arguments)]
