@@ -16,7 +16,7 @@ ON_EVERY_JAX = tests/test_promises.py tests/test_parallel.py tests/ops/test_swee
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo gpu install-for-gpu run-on-gpu
-.PHONY: test test-slow test-rest test-newest test-stock lint notebooks check-iree check-across-jax check-installs
+.PHONY: test test-slow test-rest test-newest test-stock lint notebooks check-bundles check-across-jax check-installs
 
 demo: $(VENV)/.installed
 	$(BIN)/fnets demo
@@ -61,8 +61,8 @@ lint: $(VENV)/.installed-dev
 notebooks: $(VENV)/.installed-dev
 	PATH="$(abspath $(BIN)):$$PATH" jupyter execute --inplace notebooks/*.ipynb
 
-check-iree: $(VENV)/.installed-dev
-	$(BIN)/python examples/check_iree.py
+check-bundles: $(VENV)/.installed-dev
+	$(BIN)/python .ci/check_bundles.py
 
 check-across-jax: $(OLDEST)/.installed $(NEWEST)/.installed
 	$(BIN)/python .ci/across_jax.py $(OLDEST)/bin/python $(NEWEST)/bin/python

@@ -1,122 +1,143 @@
-"""Start-up, latency and installed size of an artifact under JAX and under IREE: python benchmarks/serving.py
+"""MiniLM behind `fnets serve`, beside ONNX Runtime behind the same web stack: python benchmarks/serving.py
 
-The models have their default sizes and a vocabulary of 30,000 synthetic words. Each runtime gets a new environment.
+It needs `pip install onnxruntime`. 32 clients on loopback each send single questions of TREC, the next as soon as the
+last is answered. The servers take turns, and share the machine with the clients. Every answer is checked.
 """
 
 import argparse
-import json
-import shutil
-import statistics
+import asyncio
+import contextlib
+import itertools
+import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
-TOKENS, CAPACITY = 200, 256
+import numpy as np
+import orjson
+from contenders import onnx_alone
+from corpus import DATA
+from pages import publish
+
+import fnets
+
+CLIENTS = 32
+SOURCE = "sentence-transformers/all-MiniLM-L6-v2"
+# What `fnets serve` sets for itself.
+ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_ARENA_MAX": "1", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
 
 
-def median_seconds(*calls):
-    """They take turns, so that all meet the same noise."""
-    times, end = [[] for _ in calls], time.perf_counter() + 2
-    while time.perf_counter() < end or len(times[0]) < 20:
-        for call, own in zip(calls, times, strict=True):
-            start = time.perf_counter()
-            call()
-            own.append(time.perf_counter() - start)
-    return [statistics.median(own) for own in times]
+@contextlib.contextmanager
+def started(command, environment):
+    """The port of a server that is warm, and the seconds that this took."""
+    start = time.perf_counter()
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | environment) as server:
+        try:
+            port = int(re.search(r":(\d+)$", server.stderr.readline())[1])
+            if "warm" not in (line := server.stderr.readline()):
+                sys.exit(line)
+            yield port, time.perf_counter() - start
+        finally:
+            server.terminate()
 
 
-def under_jax(path, text):
-    import jax
-
-    import fnets
-
-    model = fnets.load(path)
-    yield model.probabilities([text])
-    predictor = model.backend.predictor()
-    runner = predictor._first
-    (compiled,) = (program.function for program in runner._programs.values())
-    _, packed = next(predictor.buckets.split(model.encode([text]), runner.replicas)).pack()
-    weights = model.backend.weights.on(runner.replicas)
-    yield median_seconds(lambda: model.probabilities([text]), lambda: jax.block_until_ready(compiled(weights, packed)))
-
-
-def under_iree(path, text):
-    sys.path.append(str(ROOT / "examples"))
-    from predict_with_iree import load
-
-    model = load(path)
-    yield model.probabilities([text])
-    yield median_seconds(lambda: model.probabilities([text]))
-
-
-def measure(python, runtime, path, text):
-    """Seconds from a new process to the first answer, at best of three; then the latencies."""
-    command, starts = [python, __file__, "--child", runtime, path, text], []
-    for _ in range(3):
+async def client(port, jobs, latencies):
+    """Each job is a request's bytes, with the first entries of the vector that it must get."""
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    for request, expected in jobs:
         start = time.perf_counter()
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:
-            child.stdout.readline()
-            starts.append(time.perf_counter() - start)
-            latencies = json.loads(child.stdout.readline())
-    return min(starts), *latencies
+        writer.write(request)
+        head = await reader.readuntil(b"\r\n\r\n")
+        body = await reader.readexactly(int(re.search(rb"content-length: (\d+)", head)[1]))
+        latencies.append(time.perf_counter() - start)
+        found = body.partition(b'"embedding":[')[2].split(b",", len(expected))
+        if not all(abs(float(text) - number) < 1e-4 for text, number in zip(found, expected, strict=False)):
+            raise ValueError(f"A wrong answer: {head + body[:200]}")
+    writer.close()
 
 
-def install(folder, *packages):
-    """The environment's Python, and the megabytes that it then holds."""
-    uv, python = shutil.which("uv", path=Path(sys.executable).parent) or "uv", folder / "bin/python"
-    if not python.exists():
-        subprocess.run([uv, "venv", "--quiet", "--python", sys.executable, folder], check=True)
-    subprocess.run([uv, "pip", "install", "--quiet", "--python", python, *packages], check=True)
-    return python, sum(file.stat().st_size for file in (folder / "lib").rglob("*") if file.is_file()) / 1e6
+def load(port, jobs, count):
+    """Requests a second, and the median and the 99th percentile of their milliseconds."""
+    shared = itertools.islice(itertools.cycle(jobs), count)
+    latencies = []
+
+    async def run():
+        await asyncio.gather(*(client(port, shared, latencies) for _ in range(CLIENTS)))
+
+    start = time.perf_counter()
+    asyncio.run(run())
+    assert len(latencies) == count
+    return count / (time.perf_counter() - start), *1e3 * np.percentile(latencies, [50, 99])
+
+
+def job(question, vector):
+    body = orjson.dumps({"inputs": [question]})
+    head = f"POST /predict HTTP/1.1\r\nHost: here\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+    return head.encode() + b"\r\n\r\n" + body, vector[:3].tolist()
+
+
+def megabytes(port):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(f"http://127.0.0.1:{port}/metrics") as response:
+        return float(re.search(rb"\nprocess_resident_memory_bytes (\S+)", response.read())[1]) / 1e6
+
+
+def race(servers, jobs, rounds):
+    """The rows of the table. Each ratio is to the faster of the peers, in the same round."""
+    results = {name: [] for name in servers}
+    for _ in range(rounds):
+        for name, (port, _) in servers.items():
+            time.sleep(0.5)
+            results[name].append(load(port, jobs, len(jobs)))
+    peers = [np.array(own)[:, 0] for name, own in results.items() if name.startswith("ONNX")]
+    best = max(peers, key=np.median)
+    rows = [["server", "seconds until warm", "answers a second", "median ms", "99th percentile", "times as many"]]
+    for name, own in results.items():
+        ratios = np.array(own)[:, 0] / best
+        ratio = f"**{np.median(ratios):.2f}** ({ratios.min():.2f}–{ratios.max():.2f})"
+        rows.append([name, f"{servers[name][1]:.1f}", *(f"{x:.0f}" for x in np.median(own, 0)), ratio])
+    return rows
+
+
+def soak(port, jobs, count):
+    rows = [["requests answered rightly", "resident MB"]]
+    for part in range(1, 6):
+        load(port, jobs, count // 5)
+        rows.append([f"{part * count // 5:,}", f"{megabytes(port):.0f}"])
+    return list(zip(*rows, strict=True))
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=["Ngram", "BOW", "CNN", "LSTM", "GRU", "Attention"])
-    parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--soak", type=int, default=100_000, help="requests to `fnets serve` after the race")
     options = parser.parse_args()
-    if options.child:
-        steps = {"jax": under_jax, "iree": under_iree}[options.child[0]](*options.child[1:])
-        print(len(next(steps)), flush=True)
-        print(json.dumps(next(steps)))
-        return
-
-    import numpy as np
-    from pages import publish
-
-    import fnets
-
-    rng = np.random.default_rng(0)
-    texts = [" ".join(f"w{int(rank)}" for rank in 60_000 ** rng.random(TOKENS)) for _ in range(1000)]
-    data = list(zip(texts, "ab" * 500, strict=True))
-    with tempfile.TemporaryDirectory() as name:
+    questions = list(fnets.read(DATA / "trec/train.csv.gz").texts[:2000])
+    model = fnets.pretrained(SOURCE)
+    jobs = list(map(job, questions, model.embed(questions)))
+    with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
         folder = Path(name)
-        jax_python, jax_size = install(folder / "jax", ROOT)
-        install(folder / "iree", "--no-deps", ROOT)
-        iree_python, runtime_size = install(folder / "iree", "iree-base-runtime", "safetensors", "tokenizers")
-        _, whole_size = install(folder / "iree", "iree-base-compiler")
-        rows = [
-            ["Model", "Save", "Start-up, JAX", "Start-up, IREE", "A text, JAX", "of which compiled", "A text, IREE"]
-        ]
-        for kind in options.models:
-            settings = {"epochs": 1, "valid_fraction": 0, "vocab_size": 30_000, "min_count": 1, "progress": False}
-            model, start = fnets.fit(getattr(fnets.models, kind)(), data, **settings), time.perf_counter()
-            fnets.save(model, folder / "model.fnets")
-            saving = time.perf_counter() - start
-            fnets.export.write_stablehlo(folder / "model.fnets", folder / kind, capacity=CAPACITY)
-            jax_start, *jax_times = measure(jax_python, "jax", folder / "model.fnets", texts[0])
-            iree_start, iree_time = measure(iree_python, "iree", folder / kind, texts[0])
-            seconds = (f"{value:.2f} s" for value in (saving, jax_start, iree_start))
-            latencies = (f"{1000 * value:.2f} ms" for value in (*jax_times, iree_time))
-            rows.append([kind, *seconds, *latencies])
-    publish("serving", rows)
-    print(
-        f"\nInstalled with all dependencies: fnets and JAX {jax_size:.0f} MB; fnets alone, IREE's runtime and NumPy "
-        f"{runtime_size:.0f} MB, or {whole_size:.0f} MB with IREE's compiler."
-    )
+        onnx_alone.prepare(folder)
+        fnets.save(model, folder / "model.fnets")
+        fnets.export.write_bundle(folder / "model.fnets", folder / "bundle")
+        peer = [sys.executable, Path(__file__).parent / "contenders/onnx_server.py", folder]
+        commands = {
+            "`fnets serve`": [sys.executable, "-m", "fnets", "serve", folder / "model.fnets", "--port", "0"],
+            "a bundle": [sys.executable, folder / "bundle", "serve", "--port", "0"],
+            "ONNX Runtime, a call on all cores": [*peer, "1"],
+            "ONNX Runtime, a call on each core": [*peer, str(os.cpu_count())],
+        }
+        servers = {}
+        for title, command in commands.items():
+            environment = ALLOCATOR if title.startswith("ONNX") else {"XDG_CACHE_HOME": name}
+            servers[title] = stack.enter_context(started(command, environment))
+        publish("server", race(servers, jobs, options.rounds))
+        if options.soak:
+            publish("soak", soak(servers["`fnets serve`"][0], jobs, options.soak))
 
 
 if __name__ == "__main__":

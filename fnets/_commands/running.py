@@ -37,16 +37,10 @@ def print_error(message: str | None) -> None:
         print(f"fnets: error: {message}", file=sys.stderr)
 
 
-def _leave_garbage() -> None:
-    """At exit none need be collected, but for IREE's, which would report its objects as leaks."""
-    if "iree.runtime" not in sys.modules:
-        gc.freeze()
-
-
 def _collect_garbage_rarely() -> None:
-    """Importing JAX and tracing make many small objects, and little garbage."""
+    """Importing JAX and tracing make many small objects, and little garbage. At exit, none need be collected."""
     gc.set_threshold(*_COLLECTION_THRESHOLDS)
-    atexit.register(_leave_garbage)
+    atexit.register(gc.freeze)
 
 
 def run_command(command: Callable[[], None], warn: Callable[..., None] = print_warning) -> tuple[int, str | None]:

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import iree.compiler
-import iree.runtime
 import numpy as np
 
 from fnets._core import Weights
 from fnets._export.artifact import Artifact
 from fnets._export.rewriting import fixed_module
 from fnets._export.simplifying import simplified
-from fnets.runtime import ENTRY, PROCESSORS, WEIGHTS_SCOPE, Shape, dtype_named
+from fnets.runtime import ENTRY, PROCESSORS, WEIGHTS_SCOPE, Shape, dtype_named, iree_runtime
 
 _TARGET = ("--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu")
 # With data tiling, a program lays its matrices out for the processor when it starts. Evaluating constants then crashes
@@ -25,7 +24,7 @@ _ERROR = re.compile(r"error: (.{1,200})")
 
 def write_weights(artifact: Artifact, path: Path) -> None:
     """IREE's archive of parameters, in which each weight is known by its number."""
-    index = iree.runtime.ParameterIndex()
+    index = iree_runtime().ParameterIndex()
     arrays = Weights(artifact.weights()).arrays.values()
     for number, (spec, array) in enumerate(zip(artifact.signature.weights, arrays, strict=True)):
         flat = np.ascontiguousarray(array, dtype_named(spec.dtype)).reshape(-1)

@@ -117,8 +117,7 @@ def write_bundle(path: PathLike, folder: PathLike, *, max_tokens: int = 4096, cp
     check_size("max_tokens", max_tokens, 1)
     processor = choose_processor(cpu)
     check_folder(folder, is_bundle, _WHAT)
-    for module in ("iree.compiler", "iree.runtime"):
-        import_extra(module, "iree", "Writing a bundle")
+    import_extra("iree.compiler", "iree", "Writing a bundle")
     model = load(path, platform="cpu", devices=1)
     _refuse_unsuitable(model, path)
     artifact = Artifact.read(path)

@@ -32,6 +32,7 @@ from fnets.runtime.bundles import (
     IreeBackend,
     Shape,
     choose_processor,
+    iree_runtime,
     is_bundle,
     load_bundle,
     program_file,

@@ -67,6 +67,20 @@ def assert_same_answers(found, expected):
         np.testing.assert_allclose(found, expected, atol=2e-6)
 
 
+def assert_same_records(found, expected, tolerance=1e-5):
+    """Lists and dicts that are equal but for the rounding of floats."""
+    if isinstance(expected, dict):
+        assert list(found) == list(expected)
+        assert_same_records(list(found.values()), list(expected.values()), tolerance)
+    elif isinstance(expected, list):
+        for pair in zip(found, expected, strict=True):
+            assert_same_records(*pair, tolerance)
+    elif isinstance(expected, float):
+        assert abs(found - expected) <= tolerance * max(abs(expected), 1), (found, expected)
+    else:
+        assert found == expected, (found, expected)
+
+
 def altered(source, target, change, version=None):
     """A copy with valid checksums, whose manifest and parts `change` has had its way with."""
     manifest, parts = read_archive(source, "artifact", ARTIFACT_VERSION)

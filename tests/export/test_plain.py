@@ -1,4 +1,4 @@
-"""The folder that `fnets stablehlo` writes. `examples/check_iree.py` runs it under IREE."""
+"""The folder that `fnets stablehlo` writes."""
 
 import functools
 import json

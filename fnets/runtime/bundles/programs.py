@@ -2,7 +2,6 @@
 
 import os
 import threading
-import weakref
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,14 +31,21 @@ def usable_cores() -> int:
     return os.cpu_count() or 1
 
 
-def _new_device(*, has_threads: bool) -> Any:
+def iree_runtime() -> Any:
+    """The module `iree.runtime`, without the hundreds of lines that it prints if its objects are alive at exit."""
     import iree.runtime
 
+    iree.runtime._binding.disable_leak_checker()
+    return iree.runtime
+
+
+def _new_device(*, has_threads: bool) -> Any:
+    runtime = iree_runtime()
     if not has_threads:
-        return iree.runtime.get_device("local-sync", cache=False)
+        return runtime.get_device("local-sync", cache=False)
     # By default IREE binds a thread to each core, and all processes would choose the same cores.
-    iree.runtime.flags.parse_flags(f"--task_topology_group_count={min(usable_cores(), _MOST_THREADS)}")
-    return iree.runtime.get_device("local-task", cache=False)
+    runtime.flags.parse_flags(f"--task_topology_group_count={min(usable_cores(), _MOST_THREADS)}")
+    return runtime.get_device("local-task", cache=False)
 
 
 class Programs:
@@ -55,38 +61,35 @@ class Programs:
     """
 
     def __init__(self, bytecodes: Mapping[Shape, bytes], weights: Path, threaded: Collection[Shape]) -> None:
-        import iree.runtime
-
-        index = iree.runtime.ParameterIndex()
-        index.load(str(weights))
+        runtime = iree_runtime()
         self.shapes = list(bytecodes)
         self.lanes = min(usable_cores(), _MOST_LANES)
         self._bytecodes = bytecodes
         self._threaded = threaded if self.lanes > 1 else ()
         self._locks = [threading.Lock() for _ in range(self.lanes)]
-        # IREE prints hundreds of lines if any of its objects is still alive when Python ends.
-        self._objects: dict[Any, Any] = {"instance": iree.runtime.VmInstance(), "weights": index}
-        weakref.finalize(self, self._objects.clear)
+        self._instance = runtime.VmInstance()
+        self._weights = runtime.ParameterIndex()
+        self._weights.load(str(weights))
+        self._functions: dict[tuple[Shape, int], Any] = {}
 
     def _new_function(self, shape: Shape) -> Any:
-        import iree.runtime
-
-        instance = self._objects["instance"]
+        runtime = iree_runtime()
+        instance = self._instance
         device = _new_device(has_threads=shape in self._threaded)
-        weights = self._objects["weights"].create_provider(scope=WEIGHTS_SCOPE)
-        program = iree.runtime.VmModule.copy_buffer(instance, self._bytecodes[shape])
+        weights = self._weights.create_provider(scope=WEIGHTS_SCOPE)
+        program = runtime.VmModule.copy_buffer(instance, self._bytecodes[shape])
         modules = [
-            iree.runtime.create_io_parameters_module(instance, weights),
-            iree.runtime.create_hal_module(instance, device),
+            runtime.create_io_parameters_module(instance, weights),
+            runtime.create_hal_module(instance, device),
             program,
         ]
-        context = iree.runtime.VmContext(instance, modules=modules)
-        return iree.runtime.FunctionInvoker(context, device, program.lookup_function(ENTRY))
+        context = runtime.VmContext(instance, modules=modules)
+        return runtime.FunctionInvoker(context, device, program.lookup_function(ENTRY))
 
     def _function(self, shape: Shape, lane: int) -> Any:
-        if (shape, lane) not in self._objects:
-            self._objects[shape, lane] = self._new_function(shape)
-        return self._objects[shape, lane]
+        if (shape, lane) not in self._functions:
+            self._functions[shape, lane] = self._new_function(shape)
+        return self._functions[shape, lane]
 
     def start(self, shape: Shape, lane: int = 0) -> None:
         """Load the program, which lays out its weights for the processor."""
