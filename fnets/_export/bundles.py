@@ -14,7 +14,7 @@ _TOKENS_FOR_A_SLOT = 16
 _MOST_COMPILERS = 4
 
 
-def choose_shapes(signature: Signature, room: int) -> list[Shape]:
+def choose_shapes(signature: Signature, room: int, max_tokens: int) -> list[Shape]:
     """Shapes from the smallest, of which the last holds an example of so much `room`, if the program can take that."""
     shapes = [Shape(1, capacity) for capacity in _SHORT_CAPACITIES if signature.least_capacity <= capacity]
     for capacity in _CAPACITIES:
@@ -22,11 +22,12 @@ def choose_shapes(signature: Signature, room: int) -> list[Shape]:
         if capacity >= room:
             break
     else:
-        shapes.append(Shape(1, room))
+        # A recurrence over words copies all its rows at each step, so it should have no more than it needs.
+        shapes.append(Shape(1, room, max_tokens))
     ports = signature.inputs
     slots = ports[0].sequences
     if isinstance(slots, int):
-        shapes = [shape._replace(slots=slots) for shape in shapes]
+        shapes = [Shape(slots, shape.capacity) for shape in shapes]
     for port in ports:
         if port.form != "dense" and isinstance(port.capacity, int):
             most = slots if isinstance(slots, int) else max(port.capacity // _TOKENS_FOR_A_SLOT, 1)

@@ -66,6 +66,8 @@ def module_for(artifact: Artifact, shape: Shape) -> str:
     """The program in this shape, as MLIR that reads its weights from `write_weights`' archive."""
     signature = artifact.signature
     sizes = dict.fromkeys(signature.capacities, shape.capacity) | {"batch": shape.slots}
+    if shape.words:
+        sizes |= {f"{port.name}_level1": shape.words for port in signature.inputs}
     text, _ = fixed_module(artifact, "cpu", signature.at(sizes))
     main = simplified(text)
     count = len(signature.weights)

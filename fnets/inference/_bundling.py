@@ -121,7 +121,8 @@ def write_bundle(path: PathLike, folder: PathLike, *, max_tokens: int = 4096, cp
     model = load(path, platform="cpu", devices=1)
     _refuse_unsuitable(model, path)
     artifact = Artifact.read(path)
-    shapes = choose_shapes(artifact.signature, max(_room_for(one, max_tokens) for one in model.inputs.values()))
+    room = max(_room_for(one, max_tokens) for one in model.inputs.values())
+    shapes = choose_shapes(artifact.signature, room, max_tokens)
     if not artifact.signature.capacities:  # It was saved with a capacity.
         max_tokens = min(max_tokens, shapes[-1].capacity)
     description: dict[str, Any] = {

@@ -144,10 +144,10 @@ def test_the_requirements_are_those_of_the_package(bundle):
 
 def test_the_shapes_reach_the_limit_and_keep_to_a_saved_capacity(saved):
     signature = Artifact.read(saved).signature
-    assert choose_shapes(signature, 65) == [Shape(4, 64), Shape(32, 512)]
-    assert choose_shapes(signature, 5000)[-2:] == [Shape(256, 4096), Shape(1, 5000)]
+    assert choose_shapes(signature, 65, 65) == [Shape(4, 64), Shape(32, 512)]
+    assert choose_shapes(signature, 5000, 625)[-2:] == [Shape(256, 4096), Shape(1, 5000, 625)]
     fixed = signature.at(dict.fromkeys(signature.symbols, 100) | {"batch": 16})
-    assert choose_shapes(fixed, 4096) == [Shape(16, 100)]
+    assert choose_shapes(fixed, 4096, 4096) == [Shape(16, 100)]
 
 
 def test_short_counted_loops_are_written_out_with_the_same_results():

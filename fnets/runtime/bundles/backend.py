@@ -34,8 +34,9 @@ def _arguments(port: Mapping[str, Any], x: Any, chunk: range, shape: Shape) -> I
         yield _padded(values, shape.capacity, 0, dtype)
     outermost, *inner = levels
     yield _padded(outermost, shape.slots + 1, outermost[-1], "int32")
-    for offsets in inner:
-        yield _padded(offsets, shape.capacity + 1, offsets[-1], "int32")
+    for level, offsets in enumerate(inner, 1):
+        room = shape.words if level == 1 and shape.words else shape.capacity
+        yield _padded(offsets, room + 1, offsets[-1], "int32")
 
 
 def _check_form(port: Mapping[str, Any], x: Any) -> None:

@@ -15,10 +15,14 @@ _MOST_LANES = 16
 
 
 class Shape(NamedTuple):
-    """One compiled function, which takes up to `slots` examples with up to `capacity` tokens in all."""
+    """One compiled function, which takes up to `slots` examples with up to `capacity` tokens in all.
+
+    Of a nested input it takes as many inner sequences as tokens, but in the second level only so many `words`, if set.
+    """
 
     slots: int
     capacity: int
+    words: int | None = None
 
     @property
     def name(self) -> str:
