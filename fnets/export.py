@@ -16,6 +16,16 @@
 """
 
 from fnets._export import Function, inspect, load_function, read_params, save_function, write_stablehlo
-from fnets.inference import load, save
+from fnets.inference import load, save, to_transformers
 
-__all__ = ["Function", "inspect", "load", "load_function", "read_params", "save", "save_function", "write_stablehlo"]
+__all__ = [
+    "Function",
+    "inspect",
+    "load",
+    "load_function",
+    "read_params",
+    "save",
+    "save_function",
+    "to_transformers",
+    "write_stablehlo",
+]

@@ -6,6 +6,7 @@ from fnets.inference._model import Model, as_given, features_predictor, fields_f
 from fnets.inference._pretrained import pretrained
 from fnets.inference._saving import save
 from fnets.inference._scoring import dataset_scores
+from fnets.inference._transformers import to_transformers
 from fnets.runtime import Ranked, ScoredSpan, Span
 from fnets.tasks import Curve, Mistake, Report, Scores
 

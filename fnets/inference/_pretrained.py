@@ -13,6 +13,8 @@ from fnets.tasks import TASKS, Task, make_task
 def _inputs(found: Any, task: Task) -> dict[str, Input]:
     """The inputs of a published model. In a pair, only the first text gets the prompt."""
     limits = recipe_of(found.module).reading_limits()
+    if task.per_token and found.word_options:
+        return {Words.default_name: Words(found.tokenizer, **limits, **found.word_options)}
     if task.per_token:
         return {Words.default_name: Words.learn((), tokenizer=found.tokenizer, limits=limits)}
     first = Text(found.tokenizer, prompts=found.prompts, **limits)
@@ -49,6 +51,7 @@ def pretrained(
     - It leaves out the head of a masked language model, and the model then embeds. Any other head, such as one that
       answers questions, is refused.
     - A text that spells out the padding token gets ordinary positions, where RoBERTa and MPNet would skip one.
+    - A folder from `fnets.export.to_transformers` comes back with its head, even if that is a step Dense.
 
     Args:
         source: a name such as "sentence-transformers/all-MiniLM-L6-v2", or a folder that Transformers saved.

@@ -2,7 +2,15 @@
 
 from fnets.models._classifiers import BOW, CNN, GRU, LSTM, Attention, PooledClassifier
 from fnets.models._ngram import BIAS_INPUT, CHARACTER_SHARE, FOUND_NGRAM, Ngram
-from fnets.models._pretrained import Encoder, ModelFiles, read_published
+from fnets.models._pretrained import (
+    Encoder,
+    Export,
+    ModelFiles,
+    Notes,
+    encoder_files,
+    read_published,
+    transformers_head_fields,
+)
 from fnets.models._seq2seq import SMALL_SEQ2SEQ, Seq2Seq
 from fnets.models._tabular import RAMP_GAIN, Tabular
 from fnets.models._tagger import Tagger

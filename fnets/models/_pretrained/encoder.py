@@ -39,12 +39,16 @@ class Encoder(nn.Module, kw_only=True):
         source: the hub name or folder from which `fit` takes the tokenizer and the first weights.
         revision: the commit, tag or branch of that name on the hub.
         commit: the commit that this stood for in `from_pretrained`. Every file is read from it.
+        model_type: the family, as its config.json names it.
         max_length: the most tokens read at once, with the special ones; by default all the `positions`. A longer
             text or pair is cut. A longer sentence to tag is read in the fewest windows of equal length; before
             that, a `Model` divides a long text at its sentences.
         head_only: have `fit` leave the encoder as it is, and run it once on each text.
         published_head: have `fit` start from the head that the model was published with. By default it does so if that
             head fits the examples' labels. False asks for a new head.
+        transformers_head: have `fit` train the head that Transformers has for this family, so that `to_transformers`
+            can write the model for its classes that classify and tag. For texts, that is a dense layer on [CLS]
+            before the last layer; ModernBERT may take the mean. Words get no CRF, and any tag may follow any other.
         linear_probe: the head reads pooled states of length 1, and `fit` starts it from the best linear model on them.
             By default that is done with `head_only`, and for labels that have under 200 examples each.
         pooling: the "mean" of a text's states, or the "first", that of [CLS]. By default the mean, but the task "match"
@@ -113,8 +117,12 @@ class Encoder(nn.Module, kw_only=True):
     commit: str | None = may_change(None)
     prompt_end_id: int | None = None
     published_head: bool | None = may_change(None)
+    model_type: str | None = may_change(None)
+    transformers_head: bool = may_change(False)
 
     def __post_init__(self) -> None:
+        if self.transformers_head:
+            object.__setattr__(self, "crf", False)
         length = self.max_length
         if length is not None and not (isinstance(length, int | np.integer) and 3 <= length <= self.positions):
             raise ValueError(

@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from fnets._core import named_leaves, structure
-from fnets.models._pretrained.families import Slice, known_families
+from fnets.models._pretrained.dense_steps import DenseSteps, has_dense_step
+from fnets.models._pretrained.families import known_families
 from fnets.models._pretrained.hub import Repository
-from fnets.models._pretrained.parts import ACTIVATIONS
+from fnets.models._pretrained.names import ACTIVATION_BY_NAME, POSITIONS, SECOND_TEXT, SEVERAL_LABELS, TABLES
+from fnets.models._pretrained.notes import read_notes
 from fnets.models._pretrained.sentence_transformers import (
     ModelType,
     SentenceSettings,
@@ -18,12 +20,8 @@ from fnets.models._pretrained.sentence_transformers import (
 )
 from fnets.models._pretrained.tensors import Tensors
 from fnets.models._pretrained.tokenizer import TokenizerFiles
-from fnets.runtime import PathLike, aligned_zeros, show
+from fnets.runtime import NumberOutput, PathLike, aligned_zeros, show
 
-_ACTIVATIONS = {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "swish": "silu"}
-_ACTIVATIONS |= {name: name for name in ACTIVATIONS}
-_TABLES = ("encoder.words.w", "encoder.positions.w", "encoder.distances.w")
-_SEVERAL_LABELS = "multi_label_classification"
 _SIGMOID = {"Identity": False, "Sigmoid": True}  # By the class that follows a cross-encoder's score.
 
 
@@ -41,7 +39,7 @@ def _looks_like_pairs(config: dict[str, Any]) -> bool:
     """Whether a head for texts was trained on pairs, as far as its config.json tells."""
     if _named_activation(config) is not None:
         return True
-    if config.get("problem_type") in ("regression", _SEVERAL_LABELS):
+    if config.get("problem_type") in ("regression", SEVERAL_LABELS):
         return False
     labels = [str(name).lower() for name in _label_names(config).values()]
     return len(labels) == 1 or "entailment" in labels
@@ -75,11 +73,17 @@ class ModelFiles:
             raise FileNotFoundError(f"{self.name} has no config.json. Give a model as Transformers saves one.")
         head = re.search(r"For(Sequence|Token)Classification", str(config.get("architectures")))
         self._published_head = head and head[1]
+        self.notes = read_notes(config, files)
+        self._dense_steps = None
+        if self.notes is not None and head is None and has_dense_step(root):
+            self._dense_steps = DenseSteps(root)
+            if self.notes.outputs:
+                self._published_head = "Sequence"
         self._head = self._published_head if whole else None
         if whole and head is None:
             self._refuse_other_heads(config)
         self._model_type = self._sentence_model_type(config)
-        self.sentence = SentenceSettings(root, self._model_type)
+        self.sentence = SentenceSettings(root, self._model_type, has_dense_steps=self.has_dense_steps)
         config |= self.sentence.config_overrides
         kind = config.get("model_type")
         if not isinstance(kind, str) or kind not in known_families():
@@ -100,7 +104,13 @@ class ModelFiles:
             if not (type(config.get(key)) is int and config[key] > 0):
                 raise ValueError(f"The config.json of {self.name} needs a whole number above 0 as its '{key}'.")
         words: Any = "published" if self._head == "Token" else "new" if for_words else None
-        self.tokens = TokenizerFiles(files, config, self._family.special_tokens, self.sentence, words)
+        prompt_ids = () if self.notes is None else self.notes.prompt_ids
+        self.tokens = TokenizerFiles(files, config, self._family.special_tokens, self.sentence, words, prompt_ids)
+
+    @property
+    def has_dense_steps(self) -> bool:
+        """Whether `to_transformers` wrote the model's head as steps of Sentence Transformers."""
+        return self._dense_steps is not None
 
     def _refuse_other_heads(self, config: dict[str, Any]) -> None:
         """A model that was tuned for a head is no embedder, unless Sentence Transformers has since made it one."""
@@ -117,6 +127,8 @@ class ModelFiles:
             return None
         if self._head is None:
             return "SentenceTransformer"
+        if self.has_dense_steps and not is_cross_encoder(self._root):
+            return "SentenceTransformer"
         if not _looks_like_pairs(config) and self._root.is_out_of_reach("modules.json"):
             return None  # A classifier that Transformers put in the cache, and that needs no more files.
         if is_cross_encoder(self._root):
@@ -124,20 +136,17 @@ class ModelFiles:
         return None
 
     def _activation(self, name: object) -> str:
-        if str(name) not in _ACTIVATIONS:
+        if str(name) not in ACTIVATION_BY_NAME:
             raise self._files.unsupported(f"the activation {show(name)}")
-        return _ACTIVATIONS[str(name)]
+        return ACTIVATION_BY_NAME[str(name)]
 
     def fields(self) -> dict[str, Any]:
         """The encoder's fields, without those of a head."""
-        config = self._config
-        family = self._family
-        fields = {field: config[key] for field, key in {**family.sizes, **family.options}.items() if key in config}
         try:
-            fields |= family.fields(config)
+            fields = self._family.encoder_fields(self._config)
         except NotImplementedError as error:
             raise self._files.unsupported(str(error)) from None
-        fields["positions"] -= family.first_position(config)
+        fields["model_type"] = self._config["model_type"]
         fields["activation"] = self._activation(fields.get("activation", "gelu"))
         ids = self.tokens.tokenizer.vocab_size
         if ids > fields["vocab_size"]:
@@ -167,15 +176,19 @@ class ModelFiles:
             return None
         if self._published_head == "Token":
             return "tag"
-        if self._config.get("problem_type") == _SEVERAL_LABELS:
+        if self.notes is not None:
+            return self.notes.task
+        if self._config.get("problem_type") == SEVERAL_LABELS:
             return "multilabel"
         if self._gives_numbers():
             return "regress"
         return "classify"
 
     def _gives_numbers(self) -> bool:
+        if self.notes is not None:
+            return self.notes.task == NumberOutput.name
         problem = self._config.get("problem_type")
-        return problem == "regression" or (problem != _SEVERAL_LABELS and len(self.published_labels()) == 1)
+        return problem == "regression" or (problem != SEVERAL_LABELS and len(self.published_labels()) == 1)
 
     def published_labels(self) -> list[str]:
         """The name of each of the head's outputs."""
@@ -188,19 +201,19 @@ class ModelFiles:
     def score_is_a_logit(self) -> bool:
         """Whether the head gives one score that was trained to go through a sigmoid, as a reranker's is."""
         is_regression = self._config.get("problem_type") == "regression"
+        if self.notes is not None and self.notes.task_options.get("gives_logits"):
+            is_regression = False
         return self.has_text_head and len(self.published_labels()) == 1 and not is_regression
 
     def head(self) -> tuple[str, list[str], dict[str, Any]]:
         """The task that the model was saved for, the names of its outputs, and the fields that describe its head."""
+        if self._dense_steps is not None:
+            return self._head_of_dense_steps(self._dense_steps)
         if self._head is None:
             return "embed", [], self.sentence.fields()
         task = str(self.published_task())
         labels = self.published_labels()
-        if self._head == "Token":
-            describe_head = self._family.word_head_fields
-        else:
-            describe_head = self._family.text_head_fields
-        fields = describe_head(self._config)
+        fields = self._family.head_fields(self._config, for_words=self._head == "Token")
         fields["classes"] = len(labels)
         fields["pooler"] = fields.get("pooler") and self._activation(fields["pooler"])
         if self._head == "Token":
@@ -211,6 +224,18 @@ class ModelFiles:
         if ends_in_sigmoid:
             return "multilabel", labels, fields
         return task, labels, fields
+
+    def _head_of_dense_steps(self, steps: DenseSteps) -> tuple[str, list[str], dict[str, Any]]:
+        assert self.notes is not None
+        fields = {"pooling": self.sentence.fields()["pooling"], **steps.fields()}
+        if self._head is None:
+            return self.notes.task, [], fields
+        labels = self.published_labels()
+        if self._model_type == "CrossEncoder":
+            ends_in_sigmoid = self._ends_in_sigmoid(len(labels))
+        else:
+            ends_in_sigmoid = steps.ends_in_sigmoid
+        return self.notes.task, labels, fields | {"sigmoid": self._gives_numbers() and ends_in_sigmoid}
 
     def _ends_in_sigmoid(self, outputs: int) -> bool:
         """Where no activation is named, both libraries put a sigmoid on a single score, unless it is a regression's."""
@@ -229,16 +254,9 @@ class ModelFiles:
 
     def takes_pairs(self) -> bool:
         """Whether the head was trained on pairs, as far as its files tell."""
+        if self.notes is not None:
+            return self.has_text_head and self.notes.pairs
         return self.has_text_head and (self._model_type == "CrossEncoder" or _looks_like_pairs(self._config))
-
-    def _stored_as(self, ours: str) -> Slice:
-        layer, _, kind = ours.rpartition(".")
-        names = {**self._family.layers, **(self._family.word_head if self._head == "Token" else self._family.text_head)}
-        theirs = names[re.sub(r"\.layer\d+", ".layer{}", layer)]
-        if isinstance(theirs, str):
-            theirs = Slice(theirs, 0, of=1)
-        name = theirs.name.format(*re.findall(r"\.layer(\d+)", layer))
-        return theirs._replace(name=f"{name}.{'weight' if kind == 'w' else 'bias'}")
 
     def _weight(self, stored: Tensors, ours: str, shape: tuple[int, ...]) -> np.ndarray:
         config = self._config
@@ -247,18 +265,21 @@ class ModelFiles:
         def types() -> np.ndarray:
             return stored.read(str(family.token_types), (config.get("type_vocab_size", 2), shape[1]))
 
-        if ours == "encoder.second_text.w":  # Type 0 is part of the positions.
+        if ours == SECOND_TEXT:  # Type 0 is part of the positions.
             return np.diff(types()[:2], axis=0)
-        name, number, count = self._stored_as(ours)
-        if ours == "encoder.positions.w":
+        if self._dense_steps is not None and ours.startswith("head."):
+            return self._dense_steps.weight(ours, shape)
+        name, number, count = family.stored_as(ours, for_words=self._head == "Token")
+        if ours == POSITIONS:
             first = family.first_position(config)
             table = stored.read(name, (first + shape[0], shape[1]))[first:]
             if family.token_types:
                 return table + types()[:1]
             return table
-        if ours in _TABLES:
+        if ours in TABLES:
             return stored.read(name, shape)
-        if any(name.endswith(f"{end}.bias") and not config.get(flag) for end, flag in family.bias_flags.items()):
+        flag = family.bias_flag(name)
+        if flag is not None and not config.get(flag):
             return aligned_zeros(shape)
         weight = aligned_zeros(shape)  # PyTorch keeps a matrix as [out, in].
         weight[...] = np.split(stored.read(name, (count * shape[-1], *shape[:-1])), count)[number].T

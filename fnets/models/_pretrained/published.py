@@ -12,7 +12,10 @@ from fnets.runtime import PathLike, Prompts, Tokenizer
 
 
 class Published(NamedTuple):
-    """`task` is the name of one of `fnets.tasks`, and `labels` and `options` are what it is made from."""
+    """`task` is the name of one of `fnets.tasks`, and `labels` and `options` are what it is made from.
+
+    `word_options` are those of the input `Words`, for a tagger that `to_transformers` wrote.
+    """
 
     module: Encoder
     params: Any
@@ -21,6 +24,7 @@ class Published(NamedTuple):
     task: str
     labels: list[str]
     options: dict[str, Any]
+    word_options: dict[str, Any]
 
 
 def read_published(source: PathLike, revision: str | None, max_length: int | None, pairs: bool | None) -> Published:
@@ -45,10 +49,14 @@ def read_published(source: PathLike, revision: str | None, max_length: int | Non
     example = (one_token, one_token) if module.separators else one_token
     params = files.weights(jax.eval_shape(lambda: module.init(jax.random.key(0), example))["params"])
     options = {  # Each task takes those that it knows.
-        "width": min(module.width, module.truncate_dim or module.width),
+        "width": module.classes or min(module.width, module.truncate_dim or module.width),
         "similarity": files.sentence.similarity(),
         "mean": [0.0] * len(labels),
         "names": labels,
         "gives_logits": files.score_is_a_logit() and not module.sigmoid,
     }
-    return Published(module, params, files.tokens.tokenizer, prompts, task, labels, options)
+    word_options: dict[str, Any] = {}
+    if files.notes is not None:
+        options = dict(files.notes.task_options) | options
+        word_options = dict(files.notes.word_options)
+    return Published(module, params, files.tokens.tokenizer, prompts, task, labels, options, word_options)

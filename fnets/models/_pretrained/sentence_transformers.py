@@ -87,9 +87,13 @@ def _pooling_settings(files: Repository, step: dict[str, Any]) -> dict[str, Any]
 
 
 class SentenceSettings:
-    """The settings of a model of this type. With no modules.json, or with no type, there are none."""
+    """The settings of a model of this type. With no modules.json, or with no type, there are none.
 
-    def __init__(self, files: Repository, model_type: ModelType | None) -> None:
+    Args:
+        has_dense_steps: the steps after the pooling are a head, which `DenseSteps` reads.
+    """
+
+    def __init__(self, files: Repository, model_type: ModelType | None, *, has_dense_steps: bool = False) -> None:
         self._files = files
         self._steps: list[dict[str, Any]] = files.json("modules.json", list) if model_type else []
         self._model: dict[str, Any] = files.json(_MODEL_FILE) if self._steps else {}
@@ -97,6 +101,9 @@ class SentenceSettings:
         kind = self._model.get("model_type", "SentenceTransformer")
         if kind != expected:
             raise files.cannot_apply(f"the model_type {show(kind)}", _MODEL_FILE)
+        if has_dense_steps:  # Even a cross-encoder then begins as a model that embeds does.
+            self._steps = self._steps[:2]
+            expected = "SentenceTransformer"
         for number, step in enumerate(self._steps):
             package, _, kind = str(step.get("type")).rpartition(".")
             if not package.startswith("sentence_transformers") or [kind] != _STEPS[expected][number : number + 1]:

@@ -4,7 +4,7 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from fnets.models._pretrained.families import Config
@@ -33,6 +33,7 @@ class TokenizerFiles:
         special: the token for each role, where the files name none.
         words: the head, if it tags. Each word then comes alone, and a tokenizer that splits bytes must put its space
             back. Transformers' plain class never does, so a published head has learned without.
+        prompt_ids: the ids that its template puts between [CLS] and a text.
     """
 
     def __init__(
@@ -42,12 +43,14 @@ class TokenizerFiles:
         special: Mapping[str, str],
         sentence: SentenceSettings,
         words: Literal["new", "published"] | None,
+        prompt_ids: Sequence[int] = (),
     ) -> None:
         self._files = files
         self._config = config
         self._special = special
         self._sentence = sentence
         self._words = words
+        self._prompt_ids = tuple(prompt_ids)
 
     def id_of(self, role: str) -> int:
         token = _content(self._given[f"{role}_token"])
@@ -119,7 +122,7 @@ class TokenizerFiles:
                     step[option] = given.get(key, default if _BERT_TOKENIZER.fullmatch(kind) else step.get(option))
         if self._sentence.lowercase and {"type": "Lowercase"} not in steps:
             definition["normalizer"] = {"type": "Sequence", "normalizers": [{"type": "Lowercase"}, *steps]}
-        for step in _byte_level_steps(definition):
+        for step in byte_level_steps(definition):
             if self._words == "new" or kind not in _PLAIN_TOKENIZERS:
                 step["add_prefix_space"] = bool(self._words or given.get("add_prefix_space", step["add_prefix_space"]))
         definition["added_tokens"] = self._added_tokens(definition.get("added_tokens") or [], saved.vocabulary)
@@ -160,10 +163,13 @@ class TokenizerFiles:
     def _processor(self) -> Definition:
         return json.loads(self.tokenizer.to_json()).get("post_processor") or {}
 
+    def _template_start(self) -> Template:
+        return [(id, 0) for id in (self.id_of("cls"), *self._prompt_ids)]
+
     def reading(self, positions: int) -> dict[str, Any]:
         """The fields that say how much of a text the published model reads, and from which end."""
         given = self._given
-        usual = [(self.id_of("cls"), 0), ("A", 0), (self.id_of("sep"), 0)]
+        usual = [*self._template_start(), ("A", 0), (self.id_of("sep"), 0)]
         needs_one = given["tokenizer_class"] in _PLAIN_TOKENIZERS
         if (self._processor or needs_one) and _template(self._processor, "single") != usual:
             raise self._files.cannot_apply("a post_processor other than [CLS] text [SEP]", "tokenizer.json")
@@ -174,7 +180,11 @@ class TokenizerFiles:
                 "model_max_length in its tokenizer_config.json. Make that a number from 3 up."
             )
         side = given.get("truncation_side") or (self._definition.get("truncation") or {}).get("direction", "right")
-        return {"max_length": int(limit) if limit < positions else None, "truncation_side": str(side).lower()}
+        return {
+            "max_length": int(limit) if limit < positions else None,
+            "truncation_side": str(side).lower(),
+            "prompt_ids": self._prompt_ids,
+        }
 
     def published_pair(self) -> tuple[int, bool]:
         """`pair`, as a published head gets it from Transformers, which may leave the token types out."""
@@ -194,20 +204,19 @@ class TokenizerFiles:
 
     def pair(self) -> tuple[int, bool]:
         """How many separators stand between the texts of a pair, and whether the second has a token type of its own."""
-        cls = self.id_of("cls")
         sep = self.id_of("sep")
         if not self._processor:  # The tokenizer's class decides, and its tokens tell which it is.
             if _content(self._given["sep_token"]) != "</s>":
                 return (1, True)
             return (2, False)
         for separators, second in itertools.product((1, 2), (0, 1)):
-            usual = [(cls, 0), ("A", 0), *[(sep, 0)] * separators, ("B", second), (sep, second)]
+            usual = [*self._template_start(), ("A", 0), *[(sep, 0)] * separators, ("B", second), (sep, second)]
             if _template(self._processor, "pair") == usual:
                 return separators, bool(second)
         raise self._files.unsupported("a template for pairs other than [CLS] A [SEP] B [SEP] in its tokenizer.json")
 
 
-def _byte_level_steps(definition: Definition) -> list[Definition]:
+def byte_level_steps(definition: Definition) -> list[Definition]:
     first = definition.get("pre_tokenizer") or {}
     return [step for step in first.get("pretokenizers", [first]) if step.get("type") == "ByteLevel"]
 

@@ -1,5 +1,6 @@
 """How an `Encoder` gets its tokenizer, its weights and its head."""
 
+import copy
 import os
 from collections.abc import Callable
 from typing import Any
@@ -9,16 +10,17 @@ import numpy as np
 
 from fnets._core import jit_quickly
 from fnets._examples import Dataset
-from fnets.models import Encoder, ModelFiles
+from fnets.models import Encoder, ModelFiles, transformers_head_fields
 from fnets.recipes._base import Recipe
 from fnets.recipes._encoder.defaults import default_options, has_pairs, has_small_classes
 from fnets.recipes._encoder.linear_probe import linear_probe
 from fnets.recipes._encoder.published_head import HeadMatch, Layer, in_order_of_labels, match_head, on_scale_of_targets
 from fnets.recipes._examples import EncodedExamples, Features
-from fnets.runtime import Tokenizer, show
-from fnets.tasks import Classify, Regress, Task
+from fnets.runtime import Tokenizer, allowed_moves, show
+from fnets.tasks import Classify, Regress, Tag, Task
 
 _EXAMPLES_TO_FIT_A_HEAD = 256  # They settle only a sign or a scale.
+_CHOICES = ("pooling", "pooler", "linear_probe")  # The fields by which a user asks for another head.
 
 
 class EncoderRecipe(Recipe, net=Encoder):
@@ -39,7 +41,11 @@ class EncoderRecipe(Recipe, net=Encoder):
         return ModelFiles(source, revision, whole=whole, for_words=for_words)
 
     def without_head(self) -> Any:
+        pooling = self.net.pooling
+        if self.net.transformers_head:  # The pooling went with the old head, and this family's head may lack it.
+            pooling = transformers_head_fields(self.net, for_words=False)["pooling"]
         return self.net.clone(
+            pooling=pooling,
             classes=None,
             pooler=None,
             pooler_norm=False,
@@ -69,17 +75,20 @@ class EncoderRecipe(Recipe, net=Encoder):
         if match_head(self._files(), task) is None:
             return None
         files = self._files(whole=True)
+        if net.transformers_head and files.has_dense_steps:
+            return None
         is_for_pairs = has_pairs(data)
         if files.takes_pairs() and not is_for_pairs:
             return None
         _, _, head = files.head()
-        if any(getattr(net, name) not in (None, head.get(name)) for name in ("pooling", "pooler") if name in head):
+        if any(getattr(net, name) not in (None, head.get(name)) for name in _CHOICES if name in head):
             return None
         fields = head | {"classes": task.classes, "sigmoid": False, "crf": net.crf}
         reading = files.tokens.reading(net.positions)
         fields["max_length"] = net.max_length or reading["max_length"]
         if net.truncation_side == "right":
             fields["truncation_side"] = reading["truncation_side"]
+        fields["prompt_ids"] = net.prompt_ids or reading["prompt_ids"]
         prompts = files.sentence.prompts(unused_id=net.vocab_size)
         if prompts is not None and not net.prompt_ids:
             fields["prompt_ids"] = tuple(files.tokens.tokenizer.encode([prompts.text]).to_list()[0])
@@ -97,15 +106,34 @@ class EncoderRecipe(Recipe, net=Encoder):
         if task.compares:
             fields["classes"] = net.classes or 0
             fields["pooling"] = net.pooling or self._files().pooling()
-        suits_a_probe = not (task.compares or task.per_token or net.pooler)
+        elif net.transformers_head:
+            fields |= self._fields_of_transformers_head(task)
+        suits_a_probe = not (task.compares or task.per_token or net.pooler or net.transformers_head)
         if net.linear_probe and not suits_a_probe:
             raise ValueError("linear_probe is for one dense layer on whole texts or pairs. Leave it out.")
         if net.linear_probe is None and suits_a_probe and (net.head_only or has_small_classes(data, task)):
             fields["linear_probe"] = True
         return fields
 
+    def _fields_of_transformers_head(self, task: Task) -> dict[str, Any]:
+        fields = transformers_head_fields(self.net, for_words=task.per_token)
+        for name, value in fields.items():
+            given = getattr(self.net, name)
+            if given and given != value:
+                raise ValueError(
+                    f"In Transformers, this encoder's head has {name}={value!r}, but got {name}={given!r} with "
+                    "transformers_head=True. Leave one of the two out."
+                )
+        return fields
+
     def adapted_task(self, data: Dataset, task: Task) -> Task:
-        """A reranker's score stays a logit, if the targets lie between 0 and 1."""
+        """A reranker's score stays a logit, if the targets lie between 0 and 1.
+
+        Under the head of Transformers, each word gets its likeliest tag, as it does in that library.
+        """
+        if self.net.transformers_head and isinstance(task, Tag) and not allowed_moves(task.labels, task.scheme).all():
+            task = copy.copy(task)
+            task.scheme = "prefixed"
         if self.net.published_head and type(task) is Regress and self._files(whole=True).score_is_a_logit():
             return task.logistic_if_possible(data)
         return task
@@ -119,7 +147,18 @@ class EncoderRecipe(Recipe, net=Encoder):
             raise ValueError(
                 f"This model reads {mismatch}. Train a new head on its encoder, with Encoder.from_pretrained."
             )
+        if self.net.transformers_head and not task.compares:
+            self._check_transformers_head(task)
         return default_options(self.net, data, task)
+
+    def _check_transformers_head(self, task: Task) -> None:
+        """A model to start from keeps its own head."""
+        wanted = transformers_head_fields(self.net, for_words=task.per_token)
+        if self.net.linear_probe or any(getattr(self.net, name) != value for name, value in wanted.items()):
+            raise ValueError(
+                "start_from goes on with that model's own head, which is not the head of Transformers. Leave out "
+                "either start_from or transformers_head."
+            )
 
     def tokenizer(self, data: Dataset | None = None, vocab_size: int | None = None, min_count: int = 1) -> Tokenizer:
         """The pretrained tokenizer. For examples that have a tag for each word, it is set to take words alone."""

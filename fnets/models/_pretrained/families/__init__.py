@@ -3,4 +3,4 @@
 A new family is a new file here, with a dict `FAMILIES` from each `model_type` of config.json to its `Family`.
 """
 
-from fnets.models._pretrained.families.base import Config, Slice, known_families
+from fnets.models._pretrained.families.base import Config, Family, Fields, Slice, known_families

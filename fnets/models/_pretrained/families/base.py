@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -9,6 +10,9 @@ from fnets.runtime import modules_of
 
 Config = Mapping[str, Any]
 """The contents of a config.json."""
+
+Fields = Mapping[str, Any]
+"""The fields of an `Encoder`, with each activation under the name that Transformers gives it."""
 
 
 class Slice(NamedTuple):
@@ -21,9 +25,10 @@ class Slice(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Family:
-    """How an `Encoder` is read from the files of one architecture.
+    """How an `Encoder` is read from the files of one architecture, and written to them.
 
     Attributes:
+        class_name: how its classes in Transformers begin: "Bert" for BertModel.
         prefix: what stands before the encoder's weights in a model that has a head.
         sizes: for each size of the `Encoder`, its key in config.json.
         options: the same for fields that have a default.
@@ -32,11 +37,14 @@ class Family:
         text_head_fields, word_head_fields: the fields that describe those heads.
         special_tokens: the tokens for each role, where the tokenizer's files name none.
         fields: any further fields. It raises NotImplementedError, naming the setting, for one that no field holds.
+        settings, head_settings: the reverse of `fields`, and of the two functions for heads.
         first_position: the row of the table of positions that a text's first token has.
         token_types: the table that tells the texts of a pair apart.
         bias_flags: for layers whose names end so, the key in config.json without which they have no bias.
+        idle_pooler: a dense layer that the class without a head has, and that adds nothing to its states.
     """
 
+    class_name: str
     prefix: str
     sizes: Mapping[str, str]
     options: Mapping[str, str]
@@ -47,9 +55,41 @@ class Family:
     word_head: Mapping[str, str] = dataclasses.field(default_factory=lambda: {"head.fc": "classifier"})
     word_head_fields: Callable[[Config], dict[str, Any]] = lambda config: {}
     fields: Callable[[Config], dict[str, Any]] = lambda config: {}
+    settings: Callable[[Fields], dict[str, Any]] = lambda fields: {}
+    head_settings: Callable[[Fields], dict[str, Any]] = lambda fields: {}
     first_position: Callable[[Config], int] = lambda config: 0
     token_types: str | None = None
     bias_flags: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    idle_pooler: str | None = None
+
+    def encoder_fields(self, config: Config) -> dict[str, Any]:
+        """All fields that a config.json gives, but those of a head."""
+        fields = {field: config[key] for field, key in {**self.sizes, **self.options}.items() if key in config}
+        fields |= self.fields(config)
+        fields["positions"] -= self.first_position(config)
+        return fields
+
+    def head_fields(self, config: Config, *, for_words: bool) -> dict[str, Any]:
+        if for_words:
+            return self.word_head_fields(config)
+        return self.text_head_fields(config)
+
+    def stored_as(self, parameter: str, *, for_words: bool) -> Slice:
+        """Where the weights have a parameter such as "encoder.layer0.fc1.w". The name is without the `prefix`."""
+        layer, _, kind = parameter.rpartition(".")
+        names = {**self.layers, **(self.word_head if for_words else self.text_head)}
+        stored = names[re.sub(r"\.layer\d+", ".layer{}", layer)]
+        if isinstance(stored, str):
+            stored = Slice(stored, 0, of=1)
+        name = stored.name.format(*re.findall(r"\.layer(\d+)", layer))
+        return stored._replace(name=f"{name}.{'weight' if kind == 'w' else 'bias'}")
+
+    def bias_flag(self, name: str) -> str | None:
+        """The key in config.json without which the weights lack the tensor of this name, if there is such a key."""
+        for end, flag in self.bias_flags.items():
+            if name.endswith(f"{end}.bias"):
+                return flag
+        return None
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 from fnets.models._pretrained.families.base import Family
 
 BERT = Family(
+    class_name="Bert",
     prefix="bert.",
     sizes={
         "vocab_size": "vocab_size",
@@ -30,6 +31,7 @@ BERT = Family(
     text_head_fields=lambda config: {"pooling": "first", "pooler": "tanh"},
     special_tokens={role: f"[{role.upper()}]" for role in ("cls", "sep", "unk", "pad", "mask")},
     token_types="embeddings.token_type_embeddings.weight",
+    idle_pooler="pooler.dense",
 )
 
 FAMILIES = {"bert": BERT}

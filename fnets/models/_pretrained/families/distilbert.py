@@ -4,6 +4,7 @@ from fnets.models._pretrained.families.base import Family
 from fnets.models._pretrained.families.bert import BERT
 
 DISTILBERT = Family(
+    class_name="DistilBert",
     prefix="distilbert.",
     sizes={**BERT.sizes, "width": "dim", "depth": "n_layers", "heads": "n_heads", "hidden": "hidden_dim"},
     options={"activation": "activation", "dropout": "dropout"},

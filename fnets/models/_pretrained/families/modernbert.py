@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fnets.models._pretrained.families.base import Config, Family, Slice
+from fnets.models._pretrained.families.base import Config, Family, Fields, Slice
 from fnets.models._pretrained.families.bert import BERT
 
 _HEAD = {"head.pooler": "head.dense", "head.norm": "head.norm", "head.fc": "classifier"}
@@ -31,11 +31,43 @@ def _fields(config: Config) -> dict[str, Any]:
     }
 
 
+def _settings(fields: Fields) -> dict[str, Any]:
+    """Under the keys of Transformers 5, and under the older keys, which other runtimes read."""
+    layers = range(fields["depth"])
+    window_layers = fields["window_layers"]
+    settings = {
+        "norm_eps": fields["epsilon"],
+        "mlp_dropout": fields["dropout"],
+        "local_attention": 2 * (fields["window"] or 0),
+        "layer_types": ["sliding_attention" if n in window_layers else "full_attention" for n in layers],
+        "rope_parameters": {
+            "full_attention": {"rope_type": "default", "rope_theta": fields["rotary_base"]},
+            "sliding_attention": {"rope_type": "default", "rope_theta": fields["window_rotary_base"]},
+        },
+        "global_rope_theta": fields["rotary_base"],
+        "local_rope_theta": fields["window_rotary_base"],
+        "cls_token_id": fields["cls_id"],
+        "sep_token_id": fields["sep_id"],
+    }
+    for every in range(1, fields["depth"] + 1):
+        if window_layers == tuple(n for n in layers if n % every):
+            settings["global_attn_every_n_layers"] = every
+    return settings
+
+
+def _head_settings(fields: Fields) -> dict[str, Any]:
+    return {
+        "classifier_activation": fields["pooler"] or "gelu",
+        "classifier_pooling": "cls" if fields["pooling"] == "first" else "mean",
+    }
+
+
 def _head_fields(config: Config) -> dict[str, Any]:
     return {"pooler": config.get("classifier_activation", "gelu"), "pooler_norm": True}
 
 
 MODERNBERT = Family(
+    class_name="ModernBert",
     prefix="model.",
     sizes=BERT.sizes,
     options={"activation": "hidden_activation"},
@@ -60,6 +92,8 @@ MODERNBERT = Family(
     word_head_fields=_head_fields,
     special_tokens=BERT.special_tokens,
     fields=_fields,
+    settings=_settings,
+    head_settings=_head_settings,
     bias_flags={
         "norm": "norm_bias",
         "Wqkv": "attention_bias",

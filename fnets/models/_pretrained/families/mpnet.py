@@ -6,6 +6,7 @@ from fnets.models._pretrained.families.roberta import ROBERTA
 
 MPNET = dataclasses.replace(
     ROBERTA,
+    class_name="MPNet",
     prefix="mpnet.",
     layers={
         **ROBERTA.layers,

@@ -6,10 +6,15 @@ from fnets.models._pretrained.families.bert import BERT
 
 ROBERTA = dataclasses.replace(
     BERT,
+    class_name="Roberta",
     prefix="roberta.",
     text_head={"head.pooler": "classifier.dense", "head.fc": "classifier.out_proj"},
     special_tokens={"cls": "<s>", "sep": "</s>", "unk": "<unk>", "pad": "<pad>", "mask": "<mask>"},
     first_position=lambda config: config.get("pad_token_id", 1) + 1,
 )
 
-FAMILIES = {"roberta": ROBERTA, "xlm-roberta": ROBERTA, "camembert": ROBERTA}
+FAMILIES = {
+    "roberta": ROBERTA,
+    "xlm-roberta": dataclasses.replace(ROBERTA, class_name="XLMRoberta"),
+    "camembert": dataclasses.replace(ROBERTA, class_name="Camembert"),
+}
