@@ -50,7 +50,6 @@ def pretrained(
       and an activation of a score other than a sigmoid.
     - It leaves out the head of a masked language model, and the model then embeds. Any other head, such as one that
       answers questions, is refused.
-    - A text that spells out the padding token gets ordinary positions, where RoBERTa and MPNet would skip one.
     - A folder from `fnets.export.to_transformers` comes back with its head, even if that is a step Dense.
 
     Args:

@@ -18,6 +18,7 @@ TEXTS = [
     "a good film . " * 100,
     "  Á GOOD café\n你好 🙂 ",
     "good [SEP] </s> film [MASK] <mask> [CLS]<s>",
+    "<pad> a good<pad><pad> film [PAD] .",
 ]
 PAIRS = [*family_cases.PAIRS, *zip(TEXTS, reversed(TEXTS), strict=True)]
 SENTENCES = [family_cases.SENTENCE, ["badly"], ["a", "café", "good", "films", "."] * 4]

@@ -10,6 +10,7 @@ from tests.models.pretrained_cases import added
 WIDTH, HIDDEN, DEPTH, LIMIT = 8, 12, 3, 180
 WORDS = ["a", "good", "bad", "film", "ly", "s", "."]
 TEXTS = ["a good film .", "", "badly", "a bad film . good films " * 24]  # The last is past every window and bucket.
+SPELLED_PADDING = ["<pad>a good<pad><pad> film", "a bad film", "<pad>"]
 STRIDE = 7  # Of the states, only every seventh is recorded.
 PAIR_LIMIT = 12
 PAIRS = [

@@ -24,6 +24,14 @@ def states(folder, kind):
     return found[batch["attention_mask"].bool()][:: cases.STRIDE]
 
 
+def padding(folder, kind):
+    """The mean state of each text that spells out the padding token."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(cases.write(folder, kind))
+    model = loaded(transformers.AutoModel, folder)
+    batches = [tokenizer(text, return_tensors="pt") for text in cases.SPELLED_PADDING]
+    return torch.cat([model(**batch).last_hidden_state.mean(1) for batch in batches])
+
+
 def scores(folder, kind):
     tokenizer = transformers.AutoTokenizer.from_pretrained(cases.write(folder, kind, "Sequence"))
     sides = map(list, zip(*cases.PAIRS, strict=True))
@@ -43,7 +51,7 @@ def tags(folder, kind):
 def main():
     lines = [f'"versions": {json.dumps({package.__name__: package.__version__ for package in (transformers, torch)})}']
     for kind in cases.KINDS:
-        for run in (states, scores, tags):
+        for run in (states, padding, scores, tags):
             with tempfile.TemporaryDirectory() as folder:
                 rows = run(Path(folder), kind).tolist()
             lines.append(f'"{kind} {run.__name__}": {[[round(value, 6) for value in row] for row in rows]}')

@@ -37,6 +37,13 @@ def test_hidden_states_on_mixed_lengths(kind, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("kind", ["roberta", "mpnet"])
+def test_a_padding_token_in_a_text_takes_up_no_position(kind, tmp_path):
+    model = fnets.pretrained(write(tmp_path, kind), devices=1)
+    assert_close(model.embed(cases.SPELLED_PADDING), RECORDED[f"{kind} padding"], 1e-4)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", kinds("bert", "xlm-roberta"))
 def test_scores_of_pairs_that_are_cut_on_the_host_or_in_the_function(kind, tmp_path):
     logits = {"sbert_ce_default_activation_function": "torch.nn.Identity"}

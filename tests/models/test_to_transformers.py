@@ -14,6 +14,7 @@ from fnets.export import to_transformers
 from fnets.fitting import prepare
 from fnets.models import Encoder
 from tests.models.export_cases import DATA, FAMILIES, examples_for, scores_of, source, trained
+from tests.models.family_cases import LIMIT
 from tests.support import random_like
 
 RELEASE = Path(__file__).parents[1] / "compatibility" / "0.2.0"
@@ -45,11 +46,13 @@ def with_head(embedder, task, **fields):
 
 
 def as_transformers_adds_them(tensors):
-    """With the token types in the positions, as fnets holds them, and without the positions that no text has."""
+    """As fnets holds them: with token type 0 in the positions, and the padding token's position in its vector."""
     tensors = dict(tensors)
     for name in [name for name in tensors if "position_embeddings" in name]:
         types = tensors.pop(name.replace("position", "token_type"), np.zeros((1, 1), np.float32))
-        tensors[name] = tensors[name][-180:] + types[:1]
+        before, tensors[name] = np.split(tensors[name] + types[:1], [-LIMIT])
+        if len(before):
+            tensors[name.replace("position", "word")][1] += before[1]
     return tensors
 
 

@@ -70,6 +70,7 @@ class Encoder(nn.Module, kw_only=True):
         norm_first: normalise before each half of a block, and once more at the end.
         gated: as in `layers.TransformerBlock`.
         distance_bias: add a learned bias to the attention scores, by the distance of the two tokens.
+        padding_id: a token that gets no position, and that the positions of later tokens do not count, as in RoBERTa.
         rotary_base: use rotary positions with this base, in place of a table.
         window_layers: the numbers, from 0, of the blocks that attend within a `window`, and whose rotary positions
             have the `window_rotary_base`.
@@ -119,6 +120,7 @@ class Encoder(nn.Module, kw_only=True):
     published_head: bool | None = may_change(None)
     model_type: str | None = may_change(None)
     transformers_head: bool = may_change(False)
+    padding_id: int | None = may_change(None)
 
     def __post_init__(self) -> None:
         if self.transformers_head:
@@ -235,6 +237,7 @@ class Encoder(nn.Module, kw_only=True):
             last_norm=self.norm_first,
             epsilon=self.epsilon,
             dropout=self.dropout,
+            padding_id=self.padding_id,
         )
         norm_epsilon = self.epsilon if self.pooler_norm else None
         self.head = Head(self.classes, self.pooler, norm_epsilon, self.crf, 0.0 if self.linear_probe else self.dropout)

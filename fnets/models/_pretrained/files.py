@@ -9,7 +9,7 @@ from fnets._core import named_leaves, structure
 from fnets.models._pretrained.dense_steps import DenseSteps, has_dense_step
 from fnets.models._pretrained.families import known_families
 from fnets.models._pretrained.hub import Repository
-from fnets.models._pretrained.names import ACTIVATION_BY_NAME, POSITIONS, SECOND_TEXT, SEVERAL_LABELS, TABLES
+from fnets.models._pretrained.names import ACTIVATION_BY_NAME, POSITIONS, SECOND_TEXT, SEVERAL_LABELS, TABLES, WORDS
 from fnets.models._pretrained.notes import read_notes
 from fnets.models._pretrained.sentence_transformers import (
     ModelType,
@@ -265,16 +265,24 @@ class ModelFiles:
         def types() -> np.ndarray:
             return stored.read(str(family.token_types), (config.get("type_vocab_size", 2), shape[1]))
 
+        def positions() -> np.ndarray:
+            name = family.stored_as(POSITIONS, for_words=False).name
+            table = stored.read(name, (config[family.sizes["positions"]], shape[1]))
+            if family.token_types:
+                return table + types()[:1]
+            return table
+
         if ours == SECOND_TEXT:  # Type 0 is part of the positions.
             return np.diff(types()[:2], axis=0)
         if self._dense_steps is not None and ours.startswith("head."):
             return self._dense_steps.weight(ours, shape)
         name, number, count = family.stored_as(ours, for_words=self._head == "Token")
         if ours == POSITIONS:
-            first = family.first_position(config)
-            table = stored.read(name, (first + shape[0], shape[1]))[first:]
-            if family.token_types:
-                return table + types()[:1]
+            return positions()[family.first_position(config) :]
+        padding_id = family.padding_id(config)
+        if ours == WORDS and padding_id is not None:  # That token's position never changes, so it joins its vector.
+            table = stored.read(name, shape)
+            table[padding_id] += positions()[padding_id]
             return table
         if ours in TABLES:
             return stored.read(name, shape)

@@ -2,9 +2,10 @@
 
 from fnets.models._pretrained.parts import ACTIVATIONS
 
+WORDS = "encoder.words.w"
 POSITIONS = "encoder.positions.w"
 SECOND_TEXT = "encoder.second_text.w"
-TABLES = ("encoder.words.w", POSITIONS, "encoder.distances.w")
+TABLES = (WORDS, POSITIONS, "encoder.distances.w")
 """The parameters that are stored as they are. PyTorch keeps every other matrix as [out, in]."""
 
 SEVERAL_LABELS = "multi_label_classification"

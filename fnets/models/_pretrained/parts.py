@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnets import layers
-from fnets._core import Ragged, is_real, keep_rows, map_rows, row_shape
+from fnets._core import Ragged, capacity, is_real, keep_rows, map_rows, owners, row_shape, take_rows
 from fnets.models._pretrained.repeats import run_blocks
 from fnets.models._pretrained.windows import Windows, lay_out
+from fnets.runtime import offsets_of
 
 _DISTANCE_BUCKETS = 32
 _FARTHEST = 128  # All greater distances share its bucket.
@@ -42,6 +43,16 @@ def _distance_buckets() -> np.ndarray:
     return (np.where(sizes < near, sizes, np.minimum(far, half - 1)) + half * (distances > 0)).astype(np.int32)
 
 
+def _with_positions(x: Ragged, table: jax.Array, is_counted: jax.Array) -> Ragged:
+    """Each token that is counted gets the row for the number of such tokens before it in its sequence."""
+    is_counted &= is_real(x)
+    counted_before = offsets_of(is_counted.astype(jnp.int32))
+    starts = take_rows(x.offsets[0], owners(x.offsets[0], capacity(x)))
+    positions = counted_before[:-1] - take_rows(counted_before, starts)
+    rows = take_rows(table, jnp.where(is_counted, positions, 0))
+    return x + Ragged(keep_rows(is_counted, rows).astype(x.dtype), x.offsets)
+
+
 class _Table(nn.Module):
     shape: tuple[int, int]
 
@@ -62,6 +73,7 @@ class Stack(nn.Module):
     last_norm: bool
     epsilon: float
     dropout: float
+    padding_id: int | None = None
 
     @nn.compact
     def __call__(
@@ -84,7 +96,11 @@ class Stack(nn.Module):
             vectors[-1] = map_rows(vectors[-1], lambda rows: rows + second)
             added[-1] = added[-1] + second
         x = lay_out(vectors, added, parts)
-        if self.positions is not None:
+        if self.positions is not None and self.padding_id is not None:
+            ids = lay_out(texts, [np.array(own, np.int32) for own in special], parts)
+            table = _Table((self.positions, self.width), name="positions")()
+            x = _with_positions(x, table, is_counted=jnp.asarray(ids.values) != self.padding_id)
+        elif self.positions is not None:
             x = layers.Positions(max_length=self.positions, name="positions")(x)
         x = layers.Dropout(self.dropout)(layers.LayerNorm(epsilon=self.epsilon, name="norm")(x), train=train)
         bias = None

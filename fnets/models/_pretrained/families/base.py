@@ -38,7 +38,8 @@ class Family:
         special_tokens: the tokens for each role, where the tokenizer's files name none.
         fields: any further fields. It raises NotImplementedError, naming the setting, for one that no field holds.
         settings, head_settings: the reverse of `fields`, and of the two functions for heads.
-        first_position: the row of the table of positions that a text's first token has.
+        padding_id: the token that takes up no position, if the family has one. Its row in the table of positions
+            is its id, and a text's rows come after that.
         token_types: the table that tells the texts of a pair apart.
         bias_flags: for layers whose names end so, the key in config.json without which they have no bias.
         idle_pooler: a dense layer that the class without a head has, and that adds nothing to its states.
@@ -57,16 +58,24 @@ class Family:
     fields: Callable[[Config], dict[str, Any]] = lambda config: {}
     settings: Callable[[Fields], dict[str, Any]] = lambda fields: {}
     head_settings: Callable[[Fields], dict[str, Any]] = lambda fields: {}
-    first_position: Callable[[Config], int] = lambda config: 0
+    padding_id: Callable[[Config], int | None] = lambda config: None
     token_types: str | None = None
     bias_flags: Mapping[str, str] = dataclasses.field(default_factory=dict)
     idle_pooler: str | None = None
+
+    def first_position(self, config: Config) -> int:
+        """The row of the table of positions that a text's first token has."""
+        padding_id = self.padding_id(config)
+        if padding_id is None:
+            return 0
+        return padding_id + 1
 
     def encoder_fields(self, config: Config) -> dict[str, Any]:
         """All fields that a config.json gives, but those of a head."""
         fields = {field: config[key] for field, key in {**self.sizes, **self.options}.items() if key in config}
         fields |= self.fields(config)
         fields["positions"] -= self.first_position(config)
+        fields["padding_id"] = self.padding_id(config)
         return fields
 
     def head_fields(self, config: Config, *, for_words: bool) -> dict[str, Any]:

@@ -19,7 +19,7 @@ MPNET = dataclasses.replace(
     },
     special_tokens={**ROBERTA.special_tokens, "unk": "[UNK]"},
     fields=lambda config: {"distance_bias": True},
-    first_position=lambda config: 2,
+    padding_id=lambda config: 1,
     token_types=None,
 )
 

@@ -10,7 +10,7 @@ ROBERTA = dataclasses.replace(
     prefix="roberta.",
     text_head={"head.pooler": "classifier.dense", "head.fc": "classifier.out_proj"},
     special_tokens={"cls": "<s>", "sep": "</s>", "unk": "<unk>", "pad": "<pad>", "mask": "<mask>"},
-    first_position=lambda config: config.get("pad_token_id", 1) + 1,
+    padding_id=lambda config: config.get("pad_token_id", 1),
 )
 
 FAMILIES = {

@@ -43,7 +43,9 @@ class Architecture:
         return known_families()[self.model_type]
 
     def config(self, pad_id: int) -> dict[str, Any]:
-        """The config.json of the encoder without a head."""
+        """The config.json of the encoder without a head. `pad_id` is that of the tokenizer."""
+        if self.module.padding_id is not None:
+            pad_id = self.module.padding_id
         family = self.family
         fields = _fields_of(self.module)
         config = {
@@ -85,6 +87,8 @@ class Architecture:
         defaults = {field.name: field.default for field in dataclasses.fields(Encoder)}
         read_back = defaults | self.family.encoder_fields(self.config(pad_id=0))
         lacking = [name for name in _OF_THE_BLOCKS if read_back[name] != fields[name]]
+        if self.module.padding_id not in (None, read_back["padding_id"]):
+            lacking.append("padding_id")
         if self.module.token_types and self.family.token_types is None:
             lacking.append("token_types")
         return lacking
