@@ -16,7 +16,7 @@
 """
 
 from fnets._export import Function, inspect, load_function, read_params, save_function, write_stablehlo
-from fnets.inference import load, save, to_transformers
+from fnets.inference import load, save, to_transformers, write_bundle
 
 __all__ = [
     "Function",
@@ -27,5 +27,6 @@ __all__ = [
     "save",
     "save_function",
     "to_transformers",
+    "write_bundle",
     "write_stablehlo",
 ]
