@@ -16,7 +16,7 @@
 """
 
 from fnets._export import Function, inspect, load_function, read_params, save_function, write_stablehlo
-from fnets.inference import load, save, write_bundle
+from fnets.inference import load, save, to_transformers, write_bundle
 
 __all__ = [
     "Function",
@@ -26,6 +26,7 @@ __all__ = [
     "read_params",
     "save",
     "save_function",
+    "to_transformers",
     "write_bundle",
     "write_stablehlo",
 ]

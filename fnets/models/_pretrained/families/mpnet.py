@@ -6,6 +6,7 @@ from fnets.models._pretrained.families.roberta import ROBERTA
 
 MPNET = dataclasses.replace(
     ROBERTA,
+    class_name="MPNet",
     prefix="mpnet.",
     layers={
         **ROBERTA.layers,
@@ -18,7 +19,7 @@ MPNET = dataclasses.replace(
     },
     special_tokens={**ROBERTA.special_tokens, "unk": "[UNK]"},
     fields=lambda config: {"distance_bias": True},
-    first_position=lambda config: 2,
+    padding_id=lambda config: 1,
     token_types=None,
 )
 
