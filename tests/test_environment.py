@@ -11,6 +11,7 @@ import pytest
 from fnets._cli import cluster
 from fnets._core import compat
 from fnets._engine import devices, replicas
+from fnets.runtime import resources
 
 
 def run(program, **environment):
@@ -39,10 +40,10 @@ def test_a_containers_share_of_the_cores_counts(tmp_path, monkeypatch, own, file
     for name, text in (files | {"own": own}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(devices, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(devices, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(resources, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(resources, "_OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
-    assert devices.usable_cores() == cores
+    assert resources.usable_cores() == cores
 
 
 def test_xla_flags_may_name_a_file(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import zipfile
 from argparse import Namespace
 
@@ -16,7 +17,7 @@ from fnets._examples import Dataset
 from fnets._export import inspect, write_stablehlo
 from fnets._serving import BATCH_EXAMPLES
 from fnets.data import read_like
-from fnets.inference import Model, load, pretrained, write_bundle
+from fnets.inference import Model, load, pretrained, to_transformers, write_bundle
 from fnets.runtime import as_names, reading_of, show_path
 
 
@@ -85,6 +86,15 @@ def _bundle(options: Namespace) -> None:
     report_folder(options.output)
 
 
+def _transformers(options: Namespace) -> None:
+    model = _load(options)
+    if options.drop_thresholds and "with_threshold" in model.task_spec.methods:
+        model = model.with_threshold({})
+    loader = to_transformers(model, options.output)
+    report_folder(options.output)
+    print(f"Load it with {loader}, as its README.md shows.", file=sys.stderr)
+
+
 def _inspect(options: Namespace) -> None:
     facts = inspect(options.model)
     print(json.dumps(facts) if options.json else describe_artifact(facts))
@@ -102,6 +112,7 @@ _COMMANDS = {
     "predict": _predict,
     "serve": _serve,
     "bundle": _bundle,
+    "transformers": _transformers,
     "inspect": _inspect,
     "stablehlo": _stablehlo,
     "pretrained": _pretrained,

@@ -108,6 +108,8 @@ def _add_train(train: Parser) -> None:
 
     group = train.add_argument_group("a pretrained encoder")
     group.add_argument("--head-only", action="store_true", default=None, help="leave the encoder's weights as they are")
+    exportable = "train the head that Transformers has, so that its own classes can load the model"
+    group.add_argument("--transformers-head", action="store_true", default=None, help=exportable)
     _add_encoder(group, "; for seq2seq, the most to write (default: twice the longest target's)")
 
     group = train.add_argument_group("seq2seq")
@@ -165,6 +167,11 @@ def make_parser() -> argparse.ArgumentParser:
     bundle.add_argument("--max-tokens", metavar="N", type=int, default=4096, help=longest)
     oldest = "the oldest processor to run on (default on x86-64: v3, which has AVX2)"
     bundle.add_argument("--cpu", choices=list(PROCESSORS), help=oldest)
+
+    folder = command("transformers", "write an encoder as a folder for Transformers or Sentence Transformers")
+    folder.add_argument("-o", "--output", metavar="DIR", required=True, help="the folder to write")
+    without = "leave out the model's thresholds and least confidence, which those libraries cannot apply"
+    folder.add_argument("--drop-thresholds", action="store_true", help=without)
 
     inspect = command("inspect", "show an artifact's signature, labels, sizes, scores and versions")
     inspect.add_argument("--json", action="store_true", help="print one JSON object")

@@ -24,7 +24,7 @@ from fnets.tasks import TASKS, Task, UnreachableGoal
 _FEW_FOR_A_LABEL = 30
 _FIELDS = {
     "dropout": "a net that drops out",
-    **dict.fromkeys(["head_only", "revision"], "a pretrained encoder"),
+    **dict.fromkeys(["head_only", "transformers_head", "revision"], "a pretrained encoder"),
     "max_length": "a pretrained encoder or seq2seq",
     **dict.fromkeys(["architecture", "beam", "n_best"], "seq2seq"),
 }

@@ -8,7 +8,6 @@ from fnets._engine.devices import (
     keep_memory,
     local_places,
     start_backend,
-    usable_cores,
 )
 from fnets._engine.gathering import WholeBatch, whole_batch
 from fnets._engine.gradients import (

@@ -1,18 +1,17 @@
-"""Finding devices, giving JAX more CPU devices while that is still possible, and what the process may use."""
+"""Finding devices, and giving JAX more CPU devices while that is still possible."""
 
 import contextlib
 import ctypes
-import math
 import os
 import sys
 import types
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 
-from fnets._core import backend_has_started, ceil_div, extend_collective_timeouts, xla_flags
+from fnets._core import backend_has_started, extend_collective_timeouts, xla_flags
+from fnets.runtime import usable_cores
 
 _MOST_CPU_DEVICES_UNASKED = 16  # Each holds a copy of the parameters and the optimizer's state.
 _GPU_MEMORY_SETTINGS = (
@@ -21,8 +20,6 @@ _GPU_MEMORY_SETTINGS = (
     "XLA_PYTHON_CLIENT_MEM_FRACTION",
     "XLA_CLIENT_MEM_FRACTION",
 )
-_CGROUPS = Path("/sys/fs/cgroup")
-_OWN_CGROUPS = Path("/proc/self/cgroup")
 _fork = types.SimpleNamespace(parent_has_started=False, has_lost_threads=False)
 
 
@@ -46,36 +43,6 @@ def refuse_forked_process() -> None:
             "anything computes: fnets.load is safe, but not fit, predict or warm_up. Or start workers with 'spawn', "
             "as in multiprocessing.get_context('spawn')."
         )
-
-
-def _cgroup_limits(controller: str, *files: str) -> Iterator[list[int]]:
-    """The numbers in these files, for each of this process's cgroups and their parents that sets a limit there."""
-    with contextlib.suppress(OSError):  # Only Linux has them.
-        for _, controllers, path in (line.split(":", 2) for line in _OWN_CGROUPS.read_text().splitlines()):
-            own = Path(path.lstrip("/"))
-            for folder in (own, *own.parents) if controller in controllers.split(",") else ():
-                with contextlib.suppress(OSError, ValueError):  # "max" is no number, and no limit.
-                    words = " ".join((_CGROUPS / controllers / folder / file).read_text() for file in files).split()
-                    yield list(map(int, words))
-
-
-def usable_cores() -> int:
-    """The cores that the process may run on, or as many as its container's share of time amounts to."""
-    if hasattr(os, "sched_getaffinity"):
-        cores = len(os.sched_getaffinity(0))
-    else:
-        cores = os.cpu_count() or 1
-    shares = [*_cgroup_limits("", "cpu.max"), *_cgroup_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
-    return min([cores, *(ceil_div(quota, period) for quota, period in shares if quota > 0)])
-
-
-def usable_memory() -> float:
-    """The bytes of the machine, or of the process's container."""
-    machine = math.inf
-    if hasattr(os, "sysconf"):
-        machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    limits = [*_cgroup_limits("", "memory.max"), *_cgroup_limits("memory", "memory.limit_in_bytes")]
-    return min([machine, *(limit for (limit,) in limits)])
 
 
 def _take_gpu_memory_as_needed() -> None:

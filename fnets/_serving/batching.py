@@ -1,9 +1,10 @@
-"""Joining the requests that wait into batches. The server never waits for more of them to come."""
+"""Joining the requests that wait into batches. An idle model never waits for more of them to come."""
 
 import asyncio
 import collections
 import concurrent.futures
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -20,7 +21,10 @@ from fnets.runtime import (
     join_scores,
     map_scores,
     slice_examples,
+    usable_cores,
 )
+
+_MOST_BATCHES_AT_ONCE = 2
 
 
 class _Piece(NamedTuple):
@@ -72,10 +76,13 @@ def _scores_of(scores: Any, examples: range) -> Any:
 
 
 class Batcher:
-    """Runs queries in one thread of its own, a batch at a time.
+    """Runs queries in batches, in threads of its own. Only the event loop's thread touches the queue.
 
     Each request is encoded and decoded alone, and only its arrays are joined with those of others. A large request runs
     in pieces, between which the other requests get their turns.
+
+    One batch leaves cores idle during its small operations, so two may run, each with half of the requests. A second
+    batch starts only once it has its half, since two small batches are slower than one large batch.
 
     Args:
         most_tokens: in one example.
@@ -87,74 +94,81 @@ class Batcher:
         self._most_tokens = most_tokens
         self._observe = observe
         self._names = own_names(model)
-        self._new: collections.deque[_Job] = collections.deque()  # The event loop adds to it, and the thread takes.
-        self._started: collections.deque[_Job] = collections.deque()
-        self._thread = concurrent.futures.ThreadPoolExecutor(1, "fnets-batches")
-        self._working: asyncio.Task[None] | None = None
+        self._lanes = min(usable_cores(), _MOST_BATCHES_AT_ONCE)
+        self._threads = concurrent.futures.ThreadPoolExecutor(self._lanes, "fnets-batches")
+        self._waiting: collections.deque[_Job] = collections.deque()
+        self._running: dict[asyncio.Future[Any], list[_Job]] = {}
+        self._recent_load = 0  # When the last batch ended. Its clients are likely to ask again.
 
     async def answer(self, prepare: Callable[[], Query]) -> Any:
         """What the query's `finish` gives. Raises a `Refusal` for any failure."""
         job = _Job(prepare, asyncio.get_running_loop().create_future())
-        self._new.append(job)
-        if self._working is None or self._working.done():
-            self._working = asyncio.create_task(self._work())
+        self._waiting.append(job)
+        self._start_batches()
         outcome = await job.future
         if isinstance(outcome, Refusal):
             raise Refusal(outcome.status, outcome.message)  # A new one, whose traceback holds no arrays.
         return outcome
 
-    async def _work(self) -> None:
-        loop = asyncio.get_running_loop()
-        while self._new or self._started:
-            for job in await loop.run_in_executor(self._thread, self._step):
-                if not job.future.cancelled():
-                    job.future.set_result(job.outcome)
+    @property
+    def _load(self) -> int:
+        return len(self._waiting) + sum(map(len, self._running.values()))
 
-    def _step(self) -> list[_Job]:
-        """Start new jobs, and run one batch. Returns the jobs that have ended."""
+    def _start_batches(self) -> None:
+        while self._waiting and len(self._running) < self._lanes:
+            share = math.ceil(max(self._load, self._recent_load) / self._lanes)
+            if self._running and len(self._waiting) < share - 1:
+                return
+            jobs = [self._waiting.popleft() for _ in range(min(share, len(self._waiting)))]
+            step = asyncio.get_running_loop().run_in_executor(self._threads, self._step, jobs)
+            self._running[step] = jobs
+            step.add_done_callback(self._end_batch)
+
+    def _end_batch(self, step: asyncio.Future[int]) -> None:
+        self._recent_load = self._load
+        jobs = self._running.pop(step)
+        taken = step.result()
+        self._waiting.extendleft(reversed(jobs[taken:]))
+        for job in jobs[:taken]:
+            if job.outcome is None:
+                self._waiting.append(job)
+            elif not job.future.cancelled():
+                job.future.set_result(job.outcome)
+        self._start_batches()
+
+    def _step(self, jobs: Sequence[_Job]) -> int:
+        """In a thread: run the next piece of the first jobs, as many as fill a batch. Returns how many those were."""
         with hiding_values(but=self._names):
-            refused = self._start_jobs()
-            batch = self._next_batch()
+            taken = self._fill_batch(jobs)
+            batch = [job for job in jobs[:taken] if job.outcome is None]
             if batch:
                 self._run(batch)
             for job in batch:
-                if job.outcome is None and len(job.scores) < len(job.pieces):
-                    self._started.append(job)
-                elif job.outcome is None:
+                if job.outcome is None and len(job.scores) == len(job.pieces):
                     self._finish(job)
-        return [*refused, *(job for job in batch if job.outcome is not None)]
+        return taken
 
-    def _start_jobs(self) -> list[_Job]:
-        """Encode enough new jobs to fill a batch. Returns those that are refused."""
-        refused: list[_Job] = []
-        tokens = 0
-        for _ in range(BATCH_EXAMPLES):
-            if not self._new or tokens >= BATCH_TOKENS:
-                break
-            job = self._new.popleft()
-            try:
-                job.query = job.prepare()
-                job.pieces = _pieces_of(job.query.encoded, self._most_tokens)
-            except Exception as error:
-                job.outcome = refusal_of(error, is_reading=True)
-                refused.append(job)
-                continue
-            tokens += job.next_piece.tokens
-            self._started.append(job)
-        return refused
+    def _encode(self, job: _Job) -> None:
+        try:
+            job.query = job.prepare()
+            job.pieces = _pieces_of(job.query.encoded, self._most_tokens)
+        except Exception as error:
+            job.outcome = refusal_of(error, is_reading=True)
 
-    def _next_batch(self) -> list[_Job]:
-        batch: list[_Job] = []
+    def _fill_batch(self, jobs: Sequence[_Job]) -> int:
+        """Encode the new among the first jobs. Returns how many fit in a batch, with those that were refused."""
         examples = 0
         tokens = 0
-        while self._started:
-            piece = self._started[0].next_piece
-            examples += piece.examples
-            tokens += piece.tokens
-            if batch and (examples > BATCH_EXAMPLES or tokens > BATCH_TOKENS):
-                break
-            batch.append(self._started.popleft())
-        return batch
+        for number, job in enumerate(jobs):
+            if job.query is None:
+                self._encode(job)
+            if job.outcome is not None:
+                continue
+            examples += job.next_piece.examples
+            tokens += job.next_piece.tokens
+            if number and (examples > BATCH_EXAMPLES or tokens > BATCH_TOKENS):
+                return number
+        return len(jobs)
 
     def _run(self, jobs: Sequence[_Job]) -> None:
         """Run the next piece of each job. If that fails, halve the batch until the culprits stand alone."""

@@ -61,8 +61,8 @@ def _as_classifier(export: "Export", task: Classify, temperature: float) -> "Exp
         rule = "thresholds" if task.thresholds else "a least confidence"
         raise ValueError(
             f"This model has {rule}, which Transformers cannot apply, so its answers would differ. Export "
-            "model.with_threshold({}), which has neither thresholds nor a least confidence, and apply your rule to "
-            "the probabilities."
+            "model.with_threshold({}), which has neither thresholds nor a least confidence, or give "
+            "--drop-thresholds. Then apply your rule to the probabilities."
         )
     count = len(task.labels)
     export = _with_last_layer_scaled(export, np.full(count, 1 / temperature), np.zeros(count))

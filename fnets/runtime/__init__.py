@@ -36,7 +36,6 @@ from fnets.runtime.bundles import (
     is_bundle,
     load_bundle,
     program_file,
-    usable_cores,
     write_description,
 )
 from fnets.runtime.calling import as_names, call_by_name, declared, expect_count, modules_of
@@ -173,6 +172,7 @@ from fnets.runtime.ragged import (
     token_counts,
 )
 from fnets.runtime.ranking import Ranked, can_rank, ranking_query
+from fnets.runtime.resources import usable_cores, usable_memory
 from fnets.runtime.scaling import learn_scaling, usual_range
 from fnets.runtime.stored import input_files, stored_columns, stored_inputs, stored_kind, stored_output
 from fnets.runtime.tag_schemes import (

@@ -11,7 +11,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from fnets import inputs
-from fnets._serving import app
+from fnets._serving import app, batching
 from fnets.data import Tokenizer
 from fnets.runtime import ClassOutput, EmbeddingOutput, HostModel, NumberOutput, TagOutput
 from tests.serving.client import serving, wait_until
@@ -46,6 +46,11 @@ def embedder(**options):
     return HostModel({"ids": inputs.Text(WORDS, **options)}, Counting(), EmbeddingOutput(4))
 
 
+@pytest.fixture(autouse=True)
+def one_batch_at_once(monkeypatch):
+    monkeypatch.setattr(batching, "usable_cores", lambda: 1)
+
+
 def together(client, model, requests):
     """The responses to these bodies, which all wait in order while an earlier request holds the model."""
     model.backend.open.clear()
@@ -68,6 +73,16 @@ def test_waiting_requests_run_as_one_batch_and_each_gets_its_own_answers():
     assert model.backend.batches == [1, 6]
     assert responses == [(200, {"outputs": model.records(texts)}) for texts in requests]
     assert [record["input_is_cut"] for record in responses[3][1]["outputs"]] == [True, False]
+
+
+def test_a_second_batch_runs_beside_the_first(monkeypatch):
+    monkeypatch.setattr(batching, "usable_cores", lambda: 2)
+    model = embedder()
+    requests = [["one " * number] for number in range(9)]
+    with serving(model) as client:
+        responses = together(client, model, [{"inputs": texts} for texts in requests])
+    assert model.backend.batches[:2] == [1, 1] and sum(model.backend.batches) == 10 and max(model.backend.batches) == 5
+    assert responses == [(200, {"outputs": model.records(texts)}) for texts in requests]
 
 
 def test_a_bad_request_gets_its_cause_and_its_mates_their_answers(capsys):

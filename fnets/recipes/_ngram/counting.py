@@ -7,9 +7,8 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from fnets._core import Ragged
-from fnets._engine import usable_cores
 from fnets.ops import SPELLED, character_keys, ngram_keys, rank_in_runs, spelling_of
-from fnets.runtime import select_sequences, token_counts
+from fnets.runtime import select_sequences, token_counts, usable_cores
 
 SUBWORDS = 32  # N-grams of characters for a known word, which is all that one of eight letters has.
 _KEPT_FIRST = (2, 1, 0, 3)  # Of a longer word, the rank of the n-grams of 2, 3, 4 and 5 characters.

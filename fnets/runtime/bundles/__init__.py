@@ -3,4 +3,4 @@
 from fnets.runtime.bundles.backend import IreeBackend
 from fnets.runtime.bundles.folder import WEIGHTS_FILE, is_bundle, load_bundle, program_file, write_description
 from fnets.runtime.bundles.processors import PROCESSORS, choose_processor
-from fnets.runtime.bundles.programs import ENTRY, WEIGHTS_SCOPE, Shape, iree_runtime, usable_cores
+from fnets.runtime.bundles.programs import ENTRY, WEIGHTS_SCOPE, Shape, iree_runtime

@@ -76,17 +76,14 @@ class IreeBackend:
         self._checks = [Check(check["message"], tuple(check["fields"])) for check in signature["checks"]]
 
     def warm_up(self) -> None:
-        """Start every program that a call can need."""
-        for shape in self.shapes:
-            self._programs.start(shape)
-        for lane in range(1, self._programs.lanes):
-            self._programs.start(self._chunk, lane)
+        """Start the program of every shape."""
+        self._programs.start()
 
-    def run_in(self, shape: Shape, members: Sequence[Any], chunk: range, lane: int = 0) -> Any:
+    def run_in(self, shape: Shape, members: Sequence[Any], chunk: range) -> Any:
         """The scores of these examples, and then those of the padding."""
         ports = zip(self._signature["inputs"], members, strict=True)
         arguments = [array for port, x in ports for array in _arguments(port, x, chunk, shape)]
-        *arrays, table = self._programs.run(shape, arguments, lane)
+        *arrays, table = self._programs.run(shape, arguments)
         raise_failure(table, self._checks, chunk)
         results = iter(arrays)
         outputs = {port["name"]: _output(port, results) for port in self._signature["outputs"]}
@@ -116,16 +113,14 @@ class IreeBackend:
         ends = np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
         chunks = cut_into_chunks(ends, self._chunk.capacity, self._chunk.slots)
 
-        def run(number: int) -> Any:
-            chunk = chunks[number]
+        def run(chunk: range) -> Any:
             tokens = ends[chunk.stop] - ends[chunk.start]
             shape = next(shape for shape in self.shapes if shape.slots >= len(chunk) and shape.capacity >= tokens)
-            lane = number % self._programs.lanes if shape == self._chunk else 0
-            return self.run_in(shape, members, chunk, lane)
+            return self.run_in(shape, members, chunk)
 
         if len(chunks) == 1:
-            parts = [run(0)]
+            parts = [run(chunks[0])]
         else:
-            with concurrent.futures.ThreadPoolExecutor(self._programs.lanes) as pool:
-                parts = list(pool.map(run, range(len(chunks))))
+            with concurrent.futures.ThreadPoolExecutor(self._programs.at_once) as pool:
+                parts = list(pool.map(run, chunks))
         return join_scores(parts, list(map(len, chunks)))

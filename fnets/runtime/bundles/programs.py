@@ -1,17 +1,20 @@
 """Compiled programs in IREE's runtime, from flat arrays to flat arrays."""
 
-import os
+import contextlib
+import queue
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fnets.runtime.resources import usable_cores
+
 WEIGHTS_SCOPE = "weights"
 ENTRY = "run"
 _MOST_THREADS = 4
-_MOST_LANES = 16
+_MOST_AT_ONCE = 16
 
 
 class Shape(NamedTuple):
@@ -27,12 +30,6 @@ class Shape(NamedTuple):
     @property
     def name(self) -> str:
         return f"{self.slots}x{self.capacity}"
-
-
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def iree_runtime() -> Any:
@@ -55,7 +52,7 @@ def _new_device(*, has_threads: bool) -> Any:
 class Programs:
     """The bytecode of each shape over one archive of weights. A program is started at its first use.
 
-    A call names a lane. Calls in one lane take turns, and each lane has its own instance of a program.
+    Each call needs an instance of its program to itself, so there are up to `at_once` instances for a shape.
 
     Args:
         bytecodes: from the smallest shape.
@@ -67,14 +64,17 @@ class Programs:
     def __init__(self, bytecodes: Mapping[Shape, bytes], weights: Path, threaded: Collection[Shape]) -> None:
         runtime = iree_runtime()
         self.shapes = list(bytecodes)
-        self.lanes = min(usable_cores(), _MOST_LANES)
+        self.at_once = min(usable_cores(), _MOST_AT_ONCE)
         self._bytecodes = bytecodes
-        self._threaded = threaded if self.lanes > 1 else ()
-        self._locks = [threading.Lock() for _ in range(self.lanes)]
+        self._threaded = threaded if self.at_once > 1 else ()
         self._instance = runtime.VmInstance()
         self._weights = runtime.ParameterIndex()
         self._weights.load(str(weights))
-        self._functions: dict[tuple[Shape, int], Any] = {}
+        self._starting = threading.Lock()
+        self._idle: dict[Shape, queue.LifoQueue[Any]] = {shape: queue.LifoQueue() for shape in bytecodes}
+        for shape, idle in self._idle.items():
+            for _ in range(1 if shape in self._threaded else self.at_once):
+                idle.put(None)  # It stands for an instance that has not been started.
 
     def _new_function(self, shape: Shape) -> Any:
         runtime = iree_runtime()
@@ -90,16 +90,23 @@ class Programs:
         context = runtime.VmContext(instance, modules=modules)
         return runtime.FunctionInvoker(context, device, program.lookup_function(ENTRY))
 
-    def _function(self, shape: Shape, lane: int) -> Any:
-        if (shape, lane) not in self._functions:
-            self._functions[shape, lane] = self._new_function(shape)
-        return self._functions[shape, lane]
+    @contextlib.contextmanager
+    def _borrowed(self, shape: Shape) -> Iterator[Any]:
+        function = self._idle[shape].get()
+        try:
+            if function is None:
+                with self._starting:
+                    function = self._new_function(shape)
+            yield function
+        finally:
+            self._idle[shape].put(function)
 
-    def start(self, shape: Shape, lane: int = 0) -> None:
-        """Load the program, which lays out its weights for the processor."""
-        with self._locks[lane]:
-            self._function(shape, lane)
+    def start(self) -> None:
+        """Start an instance for each shape, which lays out its weights for the processor."""
+        for shape in self.shapes:
+            with self._borrowed(shape):
+                pass
 
-    def run(self, shape: Shape, arguments: Sequence[np.ndarray], lane: int = 0) -> list[np.ndarray]:
-        with self._locks[lane]:
-            return [np.array(result.to_host()) for result in self._function(shape, lane)(*arguments)]
+    def run(self, shape: Shape, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
+        with self._borrowed(shape) as function:
+            return [np.array(result.to_host()) for result in function(*arguments)]
