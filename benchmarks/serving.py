@@ -37,10 +37,11 @@ def started(command, environment):
     start = time.perf_counter()
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | environment) as server:
         try:
-            port = int(re.search(r":(\d+)$", server.stderr.readline())[1])
-            if "warm" not in (line := server.stderr.readline()):
-                sys.exit(line)
-            yield port, time.perf_counter() - start
+            log = server.stderr.readline() + server.stderr.readline()
+            found = re.search(r":(\d+)\n.*warm", log)
+            if not found:
+                sys.exit(log)
+            yield int(found[1]), time.perf_counter() - start
         finally:
             server.terminate()
 

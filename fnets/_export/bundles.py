@@ -35,15 +35,20 @@ def choose_shapes(signature: Signature, room: int, max_tokens: int) -> list[Shap
     return shapes
 
 
-def write_programs(artifact: Artifact, shapes: Sequence[Shape], processor: str, folder: Path) -> None:
-    """Compile the shapes side by side, and write them with the weights."""
+def write_programs(artifact: Artifact, shapes: Sequence[Shape], processors: Sequence[str], folder: Path) -> None:
+    """Compile each shape for each processor, side by side, and write them with the weights."""
     from fnets._export.iree import compile_module, module_for, write_weights
 
     with concurrent.futures.ThreadPoolExecutor(min(usable_cores(), _MOST_COMPILERS)) as pool:
         try:
-            programs = {shape: pool.submit(compile_module, module_for(artifact, shape), processor) for shape in shapes}
-            for shape, program in programs.items():
-                (folder / program_file(shape)).write_bytes(program.result())
+            programs = {}
+            for shape in shapes:
+                module = module_for(artifact, shape)
+                for processor in processors:
+                    programs[folder / program_file(processor, shape)] = pool.submit(compile_module, module, processor)
+            for path, program in programs.items():
+                path.parent.mkdir(exist_ok=True)
+                path.write_bytes(program.result())
         except OSError:
             raise
         except Exception as error:  # Neither JAX nor IREE promises how it refuses.

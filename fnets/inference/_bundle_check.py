@@ -11,7 +11,6 @@ from fnets._export import Artifact
 from fnets.inference._model import Model
 from fnets.inference._probe import buckets_of, stored_probe
 from fnets.runtime import (
-    HostModel,
     IreeBackend,
     Shape,
     example_sizes,
@@ -66,20 +65,22 @@ def _difference(expected: Any, found: Any, tolerance: float) -> str | None:
     return first_difference(wanted, got, tolerance)
 
 
-def bundle_difference(model: Model, bundle: HostModel, artifact: Artifact) -> str | None:
-    """How the answers of the bundle differ from those of the model, if they do."""
-    backend = bundle.backend
-    assert isinstance(backend, IreeBackend)
+def bundle_difference(model: Model, backends: Sequence[IreeBackend], artifact: Artifact) -> str | None:
+    """How the answers of any of a bundle's backends, which have the same shapes, differ from those of the model."""
     probe = stored_probe(artifact)
-    shapes = [shape for shape in backend.shapes if shape.capacity >= example_sizes(probe)[0]]
+    shapes = [shape for shape in backends[0].shapes if shape.capacity >= example_sizes(probe)[0]]
     loaded = model.backend.predictor()
     predictor = Predictor(loaded.function, loaded.places, buckets_of(artifact), quickly=True)
     try:
-        batches = [_filling(probe, shape, backend.max_tokens) for shape in shapes]
+        batches = [_filling(probe, shape, backends[0].max_tokens) for shape in shapes]
         expected = predictor(model.backend.weights, _joined(batches))
     except ValueError:  # The net has a limit of its own on the length.
         batches = [_filling(probe, shape, 0) for shape in shapes]
         expected = predictor(model.backend.weights, _joined(batches))
     counts = [len(batch[0]) for batch in batches]
-    found = [backend.run_in(shape, batch, range(len(batch[0]))) for shape, batch in zip(shapes, batches, strict=True)]
-    return _difference(expected, join_scores(found, counts), artifact.tolerance())
+    for backend in backends:
+        found = list(map(backend.run_in, shapes, batches, map(range, counts)))
+        difference = _difference(expected, join_scores(found, counts), artifact.tolerance())
+        if difference:
+            return difference
+    return None

@@ -16,12 +16,12 @@ from fnets.inference._storable import is_users
 from fnets.runtime import (
     Input,
     PathLike,
+    backend_for,
     check_folder,
-    choose_processor,
+    choose_processors,
     import_extra,
     is_bundle,
     is_ragged,
-    load_bundle,
     name_of,
     write_description,
     write_folder_atomically,
@@ -35,11 +35,13 @@ _COPIED = ("__init__.py", "_version.py", "runtime", "_tables", "_examples", "_vi
 _PINNED = ("iree-base-runtime", "tokenizers")  # Another version could give other answers, or none.
 _UNPINNED = (
     "numpy>=2.0",
+    "ml-dtypes!=0.7.0; python_version < '3.12'",  # IREE imports it, and that version is slow to import.
     "safetensors>=0.6.2",
     "markupsafe>=3",
     "starlette>=1.0",
     "uvicorn>=0.40",
     "httptools>=0.7",
+    "uvloop>=0.21; sys_platform != 'win32'",
     "orjson>=3.10",
     "prometheus-client>=0.21",
 )
@@ -111,15 +113,16 @@ def write_bundle(path: PathLike, folder: PathLike, *, max_tokens: int = 4096, cp
         path: an artifact of `save`. A model that searches, or has a task or an input of your own, is refused.
         max_tokens: the most tokens in a sequence, or words for a tagger. A longer one is an error, unless the model
             cuts it anyway, as an encoder does.
-        cpu: "x86-64-v2", "x86-64-v3", "x86-64-v4" or "arm64". On x86-64 the default is v3, which needs AVX2. A bundle
-            for v4 is faster, but refuses to start without AVX-512.
+        cpu: the oldest processor to run on: "x86-64-v2", "x86-64-v3", "x86-64-v4" or "arm64". On x86-64 the default
+            is v3, which has AVX2. A large model is also compiled for this machine's own level, if that is newer.
     """
     check_size("max_tokens", max_tokens, 1)
-    processor = choose_processor(cpu)
     check_folder(folder, is_bundle, _WHAT)
     import_extra("iree.compiler", "iree", "Writing a bundle")
     model = load(path, platform="cpu", devices=1)
     _refuse_unsuitable(model, path)
+    is_large = model.backend.weights.is_large
+    processors = choose_processors(cpu, with_newest=is_large)
     artifact = Artifact.read(path)
     room = max(_room_for(one, max_tokens) for one in model.inputs.values())
     shapes = choose_shapes(artifact.signature, room, max_tokens)
@@ -129,17 +132,18 @@ def write_bundle(path: PathLike, folder: PathLike, *, max_tokens: int = 4096, cp
         "model": {key: artifact.manifest["model"][key] for key in _DESCRIBED},
         "signature": artifact.manifest["signature"],
         "shapes": shapes,
-        "threaded": [shape for shape in shapes if model.backend.weights.is_large and shape.capacity <= LEAST_TOKENS],
+        "threaded": [shape for shape in shapes if is_large and shape.capacity <= LEAST_TOKENS],
         "max_tokens": max_tokens,
-        "processor": processor,
+        "processors": processors,
         "iree": importlib.metadata.version("iree-base-runtime"),
     }
     input_parts = {name: data for name, data in artifact.parts.items() if "/" in name}
     with write_folder_atomically(folder, is_bundle, _WHAT) as draft:
-        write_programs(artifact, shapes, processor, draft)
+        write_programs(artifact, shapes, processors, draft)
         _write_code(draft)
         write_description(draft, description, input_parts)
-        difference = bundle_difference(model, load_bundle(draft), artifact)
+        backends = [backend_for(draft, description, processor) for processor in processors]
+        difference = bundle_difference(model, backends, artifact)
         if difference:
             raise ValueError(
                 f"{name_of(folder)} was not written, because IREE gives other answers than the model: {difference}. "

@@ -17,11 +17,12 @@ import fnets
 from fnets._export import Artifact, choose_shapes, iree
 from fnets._export.simplifying import simplified
 from fnets.export import write_bundle
-from fnets.runtime import Shape, load_bundle
+from fnets.runtime import Shape, load_bundle, program_file
 from fnets.runtime.bundles import processors
 from tests.export.specimens import assert_same_records, built_in, texts
 
 ROOT = Path(__file__).resolve().parents[2]
+PROGRAM = program_file(processors.choose_processors(None, with_newest=False)[0], Shape(4, 64))
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +34,7 @@ def bundle(saved, tmp_path_factory):
 
 def compile_like(bundle, monkeypatch):
     """Spare the compiler, where the program is that of `bundle`."""
-    monkeypatch.setattr(iree, "compile_module", lambda *_: (bundle / "program-4x64.vmfb").read_bytes())
+    monkeypatch.setattr(iree, "compile_module", lambda *_: (bundle / PROGRAM).read_bytes())
 
 
 @pytest.mark.slow
@@ -61,9 +62,7 @@ def test_a_copy_runs_by_itself_and_holds_no_path(bundle, bow, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", ["weights.irpa", "program-4x64.vmfb", "bundle.zip", "fnets/runtime/outputs/classes.py"]
-)
+@pytest.mark.parametrize("name", ["weights.irpa", PROGRAM, "bundle.zip", "fnets/runtime/outputs/classes.py"])
 def test_a_damaged_bundle_is_refused(bundle, tmp_path, name):
     file = Path(shutil.copytree(bundle, tmp_path / "copy"), name)
     data = bytearray(file.read_bytes())
@@ -87,12 +86,16 @@ def test_the_default_processor_is_one_that_most_machines_run(monkeypatch):
     monkeypatch.setattr(processors.platform, "machine", lambda: "AMD64")
     features = dict.fromkeys(["SSE42", "POPCNT", "AVX2", "FMA3", "F16C", "AVX512_SKX"], True)
     monkeypatch.setattr(processors, "_HAS_FEATURE", features)
-    assert processors.choose_processor(None) == "x86-64-v3"
-    features.update(AVX2=False, AVX512_SKX=False)
+    both = ["x86-64-v3", "x86-64-v4"]
+    assert processors.choose_processors(None, with_newest=False) == both[:1]
+    assert processors.choose_processors(None, with_newest=True) == both and processors.best_processor(both) == both[1]
+    features["AVX512_SKX"] = False
+    assert processors.best_processor(both) == both[0]
+    features["AVX2"] = False
     with pytest.raises(ValueError, match="Write it again with --cpu x86-64-v2"):
-        processors.check_processor("x86-64-v3")
+        processors.best_processor(both)
     with pytest.raises(ValueError, match="one that this machine runs"):
-        processors.choose_processor("arm64")
+        processors.choose_processors("arm64", with_newest=False)
 
 
 @pytest.mark.slow
@@ -138,7 +141,7 @@ def test_what_cannot_be_compiled_is_refused_with_the_reason(saved, tmp_path, mon
 def test_the_requirements_are_those_of_the_package(bundle):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     serving = project["optional-dependencies"]["serve"]
-    unpinned = [line for line in (bundle / "requirements.txt").read_text().splitlines() if ">=" in line]
+    unpinned = [line for line in (bundle / "requirements.txt").read_text().splitlines() if "==" not in line]
     assert set(serving) <= set(unpinned) <= {*serving, *project["dependencies"]}
 
 

@@ -3,6 +3,7 @@
 A bundle carries the code that reads it, so its format has no older versions to migrate.
 """
 
+import concurrent.futures
 import hashlib
 import importlib.metadata
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ from typing import Any
 
 from fnets.runtime.archive import DamagedFile, read_archive, write_archive
 from fnets.runtime.bundles.backend import IreeBackend
-from fnets.runtime.bundles.processors import check_processor
+from fnets.runtime.bundles.processors import best_processor
 from fnets.runtime.bundles.programs import Programs, Shape
 from fnets.runtime.files import PathLike
 from fnets.runtime.messages import show, show_path
@@ -26,8 +27,8 @@ _EDITABLE = {"requirements.txt"}  # Users add their own packages.
 _RUNTIME = "iree-base-runtime"
 
 
-def program_file(shape: Shape) -> str:
-    return f"program-{shape.name}.vmfb"
+def program_file(processor: str, shape: Shape) -> str:
+    return f"programs/{processor}-{shape.slots}x{shape.capacity}.vmfb"
 
 
 def _files_in(folder: Path) -> set[str]:
@@ -58,10 +59,12 @@ def is_bundle(folder: Path) -> bool:
 
 
 def _check_files(folder: Path, checksums: Mapping[str, str]) -> None:
-    for name, checksum in checksums.items():
+    for name in sorted(
+        checksums, key=lambda name: name != WEIGHTS_FILE
+    ):  # Large blocks leave other threads free to run.
         if not (folder / name).is_file():
             finding = "is missing"
-        elif _checksum(folder / name) != checksum:
+        elif _checksum(folder / name) != checksums[name]:
             finding = "does not match its checksum"
         else:
             continue
@@ -78,19 +81,27 @@ def _check_runtime(wanted: str) -> None:
         raise ImportError(f"This bundle needs {_RUNTIME} {wanted}, but found {found}. Install its requirements.txt.")
 
 
+def backend_for(folder: Path, description: Mapping[str, Any], processor: str) -> IreeBackend:
+    """The backend with the programs for this processor. It runs nothing until it is called."""
+    shapes = [Shape(*shape) for shape in description["shapes"]]
+    threaded = [Shape(*shape) for shape in description["threaded"]]
+    bytecodes = {shape: (folder / program_file(processor, shape)).read_bytes() for shape in shapes}
+    programs = Programs(bytecodes, folder / WEIGHTS_FILE, threaded)
+    return IreeBackend(programs, description["signature"], description["max_tokens"])
+
+
 def load_bundle(folder: PathLike) -> HostModel:
     """The model in a folder that `fnets bundle` wrote, which runs with IREE. It is code: load only what you trust."""
     folder = Path(folder)
     description, parts = read_archive(folder / _DESCRIPTION_FILE, _KIND, _VERSION)
-    _check_files(folder, description["files"])
-    check_processor(description["processor"])
-    _check_runtime(description["iree"])
-    shapes = [Shape(*shape) for shape in description["shapes"]]
-    threaded = [Shape(*shape) for shape in description["threaded"]]
-    bytecodes = {shape: (folder / program_file(shape)).read_bytes() for shape in shapes}
-    programs = Programs(bytecodes, folder / WEIGHTS_FILE, threaded)
-    backend = IreeBackend(programs, description["signature"], description["max_tokens"])
     about = description["model"]
-    inputs = stored_inputs(about["inputs"], input_files(about["inputs"], parts))
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:  # A tokenizer takes as long to load as weights to check.
+        checking = pool.submit(_check_files, folder, description["files"])
+        try:
+            _check_runtime(description["iree"])
+            inputs = stored_inputs(about["inputs"], input_files(about["inputs"], parts))
+        finally:
+            checking.result()
+    backend = backend_for(folder, description, best_processor(description["processors"]))
     output = stored_output(about["task"], about["labels"], about["task_options"])
     return HostModel(inputs, backend, output, stored_columns(about["columns"]))

@@ -1,6 +1,7 @@
 """The processors for which a bundle's program can be compiled. On any other, its machine code would crash."""
 
 import platform
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from numpy._core._multiarray_umath import __cpu_features__ as _HAS_FEATURE
@@ -37,28 +38,31 @@ def processors_here() -> list[str]:
     ]
 
 
-def choose_processor(asked: str | None) -> str:
-    """The processor to compile for. This machine must run its program, to check it."""
+def choose_processors(oldest: str | None, *, with_newest: bool) -> list[str]:
+    """The processors to compile for, from the oldest. This machine must run their programs, to check them."""
     here = processors_here()
     if not here:
         raise ValueError(f"Bundles are for x86-64 and arm64, but this machine is {show(platform.machine())}.")
-    if asked is None:
-        return next(name for name in _DEFAULTS if name in here)
-    if asked not in here:
+    if oldest is None:
+        oldest = next(name for name in _DEFAULTS if name in here)
+    if oldest not in here:
         raise ValueError(
             f"A bundle is checked where it is written, so cpu must be one that this machine runs: {show_all(here)}. "
-            f"For {show(asked)}, write it on such a machine."
+            f"For {show(oldest)}, write it on such a machine."
         )
-    return asked
+    if with_newest and oldest != here[-1]:
+        return [oldest, here[-1]]
+    return [oldest]
 
 
-def check_processor(name: str) -> None:
-    """Refuse to run a program for this processor, unless this machine can."""
+def best_processor(names: Sequence[str]) -> str:
+    """The last of a bundle's processors whose programs this machine runs."""
     here = processors_here()
-    if name in here:
-        return
-    if here and PROCESSORS[here[-1]].architecture == PROCESSORS[name].architecture:
+    runnable = [name for name in names if name in here]
+    if runnable:
+        return runnable[-1]
+    if here and PROCESSORS[here[-1]].architecture == PROCESSORS[names[0]].architecture:
         remedy = f"Write it again with --cpu {here[-1]}"
     else:
         remedy = "Write it again on a machine like this one"
-    raise ValueError(f"This bundle was compiled for {name}, which this processor cannot run. {remedy}.")
+    raise ValueError(f"This bundle was compiled for {names[0]}, which this processor cannot run. {remedy}.")

@@ -27,10 +27,6 @@ class Shape(NamedTuple):
     capacity: int
     words: int | None = None
 
-    @property
-    def name(self) -> str:
-        return f"{self.slots}x{self.capacity}"
-
 
 def iree_runtime() -> Any:
     """The module `iree.runtime`, without the hundreds of lines that it prints if its objects are alive at exit."""
