@@ -9,7 +9,7 @@ from pathlib import Path
 from fnets._core import is_module, name_of_net
 from fnets.inference._exported_encoder import files_of_encoder
 from fnets.inference._model import Model
-from fnets.runtime import PathLike, check_folder, describe, write_folder_atomically
+from fnets.runtime import PathLike, check_folder, describe, file_checksum, write_folder_atomically
 
 _MANIFEST = "fnets_files.json"
 _WHAT = "an unchanged export of fnets"
@@ -18,11 +18,6 @@ _WHAT = "an unchanged export of fnets"
 def _manifest(files: Mapping[str, bytes]) -> bytes:
     checksums = {name: hashlib.sha256(contents).hexdigest() for name, contents in sorted(files.items())}
     return json.dumps({"sha256": checksums}, indent=2).encode()
-
-
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _is_unchanged_export(folder: Path) -> bool:
@@ -36,7 +31,7 @@ def _is_unchanged_export(folder: Path) -> bool:
     del files[_MANIFEST]
     if not set(files) <= set(checksums):
         return False
-    return all(path.is_file() and _checksum(path) == checksums[name] for name, path in files.items())
+    return all(path.is_file() and file_checksum(path) == checksums[name] for name, path in files.items())
 
 
 def _files_of(model: Model) -> tuple[str, dict[str, bytes]]:

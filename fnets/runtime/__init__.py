@@ -60,6 +60,7 @@ from fnets.runtime.files import (
     cache_folder,
     check_folder,
     check_writable,
+    file_checksum,
     write_atomically,
     write_folder_atomically,
 )

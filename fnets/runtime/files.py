@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import hashlib
 import os
 import secrets
 import shutil
@@ -22,6 +23,12 @@ _OF_THE_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 def cache_folder() -> Path:
     """Where fnets keeps what it could fetch or compute again. Raises RuntimeError if the user has no home."""
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fnets").expanduser()
+
+
+def file_checksum(path: Path) -> str:
+    """Its SHA-256, in hexadecimal."""
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _target_of(path: PathLike) -> Path:

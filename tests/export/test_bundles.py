@@ -38,6 +38,7 @@ def compile_like(bundle, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.newest
 def test_a_bundle_gives_the_records_of_the_model_up_to_its_limit(bundle, bow):
     model = load_bundle(bundle)
     given = texts(np.random.default_rng(0).integers(0, 61, 40).tolist() + [0] * 9 + [60])

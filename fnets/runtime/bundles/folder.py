@@ -4,7 +4,6 @@ A bundle carries the code that reads it, so its format has no older versions to 
 """
 
 import concurrent.futures
-import hashlib
 import importlib.metadata
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,7 +13,7 @@ from fnets.runtime.archive import DamagedFile, read_archive, write_archive
 from fnets.runtime.bundles.backend import IreeBackend
 from fnets.runtime.bundles.processors import best_processor
 from fnets.runtime.bundles.programs import Programs, Shape
-from fnets.runtime.files import PathLike
+from fnets.runtime.files import PathLike, file_checksum
 from fnets.runtime.messages import show, show_path
 from fnets.runtime.model import HostModel
 from fnets.runtime.stored import input_files, stored_columns, stored_inputs, stored_output
@@ -38,14 +37,9 @@ def _files_in(folder: Path) -> set[str]:
     return {name.as_posix() for name in kept} - {_DESCRIPTION_FILE}
 
 
-def _checksum(path: Path) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def write_description(folder: Path, description: Mapping[str, Any], parts: dict[str, bytes]) -> None:
     """Complete a folder that has all its other files. `parts` are the files of the model's inputs."""
-    checksums = {name: _checksum(folder / name) for name in sorted(_files_in(folder) - _EDITABLE)}
+    checksums = {name: file_checksum(folder / name) for name in sorted(_files_in(folder) - _EDITABLE)}
     write_archive(folder / _DESCRIPTION_FILE, _KIND, _VERSION, {**description, "files": checksums}, parts)
 
 
@@ -64,7 +58,7 @@ def _check_files(folder: Path, checksums: Mapping[str, str]) -> None:
     ):  # Large blocks leave other threads free to run.
         if not (folder / name).is_file():
             finding = "is missing"
-        elif _checksum(folder / name) != checksums[name]:
+        elif file_checksum(folder / name) != checksums[name]:
             finding = "does not match its checksum"
         else:
             continue
