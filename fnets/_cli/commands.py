@@ -82,6 +82,8 @@ def _serve(options: Namespace) -> None:
 
 
 def _bundle(options: Namespace) -> None:
+    if sys.stderr.isatty():
+        print("Compiling, which takes from ten seconds to a few minutes.", file=sys.stderr, flush=True)
     write_bundle(options.model, options.output, max_tokens=options.max_tokens, cpu=options.cpu)
     report_folder(options.output)
 

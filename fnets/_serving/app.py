@@ -1,6 +1,7 @@
 """The web application: routes, bodies and limits."""
 
 import asyncio
+import codecs
 import functools
 import time
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from starlette.routing import Route
 from fnets._serving.batching import Batcher
 from fnets._serving.endpoints import Body, Endpoint, endpoints_of
 from fnets._serving.errors import fault_of
+from fnets._serving.examples import describe_inputs
 from fnets._serving.limits import Limits, Refusal
 from fnets._serving.metrics import CONTENT_TYPE, Metrics
 from fnets.runtime import HostModel
@@ -56,9 +58,10 @@ async def _read_body(request: Request, most_bytes: int) -> Body:
     except (TimeoutError, ClientDisconnect):
         raise Refusal(408, f"The body did not arrive whole within {_SECONDS_FOR_A_BODY} seconds.") from None
     try:
-        body = orjson.loads(data)
+        body = orjson.loads(data.removeprefix(codecs.BOM_UTF8))
     except orjson.JSONDecodeError as error:
-        raise Refusal(400, f"The body is not JSON in UTF-8, at line {error.lineno}, column {error.colno}.") from None
+        place = f", at line {error.lineno}, column {error.colno}" if error.pos else ""
+        raise Refusal(400, f"The body is not JSON in UTF-8{place}: {error.msg}.") from None
     if not isinstance(body, dict):
         raise Refusal(400, 'The body must be a JSON object, such as {"inputs": [...]} for /predict.')
     return body
@@ -106,12 +109,13 @@ class _Service:
 
     async def health(self, _: Request) -> Response:
         is_warm = self._is_warm()
+        tokens = self._limits.tokens or getattr(self._model.backend, "max_tokens", None)  # A bundle has its own.
         facts = {
             "status": "warm" if is_warm else "warming",
             "task": self._model.task,
-            "inputs": {name: one.name for name, one in self._model.inputs.items()},
+            "inputs": describe_inputs(self._model),
             "paths": list(self.endpoints),
-            "limits": self._limits._asdict(),
+            "limits": self._limits._asdict() | {"tokens": tokens},
         }
         return _json_response(facts, 200 if is_warm else 503)
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fnets._serving.examples import read_examples
 from fnets._serving.limits import Refusal
 from fnets.runtime import IS_CUT, HostModel, Query, can_rank, example_sizes, ranking_query
 
@@ -55,7 +56,8 @@ def _predict(model: HostModel, body: Body) -> Call:
     prompt = _value(body, "prompt", str)
 
     def prepare() -> Query:
-        return _then(model.records_query(inputs, prompt=prompt), lambda records: {"outputs": records})
+        query = model.records_query(read_examples(model, inputs), prompt=prompt)
+        return _then(query, lambda records: {"outputs": records})
 
     return Call(len(inputs), prepare)
 
@@ -64,13 +66,15 @@ def _texts_to_embed(body: Body) -> list[str]:
     texts = body["input"]
     if isinstance(texts, str):
         return [texts]
-    if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
-        raise Refusal(
-            400,
-            "'input' must be a string or a list of strings. The ids of another tokenizer mean nothing to this model; "
-            "LangChain sends texts with check_embedding_ctx_length=False.",
+    if isinstance(texts, list) and all(isinstance(text, str) for text in texts):
+        return texts
+    message = "'input' must be a string or a list of strings."
+    if isinstance(texts, list) and isinstance(texts[0], int | list):
+        message += (
+            " The ids of another tokenizer mean nothing to this model; LangChain sends texts with "
+            "check_embedding_ctx_length=False."
         )
-    return texts
+    raise Refusal(400, message)
 
 
 def _embeddings(model: HostModel, body: Body) -> Call:

@@ -4,9 +4,9 @@ import sys
 import traceback
 
 from fnets._serving.limits import Refusal
-from fnets.runtime import HostModel, is_refusal
+from fnets.runtime import HostModel, TooManyTokens, is_refusal
 
-_USUAL_PROMPTS = ("query", "document")
+_USUAL_NAMES = ("text", "query", "document")
 
 
 def log(message: str) -> None:
@@ -15,7 +15,7 @@ def log(message: str) -> None:
 
 def own_names(model: HostModel) -> frozenset[str]:
     """The names that a message may quote, since they are the model's."""
-    names = {*model.inputs, *model.columns.text, *model.labels, *_USUAL_PROMPTS}
+    names = {*model.inputs, *model.columns.text, *model.labels, *_USUAL_NAMES}
     for one in model.inputs.values():
         if hasattr(one, "prompts"):
             names.update(one.prompts.texts)
@@ -34,6 +34,8 @@ def refusal_of(error: Exception, *, is_reading: bool = False) -> Refusal:
     """While the server `is_reading` a request's examples, any error of type or value is the request's."""
     if isinstance(error, Refusal):
         return error
+    if isinstance(error, TooManyTokens):
+        return Refusal(413, str(error))
     if is_refusal(error):
         return Refusal(400, str(error))
     if is_reading and isinstance(error, ValueError | TypeError | LookupError | ArithmeticError | RecursionError):

@@ -46,6 +46,7 @@ def _joined(batches: Sequence[Batch]) -> Batch:
 
 def _filling(probe: Batch, shape: Shape, longest: int) -> Batch:
     """Examples for this shape: a long one in up to half of its room, and then short ones."""
+    probe = take(probe, np.flatnonzero(example_sizes(probe) <= shape.capacity))
     room = min(shape.capacity, _MOST_TOKENS)
     length = min(room if shape.slots == 1 else room // 2, longest)
     parts = _repeated(probe, length, length)
@@ -68,7 +69,7 @@ def _difference(expected: Any, found: Any, tolerance: float) -> str | None:
 def bundle_difference(model: Model, backends: Sequence[IreeBackend], artifact: Artifact) -> str | None:
     """How the answers of any of a bundle's backends, which have the same shapes, differ from those of the model."""
     probe = stored_probe(artifact)
-    shapes = [shape for shape in backends[0].shapes if shape.capacity >= example_sizes(probe)[0]]
+    shapes = backends[0].shapes
     loaded = model.backend.predictor()
     predictor = Predictor(loaded.function, loaded.places, buckets_of(artifact), quickly=True)
     try:

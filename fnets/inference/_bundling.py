@@ -16,6 +16,7 @@ from fnets.inference._storable import is_users
 from fnets.runtime import (
     Input,
     PathLike,
+    Words,
     backend_for,
     check_folder,
     choose_processors,
@@ -47,19 +48,22 @@ _UNPINNED = (
 )
 _DESCRIBED = ("task", "labels", "task_options", "columns", "inputs")
 _IDS_FOR_A_WORD = 8  # A `Tagger` reads a word's id, and then its letters.
-_MAIN = '''"""A model that runs without JAX. Install requirements.txt, and run: python THIS_FOLDER --help"""
+# One statement, so that a copy which is cut short is a syntax error, and does not end in silence as a success.
+_MAIN = """\
+try:  # A model that runs without JAX. Install requirements.txt, and run: python THIS_FOLDER --help
+    import sys
+    from pathlib import Path
 
-import sys
-from pathlib import Path
-
-if sys.version_info < (3, 11):
-    sys.exit("fnets: error: A bundle needs Python 3.11 or newer.")
-try:
+    if sys.version_info < (3, 11):
+        raise RuntimeError("it needs Python 3.11 or newer")
     from fnets._commands import run_bundle
+
+    sys.exit(int(run_bundle(Path(__file__).parent)))
 except Exception as error:
-    sys.exit(f"fnets: error: The bundle cannot start: {error}. Install its requirements.txt, or copy it again.")
-sys.exit(run_bundle(Path(__file__).parent))
-'''
+    remedy = "Install its requirements.txt, or copy it again"
+    print(f"fnets: error: The bundle cannot start: {error}. {remedy}.", file=sys.stderr)
+    sys.exit(2)
+"""
 
 
 def _refuse_unsuitable(model: Model, path: PathLike) -> None:
@@ -75,6 +79,13 @@ def _refuse_unsuitable(model: Model, path: PathLike) -> None:
         )
 
 
+def _window_of(one: Input) -> int:
+    """The most tokens in a window, if a long text comes in windows. Otherwise 0."""
+    if isinstance(one, Words) and one.sentences is not None:
+        return one.max_length or 0
+    return 0
+
+
 def _room_for(one: Input, max_tokens: int) -> int:
     """The capacity in which the longest example of this input fits."""
     probe = one.probes()[-1]
@@ -83,8 +94,8 @@ def _room_for(one: Input, max_tokens: int) -> int:
         return max_tokens
     if probe.levels == 1:
         return min(max_tokens, max_length or max_tokens)
-    if getattr(one, "sentences", None):  # A long text comes in windows.
-        return max(max_tokens, max_length or 0)
+    if _window_of(one):
+        return max_tokens
     return max_tokens * _IDS_FOR_A_WORD
 
 
@@ -111,8 +122,8 @@ def write_bundle(path: PathLike, folder: PathLike, *, max_tokens: int = 4096, cp
 
     Args:
         path: an artifact of `save`. A model that searches, or has a task or an input of your own, is refused.
-        max_tokens: the most tokens in a sequence, or words for a tagger. A longer one is an error, unless the model
-            cuts it anyway, as an encoder does.
+        max_tokens: the most tokens in a sequence, or words for a tagger. A longer one is an error. An encoder
+            first cuts a text to its own `max_length` or, if it tags, reads a text of any length in windows.
         cpu: the oldest processor to run on: "x86-64-v2", "x86-64-v3", "x86-64-v4" or "arm64". On x86-64 the default
             is v3, which has AVX2. A large model is also compiled for this machine's own level, if that is newer.
     """
@@ -124,6 +135,7 @@ def write_bundle(path: PathLike, folder: PathLike, *, max_tokens: int = 4096, cp
     is_large = model.backend.weights.is_large
     processors = choose_processors(cpu, with_newest=is_large)
     artifact = Artifact.read(path)
+    max_tokens = max(max_tokens, *map(_window_of, model.inputs.values()))
     room = max(_room_for(one, max_tokens) for one in model.inputs.values())
     shapes = choose_shapes(artifact.signature, room, max_tokens)
     if not artifact.signature.capacities:  # It was saved with a capacity.

@@ -54,7 +54,15 @@ from fnets.runtime.cells import (
 )
 from fnets.runtime.checks import UNKNOWN_SEQUENCE, Check, fill_message, raise_failure
 from fnets.runtime.columns import UNNAMED, Columns
-from fnets.runtime.encoding import encode_all, encode_examples, has_prompts, probes_of, with_prompt
+from fnets.runtime.encoding import (
+    columns_in,
+    encode_all,
+    encode_examples,
+    has_prompts,
+    only_input_in,
+    probes_of,
+    with_prompt,
+)
 from fnets.runtime.files import (
     PathLike,
     cache_folder,
@@ -84,7 +92,7 @@ from fnets.runtime.inputs import (
 )
 from fnets.runtime.iterating import peek, peek_until
 from fnets.runtime.joining import inputs_by_array, is_one_array, join_columns, stored_names
-from fnets.runtime.limits import MAX_LENGTH, Spool, not_unicode, too_long
+from fnets.runtime.limits import MAX_LENGTH, Spool, TooManyTokens, not_unicode, too_long
 from fnets.runtime.lines import Lines, NotText, open_file, open_lines, suffix_of
 from fnets.runtime.messages import (
     count_of,

@@ -124,7 +124,8 @@ def parse_frames(cell: Any, width: int | None) -> np.ndarray:
     is_finite = np.abs(frames) <= np.finfo(np.float32).max
     if not is_finite.all():
         frame, feature = np.argwhere(~is_finite)[0]
-        raise BadCell(f"has {frames[frame, feature]} in frame {frame}, feature {feature} (from 0). Fill in or drop it")
+        shown = show(float(frames[frame, feature]))
+        raise BadCell(f"has {shown} in frame {frame}, feature {feature} (from 0). Fill in or drop it")
     return frames
 
 

@@ -8,6 +8,10 @@ MAX_LENGTH = 10_000_000
 """The most characters in a cell or a text, and the most ids in a sequence."""
 
 
+class TooManyTokens(ValueError):
+    """A sequence is longer than a backend has room for."""
+
+
 def too_long(thing: str) -> ValueError:
     return ValueError(f"{thing} is longer than the limit of {MAX_LENGTH:,} characters. Cut it, or split it into parts.")
 

@@ -20,6 +20,7 @@ from fnets.export import write_bundle
 from fnets.runtime import Shape, load_bundle, program_file
 from fnets.runtime.bundles import processors
 from tests.export.specimens import assert_same_records, built_in, texts
+from tests.serving.client import serving
 
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAM = program_file(processors.choose_processors(None, with_newest=False)[0], Shape(4, 64))
@@ -74,6 +75,32 @@ def test_a_damaged_bundle_is_refused(bundle, tmp_path, name):
     file.unlink()
     with pytest.raises((ValueError, FileNotFoundError), match=name):
         load_bundle(tmp_path / "copy")
+
+
+@pytest.mark.slow
+def test_code_that_is_cut_short_never_ends_as_a_success(bundle, tmp_path):
+    main = (bundle / "__main__.py").read_text()
+    for end in range(1, main.index("except")):
+        with pytest.raises((SyntaxError, NameError)):
+            exec(main[:end], {})
+    copy = Path(shutil.copytree(bundle, tmp_path / "copy"))
+    bytecode = next(copy.glob("fnets/_serving/__pycache__/app.*"))
+    bytecode.write_bytes(bytecode.read_bytes()[:99])
+    with pytest.raises(ValueError, match="is damaged"):
+        load_bundle(copy)
+    bytecode.unlink()
+    assert load_bundle(copy).labels
+    commands = copy / "fnets/_commands/bundled.py"
+    commands.write_text(commands.read_text().removesuffix("    return status\n"))
+    result = subprocess.run([sys.executable, copy, "predict"], input="", capture_output=True, text=True)
+    assert result.returncode == 2 and "is damaged" in result.stderr
+
+
+@pytest.mark.slow
+def test_the_server_of_a_bundle_keeps_to_its_limit(bundle):
+    with serving(load_bundle(bundle), tokens=None) as client:
+        assert client.refusal("/predict", inputs=texts([61]))[0] == 413
+        assert json.loads(client.send("GET", "/health")[1])["limits"]["tokens"] == 60
 
 
 @pytest.mark.slow

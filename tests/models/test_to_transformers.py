@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import fnets
-from fnets import tasks
+from fnets import _cli, tasks
 from fnets.export import to_transformers
 from fnets.fitting import prepare
 from fnets.models import Encoder
@@ -234,3 +234,14 @@ def test_a_file_that_the_user_added_or_changed_is_never_lost(embedder, name, tmp
     with pytest.raises(FileExistsError, match="no part of an unchanged export"):
         to_transformers(embedder, tmp_path)
     assert contents_of(tmp_path) == before
+
+
+@pytest.mark.slow
+def test_the_command_writes_a_model_with_thresholds_only_if_told_to_drop_them(embedder, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("fnets._cli.commands.own_the_process", lambda: None)
+    model = with_head(embedder, tasks.Classify(["a", "b"])).with_threshold(0.9)
+    fnets.save(model, tmp_path / "model.fnets", platforms=["cpu"])
+    command = ["transformers", str(tmp_path / "model.fnets"), "-o", str(tmp_path / "out")]
+    assert _cli.main(command) == 2 and "--drop-thresholds" in capsys.readouterr().err
+    assert _cli.main([*command, "--drop-thresholds"]) == 0 and "SentenceTransformer" in capsys.readouterr().err
+    assert json_in(tmp_path / "out", "0_Transformer/config.json")["id2label"] == {"0": "a", "1": "b"}

@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from fnets import inputs
 from fnets._serving import app, batching
 from fnets.data import Tokenizer
-from fnets.runtime import ClassOutput, EmbeddingOutput, HostModel, NumberOutput, TagOutput
+from fnets.runtime import ClassOutput, Columns, EmbeddingOutput, HostModel, NumberOutput, TagOutput
 from tests.serving.client import serving, wait_until
 
 WORDS = Tokenizer.from_words(["one", "two", "three", "ask", "poison", "nan", "crash"])
@@ -87,7 +87,7 @@ def test_a_second_batch_runs_beside_the_first(monkeypatch):
 
 def test_a_bad_request_gets_its_cause_and_its_mates_their_answers(capsys):
     model = embedder()
-    requests = [["one"], ["two", "poison"], ["two"], ["one", "nan"], ["one", 7], ["crash"], ["three"]]
+    requests = [["one"], ["two", "poison"], ["two"], ["one", "nan"], ["one", [7]], ["crash"], ["three"]]
     with serving(model) as client:
         responses = together(client, model, [{"inputs": texts} for texts in requests])
     assert [status for status, _ in responses] == [200, 400, 200, 400, 400, 500, 200]
@@ -195,6 +195,30 @@ def test_no_error_or_log_holds_a_value_of_the_request(capsys):
     assert [message for message in messages if SECRET in message] == []
     assert any("The input 'price': Example 0" in message for message in messages)
     assert capsys.readouterr().err == ""
+
+
+def test_examples_are_read_as_the_rows_of_json_lines_are():
+    digits = inputs.Text(Tokenizer.from_words(["7", "two"]))
+
+    def lengths(encoded):
+        return sum(np.array([len(ids) + 10 * (0 in ids) for ids in x.to_list()], np.float32) for x in encoded)
+
+    def values(client, examples):
+        return [record["value"] for record in client.outputs(examples)]
+
+    with serving(HostModel({"ids": digits}, lengths, NumberOutput(), Columns(("Subject", "Body")))) as client:
+        assert values(client, [7, 7.0, "7", "two"]) == [11, 11, 11, 1]
+        assert values(client, [{"subject": 7, "BODY": "two", "id": 1}, {"Subject": None, "Body": "two"}]) == [12, 1]
+        assert "has no 'Subject'" in client.refusal("/predict", inputs=[{"Body": "two"}])[1]
+        assert client.send("POST", "/predict", b'\xef\xbb\xbf{"inputs": []}')[0] == 200
+        health = json.loads(client.send("GET", "/health")[1])
+        assert health["inputs"] == [{"kind": "text", "columns": ["Subject", "Body"]}]
+    with serving(HostModel({"a": digits, "b": digits}, lengths, NumberOutput())) as client:
+        assert values(client, [{"A": 7, "b": "two"}, ["two", None]]) == [12, 1] and values(client, []) == []
+    series = Columns(("force", "angle"), series="trial")
+    with serving(HostModel({"x": inputs.Vectors([0, 0], [1, 1])}, lengths, NumberOutput(), series)) as client:
+        assert "in the order 'force', 'angle'" in client.refusal("/predict", inputs=[{"force": [1], "angle": [2]}])[1]
+        assert "1e+39" not in client.refusal("/predict", inputs=[[[1e39, 1]]])[1]
 
 
 def test_the_openai_client_gets_the_vectors_in_either_encoding():

@@ -9,9 +9,10 @@ import pytest
 
 import fnets
 from fnets import inputs, models
+from fnets.data import stream_rows
 from fnets.fitting import prepare
 from fnets.recipes._tabular.screening import relevance_of
-from fnets.runtime import Columns, HostModel, NumberOutput, share_table
+from fnets.runtime import Columns, HostModel, NumberOutput, reading_of, share_table
 from tests.training.tiny import assert_same_weights
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -181,3 +182,11 @@ def test_a_missing_text_is_an_empty_one(kind):
         0,
         0,
     ]
+
+
+def test_a_missing_cell_of_ids_in_a_file_has_no_ids(tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"clicks": [1, 2], "age": 3}\n{"clicks": null, "age": 4}\n')
+    named = {"clicks": inputs.Ids(3), "age": inputs.Number()}
+    model = HostModel(named, lambda encoded: encoded[0].lengths.astype(np.float32), NumberOutput())
+    rows = [row for row, _ in stream_rows(reading_of(model), tmp_path / "rows.jsonl")[1]]
+    assert model.predict(rows) == [2, 0]

@@ -10,6 +10,7 @@ from fnets.runtime.arrays import rebuild
 from fnets.runtime.batches import cut_into_chunks, example_sizes, join_scores, slice_sequences
 from fnets.runtime.bundles.programs import Programs, Shape
 from fnets.runtime.checks import Check, raise_failure
+from fnets.runtime.limits import TooManyTokens
 from fnets.runtime.ragged import HostRagged, is_ragged
 
 
@@ -94,13 +95,13 @@ class IreeBackend:
         for x in filter(is_ragged, members):
             lengths = x.lengths
             if lengths.max() > self.max_tokens:
-                raise ValueError(
+                raise TooManyTokens(
                     f"Sequence {lengths.argmax()} has {lengths.max():,} tokens, but this bundle takes up to "
                     f"{self.max_tokens:,}. {remedy}."
                 )
         room = self.shapes[-1].capacity
         if sizes.max() > room:
-            raise ValueError(
+            raise TooManyTokens(
                 f"Sequence {sizes.argmax()} has {sizes.max():,} ids with the pieces or letters of its words, but this "
                 f"bundle has room for {room:,}. {remedy}."
             )

@@ -23,6 +23,7 @@ _DESCRIPTION_FILE = "bundle.zip"
 _KIND = "bundle"
 _VERSION = 1
 _EDITABLE = {"requirements.txt"}  # Users add their own packages.
+_KNOWN_BY_HASH = (3).to_bytes(4, "little")  # The flags in the header of a .pyc file.
 _RUNTIME = "iree-base-runtime"
 
 
@@ -40,7 +41,9 @@ def _files_in(folder: Path) -> set[str]:
 def write_description(folder: Path, description: Mapping[str, Any], parts: dict[str, bytes]) -> None:
     """Complete a folder that has all its other files. `parts` are the files of the model's inputs."""
     checksums = {name: file_checksum(folder / name) for name in sorted(_files_in(folder) - _EDITABLE)}
-    write_archive(folder / _DESCRIPTION_FILE, _KIND, _VERSION, {**description, "files": checksums}, parts)
+    bytecode = {path.relative_to(folder).as_posix(): file_checksum(path) for path in sorted(folder.rglob("*.pyc"))}
+    listing = {"files": checksums, "bytecode": bytecode}
+    write_archive(folder / _DESCRIPTION_FILE, _KIND, _VERSION, {**description, **listing}, parts)
 
 
 def is_bundle(folder: Path) -> bool:
@@ -52,7 +55,18 @@ def is_bundle(folder: Path) -> bool:
     return _files_in(folder) <= {*description["files"], *_EDITABLE}
 
 
-def _check_files(folder: Path, checksums: Mapping[str, str]) -> None:
+def _is_shipped_bytecode(path: Path) -> bool:
+    """A copy may leave the bytecode out, and Python then writes its own, which it knows by a time and not a hash."""
+    try:
+        with open(path, "rb") as file:
+            return file.read(8)[4:] == _KNOWN_BY_HASH
+    except OSError:
+        return False
+
+
+def _check_files(folder: Path, description: Mapping[str, Any]) -> None:
+    bytecode = {name: own for name, own in description["bytecode"].items() if _is_shipped_bytecode(folder / name)}
+    checksums = description["files"] | bytecode
     for name in sorted(
         checksums, key=lambda name: name != WEIGHTS_FILE
     ):  # Large blocks leave other threads free to run.
@@ -90,7 +104,7 @@ def load_bundle(folder: PathLike) -> HostModel:
     description, parts = read_archive(folder / _DESCRIPTION_FILE, _KIND, _VERSION)
     about = description["model"]
     with concurrent.futures.ThreadPoolExecutor(1) as pool:  # A tokenizer takes as long to load as weights to check.
-        checking = pool.submit(_check_files, folder, description["files"])
+        checking = pool.submit(_check_files, folder, description)
         try:
             _check_runtime(description["iree"])
             inputs = stored_inputs(about["inputs"], input_files(about["inputs"], parts))

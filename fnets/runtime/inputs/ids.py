@@ -71,7 +71,8 @@ class Ids(TokenInput):
         return {"size": self.size, "levels": self.levels, **super().options}
 
     def _ids_of(self, values: Iterable[Any], first: int) -> Ragged:
-        values = list(values)
+        # The reader gives an empty string for a missing cell of any kind.
+        values = [self.empty if isinstance(value, str) and not value else value for value in values]
         if any(isinstance(value, str) for value in values):
             raise TypeError("This model was trained on ids and has no tokenizer, but got texts. Pass lists of ids.")
         return _flattened(values, self.levels, first)

@@ -51,7 +51,7 @@ def model_card(export: Export, loader: str) -> bytes:
     parts = [
         f"---\nlibrary_name: {library}\n---\n",
         f"fnets wrote this model for `{loader}`. `fnets.pretrained(folder)` reads it back.\n",
-        f"```python\n{_program(export, loader)}\n```\n",
+        f"With `folder` as the path of this folder:\n\n```python\n{_program(export, loader)}\n```\n",
     ]
     if export.labels and not is_of_transformers:
         parts.append(f"The columns of the scores are `{json.dumps(list(export.labels), ensure_ascii=False)}`.\n")
