@@ -97,7 +97,7 @@ def _without_formulas(cell: str) -> str:
 
 
 def _records(model: HostModel, texts: list[Any], first: int) -> list[dict[str, Any]]:
-    """Those of a block. Some errors count from `first`, and the others, which count from the block, then say so."""
+    """A block's records. An error either counts its example from `first`, or says that it counts from the block."""
     try:
         return model.records(texts, first=first, warn=True)
     except NotFinite:
@@ -176,9 +176,8 @@ def predict(model: HostModel, options: Namespace) -> None:
             f"There is no file {show_path(options.file)}. To label a text, pipe it in, with echo TEXT | ..."
         )
     source = sys.stdin.buffer if piped else options.file
-    layout, rows = stream_rows(
-        reading_of(model), source, whole_rows=options.csv, **reading_options(options, reading_of(model))
-    )
+    trained = reading_of(model)
+    layout, rows = stream_rows(trained, source, whole_rows=options.csv, **reading_options(options, trained))
     if options.json:
         form = "json"
     elif options.csv:

@@ -15,7 +15,7 @@ import numpy as np
 from fnets._core import Ragged, ceil_div
 from fnets._engine.packing import PaddedSize, Piece, Shards
 from fnets._engine.replicas import Replicas
-from fnets.runtime import cut_into_chunks, example_sizes, is_ragged, round_up, starts_by_level
+from fnets.runtime import cut_into_chunks, example_sizes, is_ragged, round_up, running_totals, starts_by_level
 
 LEAST_TOKENS = 64
 _TOKENS_FOR_A_SLOT = 16
@@ -108,7 +108,7 @@ class FixedBuckets(NamedTuple):
                 f"Sequence {sizes.argmax()} has {sizes.max():,} tokens, but this model was saved with a capacity of "
                 f"{self.tokens:,}. Shorten it, or save the model with a greater capacity."
             )
-        ends = np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+        ends = running_totals(sizes)
         is_bulk = ends[-1] > MOST_TOKENS_IN_A_REQUEST or count > MOST_EXAMPLES_IN_A_REQUEST
         tokens = _REQUEST_CHUNK
         slots = _REQUEST_CHUNK // _TOKENS_FOR_A_SLOT

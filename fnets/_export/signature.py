@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from fnets._core import Ragged, dictionary, is_dictionary, is_static, store_of
 from fnets._engine import LEAST_TOKENS
-from fnets.runtime import Check, dtype_named, from_known_keys, is_ragged
+from fnets.runtime import Check, check_nesting, dtype_named, from_known_keys, is_ragged
 
 Dimension = int | str  # A string is a symbolic size, or an expression of some.
 
@@ -102,12 +102,7 @@ class Port(NamedTuple):
 
     def arrays_for(self, x: Any) -> list[Any]:
         """The arrays of an input, after checking its nesting."""
-        levels = x.levels if is_ragged(x) else 0
-        if levels != self.levels:
-            raise ValueError(
-                f"The input '{self.name}' takes {self.levels} level(s) of nesting, but got {levels}. Give it in the "
-                "form that the model was trained on."
-            )
+        check_nesting(self.name, x, self.levels)
         return arrays_of(x)
 
     def assemble(self, arrays: Iterator[Any]) -> Any:

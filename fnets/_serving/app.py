@@ -40,14 +40,17 @@ def _error_response(refusal: Refusal) -> Response:
 
 
 async def _read_bytes(request: Request, most: int) -> bytearray:
-    advice = "Send fewer examples at once, or start the server with a greater --max-bytes."
+    too_long = (
+        f"The body is longer than the limit of {most:,} bytes. Send fewer examples at once, or start the server with a "
+        "greater --max-bytes."
+    )
     if int(request.headers.get("content-length", 0)) > most:
-        raise Refusal(413, f"The body is longer than the limit of {most:,} bytes. {advice}")
+        raise Refusal(413, too_long)
     data = bytearray()
     async for chunk in request.stream():
         data += chunk
         if len(data) > most:
-            raise Refusal(413, f"The body is longer than the limit of {most:,} bytes. {advice}")
+            raise Refusal(413, too_long)
     return data
 
 

@@ -8,8 +8,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from fnets._serving.errors import own_names, refusal_of
 from fnets._serving.limits import BATCH_EXAMPLES, BATCH_TOKENS, Refusal
 from fnets.runtime import (
@@ -20,6 +18,7 @@ from fnets.runtime import (
     hiding_values,
     join_scores,
     map_scores,
+    running_totals,
     slice_examples,
     usable_cores,
 )
@@ -63,7 +62,7 @@ def _pieces_of(encoded: tuple[Any, ...], most_tokens: int | None) -> list[_Piece
     total = int(sizes.sum())
     if len(sizes) <= BATCH_EXAMPLES and total <= BATCH_TOKENS:
         return [_Piece(encoded, 0, len(sizes), total)]
-    ends = np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+    ends = running_totals(sizes)
     pieces = []
     for chunk in cut_into_chunks(ends, BATCH_TOKENS, BATCH_EXAMPLES):
         own = tuple(slice_examples(x, chunk) for x in encoded)
@@ -177,14 +176,13 @@ class Batcher:
         except Exception as error:
             if len(jobs) == 1:
                 jobs[0].outcome = _located(refusal_of(error), jobs[0].next_piece)
-                return
-        else:
-            for job, own in zip(jobs, scores, strict=True):
-                job.scores.append(own)
+            else:
+                half = len(jobs) // 2
+                self._run(jobs[:half])
+                self._run(jobs[half:])
             return
-        half = len(jobs) // 2
-        self._run(jobs[:half])
-        self._run(jobs[half:])
+        for job, own in zip(jobs, scores, strict=True):
+            job.scores.append(own)
 
     def _scores(self, pieces: Sequence[_Piece]) -> list[Any]:
         counts = [piece.examples for piece in pieces]

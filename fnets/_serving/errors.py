@@ -4,9 +4,9 @@ import sys
 import traceback
 
 from fnets._serving.limits import Refusal
-from fnets.runtime import HostModel, TooManyTokens, is_refusal
+from fnets.runtime import HostModel, Prompts, TooManyTokens, is_refusal
 
-_USUAL_NAMES = ("text", "query", "document")
+_USUAL_NAMES = ("text", *Prompts.ALWAYS_KNOWN)
 
 
 def log(message: str) -> None:

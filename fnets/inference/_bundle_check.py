@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from fnets._core import Ragged, first_difference, is_float, real_arrays
+from fnets._core import Ragged, first_difference, real_arrays
 from fnets._engine import Predictor, take
 from fnets._export import Artifact
 from fnets.inference._model import Model
-from fnets.inference._probe import buckets_of, stored_probe
+from fnets.inference._probe import buckets_of, few_answers_flipped, stored_probe
 from fnets.runtime import (
     IreeBackend,
     Shape,
@@ -60,8 +60,7 @@ def _difference(expected: Any, found: Any, tolerance: float) -> str | None:
     wanted = real_arrays(expected)
     got = real_arrays(found)
     for name, array in wanted.items():
-        is_comparable = not is_float(array) and got[name].shape == array.shape
-        if is_comparable and np.count_nonzero(got[name] != array) <= _MOST_FLIPPED_ANSWERS * array.size:
+        if few_answers_flipped(array, got[name], _MOST_FLIPPED_ANSWERS):
             got[name] = array
     return first_difference(wanted, got, tolerance)
 

@@ -98,7 +98,7 @@ def _as_embedder(export: "Export", task: Embed) -> "Export":
 
 
 def _task_options(task: Any) -> dict[str, Any]:
-    """Those that change the answers, and that the files of the other libraries do not hold."""
+    """The task's options that change the answers, and that the files of the other libraries do not hold."""
     if isinstance(task, Tag):
         return task.options
     if isinstance(task, Regress):

@@ -71,10 +71,11 @@ def _most_examples_agree(expected: dict[str, np.ndarray], answers: Any) -> bool:
     return 2 * sum(agree) > len(agree)
 
 
-def _few_answers_flipped(wanted: np.ndarray, found: np.ndarray | None) -> bool:
+def few_answers_flipped(wanted: np.ndarray, found: np.ndarray | None, share: float = _MOST_FLIPPED_ANSWERS) -> bool:
+    """Whether both are whole numbers, of which at most this share differs."""
     if is_float(wanted) or found is None or found.shape != wanted.shape:
         return False
-    return bool(np.count_nonzero(found != wanted) <= _MOST_FLIPPED_ANSWERS * wanted.size)
+    return bool(np.count_nonzero(found != wanted) <= share * wanted.size)
 
 
 def probe_difference(
@@ -88,5 +89,5 @@ def probe_difference(
     if tolerance == COARSE_TOLERANCE:
         if task.searches and _most_examples_agree(expected, answers):
             return None
-        expected = {name: x for name, x in expected.items() if not _few_answers_flipped(x, found.get(name))}
+        expected = {name: x for name, x in expected.items() if not few_answers_flipped(x, found.get(name))}
     return first_difference(expected, found, tolerance)

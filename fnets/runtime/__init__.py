@@ -16,10 +16,12 @@ from fnets.runtime.archive import (
 )
 from fnets.runtime.arrays import aligned_copy, aligned_zeros, dtype_named, pack_arrays, rebuild, unpack_arrays
 from fnets.runtime.batches import (
+    check_nesting,
     cut_into_chunks,
     example_sizes,
     join_examples,
     join_scores,
+    running_totals,
     slice_examples,
     slice_sequences,
     starts_by_level,

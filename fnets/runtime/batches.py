@@ -9,6 +9,16 @@ import numpy as np
 from fnets.runtime.ragged import HostRagged, is_ragged, offsets_of
 
 
+def check_nesting(name: str, x: Any, levels: int) -> None:
+    """Refuse an input of a program unless it has so many levels. An array has none."""
+    given = x.levels if is_ragged(x) else 0
+    if given != levels:
+        raise ValueError(
+            f"The input '{name}' takes {levels} level(s) of nesting, but got {given}. Give it in the form that the "
+            "model was trained on."
+        )
+
+
 def starts_by_level(x: HostRagged) -> list[np.ndarray]:
     """For each level, where each example's entries begin, and where the last example's end."""
     return list(itertools.accumulate(x.offsets, lambda outer, inner: inner[outer]))
@@ -23,10 +33,15 @@ def example_sizes(members: Sequence[Any]) -> np.ndarray:
     return sizes
 
 
+def running_totals(sizes: np.ndarray) -> np.ndarray:
+    """int64 `[examples + 1]`, from 0. `offsets_of` counts in int32, which a whole call may exceed."""
+    return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+
+
 def cut_into_chunks(ends: np.ndarray, tokens: int, slots: int) -> list[range]:
     """Runs of up to `slots` examples with up to so many `tokens` in all. A larger example is a run by itself.
 
-    `ends` holds the running totals of the examples' sizes, from 0.
+    `ends` holds the `running_totals` of the examples' sizes.
     """
     chunks = []
     start = 0
@@ -51,7 +66,7 @@ def slice_sequences(x: HostRagged, which: range) -> tuple[np.ndarray, list[np.nd
 
 
 def slice_examples(x: Any, which: range) -> Any:
-    """These neighbouring examples of an array or a Ragged."""
+    """The examples in this range, of an array or a Ragged."""
     if not is_ragged(x):
         return x[which.start : which.stop]
     values, levels = slice_sequences(x, which)

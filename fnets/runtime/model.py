@@ -149,9 +149,8 @@ class HostModel:
             encoded = encode_examples(with_prompt(self.inputs, prompt), examples, first)
 
         def finish(scores: Any) -> list[dict[str, Any]]:
-            with collecting_marks() as later:
+            with collecting_marks(marks):
                 self.review(encoded, scores, first)
-            marks.extend(later)
             return self._marked(self.output.records(list(examples), scores), encoded, marks)
 
         return Query(encoded, marks, finish)

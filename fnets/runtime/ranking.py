@@ -45,9 +45,8 @@ def _query_of_pairs(model: Any, query: str, passages: list[str], top: int | None
         encoded = model.encode([(query, passage) for passage in passages])
 
     def finish(scores: Any) -> list[Ranked]:
-        with collecting_marks() as later:
+        with collecting_marks(marks):
             model.review(encoded, scores)
-        marks.extend(later)
         if model.labels:
             return _ranked(scores[:, model.labels.index(label)], passages, top)
         if not isinstance(scores, np.ndarray) or scores.ndim > 1:
@@ -72,13 +71,12 @@ def _query_of_vectors(model: Any, query: str, passages: list[str], top: int | No
 
     def finish(vectors: np.ndarray) -> list[Ranked]:
         try:
-            with collecting_marks() as later:
+            with collecting_marks(marks):
                 model.review((texts,), vectors)
         except NotFinite as error:
             if error.example == len(passages):
                 raise NotFinite(error.example, "the query") from None
             raise NotFinite(error.example, f"passage {error.example} (from 0)") from None
-        marks.extend(later)
         documents, queries = np.split(vectors, [-1])
         if isinstance(model.output, EmbeddingOutput):
             return _ranked(model.output.similarities(documents, queries), passages, top)

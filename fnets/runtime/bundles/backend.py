@@ -7,7 +7,14 @@ from typing import Any
 import numpy as np
 
 from fnets.runtime.arrays import rebuild
-from fnets.runtime.batches import cut_into_chunks, example_sizes, join_scores, slice_sequences
+from fnets.runtime.batches import (
+    check_nesting,
+    cut_into_chunks,
+    example_sizes,
+    join_scores,
+    running_totals,
+    slice_sequences,
+)
 from fnets.runtime.bundles.programs import Programs, Shape
 from fnets.runtime.checks import Check, raise_failure
 from fnets.runtime.limits import TooManyTokens
@@ -40,15 +47,8 @@ def _arguments(port: Mapping[str, Any], x: Any, chunk: range, shape: Shape) -> I
         yield _padded(offsets, room + 1, offsets[-1], "int32")
 
 
-def _check_form(port: Mapping[str, Any], x: Any) -> None:
-    """IREE checks the shapes of its arguments too, but knows nothing of inputs."""
-    wanted = sum(".offsets" in array["name"] for array in port["arrays"])
-    given = x.levels if is_ragged(x) else 0
-    if given != wanted:
-        raise ValueError(
-            f"The input '{port['name']}' takes {wanted} level(s) of nesting, but got {given}. Give it in the form that "
-            "the model was trained on."
-        )
+def _levels_of(port: Mapping[str, Any]) -> int:
+    return sum(".offsets" in array["name"] for array in port["arrays"])
 
 
 def _output(port: Mapping[str, Any], results: Iterator[np.ndarray]) -> Any:
@@ -108,10 +108,10 @@ class IreeBackend:
 
     def __call__(self, members: tuple[Any, ...]) -> Any:
         for port, x in zip(self._signature["inputs"], members, strict=True):
-            _check_form(port, x)
+            check_nesting(port["name"], x, _levels_of(port))
         sizes = example_sizes(members)
         self._check_lengths(members, sizes)
-        ends = np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+        ends = running_totals(sizes)
         chunks = cut_into_chunks(ends, self._chunk.capacity, self._chunk.slots)
 
         def run(chunk: range) -> Any:

@@ -67,9 +67,8 @@ def _is_shipped_bytecode(path: Path) -> bool:
 def _check_files(folder: Path, description: Mapping[str, Any]) -> None:
     bytecode = {name: own for name, own in description["bytecode"].items() if _is_shipped_bytecode(folder / name)}
     checksums = description["files"] | bytecode
-    for name in sorted(
-        checksums, key=lambda name: name != WEIGHTS_FILE
-    ):  # Large blocks leave other threads free to run.
+    # Hashing a large file leaves other threads free to run, so the weights go first, while the tokenizer loads.
+    for name in sorted(checksums, key=lambda name: name != WEIGHTS_FILE):
         if not (folder / name).is_file():
             finding = "is missing"
         elif file_checksum(folder / name) != checksums[name]:

@@ -18,9 +18,9 @@ _MOST_AT_ONCE = 16
 
 
 class Shape(NamedTuple):
-    """One compiled function, which takes up to `slots` examples with up to `capacity` tokens in all.
+    """The sizes of a compiled function: up to `slots` examples with up to `capacity` tokens in all.
 
-    Of a nested input it takes as many inner sequences as tokens, but in the second level only so many `words`, if set.
+    Of a nested input the function takes as many inner sequences as tokens. `words`, if set, limits the second level.
     """
 
     slots: int

@@ -34,9 +34,10 @@ def mark(name: str, examples: Sequence[int] | np.ndarray, message: str) -> None:
 
 
 @contextlib.contextmanager
-def collecting_marks() -> Iterator[list[Mark]]:
-    """The marks that this thread makes in the block, which then give no warning."""
-    marks: list[Mark] = []
+def collecting_marks(marks: list[Mark] | None = None) -> Iterator[list[Mark]]:
+    """The marks that this thread makes in the block, which then give no warning. They follow any `marks` given."""
+    if marks is None:
+        marks = []
     token = _collected.set(marks)
     try:
         yield marks
