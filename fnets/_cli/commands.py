@@ -7,7 +7,7 @@ import zipfile
 from argparse import Namespace
 
 from fnets._cli.cluster import joined
-from fnets._cli.decisions import decided
+from fnets._cli.decisions import decided, generation_options, with_generation
 from fnets._cli.describing import describe_artifact
 from fnets._cli.files import check_output, report_folder, save_and_report
 from fnets._cli.process import own_the_process
@@ -53,22 +53,28 @@ def _pretrained(options: Namespace) -> None:
 def _evaluate(options: Namespace) -> None:
     from fnets.fitting import evaluate
 
-    model = decided(_load(options), options)
+    model = with_generation(decided(_load(options), options), options)
     report = evaluate(model, _read_for(model, options), unknown_labels=options.unknown_labels)
     print(json.dumps(report.to_dict()) if options.json else report)
 
 
 def _decide(options: Namespace) -> None:
     check_output(options)
-    if not (options.threshold or options.span_confidence) and options.min_confidence is None:
-        raise ValueError("There is nothing to change. Give --threshold, --min-confidence or --span-confidence.")
-    model = _load(options)
+    if (
+        not (options.threshold or options.span_confidence or generation_options(options))
+        and options.min_confidence is None
+    ):
+        raise ValueError(
+            "There is nothing to change. Give --threshold, --min-confidence or --span-confidence, or an option of "
+            "generating such as --beam."
+        )
+    model = with_generation(_load(options), options)
     data = _read_for(model, options) if options.file else None
     save_and_report(decided(model, options, data), options.output)
 
 
 def _predict(options: Namespace) -> None:
-    predict(decided(_load(options), options), options)
+    predict(with_generation(decided(_load(options), options), options), options)
 
 
 def _serve(options: Namespace) -> None:

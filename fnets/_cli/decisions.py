@@ -1,4 +1,4 @@
-"""The flags that say how probabilities become answers."""
+"""The flags that say how a model's scores become answers."""
 
 import shlex
 from argparse import Namespace
@@ -15,6 +15,34 @@ _METHODS = {
     "span_confidence": "with_span_confidence",
     "top": "top_k",
 }
+
+
+_GENERATION = (
+    "max_tokens",
+    "beam",
+    "temperature",
+    "top_k",
+    "top_p",
+    "stop",
+    "seed",
+    "repetition_penalty",
+    "special_tokens",
+)
+
+
+def generation_options(options: Namespace) -> dict[str, Any]:
+    """The options of `generate` that were given as flags."""
+    return {name: vars(options)[name] for name in _GENERATION if vars(options)[name] is not None}
+
+
+def with_generation(model: Model, options: Namespace) -> Model:
+    given = generation_options(options)
+    if not given:
+        return model
+    if "generate" not in model.task_spec.methods:
+        flag = next(iter(given)).replace("_", "-")
+        raise ValueError(f"--{flag} cannot apply to the task {show(model.task)}. Leave it out.")
+    return model.with_generation(**given)
 
 
 def _value(text: str) -> float | str:

@@ -1,5 +1,7 @@
 """What `fnets inspect` prints."""
 
+import collections
+import re
 from typing import Any
 
 from fnets._views import format_score, text_table
@@ -14,6 +16,14 @@ def _score(name: str, value: Any) -> str:
     if value is None:
         return ""
     return str(value)
+
+
+def _sizes(parts: dict[str, int]) -> str:
+    """A language model has dozens of parts, which are added up by their kind."""
+    totals: collections.Counter[str] = collections.Counter()
+    for name, size in parts.items():
+        totals[re.sub(r"^\w+\.(?=(cpu|cuda)\.)|(?<=^weights)-\d+", "", name)] += size
+    return ", ".join(f"{name} {size:,}" for name, size in totals.items())
 
 
 def describe_artifact(facts: dict[str, Any]) -> str:
@@ -51,7 +61,7 @@ def describe_artifact(facts: dict[str, Any]) -> str:
         "kinds": pairs("kinds", "{}: {}"),
         "vocabulary": pairs("vocab_size", "{} {:,}") if isinstance(size, dict) else size and f"{size:,}",
         "weights": f"{facts['weights']:,}" + (", with the temperature" if facts["kind"] == "model" else ""),
-        "bytes": pairs("parts", "{} {:,}"),
+        "bytes": _sizes(facts["parts"]),
         "platforms": ", ".join(facts["platforms"]),
         "versions": pairs("versions", "{} {}"),
         "best epoch": _score("epoch", facts.get("best_epoch")),

@@ -43,6 +43,24 @@ def _add_span_confidence(group: Any) -> None:
     group.add_argument("--span-confidence", action="store_true", help="a tagger's spans get a confidence")
 
 
+def _add_generation(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("a model that generates, whose own options are the defaults")
+    group.add_argument("--max-tokens", metavar="N", type=int, help="the most tokens in an answer")
+    group.add_argument("--beam", metavar="N", type=int, help="search with so many hypotheses")
+    group.add_argument("--temperature", metavar="F", type=float, help="sample at this temperature; 0 never samples")
+    group.add_argument("--top-k", metavar="N", type=int, help="sample among so many of the likeliest tokens")
+    group.add_argument("--top-p", metavar="P", type=float, help="sample among the likeliest tokens that add up to P")
+    group.add_argument("--stop", metavar="TEXT", action="append", help="end an answer before this; repeatable")
+    group.add_argument("--seed", metavar="N", type=int, help="for sampling (default: a new one)")
+    group.add_argument("--repetition-penalty", metavar="F", type=float, help="above 1, tokens recur less")
+    _add_special_tokens(group)
+
+
+def _add_special_tokens(group: Any) -> None:
+    meaning = "a language model reads a spelling such as <extra_id_0> as that special token"
+    group.add_argument("--special-tokens", action="store_true", default=None, help=meaning)
+
+
 def _add_files(parser: Parser, meaning: str) -> None:
     parser.takes_parallel_files = True
     parser.add_argument("file", metavar="FILE", nargs="*", help=meaning)
@@ -51,7 +69,7 @@ def _add_files(parser: Parser, meaning: str) -> None:
 def _add_train(train: Parser) -> None:
     _add_files(train, "labelled examples: a table, fastText or CoNLL lines, a folder, or two files of parallel texts")
     train.add_argument("-o", "--output", metavar="MODEL", required=True, help="the artifact to write")
-    kinds = f"{', '.join(MODELS)}, or a pretrained encoder's hub name or folder (default: by the inputs and task)"
+    kinds = f"{', '.join(MODELS)}, or a pretrained model's hub name or folder (default: by the inputs and task)"
     model = train.add_mutually_exclusive_group()
     model.add_argument("--model", metavar="NAME", help=kinds)
     model.add_argument("--start-from", metavar="MODEL", help="or an artifact of a built-in model, to train further")
@@ -106,7 +124,9 @@ def _add_train(train: Parser) -> None:
     group.add_argument("--checkpoints", metavar="DIR", help="save the run there; the same command resumes it")
     group.add_argument("--checkpoint-seconds", metavar="F", type=float, default=60.0, help="(default: %(default)s)")
 
-    group = train.add_argument_group("a pretrained encoder")
+    group = train.add_argument_group("a pretrained encoder or language model")
+    group.add_argument("--lora", metavar="RANK", type=int, help="train only adapters of this rank, such as 8")
+    _add_special_tokens(group)
     group.add_argument("--head-only", action="store_true", default=None, help="leave the encoder's weights as they are")
     exportable = "train the head that Transformers has, so that its own classes can load the model"
     group.add_argument("--transformers-head", action="store_true", default=None, help=exportable)
@@ -144,18 +164,21 @@ def make_parser() -> argparse.ArgumentParser:
     _add_unknown_labels(evaluate)
     add_reading(evaluate)
     _add_threshold(evaluate, fitted=False)
+    _add_generation(evaluate)
 
-    decide = command("decide", "save an artifact again with other thresholds, without training")
+    decide = command("decide", "save an artifact again with other thresholds or options of generating")
     decide.add_argument("file", metavar="FILE", nargs="?", help="labelled examples to fit a goal on")
     decide.add_argument("-o", "--output", metavar="MODEL", required=True, help="the artifact to write")
     add_reading(decide)
     _add_span_confidence(_add_threshold(decide, fitted=True))
+    _add_generation(decide)
 
     predict = command("predict", PREDICT_SUMMARY)
     add_predicting(predict)
     decisions = _add_threshold(predict, fitted=False)
     decisions.add_argument("--top", metavar="K", type=int, help="list the K likeliest labels, whatever the thresholds")
     _add_span_confidence(decisions)
+    _add_generation(predict)
 
     serve = command("serve", SERVE_SUMMARY)
     add_serving(serve, limits_tokens=True)
@@ -168,7 +191,7 @@ def make_parser() -> argparse.ArgumentParser:
     oldest = "the oldest processor to run on (default on x86-64: v3, which has AVX2)"
     bundle.add_argument("--cpu", choices=list(PROCESSORS), help=oldest)
 
-    folder = command("transformers", "write an encoder as a folder for Transformers or Sentence Transformers")
+    folder = command("transformers", "write a pretrained model as a folder for Transformers or Sentence Transformers")
     folder.add_argument("-o", "--output", metavar="DIR", required=True, help="the folder to write")
     without = "leave out the model's thresholds and least confidence, which those libraries cannot apply"
     folder.add_argument("--drop-thresholds", action="store_true", help=without)
@@ -185,10 +208,12 @@ def make_parser() -> argparse.ArgumentParser:
     plain.add_argument("--platform", choices=("cpu", "gpu"), default="cpu", help="whose program (default: cpu)")
 
     pretrained = command(
-        "pretrained", "save a pretrained classifier, reranker, tagger or encoder as it is", takes_model=False
+        "pretrained",
+        "save a pretrained classifier, reranker, tagger, encoder or language model as it is",
+        takes_model=False,
     )
     pretrained.add_argument(
-        "name", metavar="NAME", help="the hub name or folder of a BERT, RoBERTa, XLM-R, MPNet or ModernBERT"
+        "name", metavar="NAME", help="the hub name or folder of a model such as BERT, RoBERTa, GPT-2, Llama or T5"
     )
     pretrained.add_argument("-o", "--output", metavar="MODEL", required=True, help="the artifact to write")
     pairs = "whether its head reads pairs of texts (default: as its files tell)"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import tempfile
 from argparse import Namespace
@@ -18,14 +19,17 @@ from fnets._examples import Dataset, forms_of, label_counts
 from fnets.data import read_like, sample
 from fnets.fitting import check_test, choose_start, default_module, evaluate, fit, later_columns, trained_columns
 from fnets.inference import load, save
+from fnets.recipes import recipe_for
 from fnets.runtime import INPUTS, Input, find_kind, show
 from fnets.tasks import TASKS, Task, UnreachableGoal
 
 _FEW_FOR_A_LABEL = 30
 _FIELDS = {
     "dropout": "a net that drops out",
-    **dict.fromkeys(["head_only", "transformers_head", "revision"], "a pretrained encoder"),
-    "max_length": "a pretrained encoder or seq2seq",
+    **dict.fromkeys(["head_only", "transformers_head"], "a pretrained encoder"),
+    "revision": "a pretrained model",
+    "special_tokens": "a pretrained language model",
+    "max_length": "a pretrained model or seq2seq",
     **dict.fromkeys(["architecture", "beam", "n_best"], "seq2seq"),
 }
 
@@ -56,12 +60,15 @@ def _module(name: str, options: Namespace) -> Any:
     if name in MODELS or (name.lower() in MODELS and not os.path.isdir(name)):  # A folder "CNN" is an encoder's.
         kind = getattr(models, MODELS[name.lower()])
         return kind(**_fields(options, kind, repr(name)))
-    if not ("/" in name or "bert" in name.lower() or os.path.exists(name)):  # A slip of the keys is not for the hub.
+    if not (
+        re.search("/|bert|gpt2|t5-", name.lower()) or os.path.exists(name)
+    ):  # A slip of the keys is not for the hub.
         raise ValueError(
-            f"There is no model {name!r}. Choose one of {', '.join(MODELS)}, or give a pretrained encoder's folder or "
+            f"There is no model {name!r}. Choose one of {', '.join(MODELS)}, or give a pretrained model's folder or "
             "its hub name, such as sentence-transformers/all-MiniLM-L6-v2."
         )
-    return models.Encoder.from_pretrained(name, **_fields(options, models.Encoder, repr(name)))
+    kind = models.LanguageModel if models.is_language_model(name, options.revision) else models.Encoder
+    return kind.from_pretrained(name, **_fields(options, kind, repr(name)))
 
 
 def _starting_point(options: Namespace) -> tuple[Any, Any]:
@@ -104,6 +111,10 @@ def train(options: Namespace) -> None:
     if start is not None and options.input:
         raise ValueError("--start-from brings its own inputs. Leave --input out.")
     task = options.task and find_kind(options.task, Task, TASKS, "task").name
+    learned_task = task
+    if start is None and module is not None:
+        learned_task = recipe_for(module).task_for(task)
+        task = getattr(learned_task, "name", task)
     continued = choose_start(start, task).continued
     reading = reading_options(options, trained_columns(continued), task)
     inputs = _inputs(options.input)
@@ -117,9 +128,11 @@ def train(options: Namespace) -> None:
         module = module.clone(**_fields(options, module, "the default model"))
     check_decisions(continued.task_spec if continued else TASKS[data.task], options)
     if test is not None:
-        check_test(test, data, valid, start, task, options.vocab_size, options.tokenizer, options.unknown_labels)
+        check_test(
+            test, data, valid, start, learned_task, options.vocab_size, options.tokenizer, options.unknown_labels
+        )
     settings = {name: value for name, value in vars(options).items() if name in signature(fit).parameters}
-    settings.update(task=task, valid=valid, start_from=start, threshold=threshold_of(options))
+    settings.update(task=learned_task, valid=valid, start_from=start, threshold=threshold_of(options))
     try:
         model = with_confidence(fit(module, data, **settings), options)
     except UnreachableGoal as error:

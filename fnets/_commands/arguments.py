@@ -69,7 +69,7 @@ def add_reading(parser: argparse.ArgumentParser, *, labelled: bool = True) -> No
     no_label = "there is none"
     if labelled:
         labels = "the column of labels; with --task multilabel or regress, repeat it for a column for each"
-        no_label = "every pair is a match"
+        no_label = "every pair is a match, or the texts to generate have no prompts"
     label = group.add_mutually_exclusive_group()
     label.add_argument("--label", metavar="COLUMN", action="append", help=labels)
     label.add_argument("--no-label", dest="label", action="store_const", const=False, help=no_label)

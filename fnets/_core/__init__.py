@@ -1,5 +1,6 @@
 """What all of fnets stands on: the Ragged, checks on traced values, named trees and stored files."""
 
+from fnets._core.adapters import LORA_DOWN, LORA_SCALE, LORA_UP, with_adapters, with_adapters_merged
 from fnets._core.alignment import entry_flags, sequence_at
 from fnets._core.arguments import (
     Batch,
@@ -58,6 +59,7 @@ from fnets._core.compat import (
     inner_jaxprs,
     makes_linen_key,
     share_a_trace,
+    supported_options,
     tracing_settings,
     unstable,
     vary,

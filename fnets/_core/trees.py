@@ -152,12 +152,17 @@ class Weights:
             except ValueError as error:
                 raise TypeError(f"The weight '{name}' cannot be saved: {error}.") from None
 
+    @property
+    def outline(self) -> Any:
+        """How the arrays nest, as JSON."""
+        return self._nesting.outline
+
     def tree_of(self, arrays: Any) -> Any:
         """The original tree, around other arrays."""
         return self._nesting.unflatten(_with_keys(dict(zip(self.arrays, arrays, strict=True)), self._keys).values())
 
     def pack(self) -> tuple[dict[str, Any], bytes]:
-        return {"tree": self._nesting.outline, "random_keys": self._keys}, pack_arrays(self.arrays)
+        return {"tree": self.outline, "random_keys": self._keys}, pack_arrays(self.arrays)
 
 
 def _with_keys(arrays: dict[str, Any], keys: dict[str, str]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from fnets._engine.devices import (
     is_distributed,
     keep_memory,
     local_places,
+    refuse_forked_process,
     start_backend,
 )
 from fnets._engine.gathering import WholeBatch, whole_batch

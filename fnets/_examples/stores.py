@@ -10,10 +10,11 @@ import numpy as np
 
 from fnets.runtime import count_of, show
 
-StoredForm = Literal["text", "words", "ids", "number", "vectors"]
+StoredForm = Literal["text", "words", "ids", "number", "vectors", "messages"]
 DECODERS: dict[StoredForm, Callable[[Any], Any]] = {
     "text": lambda data: data.decode(),
     "words": lambda data: json.loads(data) if data else [],
+    "messages": lambda data: json.loads(data) if data else [],
     "ids": lambda data: np.frombuffer(data, "<i4").tolist(),
     "number": lambda data: np.frombuffer(data, "<f8").item(),
     "vectors": lambda data: np.frombuffer(data[:-1], "<f8") if len(data) % 2 else np.frombuffer(data, "<f4"),
@@ -30,7 +31,7 @@ def pack_frames(frames: np.ndarray) -> bytes:
 
 
 class Store:
-    """One input's values end to end: texts as UTF-8, lists of words as JSON, and numbers in little-endian order.
+    """One input's values end to end: texts as UTF-8, words and messages as JSON, and numbers in little-endian order.
 
     Attributes:
         kind: the name of the kind of input that it is for, if that was given or follows from its form.
@@ -49,7 +50,7 @@ class Store:
         is_guessed: bool = False,
     ) -> None:
         self.form = form
-        self.kind = kind or (None if form in ("text", "words") else form)
+        self.kind = kind or (None if form in ("text", "words", "messages") else form)
         self.width = width
         self.is_category = is_category
         self.is_guessed = is_guessed

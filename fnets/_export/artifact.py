@@ -4,8 +4,8 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import json
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, BinaryIO, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import jax
 
@@ -15,11 +15,13 @@ from fnets._export.programs import (
     PLATFORMS,
     PROGRAMS,
     Program,
+    ProgramSet,
     export_programs,
     from_envelope,
     from_stablehlo,
     is_readable,
 )
+from fnets._export.shards import pack_shards, take_shards
 from fnets._export.signature import MOST_CAPACITY, ArraySpec, Port, Signature
 from fnets._version import __version__
 from fnets.runtime import (
@@ -40,7 +42,19 @@ from fnets.runtime import (
 T = TypeVar("T")
 
 KIND = "artifact"
-WEIGHTS = "weights.safetensors"
+_WEIGHTS = "weights.safetensors"
+
+
+class Traceable(NamedTuple):
+    """`function(weights, *inputs)`, with weights of the right shapes."""
+
+    function: Callable[..., Any]
+    weights: Any
+    inputs: list[Port]
+
+
+def _new_manifest(entries: dict[str, Any]) -> dict[str, Any]:
+    return json.loads(json.dumps({"versions": {"fnets": __version__, "jax": jax.__version__}, **entries}))
 
 
 def check_options(platforms: Sequence[str], capacity: int | None) -> list[str]:
@@ -83,18 +97,60 @@ class Artifact:
         weights = Weights(weights)
         manifest, parts = export_programs(function, weights, inputs, platforms, least_capacity)
         description, data = weights.pack()
-        manifest = {"versions": {"fnets": __version__, "jax": jax.__version__}, **manifest, "weights": description}
-        return cls(path, json.loads(json.dumps(manifest)), parts | {WEIGHTS: data})
+        return cls(path, _new_manifest(manifest | {"weights": description}), parts | {_WEIGHTS: data})
+
+    @classmethod
+    def export_set(
+        cls,
+        functions: Mapping[str, Traceable],
+        weights: Any,
+        inputs: list[Port],
+        platforms: Sequence[str],
+        path: PathLike,
+    ) -> "Artifact":
+        """The artifact of a model with these `inputs` whose functions each take a part of its float32 `weights`."""
+        entries = {}
+        parts: dict[str, bytes] = {}
+        for name, (function, own_weights, ports) in functions.items():
+            entries[name], own = export_programs(function, Weights(own_weights), ports, platforms, LEAST_TOKENS)
+            parts |= {f"{name}.{part}": data for part, data in own.items()}
+        weights = Weights(weights)
+        specs = [ArraySpec(name, "float32", list(array.shape)) for name, array in weights.arrays.items()]
+        description, shards = pack_shards(weights)
+        manifest = {
+            "signature": Signature(specs, inputs).to_json(),
+            "programs": next(iter(entries.values()))["programs"],
+            "functions": entries,
+            "weights": description,
+        }
+        return cls(path, _new_manifest(manifest), parts | shards)
+
+    @property
+    def has_program_set(self) -> bool:
+        """Whether it has several programs, and its weights in shards."""
+        return "functions" in self.manifest
+
+    def _program(self, opener: Callable[..., Any]) -> Program | ProgramSet:
+        kind = ProgramSet if self.has_program_set else Program
+        return kind(self.manifest, self.parts, opener)
+
+    def with_weights(self, weights: Any) -> "Artifact":
+        """The artifact with other weights of the same shapes, or with its own again after `take_weights`."""
+        if self.has_program_set:
+            parts = pack_shards(Weights(weights))[1]
+        else:
+            parts = {_WEIGHTS: Weights(weights).pack()[1]}
+        return dataclasses.replace(self, parts=self.parts | parts)
 
     def stream(self, file: BinaryIO) -> None:
         stream_archive(file, KIND, ARTIFACT_VERSION, self.manifest, self.parts)
 
-    def write(self, compare: Callable[[Program], str | None], remedy: str) -> None:
+    def write(self, compare: Callable[[Any], str | None], remedy: str) -> None:
         """Write the file while the stored program is tried, and let it appear if `compare` finds no difference."""
         assert not isinstance(self.source, bytes)
         with write_atomically(self.source) as file, concurrent.futures.ThreadPoolExecutor(1) as pool:
             writing = pool.submit(self.stream, file)
-            difference = compare(Program(self.manifest, self.parts, from_envelope))
+            difference = compare(self._program(from_envelope))
             if difference:
                 raise ValueError(
                     f"{name_of(self.source)} was not written, because it gives other answers than the "
@@ -118,8 +174,14 @@ class Artifact:
             return Signature.from_json(self.manifest["signature"])
 
     def weights(self) -> Any:
+        return dataclasses.replace(self, parts=dict(self.parts)).take_weights()
+
+    def take_weights(self) -> Any:
+        """`weights`, after which the artifact no longer holds their bytes."""
         with self.reading():
-            tree = unpack_weights(self.manifest["weights"], self.parts[WEIGHTS])
+            if self.has_program_set:
+                return take_shards(self.manifest["weights"], self.signature.weights, self.parts)
+            tree = unpack_weights(self.manifest["weights"], self.parts.pop(_WEIGHTS))
             found = [ArraySpec.of(*pair)[::2] for pair in Weights(tree).arrays.items()]
             if found != [spec[::2] for spec in self.signature.weights]:
                 raise ValueError("its weights do not fit its program")
@@ -152,19 +214,20 @@ class Artifact:
             dtypes = {dtype_named(spec.dtype) for spec in (*signature.arguments, *signature.results)}
         if any(jax.dtypes.canonicalize_dtype(dtype) != dtype for dtype in dtypes):
             raise ValueError(f"{name_of(self.source)} computes in 64 bits. Set JAX_ENABLE_X64=1 to load it.")
-        if platform not in (None, "cpu") or not is_readable(self.parts.get("cpu.stablehlo", b"")):
+        module = next((data for name, data in self.parts.items() if name.endswith("cpu.stablehlo")), b"")
+        if platform not in (None, "cpu") or not is_readable(module):
             deferred()
         return deferred
 
-    def open_program(self, platform: str, try_out: Callable[[Program], None]) -> tuple[Program | None, str]:
+    def open_program(self, platform: str, try_out: Callable[[Any], None]) -> tuple[Any, str]:
         """The program, or None and the reasons. `try_out` is for whatever this very version of JAX did not check."""
         with self.reading():
             saved_by = self.manifest["versions"]["jax"]
         reasons: list[str] = []
         for opener, what in ((from_envelope, "its export"), (from_stablehlo, "its StableHLO")):
             try:
-                program = Program(self.manifest, self.parts, opener)
-                program.exported(PROGRAMS[platform]).mlir_module()
+                program = self._program(opener)
+                program.check_readable(PROGRAMS[platform])
                 if reasons or saved_by != jax.__version__:
                     try_out(program)
                 return program, ""

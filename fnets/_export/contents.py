@@ -130,6 +130,11 @@ def write_stablehlo(
     from fnets._export.rewriting import fixed_module, open_module
 
     artifact = Artifact.read(path)
+    if artifact.has_program_set:
+        raise ValueError(
+            f"{name_of(path)} is a language model, which has several programs and no one model.mlir. Take the members "
+            "*.stablehlo out of it with unzip, or write it for other runtimes with fnets transformers."
+        )
     signature = artifact.signature
     arrays = Weights(artifact.weights()).arrays
     if platform not in PROGRAMS:

@@ -157,3 +157,22 @@ class Program:
         Checks(table, tuple(self.signature.checks)).repeat()
         rest = iter(arrays)
         return rebuild(self.signature.output_tree, {port.name: port.assemble(rest) for port in self.signature.outputs})
+
+    def check_readable(self, platform: str) -> None:
+        """Raise whatever JAX raises if it cannot open the program."""
+        self.exported(platform).mlir_module()
+
+
+class ProgramSet(dict[str, Program]):
+    """The stored programs of a model that has several, by name. Each has the parts that start with its name."""
+
+    def __init__(self, manifest: dict[str, Any], parts: dict[str, bytes], opener: Callable[..., Any]) -> None:
+        for name, own in manifest["functions"].items():
+            prefix = f"{name}."
+            own_parts = {part.removeprefix(prefix): data for part, data in parts.items() if part.startswith(prefix)}
+            self[name] = Program(own, own_parts, opener)
+        self.platforms = list(manifest["programs"])
+
+    def check_readable(self, platform: str) -> None:
+        for program in self.values():
+            program.check_readable(platform)

@@ -8,6 +8,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from fnets._serving.errors import own_names, refusal_of
 from fnets._serving.limits import BATCH_EXAMPLES, BATCH_TOKENS, Refusal
 from fnets.runtime import (
@@ -33,6 +35,7 @@ class _Piece(NamedTuple):
     first: int
     examples: int
     tokens: int
+    requests: np.ndarray | None
 
 
 @dataclasses.dataclass(eq=False)
@@ -51,7 +54,8 @@ class _Job:
         return self.pieces[len(self.scores)]
 
 
-def _pieces_of(encoded: tuple[Any, ...], most_tokens: int | None) -> list[_Piece]:
+def _pieces_of(query: Query, most_tokens: int | None) -> list[_Piece]:
+    encoded = query.encoded
     sizes = example_sizes(encoded)
     if most_tokens is not None and sizes.max(initial=0) > most_tokens:
         raise Refusal(
@@ -61,12 +65,13 @@ def _pieces_of(encoded: tuple[Any, ...], most_tokens: int | None) -> list[_Piece
         )
     total = int(sizes.sum())
     if len(sizes) <= BATCH_EXAMPLES and total <= BATCH_TOKENS:
-        return [_Piece(encoded, 0, len(sizes), total)]
+        return [_Piece(encoded, 0, len(sizes), total, query.requests)]
     ends = running_totals(sizes)
     pieces = []
     for chunk in cut_into_chunks(ends, BATCH_TOKENS, BATCH_EXAMPLES):
         own = tuple(slice_examples(x, chunk) for x in encoded)
-        pieces.append(_Piece(own, chunk.start, len(chunk), int(ends[chunk.stop] - ends[chunk.start])))
+        requests = None if query.requests is None else slice_examples(query.requests, chunk)
+        pieces.append(_Piece(own, chunk.start, len(chunk), int(ends[chunk.stop] - ends[chunk.start]), requests))
     return pieces
 
 
@@ -150,7 +155,7 @@ class Batcher:
     def _encode(self, job: _Job) -> None:
         try:
             job.query = job.prepare()
-            job.pieces = _pieces_of(job.query.encoded, self._most_tokens)
+            job.pieces = _pieces_of(job.query, self._most_tokens)
         except Exception as error:
             job.outcome = refusal_of(error, is_reading=True)
 
@@ -158,6 +163,7 @@ class Batcher:
         """Encode the new among the first jobs. Returns how many fit in a batch, with those that were refused."""
         examples = 0
         tokens = 0
+        forms = set()  # Examples with options and examples without run in different programs.
         for number, job in enumerate(jobs):
             if job.query is None:
                 self._encode(job)
@@ -165,7 +171,8 @@ class Batcher:
                 continue
             examples += job.next_piece.examples
             tokens += job.next_piece.tokens
-            if number and (examples > BATCH_EXAMPLES or tokens > BATCH_TOKENS):
+            forms.add(job.next_piece.requests is None)
+            if number and (examples > BATCH_EXAMPLES or tokens > BATCH_TOKENS or len(forms) > 1):
                 return number
         return len(jobs)
 
@@ -188,8 +195,11 @@ class Batcher:
         counts = [piece.examples for piece in pieces]
         self._observe(sum(counts))
         if len(pieces) == 1:
-            return [self._model.run(pieces[0].encoded)]
-        scores = self._model.run(join_scores([piece.encoded for piece in pieces], counts))
+            return [self._model.run(pieces[0].encoded, pieces[0].requests)]
+        requests = None
+        if pieces[0].requests is not None:
+            requests = join_scores([piece.requests for piece in pieces], counts)
+        scores = self._model.run(join_scores([piece.encoded for piece in pieces], counts), requests)
         found = []
         start = 0
         for count in counts:

@@ -13,6 +13,8 @@ from fnets.runtime import IS_CUT, HostModel, Query, can_rank, example_sizes, ran
 Body = Mapping[str, Any]
 
 _JSON_TYPES: dict[type, str] = {str: "a string", list: "a list", int: "a whole number", bool: "true or false"}
+# A client may not ask for special tokens, with which it could write the turns of others.
+_GENERATING = ("max_tokens", "beam", "temperature", "top_k", "top_p", "stop", "seed", "repetition_penalty")
 
 
 class Call(NamedTuple):
@@ -51,12 +53,15 @@ def _embeds(model: HostModel) -> bool:
 
 
 def _predict(model: HostModel, body: Body) -> Call:
-    _check_keys(body, ("inputs",), ("prompt",))
+    generates = "generate" in model.output.methods
+    _check_keys(body, ("inputs",), _GENERATING if generates else ("prompt",))
     inputs = _value(body, "inputs", list)
     prompt = _value(body, "prompt", str)
+    options = {key: body[key] for key in _GENERATING if body.get(key) is not None}
 
     def prepare() -> Query:
-        query = model.records_query(read_examples(model, inputs), prompt=prompt)
+        asked = model.with_generation(**options) if options else model
+        query = asked.records_query(read_examples(model, inputs), prompt=prompt)
         return _then(query, lambda records: {"outputs": records})
 
     return Call(len(inputs), prepare)

@@ -3,12 +3,23 @@
 from typing import Any
 
 from fnets._serving.limits import Refusal
-from fnets.runtime import Characters, HostModel, Input, Text, Vectors, columns_in, only_input_in, plain, show_all
+from fnets.runtime import (
+    Characters,
+    HostModel,
+    Input,
+    LanguageInput,
+    Text,
+    Vectors,
+    columns_in,
+    only_input_in,
+    plain,
+    show_all,
+)
 
 
 def _cells(one: Input, column: list[Any]) -> list[Any]:
     """Where a text is expected, a number stands for its digits."""
-    if not isinstance(one, Text | Characters):
+    if not isinstance(one, Text | Characters | LanguageInput):
         return column
     return [plain(cell) if isinstance(cell, int | float) else cell for cell in column]
 

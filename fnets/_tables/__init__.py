@@ -2,7 +2,7 @@
 
 from fnets._tables.columns import choose_columns, unchosen
 from fnets._tables.items import table_of_items
-from fnets._tables.names import WORD_NAMES, is_name_of_a_text, key_of
+from fnets._tables.names import CONVERSATION_NAMES, WORD_NAMES, is_name_of_a_text, key_of
 from fnets._tables.objects import numbered
 from fnets._tables.opening import is_file, open_table
 from fnets._tables.options import ALL_COLUMNS, ColumnName, FileOptions, Query, Wanted

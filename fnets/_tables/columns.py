@@ -8,7 +8,9 @@ from typing import cast
 
 from fnets._tables.header import Header
 from fnets._tables.names import (
+    CONVERSATION_NAMES,
     NEGATIVE_NAMES,
+    PROMPT_NAMES,
     SCORE_NAMES,
     SPAN_NAMES,
     STEP_NAMES,
@@ -38,7 +40,7 @@ def choose_columns(table: Table, wanted: Wanted) -> Choice:
             f"The rows of {table.name} have no named columns for {unused[0]} to choose from. Leave that out, or give a "
             "table, or a dict for each example."
         )
-    if wanted.labelled:
+    if wanted.labelled and not (wanted.writes and wanted.without_label):
         return table.choice
     return Choice(table.choice.inputs)
 
@@ -78,6 +80,8 @@ def choose_by_name(names: Sequence[object], wanted: Wanted, source: str) -> Choi
         choice = _complete_with_all(header, asked, wanted)
     elif wanted.pairs:
         choice = _complete_pairs(header, asked, wanted)
+    elif wanted.writes:
+        choice = _complete_without_targets(header, asked, wanted) or _complete(header, asked, wanted)
     else:
         choice = _complete(header, asked, wanted)
     for column, roles in collections.Counter(choice.columns).items():
@@ -151,6 +155,25 @@ def _complete_with_all(header: Header, choice: Choice, wanted: Wanted) -> Choice
     return choice._replace(inputs=[*choice.inputs, *others])
 
 
+def _complete_without_targets(header: Header, choice: Choice, wanted: Wanted) -> Choice | None:
+    """With the column of conversations or of plain texts, if the table is one of those and not of pairs."""
+    if choice.labels or header.find_present(wanted.trained_labels, choice.columns):
+        return None
+    if wanted.without_label:
+        return _complete(header, choice, dataclasses.replace(wanted, labelled=False))._replace(labels=())
+    others = unchosen(header.names, choice)
+    conversations = [column for column in others if header.keys[column] in CONVERSATION_NAMES]
+    trained = header.find_present(wanted.trained_inputs, choice.columns)
+    inputs = list(choice.inputs) or trained or conversations[:1] or others[:1]
+    rest = [header.keys[column] for column in others if column not in inputs]
+    if not inputs or any(key in WRITTEN_NAMES or key == "target" for key in rest):
+        return None
+    was_trained_so = bool(trained) and not wanted.trained_labels
+    if was_trained_so or header.keys[inputs[0]] in CONVERSATION_NAMES or not (rest or wanted.trained_labels):
+        return choice._replace(inputs=inputs)
+    return None
+
+
 def _complete(header: Header, choice: Choice, wanted: Wanted) -> Choice:
     """With a text and a label. If only one column remains for one of them, that column is taken.
 
@@ -193,6 +216,18 @@ def _check_guessed_inputs(header: Header, choice: Choice, wanted: Wanted) -> Non
             f"The model was trained on {show_all(absent)}, which {source} lacks. Its columns are: {show_all(names)}. "
             "Name the column of texts with text= (--text)."
         )
+    parts_of_prompts = [name for name in others if key_of(name) in (*PROMPT_NAMES, "input", "context")]
+    if (
+        parts_of_prompts
+        and wanted.writes
+        and wanted.labelled
+        and PROMPT_NAMES & set(header.keys)
+        and not wanted.trained_inputs
+    ):
+        raise ValueError(
+            f"The column {show(parts_of_prompts[0])} of {source} looks like part of the prompt. To join it to "
+            f"{show(chosen[0])}, name both with text= (--text, for each); to leave it out, name only that one."
+        )
     second_texts = [name for name in others if _SECOND_TEXT.fullmatch(key_of(name))]
     if second_texts and wanted.labelled and not wanted.trained_inputs:
         raise ValueError(
@@ -234,6 +269,8 @@ def _ranked_names(role: str, keys: list[str], all_keys: set[str], wanted: Wanted
         if wanted.writes:
             return [ranks[0], {"target"}, WRITTEN_NAMES, *ranks[1:]]
         return ranks
+    if wanted.writes:
+        ranks = (*ranks, PROMPT_NAMES, CONVERSATION_NAMES)
     has_tags = any(key == "tag" or key.endswith("tags") for key in keys) or wanted.sentence is not None
     has_tags |= wanted.labelled and wanted.words and SPAN_NAMES.isdisjoint(all_keys)
     if not has_tags or SPAN_NAMES & set(map(key_of, wanted.labels)):
@@ -266,6 +303,8 @@ def _unclear(header: Header, roles: list[str], wanted: Wanted) -> ValueError:
         f"{show_all(header.names)}. Name {'them' if len(roles) > 1 else 'it'} with {flags}, or in Python with "
         f"{function}(source, {arguments})."
     )
-    if wanted.labelled and "text" in roles:
+    if wanted.labelled and wanted.writes:
+        message += " For plain texts that have no targets, give --no-label, or label=False."
+    elif wanted.labelled and "text" in roles:
         message += " For numbers, categories or several inputs, give --input for each or --input all, or inputs=."
     return ValueError(message)

@@ -11,8 +11,8 @@ from fnets._tables.label_studio import is_label_studio_task, label_studio_rows
 from fnets._tables.names import key_of
 from fnets._tables.options import Query
 from fnets._tables.prodigy import accepted_tasks, prodigy_label_key
-from fnets._tables.table import AbsentCell, Item, Row, Table, labelled_texts
-from fnets.runtime import SeveralCells, is_number, peek, show
+from fnets._tables.table import AbsentCell, Item, Row, Table, labelled_texts, unlabelled_texts
+from fnets.runtime import SeveralCells, is_conversation, is_number, peek, show
 
 _ITEMS_SEEN = 100  # Before their keys are judged, since the first few may lack the label.
 
@@ -26,6 +26,8 @@ def table_of_items(items: Iterable[Item], query: Query, name: str, place: Callab
     if head and isinstance(head[0][1], Mapping):
         table = _table_of_dicts(head, items, query, name, place)
         return dataclasses.replace(table, label_column=label_column)
+    if wanted.writes and head and all(isinstance(item, str) or is_conversation(item) for _, item in head):
+        return unlabelled_texts(name, ((position, (item,)) for position, item in items), place)
     if wanted.pairs:
         has_scores = _have_scores(item for _, item in head)
         rows = ((position, _split_score(item, place(position), has_scores)) for position, item in items)

@@ -9,7 +9,7 @@ from fnets._tables.options import ColumnName, Wanted
 WORD_NAMES = {"word", "words", "token", "tokens"}
 SPAN_NAMES = {"spans", "ents", "entities"}
 # A name wins over those of later ranks. Two names of the same rank are a tie, which the user settles.
-USUAL_NAMES = {
+USUAL_NAMES: dict[str, tuple[set[str], ...]] = {
     "text": (
         {"text", "texts"},
         {"review", "sentence", "content", "body", "message", "comment", "document", "tweet", "question", "utterance"}
@@ -25,6 +25,8 @@ USUAL_NAMES = {
 }
 WRITTEN_NAMES = {"output", "translation", "transcript", "transcription", "answer", "response", "completion", "summary"}
 WRITTEN_NAMES |= {"reference", "references", "ref", "tgt"}
+PROMPT_NAMES = {"prompt", "instruction"}
+CONVERSATION_NAMES = {"messages", "conversation", "conversations"}
 STEP_NAMES = {"step", "timestep", "frame", "t", "time", "timestamp", "date", "datetime"}
 NEGATIVE_NAMES = {"negative", "negatives", "neg"}
 SCORE_NAMES = {"score", "scores", "similarity", "label", "labels"}
@@ -73,6 +75,8 @@ def roles_named(names: Sequence[object], wanted: Wanted) -> int:
         return min(sum(key in known or bool(_PAIR_NAME.fullmatch(key)) for key in keys), 2)
     texts = _keys_of_names(wanted.inputs) or set(map(key_of, wanted.trained_inputs)).union(*USUAL_NAMES["text"])
     labels = _keys_of_names(wanted.labels) or set(map(key_of, wanted.trained_labels)).union(*USUAL_NAMES["label"])
+    if wanted.writes and not wanted.inputs:
+        texts |= CONVERSATION_NAMES | PROMPT_NAMES
     if wanted.writes and not wanted.labels:
         labels |= WRITTEN_NAMES
     return bool(keys & texts) + bool(keys & labels)

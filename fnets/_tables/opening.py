@@ -118,4 +118,9 @@ def _format_of_lines(lines: Lines, source: Any, query: Query) -> Format:
             return format
     first_line = next((line for line in lines.head() if line.strip()), "")
     has_header = roles_named(re.split('[,\t;|"]', first_line[:1000]), query.wanted) == 2
+    may_be_plain_texts = query.wanted.writes and suffix == ".txt" and not (has_options or query.wanted.named)
+    if may_be_plain_texts and (
+        query.wanted.without_label or not all("\t" in line for line in lines.head() if line.strip())
+    ):
+        wants_table = False
     return formats["csv" if wants_table or has_header else "lines"]

@@ -61,7 +61,7 @@ class Wanted:
         pairs: whether there are two or more columns of inputs, and a label is optional.
         without_label: whether the user has said that the rows have no label.
         words: whether an input is a list of words, if the table has both such lists and whole texts.
-        writes: whether the labels are texts to write.
+        writes: whether the labels are texts to write. A conversation or a plain text then needs none.
     """
 
     inputs: tuple[ColumnName, ...] = ()

@@ -120,6 +120,11 @@ def labelled_texts(name: str, rows: Iterable[Row], place: Callable[[int], str]) 
     return Table(name, ["text", "label"], picker(rows), place, choice=Choice([0], [1]))
 
 
+def unlabelled_texts(name: str, rows: Iterable[Row], place: Callable[[int], str]) -> Table:
+    """The table of a format in which each row is one text."""
+    return Table(name, ["text"], picker(rows), place, choice=Choice([0]))
+
+
 def lines_of(name: str) -> Callable[[int], str]:
     return lambda line: f"line {line} of {name}"
 

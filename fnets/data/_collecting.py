@@ -13,7 +13,7 @@ from fnets.data._labels import settle_soft_labels, tidy_labels, with_one_form, w
 from fnets.data._numbers import numbers_of_cells
 from fnets.data._packers import Packers
 from fnets.data._reading_plan import RawExample, Reading
-from fnets.runtime import BadCell, Columns, count_of, show
+from fnets.runtime import BadCell, Columns, count_of, is_blank, show
 
 
 def _means_no_labels(reading: Reading) -> bool:
@@ -23,7 +23,7 @@ def _means_no_labels(reading: Reading) -> bool:
 
 def is_unlabelled(example: RawExample, reading: Reading) -> bool:
     """Whether `collect` skips this example."""
-    if reading.wanted.pairs or _means_no_labels(reading):
+    if reading.wanted.pairs or reading.has_no_targets or _means_no_labels(reading):
         return False
     with contextlib.suppress(BadCell):  # `collect` says what is wrong with it.
         return reading.parse_label(example.label) is None
@@ -75,7 +75,10 @@ def collect(examples: Iterable[RawExample], reading: Reading) -> Dataset:
     with contextlib.closing(packers):
         for example in examples:
             label = _label_of(example, reading)
-            if label is None and not reading.wanted.pairs:
+            if reading.has_no_targets and is_blank(example.input):
+                reading.notices.count("Skipped {rows} with no text", example.position)
+                continue
+            if label is None and not (reading.wanted.pairs or reading.has_no_targets):
                 reading.notices.count("Skipped {rows} with no label", example.position)
                 unlabelled += 1
                 continue

@@ -46,7 +46,7 @@ class Packers:
         reading = self._reading
         may_be_values = name is not None if kind is None else kind.form in ("number", "date")
         if not may_be_values:
-            return ColumnPacker(name, kind, reading.place)
+            return ColumnPacker(name, kind, reading.place, takes_messages=reading.wanted.writes and kind is None)
         notations = reading.trained.notations
         columns = reading.choice.inputs
         is_string = number < len(columns) and reading.table.declared(columns[number]) == "string"

@@ -17,14 +17,22 @@ from fnets.runtime import (
     Notation,
     Spool,
     ids_of,
+    is_conversation,
     not_unicode,
+    parse_conversation,
     parse_frames,
     plain,
     show,
     too_long,
 )
 
-_FORMS = {"text": "one string", "words": "a list of words", "ids": "a list of ids", "vectors": "a list of floats"}
+_FORMS = {
+    "text": "one string",
+    "words": "a list of words",
+    "ids": "a list of ids",
+    "vectors": "a list of floats",
+    "messages": "a list of messages",
+}
 
 
 def _holds_frames(value: Any) -> bool:
@@ -41,9 +49,13 @@ class ColumnPacker:
     Args:
         name: its column, if the caller named it.
         kind: its class. With None, or one that has no form, the cells tell what they are.
+        takes_messages: whether a cell may be a conversation.
     """
 
-    def __init__(self, name: str | None, kind: type[Input] | None, place: Callable[[int], str]) -> None:
+    def __init__(
+        self, name: str | None, kind: type[Input] | None, place: Callable[[int], str], *, takes_messages: bool = False
+    ) -> None:
+        self._takes_messages = takes_messages
         self.name = name
         self._kind = kind
         self._place = place
@@ -62,6 +74,9 @@ class ColumnPacker:
         """The cell's value, which is None if it is missing; its form, unless it could be of any; and its bytes."""
         try:
             value = cell if self._kind is None else self._kind.parse(cell)
+            if self._takes_messages and is_conversation(value):
+                messages = parse_conversation(value)
+                return messages, "messages", json.dumps(messages, ensure_ascii=False, default=str).encode()
             if not (self._declared or type(value) is str or _holds_frames(value)):
                 value = plain(value)
             if self._declared == "vectors" or _holds_frames(value):

@@ -8,6 +8,7 @@ from typing import IO, Any
 from fnets._examples import Dataset, columns_of
 from fnets._tables import (
     AbsentCell,
+    Choice,
     Row,
     is_file,
     numbered,
@@ -17,6 +18,7 @@ from fnets._tables import (
 )
 from fnets.data._ambiguities import refuse_ambiguities
 from fnets.data._collecting import collect, is_unlabelled
+from fnets.data._conversations import with_conversations
 from fnets.data._labels import flag_of, with_plain_labels
 from fnets.data._packers import Packers
 from fnets.data._reading_plan import RawExample, Reading, plan_reading, with_table
@@ -81,15 +83,16 @@ def read(
             stands for every other column. Without a kind, a column has the type that its source declares, or else is
             what its cells are: numbers, dates, a "category" of short strings that repeat, or a "text".
         label: The name or the number of the label column. A list names a column of yes or no for each label, or the
-            targets to regress on. False says that pairs have no scores. A label may be soft: a dict from each name to
-            its probability.
+            targets to regress on. False says that pairs have no scores, or that texts have no targets. A label may be
+            soft: a dict from each name to its probability.
         sentence: For a table with a word and its tag on each row, the column that says which sentence it is in.
         series: For a table with a frame on each row, the column that says which series it is in. The `inputs` are
             then the channels. True says that each row is a series, with a frame in each column.
         weight: The column that says how much each example counts in training. An example of weight 0 is left out there.
         task: The name or the class of one of `fnets.tasks`. With "regress", the labels are numbers, and with
-            "generate" and "transcribe" texts. With "match", the examples are pairs of texts, with a score
-            or no label. With "multilabel" or "tag", a cell of text may hold a list. By default the labels' form tells
+            "generate" and "transcribe" texts. For a language model, "generate" also takes conversations or plain
+            texts, with no label. With "match", the examples are pairs of texts, with a score or no
+            label. With "multilabel" or "tag", a cell of text may hold a list. By default the labels' form tells
             "classify" from those two.
         encoding: The encoding of a file that is not UTF-8 and has no byte-order mark, such as "cp1252".
         format: "csv", "tsv", "json", "jsonl", "parquet", "workbook", "fasttext", "conll", "ts" or "folder", if name and
@@ -182,6 +185,8 @@ def _examples(reading: Reading, kept: Sequence[int] = ()) -> Iterator[RawExample
         examples = with_wide_series(examples, reading)
     elif reading.has_series:
         examples = with_long_series(examples, reading)
+    if reading.wanted.writes:
+        examples = with_conversations(examples, reading)
     if reading.wanted.pairs:
         examples = with_single_partners(examples, reading)
     elif reading.form == "tokens" and reading.wanted.labelled:
@@ -307,6 +312,8 @@ def stream_examples(items: Iterable[Any], trained: Columns = UNNAMED, **options:
 def dataset_of(examples: list[RawExample], trained: Columns = UNNAMED, **options: Any) -> Dataset:
     """Some of what `stream_examples` gave."""
     reading = plan_reading(trained, **options)
+    if reading.wanted.writes and all(example.label is None for example in examples):
+        reading = dataclasses.replace(reading, choice=Choice([0]))
     dataset = collect(examples, reading)
     refuse_ambiguities(dataset, reading)
     _report(reading)

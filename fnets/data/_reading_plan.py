@@ -108,6 +108,11 @@ class Reading:
         return self.wanted.pairs or (self.task is not None and self.task.parse_label is parse_targets)
 
     @property
+    def has_no_targets(self) -> bool:
+        """Whether the examples are conversations or plain texts, from which a language model learns."""
+        return self.wanted.writes and not self.choice.labels
+
+    @property
     def is_task_guessed(self) -> bool:
         return self.task is None and self.trained.model_task is None
 
@@ -253,8 +258,11 @@ def plan_reading(
     task, model_task = _task_classes(trained.task if task is None else task, trained.model_task)
     expected_form = (task and task.label_form) or (model_task and model_task.label_form)
     compares = task is not None and task.compares
-    if label is False and labelled and not compares:
-        raise ValueError("label=False is for pairs that all match, with task='match'. Leave it out.")
+    if label is False and labelled and not compares and expected_form != "tokens":
+        raise ValueError(
+            "label=False is for pairs that all match, with task='match', and for plain texts, with task='generate'. "
+            "Leave it out."
+        )
     columns = _as_columns(text)
     kinds = tuple(trained.kinds)
     asked = inputs if isinstance(inputs, Mapping) else dict.fromkeys(_as_columns(inputs))

@@ -44,7 +44,7 @@ def check_test(
     data: Dataset,
     valid: Dataset | None,
     start_from: Model | None,
-    task: str | None,
+    task: Task | str | None,
     vocab_size: int | None,
     tokenizer: Any,
     unknown_labels: str,

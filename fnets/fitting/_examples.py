@@ -106,12 +106,17 @@ def split_examples(task: Task, data: Dataset, valid: Dataset | None, settings: S
     return Split(task, data, targets, rows, held_out_rows, validation, is_given=valid is not None)
 
 
+def training_batch(task: Task, inputs: Any, targets: Any) -> dict[str, Any]:
+    inputs, targets = task.for_training(inputs, targets)
+    return {"inputs": inputs, "targets": targets}
+
+
 def encode_split(split: Split, inputs: dict[str, Input], min_count: int, *, in_shares: bool) -> EncodedExamples:
     task = split.task
     data = split.data
     towers = towers_of(task, data)
     encoded = encode_checked(inputs, as_seen(task, data), in_shares=in_shares)
-    batch = {"inputs": grouped(as_given(inputs, encoded), towers), "targets": split.targets}
+    batch = training_batch(task, grouped(as_given(inputs, encoded), towers), split.targets)
     if data.weights is not None:  # With a mean of 1, their unit does not change the learning rate.
         relative = data.weights / data.weights.max()
         batch["weights"] = (relative / relative[split.rows].mean()).astype(np.float32)

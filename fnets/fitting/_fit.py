@@ -48,6 +48,7 @@ def fit(
     vectors: PathLike | None = None,
     start_from: Model | None = None,
     frozen: str | Iterable[str] | None = None,
+    lora: int | None = None,
     sparse: bool | None = None,
     mixed_precision: bool | None = None,
     check_independence: bool = True,
@@ -105,6 +106,8 @@ def fit(
         start_from: a trained or loaded model, to go on from. It gains any new labels and words. With another `task`,
             it gets a new head.
         frozen: parameters to leave as they are, by name, layer or pattern, besides any that the recipe freezes.
+        lora: for a pretrained net, leave its weights as they are, and train an adapter of this rank, such as 8, on each
+            projection. A checkpoint holds only what is trained. In the model, the adapters are merged into the weights.
         sparse: update only the used rows of embeddings, as in `Trainer`. By default this is done with the optimizers
             that fnets chooses or offers; any other gives what it gives in Optax.
         mixed_precision: compute in bfloat16, and keep the parameters in float32.
@@ -160,6 +163,7 @@ def fit(
             vocab_size=vocab_size,
             min_count=min_count,
             frozen=frozen,
+            lora=lora,
             sparse=sparse,
             mixed_precision=mixed_precision,
             shuffle_buffer=shuffle_buffer,

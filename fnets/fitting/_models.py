@@ -7,7 +7,7 @@ from typing import Any, cast
 import jax
 import numpy as np
 
-from fnets._core import is_key
+from fnets._core import is_key, with_adapters_merged
 from fnets._examples import Dataset
 from fnets.inference import Model
 from fnets.runtime import NotFinite, warn_the_caller
@@ -48,6 +48,7 @@ class RunModels:
         validation: the examples, and what the validator takes for them.
         chooses_epoch: whether validation chooses the best epoch.
         calibrates: whether it fits the temperature.
+        has_adapters: whether the state's parameters have some, which a model gets merged.
     """
 
     def __init__(
@@ -58,6 +59,7 @@ class RunModels:
         *,
         chooses_epoch: bool,
         calibrates: bool,
+        has_adapters: bool,
     ) -> None:
         self._blank = blank
         self._validator = validator
@@ -65,15 +67,23 @@ class RunModels:
         self._task = blank.task_spec
         self._chooses_epoch = chooses_epoch
         self._calibrates = calibrates
+        self._has_adapters = has_adapters
         self._temperatures: dict[int, float] = {}  # By epoch, as is the advice.
         self._advice: dict[int, str | None] = {}
+
+    def _merged(self, params: Any) -> Any:
+        if self._has_adapters:
+            return with_adapters_merged(params)
+        return params
 
     def _report(self, state: State, epoch: int) -> Report:
         assert self._validation is not None
         data, encoded = self._validation
         towers = towers_of(self._task, data)
+        model = self._validator.replace(params=self._merged(state.params))
+        asked = self._task.to_score(data)
         try:
-            scores = grouped(self._validator.replace(params=state.params).checked_run(encoded), towers)
+            scores = grouped(model.checked_run(encoded), towers) if asked is None else model.run(*asked)
         except NotFinite as error:
             example = error.example // towers
             raise NotFinite(example, f"the validation example at {data.origin(example)}") from None
@@ -97,7 +107,7 @@ class RunModels:
         if self._calibrates and epoch not in self._temperatures:  # It was validated before the run was resumed.
             self._report(state, epoch)
         return self._blank.replace(
-            params=params,
+            params=self._merged(params),
             history=copy.deepcopy(state.history),
             settings=dict(self._blank.settings),
             best_epoch=state.best_epoch,

@@ -39,7 +39,8 @@ def check_module(module: Any) -> None:
         elif isinstance(module, str | os.PathLike):
             remedy = (
                 "For a built-in net, pass one of fnets.models, such as fnets.models.BOW(). For a pretrained encoder, "
-                f"pass fnets.models.Encoder.from_pretrained({show(module, 80)})"
+                f"pass fnets.models.Encoder.from_pretrained({show(module, 80)}), and for a language model "
+                "LanguageModel.from_pretrained"
             )
         else:
             remedy = "Try fit(fnets.models.CNN(), data), or fnets.Trainer for a loss of your own"

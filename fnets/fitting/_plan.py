@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from fnets._core import copy_to_host, name_of_net, named_leaves, show_static, structure
+from fnets._core import copy_to_host, name_of_net, named_leaves, show_static, structure, with_adapters
 from fnets._engine import Predictor, Resident, computing_on, from_process, is_distributed, local_places
 from fnets.fitting._loss import Loss
 from fnets.fitting._models import RunModels, ThresholdOptions
 from fnets.fitting._run_files import RunFiles
-from fnets.fitting._settings import FEWEST_TO_VALIDATE, Settings
+from fnets.fitting._settings import FEWEST_TO_VALIDATE, Settings, adapters_of
 from fnets.fitting._sources import Passes, trained_columns
 from fnets.fitting._starts import FirstParams, Start
 from fnets.fitting._streams import stream_batches
@@ -68,6 +68,10 @@ class Plan:
         """The state before the first step. This is the first thing to compile, since it draws the parameters."""
         with computing_on(self._places):
             params = self._first_params()
+            if self.settings.lora is not None:
+                params = with_adapters(
+                    params, adapters_of(self.recipe).matrices, self.settings.lora, self.settings.seed
+                )
             if self.recipe.features is not None:
                 weights = Resident({"params": params, "temperature": np.float32(1)})  # As in a model.
                 features = Features(functools.partial(self._features_predictor, weights), self.examples)
@@ -143,6 +147,7 @@ class Plan:
             "patience": self.settings.patience,
             "valid": self.validate,
             "identity": self.identity,
+            "checkpoint_frozen": self.settings.lora is None,
         }
 
     @property
@@ -177,6 +182,7 @@ class Plan:
             examples.validation,
             chooses_epoch=must_choose or (is_enough and settings.keep_best),
             calibrates=is_enough and settings.calibrate,
+            has_adapters=settings.lora is not None,
         )
 
     def model(self, state: State) -> Model:

@@ -63,6 +63,8 @@ def prepare(
     if module is not None:
         recipe = recipe_for(module)
         check_module(recipe.net)
+        if start_from is None:
+            task = recipe.task_for(task)
     if checkpoints is not None and not isinstance(checkpoints, Checkpoints):
         raise TypeError("prepare shares its checkpoints with Trainer.train. Give both one fnets.training.Checkpoints.")
     asked = asked_settings(settings, has_valid=valid is not None)

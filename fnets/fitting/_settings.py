@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import optax
 
+from fnets._core import name_of_net
 from fnets._examples import Dataset
 from fnets.optimizers import ByRows, by_rows
-from fnets.recipes import Recipe
+from fnets.recipes import Adapters, Recipe
 from fnets.runtime import as_names, describe, suggest
 from fnets.tasks import Task, as_seen
 from fnets.training import DEFAULT_BATCH_SIZE, SCHEDULES, Scheduled, check_counts, check_seed, is_optimizer
@@ -43,6 +44,7 @@ class Settings:
     class_weights: Any = None
     calibrate: bool = True
     frozen: tuple[str, ...] = ()
+    lora: int | None = None
     sparse: bool | None = None
     mixed_precision: bool = False
     shuffle_buffer: int | None = None
@@ -56,7 +58,7 @@ class Settings:
                 raise ValueError(f"{name} must be {expected}, but got {value!r}.")
 
         counts = ("epochs", "batch_size", "batch_tokens", "accumulate", "patience", "shuffle_buffer", "steps_per_epoch")
-        check_counts(**{name: getattr(self, name) for name in (*counts, "vocab_size", "min_count")})
+        check_counts(**{name: getattr(self, name) for name in (*counts, "vocab_size", "min_count", "lora")})
         check_seed(self.seed)
         for name in ("valid_fraction", "warmup"):
             require(name, numbers.Real, lambda x: 0 <= x < 1, "at least 0 and below 1")
@@ -161,6 +163,15 @@ def implied_settings(asked: dict[str, Any], examples: int, *, has_valid: bool, f
     return implied
 
 
+def adapters_of(recipe: Recipe) -> Adapters:
+    adapters = recipe.adapters()
+    if adapters is None:
+        raise ValueError(
+            f"lora adapts a pretrained Encoder or LanguageModel, not a {name_of_net(recipe.net)}. Leave it out."
+        )
+    return adapters
+
+
 def choose_settings(recipe: Recipe, data: Dataset, task: Task, asked: dict[str, Any], kept: dict[str, Any]) -> Settings:
     """Unless the user asks for it, no validation set is held out that would have under twice `FEWEST_TO_VALIDATE`.
 
@@ -178,6 +189,10 @@ def choose_settings(recipe: Recipe, data: Dataset, task: Task, asked: dict[str, 
         defaults["vocab_size"] = None
     if "patience" in asked and defaults.get("valid_fraction") == 0 and "valid_fraction" not in kept:
         del defaults["valid_fraction"]
+    if "lora" in asked:
+        adapters = adapters_of(recipe)
+        defaults["learning_rate"] = adapters.learning_rate
+        defaults["frozen"] = (*as_names(defaults.get("frozen", ())), *adapters.frozen)
     merged = defaults | asked
     frozen = [*as_names(defaults.get("frozen", ())), *as_names(asked.get("frozen", ()))]
     merged["frozen"] = tuple(dict.fromkeys(frozen))

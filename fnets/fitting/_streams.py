@@ -10,6 +10,7 @@ import numpy as np
 from fnets._engine import take
 from fnets._examples import Dataset, columns_of
 from fnets.data import dataset_of, read, stream_examples
+from fnets.fitting._examples import training_batch
 from fnets.fitting._inputs import columns_for
 from fnets.fitting._settings import Settings
 from fnets.fitting._sources import Passes
@@ -81,7 +82,7 @@ def _encode_block(examples: EncodedExamples, block: list[Any]) -> dict[str, Any]
     data = conform_for_training(task, dataset_of(block, columns), _LATE_LABEL)
     encoded = encode_all(examples.inputs, columns_for(examples.inputs, as_seen(task, data)))
     _warn_of_late_values(examples, encoded)
-    return {"inputs": grouped(as_given(examples.inputs, encoded), examples.towers), "targets": task.targets(data)}
+    return training_batch(task, grouped(as_given(examples.inputs, encoded), examples.towers), task.targets(data))
 
 
 def stream_batches(

@@ -1,15 +1,18 @@
-"""The backend that runs a model with JAX."""
+"""The backends that run a model with JAX."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from fnets._core import hide_static
-from fnets._engine import Predictor, Resident
+from fnets._engine import Predictor, Resident, local_places
 from fnets._export import Artifact
+from fnets.inference._language import LanguagePredictor, Sizes
+from fnets.inference._searching import Searcher
+from fnets.runtime import LanguageInput
 
 
 class JaxBackend:
@@ -19,12 +22,14 @@ class JaxBackend:
         predictor: a function that gives it. The first call may start JAX.
         weights: the parameters and the temperature, as the model's function takes them and an artifact stores them.
         artifact: of these very weights, once there is one.
+        searcher: for a `Seq2Seq`, what runs its search with other options, once that was needed.
     """
 
     def __init__(self, predictor: Callable[[], Predictor], params: Any, temperature: float = 1.0) -> None:
         self.predictor = predictor
         self.weights = Resident({"params": hide_static(params), "temperature": np.float32(temperature)})
         self.artifact: Artifact | None = None
+        self.searcher: Searcher | None = None
         self._leaves = jax.tree.leaves(params)
         self._temperature = temperature
         for leaf in self._leaves:
@@ -37,7 +42,30 @@ class JaxBackend:
         are_same = len(leaves) == len(self._leaves) and all(map(operator.is_, leaves, self._leaves))
         if are_same and temperature == self._temperature:
             return self
-        return JaxBackend(self.predictor, params, temperature)
+        return type(self)(self.predictor, params, temperature)
 
     def __call__(self, encoded: tuple[Any, ...]) -> Any:
         return self.predictor()(self.weights, encoded)
+
+
+class LanguageBackend(JaxBackend):
+    """That of a language model, which answers only requests."""
+
+    predictor: Callable[[], LanguagePredictor]  # type: ignore[assignment]
+
+    def __init__(self, predictor: Callable[[], Any], params: Any, temperature: float = 1.0) -> None:
+        super().__init__(predictor, params, temperature)
+
+    def answer(self, encoded: tuple[Any, ...], requests: np.ndarray) -> Any:
+        return self.predictor()(self.weights, encoded[0], list(requests))
+
+
+def language_sizes(fields: Mapping[str, Any], input: LanguageInput) -> Sizes:
+    """`fields` are those of the `LanguageModel`."""
+    return Sizes(fields["kv_heads"], fields["head_size"], input.start_id)
+
+
+def predictor_of_module(module: Any, input: LanguageInput, places: Sequence[Any]) -> LanguagePredictor:
+    from fnets.models import block_programs  # It imports Flax, which a loaded model does without.
+
+    return LanguagePredictor(block_programs(module), language_sizes(vars(module), input), local_places(places))

@@ -4,9 +4,10 @@ from typing import Any
 
 from fnets._core import COARSE_TOLERANCE, as_net, fill_fields
 from fnets._engine import Deferred, FixedBuckets, Predictor, Resident
-from fnets._export import WEIGHTS, Artifact, Program
-from fnets.inference._backend import JaxBackend
+from fnets._export import Artifact, Program
+from fnets.inference._backend import JaxBackend, LanguageBackend
 from fnets.inference._built_in import BUILD_ERRORS, build_module, rebuilt_module
+from fnets.inference._language_artifacts import checked_module_predictor, stored_language_predictor
 from fnets.inference._model import Model, module_function
 from fnets.inference._probe import buckets_of, probe_difference
 from fnets.runtime import (
@@ -14,6 +15,7 @@ from fnets.runtime import (
     Input,
     PathLike,
     first_line,
+    from_known_keys,
     input_files,
     inputs_by_array,
     name_of,
@@ -21,7 +23,7 @@ from fnets.runtime import (
     stored_inputs,
     stored_kind,
 )
-from fnets.tasks import TASKS, Task, make_task
+from fnets.tasks import TASKS, LanguageTask, Task, make_task
 
 
 def _read_task_and_inputs(artifact: Artifact) -> tuple[Task, dict[str, Input]]:
@@ -33,8 +35,12 @@ def _read_task_and_inputs(artifact: Artifact) -> tuple[Task, dict[str, Input]]:
     for name in input_names:  # A class that is not defined is no damage to the file.
         stored_kind(name, INPUTS, "input", name_of(artifact.source))
     with artifact.reading():
-        task = make_task(task_kind, about["labels"], about["task_options"])
         inputs = stored_inputs(about["inputs"], input_files(about["inputs"], artifact.parts))
+        task: Task
+        if artifact.has_program_set:
+            task = from_known_keys(LanguageTask, about["task_options"], *inputs.values())
+        else:
+            task = make_task(task_kind, about["labels"], about["task_options"])
         if len(inputs_by_array(inputs)) != len(artifact.signature.inputs):
             raise ValueError("its inputs do not fit its program")
     return task, inputs
@@ -46,23 +52,31 @@ def _check_answers(artifact: Artifact, task: Task, trial: Predictor, weights: Re
         raise ValueError(f"it gives other answers than the model gave: {difference}")
 
 
-def _module_predictor(artifact: Artifact, model: Model, weights: Resident, places: list[Any]) -> Predictor:
+def _module_predictor(artifact: Artifact, model: Model, weights: Resident, places: list[Any]) -> Any:
     """The predictor of the module's code. Raises ValueError unless that answers as the saved model did."""
+    try:
+        if isinstance(model.task_spec, LanguageTask):
+            return checked_module_predictor(artifact, model.module, weights, model.task_spec.input, places)
+        return _function_predictor(artifact, model, weights, places)
+    except Exception as error:  # The module's code may have changed in any way.
+        raise ValueError(first_line(error)) from error
+
+
+def _function_predictor(artifact: Artifact, model: Model, weights: Resident, places: list[Any]) -> Predictor:
     function = module_function(model.module, model.task_spec, model.inputs)
     if artifact.manifest["probe_platform"] == "cpu":
         tolerance = artifact.tolerance(places[0])
     else:
         tolerance = COARSE_TOLERANCE
-    try:
-        trial = Predictor(function, places[:1], FixedBuckets(), quickly=True)
-        _check_answers(artifact, model.task_spec, trial, weights, tolerance)
-    except Exception as error:  # The module's code may have changed in any way.
-        raise ValueError(first_line(error)) from error
+    trial = Predictor(function, places[:1], FixedBuckets(), quickly=True)
+    _check_answers(artifact, model.task_spec, trial, weights, tolerance)
     return Predictor(function, places, FixedBuckets())
 
 
-def _stored_predictor(artifact: Artifact, model: Model, weights: Resident, places: list[Any]) -> Predictor:
-    """The predictor of the stored program or, if JAX can no longer run that, of a built-in module."""
+def _program_predictor(artifact: Artifact, model: Model, weights: Resident, places: list[Any]) -> tuple[Any, str]:
+    """The predictor of the stored program, or None and the reasons why JAX cannot run that."""
+    if isinstance(model.task_spec, LanguageTask):
+        return stored_language_predictor(artifact, weights, model.task_spec.input, places)
 
     def try_out(program: Program) -> None:
         # The probe may have been answered on any device, and a program that JAX misreads is far off.
@@ -70,8 +84,16 @@ def _stored_predictor(artifact: Artifact, model: Model, weights: Resident, place
         _check_answers(artifact, model.task_spec, trial, weights, COARSE_TOLERANCE)
 
     program, trouble = artifact.open_program(places[0].platform, try_out)
-    if program is not None:
-        return Predictor(program, places, buckets_of(artifact))
+    if program is None:
+        return None, trouble
+    return Predictor(program, places, buckets_of(artifact)), ""
+
+
+def _stored_predictor(artifact: Artifact, model: Model, weights: Resident, places: list[Any]) -> Any:
+    """The predictor of the stored program or, if JAX can no longer run that, of a built-in module."""
+    predictor, trouble = _program_predictor(artifact, model, weights, places)
+    if predictor is not None:
+        return predictor
     try:
         if model.module is None:
             build_module(artifact.manifest["model"]["module"])  # It raises the reason.
@@ -103,7 +125,7 @@ def load(
         raise ValueError(f"{name_of(path)} holds a function, not a model. Open it with fnets.export.load_function.")
     with artifact.reading():
         about = artifact.manifest["model"]
-        weights = artifact.weights()
+        weights = artifact.take_weights()
         description = about["module"]
         sizes = {name: about["sizes"][name] for name in ("vocab_size", "classes")}
         record = {
@@ -113,7 +135,6 @@ def load(
         }
         record |= {"temperature": float(weights["temperature"]), "columns": stored_columns(about["columns"])}
         params = weights["params"]
-    del artifact.parts[WEIGHTS]
     given = fill_fields(as_net(module), **sizes)
     task, inputs = _read_task_and_inputs(artifact)
     module = Deferred(lambda: fill_fields(given if is_given else rebuilt_module(description), per_token=task.per_token))
@@ -121,7 +142,8 @@ def load(
     def open_program() -> Predictor:
         return _stored_predictor(artifact, as_loaded, as_loaded.backend.weights, artifact.places(platform, devices))
 
-    model = Model(params, module, inputs, task, JaxBackend(open_program, {}), **record)  # type: ignore[arg-type]
+    backend = LanguageBackend if artifact.has_program_set else JaxBackend
+    model = Model(params, module, inputs, task, backend(open_program, {}), **record)  # type: ignore[arg-type]
     as_loaded = model.replace()  # The user may change the model before its first use.
     if not is_given:
         model.backend.artifact = artifact

@@ -31,15 +31,17 @@ from fnets._engine import (
     choose_places,
 )
 from fnets._examples import warn_of_overlap
-from fnets.inference._backend import JaxBackend
+from fnets.inference._backend import JaxBackend, LanguageBackend, predictor_of_module
 from fnets.inference._display import model_html
 from fnets.inference._explanation import Explanation, explain
 from fnets.inference._scoring import dataset_scores
+from fnets.inference._searching import Searcher
 from fnets.runtime import (
     UNNAMED,
     Columns,
     HostModel,
     Input,
+    LanguageOutput,
     Tokenizer,
     call_by_name,
     describe,
@@ -124,6 +126,9 @@ def _refusing_probabilities(module: Any, task: Task, inputs: Mapping[str, Input]
 def untrained_model(module: Any, inputs: Mapping[str, Input], task: Task, places: Sequence[Any]) -> "Model":
     """A model of a Linen module, without parameters yet. Its copies share their compilations."""
     module = fill_fields(module, **fields_for(inputs, task))
+    if isinstance(task, LanguageOutput):
+        predictor = Deferred(functools.partial(predictor_of_module, module, task.input, places))
+        return Model({}, module, dict(inputs), task, LanguageBackend(predictor, {}))
     function = module_function(module, task, inputs)
     return Model(
         {}, module, dict(inputs), task, JaxBackend(Deferred(lambda: Predictor(function, places, FixedBuckets())), {})
@@ -209,6 +214,19 @@ class Model(HostModel):
     def output(self) -> Task:  # type: ignore[override]
         """The same as `task_spec`."""
         return self.task_spec
+
+    def _with_parts(self, inputs: dict[str, Input], output: Any) -> "Model":
+        return self.replace(inputs=inputs, task_spec=output)
+
+    def _run_requests(self, encoded: tuple[Any, ...], requests: np.ndarray) -> Any:
+        backend = self.backend
+        if isinstance(backend, LanguageBackend):
+            return backend.answer(encoded, requests)
+        if not len(requests):
+            return self._run_on(backend, encoded)
+        if backend.searcher is None:
+            backend.searcher = Searcher(self.module, self.task_spec, backend.predictor().places)
+        return backend.searcher(backend.weights, encoded[0], requests)
 
     @classmethod
     def from_module(
@@ -353,7 +371,8 @@ class Model(HostModel):
         """Compile now all that the largest request to expect, or any smaller one, can need.
 
         `warm_up(1, tokens=28)` is quick, and serves single short texts. A request of over 65,536 tokens in all counts
-        as bulk work, whose shape follows its data and cannot be compiled ahead.
+        as bulk work, whose shape follows its data and cannot be compiled ahead. A language model compiles for
+        writing with its own beam and `max_tokens`.
 
         Args:
             examples: the most examples in a request, up to 4,096.
@@ -365,7 +384,13 @@ class Model(HostModel):
         ):
             if expect_count(size, "warm_up", f"'{name}'") > most:
                 raise ValueError(f"warm_up: a request has up to {most:,} {name}, but got {size:,}. Split larger ones.")
-        self.backend.predictor().warm_up(self.backend.weights, probes_of(self.inputs)[0], examples, tokens)
+        backend = self.backend
+        probe = probes_of(self.inputs)[0]
+        if isinstance(backend, LanguageBackend) and isinstance(self.task_spec, LanguageOutput):
+            request = self.task_spec.requests(probe, 0)[0]
+            backend.predictor().warm_up(backend.weights, request, examples, min(tokens, self.task_spec.input.context))
+        else:
+            backend.predictor().warm_up(backend.weights, probe, examples, tokens)
 
     def __copy__(self) -> "Model":
         return self.replace()

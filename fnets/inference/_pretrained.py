@@ -1,4 +1,4 @@
-"""A published encoder as a `Model`."""
+"""A published encoder or language model as a `Model`."""
 
 import dataclasses
 from typing import Any
@@ -7,7 +7,7 @@ from fnets._engine import choose_places
 from fnets._examples import PAIR_NAMES
 from fnets.inference._model import Model, recipe_of, untrained_model
 from fnets.runtime import Input, PathLike, Text, Words
-from fnets.tasks import TASKS, Task, make_task
+from fnets.tasks import TASKS, LanguageTask, Task, make_task
 
 
 def _inputs(found: Any, task: Task) -> dict[str, Input]:
@@ -23,6 +23,16 @@ def _inputs(found: Any, task: Task) -> dict[str, Input]:
     return dict(zip(PAIR_NAMES, (first, Text(found.tokenizer, **limits)), strict=True))
 
 
+def _language_model(source: PathLike, revision: str | None, max_length: int | None, places: list[Any]) -> Model:
+    from fnets.models import LanguageFiles, LanguageModel
+
+    module = LanguageModel.from_pretrained(source, revision=revision, max_length=max_length)
+    files = LanguageFiles(source, module.commit)
+    task = LanguageTask(**files.task_arguments(module))
+    model = untrained_model(module, {task.input.default_name: task.input}, task, places)
+    return dataclasses.replace(model, params=files.weights(module))
+
+
 def pretrained(
     source: PathLike,
     *,
@@ -32,14 +42,18 @@ def pretrained(
     platform: str | None = None,
     devices: int | list[Any] | None = None,
 ) -> Model:
-    """An encoder from the Hugging Face Hub or a folder, as a `Model` that `save` can export.
+    """An encoder or a language model from the Hugging Face Hub or a folder, as a `Model` that `save` can export.
 
-    It may be a BERT, DistilBERT, RoBERTa, XLM-R, MPNet or ModernBERT. One that was fine-tuned to classify, to score or
-    to tag keeps its head and its labels. Any other has the task "embed": `model.embed(texts)` follows its Sentence
-    Transformers files, and without those takes the mean. To train it, give `fit` a
+    A language model may be a GPT-2, Llama, Mistral, Qwen2, Qwen3 or T5. It has the task "generate", and answers
+    `generate` and `log_likelihood`. docs/language-models.md says which of its settings are applied or refused. To tune
+    it, give `fit` a `fnets.models.LanguageModel.from_pretrained(source)`.
+
+    An encoder may be a BERT, DistilBERT, RoBERTa, XLM-R, MPNet or ModernBERT. One that was fine-tuned to classify, to
+    score or to tag keeps its head and its labels. Any other has the task "embed": `model.embed(texts)` follows its
+    Sentence Transformers files, and without those takes the mean. To train it, give `fit` a
     `fnets.models.Encoder.from_pretrained(source)`.
 
-    It reads a model's files as Sentence Transformers 6.3 and Transformers 5.27 do, and an artifact keeps the settings.
+    It reads an encoder's files as Sentence Transformers 6.3 and Transformers 5.27 do. An artifact keeps the settings.
 
     - It applies the length limit and the side of truncation, lower-casing and the tokenizer's other options, added
       tokens, token types, prompts, pooling by the mean or `[CLS]`, Normalize, `truncate_dim`, `similarity_fn_name`,
@@ -58,11 +72,16 @@ def pretrained(
         pairs: whether its head reads pairs of texts, as the inputs "text_a" and "text_b". By default its files tell.
         max_length: the most tokens to read at once, up to the model's positions. By default what its files say.
         platform: "cpu" or "gpu". By default an accelerator if there is one.
-        devices: how many, or a list from `get_places`. By default all, for large requests.
+        devices: how many, or a list from `get_places`. By default all, for large requests. A language model runs on
+            the first.
     """
-    from fnets.models import read_published  # It imports Flax, which a loaded model does without.
+    from fnets.models import is_language_model, read_published  # It imports Flax, which a loaded model does without.
 
     places = choose_places(devices, platform)
+    if is_language_model(source, revision):
+        if pairs:
+            raise ValueError("A language model reads one prompt, and no pairs. Leave pairs out.")
+        return _language_model(source, revision, max_length, places)
     found = read_published(source, revision, max_length, pairs)
     task = make_task(TASKS[found.task], found.labels, found.options)
     return dataclasses.replace(untrained_model(found.module, _inputs(found, task), task, places), params=found.params)

@@ -1,21 +1,22 @@
 """Writing the artifact of a model: that of its function, with its inputs, its task and the record of its training."""
 
 import copyreg
-import dataclasses
 import io
 import os
 from collections.abc import Sequence
 from typing import Any
 
-from fnets._core import Weights, plain_json
+from fnets._core import plain_json
 from fnets._engine import LEAST_TOKENS, Predictor, Resident, get_places, local_places
-from fnets._export import PLATFORMS, PROGRAMS, WEIGHTS, Artifact, NotExportable, Port, Program, check_options
+from fnets._export import PLATFORMS, PROGRAMS, Artifact, NotExportable, Port, Program, check_options
+from fnets.inference._backend import LanguageBackend
 from fnets.inference._built_in import describe_module
+from fnets.inference._language_artifacts import export_language_model, language_difference
 from fnets.inference._loading import load
 from fnets.inference._model import Model, fields_for
 from fnets.inference._probe import PROBE_FILE, buckets_of, port_names, probe_difference, record_probe
 from fnets.inference._storable import check_kinds, is_users, stored_options
-from fnets.runtime import Input, PathLike, check_writable, describe, stored_names
+from fnets.runtime import Input, LanguageOutput, PathLike, check_writable, describe, stored_names
 from fnets.tasks import Task
 
 _SLOTS_IF_FIXED = 16
@@ -52,6 +53,8 @@ def _export(
     model: Model, platforms: Sequence[str], capacity: int | None, path: PathLike, *, check_independence: bool
 ) -> Artifact:
     """The probe is answered on a CPU, whose float32 any other device can be held to."""
+    if isinstance(model.backend, LanguageBackend) and isinstance(model.task_spec, LanguageOutput):
+        return export_language_model(model.backend, model.task_spec.input, platforms, path)
     function = model.backend.predictor().function
     buckets = model.backend.predictor().buckets
     if isinstance(function, Program):
@@ -110,7 +113,9 @@ def save(
     check_kinds(model.task_spec, model.inputs)
     artifact = _describe(model, _export(model, platforms, capacity, path, check_independence=check_independence))
 
-    def compare(program: Program) -> str | None:
+    def compare(program: Any) -> str | None:
+        if isinstance(model.backend, LanguageBackend) and isinstance(model.task_spec, LanguageOutput):
+            return language_difference(artifact, model.backend, model.task_spec.input, program)
         own = artifact.places("cpu" if model.backend.predictor().place.platform == "cpu" else None)[0]
         for place in dict.fromkeys([artifact.places("cpu")[0], own]):
             stored = Predictor(program, [place], buckets_of(artifact), quickly=True)
@@ -132,8 +137,7 @@ def _pickled(model: Model) -> tuple[Any, ...]:
     backend = model.backend
     if backend.artifact is None:
         backend.artifact = _export(model, list(PROGRAMS.values()), None, "the model", check_independence=False)
-    _, weights = Weights(backend.weights.tree).pack()
-    artifact = dataclasses.replace(backend.artifact, parts=backend.artifact.parts | {WEIGHTS: weights})
+    artifact = backend.artifact.with_weights(backend.weights.tree)
     file = io.BytesIO()
     _describe(model, artifact).stream(file)
     # Unpickling the user's classes is what defines them.

@@ -6,10 +6,13 @@ import numpy as np
 
 from fnets._examples import Dataset, one_input, stacked
 from fnets.runtime import HostModel, NotFinite, has_prompts
+from fnets.tasks import LanguageTask
 
 
 def dataset_scores(model: HostModel, data: Dataset) -> Any:
     """The scores of each example or, for a task that compares, of each of its inputs in turn."""
+    if isinstance(model.output, LanguageTask):
+        return model.run(*model.output.to_score(data, writes=True))
     if not model.output.compares:
         return _located_scores(model, data)
     if data.label_form != "none" or not has_prompts(model.inputs):

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from fnets._core import first_difference, plain_json, real_arrays
 from fnets.runtime import INPUTS, Input, describe, first_line
-from fnets.tasks import TASKS, Task, make_task
+from fnets.tasks import TASKS, LanguageTask, Task, make_task
 
 Part = TypeVar("Part", Input, Task)
 
@@ -72,7 +72,8 @@ def _check_input(one: Input) -> None:
 
 def check_kinds(task: Task, inputs: Mapping[str, Input]) -> None:
     """Refuse what `load` would take for something else. Built-in kinds are trusted, as a tokenizer is slow to build."""
-    _check_name(type(task), TASKS)
+    if type(task) is not LanguageTask:  # `load` knows that by the artifact's programs.
+        _check_name(type(task), TASKS)
     for one in inputs.values():
         _check_name(type(one), INPUTS)
         if is_users(one):

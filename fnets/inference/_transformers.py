@@ -9,7 +9,7 @@ from pathlib import Path
 from fnets._core import is_module, name_of_net
 from fnets.inference._exported_encoder import files_of_encoder
 from fnets.inference._model import Model
-from fnets.runtime import PathLike, check_folder, describe, file_checksum, write_folder_atomically
+from fnets.runtime import LanguageOutput, PathLike, check_folder, describe, file_checksum, write_folder_atomically
 
 _MANIFEST = "fnets_files.json"
 _WHAT = "an unchanged export of fnets"
@@ -36,19 +36,25 @@ def _is_unchanged_export(folder: Path) -> bool:
 
 def _files_of(model: Model) -> tuple[str, dict[str, bytes]]:
     """The name of the class that loads the model, and the contents of each file by its path in the folder."""
-    from fnets.models import Encoder  # It imports Flax, which a loaded model does without.
+    from fnets.models import (  # It imports Flax, which a loaded model does without.
+        Encoder,
+        LanguageModel,
+        language_files,
+    )
 
     if type(model.module) is Encoder:
         return files_of_encoder(model)
+    if type(model.module) is LanguageModel and isinstance(model.task_spec, LanguageOutput):
+        return language_files(model.module, model.params, model.task_spec)
     net = name_of_net(model.module) if is_module(model.module) else "not one of fnets.models"
     raise ValueError(
-        f"Transformers has an equal only for a pretrained encoder, but this model's net is {net}. Train "
-        "fnets.models.Encoder.from_pretrained(name), or ship this model with fnets.save."
+        f"Transformers has an equal only for a pretrained model, but this model's net is {net}. Train "
+        "an Encoder or a LanguageModel of fnets.models, from from_pretrained(name), or ship this model with fnets.save."
     )
 
 
 def to_transformers(model: Model, folder: PathLike) -> str:
-    """Write a pretrained or fine-tuned encoder as a folder that Transformers or Sentence Transformers loads.
+    """Write a pretrained or fine-tuned model as a folder that Transformers or Sentence Transformers loads.
 
     The folder has the weights, the tokenizer, the labels, the pooling and the prompts, and no code. The class that is
     named gives the model's scores to 1e-4, and `fnets.pretrained` reads the folder back. Neither library is needed
@@ -59,6 +65,9 @@ def to_transformers(model: Model, folder: PathLike) -> str:
     - "SentenceTransformer" is for a model that embeds. It is also for any other head on single texts, such as the
       default head, and `encode` then gives the probabilities or the numbers. "CrossEncoder" is for such a head on
       pairs. Transformers has no class with these heads, and does not load their folders.
+    - "AutoModelForCausalLM" and, for T5, "AutoModelForSeq2SeqLM" are for a language model. Its folder has the chat
+      template and the options of generating, but no seed. Transformers takes any special token's spelling in a text
+      for that token.
     - What has no equal is refused, with the remedy: a CRF, thresholds, a least confidence, or a task of your own.
 
     Args:

@@ -7,18 +7,23 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from fnets._core import Batch, Pooled, Ragged, RaggedOrArray, as_pooled, width_of
+from fnets._core import LORA_DOWN, LORA_UP, Batch, Pooled, Ragged, RaggedOrArray, as_pooled, width_of
 from fnets.layers._basic import Layer
 from fnets.ops import Order, attend
 from fnets.runtime import expect_count
 
 
 class Projection(Layer):
-    """The parameters of one projection, under a name of their own."""
+    """The parameters of one projection, under a name of their own, with any adapter that stands beside them."""
 
     @nn.compact
     def __call__(self, rows: int, columns: int, bias: bool = True) -> dict[str, jax.Array]:
-        return {"w": self._matrix("w", rows, columns)} | ({"b": self._zeros("b", columns)} if bias else {})
+        params = {"w": self._matrix("w", rows, columns)}
+        if bias:
+            params["b"] = self._zeros("b", columns)
+        if self.has_variable("params", LORA_DOWN):
+            params |= {name: self.get_variable("params", name) for name in (LORA_DOWN, LORA_UP)}
+        return params
 
 
 class _Attention(Layer):

@@ -2,14 +2,27 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from fnets import ops
-from fnets._core import Ragged, is_dictionary, jit_stored, keep_rows, once
+from fnets._core import (
+    LORA_DOWN,
+    LORA_SCALE,
+    LORA_UP,
+    Ragged,
+    common_dtype,
+    is_dictionary,
+    jit_stored,
+    keep_rows,
+    map_rows,
+    once,
+    per_column,
+    widen,
+)
 from fnets.layers._basic import add_promoted
 from fnets.layers._chunks import in_chunks
 from fnets.ops import KeyValueCache, Tuning, activate
@@ -17,9 +30,28 @@ from fnets.ops import KeyValueCache, Tuning, activate
 KEYS = 5  # For the places where a block with a memory drops out.
 
 
+def rms_norm(x: Any, w: jax.Array, *, epsilon: float) -> Any:
+    """`x / sqrt(mean(x ** 2) + epsilon) * w`, over the last axis of a Ragged or an array."""
+
+    def normalise(rows: jax.Array) -> jax.Array:
+        wide = widen(rows)
+        out = wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + epsilon)
+        return (out * per_column(widen(w), out)).astype(common_dtype(rows, w))
+
+    return map_rows(x, normalise)
+
+
+def linear(x: Any, params: Mapping[str, jax.Array]) -> Any:
+    """`x @ w`, plus any bias `b`, plus the low-rank product of any adapter."""
+    out = ops.fc(x, params["w"], params.get("b"))
+    if LORA_DOWN not in params:
+        return out
+    return out + ops.fc(ops.fc(x, params[LORA_DOWN]), params[LORA_UP] * LORA_SCALE)
+
+
 @dataclasses.dataclass(frozen=True)
 class Block:
-    """What a block computes.
+    """What a block computes: `project`, attention, and `finish`. A caller may put its own attention between those.
 
     `keys` are for dropout: on the weights and after each half, and then on the weights of the attention over the memory
     and after that.
@@ -37,57 +69,59 @@ class Block:
     rotary_base: float | None = None
     fused_length: int | None = None
     only_first: bool = False
+    norm: Callable[..., Any] = ops.layer_norm
 
     def __call__(self, params: Any, keys: list[Any], x: Any, bias: Any, is_chunked: bool) -> Any:
         if is_chunked and not is_dictionary(x):
-            projected = in_chunks(self._project, params, x)
+            projected = in_chunks(self.project, params, x)
         else:
-            projected = self._project(params, x)
+            projected = self.project(params, x)
         order = {"causal": self.causal, "window": self.window, "position_bias": bias, "rotary_base": self.rotary_base}
         attended = self._attend(projected, keys[0], **order, fused_length=self.fused_length)
         if self.only_first:
             return self._finish_first(params, x, attended, keys)
         if is_chunked:
-            return in_chunks(lambda *arguments: [self._finish(*arguments, keys=keys)], params, x, attended)[0]
-        return self._finish(params, x, attended, keys=keys)
+            return in_chunks(lambda *arguments: [self.finish(*arguments, keys=keys)], params, x, attended)[0]
+        return self.finish(params, x, attended, keys=keys)
 
     def _finish_first(self, params: Any, x: Ragged, attended: Ragged, keys: list[Any]) -> jax.Array:
-        """`_finish` of each sequence's first token. An empty sequence gives zeros."""
+        """`finish` of each sequence's first token. An empty sequence gives zeros."""
         firsts = [ops.sequence_pool(part, "first") for part in (x, attended)]
-        return keep_rows(x.lengths > 0, self._finish(params, *firsts, keys=keys))
+        return keep_rows(x.lengths > 0, self.finish(params, *firsts, keys=keys))
 
     def _before(self, norm: Any, x: Any) -> Any:
         if self.norm_first and norm:
-            return ops.layer_norm(x, **norm, epsilon=self.epsilon)
+            return self.norm(x, **norm, epsilon=self.epsilon)
         return x
 
     def _after(self, norm: Any, x: Any, half: Any, key: Any) -> Any:
         x = once(add_promoted(x, ops.dropout(half, self.dropout, key)))
         if self.norm_first or not norm:
             return x
-        return ops.layer_norm(x, **norm, epsilon=self.epsilon)
+        return self.norm(x, **norm, epsilon=self.epsilon)
 
-    def _project(self, params: Any, x: Any) -> list[Any]:
+    def project(self, params: Any, x: Any) -> list[Any]:
+        """The queries, the keys and the values."""
         x = self._before(params["norm1"], x)
-        return [ops.fc(x, **params["attention"][name]) for name in ("query", "key", "value")]
+        return [linear(x, params["attention"][name]) for name in ("query", "key", "value")]
 
-    def _finish(self, params: Any, x: Any, attended: Any, *, keys: list[Any], to_memory: Any = None) -> Any:
-        """`to_memory(queries)` is a decoder's attention over its memory, from an array to an array."""
+    def finish(self, params: Any, x: Any, attended: Any, *, keys: list[Any], to_memory: Any = None) -> Any:
+        """All after self-attention. `to_memory(queries)` is the attention over a memory, from an array to an array."""
         if isinstance(x, Ragged):  # Padding is then replaced once, and not around every operator.
-            return x.map(functools.partial(self._finish, params, keys=keys, to_memory=to_memory), attended)
-        x = self._after(params["norm1"], x, ops.fc(attended, **params["attention"]["output"]), keys[1])
+            return x.map(functools.partial(self.finish, params, keys=keys, to_memory=to_memory), attended)
+        x = self._after(params["norm1"], x, linear(attended, params["attention"]["output"]), keys[1])
         if to_memory is not None:
             norm = params["cross_norm"]
             cross = params["cross_attention"]
-            attended = to_memory(ops.fc(self._before(norm, x), **cross["query"]))
-            x = self._after(norm, x, ops.fc(attended, **cross["output"]), keys[4])
-        wide = ops.fc(self._before(params["norm2"], x), **params["fc1"])
+            attended = to_memory(linear(self._before(norm, x), cross["query"]))
+            x = self._after(norm, x, linear(attended, cross["output"]), keys[4])
+        wide = linear(self._before(params["norm2"], x), params["fc1"])
         if self.gated:
             gate, wide = jnp.split(wide, 2, axis=-1)
             wide = activate(gate, self.activation, "the feed-forward net") * wide
         else:
             wide = activate(wide, self.activation, "the feed-forward net")
-        return self._after(params["norm2"], x, ops.fc(wide, **params["fc2"]), keys[2])
+        return self._after(params["norm2"], x, linear(wide, params["fc2"]), keys[2])
 
     def _attend(self, projected: Sequence[Any], key: Any, **options: Any) -> Any:
         return ops.scaled_dot_product_attention(
@@ -107,20 +141,20 @@ class Block:
                 return found.values
             return found
 
-        attended = self._attend(self._project(params, x), keys[0], causal=self.causal)
-        return self._finish(params, x, attended, keys=keys, to_memory=to_memory), weights[0]
+        attended = self._attend(self.project(params, x), keys[0], causal=self.causal)
+        return self.finish(params, x, attended, keys=keys, to_memory=to_memory), weights[0]
 
     def step(self, params: Any, cache: KeyValueCache, x: Any, memory: Any) -> tuple[KeyValueCache, jax.Array]:
-        queries, *added = self._project(params, x)
+        queries, *added = self.project(params, x)
         cache = cache.append(*added)
         to_memory = memory and functools.partial(memory[0].attend, values=memory[1], heads=self.heads)
-        return cache, self._finish(
+        return cache, self.finish(
             params, x, cache.attend(queries, heads=self.heads), keys=[None] * KEYS, to_memory=to_memory
         )
 
 
 def keys_and_values(params: Any, memory: Any) -> tuple[Any, Any]:
-    return ops.fc(memory, **params["cross_attention"]["key"]), ops.fc(memory, **params["cross_attention"]["value"])
+    return linear(memory, params["cross_attention"]["key"]), linear(memory, params["cross_attention"]["value"])
 
 
 @functools.partial(jit_stored, static_argnames=("block", "tuning"))

@@ -241,19 +241,50 @@ class Seq2Seq(nn.Module):
             return logits
         if return_weights:
             raise ValueError("Seq2Seq: the weights are those for given tokens. Pass them as 'previous'.")
-        if self.max_length is None:
+        return self._search(source, memory)
+
+    def search(
+        self,
+        source: Ragged,
+        *,
+        beam: int | None = None,
+        max_length: int | None = None,
+        max_lengths: jax.Array | None = None,
+        **sampling: Any,
+    ) -> ops.Hypotheses:
+        """A search with other options than the fields'. Call it through `apply(..., method="search")`.
+
+        Args:
+            max_lengths: a limit for each source, within `max_length`.
+            sampling: with a `key`, and any other options of `ops.sampling_search`, it samples.
+        """
+        return self._search(source, self._encode(source, train=False), beam, max_length, max_lengths, **sampling)
+
+    def _search(
+        self,
+        source: Ragged,
+        memory: Ragged,
+        beam: int | None = None,
+        max_length: int | None = None,
+        max_lengths: jax.Array | None = None,
+        **sampling: Any,
+    ) -> ops.Hypotheses:
+        beam = 1 if sampling else beam or self.beam
+        max_length = max_length or self.max_length
+        if max_length is None:
             raise ValueError("Seq2Seq: a search needs the most tokens in an answer. Set the field 'max_length'.")
-        state, static = self.net.start(memory, source.lengths.shape[0], self.max_length)
+        state, static = self.net.start(memory, source.lengths.shape[0], max_length)
+        options: dict[str, Any] = {
+            "start": _BOUNDARY,
+            "end": _BOUNDARY,
+            "max_length": max_length,
+            "static": static,
+            "max_lengths": jnp.where(source.lengths > 0, max_length if max_lengths is None else max_lengths, 0),
+            "lanes": min(max(_CACHED_TOKENS // (beam * max_length), 1), _LANES),
+        }
+        if sampling:
+            return ops.sampling_search(self._step, state, **sampling, **options)
+        n_best = min(self.n_best, beam)
         return ops.beam_search(
-            self._step,
-            state,
-            start=_BOUNDARY,
-            end=_BOUNDARY,
-            max_length=self.max_length,
-            beam=self.beam,
-            n_best=self.n_best,
-            length_penalty=self.length_penalty,
-            static=static,
-            max_lengths=jnp.where(source.lengths > 0, self.max_length, 0),
-            lanes=min(max(_CACHED_TOKENS // (self.beam * self.max_length), 1), _LANES),
+            self._step, state, beam=beam, n_best=n_best, length_penalty=self.length_penalty, **options
         )

@@ -1,15 +1,34 @@
 """Pure functions on Ragged batches. All work under `jit`, `grad`, `vmap` and export."""
 
-from fnets.ops._attention import Order, attend, check_fused_length, multi_head_attention, scaled_dot_product_attention
+from fnets.ops._attention import (
+    Order,
+    attend,
+    check_fused_length,
+    multi_head_attention,
+    rotary_rates,
+    rotate,
+    scaled_dot_product_attention,
+)
 from fnets.ops._conv import sequence_conv
 from fnets.ops._crf import crf_decoding, crf_marginals, linear_chain_crf
 from fnets.ops._ctc import ctc_decoding, ctc_loss
-from fnets.ops._dense import activate, cross_entropy, dropout, embedding, fc, layer_norm, named, padding_row
+from fnets.ops._dense import (
+    activate,
+    check_labels,
+    cross_entropy,
+    dropout,
+    embedding,
+    fc,
+    layer_norm,
+    named,
+    padding_row,
+)
 from fnets.ops._kernels import (
     CPU_TOKENS_WORTH_SPLITTING,
     MASK_DRAWN,
     SPELLED,
     WAYS,
+    Pages,
     Tuning,
     add_weighted_rows,
     by_tokens,
@@ -19,11 +38,14 @@ from fnets.ops._kernels import (
     first_rows_product,
     ngram_keys,
     ngram_rows,
+    paged_attention,
     place,
     rank_in_runs,
     spelling_of,
     sum_ngrams,
+    token_log_probabilities,
     tuned_for,
+    write_pages,
 )
 from fnets.ops._pool import sequence_pool, sequence_softmax
 from fnets.ops._rearrange import (

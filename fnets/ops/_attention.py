@@ -1,5 +1,6 @@
 """The attention operators. They check and arrange their arguments; a kernel does the work."""
 
+import functools
 import math
 import numbers
 from collections.abc import Callable, Mapping
@@ -41,6 +42,7 @@ from fnets._core import (
     store_of,
     sum_dtype,
     take_rows,
+    widen,
     width_of,
 )
 from fnets.ops._dense import dropout as drop
@@ -88,19 +90,32 @@ def _checked(order: Order, heads: int, size: int, dtype: Any, who: str) -> Order
     return order._replace(window=None if window is None else min(int(window), _WIDEST_WINDOW), position_bias=bias)
 
 
-def _rotated(x: Ragged, base: float) -> Ragged:
-    """Feature i of a head and the one half a head later, turned by the position times `base ** (-2i / size)`."""
-    size = x.row_shape[1]
-    rates = 1 / np.float32(base) ** (np.arange(0, size, 2, dtype=np.float32) / np.float32(size))
+def rotary_rates(base: float, size: int) -> np.ndarray:
+    """`[size // 2]`: the angle by which each pair of a head's features turns from one position to the next."""
+    return 1 / np.float32(base) ** (np.arange(0, size, 2, dtype=np.float32) / np.float32(size))
 
-    def turn(rows: jax.Array, positions: jax.Array) -> jax.Array:
-        angles = positions.astype(rows.dtype)[:, None, None] * rates.astype(rows.dtype)[None, None]
-        cos = once(jnp.cos(angles))
-        sin = once(jnp.sin(angles))
-        first, second = jnp.split(rows, 2, axis=2)
-        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], 2)
 
-    return x.map(turn, sequence_positions(x))
+def rotate(rows: jax.Array, positions: jax.Array, rates: np.ndarray) -> jax.Array:
+    """`rows[n, heads, size]`, in which each feature and the one half a head later are turned by their angle."""
+    angles = positions.astype(rows.dtype)[:, None, None] * rates.astype(rows.dtype)[None, None]
+    cos = once(jnp.cos(angles))
+    sin = once(jnp.sin(angles))
+    first, second = jnp.split(rows, 2, axis=2)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], 2)
+
+
+def _rotated(x: Ragged, positions: Ragged, base: float) -> Ragged:
+    return x.map(functools.partial(rotate, rates=rotary_rates(base, x.row_shape[1])), positions)
+
+
+def _query_positions(q: Ragged, k: Ragged) -> Ragged:
+    """A sequence's queries have the positions of its last keys."""
+    positions = sequence_positions(q)
+    if q.offsets[-1] is k.offsets[-1]:
+        return positions
+    query_lengths = jnp.diff(q.offsets[-1])
+    earlier = resize(jnp.diff(k.offsets[-1]), query_lengths.shape[0]) - query_lengths
+    return positions + sequence_expand_as(as_pooled(earlier, q), q)
 
 
 def _as_ragged(x: Any, who: str, argument: str) -> Ragged:
@@ -146,7 +161,7 @@ def _all_weights(q: Ragged, k: Ragged, key_offsets: Any, w: Any, order: Order) -
     at = sequence_expand_as(first_key, grid).values + position
     keys = keep_rows(is_real(grid), take_rows(k.values, at))
     scores = _pair_scores(sequence_expand_as(q, grid).values, keys, w)
-    distance = position - sequence_expand_as(sequence_positions(q), grid).values
+    distance = position - sequence_expand_as(_query_positions(q, k), grid).values
     if order.position_bias is not None:
         reach = order.position_bias.shape[1] // 2
         scores += take_rows(order.position_bias.T, jnp.clip(distance, -reach, reach) + reach)
@@ -187,9 +202,15 @@ def _tiled(
     key_offsets = q.offsets[-1] if alike else offsets_of(jnp.asarray(key_lengths))
     bad = None
     if order.name and not alike:
+        if order.causal:
+            needed = "at least as many"
+            is_wrong = key_lengths < query_lengths
+        else:
+            needed = "as many"
+            is_wrong = key_lengths != query_lengths
         bad = refuse(
-            query_lengths != key_lengths,
-            f"{who}: {order.name} needs as many keys as queries, "
+            is_wrong,
+            f"{who}: {order.name} needs {needed} keys as queries, "
             "but sequence {sequence} has {keys} keys and {queries} queries. Use it for self-attention only.",
             lambda at: {
                 "sequence": sequence_at(q.offsets[:-1], at),
@@ -200,7 +221,8 @@ def _tiled(
     if query_lengths.shape[0] == 0:
         return Ragged(jnp.zeros((capacity(q), *v.row_shape), v.dtype), q.offsets), key_offsets, bad
     kernel_offsets = key_offsets
-    if bad is not None:  # The kernel compares the numbers of rows, which one wrong length shifts for all later keys.
+    # The kernel compares the numbers of rows, which one wrong length shifts for all later keys.
+    if bad is not None and not order.causal:
         k = aligned(k, q, who, "'keys'")
         v = aligned(v, q, who, "'values'")
         kernel_offsets = q.offsets[-1]
@@ -211,6 +233,7 @@ def _tiled(
     repeats = (is_dictionary(q), is_dictionary(k) and is_dictionary(v))
     options = {"repeats": repeats, "causal": order.causal, "window": order.window, "dropout": dropout}
     options |= {"scale": _query_scale(q.row_shape[1], w), "product_dtype": product_dtype}
+    options["earlier_keys"] = order.causal and not alike
     out = tiled_attention(
         tables, queries, None if shared else keys, w, order.position_bias, key, **options, tuning=current_tuning()
     )
@@ -233,6 +256,24 @@ def check_fused_length(x: Batch, longest: int, who: str) -> jax.Array:
 def _fused(q: Ragged, k: Ragged, v: Ragged, causal: bool, longest: int, dtype: Any) -> Ragged:
     rows = [jnp.asarray(x.values).astype(dtype) for x in (q, k, v)]
     return Ragged(fused_attention(rows, jnp.asarray(q.offsets[-1]), longest=longest, causal=causal), q.offsets)
+
+
+def _for_each_head(x: Any, heads: int, kv_heads: int, who: str, argument: str) -> Any:
+    """Keys or values in which each head is repeated for all the queries' heads that share it."""
+    width = width_of(x, who, argument)
+    if heads % expect_count(kv_heads, who, "'kv_heads'") or width % kv_heads:
+        raise ValueError(
+            f"{who}: kv_heads={kv_heads} must divide both the {heads} heads and the width of {argument}, which is "
+            f"{width}. Choose another number."
+        )
+
+    def repeat(rows: jax.Array) -> jax.Array:
+        outer = rows.shape[:-1]
+        split = jnp.reshape(rows, (*outer, kv_heads, 1, width // kv_heads))
+        repeated = jnp.broadcast_to(widen(split), (*outer, kv_heads, heads // kv_heads, width // kv_heads))
+        return repeated.reshape(*outer, width // kv_heads * heads).astype(split.dtype)
+
+    return _map_linearly(x, repeat)
 
 
 def _checked_widths(queries: Any, keys: Any, values: Any, heads: int, who: str) -> tuple[int, int]:
@@ -339,8 +380,8 @@ def _attention(
     q = split(_as_ragged(queries, who, "'queries'"))
     k, v, bad = _paired(q, k, v, bad, who)
     if order.rotary_base is not None:
-        q = _rotated(q, order.rotary_base)
-        k = _rotated(k, order.rotary_base)
+        q = _rotated(q, _query_positions(q, k), order.rotary_base)
+        k = _rotated(k, sequence_positions(k), order.rotary_base)
     product_dtype = dtype if dtype == jnp.bfloat16 else wide  # Small weights and gradients would vanish in float16.
     is_plain = not (dropout or weigh) and order.window is None and order.position_bias is None
     is_self_attention = q.offsets[-1] is k.offsets[-1] and capacity(q) == capacity(k) and key_width == value_width
@@ -366,6 +407,7 @@ def scaled_dot_product_attention(
     values: Batch,
     *,
     heads: int = 1,
+    kv_heads: int | None = None,
     causal: bool = False,
     window: int | None = None,
     position_bias: Array | None = None,
@@ -382,8 +424,11 @@ def scaled_dot_product_attention(
         keys: a Ragged or a dense `[batch, time, width]`, as wide as the queries.
         values: one for each key, of any width.
         heads: the heads are consecutive blocks of columns, and their results are joined again.
-        causal: a query sees only the keys up to its own position. This and the next three options need as many keys as
-            queries in each sequence.
+        kv_heads: the keys and the values have only so many heads, and are that much narrower. Each serves
+            `heads // kv_heads` consecutive heads of the queries, as in grouped-query attention.
+        causal: a query sees only the keys up to its own position. A sequence may have fewer queries than keys, and
+            they are then at its last positions, as after a prompt. Without `causal`, the next three options need as
+            many keys as queries in each sequence.
         window: a query sees only the keys at most so many positions away, so the time grows with the length and not
             with its square.
         position_bias: `[heads, 2R + 1]`, which is added to the scores. Column `R + d` is for a key d positions after
@@ -406,6 +451,16 @@ def scaled_dot_product_attention(
     order = Order(causal, window, position_bias, rotary_base)
     if fused_length is not None:
         expect_count(fused_length, who, "'fused_length'")
+    if kv_heads is not None and kv_heads != expect_count(heads, who, "'heads'"):
+        key_width = width_of(keys, who, "'keys'")
+        keys = _for_each_head(keys, heads, kv_heads, who, "'keys'")
+        values = _for_each_head(values, heads, kv_heads, who, "'values'")
+        query_width = width_of(queries, who, "'queries'")
+        if query_width * kv_heads != key_width * heads:
+            raise ValueError(
+                f"{who}: {heads} heads of the queries are {query_width} wide, but {kv_heads} heads of the keys "
+                f"{key_width}. Give a head one size in both."
+            )
     return _attention(
         who, queries, keys, values, None, heads, order, dropout, dropout_key, return_weights, fused_length
     )

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Collection
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -15,6 +15,14 @@ from fnets.tasks import Task
 Penalty = Callable[[Any, Any], Any]
 
 _RECIPES: dict[type, type["Recipe"]] = {}
+
+
+class Adapters(NamedTuple):
+    """Patterns for the `matrices` that get an adapter and for all that is then `frozen`, and the rate that suits."""
+
+    matrices: tuple[str, ...]
+    frozen: tuple[str, ...]
+    learning_rate: float
 
 
 class Recipe:
@@ -50,6 +58,10 @@ class Recipe:
         recipe.net = net
         return recipe
 
+    def task_for(self, asked: Any) -> Any:
+        """The task to train a new model for, given the option `task` of `fit`. With None, the examples tell."""
+        return asked
+
     def without_head(self) -> Any:
         """For `start_from` with another task: the net, with the fields that belonged to its old task set to None."""
         fields = {name: None for name in ("classes", "per_token") if hasattr(self.net, name)}
@@ -66,6 +78,10 @@ class Recipe:
     def defaults(self, data: Dataset, task: Task) -> dict[str, Any]:
         """The defaults of the options of `fit`, such as `{"epochs": 3}`."""
         return {}
+
+    def adapters(self) -> Adapters | None:
+        """What the option `lora` trains. None if the net cannot have adapters."""
+        return None
 
     def tokenizer(self, data: Dataset, vocab_size: int | None, min_count: int) -> Tokenizer | None:
         """The tokenizer for these texts, or None for the usual one. Give `Tokenizer.learn` `min_texts=min_count`."""

@@ -83,17 +83,30 @@ from fnets.runtime.inputs import (
     Date,
     Ids,
     Input,
+    LanguageInput,
     Number,
     Prompts,
     Text,
     Vectors,
     Words,
     collecting_marks,
+    each_sequence,
+    joined_ids,
     kept_of_pair,
     share_table,
 )
 from fnets.runtime.iterating import peek, peek_until
 from fnets.runtime.joining import inputs_by_array, is_one_array, join_columns, stored_names
+from fnets.runtime.language import (
+    ASSISTANT,
+    Continuation,
+    Generation,
+    ScoringRequest,
+    WritingRequest,
+    as_requests,
+    is_conversation,
+    parse_conversation,
+)
 from fnets.runtime.limits import MAX_LENGTH, Spool, TooManyTokens, not_unicode, too_long
 from fnets.runtime.lines import Lines, NotText, open_file, open_lines, suffix_of
 from fnets.runtime.messages import (
@@ -140,11 +153,13 @@ from fnets.runtime.notation import (
 from fnets.runtime.outputs import (
     NOT_FINITE,
     SIMILARITIES,
+    USUAL_MAX_TOKENS,
     ClassOutput,
     EmbeddingOutput,
     GenerationOutput,
     LabelForm,
     LabelOutput,
+    LanguageOutput,
     MatchOutput,
     MultilabelOutput,
     NotFinite,

@@ -61,9 +61,12 @@ def misfit(error: Exception) -> str:
 
 
 def _shrinks(data: bytes) -> bool:
-    """Whether deflating is worth its time, judged from 16 samples. Trained weights do not shrink; zeros and text do."""
+    """Whether deflating is worth its time, judged from 16 samples. Zeros and text shrink enough.
+
+    Trained weights do not. Those in 16 bits lose a fifth, but would load several times more slowly.
+    """
     sample = b"".join(data[at : at + 4096] for at in range(0, len(data), max(len(data) // 16, 4096)))
-    return len(zlib.compress(sample, 1)) < 0.8 * len(sample)
+    return len(zlib.compress(sample, 1)) < 0.7 * len(sample)
 
 
 def stream_archive(file: BinaryIO, kind: str, version: int, manifest: dict[str, Any], parts: dict[str, bytes]) -> None:

@@ -1,8 +1,9 @@
 """A model from raw values to answers: inputs, a backend and an output."""
 
+import copy
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -16,11 +17,11 @@ from fnets.runtime.encoding import (
     warn_of_guesses,
     with_prompt,
 )
-from fnets.runtime.inputs import INPUTS, IS_CUT, Ids, Input, Mark, Text, Words, collecting_marks
+from fnets.runtime.inputs import INPUTS, IS_CUT, Ids, Input, LanguageInput, Mark, Text, Words, collecting_marks
 from fnets.runtime.joining import join_columns
 from fnets.runtime.long_texts import run_in_windows
 from fnets.runtime.messages import show, warn_the_caller
-from fnets.runtime.outputs import Output, ScoredSpan, Span, refuse_not_finite
+from fnets.runtime.outputs import LanguageOutput, Output, ScoredSpan, Span, refuse_not_finite
 from fnets.runtime.queries import Query
 from fnets.runtime.ragged import is_ragged, map_scores
 from fnets.runtime.ranking import Ranked, ranking_query
@@ -82,10 +83,20 @@ class HostModel:
             return examples
         return only_input_in(examples, self._trained_on)
 
-    def run(self, encoded: tuple[Any, ...]) -> Any:
-        """The scores for what `encode` gave, unchecked: an array `[examples, ...]` or a Ragged."""
+    def run(self, encoded: tuple[Any, ...], requests: np.ndarray | None = None) -> Any:
+        """The scores for what `encode` gave, unchecked: an array `[examples, ...]`, a Ragged, or a dict of those.
+
+        A model that generates follows its own options, or the `requests` of a `Query`.
+        """
+        if requests is None:
+            requests = self.output.requests(encoded, 0)
+        if requests is not None:
+            return self._run_requests(encoded, requests)
         run = functools.partial(self._run_on, self.backend)
         return self.output.restored(run_in_windows(run, self.inputs, self.output, encoded))
+
+    def _run_requests(self, encoded: tuple[Any, ...], requests: np.ndarray) -> Any:
+        raise ValueError("This model's backend runs only the search that was saved. Leave the options out.")
 
     def _run_on(self, backend: Backend, encoded: tuple[Any, ...]) -> Any:
         if len(encoded) > 1 and len(set(map(len, encoded))) > 1:
@@ -111,7 +122,7 @@ class HostModel:
         `prompt` is as for `embed`.
         """
         encoded = encode_examples(with_prompt(self.inputs, prompt), self._values_in(texts), first)
-        scores = self.run(encoded)
+        scores = self.run(encoded, self.output.requests(encoded, first))
         self.review(encoded, scores, first)
         return scores
 
@@ -123,24 +134,27 @@ class HostModel:
         self.output.warn(scores, first)
 
     def _answer(self, query: Query, *, warn: bool) -> Any:
-        answer = query.finish(self.run(query.encoded))
+        answer = query.finish(self.run(query.encoded, query.requests))
         if warn:
             for mark in query.marks:
                 warn_the_caller(mark.message)
         return answer
 
-    def records(self, examples: Any, *, first: int = 0, warn: bool = False) -> list[dict[str, Any]]:
+    def records(self, examples: Any, *, first: int = 0, warn: bool = False, **options: Any) -> list[dict[str, Any]]:
         """For each example the object of `fnets predict --json`: its answer, any probabilities, and marks.
 
         `input_is_cut` says whether the example was longer than the model reads. `input_is_unknown` is there, and true,
         if the model knows none of its words or too few of its characters, so that the answer is a guess. Where
-        a model reads categories, `unknown` lists the inputs whose category is new to it.
+        a model reads categories, `unknown` lists the inputs whose category is new to it. A generated answer has a
+        `finish_reason`: the "end" token, a "stop" string, or its "length".
 
         Args:
             first: the number from which messages count the examples.
             warn: also give the warnings of `predict`, which say what the marks say.
+            options: those of `generate`.
         """
-        return self._answer(self.records_query(examples, first=first), warn=warn)
+        model = self.with_generation(**options) if options else self
+        return self._answer(model.records_query(examples, first=first), warn=warn)
 
     def records_query(self, examples: Any, *, first: int = 0, prompt: str | None = None) -> Query:
         """`records` in two halves, between which a server runs several queries at once. `prompt` is as for `embed`."""
@@ -153,7 +167,7 @@ class HostModel:
                 self.review(encoded, scores, first)
             return self._marked(self.output.records(list(examples), scores), encoded, marks)
 
-        return Query(encoded, marks, finish)
+        return Query(encoded, marks, finish, self.output.requests(encoded, first))
 
     def _marked(
         self, records: list[dict[str, Any]], encoded: tuple[Any, ...], marks: list[Mark]
@@ -184,6 +198,87 @@ class HostModel:
         were split; `records` has the words beside the tags.
         """
         return self._expect("predict").decode(self.scores(texts))
+
+    def generate(
+        self,
+        prompts: Iterable[Any],
+        *,
+        max_tokens: int | None = None,
+        beam: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        stop: str | Sequence[str] | None = None,
+        seed: int | Sequence[int] | None = None,
+        repetition_penalty: float | None = None,
+        special_tokens: bool | None = None,
+    ) -> list[str]:
+        """For each prompt the new text, without the prompt. An option that is left out is the model's.
+
+        `records` takes the same options, and says why each answer stopped.
+
+        Args:
+            prompts: texts of any lengths. For a language model, each may also be a list of messages such as
+                `{"role": "user", "content": "Hello."}`, which goes through the model's chat template.
+            max_tokens: the most tokens in an answer, with its end token. An answer also ends with the model's context.
+            beam: search with so many hypotheses. 1 takes one token at a time.
+            temperature: sample, from the logits divided by this. 0 never samples, even if the model usually does.
+            top_k: sample among so many of the likeliest tokens. 0 keeps all.
+            top_p: sample among the fewest of the likeliest tokens whose probabilities add up to this.
+            stop: a string, or several, before the first of which an answer ends.
+            seed: for sampling. With a list that has a seed for each prompt, an answer does not depend on the other
+                prompts. A single seed is combined with each prompt's number. Without one, each call draws anew.
+            repetition_penalty: for a language model, above 1 makes each token less likely that has occurred before.
+            special_tokens: for a language model, read a spelling such as `<extra_id_0>` as that special token, and
+                spell out any special tokens of the answer. Never use it on texts from strangers.
+        """
+        model = self.with_generation(
+            max_tokens=max_tokens,
+            beam=beam,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            stop=stop,
+            seed=seed,
+            repetition_penalty=repetition_penalty,
+            special_tokens=special_tokens,
+        )
+        return model.predict(prompts)
+
+    def with_generation(self, **options: Any) -> Self:
+        """A model whose own options are these of `generate`. `predict`, `evaluate` and `save` follow them."""
+        output = self._expect("generate").with_generation(options)
+        inputs = self.inputs
+        if isinstance(output, LanguageOutput):
+            inputs = dict.fromkeys(inputs, output.input)
+        return self._with_parts(inputs, output)
+
+    def _with_parts(self, inputs: dict[str, Input], output: Any) -> Self:
+        model = copy.copy(self)
+        model.inputs = inputs
+        model.output = output
+        return model
+
+    def log_likelihood(
+        self,
+        prompts: Iterable[Any],
+        continuations: Iterable[str | Sequence[str]],
+        *,
+        end: bool = False,
+        special_tokens: bool | None = None,
+    ) -> list[Any]:
+        """For each prompt, the sum of the natural logarithms of the probabilities of its continuation's tokens.
+
+        A prompt may have a list of continuations, and then gets a list of sums. It is computed only once. The prompt
+        and the continuation are split into tokens apart, so put a space between words at the continuation's start.
+
+        Args:
+            prompts, special_tokens: as for `generate`.
+            end: also count the end token after each continuation, as training does.
+        """
+        self._expect("log_likelihood")
+        output = self._expect("generate").with_generation({"special_tokens": special_tokens})
+        return self._answer(output.likelihood_query(self._values_in(prompts), continuations, end=end), warn=False)
 
     def top_k(self, texts: Iterable[Any], k: int) -> list[list[tuple[str, float]]]:
         """For each text, its `k` likeliest labels with their probabilities, the best first."""
@@ -250,7 +345,7 @@ class HostModel:
 def reading_of(model: HostModel) -> Columns:
     """How a file is read for this model. For texts and for labels, the cells tell more than a name would."""
     kinds = tuple(one.name for one in model.inputs.values())
-    is_plain = len(kinds) == 1 and INPUTS[kinds[0]] in (Text, Words, Ids) and not model.columns.kinds
+    is_plain = len(kinds) == 1 and INPUTS[kinds[0]] in (Text, Words, Ids, LanguageInput) and not model.columns.kinds
     return Columns(
         text=tuple(model.inputs) if len(kinds) > 1 else model.columns.text,
         label=model.columns.label,

@@ -4,6 +4,7 @@ from fnets.tasks._base import TASKS, Task, conform_for_training, make_task
 from fnets.tasks._classify import Classify, Multilabel
 from fnets.tasks._embed import Embed, Match
 from fnets.tasks._finite import refuse_nan_outputs
+from fnets.tasks._language import LanguageTask
 from fnets.tasks._logits import refuse_probabilities
 from fnets.tasks._regress import Regress
 from fnets.tasks._report import Mistake, Report, Scores

@@ -51,7 +51,7 @@ class Task(Output):
 
     Attributes:
         name: what `fit`'s option, `Model.task` and artifacts call it.
-        input: the kind of input that strings are for this task.
+        input: the kind of input that strings are for this task, or that very input.
         methods: those of `Model` that give its answers.
         default_model: what is trained for it where no model is named.
         label_form: what `parse_label` gives, as in `Dataset.label_form`. With None, the labels tell.
@@ -66,7 +66,7 @@ class Task(Output):
         labels: the names of its labels, if it has any.
     """
 
-    input: ClassVar[type[Input]] = Text
+    input: type[Input] | Input = Text
     default_model: ClassVar[str] = "ngram"
     takes_logits: ClassVar[bool] = False
     searches: ClassVar[bool] = False
@@ -133,6 +133,10 @@ class Task(Output):
         """Before training, the task with whatever it notes of the encoded inputs."""
         return self
 
+    def for_training(self, inputs: Any, targets: Any) -> tuple[Any, Any]:
+        """The "inputs" and the "targets" of batches, from the encoded inputs and from what `targets` gave."""
+        return inputs, targets
+
     def check_batch_size(self, examples: int, targets: Any) -> None:
         """Before training, refuse batches of at most so many examples, if the loss can learn nothing from them."""
 
@@ -158,6 +162,10 @@ class Task(Output):
     def metrics(self, scores: Any, targets: Any) -> dict[str, float]:
         """On the host: how good the scores are. The best epoch has the least "loss", or else the most "accuracy"."""
         raise NotImplementedError
+
+    def to_score(self, data: Dataset) -> tuple[tuple[Any, ...], np.ndarray] | None:
+        """For validation: the arguments of `Model.run`, if the examples' encoded inputs will not do."""
+        return None
 
     def report(self, scores: Any, data: Dataset) -> Report:
         """What `evaluate` returns."""

@@ -4,7 +4,7 @@ import collections
 import copy
 import itertools
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
@@ -13,7 +13,7 @@ import numpy as np
 
 from fnets import ops
 from fnets._core import Ragged
-from fnets._examples import Dataset, label_counts, parse_tokens, with_tokens
+from fnets._examples import Dataset, forms_of, label_counts, parse_tokens, with_tokens
 from fnets.runtime import (
     MOST_SUBWORDS,
     GenerationOutput,
@@ -52,6 +52,15 @@ def _are_tokens(targets: set[str]) -> bool:
     return list(counts.values()).count(1) <= _RARE_SHARE * counts.total()
 
 
+def _with_targets(data: Dataset) -> Dataset:
+    if data.label_form == "none" or "messages" in forms_of(data):
+        raise ValueError(
+            "Only a pretrained language model learns from conversations, or from texts that have no targets. Name one "
+            "with --model or LanguageModel.from_pretrained, or name the column of targets with label= (--label)."
+        )
+    return with_tokens(data)
+
+
 class _SequenceTask(Task, SequenceOutput):
     """A task whose targets are texts, or tokens with spaces between them."""
 
@@ -79,7 +88,7 @@ class _SequenceTask(Task, SequenceOutput):
                 a token. Of over 1,000 words, those that occur once then become `<unk>`.
             min_count: in how many targets a piece must occur.
         """
-        data = with_tokens(data)
+        data = _with_targets(data)
         counts = label_counts(data)
         if not counts:
             raise ValueError("No target has a token, so there is nothing to learn. Check the label column.")
@@ -102,7 +111,7 @@ class _SequenceTask(Task, SequenceOutput):
 
     def conform(self, data: Dataset, *, training: bool = False) -> Dataset:
         """In scoring, a token that the model lacks is simply an error of the model's."""
-        data = with_tokens(data)
+        data = _with_targets(data)
         if training and self.tokenizer is None:
             self._ids_of(data.labels, data.origin, "Correct it, or add it to the task's tokens")
         return data
@@ -161,6 +170,7 @@ class Generate(_SequenceTask, GenerationOutput):
         label_smoothing: see `ops.cross_entropy`.
         longest_source: the tokens or frames of the longest source in training. `fit` fills it in. A source of over
             twice that length gets a warning, and `beyond_training` in its record.
+        generation: what `Model.with_generation` has set.
     """
 
     name = "generate"
@@ -173,8 +183,9 @@ class Generate(_SequenceTask, GenerationOutput):
         tokenizer: Tokenizer | str | None = None,
         label_smoothing: float = 0.1,
         longest_source: int | None = None,
+        generation: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__(tokens, tokenizer, longest_source)
+        super().__init__(tokens, tokenizer, longest_source, generation)
         self.label_smoothing = label_smoothing
 
     @property

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from fnets._core import Nesting, Weights, filled_like, shape_difference
+from fnets._core import Nesting, Weights, filled_like, named_leaves, shape_difference, structure
 from fnets._engine import Traits
 from fnets.runtime import Contents, from_known_keys, pack_arrays, unpack_arrays
 from fnets.training._behaviour import Measurement, OptimizerTrial, first_deviation, measure_loss, measure_weights
@@ -77,7 +77,16 @@ class CallCheckpoints:
         chain: the name that all calls in the folder share.
     """
 
-    def __init__(self, checkpoints: Checkpoints, options: StepOptions, state: State, identity: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        checkpoints: Checkpoints,
+        options: StepOptions,
+        state: State,
+        identity: dict[str, Any],
+        *,
+        keeps_frozen: bool,
+    ) -> None:
+        self._keeps_frozen = keeps_frozen
         self._checkpoints = checkpoints
         self._folder = checkpoints.storage
         self._options = options
@@ -155,9 +164,17 @@ class CallCheckpoints:
             raise self._folder.refusal("the optimizer or its learning rate differs")
         self._behaviour["optimizer"] = now
 
+    def _stored_part(self, carry: Carry, *, keeps_frozen: bool) -> Carry:
+        if keeps_frozen:
+            return carry
+        return carry._replace(params=self._options.optimized_part(carry.params))
+
     def _read_arrays(self, stored: Contents, carry: Carry, position: Position) -> Snapshot:
+        """Any parameter that the checkpoint leaves out is that of `carry`."""
         optimizer_shapes = self._options.optimizer_state_shapes(carry.params)
-        like = carry._replace(optimizer=optimizer_shapes)
+        like = self._stored_part(carry, keeps_frozen=stored.manifest.get("has_frozen", True))._replace(
+            optimizer=optimizer_shapes
+        )
         trees = {}
         for group, tree in _array_groups(like, like if position.best_epoch else None).items():
             arrays = unpack_arrays(stored.parts[f"{group}.safetensors"])
@@ -166,6 +183,10 @@ class CallCheckpoints:
                 name, then, now = difference
                 raise self._folder.refusal(f"the array '{name}' of its {group} was {then}, and is now {now}")
             trees[group] = filled_like(tree, arrays)
+        for group in ("params", "best") if position.best_epoch else ("params",):
+            trees[group] = structure(carry.params).unflatten(
+                (named_leaves(carry.params) | named_leaves(trees[group])).values()
+            )
         leaves = (trees["optimizer"][str(number)] for number in range(len(trees["optimizer"])))
         optimizer = jax.tree.unflatten(jax.tree.structure(optimizer_shapes), leaves)
         if position.best_epoch:
@@ -208,6 +229,8 @@ class CallCheckpoints:
         if jax.process_index() != 0 or snapshot.step == self._start_step or self._has_later_calls:
             return
         self._behaviour["optimizer"] = self._optimizer_trial.covering(snapshot.step, self._behaviour["optimizer"])
+        carry = self._stored_part(snapshot.carry, keeps_frozen=self._keeps_frozen)
+        best = snapshot.best and self._stored_part(snapshot.best, keeps_frozen=self._keeps_frozen)
         manifest = {
             "step": snapshot.step,
             "start_step": self._start_step,
@@ -217,10 +240,11 @@ class CallCheckpoints:
             "identity": self._identity,
             "behaviour": self._behaviour,
             "position": dataclasses.asdict(snapshot.position),
-            "params_tree": Nesting(snapshot.carry.params, "params").outline,
+            "params_tree": Nesting(carry.params, "params").outline,
+            "has_frozen": self._keeps_frozen,
         }
         parts = dict(self._checkpoints.files)
-        for group, tree in _array_groups(snapshot.carry, snapshot.best).items():
+        for group, tree in _array_groups(carry, best).items():
             parts[f"{group}.safetensors"] = pack_arrays(Weights(tree).arrays)
         self._folder.write(manifest, parts)
         self._saved_at = time.monotonic()

@@ -194,6 +194,7 @@ class Trainer:
         hooks: Iterable[Hook | Callable[[State], object]] = (),
         checkpoints: PathLike | Checkpoints | None = None,
         checkpoint_seconds: float = 60.0,
+        checkpoint_frozen: bool = True,
         identity: Mapping[str, Any] | None = None,
         progress: bool = True,
     ) -> State:
@@ -215,6 +216,8 @@ class Trainer:
                 run, or a state to go on with.
             checkpoints: a folder to save the run in, and to resume it from, to the same bits.
             checkpoint_seconds: the time between checkpoints within an epoch.
+            checkpoint_frozen: False leaves the frozen parameters out of checkpoints. A resumed run takes them from
+                `state`.
             identity: further settings, as JSON, which a resumed run and all processes must share. The keys "data" and
                 "validation" take the place of the trainer's own digests of those.
             progress: show a bar, and a line for each epoch, on standard error.
@@ -238,7 +241,7 @@ class Trainer:
                 if has_peers:
                     self._check_peers(state, identity)
                 if checkpoints is not None:
-                    saved = CallCheckpoints(checkpoints, self._options, state, identity)
+                    saved = CallCheckpoints(checkpoints, self._options, state, identity, keeps_frozen=checkpoint_frozen)
             run = TrainingRun(
                 options=self._options,
                 stepper_for=self._stepper_for,

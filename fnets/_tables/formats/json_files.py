@@ -11,7 +11,7 @@ from fnets._tables.items import is_annotated, table_of_items
 from fnets._tables.names import key_of, roles_named
 from fnets._tables.options import Query, Wanted
 from fnets._tables.table import Table, lines_of, rows_of
-from fnets.runtime import Lines, peek, show_all
+from fnets.runtime import Lines, is_conversation, peek, show_all
 
 _OPEN_ENDED = re.compile(r"\s*\[\s*\{|.*[\[{,]\s*$")  # The start of a document, and of no line of examples.
 _SEQUENCE_NAMES = {"tokens", "words", "ids", "inputids"}
@@ -70,6 +70,8 @@ def _may_be_table(value: Any, wanted: Wanted, is_by_line: bool) -> bool:
 def _is_example(document: dict[str, Any], wanted: Wanted, is_by_line: bool) -> bool:
     """Whether an object is one example, and not a table."""
     parts = list(document.values())
+    if wanted.writes and any(is_conversation(part) and "role" in part[0] for part in parts):
+        return True
     data = document.get("data")
     has_columns_and_data = isinstance(document.get("columns"), list) and isinstance(data, list)
     if has_columns_and_data or (parts and all(isinstance(part, dict) for part in parts)):

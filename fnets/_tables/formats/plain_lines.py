@@ -6,23 +6,24 @@ from collections.abc import Iterator
 from fnets._tables.formats.base import Format
 from fnets._tables.names import key_of, roles_named
 from fnets._tables.options import Query, Wanted
-from fnets._tables.table import Row, Table, labelled_texts, lines_of
+from fnets._tables.table import Row, Table, lines_of, unlabelled_texts
 from fnets.runtime import Lines
 
 _MOST_LINES_TO_A_HEADER = 5
 
 
 def read_plain_lines(lines: Lines, query: Query) -> Table:
-    if query.wanted.labelled:
+    if query.wanted.labelled and not query.wanted.writes:
         raise ValueError(f"Plain lines of text have no labels, so {lines.name} cannot be read as examples that way.")
 
     def rows() -> Iterator[Row]:
         for number, line in enumerate(lines, 1):
             if query.options.format is None and number <= _MOST_LINES_TO_A_HEADER:
                 _refuse_a_table(line, number, query.wanted, lines.name)
-            yield number, (line.rstrip("\r\n"), None)
+            if line.strip() or not query.wanted.labelled:
+                yield number, (line.rstrip("\r\n"),)
 
-    return labelled_texts(lines.name, rows(), lines_of(lines.name))
+    return unlabelled_texts(lines.name, rows(), lines_of(lines.name))
 
 
 def _is_header(line: str, number: int, wanted: Wanted) -> bool:

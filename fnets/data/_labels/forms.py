@@ -14,6 +14,8 @@ def with_one_form(
     """The labels' form, which they tell if the task does not, and the labels in that form."""
     if reading.wanted.pairs:
         return _form_of_scores(labels, place), labels
+    if reading.has_no_targets:
+        return "none", labels
     sequences = [store for store in stores.values() if store.form in ("words", "ids", "vectors")]
     form = reading.form or _form_of(sequences, labels)
     if form == "per word":

@@ -62,15 +62,7 @@ class ModelFiles:
         self.name = files.name
         self.commit = files.commit
         self._is_whole = whole
-        # Transformers asks for this file only if PEFT is installed, so most caches know nothing of it.
-        if not files.is_out_of_reach("adapter_config.json") and files.json("adapter_config.json"):
-            raise ValueError(
-                f"{self.name} has an adapter in its adapter_config.json, which fnets cannot apply. Merge it into the "
-                "weights with PEFT's merge_and_unload, and save that model to a new folder."
-            )
-        config = files.json("config.json")
-        if not config:
-            raise FileNotFoundError(f"{self.name} has no config.json. Give a model as Transformers saves one.")
+        config = files.config()
         head = re.search(r"For(Sequence|Token)Classification", str(config.get("architectures")))
         self._published_head = head and head[1]
         self.notes = read_notes(config, files)
@@ -100,9 +92,7 @@ class ModelFiles:
         for key in ("auto_map", "transformers_weights"):  # Code of its own, and weights in another file.
             if whole and config.get(key):
                 raise files.cannot_apply(f"the setting '{key}'", "config.json")
-        for key in self._family.sizes.values():
-            if not (type(config.get(key)) is int and config[key] > 0):
-                raise ValueError(f"The config.json of {self.name} needs a whole number above 0 as its '{key}'.")
+        files.check_sizes(config, self._family.sizes.values())
         words: Any = "published" if self._head == "Token" else "new" if for_words else None
         prompt_ids = () if self.notes is None else self.notes.prompt_ids
         self.tokens = TokenizerFiles(files, config, self._family.special_tokens, self.sentence, words, prompt_ids)
@@ -148,12 +138,7 @@ class ModelFiles:
             raise self._files.unsupported(str(error)) from None
         fields["model_type"] = self._config["model_type"]
         fields["activation"] = self._activation(fields.get("activation", "gelu"))
-        ids = self.tokens.tokenizer.vocab_size
-        if ids > fields["vocab_size"]:
-            raise ValueError(
-                f"The tokenizer of {self.name} has {ids:,} ids, but its embedding only {fields['vocab_size']:,} rows. "
-                "Put the model's own tokenizer beside it."
-            )
+        self._files.check_vocabulary(self.tokens.tokenizer.vocab_size, fields["vocab_size"])
         return fields | {"cls_id": self.tokens.id_of("cls"), "sep_id": self.tokens.id_of("sep")}
 
     def pair_fields(self) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import functools
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
@@ -58,7 +58,8 @@ class Repository:
         """The error for a model that cannot run at all."""
         return ValueError(
             f"{self.name} has {what}, which fnets does not support. Choose a BERT, DistilBERT, RoBERTa, XLM-R, MPNet "
-            "or ModernBERT encoder, such as 'sentence-transformers/all-MiniLM-L6-v2'."
+            "or ModernBERT encoder, such as 'sentence-transformers/all-MiniLM-L6-v2'. A GPT-2, Llama, Mistral, Qwen "
+            "or T5 is a fnets.models.LanguageModel."
         )
 
     def cannot_apply(self, setting: str, file: str) -> ValueError:
@@ -166,6 +167,31 @@ class Repository:
         except (ValueError, RecursionError):
             pass
         raise ValueError(f"The {file} of {self.name} is damaged: it is not a JSON {kind.__name__}. Fetch it again.")
+
+    def config(self) -> dict[str, Any]:
+        """The contents of config.json, after checking that no adapter would change the model."""
+        # Transformers asks for this file only if PEFT is installed, so most caches know nothing of it.
+        if not self.is_out_of_reach("adapter_config.json") and self.json("adapter_config.json"):
+            raise ValueError(
+                f"{self.name} has an adapter in its adapter_config.json, which fnets cannot apply. Merge it into the "
+                "weights with PEFT's merge_and_unload, and save that model to a new folder."
+            )
+        config = self.json("config.json")
+        if not config:
+            raise FileNotFoundError(f"{self.name} has no config.json. Give a model as Transformers saves one.")
+        return config
+
+    def check_sizes(self, config: Mapping[str, Any], keys: Iterable[str]) -> None:
+        for key in keys:
+            if not (type(config.get(key)) is int and config[key] > 0):
+                raise ValueError(f"The config.json of {self.name} needs a whole number above 0 as its '{key}'.")
+
+    def check_vocabulary(self, ids: int, rows: int) -> None:
+        if ids > rows:
+            raise ValueError(
+                f"The tokenizer of {self.name} has {ids:,} ids, but its embedding only {rows:,} rows. Put the model's "
+                "own tokenizer beside it."
+            )
 
     def is_out_of_reach(self, file: str) -> bool:
         """Whether neither the cache nor the hub can tell if the model has this file."""

@@ -33,14 +33,20 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 }
 
 
-def _distance_buckets() -> np.ndarray:
-    """T5's bucket for each distance from a query to a key. Near ones have their own, and far ones share by a log."""
-    distances = np.arange(-_FARTHEST, _FARTHEST + 1)
-    half = _DISTANCE_BUCKETS // 2
+def distance_buckets(buckets: int, farthest: int, *, causal: bool) -> np.ndarray:
+    """T5's bucket for each distance from a query to a key, from `-farthest` to `farthest`.
+
+    Near distances have their own, and far ones share by a log. Unless it is `causal`, later keys have half of them.
+    """
+    distances = np.arange(-farthest, farthest + 1)
+    each_way = buckets if causal else buckets // 2
     sizes = np.abs(distances)
-    near = half // 2
-    far = near + np.log2(np.maximum(sizes, near) / near) / math.log2(_FARTHEST / near) * (half - near)
-    return (np.where(sizes < near, sizes, np.minimum(far, half - 1)) + half * (distances > 0)).astype(np.int32)
+    near = each_way // 2
+    far = near + np.log2(np.maximum(sizes, near) / near) / math.log2(farthest / near) * (each_way - near)
+    found = np.where(sizes < near, sizes, np.minimum(far, each_way - 1))
+    if not causal:
+        found += each_way * (distances > 0)
+    return found.astype(np.int32)
 
 
 def _with_positions(x: Ragged, table: jax.Array, is_counted: jax.Array) -> Ragged:
@@ -105,7 +111,8 @@ class Stack(nn.Module):
         x = layers.Dropout(self.dropout)(layers.LayerNorm(epsilon=self.epsilon, name="norm")(x), train=train)
         bias = None
         if self.distance_heads is not None:
-            bias = _Table((_DISTANCE_BUCKETS, self.distance_heads), name="distances")()[_distance_buckets()].T
+            buckets = distance_buckets(_DISTANCE_BUCKETS, _FARTHEST, causal=False)
+            bias = _Table((_DISTANCE_BUCKETS, self.distance_heads), name="distances")()[buckets].T
         names = [f"layer{number}" for number in range(len(self.blocks))]
         whole_blocks = self.blocks[:-1] if only_first else self.blocks
         if train or self.is_initializing():

@@ -47,6 +47,9 @@ class Tensors:
                     path, first + about["data_offsets"][0], _FLOATS[about["dtype"]], tuple(about["shape"])
                 )
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
     def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         """The tensor in float32, after checking that it has this shape."""
         entry = self._entries.get(name)

@@ -53,7 +53,7 @@ class TokenizerFiles:
         self._prompt_ids = tuple(prompt_ids)
 
     def id_of(self, role: str) -> int:
-        token = _content(self._given[f"{role}_token"])
+        token = _content(self.settings[f"{role}_token"])
         if token not in self.tokenizer.vocabulary:
             raise ValueError(
                 f"The tokenizer of {self._files.name} lacks {show(token)}. Put the model's own tokenizer beside it."
@@ -61,7 +61,8 @@ class TokenizerFiles:
         return self.tokenizer.vocabulary.index(token)
 
     @functools.cached_property
-    def _given(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
+        """Those of tokenizer_config.json, with what the other files add or override."""
         given = self._files.json("tokenizer_config.json")
         given["tokenizer_class"] = str(given.get("tokenizer_class") or self._config.get("tokenizer_class") or "")
         if "added_tokens_decoder" not in given:  # Which replaces the older files.
@@ -72,8 +73,8 @@ class TokenizerFiles:
     @functools.cached_property
     def _definition(self) -> Definition:
         """The tokenizer.json as it was saved, or what the files of an older tokenizer stand for."""
-        given = self._given
-        kind = self._given["tokenizer_class"]
+        given = self.settings
+        kind = self.settings["tokenizer_class"]
         if "Japanese" in kind:
             raise self._files.unsupported("a tokenizer that needs MeCab")
         if kind.endswith("Legacy") and (given.get("never_split") or not given.get("do_basic_tokenize", True)):
@@ -92,14 +93,14 @@ class TokenizerFiles:
         return definition
 
     def _from_merges(self, kind: str) -> Definition:
-        """RoBERTa's tokenizer, which splits bytes."""
+        """The tokenizer of RoBERTa and GPT-2, which splits bytes."""
         vocabulary = self._files.json("vocab.json")
         if not vocabulary or (path := self._files.find("merges.txt")) is None:
             raise FileNotFoundError(
                 f"{self._files.name} has neither a tokenizer.json nor a vocab.txt, nor a vocab.json with a merges.txt. "
                 "Load the model's tokenizer in Transformers, and save it beside the model."
             )
-        if kind and not kind.startswith("RobertaTokenizer"):
+        if kind and not kind.startswith(("RobertaTokenizer", "GPT2Tokenizer")):
             raise self._files.unsupported(f"the tokenizer_class {show(kind)} without a tokenizer.json")
         with open_lines(path) as lines:
             merges = [line.split() for line in lines if line.strip() and not line.startswith("#version")]
@@ -112,7 +113,7 @@ class TokenizerFiles:
         """The tokenizer, with the settings of all the other files written into its definition."""
         saved = self._parse(self._definition)
         definition = json.loads(saved.to_json())
-        given = self._given
+        given = self.settings
         normalizer = definition.get("normalizer")
         kind = given["tokenizer_class"]
         steps = normalizer.get("normalizers", [normalizer]) if normalizer else []
@@ -143,7 +144,7 @@ class TokenizerFiles:
 
     def _added_tokens(self, saved: list[dict[str, Any]], vocabulary: list[str]) -> list[dict[str, Any]]:
         """The tokens that are found in a text before it is split. Those with no row in the embedding are left out."""
-        given = self._given
+        given = self.settings
         named = [token for key, token in given.items() if key.endswith("_token") and isinstance(token, str | dict)]
         extra = given.get("extra_special_tokens") or given.get("additional_special_tokens") or []
         named += extra.values() if isinstance(extra, dict) else extra
@@ -163,12 +164,25 @@ class TokenizerFiles:
     def _processor(self) -> Definition:
         return json.loads(self.tokenizer.to_json()).get("post_processor") or {}
 
+    def named_tokens(self) -> dict[str, str]:
+        """The special tokens by names such as "eos_token"."""
+        named = {key: token for key, token in self.settings.items() if isinstance(token, str | dict)}
+        return {key: _content(token) for key, token in named.items() if key.endswith("_token")}
+
+    def around_a_text(self) -> tuple[list[int], list[int]]:
+        """The ids that stand before a single text, and those after it."""
+        template = [piece for piece, _ in _template(self._processor, "single")] or ["A"]
+        if not self._files.find("tokenizer.json") and self.settings.get("add_bos_token"):
+            template.insert(0, self.id_of("bos"))
+        text = template.index("A")
+        return list(map(int, template[:text])), list(map(int, template[text + 1 :]))
+
     def _template_start(self) -> Template:
         return [(id, 0) for id in (self.id_of("cls"), *self._prompt_ids)]
 
     def reading(self, positions: int) -> dict[str, Any]:
         """The fields that say how much of a text the published model reads, and from which end."""
-        given = self._given
+        given = self.settings
         usual = [*self._template_start(), ("A", 0), (self.id_of("sep"), 0)]
         needs_one = given["tokenizer_class"] in _PLAIN_TOKENIZERS
         if (self._processor or needs_one) and _template(self._processor, "single") != usual:
@@ -188,7 +202,7 @@ class TokenizerFiles:
 
     def published_pair(self) -> tuple[int, bool]:
         """`pair`, as a published head gets it from Transformers, which may leave the token types out."""
-        kind = self._given["tokenizer_class"]
+        kind = self.settings["tokenizer_class"]
         if not kind and self._config["model_type"] in ("bert", "distilbert"):
             kind = "BertTokenizer"
         is_of_bert = bool(_BERT_TOKENIZER.fullmatch(kind)) and not kind.startswith("MPNet")
@@ -197,7 +211,7 @@ class TokenizerFiles:
             is_typed = True
         else:
             separators, is_typed = self.pair()
-        names = self._given.get("model_input_names")
+        names = self.settings.get("model_input_names")
         if names is not None:
             return separators, is_typed and "token_type_ids" in names
         return separators, is_of_bert and not kind.startswith("DistilBert")
@@ -206,7 +220,7 @@ class TokenizerFiles:
         """How many separators stand between the texts of a pair, and whether the second has a token type of its own."""
         sep = self.id_of("sep")
         if not self._processor:  # The tokenizer's class decides, and its tokens tell which it is.
-            if _content(self._given["sep_token"]) != "</s>":
+            if _content(self.settings["sep_token"]) != "</s>":
                 return (1, True)
             return (2, False)
         for separators, second in itertools.product((1, 2), (0, 1)):
@@ -214,6 +228,17 @@ class TokenizerFiles:
             if _template(self._processor, "pair") == usual:
                 return separators, bool(second)
         raise self._files.unsupported("a template for pairs other than [CLS] A [SEP] B [SEP] in its tokenizer.json")
+
+
+def portable_definition(tokenizer: Tokenizer) -> Definition:
+    """Its tokenizer.json, after checking that Transformers can read that."""
+    definition = json.loads(tokenizer.to_json())
+    if definition.get("version") == "2.0":
+        raise ValueError(
+            "This model's tokenizer.json has the format of tokenizers 1.0, which Transformers does not read. Train "
+            "from a folder whose tokenizer Transformers saved."
+        )
+    return definition
 
 
 def byte_level_steps(definition: Definition) -> list[Definition]:

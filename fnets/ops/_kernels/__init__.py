@@ -17,6 +17,7 @@ from fnets.ops._kernels.ngrams import (
     spelling_of,
     sum_ngrams,
 )
+from fnets.ops._kernels.pages import Pages, paged_attention, write_pages
 from fnets.ops._kernels.recurrence import Cell, Rows, recur
 from fnets.ops._kernels.search import (
     Candidates,
@@ -29,3 +30,4 @@ from fnets.ops._kernels.search import (
 )
 from fnets.ops._kernels.spans import Spans, one_span_attention, span_attention
 from fnets.ops._kernels.tuning import CPU_TOKENS_WORTH_SPLITTING, Tuning, by_tokens, current_tuning, tuned_for
+from fnets.ops._kernels.vocabulary import token_log_probabilities

@@ -6,8 +6,9 @@ computes the weights again from each query's saved normaliser. Tiles are gathere
 gradients are scattered straight back, so queries, keys and values never exist for every token.
 
 Where order plays no part, a word that a sequence repeats asks its query once, and is one key whose weight is multiplied
-by its count. That leaves a quarter of the pairs in IMDB's reviews. Where it does, a sequence has as many keys as
-queries, so the distance of two tokens is that of their rows. A window then narrows the keys that a tile visits.
+by its count. That leaves a quarter of the pairs in IMDB's reviews. Where it does, a sequence's queries stand for its
+last keys, so the distance of two tokens is that of their rows among the keys. A window narrows the keys that a tile
+visits.
 """
 
 import dataclasses
@@ -87,6 +88,7 @@ class _Tokens(NamedTuple):
     key_index: jax.Array
     value_index: jax.Array
     log_count: jax.Array | None  # For each key.
+    query_place: jax.Array | None  # For each query, its row among the keys. With None, that is its own row.
     sound: jax.Array  # For each query: whether all that its sequence holds is finite.
     key: jax.Array | None
 
@@ -115,16 +117,33 @@ def _scatter(total: jax.Array, index: jax.Array, wanted: jax.Array, tile: jax.Ar
     )
 
 
-def _bias_of_tile(options: _Options, bias: jax.Array, start: jax.Array, at: jax.Array) -> jax.Array:
+def _distances(options: _Options, layout: _Tokens, start: jax.Array, at: jax.Array) -> jax.Array:
+    """`[queries, keys]`: how many positions each key of a tile comes after each query."""
+    if layout.query_place is None:
+        places = start + iota(options.query_tile)
+    else:
+        places = _slice(layout.query_place, start, options.query_tile)
+    return (at + iota(options.key_tile))[None] - places[:, None]
+
+
+def _place_of(layout: _Tokens, query: jax.Array) -> jax.Array:
+    if layout.query_place is None:
+        return query
+    return layout.query_place[query]
+
+
+def _bias_of_tile(options: _Options, layout: _Tokens, bias: jax.Array, start: jax.Array, at: jax.Array) -> jax.Array:
     """`[heads, queries, keys]`. Each row is the one above it moved on by one, so a reshape does what a gather would."""
     heads = bias.shape[0]
     reach = bias.shape[1] // 2
     rows = options.query_tile
     columns = options.key_tile
+    # The rows of several sequences may not follow each other, and JAX cannot bound the slice below for open sizes.
+    if layout.query_place is not None or not is_static(rows, columns):
+        distances = _distances(options, layout, start, at)
+        return jnp.moveaxis(take_rows(bias.T, jnp.clip(distances, -reach, reach) + reach), 2, 0)
     distances = at - start - (rows - 1) + iota(rows + columns)
     line = take_rows(bias.T, jnp.clip(distances, -reach, reach) + reach).T
-    if not is_static(rows, columns):  # JAX cannot prove that the slice below is within bounds.
-        return jnp.moveaxis(take_rows(line.T, iota(columns)[None] + (rows - 1 - iota(rows))[:, None]), 2, 0)
     skewed = lax.slice_in_dim(jnp.tile(line, (1, rows)), rows - 1, rows - 1 + rows * (rows + columns - 1), axis=1)
     return lax.slice_in_dim(skewed.reshape(heads, rows, rows + columns - 1), 0, columns, axis=2)
 
@@ -156,14 +175,14 @@ def _over_keys(
     first = layout.key_offsets[layout.query_owner[start]]
     last = layout.key_offsets[layout.query_owner[end - 1] + 1]
     if options.causal:
-        last = jnp.minimum(last, end)
+        last = jnp.minimum(last, _place_of(layout, end - 1) + 1)
     if options.window is not None:
-        first = jnp.maximum(first, start - options.window)
-        last = jnp.minimum(last, end + options.window)
+        first = jnp.maximum(first, _place_of(layout, start) - options.window)
+        last = jnp.minimum(last, _place_of(layout, end - 1) + 1 + options.window)
 
     def step(at: jax.Array, carry: Any) -> Any:
         allowed = owner[:, None] == _slice(layout.key_owner, at, options.key_tile)[None]
-        distance = (at + iota(options.key_tile))[None] - query[:, None]
+        distance = _distances(options, layout, start, at)
         if options.causal:
             allowed &= distance <= 0
         if options.window is not None:
@@ -172,7 +191,7 @@ def _over_keys(
         if layout.log_count is not None:
             pairs = pairs._replace(added=_slice(layout.log_count, at, options.key_tile)[None, None])
         if bias is not None:
-            pairs = pairs._replace(added=_bias_of_tile(options, bias, start, at))
+            pairs = pairs._replace(added=_bias_of_tile(options, layout, bias, start, at))
         if layout.key is not None:
             kept = surviving_pairs(layout.key, options.dropout, (options.heads, *allowed.shape), start, at)
             pairs = pairs._replace(dropout=kept.astype(options.dtype) / (1 - options.dropout))
@@ -284,9 +303,8 @@ def _attend_backward(options: _Options, residuals: Any, d_out: jax.Array) -> tup
                 d_keys, d_these, d_scorer = jax.vjp(options.scores, keys, queries, w)[1](d_scores)
                 d_w += d_scorer
             if bias is not None:
-                d_bias += jax.vjp(lambda bias: _bias_of_tile(options, bias, start, at), bias)[1](
-                    d_scores.swapaxes(1, 2)
-                )[0]
+                _, pull_back = jax.vjp(lambda bias: _bias_of_tile(options, layout, bias, start, at), bias)
+                d_bias += pull_back(d_scores.swapaxes(1, 2))[0]
             used = pairs.allowed[0].any(1)
             d_k = _scatter(d_k, key_index, used, d_keys)
             d_values = jnp.where(
@@ -358,7 +376,8 @@ def _spoiled(side: Side, tables: Sequence[jax.Array]) -> jax.Array:
 
 
 @functools.partial(
-    jax.jit, static_argnames=("scale", "repeats", "causal", "window", "dropout", "product_dtype", "tuning")
+    jax.jit,
+    static_argnames=("scale", "repeats", "causal", "earlier_keys", "window", "dropout", "product_dtype", "tuning"),
 )
 def tiled_attention(
     tables: Sequence[jax.Array],
@@ -371,6 +390,7 @@ def tiled_attention(
     scale: float,
     repeats: tuple[bool, bool],
     causal: bool,
+    earlier_keys: bool,
     window: int | None,
     dropout: float,
     product_dtype: Any,
@@ -379,8 +399,9 @@ def tiled_attention(
     """Values `[tokens, heads, size]`, from tables `[rows, heads, size]` of queries, of keys and of values.
 
     A score is `scale * q · k`, or `w · tanh(scale * q + k)` given `w[heads, size]`. Without `keys`, the queries' index
-    serves all three tables. `repeats` says whether a row may occur twice among the queries, and among the keys. `bias`
-    and `window` are those of `scaled_dot_product_attention`.
+    serves all three tables. `repeats` says whether a row may occur twice among the queries, and among the keys.
+    `earlier_keys` says whether a sequence may have keys before that of its first query. `bias` and `window` are those
+    of `scaled_dot_product_attention`.
     """
     q, k, v = tables
     # The tiles leave NaN out, so it is put back in the result.
@@ -407,6 +428,10 @@ def tiled_attention(
         counts = None
     else:
         counts = resize(asked.merged.counts, asked.owner.shape[0])
+    places = None
+    if earlier_keys:
+        shifts = resize(asked.offsets[1:] - asking.offsets[1:], asking.offsets.shape[0])
+        places = iota(asking.owner.shape[0]) + take_rows(shifts, asking.owner)
     layout = _Tokens(
         asking.offsets,
         asked.offsets,
@@ -416,6 +441,7 @@ def tiled_attention(
         asked.indices[0],
         asked.indices[-1],
         None if counts is None else jnp.log(jnp.maximum(counts, 1).astype(q.dtype)),
+        places,
         take_rows(spoiled == 0, asking.owner) | (iota(asking.owner.shape[0]) >= asking.offsets[-1]),
         key if dropout else None,
     )

@@ -26,6 +26,7 @@ class Tuning:
     few_tokens: int  # Up to so many go through attention, or a transformer block, in one step.
     short_sequences: int  # Tokens in the average sequence below which they count as short.
     span_tile: int  # Keys that each query of a decoder's step meets at once.
+    logit_rows: int  # Tokens whose logits over a large vocabulary exist at once.
     steps_at_once: int  # Of a recurrence's forward loop, between two tests of whether it has ended.
     branches_are_cheap: bool  # On an accelerator, the host waits for each branch, and each test of a loop's end.
     collisions_are_cheap: bool  # On an accelerator, additions to one row of an array wait for each other.
@@ -45,6 +46,7 @@ CPU = Tuning(
     few_tokens=80,
     short_sequences=24,
     span_tile=8,
+    logit_rows=128,
     steps_at_once=1,
     branches_are_cheap=True,
     collisions_are_cheap=True,
@@ -60,6 +62,7 @@ ACCELERATOR = Tuning(
     few_tokens=1280,
     short_sequences=0,
     span_tile=64,
+    logit_rows=2048,
     steps_at_once=32,
     branches_are_cheap=False,
     collisions_are_cheap=False,

@@ -1,7 +1,6 @@
 """How an `Encoder` gets its tokenizer, its weights and its head."""
 
 import copy
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -11,15 +10,17 @@ import numpy as np
 from fnets._core import jit_quickly
 from fnets._examples import Dataset
 from fnets.models import Encoder, ModelFiles, transformers_head_fields
-from fnets.recipes._base import Recipe
+from fnets.recipes._base import Adapters, Recipe
 from fnets.recipes._encoder.defaults import default_options, has_pairs, has_small_classes
 from fnets.recipes._encoder.linear_probe import linear_probe
 from fnets.recipes._encoder.published_head import HeadMatch, Layer, in_order_of_labels, match_head, on_scale_of_targets
 from fnets.recipes._examples import EncodedExamples, Features
+from fnets.recipes._sources import revision_to_read
 from fnets.runtime import Tokenizer, allowed_moves, show
 from fnets.tasks import Classify, Regress, Tag, Task
 
 _EXAMPLES_TO_FIT_A_HEAD = 256  # They settle only a sign or a scale.
+_RATE_OF_ADAPTERS = 5e-4
 _CHOICES = ("pooling", "pooler", "linear_probe")  # The fields by which a user asks for another head.
 
 
@@ -29,16 +30,7 @@ class EncoderRecipe(Recipe, net=Encoder):
     reads_only_texts = True
 
     def _files(self, *, whole: bool = False, for_words: bool = False) -> ModelFiles:
-        source = self.net.source
-        if source is None:
-            raise ValueError("This Encoder has no source of weights. Make it with Encoder.from_pretrained(name).")
-        revision = self.net.commit or self.net.revision
-        if revision is None and "/" not in source and not os.path.isdir(source):  # An artifact keeps no path.
-            raise FileNotFoundError(
-                f"This Encoder came from a folder called {show(source)}, and does not know where that is. To train "
-                "a saved model further, pass start_from=model. To start again, use Encoder.from_pretrained(folder)."
-            )
-        return ModelFiles(source, revision, whole=whole, for_words=for_words)
+        return ModelFiles(self.net.source, revision_to_read(self.net), whole=whole, for_words=for_words)
 
     def without_head(self) -> Any:
         pooling = self.net.pooling
@@ -159,6 +151,13 @@ class EncoderRecipe(Recipe, net=Encoder):
                 "start_from goes on with that model's own head, which is not the head of Transformers. Leave out "
                 "either start_from or transformers_head."
             )
+
+    def adapters(self) -> Adapters:
+        """On every projection of the blocks. The head is trained whole."""
+        if self.net.head_only:
+            raise ValueError("head_only leaves the encoder as it is, and lora adapts it. Leave one of the two out.")
+        matrices = ("encoder.layer*.attention.*.w", "encoder.layer*.fc?.w")
+        return Adapters(matrices, frozen=("encoder.*.w", "encoder.*.b"), learning_rate=_RATE_OF_ADAPTERS)
 
     def tokenizer(self, data: Dataset | None = None, vocab_size: int | None = None, min_count: int = 1) -> Tokenizer:
         """The pretrained tokenizer. For examples that have a tag for each word, it is set to take words alone."""

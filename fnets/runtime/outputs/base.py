@@ -72,6 +72,10 @@ class Output:
         """The constructor's arguments besides any `labels`, as JSON can hold them. An artifact stores them."""
         return {}
 
+    def requests(self, encoded: Sequence[Any], first: int) -> np.ndarray | None:
+        """For a model that takes options: what it is asked for each example, which count from `first`."""
+        return None
+
     def restored(self, scores: Any) -> Any:
         """The scores, from what the model's program gave. It adds what float32 could not hold."""
         return scores

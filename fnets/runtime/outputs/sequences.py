@@ -1,11 +1,14 @@
 """From the ids of generated or transcribed tokens to texts."""
 
-from collections.abc import Sequence
-from typing import Any
+import copy
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
 from fnets.runtime.inputs import mark
+from fnets.runtime.language import Generation, WritingRequest, as_requests, seeds_for
 from fnets.runtime.messages import expect_ordered, show
 from fnets.runtime.outputs.base import Output
 from fnets.runtime.ragged import Ragged, is_ragged
@@ -58,21 +61,73 @@ class SequenceOutput(Output):
         return ["text"]
 
 
+class Answer(NamedTuple):
+    """One hypothesis. It was finished by the "end" token, by a "stop" string, or by its "length"."""
+
+    text: str
+    score: float
+    finish_reason: str
+
+
+def _answer(text: str, score: float, is_cut: bool, stop: Sequence[str]) -> Answer:
+    starts = [text.index(string) for string in stop if string in text]
+    if starts:
+        return Answer(text[: min(starts)], score, "stop")
+    return Answer(text, score, "length" if is_cut else "end")
+
+
 class GenerationOutput(SequenceOutput):
-    """The best of each example's hypotheses, from a dict of their `tokens`, `scores` and `is_cut`."""
+    """The best of each example's hypotheses, from a dict of their `tokens`, `scores` and `is_cut`.
+
+    Attributes:
+        generation: the options that its answers are written with.
+    """
 
     name = "generate"
-    methods = ("predict", "n_best")
+    methods: ClassVar[tuple[str, ...]] = ("predict", "generate", "n_best")
+    generation = Generation()
+    _when_cut = (
+        "the model's max_length, first that of example {example} (from 0). Give shorter inputs, or raise max_length"
+    )
 
     def __init__(
-        self, tokens: Sequence[str] = (), tokenizer: Tokenizer | str | None = None, longest_source: int | None = None
+        self,
+        tokens: Sequence[str] = (),
+        tokenizer: Tokenizer | str | None = None,
+        longest_source: int | None = None,
+        generation: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(tokens, tokenizer)
         self.longest_source = longest_source
+        self.generation = Generation.from_json(generation or {})
 
     @property
     def options(self) -> dict[str, Any]:
-        return super().options | {"longest_source": self.longest_source}
+        options = super().options | {"longest_source": self.longest_source}
+        if self.generation.to_json():
+            options["generation"] = self.generation.to_json()
+        return options
+
+    def with_generation(self, options: Mapping[str, Any]) -> Self:
+        """The output that writes with these options of `Model.generate`."""
+        output = copy.copy(self)
+        output.generation = self.generation.with_options(options)
+        output._check_generation()
+        return output
+
+    def _check_generation(self) -> None:
+        if self.generation.repetition_penalty != 1 or self.generation.special_tokens:
+            raise ValueError(
+                "repetition_penalty and special_tokens are for a pretrained language model. Leave them out."
+            )
+
+    def requests(self, encoded: Sequence[Any], first: int) -> np.ndarray | None:
+        """None if the model's stored search will do. A stop string only cuts its text."""
+        options = self.generation
+        seeds = seeds_for(options.seed, len(encoded[0]), first)
+        if options.max_tokens is None and options.beam is None:
+            return None
+        return as_requests([WritingRequest(options, seed) for seed in seeds])
 
     def warn_of_inputs(self, encoded: Sequence[Any], first: int) -> None:
         if self.longest_source is None:
@@ -89,32 +144,45 @@ class GenerationOutput(SequenceOutput):
             )
 
     def warn(self, scores: dict[str, Ragged], first: int) -> None:
-        cut = [number for number, flags in enumerate(scores["is_cut"].to_list()) if any(flags[:1])]
+        """Whoever gave `max_tokens` expects answers to be cut."""
+        if self.generation.max_tokens is not None or not any(map(any, scores["is_cut"].to_list())):
+            return
+        answers = self._answers(scores)
+        cut = [number for number, own in enumerate(answers) if own and own[0].finish_reason == "length"]
         if cut:
-            mark(
-                "is_cut",
-                cut,
-                f"{len(cut):,} of {len(scores['is_cut']):,} answers were cut off at the model's max_length, first that "
-                f"of example {first + cut[0]} (from 0). Give shorter inputs, or raise max_length.",
-            )
+            where = self._when_cut.format(example=first + cut[0])
+            mark("is_cut", cut, f"{len(cut):,} of {len(answers):,} answers were cut off at {where}.")
+
+    def _texts(self, scores: dict[str, Ragged]) -> list[list[str]]:
+        return [list(map(self._text, hypotheses)) for hypotheses in scores["tokens"].to_list()]
+
+    def _answers(self, scores: dict[str, Ragged]) -> list[list[Answer]]:
+        examples = zip(self._texts(scores), scores["scores"].to_list(), scores["is_cut"].to_list(), strict=True)
+        stop = self.generation.stop
+        return [
+            [_answer(text, score, is_cut, stop) for text, score, is_cut in zip(*own, strict=True)] for own in examples
+        ]
 
     def n_best(self, scores: dict[str, Ragged]) -> list[list[tuple[str, float]]]:
         """For each example, the text and the score of each hypothesis, the best first."""
-        examples = zip(scores["tokens"].to_list(), scores["scores"].to_list(), strict=True)
-        return [list(zip(map(self._text, tokens), own, strict=True)) for tokens, own in examples]
+        return [[(answer.text, answer.score) for answer in own] for own in self._answers(scores)]
 
     def decode(self, scores: dict[str, Ragged]) -> list[str]:
-        return [self._text(hypotheses[0]) if hypotheses else "" for hypotheses in scores["tokens"].to_list()]
+        return [own[0].text if own else "" for own in self._answers(scores)]
 
     def records(self, values: Sequence[Any], scores: dict[str, Ragged]) -> list[dict[str, Any]]:
-        return [
-            {
-                "text": found[0][0] if found else "",
-                "is_cut": any(flags[:1]),
-                "n_best": [{"text": text, "score": score} for text, score in found],
-            }
-            for found, flags in zip(self.n_best(scores), scores["is_cut"].to_list(), strict=True)
-        ]
+        records = []
+        for answers in self._answers(scores):
+            best = answers[0] if answers else Answer("", -math.inf, "end")
+            records.append(
+                {
+                    "text": best.text,
+                    "finish_reason": best.finish_reason,
+                    "is_cut": best.finish_reason == "length",
+                    "n_best": [{"text": answer.text, "score": answer.score} for answer in answers],
+                }
+            )
+        return records
 
 
 class TranscriptOutput(SequenceOutput):

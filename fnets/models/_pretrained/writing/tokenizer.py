@@ -7,7 +7,7 @@ import json
 from typing import Any
 
 from fnets.models._pretrained.families import Family, known_families
-from fnets.models._pretrained.tokenizer import Definition, byte_level_steps
+from fnets.models._pretrained.tokenizer import Definition, byte_level_steps, portable_definition
 from fnets.models._pretrained.writing.base import Export, Files, json_file
 
 _ROLES = ("pad", "unk", "mask")  # The module knows the ids of the other two.
@@ -18,12 +18,7 @@ class TokenizerWriter:
         self._module = export.module
         self._family = family
         self._vocabulary = export.tokenizer.vocabulary
-        self._definition: Definition = json.loads(export.tokenizer.to_json())
-        if self._definition.get("version") == "2.0":
-            raise ValueError(
-                "This model's tokenizer.json has the format of tokenizers 1.0, which Transformers does not read. Train "
-                "from a folder whose tokenizer Transformers saved."
-            )
+        self._definition = portable_definition(export.tokenizer)
         self._special = {token["content"] for token in self._definition.get("added_tokens") or () if token["special"]}
         self._tokens = self._token_for_each_role()
 
