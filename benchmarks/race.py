@@ -61,10 +61,12 @@ def _write_job(path, corpus, batch_size, rounds):
     np.savez(path, ids=flat, offsets=ids.offsets[0], labels=corpus.labels, orders=orders, vocab_size=corpus.vocab_size)
 
 
-class _Contender:
-    def __init__(self, stack, tool, options):
+class Contender:
+    """The process of contenders/with_TOOL.py, which has run its round 0."""
+
+    def __init__(self, stack, tool, options, python=None):
         self._log = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
-        command = [_interpreter(tool), HERE / "contenders" / f"with_{tool}.py", json.dumps(options)]
+        command = [python or _interpreter(tool), HERE / "contenders" / f"with_{tool}.py", json.dumps(options)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
         settings = os.environ | ALLOCATOR | ({"PYTHONPATH": options["checkout"]} if "checkout" in options else {})
         self._process = stack.enter_context(subprocess.Popen(command, **pipes, text=True, env=settings))
@@ -91,7 +93,7 @@ def race(net, entries, rounds, mode="train"):
             path = Path(folder, f"{number}.npz")
             _write_job(path, corpus, batch_size, rounds)
             job = {"net": net, "mode": mode, "batch_size": batch_size, "file": str(path)}
-            contenders[name] = _Contender(stack, tool, job | options)
+            contenders[name] = Contender(stack, tool, job | options)
         for _ in range(rounds):
             for contender in contenders.values():
                 contender.run()

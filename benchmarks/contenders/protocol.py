@@ -64,3 +64,12 @@ def serve(job, variants, prepare=lambda *batch: batch, finish=lambda: None):
     while answer(seconds=seconds, variant=name):
         round += 1
         seconds = timed(variants[name], [prepare(*batch) for batch in job.batches(round)], finish)
+
+
+def rounds(run):
+    """Time `run` in round 0 and in each further round, and report what it returns."""
+    while True:
+        start = time.perf_counter()
+        result = run()
+        if not answer(seconds=time.perf_counter() - start, result=result):
+            return

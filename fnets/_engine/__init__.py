@@ -52,6 +52,13 @@ from fnets._engine.requests import (
     FixedBuckets,
     power_of_two,
 )
-from fnets._engine.runner import MOST_PREDICTION_SHAPES, Runner, Running, ShardResult, for_each_example
+from fnets._engine.runner import (
+    MOST_PREDICTION_SHAPES,
+    Runner,
+    Running,
+    ShardResult,
+    for_each_example,
+    weights_outside_tables,
+)
 from fnets._engine.traits import Traits, traits_of
 from fnets._engine.updates import apply_gradients, ask_optimizer, updates_rows

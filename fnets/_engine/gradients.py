@@ -286,6 +286,7 @@ class TracedLoss(NamedTuple):
     owners: list[_Lookup | str]
     tables: set[str]  # The parameters that only lookups use.
     tied: set[str]  # Those that lookups use, and something else too.
+    used: set[str]  # All that the function reads other than through those lookups.
 
 
 def trace_loss(
@@ -317,11 +318,12 @@ def trace_loss(
     jaxpr = traced.jaxpr
     used = {id(variable) for equation in jaxpr.eqns for variable in equation.invars} | set(map(id, jaxpr.outvars))
     looked_up = {owner.table for owner in owners if isinstance(owner, _Lookup)}
-    tied = {name for name, variable in zip(leaves, jaxpr.invars, strict=True) if id(variable) in used} & looked_up
+    read = {name for name, variable in zip(leaves, jaxpr.invars, strict=True) if id(variable) in used}
+    tied = read & looked_up
     zeros = [equation.outvars[0] for equation in jaxpr.eqns if note_of(equation) == _ADDED_ZEROS]
     others = [equation for equation in jaxpr.eqns if note_of(equation) != _ADDED_ZEROS]
     opened = unstable.ClosedJaxpr(jaxpr.replace(invars=[*jaxpr.invars, *zeros], eqns=others), traced.consts)
-    return TracedLoss(opened, jax.tree.structure(like), owners, looked_up - tied, tied)
+    return TracedLoss(opened, jax.tree.structure(like), owners, looked_up - tied, tied, read)
 
 
 class Differentiated(NamedTuple):

@@ -39,10 +39,13 @@ _FIXED_ROWS = 1000
 _MOST_ROWS_OF_A_MATRIX = 4096  # More make it a table, of which a call reads little.
 
 
+def weights_outside_tables(tree: Any) -> int:
+    return sum(x.size for x in jax.tree.leaves(tree) if jnp.ndim(x) and len(x) <= _MOST_ROWS_OF_A_MATRIX)
+
+
 def has_many_weights(tree: Any) -> bool:
     """Whether a model is large: whether it has millions of weights outside its tables."""
-    matrices = (x for x in jax.tree.leaves(tree) if jnp.ndim(x) and len(x) <= _MOST_ROWS_OF_A_MATRIX)
-    return sum(x.size for x in matrices) > _FEW_WEIGHTS
+    return weights_outside_tables(tree) > _FEW_WEIGHTS
 
 
 class ShardResult(NamedTuple):

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 from fnets import ops
 from fnets._core import (
@@ -28,6 +29,7 @@ from fnets.layers._chunks import in_chunks
 from fnets.ops import KeyValueCache, Tuning, activate
 
 KEYS = 5  # For the places where a block with a memory drops out.
+PROJECTED = "projected"  # What a policy of `jax.checkpoint` calls the results of a block's projections.
 
 
 def rms_norm(x: Any, w: jax.Array, *, epsilon: float) -> Any:
@@ -41,12 +43,18 @@ def rms_norm(x: Any, w: jax.Array, *, epsilon: float) -> Any:
     return map_rows(x, normalise)
 
 
+def _named(x: Any) -> Any:
+    if isinstance(x, Ragged):
+        return x
+    return checkpoint_name(x, PROJECTED)
+
+
 def linear(x: Any, params: Mapping[str, jax.Array]) -> Any:
     """`x @ w`, plus any bias `b`, plus the low-rank product of any adapter."""
     out = ops.fc(x, params["w"], params.get("b"))
-    if LORA_DOWN not in params:
-        return out
-    return out + ops.fc(ops.fc(x, params[LORA_DOWN]), params[LORA_UP] * LORA_SCALE)
+    if LORA_DOWN in params:
+        out += ops.fc(_named(ops.fc(x, params[LORA_DOWN])), params[LORA_UP] * LORA_SCALE)
+    return _named(out)
 
 
 @dataclasses.dataclass(frozen=True)

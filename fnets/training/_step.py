@@ -48,6 +48,7 @@ from fnets._engine import (
     trace_loss,
     traits_of,
     updates_rows,
+    weights_outside_tables,
 )
 from fnets.ops import CPU_TOKENS_WORTH_SPLITTING
 from fnets.runtime import is_ragged
@@ -130,6 +131,15 @@ def _updates_rows(traced: TracedLoss, optimizer: Any, params: Any, asked: bool |
     return updates_rows(optimizer, params, traced.tables, asked)
 
 
+def _token_cost(params: Any, optimized: Any, traced: TracedLoss) -> int:
+    """At most: two operations for each dense weight forwards, and four backwards, or two if the weight is frozen."""
+    trained = named_leaves(optimized)
+    frozen = [x for name, x in named_leaves(params).items() if name in traced.used and name not in trained]
+    return 6 * sum(x.size for name, x in trained.items() if name not in traced.tables) + 4 * weights_outside_tables(
+        frozen
+    )
+
+
 def _raise(error: Exception) -> NoReturn:
     raise error
 
@@ -163,8 +173,7 @@ class Stepper:
             places = places[:1]
         elif options.may_use_fewer_places:
             places = _fastest_places(places, traced.jaxpr, batch_tokens)
-        # Each token is multiplied by at most the dense weights: once forwards and twice backwards, two operations each.
-        self._token_cost = 6 * sum(x.size for name, x in named_leaves(optimized).items() if name not in traced.tables)
+        self._token_cost = _token_cost(carry.params, optimized, traced)
         self.replicas = Replicas(places)
         self.traits = traits
         self._calls = 0

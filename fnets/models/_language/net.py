@@ -39,7 +39,7 @@ from fnets.runtime import PathLike, describe
 
 _WHO = "LanguageModel"
 # The backward pass keeps the products with weights, and computes the norms, the activations and attention again.
-_KEPT = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+_KEPT = jax.checkpoint_policies.save_only_these_names(layers.PROJECTED)
 
 
 def _zeros(key: jax.Array, shapes: Any) -> Any:
