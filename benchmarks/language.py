@@ -26,6 +26,8 @@ SMOL = "HuggingFaceTB/SmolLM2-135M"
 MODELS = ["distilbert/distilgpt2", "openai-community/gpt2", SMOL, f"{SMOL}-Instruct"]
 MODELS += ["google-t5/t5-small", "google/flan-t5-small"]
 PACKAGES = ("torch==2.13.0", "numpy", "transformers==5.27.1", "peft", "ctranslate2", "gguf")
+ONEDNN = {"onednn": True}
+TRANSFORMERS = {"Transformers": {}, "Transformers, patched for oneDNN": ONEDNN}
 
 
 def rows_of(name, count=None):
@@ -37,12 +39,13 @@ def rows_of(name, count=None):
     return [rows[number] for number in np.random.default_rng(0).permutation(len(rows))[:count]]
 
 
-def race(job, rounds=0, peer_part=None):
-    """For fnets and for the peer, what each round reported. The two take turns, each in a process of its own."""
+def race(job, peers=(ONEDNN,), rounds=0):
+    """For fnets and each peer, what each round reported. They take turns, each in a process of its own.
+
+    A peer is a dict of its changes to the job.
+    """
     sides = [("fnets_language", job, sys.executable)]
-    sides.append(
-        ("peers_language", job | {"part": peer_part or job["part"]}, environment("torch", sys.executable, *PACKAGES))
-    )
+    sides += [("peers_language", job | peer, environment("torch", sys.executable, *PACKAGES)) for peer in peers]
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         contenders = []
         for tool, own, python in sides:
@@ -73,56 +76,43 @@ def training_job(part, model, pairs, **settings):
 
 
 def speed_races(rounds):
-    """Each with its title, its peer's name, its job, and any other part for the peer."""
+    """Each with its title, its job, and its peers by name."""
     reviews = [text.split() for text, _ in rows_of("imdb/train", 32)]
     lengths = np.geomspace(5, 200, len(reviews)).astype(int)
     prompts = [" ".join(words[:length]) for words, length in zip(reviews, lengths, strict=True)]
     one = {"part": "writing", "model": SMOL, "prompts": prompts[12:13], "max_tokens": 128, "beam": 1, "sizes": [1]}
-    yield "one prompt, 128 new tokens", "Transformers", one, None
-    if shutil.which("llama-bench"):
-        yield "the same", "llama.cpp", one, "llama_cpp"
+    others = {"llama.cpp": {"part": "llama_cpp"}} if shutil.which("llama-bench") else {}
+    yield "one prompt, 128 new tokens", one, TRANSFORMERS | others
     many = one | {"prompts": prompts, "max_tokens": 64, "sizes": [16, 32]}
-    yield "32 prompts of 5 to 200 words, 64 new tokens each", "Transformers", many, None
-    yield (
-        "scoring 300 questions of PIQA",
-        "Transformers",
-        piqa_job(rows_of("piqa/valid", 300)) | {"sizes": [16, 32]},
-        None,
-    )
-    pairs = [(f"Question: {row[0]}\nAnswer:", f" {row[1 + int(row[3])]}") for row in rows_of("piqa/valid", 160)]
-    steps = training_job("steps", SMOL, pairs, lora=8, batch_size=16, epochs=1 + rounds, learning_rate=5e-4)
-    yield "10 LoRA steps on random batches of 16 from PIQA", "Transformers with PEFT", steps, None
-    sources = [f"translate English to German: {english}" for _, english in rows_of("multi30k/test", 300)]
+    yield "32 prompts of 5 to 200 words, 64 new tokens each", many, TRANSFORMERS
+    yield "scoring 200 questions of PIQA", piqa_job(rows_of("piqa/valid", 200)) | {"sizes": [16]}, TRANSFORMERS
+    pairs = [(f"Question: {row[0]}\nAnswer:", f" {row[1 + int(row[3])]}") for row in rows_of("piqa/valid", 80)]
+    steps = training_job("steps", SMOL, pairs, lora=8, batch_size=8, epochs=1 + rounds, learning_rate=5e-4)
+    yield "10 LoRA steps on random batches of 8 from PIQA", steps, TRANSFORMERS
+    sources = [f"translate English to German: {english}" for _, english in rows_of("multi30k/test", 200)]
     search = one | {"model": "google-t5/t5-small", "prompts": sources, "max_tokens": 64, "beam": 4, "sizes": [16, 32]}
-    yield "t5-small, 300 sentences, a beam of 4", "CTranslate2", search, "ctranslate2"
+    yield "t5-small, 200 sentences, a beam of 4", search, {"CTranslate2": {"part": "ctranslate2"}}
 
 
 def speed(options):
-    rows = [
-        [
-            "SmolLM2-135M unless named",
-            "peer",
-            "fnets, s",
-            "peer, s",
-            "speed-up (range)",
-            "first call",
-            "MB: fnets, peer",
-        ]
-    ]
-    for title, peer, job, peer_part in speed_races(options.rounds):
-        if options.only not in f"{title} {peer}":
+    rows = [["SmolLM2-135M unless named", "", "seconds", "peak MB", "fnets' speed-up (range)", "in the first call"]]
+    for title, job, peers in speed_races(options.rounds):
+        if options.only not in title:
             continue
-        reports = race(job, options.rounds, peer_part)
-        ours, theirs = (np.array([report["seconds"] for report in own]) for own in reports)
-        ratios = theirs / ours
-        speed_up = f"**{np.median(ratios[1:]):.2f}** ({ratios[1:].min():.2f} to {ratios[1:].max():.2f})"
-        memory = "" if peer_part else ", ".join(f"{own[-1]['megabytes']:,.0f}" for own in reports)
-        times = (f"{np.median(own[1:]):.1f}" for own in (ours, theirs))
-        rows.append([title, peer, *times, speed_up, f"{ratios[0]:.2f}", memory])
-        print(rows[-1], ours.round(1), theirs.round(1), file=sys.stderr, flush=True)
-        results = [own[-1]["result"] for own in reports]
-        if job["part"] == "writing" and results[1]:
-            print(f"{sum(map(str.__eq__, *results))} of {len(results[0])} answers are equal.", file=sys.stderr)
+        reports = race(job, peers.values(), options.rounds)
+        times = np.array([[report["seconds"] for report in own] for own in reports])
+        for name, own, seconds in zip(["fnets", *peers], reports, times, strict=True):
+            memory = "" if "part" in peers.get(name, {}) else f"{own[-1]['megabytes']:,.0f}"
+            ratios = seconds / times[0]
+            speed_up = f"**{np.median(ratios[1:]):.2f}** ({ratios[1:].min():.2f} to {ratios[1:].max():.2f})"
+            cells = [title, name, f"{np.median(seconds[1:]):.1f}", memory, "", f"{seconds[0]:.1f} s"]
+            if name in peers:
+                cells = ["", *cells[1:4], speed_up, f"{ratios[0]:.2f}"]
+            rows.append(cells)
+            print(cells, seconds.round(1), file=sys.stderr, flush=True)
+            if job["part"] == "writing" and own[-1]["result"]:
+                equal = sum(map(str.__eq__, reports[0][-1]["result"], own[-1]["result"]))
+                print(f"{equal} of {len(job['prompts'])} answers equal those of fnets.", file=sys.stderr)
     if not options.only:
         publish("language", rows)
 
@@ -139,7 +129,7 @@ def agreement(_):
     for name in MODELS:
         with tempfile.TemporaryDirectory() as folder:
             job = {"part": "agreement", "model": name, "prompts": prompts, "max_tokens": 24, "logits": f"{folder}/"}
-            answers = [own[0]["result"] for own in race(job)]
+            answers = [own[0]["result"] for own in race(job, [{}])]
             ours, theirs = (np.load(f"{folder}/{side}.npy") for side in ("fnets", "peers"))
         equal = (f"{sum(map(str.__eq__, *own))} of {len(prompts)}" for own in zip(*answers, strict=True))
         rows.append([f"`{name}`", f"{np.abs(ours - theirs).max() / np.ptp(theirs):.1e}", *equal])

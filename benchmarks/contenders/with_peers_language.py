@@ -10,12 +10,42 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
+import transformers.pytorch_utils
 from protocol import answer, rounds
 
 JOB = json.loads(Path(json.loads(sys.argv[1])["file"]).read_text())
 TOKENIZER = transformers.AutoTokenizer.from_pretrained(JOB["model"], padding_side="left")
 TOKENIZER.pad_token = TOKENIZER.pad_token or TOKENIZER.eos_token
 HAS_ENCODER = transformers.AutoConfig.from_pretrained(JOB["model"]).is_encoder_decoder
+
+
+def _by_onednn(x, weight, bias=None):
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+class _Linear(torch.autograd.Function):
+    """PyTorch multiplies with MKL, which on AMD's processors has half the speed of the oneDNN that it also ships."""
+
+    @staticmethod
+    def forward(context, x, weight, bias):
+        context.save_for_backward(x if weight.requires_grad else None, weight)
+        return _by_onednn(x, weight, bias)
+
+    @staticmethod
+    def backward(context, gradient):
+        x, weight = context.saved_tensors
+        rows = gradient.flatten(0, -2)
+        wanted = context.needs_input_grad
+        return (
+            _by_onednn(gradient, weight.T) if wanted[0] else None,
+            _by_onednn(rows.T, x.flatten(0, -2).T) if wanted[1] else None,
+            rows.sum(0) if wanted[2] else None,
+        )
+
+
+if JOB.get("onednn"):
+    torch.nn.Linear.forward = lambda layer, x: _Linear.apply(x, layer.weight, layer.bias)
+    transformers.pytorch_utils.Conv1D.forward = lambda layer, x: _Linear.apply(x, layer.weight.T, layer.bias)
 
 
 def _model():

@@ -41,7 +41,7 @@ class Keys(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """The padded arrays of one pass, and the `rows` that each sequence got."""
+    """The padded arrays of one pass, and the `rows` of each sequence's tokens."""
 
     ids: np.ndarray
     positions: np.ndarray
@@ -50,18 +50,20 @@ class Layout(NamedTuple):
     rows: list[np.ndarray]
 
     @classmethod
-    def of(cls, sequences: Sequence[np.ndarray], follows: Sequence[int | None] = (), least_rows: int = 0) -> "Layout":
-        """A sequence that `follows` an earlier one, by its number, goes on from its positions and sees its tokens."""
-        ends = offsets_of(np.fromiter(map(len, sequences), np.int32)).tolist()
-        room = room_for(max(ends[-1], ROWS_FOR_A_SEQUENCE * len(sequences), least_rows), LEAST_ROWS)
-        rows = [np.arange(start, start + len(ids)) for start, ids in zip(ends, sequences, strict=False)]
-        seen = list(rows)
-        for number, earlier in enumerate(follows):
-            if earlier is not None:
-                seen[number] = np.concatenate([rows[earlier], rows[number]])
-        positions = [np.arange(len(keys) - len(own), len(keys)) for own, keys in zip(rows, seen, strict=True)]
-        offsets = _offsets(rows, room // ROWS_FOR_A_SEQUENCE)
-        return cls(_flat(sequences, room), _flat(positions, room), offsets, Keys.of(seen, room), rows)
+    def of(cls, sequences: Sequence[np.ndarray], shared: Sequence[int] = (), least_rows: int = 0) -> "Layout":
+        """A sequence whose first so many tokens are `shared` with the one before it takes over their rows."""
+        rows: list[np.ndarray] = []
+        starts = list(shared) or [0] * len(sequences)
+        used = 0
+        for ids, start in zip(sequences, starts, strict=True):
+            own = np.arange(used, used + len(ids) - start)
+            used += len(own)
+            rows.append(np.concatenate([rows[-1][:start], own]) if start else own)
+        room = room_for(max(used, ROWS_FOR_A_SEQUENCE * len(sequences), least_rows), LEAST_ROWS)
+        new_ids = [ids[start:] for ids, start in zip(sequences, starts, strict=True)]
+        positions = [np.arange(start, len(ids)) for ids, start in zip(sequences, starts, strict=True)]
+        offsets = _offsets(new_ids, room // ROWS_FOR_A_SEQUENCE)
+        return cls(_flat(new_ids, room), _flat(positions, room), offsets, Keys.of(rows, room), rows)
 
 
 def fill_chunks(sizes: Sequence[int]) -> list[list[int]]:

@@ -1,5 +1,10 @@
-"""Summing the log-probabilities of continuations. Those of one prompt share its rows, so it is read only once."""
+"""Summing the log-probabilities of continuations.
 
+Sequences that begin alike share the rows of that beginning. So a prompt with several continuations is read only once,
+and so are the examples that stand before each question of a test.
+"""
+
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -7,85 +12,90 @@ import numpy as np
 
 from fnets._core import resize
 from fnets.inference._language.decoder import Decoder
-from fnets.inference._language.layouts import Keys, Layout, fill_chunks
-from fnets.inference._language.sizes import HEAD_ROWS, LEAST_ROWS, ROWS_FOR_A_SEQUENCE, room_for
-from fnets.runtime import Continuation
+from fnets.inference._language.layouts import Keys, Layout
+from fnets.inference._language.sizes import CHUNK_ROWS, HEAD_ROWS, LEAST_ROWS, ROWS_FOR_A_SEQUENCE, room_for
+from fnets.runtime import Continuation, cut_into_chunks, running_totals
 
 _MOST_CONTINUED_ROWS = 8192  # In one pass. A prompt whose continuations have more is read once for each such share.
 
 
-class _Group(NamedTuple):
-    """A prompt, and continuations by their numbers."""
+class _Item(NamedTuple):
+    """A continuation with its number and its prompt, and all that the decoder reads for it."""
 
+    number: int
     prompt: np.ndarray
-    continuations: dict[int, Continuation]
+    continuation: Continuation
+    read: np.ndarray
 
 
-def _rows_of(continuation: Continuation) -> int:
-    return max(len(continuation.ids), ROWS_FOR_A_SEQUENCE)
-
-
-def _groups(prompts: Sequence[np.ndarray], continuations: Sequence[Continuation]) -> Iterator[_Group]:
-    groups: dict[bytes, _Group] = {}
-    rows: dict[bytes, int] = {}
+def _sorted_items(
+    decoder: Decoder, prompts: Sequence[np.ndarray], continuations: Sequence[Continuation]
+) -> list[_Item]:
+    """Those that have a token to score, so that neighbours begin alike. A continuation's last token is not read."""
+    items = []
     for number, (prompt, continuation) in enumerate(zip(prompts, continuations, strict=True)):
-        if not continuation.is_scored.any():
-            continue
-        key = prompt.tobytes()
-        groups.setdefault(key, _Group(prompt, {})).continuations[number] = continuation
-        rows[key] = rows.get(key, 0) + _rows_of(continuation)
-        if rows[key] >= _MOST_CONTINUED_ROWS:
-            yield groups.pop(key)
-            del rows[key]
-    yield from groups.values()
+        if continuation.is_scored.any():
+            start = np.array([decoder.sizes.start_id], np.int32) if decoder.has_encoder else prompt
+            items.append(_Item(number, prompt, continuation, np.concatenate([start, continuation.ids[:-1]])))
+    return sorted(items, key=lambda item: (item.prompt.tobytes(), item.read.tobytes()))
 
 
-def _size_of(group: _Group, decoder: Decoder) -> int:
-    """The rows that it takes. A continuation's last token is not read."""
-    prompt = max(len(group.prompt), ROWS_FOR_A_SEQUENCE)
+def _shared_tokens(decoder: Decoder, before: _Item, item: _Item) -> int:
+    """Under an encoder, equal tokens have equal states only after the same prompt."""
+    if decoder.has_encoder and not np.array_equal(before.prompt, item.prompt):
+        return 0
+    length = min(len(before.read), len(item.read))
+    differences = np.flatnonzero(before.read[:length] != item.read[:length])
+    return int(differences.min(initial=length))
+
+
+def _new_rows(decoder: Decoder, items: Sequence[_Item]) -> list[int]:
+    """The rows that each item adds to those before it."""
+    shared = [0, *(_shared_tokens(decoder, *pair) for pair in itertools.pairwise(items))]
+    return [max(len(item.read) - count, ROWS_FOR_A_SEQUENCE) for item, count in zip(items, shared, strict=True)]
+
+
+def _groups(decoder: Decoder, items: Sequence[_Item]) -> Iterator[list[_Item]]:
+    """The items of one prompt, which stay together."""
+    for _, found in itertools.groupby(items, lambda item: item.prompt.tobytes()):
+        group = list(found)
+        ends = running_totals(np.array([0, *_new_rows(decoder, group)[1:]]))
+        for part in cut_into_chunks(ends, _MOST_CONTINUED_ROWS, len(group)):
+            yield group[part.start : part.stop]
+
+
+def _chunks(decoder: Decoder, items: Sequence[_Item]) -> Iterator[list[_Item]]:
+    """Groups that fill a pass. After a long first group there is room for others, which may well share its rows."""
+    chunk: list[_Item] = []
+    free = 0
+    for group in _groups(decoder, items):
+        source_rows = len(group[0].prompt) if decoder.has_encoder else 0
+        rows = max(sum(_new_rows(decoder, chunk[-1:] + group)[len(chunk[-1:]) :]), source_rows)
+        if rows > free:
+            if chunk:
+                yield chunk
+            chunk = []
+            rows = max(sum(_new_rows(decoder, group)), source_rows)
+            free = max(room_for(rows + rows // 2, LEAST_ROWS), CHUNK_ROWS)
+        chunk += group
+        free -= rows
+    if chunk:
+        yield chunk
+
+
+def _states(decoder: Decoder, items: Sequence[_Item]) -> tuple[np.ndarray, list[np.ndarray]]:
+    """The last block's states, and for each item the row that predicts each token of its continuation."""
+    shared = [0, *(_shared_tokens(decoder, *pair) for pair in itertools.pairwise(items))]
+    layout = Layout.of([item.read for item in items], shared)
+    memory = None
     if decoder.has_encoder:
-        return max(prompt, sum(map(_rows_of, group.continuations.values())))
-    read = (len(own.ids) - 1 for own in group.continuations.values())
-    return prompt + sum(max(tokens, ROWS_FOR_A_SEQUENCE) for tokens in read if tokens)
-
-
-def _after_prompts(decoder: Decoder, groups: Sequence[_Group]) -> tuple[np.ndarray, list[np.ndarray]]:
-    """The last block's states, and for each continuation the row that predicts each of its tokens."""
-    sequences: list[np.ndarray] = []
-    follows: list[int | None] = []
-    numbers: list[tuple[int, int | None]] = []  # For each continuation: the sequence of its prompt, and its own.
-    for group in groups:
-        prompt = len(sequences)
-        sequences.append(group.prompt)
-        follows.append(None)
-        for continuation in group.continuations.values():
-            if len(continuation.ids) == 1:
-                numbers.append((prompt, None))
-                continue
-            numbers.append((prompt, len(sequences)))
-            sequences.append(continuation.ids[:-1])
-            follows.append(prompt)
-    layout = Layout.of(sequences, follows)
-    rows = []
-    for prompt, own in numbers:
-        last = layout.rows[prompt][-1:]
-        rows.append(last if own is None else np.concatenate([last, layout.rows[own]]))
-    return np.asarray(decoder.read(layout)), rows
-
-
-def _after_sources(decoder: Decoder, groups: Sequence[_Group]) -> tuple[np.ndarray, list[np.ndarray]]:
-    """`_after_prompts`, for prompts that an encoder reads."""
-    sources = Layout.of([group.prompt for group in groups])
-    start = np.array([decoder.sizes.start_id], np.int32)
-    sequences = []
-    seen = []
-    for group, source_rows in zip(groups, sources.rows, strict=True):
-        for continuation in group.continuations.values():
-            sequences.append(np.concatenate([start, continuation.ids[:-1]]))
-            seen.append(source_rows)
-    layout = Layout.of(sequences)
-    memory = (decoder.encode(sources), Keys.of(seen, len(layout.ids)))
-    return np.asarray(decoder.read(layout, memory)), layout.rows
+        prompts = {item.prompt.tobytes(): item.prompt for item in items}
+        sources = Layout.of(list(prompts.values()))
+        rows_of = dict(zip(prompts, sources.rows, strict=True))
+        seen = Keys.of([rows_of[item.prompt.tobytes()] for item in items], len(layout.ids))
+        memory = (decoder.encode(sources), seen)
+    rows = [own[-len(item.continuation.ids) :] for own, item in zip(layout.rows, items, strict=True)]
+    return np.asarray(decoder.read(layout, memory)), rows
 
 
 def _log_probabilities(decoder: Decoder, states: np.ndarray, rows: np.ndarray, tokens: np.ndarray) -> np.ndarray:
@@ -104,15 +114,13 @@ def log_likelihoods(
 ) -> np.ndarray:
     """float64 `[continuations]`: the sum over the scored tokens of each, after the prompt of the same number."""
     sums = np.zeros(len(continuations))
-    groups = list(_groups(prompts, continuations))
-    read = _after_sources if decoder.has_encoder else _after_prompts
-    for chunk in fill_chunks([_size_of(group, decoder) for group in groups]):
-        chosen = [groups[number] for number in chunk]
-        states, rows = read(decoder, chosen)
-        numbers = [number for group in chosen for number in group.continuations]
-        own = [continuations[number] for number in numbers]
-        is_scored = np.concatenate([continuation.is_scored for continuation in own])
-        tokens = np.concatenate([continuation.ids for continuation in own])
-        logs = _log_probabilities(decoder, states, np.concatenate(rows)[is_scored], tokens[is_scored])
-        np.add.at(sums, np.repeat(numbers, list(map(len, rows)))[is_scored], logs)
+    for items in _chunks(decoder, _sorted_items(decoder, prompts, continuations)):
+        states, rows = _states(decoder, items)
+        is_scored = np.concatenate([item.continuation.is_scored for item in items])
+        tokens = np.concatenate([item.continuation.ids for item in items])
+        asked = np.stack([np.concatenate(rows), tokens], dtype=np.int32)[:, is_scored]
+        distinct, places = np.unique(asked, axis=1, return_inverse=True)
+        logs = _log_probabilities(decoder, states, *distinct)[places.reshape(-1)]
+        numbers = np.repeat([item.number for item in items], list(map(len, rows)))
+        np.add.at(sums, numbers[is_scored], logs)
     return sums
