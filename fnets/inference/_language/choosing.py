@@ -15,23 +15,34 @@ def _would_repeat(history: np.ndarray, size: int) -> np.ndarray:
     return ngrams[(ngrams[:, :-1] == history[len(history) - size + 1 :]).all(1), -1]
 
 
-def constrained(scores: np.ndarray, prompt: np.ndarray, written: Sequence[int], request: WritingRequest) -> np.ndarray:
-    """`scores[vocabulary]` under the penalty, with minus infinity for each token that may not come next."""
+def _forbidden(request: WritingRequest, written: int) -> list[int]:
     options = request.options
     forbidden = list(options.suppressed)
     if not written:
         forbidden += options.suppressed_first
-    if len(written) < options.min_tokens:
+    if written < options.min_tokens:
         forbidden += request.end_ids
-    if not forbidden and options.repetition_penalty == 1 and not options.no_repeat_ngram_size:
+    return forbidden
+
+
+def has_constraints(request: WritingRequest, written: int) -> bool:
+    """Whether `constrained` may change anything after so many tokens."""
+    options = request.options
+    return bool(options.repetition_penalty != 1 or options.no_repeat_ngram_size or _forbidden(request, written))
+
+
+def constrained(scores: np.ndarray, prompt: np.ndarray, written: Sequence[int], request: WritingRequest) -> np.ndarray:
+    """`scores[vocabulary]` under the penalty, with minus infinity for each token that may not come next."""
+    if not has_constraints(request, len(written)):
         return scores
+    options = request.options
     scores = scores.copy()
     history = np.concatenate([prompt, np.array(written, np.int32)])
     seen = scores[history]
     scores[history] = np.where(seen < 0, seen * options.repetition_penalty, seen / options.repetition_penalty)
     if options.no_repeat_ngram_size:
         scores[_would_repeat(history, options.no_repeat_ngram_size)] = -np.inf
-    scores[forbidden] = -np.inf
+    scores[_forbidden(request, len(written))] = -np.inf
     return scores
 
 

@@ -16,7 +16,7 @@ from fnets.inference._language.decoder import Decoder, Programs, Sizes, Weights
 from fnets.inference._language.scoring import log_likelihoods
 from fnets.inference._language.searches import Hypothesis
 from fnets.inference._language.warming import warm_up
-from fnets.inference._language.writing import Job, Writer, most_pages
+from fnets.inference._language.writing import Job, most_pages, write
 from fnets.ops import tuned_for
 from fnets.runtime import NotFinite, ScoringRequest, WritingRequest, each_sequence, offsets_of
 
@@ -68,7 +68,7 @@ def _written(decoder: Decoder, prompts: list[np.ndarray], requests: Sequence[Wri
             by_beam[request.options.beam or 1].append(Job(number, prompt, request))
     found: dict[int, list[Hypothesis]] = {}
     for beam, jobs in by_beam.items():
-        found |= Writer(decoder, beam).write(jobs)
+        found |= write(decoder, beam, jobs)
     counts = [len(found[source]) for source in sources]
     hypotheses = [hypothesis for source in sources for hypothesis in found[source]]
     lengths = [len(hypothesis.tokens) for hypothesis in hypotheses]

@@ -5,6 +5,7 @@ and so are the examples that stand before each question of a test.
 """
 
 import itertools
+import threading
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from fnets._core import resize
 from fnets.inference._language.decoder import Decoder
 from fnets.inference._language.layouts import Keys, Layout
 from fnets.inference._language.sizes import CHUNK_ROWS, HEAD_ROWS, LEAST_ROWS, ROWS_FOR_A_SEQUENCE, room_for
+from fnets.inference._language.threads import in_shares
 from fnets.runtime import Continuation, cut_into_chunks, running_totals
 
 _MOST_CONTINUED_ROWS = 8192  # In one pass. A prompt whose continuations have more is read once for each such share.
@@ -109,18 +111,27 @@ def _log_probabilities(decoder: Decoder, states: np.ndarray, rows: np.ndarray, t
     return np.concatenate(pieces)
 
 
+def _add_chunk(decoder: Decoder, items: Sequence[_Item], sums: np.ndarray) -> None:
+    states, rows = _states(decoder, items)
+    is_scored = np.concatenate([item.continuation.is_scored for item in items])
+    tokens = np.concatenate([item.continuation.ids for item in items])
+    asked = np.stack([np.concatenate(rows), tokens], dtype=np.int32)[:, is_scored]
+    distinct, places = np.unique(asked, axis=1, return_inverse=True)
+    logs = _log_probabilities(decoder, states, *distinct)[places.reshape(-1)]
+    numbers = np.repeat([item.number for item in items], list(map(len, rows)))
+    np.add.at(sums, numbers[is_scored], logs)
+
+
 def log_likelihoods(
     decoder: Decoder, prompts: Sequence[np.ndarray], continuations: Sequence[Continuation]
 ) -> np.ndarray:
     """float64 `[continuations]`: the sum over the scored tokens of each, after the prompt of the same number."""
-    sums = np.zeros(len(continuations))
-    for items in _chunks(decoder, _sorted_items(decoder, prompts, continuations)):
-        states, rows = _states(decoder, items)
-        is_scored = np.concatenate([item.continuation.is_scored for item in items])
-        tokens = np.concatenate([item.continuation.ids for item in items])
-        asked = np.stack([np.concatenate(rows), tokens], dtype=np.int32)[:, is_scored]
-        distinct, places = np.unique(asked, axis=1, return_inverse=True)
-        logs = _log_probabilities(decoder, states, *distinct)[places.reshape(-1)]
-        numbers = np.repeat([item.number for item in items], list(map(len, rows)))
-        np.add.at(sums, numbers[is_scored], logs)
-    return sums
+
+    def sums_of(chunks: Sequence[list[_Item]], is_abandoned: threading.Event) -> np.ndarray:
+        sums = np.zeros(len(continuations))
+        for items in itertools.takewhile(lambda _: not is_abandoned.is_set(), chunks):
+            _add_chunk(decoder, items, sums)
+        return sums
+
+    chunks = list(_chunks(decoder, _sorted_items(decoder, prompts, continuations)))
+    return np.sum(in_shares(sums_of, chunks, least=2), 0)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fnets.inference._language.choosing import constrained, drawn, sampling_weights
+from fnets.inference._language.choosing import constrained, drawn, has_constraints, sampling_weights
 from fnets.runtime import WritingRequest
 
 _GROUPS = 256
@@ -101,10 +101,12 @@ class BeamSearch(Search):
 
     def _totals(self, logits: np.ndarray, normalisers: np.ndarray) -> np.ndarray:
         """`[hypotheses, vocabulary]`: the score that each next token would give."""
-        totals = logits[: len(self._tokens)] - normalisers[: len(self._tokens), None]
-        for row, tokens, score in zip(totals, self._tokens, self._scores, strict=True):
-            np.add(constrained(row, self._prompt, tokens, self._request), np.float32(score), out=row)
-        return totals
+        count = len(self._tokens)
+        scores = np.array(self._scores, np.float32)[:, None]
+        if not has_constraints(self._request, len(self._tokens[0])):
+            return logits[:count] + (scores - normalisers[:count, None])
+        logs = zip(logits[:count] - normalisers[:count, None], self._tokens, strict=True)
+        return np.stack([constrained(row, self._prompt, tokens, self._request) for row, tokens in logs]) + scores
 
     def _may_improve(self) -> bool:
         if not self._tokens:

@@ -10,8 +10,8 @@ CHUNK_ROWS = 1024  # Tokens of prompts that are read at once, unless one prompt 
 HEAD_ROWS = 256  # Scored tokens whose logits exist at once.
 KEYS_FOR_A_ROW = 4  # Continuations share the rows of their prompt, so there are more keys than rows.
 ROWS_FOR_A_SEQUENCE = 2
-_LANES = (1, 4, 16, 32, 64)
-_MOST_STEP_ROWS = 128
+_LANES = (1, 4, 16, 32, 48)
+_MOST_STEP_ROWS = 192
 _HALF_STEPS_FROM = {LEAST_PAGES: 32, LEAST_ROWS: 128}
 
 

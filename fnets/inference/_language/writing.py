@@ -1,6 +1,7 @@
 """Writing the answers to many prompts. Each takes a lane until its search is done, and the next prompt then gets it."""
 
 import collections
+import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from fnets.inference._language.decoder import Decoder
 from fnets.inference._language.layouts import Layout, fill_chunks, padded
 from fnets.inference._language.searches import Hypothesis, search_for
 from fnets.inference._language.sizes import PAGE_SLOTS, ROWS_FOR_A_SEQUENCE, lane_counts
+from fnets.inference._language.threads import in_shares
 from fnets.runtime import NotFinite, WritingRequest
 
 _CACHE_BYTES = 2 << 30  # No further prompt starts if all answers at their longest would need more.
@@ -51,7 +53,7 @@ class _Lane:
         self.most_pages = ceil_div(len(self.first_pass), PAGE_SLOTS) + ceil_div(written, PAGE_SLOTS)
 
 
-class Writer:
+class _Writer:
     """The lanes and the caches for prompts that have one width of beam."""
 
     def __init__(self, decoder: Decoder, beam: int) -> None:
@@ -121,14 +123,23 @@ class Writer:
                 lane.lease.follow(parents)
             lane.position += 1
 
-    def write(self, jobs: Sequence[Job]) -> dict[int, list[Hypothesis]]:
-        """The hypotheses of each job's example, the best first."""
+    def write(self, jobs: Sequence[Job], is_abandoned: threading.Event) -> dict[int, list[Hypothesis]]:
         found = {job.example: [Hypothesis([], 0.0, is_cut=True)] for job in jobs if not job.request.options.max_tokens}
         waiting = collections.deque(_Lane(job, self._decoder, self._beam) for job in jobs if job.example not in found)
-        while waiting or self._lanes:
+        while (waiting or self._lanes) and not is_abandoned.is_set():
             if waiting:
                 self._admit(waiting)
             self._step()
             found |= {lane.example: lane.search.found for lane in self._lanes if lane.search.is_done}
             self._lanes = [lane for lane in self._lanes if not lane.search.is_done]
         return found
+
+
+def write(decoder: Decoder, beam: int, jobs: Sequence[Job]) -> dict[int, list[Hypothesis]]:
+    """The hypotheses of each job's example, the best first. Long prompts start first, as their answers may be long."""
+
+    def write_share(share: Sequence[Job], is_abandoned: threading.Event) -> dict[int, list[Hypothesis]]:
+        return _Writer(decoder, beam).write(share, is_abandoned)
+
+    shares = in_shares(write_share, sorted(jobs, key=lambda job: -len(job.prompt)), least=lane_counts(beam)[-1])
+    return {example: hypotheses for share in shares for example, hypotheses in share.items()}
