@@ -17,7 +17,7 @@ import pytest
 import fnets
 
 RESULT = "# → "
-HUB_NAME = re.compile(r"(?:sentence-transformers|cross-encoder)/[\w-]+")
+HUB_NAME = re.compile(r"(?:sentence-transformers|cross-encoder|HuggingFaceTB)/[\w-]+")
 
 
 def names_in_the_reference(checkout):
@@ -111,7 +111,7 @@ def write_synthetic_files():
 
 def download_or_skip(name):
     try:
-        fnets.models.read_published(name, None, None, None)
+        fnets.pretrained(name)
     except OSError as error:
         pytest.skip(f"cannot download {name}: {error}")
 

@@ -58,7 +58,7 @@ assert {name.split(".")[1] for name in sys.modules if name.startswith("fnets.")}
 def test_the_cases_cover_every_built_in_input_and_task():
     for known, position in ((INPUTS, 0), (tasks.TASKS, 2)):
         built_in = {name for name, kind in known.items() if kind.__module__.startswith("fnets.")}
-        assert {case[position].name for case in CASES} == built_in
+        assert {case[position].name for case in CASES} == built_in - {"prompt"}  # A language model needs JAX.
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -60,10 +60,8 @@ def _evaluate(options: Namespace) -> None:
 
 def _decide(options: Namespace) -> None:
     check_output(options)
-    if (
-        not (options.threshold or options.span_confidence or generation_options(options))
-        and options.min_confidence is None
-    ):
+    has_changes = options.threshold or options.span_confidence or generation_options(options)
+    if not has_changes and options.min_confidence is None:
         raise ValueError(
             "There is nothing to change. Give --threshold, --min-confidence or --span-confidence, or an option of "
             "generating such as --beam."

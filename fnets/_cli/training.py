@@ -60,9 +60,8 @@ def _module(name: str, options: Namespace) -> Any:
     if name in MODELS or (name.lower() in MODELS and not os.path.isdir(name)):  # A folder "CNN" is an encoder's.
         kind = getattr(models, MODELS[name.lower()])
         return kind(**_fields(options, kind, repr(name)))
-    if not (
-        re.search("/|bert|gpt2|t5-", name.lower()) or os.path.exists(name)
-    ):  # A slip of the keys is not for the hub.
+    looks_published = re.search("/|bert|gpt2|t5-", name.lower())  # A slip of the keys is not for the hub.
+    if not (looks_published or os.path.exists(name)):
         raise ValueError(
             f"There is no model {name!r}. Choose one of {', '.join(MODELS)}, or give a pretrained model's folder or "
             "its hub name, such as sentence-transformers/all-MiniLM-L6-v2."

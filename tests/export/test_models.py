@@ -48,7 +48,7 @@ class Own(nn.Module):
 @pytest.mark.parametrize("names", [["CNN"], pytest.param(sorted(set(MODULES) - {"CNN"}), marks=pytest.mark.slow)])
 def test_in_a_fresh_process_every_kind_of_model_gives_what_it_gave_in_memory(names, tmp_path):
     """Each text is also moved among other batch mates, which changes the padding too."""
-    assert set(MODULES) == set(models.__all__)
+    assert {*MODULES, "LanguageModel"} == set(models.__all__)  # tests/language ships that one.
     kinds = {name: built_in(name) for name in names} | {"own": untrained(Own(), "multilabel")}
     rng, jobs, expected = np.random.default_rng(0), {}, []
     for seed, (name, model) in enumerate(kinds.items()):

@@ -211,7 +211,7 @@ def test_a_rule_for_the_answers_is_refused_until_it_is_removed(embedder, tmp_pat
 
 
 def test_other_nets_and_other_arguments_are_refused(embedder, tmp_path):
-    with pytest.raises(ValueError, match="only for a pretrained encoder, but this model's net is BOW"):
+    with pytest.raises(ValueError, match="only for a pretrained model, but this model's net is BOW"):
         to_transformers(fnets.load(RELEASE / "bow.fnets"), tmp_path)
     with pytest.raises(TypeError, match="a model first and the folder second"):
         to_transformers(tmp_path, embedder)

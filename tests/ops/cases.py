@@ -184,6 +184,16 @@ OPERATORS = {
     "scaled_dot_product_attention": Case(
         lambda p, x, ids: ops.scaled_dot_product_attention(x, x, x, heads=2, causal=True, return_weights=True)
     ),
+    "scaled_dot_product_attention with earlier keys": Case(
+        lambda p, x, ids: ops.scaled_dot_product_attention(
+            evens_of(x, ids).map(lambda rows: jnp.tile(rows, (1, 2))),
+            x,
+            x,
+            heads=2,
+            kv_heads=1,
+            causal=True,
+        )
+    ),
     "sequence_concat": Case(lambda p, x, ids: ops.sequence_concat([evens_of(x, ids), x])),
     "sequence_conv": Case(lambda p, x, ids: ops.sequence_conv(x, p["taps"], p["b"])),
     "sequence_conv with a dilation": Case(lambda p, x, ids: ops.sequence_conv(x, p["taps"], p["b"], dilation=2)),

@@ -231,5 +231,5 @@ def test_copies_and_embeddings_leave_a_loaded_module_unbuilt():
     model = Model({}, module, {"x": inputs.Number()}, tasks.Classify("ab"), JaxBackend(None, {}))
     copy.copy(copy.deepcopy(model.with_threshold(0.2).with_min_confidence(0.5)))
     model.task_spec = tasks.Embed(1)
-    model.run = lambda encoded: np.ones((1, 1), np.float32)
+    model.run = lambda encoded, requests: np.ones((1, 1), np.float32)
     assert model.embed([1.0]).tolist() == [[1]]
