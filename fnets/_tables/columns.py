@@ -11,6 +11,7 @@ from fnets._tables.names import (
     CONVERSATION_NAMES,
     NEGATIVE_NAMES,
     PROMPT_NAMES,
+    PROMPT_PART_NAMES,
     SCORE_NAMES,
     SPAN_NAMES,
     STEP_NAMES,
@@ -216,14 +217,9 @@ def _check_guessed_inputs(header: Header, choice: Choice, wanted: Wanted) -> Non
             f"The model was trained on {show_all(absent)}, which {source} lacks. Its columns are: {show_all(names)}. "
             "Name the column of texts with text= (--text)."
         )
-    parts_of_prompts = [name for name in others if key_of(name) in (*PROMPT_NAMES, "input", "context")]
-    if (
-        parts_of_prompts
-        and wanted.writes
-        and wanted.labelled
-        and PROMPT_NAMES & set(header.keys)
-        and not wanted.trained_inputs
-    ):
+    parts_of_prompts = [name for name in others if key_of(name) in PROMPT_NAMES | PROMPT_PART_NAMES]
+    has_prompts = wanted.writes and not PROMPT_NAMES.isdisjoint(header.keys)
+    if parts_of_prompts and has_prompts and wanted.labelled and not wanted.trained_inputs:
         raise ValueError(
             f"The column {show(parts_of_prompts[0])} of {source} looks like part of the prompt. To join it to "
             f"{show(chosen[0])}, name both with text= (--text, for each); to leave it out, name only that one."

@@ -26,6 +26,7 @@ USUAL_NAMES: dict[str, tuple[set[str], ...]] = {
 WRITTEN_NAMES = {"output", "translation", "transcript", "transcription", "answer", "response", "completion", "summary"}
 WRITTEN_NAMES |= {"reference", "references", "ref", "tgt"}
 PROMPT_NAMES = {"prompt", "instruction"}
+PROMPT_PART_NAMES = {"input", "context", "system", "systemprompt"}
 CONVERSATION_NAMES = {"messages", "conversation", "conversations"}
 STEP_NAMES = {"step", "timestep", "frame", "t", "time", "timestamp", "date", "datetime"}
 NEGATIVE_NAMES = {"negative", "negatives", "neg"}

@@ -1,6 +1,7 @@
 """What `fit` learns from pairs, conversations and plain texts, with and without adapters."""
 
 import json
+import zipfile
 
 import jax
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 
 import fnets
 from fnets.models import Encoder, LanguageModel
+from fnets.runtime import unpack_arrays
 from tests.language import cases
 from tests.models import pretrained_cases
 from tests.support import assert_close
@@ -93,9 +95,9 @@ def test_a_checkpoint_holds_only_the_adapters_and_the_model_has_them_merged(fold
     with pytest.raises(Stopped):
         tuned(checkpoints=tmp_path, on_epoch=stop)
     published = model_of("llama").params
-    stored = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
-    assert b"lora_up" in stored
-    assert np.asarray(published["words"]["w"])[0].tobytes() not in stored
+    with zipfile.ZipFile(next(filter(zipfile.is_zipfile, tmp_path.iterdir()))) as checkpoint:
+        stored = unpack_arrays(checkpoint.read("params.safetensors"))
+    assert {name.rpartition(".")[2] for name in stored} == {"lora_down", "lora_up"}
     model = tuned(checkpoints=tmp_path)
     assert_close(model.params, tuned().params)
     changes = jax.tree.map(np.subtract, model.params, published)
@@ -145,3 +147,10 @@ def test_files_of_conversations_pairs_and_texts_are_read(tmp_path):
     assert list(fnets.read(tmp_path / "pairs.csv", task="generate")) == [("a film\n", " good .")]
     (tmp_path / "texts.txt").write_text("a film, good\n\nbad, a film\n")
     assert list(fnets.read(tmp_path / "texts.txt", task="generate").texts) == ["a film, good", "bad, a film"]
+
+
+@pytest.mark.parametrize("header", ["instruction,input,output", "instruction,context,response", "System,Prompt,Answer"])
+def test_a_part_of_the_prompt_is_never_left_out_in_silence(tmp_path, header):
+    (tmp_path / "pairs.csv").write_text(f"{header}\na,b,c\n")
+    with pytest.raises(ValueError, match="looks like part of the prompt"):
+        fnets.read(tmp_path / "pairs.csv", task="generate")
