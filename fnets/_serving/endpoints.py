@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fnets._serving.examples import read_examples
-from fnets._serving.limits import Refusal
+from fnets._serving.limits import WRITTEN_TOKENS, Refusal
 from fnets.runtime import IS_CUT, HostModel, Query, can_rank, example_sizes, ranking_query
 
 Body = Mapping[str, Any]
@@ -52,6 +52,12 @@ def _embeds(model: HostModel) -> bool:
     return "embed" in model.output.methods
 
 
+def _check_written_tokens(query: Query) -> None:
+    for request in () if query.requests is None else query.requests:
+        if (request.options.beam or 1) * (request.options.max_tokens or 0) > WRITTEN_TOKENS:
+            raise Refusal(413, f"beam times max_tokens may be {WRITTEN_TOKENS:,} at most. Lower one of them.")
+
+
 def _predict(model: HostModel, body: Body) -> Call:
     generates = "generate" in model.output.methods
     _check_keys(body, ("inputs",), _GENERATING if generates else ("prompt",))
@@ -62,6 +68,8 @@ def _predict(model: HostModel, body: Body) -> Call:
     def prepare() -> Query:
         asked = model.with_generation(**options) if options else model
         query = asked.records_query(read_examples(model, inputs), prompt=prompt)
+        if options.keys() & {"beam", "max_tokens"}:
+            _check_written_tokens(query)
         return _then(query, lambda records: {"outputs": records})
 
     return Call(len(inputs), prepare)

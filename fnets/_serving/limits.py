@@ -5,6 +5,7 @@ from typing import NamedTuple
 # A batch has up to so many. Models have shapes for that, which can all be compiled ahead.
 BATCH_EXAMPLES = 256
 BATCH_TOKENS = 4096
+WRITTEN_TOKENS = 16_384  # That a client may ask for in all hypotheses of one answer. Their keys stay in memory.
 
 
 class Limits(NamedTuple):

@@ -122,3 +122,9 @@ def test_transformers_gives_for_what_was_written_what_it_gave_for_the_original(m
             assert found[name] == RECORDED[f"{kind} {name}"]
         assert found["written"] == RECORDED[f"{kind} greedy"]
         np.testing.assert_allclose(found["logits"], RECORDED[f"{kind} logits"], atol=1e-4)
+
+
+def test_a_client_cannot_ask_for_more_tokens_than_the_limit(folder_of):
+    with serving(fnets.pretrained(folder_of("t5"), max_length=1000)) as client:
+        status, message = client.refusal("/predict", inputs=["a"], beam=64, max_tokens=257)
+    assert (status, message) == (413, "beam times max_tokens may be 16,384 at most. Lower one of them.")
