@@ -110,7 +110,7 @@ def speed(options):
                 cells = ["", *cells[1:4], speed_up, f"{ratios[0]:.2f}"]
             rows.append(cells)
             print(cells, seconds.round(1), file=sys.stderr, flush=True)
-            if job["part"] == "writing" and own[-1]["result"]:
+            if name in peers and job["part"] == "writing" and own[-1]["result"]:
                 equal = sum(map(str.__eq__, reports[0][-1]["result"], own[-1]["result"]))
                 print(f"{equal} of {len(job['prompts'])} answers equal those of fnets.", file=sys.stderr)
     if not options.only:
@@ -155,14 +155,18 @@ def accuracy(_):
 
 
 def e2e(_):
+    """Without dropout, so that the two sides differ by no random draw."""
     references = collections.defaultdict(list)
     for attributes, text in rows_of("e2e/test"):
         references[f"{attributes}\n"].append(text)
-    pairs = [(f"{attributes}\n", text) for attributes, text in rows_of("e2e/valid")]
+    pairs = [(f"{attributes}\n", text) for attributes, text in rows_of("e2e/valid", 800)]
     job = training_job("tuning", MODELS[0], pairs, batch_size=16, epochs=1, learning_rate=1e-4)
-    reports = [own[0] for own in race(job | {"prompts": list(references), "max_tokens": 80, "beam": 1})]
+    job |= {"has_dropout": False, "prompts": list(references), "max_tokens": 60, "beam": 1}
+    reports = [own[0] for own in race(job, [{}])]
     scores = [BLEU().update(report["result"], list(references.values())).read() for report in reports]
-    publish("e2e", [["distilgpt2 tuned on E2E", "fnets", "Transformers"], ["BLEU", *(f"{x:.1f}" for x in scores)]])
+    equal = sum(map(str.__eq__, *(report["result"] for report in reports)))
+    titles = ["distilgpt2 tuned on E2E", "fnets", "Transformers", "equal answers"]
+    publish("e2e", [titles, ["BLEU", *(f"{x:.1f}" for x in scores), f"{equal} of {len(references)}"]])
 
 
 def main():

@@ -46,7 +46,8 @@ def agreement():
 
 
 def _fit(on_epoch=None):
-    module = fnets.models.LanguageModel.from_pretrained(JOB["model"])
+    fields = {} if JOB.get("has_dropout", True) else {"dropout": 0.0}
+    module = fnets.models.LanguageModel.from_pretrained(JOB["model"], **fields)
     options = {"valid_fraction": 0, "even_batches": False, "progress": False, "on_epoch": on_epoch}
     return fnets.fit(module, list(map(tuple, JOB["pairs"])), **JOB["settings"], **options)
 

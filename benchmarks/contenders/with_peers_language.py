@@ -146,7 +146,7 @@ def _epochs(model):
     count = sum(map(len, JOB["batches"]))
     schedule = transformers.get_linear_schedule_with_warmup(optimizer, int(settings["warmup"] * count), count)
     torch.manual_seed(0)
-    model.train()
+    model.train(JOB.get("has_dropout", True))
     for batches in JOB["batches"]:
         losses = []
         for batch in batches:
