@@ -49,7 +49,7 @@ class JaxBackend:
 
 
 class LanguageBackend(JaxBackend):
-    """That of a language model, which answers only requests."""
+    """The backend of a language model, which answers only requests."""
 
     predictor: Callable[[], LanguagePredictor]  # type: ignore[assignment]
 

@@ -7,7 +7,7 @@ from fnets.runtime import show
 
 
 def revision_to_read(net: Any) -> str | None:
-    """That of the net's `source`, after checking that it has one which can be found."""
+    """The revision of the net's `source`, after checking that it has a source which can be found."""
     kind = type(net).__name__
     if net.source is None:
         raise ValueError(f"This {kind} has no source of weights. Make it with {kind}.from_pretrained(name).")

@@ -172,9 +172,8 @@ class CallCheckpoints:
     def _read_arrays(self, stored: Contents, carry: Carry, position: Position) -> Snapshot:
         """Any parameter that the checkpoint leaves out is that of `carry`."""
         optimizer_shapes = self._options.optimizer_state_shapes(carry.params)
-        like = self._stored_part(carry, keeps_frozen=stored.manifest.get("has_frozen", True))._replace(
-            optimizer=optimizer_shapes
-        )
+        has_frozen = stored.manifest.get("has_frozen", True)
+        like = self._stored_part(carry, keeps_frozen=has_frozen)._replace(optimizer=optimizer_shapes)
         trees = {}
         for group, tree in _array_groups(like, like if position.best_epoch else None).items():
             arrays = unpack_arrays(stored.parts[f"{group}.safetensors"])

@@ -135,9 +135,8 @@ def _token_cost(params: Any, optimized: Any, traced: TracedLoss) -> int:
     """At most: two operations for each dense weight forwards, and four backwards, or two if the weight is frozen."""
     trained = named_leaves(optimized)
     frozen = [x for name, x in named_leaves(params).items() if name in traced.used and name not in trained]
-    return 6 * sum(x.size for name, x in trained.items() if name not in traced.tables) + 4 * weights_outside_tables(
-        frozen
-    )
+    trained_weights = sum(x.size for name, x in trained.items() if name not in traced.tables)
+    return 6 * trained_weights + 4 * weights_outside_tables(frozen)
 
 
 def _raise(error: Exception) -> NoReturn:

@@ -33,7 +33,7 @@ class _Item(NamedTuple):
 def _sorted_items(
     decoder: Decoder, prompts: Sequence[np.ndarray], continuations: Sequence[Continuation]
 ) -> list[_Item]:
-    """Those that have a token to score, so that neighbours begin alike. A continuation's last token is not read."""
+    """The items that have a token to score, sorted so that neighbours begin alike. No last token is read."""
     items = []
     for number, (prompt, continuation) in enumerate(zip(prompts, continuations, strict=True)):
         if continuation.is_scored.any():

@@ -89,7 +89,7 @@ def greatest(values: np.ndarray, count: int) -> np.ndarray:
 
 
 class BeamSearch(Search):
-    """That of Transformers. A score is the log-probability over `length ** length_penalty`, where the end counts."""
+    """Transformers' beam search. A score is the log-probability over `length ** length_penalty`; the end counts."""
 
     def __init__(self, prompt: np.ndarray, request: WritingRequest) -> None:
         super().__init__(prompt, request)

@@ -97,7 +97,7 @@ class _Writer:
                 decoder.read(layout, keep=keep)
 
     def _logits(self) -> tuple[np.ndarray, np.ndarray]:
-        """Of one step, `[lanes, beam, vocabulary]`, and their `logsumexp`."""
+        """The logits of one step, `[lanes, beam, vocabulary]`, and their `logsumexp`."""
         lanes = self._lanes
         count = next(count for count in self._lane_counts if count >= len(lanes))
         rows = count * self._beam

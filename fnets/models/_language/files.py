@@ -96,7 +96,7 @@ class LanguageFiles:
         return template
 
     def task_arguments(self, net: Architecture) -> dict[str, Any]:
-        """Those of `LanguageOutput`. Without a generation_config.json, the config.json has its settings."""
+        """The arguments of `LanguageOutput`. Without a generation_config.json, the config.json has its settings."""
         tokens = TokenizerFiles(self._files, self._config, {}, SentenceSettings(self._files, None), None)
         tokenizer = as_its_class_runs_it(tokens.tokenizer, tokens.settings)
         self._files.check_vocabulary(tokenizer.vocab_size, net.vocab_size)

@@ -62,7 +62,7 @@ class TokenizerFiles:
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
-        """Those of tokenizer_config.json, with what the other files add or override."""
+        """The settings of tokenizer_config.json, with what the other files add or override."""
         given = self._files.json("tokenizer_config.json")
         given["tokenizer_class"] = str(given.get("tokenizer_class") or self._config.get("tokenizer_class") or "")
         if "added_tokens_decoder" not in given:  # Which replaces the older files.
