@@ -155,12 +155,12 @@ def accuracy(_):
 
 
 def e2e(_):
-    """Without dropout, so that the two sides differ by no random draw."""
+    """Without dropout, and with Adam on every row of the tables, so that the two sides differ by rounding alone."""
     references = collections.defaultdict(list)
     for attributes, text in rows_of("e2e/test"):
         references[f"{attributes}\n"].append(text)
-    pairs = [(f"{attributes}\n", text) for attributes, text in rows_of("e2e/valid", 800)]
-    job = training_job("tuning", MODELS[0], pairs, batch_size=16, epochs=1, learning_rate=1e-4)
+    pairs = [(f"{attributes}\n", text) for attributes, text in rows_of("e2e/valid")]
+    job = training_job("tuning", MODELS[0], pairs, batch_size=16, epochs=1, learning_rate=1e-4, sparse=False)
     job |= {"has_dropout": False, "prompts": list(references), "max_tokens": 60, "beam": 1}
     reports = [own[0] for own in race(job, [{}])]
     scores = [BLEU().update(report["result"], list(references.values())).read() for report in reports]

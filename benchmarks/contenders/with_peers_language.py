@@ -136,6 +136,14 @@ def agreement():
     answer(seconds=None, result=[_generated(model, 1, beam) for beam in (1, 4)])
 
 
+def _share_of_rate(step, rising, count):
+    """fnets' linear schedule. That of Transformers differs in the warm-up, whose first step has a rate of 0."""
+    if step >= rising:
+        return 1 - (step - rising) / (count - rising)
+    first = 1 / rising
+    return first + (1 - first) * step / rising
+
+
 def _epochs(model):
     """After each epoch, its mean loss. The batches and the settings are those of fnets."""
     settings = JOB["settings"]
@@ -144,7 +152,8 @@ def _epochs(model):
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.Adam(trained, settings["learning_rate"], fused=True)
     count = sum(map(len, JOB["batches"]))
-    schedule = transformers.get_linear_schedule_with_warmup(optimizer, int(settings["warmup"] * count), count)
+    rising = int(settings["warmup"] * count)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: _share_of_rate(step, rising, count))
     torch.manual_seed(0)
     model.train(JOB.get("has_dropout", True))
     for batches in JOB["batches"]:
