@@ -97,6 +97,19 @@ def test_language_model(run):
     assert float(loss.split()[-1]) < 0.3 and {"the cat eats", "the dog sleeps"} <= set(text)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mamba.py", "dependency_parser.py", "graph_net.py"])
+def test_a_layer_of_ones_own_learns_without_a_mask(run, name):
+    assert not re.search(r"mask|padd?ed|\.values\b(?!\()|offsets", (EXAMPLES / name).read_text())
+    assert float(run(name)[-1].split()[-1]) > 0.85
+
+
+@pytest.mark.slow
+def test_sasrec(run):
+    popular, learned = (float(line.split()[-1]) for line in run("sasrec.py")[-2:])
+    assert learned > 0.6 and popular < 0.2
+
+
 class Crash(Exception):
     pass
 

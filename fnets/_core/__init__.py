@@ -67,6 +67,7 @@ from fnets._core.compat import (
     xla_flags,
 )
 from fnets._core.compiling import SharedJit, forget_compilations, jit_quickly
+from fnets._core.derivatives import with_derivatives
 from fnets._core.gathering import call_apart, evaluate_apart, evaluate_checked, has_checks, run_checked
 from fnets._core.libraries import buffer_names, draw_counters, with_new_draws, without_dropout
 from fnets._core.modules import (

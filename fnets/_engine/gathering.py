@@ -9,8 +9,21 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fnets._core import Jaxpr, equations, iota, is_array, mark, note_of, share_a_trace
-from fnets.runtime import describe, is_ragged
+from fnets._core import (
+    Jaxpr,
+    Ragged,
+    Size,
+    equations,
+    iota,
+    is_array,
+    keep_rows,
+    mark,
+    note_of,
+    owners,
+    share_a_trace,
+    take_rows,
+)
+from fnets.runtime import describe, is_ragged, offsets_of
 
 _GATHERED = "whole batch"
 
@@ -19,7 +32,8 @@ class WholeBatch(NamedTuple):
     """What `whole_batch` returns.
 
     Attributes:
-        values: the arrays, with the rows of all devices, in no stated order and with padding among them.
+        values: the arrays and Raggeds, with the rows of all devices, in no stated order and with padding among them.
+            A row of a Ragged is a sequence.
         real: bool `[rows]`, false for padding, which a loss must leave out.
         own: int32 `[examples]`, the row of each example that the loss was given.
     """
@@ -58,8 +72,40 @@ def in_shard(examples: Any, slots: int) -> contextlib.AbstractContextManager[Non
     return _setting(_shard, _Shard(examples, slots, iota(1)))
 
 
+def _count_rows(x: Any) -> Size | None:
+    if isinstance(x, Ragged):
+        return x.offsets[0].shape[0] - 1
+    if is_array(x) and x.ndim:
+        return x.shape[0]
+    return None
+
+
+def _without_gaps(entries: jax.Array, counts: jax.Array) -> jax.Array:
+    """The first `counts[d]` of each `entries[d]`, end to end, and then zeros."""
+    devices, room = entries.shape[:2]
+    starts = offsets_of(counts)
+    entry = iota(devices * room)
+    device = jnp.minimum(owners(starts, devices * room), devices - 1)
+    is_real = entry < starts[-1]
+    source = jnp.where(is_real, device * room + entry - take_rows(starts, device), entry)
+    return keep_rows(is_real, take_rows(entries.reshape(devices * room, *entries.shape[2:]), source))
+
+
+def _of_all_devices(x: Any, axis: str) -> Any:
+    """The rows of an array, or the sequences of a Ragged, from one device after the other."""
+    if not isinstance(x, Ragged):
+        return lax.all_gather(x, axis, tiled=True)
+    values, (outer, *inner) = lax.all_gather((x.values, x.offsets), axis)
+    levels = [offsets_of(jnp.diff(outer).reshape(-1))]
+    counts = outer[:, -1]
+    for offsets in inner:
+        levels.append(offsets_of(_without_gaps(jnp.diff(offsets), counts)))
+        counts = offsets[:, -1]
+    return Ragged(_without_gaps(values, counts), tuple(levels))
+
+
 def whole_batch(values: Any) -> WholeBatch:
-    """Inside a loss: these arrays for all examples of the batch, on whichever device. Gradients flow back to each.
+    """Inside a loss: these values for all examples of the batch, on whichever device. Gradients flow back to each.
 
     It is for losses that compare examples, as in-batch negatives do. If the loss leaves out the rows that are not
     `real` and does not depend on their order, N devices give what one gives. It works inside a `vmap` or a `grad`
@@ -74,14 +120,15 @@ def whole_batch(values: Any) -> WholeBatch:
     (2,)
 
     Args:
-        values: an array `[examples, ...]`, or a pytree of them.
+        values: an array `[examples, ...]`, a Ragged with a sequence for each example, or a pytree of them.
     """
-    leaves = jax.tree.leaves(values, is_leaf=is_ragged)
-    if not all(is_array(x) and x.ndim for x in leaves) or len({x.shape[0] for x in leaves}) != 1:
+    counts = set(map(_count_rows, jax.tree.leaves(values, is_leaf=is_ragged)))
+    if len(counts) != 1 or None in counts:
         raise TypeError(
-            f"whole_batch takes arrays with a row for each example, but got {describe(values)}. Pool a Ragged first."
+            "whole_batch takes arrays with a row for each example, and Raggeds with a sequence for each, but got "
+            f"{describe(values)}. Take them all from one batch."
         )
-    own = mark(iota(leaves[0].shape[0]), _GATHERED)
+    own = mark(iota(counts.pop()), _GATHERED)
     shard = _shard.get()
     # A vmap or a grad leaves a constant such as `own` to the trace around it. A jit or a scan does not, and may keep
     # what it has traced, so nothing of this shard may enter it.
@@ -97,7 +144,8 @@ def whole_batch(values: Any) -> WholeBatch:
     axis = _axis.get()
     if axis is None:
         return WholeBatch(values, own < shard.examples, own)
-    values, real = lax.all_gather((values, own < shard.examples), axis, tiled=True)
+    values = jax.tree.map(lambda x: _of_all_devices(x, axis), values, is_leaf=is_ragged)
+    real = _of_all_devices(own < shard.examples, axis)
     return WholeBatch(values, real, own + lax.axis_index(axis) * own.shape[0])
 
 

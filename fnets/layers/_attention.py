@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from fnets._core import LORA_DOWN, LORA_UP, Batch, Pooled, Ragged, RaggedOrArray, as_pooled, width_of
 from fnets.layers._basic import Layer
-from fnets.ops import Order, attend
+from fnets.ops import Order, ScoreMod, attend
 from fnets.runtime import expect_count
 
 
@@ -61,7 +61,8 @@ class _Attention(Layer):
 class MultiHeadAttention(_Attention):
     """Queries attend to the keys of their own sequence. Inputs may have any widths.
 
-    The values default to the keys. See `ops.scaled_dot_product_attention` for the forms of input and of the weights.
+    The values default to the keys. See `ops.scaled_dot_product_attention` for the forms of input and of the weights,
+    and for `score_mod`.
 
     Attributes:
         head_size: the size of a query and of a key in each head.
@@ -83,11 +84,12 @@ class MultiHeadAttention(_Attention):
         values: Batch | None = None,
         *,
         train: bool = False,
+        score_mod: ScoreMod | None = None,
         return_weights: bool = False,
     ) -> RaggedOrArray | tuple[RaggedOrArray, Ragged]:
-        return self._attend(
-            queries, keys, keys if values is None else values, Order(self.causal), train, return_weights
-        )
+        if values is None:
+            values = keys
+        return self._attend(queries, keys, values, Order(self.causal, score_mod=score_mod), train, return_weights)
 
 
 class SelfAttention(_Attention):
@@ -104,17 +106,22 @@ class SelfAttention(_Attention):
 
     @overload
     def __call__(
-        self, x: RaggedOrArray, *, train: bool = False, return_weights: Literal[False] = False
+        self,
+        x: RaggedOrArray,
+        *,
+        train: bool = False,
+        score_mod: ScoreMod | None = None,
+        return_weights: Literal[False] = False,
     ) -> RaggedOrArray: ...
     @overload
     def __call__(
-        self, x: RaggedOrArray, *, train: bool = False, return_weights: Literal[True]
+        self, x: RaggedOrArray, *, train: bool = False, score_mod: ScoreMod | None = None, return_weights: Literal[True]
     ) -> tuple[RaggedOrArray, Ragged]: ...
     @nn.compact
     def __call__(
-        self, x: RaggedOrArray, *, train: bool = False, return_weights: bool = False
+        self, x: RaggedOrArray, *, train: bool = False, score_mod: ScoreMod | None = None, return_weights: bool = False
     ) -> RaggedOrArray | tuple[RaggedOrArray, Ragged]:
-        order = Order(self.causal, self.window, rotary_base=self.rotary_base)
+        order = Order(self.causal, self.window, rotary_base=self.rotary_base, score_mod=score_mod)
         return self._attend(x, x, x, order, train, return_weights)
 
 

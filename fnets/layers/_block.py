@@ -26,7 +26,7 @@ from fnets._core import (
 )
 from fnets.layers._basic import add_promoted
 from fnets.layers._chunks import in_chunks
-from fnets.ops import KeyValueCache, Tuning, activate
+from fnets.ops import KeyValueCache, ScoreMod, Tuning, activate
 
 KEYS = 5  # For the places where a block with a memory drops out.
 PROJECTED = "projected"  # What a policy of `jax.checkpoint` calls the results of a block's projections.
@@ -76,6 +76,7 @@ class Block:
     window: int | None = None
     rotary_base: float | None = None
     fused_length: int | None = None
+    score_mod: ScoreMod | None = None
     only_first: bool = False
     norm: Callable[..., Any] = ops.layer_norm
 
@@ -85,7 +86,7 @@ class Block:
         else:
             projected = self.project(params, x)
         order = {"causal": self.causal, "window": self.window, "position_bias": bias, "rotary_base": self.rotary_base}
-        attended = self._attend(projected, keys[0], **order, fused_length=self.fused_length)
+        attended = self._attend(projected, keys[0], **order, score_mod=self.score_mod, fused_length=self.fused_length)
         if self.only_first:
             return self._finish_first(params, x, attended, keys)
         if is_chunked:

@@ -27,7 +27,7 @@ from fnets._core import (
 from fnets.layers._attention import Projection
 from fnets.layers._basic import Dropout, Layer
 from fnets.layers._block import KEYS, Block, keys_and_values, shared_trace
-from fnets.ops import KeyValueCache, StaticSequence
+from fnets.ops import KeyValueCache, ScoreMod, StaticSequence
 from fnets.runtime import describe, expect_count
 
 
@@ -136,8 +136,10 @@ class _Transformer(Layer):
         if block.fused_length is not None:  # In an eager call, the shared trace could not raise.
             ops.check_fused_length(x, block.fused_length, who)
         with _errors_of(who):
-            # Outside a jit, the weights need less room.
-            if not (weigh or self.is_initializing()) and _is_static_function(self.activation, hidden):
+            # Outside a jit, the weights need less room. A score_mod may close over parameters.
+            if not (weigh or block.score_mod or self.is_initializing()) and _is_static_function(
+                self.activation, hidden
+            ):
                 out = shared_trace(params, keys, x, bias, memory, block=block, tuning=ops.current_tuning())
                 weights = None
             elif memory is None:
@@ -161,7 +163,8 @@ class TransformerBlock(_Transformer):
         gated: make the feed-forward net's first layer twice as wide, and multiply the activation of its first half by
             its second half, as in GeGLU and SwiGLU.
         attention_norm: False leaves out the attention's layer norm, for an input that has just been through one.
-        window, rotary_base, fused_length: as in `ops.scaled_dot_product_attention`, like a call's `position_bias`.
+        window, rotary_base, fused_length: as in `ops.scaled_dot_product_attention`, like a call's `position_bias`
+            and `score_mod`.
     """
 
     _: KW_ONLY
@@ -171,18 +174,32 @@ class TransformerBlock(_Transformer):
 
     @nn.compact
     def __call__(
-        self, x: RaggedOrArray, *, train: bool = False, position_bias: jax.Array | None = None
+        self,
+        x: RaggedOrArray,
+        *,
+        train: bool = False,
+        position_bias: jax.Array | None = None,
+        score_mod: ScoreMod | None = None,
     ) -> RaggedOrArray:
-        return self._run(self._block(train), x, bias=position_bias)[0]
+        block = dataclasses.replace(self._block(train), score_mod=score_mod)
+        return self._run(block, x, bias=position_bias)[0]
 
     @nn.compact
-    def first(self, x: Ragged, *, train: bool = False, position_bias: jax.Array | None = None) -> jax.Array:
+    def first(
+        self,
+        x: Ragged,
+        *,
+        train: bool = False,
+        position_bias: jax.Array | None = None,
+        score_mod: ScoreMod | None = None,
+    ) -> jax.Array:
         """The result for each sequence's first token, `[sequences, width]`, or zeros for an empty sequence.
 
         It spares all other tokens the feed-forward net. Use it for the last block under a head that reads only [CLS].
         """
         expect_ragged(x, self._who, "the input", levels=1)
-        return self._run(dataclasses.replace(self._block(train), only_first=True), x, bias=position_bias)[0]
+        block = dataclasses.replace(self._block(train), score_mod=score_mod, only_first=True)
+        return self._run(block, x, bias=position_bias)[0]
 
     @nn.nowrap
     def _block(self, train: bool) -> Block:

@@ -1,14 +1,6 @@
 """Pure functions on Ragged batches. All work under `jit`, `grad`, `vmap` and export."""
 
-from fnets.ops._attention import (
-    Order,
-    attend,
-    check_fused_length,
-    multi_head_attention,
-    rotary_rates,
-    rotate,
-    scaled_dot_product_attention,
-)
+from fnets.ops._attention import attend, check_fused_length, multi_head_attention, scaled_dot_product_attention
 from fnets.ops._conv import sequence_conv
 from fnets.ops._crf import crf_decoding, crf_marginals, linear_chain_crf
 from fnets.ops._ctc import ctc_decoding, ctc_loss
@@ -23,6 +15,7 @@ from fnets.ops._dense import (
     named,
     padding_row,
 )
+from fnets.ops._indices import sequence_argsort, sequence_segment_sum, sequence_take, sequence_top_k
 from fnets.ops._kernels import (
     CPU_TOKENS_WORTH_SPLITTING,
     MASK_DRAWN,
@@ -47,6 +40,9 @@ from fnets.ops._kernels import (
     tuned_for,
     write_pages,
 )
+from fnets.ops._linear_scan import linear_scan
+from fnets.ops._order import Order, ScoreMod, rotary_rates, rotate
+from fnets.ops._pairs import pair_reduce
 from fnets.ops._pool import sequence_pool, sequence_softmax
 from fnets.ops._rearrange import (
     lod_reset,
@@ -87,12 +83,15 @@ __all__ = [
     "gru_unit",
     "layer_norm",
     "linear_chain_crf",
+    "linear_scan",
     "lod_reset",
     "lstm_unit",
     "multi_head_attention",
     "named",
+    "pair_reduce",
     "sampling_search",
     "scaled_dot_product_attention",
+    "sequence_argsort",
     "sequence_concat",
     "sequence_conv",
     "sequence_enumerate",
@@ -106,7 +105,10 @@ __all__ = [
     "sequence_reshape",
     "sequence_reverse",
     "sequence_scan",
+    "sequence_segment_sum",
     "sequence_select",
     "sequence_slice",
     "sequence_softmax",
+    "sequence_take",
+    "sequence_top_k",
 ]

@@ -1,14 +1,10 @@
 """The attention operators. They check and arrange their arguments; a kernel does the work."""
 
-import functools
-import math
-import numbers
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from fnets._core import (
     Array,
@@ -27,11 +23,8 @@ from fnets._core import (
     grouped_like,
     iota,
     is_dictionary,
-    is_real,
-    is_traced,
     keep_rows,
     map_rows,
-    once,
     one_per_sequence,
     refuse,
     resize,
@@ -41,81 +34,15 @@ from fnets._core import (
     spoil_sequences,
     store_of,
     sum_dtype,
-    take_rows,
     widen,
     width_of,
 )
-from fnets.ops._dense import dropout as drop
+from fnets.ops._attention_weights import all_weights, attention_pool, query_scale
 from fnets.ops._dense import fc
-from fnets.ops._kernels import Side, current_tuning, fused_attention, suits_cudnn, tiled_attention
-from fnets.ops._pool import sequence_pool, sequence_softmax
+from fnets.ops._kernels import Closure, Side, current_tuning, fused_attention, suits_cudnn, tiled_attention
+from fnets.ops._order import Order, ScoreMod, checked_order, query_positions, rotated, trace_score_mod
 from fnets.ops._rearrange import sequence_expand_as, sequence_positions
-from fnets.runtime import describe, expect_count, offsets_of, round_up
-
-_WIDEST_WINDOW = 2**30  # A row number plus this fits in int32.
-
-
-class Order(NamedTuple):
-    """How the positions of a query and a key count. These are options of `scaled_dot_product_attention`."""
-
-    causal: bool = False
-    window: int | None = None
-    position_bias: Any = None
-    rotary_base: float | None = None
-
-    @property
-    def name(self) -> str | None:
-        """What messages call attention with these options, if any is set."""
-        given = [f"attention with a {name}" for name in self._fields[1:] if getattr(self, name) is not None]
-        if self.causal:
-            return "causal attention"
-        return next(iter(given), None)
-
-
-def _checked(order: Order, heads: int, size: int, dtype: Any, who: str) -> Order:
-    window, bias, base = order[1:]
-    if window is not None and (isinstance(window, bool) or not isinstance(window, numbers.Integral) or window < 0):
-        raise ValueError(f"{who}: 'window' must be a whole number from 0 up, or None, but got {window!r}.")
-    if bias is not None:
-        bias = jnp.asarray(expect_array(bias, who, "'position_bias'", (heads, "distances"))).astype(dtype)
-        if bias.shape[1] % 2 == 0:
-            raise ValueError(
-                f"{who}: 'position_bias' has {bias.shape[1]} columns, but needs an odd number: one for each distance "
-                "from -R to R."
-            )
-    if base is not None and not (isinstance(base, numbers.Real) and 0 < float(base) < math.inf):
-        raise ValueError(f"{who}: 'rotary_base' must be a number above 0, such as 10000, but got {base!r}.")
-    if base is not None and size % 2:
-        raise ValueError(f"{who}: rotary positions turn pairs of features, but a head has {size}. Make that even.")
-    return order._replace(window=None if window is None else min(int(window), _WIDEST_WINDOW), position_bias=bias)
-
-
-def rotary_rates(base: float, size: int) -> np.ndarray:
-    """`[size // 2]`: the angle by which each pair of a head's features turns from one position to the next."""
-    return 1 / np.float32(base) ** (np.arange(0, size, 2, dtype=np.float32) / np.float32(size))
-
-
-def rotate(rows: jax.Array, positions: jax.Array, rates: np.ndarray) -> jax.Array:
-    """`rows[n, heads, size]`, in which each feature and the one half a head later are turned by their angle."""
-    angles = positions.astype(rows.dtype)[:, None, None] * rates.astype(rows.dtype)[None, None]
-    cos = once(jnp.cos(angles))
-    sin = once(jnp.sin(angles))
-    first, second = jnp.split(rows, 2, axis=2)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], 2)
-
-
-def _rotated(x: Ragged, positions: Ragged, base: float) -> Ragged:
-    return x.map(functools.partial(rotate, rates=rotary_rates(base, x.row_shape[1])), positions)
-
-
-def _query_positions(q: Ragged, k: Ragged) -> Ragged:
-    """A sequence's queries have the positions of its last keys."""
-    positions = sequence_positions(q)
-    if q.offsets[-1] is k.offsets[-1]:
-        return positions
-    query_lengths = jnp.diff(q.offsets[-1])
-    earlier = resize(jnp.diff(k.offsets[-1]), query_lengths.shape[0]) - query_lengths
-    return positions + sequence_expand_as(as_pooled(earlier, q), q)
+from fnets.runtime import describe, expect_count, offsets_of
 
 
 def _as_ragged(x: Any, who: str, argument: str) -> Ragged:
@@ -126,50 +53,6 @@ def _as_ragged(x: Any, who: str, argument: str) -> Ragged:
     count, time, width = expect_array(x, who, argument, ("batch", "time", "width")).shape
     flat = jnp.reshape(x, (count * time, width))
     return Ragged(resize(flat, 1) if flat.shape[0] == 0 else flat, (iota(count + 1) * time,))
-
-
-def _query_scale(size: int, w: jax.Array | None) -> float:
-    """The factor on queries of this head size. Additive attention, which has `w`, leaves them as they are."""
-    if w is None:
-        return 1 / math.sqrt(size)
-    return 1.0
-
-
-def _pair_scores(q: Any, k: jax.Array, w: jax.Array | None) -> jax.Array:
-    """`[n, heads]`, from n pairs of a query and a key."""
-    q = q * _query_scale(q.shape[-1], w)
-    return (q * k if w is None else jnp.tanh(q + k) * w[None]).sum(-1)
-
-
-def _pooling(q: Any, k: Ragged, v: Ragged, w: Any, dropout: float, key: Any) -> tuple[Any, Ragged]:
-    """One query for each sequence: a softmax over its tokens, then a weighted sum."""
-    weights = sequence_softmax(sequence_expand_as(q, k).map(lambda q, k: _pair_scores(q, k, w), k))
-    return sequence_pool(v.map(lambda v, p: v * p[..., None], drop(weights, dropout, key)), "sum"), weights
-
-
-def _all_weights(q: Ragged, k: Ragged, key_offsets: Any, w: Any, order: Order) -> Ragged:
-    """Every weight, nested by sequence, query and key."""
-    if is_traced(q.offsets, k.offsets):
-        pairs = capacity(q) * capacity(k)
-    else:
-        lengths = np.diff(q.offsets[-1])
-        pairs = round_up(np.dot(lengths, resize(np.diff(k.offsets[-1]), len(lengths))))
-    keys_each = sequence_expand_as(as_pooled(jnp.diff(key_offsets), q), q).values
-    grid = Ragged(jnp.zeros(pairs), (*q.offsets, jnp.cumulative_sum(keys_each, include_initial=True, dtype=jnp.int32)))
-    first_key = sequence_expand_as(as_pooled(key_offsets[:-1], q), q)
-    position = sequence_positions(grid).values
-    at = sequence_expand_as(first_key, grid).values + position
-    keys = keep_rows(is_real(grid), take_rows(k.values, at))
-    scores = _pair_scores(sequence_expand_as(q, grid).values, keys, w)
-    distance = position - sequence_expand_as(_query_positions(q, k), grid).values
-    if order.position_bias is not None:
-        reach = order.position_bias.shape[1] // 2
-        scores += take_rows(order.position_bias.T, jnp.clip(distance, -reach, reach) + reach)
-    if order.causal:
-        scores = keep_rows(distance <= 0, scores, -jnp.inf)
-    if order.window is not None:
-        scores = keep_rows(jnp.abs(distance) <= order.window, scores, -jnp.inf)
-    return sequence_softmax(Ragged(scores, grid.offsets))
 
 
 def _indexed_alike(*parts: Ragged) -> bool:
@@ -193,7 +76,16 @@ def _map_linearly(x: Any, function: Callable[[jax.Array], jax.Array]) -> Any:
 
 
 def _tiled(
-    q: Ragged, k: Ragged, v: Ragged, w: Any, order: Order, dropout: float, key: Any, product_dtype: Any, who: str
+    q: Ragged,
+    k: Ragged,
+    v: Ragged,
+    w: Any,
+    order: Order,
+    score_mod: Closure | None,
+    dropout: float,
+    key: Any,
+    product_dtype: Any,
+    who: str,
 ) -> tuple[Ragged, Any, jax.Array | None]:
     """The result, the offsets of each sequence's keys, and the sequences that the caller must spoil."""
     query_lengths = jnp.diff(q.offsets[-1])
@@ -232,10 +124,18 @@ def _tiled(
     shared = alike and capacity(q) == capacity(k) and _indexed_alike(q, k, v)
     repeats = (is_dictionary(q), is_dictionary(k) and is_dictionary(v))
     options = {"repeats": repeats, "causal": order.causal, "window": order.window, "dropout": dropout}
-    options |= {"scale": _query_scale(q.row_shape[1], w), "product_dtype": product_dtype}
+    options |= {"scale": query_scale(q.row_shape[1], w), "product_dtype": product_dtype}
     options["earlier_keys"] = order.causal and not alike
     out = tiled_attention(
-        tables, queries, None if shared else keys, w, order.position_bias, key, **options, tuning=current_tuning()
+        tables,
+        queries,
+        None if shared else keys,
+        w,
+        order.position_bias,
+        score_mod,
+        key,
+        **options,
+        tuning=current_tuning(),
     )
     return Ragged(out, q.offsets), key_offsets, bad
 
@@ -348,7 +248,7 @@ def _attention(
     dtype = common_dtype(queries, k, v, w)
     wide = sum_dtype(dtype)
     w = None if w is None else w.astype(wide)
-    order = _checked(order, heads, size, wide, who)
+    order = checked_order(order, heads, size, wide, who)
 
     def split(x: Any) -> Any:
         return _map_linearly(x, lambda rows: rows.astype(wide).reshape(rows.shape[0], heads, rows.shape[1] // heads))
@@ -367,8 +267,13 @@ def _attention(
                 f"{who}: a single query for each sequence has no position, so it cannot be {order.name}. Leave that "
                 "option out."
             )
+        if order.score_mod is not None:
+            raise ValueError(
+                f"{who}: a single query for each sequence has no position to give to 'score_mod'. Make each query a "
+                "sequence of one token."
+            )
         single = as_pooled(one_per_sequence(queries, k, who, "'queries'"), k)
-        out, weights = _pooling(split(single), k, v, w, dropout, key)
+        out, weights = attention_pool(split(single), k, v, w, dropout, key)
         if isinstance(out, Ragged):
             out = Ragged(spoil(out.values, bad), out.offsets)
         else:
@@ -380,16 +285,18 @@ def _attention(
     q = split(_as_ragged(queries, who, "'queries'"))
     k, v, bad = _paired(q, k, v, bad, who)
     if order.rotary_base is not None:
-        q = _rotated(q, _query_positions(q, k), order.rotary_base)
-        k = _rotated(k, sequence_positions(k), order.rotary_base)
+        q = rotated(q, query_positions(q, k), order.rotary_base)
+        k = rotated(k, sequence_positions(k), order.rotary_base)
     product_dtype = dtype if dtype == jnp.bfloat16 else wide  # Small weights and gradients would vanish in float16.
-    is_plain = not (dropout or weigh) and order.window is None and order.position_bias is None
+    operands = ([(store_of(x), x.offsets[-1]) for x in (q, k, v)], w, order.position_bias, key if dropout else None)
+    score_mod = trace_score_mod(order.score_mod, heads, wide, operands, who)
+    is_plain = not (dropout or weigh) and order.window is None and order.position_bias is None and score_mod is None
     is_self_attention = q.offsets[-1] is k.offsets[-1] and capacity(q) == capacity(k) and key_width == value_width
     if fused_length and is_plain and is_self_attention and current_tuning().has_cudnn and suits_cudnn(size, dtype):
         out = _fused(q, k, v, order.causal, fused_length, dtype)
         key_offsets = None
     else:
-        out, key_offsets, differs = _tiled(q, k, v, w, order, dropout, key, product_dtype, who)
+        out, key_offsets, differs = _tiled(q, k, v, w, order, score_mod, dropout, key, product_dtype, who)
         bad = either(bad, differs)
     out = spoil_sequences(join(out), bad)
     if fused_length is not None:
@@ -397,7 +304,7 @@ def _attention(
     if not isinstance(queries, Ragged):
         out = resize(out.values, queries.shape[0] * queries.shape[1]).reshape(*queries.shape[:2], value_width)
     if weigh:
-        return (out, narrow(_all_weights(spoil_sequences(q, bad), k, key_offsets, w, order)))
+        return (out, narrow(all_weights(spoil_sequences(q, bad), k, key_offsets, w, order, score_mod)))
     return out
 
 
@@ -412,6 +319,7 @@ def scaled_dot_product_attention(
     window: int | None = None,
     position_bias: Array | None = None,
     rotary_base: float | None = None,
+    score_mod: ScoreMod | None = None,
     dropout: float = 0.0,
     dropout_key: jax.Array | None = None,
     return_weights: bool = False,
@@ -435,20 +343,24 @@ def scaled_dot_product_attention(
             the query, and the first and last columns also serve all greater distances.
         rotary_base: turn queries and keys by their positions (RoPE), pairing each feature of a head's first half with
             one of its second. 10000 is usual.
+        score_mod: `score_mod(score, query_position, key_position)` gives the score that enters the softmax. It sees
+            one query and one key: their scaled scores `[heads]` with any `position_bias`, and their int32 positions in
+            their sequences. It may close over parameters, which get gradients. Minus infinity hides the key, and a
+            query that sees no key gets zeros. Hidden keys still take time, which `causal` and `window` save.
         dropout: the share of weights to drop, drawn from the random `dropout_key`.
         return_weights: also return the weights before dropout: a Ragged of vectors `[heads]`, nested by sequence,
             query and key (by sequence and key for single queries). It is meant for plots: under `jit` it reserves
             room for every query of the batch times every key.
         fused_length: the most tokens in a sequence. Given this, self-attention in 16 bits on an NVIDIA GPU runs in
-            cuDNN's fused kernel, unless it has a window, a bias, dropout, weights to return, or a head size that is
-            over 128 or no multiple of 8. An artifact holds the usual kernel. On every device, a longer sequence is an
-            error, and gives NaN under a `jit` of your own.
+            cuDNN's fused kernel, unless it has a window, a bias, a `score_mod`, dropout, weights to return, or a head
+            size that is over 128 or no multiple of 8. That kernel has only a first gradient, and an artifact holds the
+            usual kernel. On every device, a longer sequence is an error, and gives NaN under a `jit` of your own.
 
     Returns:
         A vector as wide as the values for each query, in the form of the queries.
     """
     who = "scaled_dot_product_attention"
-    order = Order(causal, window, position_bias, rotary_base)
+    order = Order(causal, window, position_bias, rotary_base, score_mod)
     if fused_length is not None:
         expect_count(fused_length, who, "'fused_length'")
     if kv_heads is not None and kv_heads != expect_count(heads, who, "'heads'"):
@@ -477,6 +389,7 @@ def multi_head_attention(
     window: int | None = None,
     position_bias: Array | None = None,
     rotary_base: float | None = None,
+    score_mod: ScoreMod | None = None,
     dropout: float = 0.0,
     dropout_key: jax.Array | None = None,
     return_weights: bool = False,
@@ -488,7 +401,7 @@ def multi_head_attention(
             (`[in, heads * value size]`). An "output" projects the joined heads. A "score" with `w[heads, key size]`
             makes the attention additive: a query and a key then score `w · tanh(q + k)`.
     """
-    order = Order(causal, window, position_bias, rotary_base)
+    order = Order(causal, window, position_bias, rotary_base, score_mod)
     return attend(
         "multi_head_attention", queries, keys, values, params, heads, order, dropout, dropout_key, return_weights
     )

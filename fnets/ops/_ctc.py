@@ -30,6 +30,7 @@ from fnets._core import (
     take_rows,
     vary,
     widen,
+    with_derivatives,
 )
 from fnets.ops._dense import check_labels, refuse_nan
 from fnets.ops._pool import sequence_pool
@@ -48,6 +49,20 @@ class _Slots(NamedTuple):
     may_skip: jax.Array  # Its label differs from the one before, so no blank need come between them.
 
 
+@jax.custom_jvp
+def _log_add(a: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.logaddexp(a, b)
+
+
+@_log_add.defjvp
+def _log_add_derivative(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """JAX's own rule gives two impossible paths a weight of 1 each, so their tangent doubles until it overflows."""
+    a, b = primals
+    d_a, d_b = tangents
+    share = jax.nn.sigmoid(a - b)
+    return _log_add(a, b), share * d_a + (1 - share) * d_b
+
+
 def _places(slots: _Slots, chunk: jax.Array) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
     """Where a chunk's emissions `[frames, 2, slots]` lie among the log-probabilities, and which of them exist."""
     time = chunk * _CHUNK + iota(_CHUNK)[:, None, None]
@@ -59,10 +74,10 @@ def _advance(slots: _Slots, exists: jax.Array, paths: jax.Array, emissions: jax.
     def step(paths: jax.Array, frame: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
         (on_label, on_blank) = paths
         (last_label, last_blank) = jnp.roll(paths, 1, 1)
-        entering = jnp.logaddexp(
+        entering = _log_add(
             jnp.where(slots.may_skip, last_label, _IMPOSSIBLE), jnp.where(slots.has_label, last_blank, _IMPOSSIBLE)
         )
-        moved = jnp.logaddexp(jnp.stack([entering, on_blank]), on_label[None]) + frame[0]
+        moved = _log_add(jnp.stack([entering, on_blank]), jnp.stack([on_label, on_label])) + frame[0]
         return jnp.where(frame[1], moved, paths), None
 
     return lax.scan(step, paths, (jnp.where(exists, jnp.maximum(emissions, _FORBIDDEN), 0), exists))[0]
@@ -72,7 +87,7 @@ def _chunks(slots: _Slots) -> jax.Array:
     return ceil_div(slots.frames.max(), _CHUNK)
 
 
-def _forward(logs: jax.Array, slots: _Slots) -> tuple[jax.Array, Any]:
+def _forward(logs: jax.Array, slots: _Slots, save: bool) -> tuple[jax.Array, jax.Array]:
     def run_chunk(chunk: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         (paths, saved) = carry
         (at, exists) = _places(slots, chunk)
@@ -81,12 +96,11 @@ def _forward(logs: jax.Array, slots: _Slots) -> tuple[jax.Array, Any]:
     nowhere = jnp.full(slots.has_label.shape, _IMPOSSIBLE, logs.dtype)
     paths = jnp.stack([nowhere, jnp.where(slots.has_label, nowhere, 0)])
     saved = jnp.zeros((ceil_div(logs.shape[0], _CHUNK), *paths.shape), logs.dtype)
-    paths, saved = lax.fori_loop(jnp.int32(0), _chunks(slots), run_chunk, vary((paths, saved), logs))
-    return paths, (logs, slots, saved)
+    return lax.fori_loop(jnp.int32(0), _chunks(slots), run_chunk, vary((paths, saved), logs))
 
 
-def _backward(residuals: Any, d_paths: jax.Array) -> tuple[jax.Array, None]:
-    logs, slots, saved = residuals
+def _backward(operands: Any, _: jax.Array, saved: jax.Array, d_paths: jax.Array) -> tuple[jax.Array, None]:
+    logs, slots = operands
 
     def run_chunk(number: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         (d_paths, d_logs) = carry
@@ -96,14 +110,6 @@ def _backward(residuals: Any, d_paths: jax.Array) -> tuple[jax.Array, None]:
         return d_paths, d_logs.at[at].add(d_emissions)
 
     return lax.fori_loop(jnp.int32(0), _chunks(slots), run_chunk, (d_paths, jnp.zeros_like(logs)))[1], None
-
-
-@jax.custom_vjp
-def _final_paths(logs: jax.Array, slots: _Slots) -> jax.Array:
-    return _forward(logs, slots)[0]
-
-
-_final_paths.defvjp(_forward, _backward)
 
 
 @functools.partial(jax.jit, static_argnames="blank")
@@ -125,7 +131,8 @@ def _losses(logits: Ragged, labels: Ragged, blank: int) -> jax.Array:
         has_label & (position > 1) & (label != jnp.roll(label, 1)),
     )
     logs = jax.nn.log_softmax(keep_rows(real, widen(logits.values)))
-    losses = -jnp.logaddexp(*_final_paths(*vary((logs, slots)))[:, ends[1:] - 1])
+    final_paths = with_derivatives(_forward, _backward, *vary((logs, slots)))
+    losses = -_log_add(*final_paths[:, ends[1:] - 1])
     return jnp.where(jax.ops.segment_sum((~is_known).astype(jnp.int32), owner, count) > 0, jnp.nan, losses)
 
 

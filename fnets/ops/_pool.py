@@ -44,9 +44,11 @@ from fnets._core import (
     resize,
     spread,
     store_of,
+    sum_dtype,
     take_rows,
     vary,
     widen,
+    with_derivatives,
 )
 from fnets.ops._kernels import Tuning, current_tuning
 from fnets.runtime import offsets_of
@@ -68,19 +70,15 @@ def _blocks(offsets: jax.Array, tokens: Any, size: int) -> _Blocks:
     return _Blocks(owner, start, take_rows(offsets, jnp.minimum(owner + 1, offsets.shape[0] - 1)))
 
 
-@jax.custom_vjp
-def _add_lookups(rows: jax.Array, index: jax.Array) -> jax.Array:
+def _add_lookups(rows: jax.Array, index: jax.Array, save: bool) -> tuple[jax.Array, None]:
     """The sum over k of `rows[index[k]]`, leaving out the index one past the rows."""
     rows = once(resize(rows, rows.shape[0] + 1))
-    return functools.reduce(operator.add, (take_rows(rows, at) for at in index))
+    return functools.reduce(operator.add, (take_rows(rows, at) for at in index)), None
 
 
-def _add_lookups_backward(saved: tuple[jax.Array, jax.Array], cotangent: jax.Array) -> tuple[jax.Array, None]:
-    rows, index = saved  # Automatic differentiation would give each term a table of its own.
+def _add_lookups_backward(operands: Any, _sums: jax.Array, _saved: None, cotangent: jax.Array) -> tuple[Any, ...]:
+    rows, index = operands  # Automatic differentiation would give each term a table of its own.
     return lax.scan(lambda total, at: (total.at[at].add(cotangent, mode="drop"), None), jnp.zeros_like(rows), index)
-
-
-_add_lookups.defvjp(lambda rows, index: (_add_lookups(rows, index), (rows, index)), _add_lookups_backward)
 
 
 def _sum(x: Ragged, block: int) -> jax.Array:
@@ -97,7 +95,8 @@ def _sum(x: Ragged, block: int) -> jax.Array:
     blocks = _blocks(offsets, tokens, block)
     token = blocks.start[None] + iota(block)[:, None]
     at = jnp.where(token < blocks.end[None], take_rows(index, jnp.minimum(token, tokens - 1)), rows.shape[0])
-    return jax.ops.segment_sum(_add_lookups(*vary((widen(rows), at))), blocks.owner, offsets.shape[0] - 1)
+    sums = with_derivatives(_add_lookups, _add_lookups_backward, *vary((widen(rows), at)))
+    return jax.ops.segment_sum(sums, blocks.owner, offsets.shape[0] - 1)
 
 
 def _entries(store: Lookups, tokens: jax.Array) -> jax.Array:
@@ -139,14 +138,34 @@ def _winners(store: Lookups, offsets: jax.Array, block: int) -> jax.Array:
     return lax.fori_loop(jnp.int32(0), jnp.int32(block), challenge, leader)[0]
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _from_factors(block: int, entries: jax.Array, factors: Factors, at: jax.Array) -> jax.Array:
+@jax.custom_jvp
+def _from_factors(entries: jax.Array, factors: Factors, at: jax.Array) -> jax.Array:
     """`entries[i, c]`, known to be the bias plus the sum over k of `rows[at[i, k, c]] · taps[k, :, c]`."""
     return entries
 
 
-def _from_factors_backward(block: int, saved: tuple[Factors, jax.Array], cotangent: jax.Array) -> tuple[Any, ...]:
-    (factors, at) = saved
+@_from_factors.defjvp
+def _from_factors_derivative(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    entries, factors, at = primals
+
+    def computed(factors: Factors) -> jax.Array:
+        rows, taps, bias = jax.tree.map(lambda x: x.astype(sum_dtype(entries.dtype)), factors)
+        total = jnp.einsum("ikcd,kdc->ic", take_rows(rows, at), taps)
+        if bias is not None:
+            total += bias[None]
+        return total.astype(entries.dtype)
+
+    return _from_factors(*primals), jax.jvp(computed, (factors,), (tangents[1],))[1]
+
+
+def _from_factors_forward(entries: jax.Array, factors: Factors, at: jax.Array, save: bool) -> tuple[jax.Array, None]:
+    return _from_factors(entries, factors, at), None
+
+
+def _from_factors_backward(
+    block: int, operands: Any, _entries: jax.Array, _saved: None, cotangent: jax.Array
+) -> tuple[Any, ...]:
+    (_, factors, at) = operands
     d = widen(cotangent)
     rows = factors.rows.astype(d.dtype)
     columns = factors.taps.astype(d.dtype).swapaxes(1, 2)
@@ -168,9 +187,6 @@ def _from_factors_backward(block: int, saved: tuple[Factors, jax.Array], cotange
     return None, jax.tree.map(lambda gradient, like: gradient.astype(like.dtype), gradients, factors), None
 
 
-_from_factors.defvjp(lambda *operands: (_from_factors(*operands), operands[2:]), _from_factors_backward)
-
-
 def _max(x: Ragged, tuning: Tuning) -> jax.Array:
     store = store_of(x)
     if not isinstance(store, Lookups):
@@ -185,7 +201,8 @@ def _max(x: Ragged, tuning: Tuning) -> jax.Array:
         return _entries(store, winners).reshape(count, *x.row_shape)
     entries = _entries(lax.stop_gradient(dataclasses.replace(store, pending=())), winners)
     at = jnp.stack([take_rows(index, winners) for index in store.indices], 1)
-    return store.combine([_from_factors(tuning.pool_block, *vary((entries, store.factors, at)))])
+    backward = functools.partial(_from_factors_backward, tuning.pool_block)
+    return store.combine([with_derivatives(_from_factors_forward, backward, *vary((entries, store.factors, at)))])
 
 
 @functools.partial(jit_stored, static_argnames=("kind", "tuning"))

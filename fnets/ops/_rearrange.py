@@ -68,6 +68,33 @@ def neighbours(x: Ragged, shifts: Iterable[int]) -> list[tuple[jax.Array, jax.Ar
     ]
 
 
+def beside(
+    x: Ragged, like: Ragged, bad: jax.Array | None, who: str, argument: str
+) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+    """For each innermost sequence of `like`: the first row and the length of its partner in `x`, and any flag.
+
+    The two must be grouped alike, but their innermost sequences may have any lengths. The flags mark the sequences
+    to spoil: those whose partner is `bad`, and those in a group of another size.
+    """
+    if x.levels != like.levels or x.offsets[0].shape != like.offsets[0].shape:
+        raise ValueError(
+            f"{who}: {argument} must have the same sequences as its partner, but has {x.offsets[0].shape[0] - 1} in "
+            f"{x.levels} level(s) against {like.offsets[0].shape[0] - 1} in {like.levels}. Take both from one batch."
+        )
+    offsets = jnp.asarray(x.offsets[-1])
+    if x.levels == 1:
+        return offsets[:-1], jnp.diff(offsets), bad
+    flags = jnp.zeros(offsets.shape[0] - 1, bool) if bad is None else bad
+    columns = jnp.stack([offsets[:-1], jnp.diff(offsets), flags.astype(jnp.int32)], 1)
+    groups = Ragged(jnp.zeros(like.offsets[-1].shape[0] - 1), like.offsets[:-1])
+    moved, differs = align(Ragged(columns, x.offsets[:-1]), groups, who, argument)
+    rows = keep_rows(is_real(groups), moved.values)
+    if bad is not None or differs is not None:
+        bad = rows[:, 2] != 0  # A group of another size is spoiled in every column.
+        rows = keep_rows(~bad, rows)
+    return rows[:, 0], rows[:, 1], bad
+
+
 def sequence_positions(x: Ragged) -> Ragged:
     """The position of each token in its sequence, from 0.
 

@@ -42,15 +42,6 @@ def _sigmoid(z: jax.Array) -> jax.Array:
     return 0.5 * jnp.tanh(0.5 * z) + 0.5
 
 
-@jax.custom_vjp
-def _for_the_backward_pass(transposed: Any) -> Any:
-    """Weights that only the backward pass reads get no gradient. `stop_gradient` would spoil second derivatives."""
-    return transposed
-
-
-_for_the_backward_pass.defvjp(lambda transposed: (transposed, None), lambda *_: (None,))
-
-
 def _outer(a: jax.Array, b: jax.Array) -> jax.Array:
     return _keep(a.T) @ b
 
@@ -276,7 +267,6 @@ def dynamic_lstm(
     who = "dynamic_lstm"
     chosen = (gate_activation, candidate_activation, cell_activation)
     params, b, initial = _lstm_operands(sequence_width(x, who, "'x'"), w, b, peepholes, initial, who)
-    params = (params[0], _for_the_backward_pass(params[1]), params[2])
     cell: Cell = AutodiffCell(_LSTMStep(*_activations(who, *chosen))) if any(chosen) else _LSTM()
     return _recur(cell, params, x, b, initial, reverse, who)
 
@@ -332,7 +322,6 @@ def dynamic_gru(
     chosen = (gate_activation, candidate_activation)
     params, b = _gru_operands(sequence_width(x, who, "'x'"), w, b, who)
     gate, candidate = _activations(who, *chosen)
-    params = (*params[:2], *_for_the_backward_pass(params[2:]))
     cell: Cell = AutodiffCell(_GRUStep(gate, candidate, origin_mode)) if any(chosen) else _GRU(origin_mode)
     (states,), (final,) = _recur(cell, params, x, b, (initial,), reverse, who)
     return states, final

@@ -36,23 +36,11 @@ from fnets._core import (
     varying_axes,
     widen,
 )
-from fnets.ops._kernels import Rows, current_tuning, recur
+from fnets.ops._kernels import Rows, current_tuning, pull_back, recur
 from fnets.ops._masks import refuse_batched_generators, with_new_masks
 from fnets.ops._rearrange import sequence_expand_as
 from fnets.ops._stepwise import StaticSequence, view_for_rows
 from fnets.runtime import describe, is_ragged
-
-
-def _pull_back(function: Callable[[Any], Rows], point: Any, cotangents: Rows) -> Any:
-    """A vector-Jacobian product in which an integer stands for its own gradient."""
-    outputs, pull = jax.vjp(function, point)
-    (gradients,) = pull(
-        tuple(
-            d if is_float(out) else jnp.zeros(out.shape, jax.dtypes.float0)
-            for d, out in zip(cotangents, outputs, strict=True)
-        )
-    )
-    return jax.tree.map(lambda value, d: d if is_float(value) else value, point, gradients)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,11 +53,11 @@ class AutodiffCell:
         return self.step(params, state, x), ()
 
     def backward(self, params: Any, old: Rows, new: Rows, x: Rows, saved: Rows, d_new: Rows) -> tuple[Rows, Rows, Rows]:
-        d_old, d_x = _pull_back(lambda point: self.step(params, *point), (old, x), d_new)
+        d_old, d_x = pull_back(lambda point: self.step(params, *point), (old, x), d_new)
         return d_old, d_x, d_new
 
     def weights(self, params: Any, old: Rows, new: Rows, x: Rows, kept: Rows, d_x: Rows) -> Any:
-        return _pull_back(lambda point: self.step(point, old, x), params, kept)
+        return pull_back(lambda point: self.step(point, old, x), params, kept)
 
 
 def trace_step(step: Callable[..., Any], arguments: tuple[Any, ...], others: Any, who: str) -> tuple[Jaxpr, Any]:

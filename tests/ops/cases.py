@@ -145,7 +145,54 @@ def reshaped(p, x, ids):
     )
 
 
+def linear_scans(p, x, ids):
+    return ops.linear_scan(ops.fc(x, p["w"]), x), ops.linear_scan(p["b"], x, reverse=True), ops.linear_scan(1, ids)
+
+
+def pair_reductions(p, x, ids):
+    def dot(a, b):
+        return (a * b).sum(-1)
+
+    def distances(a, b):
+        """One for each channel, and NaN at zero."""
+        return ops.fc(jnp.square(unit(a[0]) - b) * a[1][:, None].astype(b.dtype) / 10, p["w"])
+
+    queries = ops.fc(x, p["w"])
+    keys = ops.fc(evens_of(x, ids), p["w2"])
+    return (
+        ops.pair_reduce(dot, queries, keys, "logsumexp"),
+        ops.pair_reduce(dot, queries, keys, "max"),
+        ops.pair_reduce(distances, (x, ids), evens_of(x, ids), "sum"),
+    )
+
+
+def indices(p, x, ids):
+    targets = ops.sequence_positions(evens_of(ids, ids)) // 2
+    edges = targets.map(lambda positions: jnp.stack([positions, positions // 2], 1))
+    return ops.sequence_take(x, edges), ops.sequence_segment_sum(evens_of(x, ids), targets, ids)
+
+
+def order(p, x, ids):
+    return ops.sequence_argsort(ids), ops.sequence_top_k(x.map(lambda rows: rows[:, 0]), 3)
+
+
+def modified_attention(p, x, ids):
+    def score_mod(scores, query, key):
+        slopes = p["b"][:2].astype(scores.dtype)
+        return jnp.where(key == 1, -jnp.inf, jnp.tanh(scores) * slopes + (query - key).astype(scores.dtype) / 4)
+
+    keys = evens_of(x, ids)
+    return ops.multi_head_attention(
+        x, keys, keys, attention_params(p), heads=2, score_mod=score_mod, return_weights=True
+    )
+
+
 OPERATORS = {
+    "linear_scan": Case(linear_scans),
+    "multi_head_attention with a score_mod": Case(modified_attention),
+    "pair_reduce": Case(pair_reductions),
+    "sequence_argsort sequence_top_k": Case(order),
+    "sequence_take sequence_segment_sum": Case(indices),
     "beam_search Hypotheses KeyValueCache": Case(beam_search, nests=False),
     "ctc_loss ctc_decoding": Case(ctc, nests=False),
     "greedy_search sampling_search": Case(one_each, nests=False),

@@ -10,8 +10,17 @@ import pytest
 import fnets
 from fnets import Ragged, ops
 from fnets.ops._kernels import attention as kernel
-from fnets.ops._kernels import fused, tuned_for
-from tests.support import assert_close, offsets_of, random_like, real_entries, stored, with_gradients
+from fnets.ops._kernels import attention_tiles, fused, tuned_for
+from tests.support import (
+    Padded,
+    assert_close,
+    offsets_of,
+    random_like,
+    random_params,
+    real_entries,
+    stored,
+    with_gradients,
+)
 
 HEADS, WORDS, REACH = 2, 13, 5
 VARIABLES = random_like({"q": (WORDS, 4), "k": (WORDS, 4), "v": (WORDS, 6), "score": (HEADS, 2)}, scale=1.5)
@@ -203,13 +212,13 @@ def test_fused_attention_is_saved_for_a_gpu_on_a_cpu(tmp_path):
 
 
 def test_a_window_visits_only_the_tiles_that_it_touches(monkeypatch):
-    visits, scores = [], kernel._Options.scores
+    visits, scores = [], attention_tiles.Options.scores
 
     def counting(*arguments):
         jax.debug.callback(lambda: visits.append(1))
         return scores(*arguments)
 
-    monkeypatch.setattr(kernel._Options, "scores", counting)
+    monkeypatch.setattr(attention_tiles.Options, "scores", counting)
     x = Ragged.from_offsets(random_like((64 * 20, 2)), [0, 64 * 20])
     jax.block_until_ready(ops.scaled_dot_product_attention(x, x, x, window=32))
     jax.effects_barrier()
@@ -353,3 +362,89 @@ def test_memory_grows_linearly_forward_and_backward(additive):
     tokens = 1 << 16
     lowered = jax.jit(jax.grad(loss)).lower(np.zeros((tokens, 4), np.float32), offsets_of([tokens]))
     assert lowered.compile().memory_analysis().temp_size_in_bytes < 1000 * tokens  # One row of weights is 8 * tokens.
+
+
+def plain_modified_attention(q, k, v, query_offsets, key_offsets, score_mod, causal):
+    """On `[sequences, time, ...]`, with a function that is written for whole arrays `[..., heads]`."""
+    queries, keys = Padded(query_offsets, 100), Padded(key_offsets, 100)
+    q, k, v = (x.reshape(*x.shape[:2], HEADS, -1) for x in (queries(q), keys(k), keys(v)))
+    i, j = jnp.arange(100)[None, :, None, None], jnp.arange(100)[None, None, :, None]
+    if causal:
+        i = i + (keys.lengths - queries.lengths)[:, None, None, None]
+    scores = score_mod(jnp.einsum("sqhd,skhd->sqkh", q, k) / q.shape[-1] ** 0.5, i, j)
+    seen = queries.mask[:, :, None, None] & keys.mask[:, None, :, None] & ((j <= i) | (not causal))
+    seen &= scores > -jnp.inf
+    weights = jnp.where(seen, jax.nn.softmax(jnp.where(seen, scores, -1e30), 2), 0)
+    return jnp.einsum("sqkh,skhd->sqhd", weights, v).reshape(len(q), 100, -1)
+
+
+@pytest.mark.twin
+@pytest.mark.thinned
+@pytest.mark.parametrize(("tuning", "causal"), [("cpu", False), ("cpu", True), ("gpu", True)], indirect=["tuning"])
+def test_attention_with_a_score_mod_equals_its_twin(tuning, causal):
+    """It learns a slope for each head, and a table. Query 2 sees no key, and query 3 has all masked by a number."""
+    variables = VARIABLES | random_like({"slopes": (HEADS,), "table": (7,)})
+    index = np.random.default_rng(0).integers(WORDS, size=160, dtype=np.int32)
+
+    def score_mod(v, scores, i, j):
+        slopes = v["slopes"].reshape((1,) * (scores.ndim - 1) + (HEADS,))
+        scores = 3 * jnp.tanh(scores) - slopes * jnp.abs(i - j).astype(jnp.float32) / 40 + v["table"][(i + 2 * j) % 7]
+        return jnp.where((i == 2) | (j == 1), -jnp.inf, jnp.where(i == 3, -1e9, scores))
+
+    @with_gradients
+    def fast(v, query_offsets, key_offsets):
+        keys = [stored("dictionary", v[name], index, key_offsets) for name in "kv"]
+        options = {"heads": HEADS, "causal": causal, "score_mod": functools.partial(score_mod, v)}
+        queries = stored("dictionary", v["q"], index, query_offsets)
+        return ops.scaled_dot_product_attention(queries, *keys, **options).to_padded(100)
+
+    @with_gradients
+    def twin(v, *offsets):
+        tokens = (v[name][index] for name in "qkv")
+        return plain_modified_attention(*tokens, *offsets, functools.partial(score_mod, v), causal)
+
+    keys = offsets_of([4, 0, 100, 9, 30])
+    for queries in (keys, offsets_of([2, 0 if causal else 5, 70, 9, 0])):
+        assert_close(fast(variables, queries, keys), twin(variables, queries, keys), 2e-4)
+
+
+def test_a_score_mod_reaches_the_weights_and_the_layers():
+    x = Ragged.from_offsets(random_like((5, 4)), [0, 2, 5])
+
+    def only_earlier(scores, query, key):
+        return jnp.where(key < query, 0.0, -jnp.inf)
+
+    def causal(scores, query, key):
+        return jnp.where(key <= query, scores, -jnp.inf)
+
+    _, weights = jax.jit(
+        lambda: ops.scaled_dot_product_attention(x, x, x, score_mod=only_earlier, return_weights=True)
+    )()
+    assert weights.map(lambda heads: heads[:, 0]).to_list()[1] == [[0, 0, 0], [1, 0, 0], [0.5, 0.5, 0]]
+
+    @jax.jit
+    def both(params):
+        block = fnets.layers.TransformerBlock(2, 2)
+        attention = fnets.layers.SelfAttention(2, 2, features=4)
+        pairs = [(block, {"params": params}), (attention, {"params": params["attention"]})]
+        modified = [layer.apply(own, x, score_mod=causal) for layer, own in pairs]
+        return modified, [layer.clone(causal=True).apply(own, x) for layer, own in pairs]
+
+    assert_close(*both(random_params(fnets.layers.TransformerBlock(2, 2), x)))
+
+
+@pytest.mark.parametrize(
+    ("score_mod", "message"),
+    [
+        ("alibi", "'score_mod' must be a function"),
+        (lambda scores, query, key: key < query, r"To hide a key, return jnp.where"),
+        (lambda scores, query, key: scores[None], r"\[1\] with one for each head"),
+        (lambda scores, query, key: ops.dropout(scores, 0.5, jax.random.key(0)), "draws random numbers"),
+    ],
+)
+def test_a_wrong_score_mod_is_refused(score_mod, message):
+    x = Ragged.from_offsets(random_like((5, 4)), [0, 2, 5])
+    with pytest.raises((TypeError, ValueError), match=message):
+        jax.eval_shape(lambda: ops.scaled_dot_product_attention(x, x, x, score_mod=score_mod))
+    with pytest.raises(ValueError, match="no position to give to 'score_mod'"):
+        jax.eval_shape(lambda: ops.scaled_dot_product_attention(x.values[:2], x, x, score_mod=score_mod))

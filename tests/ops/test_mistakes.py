@@ -40,6 +40,14 @@ def numbers(*values):
     return np.array(values, np.int32)
 
 
+def positions(middle):
+    return Ragged.from_sequences([[1, 0], middle, [0, 0]])
+
+
+def best(f, x, y):
+    return ops.pair_reduce(f, x, y, "max", return_positions=True)
+
+
 def attend(queries, keys, values, **options):
     return ops.scaled_dot_product_attention(queries, keys, values, **options)
 
@@ -107,6 +115,19 @@ MISTAKES = {
     "to_padded": (lambda x: x.to_padded(3), X, vectors(2, 4, 2)),
     "from_padded": (lambda n: Ragged.from_padded(X.to_padded(3), n), numbers(2, 3, 2), numbers(2, 4, 2)),
     "a negative length": (lambda n: Ragged.from_padded(X.to_padded(3), n), numbers(2, 3, 2), numbers(2, -1, 2)),
+    "linear_scan": (lambda a: ops.linear_scan(a, X), *MISALIGNED),
+    "the members of a pair": (lambda y: best(lambda a, b: a * b[1], X, (X, y)), *MISALIGNED),
+    "nested pairs": (lambda y: best(jnp.multiply, NESTED, y), *REGROUPED),
+    "take": (lambda index: ops.sequence_take(X, index), positions([2, 2]), positions([2, 3])),
+    "take from nothing": (lambda x: ops.sequence_take(x, positions([0])), X, vectors(2, 0, 2)),
+    "take one each": (lambda index: ops.sequence_take(X, index), numbers(1, 2, 0), numbers(1, -1, 0)),
+    "take from a nested batch": (lambda y: ops.sequence_take(y, ops.sequence_positions(NESTED) * 0), *REGROUPED),
+    "segment_sum": (
+        lambda index: ops.sequence_segment_sum(X, index, X),
+        positions([2, 2, 0]),
+        positions([2, 3, 0]),
+    ),
+    "the lengths of segments": (lambda index: ops.sequence_segment_sum(X, index, X), ids(2, 3, 2), ids(2, 1, 2)),
     "values": (lambda y: attend(X, X, y), *MISALIGNED),
     "no keys": (lambda y: (attend(X, y, X), attend(STATE, y, X)), X, vectors(2, 0, 2)),
     "causal": (lambda y: attend(X, y, y, causal=True, return_weights=True), *MISALIGNED),

@@ -47,6 +47,38 @@ def test_a_loss_on_the_whole_batch_is_the_same_on_any_devices(devices, examples)
     assert_close((result.loss, result.grads, result["answer@GRAD"]), (loss, grads, d_answer))
 
 
+def late_interaction(params, batch):
+    """Each token of a query meets its best token in each document. A nested document is a bag of sentences."""
+    documents, real, own = whole_batch(fnets.ops.fc(batch["document"], params["w"]))
+    if documents.levels > 1:
+        documents = fnets.ops.sequence_pool(documents, "sum")
+    best = batch["query"].map(lambda rows: fnets.ops.sequence_pool(fnets.ops.fc(documents, rows.T), "max").T)
+    scores = jnp.where(real[None], fnets.ops.sequence_pool(best, "sum"), -jnp.inf)
+    return optax.softmax_cross_entropy_with_integer_labels(scores, own)
+
+
+@pytest.mark.thinned
+@pytest.mark.parametrize(("devices", "examples", "is_nested"), [(3, 7, True), (4, 2, False), (1, 5, False)])
+def test_a_loss_on_the_whole_batch_of_a_ragged_is_the_same_on_any_devices(devices, examples, is_nested):
+    params = random_like({"w": (3, 3)})
+    queries = random_like([(n, 3) for n in (2, 1, 0, 3, 2, 5, 1)[:examples]], seed=1)
+    documents = random_like([(n, 3) for n in (9, 0, 2, 1, 20, 4, 3)[:examples]], seed=2)
+    batch = {"query": fnets.Ragged.from_sequences(queries), "document": fnets.Ragged.from_sequences(documents)}
+    if is_nested:
+        sentences = [[own[start : start + 2] for start in range(0, len(own), 2)] for own in documents]
+        batch["document"] = fnets.Ragged.from_sequences(sentences, levels=2)
+        documents = [np.reshape([rows.sum(0) for rows in own], (-1, 3)) for own in sentences]
+
+    def plain(params):
+        def score(query, document):
+            return (query @ (document @ params["w"]).T).max(1).sum() if len(document) else 0.0
+
+        return -jnp.diag(jax.nn.log_softmax(jnp.array([[score(q, d) for d in documents] for q in queries]))).mean()
+
+    result = fnets.parallel_do(late_interaction, get_places(devices))(params, batch)
+    assert_close((result.loss, result.grads), jax.jit(jax.value_and_grad(plain))(params))
+
+
 def test_the_whole_batch_is_refused_where_it_cannot_be_had():
     params, batch = random_like({"w": (3, 3)}), random_like({"question": (4, 3), "answer": (4, 3)})
     with pytest.raises(ValueError, match="inside a jit or a scan"):
@@ -56,8 +88,8 @@ def test_the_whole_batch_is_refused_where_it_cannot_be_had():
     trainer = fnets.Trainer(in_batch, optax.sgd(0.1), accumulate=2)
     with pytest.raises(ValueError, match="Leave accumulate out"):
         trainer.step(trainer.init(params), batch)
-    with pytest.raises(TypeError, match="Pool a Ragged first"):
-        whole_batch(fnets.Ragged.from_sequences([[1.0]]))
+    with pytest.raises(TypeError, match="Take them all from one batch"):
+        whole_batch([fnets.Ragged.from_sequences([[1.0]]), batch["answer"]])
 
 
 def test_negatives_leave_out_texts_that_also_match():

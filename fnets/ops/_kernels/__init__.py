@@ -1,8 +1,11 @@
 """The tuned kernels under the operators. Each has a plain twin in the tests."""
 
-from fnets.ops._kernels.attention import Side, tiled_attention
+from fnets.ops._kernels.attention import tiled_attention
+from fnets.ops._kernels.closures import Closure, pull_back, trace_closure
 from fnets.ops._kernels.dropout import MASK_DRAWN, survivors
+from fnets.ops._kernels.finite import Side
 from fnets.ops._kernels.fused import fused_attention, suits_cudnn
+from fnets.ops._kernels.linear_recurrence import solve_recurrence
 from fnets.ops._kernels.ngrams import (
     SPELLED,
     WAYS,
@@ -18,6 +21,7 @@ from fnets.ops._kernels.ngrams import (
     sum_ngrams,
 )
 from fnets.ops._kernels.pages import Pages, paged_attention, write_pages
+from fnets.ops._kernels.pairs import Partners, Tiles, best_rows, log_sum_exp_of_pairs, sum_of_pairs
 from fnets.ops._kernels.recurrence import Cell, Rows, recur
 from fnets.ops._kernels.search import (
     Candidates,

@@ -17,7 +17,20 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fnets._core import Size, ceil_div, iota, is_float, is_static, keep_rows, owners, take_rows, vary, varying_axes
+from fnets._core import (
+    Size,
+    ceil_div,
+    iota,
+    is_float,
+    is_static,
+    keep_rows,
+    owners,
+    take_rows,
+    vary,
+    varying_axes,
+    with_derivatives,
+)
+from fnets.ops._kernels.closures import add_gradients
 from fnets.ops._kernels.tuning import Tuning
 
 Rows = tuple[jax.Array, ...]
@@ -165,31 +178,6 @@ def _forward(
     return tuple(clear(buffer, jnp.zeros_like(buffer[: widths[0]])) for buffer in buffers[0]), buffers[1]
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def _run(
-    cell: Cell,
-    widths: tuple[int, ...],
-    tuning: Tuning,
-    params: Any,
-    initial: Rows,
-    tables: Rows,
-    rows: Rows,
-    plan: Schedule,
-) -> Rows:
-    return _forward(cell, widths, tuning, params, initial, tables, rows, plan, save=False)[0]
-
-
-def _run_forward(cell: Cell, widths: tuple[int, ...], tuning: Tuning, *operands: Any) -> tuple[Rows, Any]:
-    states, saved = _forward(cell, widths, tuning, *operands, save=True)  # type: ignore[misc]
-    return states, (*operands, states, saved)
-
-
-def _add(a: jax.Array, b: jax.Array) -> jax.Array:
-    if is_float(a):
-        return a + b
-    return a
-
-
 def _scatter_add(totals: Rows, indices: Rows, parts: Rows, wanted: jax.Array) -> Rows:
     return tuple(
         total.at[jnp.where(wanted, index, total.shape[0])].add(part, mode="drop") if is_float(total) else total
@@ -197,12 +185,11 @@ def _scatter_add(totals: Rows, indices: Rows, parts: Rows, wanted: jax.Array) ->
     )
 
 
-def _run_backward(
-    cell: Cell, widths: tuple[int, ...], tuning: Tuning, residuals: Any, d_states: Rows
+def _backward(
+    cell: Cell, widths: tuple[int, ...], tuning: Tuning, inputs: Any, states: Rows, saved: Rows, d_states: Rows
 ) -> tuple[Any, ...]:
-    (params, initial, tables, rows, plan, states, saved) = residuals
+    (params, initial, tables, rows, plan) = inputs
     chunk = tuning.chunk
-    d_states = tuple(d if is_float(state) else state for d, state in zip(d_states, states, strict=True))
     # Inside shard_map, the gradient of a parameter that devices share is summed over them in each chunk. All must then
     # run as many chunks, and one that has no token computes on ones, since zeros could give NaN.
     in_step = any(varying_axes(plan) - varying_axes(param) for param in jax.tree.leaves(params))
@@ -217,7 +204,7 @@ def _run_backward(
     def step(d_state: Rows, where: Rows) -> tuple[Rows, tuple[Rows, Rows, Rows]]:
         *firsts, active = where
         now, before = (functools.partial(_window, at=at, width=active.shape[0]) for at in firsts)
-        d_new = tuple(keep_rows(active, _add(d, now(out))) for d, out in zip(d_state, d_states, strict=True))
+        d_new = tuple(keep_rows(active, add_gradients(d, now(out))) for d, out in zip(d_state, d_states, strict=True))
         d_old, d_x, kept = cell.backward(params, *operands(now, before), tuple(map(now, saved)), d_new)
         continues = now(plan.starts) < 0
         passed = (keep_rows(active, keep_rows(continues, d), idle) for d, idle in zip(d_old, d_state, strict=True))
@@ -237,7 +224,7 @@ def _run_backward(
             (*(first[:, None] + lane for first in firsts), active, results),
         )
         readers = (functools.partial(take_rows, index=index) for index in (slot, before))
-        d_params = jax.tree.map(_add, d_params, cell.weights(params, *operands(*readers), kept, d_x))
+        d_params = add_gradients(d_params, cell.weights(params, *operands(*readers), kept, d_x))
         starts = take_rows(plan.starts, slot)
         d_initial = _scatter_add(d_initial, (starts,) * len(d_old), d_old, active & (starts >= 0))
         return d_state, d_params, d_initial, _scatter_add(d_tables, _take(rows, slot), d_x, active)
@@ -251,10 +238,7 @@ def _run_backward(
         if in_step:
             chunks = lax.pmax(chunks, tuple(sorted(varying_axes(plan), key=str)))
         d_state, *totals = lax.fori_loop(jnp.int32(0), chunks, body, (vary(d_state, initial), *totals))
-    return (*jax.tree.map(lambda total: total if is_float(total) else None, totals), None, None)
-
-
-_run.defvjp(_run_forward, _run_backward)
+    return (*totals, None, None)
 
 
 @functools.partial(jax.jit, static_argnames=("cell", "reverse", "tuning"))
@@ -281,7 +265,9 @@ def recur(
     widths = _widths(tuning, count, tokens)
     plan = _schedule(offsets, tokens, widths[0], reverse)
     initial, tables, rows = vary((initial, tables, _take(indices, plan.token)), params, plan)
-    states = _run(cell, widths, tuning, params, initial, tables, rows, plan)
+    forward = functools.partial(_forward, cell, widths, tuning)
+    backward = functools.partial(_backward, cell, widths, tuning)
+    states = with_derivatives(forward, backward, params, initial, tables, rows, plan)
     last = take_rows(plan.slot, jnp.clip(offsets[:-1] if reverse else offsets[1:] - 1, 0, tokens - 1))
     final = (keep_rows(jnp.diff(offsets) > 0, *pair) for pair in zip(_take(states, last), initial, strict=True))
     return states, plan.slot, tuple(final)

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fnets._core import ceil_div, iota, keep_rows, take_rows, vary
+from fnets._core import ceil_div, iota, keep_rows, take_rows, vary, with_derivatives
 
 _LOWEST = -1e30
 _MOST_TERMS = 8
@@ -60,7 +60,7 @@ def _over_tiles(spans: Spans, size: int, visit: Any, carry: Any) -> Any:
     return lax.fori_loop(jnp.int32(0), tiles, lambda n, carry: visit(*_tile(spans, n, size), carry), vary(carry, spans))
 
 
-def _forward(size: int, q: Any, k: Any, v: Any, w: Any, spans: Spans) -> tuple[jax.Array, jax.Array]:
+def _forward(size: int, q: Any, k: Any, v: Any, w: Any, spans: Spans, save: bool) -> tuple[jax.Array, jax.Array]:
     if v is None:
         v = k
 
@@ -79,18 +79,8 @@ def _forward(size: int, q: Any, k: Any, v: Any, w: Any, spans: Spans) -> tuple[j
     return keep_rows(spans.lengths > 0, out / total[..., None]), top + jnp.log(total)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(size: int, q: Any, k: Any, v: Any, w: Any, spans: Spans) -> jax.Array:
-    return _forward(size, q, k, v, w, spans)[0]
-
-
-def _attend_forward(size: int, *operands: Any) -> tuple[jax.Array, Any]:
-    out, normaliser = _forward(size, *operands)
-    return out, (*operands, out, normaliser)
-
-
-def _attend_backward(size: int, residuals: Any, d_out: jax.Array) -> tuple[Any, ...]:
-    q, k, v, w, spans, out, normaliser = residuals
+def _backward(size: int, operands: Any, out: jax.Array, normaliser: jax.Array, d_out: jax.Array) -> tuple[Any, ...]:
+    q, k, v, w, spans = operands
     mean = (out * d_out).sum(3)[:, :, None]
 
     def visit(rows: jax.Array, inside: jax.Array, totals: Any) -> Any:
@@ -108,9 +98,6 @@ def _attend_backward(size: int, residuals: Any, d_out: jax.Array) -> tuple[Any, 
     return keep_rows(spans.lengths > 0, d_q), *others, None
 
 
-_attend.defvjp(_attend_forward, _attend_backward)
-
-
 def span_attention(
     q: jax.Array, k: jax.Array, v: jax.Array | None, w: jax.Array | None, spans: Spans, tile: int
 ) -> jax.Array:
@@ -119,7 +106,8 @@ def span_attention(
     A score is `q · k`, or `w · tanh(q + k)` given `w[heads, size]`. An empty span gives zeros. Without `v`, the keys
     are the values too.
     """
-    return _attend(tile, *vary((q, k, v, w, spans)))
+    operands = vary((q, k, v, w, spans))
+    return with_derivatives(functools.partial(_forward, tile), functools.partial(_backward, tile), *operands)
 
 
 def one_span_attention(

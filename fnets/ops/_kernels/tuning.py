@@ -25,6 +25,9 @@ class Tuning:
     tiles: tuple[int, int, int]  # Queries, and keys, in a step of attention: for short, any and long sequences.
     few_tokens: int  # Up to so many go through attention, or a transformer block, in one step.
     short_sequences: int  # Tokens in the average sequence below which they count as short.
+    pair_tiles: tuple[int, int]  # Tokens on each side of a tile of `pair_reduce`: for short, and for other sequences.
+    pair_entries: int  # Numbers in the widest value that one step of `pair_reduce` computes.
+    scan_entries: int  # Numbers that one step of `linear_scan` advances, if its rows are narrower.
     span_tile: int  # Keys that each query of a decoder's step meets at once.
     logit_rows: int  # Tokens whose logits over a large vocabulary exist at once.
     steps_at_once: int  # Of a recurrence's forward loop, between two tests of whether it has ended.
@@ -45,6 +48,9 @@ CPU = Tuning(
     tiles=(32, 64, 128),
     few_tokens=80,
     short_sequences=24,
+    pair_tiles=(16, 64),
+    pair_entries=2**15,
+    scan_entries=256,
     span_tile=8,
     logit_rows=128,
     steps_at_once=1,
@@ -61,6 +67,9 @@ ACCELERATOR = Tuning(
     tiles=(512, 512, 512),
     few_tokens=1280,
     short_sequences=0,
+    pair_tiles=(32, 128),
+    pair_entries=2**24,
+    scan_entries=2**20,
     span_tile=64,
     logit_rows=2048,
     steps_at_once=32,

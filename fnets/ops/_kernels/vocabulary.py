@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fnets._core import ceil_div, iota, keep_rows, sum_dtype, take_rows, unstable, vary, widen
+from fnets._core import ceil_div, iota, keep_rows, sum_dtype, take_rows, unstable, vary, widen, with_derivatives
 
 Visit = Callable[[Callable[[jax.Array], jax.Array], jax.Array, jax.Array, Any], Any]
 
@@ -34,9 +34,9 @@ def _over_chunks(chunk: int, rows: jax.Array, count: jax.Array, visit: Visit, ca
 
 
 def _forward(
-    chunk: int, x: jax.Array, table: jax.Array, tokens: jax.Array, count: jax.Array, *, with_gradient: bool
-) -> list[jax.Array]:
-    """For each row the log-probability, the softmax's normaliser and, if asked for, the gradient."""
+    chunk: int, x: jax.Array, table: jax.Array, tokens: jax.Array, count: jax.Array, save: bool
+) -> tuple[jax.Array, list[jax.Array]]:
+    """For each row the log-probability; and the softmax's normaliser and, with `save`, the gradient."""
 
     def visit(part_of: Any, start: jax.Array, _: jax.Array, results: list[jax.Array]) -> list[jax.Array]:
         logits = _product(part_of(x), table.T, table)
@@ -46,37 +46,29 @@ def _forward(
         normalisers = tops + jnp.log(totals)
         chosen = jnp.take_along_axis(logits, part_of(tokens)[:, None], 1)[:, 0]
         parts = [chosen - normalisers, normalisers]
-        if with_gradient:
+        if save:
             expected = _product(weights, table, table) / totals[:, None]
             parts.append(widen(take_rows(table, part_of(tokens))) - expected)
         return [lax.dynamic_update_slice_in_dim(*pair, start, 0) for pair in zip(results, parts, strict=True)]
 
     shapes = [x.shape[:1], x.shape[:1]]
-    if with_gradient:
+    if save:
         shapes.append(x.shape)
     zeros = vary([jnp.zeros(shape, sum_dtype(table.dtype)) for shape in shapes], table, tokens)
     is_real = iota(x.shape[0]) < count
-    return [keep_rows(is_real, result) for result in _over_chunks(chunk, x, count, visit, zeros)]
+    logs, *saved = (keep_rows(is_real, result) for result in _over_chunks(chunk, x, count, visit, zeros))
+    return logs, saved
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _log_probabilities(chunk: int, x: jax.Array, table: jax.Array, tokens: jax.Array, count: jax.Array) -> jax.Array:
-    return _forward(chunk, x, table, tokens, count, with_gradient=False)[0]
-
-
-def _with_residuals(chunk: int, x: jax.Array, table: jax.Array, tokens: jax.Array, count: jax.Array) -> Any:
-    logs, normalisers, gradients = _forward(chunk, x, table, tokens, count, with_gradient=True)
-    return logs, (x, table, tokens, count, normalisers, gradients)
-
-
-def _backward(chunk: int, residuals: Any, d_logs: jax.Array) -> tuple[Any, ...]:
-    x, table, tokens, count, normalisers, gradients = residuals
+def _backward(chunk: int, operands: Any, _: jax.Array, saved: list[jax.Array], d_logs: jax.Array) -> tuple[Any, ...]:
+    x, table, tokens, count = operands
+    normalisers, gradients = saved
     d_logs = keep_rows(iota(x.shape[0]) < count, d_logs)
     weighted = widen(x) * d_logs[:, None]
 
-    def visit(part_of: Any, _: jax.Array, is_new: jax.Array, total: jax.Array) -> jax.Array:
+    def visit(part_of: Any, start: jax.Array, is_new: jax.Array, total: jax.Array) -> jax.Array:
         logits = _product(table, part_of(x).T, table)
-        is_counted = is_new & (part_of(d_logs) != 0)
+        is_counted = is_new & (start + iota(is_new.shape[0]) < count)
         probabilities = jnp.where(is_counted[None], jnp.exp(logits - part_of(normalisers)[None]), 0)
         return total - _product(probabilities, part_of(weighted), table)
 
@@ -85,13 +77,10 @@ def _backward(chunk: int, residuals: Any, d_logs: jax.Array) -> tuple[Any, ...]:
     return (gradients * d_logs[:, None]).astype(x.dtype), d_table.astype(table.dtype), None, None
 
 
-_log_probabilities.defvjp(_with_residuals, _backward)
-
-
 def token_log_probabilities(
     x: jax.Array, table: jax.Array, tokens: jax.Array, count: jax.Array, chunk: int
 ) -> jax.Array:
     """`log_softmax(x @ table.T)` at `tokens[rows]`, for the first `count` rows of `x[rows, width]`; then zeros."""
     is_real = iota(x.shape[0]) < count
     operands = vary((keep_rows(is_real, x), table, keep_rows(is_real, tokens), count))
-    return _log_probabilities(chunk, *operands)
+    return with_derivatives(functools.partial(_forward, chunk), functools.partial(_backward, chunk), *operands)

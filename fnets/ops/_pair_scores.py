@@ -1,0 +1,85 @@
+"""Reading the score function of `pair_reduce`: which of its sums are matrix products, and how wide its values are."""
+
+import collections
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fnets._core import Equation, Jaxpr
+from fnets.ops._kernels import Closure
+
+_Sides = dict[int, frozenset[str]]  # For the identity of each variable, on which of "x" and "y" it depends.
+
+
+def _sides(score: Closure, x_count: int) -> _Sides:
+    """`x_count` of the function's arguments belong to x, and the later ones to y."""
+    arguments = score.jaxpr.invars[len(score.constants) :]
+    sides = {id(variable): frozenset("x" if n < x_count else "y") for n, variable in enumerate(arguments)}
+    for equation in score.jaxpr.eqns:
+        union = frozenset(side for variable in equation.invars for side in sides.get(id(variable), ()))
+        sides |= {id(variable): union for variable in equation.outvars}
+    return sides
+
+
+def pair_width(score: Closure, x_count: int) -> int:
+    """The size of the largest value that the function computes for each pair."""
+    sides = _sides(score, x_count)
+    variables = (variable for equation in score.jaxpr.eqns for variable in equation.outvars)
+    return max((math.prod(x.aval.shape) for x in variables if len(sides[id(x)]) == 2), default=1) or 1
+
+
+def _dot_product(product: Equation, total: Equation) -> Equation:
+    """One equation for the sum of a product."""
+    summed = tuple(total.params["axes"])
+    kept = tuple(axis for axis in range(product.outvars[0].aval.ndim) if axis not in summed)
+
+    def dot(a: jax.Array, b: jax.Array) -> jax.Array:
+        dtype = total.outvars[0].aval.dtype
+        axes = ((summed, summed), (kept, kept))
+        return jax.lax.dot_general(a, b, axes, precision=jax.lax.Precision.HIGHEST, preferred_element_type=dtype)
+
+    (equation,) = jax.make_jaxpr(dot)(*(variable.aval for variable in product.invars)).eqns
+    return equation.replace(invars=product.invars, outvars=total.outvars)
+
+
+def _is_product_of_sides(equation: Equation, sides: _Sides) -> bool:
+    if equation.primitive.name != "mul":
+        return False
+    a, b = equation.invars
+    has_one_of_each = {sides.get(id(a)), sides.get(id(b))} == {frozenset("x"), frozenset("y")}
+    return has_one_of_each and a.aval.shape == b.aval.shape and jnp.issubdtype(a.aval.dtype, jnp.floating)
+
+
+def with_dot_products(score: Closure, x_count: int) -> Closure:
+    """The function, with a dot product for each `(a * b).sum(axes)` in which a comes from x and b from y.
+
+    Over a tile of pairs that is a matrix product, where XLA would multiply and add one number at a time.
+    """
+    jaxpr: Jaxpr = score.jaxpr
+    sides = _sides(score, x_count)
+    read = [*(variable for equation in jaxpr.eqns for variable in equation.invars), *jaxpr.outvars]
+    uses = collections.Counter(map(id, read))
+    sole_uses: dict[int, Any] = {
+        id(x): equation for equation in jaxpr.eqns for x in equation.invars if uses[id(x)] == 1
+    }
+    replacements: dict[int, Equation | None] = {}
+    for product in jaxpr.eqns:
+        if not _is_product_of_sides(product, sides):
+            continue
+        steps = [product]
+        following = sole_uses.get(id(product.outvars[0]))
+        # JAX widens floats of 16 bits for a sum.
+        if (
+            following
+            and following.params.get("new_dtype") == jnp.float32
+            and product.outvars[0].aval.dtype.itemsize < 4
+        ):
+            steps.append(following)
+            following = sole_uses.get(id(following.outvars[0]))
+        if following and following.primitive.name == "reduce_sum":
+            replacements |= {id(step): None for step in steps}
+            replacements[id(following)] = _dot_product(product, following)
+    kept = (replacements.get(id(equation), equation) for equation in jaxpr.eqns)
+    return Closure(score.constants, jaxpr.replace(eqns=[equation for equation in kept if equation is not None]))
