@@ -1,10 +1,12 @@
 """Layers that a user writes on a Ragged, beside padded JAX: python benchmarks/own_layers.py [mamba] [biaffine]
 
-A step gives a layer's loss, and its gradients for the parameters and the input, on 32 random reviews of IMDB.
+A step gives a layer's loss and its gradients, on random vectors with the lengths of 32 random reviews of IMDB.
 """
 
 import argparse
+import collections
 import csv
+import ctypes
 import functools
 import gzip
 import sys
@@ -14,19 +16,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from corpus import DATA
-from pages import publish
+from pages import publish, table_of
 
 import fnets
 from fnets import Ragged, ops
+from fnets._core import RUN_ON_ONE_CORE, supported_options
 
 BATCH = 32
-BATCHES = 6
+BATCHES = 4
 WIDTH = 64
 INNER = 128
 STATE = 16
 TAPS = 4
+TRIM_THRESHOLD = -1  # The number of that setting of glibc's.
 LENGTH_STEP = 32  # Padded lengths are rounded up to this, so that some groups share a compilation.
-GROUP_SIZES = (4, 8)
 
 
 def random_params(**shapes):
@@ -55,11 +58,11 @@ def decays(p, delta):
 
 
 def writes(write, delta, u):
-    return write[..., None] * (delta * u)[..., None, :]
+    return jnp.einsum("...n,...d->...nd", write, delta * u)
 
 
 def read_out(states, read):
-    return (states * read[..., None]).sum(-2)
+    return jnp.einsum("...nd,...n->...d", states, read)
 
 
 def mamba_losses(p, x, u, y):
@@ -109,13 +112,6 @@ def by_steps(p, delta, write, u, read):
     return read_out(jax.lax.scan(step, jnp.zeros_like(b[0]), (decays(p, delta), b))[1], read)
 
 
-def by_associative_scan(p, delta, write, u, read):
-    def join(earlier, later):
-        return earlier[0] * later[0], later[0] * earlier[1] + later[1]
-
-    return read_out(jax.lax.associative_scan(join, (decays(p, delta), writes(write, delta, u)))[1], read)
-
-
 def by_fused_steps(p, delta, write, u, read):
     """Each step makes its own factors, and makes them again in the backward pass."""
 
@@ -148,7 +144,6 @@ LAYERS = {
         ragged_mamba,
         {
             "`lax.scan`": functools.partial(padded_mamba, by_steps),
-            "`associative_scan`": functools.partial(padded_mamba, by_associative_scan),
             "the whole cell in `lax.scan`": functools.partial(padded_mamba, by_fused_steps),
         },
     ),
@@ -170,9 +165,14 @@ def review_batches():
     ]
 
 
-def as_ragged(examples):
-    x, gold = (Ragged.from_sequences(column) for column in zip(*examples, strict=True))
-    return [(x.values, gold.values, x.offsets)]
+def as_ragged_parts(count, examples):
+    """With about as many tokens each."""
+    parts = [[] for _ in range(count)]
+    for example in sorted(examples, key=lambda example: -len(example[0])):
+        unfilled = [part for part in parts if len(part) < len(examples) // count]
+        min(unfilled, key=lambda part: sum(len(x) for x, _ in part)).append(example)
+    columns = [[Ragged.from_sequences(column) for column in zip(*part, strict=True)] for part in parts]
+    return [(x.values, gold.values, x.offsets) for x, gold in columns]
 
 
 def as_padded_groups(size, examples):
@@ -186,46 +186,64 @@ def as_padded_groups(size, examples):
 
 
 class Side:
-    """One way to take the steps. Its first pass compiles."""
+    """One way to take the steps, as one or more calls on one or two devices. Its first pass compiles."""
 
-    def __init__(self, loss, params, arrange, batches):
-        self._step = jax.jit(jax.value_and_grad(loss, (0, 1)))
-        self._params = jax.device_put(params)
-        self._batches = jax.block_until_ready(jax.device_put([arrange(batch) for batch in batches]))
+    def __init__(self, loss, params, batches, devices):
+        # These are the options that fnets gives to devices with a core each.
+        options = supported_options(RUN_ON_ONE_CORE) if len(devices) > 1 else None
+        self._step = jax.jit(jax.value_and_grad(loss), compiler_options=options)
+        self._batches = [self._dealt(calls, params, devices) for calls in batches]
+        self.devices = len(devices)
         self.seconds = []
+
+    @staticmethod
+    def _dealt(calls, params, devices):
+        loads = dict.fromkeys(devices, 0)
+        dealt = []
+        for call in sorted(calls, key=lambda call: -call[0].size):
+            device = min(loads, key=loads.get)
+            loads[device] += call[0].size
+            dealt.append(jax.device_put((params, *call), device))
+        return dealt
 
     def run(self):
         began = time.perf_counter()
-        for groups in self._batches:
-            results = [self._step(self._params, *group) for group in groups]
-            parts = [(loss, of_params) for loss, (of_params, _) in results]
-            self.result = jax.block_until_ready(_added(parts))
+        for calls in self._batches:
+            results = [self._step(*call) for call in calls]
+            self.result = jax.tree.map(lambda *parts: sum(map(np.asarray, parts)), *results)
         self.seconds.append(time.perf_counter() - began)
 
+    def milliseconds(self):
+        return 1e3 * np.median(self.seconds[1:]) / len(self._batches)
+
     def megabytes(self):
-        """What XLA reserves for the largest call: its arguments, its results and its working memory."""
-        needs = [
-            self._step.lower(self._params, *group).compile().memory_analysis() for own in self._batches for group in own
-        ]
-        return max(m.argument_size_in_bytes + m.output_size_in_bytes + m.temp_size_in_bytes for m in needs) / 1e6
+        """What XLA reserves for the largest call of each device, in the largest step."""
+
+        def of_step(calls):
+            largest = collections.defaultdict(int)
+            for call in calls:
+                need = self._step.lower(*call).compile().memory_analysis()
+                total = need.argument_size_in_bytes + need.output_size_in_bytes + need.temp_size_in_bytes
+                largest[call[1].device] = max(largest[call[1].device], total)
+            return sum(largest.values())
+
+        return max(map(of_step, self._batches)) / 1e6
 
 
-@jax.jit
-def _added(parts):
-    return jax.tree.map(lambda *arrays: sum(arrays), *parts)
+def ragged_side(layer, batches, parts, devices):
+    def loss(p, x, gold, offsets):
+        return LAYERS[layer][1](p, Ragged(x, offsets), Ragged(gold, offsets))
 
-
-def ragged_side(loss, params, batches):
-    def of_arrays(p, x, gold, offsets):
-        return loss(p, Ragged(x, offsets), Ragged(gold, offsets))
-
-    return Side(of_arrays, params, as_ragged, batches)
+    return Side(loss, LAYERS[layer][0], [as_ragged_parts(parts, batch) for batch in batches], devices)
 
 
 def take_turns(sides, rounds):
-    for _ in range(1 + rounds):
+    """A process is slow to touch new memory, which the second pass may still do. So that pass is not counted."""
+    for _ in range(2 + rounds):
         for side in sides:
             side.run()
+    for side in sides:
+        del side.seconds[1]
 
 
 def assert_equal_results(side, ours):
@@ -233,32 +251,39 @@ def assert_equal_results(side, ours):
         np.testing.assert_allclose(theirs, own, rtol=0, atol=1e-3 * np.abs(own).max())
 
 
-def race(name, batches, rounds):
-    params, ragged, peers = LAYERS[name]
-    ours = ragged_side(ragged, params, batches)
-    tenfold = ragged_side(ragged, params, [10 * batches[0]])
-    single = ragged_side(ragged, params, batches[:1])
-    sides = {
-        (way, size): Side(loss, params, functools.partial(as_padded_groups, size), batches)
-        for way, loss in peers.items()
-        for size in (BATCH, *GROUP_SIZES)
+def race(layer, batches, devices, rounds):
+    """Each row may have several sides, of which the fastest counts."""
+    params, _, peers = LAYERS[layer]
+    ours = ragged_side(layer, batches, 2, devices)
+    rows = {
+        "fnets": [ours],
+        "fnets, in eight parts": [ragged_side(layer, batches, 8, devices)],
+        "fnets, in one call": [ragged_side(layer, batches, 1, devices[:1])],
     }
-    take_turns([ours, *sides.values()], rounds)
-    take_turns([single, tenfold], rounds)
+    for way, loss in peers.items():
+        padded = {size: [as_padded_groups(size, batch) for batch in batches] for size in (BATCH, 8, 4)}
+        rows[f"{way}, padded to the longest"] = [Side(loss, params, padded[BATCH], devices[:1])]
+        for size in (8, 4):
+            sides = [Side(loss, params, padded[size], devices[:count]) for count in (1, 2)]
+            rows[f"{way}, in sorted groups of {size}"] = sides
+    take_turns([side for sides in rows.values() for side in sides], rounds)
 
-    def milliseconds(side):
-        return 1e3 * np.median(side.seconds[1:]) / len(batches)
-
-    rows = [[name, "fnets", f"{milliseconds(ours):.0f}", f"{ours.megabytes():,.0f}", "", f"{ours.seconds[0]:.1f} s"]]
-    for (way, size), side in sides.items():
+    for title, sides in rows.items():
+        side = min(sides, key=Side.milliseconds)
         assert_equal_results(side, ours)
-        ratios = np.divide(side.seconds, ours.seconds)
-        layout = "padded to the longest" if size == BATCH else f"sorted groups of {size}"
-        speed_up = f"**{np.median(ratios[1:]):.2f}** ({ratios[1:].min():.2f} to {ratios[1:].max():.2f})"
-        cells = [f"{milliseconds(side):.0f}", f"{side.megabytes():,.0f}", speed_up, f"{ratios[0]:.1f}"]
-        rows.append(["", f"{way}, {layout}", *cells])
-    growth = np.median(tenfold.seconds[1:]) / np.median(single.seconds[1:])
-    return rows, [name, f"{growth:.1f}", f"{tenfold.megabytes() / single.megabytes():.1f}"]
+        cells = [title, side.devices, f"{side.milliseconds():.0f}", f"{side.megabytes():,.0f}"]
+        if title.startswith("fnets"):
+            yield [layer if side is ours else "", *cells, "", f"{side.seconds[0]:.1f} s"]
+        else:
+            first, *ratios = np.divide(side.seconds, ours.seconds)
+            yield ["", *cells, f"**{np.median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})", f"{first:.1f}"]
+
+
+def growth(layer, batch, devices, rounds):
+    single, tenfold = (ragged_side(layer, [times * batch], 2, devices) for times in (1, 10))
+    take_turns([single, tenfold], rounds)
+    time_ratio = tenfold.milliseconds() / single.milliseconds()
+    return [layer, f"{time_ratio:.1f}", f"{tenfold.megabytes() / single.megabytes():.1f}"]
 
 
 def main():
@@ -267,17 +292,18 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     fnets.parallel.keep_memory()
+    ctypes.CDLL(None).mallopt(TRIM_THRESHOLD, -1)  # Or glibc would still give back the padded steps' gigabytes.
+    devices = fnets.parallel.get_places(2)
     batches = review_batches()
-    speed = [["layer", "", "ms a step", "MB", "fnets' speed-up (range)", "in the first pass"]]
-    growth = [["ten times the sequences cost", "time", "memory"]]
-    for name in options.layers or LAYERS:
-        rows, row = race(name, batches, options.rounds)
-        print(*rows, row, sep="\n", file=sys.stderr, flush=True)
-        speed += rows
-        growth.append(row)
+    speeds = [["layer", "", "devices", "ms a step", "MB", "fnets' speed-up (range)", "in the first pass"]]
+    growths = [["the cost of ten times the sequences", "time", "memory"]]
+    for layer in options.layers or LAYERS:
+        speeds += race(layer, batches, devices, options.rounds)
+        growths.append(growth(layer, batches[0], devices, options.rounds))
+    print(table_of(speeds), table_of(growths), sep="\n\n", file=sys.stderr)
     if not options.layers:
-        publish("own layers", speed)
-        publish("own layers growth", growth)
+        publish("own layers", speeds)
+        publish("own layers growth", growths)
 
 
 if __name__ == "__main__":

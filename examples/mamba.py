@@ -6,6 +6,7 @@ The files hold texts and their labels. Without them, the reviews are synthetic.
 """
 
 import argparse
+import functools
 from pathlib import Path
 
 import flax.linen as nn
@@ -33,9 +34,9 @@ class Mamba(nn.Module):
         log_rates = self.param("log_rates", lambda _: jnp.log(jnp.arange(1.0, STATE + 1))[:, None] * jnp.ones(INNER))
 
         decays = delta.map(lambda delta: jnp.exp(-delta[:, None, :] * jnp.exp(log_rates)))
-        writes = layers.Dense(STATE)(u).map(lambda write, value: write[:, :, None] * value[:, None, :], delta * u)
+        writes = layers.Dense(STATE)(u).map(functools.partial(jnp.einsum, "ts,ti->tsi"), delta * u)
         states = ops.linear_scan(decays, writes)
-        y = states.map(lambda state, read: (state * read[:, :, None]).sum(1), layers.Dense(STATE)(u))
+        y = states.map(functools.partial(jnp.einsum, "tsi,ts->ti"), layers.Dense(STATE)(u))
         return layers.Dense(WIDTH)((y + u) * layers.Dense(INNER, jax.nn.silu)(x))
 
 

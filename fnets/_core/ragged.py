@@ -91,6 +91,11 @@ def _elementwise(operation: Callable[[Any, Any], Any], *, reflected: bool = Fals
     return method
 
 
+def _with_harmless_padding(rows: Array, real: jax.Array) -> jax.Array:
+    """Padding is given a real token to compute on: zeros would send NaN back through a normalisation."""
+    return keep_rows(real, rows, keep_rows(real[:1], jax.lax.stop_gradient(rows[:1]), 1))
+
+
 def _from_both_sides(operation: Callable[[Any, Any], Any]) -> tuple[Callable[..., "Ragged"], Callable[..., "Ragged"]]:
     return _elementwise(operation), _elementwise(operation, reflected=True)
 
@@ -228,8 +233,7 @@ class Ragged(HostRagged):
             partner, differs = align(other, self, "Ragged.map", "each argument")
             arguments.append(partner.values)
             bad = either(bad, differs)
-        # Padding is given a real token to compute on: zeros would send NaN back through a normalisation.
-        result = function(*(keep_rows(real, rows, keep_rows(real[:1], rows[:1], 1)) for rows in arguments))
+        result = function(*(_with_harmless_padding(rows, real) for rows in arguments))
         if not is_array(result) or result.shape[:1] != real.shape:
             raise ValueError(
                 f"Ragged.map: the function must return one row for each of the {real.shape[0]} rows it is given, but "
@@ -411,6 +415,11 @@ def expect_ragged(x: Any, who: str, argument: str, *, levels: int | None = None)
         else:
             remedy = "Ragged.from_sequences(sequences)"
         raise TypeError(f"{who}: {argument} must be a Ragged, but got {describe(x)}. Make one with {remedy}.")
+    if getattr(x._offsets[0], "dtype", None) == jax.dtypes.float0:
+        raise TypeError(
+            f"{who}: {argument} is a gradient from jax.grad, which has no offsets. Give it those of the Ragged x that "
+            "it is for, with ops.lod_reset(gradient.values, x)."
+        )
     if levels is not None and x.levels != levels:
         raise ValueError(
             f"{who}: {argument} must have {levels} level of nesting, but has {x.levels}. "

@@ -30,7 +30,7 @@ def pair_width(score: Closure, x_count: int) -> int:
     return max((math.prod(x.aval.shape) for x in variables if len(sides[id(x)]) == 2), default=1) or 1
 
 
-def _dot_product(product: Equation, total: Equation) -> Equation:
+def _dot_product(product: Equation, total: Equation, sides: _Sides) -> Equation:
     """One equation for the sum of a product."""
     summed = tuple(total.params["axes"])
     kept = tuple(axis for axis in range(product.outvars[0].aval.ndim) if axis not in summed)
@@ -40,8 +40,10 @@ def _dot_product(product: Equation, total: Equation) -> Equation:
         axes = ((summed, summed), (kept, kept))
         return jax.lax.dot_general(a, b, axes, precision=jax.lax.Precision.HIGHEST, preferred_element_type=dtype)
 
-    (equation,) = jax.make_jaxpr(dot)(*(variable.aval for variable in product.invars)).eqns
-    return equation.replace(invars=product.invars, outvars=total.outvars)
+    # XLA rearranges the right operand, and a tile of x stays the same for many tiles of y.
+    operands = sorted(product.invars, key=lambda variable: "x" in sides[id(variable)])
+    (equation,) = jax.make_jaxpr(dot)(*(variable.aval for variable in operands)).eqns
+    return equation.replace(invars=operands, outvars=total.outvars)
 
 
 def _is_product_of_sides(equation: Equation, sides: _Sides) -> bool:
@@ -80,6 +82,6 @@ def with_dot_products(score: Closure, x_count: int) -> Closure:
             following = sole_uses.get(id(following.outvars[0]))
         if following and following.primitive.name == "reduce_sum":
             replacements |= {id(step): None for step in steps}
-            replacements[id(following)] = _dot_product(product, following)
+            replacements[id(following)] = _dot_product(product, following, sides)
     kept = (replacements.get(id(equation), equation) for equation in jaxpr.eqns)
     return Closure(score.constants, jaxpr.replace(eqns=[equation for equation in kept if equation is not None]))

@@ -204,6 +204,12 @@ def penalised(params, x):
     return ops.sequence_pool(ops.lod_reset(gradient, x).map(lambda rows: (rows**2).sum(1)), "sum")
 
 
+def test_a_gradient_without_offsets_names_the_remedy():
+    gradient = jax.grad(lambda x: x.values.sum(), allow_int=True)(BATCH)
+    with pytest.raises(TypeError, match=r"ops\.lod_reset\(gradient\.values, x\)"):
+        gradient * 2
+
+
 PARAMS = {name: SHARED_PARAMS[name] for name in ("lstm", "b")}
 BATCH = Ragged.from_sequences([random_like((n, WIDTH), n) for n in (7, 0, 3, 12, 1)])
 

@@ -1,5 +1,8 @@
 """`linear_scan` against a twin that scans padded sequences, in values and gradients."""
 
+import math
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -77,6 +80,21 @@ def test_sums_keep_their_digits():
 def test_factors_whose_product_overflows_leave_a_state_of_zero_alone():
     late = Ragged.from_sequences([[0.0] * 999 + [1.0]])
     assert ops.linear_scan(2.0, late).to_list() == late.to_list()
+
+
+@pytest.mark.twin
+@pytest.mark.parametrize("width", [1, 300])
+def test_no_step_copies_the_whole_batch(width):
+    """XLA would do so without a word if a step read the rows that it overwrites, and the time would be quadratic."""
+
+    def loss(a, offsets):
+        return jnp.sin(ops.linear_scan(Ragged(a, offsets), Ragged(a * a, offsets)).values).sum()
+
+    program = jax.jit(jax.grad(loss)).lower(np.ones((4096, width), np.float32), (offsets_of([4000]),)).compile()
+    loops = program.as_text().partition("ENTRY")[0]
+    shapes = re.findall(r"\n +%copy[.\d]* = f32\[([\d,]+)\]\S* copy\(%get-tuple", loops)
+    assert "dynamic-update-slice" in loops
+    assert all(math.prod(map(int, shape.split(","))) < 4096 for shape in shapes)
 
 
 def test_a_mistake_is_named():

@@ -118,7 +118,9 @@ def _solve(rule: _Step, rows: _Rows, tokens: jax.Array, reverse: bool, tuning: T
     def visit(step: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         state, results = carry  # The results overwrite `b`.
         row = _Rows(*(_at_step(x, step) for x in lanes._replace(b=results)))
-        results = lax.dynamic_update_index_in_dim(results, rule.enter(row, state), step, 1, allow_negative_indices=False)
+        results = lax.dynamic_update_index_in_dim(
+            results, rule.enter(row, state), step, 1, allow_negative_indices=False
+        )
         # If the state came from the old rows, XLA would copy them all at each step.
         return rule.leave(row, _at_step(results, step)), results
 
