@@ -87,6 +87,7 @@ from fnets._core.ragged import (
     capacity,
     distinct_rows,
     expect_ragged,
+    is_derivative,
     is_dictionary,
     is_real,
     jit_stored,

@@ -24,7 +24,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from fnets._core.compat import unstable
-from fnets._core.linear_maps import Arrays, derivative_along, linear_map, replaced
+from fnets._core.linear_maps import Arrays, batched_like, derivative_along, linear_map, replaced
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -114,7 +114,7 @@ def _derivative(kernel: _Kernel, operands: Arrays, tangents: Arrays, results: Ar
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _as_results_of(kernel: _Kernel, operands: Arrays, results: Arrays, saved: Any) -> Arrays:
     """`results`, which were computed without derivatives, with those of the kernel at these operands."""
-    return results
+    return batched_like(results, (operands, saved))
 
 
 @functools.partial(_as_results_of.defjvp, symbolic_zeros=True)
@@ -125,7 +125,7 @@ def _as_results_of_jvp(kernel: _Kernel, primals: Any, tangents: Any) -> tuple[Ar
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _run(kernel: _Kernel, operands: Arrays) -> Arrays:
-    return kernel.forward(operands, False)[0]
+    return batched_like(kernel.forward(operands, False)[0], operands)
 
 
 @functools.partial(_run.defjvp, symbolic_zeros=True)

@@ -123,3 +123,11 @@ def linear_map(
         fixed_count=len(leaves),
     )
     return _primitive().bind(*like, *leaves, *inputs, linear=linear)
+
+
+def batched_like(arrays: Arrays, others: Any) -> Arrays:
+    """`arrays`. Under `vmap`, each of them gets the batch's axis if any of them or of `others` has it.
+
+    The outputs of `linear_map` do so too, and `vmap` needs a result to have that axis if its tangent will.
+    """
+    return linear_map(lambda _, inputs: inputs, lambda _, cotangents: cotangents, others, arrays, arrays)

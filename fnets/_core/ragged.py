@@ -57,7 +57,7 @@ _NOT_FOR_JAX = (
 )
 
 
-_OFFSET_DTYPES = {np.dtype(np.int32), np.dtype(np.int64), jax.dtypes.float0}  # The last are a gradient's.
+_OFFSET_DTYPES = {np.dtype(np.int32), np.dtype(np.int64)}
 _MOST_ENTRIES_IN_A_REPR = 24
 
 
@@ -204,6 +204,11 @@ class Ragged(HostRagged):
 
         Sequence i of a level holds entries `offsets[i]:offsets[i + 1]` of the next level, or those rows of `values`.
         """
+        if is_derivative(self):
+            raise TypeError(
+                "This Ragged is a gradient or a tangent from JAX, which drops its offsets. Give it those of the Ragged "
+                "x that it belongs to, with ops.lod_reset(derivative, x)."
+            )
         for level in self._offsets:
             if hasattr(level, "dtype") and level.dtype not in _OFFSET_DTYPES:
                 raise TypeError(
@@ -415,11 +420,6 @@ def expect_ragged(x: Any, who: str, argument: str, *, levels: int | None = None)
         else:
             remedy = "Ragged.from_sequences(sequences)"
         raise TypeError(f"{who}: {argument} must be a Ragged, but got {describe(x)}. Make one with {remedy}.")
-    if getattr(x._offsets[0], "dtype", None) == jax.dtypes.float0:
-        raise TypeError(
-            f"{who}: {argument} is a gradient from jax.grad, which has no offsets. Give it those of the Ragged x that "
-            "it is for, with ops.lod_reset(gradient.values, x)."
-        )
     if levels is not None and x.levels != levels:
         raise ValueError(
             f"{who}: {argument} must have {levels} level of nesting, but has {x.levels}. "
@@ -429,6 +429,11 @@ def expect_ragged(x: Any, who: str, argument: str, *, levels: int | None = None)
         end = x.offsets[-1][-1]
         expect_fits_jax(x._store if is_traced(end) else x._store[: int(end)], f"{who}: {argument}")
     return x
+
+
+def is_derivative(x: Ragged) -> bool:
+    """Whether it is JAX's gradient or tangent of a Ragged, whose offsets hold no numbers."""
+    return getattr(x._offsets[0], "dtype", None) == jax.dtypes.float0
 
 
 def store_of(x: Ragged) -> Any:

@@ -30,12 +30,14 @@ from fnets._core import (
     take_rows,
     widen,
 )
-from fnets.ops._rearrange import beside, sequence_positions, sequence_reverse, sequence_slice
+from fnets.ops._rearrange import beside, sequence_flatten, sequence_positions, sequence_reverse, sequence_slice
 from fnets.runtime import expect_count, offsets_of
 
 
 def _rows(index: Ragged, x: Ragged, who: str, argument: str) -> tuple[jax.Array, jax.Array | None]:
     """The row of `x` for each entry of `index`, or -1 for padding and mistakes; and the sequences to spoil."""
+    if index.dtype == bool:
+        raise TypeError(f"{who}: 'index' must be positions, but holds flags. To keep some tokens, use sequence_select.")
     expect_integers(index, who, "'index'")
     starts, lengths, regrouped = beside(x, index, None, who, argument)
     offsets = index.offsets[-1]
@@ -63,10 +65,13 @@ def _rows(index: Ragged, x: Ragged, who: str, argument: str) -> tuple[jax.Array,
 
 def _take_one_each(x: Ragged, index: Any, who: str) -> Pooled:
     """Each index becomes a sequence of one token."""
+    count = x.offsets[-1].shape[0] - 1
     if not isinstance(index, Ragged):
         index = as_numbers(index, f"{who}: 'index'")
-    positions = one_per_sequence(index, x, who, "'index'")
-    count = positions.shape[0]
+    if isinstance(index, Ragged) or index.ndim:
+        positions = one_per_sequence(index, x, who, "'index'")
+    else:
+        positions = jnp.broadcast_to(index, (count,))
     offsets = iota(count + 1)
     if x.levels > 1:
         offsets = jnp.minimum(offsets, x.offsets[-2][-1])
@@ -75,19 +80,23 @@ def _take_one_each(x: Ragged, index: Any, who: str) -> Pooled:
 
 
 def _take(x: Ragged, index: Ragged, who: str) -> Ragged:
+    if index.levels > x.levels:
+        return Ragged(_take(x, sequence_flatten(index), who).values, index.offsets)
     rows, bad = _rows(index, x, who, "'x'")
     taken = keep_rows(rows >= 0, take_rows(x.values, jnp.maximum(rows, 0)))
     return spoil_sequences(Ragged(taken, index.offsets), bad)
 
 
-def sequence_take(x: Ragged, index: Batch) -> Pooled:
+def sequence_take(x: Ragged, index: Batch | int) -> Pooled:
     """The tokens of each sequence of `x` at the positions in `index`, which count from that sequence's start.
 
     A position outside its sequence, a negative one too, is an error, and gives NaN under a `jit` of your own.
 
     Args:
         index: a Ragged of integers with as many sequences as `x`, of any lengths. A token may hold several, such as
-            the `[2]` ends of an edge. Or one entry for each sequence, in the form of a pool: `[sequences, ...]`.
+            the `[2]` ends of an edge, and further levels may group them. Or one entry for each sequence, in the form
+            of a pool, `[sequences, ...]`; or one integer for all. In a nested `x`, positions count within the innermost
+            sequences, and `index` needs a sequence or an entry for each of those.
 
     Returns:
         The form of `index`, with a token of `x` in place of each integer.

@@ -48,7 +48,8 @@ def linear_scan(a: Batch | complex, b: Ragged, *, reverse: bool = False) -> Ragg
     """`h[t] = a[t] * h[t - 1] + b[t]` along each sequence, from a state of zero. The work is linear in the tokens.
 
     The product is elementwise, and the shapes of two tokens broadcast. Numbers may be complex. Floats of 16 bits are
-    accumulated in 32, and flags and short integers give int32.
+    accumulated in 32, and flags and short integers give int32. A factor above 0.998 is 1 in bfloat16, so under mixed
+    precision, compute `a` in float32 from its logarithm.
 
     Args:
         a: a Ragged with the lengths of `b`; or a number, or an array in the shape of a token, for all tokens alike.
@@ -71,6 +72,11 @@ def linear_scan(a: Batch | complex, b: Ragged, *, reverse: bool = False) -> Ragg
         factors = jnp.full(1, a)  # Its dtype is weak.
     else:
         factors = expect_array(a, who, "'a'")[None]
+        if factors.ndim - 1 > len(b.row_shape):
+            raise ValueError(
+                f"{who}: all tokens share an array 'a', but its shape {list(factors.shape[1:])} has more axes than a "
+                f"token of 'b', {list(b.row_shape)}. For a factor for each sequence, use ops.sequence_expand_as."
+            )
     shape = _token_shape(factors.shape[1:], b.row_shape)
     dtype = _result_dtype(factors, b)
     factors = _with_rank(factors.astype(sum_dtype(dtype)), len(shape))

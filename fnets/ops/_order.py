@@ -1,6 +1,7 @@
 """How the positions of a query and a key count in attention."""
 
 import functools
+import inspect
 import math
 import numbers
 from collections.abc import Callable
@@ -72,11 +73,13 @@ def trace_score_mod(score_mod: ScoreMod | None, heads: int, dtype: Any, others: 
     if score_mod is None:
         return None
     what = f"{who}: 'score_mod'"
-    if not callable(score_mod):
+    try:
+        inspect.signature(score_mod).bind("score", "query", "key")
+    except TypeError:
         raise TypeError(
-            f"{what} must be a function, but got {describe(score_mod)}. Try lambda score, query, key: score - "
-            "abs(query - key)."
-        )
+            f"{what} must be a function of three arguments: the scores of all heads, the query's position and the "
+            "key's. Try lambda score, query, key: score - abs(query - key)."
+        ) from None
 
     def modified(scores: jax.Array, query_position: jax.Array, key_position: jax.Array) -> jax.Array:
         result = score_mod(scores, query_position, key_position)

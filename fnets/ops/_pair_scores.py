@@ -1,16 +1,47 @@
-"""Reading the score function of `pair_reduce`: which of its sums are matrix products, and how wide its values are."""
+"""Reading the score function of `pair_reduce`: whether it mixes rows, how wide it is, and which sums are products."""
 
 import collections
+import itertools
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from fnets._core import Equation, Jaxpr
+from fnets._core import Equation, Jaxpr, equations, is_float
 from fnets.ops._kernels import Closure
 
 _Sides = dict[int, frozenset[str]]  # For the identity of each variable, on which of "x" and "y" it depends.
+
+
+def _combined_axes(equation: Equation) -> Sequence[int]:
+    """The axes along which an equation combines the entries of its first operand."""
+    name = equation.primitive.name
+    if name.startswith(("reduce_", "arg")):
+        return equation.params.get("axes", ())
+    if name.startswith("cum"):
+        return [equation.params["axis"]]
+    if name == "dot_general":
+        return equation.params["dimension_numbers"][0][0]
+    return ()
+
+
+def mixes_rows(f: Callable[[Any, Any], Any], tokens: tuple[Any, Any], score: Closure) -> bool:
+    """Whether `f` sums floats over its rows, or pairs each row with the others. `score` is `f` on one pair of `tokens`.
+
+    It is traced on a number of rows that is the size of nothing else.
+    """
+    variables = [*score.jaxpr.invars, *(x for equation in equations(score.jaxpr) for x in equation.outvars)]
+    sizes = {size for variable in variables for size in variable.aval.shape}
+    count = next(count for count in itertools.count(3) if count not in sizes)
+    rows = jax.tree.map(lambda token: jax.ShapeDtypeStruct((count, *token.shape), token.dtype), tokens)
+    traced = jax.make_jaxpr(lambda rows: f(*rows))(rows)
+    for equation in equations(traced.jaxpr):
+        for axis in _combined_axes(equation):
+            if is_float(equation.invars[0].aval) and equation.invars[0].aval.shape[axis] == count:
+                return True
+    return traced.out_avals[0].shape != (count, *score.jaxpr.outvars[0].aval.shape)
 
 
 def _sides(score: Closure, x_count: int) -> _Sides:

@@ -39,7 +39,7 @@ from fnets.ops._kernels import (
     sum_of_pairs,
     trace_closure,
 )
-from fnets.ops._pair_scores import pair_width, with_dot_products
+from fnets.ops._pair_scores import mixes_rows, pair_width, with_dot_products
 from fnets.ops._rearrange import beside, locate
 from fnets.runtime import describe, is_ragged
 
@@ -91,6 +91,11 @@ def _traced(f: Any, kind: str, tokens: tuple[Any, Any], others: Any) -> tuple[Cl
         return jnp.asarray(scores[0]).astype(sum_dtype(dtype))
 
     score = trace_closure(of_one_pair, tokens, others, f"{_WHO}: 'f'")
+    if mixes_rows(f, tokens, score):
+        raise ValueError(
+            f"{_WHO}: 'f' mixes its rows, as b.mean(), a softmax over the rows or a @ b.T does. Each row is another "
+            "pair, from any sequence, so work along the last axes only, as (a * b).sum(-1) does."
+        )
     return with_dot_products(score, len(jax.tree.leaves(tokens[0]))), result_types[0]
 
 
@@ -142,7 +147,7 @@ def _reduced(kind: str, tiles: Tiles, score: Closure, x: Any, y: Any, partners: 
         return keep_rows(has_partner, log_sum_exp_of_pairs(score, x, y, partners, tiles)), None
     maxima, rows = _maxima(score, x, y, partners, tiles)
     starts = take_rows(partners.starts, locate(partners.offsets, tokens)[0])
-    return maxima, jnp.where(rows < 0, -1, rows - per_row(starts, rows))
+    return maxima, jnp.where((rows < 0) | jnp.isneginf(maxima), -1, rows - per_row(starts, rows))
 
 
 @overload
@@ -170,7 +175,7 @@ def pair_reduce(
         kind: "sum", "max" or "logsumexp". Each entry of a score is reduced on its own. Among equal maxima the earliest
             takes the whole gradient, and NaN counts as the greatest.
         return_positions: with "max", also return the int32 position of each maximum in its sequence of `y`. It is -1
-            if that sequence is empty.
+            if that sequence is empty, or if all scores are minus infinity.
 
     Returns:
         A Ragged with the lengths of `x`, whose tokens have the shape of a score.
@@ -183,8 +188,8 @@ def pair_reduce(
     """
     if kind not in _KINDS:
         raise ValueError(
-            f"{_WHO}: unknown kind {kind!r}. Choose one of {', '.join(_KINDS)}. For the position of a maximum, pass "
-            "'max' and return_positions=True."
+            f"{_WHO}: unknown kind {kind!r}. Choose one of {', '.join(_KINDS)}. For a minimum, negate the score. For "
+            "a mean, divide the sum by y.lengths. For the position of a maximum, pass return_positions=True."
         )
     if return_positions and kind != "max":
         raise ValueError(f"{_WHO}: only a maximum has a position, but the kind is {kind!r}. Pass 'max'.")

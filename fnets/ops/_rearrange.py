@@ -26,6 +26,7 @@ from fnets._core import (
     expect_ragged,
     grouped_like,
     iota,
+    is_derivative,
     is_real,
     is_traced,
     keep_rows,
@@ -325,12 +326,15 @@ def sequence_mask(lengths: Any, max_length: int | None = None) -> jax.Array:
 def lod_reset(x: Batch, like: Ragged | Sequence[int] | Array) -> Ragged:
     """The tokens of a Ragged, or the rows of an array, cut into other sequences: a Ragged's, or those of offsets.
 
-    They must hold all the tokens. An array with as many rows as `like.values` has its padding too.
+    They must hold all the tokens. An array with as many rows as `like.values` has its padding too. A gradient
+    or a tangent from JAX has no offsets, and gets those of `like`.
 
     >>> lod_reset(Ragged.from_sequences([[4, 7], [9, 1]]), [0, 1, 4]).to_list()
     [[4], [7, 9, 1]]
     """
     who = "lod_reset"
+    if isinstance(x, Ragged) and is_derivative(x):
+        x = x.values
     values, tokens = (
         (x.values, x.offsets[-1][-1]) if isinstance(x, Ragged) else (x, expect_array(x, who, "'x'").shape[0])
     )

@@ -437,6 +437,7 @@ def test_a_score_mod_reaches_the_weights_and_the_layers():
     ("score_mod", "message"),
     [
         ("alibi", "'score_mod' must be a function"),
+        (lambda score, batch, head, query, key: score, "a function of three arguments"),
         (lambda scores, query, key: key < query, r"To hide a key, return jnp.where"),
         (lambda scores, query, key: scores[None], r"\[1\] with one for each head"),
         (lambda scores, query, key: ops.dropout(scores, 0.5, jax.random.key(0)), "draws random numbers"),

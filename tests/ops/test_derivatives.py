@@ -143,6 +143,33 @@ def test_second_derivatives_are_right_and_stay_in_their_sequence(name, capacity)
                     assert np.isnan(found["value"]) or np.isnan(found[order][1][offsets[-2] :]).any()
 
 
+@pytest.mark.thinned("lstm")
+@pytest.mark.parametrize("name", KERNELS)
+def test_meta_learning_over_tasks_under_vmap_can_be_traced(name):
+    """A gradient that `vmap` leaves without the tasks' axis may have a tangent with it. The next test runs one case."""
+    variables = SHARED_PARAMS, random_like((8, WIDTH))
+    gradients = jax.eval_shape(functools.partial(meta_gradient, name), variables, np.stack([offsets_of([3, 4])] * 2))
+    assert jax.tree.map(np.shape, gradients) == jax.tree.map(np.shape, variables)
+
+
+def meta_gradient(name, variables, offsets):
+    def after_a_step(variables, offsets):
+        loss = loss_of(KERNELS[name], "plain", offsets)
+        return loss(jax.tree.map(lambda x, d: x - d / 10, variables, jax.grad(loss)(variables)))
+
+    if offsets.ndim == 1:
+        return jax.grad(after_a_step)(variables, offsets)
+    return jax.grad(lambda variables: jax.vmap(after_a_step, (None, 0))(variables, offsets).sum())(variables)
+
+
+@pytest.mark.slow
+def test_meta_learning_under_vmap_gives_what_each_task_gives_alone():
+    variables = SHARED_PARAMS, random_like((8, WIDTH))
+    tasks = np.stack([offsets_of([3, 4]), offsets_of([0, 2])])
+    run = jax.jit(functools.partial(meta_gradient, "gru"))
+    assert_close(run(variables, tasks), jax.tree.map(np.add, *(run(variables, task) for task in tasks)), 1e-4)
+
+
 def test_a_long_alignment_has_a_finite_jvp():
     """The tangents of paths that are still impossible must not grow with every frame."""
     labels = Ragged.from_sequences([np.arange(150) % 3 + 1])
@@ -200,14 +227,17 @@ def penalised(params, x):
         (states, _), _ = ops.dynamic_lstm(attend(x), params["lstm"], params["b"])
         return ops.sequence_pool(states, "sum").sum()
 
-    gradient = jax.grad(critic, allow_int=True)(x).values
+    gradient = jax.grad(critic, allow_int=True)(x)
     return ops.sequence_pool(ops.lod_reset(gradient, x).map(lambda rows: (rows**2).sum(1)), "sum")
 
 
 def test_a_gradient_without_offsets_names_the_remedy():
     gradient = jax.grad(lambda x: x.values.sum(), allow_int=True)(BATCH)
-    with pytest.raises(TypeError, match=r"ops\.lod_reset\(gradient\.values, x\)"):
-        gradient * 2
+    _, tangent = jax.jvp(lambda factor: BATCH * factor, (1.0,), (1.0,))
+    for use in (lambda: gradient * 2, lambda: gradient.lengths, tangent.to_list):
+        with pytest.raises(TypeError, match=r"ops\.lod_reset\(derivative, x\)"):
+            use()
+    assert_close(ops.lod_reset(tangent, BATCH), BATCH)
 
 
 PARAMS = {name: SHARED_PARAMS[name] for name in ("lstm", "b")}

@@ -38,6 +38,8 @@ def test_an_index_has_any_form():
     assert ops.sequence_take(x, edges).to_list() == [[[10, 30]], [[50, 50], [50, 40]]]
     assert ops.sequence_take(x, [[0, 2], [1, 0]]).tolist() == [[10, 30], [50, 40]]
     assert ops.sequence_take(x, Ragged.from_sequences([[], []])).to_list() == [[], []]
+    assert ops.sequence_take(x, 1).tolist() == [20, 50]
+    assert ops.sequence_take(x, Ragged.from_sequences([[[2], [0, 1]], []])).to_list() == [[[30], [10, 20]], []]
     nested = Ragged.from_sequences([[[1, 2], [3]], [], [[4, 5, 6]]])
     assert ops.sequence_take(nested, Ragged.from_sequences([[1, 0], [], [2]])).to_list() == [[2, 3], [], [6]]
     assert ops.sequence_take(nested, Ragged.from_sequences([[[1, 1], []], [], [[0]]])).to_list() == [
@@ -83,6 +85,8 @@ def test_a_mistake_is_named():
         ValueError, match=r"index -1 is outside sequence 0 of 'like'.* drop it with ops\.sequence_select"
     ):
         ops.sequence_segment_sum(x, x // 10 - 2, x)
+    with pytest.raises(TypeError, match="use sequence_select"):
+        ops.sequence_take(x, x > 20)
     with pytest.raises(TypeError, match="'index' must be integers"):
         ops.sequence_take(x, [0.0, 1.0])
     with pytest.raises(ValueError, match="must have the same sequences"):

@@ -101,6 +101,8 @@ def test_a_mistake_is_named():
     b = Ragged.from_sequences([np.ones((2, 3), np.float32), np.ones((1, 3), np.float32)])
     with pytest.raises(ValueError, match=r"shape \[2\] for each token and 'b' has \[3\].*sequence_expand_as"):
         ops.linear_scan(np.ones(2, np.float32), b)
+    with pytest.raises(ValueError, match="For a factor for each sequence"):
+        ops.linear_scan(np.float32([0.5, 0.9]), Ragged.from_sequences([[1.0, 2.0], [3.0]]))
     with pytest.raises(ValueError, match="in sequence 1 has 2 tokens against 1"):
         ops.linear_scan(Ragged.from_sequences([[1, 1], [1, 1]]), b)
     with pytest.raises(TypeError, match="'b' must be a Ragged"):

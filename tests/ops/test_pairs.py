@@ -75,7 +75,7 @@ def test_the_first_maximum_or_nan_wins_in_any_tile():
         return maxima.values.sum(), (maxima, positions)
 
     gradient, (maxima, positions) = jax.jit(jax.grad(total, has_aux=True))(scores.reshape(-1))
-    assert positions.to_list() == [[70], [100], [0]]
+    assert positions.to_list() == [[70], [100], [-1]]
     np.testing.assert_equal(maxima.to_list(), [[5], [np.nan], [-np.inf]])
     assert np.flatnonzero(gradient).tolist() == [70, 250, 300]
 
@@ -162,6 +162,9 @@ def test_a_check_inside_the_function_is_raised():
         (jnp.multiply, "sum", {"return_positions": True}, "only a maximum has a position"),
         ("dot", "sum", {}, "'f' must be a function"),
         (lambda a, b: (a * b).sum(), "sum", {}, "Reduce over the last axis only"),
+        (lambda a, b: a @ b.T, "sum", {}, "mixes its rows"),
+        (lambda a, b: a - b.mean(), "sum", {}, "mixes its rows"),
+        (lambda a, b: jax.nn.softmax(a * b, 0), "sum", {}, "mixes its rows"),
         (lambda a, b: (a, b), "sum", {}, "a row for each pair"),
         (lambda a, b: ops.dropout(a, 0.5, jax.random.key(0)), "sum", {}, "the same for every pair"),
     ],
