@@ -143,31 +143,33 @@ def test_second_derivatives_are_right_and_stay_in_their_sequence(name, capacity)
                     assert np.isnan(found["value"]) or np.isnan(found[order][1][offsets[-2] :]).any()
 
 
+def meta_gradient(name, tasks):
+    """For the parameters, through a step on each task, which is a table of tokens."""
+
+    def after_a_step(params, table):
+        def loss(params):
+            return loss_of(KERNELS[name], "plain", offsets_of([3, 4]))((params, table))
+
+        return loss(jax.tree.map(lambda x, d: x - d / 10, params, jax.grad(loss)(params)))
+
+    if tasks.ndim == 2:
+        return jax.grad(after_a_step)(SHARED_PARAMS, tasks)
+    return jax.grad(lambda params: jax.vmap(after_a_step, (None, 0))(params, tasks).sum())(SHARED_PARAMS)
+
+
 @pytest.mark.thinned("lstm")
 @pytest.mark.parametrize("name", KERNELS)
 def test_meta_learning_over_tasks_under_vmap_can_be_traced(name):
     """A gradient that `vmap` leaves without the tasks' axis may have a tangent with it. The next test runs one case."""
-    variables = SHARED_PARAMS, random_like((8, WIDTH))
-    gradients = jax.eval_shape(functools.partial(meta_gradient, name), variables, np.stack([offsets_of([3, 4])] * 2))
-    assert jax.tree.map(np.shape, gradients) == jax.tree.map(np.shape, variables)
-
-
-def meta_gradient(name, variables, offsets):
-    def after_a_step(variables, offsets):
-        loss = loss_of(KERNELS[name], "plain", offsets)
-        return loss(jax.tree.map(lambda x, d: x - d / 10, variables, jax.grad(loss)(variables)))
-
-    if offsets.ndim == 1:
-        return jax.grad(after_a_step)(variables, offsets)
-    return jax.grad(lambda variables: jax.vmap(after_a_step, (None, 0))(variables, offsets).sum())(variables)
+    gradients = jax.eval_shape(functools.partial(meta_gradient, name), random_like((2, 8, WIDTH)))
+    assert jax.tree.map(np.shape, gradients) == jax.tree.map(np.shape, SHARED_PARAMS)
 
 
 @pytest.mark.slow
 def test_meta_learning_under_vmap_gives_what_each_task_gives_alone():
-    variables = SHARED_PARAMS, random_like((8, WIDTH))
-    tasks = np.stack([offsets_of([3, 4]), offsets_of([0, 2])])
+    tasks = random_like((2, 8, WIDTH))
     run = jax.jit(functools.partial(meta_gradient, "gru"))
-    assert_close(run(variables, tasks), jax.tree.map(np.add, *(run(variables, task) for task in tasks)), 1e-4)
+    assert_close(run(tasks), jax.tree.map(np.add, *map(run, tasks)), 1e-4)
 
 
 def test_a_long_alignment_has_a_finite_jvp():
