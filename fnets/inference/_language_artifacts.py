@@ -1,4 +1,4 @@
-"""What differs in a language model's artifact: it has several programs, and its probe is a few requests."""
+"""The artifact of a language model. It has several programs, and its probe is a few requests."""
 
 import functools
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from fnets._engine import Resident, get_places, local_places
 from fnets._export import Artifact, Port, ProgramSet
 from fnets.inference._backend import LanguageBackend, language_sizes, predictor_of_module
 from fnets.inference._language import LanguagePredictor, Programs, traceables
+from fnets.inference._model import Model
 from fnets.inference._probe import PROBE_FILE
 from fnets.runtime import (
     Continuation,
@@ -50,11 +51,24 @@ def _difference(
     return first_difference(expected, _probe_answers(predictor, weights, input), tolerance)
 
 
-def export_language_model(
-    backend: LanguageBackend, input: LanguageInput, platforms: Sequence[str], path: PathLike
+def _input_of(model: Model) -> LanguageInput:
+    (input,) = model.inputs.values()
+    assert isinstance(input, LanguageInput)
+    return input
+
+
+def _predictor_of(model: Model) -> LanguagePredictor:
+    assert isinstance(model.backend, LanguageBackend)
+    return model.backend.predictor()
+
+
+def export(
+    model: Model, platforms: Sequence[str], capacity: int | None, path: PathLike, check_independence: bool
 ) -> Artifact:
-    """The probe is answered on a CPU, whose float32 any other device can be held to."""
-    predictor = backend.predictor()
+    """The programs take any number of tokens, and mix no examples."""
+    backend = model.backend
+    input = _input_of(model)
+    predictor = _predictor_of(model)
     if isinstance(predictor.programs, ProgramSet):
         platforms = [platform for platform in platforms if platform in predictor.programs.platforms]
     cpu = local_places(get_places(platform="cpu"))[:1]
@@ -67,47 +81,38 @@ def export_language_model(
     return artifact
 
 
-def language_difference(
-    artifact: Artifact, backend: LanguageBackend, input: LanguageInput, programs: Programs
-) -> str | None:
-    """How the stored programs, with the stored weights, differ from the model in memory."""
-    predictor = backend.predictor()
+def difference(artifact: Artifact, model: Model, programs: Programs) -> str | None:
+    predictor = _predictor_of(model)
     weights = Resident(artifact.weights())
     own = artifact.places("cpu" if predictor.places[0].platform == "cpu" else None)[0]
     for place in dict.fromkeys([artifact.places("cpu")[0], own]):
-        difference = _difference(
-            artifact, _trial(programs, predictor, [place]), weights, input, artifact.tolerance(place)
-        )
-        if difference:
-            return difference
+        trial = _trial(programs, predictor, [place])
+        found = _difference(artifact, trial, weights, _input_of(model), artifact.tolerance(place))
+        if found:
+            return found
     return None
 
 
-def _check(artifact: Artifact, weights: Resident, input: LanguageInput, predictor: LanguagePredictor) -> None:
+def _check(artifact: Artifact, model: Model, predictor: LanguagePredictor) -> None:
     trial = _trial(predictor.programs, predictor, predictor.places)
-    difference = _difference(artifact, trial, weights, input, artifact.tolerance(predictor.places[0]))
-    if difference:
-        raise ValueError(f"it gives other answers than the model gave: {difference}")
+    tolerance = artifact.tolerance(predictor.places[0])
+    found = _difference(artifact, trial, model.backend.weights, _input_of(model), tolerance)
+    if found:
+        raise ValueError(f"it gives other answers than the model gave: {found}")
 
 
-def checked_module_predictor(
-    artifact: Artifact, module: Any, weights: Resident, input: LanguageInput, places: Sequence[Any]
-) -> LanguagePredictor:
-    """Raises ValueError unless the module's code answers as the saved model did."""
-    predictor = predictor_of_module(module, input, places)
-    _check(artifact, weights, input, predictor)
+def module_predictor(artifact: Artifact, model: Model, places: list[Any]) -> LanguagePredictor:
+    predictor = predictor_of_module(model.module, _input_of(model), places)
+    _check(artifact, model, predictor)
     return predictor
 
 
-def stored_language_predictor(
-    artifact: Artifact, weights: Resident, input: LanguageInput, places: Sequence[Any]
-) -> tuple[LanguagePredictor | None, str]:
-    """The predictor of the stored programs, or None and the reasons why JAX cannot run them."""
+def stored_predictor(artifact: Artifact, model: Model, places: list[Any]) -> tuple[LanguagePredictor | None, str]:
     with artifact.reading():
-        sizes = language_sizes(artifact.manifest["model"]["module"]["fields"], input)
+        sizes = language_sizes(artifact.manifest["model"]["module"]["fields"], _input_of(model))
     predictor_of = functools.partial(LanguagePredictor, sizes=sizes, places=places)
     programs, trouble = artifact.open_program(
-        places[0].platform, lambda programs: _check(artifact, weights, input, predictor_of(programs))
+        places[0].platform, lambda programs: _check(artifact, model, predictor_of(programs))
     )
     if programs is None:
         return None, trouble

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-from fnets._core import COARSE_TOLERANCE, as_net, fill_fields
-from fnets._engine import Deferred, FixedBuckets, Predictor, Resident
-from fnets._export import Artifact, Program
+from fnets._core import as_net, fill_fields
+from fnets._engine import Deferred, Predictor
+from fnets._export import Artifact
 from fnets.inference._backend import JaxBackend, LanguageBackend
 from fnets.inference._built_in import BUILD_ERRORS, build_module, rebuilt_module
-from fnets.inference._language_artifacts import checked_module_predictor, stored_language_predictor
-from fnets.inference._model import Model, module_function
-from fnets.inference._probe import buckets_of, probe_difference
+from fnets.inference._model import Model
+from fnets.inference._storage import storage_of
 from fnets.runtime import (
     INPUTS,
     Input,
@@ -46,58 +45,22 @@ def _read_task_and_inputs(artifact: Artifact) -> tuple[Task, dict[str, Input]]:
     return task, inputs
 
 
-def _check_answers(artifact: Artifact, task: Task, trial: Predictor, weights: Resident, tolerance: float) -> None:
-    difference = probe_difference(artifact, task, trial, weights, tolerance)
-    if difference:
-        raise ValueError(f"it gives other answers than the model gave: {difference}")
-
-
-def _module_predictor(artifact: Artifact, model: Model, weights: Resident, places: list[Any]) -> Any:
-    """The predictor of the module's code. Raises ValueError unless that answers as the saved model did."""
+def _module_predictor(artifact: Artifact, model: Model, places: list[Any]) -> Any:
     try:
-        if isinstance(model.task_spec, LanguageTask):
-            return checked_module_predictor(artifact, model.module, weights, model.task_spec.input, places)
-        return _function_predictor(artifact, model, weights, places)
+        return storage_of(model).module_predictor(artifact, model, places)
     except Exception as error:  # The module's code may have changed in any way.
         raise ValueError(first_line(error)) from error
 
 
-def _function_predictor(artifact: Artifact, model: Model, weights: Resident, places: list[Any]) -> Predictor:
-    function = module_function(model.module, model.task_spec, model.inputs)
-    if artifact.manifest["probe_platform"] == "cpu":
-        tolerance = artifact.tolerance(places[0])
-    else:
-        tolerance = COARSE_TOLERANCE
-    trial = Predictor(function, places[:1], FixedBuckets(), quickly=True)
-    _check_answers(artifact, model.task_spec, trial, weights, tolerance)
-    return Predictor(function, places, FixedBuckets())
-
-
-def _program_predictor(artifact: Artifact, model: Model, weights: Resident, places: list[Any]) -> tuple[Any, str]:
-    """The predictor of the stored program, or None and the reasons why JAX cannot run that."""
-    if isinstance(model.task_spec, LanguageTask):
-        return stored_language_predictor(artifact, weights, model.task_spec.input, places)
-
-    def try_out(program: Program) -> None:
-        # The probe may have been answered on any device, and a program that JAX misreads is far off.
-        trial = Predictor(program, places[:1], buckets_of(artifact), quickly=True)
-        _check_answers(artifact, model.task_spec, trial, weights, COARSE_TOLERANCE)
-
-    program, trouble = artifact.open_program(places[0].platform, try_out)
-    if program is None:
-        return None, trouble
-    return Predictor(program, places, buckets_of(artifact)), ""
-
-
-def _stored_predictor(artifact: Artifact, model: Model, weights: Resident, places: list[Any]) -> Any:
+def _stored_predictor(artifact: Artifact, model: Model, places: list[Any]) -> Any:
     """The predictor of the stored program or, if JAX can no longer run that, of a built-in module."""
-    predictor, trouble = _program_predictor(artifact, model, weights, places)
+    predictor, trouble = storage_of(model).stored_predictor(artifact, model, places)
     if predictor is not None:
         return predictor
     try:
         if model.module is None:
             build_module(artifact.manifest["model"]["module"])  # It raises the reason.
-        return _module_predictor(artifact, model, weights, places)
+        return _module_predictor(artifact, model, places)
     except BUILD_ERRORS as error:
         obstacle = first_line(error)
     raise ValueError(
@@ -140,7 +103,7 @@ def load(
     module = Deferred(lambda: fill_fields(given if is_given else rebuilt_module(description), per_token=task.per_token))
 
     def open_program() -> Predictor:
-        return _stored_predictor(artifact, as_loaded, as_loaded.backend.weights, artifact.places(platform, devices))
+        return _stored_predictor(artifact, as_loaded, artifact.places(platform, devices))
 
     backend = LanguageBackend if artifact.has_program_set else JaxBackend
     model = Model(params, module, inputs, task, backend(open_program, {}), **record)  # type: ignore[arg-type]
@@ -151,7 +114,7 @@ def load(
         return model
     places = artifact.places(platform, devices)
     try:
-        predictor = _module_predictor(artifact, model, model.backend.weights, places)
+        predictor = _module_predictor(artifact, model, places)
     except ValueError as error:
         raise ValueError(f"The module is not the one that {name_of(path)} was saved from: {error}.") from error
     model.backend.predictor = lambda: predictor

@@ -1,25 +1,21 @@
 """Writing the artifact of a model: that of its function, with its inputs, its task and the record of its training."""
 
 import copyreg
+import functools
 import io
 import os
 from collections.abc import Sequence
 from typing import Any
 
 from fnets._core import plain_json
-from fnets._engine import LEAST_TOKENS, Predictor, Resident, get_places, local_places
-from fnets._export import PLATFORMS, PROGRAMS, Artifact, NotExportable, Port, Program, check_options
-from fnets.inference._backend import LanguageBackend
+from fnets._export import PLATFORMS, PROGRAMS, Artifact, check_options
 from fnets.inference._built_in import describe_module
-from fnets.inference._language_artifacts import export_language_model, language_difference
 from fnets.inference._loading import load
 from fnets.inference._model import Model, fields_for
-from fnets.inference._probe import PROBE_FILE, buckets_of, port_names, probe_difference, record_probe
 from fnets.inference._storable import check_kinds, is_users, stored_options
-from fnets.runtime import Input, LanguageOutput, PathLike, check_writable, describe, stored_names
+from fnets.inference._storage import storage_of
+from fnets.runtime import Input, PathLike, check_writable, describe, stored_names
 from fnets.tasks import Task
-
-_SLOTS_IF_FIXED = 16
 
 
 def _describe(model: Model, artifact: Artifact) -> Artifact:
@@ -47,39 +43,6 @@ def _describe(model: Model, artifact: Artifact) -> Artifact:
     for folder, one in zip(stored_names(list(model.inputs)), model.inputs.values(), strict=True):
         parts |= {f"{folder}/{name}": data for name, data in one.files.items()}
     return Artifact(artifact.source, artifact.manifest | {"model": about}, parts)
-
-
-def _export(
-    model: Model, platforms: Sequence[str], capacity: int | None, path: PathLike, *, check_independence: bool
-) -> Artifact:
-    """The probe is answered on a CPU, whose float32 any other device can be held to."""
-    if isinstance(model.backend, LanguageBackend) and isinstance(model.task_spec, LanguageOutput):
-        return export_language_model(model.backend, model.task_spec.input, platforms, path)
-    function = model.backend.predictor().function
-    buckets = model.backend.predictor().buckets
-    if isinstance(function, Program):
-        platforms = [platform for platform in platforms if platform in function.platforms]
-    cpu = local_places(get_places(platform="cpu"))[:1]
-    probe, answers = record_probe(model, Predictor(function, cpu, buckets, quickly=True), check_independence)
-
-    least_capacity = buckets.least_tokens if model.backend.weights.is_large else LEAST_TOKENS
-
-    def export(sequences: int | str) -> Artifact:
-        examples = zip(port_names(model), probe, strict=True)
-        ports = [Port.like(name, x, [buckets.slots or sequences], buckets.tokens or capacity) for name, x in examples]
-        return Artifact.export(function, model.backend.weights.tree, ports, platforms, path, least_capacity)
-
-    try:
-        artifact = export("batch")
-    except NotExportable:  # Python code that asks for len(words) needs a number.
-        try:
-            artifact = export(_SLOTS_IF_FIXED)
-        except NotExportable as error:
-            remedy = "If it needs to know the number of tokens, pass capacity=N, the most that a text may have."
-            raise ValueError(f"Cannot save the model. {error}. {'' if capacity else remedy}".strip()) from error
-    artifact.parts[PROBE_FILE] = answers
-    artifact.manifest["probe_platform"] = "cpu"
-    return artifact
 
 
 def save(
@@ -111,24 +74,10 @@ def save(
     platforms = check_options(platforms, capacity)
     check_writable(path)
     check_kinds(model.task_spec, model.inputs)
-    artifact = _describe(model, _export(model, platforms, capacity, path, check_independence=check_independence))
-
-    def compare(program: Any) -> str | None:
-        if isinstance(model.backend, LanguageBackend) and isinstance(model.task_spec, LanguageOutput):
-            return language_difference(artifact, model.backend, model.task_spec.input, program)
-        own = artifact.places("cpu" if model.backend.predictor().place.platform == "cpu" else None)[0]
-        for place in dict.fromkeys([artifact.places("cpu")[0], own]):
-            stored = Predictor(program, [place], buckets_of(artifact), quickly=True)
-            weights = artifact.weights()
-            difference = probe_difference(
-                artifact, model.task_spec, stored, Resident(weights), artifact.tolerance(place)
-            )
-            if difference:
-                return difference
-        return None
-
+    storage = storage_of(model)
+    artifact = _describe(model, storage.export(model, platforms, capacity, path, check_independence))
     remedy = "A model must be a pure function of its parameters and one sequence, whatever the sizes of the batch"
-    artifact.write(compare, remedy)
+    artifact.write(functools.partial(storage.difference, artifact, model), remedy)
 
 
 def _pickled(model: Model) -> tuple[Any, ...]:
@@ -136,7 +85,8 @@ def _pickled(model: Model) -> tuple[Any, ...]:
     check_kinds(model.task_spec, model.inputs)
     backend = model.backend
     if backend.artifact is None:
-        backend.artifact = _export(model, list(PROGRAMS.values()), None, "the model", check_independence=False)
+        export = storage_of(model).export
+        backend.artifact = export(model, list(PROGRAMS.values()), None, "the model", check_independence=False)
     artifact = backend.artifact.with_weights(backend.weights.tree)
     file = io.BytesIO()
     _describe(model, artifact).stream(file)
