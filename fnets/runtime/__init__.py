@@ -41,7 +41,7 @@ from fnets.runtime.bundles import (
     program_file,
     write_description,
 )
-from fnets.runtime.calling import as_names, call_by_name, declared, expect_count, modules_of
+from fnets.runtime.calling import as_names, call_by_name, declared, expect_count, registered_in
 from fnets.runtime.cells import (
     ROWS_AT_ONCE,
     SeveralCells,

@@ -3,7 +3,6 @@
 import importlib
 import inspect
 import pkgutil
-import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -44,7 +43,8 @@ def expect_count(n: Any, who: str, argument: str) -> int:
     return int(n)
 
 
-def modules_of(package: str) -> list[types.ModuleType]:
-    """Every module of a package, imported, for a package in which each file adds an entry to a registry."""
+def registered_in(package: str, name: str) -> list[Any]:
+    """The variable `name` of each module of a package that has it, where each file adds entries to a registry."""
     paths = importlib.import_module(package).__path__
-    return [importlib.import_module(f"{package}.{found.name}") for found in pkgutil.iter_modules(paths)]
+    modules = [importlib.import_module(f"{package}.{found.name}") for found in pkgutil.iter_modules(paths)]
+    return [getattr(module, name) for module in modules if hasattr(module, name)]

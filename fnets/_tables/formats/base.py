@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from fnets._tables.options import Query
 from fnets._tables.table import Table
-from fnets.runtime import Lines, PathLike, modules_of
+from fnets.runtime import Lines, PathLike, registered_in
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +40,5 @@ class Format:
 @functools.cache
 def known_formats() -> dict[str, Format]:
     """By name, and by falling priority."""
-    modules = modules_of(__package__)
-    formats = [one for module in modules for one in getattr(module, "FORMATS", ())]
+    formats = [one for own in registered_in(__package__, "FORMATS") for one in own]
     return {one.name: one for one in sorted(formats, key=lambda one: -one.priority)}

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from fnets.models._pretrained import Config, Fields, Slice
-from fnets.runtime import modules_of
+from fnets.runtime import registered_in
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +51,4 @@ class Family:
 @functools.cache
 def known_families() -> dict[str, Family]:
     """By the model_type in config.json."""
-    families: dict[str, Family] = {}
-    for module in modules_of(__package__):
-        families |= getattr(module, "FAMILIES", {})
-    return families
+    return {name: family for own in registered_in(__package__, "FAMILIES") for name, family in own.items()}

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from fnets.runtime import modules_of
+from fnets.runtime import registered_in
 
 Config = Mapping[str, Any]
 """The contents of a config.json."""
@@ -104,7 +104,4 @@ class Family:
 @functools.cache
 def known_families() -> dict[str, Family]:
     """By the model_type in config.json."""
-    families: dict[str, Family] = {}
-    for module in modules_of(__package__):
-        families |= getattr(module, "FAMILIES", {})
-    return families
+    return {name: family for own in registered_in(__package__, "FAMILIES") for name, family in own.items()}
