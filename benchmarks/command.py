@@ -18,7 +18,7 @@ import time
 from pathlib import Path
 
 from corpus import DATA
-from pages import publish
+from pages import print_table, publish
 
 NETS = ("bow", "cnn", "lstm", "gru", "attention")
 # The command itself, with a note of when the data has been read, when the first step ends, and each compilation.
@@ -90,10 +90,10 @@ def start(options, folder):
             flags = ("--model", net, "--batch-size", 128, "--dropout", 0)
             runs = [train(options.train, fresh, *flags, settings={"FIRST_STEP_ONLY": "1"}) for _ in range(2)]
         rows.append([net, *(f"{run['first_step']:.1f}" for run in runs)])
-    publish("start", rows)
+    print_table(rows)
     flags = ("--model", "bow", "--batch-size", 128, "--epochs", 1, "--valid-fraction", 0, "--devices")
     counts = [train(options.train, folder, *flags, devices)["compilations"] for devices in (1, 2)]
-    publish("shapes", [["", "one device", "two devices"], ["compilations in an IMDB epoch", *counts]])
+    print_table([["", "one device", "two devices"], ["compilations in an IMDB epoch", *counts]])
 
 
 def rewritten(options, path, times=1, step=1):

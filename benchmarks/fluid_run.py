@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 from corpus import DATA, prepared
-from pages import publish
+from pages import print_table
 
 import fnets
 
@@ -32,4 +32,4 @@ if __name__ == "__main__":
     ours = (f"{np.median(column):.3f} ({column.min():.3f}–{column.max():.3f})" for column in runs.T)
     head = [f"{splits[0].vocab_size:,} ids", "training, first pass", "training, second pass", "test"]
     rows = [["Fluid, as published", 0.85, 0.91, 0.88], [f"fnets, median and range of {SEEDS} seeds", *ours]]
-    publish("fluid", [head, *rows])
+    print_table([head, *rows])

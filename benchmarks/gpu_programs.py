@@ -5,6 +5,11 @@
 
 No GPU is needed, and nothing runs on one. Each row is a training step, or a stored program at its smallest size.
 It takes about a quarter of an hour, most of it for MiniLM.
+
+The device waits for the host at each test of a loop's end that depends on the data, and at each branch. The last
+column shows whether padding piles up in one row of a scatter, where a GPU's threads would wait for each other. The
+program runs once on a CPU, and the column has the most zeros that one scatter adds to one place, out of all its
+additions. Real tokens can add zeros too, so this is an upper bound.
 """
 
 import os
@@ -24,7 +29,7 @@ import numpy as np
 from collisions import worst_collision
 from corpus import DATA
 from jax.experimental import topologies
-from pages import publish
+from pages import print_table
 
 import fnets
 from fnets import models
@@ -178,4 +183,4 @@ if __name__ == "__main__":
                 rows.append([name, *counts(lowered_for_h100(*program)), piled])
                 print(rows[-1], flush=True)
     if not sys.argv[1:]:
-        publish("gpu programs", rows)
+        print_table(rows)

@@ -9,14 +9,13 @@ import csv
 import ctypes
 import functools
 import gzip
-import sys
 import time
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from corpus import DATA
-from pages import publish, table_of
+from pages import print_table, publish
 
 import fnets
 from fnets import Ragged, ops
@@ -300,10 +299,11 @@ def main():
     for layer in options.layers or LAYERS:
         speeds += race(layer, batches, devices, options.rounds)
         growths.append(growth(layer, batches[0], devices, options.rounds))
-    print(table_of(speeds), table_of(growths), sep="\n\n", file=sys.stderr)
-    if not options.layers:
+    if options.layers:
+        print_table(speeds)
+    else:
         publish("own layers", speeds)
-        publish("own layers growth", growths)
+    print_table(growths)
 
 
 if __name__ == "__main__":

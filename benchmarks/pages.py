@@ -14,10 +14,14 @@ def table_of(rows):
     return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]])
 
 
+def print_table(rows):
+    print(f"\n{table_of(rows)}\n", flush=True)
+
+
 def publish(name, rows):
     """Print a table, and write it between `<!-- name -->` and `<!-- end -->` in the page of results."""
+    print_table(rows)
     table = table_of(rows)
-    print(f"\n{table}\n", flush=True)
     pattern = re.compile(rf"(<!-- {name} -->\n).*?(<!-- end -->)", re.DOTALL)
     text, found = pattern.subn(lambda match: f"{match[1]}{table}\n{match[2]}", PAGE.read_text())
     if not found:

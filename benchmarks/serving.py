@@ -21,7 +21,7 @@ import numpy as np
 import orjson
 from contenders import onnx_alone
 from corpus import DATA
-from pages import publish
+from pages import print_table, publish
 
 import fnets
 
@@ -138,7 +138,7 @@ def main():
             servers[title] = stack.enter_context(started(command, environment))
         publish("server", race(servers, jobs, options.rounds))
         if options.soak:
-            publish("soak", soak(servers["`fnets serve`"][0], jobs, options.soak))
+            print_table(soak(servers["`fnets serve`"][0], jobs, options.soak))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 from corpus import DATA, prepared, series, tokenized
-from pages import DOCS, publish
+from pages import DOCS, print_table, publish
 from race import python37, race
 
 NETS = ("bow", "cnn", "lstm", "gru", "attention")
@@ -74,7 +74,8 @@ def steps(options):
     names = ("fnets", *PEERS)
     times = [["net", *names, "ratio"]]
     own = [["net", "fnets", "PyTorch", "ratio", "ratio to the fastest peer above", "written from layers"]]
-    costs = [["net", *(f"{name}, MB" for name in names), "compilations", "seconds compiling", "share of the rate"]]
+    memory = [["net", *(f"{name}, MB" for name in names), "seconds that fnets compiles"]]
+    efficiency = [["net", "compilations", "share of the machine's rate for matrix products"]]
     cases = [(net, cut) for net in options.nets for cut in ((150, 0) if net == "bow" else (150,))]
     for net, more_than in cases:
         corpus = prepared(folder, more_than)[0].sample(128 * STEPS[net] // (1 if more_than else 2))
@@ -91,11 +92,14 @@ def steps(options):
         if more_than:
             ratios = f"**{ms['PyTorch, own ids'] / ms['own ids']:.1f}**", f"{fastest / ms['own ids']:.1f}"
             own.append([title, cells["own ids"], cells["PyTorch, own ids"], *ratios, cells["own net"]])
-        memory = [f"{results[name]['megabytes']:.0f}" if name in results else "" for name in names]
+        megabytes = [f"{results[name]['megabytes']:.0f}" if name in results else "" for name in names]
         share = f"{operations(net, corpus) / (ours['ms'] / 1e3) / rate:.0%} of {rate / 1e9:.0f} GFLOP/s"
-        costs.append([title, *memory, ours["compilations"], f"{ours['compile_seconds']:.1f}", share])
-    for name, table in (("steps", times), ("own", own), ("costs", costs)):
-        publish(name, table)
+        memory.append([title, *megabytes, f"{ours['compile_seconds']:.1f}"])
+        efficiency.append([title, ours["compilations"], share])
+    publish("steps", times)
+    publish("memory", memory)
+    print_table(own)
+    print_table(efficiency)  # Each token counts on its own, so work on distinct words can take the share past 100%.
     draw(rows)
 
 
@@ -168,7 +172,7 @@ def growth(options):
             for key in ("ms", "megabytes")
         ]
         rows.append([net, *ratios, f"{found[1]['ms'] / found[400]['ms']:.1f}" if 1 in found else ""])
-    publish("growth", rows)
+    print_table(rows)
 
 
 def frames(options):
@@ -224,7 +228,7 @@ def loops(options):
             times[turn, side] = 1e3 * (time.perf_counter() - start)
         few, many = np.median(times[10:], 0)
         rows.append([name, f"{few:.1f}", f"{many:.1f}", f"{many / few:.2f}"])
-    publish("loops", rows)
+    print_table(rows)
 
 
 def compare(options):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from pages import publish
+from pages import print_table
 
 import fnets
 
@@ -64,8 +64,7 @@ if __name__ == "__main__":
         seconds, megabytes = zip(training_cost(path, 10), training_cost(path, 1000), strict=True)
         by_rows = [reading_seconds(path, rows, 8) for rows in (5_000, 50_000)]
         by_columns = [reading_seconds(path, 100, columns) for columns in (200, 2_000)]
-    publish(
-        "table sizes",
+    print_table(
         [
             ["work", "small", "large", "ratio"],
             row("`fnets train` on 500 rows of 10 and of 1,000 numbers", *seconds, "s"),

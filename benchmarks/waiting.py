@@ -1,8 +1,9 @@
 """What a user waits for, in new processes with no compilation cache.
 
-    python benchmarks/waiting.py --compare CHECKOUT
+    python benchmarks/waiting.py [--compare CHECKOUT]
 
-CHECKOUT is another checkout of fnets, such as the last release. It is the peer where a row has no other.
+It records how long fnets and scikit-learn take from CSV files to a model. CHECKOUT is another checkout of fnets, such
+as the last release. With it, the script prints how the two checkouts compare instead.
 """
 
 import argparse
@@ -17,7 +18,7 @@ from pathlib import Path
 
 import numpy as np
 from corpus import DATA
-from pages import publish
+from pages import print_table, publish
 from race import ALLOCATOR, HERE, environment
 
 SAVE = "import fnets; fnets.save(fnets.pretrained('sentence-transformers/all-MiniLM-L6-v2'), '{}')"
@@ -57,22 +58,23 @@ def compared(title, ours, peers, rounds):
         yield row
 
 
-def small_jobs(folder, other, rounds):
-    """From plain CSV files to a saved model and its score on the test set."""
-    python = environment("linear", sys.executable, "scikit-learn")
-    for name, own_rounds in (("trec", rounds), ("imdb", max(rounds // 2, 1))):
-        files = [f"{name}.{split}.csv" for split in ("train", "test")]
-        for file, split in zip(files, ("train", "test"), strict=True):
-            Path(folder, file).write_bytes(gzip.decompress((DATA / name / f"{split}.csv.gz").read_bytes()))
-        train = ["-m", "fnets", "train", files[0], "--test", files[1], "-o", "model.fnets"]
+def small_job(folder, name, other, rounds):
+    """From plain CSV files to a saved model and its score. The peer is the other checkout, or else scikit-learn."""
+    files = [f"{name}.{split}.csv" for split in ("train", "test")]
+    for file, split in zip(files, ("train", "test"), strict=True):
+        Path(folder, file).write_bytes(gzip.decompress((DATA / name / f"{split}.csv.gz").read_bytes()))
+    train = ["-m", "fnets", "train", files[0], "--test", files[1], "-o", "model.fnets"]
+    ours = functools.partial(seconds, folder, train)
+    if other is None:
+        python = environment("linear", sys.executable, "scikit-learn")
         svm = [HERE / "linear_peers.py", "words", "accuracy", *files, "model.pickle"]
-        ours = functools.partial(seconds, folder, train)
         peers = {"scikit-learn": functools.partial(seconds, folder, svm, python=python)}
-        if name == "trec":
-            peers[other.name] = functools.partial(seconds, folder, train, checkout=other)
-            for call in (ours, *peers.values()):  # Each writes its bytecode.
-                call()
-        yield from compared(f"{name.upper()}, from CSV to a saved model and its score", ours, peers, own_rounds)
+    else:
+        peers = {other.name: functools.partial(seconds, folder, train, checkout=other)}
+    if name == "trec":
+        for call in (ours, *peers.values()):  # Each writes its bytecode.
+            call()
+    yield from compared(f"{name.upper()}, from CSV to a saved model and its score", ours, peers, rounds)
 
 
 def saved_minilm(folder, other, rounds):
@@ -94,14 +96,18 @@ def saved_minilm(folder, other, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--compare", type=Path, metavar="CHECKOUT", required=True)
+    parser.add_argument("--compare", type=Path, metavar="CHECKOUT")
     parser.add_argument("--rounds", type=int, default=5, help="for the rows that take a few seconds")
     options = parser.parse_args()
     rows = [["seconds", "fnets", "peer", "its seconds", "times as fast"]]
     with tempfile.TemporaryDirectory() as folder:
-        for part in (small_jobs, saved_minilm):
-            rows += part(folder, options.compare, options.rounds)
-    publish("waiting", rows)
+        rows += small_job(folder, "trec", options.compare, options.rounds)
+        if options.compare is None:
+            rows += small_job(folder, "imdb", None, max(options.rounds // 2, 1))
+            publish("waiting", rows)
+        else:
+            rows += saved_minilm(folder, options.compare, options.rounds)
+            print_table(rows)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import pickle
+import pkgutil
 import shutil
 from pathlib import Path
 
@@ -67,11 +68,21 @@ def pages_that_changed():
     return {name: lines for name, lines in pages.items() if not any(is_part_of(lines, page) for page in today)}
 
 
+def can_be_imported(name):
+    try:
+        pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return False
+    return True
+
+
 def test_each_name_in_the_last_releases_reference_exists_or_is_in_the_changelog():
     names = recorded(RELEASES[-1], "names")
     changes = (ROOT / "CHANGELOG.md").read_text().partition(f"## {RELEASES[-1].name}")[0]
-    gone = set(names) - set(names_in_the_reference(ROOT))
+    unlisted = set(names) - set(names_in_the_reference(ROOT))  # The reference shows only one path to each name.
+    gone = {name for name in unlisted if not can_be_imported(name)}
     assert "fnets.Model.predict" in names
+    assert not can_be_imported("fnets.data.no_such_name")
     assert [name for name in sorted(gone) if f"`{name}`" not in changes] == []
 
 
