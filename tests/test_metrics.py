@@ -95,6 +95,13 @@ def test_accuracy_takes_predicted_labels_and_never_credits_nan():
     assert metrics.Accuracy(2).update([[np.nan, np.nan]], [0]).read() == 0
 
 
+def test_a_traced_count_takes_bytes_as_the_labels_of_256_classes():
+    scores = np.eye(256, dtype=np.float32)[[0, 255, 7]]
+    labels = np.array([0, 255, 8], np.uint8)
+    count = parallel_apply(lambda _, batch: metrics.Accuracy().count(*batch), jax.devices("cpu")[:1])
+    assert count({}, (scores, labels)).tolist() == [[1, 1], [1, 1], [0, 1]]
+
+
 def test_accuracy_counts_nested_tokens_by_example():
     predicted, labels = (
         Ragged.from_sequences(x) for x in ([[[1], [], [2, 3]], [], [[4]]], [[[1], [], [2, 0]], [], [[0]]])

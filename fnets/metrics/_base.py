@@ -44,6 +44,8 @@ class Entries:
 
     def check_range(self, labels: Any, count: int, noun: str, of: str) -> None:
         expect_integers(labels, self.who, f"the {noun}s")
+        if labels.dtype.itemsize < 4:  # JAX would wrap the count round, so that 256 classes of bytes became 0.
+            labels = labels.astype(np.int32)
         bad = ((labels < 0) | (labels >= count)) & per_row(self.real, labels)
         each = math.prod(labels.shape[1:])
         refuse(

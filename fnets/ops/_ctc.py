@@ -33,6 +33,7 @@ from fnets._core import (
     with_derivatives,
 )
 from fnets.ops._dense import check_labels, refuse_nan
+from fnets.ops._integers import is_short_integer
 from fnets.ops._pool import sequence_pool
 from fnets.ops._rearrange import expect_ids, locate, neighbours, sequence_select
 
@@ -168,6 +169,8 @@ def ctc_loss(logits: Ragged, labels: Ragged, *, blank: int = 0, skip_impossible:
     check_labels(labels, classes, who)
     if logits.offsets[0].shape[0] == 1:
         return widen(resize(logits.values[:, 0], 0))
+    if is_short_integer(labels.dtype):  # The blank may lie beyond their dtype, as 256 does for bytes.
+        labels = Ragged(as_int32(labels.values), labels.offsets)
     refuse(
         jnp.asarray(sequence_pool((labels == blank).map(lambda flags: flags.astype(jnp.int32)), "sum")) > 0,
         f"{who}: a label of sequence {{sequence}} is the blank, {blank}. Number the labels without it.",

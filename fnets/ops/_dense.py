@@ -50,6 +50,7 @@ from fnets._core import (
     width_of,
     zero_unused_rows,
 )
+from fnets.ops._integers import widen_integers
 from fnets.ops._kernels import survivors
 from fnets.runtime import describe, offsets_of
 
@@ -169,7 +170,7 @@ def check_labels(labels: Any, classes: int, who: str) -> None:
     expect_integers(labels, who, "the labels")
     ragged = isinstance(labels, Ragged)
     flat = (labels.values if ragged else labels).reshape(-1)
-    flat = flat if flat.dtype.itemsize >= 4 else flat.astype(jnp.int32)
+    flat = widen_integers(flat)
     bad = (flat < 0) | (flat >= classes)
     refuse(
         bad & is_real(labels) if ragged else bad,
@@ -299,7 +300,7 @@ def _look_up(ids: Any, table: jax.Array, padding: int | None, name: str) -> Any:
     else:
         words = jnp.asarray(as_numbers(ids.values if ragged else ids, f"{who}: 'ids'"))
         in_use = per_row(is_real(ids), words) if ragged else jnp.ones(words.shape, bool)
-    words = words if words.dtype.itemsize >= 4 else words.astype(jnp.int32)
+    words = widen_integers(words)
     wanted = jnp.ones(words.shape, bool) if padding is None else words != padding
     inside = (words >= 0) & (words < size)
 

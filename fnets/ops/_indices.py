@@ -30,6 +30,7 @@ from fnets._core import (
     take_rows,
     widen,
 )
+from fnets.ops._integers import int32_if_short
 from fnets.ops._rearrange import beside, sequence_flatten, sequence_positions, sequence_reverse, sequence_slice
 from fnets.runtime import expect_count, offsets_of
 
@@ -141,9 +142,7 @@ def sequence_segment_sum(x: Ragged, index: Ragged, like: Ragged) -> Ragged:
         )
     rows, bad = _rows(index, like, who, "'like'")
     _, _, bad = beside(x, like, either(bad, misaligned), who, "'x'")
-    dtype = x.dtype
-    if not jnp.issubdtype(dtype, jnp.inexact) and dtype.itemsize < 4:
-        dtype = jnp.int32
+    dtype = int32_if_short(x.dtype)
     sums = jax.ops.segment_sum(widen(jnp.asarray(x.values).astype(dtype)), rows, capacity(like))
     return spoil_sequences(Ragged(sums.astype(dtype), like.offsets), bad)
 

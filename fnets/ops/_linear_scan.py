@@ -17,6 +17,7 @@ from fnets._core import (
     spoil_sequences,
     sum_dtype,
 )
+from fnets.ops._integers import int32_if_short
 from fnets.ops._kernels import current_tuning, solve_recurrence
 from fnets.ops._rearrange import neighbours
 
@@ -33,10 +34,7 @@ def _token_shape(of_a: tuple[int, ...], of_b: tuple[int, ...]) -> tuple[int, ...
 
 def _result_dtype(a: Any, b: Ragged) -> np.dtype:
     with jax.numpy_dtype_promotion("standard"):
-        dtype = jnp.result_type(a, b.dtype)
-    if jnp.issubdtype(dtype, jnp.inexact) or dtype.itemsize >= 4:
-        return dtype
-    return np.dtype(np.int32)
+        return int32_if_short(jnp.result_type(a, b.dtype))
 
 
 def _with_rank(rows: jax.Array, rank: int) -> jax.Array:

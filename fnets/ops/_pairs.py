@@ -28,6 +28,7 @@ from fnets._core import (
     take_rows,
     widen,
 )
+from fnets.ops._integers import int32_if_short
 from fnets.ops._kernels import (
     Closure,
     Partners,
@@ -68,9 +69,7 @@ def _result_dtype(dtype: np.dtype, kind: str) -> np.dtype:
         return dtype
     if kind == "logsumexp":
         return np.dtype(np.float32)
-    if dtype.itemsize < 4:
-        return np.dtype(np.int32)
-    return dtype
+    return int32_if_short(dtype)
 
 
 def _traced(f: Any, kind: str, tokens: tuple[Any, Any], others: Any) -> tuple[Closure, jax.ShapeDtypeStruct]:

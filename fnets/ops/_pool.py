@@ -19,7 +19,6 @@ from jax import lax
 
 from fnets._core import (
     RISING,
-    Array,
     Factors,
     Lookups,
     Pooled,
@@ -50,6 +49,7 @@ from fnets._core import (
     widen,
     with_derivatives,
 )
+from fnets.ops._integers import widen_integers
 from fnets.ops._kernels import Tuning, current_tuning
 from fnets.runtime import offsets_of
 
@@ -85,11 +85,7 @@ def _sum(x: Ragged, block: int) -> jax.Array:
     offsets = x.offsets[-1]
     tokens = capacity(x)
     if not (is_dictionary(x) and is_float(x)):
-        values: Array
-        if is_float(x) or x.dtype.itemsize >= 4:
-            values = widen(x.values)
-        else:
-            values = x.values.astype(jnp.int32)
+        values = widen(widen_integers(x.values))
         return jax.ops.segment_sum(values, owners(offsets, tokens), offsets.shape[0] - 1)
     rows, index = distinct_rows(x)
     blocks = _blocks(offsets, tokens, block)

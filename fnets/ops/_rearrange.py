@@ -41,6 +41,7 @@ from fnets._core import (
     take_rows,
     take_tokens,
 )
+from fnets.ops._integers import int32_if_short
 from fnets.runtime import check_offsets, describe, expect_count, offsets_of, round_up
 
 
@@ -282,7 +283,7 @@ def sequence_erase(ids: Ragged, tokens: Sequence[int]) -> Ragged:
     """`ids` without those listed in `tokens`. A sequence left with none stays, empty."""
     expect_ids(ids, "sequence_erase")
     unwanted = as_integers(tokens, "sequence_erase: 'tokens'")
-    dtype = ids.dtype if ids.dtype.itemsize >= 4 else np.int32  # In a narrower one, a listed id might wrap round.
+    dtype = int32_if_short(ids.dtype)  # In a shorter dtype, a listed id might wrap round.
     keep = ids.map(lambda values: (values.astype(dtype)[:, None] != unwanted.astype(dtype)[None]).all(1))
     return sequence_select(ids, keep)
 

@@ -93,6 +93,12 @@ def test_labels_that_the_logits_forbid_are_impossible():
     assert ops.ctc_loss(logits, labels, skip_impossible=True).tolist() == pytest.approx([np.log(2), 0])
 
 
+def test_bytes_are_labels_beside_a_blank_of_256():
+    logits = Ragged.from_offsets(np.zeros((1, 257), np.float32), [0, 1])
+    labels = Ragged(np.zeros(1, np.uint8), logits.offsets)
+    assert ops.ctc_loss(logits, labels, blank=256).tolist() == pytest.approx([np.log(257)])
+
+
 def test_decoding_refuses_nan():
     with pytest.raises(ValueError, match="logits of sequence 1 hold NaN"):
         ops.ctc_decoding(Ragged.from_offsets(np.array([[0, 1], [0, 1], [np.nan, 0]], np.float32), [0, 2, 3]))
