@@ -126,15 +126,19 @@ class SelfAttention(_Attention):
 
 
 class AttentionPool(_Attention):
-    """One row for each sequence, from one learned query `w`. It has `MultiHeadAttention`'s attributes but `causal`."""
+    """Pool each sequence into one row, by attention from a learned query `w`.
+
+    It has the attributes of `MultiHeadAttention`, except `causal`.
+    """
 
     @nn.compact
     def __call__(
         self, x: Batch, *, train: bool = False, return_weights: bool = False
     ) -> Pooled | tuple[Pooled, Ragged]:
         query = self._matrix("w", 1, width_of(x, self._who, "the input"))
-        count = x.offsets[-1].shape[0] - 1 if isinstance(x, Ragged) else x.shape[0]
-        queries: Any = jnp.broadcast_to(query, (count, query.shape[1]))
         if isinstance(x, Ragged):
-            queries = as_pooled(queries, x)
+            count = x.offsets[-1].shape[0] - 1
+            queries = as_pooled(jnp.broadcast_to(query, (count, query.shape[1])), x)
+        else:
+            queries = jnp.broadcast_to(query, (x.shape[0], query.shape[1]))
         return self._attend(queries, x, x, Order(), train, return_weights)

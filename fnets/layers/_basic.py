@@ -88,7 +88,7 @@ class Layer(nn.Module):
 
 def _glorot_in_blocks(key: jax.Array, shape: tuple[int, int], dtype: Any = jnp.float32) -> jax.Array:
     """Drawing a whole table at once takes four times its memory."""
-    (rows, width) = shape
+    rows, width = shape
     limit = math.sqrt(6 / sum(shape))
     size = min(max(_DRAWN_IN_A_BLOCK // width, 1), rows)
 
@@ -120,7 +120,8 @@ class Embedding(Layer):
 
         def init(*arguments: Any) -> jax.Array:
             is_huge = self.w_init is glorot and rows * self.features > _MOST_DRAWN_AT_ONCE
-            table = jnp.asarray((_glorot_in_blocks if is_huge else self.w_init)(*arguments))
+            draw: Initializer = _glorot_in_blocks if is_huge else self.w_init
+            table = jnp.asarray(draw(*arguments))
             if padding is None:
                 return table
             return table.at[padding].set(0, mode="drop")
@@ -147,10 +148,10 @@ class Dense(Layer):
         inputs: Any = list(x) if several else [x]
         if isinstance(inputs[0], Ragged):
             inputs[1:] = [aligned(one, inputs[0], self._who, f"input {n}") for n, one in enumerate(inputs[1:], 2)]
-        weights = [
-            self._matrix(f"w{number}" if number > 1 else "w", width_of(one, self._who, "the input"), features)
-            for number, one in enumerate(inputs, 1)
-        ]
+        weights = []
+        for number, one in enumerate(inputs, 1):
+            name = "w" if number == 1 else f"w{number}"
+            weights.append(self._matrix(name, width_of(one, self._who, "the input"), features))
         b = self._zeros("b", features) if self.use_bias else None
         return activate(ops.fc(inputs, weights, b), self.activation, self._who)
 
@@ -239,7 +240,9 @@ class Positions(Layer):
             in_turns = jnp.stack([jnp.sin(angles), jnp.cos(angles)], 2).reshape(angles.shape[0], 2 * len(rates))
             return in_turns[:, :width].reshape(*position.shape, width).astype(x.dtype)
 
-        return x + (positions.map(waves) if isinstance(x, Ragged) else waves(positions))
+        if isinstance(x, Ragged):
+            return x + positions.map(waves)
+        return x + waves(positions)
 
     @nn.compact
     def __call__(self, x: RaggedOrArray) -> RaggedOrArray:
@@ -259,7 +262,7 @@ class Positions(Layer):
 
     @nn.compact
     def step(self, positions: jax.Array, x: jax.Array) -> jax.Array:
-        """For a decoder: one token of each sequence, `x[rows, width]`, with its position of `positions[rows]` added."""
+        """For a decoder: add the positions `[rows]` to one token of each sequence, `x[rows, width]`."""
         x = expect_array(x, self._who, "the input of a step")
         return self._added(x, expect_array(positions, self._who, "'positions'", x.shape[:-1]))
 

@@ -28,7 +28,7 @@ from fnets.layers._basic import add_promoted
 from fnets.layers._chunks import in_chunks
 from fnets.ops import KeyValueCache, ScoreMod, Tuning, activate
 
-KEYS = 5  # For the places where a block with a memory drops out.
+KEYS = 5  # Dropout keys: one for each place where a block with a memory drops out.
 PROJECTED = "projected"  # What a policy of `jax.checkpoint` calls the results of a block's projections.
 
 
@@ -61,8 +61,8 @@ def linear(x: Any, params: Mapping[str, jax.Array]) -> Any:
 class Block:
     """What a block computes: `project`, attention, and `finish`. A caller may put its own attention between those.
 
-    `keys` are for dropout: on the weights and after each half, and then on the weights of the attention over the memory
-    and after that.
+    `keys` are for dropout, in this order: on self-attention's weights, on its output, on the feed-forward net's output,
+    on the weights of the attention over the memory, and on that attention's output.
     """
 
     heads: int
@@ -85,8 +85,16 @@ class Block:
             projected = in_chunks(self.project, params, x)
         else:
             projected = self.project(params, x)
-        order = {"causal": self.causal, "window": self.window, "position_bias": bias, "rotary_base": self.rotary_base}
-        attended = self._attend(projected, keys[0], **order, score_mod=self.score_mod, fused_length=self.fused_length)
+        attended = self._attend(
+            projected,
+            keys[0],
+            causal=self.causal,
+            window=self.window,
+            position_bias=bias,
+            rotary_base=self.rotary_base,
+            score_mod=self.score_mod,
+            fused_length=self.fused_length,
+        )
         if self.only_first:
             return self._finish_first(params, x, attended, keys)
         if is_chunked:
@@ -139,27 +147,31 @@ class Block:
 
     def with_memory(self, params: Any, keys: list[Any], x: Any, memory: Any, weigh: bool) -> tuple[Any, Any]:
         """The block's result and, with `weigh`, the weights of its attention over the memory."""
-        weights = []
+        weights = None
 
         def to_memory(rows: jax.Array) -> jax.Array:
+            nonlocal weights
             queries = Ragged(rows, x.offsets) if isinstance(x, Ragged) else rows
             found = self._attend([queries, *keys_and_values(params, memory)], keys[3], return_weights=weigh)
-            found, own = found if weigh else (found, None)
-            weights.append(own)
+            if weigh:
+                found, weights = found
             if isinstance(x, Ragged):
                 return found.values
             return found
 
         attended = self._attend(self.project(params, x), keys[0], causal=self.causal)
-        return self.finish(params, x, attended, keys=keys, to_memory=to_memory), weights[0]
+        out = self.finish(params, x, attended, keys=keys, to_memory=to_memory)
+        return out, weights
 
     def step(self, params: Any, cache: KeyValueCache, x: Any, memory: Any) -> tuple[KeyValueCache, jax.Array]:
         queries, *added = self.project(params, x)
         cache = cache.append(*added)
-        to_memory = memory and functools.partial(memory[0].attend, values=memory[1], heads=self.heads)
-        return cache, self.finish(
-            params, x, cache.attend(queries, heads=self.heads), keys=[None] * KEYS, to_memory=to_memory
-        )
+        attended = cache.attend(queries, heads=self.heads)
+        to_memory = None
+        if memory is not None:
+            memory_keys, memory_values = memory
+            to_memory = functools.partial(memory_keys.attend, values=memory_values, heads=self.heads)
+        return cache, self.finish(params, x, attended, keys=[None] * KEYS, to_memory=to_memory)
 
 
 def keys_and_values(params: Any, memory: Any) -> tuple[Any, Any]:

@@ -54,11 +54,13 @@ class _Recurrent(Layer):
     @nn.nowrap
     def _layers(self, state: Any) -> list[tuple[Any, Any]]:
         """Each layer of a stack, with its state."""
-        if state is not None and not (isinstance(state, list) and len(state) == self.depth):
+        if state is None:
+            state = [None] * self.depth
+        if not (isinstance(state, list) and len(state) == self.depth):
             raise TypeError(f"{self._who}: the state must be a list of {self.depth} states, one for each layer.")
         return [
             (self._part(f"layer{number}", depth=1, project=self.project or number > 0), own)
-            for number, own in enumerate(state or [None] * self.depth)
+            for number, own in enumerate(state)
         ]
 
     @nn.nowrap
@@ -70,7 +72,8 @@ class _Recurrent(Layer):
         width = gates * self.features
         if self.project:
             x = Dense(width, use_bias=False, name="input")(x)
-        elif (found := width_of(x, self._who, "the input")) != width:
+        found = width_of(x, self._who, "the input")
+        if found != width:
             raise ValueError(
                 f"{self._who}: with project=False the input must be {gates} * {self.features} = {width} wide, but is "
                 f"{found}. Put a Dense({width}) before it, or leave project=True."
@@ -83,7 +86,8 @@ class _Recurrent(Layer):
 
     @nn.nowrap
     def _check_state(self, initial: Any, x: Ragged) -> None:
-        shape = ("sequences", self.features * (1 + self.bidirectional))
+        directions = 2 if self.bidirectional else 1
+        shape = ("sequences", directions * self.features)
         for part in self._state_parts(initial):
             if part is not None:
                 expect_array(one_per_sequence(part, x, self._who, "'initial'"), self._who, "'initial'", shape)
@@ -110,13 +114,11 @@ class _Recurrent(Layer):
                 x, state = layer(x, start, return_state=True)
                 final.append(state)
         elif self.bidirectional:
-            both = [
-                self._part(name, bidirectional=False, reverse=bool(number))(
-                    x, _half(initial, number), return_state=True
-                )
-                for number, name in enumerate(("forward", "backward"))
-            ]
-            x, final = jax.tree.map(_join, *both, is_leaf=is_ragged)
+            forward = self._part("forward", bidirectional=False, reverse=False)
+            from_start = forward(x, _half(initial, 0), return_state=True)
+            backward = self._part("backward", bidirectional=False, reverse=True)
+            from_end = backward(x, _half(initial, 1), return_state=True)
+            x, final = jax.tree.map(_join, from_start, from_end, is_leaf=is_ragged)
         else:
             x, final = self._one_way(x, initial)
         if return_state:
@@ -146,7 +148,7 @@ class LSTM(_Recurrent):
     """An LSTM over a Ragged of vectors. It gives `[features]` for each token, and twice that if bidirectional.
 
     `layer(x, initial, return_state=True)` starts from a state and also returns the final one. A state is `(h, c)`, each
-    with one row for each sequence and as wide as the output. With `depth` above 1 it is a list of those.
+    with one row for each sequence and as wide as the output. With `depth` above 1 it is a list of such pairs.
 
     Attributes:
         reverse: read each sequence from its end.
@@ -184,13 +186,15 @@ class LSTM(_Recurrent):
     @nn.nowrap
     def _one_step(self, state: Any, x: jax.Array) -> tuple[Any, jax.Array]:
         options = self._options()
-        (x, w, b) = self._operands(x, 4)
+        x, w, b = self._operands(x, 4)
         state = ops.lstm_unit(x, state, w, b, **options)
         return state, state[0]
 
 
 class GRU(_Recurrent):
-    """A GRU, used as `LSTM` is. A state is one array, and input that is not projected is `3 * features` wide.
+    """A GRU over a Ragged of vectors, with the calls and the shared attributes of `LSTM`.
+
+    A state is one array, and input that is not projected is `3 * features` wide.
 
     Attributes:
         origin_mode: the update gate weighs the old state, rather than the candidate.

@@ -95,10 +95,13 @@ class _Transformer(Layer):
 
     @nn.nowrap
     def _block(self, train: bool) -> Block:
-        rates = (self.dropout, self.dropout if self.attention_dropout is None else self.attention_dropout)
-        for rate in rates:
-            expect_rate(rate, self._who)
-        dropout, attention_dropout = rates if train else (0.0, 0.0)
+        dropout = self.dropout
+        attention_dropout = dropout if self.attention_dropout is None else self.attention_dropout
+        expect_rate(dropout, self._who)
+        expect_rate(attention_dropout, self._who)
+        if not train:
+            dropout = 0.0
+            attention_dropout = 0.0
         return Block(
             self.heads,
             self.activation,
@@ -118,17 +121,19 @@ class _Transformer(Layer):
         width = self._width(x, "the input")
         inner = expect_count(self.heads, who, "'heads'") * expect_count(self.head_size, who, "'head_size'")
         hidden = expect_count(self.hidden or 4 * width, who, "'hidden'")
+        fc1_width = 2 * hidden if self.gated else hidden
         attention = _BlockAttention(name="attention")
         params = {
             "attention": attention(width, inner, width),
             "norm1": _Norm(name="norm1")(width) if self.attention_norm else None,
-            "fc1": Projection(name="fc1")(width, 2 * hidden if self.gated else hidden),
+            "fc1": Projection(name="fc1")(width, fc1_width),
             "fc2": Projection(name="fc2")(hidden, width),
             "norm2": _Norm(name="norm2")(width),
         }
         keys: list[Any] = [None] * KEYS
         if block.dropout or block.attention_dropout:
-            more = [Dropout(block.dropout) for _ in range(2 if memory is None else KEYS - 1)]
+            key_count = 3 if memory is None else KEYS
+            more = [Dropout(block.dropout) for _ in range(key_count - 1)]
             keys = [part.dropout_key() for part in (attention, *more)]
         if memory is not None:
             cross = _BlockAttention(name="cross_attention")(width, inner, self._width(memory, "the memory"))
@@ -137,9 +142,8 @@ class _Transformer(Layer):
             ops.check_fused_length(x, block.fused_length, who)
         with _errors_of(who):
             # Outside a jit, the weights need less room. A score_mod may close over parameters.
-            if not (weigh or block.score_mod or self.is_initializing()) and _is_static_function(
-                self.activation, hidden
-            ):
+            needs_own_trace = weigh or block.score_mod or self.is_initializing()
+            if not needs_own_trace and _is_static_function(self.activation, hidden):
                 out = shared_trace(params, keys, x, bias, memory, block=block, tuning=ops.current_tuning())
                 weights = None
             elif memory is None:
@@ -234,9 +238,10 @@ class DecoderBlock(_Transformer):
     def _params(self, *, with_memory: bool) -> Any:
         params = self.variables.get("params", {})
         if not params or with_memory != ("cross_attention" in params):
+            kind = "with a memory" if with_memory else "without a memory"
             raise ValueError(
-                f"{self._who}: its parameters come from a call on whole sequences, and it has had none "
-                f"{'with' if with_memory else 'without'} a memory. Let init make that call, and then decode alike."
+                f"{self._who}: its parameters come from a call on whole sequences, and it has had none {kind}. "
+                "Let init make that call, and then decode alike."
             )
         return {"norm1": None, **params}
 

@@ -77,11 +77,11 @@ class Metric:
         raise NotImplementedError
 
     def update(self, *arguments: Any, **keywords: Any) -> Self:
-        """Take in a batch. The arguments are those of `count`."""
+        """Add a batch to the totals. The arguments are those of `count`."""
         return self.add(self.count(*arguments, **keywords))
 
     def add(self, counts: Any) -> Self:
-        """Take in what `count` returned. Further leading axes, such as one of devices, are summed too."""
+        """Add the result of `count` to the totals. Further leading axes, such as an axis of devices, are summed too."""
         counts = self._concrete(counts)
         shape = self._totals.shape
         if counts.shape[-len(shape) :] != shape:
@@ -90,14 +90,14 @@ class Metric:
         return self
 
     def merge(self, other: Self) -> Self:
-        """Take in everything that another metric of the same kind and settings has seen."""
+        """Add the totals of another metric of the same kind and settings."""
         if type(other) is not type(self) or other._settings != self._settings:
             raise ValueError(f"{type(self).__name__}.merge needs a metric of the same kind and settings as its own.")
         self._totals = self._totals + other._totals
         return self
 
     def reset(self) -> None:
-        """Forget everything."""
+        """Set the totals back to zero."""
         self._totals = np.zeros_like(self._totals)
 
     def _concrete(self, counts: Any) -> np.ndarray:

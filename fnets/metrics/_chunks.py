@@ -1,4 +1,4 @@
-"""Tags that mark spans, and the F1 of those."""
+"""Precision, recall and F1 of the chunks that tags mark."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
@@ -57,11 +57,12 @@ class ChunkF1(Metric):
         if scheme not in _SCHEMES:
             raise ValueError(f"ChunkF1: unknown scheme {scheme!r}. Choose one of {', '.join(_SCHEMES)}.")
         kinds = range(expect_count(types, "ChunkF1", "'types' (for tag names, use ChunkF1.from_tags)"))
-        self._define([*((role, kind) for kind in kinds for role in _SCHEMES[scheme]), ("O", None)], excluded, ())
+        tags = [(role, kind) for kind in kinds for role in _SCHEMES[scheme]]
+        self._define([*tags, ("O", None)], excluded, ())
 
     @classmethod
     def from_tags(cls, names: Sequence[str], *, excluded: Iterable[str] = ()) -> Self:
-        """For tags with names, counted as the CoNLL script does: tag i is `names[i]`, such as "B-NP", "I-NP" or "O".
+        """A metric for named tags, which counts as the CoNLL script does: tag i is `names[i]`, such as "B-NP" or "O".
 
         "_" may stand for "-", and L, U and M for E, S and I. A name with no role, as "NN", is a chunk of one token.
         """
@@ -77,8 +78,10 @@ class ChunkF1(Metric):
             raise ValueError(f"ChunkF1: 'excluded' holds {unknown.pop()!r}, but the types are {kinds}.")
         self._types = [kind for kind in kinds if kind not in excluded]
         self._ids = {name: number for number, name in enumerate(names)}
-        self._kind = np.array([self._types.index(k) if k in self._types else -1 for _, k in tags], np.int32)
-        self._opens, self._closes = (np.array([role in roles for role, _ in tags]) for roles in ("BS", "ES"))
+        numbers = {kind: number for number, kind in enumerate(self._types)}
+        self._kind = np.array([numbers.get(kind, -1) for _, kind in tags], np.int32)
+        self._opens = np.array([role in "BS" for role, _ in tags])
+        self._closes = np.array([role in "ES" for role, _ in tags])
         self._settings = (tuple(tags), tuple(self._types))
         self._totals = np.zeros((len(self._types), 3), np.int64)
 
@@ -107,6 +110,7 @@ class ChunkF1(Metric):
         xp = entries.xp
         sequence = entries.owners(predicted.offsets[-1:])
         token = xp.arange(sequence.shape[0], dtype=np.int32)
+        running_max: Any = jax.lax.cummax if xp is jnp else np.maximum.accumulate
 
         def chunks(tags: Any) -> tuple[Any, Any]:
             """At each chunk's last token, its type, which is -1 elsewhere, and its first token."""
@@ -115,7 +119,7 @@ class ChunkF1(Metric):
             kind, opens, closes = (xp.asarray(table)[tags] for table in (self._kind, self._opens, self._closes))
             starts = opens | xp.roll(closes, 1) | (kind != xp.roll(kind, 1)) | (sequence != xp.roll(sequence, 1))
             starts = starts | (token == 0)
-            first = (jax.lax.cummax if xp is jnp else np.maximum.accumulate)(xp.where(starts, token, 0))
+            first = running_max(xp.where(starts, token, 0))
             return xp.where(xp.roll(starts, -1), kind, -1), first
 
         (mine, my_start), (theirs, their_start) = map(chunks, entries.arrays)

@@ -24,7 +24,10 @@ class Mean(Metric):
 
         `weights` has the leading axes of `values`. An entry of weight zero is left out, even if it is NaN.
         """
-        entries = Entries("Mean", values=values, **({} if weights is None else {"weights": weights}))
+        if weights is None:
+            entries = Entries("Mean", values=values)
+        else:
+            entries = Entries("Mean", values=values, weights=weights)
         xp = entries.xp
         values = entries.arrays[0]
         dtype: Any
@@ -63,13 +66,13 @@ class Accuracy(Metric):
         self._totals = np.zeros(2, np.int64)
 
     def count(self, scores: Any, labels: Any) -> Any:
-        """`[examples, 2]`, the right entries and all entries, from `scores[..., classes]` and `labels[...]`.
+        """`[examples, 2]`, the numbers of correct and of all entries, from `scores[..., classes]` and `labels[...]`.
 
         With `k=1`, the scores may be predicted labels instead.
         """
         entries = Entries("Accuracy", scores=scores, labels=labels)
         xp = entries.xp
-        (scores, labels) = entries.arrays
+        scores, labels = entries.arrays
         if scores.shape == labels.shape and not is_float(scores) and self._k == 1:
             expect_integers(labels, "Accuracy", "the labels")
             right = scores.astype(np.int32) == labels.astype(np.int32)
@@ -107,19 +110,21 @@ class AUC(Metric):
         self._totals = np.zeros((thresholds + 1, 2), np.int64)
 
     def count(self, probabilities: Any, labels: Any) -> Any:
-        """`2 * bin + label` in the form of the labels, which are 0 or 1.
+        """Each entry's cell in the histogram, `2 * bin + label`, in the form of the labels, which are 0 or 1.
 
         `probabilities` are those of class 1, or `[..., 2]` for both classes.
         """
         entries = Entries("AUC", probabilities=probabilities, labels=labels)
         xp = entries.xp
-        (scores, labels) = entries.arrays
+        scores, labels = entries.arrays
         if scores.shape not in (labels.shape, (*labels.shape, 2)):
             raise ValueError(
                 f"AUC: 'probabilities' must be {labels.shape} like the labels, or have a last axis of 2 classes, but "
                 f"are {scores.shape}. Give the probability of class 1."
             )
-        scores = (scores if scores.shape == labels.shape else scores[..., 1]).astype(np.float32)
+        if scores.shape != labels.shape:
+            scores = scores[..., 1]
+        scores = scores.astype(np.float32)
         if labels.dtype == bool:
             labels = labels.astype(np.int32)
         entries.check_range(labels, 2, "label", "classes")
@@ -136,7 +141,7 @@ class AUC(Metric):
         return Ragged(cells, entries.like.offsets)
 
     def add(self, counts: Any) -> Self:
-        """Take in what `count` returned."""
+        """Add the result of `count` to the totals."""
         cells = self._concrete(counts).reshape(-1)
         if is_float(cells) or ((cells < 0) | (cells >= self._totals.size)).any():
             raise ValueError("AUC.add takes the result of count, on probabilities from 0 to 1 and labels 0 and 1.")

@@ -20,7 +20,7 @@ _HAN = "[\u3400-\u4dbf\u4e00-\u9fff]"
 
 
 def _references(label: Any) -> list[str] | None:
-    """None if it is neither a text nor a list of texts."""
+    """A label's reference texts, or None if the label is neither a text nor a list of texts."""
     if isinstance(label, str):
         return [label]
     if isinstance(label, list | tuple) and label and all(isinstance(text, str) for text in label):
@@ -29,7 +29,7 @@ def _references(label: Any) -> list[str] | None:
 
 
 def _segments(who: str, predicted: Any, labels: Any) -> tuple[list[Segment], bool]:
-    """The segments, and whether they came as texts. Sequences of tokens are written with spaces between those."""
+    """The segments, and whether they came as texts. A sequence of tokens is joined with spaces."""
     if all(is_ordered(side) and not isinstance(side, str) and not is_ragged(side) for side in (predicted, labels)):
         predicted = list(predicted)
         labels = list(labels)
@@ -68,7 +68,7 @@ class BLEU(Metric):
         self._totals = np.zeros((_WORD_ORDERS + 1, 2), np.int64)
 
     def count(self, predicted: Any, labels: Any) -> np.ndarray:
-        """`[examples, 5, 2]`: the right and all n-grams of each order, then the two lengths.
+        """`[examples, 5, 2]`: the correct and the predicted n-grams of each order, then the two texts' lengths.
 
         Beside a predicted string, a label is a string or a list of several references. Otherwise each argument is a
         Ragged of ids or a list of lists of tokens, with one reference for each example.

@@ -25,7 +25,8 @@ def _tokens(sequence: Any, place: str) -> Tokens:
         raise TypeError(
             f"{place} is {describe(sequence)}. Give a string or a list of tokens for each example, and '' for none."
         )
-    for token in (tokens := list(sequence)):
+    tokens = list(sequence)
+    for token in tokens:
         if not isinstance(token, Hashable) or (isinstance(token, str) and len(token.split()) > 1):
             raise ValueError(
                 f"{place} holds {show(token)}, which is not one token. Give a single sequence for each example: a "
@@ -49,12 +50,20 @@ def _sequences(given: Any, what: str, who: str) -> list[Tokens]:
     return [_tokens(one, f"{who}: sequence {number} of '{what}'") for number, one in enumerate(given)]
 
 
+def _first_token(sequences: list[Tokens]) -> Tokens:
+    """A list that holds the first token of the sequences, or no token if all are empty."""
+    for tokens in sequences:
+        if tokens:
+            return tokens[:1]
+    return []
+
+
 def token_pairs(who: str, predicted: Any, labels: Any) -> list[tuple[Tokens, Tokens]]:
     ours = _sequences(predicted, "predicted", who)
     theirs = _sequences(labels, "labels", who)
     if len(ours) != len(theirs):
         raise ValueError(f"{who}: {len(ours)} sequences are predicted, but {len(theirs)} expected. Give one for each.")
-    firsts = [tokens[0] for side in (ours, theirs) if (tokens := next(filter(None, side), None))]
+    firsts = [*_first_token(ours), *_first_token(theirs)]
     if len({isinstance(token, str) for token in firsts}) > 1:
         raise TypeError(
             f"{who}: 'predicted' has tokens such as {show(firsts[0])}, but 'labels' such as {show(firsts[1])}, so "
@@ -76,9 +85,9 @@ def _edits(ours: Tokens, theirs: Tokens) -> int:
 
 
 class EditDistance(Metric):
-    """The insertions, deletions and substitutions for each expected token: the word or character error rate.
+    """The word or character error rate: insertions, deletions and substitutions, over the expected tokens.
 
-    Strings are split at white space, which gives the rate of words. For that of characters, pass `list(text)`.
+    Strings are split at white space, which gives the word error rate. For the character error rate, pass `list(text)`.
 
     >>> EditDistance().update(["the cat sat", "a b"], ["the dog sat down", "a b c d"]).read()
     0.5

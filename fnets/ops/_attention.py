@@ -41,7 +41,7 @@ from fnets.ops._attention_weights import all_weights, attention_pool, query_scal
 from fnets.ops._dense import fc
 from fnets.ops._kernels import Closure, Side, current_tuning, fused_attention, suits_cudnn, tiled_attention
 from fnets.ops._order import Order, ScoreMod, checked_order, query_positions, rotated, trace_score_mod
-from fnets.ops._rearrange import sequence_expand_as, sequence_positions
+from fnets.ops._rearrange import at_least_one_row, sequence_expand_as, sequence_positions
 from fnets.runtime import describe, expect_count, offsets_of
 
 
@@ -52,12 +52,14 @@ def _as_ragged(x: Any, who: str, argument: str) -> Ragged:
         return x
     count, time, width = expect_array(x, who, argument, ("batch", "time", "width")).shape
     flat = jnp.reshape(x, (count * time, width))
-    return Ragged(resize(flat, 1) if flat.shape[0] == 0 else flat, (iota(count + 1) * time,))
+    return Ragged(at_least_one_row(flat), (iota(count + 1) * time,))
 
 
 def _indexed_alike(*parts: Ragged) -> bool:
     """Whether all have their tokens written out, or all are dictionaries with the very same index."""
-    first, *others = (store_of(x).indices[0] if is_dictionary(x) else None for x in parts)
+    if not all(map(is_dictionary, parts)):
+        return not any(map(is_dictionary, parts))
+    first, *others = (store_of(x).indices[0] for x in parts)
     return all(index is first for index in others)
 
 
@@ -120,21 +122,23 @@ def _tiled(
         kernel_offsets = q.offsets[-1]
     tables, indices = zip(*map(_table_and_index, (q, k, v)), strict=True)
     queries = Side(q.offsets[-1], indices[:1])
-    keys = Side(kernel_offsets, indices[1:])
     shared = alike and capacity(q) == capacity(k) and _indexed_alike(q, k, v)
-    repeats = (is_dictionary(q), is_dictionary(k) and is_dictionary(v))
-    options = {"repeats": repeats, "causal": order.causal, "window": order.window, "dropout": dropout}
-    options |= {"scale": query_scale(q.row_shape[1], w), "product_dtype": product_dtype}
-    options["earlier_keys"] = order.causal and not alike
+    keys = None if shared else Side(kernel_offsets, indices[1:])
     out = tiled_attention(
         tables,
         queries,
-        None if shared else keys,
+        keys,
         w,
         order.position_bias,
         score_mod,
         key,
-        **options,
+        scale=query_scale(q.row_shape[1], w),
+        repeats=(is_dictionary(q), is_dictionary(k) and is_dictionary(v)),
+        causal=order.causal,
+        earlier_keys=order.causal and not alike,
+        window=order.window,
+        dropout=dropout,
+        product_dtype=product_dtype,
         tuning=current_tuning(),
     )
     return Ragged(out, q.offsets), key_offsets, bad
@@ -177,13 +181,15 @@ def _for_each_head(x: Any, heads: int, kv_heads: int, who: str, argument: str) -
 
 
 def _checked_widths(queries: Any, keys: Any, values: Any, heads: int, who: str) -> tuple[int, int]:
-    """The width of the queries and the keys, and that of the values."""
-    widths = [width_of(x, who, f"'{name}'") for x, name in ((queries, "queries"), (keys, "keys"), (values, "values"))]
-    if widths[0] != widths[1]:
+    """The width that the queries and the keys share, and the width of the values."""
+    query_width = width_of(queries, who, "'queries'")
+    key_width = width_of(keys, who, "'keys'")
+    value_width = width_of(values, who, "'values'")
+    if query_width != key_width:
         raise ValueError(
-            f"{who}: the queries are {widths[0]} wide, but the keys {widths[1]}. Project them to one width."
+            f"{who}: the queries are {query_width} wide, but the keys {key_width}. Project them to one width."
         )
-    for width, name in zip(widths[1:], ("queries and keys", "values"), strict=True):
+    for width, name in ((key_width, "queries and keys"), (value_width, "values")):
         if width % heads:
             raise ValueError(
                 f"{who}: the {name} are {width} wide, which {heads} heads cannot share equally. Choose a number of "
@@ -194,7 +200,7 @@ def _checked_widths(queries: Any, keys: Any, values: Any, heads: int, who: str) 
             f"{who}: 'keys' and 'values' must have the same batch size and length, but have shapes {keys.shape} and "
             f"{values.shape}. Give one value for each key."
         )
-    return widths[1], widths[2]
+    return key_width, value_width
 
 
 def _has_single_queries(queries: Any, keys: Ragged) -> bool:
@@ -241,13 +247,12 @@ def _attention(
     size = key_width // heads
     k = _as_ragged(keys, who, "'keys'")
     v, bad = align(_as_ragged(values, who, "'values'"), k, who, "'values', whose partner is 'keys',")
-    if w is None:
-        w = None
-    else:
+    if w is not None:
         w = expect_array(w, who, "the score's 'w'", (heads, size))
     dtype = common_dtype(queries, k, v, w)
     wide = sum_dtype(dtype)
-    w = None if w is None else w.astype(wide)
+    if w is not None:
+        w = w.astype(wide)
     order = checked_order(order, heads, size, wide, who)
 
     def split(x: Any) -> Any:
@@ -288,7 +293,8 @@ def _attention(
         q = rotated(q, query_positions(q, k), order.rotary_base)
         k = rotated(k, sequence_positions(k), order.rotary_base)
     product_dtype = dtype if dtype == jnp.bfloat16 else wide  # Small weights and gradients would vanish in float16.
-    operands = ([(store_of(x), x.offsets[-1]) for x in (q, k, v)], w, order.position_bias, key if dropout else None)
+    used_key = key if dropout else None
+    operands = ([(store_of(x), x.offsets[-1]) for x in (q, k, v)], w, order.position_bias, used_key)
     score_mod = trace_score_mod(order.score_mod, heads, wide, operands, who)
     is_plain = not (dropout or weigh) and order.window is None and order.position_bias is None and score_mod is None
     is_self_attention = q.offsets[-1] is k.offsets[-1] and capacity(q) == capacity(k) and key_width == value_width
@@ -437,10 +443,9 @@ def attend(
         )
 
     def project(x: Any, name: str) -> Any:
-        expect_array(
-            _weight(params, name, who), who, f"the {name}'s 'w'", (width_of(x, who, f"the {name} input"), "out")
-        )
-        return fc(x, params[name]["w"], params[name].get("b"))
+        w = _weight(params, name, who)
+        expect_array(w, who, f"the {name}'s 'w'", (width_of(x, who, f"the {name} input"), "out"))
+        return fc(x, w, params[name].get("b"))
 
     projected = (project(queries, "query"), project(keys, "key"), project(values, "value"))
     w = _weight(params, "score", who) if "score" in params else None

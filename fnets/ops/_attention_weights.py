@@ -35,7 +35,9 @@ def query_scale(size: int, w: jax.Array | None) -> float:
 def _pair_scores(q: Any, k: jax.Array, w: jax.Array | None) -> jax.Array:
     """`[n, heads]`, from n pairs of a query and a key."""
     q = q * query_scale(q.shape[-1], w)
-    return (q * k if w is None else jnp.tanh(q + k) * w[None]).sum(-1)
+    if w is None:
+        return (q * k).sum(-1)
+    return (jnp.tanh(q + k) * w[None]).sum(-1)
 
 
 def attention_pool(q: Any, k: Ragged, v: Ragged, w: Any, dropout: float, key: Any) -> tuple[Any, Ragged]:

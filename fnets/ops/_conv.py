@@ -36,7 +36,7 @@ from fnets.ops._kernels import current_tuning
 from fnets.ops._rearrange import neighbours
 from fnets.runtime import expect_count
 
-_ZERO_ROWS_FOR_AN_ACCELERATOR = 256  # So that the gradients of the taps outside do not all go to one.
+_ZERO_ROWS_FOR_AN_ACCELERATOR = 256  # So that the gradients of the taps outside do not all go to one row.
 
 
 def _shifted(rows: jax.Array, shift: int, inside: jax.Array) -> jax.Array:
@@ -104,9 +104,7 @@ def sequence_conv(
             f"sequence_conv: 'w' must have window * {width} rows, as 'x' is {width} wide, but has {w.shape[0]}. "
             "Stack one block of rows for each position in the window."
         )
-    if b is None:
-        b = None
-    else:
+    if b is not None:
         b = expect_array(b, "sequence_conv", "'b'", (w.shape[1],))
     window = w.shape[0] // width
     start = -(window // 2) if padding_start is None else padding_start

@@ -70,11 +70,12 @@ def _likelihood(emissions: Ragged, labels: jax.Array, w: jax.Array, tuning: Tuni
     count = moves.shape[0]
 
     def advance(totals: jax.Array, token: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        totals = token[0] + jnp.where(token[1], 0, jax.nn.logsumexp(totals[:, None] + moves, axis=0))
+        emitted, starts = token
+        totals = emitted + jnp.where(starts, 0, jax.nn.logsumexp(totals[:, None] + moves, axis=0))
         scale = jax.nn.logsumexp(totals)  # Taken out at each token, or a long sequence would lose precision.
         return totals - scale, scale
 
-    def surprise(scale: jax.Array, emitted: jax.Array, tag: jax.Array, last: jax.Array, first: jax.Array) -> jax.Array:
+    def loss(scale: jax.Array, emitted: jax.Array, tag: jax.Array, last: jax.Array, first: jax.Array) -> jax.Array:
         # A first token makes no move, and neither does padding. Read out of bounds, they add nothing to any one cell.
         moved = moves.at[jnp.where(first, count, last), tag].get(mode="fill", fill_value=0)
         own = jnp.take_along_axis(emitted, tag[:, None], 1)[:, 0] + moved
@@ -82,7 +83,7 @@ def _likelihood(emissions: Ragged, labels: jax.Array, w: jax.Array, tuning: Tuni
 
     scales, _ = sequence_scan(advance, start, (scores, is_first))
     previous = Ragged(jnp.roll(tags.values, 1), tags.offsets)
-    return jnp.asarray(sequence_pool(scales.map(surprise, scores, tags, previous, is_first), "sum"))
+    return jnp.asarray(sequence_pool(scales.map(loss, scores, tags, previous, is_first), "sum"))
 
 
 def crf_decoding(emissions: Ragged, w: Array) -> Ragged:
@@ -102,8 +103,9 @@ def _best_path(emissions: Ragged, w: jax.Array, tuning: Tuning) -> jax.Array:
     scores, is_first, moves, start = _prepare(*jax.lax.stop_gradient((Ragged(emissions.values, emissions.offsets), w)))
 
     def advance(best: jax.Array, token: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        emitted, starts = token
         paths = best[:, None] + moves
-        best = token[0] + jnp.where(token[1], 0, paths.max(0))
+        best = emitted + jnp.where(starts, 0, paths.max(0))
         return best - best.max(), paths.argmax(0).astype(jnp.int32)
 
     came_from, best = sequence_scan(advance, start, (scores, is_first))
@@ -120,14 +122,16 @@ def crf_marginals(emissions: Ragged, w: Array) -> Ragged:
 @functools.partial(jit_stored, static_argnames="tuning")
 def _marginals(emissions: Ragged, w: jax.Array, tuning: Tuning) -> jax.Array:
     scores, is_first, moves, start = _prepare(emissions, w)
-    is_last = Ragged(~neighbours(emissions, (1,))[0][1], emissions.offsets)
+    ((_, precedes),) = neighbours(emissions, (1,))
+    is_last = Ragged(~precedes, emissions.offsets)
 
     def arriving(moves: jax.Array, is_end: Ragged, reverse: bool) -> Ragged:
         """For each token and tag, the log of the weight of all paths that come to it from one end."""
 
         def advance(totals: jax.Array, token: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            arrived = jnp.where(token[1], 0, jax.nn.logsumexp(totals[:, None] + moves, axis=0))
-            return jax.nn.log_softmax(arrived + token[0]), arrived
+            emitted, starts = token
+            arrived = jnp.where(starts, 0, jax.nn.logsumexp(totals[:, None] + moves, axis=0))
+            return jax.nn.log_softmax(arrived + emitted), arrived
 
         return sequence_scan(advance, start, (scores, is_end), reverse=reverse)[0]
 

@@ -73,8 +73,8 @@ def _places(slots: _Slots, chunk: jax.Array) -> tuple[tuple[jax.Array, jax.Array
 
 def _advance(slots: _Slots, exists: jax.Array, paths: jax.Array, emissions: jax.Array) -> jax.Array:
     def step(paths: jax.Array, frame: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
-        (on_label, on_blank) = paths
-        (last_label, last_blank) = jnp.roll(paths, 1, 1)
+        on_label, on_blank = paths
+        last_label, last_blank = jnp.roll(paths, 1, 1)
         entering = _log_add(
             jnp.where(slots.may_skip, last_label, _IMPOSSIBLE), jnp.where(slots.has_label, last_blank, _IMPOSSIBLE)
         )
@@ -90,8 +90,8 @@ def _chunks(slots: _Slots) -> jax.Array:
 
 def _forward(logs: jax.Array, slots: _Slots, save: bool) -> tuple[jax.Array, jax.Array]:
     def run_chunk(chunk: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        (paths, saved) = carry
-        (at, exists) = _places(slots, chunk)
+        paths, saved = carry
+        at, exists = _places(slots, chunk)
         return _advance(slots, exists, paths, logs[at]), saved.at[chunk].set(paths)
 
     nowhere = jnp.full(slots.has_label.shape, _IMPOSSIBLE, logs.dtype)
@@ -104,10 +104,11 @@ def _backward(operands: Any, _: jax.Array, saved: jax.Array, d_paths: jax.Array)
     logs, slots = operands
 
     def run_chunk(number: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        (d_paths, d_logs) = carry
+        d_paths, d_logs = carry
         chunk = _chunks(slots) - 1 - number
         at, exists = _places(slots, chunk)
-        d_paths, d_emissions = jax.vjp(functools.partial(_advance, slots, exists), saved[chunk], logs[at])[1](d_paths)
+        _, pull = jax.vjp(functools.partial(_advance, slots, exists), saved[chunk], logs[at])
+        d_paths, d_emissions = pull(d_paths)
         return d_paths, d_logs.at[at].add(d_emissions)
 
     return lax.fori_loop(jnp.int32(0), _chunks(slots), run_chunk, (d_paths, jnp.zeros_like(logs)))[1], None
@@ -195,7 +196,8 @@ def ctc_loss(logits: Ragged, labels: Ragged, *, blank: int = 0, skip_impossible:
             lambda at: {"sequence": at},
         )
     is_impossible = ((frames < needed) | is_forbidden) & ~jnp.isnan(losses)
-    return jnp.where(is_impossible, 0 if skip_impossible else jnp.inf, losses)
+    impossible_loss = 0 if skip_impossible else jnp.inf
+    return jnp.where(is_impossible, impossible_loss, losses)
 
 
 def ctc_decoding(logits: Ragged, *, blank: int = 0) -> Ragged:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -52,7 +51,8 @@ from fnets._core import (
 )
 from fnets.ops._integers import widen_integers
 from fnets.ops._kernels import survivors
-from fnets.runtime import describe, offsets_of
+from fnets.ops._rearrange import any_in_sequence
+from fnets.runtime import describe
 
 
 def activate(x: Any, activation: Callable[[jax.Array], jax.Array] | None, who: str) -> Any:
@@ -83,7 +83,9 @@ def affine(rows: jax.Array, w: jax.Array, b: jax.Array | None = None) -> jax.Arr
         out = _bfloat16_product(rows.astype(dtype), w.astype(dtype))
     else:
         out = jnp.matmul(rows.astype(dtype), w.astype(dtype), preferred_element_type=sum_dtype(dtype))
-    return (out if b is None else out + per_column(b.astype(out.dtype), out)).astype(dtype)
+    if b is not None:
+        out = out + per_column(b.astype(out.dtype), out)
+    return out.astype(dtype)
 
 
 def fc(x: RaggedOrArray | Sequence[RaggedOrArray], w: Array | Sequence[Array], b: Array | None = None) -> RaggedOrArray:
@@ -94,7 +96,11 @@ def fc(x: RaggedOrArray | Sequence[RaggedOrArray], w: Array | Sequence[Array], b
         w: `[in, out]`, or a list with one for each input.
         b: `[out]`.
     """
-    inputs, weights = (x, w) if isinstance(w, list | tuple) else ([x], [w])
+    inputs: Any = x
+    weights: Any = w
+    if not isinstance(w, list | tuple):
+        inputs = [x]
+        weights = [w]
     if not isinstance(inputs, list | tuple) or len(inputs) != len(weights) or not weights:
         raise ValueError(f"fc: a list of {len(weights)} weights needs a list of as many inputs. Give one for each.")
     if len({isinstance(one, Ragged) for one in inputs}) > 1:
@@ -106,11 +112,10 @@ def fc(x: RaggedOrArray | Sequence[RaggedOrArray], w: Array | Sequence[Array], b
         features = matrices[0].shape[1]
     bias = None if b is None else expect_array(b, "fc", "'b'", (features,))
     dtype = common_dtype(*inputs, *matrices, bias)
-    products = (
-        map_rows(one, functools.partial(affine, w=matrix.astype(dtype), b=None if number else bias))
-        for number, (one, matrix) in enumerate(zip(inputs, matrices, strict=True))
-    )
-    return functools.reduce(operator.add, products)
+    total = map_rows(inputs[0], functools.partial(affine, w=matrices[0].astype(dtype), b=bias))
+    for one, matrix in zip(inputs[1:], matrices[1:], strict=True):
+        total = total + map_rows(one, functools.partial(affine, w=matrix.astype(dtype)))
+    return total
 
 
 def layer_norm(x: RaggedOrArray, w: Array, b: Array | None = None, *, epsilon: float = 1e-5) -> RaggedOrArray:
@@ -141,7 +146,7 @@ def layer_norm(x: RaggedOrArray, w: Array, b: Array | None = None, *, epsilon: f
 def dropout(x: RaggedOrArray, rate: float, key: jax.Array, *, whole_tokens: bool = False) -> RaggedOrArray:
     """Zero each entry of a Ragged or an array with probability `rate`, and scale the rest by `1 / (1 - rate)`.
 
-    With `whole_tokens`, each row is kept or zeroed as one. That leaves an embedded batch on its distinct words, so it
+    With `whole_tokens`, each row is kept or zeroed whole. That leaves an embedded batch on its distinct words, so it
     costs next to nothing, whereas a mask for each entry makes every later layer work on every token.
     """
     expect_rate(rate, "dropout")
@@ -154,7 +159,8 @@ def dropout(x: RaggedOrArray, rate: float, key: jax.Array, *, whole_tokens: bool
     if whole_tokens and isinstance(x, Ragged) and is_dictionary(x):
         rows, index = distinct_rows(x)
         index = jnp.where(survivors(key, rate, index.shape), index, rows.shape[0])
-        return zero_unused_rows(Ragged(dictionary(resize(rows / (1 - rate), rows.shape[0] + 1), index), x.offsets))
+        rows = resize(rows / (1 - rate), rows.shape[0] + 1)  # A dropped token looks up the added row of zeros.
+        return zero_unused_rows(Ragged(dictionary(rows, index), x.offsets))
 
     def drop(rows: jax.Array) -> jax.Array:
         shape = rows.shape[: max(rows.ndim - 1, 1)] if whole_tokens else rows.shape
@@ -169,17 +175,23 @@ def check_labels(labels: Any, classes: int, who: str) -> None:
     """Refuse labels, in a Ragged or an array, that are not among the classes."""
     expect_integers(labels, who, "the labels")
     ragged = isinstance(labels, Ragged)
-    flat = (labels.values if ragged else labels).reshape(-1)
-    flat = widen_integers(flat)
+    values = labels.values if ragged else labels
+    flat = widen_integers(values.reshape(-1))
     bad = (flat < 0) | (flat >= classes)
+    if ragged:
+        bad = bad & is_real(labels)
+
+    def offender(at: Any) -> dict[str, Any]:
+        label = flat[at] if isinstance(at, int) else jnp.asarray(flat)[at]
+        if ragged:
+            return {"label": label, "sequence": sequence_at(labels.offsets, at)}
+        return {"label": label, "sequence": at // math.prod(labels.shape[1:])}
+
     refuse(
-        bad & is_real(labels) if ragged else bad,
+        bad,
         f"{who}: label {{label}} of example {{sequence}} is outside the {classes} classes, 0 to {classes - 1}. "
         "Correct the label, or give the model more classes.",
-        lambda at: {
-            "label": flat[at] if isinstance(at, int) else jnp.asarray(flat)[at],
-            "sequence": sequence_at(labels.offsets, at) if ragged else at // math.prod(labels.shape[1:]),
-        },
+        offender,
     )
 
 
@@ -192,7 +204,7 @@ def refuse_nan(scores: Ragged, what: str) -> jax.Array | None:
     )
     if bad is None:
         return None
-    return jnp.diff(take_rows(offsets_of(bad.astype(jnp.int32)), scores.offsets[-1])) > 0
+    return any_in_sequence(bad, scores.offsets[-1])
 
 
 def cross_entropy(logits: RaggedOrArray, labels: Batch, *, label_smoothing: float = 0.0) -> RaggedOrArray:
@@ -215,13 +227,15 @@ def cross_entropy(logits: RaggedOrArray, labels: Batch, *, label_smoothing: floa
         given = labels.values
         shape = (capacity(logits), *row_shape(logits))
     else:
-        if isinstance(labels, np.ndarray) and labels.dtype.kind in "iu":  # Name one that is too large for int32 too.
+        if isinstance(labels, np.ndarray) and labels.dtype.kind in "iu":  # So a label beyond int32 is named too.
             check_labels(labels, classes, "cross_entropy")
         given = expect_batch(labels, "cross_entropy", "'labels'")
         shape = logits.shape
     soft = is_float(labels)
-    expect_array(given, "cross_entropy", "'labels'", shape if soft else shape[:-1])
-    if not soft:
+    if soft:
+        expect_array(given, "cross_entropy", "'labels'", shape)
+    else:
+        expect_array(given, "cross_entropy", "'labels'", shape[:-1])
         check_labels(labels, classes, "cross_entropy")
 
     def loss(scores: jax.Array, target: jax.Array) -> jax.Array:
@@ -234,7 +248,8 @@ def cross_entropy(logits: RaggedOrArray, labels: Batch, *, label_smoothing: floa
     if isinstance(logits, Ragged) and isinstance(labels, Ragged):
         real = is_real(logits)
         scores = spoil_sequences(logits, bad)
-        return Ragged(keep_rows(real, loss(*(keep_rows(real, x.values) for x in (scores, labels)))), logits.offsets)
+        losses = loss(keep_rows(real, scores.values), keep_rows(real, labels.values))
+        return Ragged(keep_rows(real, losses), logits.offsets)
     return loss(jnp.asarray(logits), jnp.asarray(labels))
 
 
@@ -244,9 +259,8 @@ def _negative_log_likelihood(scores: jax.Array, labels: jax.Array, smoothing: fl
     top = jax.lax.stop_gradient(scores.max(-1))
     is_label = jax.nn.one_hot(labels, classes, dtype=bool)
     if smoothing:
-        expected = (
-            scores * jnp.where(is_label, 1 - smoothing + smoothing / classes, smoothing / classes).astype(scores.dtype)
-        ).sum(-1)
+        target = jnp.where(is_label, 1 - smoothing + smoothing / classes, smoothing / classes)
+        expected = (scores * target.astype(scores.dtype)).sum(-1)
     else:
         expected = jnp.where(is_label, scores, 0).sum(-1)
     losses = jnp.log(jnp.exp(scores - top[..., None]).sum(-1)) + (top - expected)
@@ -259,12 +273,15 @@ def named(x: RaggedOrArray, name: str) -> RaggedOrArray:
 
 
 def padding_row(padding_idx: int | None, rows: int, name: str) -> int | None:
-    if padding_idx is not None and not -rows <= padding_idx <= rows:
+    """`padding_idx`, counted from the start of a table of so many rows. `name` is the table's, for errors."""
+    if padding_idx is None:
+        return None
+    if not -rows <= padding_idx <= rows:
         raise ValueError(
             f"padding_idx={padding_idx} is outside the table '{name}' of {rows} rows. Give a row, or {rows} for an id "
             "one past the table."
         )
-    if padding_idx is not None and padding_idx < 0:
+    if padding_idx < 0:
         return padding_idx + rows
     return padding_idx
 
@@ -287,6 +304,15 @@ def embedding(ids: RaggedOrArray, w: Array, *, padding_idx: int | None = None, n
     return _look_up(ids, table, padding_row(padding_idx, table.shape[0], name), name)
 
 
+def _outside_messages(name: str, size: int, padding: int | None) -> tuple[str, str]:
+    """The errors for an id past the table's end, and for a negative id."""
+    fault = f"word id {{id}} in sequence {{sequence}} is outside the table '{name}' of {size} rows. Ids run from 0"
+    too_large = f"{fault} to {size - 1}: correct the id or make the table larger"
+    if padding != size:
+        too_large += f", or pass padding_idx={size} for id {size}"
+    return f"{too_large}.", f"{fault}: correct it. If it is padding, leave it out, as Ragged.from_padded does."
+
+
 def _look_up(ids: Any, table: jax.Array, padding: int | None, name: str) -> Any:
     who = f"embedding '{name}'"
     size = table.shape[0]
@@ -297,39 +323,44 @@ def _look_up(ids: Any, table: jax.Array, padding: int | None, name: str) -> Any:
         index = store_of(ids).indices[0]
         # A dictionary of ids is padded with copies of its first.
         in_use = ((words != words[0]) | (iota(words.shape[0]) == 0)) & (ids.offsets[-1][-1] > 0)
+    elif ragged:
+        words = jnp.asarray(as_numbers(ids.values, f"{who}: 'ids'"))
+        in_use = per_row(is_real(ids), words)
     else:
-        words = jnp.asarray(as_numbers(ids.values if ragged else ids, f"{who}: 'ids'"))
-        in_use = per_row(is_real(ids), words) if ragged else jnp.ones(words.shape, bool)
+        words = jnp.asarray(as_numbers(ids, f"{who}: 'ids'"))
+        in_use = jnp.ones(words.shape, bool)
     words = widen_integers(words)
     wanted = jnp.ones(words.shape, bool) if padding is None else words != padding
     inside = (words >= 0) & (words < size)
 
     def offender(at: Any) -> dict[str, Any]:
         token = at // math.prod(words.shape[1:])
-        return {
-            "id": words[jnp.asarray(index)[at]] if coded else words.reshape(-1)[at],
-            "sequence": sequence_at(ids.offsets, token) if ragged else token,
-        }
+        if coded:
+            word = words[jnp.asarray(index)[at]]
+        else:
+            word = words.reshape(-1)[at]
+        sequence = sequence_at(ids.offsets, token) if ragged else token
+        return {"id": word, "sequence": sequence}
 
     bad = wanted & ~inside
-    fault = f"word id {{id}} in sequence {{sequence}} is outside the table '{name}' of {size} rows. Ids run from 0"
-    negative = f"{fault}: correct it. If it is padding, leave it out, as Ragged.from_padded does."
-    remedy = f"to {size - 1}: correct the id or make the table larger"
-    remedy += "." if padding == size else f", or pass padding_idx={size} for id {size}."
-    refuse(
-        take_rows(bad, index) & is_real(ids) if coded else (bad & in_use).reshape(-1),
-        f"{fault} {remedy}",
-        offender,
-        special=[(lambda found: found["id"] < 0, negative)],
-    )
+    if coded:
+        bad = take_rows(bad, index) & is_real(ids)
+    else:
+        bad = (bad & in_use).reshape(-1)
+    too_large, negative = _outside_messages(name, size, padding)
+    refuse(bad, too_large, offender, special=[(lambda found: found["id"] < 0, negative)])
 
     touched = jnp.where(wanted & inside & in_use, words, jnp.asarray(-1).astype(words.dtype)).astype(jnp.int32)
     rows = lookup(table, touched.reshape(-1), distinct=coded).reshape(*words.shape, table.shape[1])
-    # An artifact's caller may point at a copy of the first id, and the lookup gives those its row.
-    wanted &= ids.offsets[-1][-1] > 0 if coded else in_use
+    if coded:  # An artifact's caller may point at a copy of the first id, and the lookup gives each copy that id's row.
+        wanted &= ids.offsets[-1][-1] > 0
+    else:
+        wanted &= in_use
     # 1 keeps a row, and NaN or 0 replaces it. Worked out for each entry instead, that makes the gather half as fast.
     verdict = once(jnp.where(wanted, jnp.where(inside, 1, jnp.nan), 0).astype(rows.dtype))
     rows = keep_rows(verdict == 1, rows, verdict[..., None])
+    if coded:
+        return Ragged(dictionary(rows, index), ids.offsets)
     if ragged:
-        return Ragged(dictionary(rows, index) if coded else rows, ids.offsets)
+        return Ragged(rows, ids.offsets)
     return rows

@@ -31,8 +31,15 @@ from fnets._core import (
     widen,
 )
 from fnets.ops._integers import int32_if_short
-from fnets.ops._rearrange import beside, sequence_flatten, sequence_positions, sequence_reverse, sequence_slice
-from fnets.runtime import expect_count, offsets_of
+from fnets.ops._rearrange import (
+    any_in_sequence,
+    beside,
+    sequence_flatten,
+    sequence_positions,
+    sequence_reverse,
+    sequence_slice,
+)
+from fnets.runtime import expect_count
 
 
 def _rows(index: Ragged, x: Ragged, who: str, argument: str) -> tuple[jax.Array, jax.Array | None]:
@@ -60,7 +67,7 @@ def _rows(index: Ragged, x: Ragged, who: str, argument: str) -> tuple[jax.Array,
         special=[(lambda found: found["index"] < 0, f"{fault} If it means none, drop it with ops.sequence_select.")],
     )
     if bad is not None:
-        bad = jnp.diff(take_rows(offsets_of(bad.astype(jnp.int32)), offsets)) > 0
+        bad = any_in_sequence(bad, offsets)
     return jnp.where(is_inside, per_row(start, positions) + positions, -1), either(bad, regrouped)
 
 
@@ -116,7 +123,7 @@ def sequence_take(x: Ragged, index: Batch | int) -> Pooled:
 
 
 def sequence_segment_sum(x: Ragged, index: Ragged, like: Ragged) -> Ragged:
-    """Add each token of `x` into the position that `index` names, in a sequence as long as that of `like`.
+    """Add each token of `x` into the position that `index` names, in a Ragged with the lengths of `like`.
 
     It is the transpose of `sequence_take`, and has its errors. A position that no token names gets zeros. Flags and
     short integers are summed as int32.

@@ -38,7 +38,7 @@ def _result_dtype(a: Any, b: Ragged) -> np.dtype:
 
 
 def _with_rank(rows: jax.Array, rank: int) -> jax.Array:
-    """With axes of size 1 at the front of each row, so that a row has so many."""
+    """`rows`, with axes of size 1 at the front of each row until a row has `rank` axes."""
     return jnp.expand_dims(rows, range(1, 2 + rank - rows.ndim))
 
 

@@ -42,12 +42,13 @@ class Order(NamedTuple):
 
     @property
     def name(self) -> str | None:
-        """What messages call attention with these options, if any is set that measures distances."""
-        options = ("window", "position_bias", "rotary_base")
-        given = [f"attention with a {name}" for name in options if getattr(self, name) is not None]
+        """What messages call attention with these options, or None if no option measures distances."""
         if self.causal:
             return "causal attention"
-        return next(iter(given), None)
+        for option in ("window", "position_bias", "rotary_base"):
+            if getattr(self, option) is not None:
+                return f"attention with a {option}"
+        return None
 
 
 def checked_order(order: Order, heads: int, size: int, dtype: Any, who: str) -> Order:
@@ -65,11 +66,13 @@ def checked_order(order: Order, heads: int, size: int, dtype: Any, who: str) -> 
         raise ValueError(f"{who}: 'rotary_base' must be a number above 0, such as 10000, but got {base!r}.")
     if base is not None and size % 2:
         raise ValueError(f"{who}: rotary positions turn pairs of features, but a head has {size}. Make that even.")
-    return order._replace(window=None if window is None else min(int(window), _WIDEST_WINDOW), position_bias=bias)
+    if window is not None:
+        window = min(int(window), _WIDEST_WINDOW)
+    return order._replace(window=window, position_bias=bias)
 
 
 def trace_score_mod(score_mod: ScoreMod | None, heads: int, dtype: Any, others: Any, who: str) -> Closure | None:
-    """The function, for scores of this dtype. `others` are the arrays that it is used with."""
+    """`score_mod`, traced for scores of this dtype. `others` are the arrays that it is used with."""
     if score_mod is None:
         return None
     what = f"{who}: 'score_mod'"

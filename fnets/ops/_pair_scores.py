@@ -32,7 +32,9 @@ def mixes_rows(f: Callable[[Any, Any], Any], tokens: tuple[Any, Any], score: Clo
 
     It is traced on a number of rows that is the size of nothing else.
     """
-    variables = [*score.jaxpr.invars, *(x for equation in equations(score.jaxpr) for x in equation.outvars)]
+    variables = list(score.jaxpr.invars)
+    for equation in equations(score.jaxpr):
+        variables += equation.outvars
     sizes = {size for variable in variables for size in variable.aval.shape}
     count = next(count for count in itertools.count(3) if count not in sizes)
     rows = jax.tree.map(lambda token: jax.ShapeDtypeStruct((count, *token.shape), token.dtype), tokens)
@@ -47,7 +49,8 @@ def mixes_rows(f: Callable[[Any, Any], Any], tokens: tuple[Any, Any], score: Clo
 def _sides(score: Closure, x_count: int) -> _Sides:
     """`x_count` of the function's arguments belong to x, and the later ones to y."""
     arguments = score.jaxpr.invars[len(score.constants) :]
-    sides = {id(variable): frozenset("x" if n < x_count else "y") for n, variable in enumerate(arguments)}
+    sides = {id(variable): frozenset("x") for variable in arguments[:x_count]}
+    sides |= {id(variable): frozenset("y") for variable in arguments[x_count:]}
     for equation in score.jaxpr.eqns:
         union = frozenset(side for variable in equation.invars for side in sides.get(id(variable), ()))
         sides |= {id(variable): union for variable in equation.outvars}
@@ -57,8 +60,12 @@ def _sides(score: Closure, x_count: int) -> _Sides:
 def pair_width(score: Closure, x_count: int) -> int:
     """The size of the largest value that the function computes for each pair."""
     sides = _sides(score, x_count)
-    variables = (variable for equation in score.jaxpr.eqns for variable in equation.outvars)
-    return max((math.prod(x.aval.shape) for x in variables if len(sides[id(x)]) == 2), default=1) or 1
+    width = 1
+    for equation in score.jaxpr.eqns:
+        for variable in equation.outvars:
+            if sides[id(variable)] == {"x", "y"}:
+                width = max(width, math.prod(variable.aval.shape))
+    return width
 
 
 def _dot_product(product: Equation, total: Equation, sides: _Sides) -> Equation:
@@ -85,6 +92,17 @@ def _is_product_of_sides(equation: Equation, sides: _Sides) -> bool:
     return has_one_of_each and a.aval.shape == b.aval.shape and jnp.issubdtype(a.aval.dtype, jnp.floating)
 
 
+def _sole_uses(jaxpr: Jaxpr) -> dict[int, Equation]:
+    """For the identity of each variable that is read just once and is no result, the equation that reads it."""
+    uses = collections.Counter(map(id, jaxpr.outvars))
+    readers = {}
+    for equation in jaxpr.eqns:
+        for variable in equation.invars:
+            uses[id(variable)] += 1
+            readers[id(variable)] = equation
+    return {identity: equation for identity, equation in readers.items() if uses[identity] == 1}
+
+
 def with_dot_products(score: Closure, x_count: int) -> Closure:
     """The function, with a dot product for each `(a * b).sum(axes)` in which a comes from x and b from y.
 
@@ -92,23 +110,15 @@ def with_dot_products(score: Closure, x_count: int) -> Closure:
     """
     jaxpr: Jaxpr = score.jaxpr
     sides = _sides(score, x_count)
-    read = [*(variable for equation in jaxpr.eqns for variable in equation.invars), *jaxpr.outvars]
-    uses = collections.Counter(map(id, read))
-    sole_uses: dict[int, Any] = {
-        id(x): equation for equation in jaxpr.eqns for x in equation.invars if uses[id(x)] == 1
-    }
+    sole_uses = _sole_uses(jaxpr)
     replacements: dict[int, Equation | None] = {}
     for product in jaxpr.eqns:
         if not _is_product_of_sides(product, sides):
             continue
         steps = [product]
         following = sole_uses.get(id(product.outvars[0]))
-        # JAX widens floats of 16 bits for a sum.
-        if (
-            following
-            and following.params.get("new_dtype") == jnp.float32
-            and product.outvars[0].aval.dtype.itemsize < 4
-        ):
+        is_short = product.outvars[0].aval.dtype.itemsize < 4  # JAX widens floats of 16 bits for a sum.
+        if is_short and following and following.params.get("new_dtype") == jnp.float32:
             steps.append(following)
             following = sole_uses.get(id(following.outvars[0]))
         if following and following.primitive.name == "reduce_sum":

@@ -16,7 +16,6 @@ from fnets._core import (
     capacity,
     either,
     entry_flags,
-    expect_ragged,
     iota,
     is_array,
     is_real,
@@ -41,7 +40,7 @@ from fnets.ops._kernels import (
     trace_closure,
 )
 from fnets.ops._pair_scores import mixes_rows, pair_width, with_dot_products
-from fnets.ops._rearrange import beside, locate
+from fnets.ops._rearrange import beside, first_member, locate
 from fnets.runtime import describe, is_ragged
 
 _WHO = "pair_reduce"
@@ -53,7 +52,7 @@ _MOST_TILES_AT_ONCE = 256
 def _members(tree: Any, argument: str) -> tuple[list[Ragged], Any, jax.Array | None]:
     """The Raggeds of a pytree, all with the offsets of the first; its structure; and the sequences to spoil."""
     members, structure = jax.tree.flatten(tree, is_leaf=is_ragged)
-    first = expect_ragged(members[0] if members and is_ragged(members[0]) else tree, _WHO, argument)
+    first = first_member(tree, _WHO, argument)
     bad = None
     for number, member in enumerate(members):
         members[number], differs = align(member, first, _WHO, f"each member of {argument}")
@@ -107,7 +106,8 @@ def _tiles(tuning: Tuning, width: int, x: Ragged, y: Ragged) -> Tiles:
     sizes = []
     for tokens in (capacity(x), capacity(y)):
         is_short = is_static(tokens, count) and tokens < usual * count
-        sizes.append(min(short if is_short else usual, longest))
+        size = short if is_short else usual
+        sizes.append(min(size, longest))
     at_once = min(max(pairs // math.prod(sizes), 1), _MOST_TILES_AT_ONCE)
     if is_static(capacity(x), count):
         at_once = min(at_once, capacity(x) // sizes[0] + count)

@@ -64,7 +64,7 @@ class _Blocks(NamedTuple):
 
 def _blocks(offsets: jax.Array, tokens: Any, size: int) -> _Blocks:
     count = tokens // size + offsets.shape[0] - 1
-    firsts = offsets_of((jnp.diff(offsets) + size - 1) // size)
+    firsts = offsets_of(ceil_div(jnp.diff(offsets), size))
     owner = owners(firsts, count)
     start = take_rows(offsets, owner) + (iota(count) - take_rows(firsts, owner)) * size
     return _Blocks(owner, start, take_rows(offsets, jnp.minimum(owner + 1, offsets.shape[0] - 1)))
@@ -161,25 +161,26 @@ def _from_factors_forward(entries: jax.Array, factors: Factors, at: jax.Array, s
 def _from_factors_backward(
     block: int, operands: Any, _entries: jax.Array, _saved: None, cotangent: jax.Array
 ) -> tuple[Any, ...]:
-    (_, factors, at) = operands
+    _, factors, at = operands
     d = widen(cotangent)
     rows = factors.rows.astype(d.dtype)
     columns = factors.taps.astype(d.dtype).swapaxes(1, 2)
 
     def into_rows(total: jax.Array, sequence: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
-        parts = (sequence[0][None, :, None] * columns).reshape(-1, rows.shape[1])
-        return total.at[sequence[1].reshape(-1)].add(parts, mode="promise_in_bounds", wrap_negative_indices=False), None
+        d_pooled, windows = sequence
+        parts = (d_pooled[None, :, None] * columns).reshape(-1, rows.shape[1])
+        return total.at[windows.reshape(-1)].add(parts, mode="promise_in_bounds", wrap_negative_indices=False), None
 
     def into_taps(total: jax.Array, group: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
-        terms = (one[None, :, None] * take_rows(rows, where) for one, where in zip(*group, strict=True))
+        terms = (d_pooled[None, :, None] * take_rows(rows, windows) for d_pooled, windows in zip(*group, strict=True))
         return functools.reduce(operator.add, terms, total), None
 
     groups = tuple(resize(x, ceil_div(len(x), block) * block).reshape(-1, block, *x.shape[1:]) for x in (d, at))
-    gradients = Factors(
-        lax.scan(into_rows, jnp.zeros_like(rows), (d, at))[0],
-        lax.scan(into_taps, jnp.zeros_like(columns), groups)[0].swapaxes(1, 2),
-        None if factors.bias is None else d.sum(0),
-    )
+    d_rows, _ = lax.scan(into_rows, jnp.zeros_like(rows), (d, at))
+    d_columns, _ = lax.scan(into_taps, jnp.zeros_like(columns), groups)
+    d_taps = d_columns.swapaxes(1, 2)
+    d_bias = None if factors.bias is None else d.sum(0)
+    gradients = Factors(d_rows, d_taps, d_bias)
     return None, jax.tree.map(lambda gradient, like: gradient.astype(like.dtype), gradients, factors), None
 
 
@@ -222,7 +223,9 @@ def _pool(x: Ragged, pad_value: Any, kind: str, tuning: Tuning) -> jax.Array:
             if not is_float(x):
                 pooled = pooled.astype(jnp.float32)
             size = per_row(jnp.maximum(lengths, 1).astype(pooled.dtype), pooled)
-            pooled = pooled / (jnp.sqrt(size) if kind == "sqrt" else size)
+            if kind == "sqrt":
+                size = jnp.sqrt(size)
+            pooled = pooled / size
         if is_float(x):
             pooled = pooled.astype(x.dtype)
     return keep_rows(lengths > 0, pooled, pad_value)

@@ -42,7 +42,7 @@ from fnets._core import (
     take_tokens,
 )
 from fnets.ops._integers import int32_if_short
-from fnets.runtime import check_offsets, describe, expect_count, offsets_of, round_up
+from fnets.runtime import check_offsets, describe, expect_count, is_ragged, offsets_of, round_up
 
 
 def locate(offsets: Any, tokens: Size) -> tuple[jax.Array, jax.Array]:
@@ -51,23 +51,43 @@ def locate(offsets: Any, tokens: Size) -> tuple[jax.Array, jax.Array]:
     return owner, iota(tokens) - take_rows(offsets, owner)
 
 
-def _at(rows: Any, owner: jax.Array) -> jax.Array:
-    """`rows[owner]`, also for a batch of no sequences."""
-    return take_rows(resize(rows, 1) if rows.shape[0] == 0 else rows, owner)
+def at_least_one_row(rows: Any) -> Any:
+    """`rows`, or a row of zeros if there are no rows. A Ragged needs a row, and so does a gather."""
+    if rows.shape[0] == 0:
+        return resize(rows, 1)
+    return rows
+
+
+def rows_of_sequences(rows: Any, sequences: jax.Array) -> jax.Array:
+    """`rows[sequences]`, also for a batch of no sequences."""
+    return take_rows(at_least_one_row(rows), sequences)
+
+
+def any_in_sequence(flags: jax.Array, offsets: Any) -> jax.Array:
+    """For each sequence, whether any of its tokens is flagged."""
+    flagged_before = offsets_of(flags.astype(jnp.int32))
+    return jnp.diff(take_rows(flagged_before, offsets)) > 0
+
+
+def first_member(tree: Any, who: str, argument: str) -> Ragged:
+    """The first Ragged of an argument that must be a Ragged or a pytree of Raggeds."""
+    members = jax.tree.leaves(tree, is_leaf=is_ragged)
+    if members and is_ragged(members[0]):
+        return expect_ragged(members[0], who, argument)
+    return expect_ragged(tree, who, argument)  # This raises, and describes the whole argument.
 
 
 def neighbours(x: Ragged, shifts: Iterable[int]) -> list[tuple[jax.Array, jax.Array]]:
     """For each shift, where every token's neighbour lies, and whether that is within its own sequence."""
     owner, position = locate(x.offsets[-1], capacity(x))
-    length = _at(jnp.diff(x.offsets[-1]), owner)
+    length = rows_of_sequences(jnp.diff(x.offsets[-1]), owner)
     token = iota(capacity(x))
-    return [
-        (
-            jnp.clip(token + shift, 0, capacity(x) - 1),
-            (position + shift >= 0) & (position + shift < length) & is_real(x),
-        )
-        for shift in shifts
-    ]
+    found = []
+    for shift in shifts:
+        at = jnp.clip(token + shift, 0, capacity(x) - 1)
+        is_inside = (position + shift >= 0) & (position + shift < length) & is_real(x)
+        found.append((at, is_inside))
+    return found
 
 
 def beside(
@@ -111,7 +131,7 @@ def sequence_reverse(x: Ragged) -> Ragged:
     """Each sequence from its last token to its first."""
     expect_ragged(x, "sequence_reverse", "'x'")
     owner, position = locate(x.offsets[-1], capacity(x))
-    return take_tokens(x, _at(x.offsets[-1][1:], owner) - 1 - position, x.offsets, takes_all=True)
+    return take_tokens(x, rows_of_sequences(x.offsets[-1][1:], owner) - 1 - position, x.offsets, takes_all=True)
 
 
 def sequence_flatten(x: Ragged) -> Ragged:
@@ -122,11 +142,16 @@ def sequence_flatten(x: Ragged) -> Ragged:
     """
     if expect_ragged(x, "sequence_flatten", "'x'").levels < 2:
         raise ValueError("sequence_flatten: 'x' must have two or more levels, but has one. It is flat already.")
-    return take_tokens(x, iota(capacity(x)), (*x.offsets[:-2], take_rows(x.offsets[-1], x.offsets[-2])), takes_all=True)
+    tokens = iota(capacity(x))
+    joined = take_rows(x.offsets[-1], x.offsets[-2])
+    return take_tokens(x, tokens, (*x.offsets[:-2], joined), takes_all=True)
 
 
 def sequence_concat(parts: Sequence[Ragged]) -> Ragged:
-    """Sequence i of each part, one after the other in time. To join along the width, use `Ragged.map`."""
+    """Join the parts in time: sequence i of the result is sequence i of each part in turn.
+
+    To join along the width, use `Ragged.map`.
+    """
     if not isinstance(parts, list | tuple) or not parts:
         raise TypeError(f"sequence_concat: 'parts' must be a list of Raggeds, but got {describe(parts)}. Pass [x, y].")
     first = expect_ragged(parts[0], "sequence_concat", "part 0")
@@ -153,7 +178,7 @@ def sequence_concat(parts: Sequence[Ragged]) -> Ragged:
     start = offsets[:-1]
     for part, length in zip(parts, lengths, strict=True):
         owner, position = locate(part.offsets[-1], capacity(part))
-        target = jnp.where(is_real(part), _at(start, owner) + position, total)
+        target = jnp.where(is_real(part), rows_of_sequences(start, owner) + position, total)
         joined = joined.at[target].set(part.values, mode="drop")
         start = start + length
     return spoil_even_if_empty(Ragged(joined, (*first.offsets[:-1], offsets)), bad)
@@ -194,7 +219,7 @@ def sequence_slice(x: Ragged, start: int | Batch, length: int | Batch) -> Ragged
     first = jnp.clip(first, 0, available)  # A slice that runs over still stays in its sequence.
     offsets = offsets_of(jnp.clip(count, 0, available - first))
     owner, position = locate(offsets, capacity(x))
-    sliced = take_tokens(x, _at(x.offsets[-1][:-1] + first, owner) + position, (*x.offsets[:-1], offsets))
+    sliced = take_tokens(x, rows_of_sequences(x.offsets[-1][:-1] + first, owner) + position, (*x.offsets[:-1], offsets))
     return spoil_even_if_empty(sliced, bad)
 
 
@@ -202,7 +227,7 @@ def sequence_expand_as(x: Batch, y: Ragged) -> Ragged:
     """Row i of `x[sequences, ...]`, repeated for each token of sequence i of `y`: the reverse of a pool."""
     expect_ragged(y, "sequence_expand_as", "'y'")
     rows = one_per_sequence(x, y, "sequence_expand_as", "'x'")
-    return Ragged(keep_rows(is_real(y), _at(rows, locate(y.offsets[-1], capacity(y))[0])), y.offsets)
+    return Ragged(keep_rows(is_real(y), rows_of_sequences(rows, locate(y.offsets[-1], capacity(y))[0])), y.offsets)
 
 
 def sequence_expand(x: Batch, y: Ragged, *, max_tokens: int | None = None) -> Ragged:
@@ -216,7 +241,11 @@ def sequence_expand(x: Batch, y: Ragged, *, max_tokens: int | None = None) -> Ra
     [[[1, 2]], [[3], [3]]]
     """
     expect_ragged(y, "sequence_expand", "'y'")
-    groups = Ragged(jnp.zeros(capacity(y) if y.levels == 1 else y.offsets[1].shape[0] - 1), y.offsets[:1])
+    if y.levels == 1:
+        entries = capacity(y)
+    else:
+        entries = y.offsets[1].shape[0] - 1
+    groups = Ragged(jnp.zeros(entries), y.offsets[:1])
     if not isinstance(x, Ragged):
         return sequence_expand_as(one_per_sequence(x, groups, "sequence_expand", "'x'"), groups)
     expect_ragged(x, "sequence_expand", "'x'", levels=1)
@@ -243,8 +272,8 @@ def sequence_expand(x: Batch, y: Ragged, *, max_tokens: int | None = None) -> Ra
 def _cut_to_fit(offsets: jax.Array, groups: jax.Array, room: int) -> tuple[jax.Array, jax.Array]:
     """The offsets of the copies within `room` tokens, and which copies are cut.
 
-    A group stays whole if that leaves a token for each later group, in which to show that it was cut. The copies of
-    those keep one token each, or if there is no room for that, only the first copy does.
+    A group stays whole if that leaves a token for each later group, in which to show that it was cut. In a cut group
+    each copy keeps one token, or only the first copy does if there is no room for more.
     """
     lengths = jnp.diff(offsets)
     bounds = take_rows(offsets, groups)
@@ -280,7 +309,7 @@ def expect_ids(ids: Any, who: str, argument: str = "'ids'") -> None:
 
 
 def sequence_erase(ids: Ragged, tokens: Sequence[int]) -> Ragged:
-    """`ids` without those listed in `tokens`. A sequence left with none stays, empty."""
+    """Remove from `ids` every id that `tokens` lists. A sequence that loses all its ids stays, empty."""
     expect_ids(ids, "sequence_erase")
     unwanted = as_integers(tokens, "sequence_erase: 'tokens'")
     dtype = int32_if_short(ids.dtype)  # In a shorter dtype, a listed id might wrap round.
@@ -325,10 +354,10 @@ def sequence_mask(lengths: Any, max_length: int | None = None) -> jax.Array:
 
 
 def lod_reset(x: Batch, like: Ragged | Sequence[int] | Array) -> Ragged:
-    """The tokens of a Ragged, or the rows of an array, cut into other sequences: a Ragged's, or those of offsets.
+    """Cut the tokens of a Ragged, or the rows of an array, into the sequences of `like`, a Ragged or a list of offsets.
 
-    They must hold all the tokens. An array with as many rows as `like.values` has its padding too. A gradient
-    or a tangent from JAX has no offsets, and gets those of `like`.
+    The new sequences must hold all the tokens. An array with as many rows as `like.values` has its padding too. A
+    gradient or a tangent from JAX has no offsets, and gets the offsets of `like`.
 
     >>> lod_reset(Ragged.from_sequences([[4, 7], [9, 1]]), [0, 1, 4]).to_list()
     [[4], [7, 9, 1]]
@@ -336,9 +365,13 @@ def lod_reset(x: Batch, like: Ragged | Sequence[int] | Array) -> Ragged:
     who = "lod_reset"
     if isinstance(x, Ragged) and is_derivative(x):
         x = x.values
-    values, tokens = (
-        (x.values, x.offsets[-1][-1]) if isinstance(x, Ragged) else (x, expect_array(x, who, "'x'").shape[0])
-    )
+    tokens: Any
+    if isinstance(x, Ragged):
+        values = x.values
+        tokens = x.offsets[-1][-1]
+    else:
+        values = x
+        tokens = expect_array(x, who, "'x'").shape[0]
     if isinstance(like, Ragged) and not isinstance(x, Ragged) and tokens == capacity(like):
         return Ragged(values, like.offsets)
     if isinstance(like, Ragged):
@@ -354,7 +387,7 @@ def lod_reset(x: Batch, like: Ragged | Sequence[int] | Array) -> Ragged:
         who + ": the offsets must rise from 0 to the {tokens} tokens of 'x', but run from {first} to {last}.",
         lambda _: {"tokens": tokens, "first": bounds[0], "last": bounds[-1]},
     )
-    return Ragged(spoil(resize(values, 1) if values.shape[0] == 0 else values, bad), offsets)
+    return Ragged(spoil(at_least_one_row(values), bad), offsets)
 
 
 def sequence_reshape(x: Ragged, width: int) -> Ragged:
@@ -366,7 +399,7 @@ def sequence_reshape(x: Ragged, width: int) -> Ragged:
     who = "sequence_reshape"
     each = math.prod(expect_ragged(x, who, "'x'").row_shape)
     width = expect_count(width, who, "'width'")
-    # So many old tokens make so many new ones.
+    # Each run of `old` tokens makes `new` tokens.
     old = width // math.gcd(each, width)
     new = each // math.gcd(each, width)
     lengths = jnp.diff(x.offsets[-1])

@@ -46,30 +46,49 @@ def _outer(a: jax.Array, b: jax.Array) -> jax.Array:
     return _keep(a.T) @ b
 
 
+def _lstm_preactivations(params: Any, state: Rows, x: Rows) -> Rows:
+    """Those of the candidate and the three gates. The output gate's peephole is missing, since it sees the new cell."""
+    w, _, peepholes = params
+    h, c = state
+    z_g, z_i, z_f, z_o = jnp.split(x[0] + h @ w, 4, 1)
+    if peepholes is not None:
+        z_i = z_i + peepholes[0] * c
+        z_f = z_f + peepholes[1] * c
+    return z_g, z_i, z_f, z_o
+
+
+def _candidate_share(update: jax.Array, origin_mode: bool) -> jax.Array:
+    """The weight of a GRU's candidate in its new state."""
+    if origin_mode:
+        return 1 - update
+    return update
+
+
 @dataclasses.dataclass(frozen=True)
 class _LSTM:
     """Parameters: `w[H, 4H]`, its transpose, and peepholes `[3, 1, H]` or None."""
 
     def forward(self, params: Any, state: Rows, x: Rows) -> tuple[Rows, Rows]:
-        (w, _, peepholes) = params
-        (h, c) = state
-        z_g, z_i, z_f, z_o = jnp.split(x[0] + h @ w, 4, 1)
-        if peepholes is not None:
-            z_i = z_i + peepholes[0] * c
-            z_f = z_f + peepholes[1] * c
+        _, _, peepholes = params
+        _, c = state
+        z_g, z_i, z_f, z_o = _lstm_preactivations(params, state, x)
         g, i, f = _keep((jnp.tanh(z_g), _sigmoid(z_i), _sigmoid(z_f)))
         c = _keep(f * c + i * g)
-        o = _keep(_sigmoid(z_o if peepholes is None else z_o + peepholes[2] * c))
+        if peepholes is not None:
+            z_o = z_o + peepholes[2] * c
+        o = _keep(_sigmoid(z_o))
         return (_keep(o * jnp.tanh(c)), c), (g, i, f, o)
 
     def backward(self, params: Any, old: Rows, new: Rows, x: Rows, saved: Rows, d_new: Rows) -> tuple[Rows, Rows, Rows]:
-        (_, transposed, peepholes) = params
-        (g, i, f, o) = saved
-        (d_h, d_c) = d_new
+        _, transposed, peepholes = params
+        g, i, f, o = saved
+        d_h, d_c = d_new
         squashed = _keep(jnp.tanh(new[1]))
         d_o = _keep(d_h * squashed * o * (1 - o))
         d_c = d_c + d_h * o * (1 - squashed * squashed)
-        d_c = _keep(d_c if peepholes is None else d_c + d_o * peepholes[2])
+        if peepholes is not None:
+            d_c = d_c + d_o * peepholes[2]
+        d_c = _keep(d_c)
         d_g, d_i, d_f = _keep((d_c * i * (1 - g * g), d_c * g * i * (1 - i), d_c * old[1] * f * (1 - f)))
         d_z = _keep(jnp.concatenate([d_g, d_i, d_f, d_o], 1))
         if peepholes is None:
@@ -93,30 +112,32 @@ class _GRU:
 
     origin_mode: bool
 
-    def _share(self, update: jax.Array) -> jax.Array:
-        if self.origin_mode:
-            return 1 - update
-        return update
-
     def forward(self, params: Any, state: Rows, x: Rows) -> tuple[Rows, Rows]:
         (h,) = state
         size = state[0].shape[1]
         gates = _keep(_sigmoid(x[0][:, : 2 * size] + h @ params[0]))
         candidate = _keep(jnp.tanh(x[0][:, 2 * size :] + (gates[:, size:] * h) @ params[1]))
-        return (_keep(h + self._share(gates[:, :size]) * (candidate - h)),), (gates, candidate)
+        share = _candidate_share(gates[:, :size], self.origin_mode)
+        h = _keep(h + share * (candidate - h))
+        return (h,), (gates, candidate)
 
     def backward(self, params: Any, old: Rows, new: Rows, x: Rows, saved: Rows, d_new: Rows) -> tuple[Rows, Rows, Rows]:
         (h,) = _keep(old)
         (d_h,) = _keep(d_new)
         candidate = saved[1]
         update, reset = jnp.split(saved[0], 2, 1)
-        share = self._share(update)
+        share = _candidate_share(update, self.origin_mode)
         d_candidate = _keep(d_h * share * (1 - candidate * candidate))
         d_gated = d_candidate @ params[3]
-        d_update = d_h * (h - candidate if self.origin_mode else candidate - h) * update * (1 - update)
+        if self.origin_mode:
+            slope = h - candidate
+        else:
+            slope = candidate - h
+        d_update = d_h * slope * update * (1 - update)
         d_gates = _keep(jnp.concatenate(_keep([d_update, d_gated * h * reset * (1 - reset)]), 1))
         d_h = d_h * (1 - share) + d_gated * reset + d_gates @ params[2]
-        return (d_h,), (_keep(jnp.concatenate([d_gates, d_candidate], 1)),), (h, reset * h)
+        d_x = _keep(jnp.concatenate([d_gates, d_candidate], 1))
+        return (d_h,), (d_x,), (h, reset * h)
 
     def weights(self, params: Any, old: Rows, new: Rows, x: Rows, kept: Rows, d_x: Rows) -> Any:
         d_gates, d_candidate = map(_outer, kept, jnp.split(d_x[0], [2 * old[0].shape[1]], 1))
@@ -132,14 +153,13 @@ class _LSTMStep:
     cell: Activation
 
     def __call__(self, params: Any, state: Rows, x: Rows) -> Rows:
-        (w, _, peepholes) = params
-        (h, c) = state
-        z_g, z_i, z_f, z_o = jnp.split(x[0] + h @ w, 4, 1)
-        if peepholes is not None:
-            z_i = z_i + peepholes[0] * c
-            z_f = z_f + peepholes[1] * c
+        _, _, peepholes = params
+        _, c = state
+        z_g, z_i, z_f, z_o = _lstm_preactivations(params, state, x)
         c = self.gate(z_f) * c + self.gate(z_i) * self.candidate(z_g)
-        return self.gate(z_o if peepholes is None else z_o + peepholes[2] * c) * self.cell(c), c
+        if peepholes is not None:
+            z_o = z_o + peepholes[2] * c
+        return self.gate(z_o) * self.cell(c), c
 
 
 @dataclasses.dataclass(frozen=True)
@@ -155,11 +175,11 @@ class _GRUStep:
         size = state[0].shape[1]
         update, reset = jnp.split(self.gate(x[0][:, : 2 * size] + h @ params[0]), 2, 1)
         candidate = self.candidate(x[0][:, 2 * size :] + (reset * h) @ params[1])
-        return (h + (1 - update if self.origin_mode else update) * (candidate - h),)
+        return (h + _candidate_share(update, self.origin_mode) * (candidate - h),)
 
 
 def _activations(who: str, *chosen: Any) -> list[Activation]:
-    """The gates' activation and then the others, with the usual one for None."""
+    """The gates' activation and then the others. None stands for the sigmoid in the gates, and for tanh elsewhere."""
     wrong = [one for one in chosen if one is not None and not callable(one)]
     if wrong:
         raise TypeError(
@@ -173,7 +193,8 @@ def _checked(width: int, w: Any, b: Any, gates: int, who: str) -> tuple[jax.Arra
         raise ValueError(
             f"{who}: 'x' must be {gates} times as wide as the state, but is {width} wide. Project it with fc."
         )
-    b = None if b is None else expect_array(b, who, "'b'", (width,))
+    if b is not None:
+        b = expect_array(b, who, "'b'", (width,))
     return expect_array(w, who, "'w'", (width // gates, width)), b
 
 
@@ -181,9 +202,11 @@ def _lstm_operands(width: int, w: Any, b: Any, peepholes: Any, state: Any, who: 
     w, b = _checked(width, w, b, 4, who)
     if peepholes is not None:
         peepholes = expect_array(peepholes, who, "'peepholes'", (3, w.shape[0]))[:, None]
-    if state is not None and not (isinstance(state, tuple | list) and len(state) == 2):
+    if state is None:
+        state = (None, None)
+    if not (isinstance(state, tuple | list) and len(state) == 2):
         raise TypeError(f"{who}: the state must be a pair (h, c). Give None for a part that starts at zero.")
-    return (w, w.T, peepholes), b, state or (None, None)
+    return (w, w.T, peepholes), b, state
 
 
 def _gru_operands(width: int, w: Any, b: Any, who: str) -> tuple[Any, Any]:
@@ -196,10 +219,18 @@ def _one_step(step: Callable[..., Rows], params: Any, x: Any, b: Any, state: Seq
     x = expect_array(x, who, "'x'")
     shape = (*x.shape[:-1], params[0].shape[0])
     dtype = common_dtype(x, b, *params)
-    state = [jnp.zeros(shape, dtype) if part is None else expect_array(part, who, "the state", shape) for part in state]
+
+    def checked(part: Any) -> jax.Array:
+        if part is None:
+            return jnp.zeros(shape, dtype)
+        return expect_array(part, who, "the state", shape)
+
+    state = [checked(part) for part in state]
     params, x, b, state = jax.tree.map(lambda operand: operand.astype(sum_dtype(dtype)), (params, x, b, state))
     x, *rows = (part.reshape(math.prod(shape[:-1]), part.shape[-1]) for part in (x, *state))
-    return tuple(part.reshape(shape).astype(dtype) for part in step(params, rows, (x if b is None else x + b[None],)))
+    if b is not None:
+        x = x + b[None]
+    return tuple(part.reshape(shape).astype(dtype) for part in step(params, rows, (x,)))
 
 
 def _refuse_dropout(cell: AutodiffCell, params: Any, state: Rows, rows: jax.Array, who: str) -> None:
@@ -220,12 +251,14 @@ def _recur(
     if b is not None:
         rows = rows + b[None]
     shape = (x.offsets[-1].shape[0] - 1, params[0].shape[0])
-    start = tuple(
-        jnp.zeros(shape, rows.dtype)
-        if part is None
-        else expect_array(one_per_sequence(part, x, who, "'initial'"), who, "'initial'", shape).astype(rows.dtype)
-        for part in initial
-    )
+
+    def checked(part: Any) -> jax.Array:
+        if part is None:
+            return jnp.zeros(shape, rows.dtype)
+        part = one_per_sequence(part, x, who, "'initial'")
+        return expect_array(part, who, "'initial'", shape).astype(rows.dtype)
+
+    start = tuple(checked(part) for part in initial)
     if isinstance(cell, AutodiffCell):
         _refuse_dropout(cell, params, start, rows, who)
     params = vary(params, start, rows, index, x.offsets[-1])
@@ -262,12 +295,14 @@ def dynamic_lstm(
         cell_activation: of what the output gate lets out; tanh by default.
 
     Returns:
-        `(h, c)` for each token, and the final `(h, c)` of each sequence, which for an empty one is the initial.
+        `(h, c)` for each token, and the final `(h, c)` of each sequence. An empty sequence keeps its initial state.
     """
     who = "dynamic_lstm"
     chosen = (gate_activation, candidate_activation, cell_activation)
     params, b, initial = _lstm_operands(sequence_width(x, who, "'x'"), w, b, peepholes, initial, who)
-    cell: Cell = AutodiffCell(_LSTMStep(*_activations(who, *chosen))) if any(chosen) else _LSTM()
+    cell: Cell = _LSTM()
+    if any(chosen):
+        cell = AutodiffCell(_LSTMStep(*_activations(who, *chosen)))
     return _recur(cell, params, x, b, initial, reverse, who)
 
 
@@ -316,13 +351,15 @@ def dynamic_gru(
         candidate_activation: tanh by default.
 
     Returns:
-        The state for each token, and the final state of each sequence, which for an empty one is the initial.
+        The state for each token, and the final state of each sequence. An empty sequence keeps its initial state.
     """
     who = "dynamic_gru"
     chosen = (gate_activation, candidate_activation)
     params, b = _gru_operands(sequence_width(x, who, "'x'"), w, b, who)
     gate, candidate = _activations(who, *chosen)
-    cell: Cell = AutodiffCell(_GRUStep(gate, candidate, origin_mode)) if any(chosen) else _GRU(origin_mode)
+    cell: Cell = _GRU(origin_mode)
+    if any(chosen):
+        cell = AutodiffCell(_GRUStep(gate, candidate, origin_mode))
     (states,), (final,) = _recur(cell, params, x, b, (initial,), reverse, who)
     return states, final
 

@@ -38,8 +38,8 @@ from fnets._core import (
 )
 from fnets.ops._kernels import Rows, current_tuning, pull_back, recur
 from fnets.ops._masks import refuse_batched_generators, with_new_masks
-from fnets.ops._rearrange import sequence_expand_as
-from fnets.ops._stepwise import StaticSequence, view_for_rows
+from fnets.ops._rearrange import first_member, sequence_expand_as
+from fnets.ops._stepwise import views_for_rows, views_of
 from fnets.runtime import describe, is_ragged
 
 
@@ -86,21 +86,8 @@ def trace_step(step: Callable[..., Any], arguments: tuple[Any, ...], others: Any
     return traced, result[1]
 
 
-def is_view(x: object) -> bool:
-    return isinstance(x, StaticSequence)
-
-
-def views_of(static: Any, who: str) -> Any:
-    """The pytree with a `StaticSequence` of all its sequences for each Ragged."""
-    return jax.tree.map(
-        lambda x: StaticSequence.from_ragged(expect_ragged(x, who, "each member of 'static'")),
-        static,
-        is_leaf=is_ragged,
-    )
-
-
 def _with_static(cell: Callable[..., Any], static: Any, x: Ragged) -> tuple[Callable[[Any, Any], Any], Ragged, Any]:
-    """A cell whose token is a pair; the second of each pair, the number of its sequence; and the sequences to spoil."""
+    """A cell that reads pairs `(token, sequence number)`, a Ragged of the numbers, and the sequences to spoil."""
     who = "sequence_scan"
     members, tree = jax.tree.flatten(static, is_leaf=is_ragged)
     bad = None
@@ -111,10 +98,12 @@ def _with_static(cell: Callable[..., Any], static: Any, x: Ragged) -> tuple[Call
         bad = either(bad, differs)
     views = views_of(unflatten(tree, members), who)
 
-    def seeing(state: Any, pair: tuple[Any, jax.Array]) -> Any:
-        return cell(state, pair[0], jax.tree.map(lambda view: view_for_rows(view, pair[1]), views, is_leaf=is_view))
+    def cell_with_views(state: Any, pair: tuple[Any, jax.Array]) -> Any:
+        token, sequence = pair
+        return cell(state, token, views_for_rows(views, sequence))
 
-    return seeing, sequence_expand_as(as_pooled(iota(x.offsets[-1].shape[0] - 1), x), x), bad
+    numbers = as_pooled(iota(x.offsets[-1].shape[0] - 1), x)
+    return cell_with_views, sequence_expand_as(numbers, x), bad
 
 
 def sequence_scan(
@@ -137,7 +126,7 @@ def sequence_scan(
             states. The cell then takes a third argument: that pytree, with a `StaticSequence` for each Ragged.
 
     Returns:
-        A Ragged for each array in `y`, and the final state of each sequence, which for an empty one is the initial.
+        A Ragged for each array in `y`, and each sequence's final state. An empty sequence keeps its initial state.
 
     >>> x = Ragged.from_sequences([[1, 2, 3], [], [5]])
     >>> totals, final = sequence_scan(lambda total, n: (total + n, total + n), jnp.zeros(3, jnp.int32), x)
@@ -146,7 +135,7 @@ def sequence_scan(
     """
     who = "sequence_scan"
     members, x_tree = jax.tree.flatten(x, is_leaf=is_ragged)
-    first = expect_ragged(members[0] if members and is_ragged(members[0]) else x, who, "'x'")
+    first = first_member(x, who, "'x'")
     bad = None
     if static is not None:
         cell, sequences, bad = _with_static(cell, static, first)
@@ -190,15 +179,19 @@ def sequence_scan(
     run = functools.partial(recur, AutodiffCell(step), reverse=reverse, tuning=current_tuning())
     if has_checks(traced):  # The kernel also runs the cell on padding, where a check may fail.
         run = functools.partial(call_apart, run)
-    states, slot, final = run(
-        [widen(const) if is_float(const) else const for const in consts],
-        (*parts, *(jnp.zeros((count, *y.shape), y.dtype) for n, y in enumerate(outputs, len(parts)) if n in stored)),
-        tuple((widen(table), index) for table, index in inputs),
-        first.offsets[-1],
-    )
-    ys = (
-        Ragged(dictionary(y, slot) if is_float(y) else keep_rows(is_real(first), take_rows(y, slot)), first.offsets)
-        for y in (states[stored.index(source)] for source in sources)
-    )
-    finals = (as_pooled(spoil(part, bad), first) for part in final[: len(parts)])
-    return unflatten(y_tree, (spoil_sequences(y, bad) for y in ys)), unflatten(state_tree, finals)
+    params = [widen(const) if is_float(const) else const for const in consts]
+    start = list(parts)
+    for number, output in enumerate(outputs, len(parts)):
+        if number in stored:
+            start.append(jnp.zeros((count, *output.shape), output.dtype))
+    wide_inputs = tuple((widen(table), index) for table, index in inputs)
+    states, slot, final = run(params, tuple(start), wide_inputs, first.offsets[-1])
+
+    def by_token(by_slot: jax.Array) -> Ragged:
+        if is_float(by_slot):
+            return Ragged(dictionary(by_slot, slot), first.offsets)
+        return Ragged(keep_rows(is_real(first), take_rows(by_slot, slot)), first.offsets)
+
+    ys = [spoil_sequences(by_token(states[stored.index(source)]), bad) for source in sources]
+    finals = [as_pooled(spoil(part, bad), first) for part in final[: len(parts)]]
+    return unflatten(y_tree, ys), unflatten(state_tree, finals)

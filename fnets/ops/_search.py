@@ -1,6 +1,5 @@
 """Decoding with any step function: beam search, greedy decoding and sampling. A kernel runs the loop."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -40,15 +39,17 @@ from fnets._core import (
 from fnets.ops._kernels import Candidates, FinishedHypotheses, Search, Tasks, best_candidates, largest, normalisers
 from fnets.ops._masks import with_new_masks
 from fnets.ops._rearrange import expect_ids, locate
-from fnets.ops._scan import is_view, trace_step, views_of
-from fnets.ops._stepwise import KeyValueCache, continued_cache, empty_cache_like, view_for_rows
+from fnets.ops._scan import trace_step
+from fnets.ops._stepwise import KeyValueCache, continued_cache, empty_cache_like, views_for_rows, views_of
 from fnets.runtime import describe, expect_count, is_ragged, offsets_of
 
 Step = Callable[..., tuple[Any, jax.Array]]
 
 
 class Hypotheses(NamedTuple):
-    """What a search found. Beam search gives each field one more level, which holds a sequence's best hypotheses.
+    """The tokens that a search found, with their scores.
+
+    Beam search gives each field one more level, which holds a sequence's best hypotheses.
 
     Attributes:
         tokens: a Ragged of int32, without the start, the prompt and the end.
@@ -80,10 +81,9 @@ class _Model:
         self._copies = copies
 
         def checked(state: Any, tokens: jax.Array, sequences: jax.Array) -> Any:
-            views = jax.tree.map(lambda view: view_for_rows(view, sequences, copies), self._views, is_leaf=is_view)
             if static is None:
                 return step(state, tokens)
-            return step(state, tokens, views)
+            return step(state, tokens, views_for_rows(self._views, sequences, copies))
 
         rows = lanes * copies
         arguments = (self._fresh(iota(lanes)), jnp.zeros(rows, jnp.int32), iota(lanes))
@@ -99,8 +99,11 @@ class _Model:
         self._closed_over = traced.consts
         self.constants = lax.stop_gradient(traced.consts)
         numbered = with_new_masks(traced, (arguments, tasks, self.constants), who)
-        self._no_steps = () if numbered is None else (jnp.int32(0),)
-        self._traced = (numbered or traced).replace(consts=self.constants)
+        self._no_steps: tuple[jax.Array, ...] = ()
+        if numbered is not None:
+            traced = numbered
+            self._no_steps = (jnp.int32(0),)
+        self._traced = traced.replace(consts=self.constants)
         leaves = vary(jax.tree.leaves((arguments, self._no_steps)), tasks, self.constants)
         self._checks = jax.eval_shape(lambda: evaluate_apart(self._traced, *leaves)[1])
 
@@ -111,11 +114,13 @@ class _Model:
 
     def _fresh(self, sequences: jax.Array) -> Any:
         rows = jnp.repeat(sequences, self._copies)
-        return jax.tree.map(
-            lambda x: empty_cache_like(x, rows.shape[0]) if _is_cache(x) else take_rows(x, rows),
-            self._initial,
-            is_leaf=_is_cache,
-        )
+
+        def fresh(x: Any) -> Any:
+            if _is_cache(x):
+                return empty_cache_like(x, rows.shape[0])
+            return take_rows(x, rows)
+
+        return jax.tree.map(fresh, self._initial, is_leaf=_is_cache)
 
     def start(self, sequences: jax.Array) -> _State:
         own = self._fresh(sequences)
@@ -146,21 +151,24 @@ def _count_sequences(who: str, state: Any, **others: Any) -> Size:
                 f"{who}: the state must hold arrays of numbers with a row for each sequence, but holds {describe(x)}. "
                 "Repeat a scalar for each sequence, and pass Raggeds as static."
             )
-        counts.append(("the state", (x.lengths if _is_cache(x) else x).shape[0]))
+        rows = x.lengths if _is_cache(x) else x
+        counts.append(("the state", rows.shape[0]))
     for name, tree in others.items():
         for x in jax.tree.leaves(tree, is_leaf=is_ragged):
             if is_ragged(x):
                 x = expect_ragged(x, who, f"'{name}'", levels=1).lengths
-            counts += [(f"'{name}'", x.shape[0])] if jnp.ndim(x) else []
+            if jnp.ndim(x):
+                counts.append((f"'{name}'", x.shape[0]))
     if not counts:
         raise ValueError(f"{who}: nothing tells the number of sequences. Give 'start' as an array with one for each.")
-    other = next((pair for pair in counts if pair[1] != counts[0][1]), None)
-    if other:
-        raise ValueError(
-            f"{who}: {counts[0][0]} is for {counts[0][1]} sequences, but {other[0]} for {other[1]}. Give each one row "
-            "for each sequence; the search makes the copies for its hypotheses."
-        )
-    return counts[0][1]
+    first_name, count = counts[0]
+    for name, other_count in counts:
+        if other_count != count:
+            raise ValueError(
+                f"{who}: {first_name} is for {count} sequences, but {name} for {other_count}. Give each one row "
+                "for each sequence; the search makes the copies for its hypotheses."
+            )
+    return count
 
 
 def _tasks(
@@ -168,12 +176,15 @@ def _tasks(
 ) -> tuple[Tasks, jax.Array | None]:
     """What each sequence is given, and the sequences to spoil."""
     start = as_numbers(start, f"{who}: 'start'")
-    max_lengths = as_numbers(max_length if max_lengths is None else max_lengths, f"{who}: 'max_lengths'")
+    if max_lengths is None:
+        max_lengths = max_length
+    max_lengths = as_numbers(max_lengths, f"{who}: 'max_lengths'")
     count = _count_sequences(who, state, static=static, start=start, max_lengths=max_lengths, prompt=prompt)
 
     def each(x: Any, argument: str) -> jax.Array:
         expect_integers(x, who, argument)
-        return jnp.broadcast_to(as_int32(expect_array(x, who, argument, (count,)[: x.ndim])), (count,))
+        shape = (count,) if x.ndim else ()
+        return jnp.broadcast_to(as_int32(expect_array(x, who, argument, shape)), (count,))
 
     bad = None
     for cache in filter(_is_cache, jax.tree.leaves(state, is_leaf=_is_cache)):
@@ -206,7 +217,7 @@ def _search(
     """
     tasks, is_wrong = _tasks(who, state, static, expect_count(search.max_length, who, "'max_length'"), **given)
     count = tasks.limits.shape[0]
-    if lanes is None:  # Each keeps its own lane, so that the step may close over arrays with a row for each.
+    if lanes is None:  # Each sequence keeps its own lane, so that the step may close over arrays with a row for each.
         tasks = tasks._replace(order=iota(count))
         width = count
     else:
@@ -249,8 +260,8 @@ def _without_padding(found: FinishedHypotheses) -> tuple[Ragged, Ragged, Ragged]
     return take_tokens(tokens, take_rows(source, hypothesis) * max_length + position, tokens.offsets), scores, is_cut
 
 
-def _the_one(tokens: Ragged, scores: Ragged, is_cut: Ragged) -> Hypotheses:
-    """Without the level of hypotheses. A sequence that has none gets no tokens, and a score of minus infinity."""
+def _only_hypothesis(tokens: Ragged, scores: Ragged, is_cut: Ragged) -> Hypotheses:
+    """Drop the level of hypotheses. A sequence without a hypothesis gets no tokens, and a score of minus infinity."""
     first = jnp.minimum(scores.offsets[0][:-1], capacity(scores) - 1)
     exists = scores.lengths > 0
     return Hypotheses(
@@ -338,19 +349,27 @@ def greedy_search(
     who = "greedy_search"
     search = Search(lambda logits, scores, *_: best_candidates(logits, scores, 1), end, max_length)
     found = _search(who, search, step, state, static, lanes, start=start, prompt=prompt, max_lengths=max_lengths)
-    return _the_one(*found)
+    return _only_hypothesis(*found)
 
 
 def _truncated(logits: jax.Array, top_k: int | None, top_p: Any) -> jax.Array:
-    """Tokens that tie with the last one that is kept are kept too."""
+    """The logits, with minus infinity outside `top_k` and `top_p`. Tokens that tie with the last kept token stay."""
     if top_k is not None and top_k < logits.shape[1]:
         logits = jnp.where(logits < largest(logits, top_k)[0][:, -1:], -jnp.inf, logits)
     if top_p is not None:
         falling = -jnp.sort(-logits, axis=1)
         shares = jax.nn.softmax(falling)
         is_kept = (jnp.cumsum(shares, 1) - shares < top_p) | (top_p >= 1)
-        logits = jnp.where(logits < jnp.where(is_kept, falling, jnp.inf).min(1, keepdims=True), -jnp.inf, logits)
+        least_kept = jnp.where(is_kept, falling, jnp.inf).min(1, keepdims=True)
+        logits = jnp.where(logits < least_kept, -jnp.inf, logits)
     return logits
+
+
+def _refuse_outside(value: Any, most: float, who: str, argument: str, expected: str) -> jax.Array | None:
+    """Refuse a number that is not above 0 and at most `most`. It may be traced, so the result is `refuse`'s."""
+    value = expect_array(as_numbers(value, f"{who}: {argument}"), who, argument, ())
+    is_outside = ~((value > 0) & (value <= most))
+    return refuse(is_outside[None], f"{who}: {argument} must be {expected}.", lambda _: {})
 
 
 def sampling_search(
@@ -372,7 +391,7 @@ def sampling_search(
     """A random continuation of each sequence, scored by the step's own probabilities. See `beam_search` for the rest.
 
     Args:
-        key: a random key for each sequence, or the keys' data. One key for all is combined with each one's number in
+        key: a random key for each sequence, or the keys' data. A single key is combined with each sequence's number in
             the batch, so a sequence's tokens then depend on its place.
         temperature: what the logits are divided by. It may be traced, as may `top_p`.
         top_k: then keep only so many of the likeliest tokens.
@@ -385,25 +404,28 @@ def sampling_search(
         start = as_numbers(start, f"{who}: 'start'")
         count = _count_sequences(who, state, key=key, start=start, prompt=prompt, static=static)
         start = jnp.broadcast_to(start, (count,))
-    top_k = None if top_k is None else expect_count(top_k, who, "'top_k'")
-    bad = None
-    for name, value, most in (("temperature", temperature, math.inf), ("top_p", 1 if top_p is None else top_p, 1)):
-        value = expect_array(as_numbers(value, f"{who}: '{name}'"), who, f"'{name}'", ())
-        expected = "above 0" + (f" and at most {most}" if most == 1 else "; greedy_search takes the likeliest token")
-        is_outside = ~((value > 0) & (value <= most))
-        bad = either(bad, refuse(is_outside[None], f"{who}: '{name}' must be {expected}.", lambda _: {}))
+    if top_k is not None:
+        top_k = expect_count(top_k, who, "'top_k'")
+    share = 1 if top_p is None else top_p
+    bad = either(
+        _refuse_outside(
+            temperature, math.inf, who, "'temperature'", "above 0; greedy_search takes the likeliest token"
+        ),
+        _refuse_outside(share, 1, who, "'top_p'", "above 0 and at most 1"),
+    )
 
     def draw(sequence: jax.Array, time: jax.Array, logits: jax.Array) -> jax.Array:
         own = key[sequence] if key.ndim else jax.random.fold_in(key, sequence)
         return jax.random.categorical(jax.random.fold_in(own, jnp.maximum(time, 0)), logits).astype(jnp.int32)
 
     def propose(logits: jax.Array, scores: jax.Array, sequences: jax.Array, time: jax.Array) -> Candidates:
-        logits, cast = logits[:, 0], functools.partial(jnp.asarray, dtype=logits.dtype)
-        shaped = _truncated(logits / cast(temperature), top_k, None if top_p is None else cast(top_p))
-        tokens = jax.vmap(draw)(sequences, time, shaped)[:, None]
+        logits = logits[:, 0]
+        tempered = logits / jnp.asarray(temperature, logits.dtype)
+        kept_share = None if top_p is None else jnp.asarray(top_p, logits.dtype)
+        tokens = jax.vmap(draw)(sequences, time, _truncated(tempered, top_k, kept_share))[:, None]
         logs = jnp.take_along_axis(logits, tokens, 1) - normalisers(logits, logits.max(1))[:, None]
         return Candidates(scores + logs, jnp.zeros_like(tokens), tokens)
 
     search = Search(propose, end, max_length)
     found = _search(who, search, step, state, static, lanes, bad, start=start, prompt=prompt, max_lengths=max_lengths)
-    return _the_one(*found)
+    return _only_hypothesis(*found)

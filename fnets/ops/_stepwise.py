@@ -1,7 +1,6 @@
 """What a decoder attends to, one step at a time: the rows of an encoded source, and its own earlier keys and values."""
 
 import dataclasses
-import math
 from typing import Any, Self
 
 import jax
@@ -18,13 +17,14 @@ from fnets._core import (
     is_real,
     keep_rows,
     refuse,
-    resize,
     sum_dtype,
     take_rows,
     width_of,
 )
+from fnets.ops._attention_weights import query_scale
 from fnets.ops._kernels import Spans, current_tuning, one_span_attention, span_attention
-from fnets.runtime import describe, expect_count
+from fnets.ops._rearrange import rows_of_sequences
+from fnets.runtime import describe, expect_count, is_ragged
 
 
 def _attend(who: str, query: Any, keys: Any, values: Any, w: Any, heads: int, spans: Spans) -> jax.Array:
@@ -38,17 +38,15 @@ def _attend(who: str, query: Any, keys: Any, values: Any, w: Any, heads: int, sp
         )
     if width % expect_count(heads, who, "'heads'") or size % heads:
         raise ValueError(f"{who}: {heads} heads cannot share the widths {width} and {size} equally. Choose a divisor.")
-    if w is None:
-        w = None
-    else:
+    if w is not None:
         w = expect_array(w, who, "'w'", (heads, width // heads))
     dtype = common_dtype(query, keys, values, w)
     if 0 in query.shape:
         return jnp.zeros((*query.shape[:-1], size), dtype)
-    q, k, v, w = jax.tree.map(
-        lambda x: jnp.asarray(x, sum_dtype(dtype)), (query, keys, None if values is keys else values, w)
-    )
-    q = q.reshape(*spans.starts.shape, -1, heads, width // heads) * (1 / math.sqrt(width // heads) if w is None else 1)
+    if values is keys:
+        values = None  # The kernel then takes the keys for both.
+    q, k, v, w = jax.tree.map(lambda x: jnp.asarray(x, sum_dtype(dtype)), (query, keys, values, w))
+    q = q.reshape(*spans.starts.shape, -1, heads, width // heads) * query_scale(width // heads, w)
     k, v = jax.tree.map(lambda table: table.reshape(table.shape[0], heads, -1), (k, v))
     kernel = span_attention if spans.starts.ndim else one_span_attention
     return kernel(q, k, v, w, spans, current_tuning().span_tile).reshape(*query.shape[:-1], size).astype(dtype)
@@ -57,10 +55,10 @@ def _attend(who: str, query: Any, keys: Any, values: Any, w: Any, heads: int, sp
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class StaticSequence:
-    """A step's view of its own sequence in a Ragged, whose rows are stored once. `static=` makes one of each Ragged.
+    """A step's view of its own sequence in a Ragged, whose rows are stored once. `static=` makes a view of each Ragged.
 
-    A cell of `sequence_scan` sees one sequence. A step of a search sees one for each of its rows, so the arguments and
-    results below then have a first axis of rows.
+    A cell of `sequence_scan` sees one sequence. A step of a search sees a sequence for each of its rows, so the
+    arguments and results below then have a first axis of rows.
     """
 
     _table: jax.Array
@@ -70,7 +68,7 @@ class StaticSequence:
 
     @classmethod
     def from_ragged(cls, x: Ragged) -> Self:
-        """With a row for each innermost sequence of `x`, for a decoding loop of your own."""
+        """A view with a row for each innermost sequence of `x`, for a decoding loop of your own."""
         offsets = jnp.asarray(expect_ragged(x, "StaticSequence.from_ragged", "'x'").offsets[-1])
         return cls(keep_rows(is_real(x), x.values), offsets[:-1], jnp.diff(offsets))
 
@@ -81,7 +79,7 @@ class StaticSequence:
 
     @property
     def length(self) -> jax.Array:
-        """The number of its tokens, int32."""
+        """The number of tokens in the sequence, int32."""
         return self._each_row(self._length)
 
     def _tokens(self, positions: jax.Array) -> jax.Array:
@@ -146,7 +144,7 @@ class KeyValueCache:
 
     @classmethod
     def empty(cls, rows: Size, max_length: int, width: int, dtype: Any = jnp.float32) -> Self:
-        """With room for `max_length` keys and values `[width]` in each row.
+        """An empty cache, with room for `max_length` keys and values `[width]` in each row.
 
         A search needs a row for each sequence, and room for its own `max_length` plus the longest prompt.
         """
@@ -158,7 +156,7 @@ class KeyValueCache:
     def append(self, keys: Array, values: Array) -> Self:
         """The cache with one more token in each row, from `keys` and `values`, each `[rows, width]`."""
         who = "KeyValueCache.append"
-        (rows, room) = self._pointers.shape
+        rows, room = self._pointers.shape
         refuse(
             self.lengths >= room,
             f"{who}: sequence {{sequence}} has filled its cache of {room} tokens. Make it with a greater max_length.",
@@ -179,16 +177,30 @@ class KeyValueCache:
     def attend(self, query: Array, *, heads: int = 1) -> jax.Array:
         """Scaled dot-product attention of `query[rows, width]` over each row's tokens: `[rows, width]`."""
         who = "KeyValueCache.attend"
-        (rows, room) = self._pointers.shape
+        rows, room = self._pointers.shape
         spans = Spans(iota(rows) * room, self.lengths, self._pointers.reshape(-1))
         query = expect_array(query, who, "'query'", (rows, "width"))
         return _attend(who, query, self._keys, self._values, None, heads, spans)
 
 
-def view_for_rows(view: StaticSequence, sequences: jax.Array, copies: int = 1) -> StaticSequence:
-    """The view in which each of these sequences is seen by so many rows."""
-    start, length = (take_rows(resize(x, 1) if x.shape[0] == 0 else x, sequences) for x in (view._start, view._length))
-    return type(view)(view._table, start, length, copies)
+def views_of(static: Any, who: str) -> Any:
+    """The pytree `static`, with a `StaticSequence` of all sequences in place of each Ragged."""
+    return jax.tree.map(
+        lambda x: StaticSequence.from_ragged(expect_ragged(x, who, "each member of 'static'")),
+        static,
+        is_leaf=is_ragged,
+    )
+
+
+def views_for_rows(views: Any, sequences: jax.Array, copies: int = 1) -> Any:
+    """The result of `views_of`, narrowed to these sequences. Each sequence is seen by `copies` consecutive rows."""
+
+    def narrowed(view: StaticSequence) -> StaticSequence:
+        start = rows_of_sequences(view._start, sequences)
+        length = rows_of_sequences(view._length, sequences)
+        return StaticSequence(view._table, start, length, copies)
+
+    return jax.tree.map(narrowed, views, is_leaf=lambda x: isinstance(x, StaticSequence))
 
 
 def empty_cache_like(cache: KeyValueCache, rows: Size) -> KeyValueCache:

@@ -19,7 +19,7 @@ from fnets.ops._kernels.finite import Side, spoiled_sequences
 from fnets.ops._kernels.tuning import Tuning, by_tokens
 from fnets.runtime import offsets_of
 
-_ADDITIVE_TILE = 4  # How many times shorter it is, since it has one more axis.
+_ADDITIVE_TILE = 4  # How many times shorter a tile of additive attention is, since it has one more axis.
 
 
 class _Merged(NamedTuple):
@@ -30,7 +30,7 @@ class _Merged(NamedTuple):
 
 
 def _merge_repeats(offsets: jax.Array, *indices: jax.Array) -> _Merged:
-    """Make one of the tokens of a sequence that agree in all these indices. Their order is lost."""
+    """Merge the tokens of a sequence that agree in all these indices. The order of the tokens is lost."""
     tokens = indices[0].shape[0]
     position = iota(tokens)
     *columns, token = lax.sort((owners(offsets, tokens), *indices, position), num_keys=1 + len(indices))
@@ -96,11 +96,11 @@ def tiled_attention(
 
     def arranged(side: Side, merge: bool) -> _Arranged:
         size = side.indices[0].shape[0] + longest_tile
+        merged = None
         if merge and may_merge:
             merged = _merge_repeats(side.offsets, *side.indices)
-        else:
-            merged = None
-        offsets, indices = side if merged is None else (merged.offsets, merged.indices)
+            side = Side(merged.offsets, merged.indices)
+        offsets, indices = side
         return _Arranged(offsets, owners(offsets, size), tuple(resize(index, size) for index in indices), merged)
 
     asking = arranged(queries, repeats[0])
@@ -113,18 +113,21 @@ def tiled_attention(
     if earlier_keys:
         shifts = resize(asked.offsets[1:] - asking.offsets[1:], asking.offsets.shape[0])
         places = iota(asking.owner.shape[0]) + take_rows(shifts, asking.owner)
+    log_count = None
+    if counts is not None:
+        log_count = jnp.log(jnp.maximum(counts, 1).astype(q.dtype))
     layout = Layout(
-        asking.offsets,
-        asked.offsets,
-        asking.owner,
-        asked.owner,
-        asking.indices[0],
-        asked.indices[0],
-        asked.indices[-1],
-        None if counts is None else jnp.log(jnp.maximum(counts, 1).astype(q.dtype)),
-        places,
-        take_rows(spoiled == 0, asking.owner) | (iota(asking.owner.shape[0]) >= asking.offsets[-1]),
-        key if dropout else None,
+        query_offsets=asking.offsets,
+        key_offsets=asked.offsets,
+        query_owner=asking.owner,
+        key_owner=asked.owner,
+        query_index=asking.indices[0],
+        key_index=asked.indices[0],
+        value_index=asked.indices[-1],
+        log_count=log_count,
+        query_place=places,
+        sound=take_rows(spoiled == 0, asking.owner) | (iota(asking.owner.shape[0]) >= asking.offsets[-1]),
+        key=key if dropout else None,
     )
     sides = (queries, keys or queries)
     q, k, v, w, bias, layout = vary((q, k, v, w, bias, layout), score_mod)
@@ -139,19 +142,24 @@ def tiled_attention(
         return attend_in_tiles(options, operands, layout)
 
     def in_tiles(*tiles: int) -> jax.Array:
-        return attend(
-            [min(n // shrink, size) if is_static(size) else n // shrink for n, size in zip(tiles, sizes, strict=True)]
-        )
+        fitted = []
+        for tile, size in zip(tiles, sizes, strict=True):
+            tile //= shrink
+            if is_static(size):
+                tile = min(tile, size)
+            fitted.append(tile)
+        return attend(fitted)
 
     def in_suitable_tiles() -> jax.Array:
         short, usual, long = tuning.tiles
         seem_short = [
-            is_static(n, s.offsets.size) and n < tuning.short_sequences * s.offsets.size
-            for n, s in zip(sizes, sides, strict=True)
+            is_static(size, side.offsets.size) and size < tuning.short_sequences * side.offsets.size
+            for size, side in zip(sizes, sides, strict=True)
         ]
         may_be_padded = seem_short[0] or not is_static(sizes[0])
         if short == long or not may_be_padded or dropout or any(repeats):
-            return in_tiles(*(short if is_short else usual for is_short in seem_short))
+            tiles = [short if is_short else usual for is_short in seem_short]
+            return in_tiles(*tiles)
         # A prediction's shape has room for many short sequences, and says nothing of those that came.
         are_short = queries.offsets[-1] < usual * (jnp.diff(queries.offsets) > 0).sum(dtype=jnp.int32)
         return lax.cond(are_short, lambda: in_tiles(short, short), lambda: in_tiles(long, long))

@@ -104,9 +104,8 @@ def _gather(table: jax.Array, index: jax.Array) -> jax.Array:
 def _scatter(total: jax.Array, index: jax.Array, wanted: jax.Array, tile: jax.Array) -> jax.Array:
     flat = total.reshape(-1, total.shape[2])
     at = jnp.where(jnp.tile(wanted, total.shape[1]), _rows_of_heads(total, index), -1)
-    return (
-        flat.at[at].add(tile.reshape(-1, tile.shape[2]), mode="drop", wrap_negative_indices=False).reshape(total.shape)
-    )
+    flat = flat.at[at].add(tile.reshape(-1, tile.shape[2]), mode="drop", wrap_negative_indices=False)
+    return flat.reshape(total.shape)
 
 
 def _distances(options: Options, layout: Layout, start: jax.Array, at: jax.Array) -> jax.Array:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fnets._core import iota, owners, take_rows, unstable
+from fnets._core import ceil_div, iota, owners, take_rows, unstable
 
 _IMPLEMENTATION: Any = "cudnn"
 _LENGTH_STEP = 8
@@ -22,7 +22,7 @@ def fused_attention(rows: Sequence[jax.Array], offsets: jax.Array, *, longest: i
     """Self-attention's `[tokens, heads, size]`, from queries, keys and values of that shape."""
     tokens = rows[0].shape[0]
     lengths = jnp.diff(offsets)
-    time = -(-unstable.min_dim(longest, tokens) // _LENGTH_STEP) * _LENGTH_STEP
+    time = ceil_div(unstable.min_dim(longest, tokens), _LENGTH_STEP) * _LENGTH_STEP
     at = jnp.where(iota(time)[None] < lengths[:, None], offsets[:-1, None] + iota(time)[None], tokens)
     lengths = jnp.clip(lengths, 1, time)  # An empty sequence attends to one token of zeros.
     q, k, v = (x.at[at].get(mode="fill", fill_value=0) for x in rows)

@@ -72,11 +72,13 @@ def character_keys(letters: Any, xp: Any = jnp) -> list[Any]:
         return xp.where(before != 0, _mix(before * np.uint32(0xC2B2AE35) + after), np.uint32(0))
 
     first, last = spelling_of(letters, xp)
-    ending = letter = _mix(abs(letters).astype(np.uint32) + np.uint32(1 << 31))
+    letter = _mix(abs(letters).astype(np.uint32) + np.uint32(1 << 31))
+    ending = letter
     keys = []
     for length in range(2, MOST_LETTERS + 1):
         closed = extended(xp.where(last, ending, np.uint32(0)), _WORD_END)
-        ending = extended(xp.where(first, _WORD_START if length == 2 else np.uint32(0), _previous(ending, xp)), letter)
+        before_word = _WORD_START if length == 2 else np.uint32(0)
+        ending = extended(xp.where(first, before_word, _previous(ending, xp)), letter)
         keys += [ending, closed]
     return keys
 
@@ -272,7 +274,9 @@ def add_weighted_rows(
     through the tokens in blocks, so its memory is not that of `[tokens, classes]`.
     """
     in_blocks = int(rows.shape[0] // owner.shape[0]) * w.shape[1] >= _MANY_PRODUCTS and not is_listened_to()
-    return (_add_in_blocks if in_blocks else _add_at_once)(total, w, values, columns, rows, owner)
+    if in_blocks:
+        return _add_in_blocks(total, w, values, columns, rows, owner)
+    return _add_at_once(total, w, values, columns, rows, owner)
 
 
 def first_rows_product(w: jax.Array, values: jax.Array, rows: jax.Array, owner: jax.Array, sequences: Any) -> jax.Array:

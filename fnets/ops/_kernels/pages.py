@@ -17,16 +17,18 @@ _LOWEST = -1e30
 
 
 class Pages(NamedTuple):
-    """Each matrix lies as the right side of its product needs it, which halves the time."""
+    """Cached keys and values. Each matrix lies as the right side of its product needs it, which halves the time."""
 
     keys: jax.Array  # [pages, kv_heads, size, slots]
     values: jax.Array  # [pages, kv_heads, slots, size]
 
 
 def _written(table: jax.Array, rows: jax.Array, slots: jax.Array, slot_axis: int) -> jax.Array:
-    """With an index for every axis, since XLA would otherwise transpose the whole table, and then back."""
+    """`table`, with `rows` in these slots. Every axis gets an index, or XLA would transpose the table and back."""
     page_size = table.shape[slot_axis]
-    index = [slots // page_size, *[jnp.zeros_like(slots)] * 3]
+    page = slots // page_size
+    zeros = jnp.zeros_like(slots)
+    index = [page, zeros, zeros, zeros]
     index[slot_axis] = slots % page_size
     axes = lax.ScatterDimensionNumbers((1, 2), (0, slot_axis), (0, 1, 2, 3))
     rows = rows.reshape(rows.shape[0], table.shape[1], -1)
@@ -34,7 +36,7 @@ def _written(table: jax.Array, rows: jax.Array, slots: jax.Array, slot_axis: int
 
 
 def write_pages(pages: Pages, keys: jax.Array, values: jax.Array, slots: jax.Array) -> Pages:
-    """With `keys` and `values`, each `[rows, kv_heads * size]`, in these slots. A slot past the last is left out."""
+    """Put `keys` and `values`, each `[rows, kv_heads * size]`, in these slots. A slot past the last is left out."""
     return Pages(_written(pages.keys, keys, slots, 3), _written(pages.values, values, slots, 2))
 
 

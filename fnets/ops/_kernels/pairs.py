@@ -114,13 +114,18 @@ def _scores(score: Score, x: Any, y: Any) -> jax.Array:
     return jax.vmap(jax.vmap(jax.vmap(score, (0, None)), (None, 0)))(x, y)
 
 
+def _score_type(score: Score, x: Any, y: Any) -> jax.ShapeDtypeStruct:
+    """The shape and the dtype of one pair's score."""
+    first_tokens = jax.tree.map(lambda table: table[0], (x, y))
+    return jax.eval_shape(score, *first_tokens)
+
+
 def _reduce(tiles: Tiles, score: Score, x: Any, y: Any, plan: _Plan, start: Any, update: Callable[..., Any]) -> Any:
     """For each token of x, the last of `state = update(state, scores, tokens of y)`, or `start` if it has no partner.
 
     `start` is a pytree of scalars, and each becomes an array with the shape of a score.
     """
-    first_tokens = jax.tree.map(lambda table: table[0], (x, y))
-    shape = jax.eval_shape(score, *first_tokens).shape
+    shape = _score_type(score, x, y).shape
 
     def filled(*rows: Size) -> Any:
         return jax.tree.map(lambda value: jnp.full((*rows, *shape), value), start)
@@ -140,7 +145,7 @@ def _reduce(tiles: Tiles, score: Score, x: Any, y: Any, plan: _Plan, start: Any,
 
 
 def _gradients(tiles: Tiles, operands: Any, by_token: Any, cotangent_of: Callable[..., jax.Array]) -> tuple[Any, ...]:
-    """Those of the score, x and y. `cotangent_of(scores, by_token)` gets the rows of `by_token` for the tokens of x."""
+    """The gradients of the score, x and y. `cotangent_of(scores, rows)` gets the tiles' rows of `by_token`."""
     score, x, y, plan = operands
 
     def visit_tiles(of_x: _Tokens, own: _Plan, totals: Any) -> Any:
@@ -163,15 +168,11 @@ def _gradients(tiles: Tiles, operands: Any, by_token: Any, cotangent_of: Callabl
     return *_over_tiles(tiles, plan, visit_tiles, jax.tree.map(jnp.zeros_like, (score, x, y))), None
 
 
-def _dtype_of(score: Score, x: Any, y: Any) -> Any:
-    return jax.eval_shape(score, *jax.tree.map(lambda table: table[0], (x, y))).dtype
-
-
 def _sum_forward(tiles: Tiles, score: Score, x: Any, y: Any, plan: _Plan, save: bool) -> tuple[jax.Array, None]:
     def update(total: jax.Array, scores: jax.Array, of_y: _Tokens) -> jax.Array:
         return total + keep_rows(of_y.is_own, scores).sum(1, dtype=total.dtype)
 
-    return _reduce(tiles, score, x, y, plan, jnp.zeros((), _dtype_of(score, x, y)), update), None
+    return _reduce(tiles, score, x, y, plan, jnp.zeros((), _score_type(score, x, y).dtype), update), None
 
 
 def _sum_backward(tiles: Tiles, operands: Any, _sums: jax.Array, _saved: None, d_sums: jax.Array) -> tuple[Any, ...]:
@@ -179,7 +180,7 @@ def _sum_backward(tiles: Tiles, operands: Any, _sums: jax.Array, _saved: None, d
 
 
 def _log_sum_exp_forward(tiles: Tiles, score: Score, x: Any, y: Any, plan: _Plan, save: bool) -> tuple[jax.Array, Any]:
-    limits = jnp.finfo(_dtype_of(score, x, y))
+    limits = jnp.finfo(_score_type(score, x, y).dtype)
 
     def update(state: tuple[jax.Array, jax.Array], scores: jax.Array, of_y: _Tokens) -> tuple[jax.Array, jax.Array]:
         top, total = state
@@ -238,5 +239,5 @@ def best_rows(score: Score, x: Any, y: Any, partners: Partners, tiles: Tiles) ->
         wins = (row < 0) | (new_top > top) | (has_nan & ~jnp.isnan(top))
         return jnp.where(wins, new_top, top), jnp.where(wins, jnp.where(has_nan, first_nan, first_best), row)
 
-    start = (jnp.zeros((), _dtype_of(score, x, y)), jnp.int32(-1))
+    start = (jnp.zeros((), _score_type(score, x, y).dtype), jnp.int32(-1))
     return _reduce(tiles, score, x, y, plan, start, update)[1]

@@ -141,9 +141,14 @@ def _forward(
 ) -> tuple[Rows, Rows]:
     state = _take(initial, jnp.zeros(widths[0], jnp.int32))
     x = tuple(table[:1] for table in tables)
-    kept = jax.eval_shape(cell.forward, params, tuple(part[:1] for part in state), x)
-    kept = (kept[0], kept[1] if save else ())
-    buffers = jax.tree.map(lambda like: jnp.zeros((plan.token.shape[0], *like.shape[1:]), like.dtype), kept)
+
+    def to_store(state: Rows, saved: Rows) -> tuple[Rows, Rows]:
+        if save:
+            return state, saved
+        return state, ()
+
+    stored = to_store(*jax.eval_shape(cell.forward, params, tuple(part[:1] for part in state), x))
+    buffers = jax.tree.map(lambda like: jnp.zeros((plan.token.shape[0], *like.shape[1:]), like.dtype), stored)
 
     def step(width: int, time: jax.Array, carry: tuple[Rows, Any]) -> tuple[Rows, Any]:
         state, buffers = carry
@@ -156,15 +161,14 @@ def _forward(
         # A lane that has run out computes on its neighbours' tokens, and the next step overwrites what it stores.
         x = tuple(take_rows(table, window(row)) for table, row in zip(tables, rows, strict=True))
         state, saved = cell.forward(params, _restart(window(plan.starts), state, initial), x)
-        return state, jax.tree.map(store, buffers, (state, saved if save else ()))
+        return state, jax.tree.map(store, buffers, to_store(state, saved))
 
     def steps(width: int, begin: jax.Array, number: jax.Array, carry: tuple[Rows, Any]) -> tuple[Rows, Any]:
         first = begin + number * tuning.steps_at_once
         if tuning.steps_at_once == 1:
             return step(width, first, carry)
-        return lax.scan(
-            lambda carry, time: (step(width, time, carry), None), carry, first + iota(tuning.steps_at_once)
-        )[0]
+        times = first + iota(tuning.steps_at_once)
+        return lax.scan(lambda carry, time: (step(width, time, carry), None), carry, times)[0]
 
     begin = jnp.int32(0)
     for width, _, end in _phases(widths, plan.loads):
@@ -179,16 +183,18 @@ def _forward(
 
 
 def _scatter_add(totals: Rows, indices: Rows, parts: Rows, wanted: jax.Array) -> Rows:
-    return tuple(
-        total.at[jnp.where(wanted, index, total.shape[0])].add(part, mode="drop") if is_float(total) else total
-        for total, index, part in zip(totals, indices, parts, strict=True)
-    )
+    sums = []
+    for total, index, part in zip(totals, indices, parts, strict=True):
+        if is_float(total):
+            total = total.at[jnp.where(wanted, index, total.shape[0])].add(part, mode="drop")
+        sums.append(total)
+    return tuple(sums)
 
 
 def _backward(
     cell: Cell, widths: tuple[int, ...], tuning: Tuning, inputs: Any, states: Rows, saved: Rows, d_states: Rows
 ) -> tuple[Any, ...]:
-    (params, initial, tables, rows, plan) = inputs
+    params, initial, tables, rows, plan = inputs
     chunk = tuning.chunk
     # Inside shard_map, the gradient of a parameter that devices share is summed over them in each chunk. All must then
     # run as many chunks, and one that has no token computes on ones, since zeros could give NaN.
@@ -234,7 +240,7 @@ def _backward(
     for width, begin, end in reversed(_phases(widths, plan.loads)):
         d_state = tuple(jnp.pad(d, [(0, width - d.shape[0])] + [(0, 0)] * (d.ndim - 1)) for d in d_state)
         body = functools.partial(run_chunk, width, begin, end)
-        chunks = (end - begin + chunk - 1) // chunk
+        chunks = ceil_div(end - begin, chunk)
         if in_step:
             chunks = lax.pmax(chunks, tuple(sorted(varying_axes(plan), key=str)))
         d_state, *totals = lax.fori_loop(jnp.int32(0), chunks, body, (vary(d_state, initial), *totals))
@@ -268,6 +274,7 @@ def recur(
     forward = functools.partial(_forward, cell, widths, tuning)
     backward = functools.partial(_backward, cell, widths, tuning)
     states = with_derivatives(forward, backward, params, initial, tables, rows, plan)
-    last = take_rows(plan.slot, jnp.clip(offsets[:-1] if reverse else offsets[1:] - 1, 0, tokens - 1))
+    last_token = offsets[:-1] if reverse else offsets[1:] - 1
+    last = take_rows(plan.slot, jnp.clip(last_token, 0, tokens - 1))
     final = (keep_rows(jnp.diff(offsets) > 0, *pair) for pair in zip(_take(states, last), initial, strict=True))
     return states, plan.slot, tuple(final)

@@ -44,9 +44,9 @@ class Tasks(NamedTuple):
 
 
 class _Lanes(NamedTuple):
-    place: jax.Array  # [lanes]: of its sequence in the order.
+    place: jax.Array  # [lanes]: the place of the lane's sequence in `Tasks.order`.
     time: jax.Array  # [lanes]: the tokens so far. It is negative while a prompt is read.
-    ended: jax.Array  # [lanes]: how many hypotheses have.
+    ended: jax.Array  # [lanes]: how many hypotheses have ended.
     last: jax.Array  # [lanes, beam]
     scores: jax.Array  # [lanes, beam]
     tokens: jax.Array  # [lanes, beam, max_length]
@@ -80,7 +80,7 @@ def normalisers(logits: jax.Array, tops: jax.Array) -> jax.Array:
 def best_candidates(logits: jax.Array, scores: jax.Array, count: int) -> Candidates:
     """From `logits[lanes, beam, vocabulary]`. The best entries lie in the blocks that have the best maxima."""
     lanes, beam, vocabulary = logits.shape
-    size = 1 << math.isqrt(vocabulary).bit_length() - 1
+    size = 1 << (math.isqrt(vocabulary).bit_length() - 1)  # The greatest power of two up to the root.
     blocks = ceil_div(vocabulary, size)
     padded = jnp.pad(logits, ((0, 0), (0, 0), (0, blocks * size - vocabulary)), constant_values=-jnp.inf)
     padded = padded.reshape(lanes, beam * blocks, size)
@@ -129,10 +129,12 @@ class Search:
     ) -> tuple[Any, ...]:
         """The lanes one token later, each hypothesis's parent, the best found so far, and whether each lane is done."""
         length = lanes.time + 1
-        is_end = offered.tokens == (-1 if self.end is None else self.end)
+        end = -1 if self.end is None else self.end
+        is_end = offered.tokens == end
         top = Candidates(*(x[:, : self.beam] for x in offered))
         top_is_end = is_end[:, : self.beam]
-        is_over = (top_is_end | (length >= limits)[:, None]) & (top.scores != -jnp.inf) | jnp.isnan(top.scores)
+        stops = top_is_end | (length >= limits)[:, None]
+        is_over = (stops & (top.scores != -jnp.inf)) | jnp.isnan(top.scores)
         scores = jnp.where(is_over, self._normalised(top.scores, length), -jnp.inf)
         new = FinishedHypotheses(
             self._extended(lanes, top), length[:, None] - top_is_end.astype(jnp.int32), scores, ~top_is_end

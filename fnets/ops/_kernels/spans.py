@@ -32,7 +32,9 @@ def _tile(spans: Spans, number: jax.Array, size: int) -> tuple[jax.Array, jax.Ar
     position = number * size + iota(size)[None]
     inside = position < spans.lengths[:, None]
     at = jnp.where(spans.lengths > 0, spans.starts, 0)[:, None] + jnp.where(inside, position, 0)
-    return at if spans.pointers is None else take_rows(spans.pointers, at), inside
+    if spans.pointers is not None:
+        at = take_rows(spans.pointers, at)
+    return at, inside
 
 
 def _scores(q: jax.Array, keys: jax.Array, w: jax.Array | None) -> jax.Array:
@@ -81,18 +83,25 @@ def _forward(size: int, q: Any, k: Any, v: Any, w: Any, spans: Spans, save: bool
 
 def _backward(size: int, operands: Any, out: jax.Array, normaliser: jax.Array, d_out: jax.Array) -> tuple[Any, ...]:
     q, k, v, w, spans = operands
+    values = k if v is None else v
     mean = (out * d_out).sum(3)[:, :, None]
 
     def visit(rows: jax.Array, inside: jax.Array, totals: Any) -> Any:
         d_q, d_k, d_v, d_w = totals
         scores, pull = jax.vjp(_scores, q, take_rows(k, rows), w)
         weights = jnp.where(inside[:, None, :, None], jnp.exp(scores - normaliser[:, :, None]), 0)
-        d_weights, d_values = jax.vjp(_mix, weights, take_rows(k if v is None else v, rows))[1](d_out)
+        d_weights, d_values = jax.vjp(_mix, weights, take_rows(values, rows))[1](d_out)
         d_these, d_keys, d_scorer = pull(jnp.where(inside[:, None, :, None], weights * (d_weights - mean), 0))
         target = jnp.where(inside, rows, k.shape[0])
-        d_k = d_k.at[target].add(d_keys + d_values if v is None else d_keys, mode="drop")
-        d_v = None if v is None else d_v.at[target].add(d_values, mode="drop")
-        return d_q + d_these, d_k, d_v, None if w is None else d_w + d_scorer
+        if v is None:
+            d_k = d_k.at[target].add(d_keys + d_values, mode="drop")
+        else:
+            d_k = d_k.at[target].add(d_keys, mode="drop")
+            d_v = d_v.at[target].add(d_values, mode="drop")
+        d_q = d_q + d_these
+        if w is not None:
+            d_w = d_w + d_scorer
+        return d_q, d_k, d_v, d_w
 
     d_q, *others = _over_tiles(spans, size, visit, jax.tree.map(jnp.zeros_like, (q, k, v, w)))
     return keep_rows(spans.lengths > 0, d_q), *others, None
@@ -127,9 +136,11 @@ def one_span_attention(
 
     @mapped.def_vmap
     def together(count: Any, is_mapped: Any, own: Any, shared: Any) -> tuple[jax.Array, bool]:
-        if any(jax.tree.leaves(is_mapped[1])):
-            return jax.vmap(alone, jax.tree.map(lambda flag: 0 if flag else None, tuple(is_mapped)))(own, shared), True
-        own = jax.tree.map(lambda x, flag: x if flag else lax.broadcast(x, (count,)), own, is_mapped[0])
+        own_is_mapped, shared_is_mapped = is_mapped
+        if any(jax.tree.leaves(shared_is_mapped)):
+            in_axes = jax.tree.map(lambda flag: 0 if flag else None, (own_is_mapped, shared_is_mapped))
+            return jax.vmap(alone, in_axes)(own, shared), True
+        own = jax.tree.map(lambda x, flag: x if flag else lax.broadcast(x, (count,)), own, own_is_mapped)
         return batched(own, shared), True
 
     return mapped((q, span), (k, v, w))

@@ -33,7 +33,7 @@ class Tuning:
     steps_at_once: int  # Of a recurrence's forward loop, between two tests of whether it has ended.
     branches_are_cheap: bool  # On an accelerator, the host waits for each branch, and each test of a loop's end.
     collisions_are_cheap: bool  # On an accelerator, additions to one row of an array wait for each other.
-    compilation_cost: float  # The arithmetic that it does in the time that a large model takes to compile.
+    compilation_cost: float  # The arithmetic that a device does in the time that a large model takes to compile.
     has_cudnn: bool = False  # Whether a program may call cuDNN's fused attention.
     has_few_tokens: bool | None = None  # Whether the batch has `few_tokens`, inside a branch that has settled that.
 
