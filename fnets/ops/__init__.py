@@ -4,17 +4,8 @@ from fnets.ops._attention import attend, check_fused_length, multi_head_attentio
 from fnets.ops._conv import sequence_conv
 from fnets.ops._crf import crf_decoding, crf_marginals, linear_chain_crf
 from fnets.ops._ctc import ctc_decoding, ctc_loss
-from fnets.ops._dense import (
-    activate,
-    check_labels,
-    cross_entropy,
-    dropout,
-    embedding,
-    fc,
-    layer_norm,
-    named,
-    padding_row,
-)
+from fnets.ops._dense import activate, dropout, fc, layer_norm, named
+from fnets.ops._embedding import embedding, padding_row
 from fnets.ops._indices import sequence_argsort, sequence_segment_sum, sequence_take, sequence_top_k
 from fnets.ops._kernels import (
     CPU_TOKENS_WORTH_SPLITTING,
@@ -41,6 +32,7 @@ from fnets.ops._kernels import (
     write_pages,
 )
 from fnets.ops._linear_scan import linear_scan
+from fnets.ops._losses import check_labels, cross_entropy
 from fnets.ops._order import Order, ScoreMod, rotary_rates, rotate
 from fnets.ops._pairs import pair_reduce
 from fnets.ops._pool import sequence_pool, sequence_softmax

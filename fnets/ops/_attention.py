@@ -41,7 +41,8 @@ from fnets.ops._attention_weights import all_weights, attention_pool, query_scal
 from fnets.ops._dense import fc
 from fnets.ops._kernels import Closure, Side, current_tuning, fused_attention, suits_cudnn, tiled_attention
 from fnets.ops._order import Order, ScoreMod, checked_order, query_positions, rotated, trace_score_mod
-from fnets.ops._rearrange import at_least_one_row, sequence_expand_as, sequence_positions
+from fnets.ops._rearrange import sequence_expand_as, sequence_positions
+from fnets.ops._tokens import at_least_one_row
 from fnets.runtime import describe, expect_count, offsets_of
 
 

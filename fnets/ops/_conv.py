@@ -33,7 +33,7 @@ from fnets._core import (
 )
 from fnets.ops._dense import affine
 from fnets.ops._kernels import current_tuning
-from fnets.ops._rearrange import neighbours
+from fnets.ops._tokens import neighbours
 from fnets.runtime import expect_count
 
 _ZERO_ROWS_FOR_AN_ACCELERATOR = 256  # So that the gradients of the taps outside do not all go to one row.

@@ -23,11 +23,11 @@ from fnets._core import (
     sum_dtype,
     vary,
 )
-from fnets.ops._dense import check_labels, refuse_nan
 from fnets.ops._kernels import Tuning, current_tuning
+from fnets.ops._losses import check_labels, refuse_nan
 from fnets.ops._pool import sequence_pool
-from fnets.ops._rearrange import neighbours
 from fnets.ops._scan import sequence_scan
+from fnets.ops._tokens import neighbours
 
 
 def _checked(emissions: Ragged, w: Any, who: str) -> jax.Array:

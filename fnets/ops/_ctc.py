@@ -32,10 +32,11 @@ from fnets._core import (
     widen,
     with_derivatives,
 )
-from fnets.ops._dense import check_labels, refuse_nan
 from fnets.ops._integers import is_short_integer
+from fnets.ops._losses import check_labels, refuse_nan
 from fnets.ops._pool import sequence_pool
-from fnets.ops._rearrange import expect_ids, locate, neighbours, sequence_select
+from fnets.ops._rearrange import sequence_select
+from fnets.ops._tokens import expect_ids, locate, neighbours
 
 _CHUNK = 32
 _IMPOSSIBLE = -1e30  # Finite, so that no difference is NaN.

@@ -1,57 +1,36 @@
-"""Operators that treat each token, or each row of a dense array, on its own: embeddings, products and losses."""
+"""Operators that treat each token, or each row of a dense array, on its own: products, layer norm and dropout."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from fnets._core import (
     Array,
-    Batch,
     Ragged,
     RaggedOrArray,
-    align,
-    as_int32,
-    as_numbers,
-    capacity,
     common_dtype,
     dictionary,
     distinct_rows,
     expect_array,
     expect_batch,
-    expect_integers,
     expect_rate,
-    iota,
     is_array,
     is_dictionary,
     is_float,
-    is_real,
     keep_rows,
-    lookup,
     map_rows,
     name_value,
-    once,
     per_column,
-    per_row,
-    refuse,
     resize,
-    row_shape,
-    sequence_at,
-    spoil_sequences,
-    store_of,
     sum_dtype,
-    take_rows,
     widen,
     width_of,
     zero_unused_rows,
 )
-from fnets.ops._integers import widen_integers
 from fnets.ops._kernels import survivors
-from fnets.ops._rearrange import any_in_sequence
 from fnets.runtime import describe
 
 
@@ -171,196 +150,6 @@ def dropout(x: RaggedOrArray, rate: float, key: jax.Array, *, whole_tokens: bool
     return drop(jnp.asarray(x))
 
 
-def check_labels(labels: Any, classes: int, who: str) -> None:
-    """Refuse labels, in a Ragged or an array, that are not among the classes."""
-    expect_integers(labels, who, "the labels")
-    ragged = isinstance(labels, Ragged)
-    values = labels.values if ragged else labels
-    flat = widen_integers(values.reshape(-1))
-    bad = (flat < 0) | (flat >= classes)
-    if ragged:
-        bad = bad & is_real(labels)
-
-    def offender(at: Any) -> dict[str, Any]:
-        label = flat[at] if isinstance(at, int) else jnp.asarray(flat)[at]
-        if ragged:
-            return {"label": label, "sequence": sequence_at(labels.offsets, at)}
-        return {"label": label, "sequence": at // math.prod(labels.shape[1:])}
-
-    refuse(
-        bad,
-        f"{who}: label {{label}} of example {{sequence}} is outside the {classes} classes, 0 to {classes - 1}. "
-        "Correct the label, or give the model more classes.",
-        offender,
-    )
-
-
-def refuse_nan(scores: Ragged, what: str) -> jax.Array | None:
-    """Refuse NaN in scores `[classes]` from which integers are chosen. The result is `refuse`'s, for each sequence."""
-    bad = refuse(
-        is_real(scores) & jnp.isnan(scores.values).any(1),
-        what + " of sequence {sequence} hold NaN. Check the parameters and the input.",
-        lambda at: {"sequence": sequence_at(scores.offsets, at)},
-    )
-    if bad is None:
-        return None
-    return any_in_sequence(bad, scores.offsets[-1])
-
-
-def cross_entropy(logits: RaggedOrArray, labels: Batch, *, label_smoothing: float = 0.0) -> RaggedOrArray:
-    """The softmax cross-entropy of each row of `logits[..., classes]`, an array or a Ragged.
-
-    `labels` are integers `[...]`, or distributions `[..., classes]`. A label out of range is an error, and NaN under
-    a `jit` of your own. `label_smoothing` is the share of each label that is spread evenly over all classes.
-    """
-    classes = width_of(logits, "cross_entropy", "'logits'")
-    if not 0 <= label_smoothing <= 1:
-        raise ValueError(f"cross_entropy: 'label_smoothing' must be from 0 to 1, but got {label_smoothing}.")
-    if isinstance(logits, Ragged):
-        if isinstance(labels, jax.Array | np.ndarray) and labels.shape[:1] == (logits.offsets[0].shape[0] - 1,):
-            raise TypeError(
-                "cross_entropy: 'logits' is a Ragged with a row for each token, but 'labels' has an entry for each "
-                "sequence. To classify sequences, pool their tokens first, with ops.sequence_pool. To tag tokens, give "
-                "the labels as a Ragged."
-            )
-        labels, bad = align(labels, logits, "cross_entropy", "'labels'")
-        given = labels.values
-        shape = (capacity(logits), *row_shape(logits))
-    else:
-        if isinstance(labels, np.ndarray) and labels.dtype.kind in "iu":  # So a label beyond int32 is named too.
-            check_labels(labels, classes, "cross_entropy")
-        given = expect_batch(labels, "cross_entropy", "'labels'")
-        shape = logits.shape
-    soft = is_float(labels)
-    if soft:
-        expect_array(given, "cross_entropy", "'labels'", shape)
-    else:
-        expect_array(given, "cross_entropy", "'labels'", shape[:-1])
-        check_labels(labels, classes, "cross_entropy")
-
-    def loss(scores: jax.Array, target: jax.Array) -> jax.Array:
-        scores = widen(scores.astype(common_dtype(scores, target)))
-        if not soft:
-            return _negative_log_likelihood(scores, as_int32(target), label_smoothing)
-        target = (1 - label_smoothing) * target.astype(scores.dtype) + label_smoothing / classes
-        return -jnp.where(target <= 0, 0, target * jax.nn.log_softmax(scores)).sum(-1)
-
-    if isinstance(logits, Ragged) and isinstance(labels, Ragged):
-        real = is_real(logits)
-        scores = spoil_sequences(logits, bad)
-        losses = loss(keep_rows(real, scores.values), keep_rows(real, labels.values))
-        return Ragged(keep_rows(real, losses), logits.offsets)
-    return loss(jnp.asarray(logits), jnp.asarray(labels))
-
-
-def _negative_log_likelihood(scores: jax.Array, labels: jax.Array, smoothing: float) -> jax.Array:
-    """With many classes, the time goes into passes over the scores. This never writes the log-probabilities out."""
-    classes = scores.shape[-1]
-    top = jax.lax.stop_gradient(scores.max(-1))
-    is_label = jax.nn.one_hot(labels, classes, dtype=bool)
-    if smoothing:
-        target = jnp.where(is_label, 1 - smoothing + smoothing / classes, smoothing / classes)
-        expected = (scores * target.astype(scores.dtype)).sum(-1)
-    else:
-        expected = jnp.where(is_label, scores, 0).sum(-1)
-    losses = jnp.log(jnp.exp(scores - top[..., None]).sum(-1)) + (top - expected)
-    return jnp.where((labels >= 0) & (labels < classes), losses, jnp.nan)
-
-
 def named(x: RaggedOrArray, name: str) -> RaggedOrArray:
     """`x`, a Ragged or an array, under a name by which `backward(loss, wrt=[name])` gives its gradient."""
     return name_value(expect_batch(x, "named", "'x'"), name)
-
-
-def padding_row(padding_idx: int | None, rows: int, name: str) -> int | None:
-    """`padding_idx`, counted from the start of a table of so many rows. `name` is the table's, for errors."""
-    if padding_idx is None:
-        return None
-    if not -rows <= padding_idx <= rows:
-        raise ValueError(
-            f"padding_idx={padding_idx} is outside the table '{name}' of {rows} rows. Give a row, or {rows} for an id "
-            "one past the table."
-        )
-    if padding_idx < 0:
-        return padding_idx + rows
-    return padding_idx
-
-
-def embedding(ids: RaggedOrArray, w: Array, *, padding_idx: int | None = None, name: str = "w") -> RaggedOrArray:
-    """The row of `w[vocabulary, width]` for each id of a Ragged or an array.
-
-    An id outside the table is an error, and gives NaN under a `jit` of your own.
-
-    Args:
-        padding_idx: an id that gives zeros and no gradient. It may be one past the table; a negative one counts from
-            the end.
-        name: what error messages call the table.
-    """
-    who = f"embedding '{name}'"
-    expect_integers(expect_batch(ids, who, "'ids'"), who, "'ids'")
-    table = expect_array(w, who, "'w'", ("vocabulary", "width"))
-    if not is_float(table):
-        raise TypeError(f"{who}: 'w' must hold floats, but holds {table.dtype}. Cast it to float32.")
-    return _look_up(ids, table, padding_row(padding_idx, table.shape[0], name), name)
-
-
-def _outside_messages(name: str, size: int, padding: int | None) -> tuple[str, str]:
-    """The errors for an id past the table's end, and for a negative id."""
-    fault = f"word id {{id}} in sequence {{sequence}} is outside the table '{name}' of {size} rows. Ids run from 0"
-    too_large = f"{fault} to {size - 1}: correct the id or make the table larger"
-    if padding != size:
-        too_large += f", or pass padding_idx={size} for id {size}"
-    return f"{too_large}.", f"{fault}: correct it. If it is padding, leave it out, as Ragged.from_padded does."
-
-
-def _look_up(ids: Any, table: jax.Array, padding: int | None, name: str) -> Any:
-    who = f"embedding '{name}'"
-    size = table.shape[0]
-    ragged = isinstance(ids, Ragged)
-    coded = ragged and is_dictionary(ids)
-    if coded:
-        words = jnp.asarray(store_of(ids).tables[0])
-        index = store_of(ids).indices[0]
-        # A dictionary of ids is padded with copies of its first.
-        in_use = ((words != words[0]) | (iota(words.shape[0]) == 0)) & (ids.offsets[-1][-1] > 0)
-    elif ragged:
-        words = jnp.asarray(as_numbers(ids.values, f"{who}: 'ids'"))
-        in_use = per_row(is_real(ids), words)
-    else:
-        words = jnp.asarray(as_numbers(ids, f"{who}: 'ids'"))
-        in_use = jnp.ones(words.shape, bool)
-    words = widen_integers(words)
-    wanted = jnp.ones(words.shape, bool) if padding is None else words != padding
-    inside = (words >= 0) & (words < size)
-
-    def offender(at: Any) -> dict[str, Any]:
-        token = at // math.prod(words.shape[1:])
-        if coded:
-            word = words[jnp.asarray(index)[at]]
-        else:
-            word = words.reshape(-1)[at]
-        sequence = sequence_at(ids.offsets, token) if ragged else token
-        return {"id": word, "sequence": sequence}
-
-    bad = wanted & ~inside
-    if coded:
-        bad = take_rows(bad, index) & is_real(ids)
-    else:
-        bad = (bad & in_use).reshape(-1)
-    too_large, negative = _outside_messages(name, size, padding)
-    refuse(bad, too_large, offender, special=[(lambda found: found["id"] < 0, negative)])
-
-    touched = jnp.where(wanted & inside & in_use, words, jnp.asarray(-1).astype(words.dtype)).astype(jnp.int32)
-    rows = lookup(table, touched.reshape(-1), distinct=coded).reshape(*words.shape, table.shape[1])
-    if coded:  # An artifact's caller may point at a copy of the first id, and the lookup gives each copy that id's row.
-        wanted &= ids.offsets[-1][-1] > 0
-    else:
-        wanted &= in_use
-    # 1 keeps a row, and NaN or 0 replaces it. Worked out for each entry instead, that makes the gather half as fast.
-    verdict = once(jnp.where(wanted, jnp.where(inside, 1, jnp.nan), 0).astype(rows.dtype))
-    rows = keep_rows(verdict == 1, rows, verdict[..., None])
-    if coded:
-        return Ragged(dictionary(rows, index), ids.offsets)
-    if ragged:
-        return Ragged(rows, ids.offsets)
-    return rows

@@ -31,14 +31,8 @@ from fnets._core import (
     widen,
 )
 from fnets.ops._integers import int32_if_short
-from fnets.ops._rearrange import (
-    any_in_sequence,
-    beside,
-    sequence_flatten,
-    sequence_positions,
-    sequence_reverse,
-    sequence_slice,
-)
+from fnets.ops._rearrange import sequence_flatten, sequence_positions, sequence_reverse, sequence_slice
+from fnets.ops._tokens import any_in_sequence, beside
 from fnets.runtime import expect_count
 
 

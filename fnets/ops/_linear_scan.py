@@ -19,7 +19,7 @@ from fnets._core import (
 )
 from fnets.ops._integers import int32_if_short
 from fnets.ops._kernels import current_tuning, solve_recurrence
-from fnets.ops._rearrange import neighbours
+from fnets.ops._tokens import neighbours
 
 
 def _token_shape(of_a: tuple[int, ...], of_b: tuple[int, ...]) -> tuple[int, ...]:

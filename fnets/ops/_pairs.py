@@ -40,7 +40,7 @@ from fnets.ops._kernels import (
     trace_closure,
 )
 from fnets.ops._pair_scores import mixes_rows, pair_width, with_dot_products
-from fnets.ops._rearrange import beside, first_member, locate
+from fnets.ops._tokens import beside, first_member, locate
 from fnets.runtime import describe, is_ragged
 
 _WHO = "pair_reduce"

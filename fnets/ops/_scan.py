@@ -38,8 +38,9 @@ from fnets._core import (
 )
 from fnets.ops._kernels import Rows, current_tuning, pull_back, recur
 from fnets.ops._masks import refuse_batched_generators, with_new_masks
-from fnets.ops._rearrange import first_member, sequence_expand_as
+from fnets.ops._rearrange import sequence_expand_as
 from fnets.ops._stepwise import views_for_rows, views_of
+from fnets.ops._tokens import first_member
 from fnets.runtime import describe, is_ragged
 
 

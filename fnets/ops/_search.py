@@ -38,9 +38,9 @@ from fnets._core import (
 )
 from fnets.ops._kernels import Candidates, FinishedHypotheses, Search, Tasks, best_candidates, largest, normalisers
 from fnets.ops._masks import with_new_masks
-from fnets.ops._rearrange import expect_ids, locate
 from fnets.ops._scan import trace_step
 from fnets.ops._stepwise import KeyValueCache, continued_cache, empty_cache_like, views_for_rows, views_of
+from fnets.ops._tokens import expect_ids, locate
 from fnets.runtime import describe, expect_count, is_ragged, offsets_of
 
 Step = Callable[..., tuple[Any, jax.Array]]

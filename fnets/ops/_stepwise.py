@@ -23,7 +23,7 @@ from fnets._core import (
 )
 from fnets.ops._attention_weights import query_scale
 from fnets.ops._kernels import Spans, current_tuning, one_span_attention, span_attention
-from fnets.ops._rearrange import rows_of_sequences
+from fnets.ops._tokens import rows_of_sequences
 from fnets.runtime import describe, expect_count, is_ragged
 
 
