@@ -2,8 +2,9 @@
 
 from fnets.inference._bundling import write_bundle
 from fnets.inference._explanation import Explanation
+from fnets.inference._forward import as_given, features_predictor, fields_for
 from fnets.inference._loading import load
-from fnets.inference._model import Model, as_given, features_predictor, fields_for, untrained_model
+from fnets.inference._model import Model, untrained_model
 from fnets.inference._pretrained import pretrained
 from fnets.inference._saving import save
 from fnets.inference._scoring import dataset_scores

@@ -12,16 +12,16 @@ from fnets._engine import Predictor, Resident, local_places
 from fnets._export import Artifact
 from fnets.inference._language import LanguagePredictor, Sizes
 from fnets.inference._searching import Searcher
-from fnets.runtime import LanguageInput
+from fnets.runtime import LanguageInput, LanguageOutput, Output
 
 
 class JaxBackend:
     """A predictor with the weights that it takes. Their arrays become read-only, so no copy can go stale.
 
     Attributes:
-        predictor: a function that gives it. The first call may start JAX.
+        predictor: a function that gives the predictor. Its first call may start JAX.
         weights: the parameters and the temperature, as the model's function takes them and an artifact stores them.
-        artifact: of these very weights, once there is one.
+        artifact: the artifact of these very weights, once it has been exported or loaded.
         searcher: for a `Seq2Seq`, what runs its search with other options, once that was needed.
     """
 
@@ -37,7 +37,7 @@ class JaxBackend:
                 leaf.flags.writeable = False
 
     def with_weights(self, params: Any, temperature: float) -> "JaxBackend":
-        """The backend itself, if it has these very arrays."""
+        """A backend with the same predictor and these weights. If nothing changes, it is this very backend."""
         leaves = jax.tree.leaves(params)
         are_same = len(leaves) == len(self._leaves) and all(map(operator.is_, leaves, self._leaves))
         if are_same and temperature == self._temperature:
@@ -46,6 +46,10 @@ class JaxBackend:
 
     def __call__(self, encoded: tuple[Any, ...]) -> Any:
         return self.predictor()(self.weights, encoded)
+
+    def warm_up(self, output: Output, probe: tuple[Any, ...], examples: int, tokens: int) -> None:
+        """Compile every shape for batches like the `probe`, of up to so many examples of up to so many tokens."""
+        self.predictor().warm_up(self.weights, probe, examples, tokens)
 
 
 class LanguageBackend(JaxBackend):
@@ -58,6 +62,12 @@ class LanguageBackend(JaxBackend):
 
     def answer(self, encoded: tuple[Any, ...], requests: np.ndarray) -> Any:
         return self.predictor()(self.weights, encoded[0], list(requests))
+
+    def warm_up(self, output: Output, probe: tuple[Any, ...], examples: int, tokens: int) -> None:
+        """The shapes are those of writing with the output's own options."""
+        assert isinstance(output, LanguageOutput)
+        request = output.requests(probe, 0)[0]
+        self.predictor().warm_up(self.weights, request, examples, min(tokens, output.input.context))
 
 
 def language_sizes(fields: Mapping[str, Any], input: LanguageInput) -> Sizes:

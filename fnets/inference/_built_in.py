@@ -15,7 +15,9 @@ BUILD_ERRORS = (ValueError, TypeError, LookupError, AttributeError)
 def _built_in(name: str) -> type | None:
     from fnets import models
 
-    found = getattr(models, name) if name in models.__all__ else None
+    if name not in models.__all__:
+        return None
+    found = getattr(models, name)
     if isinstance(found, type) and dataclasses.is_dataclass(found):
         return found
     return None

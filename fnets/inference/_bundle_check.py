@@ -45,10 +45,11 @@ def _joined(batches: Sequence[Batch]) -> Batch:
 
 
 def _filling(probe: Batch, shape: Shape, longest: int) -> Batch:
-    """Examples for this shape: a long one in up to half of its room, and then short ones."""
+    """Examples for this shape: a long example in half of the room, or all of a single slot, and then short ones."""
     probe = take(probe, np.flatnonzero(example_sizes(probe) <= shape.capacity))
     room = min(shape.capacity, _MOST_TOKENS)
-    length = min(room if shape.slots == 1 else room // 2, longest)
+    room_for_long = room if shape.slots == 1 else room // 2
+    length = min(room_for_long, longest)
     parts = _repeated(probe, length, length)
     if not len(parts[0]):
         return _repeated(probe, shape.capacity, shape.slots)

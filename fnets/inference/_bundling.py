@@ -12,7 +12,7 @@ from fnets._export import Artifact, check_size, choose_shapes, write_programs
 from fnets.inference._bundle_check import bundle_difference
 from fnets.inference._loading import load
 from fnets.inference._model import Model
-from fnets.inference._storable import is_users
+from fnets.inference._storable import users_classes
 from fnets.runtime import (
     Input,
     PathLike,
@@ -27,7 +27,6 @@ from fnets.runtime import (
     write_description,
     write_folder_atomically,
 )
-from fnets.tasks import Task
 
 _WHAT = "a bundle"
 _PACKAGE = Path(__file__).parents[1]
@@ -67,10 +66,10 @@ except Exception as error:
 
 
 def _refuse_unsuitable(model: Model, path: PathLike) -> None:
-    parts: list[Task | Input] = [model.task_spec, *model.inputs.values()]
-    for part in filter(is_users, parts):
+    kinds = users_classes(model.task_spec, model.inputs)
+    if kinds:
         raise ValueError(
-            f"{name_of(path)} needs your class {type(part).__name__}, but a bundle holds only the code of fnets. Run "
+            f"{name_of(path)} needs your class {kinds[0].__name__}, but a bundle holds only the code of fnets. Run "
             "it with fnets.load."
         )
     if model.task_spec.searches and not model.task_spec.per_token:
@@ -100,10 +99,11 @@ def _room_for(one: Input, max_tokens: int) -> int:
 
 
 def _write_code(folder: Path) -> None:
-    """With its bytecode, so that the first answer is quick in a folder that cannot be written to."""
+    """Copy the code with its bytecode, so that the first answer is quick in a folder that cannot be written to."""
     for name in _COPIED:
         source = _PACKAGE / name
-        for file in sorted(source.rglob("*.py")) if source.is_dir() else [source]:
+        files = sorted(source.rglob("*.py")) if source.is_dir() else [source]
+        for file in files:
             target = folder / file.relative_to(_PACKAGE.parent)
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, target)

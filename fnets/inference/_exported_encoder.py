@@ -28,7 +28,7 @@ def _first_input(model: Model) -> Text:
 
 
 def _module_as_it_reads(model: Model, text: Text) -> Any:
-    """With the limit of the input, if that is the lower. Words get no prompt."""
+    """The module with the input's limit on tokens, if that limit is lower than its own. Words get no prompt."""
     module = model.module
     if model.task_spec.per_token:
         return module.clone(prompt_ids=())
@@ -41,7 +41,7 @@ def _module_as_it_reads(model: Model, text: Text) -> Any:
 
 
 def _word_options(text: Text) -> dict[str, Any]:
-    """Without the words that stay in one piece, since those come from the training texts."""
+    """The options of `Words`, but for the words that stay in one piece, which come from the training texts."""
     if not isinstance(text, Words):
         return {}
     splitting = dataclasses.replace(text.splitting, whole=frozenset())
@@ -66,7 +66,9 @@ def _as_classifier(export: "Export", task: Classify, temperature: float) -> "Exp
         )
     count = len(task.labels)
     export = _with_last_layer_scaled(export, np.full(count, 1 / temperature), np.zeros(count))
-    return dataclasses.replace(export, last_step="sigmoid" if isinstance(task, Multilabel) else "softmax")
+    if isinstance(task, Multilabel):
+        return dataclasses.replace(export, last_step="sigmoid")
+    return dataclasses.replace(export, last_step="softmax")
 
 
 def _as_regression(export: "Export", task: Regress) -> "Export":

@@ -4,10 +4,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from fnets._core import COARSE_TOLERANCE
-from fnets._engine import LEAST_TOKENS, FixedBuckets, Predictor, Resident, get_places, local_places
+from fnets._engine import LEAST_TOKENS, FixedBuckets, Predictor, Resident
 from fnets._export import Artifact, NotExportable, Port, Program
-from fnets.inference._model import Model, module_function
-from fnets.inference._probe import PROBE_FILE, buckets_of, port_names, probe_difference, record_probe
+from fnets.inference._forward import module_function
+from fnets.inference._model import Model
+from fnets.inference._probe import (
+    PROBE_FILE,
+    buckets_of,
+    places_to_check,
+    port_names,
+    probe_difference,
+    record_probe,
+    recording_places,
+)
 from fnets.runtime import PathLike
 
 _SLOTS_IF_FIXED = 16
@@ -20,8 +29,8 @@ def export(
     buckets = model.backend.predictor().buckets
     if isinstance(function, Program):
         platforms = [platform for platform in platforms if platform in function.platforms]
-    cpu = local_places(get_places(platform="cpu"))[:1]
-    probe, answers = record_probe(model, Predictor(function, cpu, buckets, quickly=True), check_independence)
+    trial = Predictor(function, recording_places(), buckets, quickly=True)
+    probe, answers = record_probe(model, trial, check_independence)
 
     least_capacity = buckets.least_tokens if model.backend.weights.is_large else LEAST_TOKENS
 
@@ -36,16 +45,17 @@ def export(
         try:
             artifact = for_sequences(_SLOTS_IF_FIXED)
         except NotExportable as error:
-            remedy = "If it needs to know the number of tokens, pass capacity=N, the most that a text may have."
-            raise ValueError(f"Cannot save the model. {error}. {'' if capacity else remedy}".strip()) from error
+            message = f"Cannot save the model. {error}."
+            if not capacity:
+                message += " If it needs to know the number of tokens, pass capacity=N, the most that a text may have."
+            raise ValueError(message) from error
     artifact.parts[PROBE_FILE] = answers
     artifact.manifest["probe_platform"] = "cpu"
     return artifact
 
 
 def difference(artifact: Artifact, model: Model, program: Program) -> str | None:
-    own = artifact.places("cpu" if model.backend.predictor().place.platform == "cpu" else None)[0]
-    for place in dict.fromkeys([artifact.places("cpu")[0], own]):
+    for place in places_to_check(artifact, model.backend.predictor().place):
         stored = Predictor(program, [place], buckets_of(artifact), quickly=True)
         weights = Resident(artifact.weights())
         found = probe_difference(artifact, model.task_spec, stored, weights, artifact.tolerance(place))

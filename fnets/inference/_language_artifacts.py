@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from fnets._core import first_difference
-from fnets._engine import Resident, get_places, local_places
+from fnets._engine import Resident
 from fnets._export import Artifact, Port, ProgramSet
 from fnets.inference._backend import LanguageBackend, language_sizes, predictor_of_module
 from fnets.inference._language import LanguagePredictor, Programs, traceables
 from fnets.inference._model import Model
-from fnets.inference._probe import PROBE_FILE
+from fnets.inference._probe import PROBE_FILE, places_to_check, recording_places
 from fnets.runtime import (
     Continuation,
     Generation,
@@ -71,8 +71,7 @@ def export(
     predictor = _predictor_of(model)
     if isinstance(predictor.programs, ProgramSet):
         platforms = [platform for platform in platforms if platform in predictor.programs.platforms]
-    cpu = local_places(get_places(platform="cpu"))[:1]
-    answers = _probe_answers(_trial(predictor.programs, predictor, cpu), backend.weights, input)
+    answers = _probe_answers(_trial(predictor.programs, predictor, recording_places()), backend.weights, input)
     functions = traceables(predictor.programs, backend.weights.tree["params"], predictor.sizes)
     port = Port.like(input.default_name, input.probes()[0], ["batch"], None)
     artifact = Artifact.export_set(functions, backend.weights.tree, [port], platforms, path)
@@ -84,8 +83,7 @@ def export(
 def difference(artifact: Artifact, model: Model, programs: Programs) -> str | None:
     predictor = _predictor_of(model)
     weights = Resident(artifact.weights())
-    own = artifact.places("cpu" if predictor.places[0].platform == "cpu" else None)[0]
-    for place in dict.fromkeys([artifact.places("cpu")[0], own]):
+    for place in places_to_check(artifact, predictor.places[0]):
         trial = _trial(programs, predictor, [place])
         found = _difference(artifact, trial, weights, _input_of(model), artifact.tolerance(place))
         if found:

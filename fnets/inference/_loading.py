@@ -72,7 +72,9 @@ def _stored_predictor(artifact: Artifact, model: Model, places: list[Any]) -> An
 def load(
     path: PathLike | bytes, *, platform: str | None = None, module: Any = None, devices: int | list[Any] | None = None
 ) -> Model:
-    """The model in a file that `save` wrote, or in its bytes. An artifact is a program: load only what you trust.
+    """Read a model from a file that `save` wrote, or from that file's bytes.
+
+    An artifact is a program: load only what you trust.
 
     JAX starts at the first prediction, so a process may fork after loading.
 
@@ -95,18 +97,22 @@ def load(
             "history": list(about["history"]),
             "best_epoch": about["best_epoch"],
             "settings": dict(about["settings"]),
+            "temperature": float(weights["temperature"]),
+            "columns": stored_columns(about["columns"]),
         }
-        record |= {"temperature": float(weights["temperature"]), "columns": stored_columns(about["columns"])}
         params = weights["params"]
     given = fill_fields(as_net(module), **sizes)
     task, inputs = _read_task_and_inputs(artifact)
-    module = Deferred(lambda: fill_fields(given if is_given else rebuilt_module(description), per_token=task.per_token))
+
+    def filled_module() -> Any:
+        net = given if is_given else rebuilt_module(description)
+        return fill_fields(net, per_token=task.per_token)
 
     def open_program() -> Predictor:
         return _stored_predictor(artifact, as_loaded, artifact.places(platform, devices))
 
     backend = LanguageBackend if artifact.has_program_set else JaxBackend
-    model = Model(params, module, inputs, task, backend(open_program, {}), **record)  # type: ignore[arg-type]
+    model = Model(params, Deferred(filled_module), inputs, task, backend(open_program, {}), **record)  # type: ignore[arg-type]
     as_loaded = model.replace()  # The user may change the model before its first use.
     if not is_given:
         model.backend.artifact = artifact

@@ -1,11 +1,10 @@
 """A trained model: its inputs, a function, parameters and a task."""
 
-import collections
 import copy
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,13 +13,10 @@ from fnets._core import (
     ObjectNet,
     as_net,
     copy_to_host,
-    evaluate_module,
     fill_fields,
     holds_its_parameters,
     is_module,
     name_of_net,
-    show_static,
-    without_dropout,
 )
 from fnets._engine import (
     MOST_EXAMPLES_IN_A_REQUEST,
@@ -34,6 +30,12 @@ from fnets._examples import warn_of_overlap
 from fnets.inference._backend import JaxBackend, LanguageBackend, predictor_of_module
 from fnets.inference._display import model_html
 from fnets.inference._explanation import Explanation, explain
+from fnets.inference._forward import (
+    features_predictor,
+    fields_for,
+    module_function,
+    module_function_refusing_probabilities,
+)
 from fnets.inference._scoring import dataset_scores
 from fnets.inference._searching import Searcher
 from fnets.runtime import (
@@ -48,10 +50,6 @@ from fnets.runtime import (
     encode_examples,
     expect_count,
     find_kind,
-    inputs_by_array,
-    is_one_array,
-    is_ragged,
-    join_columns,
     probes_of,
     reading_of,
     refuse_not_finite,
@@ -65,62 +63,7 @@ from fnets.tasks import (
     UnreachableGoal,
     has_goal,
     make_task,
-    refuse_nan_outputs,
-    refuse_probabilities,
 )
-
-
-def _as_given(names: Sequence[str], encoded: Sequence[Any]) -> Any:
-    """What a module gets: its one input, or a dict of several. JAX would sort the keys of a plain dict."""
-    if is_one_array(names[: len(encoded)]):  # A frozen encoder's features stand for both texts of a pair.
-        return encoded[0]
-    return collections.OrderedDict(zip(names, encoded, strict=True))
-
-
-def as_given(inputs: Mapping[str, Input], encoded: Sequence[Any]) -> Any:
-    """What a module gets, from what each input encoded."""
-    return _as_given(list(inputs_by_array(inputs)), join_columns(inputs, encoded))
-
-
-def fields_for(inputs: Mapping[str, Input], task: Task) -> dict[str, Any]:
-    """What is filled into those of a module's fields that are None."""
-    sizes = {one.joined_in or name: one.size for name, one in inputs.items()}
-    vocab_size = next(iter(sizes.values())) if is_one_array(list(sizes)) else sizes
-    return {"vocab_size": vocab_size, "classes": task.classes, "per_token": task.per_token}
-
-
-def module_function(module: Any, task: Task, inputs: Mapping[str, Input]) -> Callable[..., Any]:
-    """From the weights and each encoded input to the scores."""
-    names = list(inputs_by_array(inputs))
-
-    def forward(weights: Any, *arrays: Any) -> Any:
-        given = _as_given(names, arrays)
-        outputs = evaluate_module(module, without_dropout(show_static(weights["params"])), given)
-        if is_ragged(arrays[0]):
-            examples = arrays[0].offsets[0].shape[0] - 1
-        else:
-            examples = arrays[0].shape[0]
-        task.check_outputs(outputs, examples)
-        scores = task.finish(outputs, weights["temperature"])
-        refuse_nan_outputs(task, outputs, scores, examples)
-        return scores
-
-    return forward
-
-
-def _refusing_probabilities(module: Any, task: Task, inputs: Mapping[str, Input]) -> Callable[..., Any]:
-    """`module_function`, for a module that `fit` has not seen. It costs one more trace."""
-    function = module_function(module, task, inputs)
-    names = list(inputs_by_array(inputs))
-
-    def forward(weights: Any, *arrays: Any) -> Any:
-        params = show_static(weights["params"])
-        refuse_probabilities(task, lambda: evaluate_module(module, without_dropout(params), _as_given(names, arrays)))
-        return function(weights, *arrays)
-
-    if task.takes_logits:
-        return forward
-    return function
 
 
 def untrained_model(module: Any, inputs: Mapping[str, Input], task: Task, places: Sequence[Any]) -> "Model":
@@ -130,9 +73,8 @@ def untrained_model(module: Any, inputs: Mapping[str, Input], task: Task, places
         predictor = Deferred(functools.partial(predictor_of_module, module, task.input, places))
         return Model({}, module, dict(inputs), task, LanguageBackend(predictor, {}))
     function = module_function(module, task, inputs)
-    return Model(
-        {}, module, dict(inputs), task, JaxBackend(Deferred(lambda: Predictor(function, places, FixedBuckets())), {})
-    )
+    backend = JaxBackend(Deferred(lambda: Predictor(function, places, FixedBuckets())), {})
+    return Model({}, module, dict(inputs), task, backend)
 
 
 def recipe_of(module: Any) -> Any:
@@ -141,22 +83,9 @@ def recipe_of(module: Any) -> Any:
     return recipe_for(module)
 
 
-def features_predictor(
-    features: Callable[[Any, Any], Any], inputs: Mapping[str, Input], places: Sequence[Any]
-) -> Predictor:
-    """From the weights and each encoded input to what a recipe's `features` gives."""
-    names = list(inputs_by_array(inputs))
-
-    def forward(weights: Any, *arrays: Any) -> Any:
-        return features(without_dropout(show_static(weights["params"])), _as_given(names, arrays))
-
-    return Predictor(forward, places, FixedBuckets())
-
-
 def _input_for(tokenizer: Tokenizer, task: Task, module: Any) -> Input:
-    return call_by_name(
-        task.input, "learn", values=(), tokenizer=tokenizer, module=module, limits=recipe_of(module).reading_limits()
-    )
+    limits = recipe_of(module).reading_limits()
+    return call_by_name(task.input, "learn", values=(), tokenizer=tokenizer, module=module, limits=limits)
 
 
 def _task_named(name: str, labels: Sequence[str]) -> Task:
@@ -175,19 +104,19 @@ class Model(HostModel):
     It can be pickled, and then travels as its artifact.
 
     Attributes:
-        params: the module's parameters, in read-only NumPy arrays. To change one, put another in its place.
+        params: the module's parameters, in read-only NumPy arrays. To change a parameter, replace its array.
         module: the Linen module with its fields filled in. A loaded model has one only if it is built in.
         inputs: for each input by name, how its raw values are encoded.
         task_spec: the `fnets.tasks.Task`, whose name is `task`.
         history: a dict for each epoch, with `loss`, `seconds`, the task's scores such as `accuracy`, and any `valid_`
             scores.
-        best_epoch: the epoch, from 1, that validation chose. None if the weights are simply those of the last.
+        best_epoch: the epoch, from 1, that validation chose. None if the weights are simply the last epoch's.
         settings: the options of `fit` as they were resolved.
         temperature: what the logits are divided by, so that the probabilities are calibrated.
         resumed_from: the step of the checkpoint that this run began at, if any.
         columns: the names of the training table's columns, which `evaluate` and the command line prefer.
         backend: what runs its program on the devices.
-        training_hashes: of the training texts, by which `evaluate` knows them. They hold within this process only.
+        training_hashes: the hashes by which `evaluate` recognises the training texts. They hold only in this process.
     """
 
     params: Any
@@ -279,21 +208,22 @@ class Model(HostModel):
             if set(params) == {"params"}:
                 params = params["params"]
             module = fill_fields(module, **fields_for(named, task))
-        function = _refusing_probabilities(module, task, named)
+        function = module_function_refusing_probabilities(module, task, named)
         predictor = Deferred(lambda: Predictor(function, choose_places(devices, platform), FixedBuckets()))
         return cls(copy_to_host(params), module, named, task, JaxBackend(predictor, {}))  # type: ignore[arg-type]
 
     def with_threshold(self, threshold: ThresholdSpec, data: Any = None, *, per_label: bool = False) -> "Model":
         """A model with the same weights and other thresholds, which `predict`, `evaluate` and `save` follow.
 
-        They replace any earlier thresholds and least confidence.
+        The new thresholds replace any earlier thresholds and least confidence.
 
         Args:
             threshold: a probability; a goal, which is "f1", "precision=P" or "recall=R"; or a dict of those by label.
-                With two labels that exclude each other, a probability is for the second and a goal for the rarer.
-                With more, the answer is None where no label passes.
+                With two labels that exclude each other, say which label the threshold is for: `{"spam": 0.3}`. A bare
+                probability applies to `model.labels[1]`, and a bare goal to the rarer label. With more labels, the
+                answer is None where no label passes.
             data: labelled examples that were not trained on, to fit a goal on.
-            per_label: fit the goal for each label that has ten or more of those, and not for all labels together.
+            per_label: fit the goal for each label that has ten or more examples, and not for all labels together.
         """
         task = self._expect("with_threshold")
         scores = None
@@ -317,9 +247,9 @@ class Model(HostModel):
             raise
 
     def with_min_confidence(self, least: float) -> "Model":
-        """A model that withholds any label whose probability is not above this, after applying its thresholds.
+        """A model that withholds any label whose probability is not above `least`, after applying its thresholds.
 
-        The answer is then None or, for several labels to a text, a list without that one.
+        The answer is then None or, where a text may have several labels, a list without that label.
         """
         return self.replace(task_spec=self._expect("with_min_confidence").with_min_confidence(least))
 
@@ -339,13 +269,14 @@ class Model(HostModel):
         return self.replace(task_spec=task, backend=JaxBackend(predictor, {}))
 
     def embed(self, texts: Iterable[Any], *, prompt: str | None = None) -> np.ndarray:
-        """float32 `[texts, width]`, from a model that embeds or was trained to match.
+        """The texts' embeddings, float32 `[texts, width]`, from a model that embeds or was trained to match.
 
         An encoder that was fine-tuned to classify or regress single texts gives what its head reads, at a length of 1.
 
         Args:
             prompt: "query", "document", or the name of another of a pretrained model's prompts, to put before each
-                text in place of any default one. A model without prompts takes the first two, and adds nothing.
+                text in place of any default prompt. A model without prompts accepts "query" and "document", and adds
+                nothing.
         """
         has_head = "embed" not in self.task_spec.methods and len(self.inputs) == 1 and not self.task_spec.per_token
         if not has_head or recipe_of(self.module).features is None:
@@ -358,7 +289,9 @@ class Model(HostModel):
     @functools.cached_property
     def _features(self) -> Predictor:
         whole = self.backend.predictor()
-        return whole.before or features_predictor(recipe_of(self.module).features, self.inputs, whole.places)
+        if whole.before is not None:
+            return whole.before
+        return features_predictor(recipe_of(self.module).features, self.inputs, whole.places)
 
     def explain(self, text: str, *, label: str | None = None) -> Explanation:
         """How much each word of one text speaks for the likeliest label, or for `label`."""
@@ -368,7 +301,7 @@ class Model(HostModel):
         return explain(self.scores, task, text, label)
 
     def warm_up(self, examples: int = MOST_EXAMPLES_IN_A_REQUEST, tokens: int = 4096) -> None:
-        """Compile now all that the largest request to expect, or any smaller one, can need.
+        """Compile every shape that a request of up to this size can need, so that no such request has to wait.
 
         `warm_up(1, tokens=28)` is quick, and serves single short texts. A request of over 65,536 tokens in all counts
         as bulk work, whose shape follows its data and cannot be compiled ahead. A language model compiles for
@@ -384,13 +317,7 @@ class Model(HostModel):
         ):
             if expect_count(size, "warm_up", f"'{name}'") > most:
                 raise ValueError(f"warm_up: a request has up to {most:,} {name}, but got {size:,}. Split larger ones.")
-        backend = self.backend
-        probe = probes_of(self.inputs)[0]
-        if isinstance(backend, LanguageBackend) and isinstance(self.task_spec, LanguageOutput):
-            request = self.task_spec.requests(probe, 0)[0]
-            backend.predictor().warm_up(backend.weights, request, examples, min(tokens, self.task_spec.input.context))
-        else:
-            backend.predictor().warm_up(backend.weights, probe, examples, tokens)
+        self.backend.warm_up(self.task_spec, probes_of(self.inputs)[0], examples, tokens)
 
     def __copy__(self) -> "Model":
         return self.replace()
@@ -400,8 +327,12 @@ class Model(HostModel):
         return self.replace(params=params, history=history, settings=settings)
 
     def __repr__(self) -> str:
-        name = f"{name_of_net(self.module)}, " if is_module(self.module) else ""
-        return f"Model({name}task={self.task!r}{f', {len(self.labels)} labels' if self.labels else ''})"
+        facts = [f"task={self.task!r}"]
+        if is_module(self.module):
+            facts.insert(0, name_of_net(self.module))
+        if self.labels:
+            facts.append(f"{len(self.labels)} labels")
+        return f"Model({', '.join(facts)})"
 
     def _repr_html_(self) -> str:
         return model_html(self, names_inputs=bool(reading_of(self).kinds))
@@ -413,8 +344,8 @@ def _module_of(model: Any) -> Any:
     return model._module
 
 
-def _set_module(self: Any, module: Any) -> None:
-    self._module = module
+def _set_module(model: Any, module: Any) -> None:
+    model._module = module
 
 
 # The field may be given as a `Deferred`. A loaded model predicts without its module, and so without importing Flax.
@@ -426,5 +357,9 @@ def _backend_of(model: Any) -> JaxBackend:
     return model._backend
 
 
+def _set_backend(model: Any, backend: JaxBackend) -> None:
+    model._backend = backend
+
+
 # The user may put other parameters into the model at any time.
-Model.backend = property(_backend_of, lambda model, backend: setattr(model, "_backend", backend))  # type: ignore[assignment]
+Model.backend = property(_backend_of, _set_backend)  # type: ignore[assignment]

@@ -48,9 +48,9 @@ def pretrained(
     `generate` and `log_likelihood`. docs/language-models.md says which of its settings are applied or refused. To tune
     it, give `fit` a `fnets.models.LanguageModel.from_pretrained(source)`.
 
-    An encoder may be a BERT, DistilBERT, RoBERTa, XLM-R, MPNet or ModernBERT. One that was fine-tuned to classify, to
-    score or to tag keeps its head and its labels. Any other has the task "embed": `model.embed(texts)` follows its
-    Sentence Transformers files, and without those takes the mean. To train it, give `fit` a
+    An encoder may be a BERT, DistilBERT, RoBERTa, XLM-R, MPNet or ModernBERT. If it was fine-tuned to classify, to
+    score or to tag, it keeps its head and its labels. Otherwise it has the task "embed": `model.embed(texts)` follows
+    its Sentence Transformers files, and without those files takes the mean. To train it, give `fit` a
     `fnets.models.Encoder.from_pretrained(source)`.
 
     It reads an encoder's files as Sentence Transformers 6.3 and Transformers 5.27 do. An artifact keeps the settings.
@@ -84,4 +84,5 @@ def pretrained(
         return _language_model(source, revision, max_length, places)
     found = read_published(source, revision, max_length, pairs)
     task = make_task(TASKS[found.task], found.labels, found.options)
-    return dataclasses.replace(untrained_model(found.module, _inputs(found, task), task, places), params=found.params)
+    model = untrained_model(found.module, _inputs(found, task), task, places)
+    return dataclasses.replace(model, params=found.params)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fnets._core import COARSE_TOLERANCE, Nesting, Ragged, first_difference, is_float, real_arrays
-from fnets._engine import FixedBuckets, Predictor, Resident, count_examples, take
+from fnets._engine import FixedBuckets, Predictor, Resident, count_examples, get_places, local_places, take
 from fnets._export import Artifact
 from fnets.inference._model import Model
 from fnets.inference._storable import check_decoding
@@ -22,12 +22,32 @@ def port_names(model: Model) -> list[str]:
     return stored_names(list(inputs_by_array(model.inputs)))
 
 
+def _if_fixed(size: int | str | None) -> int | None:
+    """None for a size that the program leaves open."""
+    return size if isinstance(size, int) else None
+
+
 def buckets_of(artifact: Artifact) -> FixedBuckets:
     signature = artifact.signature
     ports = signature.inputs
-    sizes = (ports[0].sequences, next((port.capacity for port in ports if port.form != "dense"), None))
-    slots, tokens = (size if isinstance(size, int) else None for size in sizes)
-    return FixedBuckets(slots, tokens, signature.least_capacity)
+    capacity = next((port.capacity for port in ports if port.form != "dense"), None)
+    return FixedBuckets(_if_fixed(ports[0].sequences), _if_fixed(capacity), signature.least_capacity)
+
+
+def recording_places() -> list[Any]:
+    """The device on which a probe is answered when a model is saved: this process's first CPU."""
+    return local_places(get_places(platform="cpu"))[:1]
+
+
+def places_to_check(artifact: Artifact, model_place: Any) -> list[Any]:
+    """The devices on which a new artifact is checked: a CPU, and a GPU too if the model and the artifact run on one."""
+    cpu = artifact.places("cpu")[0]
+    if model_place.platform == "cpu":
+        return [cpu]
+    best = artifact.places(None)[0]
+    if best == cpu:
+        return [cpu]
+    return [cpu, best]
 
 
 def record_probe(model: Model, predictor: Predictor, check_independence: bool) -> tuple[tuple[Any, ...], bytes]:
@@ -63,16 +83,24 @@ def stored_probe(artifact: Artifact) -> tuple[Any, ...]:
 def _most_examples_agree(expected: dict[str, np.ndarray], answers: Any) -> bool:
     """For answers that were searched for. Coarse rounding can tip one choice, and all that follows it then differs."""
     found = Nesting(answers, "result").flatten(answers)
-    if set(real_arrays(answers)) != set(expected) or not any(is_ragged(x) and not is_float(x) for x in found.values()):
+    has_tokens = any(is_ragged(x) and not is_float(x) for x in found.values())
+    if set(real_arrays(answers)) != set(expected) or not has_tokens:
         return False
-    wanted = {name: _stored_value(expected, name, x.levels if is_ragged(x) else 0) for name, x in found.items()}
-    pairs = ((take(wanted, one), take(found, one)) for one in np.arange(count_examples(found))[:, None])
-    agree = [not first_difference(real_arrays(a), real_arrays(b), COARSE_TOLERANCE) for a, b in pairs]
+    wanted = {}
+    for name, x in found.items():
+        levels = x.levels if is_ragged(x) else 0
+        wanted[name] = _stored_value(expected, name, levels)
+
+    def agrees(example: int) -> bool:
+        which = np.array([example])
+        return not first_difference(real_arrays(take(wanted, which)), real_arrays(take(found, which)), COARSE_TOLERANCE)
+
+    agree = list(map(agrees, range(count_examples(found))))
     return 2 * sum(agree) > len(agree)
 
 
 def few_answers_flipped(wanted: np.ndarray, found: np.ndarray | None, share: float = _MOST_FLIPPED_ANSWERS) -> bool:
-    """Whether both are whole numbers, of which at most this share differs."""
+    """Whether both arrays hold whole numbers, of which at most this share differs."""
     if is_float(wanted) or found is None or found.shape != wanted.shape:
         return False
     return bool(np.count_nonzero(found != wanted) <= share * wanted.size)

@@ -1,4 +1,4 @@
-"""Writing the artifact of a model: that of its function, with its inputs, its task and the record of its training."""
+"""Writing the artifact of a model: its programs and weights, with its inputs, its task and its training history."""
 
 import copyreg
 import functools
@@ -10,12 +10,12 @@ from typing import Any
 from fnets._core import plain_json
 from fnets._export import PLATFORMS, PROGRAMS, Artifact, check_options
 from fnets.inference._built_in import describe_module
+from fnets.inference._forward import fields_for
 from fnets.inference._loading import load
-from fnets.inference._model import Model, fields_for
-from fnets.inference._storable import check_kinds, is_users, stored_options
+from fnets.inference._model import Model
+from fnets.inference._storable import check_kinds, stored_options, users_classes
 from fnets.inference._storage import storage_of
-from fnets.runtime import Input, PathLike, check_writable, describe, stored_names
-from fnets.tasks import Task
+from fnets.runtime import PathLike, check_writable, describe, stored_names
 
 
 def _describe(model: Model, artifact: Artifact) -> Artifact:
@@ -91,8 +91,7 @@ def _pickled(model: Model) -> tuple[Any, ...]:
     file = io.BytesIO()
     _describe(model, artifact).stream(file)
     # Unpickling the user's classes is what defines them.
-    parts: list[Task | Input] = [model.task_spec, *model.inputs.values()]
-    kinds = [type(part) for part in parts if is_users(part)]
+    kinds = users_classes(model.task_spec, model.inputs)
     return _unpickled, (kinds, file.getvalue())
 
 

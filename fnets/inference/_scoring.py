@@ -26,7 +26,8 @@ def dataset_scores(model: HostModel, data: Dataset) -> Any:
 
 
 def _located_scores(model: HostModel, data: Dataset, prompt: str | None = None) -> Any:
+    examples = data.texts if len(data.kinds) == 1 else data.inputs
     try:
-        return model.scores(data.texts if len(data.kinds) == 1 else data.inputs, prompt=prompt)
+        return model.scores(examples, prompt=prompt)
     except NotFinite as error:
         raise NotFinite(error.example, f"the example at {data.origin(error.example)}") from None

@@ -1,4 +1,4 @@
-"""A `Seq2Seq`'s search with the options of a call. Its stored program has only its own, so this runs the module."""
+"""A `Seq2Seq`'s search with the options of a call. It runs the module, as the stored program's options are fixed."""
 
 import collections
 import dataclasses
@@ -46,8 +46,11 @@ class Searcher:
         limit = self._module.max_length if options.max_tokens is None else options.max_tokens
         if limit > max(_MOST_TOKENS, self._module.max_length):
             raise ValueError(f"max_tokens can be {_MOST_TOKENS:,} at most for this model, but is {limit:,}. Lower it.")
-        room = self._module.max_length if limit <= self._module.max_length else power_of_two(limit)
-        predictor = self._predictor(options.beam, room, options.samples, options.top_k if options.samples else 0)
+        room = self._module.max_length
+        if limit > room:
+            room = power_of_two(limit)
+        top_k = options.top_k if options.samples else 0
+        predictor = self._predictor(options.beam, room, options.samples, top_k)
         count = len(requests)
         keys = np.array([np.random.SeedSequence(request.seed).generate_state(2) for request in requests])
         numbers = [np.full(count, number, np.float32) for number in (options.temperature, options.top_p)]

@@ -12,7 +12,7 @@ Part = TypeVar("Part", Input, Task)
 
 
 def stored_options(part: Input | Task) -> dict[str, Any]:
-    """Its options as `load` will find them. NumPy's numbers become Python's."""
+    """The options of a task or an input, as `load` will find them. NumPy's numbers become Python's."""
 
     def plain(value: Any) -> Any:
         if not hasattr(value, "tolist"):
@@ -29,8 +29,14 @@ def _path(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
-def is_users(part: Input | Task) -> bool:
+def _is_users(part: Input | Task) -> bool:
     return not type(part).__module__.startswith("fnets.")
+
+
+def users_classes(task: Task, inputs: Mapping[str, Input]) -> list[type]:
+    """The classes of the task and of the inputs that are not built in."""
+    parts: list[Task | Input] = [task, *inputs.values()]
+    return [type(part) for part in parts if _is_users(part)]
 
 
 def _check_name(kind: type, known: Mapping[str, type]) -> None:
@@ -45,10 +51,12 @@ def _check_name(kind: type, known: Mapping[str, type]) -> None:
             raise TypeError(f"Cannot store {kind.__name__}: its name {name!r} stands for {_path(holder)}. {remedy}.")
 
 
-def _check_rebuilt(part: Part, rebuild: Callable[[dict[str, Any]], Part], differs: Callable[[Part], Any]) -> None:
+def _check_rebuilt(part: Part, rebuild: Callable[[dict[str, Any]], Part], differs: Callable[[Part], bool]) -> None:
     options = stored_options(part)
+    trouble = None
     try:
-        trouble = differs(rebuild(options)) and "gives other results"
+        if differs(rebuild(options)):
+            trouble = "gives other results"
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         trouble = f"fails ({first_line(error)})"
     if trouble:
@@ -60,23 +68,25 @@ def _check_rebuilt(part: Part, rebuild: Callable[[dict[str, Any]], Part], differ
 
 def _check_input(one: Input) -> None:
     def encoded(by: Input) -> Any:
-        return real_arrays([*by.probes(), *([by.encode(one.samples)] if hasattr(one, "samples") else [])])
+        batches = list(by.probes())
+        if hasattr(one, "samples"):
+            batches.append(by.encode(one.samples))
+        return real_arrays(batches)
+
+    def differs(again: Input) -> bool:
+        return again.size != one.size or bool(first_difference(expected, encoded(again), 0))
 
     expected = encoded(one)
-    _check_rebuilt(
-        one,
-        lambda options: type(one).from_stored(options, one.files),
-        lambda again: again.size != one.size or first_difference(expected, encoded(again), 0),
-    )
+    _check_rebuilt(one, lambda options: type(one).from_stored(options, one.files), differs)
 
 
 def check_kinds(task: Task, inputs: Mapping[str, Input]) -> None:
     """Refuse what `load` would take for something else. Built-in kinds are trusted, as a tokenizer is slow to build."""
-    if type(task) is not LanguageTask:  # `load` knows that by the artifact's programs.
+    if type(task) is not LanguageTask:  # It shares the name of `Generate`. `load` knows it by its programs.
         _check_name(type(task), TASKS)
     for one in inputs.values():
         _check_name(type(one), INPUTS)
-        if is_users(one):
+        if _is_users(one):
             _check_input(one)
 
 
@@ -88,7 +98,7 @@ def check_decoding(task: Task, scores: Any) -> None:
             return None
         return plain_json(by.decode(scores))
 
-    if is_users(task):
+    if _is_users(task):
         expected = answers(task)
         _check_rebuilt(
             task, lambda options: make_task(type(task), task.labels, options), lambda again: answers(again) != expected

@@ -1,4 +1,4 @@
-"""The host's account of a cache in pages: which sequence has which, and what each hypothesis sees in them."""
+"""The host's account of a cache in pages: each sequence's pages, and what each hypothesis sees in them."""
 
 from collections.abc import Sequence
 
@@ -19,7 +19,7 @@ class Lease:
 
     Attributes:
         filled: how many of their slots are in use.
-        positions: `[beam, slots]`, that of the token in each slot, for each hypothesis whose past it belongs to.
+        positions: `[beam, slots]`, the position of each slot's token, or `NOWHERE` if the hypothesis does not see it.
     """
 
     def __init__(self, beam: int) -> None:
@@ -71,7 +71,9 @@ class Cache:
         for _ in range(self._decoder.depth):
             keys, values = map(aligned_zeros, shapes)
             if kept:
-                keys[: len(kept)], values[: len(kept)] = (np.asarray(table)[kept] for table in old.pop(0))
+                old_keys, old_values = old.pop(0)
+                keys[: len(kept)] = np.asarray(old_keys)[kept]
+                values[: len(kept)] = np.asarray(old_values)[kept]
             self.pages.append(self._decoder.put((keys, values)))
         start = 0
         for lease in leases:

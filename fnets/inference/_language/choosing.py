@@ -12,7 +12,9 @@ def _would_repeat(history: np.ndarray, size: int) -> np.ndarray:
     if len(history) < size:
         return history[:0]
     ngrams = np.lib.stride_tricks.sliding_window_view(history, size)
-    return ngrams[(ngrams[:, :-1] == history[len(history) - size + 1 :]).all(1), -1]
+    latest = history[len(history) - size + 1 :]
+    begins_alike = (ngrams[:, :-1] == latest).all(1)
+    return ngrams[begins_alike, -1]
 
 
 def _forbidden(request: WritingRequest, written: int) -> list[int]:
@@ -47,15 +49,17 @@ def constrained(scores: np.ndarray, prompt: np.ndarray, written: Sequence[int], 
 
 
 def sampling_weights(logits: np.ndarray, options: Generation) -> np.ndarray:
-    """In proportion to each token's chance. Tokens that tie with the last one that is kept are kept too."""
+    """Weights in proportion to each token's chance. A token that ties with the last kept token is kept too."""
     with np.errstate(over="ignore", invalid="ignore"):
         weights = np.exp((logits.astype(np.float64) - logits.max()) / options.temperature)
     if 0 < options.top_k < len(weights):
-        weights[logits < np.partition(logits, -options.top_k)[-options.top_k]] = 0
+        least_logit = np.partition(logits, -options.top_k)[-options.top_k]
+        weights[logits < least_logit] = 0
     if options.top_p < 1:
         falling = -np.sort(-weights[weights > 0])
         totals = np.cumsum(falling)
-        weights[weights < falling[np.searchsorted(totals, options.top_p * totals[-1])]] = 0
+        least_weight = falling[np.searchsorted(totals, options.top_p * totals[-1])]
+        weights[weights < least_weight] = 0
     if options.min_p:
         weights[weights < options.min_p] = 0
     return weights

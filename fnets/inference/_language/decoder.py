@@ -31,7 +31,7 @@ def _blocks_of(stack: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Views of the stacked arrays, so nothing is copied."""
     leaves = jax.tree.leaves(stack["blocks"])
     tree = structure(stack["blocks"])
-    shared = {name: stack[name] for name in ("distances",) if name in stack}
+    shared = {"distances": stack["distances"]} if "distances" in stack else {}
     return [{"block": tree.unflatten(own), **shared} for own in zip(*map(np.asarray, leaves), strict=True)]
 
 
@@ -46,12 +46,17 @@ class Weights(NamedTuple):
 
     @classmethod
     def of(cls, params: Mapping[str, Any]) -> "Weights":
+        encoder = []
+        encoder_norm = {}
+        if "encoder" in params:
+            encoder = _blocks_of(params["encoder"])
+            encoder_norm = params["encoder"]["norm"]
         return cls(
             embedding={name: params[name] for name in ("words", "positions") if name in params},
             decoder=_blocks_of(params["decoder"]),
             head={"norm": params["decoder"]["norm"], "table": params.get("output", params["words"])["w"]},
-            encoder=_blocks_of(params["encoder"]) if "encoder" in params else [],
-            encoder_norm=params["encoder"]["norm"] if "encoder" in params else {},
+            encoder=encoder,
+            encoder_norm=encoder_norm,
         )
 
 
@@ -59,7 +64,7 @@ class View(NamedTuple):
     """What a step sees of a cache.
 
     Attributes:
-        owners: `[pages]`, the lane of each.
+        owners: `[pages]`, the lane of each page.
         distances: `[pages, beam, slots]`, how far each slot's token lies behind each hypothesis's new token. It is
             negative for a slot that the hypothesis does not see.
     """
@@ -82,6 +87,12 @@ class Decoder:
     def put(self, arrays: Any) -> Any:
         return jax.device_put(arrays, self._place)
 
+    def start_for(self, prompt: np.ndarray) -> np.ndarray:
+        """The ids that the decoder reads before an answer: the prompt or, if an encoder reads that, the start token."""
+        if self.has_encoder:
+            return np.array([self.sizes.start_id], np.int32)
+        return prompt
+
     def _embed(self, ids: np.ndarray, positions: np.ndarray) -> jax.Array:
         return self._programs["embed"](self._weights.embedding, ids, positions)
 
@@ -93,8 +104,12 @@ class Decoder:
             x = self._programs["encode"](block, x, *arrays)
         return self._programs["normalise"](self._weights.encoder_norm, x)
 
-    def remember(self, states: jax.Array, keep: Keep) -> None:
-        """Give `keep` what each block of the decoder attends to in the encoder's states."""
+    def prefill(self, layout: Layout, keep: Keep) -> None:
+        """Give `keep` the keys and the values that each block of the decoder attends to in these prompts."""
+        if not self.has_encoder:
+            self.read(layout, keep=keep)
+            return
+        states = self.encode(layout)
         for number, block in enumerate(self._weights.decoder):
             keep(number, *self._programs["remember"](block, states))
 
@@ -103,7 +118,8 @@ class Decoder:
         x = self._embed(layout.ids, layout.positions)
         arrays = self.put([layout.positions, layout.offsets, *layout.keys])
         if memory is not None:
-            arrays += self.put([memory[0], *memory[1]])
+            states, seen = memory
+            arrays += self.put([states, *seen])
         for number, block in enumerate(self._weights.decoder):
             x, keys, values = self._programs["read"](block, x, *arrays)
             if keep is not None:

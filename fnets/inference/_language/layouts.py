@@ -11,7 +11,7 @@ from fnets.runtime import offsets_of
 
 
 def padded(values: np.ndarray, size: int, padding: int = 0) -> np.ndarray:
-    """int32 `[size]`."""
+    """The values and then the padding, as int32 `[size]`. Unlike `resize`, it never cuts values off."""
     result = np.full(size, padding, np.int32)
     result[: len(values)] = values
     return result
@@ -51,14 +51,16 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, sequences: Sequence[np.ndarray], shared: Sequence[int] = (), least_rows: int = 0) -> "Layout":
-        """A sequence whose first so many tokens are `shared` with the one before it takes over their rows."""
+        """`shared[i]` is how many first tokens sequence i shares with the sequence before it, whose rows it reuses."""
         rows: list[np.ndarray] = []
         starts = list(shared) or [0] * len(sequences)
         used = 0
         for ids, start in zip(sequences, starts, strict=True):
             own = np.arange(used, used + len(ids) - start)
             used += len(own)
-            rows.append(np.concatenate([rows[-1][:start], own]) if start else own)
+            if start:
+                own = np.concatenate([rows[-1][:start], own])
+            rows.append(own)
         room = room_for(max(used, ROWS_FOR_A_SEQUENCE * len(sequences), least_rows), LEAST_ROWS)
         new_ids = [ids[start:] for ids, start in zip(sequences, starts, strict=True)]
         positions = [np.arange(start, len(ids)) for ids, start in zip(sequences, starts, strict=True)]
@@ -74,7 +76,10 @@ def fill_chunks(sizes: Sequence[int]) -> list[list[int]]:
         chunk = [waiting.pop()]
         room = max(room_for(sizes[chunk[0]], LEAST_ROWS), CHUNK_ROWS) - sizes[chunk[0]]
         while waiting and sizes[waiting[0]] <= room:
-            chunk.append(waiting.pop() if sizes[waiting[-1]] <= room else waiting.popleft())
+            if sizes[waiting[-1]] <= room:
+                chunk.append(waiting.pop())
+            else:
+                chunk.append(waiting.popleft())
             room -= sizes[chunk[-1]]
         chunks.append(chunk)
     return chunks

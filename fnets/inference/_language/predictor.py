@@ -63,8 +63,9 @@ def _written(decoder: Decoder, prompts: list[np.ndarray], requests: Sequence[Wri
     sources = []
     for number, (prompt, request) in enumerate(zip(prompts, requests, strict=True)):
         seed = request.seed if request.options.samples else None
-        sources.append(firsts.setdefault((prompt.tobytes(), request.options, seed), number))
-        if sources[-1] == number:
+        first = firsts.setdefault((prompt.tobytes(), request.options, seed), number)
+        sources.append(first)
+        if first == number:
             by_beam[request.options.beam or 1].append(Job(number, prompt, request))
     found: dict[int, list[Hypothesis]] = {}
     for beam, jobs in by_beam.items():
@@ -110,15 +111,16 @@ class LanguagePredictor:
 
     def __call__(self, weights: Resident, prompts: Ragged, requests: Sequence[Any]) -> dict[str, Any]:
         """The scores for prompts whose requests are all to write, or all to score."""
-        answer = _scored if len(requests) and isinstance(requests[0], ScoringRequest) else _written
         with explaining_failures():
-            return answer(self._decoder(self._on_the_device(weights)), each_sequence(prompts), requests)
+            decoder = self._decoder(self._on_the_device(weights))
+            if len(requests) and isinstance(requests[0], ScoringRequest):
+                return _scored(decoder, each_sequence(prompts), requests)
+            return _written(decoder, each_sequence(prompts), requests)
 
     def warm_up(self, weights: Resident, request: WritingRequest, prompts: int, tokens: int) -> None:
         """Compile all that writing for so many prompts of so many tokens can need, with this request's options."""
         whole = self._on_the_device(weights)
         one_block = self._decoder(whole._replace(decoder=whole.decoder[:1], encoder=whole.encoder[:1]))
         options = request.options
-        warm_up(
-            one_block, options.beam or 1, prompts, tokens, options.max_tokens or 0, most_pages(self._decoder(whole))
-        )
+        pages = most_pages(self._decoder(whole))
+        warm_up(one_block, options.beam or 1, prompts, tokens, options.max_tokens or 0, pages)

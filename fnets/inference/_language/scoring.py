@@ -37,8 +37,8 @@ def _sorted_items(
     items = []
     for number, (prompt, continuation) in enumerate(zip(prompts, continuations, strict=True)):
         if continuation.is_scored.any():
-            start = np.array([decoder.sizes.start_id], np.int32) if decoder.has_encoder else prompt
-            items.append(_Item(number, prompt, continuation, np.concatenate([start, continuation.ids[:-1]])))
+            read = np.concatenate([decoder.start_for(prompt), continuation.ids[:-1]])
+            items.append(_Item(number, prompt, continuation, read))
     return sorted(items, key=lambda item: (item.prompt.tobytes(), item.read.tobytes()))
 
 
@@ -51,9 +51,14 @@ def _shared_tokens(decoder: Decoder, before: _Item, item: _Item) -> int:
     return int(differences.min(initial=length))
 
 
+def _shared_counts(decoder: Decoder, items: Sequence[_Item]) -> list[int]:
+    """For each item, how many of its first tokens it shares with the item before it."""
+    return [0, *(_shared_tokens(decoder, before, item) for before, item in itertools.pairwise(items))]
+
+
 def _new_rows(decoder: Decoder, items: Sequence[_Item]) -> list[int]:
     """The rows that each item adds to those before it."""
-    shared = [0, *(_shared_tokens(decoder, *pair) for pair in itertools.pairwise(items))]
+    shared = _shared_counts(decoder, items)
     return [max(len(item.read) - count, ROWS_FOR_A_SEQUENCE) for item, count in zip(items, shared, strict=True)]
 
 
@@ -72,7 +77,9 @@ def _chunks(decoder: Decoder, items: Sequence[_Item]) -> Iterator[list[_Item]]:
     free = 0
     for group in _groups(decoder, items):
         source_rows = len(group[0].prompt) if decoder.has_encoder else 0
-        rows = max(sum(_new_rows(decoder, chunk[-1:] + group)[len(chunk[-1:]) :]), source_rows)
+        before = chunk[-1:]
+        added = _new_rows(decoder, before + group)[len(before) :]
+        rows = max(sum(added), source_rows)
         if rows > free:
             if chunk:
                 yield chunk
@@ -87,7 +94,7 @@ def _chunks(decoder: Decoder, items: Sequence[_Item]) -> Iterator[list[_Item]]:
 
 def _states(decoder: Decoder, items: Sequence[_Item]) -> tuple[np.ndarray, list[np.ndarray]]:
     """The last block's states, and for each item the row that predicts each token of its continuation."""
-    shared = [0, *(_shared_tokens(decoder, *pair) for pair in itertools.pairwise(items))]
+    shared = _shared_counts(decoder, items)
     layout = Layout.of([item.read for item in items], shared)
     memory = None
     if decoder.has_encoder:
@@ -129,7 +136,9 @@ def log_likelihoods(
 
     def sums_of(chunks: Sequence[list[_Item]], is_abandoned: threading.Event) -> np.ndarray:
         sums = np.zeros(len(continuations))
-        for items in itertools.takewhile(lambda _: not is_abandoned.is_set(), chunks):
+        for items in chunks:
+            if is_abandoned.is_set():
+                break
             _add_chunk(decoder, items, sums)
         return sums
 

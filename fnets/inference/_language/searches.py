@@ -20,7 +20,7 @@ class Hypothesis(NamedTuple):
 
 
 class Search(abc.ABC):
-    """What the decoder has read is `prompt`, which is not empty.
+    """A search that continues `prompt`, the ids that the decoder starts from. There is at least one.
 
     Attributes:
         last: `[beam]`, the token that each hypothesis reads next.
@@ -51,8 +51,8 @@ class Search(abc.ABC):
         """Take `logits[beam, vocabulary]` and their `logsumexp`. Returns each hypothesis's parent, if they change."""
 
 
-class OneAtATime(Search):
-    """The likeliest token, or a drawn one. The score is the sum of the model's own log-probabilities."""
+class GreedyOrSampling(Search):
+    """Takes the likeliest token, or draws a token. The score is the sum of the model's own log-probabilities."""
 
     def __init__(self, prompt: np.ndarray, request: WritingRequest) -> None:
         super().__init__(prompt, request)
@@ -148,4 +148,4 @@ class BeamSearch(Search):
 def search_for(prompt: np.ndarray, request: WritingRequest) -> Search:
     if (request.options.beam or 1) > 1:
         return BeamSearch(prompt, request)
-    return OneAtATime(prompt, request)
+    return GreedyOrSampling(prompt, request)

@@ -15,7 +15,7 @@ _MOST_STEP_ROWS = 192
 _HALF_STEPS_FROM = {LEAST_PAGES: 32, LEAST_ROWS: 128}
 
 
-def ladder(least: int) -> Iterator[int]:
+def _ladder(least: int) -> Iterator[int]:
     """Powers of two from `LEAST_PAGES` or `LEAST_ROWS`, and for large sizes also those halfway between."""
     for power in itertools.count():
         size = least << power
@@ -25,11 +25,11 @@ def ladder(least: int) -> Iterator[int]:
 
 
 def room_for(needed: int, least: int) -> int:
-    return next(size for size in ladder(least) if size >= needed)
+    return next(size for size in _ladder(least) if size >= needed)
 
 
 def rooms_up_to(needed: int, least: int) -> list[int]:
-    return [*itertools.takewhile(lambda size: size < needed, ladder(least)), room_for(needed, least)]
+    return [*itertools.takewhile(lambda size: size < needed, _ladder(least)), room_for(needed, least)]
 
 
 def lane_counts(beam: int) -> list[int]:

@@ -21,7 +21,7 @@ _SHARE_THAT_WAITS = 8  # New prompts wait until one lane in so many is free, sin
 
 
 def most_pages(decoder: Decoder) -> int:
-    """For all lanes together, unless one lane needs more."""
+    """The limit on the pages of all lanes together. A single lane may exceed it."""
     kv_heads, head_size, _ = decoder.sizes
     return _CACHE_BYTES // (2 * decoder.depth * kv_heads * head_size * PAGE_SLOTS * np.float32().itemsize)
 
@@ -39,18 +39,14 @@ class _Lane:
 
     def __init__(self, job: Job, decoder: Decoder, beam: int) -> None:
         self.example = job.example
-        if decoder.has_encoder:
-            start = np.array([decoder.sizes.start_id], np.int32)
-            self.first_pass = job.prompt
-        else:
-            start = job.prompt
-            self.first_pass = job.prompt[:-1]
+        self.prefilled = job.prompt if decoder.has_encoder else job.prompt[:-1]
+        start = decoder.start_for(job.prompt)
         self.search = search_for(start, job.request)
         self.position = len(start) - 1
         self.lease = Lease(beam)
         self.memory_lease = Lease(beam)
         written = beam * (job.request.options.max_tokens or 0)
-        self.most_pages = ceil_div(len(self.first_pass), PAGE_SLOTS) + ceil_div(written, PAGE_SLOTS)
+        self.most_pages = ceil_div(len(self.prefilled), PAGE_SLOTS) + ceil_div(written, PAGE_SLOTS)
 
 
 class _Writer:
@@ -70,7 +66,10 @@ class _Writer:
             return
         pages = most_pages(self._decoder) - sum(lane.most_pages for lane in self._lanes)
         new: list[_Lane] = []
-        while waiting and len(new) < free and (waiting[0].most_pages <= pages or not (self._lanes or new)):
+        while waiting and len(new) < free:
+            is_alone = not self._lanes and not new
+            if waiting[0].most_pages > pages and not is_alone:
+                break
             new.append(waiting.popleft())
             pages -= new[-1].most_pages
         if new:
@@ -84,17 +83,14 @@ class _Writer:
     def _start(self, new: list[_Lane]) -> None:
         decoder = self._decoder
         cache = self._memory if decoder.has_encoder else self._cache
-        more = [0] * len(self._lanes) + [len(lane.first_pass) for lane in new]
+        more = [0] * len(self._lanes) + [len(lane.prefilled) for lane in new]
         self._lanes += new
         cache.make_room(list(map(self._lease_for_prompt, self._lanes)), more)
-        new = [lane for lane in new if len(lane.first_pass)]
-        for chunk in fill_chunks([max(len(lane.first_pass), ROWS_FOR_A_SEQUENCE) for lane in new]):
-            layout = Layout.of([new[number].first_pass for number in chunk])
+        new = [lane for lane in new if len(lane.prefilled)]
+        for chunk in fill_chunks([max(len(lane.prefilled), ROWS_FOR_A_SEQUENCE) for lane in new]):
+            layout = Layout.of([new[number].prefilled for number in chunk])
             keep = cache.keeper(layout, [self._lease_for_prompt(new[number]) for number in chunk])
-            if decoder.has_encoder:
-                decoder.remember(decoder.encode(layout), keep)
-            else:
-                decoder.read(layout, keep=keep)
+            decoder.prefill(layout, keep)
 
     def _logits(self) -> tuple[np.ndarray, np.ndarray]:
         """The logits of one step, `[lanes, beam, vocabulary]`, and their `logsumexp`."""
@@ -141,5 +137,8 @@ def write(decoder: Decoder, beam: int, jobs: Sequence[Job]) -> dict[int, list[Hy
     def write_share(share: Sequence[Job], is_abandoned: threading.Event) -> dict[int, list[Hypothesis]]:
         return _Writer(decoder, beam).write(share, is_abandoned)
 
-    shares = in_shares(write_share, sorted(jobs, key=lambda job: -len(job.prompt)), least=lane_counts(beam)[-1])
-    return {example: hypotheses for share in shares for example, hypotheses in share.items()}
+    longest_first = sorted(jobs, key=lambda job: -len(job.prompt))
+    found: dict[int, list[Hypothesis]] = {}
+    for share in in_shares(write_share, longest_first, least=lane_counts(beam)[-1]):
+        found |= share
+    return found
