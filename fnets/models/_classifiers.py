@@ -33,7 +33,8 @@ class PooledClassifier(nn.Module):
     @nn.nowrap
     def _embed(self, words: Ragged, train: bool) -> Ragged:
         if is_ragged(words) and is_float(words):  # A frame that is dropped whole would tear the signal.
-            return layers.Dense(self.embedding, jnp.tanh, name="emb")(shape_and_level(words, type(self).__name__)[0])
+            frames, _ = shape_and_level(words, type(self).__name__)
+            return layers.Dense(self.embedding, jnp.tanh, name="emb")(frames)
         x = layers.Embedding(self.vocab_size, self.embedding, name="emb")(words)
         return layers.Dropout(self.dropout, whole_tokens=True)(x, train=train)
 

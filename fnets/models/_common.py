@@ -17,3 +17,8 @@ def may_change(default: Any) -> Any:
 def pool(x: Ragged, kind: str) -> jax.Array:
     """`ops.sequence_pool` of one level of nesting."""
     return cast(jax.Array, ops.sequence_pool(x, kind))
+
+
+def pool_words(x: Ragged, kind: str) -> Ragged:
+    """`ops.sequence_pool` of two levels of nesting: a row for each word, from the rows of its pieces."""
+    return cast(Ragged, ops.sequence_pool(x, kind))

@@ -70,7 +70,10 @@ class Ngram(nn.Module):
     @nn.nowrap
     def orders(self) -> int:
         """The most tokens in an n-gram."""
-        return expect_count(self.order, "Ngram", "'order'") + _MORE_IF_UNSPACED * bool(self.unspaced)
+        order = expect_count(self.order, "Ngram", "'order'")
+        if self.unspaced:
+            return order + _MORE_IF_UNSPACED
+        return order
 
     @nn.compact
     def __call__(self, words: Ragged, *, train: bool = False) -> jax.Array:
@@ -85,7 +88,10 @@ class Ngram(nn.Module):
         b = params["b"]
         sequences = words.offsets[0].shape[0] - 1
         are_found = np.dtype((words.dtype, words.row_shape)) == FOUND_NGRAM
-        rows, values, owner = _found_ngrams(words) if are_found else self._ngrams(words, params)
+        if are_found:
+            rows, values, owner = _found_ngrams(words)
+        else:
+            rows, values, owner = self._ngrams(words, params)
         values = layers.Dropout(self.dropout)(values, train=train)
         total = jnp.zeros((sequences, b.shape[0]), sum_dtype(w.dtype))
         if "common" in params:
@@ -106,7 +112,10 @@ class Ngram(nn.Module):
         table = {name: params[name] for name in _LOOKUP if name in params}
         ids = jnp.asarray(words.values)
         rows, owner = ngram_rows(ids, words.offsets[0], table, order, params["w"].shape[0] - 1, current_tuning())
-        scales = (take_rows(params["scale"], rows) if table else rows > 0).astype(jnp.float32)
+        if table:
+            scales = take_rows(params["scale"], rows).astype(jnp.float32)
+        else:
+            scales = (rows > 0).astype(jnp.float32)
         scales = scales.reshape(int(rows.shape[0] // ids.shape[0]), ids.shape[0])
         return rows, _at_unit_length(scales, order, owner, words.offsets[0].shape[0] - 1).ravel(), owner
 
@@ -114,10 +123,15 @@ class Ngram(nn.Module):
     def _bad_ids(self, words: Ragged, last_id: jax.Array | None) -> jax.Array:
         size = expect_count(self.vocab_size, "Ngram", "'vocab_size' (fit fills it in)")
         ids = jnp.asarray(words.values)
-        ids = ids if ids.dtype.itemsize >= 4 else ids.astype(jnp.int32)
-        bad = is_real(words) & (
-            (ids < 0) | (ids > (min(size, 2**31) - 1 if last_id is None else last_id.astype(ids.dtype)))
-        )
+        if ids.dtype.itemsize < 4:
+            ids = ids.astype(jnp.int32)
+        is_token = is_real(words)
+        is_negative = ids < 0
+        if last_id is None:
+            is_too_large = ids > min(size, 2**31) - 1
+        else:
+            is_too_large = ids > last_id.astype(ids.dtype)
+        bad = is_token & (is_negative | is_too_large)
         refuse(
             bad,
             f"word id {{id}} in sequence {{sequence}} is outside the vocabulary of {size} ids. Ids run from 0 to "

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from fnets import layers, ops
 from fnets._core import Ragged, Size, expect_ragged, is_float, refuse
-from fnets.models._common import may_change
+from fnets.models._common import may_change, pool_words
 from fnets.runtime import expect_count, show
 
 _BOUNDARY = 0  # The id that starts and ends a target.
@@ -63,7 +63,7 @@ class _Transformer(nn.Module):
         last = self.decoder[-1](x, memory, train=train, return_weights=weigh)
         if weigh:
             return last
-        return (last, None)
+        return last, None
 
     def start(self, memory: Ragged, count: Size, max_length: int) -> tuple[Any, Any]:
         caches = [block.empty_cache(count, max_length, memory.dtype) for block in self.decoder]
@@ -79,7 +79,7 @@ class _Transformer(nn.Module):
 
 
 class _AttentiveLSTM(nn.Module):
-    """An LSTM and then attention over the memory, each with a residual. The LSTM of a later one sees what this saw."""
+    """An LSTM and then attention over the memory, each with a residual. The next layer's LSTM sees the result."""
 
     heads: int
     width: int
@@ -193,8 +193,9 @@ class Seq2Seq(nn.Module):
             width = SMALL_SEQ2SEQ["width"]
         else:
             width = expect_count(self.width, "Seq2Seq", "'width'")
-        names = ("classes", "depth", "heads", "max_source_length", "beam", "n_best")
-        classes, *_ = (expect_count(getattr(self, name), "Seq2Seq", f"'{name}'") for name in names)
+        classes = expect_count(self.classes, "Seq2Seq", "'classes'")
+        for name in ("depth", "heads", "max_source_length", "beam", "n_best"):
+            expect_count(getattr(self, name), "Seq2Seq", f"'{name}'")
         if self.max_length is not None:
             expect_count(self.max_length, "Seq2Seq", "'max_length'")
         if width % math.lcm(2, self.heads):
@@ -209,9 +210,13 @@ class Seq2Seq(nn.Module):
         self.norm = layers.LayerNorm()
 
     def _encode(self, source: Ragged, train: bool) -> Ragged:
-        is_frames = is_float(expect_ragged(source, "Seq2Seq", "the source"))
-        x: Any = self.frames(source) if is_frames else self.source(source) * math.sqrt(self.target.width)
-        x = x if x.levels == 1 else ops.sequence_pool(x, "average")
+        x: Any
+        if is_float(expect_ragged(source, "Seq2Seq", "the source")):
+            x = self.frames(source)
+        else:
+            x = self.source(source) * math.sqrt(self.target.width)
+        if x.levels > 1:
+            x = pool_words(x, "average")
         lengths = jnp.asarray(x.lengths)
         limit = self.max_source_length
         refuse(
@@ -237,7 +242,7 @@ class Seq2Seq(nn.Module):
             x, weights = self.net.decode(self.drop(self.target(previous), train=train), memory, train, return_weights)
             logits = self.target.logits(self.norm(x))
             if return_weights:
-                return (logits, weights)
+                return logits, weights
             return logits
         if return_weights:
             raise ValueError("Seq2Seq: the weights are those for given tokens. Pass them as 'previous'.")
@@ -252,7 +257,9 @@ class Seq2Seq(nn.Module):
         max_lengths: jax.Array | None = None,
         **sampling: Any,
     ) -> ops.Hypotheses:
-        """A search with other options than the fields'. Call it through `apply(..., method="search")`.
+        """Search for each source's answers, with these options in place of the net's fields.
+
+        Call it through `apply(..., method="search")`.
 
         Args:
             max_lengths: a limit for each source, within `max_length`.
@@ -269,17 +276,20 @@ class Seq2Seq(nn.Module):
         max_lengths: jax.Array | None = None,
         **sampling: Any,
     ) -> ops.Hypotheses:
-        beam = 1 if sampling else beam or self.beam
+        if sampling:
+            beam = 1
+        beam = beam or self.beam
         max_length = max_length or self.max_length
         if max_length is None:
             raise ValueError("Seq2Seq: a search needs the most tokens in an answer. Set the field 'max_length'.")
         state, static = self.net.start(memory, source.lengths.shape[0], max_length)
+        limits = max_length if max_lengths is None else max_lengths
         options: dict[str, Any] = {
             "start": _BOUNDARY,
             "end": _BOUNDARY,
             "max_length": max_length,
             "static": static,
-            "max_lengths": jnp.where(source.lengths > 0, max_length if max_lengths is None else max_lengths, 0),
+            "max_lengths": jnp.where(source.lengths > 0, limits, 0),
             "lanes": min(max(_CACHED_TOKENS // (beam * max_length), 1), _LANES),
         }
         if sampling:

@@ -23,7 +23,7 @@ _NEAR_ZERO = nn.initializers.normal(0.01)  # A rare value then stays near the un
 
 
 class Tabular(nn.Module):
-    """A net for several inputs, which adds a linear term, their products in pairs, and two dense layers.
+    """A net for several inputs: a linear term plus two dense layers, over the inputs and their pairwise products.
 
     It takes one input or a dict of several, and returns logits `[examples, classes]`. A number goes through learned
     curves, a category is looked up, a text is a bag of its tokens, and frames go through convolutions. The products of
@@ -124,6 +124,7 @@ class _Field(nn.Module):
             x = Convolutions(self.width, depth=5, window=3, name="convolutions")(x)
             return drop(pool(x, "average")), [pool(x, "max"), level]
         x = layers.Embedding(self.size, self.width, w_init=_NEAR_ZERO, name="emb")(x)
-        x = x if x.levels == 1 else ops.sequence_flatten(x)
+        if x.levels > 1:
+            x = ops.sequence_flatten(x)
         bag = pool(layers.Dropout(1 - (1 - self.dropout) ** 2, whole_tokens=True)(x, train=train), "sqrt")
         return drop(bag), [jnp.log1p(x.lengths.astype(bag.dtype))[:, None] - 2]

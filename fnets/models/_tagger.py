@@ -1,7 +1,6 @@
 """A net that gives each word a tag."""
 
 from dataclasses import KW_ONLY
-from typing import cast
 
 import flax.linen as nn
 import jax
@@ -9,10 +8,7 @@ import jax.numpy as jnp
 
 from fnets import layers, ops
 from fnets._core import Ragged, expect_rate, is_float, keep_rows
-
-
-def _by_word(x: Ragged, kind: str) -> Ragged:
-    return cast(Ragged, ops.sequence_pool(x, kind))
+from fnets.models._common import pool_words
 
 
 class Tagger(nn.Module):
@@ -59,11 +55,9 @@ class Tagger(nn.Module):
         # The table starts near zero, so an unknown word, whose row is never trained, looks like a hidden one.
         x = layers.Embedding(self.vocab_size, self.embedding, w_init=nn.initializers.normal(0.02), name="emb")(ids)
         if ids.levels == 1:
-            x = self._hide_rare(x, ids, train)
-        else:
-            words = self._hide_rare(_by_word(x, "first"), _by_word(ids, "first"), train)
-            x = words.map(lambda *parts: jnp.concatenate(parts, 1), *self._spelling(x))
-        return x
+            return self._hide_rare(x, ids, train)
+        words = self._hide_rare(pool_words(x, "first"), pool_words(ids, "first"), train)
+        return words.map(lambda *parts: jnp.concatenate(parts, 1), *self._spelling(x))
 
     @nn.nowrap
     def _spelling(self, x: Ragged) -> list[Ragged]:
@@ -71,7 +65,7 @@ class Tagger(nn.Module):
         skipped = jnp.minimum(lengths, 1)
         characters = ops.sequence_slice(x, Ragged(skipped, x.offsets[:1]), Ragged(lengths - skipped, x.offsets[:1]))
         grams = layers.Conv(self.filters, 5, jnp.tanh, name="conv")(layers.LayerNorm(name="norm")(characters))
-        return [_by_word(grams, kind) for kind in ("first", "max", "last")]
+        return [pool_words(grams, kind) for kind in ("first", "max", "last")]
 
     @nn.nowrap
     def _hide_rare(self, words: Ragged, ids: Ragged, train: bool) -> Ragged:

@@ -2,7 +2,6 @@
 
 import functools
 from dataclasses import KW_ONLY
-from typing import cast
 
 import flax.linen as nn
 import jax
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 
 from fnets import layers, ops
 from fnets._core import Ragged, expect_ragged, is_float, is_real, keep_rows, sequence_width, widen
-from fnets.models._common import pool
+from fnets.models._common import pool, pool_words
 from fnets.runtime import expect_count
 
 USUAL_FILTERS = 32
@@ -30,9 +29,11 @@ def _standardised(x: Ragged) -> tuple[jax.Array, jax.Array, jax.Array]:
 
 
 def shape_and_level(frames: Ragged, who: str) -> tuple[Ragged, jax.Array]:
-    """Each frame, beside itself and its change standardised within its sequence; and what that standardising hides.
+    """A Ragged of features for each frame, and `[sequences, features]` for each sequence's level.
 
-    A quiet signal then shows its shape as clearly as a loud one, and a smooth one its small ripples.
+    A frame has its values, and also its values and their changes standardised within the sequence. A quiet signal then
+    shows its shape as clearly as a loud signal, and a smooth signal shows its small ripples. The level has what the
+    standardising hides: the mean, the spread and the roughness, and also the length.
     """
     sequence_width(expect_ragged(frames, who, "the frames", levels=1), who, "the input")
     dtype = frames.dtype  # In float16, the square of a small spread would be 0.
@@ -100,12 +101,13 @@ class TCN(nn.Module):
         else:
             x = layers.Embedding(self.vocab_size, filters, name="emb")(x)
             level = None
-            x = x if x.levels == 1 else cast(Ragged, ops.sequence_pool(x, "average"))
-        x = Convolutions(
-            filters, self.depth, self.window, self.dropout if self.per_token else 0.0, name="convolutions"
-        )(x, train)
+            if x.levels > 1:
+                x = pool_words(x, "average")
+        block_dropout = self.dropout if self.per_token else 0.0
+        x = Convolutions(filters, self.depth, self.window, block_dropout, name="convolutions")(x, train)
         if self.per_token:
             return layers.Dense(self.classes, name="fc2")(x)
         pooled = layers.Dropout(self.dropout)(jnp.concatenate([pool(x, "average"), pool(x, "max")], 1), train=train)
-        hidden = layers.Dense(4 * filters, jax.nn.gelu, name="fc1")([pooled] if level is None else [pooled, level])
+        features = [pooled] if level is None else [pooled, level]
+        hidden = layers.Dense(4 * filters, jax.nn.gelu, name="fc1")(features)
         return layers.Dense(self.classes, name="fc2")(hidden)

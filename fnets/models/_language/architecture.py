@@ -100,11 +100,12 @@ class Architecture(nn.Module, kw_only=True):
                 "output": projection("output", self.heads * self.head_size, self.width),
             }
 
+        fc1_outputs = 2 * self.hidden if self.gated else self.hidden
         blocks = {
             "norm1": self._norm_shapes(depth, self.width),
             "attention": attention(),
             "norm2": self._norm_shapes(depth, self.width),
-            "fc1": projection("fc1", self.width, 2 * self.hidden if self.gated else self.hidden),
+            "fc1": projection("fc1", self.width, fc1_outputs),
             "fc2": projection("fc2", self.hidden, self.width),
         }
         if self.head_norm:
@@ -133,7 +134,10 @@ class Architecture(nn.Module, kw_only=True):
 
 
 def rotary_rates(net: Architecture) -> np.ndarray:
-    """Slower by the `rotary_factor`: all of them or, as in Llama 3, those with few turns in the original context."""
+    """The rates of the rotary positions, divided by the `rotary_factor`.
+
+    With a `rotary_band`, as in Llama 3, that slows only the rates that make few turns in the original context.
+    """
     assert net.rotary_base is not None
     rates = ops.rotary_rates(net.rotary_base, net.head_size)
     kept = np.zeros_like(rates)

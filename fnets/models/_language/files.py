@@ -12,7 +12,7 @@ from fnets.models._language.families import known_families
 from fnets.models._language.generation_config import read_generation, token_ids
 from fnets.models._language.tokenizer import as_its_class_runs_it, tidies_spaces
 from fnets.models._language.weights import OUTPUT, read_weights
-from fnets.models._pretrained import ACTIVATION_BY_NAME, Repository, SentenceSettings, Tensors, TokenizerFiles
+from fnets.models._pretrained import ACTIVATION_BY_NAME, Config, Repository, SentenceSettings, Tensors, TokenizerFiles
 from fnets.runtime import LanguageInput, PathLike, show
 
 _CONFIG = "config.json"
@@ -24,14 +24,29 @@ def is_language_model(source: PathLike, revision: str | None = None) -> bool:
     return str(Repository(source, revision).json(_CONFIG).get("model_type")) in known_families()
 
 
+def _start_id(config: Config, net: Architecture) -> int | None:
+    """The token that begins the decoder's ids. A model with an encoder must have such a token."""
+    ids: tuple[int, ...] = ()
+    if net.encoder_depth:
+        ids = token_ids(config, "decoder_start_token_id", net.vocab_size)
+    ids += token_ids(config, "bos_token_id", net.vocab_size)
+    if ids:
+        return ids[0]
+    if net.encoder_depth:
+        raise KeyError("decoder_start_token_id")
+    return None
+
+
 class LanguageFiles:
     """A pretrained language model whose architecture is supported."""
 
     def __init__(self, source: PathLike, revision: str | None = None) -> None:
-        self._files = files = Repository(source, revision)
+        files = Repository(source, revision)
+        self._files = files
         self.source = files.source
         self.commit = files.commit
-        self._config = config = files.config()
+        config = files.config()
+        self._config = config
         kind = str(config.get("model_type"))
         if kind not in known_families():
             raise ValueError(
@@ -103,22 +118,24 @@ class LanguageFiles:
         before, after = tokens.around_a_text()
         own = self._files.json(_GENERATION)
         config = own or self._config
-        with self._reading(_GENERATION if own else _CONFIG):
+        file = _GENERATION if own else _CONFIG
+        with self._reading(file):
             generation = read_generation(config, net.vocab_size)
             end_ids = token_ids(config, "eos_token_id", net.vocab_size)
-            start_keys = ("decoder_start_token_id", "bos_token_id") if net.encoder_depth else ("bos_token_id",)
-            starts = [id for key in start_keys for id in token_ids(config, key, net.vocab_size)]
-            if net.encoder_depth and not starts:
-                raise KeyError("decoder_start_token_id")
+            start_id = _start_id(config, net)
         named = tokens.named_tokens()
+
+        def is_not_the_eos_token(id: int) -> bool:
+            return tokenizer.vocabulary[id : id + 1] != [named.get("eos_token")]
+
         input = LanguageInput(
             tokenizer,
             size=net.vocab_size,
             context=net.context,
             before=before,
             after=after,
-            start_id=next(iter(starts), None),
-            end_ids=sorted(end_ids, key=lambda id: tokenizer.vocabulary[id : id + 1] != [named.get("eos_token")]),
+            start_id=start_id,
+            end_ids=sorted(end_ids, key=is_not_the_eos_token),
             has_encoder=net.encoder_depth > 0,
             chat_template=self._chat_template(tokens.settings),
             named_tokens=named,

@@ -18,8 +18,12 @@ _KEYS = {
     "suppressed": "suppress_tokens",
     "suppressed_first": "begin_suppress_tokens",
 }
-_KEYS_OF_OPTIONS = {"max_tokens": "max_new_tokens", "beam": "num_beams", "stop": "stop_strings"}
-_KEYS_OF_OPTIONS |= {"repetition_penalty": "repetition_penalty"}
+_KEYS_OF_OPTIONS = {
+    "max_tokens": "max_new_tokens",
+    "beam": "num_beams",
+    "stop": "stop_strings",
+    "repetition_penalty": "repetition_penalty",
+}
 _USUAL_TOP_K = 50  # Of Transformers, where a model samples and names none.
 
 # The other settings that change an answer, each with the value at which it does not.

@@ -109,7 +109,8 @@ class LanguageModel(Architecture, kw_only=True):
         x = keep_rows(is_real(ids), with_positions(params, jnp.asarray(vectors.values), positions))
         if block.dropout:
             x = ops.dropout(x, block.dropout, self.make_rng("dropout"))
-        keys = self._dropout_keys(self.depth if causal else self.encoder_depth, train)
+        depth = self.depth if causal else self.encoder_depth
+        keys = self._dropout_keys(depth, train)
         kept = jax.checkpoint(run_block, prevent_cse=False, policy=_KEPT)
         return jax.lax.scan(kept, vary(x, stack, offsets, memory), (stack["blocks"], keys))[0]
 
@@ -117,8 +118,13 @@ class LanguageModel(Architecture, kw_only=True):
     def _checked(self, ids: Any) -> list[Ragged]:
         """The encoder's ids, if it has an encoder, and the decoder's."""
         given = list(ids) if isinstance(ids, tuple) else [ids]
-        if len(given) != (2 if self.encoder_depth else 1):
-            takes = "a tuple of the encoder's ids and the decoder's" if self.encoder_depth else "one Ragged of ids"
+        if self.encoder_depth:
+            count = 2
+            takes = "a tuple of the encoder's ids and the decoder's"
+        else:
+            count = 1
+            takes = "one Ragged of ids"
+        if len(given) != count:
             raise TypeError(f"This {_WHO} takes {takes}, but got {describe(ids)}. Pass that.")
         given = [expect_ragged(own, _WHO, "'ids'", levels=1) for own in given]
         if given[0].offsets[0].shape != given[-1].offsets[0].shape:
@@ -148,9 +154,8 @@ class LanguageModel(Architecture, kw_only=True):
         *source, tokens = self._checked(ids)
         memory = None
         if source:
-            encoded = normalised(
-                self, params["encoder"]["norm"], self._states(params, "encoder", source[0], None, train)
-            )
+            encoded = self._states(params, "encoder", source[0], None, train)
+            encoded = normalised(self, params["encoder"]["norm"], encoded)
             memory = Memory(encoded, Sequences(jnp.asarray(source[0].offsets[0])))
         states = Ragged(self._states(params, "decoder", tokens, memory, train), tokens.offsets)
         if positions is None and targets is None:

@@ -4,9 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from fnets.models._pretrained import Definition, normalizer_steps
 from fnets.runtime import Tokenizer
-
-Definition = dict[str, Any]
 
 
 def _metaspace(scheme: str, *, split: bool) -> Definition:
@@ -20,8 +19,7 @@ def _of_gpt2(definition: Definition, settings: Mapping[str, Any]) -> Definition:
 
 
 def _of_t5(definition: Definition, settings: Mapping[str, Any]) -> Definition:
-    normalizer = definition.get("normalizer") or {}
-    steps = normalizer.get("normalizers", [normalizer])
+    steps = normalizer_steps(definition)
     pieces = _metaspace("always", split=True)
     return {
         "normalizer": next((step for step in steps if step.get("type") == "Precompiled"), None),
@@ -61,7 +59,7 @@ def as_its_class_runs_it(tokenizer: Tokenizer, settings: Mapping[str, Any]) -> T
 
 
 def tidies_spaces(tokenizer: Tokenizer, settings: Mapping[str, Any]) -> bool:
-    """Transformers ignores that setting for BPE, whose spaces are all meant."""
-    return (
-        bool(settings.get("clean_up_tokenization_spaces")) and "merges" not in json.loads(tokenizer.to_json())["model"]
-    )
+    """Whether Transformers cleans up spaces when it decodes. It never does for BPE, whose spaces are all meant."""
+    if not settings.get("clean_up_tokenization_spaces"):
+        return False
+    return "merges" not in json.loads(tokenizer.to_json())["model"]

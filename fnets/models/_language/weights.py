@@ -18,7 +18,8 @@ OUTPUT = "output.w"
 def _parts(net: Architecture, family: Family, name: str, array: np.ndarray) -> Iterator[tuple[Slice, np.ndarray, int]]:
     """For each tensor that a parameter draws on: a view of its part as it is stored, and the axis of its outputs."""
     is_stacked = ".blocks." in name
-    for block, own in enumerate(array if is_stacked else [array]):
+    by_block = array if is_stacked else [array]
+    for block, own in enumerate(by_block):
         slices = family.stored_as(name, block, gated=net.gated)
         for stored, part in zip(slices, np.split(own, len(slices), -1), strict=True):
             if is_stacked and family.is_transposed:

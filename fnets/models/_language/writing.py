@@ -1,6 +1,7 @@
 """The files from which Transformers loads a language model."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from fnets._core import fields_of
@@ -8,7 +9,16 @@ from fnets.models._language.architecture import Architecture
 from fnets.models._language.families import known_families
 from fnets.models._language.generation_config import generation_settings
 from fnets.models._language.weights import stored_weights
-from fnets.models._pretrained import NAME_OF_ACTIVATION, Files, json_file, portable_definition, tensors_file
+from fnets.models._pretrained import (
+    NAME_OF_ACTIVATION,
+    Definition,
+    Files,
+    Template,
+    json_file,
+    portable_definition,
+    template_processor,
+    tensors_file,
+)
 from fnets.runtime import LanguageInput, LanguageOutput
 
 _CARD = """\
@@ -30,22 +40,14 @@ print(tokenizer.decode(ids[0], skip_special_tokens=True))
 """
 
 
-def _post_processor(input: LanguageInput) -> dict[str, Any]:
+def _post_processor(input: LanguageInput) -> Definition:
     """It puts the input's own ids around a text."""
-    names = {id: input.tokenizer.vocabulary[id] for id in (*input.before, *input.after)}
 
-    def around(text: str) -> list[dict[str, Any]]:
-        before = [{"SpecialToken": {"id": names[id], "type_id": 0}} for id in input.before]
-        after = [{"SpecialToken": {"id": names[id], "type_id": 0}} for id in input.after]
-        return [*before, {"Sequence": {"id": text, "type_id": 0}}, *after]
+    def around(text: str) -> Template:
+        pieces: list[int | str] = [*input.before, text, *input.after]
+        return [(piece, 0) for piece in pieces]
 
-    special = {name: {"id": name, "ids": [id], "tokens": [name]} for id, name in names.items()}
-    return {
-        "type": "TemplateProcessing",
-        "single": around("A"),
-        "pair": around("A") + around("B"),
-        "special_tokens": special,
-    }
+    return template_processor(around("A"), around("A") + around("B"), input.tokenizer.vocabulary)
 
 
 def _tokenizer_files(output: LanguageOutput) -> Files:
@@ -68,13 +70,21 @@ def _tokenizer_files(output: LanguageOutput) -> Files:
     return files
 
 
+def _eos_setting(end_ids: Sequence[int]) -> int | list[int] | None:
+    if not end_ids:
+        return None
+    if len(end_ids) == 1:
+        return end_ids[0]
+    return list(end_ids)
+
+
 def _token_settings(input: LanguageInput) -> dict[str, Any]:
     vocabulary = input.tokenizer.vocabulary
     padding = input.named_tokens.get("pad_token")
     return {
         "bos_token_id": None if input.has_encoder else input.start_id,
         "decoder_start_token_id": input.start_id if input.has_encoder else None,
-        "eos_token_id": input.end_ids[0] if len(input.end_ids) == 1 else list(input.end_ids) or None,
+        "eos_token_id": _eos_setting(input.end_ids),
         "pad_token_id": vocabulary.index(padding) if padding in vocabulary else None,
     }
 

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from fnets.models._pretrained.hub import Repository
-from fnets.models._pretrained.names import TORCH_CLASSES
+from fnets.models._pretrained.names import TORCH_CLASSES, TORCH_PARAMETERS
 from fnets.models._pretrained.parts import ACTIVATIONS
+from fnets.models._pretrained.sentence_transformers import step_kind
 from fnets.models._pretrained.tensors import Tensors
 from fnets.runtime import aligned_zeros, show
 
@@ -16,7 +17,7 @@ _ACTIVATION_OF_CLASS = {name: activation for activation, name in TORCH_CLASSES.i
 
 
 def _kinds(files: Repository) -> list[str]:
-    return [str(step.get("type")).rpartition(".")[2] for step in files.json("modules.json", list)]
+    return [step_kind(step) for step in files.json("modules.json", list)]
 
 
 def has_dense_step(files: Repository) -> bool:
@@ -63,5 +64,5 @@ class DenseSteps:
         layer, _, kind = parameter.rpartition(".")
         stored = Tensors(self._layers[layer].weight_files(), self._files.name, "linear.")
         weight = aligned_zeros(shape)
-        weight[...] = stored.read("weight" if kind == "w" else "bias", shape[::-1]).T
+        weight[...] = stored.read(TORCH_PARAMETERS[kind], shape[::-1]).T
         return weight

@@ -27,6 +27,11 @@ def _numbers(given: Any, field: str) -> tuple[int, ...]:
     return tuple(map(int, given))
 
 
+def _check_activation(name: str, field: str) -> None:
+    if name not in ACTIVATIONS:
+        raise ValueError(f"{field} must be one of {show_all(list(ACTIVATIONS), 9)}, but got {name!r}.")
+
+
 class Encoder(nn.Module, kw_only=True):
     """A pretrained transformer with a head: a pool and a dense layer for texts, or a CRF for words.
 
@@ -38,7 +43,7 @@ class Encoder(nn.Module, kw_only=True):
     Attributes:
         source: the hub name or folder from which `fit` takes the tokenizer and the first weights.
         revision: the commit, tag or branch of that name on the hub.
-        commit: the commit that this stood for in `from_pretrained`. Every file is read from it.
+        commit: the commit that the revision stood for in `from_pretrained`. Every file is read from it.
         model_type: the family, as its config.json names it.
         max_length: the most tokens read at once, with the special ones; by default all the `positions`. A longer
             text or pair is cut. A longer sentence to tag is read in the fewest windows of equal length; before
@@ -54,7 +59,7 @@ class Encoder(nn.Module, kw_only=True):
         pooling: the "mean" of a text's states, or the "first", that of [CLS]. By default the mean, but the task "match"
             takes the pooling in the files of Sentence Transformers.
         pooler: the activation of a dense layer after the pool, which classifiers from Transformers have.
-        pooler_norm: put a layer norm after that.
+        pooler_norm: put a layer norm after that dense layer.
         sigmoid: put a sigmoid on the head's scores.
         normalize: give embeddings a length of 1.
         crf: put a CRF on the words' logits.
@@ -133,10 +138,9 @@ class Encoder(nn.Module, kw_only=True):
             )
         if self.pooling not in (None, *_POOLS):
             raise ValueError(f"pooling must be 'mean' or 'first', but got {self.pooling!r}.")
-        for field in ("activation", "pooler") if self.pooler else ("activation",):
-            name = getattr(self, field)
-            if name not in ACTIVATIONS:
-                raise ValueError(f"{field} must be one of {show_all(list(ACTIVATIONS), 9)}, but got {name!r}.")
+        _check_activation(self.activation, "activation")
+        if self.pooler:
+            _check_activation(self.pooler, "pooler")
         if self.truncate_dim is not None:
             expect_count(self.truncate_dim, "Encoder", "'truncate_dim'")
         for field in ("prompt_ids", "window_layers"):
@@ -189,11 +193,13 @@ class Encoder(nn.Module, kw_only=True):
             texts = list(ids)
         else:
             texts = [ids]
-        if len(texts) != (2 if self.separators else 1):
-            if self.separators:
-                takes = "pairs, as a tuple of two Raggeds"
-            else:
-                takes = "single texts, as one Ragged"
+        if self.separators:
+            count = 2
+            takes = "pairs, as a tuple of two Raggeds"
+        else:
+            count = 1
+            takes = "single texts, as one Ragged"
+        if len(texts) != count:
             raise TypeError(f"This Encoder reads {takes}, but got {describe(ids)}. Pass that.")
         return [expect_ragged(text, "Encoder", "'ids'") for text in texts]
 
@@ -240,10 +246,14 @@ class Encoder(nn.Module, kw_only=True):
             padding_id=self.padding_id,
         )
         norm_epsilon = self.epsilon if self.pooler_norm else None
-        self.head = Head(self.classes, self.pooler, norm_epsilon, self.crf, 0.0 if self.linear_probe else self.dropout)
+        head_dropout = 0.0 if self.linear_probe else self.dropout
+        self.head = Head(self.classes, self.pooler, norm_epsilon, self.crf, head_dropout)
 
     def hidden_states(self, ids: Any, *, train: bool = False) -> Ragged:
-        """The last block's `[width]` for each token, the added ones included; for words, that of each first piece."""
+        """A Ragged with the last block's state `[width]` for each token, the special tokens included.
+
+        Given sentences of words, it has the state of each word's first piece.
+        """
         texts = self._without_prompt_ends(self._texts_of(ids))
         windows = self._windows_of(texts)
         states = self.encoder(texts, self._special(texts[0].levels), windows, train and not self.head_only)
@@ -306,4 +316,6 @@ class Encoder(nn.Module, kw_only=True):
             return self.head(x, train)
         if isinstance(x, Ragged):
             return x
-        return (unit_length(x) if self.normalize else x)[:, : self.truncate_dim]
+        if self.normalize:
+            x = unit_length(x)
+        return x[:, : self.truncate_dim]

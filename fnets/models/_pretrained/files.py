@@ -3,13 +3,11 @@
 import re
 from typing import Any
 
-import numpy as np
-
 from fnets._core import named_leaves, structure
 from fnets.models._pretrained.dense_steps import DenseSteps, has_dense_step
 from fnets.models._pretrained.families import known_families
 from fnets.models._pretrained.hub import Repository
-from fnets.models._pretrained.names import ACTIVATION_BY_NAME, POSITIONS, SECOND_TEXT, SEVERAL_LABELS, TABLES, WORDS
+from fnets.models._pretrained.names import ACTIVATION_BY_NAME, SEVERAL_LABELS
 from fnets.models._pretrained.notes import read_notes
 from fnets.models._pretrained.sentence_transformers import (
     ModelType,
@@ -19,8 +17,9 @@ from fnets.models._pretrained.sentence_transformers import (
     published_pooling,
 )
 from fnets.models._pretrained.tensors import Tensors
-from fnets.models._pretrained.tokenizer import TokenizerFiles
-from fnets.runtime import NumberOutput, PathLike, aligned_zeros, show
+from fnets.models._pretrained.tokenizer import TokenizerFiles, WordHead
+from fnets.models._pretrained.weights import read_weight
+from fnets.runtime import NumberOutput, PathLike, show
 
 _SIGMOID = {"Identity": False, "Sigmoid": True}  # By the class that follows a cross-encoder's score.
 
@@ -56,15 +55,17 @@ class ModelFiles:
     def __init__(
         self, source: PathLike, revision: str | None = None, *, whole: bool = False, for_words: bool = False
     ) -> None:
-        self._root = root = Repository(source, revision)
-        self._files = files = root.inside(encoder_folder(root))
+        root = Repository(source, revision)
+        files = root.inside(encoder_folder(root))
+        self._root = root
+        self._files = files
         self.source = files.source
         self.name = files.name
         self.commit = files.commit
         self._is_whole = whole
         config = files.config()
         head = re.search(r"For(Sequence|Token)Classification", str(config.get("architectures")))
-        self._published_head = head and head[1]
+        self._published_head = None if head is None else head[1]
         self.notes = read_notes(config, files)
         self._dense_steps = None
         if self.notes is not None and head is None and has_dense_step(root):
@@ -82,18 +83,13 @@ class ModelFiles:
             raise files.unsupported(f"the architecture {show(kind)}")
         self._config = config
         self._family = known_families()[kind]
-        positions = config.get("position_embedding_type", "absolute")
-        if positions != "absolute" and "encoder.positions" in self._family.layers:
-            raise files.unsupported(f"positions of the kind {show(positions)}")
-        if config.get("is_decoder") or config.get("is_causal"):
-            raise files.unsupported("causal attention")
-        if config.get("quantization_config"):
-            raise files.unsupported("quantized weights")
-        for key in ("auto_map", "transformers_weights"):  # Code of its own, and weights in another file.
-            if whole and config.get(key):
-                raise files.cannot_apply(f"the setting '{key}'", "config.json")
+        self._refuse_other_settings(config)
         files.check_sizes(config, self._family.sizes.values())
-        words: Any = "published" if self._head == "Token" else "new" if for_words else None
+        words: WordHead | None = None
+        if self._head == "Token":
+            words = "published"
+        elif for_words:
+            words = "new"
         prompt_ids = () if self.notes is None else self.notes.prompt_ids
         self.tokens = TokenizerFiles(files, config, self._family.special_tokens, self.sentence, words, prompt_ids)
 
@@ -110,6 +106,19 @@ class ModelFiles:
                 f"{self.name} is a {head[0]}, whose head fnets cannot run. It runs heads that classify, score or tag. "
                 "To train a new head on this model's encoder, use Encoder.from_pretrained."
             )
+
+    def _refuse_other_settings(self, config: dict[str, Any]) -> None:
+        files = self._files
+        positions = config.get("position_embedding_type", "absolute")
+        if positions != "absolute" and "encoder.positions" in self._family.layers:
+            raise files.unsupported(f"positions of the kind {show(positions)}")
+        if config.get("is_decoder") or config.get("is_causal"):
+            raise files.unsupported("causal attention")
+        if config.get("quantization_config"):
+            raise files.unsupported("quantized weights")
+        for key in ("auto_map", "transformers_weights"):  # Code of its own, and weights in another file.
+            if self._is_whole and config.get(key):
+                raise files.cannot_apply(f"the setting '{key}'", "config.json")
 
     def _sentence_model_type(self, config: dict[str, Any]) -> ModelType | None:
         """What Sentence Transformers would run the model as, with the settings in its own files."""
@@ -148,7 +157,7 @@ class ModelFiles:
         return {"separators": separators, "token_types": is_typed and has_types}
 
     def pooling(self) -> str:
-        """That of an embedding model's Sentence Transformers files."""
+        """The pooling that an embedding model's Sentence Transformers files name."""
         return published_pooling(self._root)
 
     @property
@@ -200,7 +209,10 @@ class ModelFiles:
         labels = self.published_labels()
         fields = self._family.head_fields(self._config, for_words=self._head == "Token")
         fields["classes"] = len(labels)
-        fields["pooler"] = fields.get("pooler") and self._activation(fields["pooler"])
+        pooler = fields.get("pooler")
+        if pooler:
+            pooler = self._activation(pooler)
+        fields["pooler"] = pooler
         if self._head == "Token":
             return task, labels, fields | {"crf": False}
         ends_in_sigmoid = self._ends_in_sigmoid(len(labels))
@@ -243,44 +255,14 @@ class ModelFiles:
             return self.has_text_head and self.notes.pairs
         return self.has_text_head and (self._model_type == "CrossEncoder" or _looks_like_pairs(self._config))
 
-    def _weight(self, stored: Tensors, ours: str, shape: tuple[int, ...]) -> np.ndarray:
-        config = self._config
-        family = self._family
-
-        def types() -> np.ndarray:
-            return stored.read(str(family.token_types), (config.get("type_vocab_size", 2), shape[1]))
-
-        def positions() -> np.ndarray:
-            name = family.stored_as(POSITIONS, for_words=False).name
-            table = stored.read(name, (config[family.sizes["positions"]], shape[1]))
-            if family.token_types:
-                return table + types()[:1]
-            return table
-
-        if ours == SECOND_TEXT:  # Type 0 is part of the positions.
-            return np.diff(types()[:2], axis=0)
-        if self._dense_steps is not None and ours.startswith("head."):
-            return self._dense_steps.weight(ours, shape)
-        name, number, count = family.stored_as(ours, for_words=self._head == "Token")
-        if ours == POSITIONS:
-            return positions()[family.first_position(config) :]
-        padding_id = family.padding_id(config)
-        if ours == WORDS and padding_id is not None:  # That token's position never changes, so it joins its vector.
-            table = stored.read(name, shape)
-            table[padding_id] += positions()[padding_id]
-            return table
-        if ours in TABLES:
-            return stored.read(name, shape)
-        flag = family.bias_flag(name)
-        if flag is not None and not config.get(flag):
-            return aligned_zeros(shape)
-        weight = aligned_zeros(shape)  # PyTorch keeps a matrix as [out, in].
-        weight[...] = np.split(stored.read(name, (count * shape[-1], *shape[:-1])), count)[number].T
-        return weight
-
     def weights(self, like: Any) -> Any:
         """float32 values for this tree of an `Encoder`'s parameters, or of their shapes."""
         stored = Tensors(self._files.weight_files(), self.name, self._family.prefix)
-        return structure(like).unflatten(
-            [self._weight(stored, name, x.shape) for name, x in named_leaves(like).items()]
-        )
+        for_words = self._head == "Token"
+        arrays = []
+        for name, x in named_leaves(like).items():
+            if self._dense_steps is not None and name.startswith("head."):
+                arrays.append(self._dense_steps.weight(name, x.shape))
+            else:
+                arrays.append(read_weight(stored, self._family, self._config, name, x.shape, for_words=for_words))
+        return structure(like).unflatten(arrays)

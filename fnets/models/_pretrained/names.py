@@ -8,6 +8,9 @@ SECOND_TEXT = "encoder.second_text.w"
 TABLES = (WORDS, POSITIONS, "encoder.distances.w")
 """The parameters that are stored as they are. PyTorch keeps every other matrix as [out, in]."""
 
+TORCH_PARAMETERS = {"w": "weight", "b": "bias"}
+"""For each parameter of a layer, what PyTorch calls it."""
+
 SEVERAL_LABELS = "multi_label_classification"
 
 NAME_OF_ACTIVATION = {name: name for name in ACTIVATIONS} | {"gelu_tanh": "gelu_pytorch_tanh"}

@@ -23,7 +23,7 @@ _OUTPUTS = (ClassOutput, MultilabelOutput, NumberOutput, TagOutput, EmbeddingOut
 
 @dataclasses.dataclass(frozen=True)
 class Notes:
-    """The other libraries ignore these.
+    """What fnets notes in a config.json. The other libraries ignore it.
 
     Attributes:
         task: the name of one of `fnets.tasks`.

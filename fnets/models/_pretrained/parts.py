@@ -36,7 +36,8 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 def distance_buckets(buckets: int, farthest: int, *, causal: bool) -> np.ndarray:
     """T5's bucket for each distance from a query to a key, from `-farthest` to `farthest`.
 
-    Near distances have their own, and far ones share by a log. Unless it is `causal`, later keys have half of them.
+    Each near distance has its own bucket, and far distances share buckets on a log scale. Unless attention is
+    `causal`, half of the buckets are for later keys.
     """
     distances = np.arange(-farthest, farthest + 1)
     each_way = buckets if causal else buckets // 2
@@ -68,7 +69,7 @@ class _Table(nn.Module):
 
 
 class Stack(nn.Module):
-    """From the ids of texts or pairs to the state of each token. Each of `blocks` makes one, given its name."""
+    """From the ids of texts or pairs to the state of each token. Each of `blocks` makes a block, given its name."""
 
     vocab_size: int
     width: int
@@ -96,7 +97,8 @@ class Stack(nn.Module):
         """
         embed = layers.Embedding(self.vocab_size, self.width, name="words")
         vectors = list(map(embed, texts))
-        added = jnp.split(embed(np.concatenate(special, dtype=np.int32)), np.cumsum(list(map(len, special[:-1]))))
+        special_vectors = embed(np.concatenate(special, dtype=np.int32))
+        added = jnp.split(special_vectors, np.cumsum([len(ids) for ids in special[:-1]]))
         if self.token_types:
             second = _Table((1, self.width), name="second_text")()
             vectors[-1] = map_rows(vectors[-1], lambda rows: rows + second)

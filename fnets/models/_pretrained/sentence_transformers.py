@@ -53,6 +53,11 @@ def is_cross_encoder(files: Repository) -> bool:
     return bool(files.json("modules.json", list)) and files.json(_MODEL_FILE).get("model_type") == "CrossEncoder"
 
 
+def step_kind(step: dict[str, Any]) -> str:
+    """The name of the class of a step in modules.json, such as "Pooling"."""
+    return str(step.get("type")).rpartition(".")[2]
+
+
 def _pooling_mode(pool: dict[str, Any]) -> str:
     flags = [key.removeprefix("pooling_mode_") for key in pool if key.startswith("pooling_mode_") and pool[key]]
     modes = pool.get("pooling_mode") or flags or "mean"
@@ -66,7 +71,7 @@ def published_pooling(files: Repository) -> str:
     remedy = "To train its encoder all the same, give Encoder.from_pretrained pooling='mean' or pooling='first'"
     settings = {}
     for step in files.json("modules.json", list):
-        kind = str(step.get("type")).rpartition(".")[2]
+        kind = step_kind(step)
         if kind not in _STEPS["SentenceTransformer"]:
             raise ValueError(f"{files.name} has the step {show(kind)}, which fnets cannot apply. {remedy}.")
         if kind == "Pooling":
@@ -130,7 +135,7 @@ class SentenceSettings:
             self.tokenizer_overrides.setdefault("model_max_length", given["max_seq_length"])
 
     def _transformer_settings(self) -> tuple[str, dict[str, Any]]:
-        for name in _CONFIG_NAMES if self._steps else ():
+        for name in _CONFIG_NAMES:
             file = f"sentence_{name}_config.json"
             given = self._step_json(0, file)
             if given:

@@ -31,7 +31,7 @@ class Tensors:
 
     def __init__(self, paths: Iterable[Path], model: str, prefix: str) -> None:
         self._model = model
-        self._entries = dict[str, _Entry]()
+        self._entries: dict[str, _Entry] = {}
         for path in paths:
             try:
                 with safetensors.safe_open(path, "numpy") as checked, path.open("rb") as file:
@@ -40,12 +40,13 @@ class Tensors:
                     first = file.tell()
             except safetensors.SafetensorError as error:
                 raise ValueError(f"The {path.name} of {model} is damaged ({error}). Fetch it again.") from None
-            for name in (name for name in names if header[name]["dtype"] in _FLOATS):
+            for name in names:
                 about = header[name]
-                usual = name.removeprefix(prefix).replace(".gamma", ".weight")
-                self._entries[usual.replace(".beta", ".bias")] = _Entry(
-                    path, first + about["data_offsets"][0], _FLOATS[about["dtype"]], tuple(about["shape"])
-                )
+                if about["dtype"] not in _FLOATS:
+                    continue
+                usual = name.removeprefix(prefix).replace(".gamma", ".weight").replace(".beta", ".bias")
+                start = first + about["data_offsets"][0]
+                self._entries[usual] = _Entry(path, start, _FLOATS[about["dtype"]], tuple(about["shape"]))
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries

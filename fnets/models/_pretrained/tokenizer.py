@@ -10,11 +10,16 @@ from typing import Any, Literal
 from fnets.models._pretrained.families import Config
 from fnets.models._pretrained.hub import Repository
 from fnets.models._pretrained.sentence_transformers import SentenceSettings
+from fnets.models._pretrained.tokenizer_json import (
+    Definition,
+    Template,
+    byte_level_steps,
+    normalizer_steps,
+    read_template,
+)
 from fnets.runtime import Tokenizer, open_lines, parse_tokenizer, show, word_piece
 
-Definition = dict[str, Any]
-Template = list[tuple[int | str, int]]
-"""What an encoder reads, in order: each an id, or "A" or "B" for a text, with its token type."""
+WordHead = Literal["new", "published"]
 
 # For each option of a BertNormalizer, its key in tokenizer_config.json and its default.
 _NORMALIZING = {
@@ -42,7 +47,7 @@ class TokenizerFiles:
         config: Config,
         special: Mapping[str, str],
         sentence: SentenceSettings,
-        words: Literal["new", "published"] | None,
+        words: WordHead | None,
         prompt_ids: Sequence[int] = (),
     ) -> None:
         self._files = files
@@ -95,7 +100,8 @@ class TokenizerFiles:
     def _from_merges(self, kind: str) -> Definition:
         """The tokenizer of RoBERTa and GPT-2, which splits bytes."""
         vocabulary = self._files.json("vocab.json")
-        if not vocabulary or (path := self._files.find("merges.txt")) is None:
+        path = self._files.find("merges.txt") if vocabulary else None
+        if path is None:
             raise FileNotFoundError(
                 f"{self._files.name} has neither a tokenizer.json nor a vocab.txt, nor a vocab.json with a merges.txt. "
                 "Load the model's tokenizer in Transformers, and save it beside the model."
@@ -114,13 +120,13 @@ class TokenizerFiles:
         saved = self._parse(self._definition)
         definition = json.loads(saved.to_json())
         given = self.settings
-        normalizer = definition.get("normalizer")
         kind = given["tokenizer_class"]
-        steps = normalizer.get("normalizers", [normalizer]) if normalizer else []
+        steps = normalizer_steps(definition)
         for step in steps:
             if step.get("type") == "BertNormalizer" and kind not in _PLAIN_TOKENIZERS:
                 for option, (key, default) in _NORMALIZING.items():
-                    step[option] = given.get(key, default if _BERT_TOKENIZER.fullmatch(kind) else step.get(option))
+                    fallback = default if _BERT_TOKENIZER.fullmatch(kind) else step.get(option)
+                    step[option] = given.get(key, fallback)
         if self._sentence.lowercase and {"type": "Lowercase"} not in steps:
             definition["normalizer"] = {"type": "Sequence", "normalizers": [{"type": "Lowercase"}, *steps]}
         for step in byte_level_steps(definition):
@@ -147,8 +153,9 @@ class TokenizerFiles:
         given = self.settings
         named = [token for key, token in given.items() if key.endswith("_token") and isinstance(token, str | dict)]
         extra = given.get("extra_special_tokens") or given.get("additional_special_tokens") or []
-        named += extra.values() if isinstance(extra, dict) else extra
-        special = {_content(token): token for token in named}
+        if isinstance(extra, dict):
+            extra = extra.values()
+        special = {_content(token): token for token in [*named, *extra]}
         ids = {token: vocabulary.index(token) for token in special if token in vocabulary}
         if "added_tokens_decoder" not in given and len(vocabulary) < self._config["vocab_size"]:
             ids |= self._files.json("added_tokens.json")
@@ -171,7 +178,7 @@ class TokenizerFiles:
 
     def around_a_text(self) -> tuple[list[int], list[int]]:
         """The ids that stand before a single text, and those after it."""
-        template = [piece for piece, _ in _template(self._processor, "single")] or ["A"]
+        template = [piece for piece, _ in read_template(self._processor, "single")] or ["A"]
         if not self._files.find("tokenizer.json") and self.settings.get("add_bos_token"):
             template.insert(0, self.id_of("bos"))
         text = template.index("A")
@@ -185,7 +192,7 @@ class TokenizerFiles:
         given = self.settings
         usual = [*self._template_start(), ("A", 0), (self.id_of("sep"), 0)]
         needs_one = given["tokenizer_class"] in _PLAIN_TOKENIZERS
-        if (self._processor or needs_one) and _template(self._processor, "single") != usual:
+        if (self._processor or needs_one) and read_template(self._processor, "single") != usual:
             raise self._files.cannot_apply("a post_processor other than [CLS] text [SEP]", "tokenizer.json")
         limit = given.get("model_max_length") or given.get("max_len") or positions
         if not (isinstance(limit, int | float) and limit >= 3):
@@ -221,29 +228,13 @@ class TokenizerFiles:
         sep = self.id_of("sep")
         if not self._processor:  # The tokenizer's class decides, and its tokens tell which it is.
             if _content(self.settings["sep_token"]) != "</s>":
-                return (1, True)
-            return (2, False)
+                return 1, True
+            return 2, False
         for separators, second in itertools.product((1, 2), (0, 1)):
             usual = [*self._template_start(), ("A", 0), *[(sep, 0)] * separators, ("B", second), (sep, second)]
-            if _template(self._processor, "pair") == usual:
+            if read_template(self._processor, "pair") == usual:
                 return separators, bool(second)
         raise self._files.unsupported("a template for pairs other than [CLS] A [SEP] B [SEP] in its tokenizer.json")
-
-
-def portable_definition(tokenizer: Tokenizer) -> Definition:
-    """Its tokenizer.json, after checking that Transformers can read that."""
-    definition = json.loads(tokenizer.to_json())
-    if definition.get("version") == "2.0":
-        raise ValueError(
-            "This model's tokenizer.json has the format of tokenizers 1.0, which Transformers does not read. Train "
-            "from a folder whose tokenizer Transformers saved."
-        )
-    return definition
-
-
-def byte_level_steps(definition: Definition) -> list[Definition]:
-    first = definition.get("pre_tokenizer") or {}
-    return [step for step in first.get("pretokenizers", [first]) if step.get("type") == "ByteLevel"]
 
 
 def _content(token: str | dict[str, Any]) -> str:
@@ -258,23 +249,3 @@ def _added_token(id: int, token: str | dict[str, Any], special: bool) -> dict[st
     if isinstance(token, dict):
         options = {key: token.get(key, default) for key, default in options.items()}
     return {"id": id, "content": _content(token), **options, "special": special}
-
-
-def _template(processor: Definition, form: str) -> Template:
-    """What a post-processor makes of a "single" text or a "pair". Empty if it is of an unknown kind."""
-    match processor:
-        case {"processors": [only] | [{"type": "ByteLevel"}, only]}:
-            return _template(only, form)
-        case {"cls": [_, cls], "sep": [_, sep], "type": kind}:
-            rest: Template = [("B", 1), (sep, 1)] if kind == "BertProcessing" else [(sep, 0), ("B", 0), (sep, 0)]
-            return [(cls, 0), ("A", 0), (sep, 0), *(rest if form == "pair" else [])]
-    found: Template = []
-    for piece in processor.get(form) or ():
-        match piece:
-            case {"SpecialToken": {"id": name, "type_id": kind}}:
-                found += [(id, kind) for id in processor["special_tokens"][name]["ids"]]
-            case {"ids": ids, "type_id": kind}:  # Version 2.0 of the format, like "seq".
-                found += [(id, kind) for id in ids]
-            case {"Sequence": {"id": text, "type_id": kind}} | {"seq": text, "type_id": kind}:
-                found.append((text, kind))
-    return found

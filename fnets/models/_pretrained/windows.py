@@ -30,32 +30,40 @@ class Windows(NamedTuple):
     capacity: Size
 
 
+def _first_kept(offsets: jax.Array, length: jax.Array, side: str) -> jax.Array:
+    """Each text's first token, after the text is cut at `side` to its `length`."""
+    if side == "left":
+        return offsets[1:] - length
+    return offsets[:-1]
+
+
 def cut(ids: Ragged, room: int, added: int, side: str) -> Windows:
     """One window for each text, cut at `side` to `room` tokens, with space for `added` special ones."""
     offsets = jnp.asarray(ids.offsets[0])
     length = jnp.minimum(jnp.diff(offsets), room)
-    start = offsets[1:] - length if side == "left" else offsets[:-1]
+    start = _first_kept(offsets, length, side)
     return Windows(start, length, offsets_of(length + added), capacity(ids) + added * length.shape[0])
 
 
 def cut_pair(first: Ragged, second: Ragged, room: int, added: int, side: str) -> tuple[Windows, Windows]:
     """`cut` for two texts that share a window and its `room`: the part of each that is read."""
-    levels = jnp.asarray(first.offsets[0]), jnp.asarray(second.offsets[0])
-    lengths = kept_of_pair(jnp.diff(levels[0]), jnp.diff(levels[1]), room)
-    offsets = offsets_of(lengths[0] + lengths[1] + added)
-    size = capacity(first) + capacity(second) + added * lengths[0].shape[0]
-    one, other = (
-        Windows(own[1:] - length if side == "left" else own[:-1], length, offsets, size)
-        for own, length in zip(levels, lengths, strict=True)
+    first_offsets = jnp.asarray(first.offsets[0])
+    second_offsets = jnp.asarray(second.offsets[0])
+    first_length, second_length = kept_of_pair(jnp.diff(first_offsets), jnp.diff(second_offsets), room)
+    offsets = offsets_of(first_length + second_length + added)
+    size = capacity(first) + capacity(second) + added * first_length.shape[0]
+    return (
+        Windows(_first_kept(first_offsets, first_length, side), first_length, offsets, size),
+        Windows(_first_kept(second_offsets, second_length, side), second_length, offsets, size),
     )
-    return one, other
 
 
 def share_empty(parts: Sequence[Windows]) -> tuple[list[Windows], jax.Array]:
     """Let one window serve all empty texts or pairs, which a batch is padded with. Gives each example's window."""
     text = iota(parts[0].length.shape[0])
     empty = sum(part.length for part in parts) == 0
-    own = jnp.where(empty, jnp.where(empty, text, text.shape[0]).min(initial=2**31 - 1), text)
+    first_empty = jnp.where(empty, text, text.shape[0]).min(initial=2**31 - 1)
+    own = jnp.where(empty, first_empty, text)
     offsets = offsets_of(jnp.where(own == text, jnp.diff(parts[0].offsets), 0))
     return [part._replace(offsets=offsets) for part in parts], own
 
@@ -85,9 +93,9 @@ def lay_out(texts: Sequence[Ragged], special: Sequence[Array], parts: Sequence[W
     tables = [special[0]]
     source = jnp.minimum(position, special[0].shape[0] - 1)
     for x, part, before, after in zip(texts, parts, special, special[1:], strict=False):
-        (rows, index) = distinct_rows(x)
+        rows, index = distinct_rows(x)
         earlier = sum(table.shape[0] for table in tables)
-        start, length = (take_rows(resize(a, offsets.shape[0]), window) for a in part[:2])
+        start, length = (take_rows(resize(a, offsets.shape[0]), window) for a in (part.start, part.length))
         position -= before.shape[0]
         own = earlier + take_rows(index, jnp.clip(start + position, 0, index.shape[0] - 1))
         source = jnp.where(position >= 0, own, source)

@@ -5,8 +5,16 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from fnets.models._pretrained import Config, Fields, Slice
+from fnets.models._pretrained import TORCH_PARAMETERS, Config, Fields, Slice
 from fnets.runtime import registered_in
+
+
+def _as_slices(stored: str | Slice | tuple[str, ...]) -> list[Slice]:
+    if isinstance(stored, Slice):
+        return [stored]
+    if isinstance(stored, str):
+        return [Slice(stored, 0, of=1)]
+    return [Slice(name, 0, of=1) for name in stored]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,7 +27,7 @@ class Family:
         sizes: for sizes of the `LanguageModel`, their keys in config.json.
         layers: for each layer, its name among the weights, or the names of those that it joins side by side. `{}`
             stands for a block's number.
-        gated_layers: those that differ if the model is gated.
+        gated_layers: the layers that differ if the model is gated.
         fields: the other fields. It raises NotImplementedError, naming the setting, for one that no field holds.
         settings: the reverse of `fields`.
         is_transposed: whether a projection is stored as `[out, in]`.
@@ -37,18 +45,17 @@ class Family:
     def stored_as(self, parameter: str, block: int, *, gated: bool) -> list[Slice]:
         """The tensors whose outputs, side by side, make one block's part of a parameter such as "decoder.norm.w"."""
         layer, _, kind = parameter.rpartition(".")
-        stored = {**self.layers, **(self.gated_layers if gated else {})}[layer]
-        if isinstance(stored, str):
-            stored = (stored,)
-        if isinstance(stored, Slice):
-            slices = [stored]
+        if gated and layer in self.gated_layers:
+            slices = _as_slices(self.gated_layers[layer])
         else:
-            slices = [Slice(name, 0, of=1) for name in stored]
-        suffix = "weight" if kind == "w" else "bias"
-        return [own._replace(name=f"{own.name.format(block)}.{suffix}") for own in slices]
+            slices = _as_slices(self.layers[layer])
+        return [own._replace(name=f"{own.name.format(block)}.{TORCH_PARAMETERS[kind]}") for own in slices]
 
 
 @functools.cache
 def known_families() -> dict[str, Family]:
     """By the model_type in config.json."""
-    return {name: family for own in registered_in(__package__, "FAMILIES") for name, family in own.items()}
+    families: dict[str, Family] = {}
+    for own in registered_in(__package__, "FAMILIES"):
+        families |= own
+    return families

@@ -60,8 +60,9 @@ def _attention_biases(config: Config) -> tuple[str, ...]:
     return ()
 
 
-def _window(tokens: int | None) -> int | None:
+def _window(config: Config) -> int | None:
     """The window of Transformers counts the query itself."""
+    tokens = config.get("sliding_window", 4096)
     if tokens is None:
         return None
     return tokens - 1
@@ -76,7 +77,9 @@ def _window_of_qwen(config: Config) -> int | None:
         has_window = {kind == "sliding_attention" for kind in config["layer_types"]}
     if len(has_window) > 1:
         raise NotImplementedError("a sliding window in only some of its layers")
-    return _window(config.get("sliding_window", 4096) if has_window.pop() else None)
+    if has_window.pop():
+        return _window(config)
+    return None
 
 
 def _llama_fields(config: Config) -> dict[str, Any]:
@@ -85,7 +88,7 @@ def _llama_fields(config: Config) -> dict[str, Any]:
 
 
 def _mistral_fields(config: Config) -> dict[str, Any]:
-    return _shared_fields(config) | {"window": _window(config.get("sliding_window", 4096))}
+    return _shared_fields(config) | {"window": _window(config)}
 
 
 def _qwen2_fields(config: Config) -> dict[str, Any]:
@@ -114,7 +117,8 @@ def _llama_settings(fields: Fields) -> dict[str, Any]:
 
 
 def _mistral_settings(fields: Fields) -> dict[str, Any]:
-    return _settings(fields) | {"sliding_window": None if fields["window"] is None else fields["window"] + 1}
+    tokens = None if fields["window"] is None else fields["window"] + 1
+    return _settings(fields) | {"sliding_window": tokens}
 
 
 def _qwen2_settings(fields: Fields) -> dict[str, Any]:

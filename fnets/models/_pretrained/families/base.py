@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from fnets.models._pretrained.names import TORCH_PARAMETERS
 from fnets.runtime import registered_in
 
 Config = Mapping[str, Any]
@@ -86,12 +87,13 @@ class Family:
     def stored_as(self, parameter: str, *, for_words: bool) -> Slice:
         """Where the weights have a parameter such as "encoder.layer0.fc1.w". The name is without the `prefix`."""
         layer, _, kind = parameter.rpartition(".")
-        names = {**self.layers, **(self.word_head if for_words else self.text_head)}
+        head = self.word_head if for_words else self.text_head
+        names = {**self.layers, **head}
         stored = names[re.sub(r"\.layer\d+", ".layer{}", layer)]
         if isinstance(stored, str):
             stored = Slice(stored, 0, of=1)
         name = stored.name.format(*re.findall(r"\.layer(\d+)", layer))
-        return stored._replace(name=f"{name}.{'weight' if kind == 'w' else 'bias'}")
+        return stored._replace(name=f"{name}.{TORCH_PARAMETERS[kind]}")
 
     def bias_flag(self, name: str) -> str | None:
         """The key in config.json without which the weights lack the tensor of this name, if there is such a key."""
@@ -104,4 +106,7 @@ class Family:
 @functools.cache
 def known_families() -> dict[str, Family]:
     """By the model_type in config.json."""
-    return {name: family for own in registered_in(__package__, "FAMILIES") for name, family in own.items()}
+    families: dict[str, Family] = {}
+    for own in registered_in(__package__, "FAMILIES"):
+        families |= own
+    return families

@@ -18,14 +18,17 @@ def _rotary_base(config: Config, kind: str, older_key: str, default: float) -> f
 def _fields(config: Config) -> dict[str, Any]:
     layers = range(config["num_hidden_layers"])
     every = config.get("global_attn_every_n_layers", 3)
-    kinds = config.get("layer_types") or ["sliding_attention" if n % every else "full_attention" for n in layers]
+    if config.get("layer_types"):
+        window_layers = tuple(n for n, kind in enumerate(config["layer_types"]) if kind == "sliding_attention")
+    else:
+        window_layers = tuple(n for n in layers if n % every)
     return {
         "norm_first": True,
         "gated": True,
         "epsilon": config.get("norm_eps", 1e-5),
         "dropout": config.get("mlp_dropout", 0.0),
         "window": config.get("local_attention", 128) // 2,
-        "window_layers": tuple(n for n, kind in enumerate(kinds) if kind == "sliding_attention"),
+        "window_layers": window_layers,
         "rotary_base": _rotary_base(config, "full_attention", "global_rope_theta", 160_000),
         "window_rotary_base": _rotary_base(config, "sliding_attention", "local_rope_theta", 10_000),
     }
@@ -66,6 +69,11 @@ def _head_fields(config: Config) -> dict[str, Any]:
     return {"pooler": config.get("classifier_activation", "gelu"), "pooler_norm": True}
 
 
+def _text_head_fields(config: Config) -> dict[str, Any]:
+    pooling = "mean" if config.get("classifier_pooling") == "mean" else "first"
+    return _head_fields(config) | {"pooling": pooling}
+
+
 MODERNBERT = Family(
     class_name="ModernBert",
     prefix="model.",
@@ -85,9 +93,7 @@ MODERNBERT = Family(
         "encoder.last_norm": "final_norm",
     },
     text_head=_HEAD,
-    text_head_fields=lambda config: (
-        _head_fields(config) | {"pooling": "mean" if config.get("classifier_pooling") == "mean" else "first"}
-    ),
+    text_head_fields=_text_head_fields,
     word_head=_HEAD,
     word_head_fields=_head_fields,
     special_tokens=BERT.special_tokens,

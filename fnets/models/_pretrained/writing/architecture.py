@@ -24,7 +24,8 @@ _OF_THE_BLOCKS = (
 def _fields_of(module: Encoder) -> Fields:
     fields = {field.name: getattr(module, field.name) for field in dataclasses.fields(module)}
     fields["activation"] = NAME_OF_ACTIVATION[module.activation]
-    fields["pooler"] = module.pooler and NAME_OF_ACTIVATION[module.pooler]
+    if module.pooler:
+        fields["pooler"] = NAME_OF_ACTIVATION[module.pooler]
     return fields
 
 
@@ -70,7 +71,9 @@ class Architecture:
     def head_fields(self, *, for_words: bool) -> dict[str, Any]:
         """The fields of the family's own head. Where the family has a choice, they follow the module's."""
         fields = self.family.head_fields(self.head_config(for_words=for_words), for_words=for_words)
-        pooler = fields.get("pooler") and ACTIVATION_BY_NAME[fields["pooler"]]
+        pooler = fields.get("pooler")
+        if pooler:
+            pooler = ACTIVATION_BY_NAME[pooler]
         return {"pooler_norm": False} | fields | {"pooler": pooler}
 
     def has_head(self, *, for_words: bool) -> bool:
@@ -97,14 +100,15 @@ class Architecture:
 def architecture_of(module: Encoder, *, for_words: bool) -> Architecture:
     """The module's own family, if that fits.
 
-    An older artifact does not name its family. It gets the first that fits, with its head if there is such a family.
+    An older artifact does not name its family. It gets the first family that fits, preferably one with its head.
     """
     everyone = [Architecture(module, model_type) for model_type in known_families()]
     fitting = [architecture for architecture in everyone if not architecture.lacking_fields()]
     own = [architecture for architecture in fitting if architecture.model_type == module.model_type]
     with_head = [architecture for architecture in fitting if architecture.has_head(for_words=for_words)]
-    if fitting:
-        return (own or with_head or fitting)[0]
+    for candidates in (own, with_head, fitting):
+        if candidates:
+            return candidates[0]
     nearest = min(everyone, key=lambda one: (one.model_type != module.model_type, len(one.lacking_fields())))
     values = ", ".join(f"{name}={getattr(module, name)!r}" for name in nearest.lacking_fields())
     raise ValueError(

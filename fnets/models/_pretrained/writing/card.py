@@ -36,9 +36,11 @@ def _program(export: Export, loader: str) -> str:
     if export.for_words:
         return _TAGS
     if loader == "CrossEncoder":
-        return _CROSS_ENCODER.format(options=", apply_softmax=True" if export.last_step == "softmax" else "")
+        options = ", apply_softmax=True" if export.last_step == "softmax" else ""
+        return _CROSS_ENCODER.format(options=options)
     if loader == "SentenceTransformer":
-        return _SENTENCE_TRANSFORMER.format(results="scores" if export.labels else "embeddings")
+        results = "scores" if export.labels else "embeddings"
+        return _SENTENCE_TRANSFORMER.format(results=results)
     if export.notes.pairs:
         return _SCORES.format(example='{"text": "A text.", "text_pair": "Another text."}')
     return _SCORES.format(example='"A text."')

@@ -86,7 +86,9 @@ def _steps(export: Export, model_type: ModelType) -> list[_Step]:
 
 def activation_of_scores(export: Export) -> str:
     """The class that a cross-encoder applies. It has an argument of its own for the softmax."""
-    return TORCH_CLASSES["sigmoid" if export.last_step == "sigmoid" else None]
+    if export.last_step == "sigmoid":
+        return TORCH_CLASSES["sigmoid"]
+    return TORCH_CLASSES[None]
 
 
 def _model_config(export: Export, model_type: ModelType) -> dict[str, Any]:

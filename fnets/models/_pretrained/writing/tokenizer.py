@@ -7,7 +7,13 @@ import json
 from typing import Any
 
 from fnets.models._pretrained.families import Family, known_families
-from fnets.models._pretrained.tokenizer import Definition, byte_level_steps, portable_definition
+from fnets.models._pretrained.tokenizer_json import (
+    Definition,
+    Template,
+    byte_level_steps,
+    portable_definition,
+    template_processor,
+)
 from fnets.models._pretrained.writing.base import Export, Files, json_file
 
 _ROLES = ("pad", "unk", "mask")  # The module knows the ids of the other two.
@@ -56,36 +62,28 @@ class TokenizerWriter:
             return 2, False
         return 1, self._family.token_types is not None
 
-    def _template(self) -> Definition:
+    def _post_processor(self) -> Definition:
         module = self._module
         separators, is_typed = self._pair_layout()
-        second = int(is_typed)
-
-        def token(id: int, token_type: int = 0) -> Definition:
-            return {"SpecialToken": {"id": self._vocabulary[id], "type_id": token_type}}
-
-        start = [module.cls_id, *module.prompt_ids]
-        first_text = [*map(token, start), {"Sequence": {"id": "A", "type_id": 0}}]
-        second_text = [{"Sequence": {"id": "B", "type_id": second}}, token(module.sep_id, second)]
-        names = {self._vocabulary[id]: id for id in (*start, module.sep_id)}
-        return {
-            "type": "TemplateProcessing",
-            "single": [*first_text, token(module.sep_id)],
-            "pair": [*first_text, *[token(module.sep_id)] * separators, *second_text],
-            "special_tokens": {name: {"id": name, "ids": [id], "tokens": [name]} for name, id in names.items()},
-        }
+        second_type = int(is_typed)
+        start: Template = [(id, 0) for id in (module.cls_id, *module.prompt_ids)]
+        between: Template = [(module.sep_id, 0)] * separators
+        single: Template = [*start, ("A", 0), (module.sep_id, 0)]
+        pair: Template = [*start, ("A", 0), *between, ("B", second_type), (module.sep_id, second_type)]
+        return template_processor(single, pair, self._vocabulary)
 
     def _tokenizer_json(self) -> Definition:
         definition = dict(self._definition)
-        definition["post_processor"] = self._template()
+        definition["post_processor"] = self._post_processor()
         definition["truncation"] = {
             "direction": self._module.truncation_side.title(),
             "max_length": self._module.token_limit,
             "strategy": "LongestFirst",
             "stride": 0,
         }
-        for step in byte_level_steps(definition)[:1]:  # So that a token's offsets leave out the space before it.
-            steps = [step | {"trim_offsets": True}, definition["post_processor"]]
+        byte_level = byte_level_steps(definition)
+        if byte_level:  # So that a token's offsets leave out the space before it.
+            steps = [byte_level[0] | {"trim_offsets": True}, definition["post_processor"]]
             definition["post_processor"] = {"type": "Sequence", "processors": steps}
         model = definition["model"]
         if model.get("type") == "WordPiece" and not definition.get("decoder"):  # A pipeline joins pieces with it.
@@ -94,9 +92,12 @@ class TokenizerWriter:
 
     def _tokenizer_config(self) -> dict[str, Any]:
         _, is_typed = self._pair_layout()
+        input_names = ["input_ids", "attention_mask"]
+        if is_typed:
+            input_names.insert(1, "token_type_ids")
         config: dict[str, Any] = {
             "tokenizer_class": "PreTrainedTokenizerFast",
-            "model_input_names": ["input_ids", *(["token_type_ids"] if is_typed else []), "attention_mask"],
+            "model_input_names": input_names,
             "model_max_length": self._module.token_limit,
             "truncation_side": self._module.truncation_side,
             "padding_side": "right",

@@ -53,7 +53,8 @@ def stored_weights(
     width = config[family.sizes["width"]]
     tensors = _by_stored_name(params, family, config, for_words)
     settings: dict[str, Any] = _bias_flags(tensors, family)
-    tensors = {name: tensor for name, tensor in tensors.items() if settings.get(family.bias_flag(name) or "", True)}
+    unset = [flag for flag, is_set in settings.items() if not is_set]
+    tensors = {name: tensor for name, tensor in tensors.items() if family.bias_flag(name) not in unset}
     if family.token_types is not None:  # Type 0 is part of the positions.
         zeros = np.zeros((1, width), np.float32)
         tensors[family.token_types] = np.concatenate([zeros, params.get(SECOND_TEXT, zeros)])
@@ -63,7 +64,11 @@ def stored_weights(
         return tensors | _idle_pooler(family, width), settings
     # A head's layer gets the prefix too if the class without a head also has it, as BERT's pooler does.
     outside = {name for name in head if name.rpartition(".")[0] != family.idle_pooler}
-    return {name if name in outside else family.prefix + name: tensor for name, tensor in tensors.items()}, settings
+    prefixed = {}
+    for name, tensor in tensors.items():
+        prefix = "" if name in outside else family.prefix
+        prefixed[prefix + name] = tensor
+    return prefixed, settings
 
 
 def _idle_pooler(family: Family, width: int) -> Tensors:
