@@ -344,8 +344,8 @@ def _module_of(model: Any) -> Any:
     return model._module
 
 
-def _set_module(model: Any, module: Any) -> None:
-    model._module = module
+def _set_module(self: Any, module: Any) -> None:
+    self._module = module
 
 
 # The field may be given as a `Deferred`. A loaded model predicts without its module, and so without importing Flax.
@@ -357,8 +357,8 @@ def _backend_of(model: Any) -> JaxBackend:
     return model._backend
 
 
-def _set_backend(model: Any, backend: JaxBackend) -> None:
-    model._backend = backend
+def _set_backend(self: Any, backend: JaxBackend) -> None:
+    self._backend = backend
 
 
 # The user may put other parameters into the model at any time.
