@@ -115,7 +115,7 @@ class Channel(Waitable):
         """Refuse further sends and wake all who wait. Buffered values stay; a second close raises ChannelClosed."""
         turns = current_turns()
         if self._is_remote(turns):
-            from fnets._concurrency.tracing import call_host
+            from fnets._concurrency.callbacks import call_host
 
             self._in_program = True
             call_host(lambda _: self._close(), (), None, self._name)
@@ -318,7 +318,7 @@ def _select_in_program(
     like: Any = None,
 ) -> tuple[Any, Any, Any]:
     """Make a select among channels of the host a step of the program being traced."""
-    from fnets._concurrency.tracing import refuse_self_rendezvous, select_on_host
+    from fnets._concurrency.callbacks import refuse_self_rendezvous, select_on_host
 
     assert turns is not None
     check_timeout(timeout)

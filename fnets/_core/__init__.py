@@ -19,13 +19,8 @@ from fnets._core.arguments import (
 from fnets._core.arrays import (
     Array,
     Size,
-    as_int32,
-    as_integers,
-    as_numbers,
     ceil_div,
     common_dtype,
-    expect_exact,
-    expect_fits_jax,
     iota,
     is_array,
     is_float,
@@ -45,6 +40,7 @@ from fnets._core.arrays import (
     widen,
 )
 from fnets._core.checks import Checks, either, refuse, spoil
+from fnets._core.comparing import COARSE_TOLERANCE, TOLERANCE, first_difference, has_nan, real_arrays
 from fnets._core.compat import (
     COMPILE_FULLY,
     COMPILE_LIGHTLY,
@@ -67,9 +63,10 @@ from fnets._core.compat import (
     xla_flags,
 )
 from fnets._core.compiling import SharedJit, forget_compilations, jit_quickly
+from fnets._core.conversions import as_int32, as_integers, as_numbers, expect_exact, expect_fits_jax
 from fnets._core.derivatives import with_derivatives
 from fnets._core.gathering import call_apart, evaluate_apart, evaluate_checked, has_checks, run_checked
-from fnets._core.libraries import buffer_names, draw_counters, with_new_draws, without_dropout
+from fnets._core.libraries import buffer_names, draw_counters, hide_static, show_static, with_new_draws, without_dropout
 from fnets._core.modules import (
     call_signature,
     evaluate_module,
@@ -96,6 +93,7 @@ from fnets._core.ragged import (
     take_tokens,
     zero_unused_rows,
 )
+from fnets._core.records import digest_of, plain_json, without_folders
 from fnets._core.spoiling import grouped_like, spoil_even_if_empty, spoil_sequences
 from fnets._core.storage import RISING, Activation, Factors, Lookups, dictionary, encode_ids, is_among
 from fnets._core.tracing import (
@@ -110,27 +108,14 @@ from fnets._core.tracing import (
     read_rows,
     when_traced,
 )
-from fnets._core.trees import (
-    COARSE_TOLERANCE,
-    TOLERANCE,
+from fnets._core.trees import matches, named_leaves, select, structure
+from fnets._core.weights import (
     Nesting,
     Weights,
     copy_to_host,
-    digest_of,
     filled_like,
-    first_difference,
-    has_nan,
-    hide_static,
     is_key,
-    matches,
-    named_leaves,
-    plain_json,
-    real_arrays,
-    select,
     shape_difference,
-    show_static,
     stored_params,
-    structure,
     unpack_weights,
-    without_folders,
 )

@@ -5,7 +5,8 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from fnets._core.arrays import Array, expect_fits_jax, is_array, is_float, keep_rows, resize
+from fnets._core.arrays import Array, is_array, is_float, keep_rows, resize
+from fnets._core.conversions import expect_fits_jax
 from fnets._core.ragged import Ragged, aligned, expect_ragged, is_real
 from fnets.runtime import describe, refuse_foreign
 

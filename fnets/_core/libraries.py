@@ -1,5 +1,6 @@
 """What fnets must know of the trees that Linen, NNX and Equinox make. It imports none of them."""
 
+import dataclasses
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from fnets._core.arrays import is_array
 from fnets._core.trees import named_leaves
-from fnets.runtime import is_ragged
+from fnets.runtime import is_ragged, refuse_foreign
 
 
 def _nnx() -> Any:
@@ -108,3 +110,29 @@ def with_nnx_attributes(tree: Any, **attributes: bool) -> Any:
 def without_dropout(tree: Any) -> Any:
     """The tree in new containers, in which no layer of NNX drops out."""
     return with_nnx_attributes(tree, deterministic=True)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Static:
+    value: Any
+
+
+def hide_static(params: Any) -> Any:
+    """The tree without its leaves that are no parameters, such as the functions and rates in an Equinox module."""
+
+    def one(path: tuple[Any, ...], leaf: Any) -> Any:
+        refuse_foreign(leaf, f"The parameter '{jax.tree_util.keystr(path, simple=True, separator='.')}'")
+        is_attribute = bool(path) and isinstance(path[-1], jax.tree_util.GetAttrKey)
+        if is_array(leaf) or (isinstance(leaf, float) and not is_attribute):
+            return leaf
+        return _Static(leaf)
+
+    return jax.tree_util.tree_map_with_path(one, params)
+
+
+def show_static(params: Any) -> Any:
+    """The reverse of `hide_static`."""
+    return jax.tree.map(
+        lambda x: x.value if isinstance(x, _Static) else x, params, is_leaf=lambda x: type(x) is _Static
+    )

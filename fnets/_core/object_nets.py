@@ -9,9 +9,9 @@ from typing import Any, Self
 
 import jax
 
-from fnets._core.libraries import with_nnx_attributes
+from fnets._core.libraries import hide_static, show_static, with_nnx_attributes
 from fnets._core.modules import mode_flags
-from fnets._core.trees import hide_static, named_leaves, show_static, structure
+from fnets._core.trees import named_leaves, structure
 
 _SIZES = ("vocab_size", "classes", "per_token")
 

@@ -16,10 +16,6 @@ from fnets._core.alignment import check_lengths, entry_flags, partner_entries
 from fnets._core.arrays import (
     Array,
     Size,
-    as_integers,
-    as_numbers,
-    expect_exact,
-    expect_fits_jax,
     iota,
     is_array,
     is_float,
@@ -34,6 +30,7 @@ from fnets._core.arrays import (
 )
 from fnets._core.checks import either, refuse, spoil
 from fnets._core.compat import vary
+from fnets._core.conversions import as_integers, as_numbers, expect_exact, expect_fits_jax
 from fnets._core.sequences import flatten_sequences
 from fnets._core.storage import ELEMENTWISE, Lookups, dictionary, is_among
 from fnets._views import block, sequences_table

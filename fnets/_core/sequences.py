@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from fnets._core.arrays import as_numbers, default_dtype, expect_exact, is_array, is_float, read_numbers, sum_dtype
+from fnets._core.arrays import is_array, is_float, sum_dtype
 from fnets._core.compat import unstable
+from fnets._core.conversions import as_numbers, default_dtype, expect_exact, read_numbers
 from fnets.runtime import describe, refuse_foreign
 
 

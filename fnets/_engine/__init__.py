@@ -11,25 +11,9 @@ from fnets._engine.devices import (
     start_backend,
 )
 from fnets._engine.gathering import WholeBatch, whole_batch
-from fnets._engine.gradients import (
-    Differentiated,
-    Objective,
-    Sums,
-    TracedLoss,
-    check_params,
-    dense_gradients,
-    differentiate,
-    divide,
-    entry_means,
-    is_rows,
-    mean_gradients,
-    one_number_each,
-    refuse_narrowing,
-    sum_entries,
-    sum_real,
-    trace_loss,
-)
+from fnets._engine.gradients import Differentiated, TracedLoss, differentiate, trace_loss
 from fnets._engine.mixing import Independence, stand_in
+from fnets._engine.objective import Objective, check_params, refuse_narrowing
 from fnets._engine.packing import (
     PaddedSize,
     Piece,
@@ -59,6 +43,17 @@ from fnets._engine.runner import (
     ShardResult,
     for_each_example,
     weights_outside_tables,
+)
+from fnets._engine.sums import (
+    Sums,
+    dense_gradients,
+    divide,
+    entry_means,
+    is_rows,
+    mean_gradients,
+    one_number_each,
+    sum_entries,
+    sum_real,
 )
 from fnets._engine.traits import Traits, traits_of
 from fnets._engine.updates import apply_gradients, ask_optimizer, updates_rows

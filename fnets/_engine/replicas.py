@@ -18,7 +18,7 @@ from jax import lax
 from fnets._core import RUN_ON_ONE_CORE, SharedJit, unstable
 from fnets._engine.devices import is_distributed, local_places, refuse_forked_process
 from fnets._engine.gathering import across
-from fnets._engine.gradients import add_up, is_rows
+from fnets._engine.sums import add_up, is_rows
 from fnets.ops import tuned_for
 from fnets.runtime import first_line, usable_cores, usable_memory
 

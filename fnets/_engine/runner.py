@@ -10,21 +10,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from fnets._core import (
-    COMPILE_FULLY,
-    COMPILE_LIGHTLY,
-    COMPILE_QUICKLY,
-    Checks,
-    Jaxpr,
-    run_checked,
-    tracing_settings,
-)
+from fnets._core import COMPILE_FULLY, COMPILE_LIGHTLY, COMPILE_QUICKLY, Checks, Jaxpr, run_checked, tracing_settings
 from fnets._engine.devices import refuse_forked_process
 from fnets._engine.gathering import sees_whole_batch
-from fnets._engine.gradients import add_up, check_outputs, is_rows
+from fnets._engine.objective import check_outputs
 from fnets._engine.packing import Shape, Shard, Shards
 from fnets._engine.replicas import Replicas
 from fnets._engine.requests import BULK_CHUNK
+from fnets._engine.sums import add_up, is_rows
 from fnets._engine.traits import Traits, traits_of
 from fnets.runtime import Check, raise_failure
 

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 
 from fnets._core import is_float, named_leaves, read_rows, structure
-from fnets._engine.gradients import is_rows
+from fnets._engine.sums import is_rows
 from fnets.ops import current_tuning
 
 _LARGE_TABLE = 1_000_000  # Weights.

@@ -102,7 +102,7 @@ channel = Channel(1)
 with Group() as group, Mutex():
     group.go(channel.send, jax.numpy.ones(2))
     assert select(channel)[1].sum() == 2
-assert "fnets._concurrency.tracing" not in sys.modules and "flax" not in sys.modules
+assert not {{"fnets._concurrency.tracing", "fnets._concurrency.callbacks", "flax"}} & set(sys.modules)
 
 for feature in (lambda x: go(abs, x).join(), channel.send):
     try:
