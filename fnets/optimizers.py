@@ -70,6 +70,13 @@ def _like(grads: Any, state: Any) -> Any:
     return jax.tree.map(lambda g, s: jnp.asarray(g, s.dtype), grads, state)
 
 
+def _one_minus_power(base: float, count: jax.Array, dtype: Any) -> jax.Array | float:
+    """`1 - base ** count` by expm1, since the subtraction would lose four of float32's seven digits."""
+    if base == 0:
+        return 1.0
+    return -jnp.expm1(count.astype(dtype) * math.log(base))
+
+
 def adagrad(
     learning_rate: optax.ScalarOrSchedule, *, epsilon: float = 1e-6, initial_accumulator_value: float = 0.0
 ) -> optax.GradientTransformation:
@@ -109,8 +116,8 @@ def adam(
         nu = jax.tree.map(lambda v, g: b2 * v + (1 - b2) * g * g, state.nu, grads)
 
         def corrected(m: jax.Array) -> jax.Array:
-            # 1 - bⁿ by expm1, since the subtraction would lose four of float32's seven digits.
-            first, second = (-jnp.expm1(count.astype(m.dtype) * math.log(b)) if b else 1.0 for b in (b1, b2))
+            first = _one_minus_power(b1, count, m.dtype)
+            second = _one_minus_power(b2, count, m.dtype)
             return m * (second**0.5 / first)
 
         return _normalised(updates, jax.tree.map(corrected, mu), nu, epsilon), optax.ScaleByAdamState(count, mu, nu)

@@ -58,7 +58,9 @@ __all__ = [
 
 
 class Gradients:
-    """What `backward` and `parallel_do` return. `result["fc1.w@GRAD"]` is one gradient, and iterating gives the names.
+    """The mean loss and its named gradients, as the functions of `backward` and `parallel_do` return them.
+
+    `result["fc1.w@GRAD"]` is one gradient, and iterating gives the names.
 
     Attributes:
         loss: the mean of the loss's entries.
@@ -72,7 +74,9 @@ class Gradients:
         self._inputs = inputs
         self._replicas = replicas
         self.aux = aux
-        (self.loss, self._found) = replicas.first(common) if replicas else common
+        if replicas is not None:
+            common = replicas.first(common)
+        self.loss, self._found = common
         self._like = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in named_leaves(params).items()}
 
     def _gradient(self, name: str) -> jax.Array | None:
@@ -87,13 +91,13 @@ class Gradients:
 
     @functools.cached_property
     def grads(self) -> Any:
-        """A tree like the parameters, with zeros for the frozen ones and None for integers."""
+        """The gradients as a tree like the parameters, with zeros for frozen parameters and None for integers."""
         return self._tree.unflatten(map(self._gradient, self._like))
 
     def apply(
         self, optimizer: Any, params: Any, state: Any, *, sparse: bool | None = None, donate: bool = False
     ) -> tuple[Any, Any]:
-        """One step of an optax optimizer, which returns the new parameters and state.
+        """Take one step of an optax optimizer, and return the new parameters and the optimizer's new state.
 
         Args:
             sparse: update only the rows of an embedding that the batch used, which is faster. The optimizer then sees
@@ -144,7 +148,10 @@ def _make_dense(gradient: Any, dtype: Any) -> jax.Array:
 @functools.lru_cache(maxsize=16)
 def _stepper(optimizer: Any, sparse: bool, donate: bool) -> Callable[..., tuple[Any, Any]]:
     def step(params: Any, state: Any, loss: jax.Array, grads: dict[str, Any]) -> tuple[Any, Any]:
-        return apply_gradients(optimizer, params, state, grads if sparse else dense_gradients(grads), loss)[:2]
+        if not sparse:
+            grads = dense_gradients(grads)
+        params, state, _ = apply_gradients(optimizer, params, state, grads, loss)
+        return params, state
 
     return jax.jit(step, donate_argnums=(0, 1) if donate else ())
 
@@ -201,7 +208,8 @@ class _GradientFunction:
 
         def gradients(shared: Any, shard: Shard) -> ShardResult:
             params, key = shared
-            key = key if key is None or replicas.count == 1 else jax.random.fold_in(key, shard.number)
+            if key is not None and replicas.count > 1:
+                key = jax.random.fold_in(key, shard.number)
             found = differentiate(self._objective, params, shard.batch, shard.examples, key)
             return ShardResult(self._sums(found), (found.losses, found.aux, found.inputs), found.checks, found.jaxpr)
 
@@ -232,11 +240,12 @@ class _GradientFunction:
                 refuse_narrowing(member, f"The batch member '{name}'")
         if self._replicas is None and is_traced(params, batch, key):
             found = differentiate(self._objective, params, batch, examples, key)
-            (common, (entries, like)) = self._means(params, *self._sums(found))
+            common, (entries, like) = self._means(params, *self._sums(found))
             aux = found.aux
             inputs = found.inputs
         else:
-            (common, (entries, like)), (_, aux, inputs) = self._run((params, key), batch)
+            means, (_, aux, inputs) = self._run((params, key), batch)
+            common, (entries, like) = means
             replicas = self._run.replicas
             entries = np.asarray(entries)
 
@@ -245,7 +254,8 @@ class _GradientFunction:
                 return Ragged(mean(d.values, dtype), d.offsets)
             return (d / entries.astype(d.dtype)).astype(dtype)
 
-        return Gradients(params, common, aux, {name: mean(d, like[name].dtype) for name, d in inputs.items()}, replicas)
+        input_grads = {name: mean(d, like[name].dtype) for name, d in inputs.items()}
+        return Gradients(params, common, aux, input_grads, replicas)
 
 
 def backward(
@@ -256,7 +266,7 @@ def backward(
     frozen: str | Iterable[str] = (),
     check_independence: bool = True,
 ) -> Callable[..., Gradients]:
-    """Turn `loss(params, batch)` into a compiled function of `(params, batch)` that returns the mean and its gradients.
+    """Compile `loss(params, batch)` into a function of `(params, batch)` that returns the mean loss and its gradients.
 
     A batch is a pytree of arrays and Raggeds that share their first axis. The loss is an array with an entry for each
     example, or a Ragged with one for each token. Called with a third argument, a random key, the function passes it
@@ -310,5 +320,6 @@ def parallel_apply(
     def trace(params: Any, batch: Any) -> Jaxpr:
         return jax.make_jaxpr(lambda: function(params, batch))().jaxpr
 
-    run = _OnBatches(Runner(for_each_example(function), Replicas(places)), trace if check_independence else None)
+    runner = Runner(for_each_example(function), Replicas(places))
+    run = _OnBatches(runner, trace if check_independence else None)
     return lambda params, batch: run(params, batch)[1]

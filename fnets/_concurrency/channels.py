@@ -64,7 +64,9 @@ class Channel(Waitable):
         self._capacity = operator.index(capacity)
         if self._capacity < 0:
             raise ValueError(f"capacity is {capacity}. Give 0 for a rendezvous, or the number of values to hold.")
-        self._type = None if dtype is None and shape is None else MessageType.declare(dtype, shape)
+        self._type: MessageType | None = None
+        if dtype is not None or shape is not None:
+            self._type = MessageType.declare(dtype, shape)
         self._name = label("channel", name)
         self._turns = current_turns()
         self._buffer: deque[Any] = deque()
@@ -85,7 +87,10 @@ class Channel(Waitable):
             raise self._send_refused()
 
     def try_send(self, value: Any, *, timeout: float | None = None) -> Any:
-        """Wait like `send`, and return True, or False if the channel is closed. `select` sends without waiting."""
+        """Send as `send` does, but return True if `value` was taken and False if the channel is closed.
+
+        To send without waiting, use `select`.
+        """
         turns = current_turns()
         if self._is_remote(turns):
             return _select_in_program([_Case(0, self, True, value)], turns, timeout, strict=False)[2]
@@ -228,7 +233,7 @@ def select(
     timeout: float | None = None,
     like: Any = None,
 ) -> tuple[Any, Any, Any]:
-    """Wait until one of the cases can proceed, perform that one alone, and return `(index, value, ok)`.
+    """Wait until any of the cases can proceed, perform that case alone, and return `(index, value, ok)`.
 
     A case is a channel to receive from, a pair `(channel, value)` to send, or None, which is never ready. Among ready
     cases each is equally likely. `value` and `ok` are as from `recv`; after a send they are None and True, and a send
@@ -278,17 +283,20 @@ def _select(
 ) -> Selected:
     if HERE.routine.stopped_by:
         raise Cancelled
-    shuffled = (_RANDOM if turns is None else turns.random).sample(cases, len(cases))
-    offers = [
-        Offer("send on", channel, channel._senders, position, value)
-        if sends
-        else Offer("receive from", channel, channel._receivers, position)
-        for position, channel, sends, value in cases
-    ]
+    generator = _RANDOM if turns is None else turns.random
+    shuffled = generator.sample(cases, len(cases))
+    offers = []
+    for position, channel, sends, value in cases:
+        if sends:
+            offers.append(Offer("send on", channel, channel._senders, position, value))
+        else:
+            offers.append(Offer("receive from", channel, channel._receivers, position))
+    if default:
+        timeout = 0
     # In a trace, a default gives up the turn first: a loop that polls would otherwise never see a change.
     otherwise = _NOT_READY if default and turns is None else None
     try:
-        outcome = Waiter(offers, 0 if default else timeout, turns).wait(lambda: _first_ready(shuffled) or otherwise)
+        outcome = Waiter(offers, timeout, turns).wait(lambda: _first_ready(shuffled) or otherwise)
     except TimeoutError:
         if default:
             return _NOT_READY

@@ -13,12 +13,8 @@ from fnets._core import expect_exact, expect_fits_jax, is_traced, unstable
 from fnets.runtime import is_ragged
 
 PLAIN_TYPES = frozenset({np.ndarray, bool, int, float, str, bytes, type(None)})  # These hide no tracer.
-_SCALAR_FITS: dict[type, tuple[Any, ...]] = {
-    bool: (jnp.bool_,),
-    int: (jnp.number,),
-    float: (jnp.inexact,),
-    complex: (jnp.complexfloating,),
-}
+# For each type of Python number, the dtypes that it may take.
+_SCALAR_FITS: dict[type, Any] = {bool: jnp.bool_, int: jnp.number, float: jnp.inexact, complex: jnp.complexfloating}
 SCALARS = tuple(_SCALAR_FITS)
 
 
@@ -37,19 +33,20 @@ class MessageType:
             if not isinstance(shape, Sequence) or not all(size is None or size >= 0 for size in shape):
                 raise ValueError(f"shape is {shape!r}. Give a tuple of sizes, with None for any size, as in (None, 3).")
             shape = tuple(shape)
-        return cls(None if dtype is None else np.dtype(dtype), shape)
+        if dtype is not None:
+            dtype = np.dtype(dtype)
+        return cls(dtype, shape)
 
     def check(self, message: Any, channel: str) -> None:
         if type(message) is np.ndarray and message.shape == self.shape and message.dtype == self.dtype:
             return
-        for path, leaf in jax.tree.leaves_with_path(message, is_leaf=lambda x: x is None or hasattr(x, "row_shape")):
-            if type(leaf) in _SCALAR_FITS:
-                found = f"is a Python {type(leaf).__name__}"
+        for path, leaf in jax.tree.leaves_with_path(message, is_leaf=lambda x: x is None or is_ragged(x)):
+            is_scalar = type(leaf) in _SCALAR_FITS
+            if is_scalar:
                 shape = ()
-                fits = self.dtype is None or jnp.issubdtype(self.dtype, *_SCALAR_FITS[type(leaf)])
+                fits = self.dtype is None or jnp.issubdtype(self.dtype, _SCALAR_FITS[type(leaf)])
             elif hasattr(leaf, "dtype"):
-                found = None
-                shape = leaf.row_shape if hasattr(leaf, "row_shape") else leaf.shape
+                shape = leaf.row_shape if is_ragged(leaf) else leaf.shape
                 fits = self.dtype is None or leaf.dtype == self.dtype
             else:
                 raise TypeError(
@@ -57,13 +54,15 @@ class MessageType:
                     "Send an array, or make the channel without dtype= and shape=."
                 )
             if not fits:
+                found = f"is a Python {type(leaf).__name__}" if is_scalar else f"has dtype {leaf.dtype}"
                 raise TypeError(
-                    f"{_place(path, channel)} {found or f'has dtype {leaf.dtype}'}, but the channel carries "
-                    f"{self.dtype}. Convert it, or make the channel with another dtype=."
+                    f"{_place(path, channel)} {found}, but the channel carries {self.dtype}. "
+                    "Convert it, or make the channel with another dtype=."
                 )
             if self.shape is not None and not _shape_fits(shape, self.shape):
+                found = "tokens of shape" if is_ragged(leaf) else "shape"
                 raise ValueError(
-                    f"{_place(path, channel)} has {'tokens of ' if hasattr(leaf, 'row_shape') else ''}shape {shape}, "
+                    f"{_place(path, channel)} has {found} {shape}, "
                     f"but the channel carries {self.shape}. Reshape it, or put None in shape= for a size that varies."
                 )
 

@@ -113,15 +113,18 @@ class Started(ThreadState, Waitable):
         self._turns = turns
         self.group = group
         self.joiners: deque[Offer] = deque()
-        self.begun = self.done = self.orphaned = False
+        self.begun = False
+        self.done = False
+        self.orphaned = False
         self.result: Any = None
         self.error: BaseException | None = None
         settings = {
             name: getattr(jax.config, f"jax_{name}") for name in _SETTINGS if hasattr(jax.config, f"jax_{name}")
         }
+        surroundings = _host_surroundings() if turns is None else turns.surroundings()
         self.thread = threading.Thread(
             target=contextvars.copy_context().run,
-            args=(self._main, call, settings, _host_surroundings() if turns is None else turns.surroundings()),
+            args=(self._main, call, settings, surroundings),
             name=f"fnets {self.name}",
             daemon=True,
         )
@@ -144,7 +147,10 @@ class Started(ThreadState, Waitable):
                         stack.enter_context(getattr(jax, name)(value))
                 self.result = call()
         except BaseException as error:
-            self.error = Cancelled() if self.stopped_by and _is_cancellation(error) else error
+            if self.stopped_by and _is_cancellation(error):
+                self.error = Cancelled()
+            else:
+                self.error = error
             _advise_on_linen(error)
         self._finish()
 
@@ -221,7 +227,8 @@ class Routine(Generic[T]):
         return run.result
 
     def __repr__(self) -> str:
-        return f"<Routine: {self._run.name}, {'ended' if self._run.done else 'running'}>"
+        state = "ended" if self._run.done else "running"
+        return f"<Routine: {self._run.name}, {state}>"
 
     def __del__(self) -> None:
         if hasattr(self, "_run"):  # Ctrl-C may have stopped the constructor.
@@ -312,7 +319,8 @@ class Group(Waitable):
         self._ending: list[threading.Thread] = []
         self._failures: list[tuple[str, BaseException]] = []
         self._queue: deque[Offer] = deque()
-        self._open = self._cancelled = False
+        self._open = False
+        self._cancelled = False
         self._watch: object = None
 
     def go(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Routine[T]:
@@ -358,8 +366,9 @@ class Group(Waitable):
                     error = interruption
             if error is not None:
                 self.cancel()
+                timeout = GRACE_SECONDS if isinstance(error, KeyboardInterrupt) else None
                 with contextlib.suppress(TimeoutError):
-                    self._wait(GRACE_SECONDS if isinstance(error, KeyboardInterrupt) else None, shielded=True)
+                    self._wait(timeout, shielded=True)
         finally:
             atomically(self._leave)
         if error is not None and not _is_cancellation(error):
@@ -397,12 +406,15 @@ class Group(Waitable):
 
     def _chief_failure(self) -> BaseException:
         """Ctrl-C, or else the first failure that is not a mere echo of another, with the others as its notes."""
-        failures = list({id(error): (name, error) for name, error in self._failures}.values())
-        failures.sort(
-            key=lambda f: (not isinstance(f[1], KeyboardInterrupt), isinstance(f[1], ChannelClosed | GeneratorExit))
-        )
+
+        def rank(failure: tuple[str, BaseException]) -> tuple[bool, bool]:
+            _, error = failure
+            is_echo = isinstance(error, ChannelClosed | GeneratorExit)
+            return not isinstance(error, KeyboardInterrupt), is_echo
+
+        distinct = {id(error): (name, error) for name, error in self._failures}
         self._failures = []
-        (_, chief), *others = failures
+        (_, chief), *others = sorted(distinct.values(), key=rank)
         for name, error in others:
             chief.add_note(f"Also, {name} failed:\n{''.join(traceback.format_exception(error)).rstrip()}")
         return chief

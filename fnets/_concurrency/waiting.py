@@ -186,7 +186,8 @@ class Waiter:
             self.gate.acquire()
             return
         # Short naps let the main thread see a signal that another thread took, and let a group watch for deadlock.
-        deadline = time.monotonic() + (float("inf") if self.timeout is None else self.timeout)
+        timeout = float("inf") if self.timeout is None else self.timeout
+        deadline = time.monotonic() + timeout
         while not self.gate.acquire(timeout=max(0.0, min(WATCH_SECONDS, deadline - time.monotonic()))):
             with LOCK:
                 if self.shielded:
@@ -292,7 +293,10 @@ def deadlock_error(waiters: Iterable[Waiter], failures: Sequence[tuple[ThreadSta
     lines = ["deadlock: none of these routines can go on."]
     for waiter in waiters:
         blockers = ", ".join(routine.name for offer in waiter.offers for routine in offer.target._blockers())
-        lines.append(f"  {waiter.routine.name} waits {waiter}" + (f", which needs {blockers}" if blockers else ""))
+        line = f"  {waiter.routine.name} waits {waiter}"
+        if blockers:
+            line += f", which needs {blockers}"
+        lines.append(line)
     lines += [f"  {routine.name} has failed with {error!r}" for routine, error in failures]
     lines.append("Match every send with a receive, close a channel after its last send, and lock in one order.")
     error = RuntimeError("\n".join(lines))

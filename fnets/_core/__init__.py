@@ -66,7 +66,15 @@ from fnets._core.compiling import SharedJit, forget_compilations, jit_quickly
 from fnets._core.conversions import as_int32, as_integers, as_numbers, expect_exact, expect_fits_jax
 from fnets._core.derivatives import with_derivatives
 from fnets._core.gathering import call_apart, evaluate_apart, evaluate_checked, has_checks, run_checked
-from fnets._core.libraries import buffer_names, draw_counters, hide_static, show_static, with_new_draws, without_dropout
+from fnets._core.libraries import (
+    buffer_names,
+    draw_counters,
+    has_drawn,
+    hide_static,
+    show_static,
+    with_new_draws,
+    without_dropout,
+)
 from fnets._core.modules import (
     call_signature,
     evaluate_module,

@@ -45,11 +45,10 @@ def partner_entries(found: Levels, expected: Levels, entries: Size) -> jax.Array
 
 def check_lengths(found: Levels, expected: Levels, what: str) -> Mismatch | None:
     """Refuse lengths that differ at any level. If the error may never be raised, the result says where they differ."""
-    failures = [
-        _check_level(theirs, ours, expected[:depth], what)
-        for depth, (theirs, ours) in enumerate(zip(found, expected, strict=True))
-        if theirs is not ours
-    ]
+    failures = []
+    for depth, (theirs, ours) in enumerate(zip(found, expected, strict=True)):
+        if theirs is not ours:
+            failures.append(_check_level(theirs, ours, expected[:depth], what))
     exists = either(*(bad.any() for bad in failures if bad is not None))
     if exists is None:
         return None

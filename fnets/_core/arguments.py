@@ -11,10 +11,15 @@ from fnets._core.ragged import Ragged, aligned, expect_ragged, is_real
 from fnets.runtime import describe, refuse_foreign
 
 Batch = Ragged | Array
-RaggedOrArray = TypeVar(
-    "RaggedOrArray", Ragged, jax.Array, Array, Batch
-)  # For a result that has the form of the input.
+# For a result that has the form of the input.
+RaggedOrArray = TypeVar("RaggedOrArray", Ragged, jax.Array, Array, Batch)
 Pooled = jax.Array | Ragged  # A row for each sequence: an array, or for nested input a Ragged with one level fewer.
+
+
+def _has_shape(x: Any, shape: tuple[Any, ...]) -> bool:
+    if len(shape) != x.ndim:
+        return False
+    return all(isinstance(wanted, str) or wanted == size for wanted, size in zip(shape, x.shape, strict=True))
 
 
 def expect_array(x: Any, who: str, argument: str, shape: tuple[Any, ...] | None = None) -> jax.Array:
@@ -26,9 +31,7 @@ def expect_array(x: Any, who: str, argument: str, shape: tuple[Any, ...] | None 
         else:
             remedy = "Convert it with jnp.asarray"
         raise TypeError(f"{who}: {argument} must be a dense array, but got {describe(x)}. {remedy}.")
-    if shape is not None and (
-        len(shape) != x.ndim or any(not isinstance(n, str) and n != m for n, m in zip(shape, x.shape, strict=True))
-    ):
+    if shape is not None and not _has_shape(x, shape):
         raise ValueError(
             f"{who}: {argument} must have shape [{', '.join(map(str, shape))}] to suit the other arguments, but has "
             f"{list(x.shape)}. Check the widths of the inputs."

@@ -150,4 +150,6 @@ def is_array(x: Any) -> bool:
 def unit_length(x: jax.Array) -> jax.Array:
     """The vectors on the last axis, scaled to a length of 1. Zeros stay zeros, and have a finite gradient."""
     wide = widen(x)
-    return (wide * jax.lax.rsqrt(jnp.maximum(jnp.square(wide).sum(-1, keepdims=True), 1e-24))).astype(x.dtype)
+    squared_length = jnp.square(wide).sum(-1, keepdims=True)
+    scale = jax.lax.rsqrt(jnp.maximum(squared_length, 1e-24))
+    return (wide * scale).astype(x.dtype)

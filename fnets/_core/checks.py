@@ -44,7 +44,7 @@ class Checks:
             check_primitive().bind(row[: 1 + len(check.fields)], check=check)
 
     def or_else(self, later: "Checks") -> "Checks":
-        """The first failure of each check, of two runs of one program."""
+        """For each check, its failure in this run of a program, or else its outcome in a `later` run."""
         return Checks(jnp.where(self.table[:, :1] != 0, self.table, later.table), self.meanings)
 
     def renumbered(self, sequences: jax.Array) -> "Checks":
@@ -105,10 +105,12 @@ def refuse(
         if is_gathered():
             return None
         return bad
-    if np.any(bad := np.asarray(bad)):
+    bad = np.asarray(bad)
+    if bad.any():
         with jax.ensure_compile_time_eval():
             found = {name: int(n) for name, n in numbers(int(bad.argmax())).items()}
-        raise ValueError(fill_message(next(text for applies, text in messages if applies(found)), found))
+        text = next(text for applies, text in messages if applies(found))
+        raise ValueError(fill_message(text, found))
     return None
 
 
@@ -126,7 +128,8 @@ def spoil(rows: Any, bad: jax.Array | None) -> Any:
     if rows.dtype == bool:
         return keep_rows(~bad, rows, False)
     limits = jnp.iinfo(rows.dtype)
-    return keep_rows(~bad, rows, np.asarray(limits.min or limits.max, rows.dtype))
+    furthest = limits.min if limits.min < 0 else limits.max
+    return keep_rows(~bad, rows, np.asarray(furthest, rows.dtype))
 
 
 def either(*flags: jax.Array | None) -> jax.Array | None:

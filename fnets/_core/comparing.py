@@ -38,8 +38,10 @@ def first_difference(expected: dict[str, np.ndarray], found: dict[str, np.ndarra
     """How two results differ, if they do. Floats may differ by `tolerance`, as a share of the greatest."""
     for name, wanted in expected.items():
         got = found.get(name)
-        if got is None or got.shape != wanted.shape:
-            return f"'{name}' has the shape {None if got is None else list(got.shape)}, not {list(wanted.shape)}"
+        if got is None:
+            return f"'{name}' has the shape None, not {list(wanted.shape)}"
+        if got.shape != wanted.shape:
+            return f"'{name}' has the shape {list(got.shape)}, not {list(wanted.shape)}"
         if jnp.issubdtype(wanted.dtype, jnp.inexact):
             wanted = wanted.astype(np.complex128)
             got = got.astype(np.complex128)

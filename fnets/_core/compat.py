@@ -86,7 +86,7 @@ def _are_supported(*options: tuple[str, object]) -> bool:
 
 
 def supported_options(options: Mapping[str, object]) -> dict[str, Any]:
-    """Those of these compiler options that this XLA has, and that the user's XLA_FLAGS leave open.
+    """The compiler options among `options` that this XLA has, and that the user's XLA_FLAGS leave open.
 
     To ask costs a compilation, so the first question is about all options at once.
     """

@@ -66,7 +66,9 @@ class SharedJit:
         key = (program, lowered.in_tree, lowered.out_tree, self._places)
         with _lock:
             executable = _kept.pop(key, None)
-        self._executable = executable = executable or lowered.compile(self._options)
+        if executable is None:
+            executable = lowered.compile(self._options)
+        self._executable = executable
         with _lock:
             _kept[key] = executable
             if len(_kept) > _MOST_KEPT:
@@ -77,9 +79,13 @@ class SharedJit:
 def jit_quickly(function: Callable[..., Any], options: Mapping[str, object] = COMPILE_QUICKLY) -> SharedJit:
     """For a function that runs once, on JAX's default device. The options apply on a CPU."""
     place = jax.config.jax_default_device or jax.local_devices()[0]  # type: ignore[attr-defined]
-    return SharedJit(function, place, options if getattr(place, "platform", place) == "cpu" else {})
+    platform = getattr(place, "platform", place)  # The setting may be a device, or the name of a platform.
+    if platform != "cpu":
+        options = {}
+    return SharedJit(function, place, options)
 
 
 def forget_compilations() -> None:
+    """Drop the shared executables, which `jax.clear_caches` does not reach."""
     with _lock:
         _kept.clear()

@@ -62,7 +62,8 @@ def _features_at_risk(rows: np.ndarray, dtype: np.dtype) -> np.ndarray:
 @np.errstate(all="ignore")
 def _expect_close_floats(array: np.ndarray, dtype: np.dtype, what: str) -> None:
     has_features = array.ndim > 1 and array.size > array.shape[-1]
-    rows = array.reshape(-1, array.shape[-1] if has_features else 1)
+    width = array.shape[-1] if has_features else 1
+    rows = array.reshape(-1, width)
     features = _features_at_risk(rows, dtype)
     if features.size == 0:
         return
@@ -108,8 +109,9 @@ def read_numbers(x: Any, what: str) -> np.ndarray:
     except ValueError:
         raise ValueError(f"{what} has rows of different lengths. Use Ragged.from_sequences for those.") from None
     if array.dtype.kind in "OSU":
+        found = "objects" if array.dtype.kind == "O" else "text"
         raise TypeError(
-            f"{what} must hold numbers, but holds {'objects' if array.dtype.kind == 'O' else 'text'}. "
+            f"{what} must hold numbers, but holds {found}. "
             "Turn texts into ids with fnets.data.Tokenizer, and sequences into a Ragged with Ragged.from_sequences."
         )
     return array

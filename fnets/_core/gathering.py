@@ -75,7 +75,9 @@ def _rows_of_mark(equation: Equation, live: _Live, rows: jax.Array) -> list[jax.
     """`rows` has a leading axis for each vmap around the check, the outermost first."""
     for flags in live:
         is_per_entry = flags.shape == rows.shape[:-1][: flags.ndim]
-        rows = keep_rows(flags if is_per_entry else flags.any(), rows)
+        if not is_per_entry:
+            flags = flags.any()
+        rows = keep_rows(flags, rows)
     if rows.ndim == 1:
         return [rows]
     (check,) = _meanings(equation)
@@ -111,7 +113,8 @@ def _rows_of_scan(equation: Equation, live: _Live, *operands: Any) -> list[jax.A
     _, steps = lax.scan(step, start, entries, length=equation.params["length"], reverse=equation.params["reverse"])
 
     def first_failed(rows: jax.Array, check: Check) -> jax.Array:
-        row = _first_failed(rows[::-1] if equation.params["reverse"] else rows)
+        in_order = rows[::-1] if equation.params["reverse"] else rows
+        row = _first_failed(in_order)
         if not entries:
             return row
         # The steps may be the examples, as in lax.map. Only a failure that all steps share is about the whole batch.
@@ -163,16 +166,26 @@ _ROWS_INSIDE: dict[str, Callable[..., list[jax.Array]]] = {
 
 def _evaluate(traced: Jaxpr, live: _Live, *arguments: Any) -> tuple[list[Any], list[jax.Array]]:
     """A jaxpr's results, and a row for each of its checks. XLA drops whatever is computed again and not needed."""
-    jaxpr, constants = (traced.jaxpr, traced.consts) if hasattr(traced, "consts") else (traced, [])
-    checking = [pair for pair in zip(jaxpr.eqns, branch_flags(jaxpr), strict=True) if _meanings(pair[0])]
-    needed = [variable for equation, flags in checking for variable in (*flags, *equation.invars)]
+    if hasattr(traced, "consts"):
+        jaxpr = traced.jaxpr
+        constants = traced.consts
+    else:
+        jaxpr = traced
+        constants = []
+    checking = []
+    needed = []
+    for equation, flags in zip(jaxpr.eqns, branch_flags(jaxpr), strict=True):
+        if _meanings(equation):
+            checking.append((equation, flags))
+            needed += [*flags, *equation.invars]
     values = iter(unstable.eval_jaxpr(jaxpr.replace(outvars=[*jaxpr.outvars, *needed]), constants, *arguments))
     results = [next(values) for _ in jaxpr.outvars]
     rows = []
     for equation, flags in checking:
         own_live = (*live, *(next(values) for _ in flags))
         operands = lax.stop_gradient([next(values) for _ in equation.invars])
-        rows += _ROWS_INSIDE.get(equation.primitive.name, _rows_of_mark)(equation, own_live, *operands)
+        rows_of = _ROWS_INSIDE.get(equation.primitive.name, _rows_of_mark)
+        rows += rows_of(equation, own_live, *operands)
     return results, rows
 
 

@@ -1,6 +1,7 @@
 """What fnets must know of the trees that Linen, NNX and Equinox make. It imports none of them."""
 
 import dataclasses
+import operator
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -47,7 +48,7 @@ def _flag_buffers(tree: Any, is_in_nnx_module: bool) -> Any:
 def buffer_names(params: Any) -> set[str]:
     """The leaves that are state, such as a batch norm's statistics, and so are never trained.
 
-    They are those in a collection of Linen's other than "params", and those of NNX that are no `nnx.Param`.
+    In Linen they are the leaves of any collection other than "params". In NNX they are the leaves outside `nnx.Param`.
     """
     flags = jax.tree.leaves(_flag_buffers(params, is_in_nnx_module=False))
     return {name for name, is_buffer in zip(named_leaves(params), flags, strict=True) if is_buffer}
@@ -56,12 +57,12 @@ def buffer_names(params: Any) -> set[str]:
 def _map_nnx(function: Callable[[Any], Any], tree: Any, kind: type) -> Any:
     """The tree in new containers, with `function` of each node of this kind."""
 
-    def one(node: Any) -> Any:
+    def mapped(node: Any) -> Any:
         if isinstance(node, kind):
             return function(node)
         return node
 
-    return jax.tree.map(one, tree, is_leaf=lambda node: isinstance(node, kind) or is_ragged(node))
+    return jax.tree.map(mapped, tree, is_leaf=lambda node: isinstance(node, kind) or is_ragged(node))
 
 
 def _nnx_nodes(tree: Any, kind: type) -> list[Any]:
@@ -69,7 +70,7 @@ def _nnx_nodes(tree: Any, kind: type) -> list[Any]:
     return [node for node in nodes if isinstance(node, kind)]
 
 
-def in_new_containers(tree: Any) -> Any:
+def _in_new_containers(tree: Any) -> Any:
     """The same leaves. NNX lets a module count its random draws only within the trace that made the module."""
     return jax.tree.map(lambda leaf: leaf, tree, is_leaf=is_ragged)
 
@@ -96,12 +97,17 @@ def draw_counters(tree: Any) -> list[Any]:
     return jax.tree.leaves(_nnx_nodes(tree, nnx.RngCount))
 
 
+def has_drawn(tree: Any, counters: list[Any]) -> bool:
+    """Whether an NNX module in the tree has drawn random numbers since `draw_counters` gave these `counters`."""
+    return any(map(operator.is_not, counters, draw_counters(tree)))
+
+
 def with_nnx_attributes(tree: Any, **attributes: bool) -> Any:
     """The tree in new containers, in which each NNX layer that has one of these attributes has this value for it."""
     nnx = _nnx()
     if nnx is None:
         return tree
-    tree = in_new_containers(tree)
+    tree = _in_new_containers(tree)
     for module in _nnx_nodes(tree, nnx.Module):
         module.set_attributes(**attributes, raise_if_not_found=False)
     return tree
@@ -121,18 +127,22 @@ class _Static:
 def hide_static(params: Any) -> Any:
     """The tree without its leaves that are no parameters, such as the functions and rates in an Equinox module."""
 
-    def one(path: tuple[Any, ...], leaf: Any) -> Any:
+    def hidden(path: tuple[Any, ...], leaf: Any) -> Any:
         refuse_foreign(leaf, f"The parameter '{jax.tree_util.keystr(path, simple=True, separator='.')}'")
         is_attribute = bool(path) and isinstance(path[-1], jax.tree_util.GetAttrKey)
         if is_array(leaf) or (isinstance(leaf, float) and not is_attribute):
             return leaf
         return _Static(leaf)
 
-    return jax.tree_util.tree_map_with_path(one, params)
+    return jax.tree_util.tree_map_with_path(hidden, params)
 
 
 def show_static(params: Any) -> Any:
     """The reverse of `hide_static`."""
-    return jax.tree.map(
-        lambda x: x.value if isinstance(x, _Static) else x, params, is_leaf=lambda x: type(x) is _Static
-    )
+
+    def shown(leaf: Any) -> Any:
+        if isinstance(leaf, _Static):
+            return leaf.value
+        return leaf
+
+    return jax.tree.map(shown, params, is_leaf=lambda node: isinstance(node, _Static))

@@ -23,12 +23,18 @@ def call_signature(module: Any) -> inspect.Signature:
 
 
 def in_mode(module: Any, *, train: bool) -> tuple[Any, dict[str, bool]]:
-    """The module with its flags set that are fields, and its flags that are arguments."""
+    """Put a module into training or evaluation mode.
+
+    Returns:
+        The module, in which any flag that is a field has been set; and the flags that its call takes as arguments.
+    """
     flags = mode_flags(train)
     takes = call_signature(module).parameters
     fields = {name: flag for name, flag in flags.items() if isinstance(getattr(module, name, None), bool)}
     arguments = {name: flag for name, flag in flags.items() if name in takes}
-    return module.clone(**fields) if fields else module, arguments
+    if fields:
+        module = module.clone(**fields)
+    return module, arguments
 
 
 def mode_flags(train: bool) -> dict[str, bool]:
@@ -52,7 +58,7 @@ def evaluate_module(module: Any, params: Any, /, *arguments: Any, **named: Any) 
 
 
 def fill_fields(module: Any, **sizes: Any) -> Any:
-    """The module with those of these fields filled in that it has, and has left None."""
+    """The module with these `sizes` in the fields that it has left None. A size that it has no field for is skipped."""
     missing = {name: size for name, size in sizes.items() if getattr(module, name, 0) is None}
     if missing:
         return module.clone(**missing)
@@ -60,9 +66,11 @@ def fill_fields(module: Any, **sizes: Any) -> Any:
 
 
 def fields_of(module: Any, chosen: Callable[[dataclasses.Field], bool] = lambda _: True) -> dict[str, Any]:
-    """The fields of a module and of those that it holds, by dotted name, as JSON. Code is known by its name."""
+    """The fields of a module and of its submodules, by dotted name, as JSON. Code is known by its name."""
+    if not dataclasses.is_dataclass(module):
+        return {}
     found = {}
-    for field in dataclasses.fields(module) if dataclasses.is_dataclass(module) else ():
+    for field in dataclasses.fields(module):
         if field.init and field.name not in ("parent", "name") and chosen(field):
             value = getattr(module, field.name)
             found[field.name] = json.loads(json.dumps(value, default=_as_json))

@@ -17,9 +17,9 @@ _SIZES = ("vocab_size", "classes", "per_token")
 
 
 def _bases() -> tuple[type, ...]:
-    """The module classes of NNX and Equinox, as far as the user has imported those."""
-    libraries = filter(None, map(sys.modules.get, ("flax.nnx", "equinox")))
-    return tuple(library.Module for library in libraries)
+    """The module classes of NNX and Equinox, as far as the user has imported these libraries."""
+    libraries = [sys.modules.get("flax.nnx"), sys.modules.get("equinox")]
+    return tuple(library.Module for library in libraries if library is not None)
 
 
 def holds_its_parameters(module: Any) -> bool:
@@ -63,11 +63,11 @@ def _random_arguments(function: Callable[..., Any], key: jax.Array) -> dict[str,
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ObjectNet:
-    """Its parameters are the net itself, as a pytree.
+    """A net of NNX or Equinox with the methods of a Linen module. Its parameters are the net itself, as a pytree.
 
     Attributes:
-        source: the net, or what builds it from those of `vocab_size`, `classes`, `per_token` and `rngs` or `key` that
-            it declares.
+        source: the net, or a class or function that builds it. A builder gets whichever it declares of the arguments
+            `vocab_size`, `classes`, `per_token`, and `rngs` or `key`.
     """
 
     source: Any
@@ -91,18 +91,22 @@ class ObjectNet:
         if self.is_built:
             return {"params": hide_static(self.source)}
         sizes = _declared(self.source, {name: getattr(self, name) for name in _SIZES})
-        return {"params": hide_static(self.source(**sizes, **_random_arguments(self.source, rngs["params"])))}
+        net = self.source(**sizes, **_random_arguments(self.source, rngs["params"]))
+        return {"params": hide_static(net)}
 
     def apply(
         self, variables: Any, *arguments: Any, rngs: Mapping[str, jax.Array] | None = None, train: bool = False
     ) -> Any:
-        net = with_nnx_attributes(show_static(self._in_own_types(variables["params"])), deterministic=not train)
+        net = show_static(self._in_own_types(variables["params"]))
+        net = with_nnx_attributes(net, deterministic=not train)
         equinox = sys.modules.get("equinox")
         if equinox is not None and isinstance(net, equinox.Module):
             net = equinox.nn.inference_mode(net, not train)
         named = _declared(net.__call__, mode_flags(train))
-        if rngs is not None or _requires_a_key(net):
-            named |= _random_arguments(net.__call__, jax.random.key(0) if rngs is None else rngs["dropout"])
+        if rngs is not None:
+            named |= _random_arguments(net.__call__, rngs["dropout"])
+        elif _requires_a_key(net):
+            named |= _random_arguments(net.__call__, jax.random.key(0))
         return net(*arguments, **named)
 
     def _in_own_types(self, params: Any) -> Any:

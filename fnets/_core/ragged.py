@@ -83,14 +83,17 @@ def _elementwise(operation: Callable[[Any, Any], Any], *, reflected: bool = Fals
                 f"Cannot combine tokens of shape {self.row_shape} with {describe(other)}. To give each sequence a "
                 "value of its own, repeat it over the tokens with ops.sequence_expand_as."
             )
-        return self.map(lambda rows: on_tokens(rows, other[None] if is_array(other) else other))
+        if is_array(other):
+            return self.map(lambda rows: on_tokens(rows, other[None]))
+        return self.map(lambda rows: on_tokens(rows, other))
 
     return method
 
 
 def _with_harmless_padding(rows: Array, real: jax.Array) -> jax.Array:
     """Padding is given a real token to compute on: zeros would send NaN back through a normalisation."""
-    return keep_rows(real, rows, keep_rows(real[:1], jax.lax.stop_gradient(rows[:1]), 1))
+    first_token = keep_rows(real[:1], jax.lax.stop_gradient(rows[:1]), 1)
+    return keep_rows(real, rows, first_token)
 
 
 def _from_both_sides(operation: Callable[[Any, Any], Any]) -> tuple[Callable[..., "Ragged"], Callable[..., "Ragged"]]:
@@ -186,7 +189,9 @@ class Ragged(HostRagged):
             return cls(resize(flat, 1), (offsets,))
         owner = owners(offsets, count * time)
         token = iota(count * time)
-        return take_tokens(cls(flat, (iota(count + 1) * time,)), owner * time + token - offsets[owner], (offsets,))
+        with_padding = cls(flat, (iota(count + 1) * time,))
+        source = owner * time + token - offsets[owner]
+        return take_tokens(with_padding, source, (offsets,))
 
     @property
     def values(self) -> Array:
@@ -322,7 +327,9 @@ class Ragged(HostRagged):
         def __getattr__(self, name: str) -> Any:
             # jax.numpy asks this just before it refuses an argument. Having the method would break `array * ragged`.
             if name == "__jax_array__" and sys._getframe(1).f_code.co_name == "_arraylike":
-                raise TypeError(_NOT_FOR_JAX + ("" if is_float(self) else " Embed ids with fnets.layers.Embedding."))
+                if is_float(self):
+                    raise TypeError(_NOT_FOR_JAX)
+                raise TypeError(f"{_NOT_FOR_JAX} Embed ids with fnets.layers.Embedding.")
             if not name.startswith("_") and hasattr(np.ndarray, name):
                 remedy = f" {_NOT_AN_ARRAY}"
             else:
@@ -347,7 +354,8 @@ class Ragged(HostRagged):
     __rshift__, __rrshift__ = _from_both_sides(operator.rshift)
     __lt__, __gt__ = _from_both_sides(operator.lt)
     __le__, __ge__ = _from_both_sides(operator.le)
-    __eq__, __ne__ = _elementwise(operator.eq), _elementwise(operator.ne)  # type: ignore[assignment]
+    __eq__ = _elementwise(operator.eq)  # type: ignore[assignment]
+    __ne__ = _elementwise(operator.ne)  # type: ignore[assignment]
     __hash__ = object.__hash__
 
     def __neg__(self) -> "Ragged":
@@ -366,11 +374,14 @@ class Ragged(HostRagged):
         return f"{len(self):,} sequences, {int(self.offsets[-1][-1]):,} tokens of {self._token_type()}"
 
     def _token_type(self) -> str:
-        return f"{self.dtype}{list(self.row_shape) or ''}"
+        if self.row_shape:
+            return f"{self.dtype}{list(self.row_shape)}"
+        return str(self.dtype)
 
     def __repr__(self) -> str:
-        is_whole = all(is_array(level) and level.dtype.kind == "i" and level.ndim == 1 for level in self._offsets)
-        if not (is_whole and (is_array(self._store) or isinstance(self._store, Lookups))):
+        has_offsets = all(is_array(level) and level.dtype.kind == "i" and level.ndim == 1 for level in self._offsets)
+        has_tokens = is_array(self._store) or isinstance(self._store, Lookups)
+        if not (has_offsets and has_tokens):
             return f"Ragged({self._store!r}, {self._offsets!r})"  # JAX puts other things in a pytree too.
         if is_traced(self):
             return f"Ragged(traced, {self.offsets[0].shape[0] - 1} sequences of {self._token_type()})"
@@ -424,7 +435,8 @@ def expect_ragged(x: Any, who: str, argument: str, *, levels: int | None = None)
         )
     if isinstance(x._store, np.ndarray) and x._store.dtype.itemsize > 4:
         end = x.offsets[-1][-1]
-        expect_fits_jax(x._store if is_traced(end) else x._store[: int(end)], f"{who}: {argument}")
+        tokens = x._store if is_traced(end) else x._store[: int(end)]
+        expect_fits_jax(tokens, f"{who}: {argument}")
     return x
 
 
@@ -460,7 +472,8 @@ def align(x: Any, like: Ragged, who: str, argument: str) -> tuple[Ragged, jax.Ar
     mismatch = check_lengths(x.offsets, like.offsets, f"{who}: {argument}")
     size = capacity(like)
     if mismatch is None:
-        return Ragged(x._store if capacity(x) == size else resize(x.values, size), like.offsets), None
+        store = x._store if capacity(x) == size else resize(x.values, size)
+        return Ragged(store, like.offsets), None
     values = vary(jnp.asarray(x.values), x.offsets, like.offsets)
 
     def moved() -> jax.Array:
@@ -469,7 +482,8 @@ def align(x: Any, like: Ragged, who: str, argument: str) -> tuple[Ragged, jax.Ar
         rows = take_rows(values, jnp.clip(partner_entries(x.offsets, like.offsets, size), 0, capacity(x) - 1))
         return spoil(keep_rows(is_real(like) & ~is_bad, rows), is_bad)
 
-    return Ragged(jax.lax.cond(mismatch.exists, moved, lambda: resize(values, size)), like.offsets), mismatch.sequences
+    tokens = jax.lax.cond(mismatch.exists, moved, lambda: resize(values, size))
+    return Ragged(tokens, like.offsets), mismatch.sequences
 
 
 def aligned(x: Any, like: Ragged, who: str, argument: str) -> Ragged:
@@ -522,9 +536,9 @@ def map_rows(x: Any, function: Callable[[jax.Array], jax.Array]) -> Any:
     if not isinstance(x, Ragged):
         return function(jnp.asarray(x))
     rows, index = distinct_rows(x)
-    return Ragged(
-        dictionary(function(rows), index) if is_dictionary(x) else keep_rows(is_real(x), function(rows)), x.offsets
-    )
+    if is_dictionary(x):
+        return Ragged(dictionary(function(rows), index), x.offsets)
+    return Ragged(keep_rows(is_real(x), function(rows)), x.offsets)
 
 
 def zero_unused_rows(x: Ragged) -> Ragged:

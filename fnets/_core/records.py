@@ -38,8 +38,9 @@ def plain_json(value: Any) -> Any:
 
 def digest_of(tree: Any) -> str:
     """A SHA-256 digest, in hex, of the bytes and the arrays in a tree."""
-    parts = (
-        x if isinstance(x, bytes) else np.ascontiguousarray(x).reshape(-1).view(np.uint8).data
-        for x in jax.tree.leaves(tree)
-    )
-    return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()
+    digest = hashlib.sha256()
+    for leaf in jax.tree.leaves(tree):
+        if not isinstance(leaf, bytes):
+            leaf = np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data
+        digest.update(hashlib.sha256(leaf).digest())
+    return digest.hexdigest()

@@ -53,7 +53,11 @@ def flatten_sequences(sequences: Any, levels: int | None, dtype: Any) -> tuple[A
                     remedy = "Put it in one"
                 raise TypeError(f"{what}: sequence {number} is {describe(item)}, not a list or an array. {remedy}.")
         lengths.append(np.array([len(item) for item in items], np.int32))
-        if not (_nests_further(items) if levels is None else len(lengths) < levels):
+        if levels is None:
+            has_another_level = _nests_further(items)
+        else:
+            has_another_level = len(lengths) < levels
+        if not has_another_level:
             break
         items = [entry for item in items for entry in item]
 
@@ -74,7 +78,8 @@ def _joined(sequences: dict[int, Any], what: str, dtype: Any) -> Any:
         if dtype is not None or not is_float(part):
             part = as_numbers(part, name, dtype)
         if is_float(part):
-            floats.add(default_dtype(sequence, part) if dtype is None else part.dtype)
+            own_dtype = default_dtype(sequence, part) if dtype is None else part.dtype
+            floats.add(own_dtype)
         parts.append(part)
         if part.shape[1:] != parts[0].shape[1:]:
             raise ValueError(
@@ -111,12 +116,18 @@ def _flatten_arrow(column: Any, levels: int | None) -> tuple[np.ndarray, list[np
             break
         sizes = column.value_lengths().to_numpy().astype(np.int32)
         is_fixed = hasattr(column.type, "list_size")
-        if not lengths or (not is_fixed and not row_shape if levels is None else len(lengths) < levels):
+        if levels is None:
+            is_a_level = not is_fixed and not row_shape
+        else:
+            is_a_level = len(lengths) < levels
+        if is_a_level or not lengths:
             lengths.append(sizes)
         elif len(np.unique(sizes)) > 1:
             raise ValueError("Ragged.from_sequences: the Arrow array's tokens differ in size. Pass a greater 'levels'.")
+        elif is_fixed:
+            row_shape.append(column.type.list_size)
         else:
-            row_shape.append(column.type.list_size if is_fixed else int(sizes.max(initial=0)))
+            row_shape.append(int(sizes.max(initial=0)))
         column = column.flatten()
     if len(lengths) < (levels or 1):
         raise TypeError(f"Ragged.from_sequences: the Arrow array must hold lists, nested {levels or 1} deep.")

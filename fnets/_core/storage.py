@@ -103,7 +103,8 @@ _MOST_IDS_FOR_A_SCRATCH_TABLE = 1 << 24
 
 def encode_ids(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The distinct ids, and the place among them of each. A scratch table does it without a sort."""
-    if not len(ids) or ids.min() < 0 or (top := int(ids.max())) > _MOST_IDS_FOR_A_SCRATCH_TABLE:
+    top = int(ids.max(initial=0))
+    if not len(ids) or ids.min() < 0 or top > _MOST_IDS_FOR_A_SCRATCH_TABLE:
         distinct, index = np.unique(ids, return_inverse=True)
         return distinct, index.astype(np.int32)
     scratch = np.empty(top + 1, np.int32)

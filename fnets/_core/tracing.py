@@ -41,7 +41,9 @@ def mark(x: jax.Array, note: str) -> jax.Array:
 
 def note_of(equation: Equation) -> str:
     """The note of an equation that `mark` made, or else the empty string."""
-    name = equation.params["name"] if equation.primitive.name == "name" else None
+    if equation.primitive.name != "name":
+        return ""
+    name = equation.params["name"]
     if isinstance(name, str) and name.startswith(_MARK):
         return name.removeprefix(_MARK)
     return ""
@@ -81,10 +83,11 @@ def read_rows(table: jax.Array, ids: jax.Array) -> jax.Array:
 def lookup(table: jax.Array, ids: jax.Array, *, distinct: bool) -> jax.Array:
     """`read_rows`, in which an id of -1 touches no row. `distinct` promises that no other id repeats."""
     listener = _reachable()
-    rows = listener.on_lookup(table, ids, distinct) if listener else None
-    if rows is None:
-        return read_rows(table, ids)
-    return rows
+    if listener:
+        rows = listener.on_lookup(table, ids, distinct)
+        if rows is not None:
+            return rows
+    return read_rows(table, ids)
 
 
 def name_value(x: Any, name: str) -> Any:

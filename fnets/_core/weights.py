@@ -27,9 +27,9 @@ def _simplify(node: Any) -> Any:
 
 
 def _outline(node: Any, names: list[str]) -> Any:
-    if node is None or isinstance(node, int):
-        if node is None:
-            return node
+    if node is None:
+        return None
+    if isinstance(node, int):
         return names[node]
     if not isinstance(node, dict):
         return {type(node).__name__: [_outline(child, names) for child in node]}
@@ -76,7 +76,7 @@ def _is_key_type(x: Any) -> bool:
 
 
 def is_key(x: Any) -> bool:
-    return isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+    return isinstance(x, jax.Array) and _is_key_type(x)
 
 
 class Weights:
@@ -90,7 +90,7 @@ class Weights:
             if is_key(leaf):
                 self._keys[name] = str(jax.random.key_impl(leaf))
                 leaf = jax.random.key_data(leaf)
-            if not (is_array(leaf) or isinstance(leaf, int | float | complex | np.generic)):
+            if not (is_array(leaf) or isinstance(leaf, int | float | complex)):
                 raise TypeError(f"The weight '{name}' is {describe(leaf)}, but only arrays and numbers can be saved.")
             if isinstance(leaf, unstable.Tracer):
                 raise TypeError(f"The weight '{name}' is being traced. Save it outside jit, grad and parallel_do.")
@@ -107,7 +107,8 @@ class Weights:
 
     def tree_of(self, arrays: Any) -> Any:
         """The original tree, around other arrays."""
-        return self._nesting.unflatten(_with_keys(dict(zip(self.arrays, arrays, strict=True)), self._keys).values())
+        by_name = dict(zip(self.arrays, arrays, strict=True))
+        return self._nesting.unflatten(_with_keys(by_name, self._keys).values())
 
     def pack(self) -> tuple[dict[str, Any], bytes]:
         return {"tree": self.outline, "random_keys": self._keys}, pack_arrays(self.arrays)
@@ -131,7 +132,9 @@ def shape_difference(arrays: Mapping[str, Any], like: Any) -> tuple[str, Any, An
     found = {name: list(x.shape) for name, x in arrays.items()}
     wanted = {}
     for name, x in Nesting(like, "params").flatten(like).items():
-        wanted[name] = list(jax.eval_shape(jax.random.key_data, x).shape if _is_key_type(x) else x.shape)
+        if _is_key_type(x):
+            x = jax.eval_shape(jax.random.key_data, x)
+        wanted[name] = list(x.shape)
     for name in sorted(found | wanted):
         if found.get(name) != wanted.get(name):
             return name, found.get(name, "absent"), wanted.get(name, "absent")

@@ -61,8 +61,12 @@ def _with_spare(size: int) -> float:
     return size + max(3 * math.sqrt(size), 0.06 * size)
 
 
+def _holds(shape: Sequence[int], sizes: Sequence[int]) -> bool:
+    return all(capacity >= size for capacity, size in zip(shape, sizes, strict=True))
+
+
 class LearnedBuckets:
-    """Deals a batch to shards of about equal tokens, in a shape that is known if one fits, or else a new one with room.
+    """Deals a batch to shards of about equal tokens. It pads them to a known shape if any fits, or else to a new shape.
 
     A shape is a shard's slots, followed by the sizes that vary: each Ragged's tokens, distinct ids and inner sequences.
 
@@ -89,7 +93,7 @@ class LearnedBuckets:
         return self._known, list(self._oversized.items())
 
     def restore(self, state: Any) -> bool:
-        """Take up what `state` gave. That is only a hint, so one in an unknown form is dropped."""
+        """Take up what `state` gave, and return True. The state is only a hint, so an unknown form is dropped."""
         try:
             known = [tuple(map(int, shape)) for shape in state[0]]
             oversized = collections.Counter({tuple(key): count for key, count in state[1]})
@@ -102,14 +106,18 @@ class LearnedBuckets:
     def reserve(self, batch: Any, heaviest: Sequence[np.ndarray], slots: int | None) -> None:
         """Start with a shape for the batches that have the most tokens. Their other sizes may not be the greatest."""
         cuts = [self._cut(batch, examples, slots) for examples in heaviest]
-        slots, *sizes = map(max, zip(*((slots, *sizes) for _, slots, sizes in cuts), strict=True))
-        pieces = cuts[0][0].pieces[self._mine[0]]
-        is_tokens = [number == 0 for piece in pieces for number, _ in enumerate(_varying_sizes([piece]))]
+        shapes = [(own_slots, *own_sizes) for _, own_slots, own_sizes in cuts]
+        slots, *sizes = map(max, zip(*shapes, strict=True))
+        greatest = max(sizes, default=0)
+        if self._token_cost < _CHEAP_TOKEN and greatest <= _SMALL_SHARD:
+            self._known.append((slots, *[round_coarsely(greatest)] * len(sizes)))
+            return
+        first_shards = cuts[0][0]
+        is_tokens = []
+        for piece in first_shards.pieces[self._mine[0]]:
+            is_tokens += [number == 0 for number, _ in enumerate(_varying_sizes([piece]))]
         padded_sizes = (size if exact else _with_spare(size) for size, exact in zip(sizes, is_tokens, strict=True))
-        if self._token_cost < _CHEAP_TOKEN and max(sizes, default=0) <= _SMALL_SHARD:
-            self._known.append((slots, *[round_coarsely(max(sizes, default=0))] * len(sizes)))
-        else:
-            self._known.append((slots, *map(_round, padded_sizes)))
+        self._known.append((slots, *map(_round, padded_sizes)))
 
     def split(self, batch: Any, examples: np.ndarray | None = None, slots: int | None = None) -> Shards:
         """These examples of a batch on the host, by default all. `slots` is a shard's, if the caller knows it."""
@@ -162,9 +170,7 @@ class LearnedBuckets:
 
     def _choose(self, slots: int, sizes: Sequence[int]) -> tuple[int, ...]:
         known = [shape[1:] for shape in self._known if shape[0] == slots and len(shape) == len(sizes) + 1]
-        fitting = [
-            shape for shape in known if all(capacity >= size for capacity, size in zip(shape, sizes, strict=True))
-        ]
+        fitting = [shape for shape in known if _holds(shape, sizes)]
         if fitting:
             best = min(fitting, key=sum)
             key = (slots, sum(sizes).bit_length())
@@ -177,7 +183,9 @@ class LearnedBuckets:
                 return best
         # Totals over more examples vary less, and the first size, the tokens, varies most.
         spread = min(1.7 / math.sqrt(self._shards * slots), 0.6)
-        shape = tuple(_round(size * (1 + spread / (2 if number else 1))) for number, size in enumerate(sizes))
+        tokens = [_round(size * (1 + spread)) for size in sizes[:1]]
+        others = [_round(size * (1 + spread / 2)) for size in sizes[1:]]
+        shape = (*tokens, *others)
         for other in known:  # Grow past near neighbours, or sizes that peak in turn would each cost a compilation.
             if sum(other) <= 1.25 * sum(shape):
                 shape = tuple(map(max, shape, other))
@@ -199,5 +207,7 @@ def _varying_sizes(pieces: Sequence[Piece]) -> Iterator[int]:
     for piece in pieces:
         if piece.offsets:
             padded_size = piece.needs()
-            yield from (padded_size.rows,) if piece.distinct is None else (padded_size.rows, padded_size.distinct)
+            yield padded_size.rows
+            if piece.distinct is not None:
+                yield padded_size.distinct
             yield from padded_size.sequences[1:]

@@ -20,6 +20,11 @@ _GPU_MEMORY_SETTINGS = (
     "XLA_PYTHON_CLIENT_MEM_FRACTION",
     "XLA_CLIENT_MEM_FRACTION",
 )
+# The numbers by which glibc's mallopt knows its settings.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+_M_ARENA_MAX = -8
+
 _fork = types.SimpleNamespace(parent_has_started=False, has_lost_threads=False)
 
 
@@ -80,7 +85,10 @@ def get_places(count: int | None = None, *, platform: str | None = None) -> list
     """
     if count is not None and (isinstance(count, bool) or not isinstance(count, int) or count < 1):
         raise ValueError(f"The number of devices must be a whole number of at least 1, but got {count!r}.")
-    start_backend(None if jax.distributed.is_initialized() else count)
+    if jax.distributed.is_initialized():
+        start_backend()
+    else:
+        start_backend(count)
     try:
         devices = jax.devices(platform)
     except RuntimeError:
@@ -105,12 +113,15 @@ def get_places(count: int | None = None, *, platform: str | None = None) -> list
     processes = jax.process_count()
     if count % processes:
         raise ValueError(f"{count} devices cannot be shared equally by {processes} processes. Ask for a multiple.")
-    by_process = ([device for device in devices if device.process_index == number] for number in range(processes))
-    return [device for own in by_process for device in own[: count // processes]]
+    places = []
+    for number in range(processes):
+        own = [device for device in devices if device.process_index == number]
+        places += own[: count // processes]
+    return places
 
 
 def choose_places(devices: int | list[Any] | tuple[Any, ...] | None, platform: str | None) -> list[Any]:
-    """The devices of a list, so many, or all that there are."""
+    """The devices for a user's `devices=`, which is a list of devices, their number, or None for all."""
     if isinstance(devices, list | tuple):
         return list(devices)
     return get_places(devices, platform=platform)
@@ -131,13 +142,10 @@ def keep_memory() -> None:
     XLA allocates its temporaries in each step, and glibc maps fresh pages for any above 32 MB. This turns that off for
     the whole process, so its memory never shrinks. The command line does it. It does nothing without glibc.
     """
-    if sys.platform == "linux":
-        mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
-    else:
-        mallopt = None
+    if sys.platform != "linux":
+        return
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
     if mallopt is not None:
-        trim_threshold = -1
-        mmap_max = -4
-        arena_max = -8
-        for setting, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
-            mallopt(setting, value)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_ARENA_MAX, 1)

@@ -29,7 +29,7 @@ _GATHERED = "whole batch"
 
 
 class WholeBatch(NamedTuple):
-    """What `whole_batch` returns.
+    """The rows of a batch from all devices, and which of them are real, as `whole_batch` returns them.
 
     Attributes:
         values: the arrays and Raggeds, with the rows of all devices, in no stated order and with padding among them.
@@ -105,11 +105,11 @@ def _of_all_devices(x: Any, axis: str) -> Any:
 
 
 def whole_batch(values: Any) -> WholeBatch:
-    """Inside a loss: these values for all examples of the batch, on whichever device. Gradients flow back to each.
+    """Inside a loss, gather `values` for all examples of the batch, from every device.
 
-    It is for losses that compare examples, as in-batch negatives do. If the loss leaves out the rows that are not
-    `real` and does not depend on their order, N devices give what one gives. It works inside a `vmap` or a `grad`
-    within the loss. It is refused inside a `jit` or a `scan` there, and with `accumulate`.
+    It is for losses that compare examples, as in-batch negatives do. Gradients flow back to each example. If the loss
+    leaves out the rows that are not `real` and does not depend on their order, N devices give what one gives. It works
+    inside a `vmap` or a `grad` within the loss. It is refused inside a `jit` or a `scan` there, and with `accumulate`.
 
     >>> import optax
     >>> def loss(params, batch):
@@ -151,7 +151,8 @@ def whole_batch(values: Any) -> WholeBatch:
 
 def sees_whole_batch(jaxpr: Jaxpr) -> bool:
     """Whether a traced loss calls `whole_batch`. Inside a call or a loop, that could not tell what is real."""
-    outermost, anywhere = (sum(note_of(one) == _GATHERED for one in found) for found in (jaxpr.eqns, equations(jaxpr)))
+    outermost = sum(note_of(equation) == _GATHERED for equation in jaxpr.eqns)
+    anywhere = sum(note_of(equation) == _GATHERED for equation in equations(jaxpr))
     if anywhere > outermost:
         raise ValueError("whole_batch cannot reach the other devices from inside a jit or a scan. Call it outside.")
     return outermost > 0

@@ -60,10 +60,11 @@ class _Recorder:
     def on_lookup(self, table: jax.Array, ids: jax.Array, distinct: bool) -> jax.Array | None:
         if id(table) not in self._tables:
             return None
-        self.owners.append(_Lookup(self._tables[id(table)], distinct))
+        name = self._tables[id(table)]
+        self.owners.append(_Lookup(name, distinct))
         self.arrays.append(ids)
         # Without the barrier XLA may read the table late, and then copies all of it rather than update it in place.
-        rows = jax.lax.optimization_barrier(read_rows(self._params[self._tables[id(table)]], ids))
+        rows = jax.lax.optimization_barrier(read_rows(self._params[name], ids))
         return _plus_zeros(widen(rows)).astype(table.dtype)
 
     def on_member(self, x: Any, name: str) -> Any:
@@ -73,9 +74,10 @@ class _Recorder:
             raise TypeError(f"wrt names '{name}', which holds {x.dtype}. Only floats have a gradient.")
         check_per_example(x, self._batch, f"The value named in wrt, '{name}',")
         self.owners.append(name)
-        self.arrays.append(x.offsets if is_ragged(x) else None)
         if is_ragged(x):
+            self.arrays.append(x.offsets)
             return Ragged(_plus_zeros(x.values), x.offsets)
+        self.arrays.append(None)
         return _plus_zeros(x)
 
     def on_name(self, x: Any, name: str) -> Any:
@@ -92,8 +94,8 @@ class TracedLoss(NamedTuple):
     result_tree: Any
     owners: list[_Lookup | str]
     tables: set[str]  # The parameters that only lookups use.
-    tied: set[str]  # Those that lookups use, and something else too.
-    used: set[str]  # All that the function reads other than through those lookups.
+    tied: set[str]  # The parameters that lookups use, and something else too.
+    used: set[str]  # The parameters that the function reads other than through lookups.
 
 
 def trace_loss(
@@ -101,7 +103,7 @@ def trace_loss(
 ) -> TracedLoss:
     leaves = named_leaves(params)
     members = named_leaves(batch, "batch")
-    owners = list[_Lookup | str]()
+    owners: list[_Lookup | str] = []
 
     def run(values: list[jax.Array]) -> Any:
         recorder = _Recorder(objective, batch, params, values)
@@ -111,7 +113,9 @@ def trace_loss(
             loss, aux = objective.call(
                 structure(params).unflatten(values), structure(batch).unflatten(given), key, examples
             )
-        for name in (name for name in objective.wrt if name not in recorder.owners):
+        for name in objective.wrt:
+            if name in recorder.owners:
+                continue
             if name not in members:
                 raise ValueError(
                     f"wrt names '{name}', which is neither in the batch nor marked by ops.named outside any jit or "
@@ -195,8 +199,13 @@ def differentiate(
             dtypes[owner] = like.dtype
         else:
             lookups[owner.table].append((array, d, owner.distinct))
-    for name, (ids, rows, distinct) in ((name, zip(*parts, strict=True)) for name, parts in lookups.items()):
-        touched = RowGradient(jnp.concatenate(ids), jnp.concatenate(rows), leaves[name].shape[0], distinct == (True,))
-        grads[name] = grads[name] + touched.dense() if name in traced.tied else touched
+    for name, parts in lookups.items():
+        ids, rows, distinct = zip(*parts, strict=True)
+        is_distinct = len(parts) == 1 and distinct[0]  # Two lookups may share an id.
+        touched = RowGradient(jnp.concatenate(ids), jnp.concatenate(rows), leaves[name].shape[0], is_distinct)
+        if name in traced.tied:
+            grads[name] = grads[name] + touched.dense()
+        else:
+            grads[name] = touched
     losses = one_number_each(loss)
     return Differentiated(Sums(total, count, grads), losses, aux, inputs, dtypes, checks, traced.jaxpr.jaxpr)

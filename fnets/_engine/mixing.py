@@ -65,12 +65,10 @@ def _sizes(pieces: Sequence[Piece]) -> np.ndarray:
 
 
 def _fits(sizes: np.ndarray, padded_sizes: Sequence[PaddedSize]) -> bool:
-    limits = [
-        limit
-        for padded_size in padded_sizes
-        if padded_size.sequences
-        for limit in (*padded_size.sequences[1:], padded_size.rows)
-    ]
+    limits = []
+    for padded_size in padded_sizes:
+        if padded_size.sequences:
+            limits += [*padded_size.sequences[1:], padded_size.rows]
     return bool((sizes.sum(0)[1:] <= limits).all())
 
 
@@ -117,15 +115,18 @@ def _rearranged(piece: Piece, sources: np.ndarray) -> Piece:
 
 
 def _trial(before: Shards, real: Shards, arrange: Arrangement) -> _Trial:
-    sources = {n: arrange(_sizes(own), len(real.positions[n]), real.padded_sizes) for n, own in real.pieces.items()}
-    pieces = {n: [_rearranged(piece, sources[n]) for piece in own] for n, own in real.pieces.items()}
+    sources = {}
+    pieces = {}
+    for number, own in real.pieces.items():
+        sources[number] = arrange(_sizes(own), len(real.positions[number]), real.padded_sizes)
+        pieces[number] = [_rearranged(piece, sources[number]) for piece in own]
     return _Trial(before, dataclasses.replace(before, pieces=pieces), sources)
 
 
 def _trials_of_mates(shards: Shards, traits: Traits) -> Iterator[_Trial]:
     """Every process makes the same number of trials. In a random function, an example that moves gets other draws.
 
-    One that stays must have the same examples before it, since they decide where it lies in what the function derives.
+    An example that stays must have the same examples before it, since they decide its place in the function's arrays.
     """
     if not (traits.is_random and traits.sees_whole_batch):
         yield _trial(shards, shards, _swap_neighbours)
@@ -171,9 +172,15 @@ def _differ(expected: Any, found: Any, tolerance: float, *, integers: bool) -> b
 
 def _changes_results(trial: _Trial, before: Running, after: Running) -> bool:
     traits = before.program.traits
-    fine = COARSE_TOLERANCE if traits.rounds_coarsely else TOLERANCE
-    rough = _MOVED_COARSE_TOLERANCE if traits.rounds_coarsely else _MOVED_TOLERANCE
+    if traits.rounds_coarsely:
+        stayed_tolerance = COARSE_TOLERANCE
+        moved_tolerance = _MOVED_COARSE_TOLERANCE
+    else:
+        stayed_tolerance = TOLERANCE
+        moved_tolerance = _MOVED_TOLERANCE
     is_exact = after.program is before.program and not traits.sees_whole_batch
+    if not is_exact:
+        stayed_tolerance = moved_tolerance
     for number, ((_, expected), (positions, found)) in enumerate(zip(before.by_shard(), after.by_shard(), strict=True)):
         if number not in trial.sources or not len(positions):
             continue
@@ -182,9 +189,11 @@ def _changes_results(trial: _Trial, before: Running, after: Running) -> bool:
         sources = trial.sources[number][slots]
         has_same_end = (np.cumsum(sizes[sources], 0) == np.cumsum(sizes, 0)[sources]).all(1)
         stayed = slots[(sources == slots) & has_same_end]
-        if _differ(take(expected, stayed), take(found, stayed), fine if is_exact else rough, integers=is_exact):
+        if _differ(take(expected, stayed), take(found, stayed), stayed_tolerance, integers=is_exact):
             return True
-        if not traits.is_random and _differ(take(expected, sources), take(found, slots), rough, integers=False):
+        if traits.is_random:  # An example that moved got other draws.
+            continue
+        if _differ(take(expected, sources), take(found, slots), moved_tolerance, integers=False):
             return True
     return False
 
@@ -205,13 +214,15 @@ class Independence:
     Args:
         trace: the function's jaxpr for a batch on the host.
         batch: any examples that the function takes.
-        traits: those of the jaxpr for `stand_in(batch)`, if the caller has them already.
+        traits: the traits of the jaxpr for `stand_in(batch)`, if the caller has them already.
     """
 
     def __init__(self, trace: Callable[[Any], Jaxpr], batch: Any, traits: Traits | None = None) -> None:
         self._trace = trace
         self._example = stand_in(batch, 1)
-        self._constants = {} if traits is None else {_UNUSUAL_SIZES[0]: traits.constants}
+        self._constants: dict[int, frozenset[float]] = {}  # For each batch size that has been traced.
+        if traits is not None:
+            self._constants[_UNUSUAL_SIZES[0]] = traits.constants
         self._pending = list(_TRIED_CALLS)
 
     def is_due(self, calls: int, shards: Shards) -> bool:
@@ -220,10 +231,7 @@ class Independence:
 
     def _seems_to_use_the_size(self, shards: Shards, traits: Traits) -> bool:
         """Whether the program has a number that the trace of another batch size lacks."""
-        if shards.padded_sizes[0].sequences:
-            slots = shards.padded_sizes[0].sequences[0]
-        else:
-            slots = shards.padded_sizes[0].rows
+        slots = shards.padded_sizes[0].slots
         size = next(size for size in _UNUSUAL_SIZES if size != slots)
         if size not in self._constants:
             try:

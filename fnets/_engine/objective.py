@@ -1,7 +1,6 @@
 """The user's loss function, with the checks on its parameters and on the forms of its results."""
 
 import dataclasses
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 from fnets._core import (
     buffer_names,
     draw_counters,
+    has_drawn,
     is_array,
     is_float,
     is_traced,
@@ -49,14 +49,17 @@ class Objective:
         return [name for name in self.unfrozen(params) if name not in buffers]
 
     def cast(self, leaves: dict[str, Any]) -> list[Any]:
-        return [x.astype(self.compute_dtype) if self.compute_dtype and is_float(x) else x for x in leaves.values()]
+        """The leaves, with their floats in `compute_dtype` if that is set."""
+        if not self.compute_dtype:
+            return list(leaves.values())
+        return [x.astype(self.compute_dtype) if is_float(x) else x for x in leaves.values()]
 
     def _call_loss(self, params: Any, batch: Any, key: jax.Array | None) -> Any:
         if key is not None:
             return self.loss(with_new_draws(params, key), batch, key)
         counters = draw_counters(params)
         result = self.loss(params, batch)
-        if any(map(operator.is_not, counters, draw_counters(params))):
+        if has_drawn(params, counters):
             raise ValueError(
                 "The NNX module draws random numbers, which would be the same in every call. Give the loss a third "
                 "parameter and pass a new key to each call, or turn dropout off with module.eval()."
@@ -69,17 +72,21 @@ class Objective:
             result = self._call_loss(params, batch, key)
         is_several = isinstance(result, tuple | list)
         if is_several and len(result) > 2:
-            raise TypeError(
-                f"The loss function returned {len(result)} values. Return the loss and one aux, as in "
-                f"`return cost, (accuracy, prediction)`{'' if self.has_aux else ', and pass has_aux=True'}."
-            )
+            remedy = "Return the loss and one aux, as in `return cost, (accuracy, prediction)`"
+            if not self.has_aux:
+                remedy += ", and pass has_aux=True"
+            raise TypeError(f"The loss function returned {len(result)} values. {remedy}.")
         if self.has_aux != (is_several and len(result) == 2):
             if self.has_aux:
                 remedy = "Return (loss, aux), or leave has_aux out"
             else:
                 remedy = "Pass has_aux=True"
             raise TypeError(f"has_aux is {self.has_aux}, but the loss function returned {describe(result)}. {remedy}.")
-        loss, aux = result if self.has_aux else (result, None)
+        if self.has_aux:
+            loss, aux = result
+        else:
+            loss = result
+            aux = None
         check_per_example(loss, batch, "The loss")
         if not is_float(loss):
             raise TypeError(f"The loss must hold floats, but holds {loss.dtype}. Only floats have a gradient.")
@@ -93,11 +100,12 @@ def _slots(batch: Any) -> int:
 def check_per_example(value: Any, batch: Any, what: str) -> None:
     slots = _slots(batch)
     if not (is_ragged(value) or (is_array(value) and value.ndim)):
-        scalar = isinstance(value, int | float) or is_array(value)
+        is_scalar = isinstance(value, int | float) or is_array(value)
+        found = "a scalar" if is_scalar else describe(value)
         raise TypeError(
-            f"{what} must have one entry for each example, or be a Ragged with one for each token, but is "
-            f"{'a scalar' if scalar else describe(value)}. Leave out the final mean or sum: a scalar cannot be split "
-            "exactly among devices, so fnets takes the mean of the loss itself."
+            f"{what} must have one entry for each example, or be a Ragged with one for each token, but is {found}. "
+            "Leave out the final mean or sum: a scalar cannot be split exactly among devices, so fnets takes the mean "
+            "of the loss itself."
         )
     if len(value) != slots:
         raise ValueError(
@@ -109,7 +117,8 @@ def check_per_example(value: Any, batch: Any, what: str) -> None:
 def check_outputs(outputs: Any, batch: Any, what: str) -> Any:
     """The outputs, after checking that each has an entry for each example."""
     for name, value in named_leaves(outputs, "").items():
-        check_per_example(value, batch, f"{what} '{name}'" if name else what)
+        subject = f"{what} '{name}'" if name else what
+        check_per_example(value, batch, subject)
     return outputs
 
 

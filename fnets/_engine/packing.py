@@ -67,7 +67,8 @@ def on_host(batch: Any) -> Any:
             x = Ragged(np.asarray(x.values), tuple(map(np.asarray, x.offsets)))
             values = x.values[: x.offsets[-1][-1]]
         else:
-            x = values = as_numbers(np.asarray(x), what)
+            x = as_numbers(np.asarray(x), what)
+            values = x
         expect_fits_jax(values, what)
         return x
 
@@ -90,6 +91,13 @@ class PaddedSize(NamedTuple):
     distinct: int = 0
     sequences: tuple[int, ...] = ()
 
+    @property
+    def slots(self) -> int:
+        """The number of examples that it has room for."""
+        if self.sequences:
+            return self.sequences[0]
+        return self.rows
+
 
 class Piece(NamedTuple):
     """Some examples of one member, not yet padded. An array has no offsets, and ids are an index into `distinct`."""
@@ -102,14 +110,21 @@ class Piece(NamedTuple):
     def cut(cls, x: Any, which: range | np.ndarray, room_for_ids: int = 0) -> "Piece":
         """Finding the distinct ids is skipped where `room_for_ids` holds each token, or each possible id."""
         if not is_ragged(x):
-            return cls(x[which.start : which.stop] if isinstance(which, range) else x[which])
-        values, offsets = slice_sequences(x, which) if isinstance(which, range) else select_sequences(x, which)
+            if isinstance(which, range):
+                return cls(x[which.start : which.stop])
+            return cls(x[which])
+        if isinstance(which, range):
+            values, offsets = slice_sequences(x, which)
+        else:
+            values, offsets = select_sequences(x, which)
         if values.ndim > 1 or values.dtype.kind not in "iu":
             return cls(values, None, offsets)
         if len(values) <= min(room_for_ids, _FEW_IDS):
             return cls(np.arange(len(values), dtype=np.int32), values, offsets)
-        if room_for_ids and values.dtype == np.int32 and (top := int(values.view(np.uint32).max())) < room_for_ids:
-            return cls(values, np.arange(top + 1, dtype=np.int32), offsets)
+        if room_for_ids and values.dtype == np.int32:
+            top = int(values.view(np.uint32).max())  # Without its sign, a negative id is too great.
+            if top < room_for_ids:
+                return cls(values, np.arange(top + 1, dtype=np.int32), offsets)
         distinct, index = encode_ids(values)
         return cls(index, distinct, offsets)
 
@@ -122,13 +137,11 @@ class Piece(NamedTuple):
         if self.distinct is None or padded_size.rows <= _FEW_IDS:
             yield self.values, padded_size.rows, 0
         else:  # Spread over all rows, since on an accelerator the gradients that go to one row wait for each other.
-            yield (
-                self.values,
-                padded_size.rows,
-                np.arange(padded_size.rows - len(self.values)) % max(len(self.distinct), 1),
-            )
+            padding = np.arange(padded_size.rows - len(self.values)) % max(len(self.distinct), 1)
+            yield self.values, padded_size.rows, padding
         if self.distinct is not None:
-            yield self.distinct, padded_size.distinct, self.distinct[0] if len(self.distinct) else 0
+            first_id = self.distinct[0] if len(self.distinct) else 0
+            yield self.distinct, padded_size.distinct, first_id
         for level, count in zip(self.offsets, padded_size.sequences, strict=True):
             yield level.astype(np.int32, copy=False), count + 1, level[-1]
 
@@ -156,15 +169,22 @@ class Shape(NamedTuple):
         start = 0
         found = []
         for length in self.lengths:
-            found.append(next(others) if length is None else integers[start : start + length])
-            start += length or 0
+            if length is None:
+                found.append(next(others))
+            else:
+                found.append(integers[start : start + length])
+                start += length
         arrays = iter(found)
         members = []
         for has_ids, levels in self.members:
-            values = next(arrays)
-            store = dictionary(next(arrays), values) if has_ids else values
-            members.append(Ragged(store, tuple(itertools.islice(arrays, levels))) if levels else values)
-        return Shard(self.tree.unflatten(members), integers[start], integers[start + 1], integers[start + 2 :])
+            member: Any = next(arrays)
+            if has_ids:
+                member = dictionary(next(arrays), member)
+            if levels:
+                member = Ragged(member, tuple(itertools.islice(arrays, levels)))
+            members.append(member)
+        batch = self.tree.unflatten(members)
+        return Shard(batch, examples=integers[start], number=integers[start + 1], flags=integers[start + 2 :])
 
 
 @dataclasses.dataclass
@@ -179,14 +199,12 @@ class Shards:
 
     def pack(self, flags: Sequence[int] = ()) -> tuple[Shape, list[np.ndarray]]:
         """Arrays with a first axis of shards. All vectors of int32 share one, because each array costs a transfer."""
-        parts = [
-            [
-                part
-                for piece, padded_size in zip(pieces, self.padded_sizes, strict=True)
-                for part in piece.arrays(padded_size)
-            ]
-            for pieces in self.pieces.values()
-        ]
+        parts = []  # For each shard, what `Piece.arrays` gives for all its members.
+        for pieces in self.pieces.values():
+            own: list[tuple[np.ndarray, int, Any]] = []
+            for piece, padded_size in zip(pieces, self.padded_sizes, strict=True):
+                own.extend(piece.arrays(padded_size))
+            parts.append(own)
         lengths = tuple(length if x.ndim == 1 and x.dtype == np.int32 else None for x, length, _ in parts[0])
         total = sum(filter(None, lengths))
         packed = [np.empty((len(parts), total + 2 + len(flags)), np.int32)]
@@ -195,13 +213,16 @@ class Shards:
         for column, in_buffer in zip(zip(*parts, strict=True), lengths, strict=True):
             like, length, _ = column[0]
             if in_buffer is None:
-                packed.append(target := np.empty((len(parts), length, *like.shape[1:]), like.dtype))
+                target = np.empty((len(parts), length, *like.shape[1:]), like.dtype)
+                packed.append(target)
             else:
                 target = packed[0][:, start : start + length]
-                start = start + length
+                start += length
             for shard, (array, _, padding) in enumerate(column):
-                target[shard, : len(array)], target[shard, len(array) :] = array, padding
-        members = tuple((piece.distinct is not None, len(piece.offsets)) for piece in next(iter(self.pieces.values())))
+                target[shard, : len(array)] = array
+                target[shard, len(array) :] = padding
+        first_pieces = next(iter(self.pieces.values()))
+        members = tuple((piece.distinct is not None, len(piece.offsets)) for piece in first_pieces)
         return Shape(self.tree, members, lengths), packed
 
 
@@ -216,9 +237,12 @@ def concatenate(batches: Sequence[Any], counts: Sequence[int]) -> Any:
 
 
 def join(results: Sequence[tuple[Any, Any]]) -> Any:
-    """The results of shards, each with the positions of its examples, as one batch in the order of those."""
+    """The results of shards as one batch, in input order. Each result comes after the positions of its examples."""
     positions, outputs = zip(*results, strict=True)
     joined = concatenate(outputs, list(map(len, positions)))
-    if len(results) == 1 or (np.diff(order := np.concatenate(positions)) > 0).all():
+    if len(results) == 1:
+        return joined
+    order = np.concatenate(positions)
+    if (np.diff(order) > 0).all():
         return joined
     return take(joined, np.argsort(order))

@@ -38,7 +38,7 @@ class Resident:
 class Predictor:
     """`function(weights, *inputs)`, which returns arrays or Raggeds with an entry for each example, in fixed shapes.
 
-    Input with a chunk for each device runs on all of them, and less on this process's first.
+    Input that has a chunk for each device runs on all devices. Smaller input runs on this process's first device.
 
     Attributes:
         before: a predictor that runs first, and whose result the function takes in place of the inputs.
@@ -106,7 +106,8 @@ class Predictor:
 
     def check_independence(self, weights: Resident, batch: Any) -> None:
         """Raise ValueError if the results for the longest few examples depend on each other."""
-        batch = take(batch, np.argsort(-count_tokens(batch, np.arange(count_examples(batch))), kind="stable"))
+        tokens = count_tokens(batch, np.arange(count_examples(batch)))
+        batch = take(batch, np.argsort(-tokens, kind="stable"))
         shards = next(self.buckets.split(batch, self._first.replicas))
         run = functools.partial(self._start, weights)
 

@@ -66,14 +66,18 @@ def computing_on(places: Sequence[Any]) -> Iterator[None]:
 def _gather_at_once(arrays: list[jax.Array]) -> list[jax.Array]:
     """Each array with a first axis of devices. All that have 32 bits go in one exchange."""
     words = [lax.bitcast_convert_type(x, np.int32).ravel() for x in arrays if x.dtype.itemsize == 4]
-    joined = lax.all_gather(jnp.concatenate(words), _AXIS) if words else None
-    parts = iter(jnp.split(joined, np.cumsum([x.size for x in words[:-1]]), axis=1) if joined is not None else ())
-    return [
-        lax.bitcast_convert_type(next(parts), x.dtype).reshape(lax.axis_size(_AXIS), *x.shape)
-        if x.dtype.itemsize == 4
-        else lax.all_gather(x, _AXIS)
-        for x in arrays
-    ]
+    parts = []
+    if words:
+        joined = lax.all_gather(jnp.concatenate(words), _AXIS)
+        parts = jnp.split(joined, np.cumsum([x.size for x in words[:-1]]), axis=1)
+    gathered = []
+    for x in arrays:
+        if x.dtype.itemsize == 4:
+            flat = lax.bitcast_convert_type(parts.pop(0), x.dtype)
+            gathered.append(flat.reshape(lax.axis_size(_AXIS), *x.shape))
+        else:
+            gathered.append(lax.all_gather(x, _AXIS))
+    return gathered
 
 
 class Replicas:
@@ -95,19 +99,22 @@ class Replicas:
         self.mine = list(map(places.index, self.local))
         self.is_distributed = is_distributed(places)
         mesh = jax.sharding.Mesh(np.array(self.local), (_AXIS,))
-        spec = jax.sharding.PartitionSpec
-        self._replicated, self._split = (jax.sharding.NamedSharding(mesh, axes) for axes in (spec(), spec(_AXIS)))
+        self._replicated = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
+        self._split = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(_AXIS))
 
     def compile(
         self, function: Callable[[Any, Any], Any], cpu_options: dict[str, object], *, donate: bool = False
     ) -> Any:
         """Compile `function(shared, own)`, which returns what is common to the devices and what is each one's own."""
+        axis = _AXIS if self.count > 1 else None
 
         @functools.wraps(function)
         def on_one_device(shared: Any, own: Any) -> Any:
-            with tuned_for(self.platform), across(_AXIS if self.count > 1 else None):
+            with tuned_for(self.platform), across(axis):
                 common, own = function(shared, own)
-            return common, _gather_at_once(own) if self.is_distributed else own
+            if self.is_distributed:
+                own = _gather_at_once(own)
+            return common, own
 
         donated = (0,) if donate else ()
         on_cpu = self.platform == "cpu"
@@ -122,10 +129,12 @@ class Replicas:
             mapped = pmap(out_axes=None, donate_argnums=donated)
             return lambda shared, own: jax.block_until_ready(mapped(shared, (own,)))  # One collective at a time.
         mapped = pmap(out_axes=(None, 0))
+        if on_cpu and 2 * self.count > usable_cores():
+            options = options | RUN_ON_ONE_CORE
         return SharedJit(  # `pmap` itself takes no compiler options.
             functools.wraps(function)(lambda shared, own: mapped(shared, (own,))),
             self.places,
-            options | (RUN_ON_ONE_CORE if on_cpu and 2 * self.count > usable_cores() else {}),
+            options,
             in_shardings=(self._replicated, self._split),
             out_shardings=(self._replicated, self._split),
             donate_argnums=donated,
@@ -166,10 +175,12 @@ class Replicas:
             return jax.device_put(tree, self.places[0])
 
         def with_copies(x: Any) -> Any:
-            copies = [x, *_other_copies.get(id(x), ())]
-            if id(x) in _other_copies and [not copy.is_deleted() and copy.device for copy in copies] == self.local:
-                return jax.make_array_from_single_device_arrays(x.shape, self._replicated, copies)
-            return x
+            if id(x) not in _other_copies:
+                return x
+            copies = [x, *_other_copies[id(x)]]
+            if any(copy.is_deleted() for copy in copies) or [copy.device for copy in copies] != self.local:
+                return x
+            return jax.make_array_from_single_device_arrays(x.shape, self._replicated, copies)
 
         return jax.device_put(jax.tree.map(with_copies, tree), self._replicated)
 
@@ -180,7 +191,7 @@ class Replicas:
         return jax.tree.map(lambda x: x.addressable_data(0), tree)
 
     def hand_out(self, tree: Any) -> Any:
-        """`first`, for users' code, which cannot mix sets of devices. The other copies live as long as that one."""
+        """`first`, for users' code, which cannot mix sets of devices. The other copies live as long as the first."""
 
         def first_copy(x: jax.Array) -> jax.Array:
             first, *others = (shard.data for shard in x.addressable_shards)

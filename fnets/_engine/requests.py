@@ -31,7 +31,7 @@ _BULK_SLOTS = 2048
 
 
 def power_of_two(size: int, least: int = 1) -> int:
-    """The least power of two that is at least both."""
+    """The smallest power of two that is at least `size` and at least `least`."""
     return 1 << (max(size, least) - 1).bit_length()
 
 
@@ -79,7 +79,8 @@ class FixedBuckets(NamedTuple):
                 rooms = [room for room in (*_SHORT_ROOMS, LEAST_TOKENS) if room >= self.least_tokens]
         needed = tokens if is_single else max(tokens, examples * _TOKENS_FOR_A_SLOT)
         capacity = next((room for room in rooms if room >= needed), power_of_two(needed))
-        return self._padded_size(1 if is_single else capacity // _TOKENS_FOR_A_SLOT, capacity, levels)
+        slots = 1 if is_single else capacity // _TOKENS_FOR_A_SLOT
+        return self._padded_size(slots, capacity, levels)
 
     def _shared_size(self, examples: int, tokens: int, levels: int) -> PaddedSize:
         """The shape for chunks of a request that run side by side, of up to so many examples and tokens."""
@@ -137,16 +138,15 @@ class FixedBuckets(NamedTuple):
         return rounds + [(chunks[first : first + devices], padded_size) for first in range(0, len(chunks), devices)]
 
     def _bulk_size(self, raggeds: list[Ragged], chunks: list[range], tokens: int) -> PaddedSize:
-        starts = list(map(starts_by_level, raggeds))
-        inner = [
-            power_of_two(max(int(level[c.stop] - level[c.start]) for level in filter(np.size, depth) for c in chunks))
-            for depth in itertools.zip_longest(*(own[:-1] for own in starts), fillvalue=())
-        ]
+        inner_starts = [starts_by_level(x)[:-1] for x in raggeds]
+        inner = []  # The room for sequences on each inner level.
+        for of_level in itertools.zip_longest(*inner_starts):
+            most = max(_most_in_a_chunk(starts, chunks) for starts in of_level if starts is not None)
+            inner.append(max(power_of_two(most), tokens // 8))
         top = max((int(x.values.max(initial=0)) for x in raggeds if x.dtype == np.int32), default=tokens)
+        distinct = min(tokens // 4, round_up(top + 1, 1024))
         slots = self.slots or power_of_two(max(map(len, chunks)), 256)
-        return PaddedSize(
-            tokens, min(tokens // 4, round_up(top + 1, 1024)), (slots, *(max(n, tokens // 8) for n in inner))
-        )
+        return PaddedSize(tokens, distinct, (slots, *inner))
 
     def split(self, batch: Any, replicas: Replicas) -> Iterator[Shards]:
         """The shards of each round, for a batch on the host."""
@@ -176,8 +176,13 @@ class FixedBuckets(NamedTuple):
         return _cut_rounds(members, tree, rounds, replicas)
 
 
+def _most_in_a_chunk(starts: np.ndarray, chunks: list[range]) -> int:
+    """The most entries of a level that any chunk has. The entries of example i begin at `starts[i]`."""
+    return max(int(starts[chunk.stop] - starts[chunk.start]) for chunk in chunks)
+
+
 def _sizes_up_to(tokens: int) -> list[int]:
-    """Numbers of tokens up to this one, among which is one for every shape."""
+    """Sizes of up to so many `tokens`, which between them reach every shape."""
     limits = (*_SHORT_ROOMS, *(1 << bits for bits in range(tokens.bit_length())))
     return [*(size for size in limits if size < tokens), tokens]
 
@@ -191,14 +196,17 @@ def _cut_rounds(
         mine = replicas.mine if len(chunks) > 1 else [0]
         pieces = {number: [Piece.cut(x, chunks[number], padded_size.distinct) for x in members] for number in mine}
         if padded_size.distinct < padded_size.rows:
-            most = [max(piece.needs().distinct for own in pieces.values() for piece in own)]
-            distinct = (replicas.greatest(most) if len(chunks) > 1 else most)[0]
+            distinct = max(piece.needs().distinct for own in pieces.values() for piece in own)
+            if len(chunks) > 1:
+                (distinct,) = replicas.greatest([distinct])
             if distinct > padded_size.distinct:
-                padded_size = grown[planned] = padded_size._replace(distinct=power_of_two(distinct))
-        padded_sizes = [
-            PaddedSize(padded_size.rows, padded_size.distinct, padded_size.sequences[: x.levels])
-            if is_ragged(x)
-            else PaddedSize(padded_size.sequences[0])
-            for x in members
-        ]
+                padded_size = padded_size._replace(distinct=power_of_two(distinct))
+                grown[planned] = padded_size
+        padded_sizes = []
+        for x in members:
+            if is_ragged(x):
+                sequences = padded_size.sequences[: x.levels]
+                padded_sizes.append(PaddedSize(padded_size.rows, padded_size.distinct, sequences))
+            else:
+                padded_sizes.append(PaddedSize(padded_size.slots))
         yield Shards(tree, pieces, padded_sizes, chunks)

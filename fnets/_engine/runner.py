@@ -139,10 +139,10 @@ class Runner:
         key = (shape, is_small, tracing_settings(), *((x.shape, x.dtype) for x in packed))
         packed = self.replicas.by_device(packed)
         with self._lock:
-            is_new = key not in self._programs
-            program = self._programs[key] = (
-                self._build(shape, self._options(shared, is_small)) if is_new else self._programs.pop(key)
-            )
+            program = self._programs.pop(key, None)
+            if program is None:
+                program = self._build(shape, self._options(shared, is_small))
+            self._programs[key] = program  # The program that was used last comes last.
             if len(self._programs) > self._most_shapes:
                 del self._programs[next(iter(self._programs))]  # JAX frees a program when its function goes.
         if most_rows > BULK_CHUNK and max(map(len, shards.positions)) == 1:
@@ -177,18 +177,20 @@ class Runner:
             return result.sums, [result.checks.table, *arrays]
 
         def on_device(shared: Any, packed: list[jax.Array]) -> tuple[Any, list[jax.Array]]:
-            sums, own = _in_turns(functools.partial(on_shard, shared), packed)
+            sums, own = _over_microbatches(functools.partial(on_shard, shared), packed)
             if finish is None:
                 return replicas.all_reduce(sums), own
-            return finish(shared, *replicas.all_reduce((sums, own[0][..., 0].sum(dtype=jnp.int32)))), own
+            failed = own[0][..., 0].sum(dtype=jnp.int32)  # The first column of the checks' table flags failures.
+            sums, failed = replicas.all_reduce((sums, failed))
+            return finish(shared, sums, failed), own
 
         on_device.__name__ = getattr(function, "__name__", "run")  # Profiles and the compilation cache show it.
         program.function = replicas.compile(on_device, options, donate=self._donate)
         return program
 
 
-def _in_turns(function: Callable[[Any], Any], packed: list[jax.Array]) -> tuple[Any, list[jax.Array]]:
-    """A device's shards one after the other, so that only one's activations are in memory."""
+def _over_microbatches(function: Callable[[Any], Any], packed: list[jax.Array]) -> tuple[Any, list[jax.Array]]:
+    """Run a device's shards one after the other, so that only one shard's activations are in memory."""
     first = [x[0] for x in packed]
     if len(packed[0]) == 1:
         sums, own = function(first)
@@ -196,8 +198,8 @@ def _in_turns(function: Callable[[Any], Any], packed: list[jax.Array]) -> tuple[
     function = jax.jit(function)
     like = jax.tree.leaves(jax.eval_shape(function, first)[0], is_leaf=is_rows)
 
-    def add(totals: list[jax.Array], turn: list[jax.Array]) -> Any:
-        sums, own = function(turn)
+    def add(totals: list[jax.Array], microbatch: list[jax.Array]) -> Any:
+        sums, own = function(microbatch)
         dense = (leaf for leaf in jax.tree.leaves(sums, is_leaf=is_rows) if not is_rows(leaf))
         rows = jax.tree.map(lambda leaf: leaf if is_rows(leaf) else 0, sums, is_leaf=is_rows)
         return [total + leaf for total, leaf in zip(totals, dense, strict=True)], (rows, own)

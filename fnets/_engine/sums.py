@@ -31,10 +31,9 @@ class RowGradient:
         if self.distinct:
             return self
         count = self.ids.shape[0]
-        entry = iota(self.ids.shape[0])
-        elected = (
-            jnp.full(self.size, count, jnp.int32).at[self.ids].min(entry, mode="drop", wrap_negative_indices=False)
-        )
+        entry = iota(count)
+        elected = jnp.full(self.size, count, jnp.int32)
+        elected = elected.at[self.ids].min(entry, mode="drop", wrap_negative_indices=False)
         target = jnp.where(self.ids >= 0, take_rows(elected, jnp.maximum(self.ids, 0)), count)
         rows = jax.ops.segment_sum(self.rows, target, count)
         return RowGradient(jnp.where(target == entry, self.ids, -1), rows, self.size, distinct=True)
@@ -54,9 +53,9 @@ def add_up(tree: Any, add: Callable[[Any], Any], stack: Callable[[jax.Array], ja
     totals = iter(add([leaf for leaf in leaves if not is_rows(leaf)]))
 
     def joined(part: RowGradient) -> RowGradient:
-        return RowGradient(
-            stack(part.ids).reshape(-1), stack(part.rows).reshape(-1, part.rows.shape[-1]), part.size, False
-        )
+        ids = stack(part.ids).reshape(-1)
+        rows = stack(part.rows).reshape(-1, part.rows.shape[-1])
+        return RowGradient(ids, rows, part.size, distinct=False)
 
     return jax.tree.unflatten(shape, [joined(leaf) if is_rows(leaf) else next(totals) for leaf in leaves])
 
@@ -102,18 +101,18 @@ class RowSum(NamedTuple):
 def sum_entries(aux: Any, examples: Any) -> Any:
     """For each array and Ragged of a tree, the sum of the rows that belong to the first so many examples."""
 
-    def one(value: Any) -> RowSum:
+    def row_sum(value: Any) -> RowSum:
         floats, rows = _real_rows(value, examples)
         return RowSum(floats.sum(0), jnp.asarray(rows, jnp.int32))
 
-    return jax.tree.map(one, aux, is_leaf=is_ragged)
+    return jax.tree.map(row_sum, aux, is_leaf=is_ragged)
 
 
 def entry_means(sums: Any) -> Any:
     """The means of what `sum_entries` gave. A loss without aux has an empty dict of them."""
     if sums is None:
         return {}
-    return jax.tree.map(lambda one: divide(*one), sums, is_leaf=lambda node: isinstance(node, RowSum))
+    return jax.tree.map(lambda row_sum: divide(*row_sum), sums, is_leaf=lambda node: isinstance(node, RowSum))
 
 
 def one_number_each(loss: Any) -> Any:

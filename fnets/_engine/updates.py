@@ -52,11 +52,12 @@ def _state_owners(optimizer: Any, params: Any, tables: Collection[str]) -> list[
     leaves = named_leaves(params)
     unused = 1 + max(size for leaf in leaves.values() for size in leaf.shape or (0,))
     marked = {name: (unused + number, leaves[name].shape[1]) for number, name in enumerate(sorted(tables))}
-    before, after = (jax.tree.leaves(jax.eval_shape(optimizer.init, _with_shapes(params, s))) for s in ({}, marked))
+    before = jax.tree.leaves(jax.eval_shape(optimizer.init, _with_shapes(params, {})))
+    after = jax.tree.leaves(jax.eval_shape(optimizer.init, _with_shapes(params, marked)))
+    if len(before) != len(after):
+        return None
     owner = {shape: name for name, shape in marked.items()}
-    if len(before) != len(after) or any(
-        a.shape != b.shape and b.shape not in owner for a, b in zip(before, after, strict=True)
-    ):
+    if any(old.shape != new.shape and new.shape not in owner for old, new in zip(before, after, strict=True)):
         return None
     return [owner.get(leaf.shape) for leaf in after]
 
@@ -113,9 +114,14 @@ def apply_gradients(
     tree = structure(params)
     touched = {name: gradient.merged() for name, gradient in grads.items() if is_rows(gradient)}
     parts, state_tree = jax.tree.flatten(state)
-    owners = (touched and _state_owners(optimizer, params, touched)) or [None] * len(parts)
+    state_owners = None
+    if touched:
+        state_owners = _state_owners(optimizer, params, touched)
+    if state_owners is None:
+        state_owners = [None] * len(parts)
+    param_owners = [name if name in touched else None for name in leaves]
     whole = [*leaves.values(), *parts]
-    owners = [*(name if name in touched else None for name in leaves), *owners]
+    owners = [*param_owners, *state_owners]  # For each array of `whole`, the table to whose rows it is cut, or None.
 
     old = [x if name is None else read_rows(x, touched[name].ids) for x, name in zip(whole, owners, strict=True)]
     old = jax.lax.optimization_barrier(old)  # Reading first lets XLA scatter into the donated tables without a copy.

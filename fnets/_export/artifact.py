@@ -58,7 +58,7 @@ def _new_manifest(entries: dict[str, Any]) -> dict[str, Any]:
 
 
 def check_options(platforms: Sequence[str], capacity: int | None) -> list[str]:
-    """The programs to store."""
+    """Check the options for saving, and return the names of the programs to store."""
     if isinstance(platforms, str) or "cpu" not in platforms or set(platforms) - set(PLATFORMS):
         raise ValueError(f"platforms must be ['cpu'] or ['cpu', 'gpu'], but got {platforms!r}.")
     check_size("capacity", capacity, LEAST_TOKENS)
@@ -182,8 +182,8 @@ class Artifact:
             if self.has_program_set:
                 return take_shards(self.manifest["weights"], self.signature.weights, self.parts)
             tree = unpack_weights(self.manifest["weights"], self.parts.pop(_WEIGHTS))
-            found = [ArraySpec.of(*pair)[::2] for pair in Weights(tree).arrays.items()]
-            if found != [spec[::2] for spec in self.signature.weights]:
+            found = [(name, list(array.shape)) for name, array in Weights(tree).arrays.items()]
+            if found != [(spec.name, spec.shape) for spec in self.signature.weights]:
                 raise ValueError("its weights do not fit its program")
             return tree
 

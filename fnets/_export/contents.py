@@ -32,10 +32,11 @@ def inspect(path: PathLike | bytes) -> dict[str, Any]:
         about = manifest.get("model")
         if about:
             facts |= {key: about[key] for key in ("task", "labels", "settings", "history", "best_epoch")}
-            fields = about["module"]["fields"] if about["module"] else {}
+            module = about["module"]
+            fields = module["fields"] if module else {}
             facts |= {key: fields[key] for key in ("source", "commit") if fields.get(key)}
             facts |= {
-                "module": about["module"] and about["module"]["class"],
+                "module": module["class"] if module else None,
                 "columns": about["columns"],
                 "vocab_size": about["sizes"]["vocab_size"],
                 **{key: value for key, value in about["task_options"].items() if key in _DECISIONS},

@@ -1,7 +1,6 @@
 """The artifact of any pure function of parameters and named inputs."""
 
 import functools
-import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,6 +15,7 @@ from fnets._core import (
     draw_counters,
     evaluate_module,
     first_difference,
+    has_drawn,
     is_array,
     is_key,
     is_module,
@@ -53,14 +53,14 @@ _Sizes = dict[str, tuple[int, str]]  # For each symbol, its size and the input t
 def _port(name: str, example: Any, axes: Sequence[Dimension] | None, capacity: int | None) -> Port:
     if not (isinstance(name, str) and _NAME.fullmatch(name)):
         raise ValueError(f"An input's name must be letters, digits and underscores, but one is {name!r}.")
-    if is_key(example) or not (is_ragged(example) or is_array(example) or isinstance(example, np.generic)):
+    if is_key(example) or not (is_ragged(example) or is_array(example)):
         raise TypeError(
             f"The example of '{name}' must be an array of numbers or a Ragged, but is {describe(example)}. Make one "
             "with np.asarray, Ragged.from_sequences or jax.random.key_data."
         )
     shape = (len(example),) if is_ragged(example) else example.shape
     if axes is None:
-        axes = ("batch",)[: len(shape)]
+        axes = ("batch",) if shape else ()
     if (
         not isinstance(axes, list | tuple)
         or len(axes) > len(shape)
@@ -115,9 +115,11 @@ def _conform(port: Port, x: Any, known: _Sizes) -> Any:
         x = Ragged.from_sequences(x, levels=port.levels)
     if x.levels != port.levels:
         raise ValueError(f"The input '{port.name}' must be {port}, but has {x.levels} level(s) of nesting.")
-    (values, offsets) = select_sequences(x, np.arange(len(x)))
+    values, offsets = select_sequences(x, np.arange(len(x)))
     row_shape = port.arrays[0].shape[1:]
-    values = _cast(values if len(values) else values.reshape(0, *row_shape), port)
+    if not len(values):  # Empty lists do not show the shape of a token.
+        values = values.reshape(0, *row_shape)
+    values = _cast(values, port)
     _bind(port, [port.sequences, *row_shape], [len(x), *values.shape[1:]], known)
     return Ragged(values, tuple(offsets))
 
@@ -138,7 +140,7 @@ def _padded_size(port: Port, needs: PaddedSize) -> PaddedSize:
     if port.form == "dense":
         return needs
     tokens = padded(needs.rows, LEAST_TOKENS)
-    (outer, *inner) = needs.sequences
+    outer, *inner = needs.sequences
     distinct = padded(needs.distinct, max(tokens // 4, min(tokens, 1024)))
     return PaddedSize(tokens, distinct, (outer, *(padded(count, tokens // 4) for count in inner)))
 
@@ -161,15 +163,7 @@ class _Call:
         given = [_conform(port, inputs[port.name], known) for port in self._ports]
         pieces = [Piece.cut(x, range(len(x))) if is_ragged(x) else Piece(np.atleast_1d(x)) for x in given]
         padded_sizes = [_padded_size(port, piece.needs()) for port, piece in zip(self._ports, pieces, strict=True)]
-        examples = range(
-            max(
-                (
-                    padded_size.sequences[0] if padded_size.sequences else padded_size.rows
-                    for padded_size in padded_sizes
-                ),
-                default=0,
-            )
-        )
+        examples = range(max((padded_size.slots for padded_size in padded_sizes), default=0))
         with explaining_failures():
             running = self._runner.start(self._params, Shards(structure(given), {0: pieces}, padded_sizes, [examples]))
             running.raise_failure()
@@ -177,7 +171,7 @@ class _Call:
 
 
 class Function:
-    """What `load_function` returns. Call it with its inputs by name, from any thread.
+    """A saved function with its parameters, as `load_function` returns it. Call it with named inputs, from any thread.
 
     An input is an array, a Ragged, or nested lists. The result nests as the function's did, with NumPy arrays.
     """
@@ -214,16 +208,20 @@ class Function:
     def __call__(self, /, *unnamed: Any, **inputs: Any) -> Any:
         ports = self._signature.inputs
         if unnamed or set(inputs) != {port.name for port in ports}:
-            got = ", ".join(["an input without a name", *inputs] if unnamed else inputs) or "nothing"
-            raise TypeError(f"Call it as f({', '.join(f'{port.name}=...' for port in ports)}), but got {got}.")
+            given = list(inputs)
+            if unnamed:
+                given.insert(0, "an input without a name")
+            got = ", ".join(given) or "nothing"
+            wanted = ", ".join(f"{port.name}=..." for port in ports)
+            raise TypeError(f"Call it as f({wanted}), but got {got}.")
         return self._call()(inputs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Function, (self._artifact, self._platform)
 
     def __repr__(self) -> str:
-        sides = (self._signature.inputs, self._signature.outputs)
-        inputs, outputs = (", ".join(f"{port.name}: {port}" for port in ports) for ports in sides)
+        inputs = ", ".join(f"{port.name}: {port}" for port in self._signature.inputs)
+        outputs = ", ".join(f"{port.name}: {port}" for port in self._signature.outputs)
         return f"Function({inputs}) -> {outputs}"
 
 
@@ -256,18 +254,19 @@ def save_function(
         raise TypeError(f"save_function takes a function or a Linen module first, but got {describe(function)}.")
     if not isinstance(inputs, Mapping):
         raise TypeError(f"inputs must be a dict with an example for each name, but got {describe(inputs)}.")
-    unknown = [name for name in axes or () if name not in inputs]
+    axes = axes or {}
+    unknown = [name for name in axes if name not in inputs]
     if unknown:
         raise ValueError(f"axes names {unknown[0]!r}, which is not among the inputs: {', '.join(inputs)}.")
     platforms = check_options(platforms, capacity)
     check_writable(path)
-    ports = [_port(name, example, (axes or {}).get(name), capacity) for name, example in inputs.items()]
+    ports = [_port(name, example, axes.get(name), capacity) for name, example in inputs.items()]
 
     def by_position(params: Any, *given: Any) -> Any:
         params = without_dropout(params)
         counters = draw_counters(params)
         result = function(params, **dict(zip(inputs, given, strict=True)))
-        if any(map(operator.is_not, counters, draw_counters(params))):
+        if has_drawn(params, counters):
             raise ValueError(
                 "The NNX module draws random numbers, which would be the same in every call of an artifact. To sample "
                 "on purpose, take a key's data as an input."
@@ -280,7 +279,8 @@ def save_function(
         padded = (Ragged(resize(x.values, len(x.values) + extra), x.offsets) if is_ragged(x) else x for x in given)
         return by_position(params, *padded)
 
-    place = local_places(get_places(platform=None if "cuda" in platforms else "cpu"))[0]
+    platform = None if "cuda" in platforms else "cpu"
+    place = local_places(get_places(platform=platform))[0]
     weights = Weights(params)
     params = weights.tree_of(weights.arrays.values())
     expected = real_arrays(_Call(with_other_padding, ports, params, place, quickly=True)(inputs))

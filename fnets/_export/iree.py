@@ -83,4 +83,6 @@ def compile_module(module: str, processor: str) -> bytes:
             return iree.compiler.compile_str(module, input_type="stablehlo", extra_args=[*target, *options], **_BARE)
         except iree.compiler.CompilerToolError as error:
             found = _ERROR.search(str(error))
-    raise ValueError(found[1] if found else "its compiler crashed")
+    if found is None:
+        raise ValueError("its compiler crashed")
+    raise ValueError(found[1])

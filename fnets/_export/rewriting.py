@@ -33,7 +33,12 @@ def operations(module: Any, name: str) -> list[Any]:
 def _bounds(indices: Any, axis: int, limits: list[int]) -> Any:
     """A tensor like `indices` that holds the limit of each entry of an index vector, which lies along `axis`."""
     kind = indices.type
-    limit, axes = (np.array(limits), [axis]) if axis < kind.rank else (np.array(limits[0]), [])
+    if axis < kind.rank:
+        limit = np.array(limits)
+        axes = [axis]
+    else:  # Each index is a single number.
+        limit = np.array(limits[0])
+        axes = []
     constant = mlir.ir_constant(limit.astype(np.int32))
     constant = stablehlo.convert(ir.RankedTensorType.get(limit.shape, kind.element_type), constant)
     return stablehlo.broadcast_in_dim(kind, constant, axes)
@@ -44,7 +49,8 @@ def _clamp_gather(gather: Any) -> None:
     numbers = stablehlo.GatherDimensionNumbers(gather.attributes["dimension_numbers"])
     window = list(ir.DenseI64ArrayAttr(gather.attributes["slice_sizes"]))
     limits = [table.type.shape[axis] - window[axis] for axis in numbers.start_index_map]
-    low, high = (_bounds(indices, numbers.index_vector_dim, ends) for ends in ([0] * len(limits), limits))
+    low = _bounds(indices, numbers.index_vector_dim, [0] * len(limits))
+    high = _bounds(indices, numbers.index_vector_dim, limits)
     gather.operands[1] = stablehlo.minimum(stablehlo.maximum(indices, low), high)
 
 
@@ -116,10 +122,11 @@ def fixed_module(artifact: Artifact, platform: str, signature: Signature) -> tup
     arguments = (jax.ShapeDtypeStruct(spec.shape, dtype_named(spec.dtype)) for spec in signature.arguments)
     lowered = jax.jit(exported.call, keep_unused=True).trace(*arguments).lower(lowering_platforms=(platform,))
     results = iter(lowered.out_info)
+    outputs = []
+    for port in signature.outputs:
+        arrays = [ArraySpec.of(spec.name, next(results)) for spec in port.arrays]
+        outputs.append(port._replace(arrays=arrays))
     bytecode = io.BytesIO()
-    outputs = [
-        p._replace(arrays=[ArraySpec.of(spec.name, next(results)) for spec in p.arrays]) for p in signature.outputs
-    ]
     lowered.compiler_ir().operation.write_bytecode(bytecode)  # type: ignore[union-attr]
     with mlir.make_ir_context():
         module = ir.Module.parse(unstable.refine_polymorphic_shapes(bytecode.getvalue(), enable_shardy=True))

@@ -39,7 +39,8 @@ def pack_shards(weights: Weights) -> tuple[dict[str, Any], dict[str, bytes]]:
             if not room:
                 shards.append({})
                 room = size
-            run = shards[-1][f"{name}@{start}"] = values[start : start + room]
+            run = values[start : start + room]
+            shards[-1][f"{name}@{start}"] = run
             start += len(run)
             room -= len(run)
     parts = {}

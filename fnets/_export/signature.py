@@ -33,6 +33,12 @@ class ArraySpec(NamedTuple):
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 
 
+def _offsets_size(sequences: Dimension) -> Dimension:
+    if isinstance(sequences, str):
+        return f"{sequences} + 1"
+    return sequences + 1
+
+
 class Port(NamedTuple):
     """An input or an output. Its `form` says what its arrays are.
 
@@ -48,17 +54,23 @@ class Port(NamedTuple):
     def of(cls, name: str, x: Any) -> "Port":
         if not is_ragged(x):
             return cls(name, "dense", [ArraySpec.of(name, x)])
-        roles = ["distinct", "index"] if is_dictionary(x) else ["values"]
+        if is_dictionary(x):
+            form = "ids"
+            roles = ["distinct", "index"]
+        else:
+            form = "ragged"
+            roles = ["values"]
         roles += [f"offsets{level}" for level in range(x.levels)]
         arrays = [ArraySpec.of(f"{name}.{role}", array) for role, array in zip(roles, arrays_of(x), strict=True)]
-        return cls(name, "ids" if is_dictionary(x) else "ragged", arrays)
+        return cls(name, form, arrays)
 
     @classmethod
     def like(cls, name: str, example: Any, axes: Sequence[Dimension], capacity: int | None) -> "Port":
         """An input like this example, whose first axes have these sizes."""
         dtype = dtype_named(jax.dtypes.canonicalize_dtype(example.dtype).name).name
         if is_ragged(example):
-            return cls._ragged(name, dtype, example.row_shape, example.levels, [*axes, len(example)][0], capacity)
+            count = axes[0] if axes else len(example)
+            return cls._ragged(name, dtype, example.row_shape, example.levels, count, capacity)
         return cls(name, "dense", [ArraySpec(name, dtype, [*axes, *example.shape[len(axes) :]])])
 
     @classmethod
@@ -71,10 +83,7 @@ class Port(NamedTuple):
             return capacity or f"{name}_{role}"
 
         counts = [count, *(size(f"level{level}") for level in range(1, levels))]
-        offsets = [
-            ArraySpec(f"{name}.offsets{level}", "int32", [f"{n} + 1" if isinstance(n, str) else n + 1])
-            for level, n in enumerate(counts)
-        ]
+        offsets = [ArraySpec(f"{name}.offsets{level}", "int32", [_offsets_size(n)]) for level, n in enumerate(counts)]
         if row_shape or not jnp.issubdtype(dtype_named(dtype), jnp.integer):
             return cls(name, "ragged", [ArraySpec(f"{name}.values", dtype, [size("tokens"), *row_shape]), *offsets])
         coded = [
@@ -85,11 +94,15 @@ class Port(NamedTuple):
 
     @property
     def levels(self) -> int:
-        return len(self.arrays) - (2 if self.form == "ids" else 1)
+        if self.form == "ids":
+            return len(self.arrays) - 2
+        return len(self.arrays) - 1
 
     @property
     def capacity(self) -> Dimension:
-        return self.arrays[self.form == "ids"].shape[0]
+        if self.form == "ids":
+            return self.arrays[1].shape[0]
+        return self.arrays[0].shape[0]
 
     @property
     def sequences(self) -> Dimension:
@@ -118,16 +131,22 @@ class Port(NamedTuple):
     def __str__(self) -> str:
         if self.form == "dense":
             return str(self.arrays[0])
-        row = list(self.arrays[0].shape[1:]) or ""
-        nesting = f" in {self.levels} levels" if self.levels > 1 else ""
-        return f"Ragged[{self.sequences}] of {self.arrays[0].dtype}{row}{nesting}"
+        text = f"Ragged[{self.sequences}] of {self.arrays[0].dtype}"
+        row_shape = list(self.arrays[0].shape[1:])
+        if row_shape:
+            text += str(row_shape)
+        if self.levels > 1:
+            text += f" in {self.levels} levels"
+        return text
 
 
 def arrays_of(x: Any) -> list[Any]:
     if not is_ragged(x):
         return [x]
-    store = store_of(x)
-    return [*((*store.tables, *store.indices) if is_dictionary(x) else (x.values,)), *x.offsets]
+    if is_dictionary(x):
+        store = store_of(x)
+        return [*store.tables, *store.indices, *x.offsets]
+    return [x.values, *x.offsets]
 
 
 @dataclasses.dataclass

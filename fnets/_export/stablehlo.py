@@ -35,7 +35,10 @@ def _choose_sizes(signature: Signature, capacity: int | None, sizes: Mapping[str
             found = ", ".join(signature.symbols) or "none"
             raise ValueError(f"The artifact has no size called {name!r} that can vary. Those that can: {found}.")
         check_size(name, size, LEAST_TOKENS if name in signature.capacities else 1)
-    chosen = {"batch": 1} | dict.fromkeys(signature.capacities if capacity else (), capacity or 0) | dict(sizes)
+    chosen = {"batch": 1}
+    if capacity is not None:
+        chosen |= dict.fromkeys(signature.capacities, capacity)
+    chosen.update(sizes)
     missing = [name for name in signature.symbols if name not in chosen]
     if missing:
         if missing[0] in signature.capacities:
@@ -87,15 +90,17 @@ def write_stablehlo(
     arrays = Weights(artifact.weights()).arrays
     if platform not in PROGRAMS:
         raise ValueError(f"platform must be 'cpu' or 'gpu', but got {platform!r}.")
-    if f"{(program := PROGRAMS[platform])}.stablehlo" not in artifact.parts:
+    program = PROGRAMS[platform]
+    if f"{program}.stablehlo" not in artifact.parts:
         raise ValueError(f"{name_of(path)} has no program for {platform!r}. Try 'cpu'.")
     fixed = capacity is not None or sizes or not signature.symbols
     if fixed:
         signature = signature.at(_choose_sizes(signature, capacity, sizes or {}))
     try:
-        module, signature = (
-            fixed_module(artifact, program, signature) if fixed else (open_module(artifact, program), signature)
-        )
+        if fixed:
+            module, signature = fixed_module(artifact, program, signature)
+        else:
+            module = open_module(artifact, program)
     except MissingInJax:
         raise
     except Exception as error:  # JAX promises nothing about how it refuses.
@@ -124,12 +129,17 @@ def write_stablehlo(
                 files |= dict(zip(names.values(), own.values(), strict=True))
                 convention.setdefault("encodings", []).append(entry | {"files": names})
     files["signature.json"] = json.dumps(convention, indent=1).encode()
+    _write_folder(folder, files)
+
+
+def _write_folder(folder: PathLike, files: Mapping[str, bytes]) -> None:
+    """Write the files, and remove any others that an earlier export left there."""
     try:
         Path(folder).mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise type(error)(f"Cannot make the folder '{folder}': {error.strerror}. Choose another place.") from None
     stale = _earlier_files(folder) - set(files)
-    for left in list(Path(folder).iterdir()):  # So no name in that file can reach outside the folder.
+    for left in list(Path(folder).iterdir()):  # So no name in signature.json can reach outside the folder.
         if left.name in stale:
             left.unlink(missing_ok=True)
     for name, data in files.items():
