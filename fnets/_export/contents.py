@@ -16,7 +16,7 @@ def inspect(path: PathLike | bytes) -> dict[str, Any]:
     manifest = artifact.manifest
     signature = artifact.signature
     with artifact.reading():
-        facts = {
+        facts: dict[str, Any] = {
             "kind": "model" if "model" in manifest else "function",
             "inputs": {port.name: str(port) for port in signature.inputs},
             "outputs": {port.name: str(port) for port in signature.outputs},
