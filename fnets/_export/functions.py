@@ -14,6 +14,7 @@ from fnets._core import (
     Weights,
     draw_counters,
     evaluate_module,
+    expect_exact,
     first_difference,
     has_drawn,
     is_array,
@@ -24,6 +25,7 @@ from fnets._core import (
     resize,
     run_checked,
     structure,
+    sum_dtype,
     without_dropout,
 )
 from fnets._engine import (
@@ -47,6 +49,7 @@ from fnets._export.signature import Dimension, Port
 from fnets.runtime import PathLike, check_writable, describe, dtype_named, is_ragged, name_of, select_sequences
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_KINDS = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)  # Each may be cast to the later kinds.
 _Sizes = dict[str, tuple[int, str]]  # For each symbol, its size and the input that gave it.
 
 
@@ -73,17 +76,29 @@ def _port(name: str, example: Any, axes: Sequence[Dimension] | None, capacity: i
     return Port.like(name, example, axes, capacity)
 
 
+def _kind(dtype: np.dtype) -> int | None:
+    """The place of the dtype's kind in `_KINDS`, or None if it holds no numbers."""
+    for place, kind in enumerate(_KINDS):
+        if jnp.issubdtype(dtype, kind):
+            return place
+    return None
+
+
 def _cast(array: np.ndarray, port: Port) -> np.ndarray:
+    """The array in the port's dtype. Numbers that would lose their digits are refused, as the operators refuse them."""
     dtype = dtype_named(port.arrays[0].dtype)
     if array.dtype == dtype or not array.size:
         return array.astype(dtype, copy=False)
-    kinds = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
-    given, wanted = ([jnp.issubdtype(d, kind) for kind in kinds] for d in (array.dtype, dtype))
-    if not any(given) or given.index(True) > wanted.index(True):
-        raise TypeError(f"The input '{port.name}' must hold {dtype}, but holds {array.dtype}. Convert it.")
+    what = f"The input '{port.name}'"
+    given = _kind(array.dtype)
+    wanted = _kind(dtype)
+    if given is None or wanted is None or given > wanted:
+        raise TypeError(f"{what} must hold {dtype}, but holds {array.dtype}. Convert it.")
+    if jnp.issubdtype(dtype, jnp.inexact):  # To save a function for short floats is to ask for their rounding.
+        expect_exact(array, sum_dtype(jnp.finfo(dtype).dtype), what)
     cast = array.astype(dtype)
-    if wanted[1] and (cast != array).any():
-        raise ValueError(f"The input '{port.name}' holds {array[cast != array][0]}, which does not fit {dtype}.")
+    if jnp.issubdtype(dtype, jnp.integer) and (cast != array).any():
+        raise ValueError(f"{what} holds {array[cast != array][0]}, which does not fit {dtype}.")
     return cast
 
 

@@ -121,6 +121,26 @@ def test_a_bad_input_is_named(many, change, kind, message):
         many(**random_inputs(0) | change)
 
 
+def test_inputs_that_float32_would_change_are_refused_as_in_memory(tmp_path):
+    def elapsed(params, times, ends):
+        return ops.sequence_pool(times, "max") - ends[:, 0]
+
+    times = np.arange(10.0)
+    inputs = {"times": Ragged.from_sequences([times]), "ends": np.array([[1.0, 2.0]])}
+    loaded = round_trip(elapsed, {}, tmp_path / "f", inputs=inputs)
+    assert loaded(**inputs).tolist() == [8]
+    assert loaded(**inputs | {"ends": [[3, 4]]}).tolist() == [6]
+    stamps = inputs | {"times": Ragged.from_sequences([1.7e9 + times])}
+    with pytest.raises(ValueError, match="'times' holds numbers from 1700000000.0 to 1700000009.0"):
+        loaded(**stamps)
+    with pytest.raises(ValueError, match="'ends' holds numbers from"):
+        loaded(**inputs | {"ends": [[1.7e9, 1.7e9 + 9]]})
+    with pytest.raises(ValueError, match="'ends' holds 1700000009, which does not fit float32"):
+        loaded(**inputs | {"ends": [[0, 1_700_000_009]]})
+    with pytest.raises(ValueError, match="'times' holds numbers from"):
+        save_function(elapsed, {}, tmp_path / "g", inputs=stamps, platforms=["cpu"])
+
+
 def test_the_mean_of_2_and_4_with_padding_is_3_and_a_jitted_function_will_do(tmp_path):
     mean = jax.jit(lambda _, x: ops.sequence_pool(x, "mean"))
     loaded = round_trip(mean, None, tmp_path / "f", inputs={"x": Ragged.from_sequences([[1.0]])})
