@@ -11,6 +11,7 @@ from typing import NoReturn
 
 import jax
 
+from fnets._commands import print_error
 from fnets._engine import LOST_CONTACT, explaining_failures, in_any_process, start_backend
 from fnets.runtime import first_line
 
@@ -21,8 +22,7 @@ _leaving = threading.Lock()
 def leave(status: int, message: str | None = None) -> NoReturn:
     """End at once. At an ordinary exit JAX would wait for the other processes, and then abort."""
     with _leaving:
-        if message is not None:
-            print(f"fnets: error: {message}", file=sys.stderr)
+        print_error(message)
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(status)

@@ -6,7 +6,7 @@ from typing import Any
 
 from fnets._examples import Dataset
 from fnets.inference import Model
-from fnets.runtime import show, show_path
+from fnets.runtime import GENERATION_OPTIONS, show, show_path
 from fnets.tasks import Task, ThresholdSpec, has_goal
 
 _METHODS = {
@@ -17,22 +17,13 @@ _METHODS = {
 }
 
 
-_GENERATION = (
-    "max_tokens",
-    "beam",
-    "temperature",
-    "top_k",
-    "top_p",
-    "stop",
-    "seed",
-    "repetition_penalty",
-    "special_tokens",
-)
+def _cannot_apply(option: str, task: str) -> ValueError:
+    return ValueError(f"--{option.replace('_', '-')} cannot apply to the task {show(task)}. Leave it out.")
 
 
 def generation_options(options: Namespace) -> dict[str, Any]:
     """The options of `generate` that were given as flags."""
-    return {name: vars(options)[name] for name in _GENERATION if vars(options)[name] is not None}
+    return {name: vars(options)[name] for name in GENERATION_OPTIONS if vars(options)[name] is not None}
 
 
 def with_generation(model: Model, options: Namespace) -> Model:
@@ -40,8 +31,7 @@ def with_generation(model: Model, options: Namespace) -> Model:
     if not given:
         return model
     if "generate" not in model.task_spec.methods:
-        flag = next(iter(given)).replace("_", "-")
-        raise ValueError(f"--{flag} cannot apply to the task {show(model.task)}. Leave it out.")
+        raise _cannot_apply(next(iter(given)), model.task)
     return model.with_generation(**given)
 
 
@@ -67,7 +57,7 @@ def check_decisions(task: Task | type[Task], options: Namespace) -> None:
     for flag, method in _METHODS.items():
         value = getattr(options, flag, None)
         if value is not None and value is not False and method not in task.methods:
-            raise ValueError(f"--{flag.replace('_', '-')} cannot apply to the task {show(task.name)}. Leave it out.")
+            raise _cannot_apply(flag, task.name)
     if options.min_confidence is not None and not 0 <= options.min_confidence <= 1:
         raise ValueError(f"--min-confidence must be a probability from 0 to 1, but got {options.min_confidence}.")
     lists_only = getattr(options, "top", None) is not None and not (options.json or options.csv)

@@ -8,7 +8,6 @@ from fnets.runtime.archive import (
     DamagedFile,
     OtherKind,
     damaged,
-    from_known_keys,
     misfit,
     name_of,
     stream_archive,
@@ -41,7 +40,7 @@ from fnets.runtime.bundles import (
     program_file,
     write_description,
 )
-from fnets.runtime.calling import as_names, call_by_name, declared, expect_count, registered_in
+from fnets.runtime.calling import as_names, call_by_name, declared, expect_count, from_known_keys, registered_in
 from fnets.runtime.cells import (
     ROWS_AT_ONCE,
     SeveralCells,
@@ -99,6 +98,7 @@ from fnets.runtime.iterating import peek, peek_until
 from fnets.runtime.joining import inputs_by_array, is_one_array, join_columns, stored_names
 from fnets.runtime.language import (
     ASSISTANT,
+    GENERATION_OPTIONS,
     Continuation,
     Generation,
     ScoringRequest,
@@ -107,7 +107,7 @@ from fnets.runtime.language import (
     is_conversation,
     parse_conversation,
 )
-from fnets.runtime.limits import MAX_LENGTH, Spool, TooManyTokens, not_unicode, too_long
+from fnets.runtime.limits import MAX_LENGTH, TooManyTokens, not_unicode, too_long
 from fnets.runtime.lines import Lines, NotText, open_file, open_lines, suffix_of
 from fnets.runtime.messages import (
     count_of,
@@ -153,7 +153,6 @@ from fnets.runtime.notation import (
 from fnets.runtime.outputs import (
     NOT_FINITE,
     SIMILARITIES,
-    USUAL_MAX_TOKENS,
     ClassOutput,
     EmbeddingOutput,
     GenerationOutput,
@@ -201,6 +200,7 @@ from fnets.runtime.ragged import (
 from fnets.runtime.ranking import Ranked, can_rank, ranking_query
 from fnets.runtime.resources import usable_cores, usable_memory
 from fnets.runtime.scaling import learn_scaling, usual_range
+from fnets.runtime.spool import Spool
 from fnets.runtime.stored import input_files, stored_columns, stored_inputs, stored_kind, stored_output
 from fnets.runtime.tag_schemes import (
     IGNORED_TAG,

@@ -4,19 +4,15 @@ docs/format.md specifies it. Nothing is unpacked to disk, and no size is believe
 """
 
 import hashlib
-import inspect
 import io
 import json
 import os
 import zipfile
 import zlib
-from collections.abc import Callable, Mapping
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO
 
 from fnets.runtime.files import PathLike, write_atomically
 from fnets.runtime.messages import first_line
-
-T = TypeVar("T")
 
 MOST_PARTS = 256
 MOST_MANIFEST_BYTES = 64 << 20
@@ -33,12 +29,6 @@ class DamagedFile(ValueError):
 
 class OtherKind(ValueError):
     """The file is a sound archive, but not of the kind that was asked for."""
-
-
-def from_known_keys(make: Callable[..., T], stored: Mapping[str, Any], *arguments: Any) -> T:
-    """`make(*arguments, **stored)`, without the keys that a later fnets may have added."""
-    known = list(inspect.signature(make).parameters)[len(arguments) :]
-    return make(*arguments, **{key: value for key, value in stored.items() if key in known})
 
 
 def name_of(source: PathLike | bytes) -> str:

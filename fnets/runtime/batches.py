@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fnets.runtime.ragged import HostRagged, is_ragged, offsets_of
+from fnets.runtime.ragged import HostRagged, container_like, is_ragged, offsets_of
 
 
 def check_nesting(name: str, x: Any, levels: int) -> None:
@@ -92,7 +92,4 @@ def join_scores(parts: Sequence[Any], counts: Sequence[int]) -> Any:
         return {name: join_scores([part[name] for part in parts], counts) for name in first}
     if not isinstance(first, list | tuple):
         return join_examples(parts, counts)
-    members = [join_scores(own, counts) for own in zip(*parts, strict=True)]
-    if hasattr(first, "_fields"):
-        return type(first)(*members)
-    return type(first)(members)
+    return container_like(first, [join_scores(own, counts) for own in zip(*parts, strict=True)])

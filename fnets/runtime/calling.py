@@ -1,12 +1,14 @@
-"""Checking arguments, and calling code of the user's with those arguments that it declares."""
+"""Checking arguments, and calling a function with only the arguments that it declares."""
 
 import importlib
 import inspect
 import pkgutil
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+
+T = TypeVar("T")
 
 
 def call_by_name(owner: Any, name: str, **available: Any) -> Any:
@@ -28,6 +30,12 @@ def declared(function: Callable[..., Any], options: Mapping[str, Any]) -> dict[s
     """The options for which the function has a parameter of that name."""
     parameters = inspect.signature(function).parameters
     return {name: value for name, value in options.items() if name in parameters}
+
+
+def from_known_keys(make: Callable[..., T], stored: Mapping[str, Any], *arguments: Any) -> T:
+    """`make(*arguments, **stored)`, without the keys that a later fnets may have added."""
+    known = list(inspect.signature(make).parameters)[len(arguments) :]
+    return make(*arguments, **{key: value for key, value in stored.items() if key in known})
 
 
 def as_names(names: str | Iterable[str]) -> tuple[str, ...]:

@@ -64,6 +64,11 @@ def is_missing(cell: Any) -> bool:
     return cell is None or type(cell).__name__ in ("NAType", "NaTType")
 
 
+def is_list(cell: Any) -> bool:
+    """Whether the cell is a list, a tuple, or an array with one axis."""
+    return isinstance(cell, list | tuple) or (isinstance(cell, np.ndarray) and cell.ndim == 1)
+
+
 def ids_of(items: list[Any]) -> np.ndarray | None:
     """The items as int32, or None if they are words."""
     if isinstance(items[0], str):

@@ -1,7 +1,7 @@
 """The part of a Ragged that needs no JAX: values and offsets in NumPy, on the host."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -108,6 +108,11 @@ def offsets_of(lengths: Any) -> Any:
     return xp.concatenate([xp.zeros(1, np.int32), xp.cumsum(lengths, dtype=np.int32)])
 
 
+def offsets_of_sequences(sequences: Iterable[Sized]) -> np.ndarray:
+    """int32 `[sequences + 1]`: the offsets of these sequences when they lie end to end."""
+    return offsets_of(np.array(list(map(len, sequences)), np.int32))
+
+
 def pad_offsets(offsets: np.ndarray) -> np.ndarray:
     """An inner level's offsets, followed by as many empty sequences as round their number up."""
     return np.pad(offsets, (0, round_up(len(offsets) - 1) + 1 - len(offsets)), mode="edge")
@@ -180,8 +185,12 @@ def map_scores(function: Callable[[Any], Any], scores: Any) -> Any:
         return {name: map_scores(function, part) for name, part in scores.items()}
     if not isinstance(scores, list | tuple):
         return function(scores)
-    parts = [map_scores(function, part) for part in scores]
-    is_named_tuple = hasattr(scores, "_fields")
+    return container_like(scores, [map_scores(function, part) for part in scores])
+
+
+def container_like(original: list[Any] | tuple[Any, ...], members: list[Any]) -> Any:
+    """The members in a list, a tuple or a named tuple of the original's type."""
+    is_named_tuple = hasattr(original, "_fields")
     if is_named_tuple:
-        return type(scores)(*parts)
-    return type(scores)(parts)
+        return type(original)(*members)
+    return type(original)(members)

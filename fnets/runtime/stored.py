@@ -3,8 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
-from fnets.runtime.archive import from_known_keys
-from fnets.runtime.calling import as_names
+from fnets.runtime.calling import as_names, from_known_keys
 from fnets.runtime.columns import Columns
 from fnets.runtime.inputs import INPUTS, Input
 from fnets.runtime.joining import stored_names

@@ -8,9 +8,8 @@ import pytest
 import tokenizers
 
 from fnets.data import Tokenizer, read, word_offsets
-from fnets.runtime import limits
-from fnets.runtime.tokenizing import counting
-from fnets.runtime.tokenizing import tokenizer as tokenizing
+from fnets.runtime import spool
+from fnets.runtime.tokenizing import blocks, counting
 from fnets.runtime.tokenizing.library import spell
 from fnets.runtime.tokenizing.rules import text_rules
 from fnets.runtime.tokenizing.tokenizer import are_known, extended
@@ -72,8 +71,8 @@ def test_blocks_and_spilling_change_nothing(monkeypatch, characters):
     texts = [f"w{i % 7} " * (i % 5 * 40) for i in range(50)]
     tokenizer = Tokenizer.learn(texts, characters=characters)
     expected = [tokenizer.encode([text]).to_list()[0] for text in texts]
-    monkeypatch.setattr(tokenizing, "_BLOCK", 2000)
-    monkeypatch.setattr(limits, "_IN_MEMORY", 100)
+    monkeypatch.setattr(blocks, "_BLOCK", 2000)
+    monkeypatch.setattr(spool, "_IN_MEMORY", 100)
     ids = tokenizer.encode(iter(texts))
     assert ids.to_list() == expected
     assert ids.values.dtype == np.int32 and not ids.values.flags.writeable

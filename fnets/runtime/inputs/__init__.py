@@ -13,5 +13,3 @@ from fnets.runtime.inputs.text import Text, cut_together, kept_of_pair
 from fnets.runtime.inputs.vectors import Vectors
 from fnets.runtime.inputs.windows import Window, window_ids
 from fnets.runtime.inputs.words import Words
-
-__all__ = ["Category", "Characters", "Date", "Ids", "Number", "Text", "Vectors", "Words"]

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import numpy as np
 
-from fnets.runtime.archive import from_known_keys
+from fnets.runtime.calling import from_known_keys
 from fnets.runtime.messages import describe
 from fnets.runtime.notation import PLAIN, Notation
 from fnets.runtime.printed import BadCell

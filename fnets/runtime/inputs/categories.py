@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from fnets.runtime.archive import from_known_keys
+from fnets.runtime.calling import from_known_keys
 from fnets.runtime.cells import parse_category, spelling_key
 from fnets.runtime.inputs.base import ALL_CATEGORIES, Input, parse_each
 from fnets.runtime.messages import expect_ordered

@@ -11,7 +11,7 @@ import numpy as np
 from fnets.runtime.inputs.marks import IS_UNKNOWN, mark
 from fnets.runtime.inputs.tokens import TokenInput, is_words
 from fnets.runtime.messages import describe
-from fnets.runtime.ragged import Ragged, offsets_of
+from fnets.runtime.ragged import Ragged, offsets_of_sequences
 
 _MANY_UNKNOWN = 0.1  # Of a text's characters.
 
@@ -77,7 +77,7 @@ class Characters(TokenInput):
     def _ids_of(self, values: Iterable[Any], first: int) -> Ragged:
         texts = list(_normalized(values, first))
         ids = self._ids.take(_code_points("".join(texts)), mode="clip")
-        return Ragged.from_offsets(ids, offsets_of(np.array(list(map(len, texts)), np.int32)))
+        return Ragged.from_offsets(ids, offsets_of_sequences(texts))
 
     def warn(self, encoded: Ragged, first: int) -> None:
         offsets = encoded.offsets[0]

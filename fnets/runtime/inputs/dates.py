@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from fnets.runtime.archive import from_known_keys
+from fnets.runtime.calling import from_known_keys
 from fnets.runtime.inputs.base import Input, parse_each
 from fnets.runtime.inputs.numbers import Number
 from fnets.runtime.notation import PLAIN, Notation, parse_date

@@ -10,7 +10,7 @@ import numpy as np
 from fnets.runtime.cells import numbers_in, plain
 from fnets.runtime.inputs.tokens import TokenInput, as_int32_ids
 from fnets.runtime.messages import describe
-from fnets.runtime.ragged import Ragged, offsets_of, token_counts
+from fnets.runtime.ragged import Ragged, offsets_of_sequences, token_counts
 
 
 class Ids(TokenInput):
@@ -105,7 +105,7 @@ def _flattened(sequences: list[Any], least_levels: int, first: int) -> Ragged:
                 raise TypeError(
                     f"Sequence {number} is {describe(sequence)}, not a list or an array. Pass lists of ids."
                 )
-        levels.append(offsets_of(np.array(list(map(len, sequences)), np.int32)))
+        levels.append(offsets_of_sequences(sequences))
         filled = [sequence for sequence in sequences if len(sequence)]
         if len(levels) >= least_levels and not (filled and _is_sequence(filled[0][0])):
             break

@@ -8,10 +8,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from fnets.runtime.archive import from_known_keys
 from fnets.runtime.cells import is_missing
-from fnets.runtime.inputs.base import Input
-from fnets.runtime.inputs.tokens import as_ids
+from fnets.runtime.inputs.tokens import StoresTokenizer, as_ids
 from fnets.runtime.language import (
     ASSISTANT,
     ChatTemplate,
@@ -23,8 +21,8 @@ from fnets.runtime.language import (
 from fnets.runtime.limits import TooManyTokens
 from fnets.runtime.messages import describe
 from fnets.runtime.printed import BadCell
-from fnets.runtime.ragged import Ragged, offsets_of
-from fnets.runtime.tokenizing import TOKENIZER_FILE, Tokenizer, check_texts
+from fnets.runtime.ragged import Ragged, offsets_of_sequences
+from fnets.runtime.tokenizing import Tokenizer, check_texts
 
 Where = Callable[[int], str]
 """From an example's number to the words with which a message about it starts."""
@@ -36,7 +34,7 @@ def _ids(*parts: Sequence[int] | np.ndarray) -> np.ndarray:
 
 def joined_ids(sequences: Sequence[np.ndarray]) -> Ragged:
     """A Ragged of these sequences of int32."""
-    return Ragged.from_offsets(_ids((), *sequences), offsets_of(np.fromiter(map(len, sequences), np.int32)))
+    return Ragged.from_offsets(_ids((), *sequences), offsets_of_sequences(sequences))
 
 
 def each_sequence(ids: Ragged) -> list[np.ndarray]:
@@ -48,7 +46,7 @@ def numbered_prompts(first: int) -> Where:
     return lambda number: f"Prompt {first + number} (from 0)"
 
 
-class LanguageInput(Input):
+class LanguageInput(StoresTokenizer):
     """A text, or a list of messages that goes through the chat template. A Ragged is taken to be ids already.
 
     Args:
@@ -102,14 +100,6 @@ class LanguageInput(Input):
     def options(self) -> dict[str, Any]:
         names = ("size", "context", "before", "after", "start_id", "end_ids", "has_encoder", "chat_template")
         return {name: getattr(self, name) for name in (*names, "named_tokens", "special_tokens")}
-
-    @property
-    def files(self) -> dict[str, bytes]:
-        return {TOKENIZER_FILE: self.tokenizer.to_json().encode()}
-
-    @classmethod
-    def from_stored(cls, options: Mapping[str, Any], files: Mapping[str, bytes]) -> Self:
-        return from_known_keys(cls, options, Tokenizer.from_json(files[TOKENIZER_FILE].decode()))
 
     def with_special_tokens(self, special_tokens: bool | None) -> Self:
         """The input with another value of that option. With None, it keeps its own."""

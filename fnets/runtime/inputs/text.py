@@ -7,19 +7,19 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from fnets.runtime.archive import from_known_keys
+from fnets.runtime.calling import from_known_keys
 from fnets.runtime.inputs.base import Input
 from fnets.runtime.inputs.marks import IS_CUT, IS_UNKNOWN, mark
 from fnets.runtime.inputs.prompts import Prompts
-from fnets.runtime.inputs.tokens import TokenInput, as_ids, is_words
+from fnets.runtime.inputs.tokens import StoresTokenizer, TokenInput, as_ids, is_words
 from fnets.runtime.messages import describe, show
 from fnets.runtime.ragged import Ragged, offsets_of
-from fnets.runtime.tokenizing import TOKENIZER_FILE, Tokenizer, are_known, extended
+from fnets.runtime.tokenizing import Tokenizer, are_known, extended
 
 Lengths = TypeVar("Lengths", bound=Any)  # An array of NumPy or of JAX.
 
 
-class Text(TokenInput):
+class Text(TokenInput, StoresTokenizer):
     """A string, as the ids that a tokenizer gives it: a Ragged of int32. A list of words is joined by spaces.
 
     Args:
@@ -176,14 +176,6 @@ class Text(TokenInput):
     @property
     def unknown_id(self) -> int | None:
         return self.tokenizer.unknown_id
-
-    @property
-    def files(self) -> dict[str, bytes]:
-        return {TOKENIZER_FILE: self.tokenizer.to_json().encode()}
-
-    @classmethod
-    def from_stored(cls, options: Mapping[str, Any], files: Mapping[str, bytes]) -> Self:
-        return from_known_keys(cls, options, Tokenizer.from_json(files[TOKENIZER_FILE].decode()))
 
 
 def _inserted(ids: Ragged, position: int, new: list[int]) -> Ragged:

@@ -1,17 +1,18 @@
 """What the inputs that give ids share."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from fnets.runtime.cells import is_missing
+from fnets.runtime.calling import from_known_keys
+from fnets.runtime.cells import is_list, is_missing
 from fnets.runtime.inputs.base import Input
 from fnets.runtime.inputs.marks import IS_CUT, mark
 from fnets.runtime.limits import MAX_LENGTH
 from fnets.runtime.messages import show, warn_the_caller
 from fnets.runtime.ragged import Ragged, offsets_of, token_counts
-from fnets.runtime.tokenizing import check_texts
+from fnets.runtime.tokenizing import TOKENIZER_FILE, Tokenizer, check_texts
 
 _PROBE_LENGTHS = ([5, 0, 11, 1], [1, 1])  # The second is for a module that refuses the first.
 
@@ -107,6 +108,20 @@ class TokenInput(Input):
         return found
 
 
+class StoresTokenizer(Input):
+    """An input whose constructor takes a tokenizer first. An artifact keeps the tokenizer as a file."""
+
+    tokenizer: Tokenizer
+
+    @property
+    def files(self) -> dict[str, bytes]:
+        return {TOKENIZER_FILE: self.tokenizer.to_json().encode()}
+
+    @classmethod
+    def from_stored(cls, options: Mapping[str, Any], files: Mapping[str, bytes]) -> Self:
+        return from_known_keys(cls, options, Tokenizer.from_json(files[TOKENIZER_FILE].decode()))
+
+
 def as_ids(x: Ragged) -> Ragged:
     values = np.asarray(x.values)
     offsets = tuple(map(np.asarray, x.offsets))
@@ -125,5 +140,4 @@ def as_int32_ids(ids: np.ndarray) -> np.ndarray:
 
 
 def is_words(text: Any) -> bool:
-    is_list = isinstance(text, list | tuple) or (isinstance(text, np.ndarray) and text.ndim == 1)
-    return is_list and all(isinstance(word, str) for word in text)
+    return is_list(text) and all(isinstance(word, str) for word in text)

@@ -7,7 +7,7 @@ import numpy as np
 
 from fnets.runtime.cells import parse_frames
 from fnets.runtime.inputs.base import Input, parse_each
-from fnets.runtime.ragged import Ragged, offsets_of, select_sequences
+from fnets.runtime.ragged import Ragged, offsets_of_sequences, select_sequences
 from fnets.runtime.scaling import learn_scaling
 
 _FRAMES_AT_ONCE = 4096
@@ -58,7 +58,7 @@ class Vectors(Input):
             values = np.split(rows, offsets[1:])[:-1]
         sequences = parse_each(parse, values, first)
         filled = [np.zeros((0, width or 1), np.float32), *filter(len, sequences)]
-        return np.concatenate(filled), offsets_of(np.array(list(map(len, sequences)), np.int32))
+        return np.concatenate(filled), offsets_of_sequences(sequences)
 
     @classmethod
     def learn(cls, values: Sequence[Any], *, robust: bool = True) -> Self:

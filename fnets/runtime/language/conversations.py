@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fnets.runtime.cells import is_list
 from fnets.runtime.printed import BadCell
 
 Message = dict[str, Any]
@@ -15,8 +16,7 @@ _FORM = "Give each message as {'role': 'user', 'content': 'Hello.'}"
 
 def is_conversation(cell: Any) -> bool:
     """Whether it is a list that starts with a dict."""
-    is_list = isinstance(cell, list | tuple) or (isinstance(cell, np.ndarray) and cell.ndim == 1)
-    return is_list and len(cell) > 0 and isinstance(cell[0], Mapping)
+    return is_list(cell) and len(cell) > 0 and isinstance(cell[0], Mapping)
 
 
 def _is_text_part(part: Any) -> bool:

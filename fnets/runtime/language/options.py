@@ -39,6 +39,8 @@ _OPTIONS: dict[str, tuple[Callable[[Any], bool], str, type]] = {
     "repetition_penalty": (_is_number(lambda x: 0 < x < math.inf), "a number above 0", float),
     "special_tokens": (lambda x: isinstance(x, bool), "True or False", bool),
 }
+GENERATION_OPTIONS = tuple(_OPTIONS)
+"""The names of the options of `Model.generate`."""
 
 
 def _checked(name: str, value: Any) -> Any:

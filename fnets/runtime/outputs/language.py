@@ -14,7 +14,7 @@ from fnets.runtime.queries import Query
 from fnets.runtime.ragged import Ragged
 from fnets.runtime.tokenizing import check_texts
 
-USUAL_MAX_TOKENS = 256
+_USUAL_MAX_TOKENS = 256
 _TIDIED = {" .": ".", " ?": "?", " !": "!", " ,": ",", " ' ": "'", " n't": "n't", " 'm": "'m", " 's": "'s"}
 _TIDIED |= {" 've": "'ve", " 're": "'re"}
 
@@ -46,7 +46,7 @@ class LanguageOutput(GenerationOutput):
         self,
         input: LanguageInput,
         generation: Mapping[str, Any] | None = None,
-        usual_max_tokens: int = USUAL_MAX_TOKENS,
+        usual_max_tokens: int = _USUAL_MAX_TOKENS,
         tidies_spaces: bool = False,
     ) -> None:
         self.generation = Generation.from_json(generation or {})

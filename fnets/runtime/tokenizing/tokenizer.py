@@ -9,16 +9,18 @@ import numbers
 import re
 import unicodedata
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from fnets.runtime.files import PathLike
-from fnets.runtime.limits import Spool, check_text
+from fnets.runtime.limits import check_text
 from fnets.runtime.lines import open_lines, suffix_of
 from fnets.runtime.messages import show, show_all
 from fnets.runtime.ragged import Ragged, pad_offsets, round_up, with_spare_rows
+from fnets.runtime.spool import Spool
+from fnets.runtime.tokenizing.blocks import as_words, blocks_of
 from fnets.runtime.tokenizing.counting import count_texts, count_whole_words, count_words, most_frequent
 from fnets.runtime.tokenizing.library import Definition, Engine, portable, spell
 from fnets.runtime.tokenizing.rules import (
@@ -34,17 +36,11 @@ from fnets.runtime.tokenizing.rules import (
     word_piece,
     word_rules,
 )
-from fnets.runtime.words import word_offsets
 
 TOKENIZER_FILE = "tokenizer.json"  # What artifacts and checkpoints call it.
 _SPECIAL = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 
 _LONGEST_UNSPELLED = 16  # Characters. A longer run is seldom one word, and its letters tell more than an id would.
-_BLOCK = 2_000_000  # Characters.
-_OVERHEAD = 50  # What a text or a word costs besides its characters.
-
-Block = tuple[list[str], list[int] | None]
-"""Texts and None; or the words of some sentences, end to end, and how many each sentence has."""
 
 
 class Tokenizer:
@@ -302,7 +298,7 @@ class Tokenizer:
                     ids, lengths = self._engine.encode(strings)
                 else:
                     nested = True
-                    words, counts = _split(strings, counts)
+                    words, counts = as_words(strings, counts)
                     ids, lengths = self._encode_words(words)
                     outer.extend(itertools.accumulate(counts, initial=outer.pop()))
                 inner.extend(itertools.accumulate(lengths, initial=inner.pop()))
@@ -403,7 +399,7 @@ def _learn_words_and_characters(
     def definition(words: list[str], letters: list[str]) -> Definition:
         return word_level(word_rules(), [*words, UNKNOWN, *(CHARACTER + letter for letter in [*letters, UNKNOWN])])
 
-    blocks = (_split(*block)[0] for block in blocks_of(texts))
+    blocks = (as_words(*block)[0] for block in blocks_of(texts))
     word_counts, letter_counts = count_whole_words(blocks, vocab_size or 0)
     word_counts.pop(UNKNOWN, None)
     words = most_frequent(word_counts, None, min_count)
@@ -441,65 +437,3 @@ def _with_letters(words: list[str], counts: dict[str, int], vocab_size: int | No
     words = [word for word in words if len(word) <= _LONGEST_UNSPELLED]
     letters = [token for c in most_frequent(counts, vocab_size and vocab_size // 8, 1) for token in (c, CONTINUED + c)]
     return list(dict.fromkeys([*words[: vocab_size and vocab_size - 1 - len(letters)], UNKNOWN, *letters]))
-
-
-def _split(strings: list[str], counts: list[int] | None) -> tuple[list[str], list[int]]:
-    """A block as words, whether it came as words or as raw texts."""
-    if counts is not None:
-        return strings, counts
-    sentences = [[text[start:stop] for start, stop in word_offsets(text)] for text in strings]
-    return [word for words in sentences for word in words], list(map(len, sentences))
-
-
-def check_texts(texts: Any) -> None:
-    """Refuse what can be iterated over but is no list of texts, and what cannot."""
-    is_table = isinstance(texts, Mapping) or hasattr(texts, "columns")
-    if is_table or isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
-        if isinstance(texts, str):
-            found = "one string"
-        else:
-            found = f"a value of type {type(texts).__name__}"
-        remedy = "Pass its column of texts" if is_table else "For one text, pass [text]"
-        raise TypeError(f"Expected a list of texts, but got {found}. {remedy}.")
-
-
-def blocks_of(texts: Iterable[Any]) -> Iterator[Block]:
-    check_texts(texts)
-    strings: list[str] = []
-    counts: list[int] = []
-    size = 0
-    split = False
-    for index, text in enumerate(texts):
-        if index == 0:
-            split = not isinstance(text, str)
-        if isinstance(text, str) and not split:
-            strings.append(text)
-            whole = text
-        else:
-            words = _words_of(text, index, split)
-            strings += words
-            counts.append(len(words))
-            whole = " ".join(words)
-            size += _OVERHEAD * len(words)
-        check_text(whole, index)
-        size += len(whole) + _OVERHEAD
-        if size > _BLOCK:
-            yield strings, counts if split else None
-            strings = []
-            counts = []
-            size = 0
-    if size:
-        yield strings, counts if split else None
-
-
-def _words_of(text: Any, index: int, split: bool) -> list[str]:
-    words = text.tolist() if hasattr(text, "tolist") else text
-    if not isinstance(words, str | list | tuple):
-        raise TypeError(f"Text {index} is {show(text)}, not a string. Give '' for a text that is missing.")
-    if isinstance(words, str) or not split:
-        forms = ("a string", "a list of words")
-        raise TypeError(f"Text {index} is {forms[not split]}, but text 0 is {forms[split]}. Give them all in one form.")
-    for word in words:
-        if not isinstance(word, str):
-            raise TypeError(f"Text {index} has {show(word)} among its words. A tokenizer takes only strings.")
-    return list(words)
