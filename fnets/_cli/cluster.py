@@ -48,10 +48,15 @@ def _bind_address(host: str, port: int) -> str:
 
     JAX_COORDINATOR_BIND_ADDRESS overrides that, and a run on loopback stays there.
     """
-    everywhere = "[::]" if socket.has_dualstack_ipv6() else "0.0.0.0"
-    is_loopback = host in ("localhost", "::1") or re.fullmatch(r"127(\.\d+){3}", host)
-    default = f"{(f'[{host}]' if ':' in host else host) if is_loopback else everywhere}:{port}"
-    address = os.environ.get("JAX_COORDINATOR_BIND_ADDRESS") or default
+    if host == "::1":
+        interface = "[::1]"
+    elif host == "localhost" or re.fullmatch(r"127(\.\d+){3}", host):
+        interface = host
+    elif socket.has_dualstack_ipv6():
+        interface = "[::]"
+    else:
+        interface = "0.0.0.0"
+    address = os.environ.get("JAX_COORDINATOR_BIND_ADDRESS") or f"{interface}:{port}"
     host, _, number = address.rpartition(":")
     try:  # JAX would crash on an address that it cannot listen on.
         family = socket.AF_INET6 if ":" in host else socket.AF_INET

@@ -22,13 +22,15 @@ from fnets.runtime import as_names, reading_of, show_path
 
 
 def _read_for(model: Model, options: Namespace) -> Dataset:
-    return read_like(reading_of(model), options.file, **reading_options(options, reading_of(model)))
+    trained = reading_of(model)
+    return read_like(trained, options.file, **reading_options(options, trained))
 
 
 def _load(options: Namespace) -> Model:
     paths = (options.model, *as_names(getattr(options, "file", None) or ()))
     if all(map(os.path.isfile, paths)) and list(map(zipfile.is_zipfile, paths)) == [False, True]:
-        raise ValueError(f"The model comes first: fnets {options.command} {' '.join(map(show_path, paths[::-1]))}")
+        file, model = map(show_path, paths)
+        raise ValueError(f"The model comes first: fnets {options.command} {model} {file}")
     return load(options.model)
 
 
@@ -55,7 +57,10 @@ def _evaluate(options: Namespace) -> None:
 
     model = with_generation(decided(_load(options), options), options)
     report = evaluate(model, _read_for(model, options), unknown_labels=options.unknown_labels)
-    print(json.dumps(report.to_dict()) if options.json else report)
+    if options.json:
+        print(json.dumps(report.to_dict()))
+    else:
+        print(report)
 
 
 def _decide(options: Namespace) -> None:
@@ -103,7 +108,10 @@ def _transformers(options: Namespace) -> None:
 
 def _inspect(options: Namespace) -> None:
     facts = inspect(options.model)
-    print(json.dumps(facts) if options.json else describe_artifact(facts))
+    if options.json:
+        print(json.dumps(facts))
+    else:
+        print(describe_artifact(facts))
 
 
 def _stablehlo(options: Namespace) -> None:
@@ -128,5 +136,6 @@ _COMMANDS = {
 
 def run(options: Namespace) -> None:
     own_the_process()
-    with joined(*(getattr(options, name, None) for name in ("coordinator", "processes", "process_id", "devices"))):
+    flags = vars(options)
+    with joined(flags.get("coordinator"), flags.get("processes"), flags.get("process_id"), flags.get("devices")):
         _COMMANDS[options.command](options)

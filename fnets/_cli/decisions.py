@@ -44,12 +44,18 @@ def _value(text: str) -> float | str:
 
 def threshold_of(options: Namespace) -> ThresholdSpec | None:
     """What the flags --threshold stand for in Python."""
-    flags = [flag.rpartition(":") for flag in options.threshold or ()]
-    if len(flags) == 1 and not flags[0][1]:
-        return _value(flags[0][2])
-    if not all(colon for _, colon, _ in flags) or len({label for label, _, _ in flags}) < len(flags):
-        raise ValueError("Give --threshold once, or once for each of some labels, as in --threshold spam:0.3.")
-    return {label: _value(value) for label, _, value in flags} or None
+    flags = options.threshold
+    if not flags:
+        return None
+    if len(flags) == 1 and ":" not in flags[0]:
+        return _value(flags[0])
+    by_label = {}
+    for flag in flags:
+        label, colon, value = flag.rpartition(":")
+        if not colon or label in by_label:
+            raise ValueError("Give --threshold once, or once for each of some labels, as in --threshold spam:0.3.")
+        by_label[label] = _value(value)
+    return by_label
 
 
 def check_decisions(task: Task | type[Task], options: Namespace) -> None:
@@ -62,9 +68,10 @@ def check_decisions(task: Task | type[Task], options: Namespace) -> None:
         raise ValueError(f"--min-confidence must be a probability from 0 to 1, but got {options.min_confidence}.")
     lists_only = getattr(options, "top", None) is not None and not (options.json or options.csv)
     if lists_only and (options.threshold or options.min_confidence is not None):
+        ignored = "--threshold" if options.threshold else "--min-confidence"
         raise ValueError(
-            f"--top lists the likeliest labels whatever {'--threshold' if options.threshold else '--min-confidence'} "
-            "says. Leave one of them out, or add --json or --csv, which give both the answer and the list."
+            f"--top lists the likeliest labels whatever {ignored} says. Leave one of them out, or add --json or --csv, "
+            "which give both the answer and the list."
         )
 
 

@@ -6,7 +6,6 @@ import re
 import sys
 import tempfile
 from argparse import Namespace
-from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -20,17 +19,20 @@ from fnets.data import read_like, sample
 from fnets.fitting import check_test, choose_start, default_module, evaluate, fit, later_columns, trained_columns
 from fnets.inference import load, save
 from fnets.recipes import recipe_for
-from fnets.runtime import INPUTS, Input, find_kind, show
+from fnets.runtime import INPUTS, Input, declared, find_kind, show
 from fnets.tasks import TASKS, Task, UnreachableGoal
 
 _FEW_FOR_A_LABEL = 30
 _FIELDS = {
     "dropout": "a net that drops out",
-    **dict.fromkeys(["head_only", "transformers_head"], "a pretrained encoder"),
+    "head_only": "a pretrained encoder",
+    "transformers_head": "a pretrained encoder",
     "revision": "a pretrained model",
     "special_tokens": "a pretrained language model",
     "max_length": "a pretrained model or seq2seq",
-    **dict.fromkeys(["architecture", "beam", "n_best"], "seq2seq"),
+    "architecture": "seq2seq",
+    "beam": "seq2seq",
+    "n_best": "seq2seq",
 }
 
 
@@ -43,7 +45,10 @@ def _inputs(flags: list[str] | None) -> dict[str, str | None] | None:
             column = flag
         if column in inputs:
             raise ValueError(f"--input names {show(column)} twice. Give each column once.")
-        inputs[column] = find_kind(kind.lower(), Input, INPUTS, "input").name if colon else None
+        if colon:
+            inputs[column] = find_kind(kind.lower(), Input, INPUTS, "input").name
+        else:
+            inputs[column] = None
     return inputs or None
 
 
@@ -81,11 +86,10 @@ def _starting_point(options: Namespace) -> tuple[Any, Any]:
     return model, model.module.clone(**_fields(options, model.module, repr(name)))
 
 
-def _optional_file(name: str | None, flag: str) -> str | None:
+def _refuse_empty_name(name: str | None, flag: str) -> None:
     """An empty name comes from a variable that the shell has not set."""
     if name == "":
         raise ValueError(f"{flag} is empty. Give it a file, or leave it out.")
-    return name
 
 
 def _mention_few_shot(data: Dataset) -> None:
@@ -109,28 +113,36 @@ def train(options: Namespace) -> None:
     check_output(options)
     if start is not None and options.input:
         raise ValueError("--start-from brings its own inputs. Leave --input out.")
-    task = options.task and find_kind(options.task, Task, TASKS, "task").name
+    task = options.task
+    if task:
+        task = find_kind(task, Task, TASKS, "task").name
     learned_task = task
     if start is None and module is not None:
         learned_task = recipe_for(module).task_for(task)
         task = getattr(learned_task, "name", task)
     continued = choose_start(start, task).continued
-    reading = reading_options(options, trained_columns(continued), task)
+    trained = trained_columns(continued)
+    reading = reading_options(options, trained, task)
     inputs = _inputs(options.input)
-    data = read_like(
-        trained_columns(continued), options.file, task=task, inputs=inputs, weight=options.weight, **reading
-    )
-    files = (_optional_file(options.valid, "--valid"), _optional_file(options.test, "--test"))
-    valid, test = (read_like(later_columns(continued, data), file, **reading) if file else None for file in files)
+    data = read_like(trained, options.file, task=task, inputs=inputs, weight=options.weight, **reading)
+    _refuse_empty_name(options.valid, "--valid")
+    _refuse_empty_name(options.test, "--test")
+    valid = None
+    test = None
+    if options.valid:
+        valid = read_like(later_columns(continued, data), options.valid, **reading)
+    if options.test:
+        test = read_like(later_columns(continued, data), options.test, **reading)
     if module is None:
         module = default_module(data)
         module = module.clone(**_fields(options, module, "the default model"))
-    check_decisions(continued.task_spec if continued else TASKS[data.task], options)
+    task_spec = continued.task_spec if continued else TASKS[data.task]
+    check_decisions(task_spec, options)
     if test is not None:
         check_test(
             test, data, valid, start, learned_task, options.vocab_size, options.tokenizer, options.unknown_labels
         )
-    settings = {name: value for name, value in vars(options).items() if name in signature(fit).parameters}
+    settings = declared(fit, vars(options))
     settings.update(task=learned_task, valid=valid, start_from=start, threshold=threshold_of(options))
     try:
         model = with_confidence(fit(module, data, **settings), options)
@@ -151,7 +163,9 @@ def train(options: Namespace) -> None:
         report = evaluate(model, test, unknown_labels=options.unknown_labels)
     if options.json:
         result = {"epochs": model.history, "best_epoch": model.best_epoch, "resumed_from": model.resumed_from}
-        print(json.dumps(result if report is None else result | {"test": report.to_dict()}))
+        if report is not None:
+            result["test"] = report.to_dict()
+        print(json.dumps(result))
     elif report is not None:
         print(report)
 

@@ -46,7 +46,8 @@ class Parser(argparse.ArgumentParser):
             self.error("the following arguments are required: FILE")
         for name, paths in sources.items():
             if paths:
-                setattr(parsed, name, tuple(paths) if len(paths) > 1 else paths[0])
+                source = tuple(paths) if len(paths) > 1 else paths[0]
+                setattr(parsed, name, source)
         return rest[len(late) :]
 
     def error(self, message: str) -> NoReturn:
@@ -101,7 +102,7 @@ def add_reading(parser: argparse.ArgumentParser, *, labelled: bool = True) -> No
 
 
 def reading_options(options: Namespace, trained: Columns, task: str | None = None) -> dict[str, Any]:
-    """Several --label need a task or a model that can take them."""
+    """The options of `read` that the flags give. Several --label need a task or a model that can take them."""
     reading = {name: value for name, value in vars(options).items() if name in _READING}
     labels = reading.get("label")
     if labels and not (task or trained.task or isinstance(trained.label, tuple)):

@@ -63,13 +63,19 @@ def _with_pauses(rows: Iterable[Any]) -> Iterator[Any]:
         yield row
 
 
+def _row_size(value: Any, cells: Any) -> int:
+    if cells:
+        return sum(map(len, cells))
+    return _size(value)
+
+
 def _blocks(rows: Iterable[Any]) -> Iterator[list[Any]]:
     block = []
     size = 0
     for row in rows:
         if row is not None:
             block.append(row)
-            size += sum(map(len, row[1])) if row[1] else _size(row[0])
+            size += _row_size(*row)
         if block and (row is None or len(block) == _MOST_TEXTS or size > _MOST_CHARACTERS):
             yield block
             block = []
@@ -82,8 +88,10 @@ def _as_text(value: Any) -> str:
     """A cell of the input, which in JSON or Parquet may be of any type."""
     if isinstance(value, np.ndarray):
         value = value.tolist()
-    if value is None or isinstance(value, str):
-        return value or ""
+    if value is None:
+        return ""
+    if isinstance(value, str):
+        return value
     if isinstance(value, list) and all(isinstance(word, str) for word in value):
         return " ".join(value)
     if isinstance(value, list | dict):
@@ -134,10 +142,15 @@ def write_predictions(
     """
     task = model.output
     table = csv.writer(out)
+    is_terminal = out.isatty()
+    escape_field = printable if is_terminal else one_line
     first = 0
 
     def write_row(cells: list[str]) -> None:
-        table.writerow(map(printable if out.isatty() else str, map(_without_formulas, cells)))
+        cells = list(map(_without_formulas, cells))
+        if is_terminal:
+            cells = list(map(printable, cells))
+        table.writerow(cells)
 
     def write_heading() -> None:
         ours = task.headings()
@@ -160,10 +173,11 @@ def write_predictions(
             if form == "json":
                 out.write(_json_line(file | record) + "\n")
             elif form == "csv":
-                write_row(cells + [""] * (len(layout.header) - len(cells)) + task.cells(record))
+                padding = [""] * (len(layout.header) - len(cells))
+                write_row(cells + padding + task.cells(record))
             else:
                 fields = [*file.values(), *task.fields(record)]
-                out.write("\t".join(map(printable if out.isatty() else one_line, fields)) + "\n")
+                out.write("\t".join(map(escape_field, fields)) + "\n")
         out.flush()
     if form == "csv" and not first:
         write_heading()

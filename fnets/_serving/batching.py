@@ -89,8 +89,8 @@ class Batcher:
     batch starts only once it has its half, since two small batches are slower than one large batch.
 
     Args:
-        most_tokens: in one example.
-        observe: it is told the number of examples in each batch.
+        most_tokens: the most tokens in one example.
+        observe: a function that is called with the number of examples in each batch.
     """
 
     def __init__(self, model: HostModel, most_tokens: int | None, observe: Callable[[int], None]) -> None:
@@ -102,7 +102,7 @@ class Batcher:
         self._threads = concurrent.futures.ThreadPoolExecutor(self._lanes, "fnets-batches")
         self._waiting: collections.deque[_Job] = collections.deque()
         self._running: dict[asyncio.Future[Any], list[_Job]] = {}
-        self._recent_load = 0  # When the last batch ended. Its clients are likely to ask again.
+        self._recent_load = 0  # The load when the last batch ended. Its clients are likely to ask again.
 
     async def answer(self, prepare: Callable[[], Query]) -> Any:
         """What the query's `finish` gives. Raises a `Refusal` for any failure."""
@@ -160,7 +160,7 @@ class Batcher:
             job.outcome = refusal_of(error, is_reading=True)
 
     def _fill_batch(self, jobs: Sequence[_Job]) -> int:
-        """Encode the new among the first jobs. Returns how many fit in a batch, with those that were refused."""
+        """Encode jobs from the first on, until a batch is full. Returns how many were taken, counting refused jobs."""
         examples = 0
         tokens = 0
         forms = set()  # Examples with options and examples without run in different programs.

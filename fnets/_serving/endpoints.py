@@ -8,12 +8,12 @@ import numpy as np
 
 from fnets._serving.examples import read_examples
 from fnets._serving.limits import WRITTEN_TOKENS, Refusal
-from fnets.runtime import IS_CUT, HostModel, Query, can_rank, example_sizes, ranking_query
+from fnets.runtime import IS_CUT, HostModel, Query, can_rank, example_sizes, marked_examples, ranking_query
 
 Body = Mapping[str, Any]
 
 _JSON_TYPES: dict[type, str] = {str: "a string", list: "a list", int: "a whole number", bool: "true or false"}
-# A client may not ask for special tokens, with which it could write the turns of others.
+# The options of `generate` that a client may set. With `special_tokens`, it could write the turns of others.
 _GENERATING = ("max_tokens", "beam", "temperature", "top_k", "top_p", "stop", "seed", "repetition_penalty")
 
 
@@ -53,14 +53,16 @@ def _embeds(model: HostModel) -> bool:
 
 
 def _check_written_tokens(query: Query) -> None:
-    for request in () if query.requests is None else query.requests:
+    if query.requests is None:
+        return
+    for request in query.requests:
         if (request.options.beam or 1) * (request.options.max_tokens or 0) > WRITTEN_TOKENS:
             raise Refusal(413, f"beam times max_tokens may be {WRITTEN_TOKENS:,} at most. Lower one of them.")
 
 
 def _predict(model: HostModel, body: Body) -> Call:
-    generates = "generate" in model.output.methods
-    _check_keys(body, ("inputs",), _GENERATING if generates else ("prompt",))
+    optional = _GENERATING if "generate" in model.output.methods else ("prompt",)
+    _check_keys(body, ("inputs",), optional)
     inputs = _value(body, "inputs", list)
     prompt = _value(body, "prompt", str)
     options = {key: body[key] for key in _GENERATING if body.get(key) is not None}
@@ -143,7 +145,7 @@ def _rerank(model: HostModel, body: Body) -> Call:
         query = ranking_query(model, text, documents, top, label)
 
         def respond(ranked: list[Any]) -> Body:
-            cut = {int(example) for mark in query.marks if mark.name == IS_CUT for example in mark.examples}
+            cut = set(marked_examples(query.marks, IS_CUT))
             is_query_cut = len(documents) in cut
             results = []
             for index, score, document in ranked:
@@ -159,7 +161,7 @@ def _rerank(model: HostModel, body: Body) -> Call:
 
 
 def endpoints_of(model: HostModel) -> dict[str, Endpoint]:
-    """By path, those that this model answers."""
+    """The endpoints that this model answers, by path."""
     endpoints: dict[str, Endpoint] = {"/predict": _predict}
     if _embeds(model):
         endpoints["/v1/embeddings"] = _embeddings

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-# A batch has up to so many. Models have shapes for that, which can all be compiled ahead.
+# The most examples and tokens in a batch. Models have shapes up to these sizes, which can all be compiled ahead.
 BATCH_EXAMPLES = 256
 BATCH_TOKENS = 4096
-WRITTEN_TOKENS = 16_384  # That a client may ask for in all hypotheses of one answer. Their keys stay in memory.
+WRITTEN_TOKENS = 16_384  # The most that a client may ask for over an answer's hypotheses, whose keys take memory.
 
 
 class Limits(NamedTuple):

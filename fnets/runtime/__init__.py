@@ -92,6 +92,7 @@ from fnets.runtime.inputs import (
     each_sequence,
     joined_ids,
     kept_of_pair,
+    marked_examples,
     share_table,
 )
 from fnets.runtime.iterating import peek, peek_until

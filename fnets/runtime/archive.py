@@ -39,8 +39,10 @@ def name_of(source: PathLike | bytes) -> str:
 
 
 def damaged(source: PathLike | bytes, kind: str, reason: object) -> DamagedFile:
-    reason = ascii(str(reason)[:300].rstrip("."))[1:-1].replace("\\'", "'")
-    return DamagedFile(f"{name_of(source)} is damaged, or is not an fnets {kind}: {reason}. Copy or save it again.")
+    """The reason may quote the file, so it is cut short and its characters are escaped."""
+    quoted = ascii(str(reason)[:300].rstrip("."))
+    escaped = quoted[1:-1].replace("\\'", "'")
+    return DamagedFile(f"{name_of(source)} is damaged, or is not an fnets {kind}: {escaped}. Copy or save it again.")
 
 
 def misfit(error: Exception) -> str:
@@ -53,9 +55,10 @@ def misfit(error: Exception) -> str:
 def _shrinks(data: bytes) -> bool:
     """Whether deflating is worth its time, judged from 16 samples. Zeros and text shrink enough.
 
-    Trained weights do not. Those in 16 bits lose a fifth, but would load several times more slowly.
+    Trained weights do not. Weights in 16 bits lose a fifth, but would load several times more slowly.
     """
-    sample = b"".join(data[at : at + 4096] for at in range(0, len(data), max(len(data) // 16, 4096)))
+    stride = max(len(data) // 16, 4096)
+    sample = b"".join(data[at : at + 4096] for at in range(0, len(data), stride))
     return len(zlib.compress(sample, 1)) < 0.7 * len(sample)
 
 
@@ -71,11 +74,12 @@ def stream_archive(file: BinaryIO, kind: str, version: int, manifest: dict[str, 
     room = MOST_INFLATED_BYTES
     with zipfile.ZipFile(file, "w") as archive:
         for name, data in {_MANIFEST: head, **parts}.items():
-            deflate = len(data) <= room and _shrinks(data)
-            room -= len(data) * deflate
+            compression = zipfile.ZIP_STORED
+            if len(data) <= room and _shrinks(data):
+                compression = zipfile.ZIP_DEFLATED
+                room -= len(data)
             member = zipfile.ZipInfo(name)
             member.external_attr = 0o644 << 16
-            compression = zipfile.ZIP_DEFLATED if deflate else zipfile.ZIP_STORED
             archive.writestr(member, data, compression, compresslevel=1)
 
 
@@ -92,9 +96,8 @@ def _check_sizes(members: list[zipfile.ZipInfo], file_size: int) -> None:
     deflated = [member for member in members if member.compress_type == zipfile.ZIP_DEFLATED]
     if len(stored) + len(deflated) < len(members):
         raise ValueError("a member is neither stored nor deflated")
-    if sum(member.compress_size for member in members) > file_size or any(
-        member.file_size != member.compress_size for member in stored
-    ):
+    declared = sum(member.compress_size for member in members)
+    if declared > file_size or any(member.file_size != member.compress_size for member in stored):
         raise ValueError("its members declare more bytes than it has")
     inflated = sum(member.file_size for member in deflated)
     if inflated > MOST_INFLATED_BYTES:
@@ -151,7 +154,8 @@ def read_archive(source: PathLike | bytes, kind: str, newest_version: int) -> tu
         raise type(error)(f"Cannot read the {kind} {name_of(source)}: {error.strerror}. Check the path.") from None
     with file:
         try:
-            head, parts = _read(file if file.seekable() else io.BytesIO(file.read()), kind, newest_version)
+            seekable = file if file.seekable() else io.BytesIO(file.read())
+            head, parts = _read(seekable, kind, newest_version)
         except MemoryError:
             raise
         except Exception as error:  # zipfile, zlib and json raise a dozen types between them.

@@ -9,7 +9,8 @@ import numpy as np
 import safetensors.numpy
 
 _ALIGNMENT = 64  # XLA uses an array where it lies if it starts at a multiple of this, and copies it otherwise.
-_PLAIN_DTYPES = {"bool", "float16", "float32", "float64"} | {f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)}
+_INTEGER_DTYPES = {"int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"}
+_PLAIN_DTYPES = {"bool", "float16", "float32", "float64"} | _INTEGER_DTYPES
 
 
 def dtype_named(name: str) -> np.dtype:
@@ -45,8 +46,9 @@ def unpack_arrays(data: bytes) -> dict[str, np.ndarray]:
         arrays = safetensors.numpy.load(data)
     except safetensors.SafetensorError as error:
         raise ValueError(f"its arrays cannot be read ({error})") from None
-    header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
-    for name, dtype in json.loads(header.get("__metadata__", {}).get("dtypes", "{}")).items():
+    header_size = int.from_bytes(data[:8], "little")
+    metadata = json.loads(data[8 : 8 + header_size]).get("__metadata__", {})
+    for name, dtype in json.loads(metadata.get("dtypes", "{}")).items():
         arrays[name] = arrays[name].reshape(-1).view(dtype_named(dtype)).reshape(arrays[name].shape[:-1])
     return {name: aligned_copy(arrays.pop(name)) for name in sorted(arrays)}
 
@@ -55,11 +57,12 @@ def aligned_zeros(shape: tuple[int, ...], dtype: Any = np.float32) -> np.ndarray
     """Zeros that a CPU device can use without a copy."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     room = np.zeros(size + _ALIGNMENT, np.uint8)
-    return room[-room.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
+    start = -room.ctypes.data % _ALIGNMENT
+    return room[start : start + size].view(dtype).reshape(shape)
 
 
 def aligned_copy(array: np.ndarray) -> np.ndarray:
-    """A copy that a CPU device can use without another."""
+    """A copy that a CPU device can use without copying it again."""
     copy = aligned_zeros(array.shape, array.dtype)
     copy[...] = array
     return copy
@@ -73,5 +76,6 @@ def rebuild(outline: Any, leaves: Mapping[str, Any]) -> Any:
         return leaves[outline]
     if "dict" in outline:
         return {key: rebuild(child, leaves) for key, child in outline["dict"]}
-    kind = tuple if "tuple" in outline else list
-    return kind(rebuild(child, leaves) for child in outline[kind.__name__])
+    if "tuple" in outline:
+        return tuple(rebuild(child, leaves) for child in outline["tuple"])
+    return [rebuild(child, leaves) for child in outline["list"]]

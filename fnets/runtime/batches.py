@@ -25,7 +25,7 @@ def starts_by_level(x: HostRagged) -> list[np.ndarray]:
 
 
 def example_sizes(members: Sequence[Any]) -> np.ndarray:
-    """`[examples]`: the room that each takes, which is its most tokens, or inner sequences, in any one Ragged."""
+    """`[examples]`: each example's greatest number of tokens, or of inner sequences, in any one Ragged."""
     sizes = np.zeros(len(members[0]), np.int32)
     for x in filter(is_ragged, members):
         for starts in starts_by_level(x):
@@ -46,9 +46,10 @@ def cut_into_chunks(ends: np.ndarray, tokens: int, slots: int) -> list[range]:
     chunks = []
     start = 0
     while start < len(ends) - 1:
-        stop = int(ends.searchsorted(ends[start] + tokens, side="right")) - 1
-        chunks.append(range(start, min(max(stop, start + 1), start + slots)))
-        start = chunks[-1].stop
+        fitting = int(ends.searchsorted(ends[start] + tokens, side="right")) - 1
+        stop = min(max(fitting, start + 1), start + slots)
+        chunks.append(range(start, stop))
+        start = stop
     return chunks
 
 
@@ -61,7 +62,9 @@ def slice_sequences(x: HostRagged, which: range) -> tuple[np.ndarray, list[np.nd
         own = offsets[start : stop + 1]
         start = int(own[0])
         stop = int(own[-1])
-        levels.append(own - start if start else own)
+        if start:
+            own = own - start
+        levels.append(own)
     return np.asarray(x.values[start:stop]), levels
 
 
@@ -77,7 +80,8 @@ def join_examples(parts: Sequence[Any], counts: Sequence[int]) -> Any:
     """The first `counts[i]` examples of each array, or of each Ragged, end to end."""
     if not is_ragged(parts[0]):
         return np.concatenate([part[:count] for part, count in zip(parts, counts, strict=True)])
-    values, levels = zip(*map(slice_sequences, parts, map(range, counts)), strict=True)
+    sliced = [slice_sequences(part, range(count)) for part, count in zip(parts, counts, strict=True)]
+    values, levels = zip(*sliced, strict=True)
     offsets = []
     for level in zip(*levels, strict=True):
         lengths = np.concatenate([own[1:] - own[:-1] for own in level])
@@ -86,7 +90,7 @@ def join_examples(parts: Sequence[Any], counts: Sequence[int]) -> Any:
 
 
 def join_scores(parts: Sequence[Any], counts: Sequence[int]) -> Any:
-    """`join_examples` of each array and Ragged in like dicts, lists and tuples."""
+    """`join_examples` of each array and Ragged in parts that have the same dicts, lists and tuples."""
     first = parts[0]
     if isinstance(first, dict):
         return {name: join_scores([part[name] for part in parts], counts) for name in first}

@@ -14,16 +14,17 @@ T = TypeVar("T")
 def call_by_name(owner: Any, name: str, **available: Any) -> Any:
     """Call a method with those of the available arguments that it declares."""
     method = getattr(owner, name)
-    declared = inspect.signature(method).parameters
-    for key, argument in declared.items():
+    parameters = inspect.signature(method).parameters
+    for key, argument in parameters.items():
         is_single = argument.kind not in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD)
         if is_single and key not in available and argument.default is argument.empty:
             raise TypeError(
                 f"The method '{name}' takes '{key}', but fit passes arguments by name, and has only "
                 f"{', '.join(available)}. Rename it."
             )
-    takes_all = any(argument.kind is argument.VAR_KEYWORD for argument in declared.values())
-    return method(**{key: value for key, value in available.items() if takes_all or key in declared})
+    if any(argument.kind is argument.VAR_KEYWORD for argument in parameters.values()):
+        return method(**available)
+    return method(**declared(method, available))
 
 
 def declared(function: Callable[..., Any], options: Mapping[str, Any]) -> dict[str, Any]:

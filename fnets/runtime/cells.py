@@ -87,13 +87,20 @@ def ids_of(items: list[Any]) -> np.ndarray | None:
     return np.array(items, "<i4")
 
 
+def _int_or_float(item: str) -> int | float:
+    if item.isdecimal():
+        return int(item)
+    return float(item)
+
+
 def numbers_in(cell: Any) -> Any:
-    """A table of text holds a list in its printed form, or as numbers with spaces between them."""
+    """The numbers in a string, which is a printed list or has spaces between them. Other cells stay as they are."""
     if not isinstance(cell, str):
         return cell
     try:
-        text = cell if is_printed_list(cell) else f"[{','.join(cell.split())}]"
-        return printed_list(text, lambda item: int(item) if item.isdecimal() else float(item))
+        if is_printed_list(cell):
+            return printed_list(cell, _int_or_float)
+        return printed_list(f"[{','.join(cell.split())}]", _int_or_float)
     except ValueError:
         raise BadCell(f"is {show(cell)}, which is not a list of numbers. Write it like [0.5, 2] or [[1, 2]]") from None
 
@@ -110,8 +117,9 @@ def parse_frames(cell: Any, width: int | None) -> np.ndarray:
     if value is None:
         value = ()
     is_float32 = isinstance(value, np.ndarray) and value.dtype == np.float32
+    dtype = np.float32 if is_float32 else np.float64
     try:
-        frames = np.asarray(value, np.float32 if is_float32 else np.float64)
+        frames = np.asarray(value, dtype)
     except (ValueError, TypeError, OverflowError):
         raise BadCell("has frames of different widths, or one that is not numbers. Give [time, width] floats") from None
     if frames.ndim not in (1, 2) or (len(frames) and not frames.size):
@@ -135,7 +143,7 @@ def parse_frames(cell: Any, width: int | None) -> np.ndarray:
 
 
 def parse_category(cell: Any) -> str:
-    """Its name, which is the same for 7, 7.0, "7" and "7.0". The empty string stands for a missing one."""
+    """The category's name, which is the same for 7, 7.0, "7" and "7.0". A missing value gives the empty string."""
     value = plain(cell)
     if isinstance(value, list):
         raise BadCell(f"is the list {show(value)}, but a category is one value. Read a list of them as text")
@@ -182,7 +190,7 @@ def _joined(parts: SeveralCells) -> str | None:
 
 
 def spelling_key(name: str) -> str:
-    """What names share that differ only in letter case, spacing or Unicode form."""
+    """A key that is equal for names that differ only in letter case, spacing or Unicode form."""
     return re.sub(r"[\s\ufeff\u200b]", "", unicodedata.normalize("NFKC", name).casefold())
 
 

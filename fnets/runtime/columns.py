@@ -18,7 +18,8 @@ class Columns(NamedTuple):
     label: str | tuple[str, ...] | None = None
     kinds: tuple[str | None, ...] = ()  # Of inputs that are kept apart. Without any, the columns are joined.
     task: str | None = None
-    # With its labels, of a model that was or will be trained on these columns. A class spares the import of the tasks.
+    # The task and the labels of a model that was or will be trained on these columns. A task that is given as a class
+    # spares the import of `fnets.tasks`.
     model_task: str | type[Output] | None = None
     model_labels: tuple[str, ...] = ()
     series: str | bool | None = None  # The option of `read`. `text` then has the channels of the one input.
@@ -37,7 +38,8 @@ class Columns(NamedTuple):
             return "inputs " + ", ".join(f"{show(name)} ({kind})" for name, kind in columns)
         listed = [f"{show(name)} ({kind})" for name, kind in columns if kind != commonest]
         names = [name for name, kind in columns if kind == commonest]
-        return "inputs " + ", ".join([*listed, f"{count:,} from {show(names[0])} to {show(names[-1])} ({commonest})"])
+        listed.append(f"{count:,} from {show(names[0])} to {show(names[-1])} ({commonest})")
+        return "inputs " + ", ".join(listed)
 
     def __str__(self) -> str:
         parts = []

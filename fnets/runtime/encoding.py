@@ -7,7 +7,17 @@ from typing import Any
 import numpy as np
 
 from fnets.runtime.cells import SeveralCells, cells_of, is_missing, plain, spelling_key
-from fnets.runtime.inputs import IS_UNKNOWN, Input, Prompts, Text, Words, collecting_marks, cut_together, mark
+from fnets.runtime.inputs import (
+    IS_UNKNOWN,
+    Input,
+    Prompts,
+    Text,
+    Words,
+    collecting_marks,
+    cut_together,
+    mark,
+    marked_examples,
+)
 from fnets.runtime.joining import join_columns
 from fnets.runtime.messages import describe, show, show_all
 from fnets.runtime.ragged import is_ragged
@@ -25,7 +35,7 @@ def _names_in(table: Any) -> list[Any]:
 def only_input_in(examples: Any, trained_on: Sequence[str]) -> Any:
     """The values of a model's only input, if the examples are a table or dicts. Any others are returned as they are.
 
-    They are in the columns that it was `trained_on`, whose texts are joined, or else in the only column.
+    The values are in the columns that the model was `trained_on`, whose texts are joined, or else in the only column.
     """
     names = list(trained_on)
     if is_table(examples):
@@ -138,8 +148,7 @@ def warn_of_guesses(inputs: Mapping[str, Input], encoded: Sequence[Any], first: 
             return
         with collecting_marks() as marks:
             one.warn(column, first)
-        own = [example for found in marks if found.name == IS_UNKNOWN for example in found.examples]
-        unknown = unknown[np.isin(unknown, own)]
+        unknown = unknown[np.isin(unknown, marked_examples(marks, IS_UNKNOWN))]
     if len(unknown):
         mark(
             IS_UNKNOWN,
@@ -156,7 +165,9 @@ def unknown_inputs(inputs: Mapping[str, Input], encoded: Sequence[Any]) -> list[
         return None
     unknown: list[list[str]] = [[] for _ in range(len(encoded[0]))]
     for name, examples in found.items():
-        for example in () if examples is None else examples:
+        if examples is None:
+            continue
+        for example in examples:
             unknown[example].append(name)
     return unknown
 
@@ -174,11 +185,12 @@ def with_prompt(inputs: Mapping[str, Input], prompt: str | None) -> Mapping[str,
     if not has_prompts(inputs):
         Prompts(default=prompt)  # It refuses other names than the usual two.
         return inputs
-    return {name: one.with_prompt(prompt) if isinstance(one, Text) else one for name, one in inputs.items()}
+    prompted = {name: one.with_prompt(prompt) for name, one in inputs.items() if isinstance(one, Text)}
+    return {**inputs, **prompted}
 
 
 def probes_of(inputs: Mapping[str, Input]) -> list[tuple[Any, ...]]:
-    """Synthetic batches as the program takes them, the more searching first."""
+    """Synthetic batches as the program takes them, the most demanding first."""
     found = [one.probes() for one in inputs.values()]
     batches = []
     for number in range(max(map(len, found))):

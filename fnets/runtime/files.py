@@ -1,4 +1,4 @@
-"""Writing files and folders so that they appear whole or not at all."""
+"""Writing files and folders so that they appear whole or not at all; their checksums, and the cache's folder."""
 
 import contextlib
 import errno
@@ -26,13 +26,15 @@ def cache_folder() -> Path:
 
 
 def file_checksum(path: Path) -> str:
-    """Its SHA-256, in hexadecimal."""
+    """The file's SHA-256, in hexadecimal."""
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _target_of(path: PathLike) -> Path:
-    return Path(os.path.realpath(path) if os.path.islink(path) else path)
+    if os.path.islink(path):
+        return Path(os.path.realpath(path))
+    return Path(path)
 
 
 def _draft_of(path: Path) -> Path:
@@ -73,9 +75,8 @@ def _removed_on_sigterm(path: Path) -> Iterator[None]:
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
 
-    applies = (
-        threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-    )
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    applies = is_main_thread and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     if applies:
         signal.signal(signal.SIGTERM, remove_and_end)
     try:
@@ -100,7 +101,7 @@ def _drafting(draft: Path, path: PathLike) -> Iterator[None]:
 
 
 def _create_like(draft: Path, target: Path) -> BinaryIO:
-    """A new file that nobody can open who cannot open the target, if that exists."""
+    """Create the draft. If the target exists, only users who may open the target may open the draft."""
     if not target.exists():
         return open(draft, "xb")
     status = target.stat()

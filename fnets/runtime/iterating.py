@@ -8,13 +8,14 @@ T = TypeVar("T")
 
 
 def peek(items: Iterable[T], count: int) -> tuple[list[T], Iterator[T]]:
-    """The first few, and all of them."""
+    """The first `count` items, and an iterator over all items, from the first."""
     rest = iter(items)
     head = list(itertools.islice(rest, count))
     return head, itertools.chain(head, rest)
 
 
 def peek_until(items: Iterable[T], is_last: Callable[[T], bool]) -> tuple[list[T], Iterator[T]]:
+    """The items up to the first that `is_last`, and an iterator over all items, from the first."""
     head = []
     rest = iter(items)
     for item in rest:

@@ -63,7 +63,7 @@ class Lines:
 
 
 class _Borrowed(io.RawIOBase):
-    """Another's stream, read without waiting for a full buffer, and left open."""
+    """The caller's stream, read without waiting for a full buffer, and left open."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         self._read = getattr(stream, "read1", stream.read)
@@ -154,7 +154,7 @@ def _decode(text: io.TextIOWrapper, name: str) -> Iterator[str]:
                 if len(line) == _MAX_LINE:
                     raise too_long(f"Line {number} of {name}")
                 yield line
-                number = number + 1
+                number += 1
                 is_ascii = is_ascii and line.isascii()
     except UnicodeDecodeError as error:  # It holds the block that follows the last whole line.
         encoding = text.encoding if error.encoding == "charmap" else error.encoding
@@ -167,10 +167,10 @@ def _decode(text: io.TextIOWrapper, name: str) -> Iterator[str]:
             )
         else:
             remedy = "The text before it is sound, so correct or remove that byte"
+        place = f"after {show(last[-20:])}" if last else "at its start"
         raise ValueError(
             f"Line {number + len(whole)} of {name} is not {text.encoding.upper().removesuffix('-SIG')} text: it has "
-            f"the byte 0x{error.object[error.start]:02X} {f'after {show(last[-20:])}' if last else 'at its start'}. "
-            f"{remedy}."
+            f"the byte 0x{error.object[error.start]:02X} {place}. {remedy}."
         ) from None
     except UnicodeError:
         raise ValueError(f"{name} has no byte-order mark. Give the order too, as in 'utf-16-le'.") from None

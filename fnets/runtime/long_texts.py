@@ -14,7 +14,7 @@ Run = Callable[[tuple[Any, ...]], Any]
 
 
 def run_in_windows(run: Run, inputs: Mapping[str, Input], output: Output, encoded: tuple[Any, ...]) -> Any:
-    """`run(encoded)`, in which a tagger gets each text that is too long for it as several."""
+    """`run(encoded)`, but a text that is too long for a tagger runs as several windows."""
     words, *others = inputs.values()
     if others or not isinstance(words, Words) or not isinstance(output, TagOutput):
         return run(encoded)
@@ -25,11 +25,12 @@ def run_in_windows(run: Run, inputs: Mapping[str, Input], output: Output, encode
     divided = window_ids(ids, windows)
     try:
         scores = run((divided,))
-    except ValueError as error:  # It counts windows. The whole texts most likely fail too, and are then counted.
-        run(encoded)
+    except ValueError as error:
+        run(encoded)  # The error numbers windows. This most likely fails too, with an error that numbers the texts.
         error.args = (f"Counting the windows into which long texts were divided: {error}",)
         raise
-    rows = _kept_rows(windows, scores["tags"] if output.confidence else scores)
+    tags = scores["tags"] if output.confidence else scores
+    rows = _kept_rows(windows, tags)
     return map_scores(lambda x: Ragged.from_offsets(x.values[rows], ids.offsets[0]), scores)
 
 

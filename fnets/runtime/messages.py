@@ -70,14 +70,21 @@ def show(value: object, width: int = 40) -> str:
     if names is not None and not (isinstance(value, str) and value in names):
         return _HIDDEN
     if isinstance(value, str):
-        return repr(str(value[:width])) + ("..." if len(value) > width else "")
-    text = repr(value).replace("\n", " ")
-    return printable(text[:width]) + ("..." if len(text) > width else "")
+        text = value
+        shown = repr(str(text[:width]))
+    else:
+        text = repr(value).replace("\n", " ")
+        shown = printable(text[:width])
+    if len(text) > width:
+        return f"{shown}..."
+    return shown
 
 
 def show_all(values: Sequence[object], most: int = 20) -> str:
-    rest = f" and {len(values) - most:,} more" if len(values) > most else ""
-    return ", ".join(show(value) for value in values[:most]) + rest
+    shown = ", ".join(show(value) for value in values[:most])
+    if len(values) > most:
+        return f"{shown} and {len(values) - most:,} more"
+    return shown
 
 
 def show_path(path: str | os.PathLike[str]) -> str:
@@ -114,14 +121,22 @@ def is_refusal(error: BaseException) -> bool:
 
 
 def first_line(error: BaseException) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[0][:300].rstrip(".")
+    """The start of an error's message without a final period, or the error's type if it has no message."""
+    lines = str(error).strip().splitlines()
+    if not lines:
+        return type(error).__name__
+    return lines[0][:300].rstrip(".")
 
 
 def suggest(name: str, names: Iterable[str]) -> str:
     names = list(names)
+    shown = ", ".join(names[:12])
+    if len(names) > 12:
+        shown += ", ..."
     close = difflib.get_close_matches(name, names, n=1)
-    shown = ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
-    return (f"Did you mean '{close[0]}'? " if close else "") + f"The names are: {shown}."
+    if close:
+        return f"Did you mean '{close[0]}'? The names are: {shown}."
+    return f"The names are: {shown}."
 
 
 def find_kind(asked: object, base: type[T], known: Mapping[str, type[T]], what: str) -> type[T]:
@@ -137,7 +152,7 @@ def find_kind(asked: object, base: type[T], known: Mapping[str, type[T]], what: 
 
 
 def expect_ordered(names: object, argument: str) -> None:
-    """For names whose places are their numbers. A set would be in another order in each process."""
+    """Refuse a set of names that are numbered by position. A set would be in another order in each process."""
     if isinstance(names, set | frozenset):
         raise TypeError(
             f"{argument} is a set, which has no order, and a name's place is its number in the weights. Give a list "
@@ -156,19 +171,24 @@ def warn_the_caller(message: str) -> None:
 
 
 def _foreign(x: Any) -> tuple[str, str] | None:
-    packages = (kind.__module__.split(".")[0] for kind in type(x).__mro__)
-    return next((_FOREIGN[package] for package in packages if package in _FOREIGN), None)
+    """For a value of another library: that library's name, and how to convert the value."""
+    for kind in type(x).__mro__:
+        package = kind.__module__.split(".")[0]
+        if package in _FOREIGN:
+            return _FOREIGN[package]
+    return None
 
 
 def describe(x: Any) -> str:
     """`x` as an error message names it: "a list", "a float32 array of shape (3, 4)", "a PyTorch Tensor"."""
     if isinstance(x, np.ndarray | np.generic) or hasattr(x, "aval"):  # The last is an array of JAX.
         text = f"{x.dtype} array of shape {x.shape}"
-    elif foreign := _foreign(x):
-        return f"{foreign[0]} {type(x).__name__}"
     elif x is None:
         return "None"
     else:
+        foreign = _foreign(x)
+        if foreign:
+            return f"{foreign[0]} {type(x).__name__}"
         text = type(x).__name__
     if text[0] in "aeio":
         return f"an {text}"

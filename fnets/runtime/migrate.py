@@ -75,10 +75,12 @@ def _artifact_1_to_2(manifest: Manifest, parts: Members) -> None:
 
 def _artifact_2_to_3(manifest: Manifest, parts: Members) -> None:
     """The program of a regression adds the whole mean. A subclass of that task has any name, but the same options."""
-    options = manifest["model"]["task_options"] if "model" in manifest else {}
+    if "model" not in manifest:
+        return
+    options = manifest["model"]["task_options"]
     if {"mean", "scale", "names"} <= set(options):
         options.setdefault("offset", 0.0)
-    for entry in manifest["model"]["inputs"] if "model" in manifest else ():
+    for entry in manifest["model"]["inputs"]:
         if entry["kind"] == "category":
             entry["options"].setdefault("ignores_case", False)
 
@@ -150,10 +152,10 @@ def _read(source: PathLike | bytes, kind: str, newest_version: int, steps: Seque
 
 
 def read_artifact(source: PathLike | bytes) -> Contents:
-    """Raises what `read_archive` does."""
+    """An artifact's contents in today's format. Raises the errors of `read_archive`."""
     return _read(source, "artifact", ARTIFACT_VERSION, [_artifact_1_to_2, _artifact_2_to_3])
 
 
 def read_checkpoint(source: PathLike | bytes) -> Contents:
-    """Raises what `read_archive` does."""
+    """A checkpoint's contents in today's format. Raises the errors of `read_archive`."""
     return _read(source, "checkpoint", CHECKPOINT_VERSION, [_checkpoint_1_to_2, _checkpoint_2_to_3])

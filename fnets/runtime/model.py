@@ -32,7 +32,7 @@ Backend = Callable[[tuple[Any, ...]], Any]
 
 
 class HostModel:
-    """All of a model but its program. `fnets.Model` is one whose backend is JAX.
+    """A model from raw values to answers, over any backend. `fnets.Model` is the subclass whose backend is JAX.
 
     Args:
         inputs: for each input by name, how its raw values are encoded.
@@ -52,7 +52,11 @@ class HostModel:
     @property
     def tokenizer(self) -> Tokenizer | None:
         """The tokenizer of the first text input, or None."""
-        return next(filter(None, (getattr(one, "tokenizer", None) for one in self.inputs.values())), None)
+        for one in self.inputs.values():
+            tokenizer = getattr(one, "tokenizer", None)
+            if tokenizer:
+                return tokenizer
+        return None
 
     @property
     def labels(self) -> list[str]:
@@ -61,7 +65,7 @@ class HostModel:
 
     @property
     def task(self) -> str:
-        """The name of its task, such as "classify", "multilabel", "tag" or "embed"."""
+        """The name of the model's task, such as "classify", "multilabel", "tag" or "embed"."""
         return self.output.name
 
     def encode(self, texts: Any, *, first: int = 0) -> tuple[Any, ...]:
@@ -84,7 +88,7 @@ class HostModel:
         return only_input_in(examples, self._trained_on)
 
     def run(self, encoded: tuple[Any, ...], requests: np.ndarray | None = None) -> Any:
-        """The scores for what `encode` gave, unchecked: an array `[examples, ...]`, a Ragged, or a dict of those.
+        """The unchecked scores of encoded examples: an array `[examples, ...]`, a Ragged, or a dict of such values.
 
         A model that generates follows its own options, or the `requests` of a `Query`.
         """
@@ -107,7 +111,7 @@ class HostModel:
         return map_scores(lambda x: x[np.arange(0)], backend(probes_of(self.inputs)[-1]))
 
     def checked_run(self, encoded: tuple[Any, ...], *, first: int = 0) -> Any:
-        """`run`, which refuses NaN and infinity."""
+        """Like `run`, but NaN or infinity in the scores is an error."""
         scores = self.run(encoded)
         self._refuse_not_finite(scores, first)
         return scores
@@ -117,9 +121,9 @@ class HostModel:
             refuse_not_finite(scores, first)
 
     def scores(self, texts: Any, *, first: int = 0, prompt: str | None = None) -> Any:
-        """`run` of `encode`. It warns of values that the model can only guess at or cuts short, and refuses NaN.
+        """The scores of raw examples, from `encode`, `run` and `review`.
 
-        `prompt` is as for `embed`.
+        It warns of values that the model can only guess at or cuts short, and refuses NaN. `prompt` is as for `embed`.
         """
         encoded = encode_examples(with_prompt(self.inputs, prompt), self._values_in(texts), first)
         scores = self.run(encoded, self.output.requests(encoded, first))
@@ -127,7 +131,7 @@ class HostModel:
         return scores
 
     def review(self, encoded: tuple[Any, ...], scores: Any, first: int = 0) -> None:
-        """Refuse NaN among the scores of `run`, and warn of answers that are guesses or not whole."""
+        """Refuse NaN among the scores of `run`, and warn of answers that are guesses or were cut off."""
         self._refuse_not_finite(scores, first)
         warn_of_guesses(self.inputs, encoded, first)
         self.output.warn_of_inputs(encoded, first)
@@ -141,7 +145,7 @@ class HostModel:
         return answer
 
     def records(self, examples: Any, *, first: int = 0, warn: bool = False, **options: Any) -> list[dict[str, Any]]:
-        """For each example the object of `fnets predict --json`: its answer, any probabilities, and marks.
+        """For each example, the dict that `fnets predict --json` prints: its answer, any probabilities, and marks.
 
         `input_is_cut` says whether the example was longer than the model reads. `input_is_unknown` is there, and true,
         if the model knows none of its words or too few of its characters, so that the answer is a guess. Where
@@ -151,13 +155,16 @@ class HostModel:
         Args:
             first: the number from which messages count the examples.
             warn: also give the warnings of `predict`, which say what the marks say.
-            options: those of `generate`.
+            options: the options of `generate`.
         """
         model = self.with_generation(**options) if options else self
         return self._answer(model.records_query(examples, first=first), warn=warn)
 
     def records_query(self, examples: Any, *, first: int = 0, prompt: str | None = None) -> Query:
-        """`records` in two halves, between which a server runs several queries at once. `prompt` is as for `embed`."""
+        """The encoded examples, and the function that turns their scores into `records`.
+
+        A server runs the examples of several such queries in one batch. `prompt` is as for `embed`.
+        """
         examples = listed_examples(self.inputs, self._values_in(examples))
         with collecting_marks() as marks:
             encoded = encode_examples(with_prompt(self.inputs, prompt), examples, first)
@@ -173,10 +180,13 @@ class HostModel:
         self, records: list[dict[str, Any]], encoded: tuple[Any, ...], marks: list[Mark]
     ) -> list[dict[str, Any]]:
         records = [record | {IS_CUT: False} for record in records]
-        names = list(self._trained_on) if len(self.inputs) == len(self._trained_on) == 1 else list(self.inputs)
+        names = list(self.inputs)
+        if len(names) == 1 and len(self._trained_on) == 1:  # The user knows the only input by its column's name.
+            names = list(self._trained_on)
         unknown = unknown_inputs(dict(zip(names, self.inputs.values(), strict=True)), encoded)
-        for record, inputs in zip(records, unknown or (), strict=False):
-            record["unknown"] = inputs
+        if unknown is not None:
+            for record, inputs in zip(records, unknown, strict=False):
+                record["unknown"] = inputs
         for mark in marks:
             for example in mark.examples:
                 records[example][mark.name] = True
@@ -188,7 +198,7 @@ class HostModel:
         return self.scores(texts)
 
     def predict(self, texts: Iterable[Any]) -> list[Any]:
-        """For each text its label, or a list of them if the model was trained on several labels for a text.
+        """For each text its label, or a list of labels if the model was trained on several labels for a text.
 
         A model that regresses gives floats, or a list of them for several targets, and one that generates or
         transcribes gives strings. A model of several inputs takes a table or a dict of columns, or a dict or a tuple
@@ -246,7 +256,10 @@ class HostModel:
         return model.predict(prompts)
 
     def with_generation(self, **options: Any) -> Self:
-        """A model whose own options are these of `generate`. `predict`, `evaluate` and `save` follow them."""
+        """A copy of the model with new defaults for the options of `generate`.
+
+        `predict`, `evaluate` and `save` follow these defaults.
+        """
         output = self._expect("generate").with_generation(options)
         inputs = self.inputs
         if isinstance(output, LanguageOutput):
@@ -267,10 +280,10 @@ class HostModel:
         end: bool = False,
         special_tokens: bool | None = None,
     ) -> list[Any]:
-        """For each prompt, the sum of the natural logarithms of the probabilities of its continuation's tokens.
+        """For each prompt, the natural log-probability of its continuation, summed over the continuation's tokens.
 
-        A prompt may have a list of continuations, and then gets a list of sums. It is computed only once. The prompt
-        and the continuation are split into tokens apart, so put a space between words at the continuation's start.
+        A prompt may have a list of continuations, and then gets a list of sums. The prompt is computed only once. The
+        prompt and the continuation are tokenized separately, so a space between them goes at the continuation's start.
 
         Args:
             prompts, special_tokens: as for `generate`.
@@ -286,7 +299,7 @@ class HostModel:
 
     @property
     def thresholds(self) -> dict[str, float]:
-        """By label, the probability above which it is given, where one was set or fitted."""
+        """For each label that has a threshold, set or fitted, the probability above which the label is given."""
         return dict(getattr(self.output, "thresholds", {}))
 
     def n_best(self, texts: Iterable[Any]) -> list[list[tuple[str, float]]]:
@@ -302,9 +315,9 @@ class HostModel:
         pretrained, follows the prompts for queries and documents and the similarity that its files name.
 
         Args:
-            top: keep only so many.
-            label: for a model that classifies pairs, the label whose probability is the score. Of two labels such as
-                0 and 1, or "no" and "yes", it is the second by default.
+            top: keep only this many passages.
+            label: for a model that classifies pairs, the label whose probability is the score. With two labels such as
+                0 and 1, or "no" and "yes", the default is 1 or "yes".
         """
         return self._answer(ranking_query(self, query, passages, top, label), warn=True)
 
@@ -343,11 +356,15 @@ class HostModel:
 
 
 def reading_of(model: HostModel) -> Columns:
-    """How a file is read for this model. For texts and for labels, the cells tell more than a name would."""
+    """How a file is read for this model.
+
+    It names no kind for a single text, and no task if the model has labels, since the cells tell more than a name.
+    """
     kinds = tuple(one.name for one in model.inputs.values())
     is_plain = len(kinds) == 1 and INPUTS[kinds[0]] in (Text, Words, Ids, LanguageInput) and not model.columns.kinds
+    names = tuple(model.inputs) if len(kinds) > 1 else model.columns.text
     return Columns(
-        text=tuple(model.inputs) if len(kinds) > 1 else model.columns.text,
+        text=names,
         label=model.columns.label,
         kinds=() if is_plain else kinds,
         task=None if model.labels else model.task,

@@ -16,7 +16,7 @@ _ITEM = re.compile(rf"{_QUOTED}|[][]|[^][\s,]+", re.DOTALL)
 _SCALAR = re.compile(rf"{_QUOTED}|\bnp\.\w+\(({_QUOTED}|[^()]*)\)|\bnp\.(True|False)_", re.DOTALL)  # NumPy 2's.
 _WORDS = re.compile(rf"\s*[\[(](?:\s*(?:{_QUOTED}|\.\.\.),?)*+\s*[\])]\s*", re.DOTALL)
 _TUPLE_OR_SET = re.compile(r"\s*(\((?! ).*\)|\{.+\}|set\(\))\s*", re.DOTALL)
-_WRAPPERS = ("entities", "cats", "choices")  # The keys under which spaCy's pairs and Label Studio's tables have them.
+_WRAPPERS = ("entities", "cats", "choices")  # The keys under which spaCy and Label Studio keep annotations.
 
 
 class BadCell(Exception):
@@ -30,7 +30,7 @@ def _without_numpy(text: str) -> str:
 
 
 def _parsed(text: str) -> Any:
-    """The text itself if it is neither JSON nor a literal of Python."""
+    """The value that the text spells in JSON or as a literal of Python, or else the text itself."""
     for parse in (json.loads, ast.literal_eval):
         try:
             return parse(_without_numpy(text.strip()))
@@ -52,7 +52,9 @@ def annotation_in(cell: Any) -> Any:
     if isinstance(cell, np.ndarray) and cell.dtype == object:
         cell = cell.tolist()
     if isinstance(cell, Mapping):
-        return next((cell[key] for key in _WRAPPERS if isinstance(cell.get(key), list | tuple | Mapping)), cell)
+        for key in _WRAPPERS:
+            if isinstance(cell.get(key), list | tuple | Mapping):
+                return cell[key]
     return cell
 
 
@@ -67,7 +69,7 @@ def is_blank(cell: Any) -> bool:
 
 
 def is_printed_list(cell: Any) -> bool:
-    """A tuple and a set count too."""
+    """Whether the cell is a string that spells a list, a tuple or a set."""
     if not isinstance(cell, str):
         return False
     if cell.lstrip().startswith("[") and cell.rstrip().endswith("]"):
@@ -76,7 +78,7 @@ def is_printed_list(cell: Any) -> bool:
 
 
 def printed_list(text: str, bare: Callable[[str], Any] = str) -> list[Any]:
-    """Its items, between which NumPy prints no commas. Outside JSON, `bare` reads those without quotation marks."""
+    """The items of a printed list, with or without commas. Outside JSON, `bare` reads each unquoted item."""
     try:
         return list(json.loads(text))
     except (ValueError, RecursionError):
@@ -90,8 +92,10 @@ def printed_list(text: str, bare: Callable[[str], Any] = str) -> list[Any]:
         elif item == "]" and len(lists) > 1:
             lists[-2].append(lists[-1])
             lists.pop()
+        elif item[0] in "'\"":
+            lists[-1].append(_parsed(item))
         else:
-            lists[-1].append(_parsed(item) if item[0] in "'\"" else bare(item))
+            lists[-1].append(bare(item))
     if len(lists) > 1:
         raise BadCell(f"is {show(text)}, in which a bracket is never closed. Close it")
     return lists[0]

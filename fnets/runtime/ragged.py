@@ -8,9 +8,9 @@ import numpy as np
 
 
 class HostRagged:
-    """A batch of sequences, stored end to end: what inputs and outputs need of a Ragged.
+    """A batch of sequences, stored end to end in NumPy: the part of a Ragged that needs no JAX.
 
-    As `pathlib.Path` builds the class that suits the system, this builds a `fnets.Ragged` wherever that is imported.
+    Once `fnets.Ragged` is imported, this class builds a Ragged, as `pathlib.Path` builds the class for the system.
     """
 
     __slots__ = ("_offsets", "_store")
@@ -80,7 +80,8 @@ class HostRagged:
         if not isinstance(which, int | np.integer):
             values, offsets = select_sequences(self, np.arange(len(self))[which])
             return self.from_offsets(values, *offsets)
-        values, offsets = select_sequences(self, np.array([range(len(self))[which]]))
+        position = range(len(self))[which]  # A negative index counts from the end, and one outside raises IndexError.
+        values, offsets = select_sequences(self, np.array([position]))
         if self.levels == 1:
             return values
         return self.from_offsets(values, *offsets[1:])
@@ -115,7 +116,8 @@ def offsets_of_sequences(sequences: Iterable[Sized]) -> np.ndarray:
 
 def pad_offsets(offsets: np.ndarray) -> np.ndarray:
     """An inner level's offsets, followed by as many empty sequences as round their number up."""
-    return np.pad(offsets, (0, round_up(len(offsets) - 1) + 1 - len(offsets)), mode="edge")
+    sequences = len(offsets) - 1
+    return np.pad(offsets, (0, round_up(sequences) - sequences), mode="edge")
 
 
 def with_spare_rows(values: np.ndarray) -> np.ndarray:

@@ -16,7 +16,7 @@ from fnets.runtime.tokenizing import check_texts
 
 
 class Ranked(NamedTuple):
-    """A passage, with its place among those that were given, from 0, and its score."""
+    """A passage, with its index among the passages that were given, and its score."""
 
     index: int  # type: ignore[assignment]
     score: float
@@ -24,7 +24,7 @@ class Ranked(NamedTuple):
 
 
 def can_rank(model: Any) -> bool:
-    """Whether it embeds, or reads pairs."""
+    """Whether the model embeds, or reads pairs."""
     return bool(model.output.compares or (len(model.inputs) == 2 and not model.output.per_token))
 
 
@@ -91,7 +91,8 @@ def ranking_query(model: Any, query: str, passages: Iterable[str], top: int | No
         raise TypeError(f"rank takes one query and then the passages, but got {describe(query)} first. Pass a string.")
     check_texts(passages)
     passages = list(passages)
-    top = None if top is None else expect_count(top, "rank", "'top'")
+    if top is not None:
+        top = expect_count(top, "rank", "'top'")
     if label is not None and not model.labels:
         raise ValueError("This model has no labels. Leave label out.")
     if not can_rank(model):

@@ -38,20 +38,21 @@ class Scaling(NamedTuple):
 def learn_scaling(numbers: np.ndarray, *, robust: bool) -> Scaling:
     """The mean and the standard deviation of `[values]`. A constant gets the scale 1.
 
-    If `robust`, wild values are left out, and the limits lie as far outside the others as those are apart. So the
-    limits of a constant are both 0. They are whole numbers, and so do not give away a training example's value.
+    If `robust`, wild values are left out, and the limits lie one range's width outside the range of the other values. So
+    the limits of a constant are both 0. Limits are whole numbers, and so do not give away a training example's value.
     """
+    limits_of_a_constant = (0, 0) if robust else None
     if not len(numbers):
-        return Scaling(limits=(0, 0) if robust else None)
+        return Scaling(limits=limits_of_a_constant)
     if robust:
         low, high = usual_range(numbers)
         numbers = numbers[(numbers >= low) & (numbers <= high)]
     mean = float(numbers.mean(dtype=np.float64))
     spread = float(numbers.std(dtype=np.float64))
     if spread <= _LEAST_SPREAD * abs(mean):
-        return Scaling(mean, 1.0, (0, 0) if robust else None)
+        return Scaling(mean, 1.0, limits_of_a_constant)
     if not robust:
         return Scaling(mean, spread)
-    return Scaling(
-        mean, spread, (math.floor((2 * low - high - mean) / spread), math.ceil((2 * high - low - mean) / spread))
-    )
+    least = math.floor((2 * low - high - mean) / spread)
+    greatest = math.ceil((2 * high - low - mean) / spread)
+    return Scaling(mean, spread, (least, greatest))

@@ -171,13 +171,20 @@ class Splitting:
             lengths[pieces[0]].add(len(pieces))
         in_pieces: collections.Counter[tuple[str, ...]] = collections.Counter()
         for words in sentences:
-            inner = words[:-1] if words[-1:] == ["."] else words
-            runs = {tuple(inner[at : at + n]) for at, word in enumerate(inner) for n in lengths.get(word, ())}
+            inner = words[:-1] if _ends_with_period(words) else words
+            runs = set()
+            for at, word in enumerate(inner):
+                for length in lengths.get(word, ()):
+                    runs.add(tuple(inner[at : at + length]))
             in_pieces.update(runs.intersection(by_pieces))
         return frozenset(word for pieces, word in by_pieces.items() if counts[word] > in_pieces[pieces])
 
 
 _cached_words = functools.lru_cache(maxsize=16_384)(Splitting._words)
+
+
+def _ends_with_period(words: list[str]) -> bool:
+    return words[-1:] == ["."]
 
 
 def _is_clitic(word: str) -> bool:
@@ -273,7 +280,9 @@ def _gap_rules(sentences: Sequence[list[str]], clitics: bool, min_count: int) ->
     for words in sentences:
         shapes = list(map(shape_of, words))
         inside.update(set[str]().union(*map(gaps_inside, shapes)))
-        between.update(set(_gaps_between([*shapes, "A"] if words[-1:] == ["."] else shapes)))
+        if _ends_with_period(words):
+            shapes.append("A")  # In a raw text, the next sentence's capital follows.
+        between.update(set(_gaps_between(shapes)))
     joined = [gap for gap, count in inside.items() if count >= min_count and count > between[gap]]
     # After a mark there is usually a space. So a word that goes on before the mark in "a.a" goes on after it too.
     joined += [f"{gap[0]}{gap[2]}|{gap[3]}" for gap in joined if len(gap) == 4 and gap[1] == "|"]

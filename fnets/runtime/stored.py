@@ -34,7 +34,10 @@ def input_files(entries: Sequence[Mapping[str, Any]], parts: Mapping[str, bytes]
 
 
 def stored_inputs(entries: Sequence[Mapping[str, Any]], files: Sequence[Mapping[str, bytes]]) -> dict[str, Input]:
-    """The inputs by name. Each entry has an input's `name`, `kind` and `options`, and `files` its files by name."""
+    """A model's inputs by name, rebuilt from what an artifact stores.
+
+    Each entry has an input's `name`, `kind` and `options`. `files` has each input's files, by their names.
+    """
     inputs = {}
     for entry, own_files in zip(entries, files, strict=True):
         kind = stored_kind(entry["kind"], INPUTS, "input")
@@ -43,7 +46,7 @@ def stored_inputs(entries: Sequence[Mapping[str, Any]], files: Sequence[Mapping[
 
 
 def stored_output(task: str, labels: Sequence[str], options: Mapping[str, Any]) -> Output:
-    """The output of the task with this name."""
+    """The `Output` of the task with this name, rebuilt from its stored labels and options."""
     return from_known_keys(stored_kind(task, OUTPUTS, "task"), {"labels": list(labels), **options})
 
 
@@ -53,4 +56,6 @@ def stored_columns(stored: Mapping[str, Any]) -> Columns:
     label = stored["label"]
     if not isinstance(text, list) or not all(isinstance(name, str) for name in (*text, *as_names(label or ()))):
         raise ValueError("its columns are not names")
-    return Columns(tuple(text), tuple(label) if isinstance(label, list) else label, series=stored.get("series"))
+    if isinstance(label, list):
+        label = tuple(label)
+    return Columns(tuple(text), label, series=stored.get("series"))

@@ -88,7 +88,7 @@ def possible_schemes(counts: collections.Counter[str]) -> tuple[str, ...]:
 
 
 def scheme_of_names(names: Sequence[str]) -> str:
-    """The scheme of tags whose sentences are not at hand. Where the names fit two, it forbids nothing."""
+    """The scheme of tags whose sentences are not at hand. If the names fit two schemes, the result allows any move."""
     found = possible_schemes(collections.Counter(names))
     if len(found) > 1:
         return "prefixed"
@@ -103,7 +103,8 @@ def scheme_breaches(sentences: Iterable[Sequence[str]], scheme: str) -> list[int
     verdicts = {}
     found = []
     for number, tags in enumerate(sentences):
-        for pair in itertools.pairwise(["O", *(tag for tag in tags if tag != IGNORED_TAG), "O"]):
+        counted = [tag for tag in tags if tag != IGNORED_TAG]
+        for pair in itertools.pairwise(["O", *counted, "O"]):
             if pair not in verdicts:
                 verdicts[pair] = rule(parse_in_scheme(pair[0], scheme), parse_in_scheme(pair[1], scheme))
             if not verdicts[pair]:
@@ -115,16 +116,17 @@ def allowed_moves(names: Sequence[str], scheme: str) -> np.ndarray:
     """bool `[tags + 2, tags]`, laid out as a CRF's weights are: first tags, last tags, and then moves."""
     rule = _RULES[scheme]
     tags = [parse_in_scheme(name, scheme) for name in names]
-    ends = [[rule(OUTSIDE, tag) for tag in tags], [rule(tag, OUTSIDE) for tag in tags]]
-    return np.array([*ends, *([rule(a, b) for b in tags] for a in tags)])
+    may_start = [rule(OUTSIDE, tag) for tag in tags]
+    may_end = [rule(tag, OUTSIDE) for tag in tags]
+    moves = [[rule(a, b) for b in tags] for a in tags]
+    return np.array([may_start, may_end, *moves])
 
 
 def spans_of_tags(names: Sequence[str], scheme: str) -> Iterator[tuple[str, int, int]]:
     """The type, first word and last word of each span of a sentence."""
+    tags = [parse_in_scheme(name, scheme) for name in names]
     first = 0
-    for at, (tag, following) in enumerate(
-        itertools.pairwise([*(parse_in_scheme(name, scheme) for name in names), OUTSIDE])
-    ):
+    for at, (tag, following) in enumerate(itertools.pairwise([*tags, OUTSIDE])):
         if not continues_span(tag, following):
             if tag.kind is not None:
                 yield tag.kind, first, at

@@ -36,14 +36,17 @@ def _arguments(port: Mapping[str, Any], x: Any, chunk: range, shape: Shape) -> I
     values, levels = slice_sequences(x, chunk)
     if port["form"] == "ids":
         distinct, index = np.unique(values, return_inverse=True)
-        yield _padded(distinct, shape.capacity, distinct[0] if len(distinct) else 0, dtype)
+        padding = distinct[0] if len(distinct) else 0
+        yield _padded(distinct, shape.capacity, padding, dtype)
         yield _padded(index, shape.capacity, 0, "int32")
     else:
         yield _padded(values, shape.capacity, 0, dtype)
     outermost, *inner = levels
     yield _padded(outermost, shape.slots + 1, outermost[-1], "int32")
     for level, offsets in enumerate(inner, 1):
-        room = shape.words if level == 1 and shape.words else shape.capacity
+        room = shape.capacity
+        if level == 1 and shape.words:
+            room = shape.words
         yield _padded(offsets, room + 1, offsets[-1], "int32")
 
 
@@ -64,7 +67,7 @@ class IreeBackend:
     """From the arrays and Raggeds of a model's inputs to its scores. The chunks of a large batch run side by side.
 
     Args:
-        signature: the artifact's, as JSON.
+        signature: the artifact's signature, as JSON.
         max_tokens: the most tokens in one sequence.
     """
 
@@ -82,8 +85,9 @@ class IreeBackend:
 
     def run_in(self, shape: Shape, members: Sequence[Any], chunk: range) -> Any:
         """The scores of these examples, and then those of the padding."""
-        ports = zip(self._signature["inputs"], members, strict=True)
-        arguments = [array for port, x in ports for array in _arguments(port, x, chunk, shape)]
+        arguments: list[np.ndarray] = []
+        for port, x in zip(self._signature["inputs"], members, strict=True):
+            arguments.extend(_arguments(port, x, chunk, shape))
         *arrays, table = self._programs.run(shape, arguments)
         raise_failure(table, self._checks, chunk)
         results = iter(arrays)

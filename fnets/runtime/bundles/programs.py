@@ -69,7 +69,8 @@ class Programs:
         self._starting = threading.Lock()
         self._idle: dict[Shape, queue.LifoQueue[Any]] = {shape: queue.LifoQueue() for shape in bytecodes}
         for shape, idle in self._idle.items():
-            for _ in range(1 if shape in self._threaded else self.at_once):
+            instances = 1 if shape in self._threaded else self.at_once
+            for _ in range(instances):
                 idle.put(None)  # It stands for an instance that has not been started.
 
     def _new_function(self, shape: Shape) -> Any:

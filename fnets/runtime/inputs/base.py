@@ -59,7 +59,7 @@ class Input:
 
     @classmethod
     def learn(cls, values: Sequence[Any]) -> Self:
-        """The input for these training values.
+        """Build the input from the training values.
 
         It may also take `held_out`, `vocab_size`, `tokenizer`, `module`, `limits` (a recipe's `reading_limits`) and
         `min_count`. An input that stores values should keep only those that `min_count` examples have, and take that
@@ -68,12 +68,15 @@ class Input:
         return cls()
 
     def grown(self, values: Sequence[Any], most: int | None) -> Self:
-        """For `start_from`: the input with up to `most` more ids, after all the present ones, for what is new here."""
+        """For `start_from`: the input with up to `most` more ids, for what is new in these values.
+
+        The new ids follow all the present ids.
+        """
         return self
 
     @property
     def unknown_id(self) -> int | None:
-        """The id of what it does not know. The embedding of a new id starts as that one's."""
+        """The id that unknown values get, or None. A new id's embedding starts as a copy of this id's embedding."""
         return None
 
     def encode(self, values: Iterable[Any], first: int = 0) -> Ragged | np.ndarray:
@@ -91,11 +94,14 @@ class Input:
         """Before predicting, warn of values for which the answer will be a guess."""
 
     def unknown_examples(self, encoded: Any) -> np.ndarray | None:
-        """For a record's `unknown`: the examples whose value training did not have. None if that says nothing."""
+        """The positions of the examples whose value is new to this input, or None if the input does not report them.
+
+        A record lists such inputs under `unknown`.
+        """
         return None
 
     def probes(self) -> list[Any]:
-        """Encoded synthetic batches. `save` takes the first that the model accepts."""
+        """Encoded synthetic batches, with which an artifact checks itself. `save` takes the first that runs."""
         return [self.encode(self.samples)]
 
     @property
@@ -105,16 +111,18 @@ class Input:
 
     @property
     def files(self) -> dict[str, bytes]:
-        """Whatever else an artifact must keep, by the name of a file."""
+        """The files that an artifact must keep besides the `options`, by name."""
         return {}
 
     @classmethod
     def from_stored(cls, options: Mapping[str, Any], files: Mapping[str, bytes]) -> Self:
-        """The input again, from its `options` and `files`."""
+        """Rebuild the input from its stored `options` and `files`."""
         return from_known_keys(cls, options)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({'' if self.size is None else f'size={self.size}'})"
+        if self.size is None:
+            return f"{type(self).__name__}()"
+        return f"{type(self).__name__}(size={self.size})"
 
 
 def parse_each(parse: Callable[[Any], T], values: Iterable[Any], first: int = 0) -> list[T]:

@@ -58,8 +58,10 @@ class Category(Input):
         """In a shared table, the new categories have no ids until `share_table` gives them some."""
         found = self.learn(values, min_count=min_count).categories
         new = [category for category in found if not self._id_of(category)][:most]
-        size = self.size if self.runs is not None else None
-        return self._with(categories=[*self.categories, *new], size=size or len(self.categories) + len(new) + 1)
+        categories = [*self.categories, *new]
+        if self.runs is not None:
+            return self._with(categories=categories)
+        return self._with(categories=categories, size=len(categories) + 1)
 
     def _with(self, **changes: Any) -> Self:
         category = copy.copy(self)
@@ -71,7 +73,9 @@ class Category(Input):
     @functools.cached_property
     def _ids(self) -> dict[str, int]:
         runs = [(1, len(self.categories))] if self.runs is None else self.runs
-        ids = (id for start, length in runs for id in range(start, start + length))
+        ids: list[int] = []
+        for start, length in runs:
+            ids.extend(range(start, start + length))
         return dict(zip(self.categories, ids, strict=True))
 
     @functools.cached_property
@@ -119,7 +123,7 @@ class Category(Input):
 
 
 def share_table(columns: Mapping[str, Category]) -> dict[str, Category]:
-    """The inputs with ids in one table. An id that is in it already stays, and new ones come last."""
+    """The inputs with ids in one table. Ids that are in the table already stay, and new ids come last."""
     size = max((one.size or 1 for one in columns.values() if one.runs is not None), default=1)
     runs = {}
     for name, one in columns.items():

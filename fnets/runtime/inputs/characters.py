@@ -20,8 +20,8 @@ class Characters(TokenInput):
     """A string, as an id for each character of its NFC form: a Ragged of int32. Letter case counts.
 
     Args:
-        alphabet: the characters that have ids, in their order. Unknown ones share the next id.
-        added: the characters whose ids follow that one. `start_from` puts the new ones here.
+        alphabet: the characters that have ids, in their order. Unknown characters share the next id.
+        added: the characters whose ids follow the unknown id. `start_from` puts new characters here.
         max_length, reserved, cut: as for `Text`.
     """
 
@@ -54,7 +54,10 @@ class Characters(TokenInput):
     ) -> Self:
         """With the characters that `min_count` texts have, the commonest first."""
         most = getattr(module, "vocab_size", None) or vocab_size
-        return cls(_commonest_first(values, min_count)[: most and most - 1], **(limits or {}))
+        alphabet = _commonest_first(values, min_count)
+        if most is not None:
+            alphabet = alphabet[: max(most - 1, 0)]  # One id is for unknown characters.
+        return cls(alphabet, **(limits or {}))
 
     def grown(self, values: Sequence[Any], most: int | None, *, min_count: int = 1) -> Self:
         known = set(self.alphabet + self.added)
@@ -81,7 +84,8 @@ class Characters(TokenInput):
 
     def warn(self, encoded: Ragged, first: int) -> None:
         offsets = encoded.offsets[0]
-        unknown = np.diff(np.flatnonzero(encoded.values == self.unknown_id).searchsorted(offsets))
+        positions = np.flatnonzero(encoded.values == self.unknown_id)
+        unknown = np.diff(positions.searchsorted(offsets))
         strange = np.flatnonzero(unknown > _MANY_UNKNOWN * np.diff(offsets))
         if len(strange):
             mark(
@@ -114,7 +118,7 @@ def _normalized(texts: Iterable[Any], first: int) -> Iterator[str]:
 
 
 def _joined(text: Any) -> Any:
-    """What is neither a text nor its words is left for the tokenizer to refuse."""
+    """A list of words as one text. Any other value is returned as it is."""
     if is_words(text):
         return " ".join(text)
     return text

@@ -37,7 +37,7 @@ class Date(Input):
     If training has any, a flag follows the trend.
 
     Args:
-        parts: by name, the options of the `Number` of each.
+        parts: for each of the five by name, the options of its `Number`.
         notation: with `day_first`, how a string such as "01/02/2024" is read.
     """
 

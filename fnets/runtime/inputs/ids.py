@@ -56,8 +56,10 @@ class Ids(TokenInput):
     ) -> Self:
         """With the size that the module or `vocab_size` fixes, or else the least that holds every id."""
         fixed = getattr(module, "vocab_size", None)
-        lists = itertools.chain(values, held_out)
-        size = fixed or vocab_size or 1 + max(map(max, filter(len, lists)), default=0)
+        size = fixed or vocab_size
+        if not size:
+            filled = filter(len, itertools.chain(values, held_out))
+            size = 1 + max(map(max, filled), default=0)
         ids = cls(size, **(limits or {}))
         ids._limit = size + 1 if fixed else size
         return ids
@@ -81,7 +83,8 @@ class Ids(TokenInput):
         ids = encoded.values[: encoded.offsets[-1][-1]]
         bad = np.flatnonzero((ids < 0) | (ids >= self._limit))
         if len(bad):
-            example = int(np.searchsorted(np.cumsum(token_counts(encoded, np.arange(len(encoded)))), bad[0], "right"))
+            ends = np.cumsum(token_counts(encoded, np.arange(len(encoded))))
+            example = int(ends.searchsorted(bad[0], "right"))
             if ids[bad[0]] < 0:
                 remedy = "Ids start at 0"
             else:
@@ -100,7 +103,7 @@ def _flattened(sequences: list[Any], least_levels: int, first: int) -> Ragged:
     """Lists or arrays of ids, with a level for each depth of their nesting."""
     levels: list[np.ndarray] = []
     while True:
-        for number, sequence in enumerate(sequences, 0 if levels else first):
+        for number, sequence in enumerate(sequences, first):
             if not _is_sequence(sequence) or isinstance(sequence, str | bytes):
                 raise TypeError(
                     f"Sequence {number} is {describe(sequence)}, not a list or an array. Pass lists of ids."
@@ -109,7 +112,8 @@ def _flattened(sequences: list[Any], least_levels: int, first: int) -> Ragged:
         filled = [sequence for sequence in sequences if len(sequence)]
         if len(levels) >= least_levels and not (filled and _is_sequence(filled[0][0])):
             break
-        sequences = [entry for sequence in filled for entry in sequence]
+        sequences = list(itertools.chain.from_iterable(filled))
+        first = 0  # Inner sequences are no examples, and count from 0.
     arrays = [np.asarray(sequence) for sequence in filled]
     for array in arrays:
         if array.ndim > 1 or array.dtype.kind not in "iu":

@@ -98,11 +98,21 @@ class LanguageInput(StoresTokenizer):
 
     @property
     def options(self) -> dict[str, Any]:
-        names = ("size", "context", "before", "after", "start_id", "end_ids", "has_encoder", "chat_template")
-        return {name: getattr(self, name) for name in (*names, "named_tokens", "special_tokens")}
+        return {
+            "size": self.size,
+            "context": self.context,
+            "before": self.before,
+            "after": self.after,
+            "start_id": self.start_id,
+            "end_ids": self.end_ids,
+            "has_encoder": self.has_encoder,
+            "chat_template": self.chat_template,
+            "named_tokens": self.named_tokens,
+            "special_tokens": self.special_tokens,
+        }
 
     def with_special_tokens(self, special_tokens: bool | None) -> Self:
-        """The input with another value of that option. With None, it keeps its own."""
+        """A copy with this value of `special_tokens`. None keeps the present value."""
         changed = copy.copy(self)
         if special_tokens is not None:
             changed.special_tokens = special_tokens
@@ -135,7 +145,7 @@ class LanguageInput(StoresTokenizer):
         remedy = "For one conversation, pass [messages]" if isinstance(prompt, Mapping) else "Give one of those"
         raise BadCell(f"is {describe(prompt)}, and neither a text nor a list of messages. {remedy}")
 
-    def _checked_length(self, tokens: int, where: str, what: str = "has") -> None:
+    def _check_length(self, tokens: int, where: str, what: str = "has") -> None:
         if tokens > self.context:
             raise TooManyTokens(
                 f"{where} {what} {tokens:,} tokens, but the model's context holds {self.context:,}. Shorten it, or "
@@ -143,7 +153,7 @@ class LanguageInput(StoresTokenizer):
             )
 
     def _started(self, ids: np.ndarray, where: str) -> np.ndarray:
-        """A decoder needs a token from which to predict the first."""
+        """The ids, or the start id if there are none: a decoder needs a token from which to predict."""
         if len(ids) or self.has_encoder:
             return ids
         if self.start_id is None:
@@ -151,7 +161,7 @@ class LanguageInput(StoresTokenizer):
         return _ids([self.start_id])
 
     def _prompts(self, prompts: Iterable[Any], where: Where) -> tuple[list[str], list[np.ndarray]]:
-        """The marked text and the ids of each."""
+        """The marked text and the ids of each prompt."""
         check_texts(prompts)
         prompts = list(prompts)
         texts: list[str] = []
@@ -163,7 +173,7 @@ class LanguageInput(StoresTokenizer):
         for number, (prompt, ids) in enumerate(zip(prompts, self.marking.encode(texts), strict=True)):
             if not is_conversation(prompt):
                 ids = _ids(self.before, ids, self.after)
-            self._checked_length(len(ids), where(number))
+            self._check_length(len(ids), where(number))
             found.append(self._started(ids, where(number)))
         return texts, found
 
@@ -174,26 +184,27 @@ class LanguageInput(StoresTokenizer):
         for number, own in enumerate(each_sequence(as_ids(ids))):
             if len(own) and not 0 <= own.min() <= own.max() < self.size:
                 raise ValueError(f"{where(number)} has an id outside the model's, 0 to {self.size - 1}. Correct it.")
-            self._checked_length(len(own), where(number))
+            self._check_length(len(own), where(number))
             found.append(self._started(own, where(number)))
         return found
 
     def encode(self, values: Iterable[Any], first: int = 0) -> Ragged:
-        """The int32 ids of each prompt, with its special tokens. One that is too long is an error."""
+        """The int32 ids of each prompt, with its special tokens. A prompt that is too long is an error."""
         return self.encode_at(values, numbered_prompts(first))
 
     def encode_at(self, values: Iterable[Any], where: Where) -> Ragged:
-        """`encode`, whose errors say in this way where a prompt is."""
+        """Like `encode`, but errors name a prompt as `where` does."""
         if isinstance(values, Ragged):
             return joined_ids(self._given_ids(values, where))
-        return joined_ids(self._prompts(values, where)[1])
+        _, ids = self._prompts(values, where)
+        return joined_ids(ids)
 
     def _check_continued(self, prompt: np.ndarray, following: int, where: str) -> None:
         """The last token is only predicted, and takes no room."""
         if self.has_encoder:
-            self._checked_length(following, where, "has a continuation of")
+            self._check_length(following, where, "has a continuation of")
         else:
-            self._checked_length(len(prompt) + following - 1, where, "has, with its continuation,")
+            self._check_length(len(prompt) + following - 1, where, "has, with its continuation,")
 
     def continued(
         self, prompts: Iterable[Any], continuations: Sequence[Sequence[str]], where: Where, *, end: bool
@@ -205,10 +216,14 @@ class LanguageInput(StoresTokenizer):
                 f"There are {len(texts):,} prompts, but continuations for {len(continuations):,}. Give each prompt a "
                 "continuation, or a list of them."
             )
-        befores = [
-            "" if self.has_encoder else text for text, own in zip(texts, continuations, strict=True) for _ in own
-        ]
-        flat = iter(self.marking.encode_after(befores, [self._marked(text) for own in continuations for text in own]))
+        befores = []
+        marked = []
+        for text, own in zip(texts, continuations, strict=True):
+            before = "" if self.has_encoder else text
+            for continuation in own:
+                befores.append(before)
+                marked.append(self._marked(continuation))
+        flat = iter(self.marking.encode_after(befores, marked))
         ending = self.end_ids[:1] if end else ()
         found = []
         for number, (ids, own) in enumerate(zip(prompt_ids, continuations, strict=True)):
@@ -235,7 +250,10 @@ class LanguageInput(StoresTokenizer):
         return [whole[start:stop] for start, stop in itertools.pairwise(bounds)], end is not None
 
     def conversation_ids(self, conversation: Any, answer: str | None, where: str) -> list[np.ndarray]:
-        """Stretches of ids. Every second is the assistant's: each of its turns, or else only a further `answer`."""
+        """The conversation's ids in stretches, which alternate between context and an answer to learn.
+
+        The answers are all the assistant's turns or, if an `answer` is given, only that further turn.
+        """
         try:
             messages = parse_conversation(conversation)
             answers = [number for number, message in enumerate(messages) if number and message["role"] == ASSISTANT]
@@ -251,5 +269,5 @@ class LanguageInput(StoresTokenizer):
         stretches[0] = self._started(stretches[0], where)
         if not has_end:
             stretches[-1] = _ids(stretches[-1], self.end_ids[:1])
-        self._checked_length(sum(map(len, stretches)) - 1, where)
+        self._check_length(sum(map(len, stretches)) - 1, where)
         return stretches

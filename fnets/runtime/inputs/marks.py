@@ -33,9 +33,18 @@ def mark(name: str, examples: Sequence[int] | np.ndarray, message: str) -> None:
         collected.append(Mark(name, examples, message))
 
 
+def marked_examples(marks: Sequence[Mark], name: str) -> list[int]:
+    """The positions of the examples that have a mark of this name."""
+    examples: list[int] = []
+    for found in marks:
+        if found.name == name:
+            examples.extend(map(int, found.examples))
+    return examples
+
+
 @contextlib.contextmanager
 def collecting_marks(marks: list[Mark] | None = None) -> Iterator[list[Mark]]:
-    """The marks that this thread makes in the block, which then give no warning. They follow any `marks` given."""
+    """Collect the marks that this thread makes in the block, in `marks` or a new list. They then give no warning."""
     if marks is None:
         marks = []
     token = _collected.set(marks)

@@ -28,14 +28,15 @@ def _knots(standardised: np.ndarray, min_count: int) -> list[float]:
     ordered = np.sort(standardised)
     groups = max(min(len(ordered) // min_count, _MOST_KNOTS), 1)
     starts = np.arange(groups + 1) * len(ordered) // groups
-    means = np.diff(np.concatenate([[0], ordered.cumsum()])[starts]) / np.maximum(np.diff(starts), 1)
+    totals = np.concatenate([[0], ordered.cumsum()])
+    means = np.diff(totals[starts]) / np.maximum(np.diff(starts), 1)
     return np.unique(means.round(9)).tolist()
 
 
 class Number(Input):
-    """A number, as float32 `[examples, 1]`: less the training mean, and divided by the standard deviation.
+    """A number, as float32 `[examples, 1]`: standardised by the training mean and standard deviation.
 
-    A missing one (None, NaN, an empty cell, "NA", "null" or "?") counts as the mean, and so gives 0.
+    A missing number (None, NaN, an empty cell, "NA", "null" or "?") counts as the mean, and so gives 0.
 
     Args:
         flags_missing: add a second column, which is 1 for a missing number. `learn` does so if training has any.
@@ -64,8 +65,8 @@ class Number(Input):
         self.mean = mean
         self.scale = scale
         self.flags_missing = flags_missing
-        self.limits = limits and list(limits)
-        self.knots = knots and list(knots)
+        self.limits = None if limits is None else list(limits)
+        self.knots = None if knots is None else list(knots)
         self.notation = from_known_keys(Notation, notation or {})
         self.joined_in = ALL_NUMBERS if knots else None
         self.samples = [mean + scale * z for z in (0.5, -1.0, 2.0, 0.0)]
@@ -92,7 +93,8 @@ class Number(Input):
         mean, scale, limits = learn_scaling(present, robust=robust)
         number = cls(mean, scale)
         number.flags_missing = len(present) < len(numbers)
-        number.limits = limits and list(limits)
+        if limits is not None:
+            number.limits = list(limits)
         number.notation = notation
         if joined:
             number.knots = _knots(number._standardised(present), min_count)
@@ -125,7 +127,10 @@ class Number(Input):
         is_missing = np.isnan(numbers)
         numbers[is_missing] = 0
         if self.knots:
-            ranks = np.interp(numbers, self.knots, np.linspace(-1, 1, len(self.knots))) * (len(self.knots) > 1)
+            if len(self.knots) > 1:
+                ranks = np.interp(numbers, self.knots, np.linspace(-1, 1, len(self.knots)))
+            else:
+                ranks = np.zeros_like(numbers)
             flags = is_missing & self.flags_missing
             return np.stack([numbers, ranks, flags], 1).astype(np.float32)[:, None]
         if self.flags_missing:

@@ -24,10 +24,10 @@ class Text(TokenInput, StoresTokenizer):
 
     Args:
         max_length: cut each text to the tokens that the model reads at once, with a warning.
-        reserved: how many of those the model adds itself.
+        reserved: how many of the `max_length` tokens the model adds itself.
         cut: the end of a long text that is cut off, "right" or "left".
         paired: the limit is for the model's two texts together.
-        prompts: those of a pretrained model. The default one goes before each text, and counts towards the limit.
+        prompts: a pretrained model's prompts. The default prompt goes before each text, and counts towards the limit.
     """
 
     name = "text"
@@ -113,7 +113,9 @@ class Text(TokenInput, StoresTokenizer):
         prompt = self.prompts.text
         if prompt:
             texts = (prompt + text if isinstance(text, str) else text for text in texts)
-        return self.tokenizer.encode(list(texts) if type(values) is list else texts)
+        if type(values) is list:  # The tokenizer has a quick path for a list of one text.
+            return self.tokenizer.encode(list(texts))
+        return self.tokenizer.encode(texts)
 
     def _as_texts(self, values: Iterable[Any], first: int) -> Iterator[Any]:
         """The texts, of which none may be a pair. Among lists of other lengths, two strings are two words."""
@@ -155,7 +157,11 @@ class Text(TokenInput, StoresTokenizer):
         if len(encoded) == 1 and known.any():  # For the latency.
             return
         filled = np.flatnonzero(offsets[1:] > offsets[:-1])
-        if len(filled) and len(strange := filled[~np.logical_or.reduceat(known, offsets[filled])]):
+        if not len(filled):
+            return
+        has_known_word = np.logical_or.reduceat(known, offsets[filled])
+        strange = filled[~has_known_word]
+        if len(strange):
             mark(
                 IS_UNKNOWN,
                 strange,
@@ -187,7 +193,10 @@ def _inserted(ids: Ragged, position: int, new: list[int]) -> Ragged:
 
 
 def kept_of_pair(first: Lengths, second: Lengths, room: int) -> tuple[Lengths, Lengths]:
-    """The tokens that each text keeps. The longer loses first. An odd token is the longer's, or else the second's."""
+    """How many tokens each text of a pair keeps, so that both fit in `room`. The longer text is cut first.
+
+    If both are cut and `room` is odd, the longer text keeps the extra token. On a tie, the second text does.
+    """
     half = (room + (first > second).astype(first.dtype)) // 2
     kept = first.clip(max=(-second + room).clip(min=half))
     return kept, second.clip(max=room - kept)

@@ -18,7 +18,7 @@ _PROBE_LENGTHS = ([5, 0, 11, 1], [1, 1])  # The second is for a module that refu
 
 
 class TokenInput(Input):
-    """An input that gives a Ragged of ids, and may cut a long one."""
+    """An input that gives a Ragged of ids, and may cut long sequences."""
 
     default_name = "ids"
     paired = False
@@ -59,11 +59,7 @@ class TokenInput(Input):
         else:
             check_texts(values)
             ids = self._ids_of(self._without_gaps(values), first)
-        if len(ids.values) > MAX_LENGTH and (lengths := token_counts(ids, np.arange(len(ids)))).max() > MAX_LENGTH:
-            raise ValueError(
-                f"Text {first + lengths.argmax()} has {lengths.max():,} tokens, and the limit is {MAX_LENGTH:,}. Cut "
-                "it, or split it into parts."
-            )
+        _check_lengths(ids, first)
         if self.max_length is None or self.paired:
             return ids
         return self._within(ids, self.max_length - self.reserved, first)
@@ -86,7 +82,7 @@ class TokenInput(Input):
         return self.cut_to(ids, np.minimum(lengths, room))
 
     def cut_to(self, ids: Ragged, kept: np.ndarray) -> Ragged:
-        """The ids of texts, of which each keeps only so many, `kept[texts]`."""
+        """The ids, with text i cut to `kept[i]` tokens."""
         lengths = np.diff(ids.offsets[0])
         skipped = lengths - kept if self.cut == "left" else np.zeros_like(kept)
         runs = np.stack([skipped, kept, lengths - skipped - kept], 1)
@@ -103,7 +99,8 @@ class TokenInput(Input):
             offsets = [offsets_of(np.array(lengths))]
             for _ in range(1, self._levels):
                 offsets.append(offsets_of(1 + np.arange(offsets[-1][-1]) % 3))
-            ids = (self.size or 2) ** np.random.default_rng(0).random(offsets[-1][-1]) - 0.5  # Low ids are frequent.
+            uniform = np.random.default_rng(0).random(offsets[-1][-1])
+            ids = (self.size or 2) ** uniform - 0.5  # Low ids are frequent.
             found.append(Ragged(ids.astype(np.int32), tuple(offsets)))
         return found
 
@@ -120,6 +117,17 @@ class StoresTokenizer(Input):
     @classmethod
     def from_stored(cls, options: Mapping[str, Any], files: Mapping[str, bytes]) -> Self:
         return from_known_keys(cls, options, Tokenizer.from_json(files[TOKENIZER_FILE].decode()))
+
+
+def _check_lengths(ids: Ragged, first: int) -> None:
+    if len(ids.values) <= MAX_LENGTH:
+        return
+    lengths = token_counts(ids, np.arange(len(ids)))
+    if lengths.max() > MAX_LENGTH:
+        raise ValueError(
+            f"Text {first + lengths.argmax()} has {lengths.max():,} tokens, and the limit is {MAX_LENGTH:,}. Cut it, "
+            "or split it into parts."
+        )
 
 
 def as_ids(x: Ragged) -> Ragged:

@@ -33,7 +33,7 @@ class Vectors(Input):
     ) -> None:
         self.mean = list(map(float, mean))
         self.scale = list(map(float, scale))
-        self.limits = limits and [list(own) for own in limits]
+        self.limits = None if limits is None else list(map(list, limits))
         self.width = len(mean)
         generator = np.random.default_rng(0)
         self.samples = [generator.normal(mean, scale, (length, self.width)) for length in _SAMPLE_LENGTHS]
@@ -64,7 +64,8 @@ class Vectors(Input):
     def learn(cls, values: Sequence[Any], *, robust: bool = True) -> Self:
         """Each feature is learned as `Number.learn` learns a column."""
         frames, _ = cls._frames(values, None, 0)
-        mean, scale, limits = zip(*(learn_scaling(feature, robust=robust) for feature in frames.T), strict=True)
+        scalings = [learn_scaling(feature, robust=robust) for feature in frames.T]
+        mean, scale, limits = zip(*scalings, strict=True)
         return cls(mean, scale, limits if robust else None)
 
     @property
@@ -81,7 +82,8 @@ class Vectors(Input):
         if self.limits:
             np.clip(standardised, *np.array(self.limits, np.float32).T, out=standardised)
         if not np.isfinite(standardised).all():
-            example = offsets.searchsorted(np.isfinite(standardised).all(1).argmin(), "right") - 1
+            frame = np.isfinite(standardised).all(1).argmin()
+            example = offsets.searchsorted(frame, "right") - 1
             raise ValueError(f"Example {first + example} (from 0) is too large for float32. Check its units.")
         return Ragged.from_offsets(standardised, offsets)
 

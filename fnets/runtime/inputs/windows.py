@@ -10,8 +10,7 @@ from fnets.runtime.ragged import Ragged, offsets_of, token_counts
 from fnets.runtime.tokenizing import Tokenizer
 
 _ENDS = frozenset(".!?…。！？؟।")
-_CLOSERS = frozenset(")]”’»」』")
-_QUOTES = ('"', "''")
+_CLOSERS = frozenset([*")]”’»」』", "''"])
 # A period after one of these ends no sentence, although it may stand apart as a word.
 _ABBREVIATIONS = frozenset(
     "mr mrs ms dr prof st mt ft jr sr gen gov sen rep rev col lt sgt capt inc corp co ltd bros vs "  # noqa: SIM905
@@ -44,7 +43,7 @@ def sentence_ends(words: Sequence[str]) -> list[int]:
     has_ended = False
     is_quoted = False
     for at, word in enumerate(words):
-        closes = word in _CLOSERS or word == "''" or (word in _QUOTES and is_quoted)
+        closes = word in _CLOSERS or (word == '"' and is_quoted)
         if has_ended and not closes and not _is_end(words, at):
             has_ended = False
             goes_on = word in (",", ";", ":") or (has_capitals and word[:1].islower())

@@ -93,7 +93,10 @@ class Words(Text):
         return statistics.median_low(counts or [1])
 
     def split(self, value: Any) -> Any:
-        """A string as an equal one whose `offsets` are the start and the end of each word. Other values stay."""
+        """The same string, with an attribute `offsets` that holds the start and the end of each word.
+
+        A value that is no string is returned as it is.
+        """
         if not isinstance(value, str):
             return value
         text = SplitText(value)

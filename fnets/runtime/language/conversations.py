@@ -15,7 +15,7 @@ _FORM = "Give each message as {'role': 'user', 'content': 'Hello.'}"
 
 
 def is_conversation(cell: Any) -> bool:
-    """Whether it is a list that starts with a dict."""
+    """Whether the cell is a list that starts with a dict."""
     return is_list(cell) and len(cell) > 0 and isinstance(cell[0], Mapping)
 
 
@@ -36,7 +36,9 @@ def _parse_message(given: Any, number: int) -> Message:
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         raise BadCell(f"has no role in its message {number} (from 0). {_FORM}")
     message = _plain(given)
-    content = message.get("content", "" if "tool_calls" in message else None)
+    content = message.get("content")
+    if content is None and "tool_calls" in message:
+        content = ""
     if isinstance(content, list) and all(map(_is_text_part, content)):
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str):

@@ -24,7 +24,12 @@ def _is_number(fits: Callable[[float], bool]) -> Callable[[Any], bool]:
 
 
 def _is_one_or_a_list(fits: Callable[[Any], bool]) -> Callable[[Any], bool]:
-    return lambda x: all(map(fits, x)) if isinstance(x, tuple) else fits(x)
+    def all_fit(x: Any) -> bool:
+        if isinstance(x, tuple):
+            return all(map(fits, x))
+        return fits(x)
+
+    return all_fit
 
 
 # For each option of a call: its test, what the test expects, and the type that is kept.
@@ -91,7 +96,10 @@ class Generation:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        fields: dict[str, Any] = {name: tuple(x) if isinstance(x, list) else x for name, x in stored.items()}
+        fields = dict(stored)
+        for name, value in stored.items():
+            if isinstance(value, list):
+                fields[name] = tuple(value)
         return cls(**fields)
 
     def to_json(self) -> dict[str, Any]:
@@ -99,7 +107,7 @@ class Generation:
         return {x.name: getattr(self, x.name) for x in dataclasses.fields(self) if getattr(self, x.name) != x.default}
 
     def with_options(self, options: Mapping[str, Any]) -> Self:
-        """With those options of a call that are not None. They may also change the way of choosing tokens."""
+        """A copy with a call's options, apart from any that are None. They may switch between sampling and search."""
         asked = {name: _checked(name, value) for name, value in options.items() if value is not None}
         has_beam = asked.get("beam", 1) > 1
         if asked.get("temperature") == 0:

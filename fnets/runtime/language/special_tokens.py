@@ -37,14 +37,17 @@ def _with_new_names(definition: dict[str, Any], names: Mapping[str, str]) -> dic
 
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+    """A pattern for the longest of these texts that matches. Without any text, it matches nothing."""
+    longest_first = sorted(texts, key=len, reverse=True)
+    pattern = "|".join(map(re.escape, longest_first))
+    return re.compile(pattern or "(?!)")
 
 
 class MarkingTokenizer:
     """A tokenizer for marked texts.
 
     Attributes:
-        special_ids: those of the special tokens.
+        special_ids: the ids of the special tokens.
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -77,8 +80,10 @@ class MarkingTokenizer:
 
     def end_of_first(self, ids: Sequence[int], marked: str, start: int, stop: int) -> int | None:
         """Where the first of these special tokens ends, within a range of a marked text."""
-        found = (marker for marker in self._marker.finditer(marked, start, stop) if int(marker[1]) in ids)
-        return next((marker.end() for marker in found), None)
+        for marker in self._marker.finditer(marked, start, stop):
+            if int(marker[1]) in ids:
+                return marker.end()
+        return None
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
         """The int32 ids of each marked text."""
@@ -87,11 +92,11 @@ class MarkingTokenizer:
 
     @functools.cached_property
     def _adds_a_space(self) -> bool:
-        """Whether it puts one before a text, as SentencePiece does."""
+        """Whether the tokenizer puts a space before a text, as SentencePiece does."""
         return self.decode(self.encode(["a"])[0].tolist(), starts_text=False) != "a"
 
     def _lead_in(self, before: str) -> str:
-        """A short text after which another is split as it is after this one."""
+        """A short stand-in for `before`: a text that follows either gets the same tokens."""
         last = self._marker.fullmatch(before, max(before.rfind("<"), 0))
         if last is not None:
             return last[0]
@@ -100,7 +105,7 @@ class MarkingTokenizer:
         return ""
 
     def encode_after(self, befores: Sequence[str], texts: Sequence[str]) -> list[np.ndarray]:
-        """The ids of marked texts that each go on from another, whose own ids stay as they are."""
+        """The ids of each marked text as it continues the text in `befores`, whose own ids stay as they are."""
         leads = list(map(self._lead_in, befores))
         distinct = list(set(leads))
         lead_ids = dict(zip(distinct, self.encode(distinct), strict=True))

@@ -27,15 +27,15 @@ PLAIN = Notation()
 
 
 def says_missing(text: str) -> bool:
-    """For a column of numbers or of dates."""
+    """Whether a cell in a column of numbers or dates stands for a missing value, as "NA" and "-" do."""
     return text.strip().lower() in _MISSING
 
 
 class ColumnReader:
     """Reads the cells of one column under one convention.
 
-    The convention is the one that was asked for, or else that of the first cell which has only one reading, or else
-    the one of training. So `survey` all the cells that are at hand before you `read` any.
+    A convention that was asked for comes first. Otherwise the first cell with only one reading decides, and without
+    such a cell the notation of training does. So `survey` all the cells that are at hand before you `read` any.
 
     Args:
         asked: the options of `fnets.read`.
@@ -70,7 +70,9 @@ class ColumnReader:
 
     def usual_convention(self, text: str) -> Any:
         """For a cell with two readings that no other cell has settled. None if there is no telling."""
-        return self.trained and getattr(self.trained, self.option)
+        if self.trained is None:
+            return None
+        return getattr(self.trained, self.option)
 
     def read(self, text: str) -> Any:
         if says_missing(text):

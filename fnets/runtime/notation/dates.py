@@ -39,7 +39,9 @@ _NO_DATE = "1970-01-01"  # For a time of day alone.
 def _time_of_day(found: re.Match[str]) -> tuple[int, int, int]:
     hour = int(found["hour"])
     if found["half"] and hour <= 12:
-        hour = hour % 12 + 12 * (found["half"] == "pm")
+        hour %= 12
+        if found["half"] == "pm":
+            hour += 12
     return hour, int(found["minute"]), int(found["second"] or 0)
 
 
@@ -48,7 +50,8 @@ def _fields(text: str) -> dict[bool, tuple[str, str, str]]:
     for pattern in _OF_ONE_ORDER:
         found = pattern.fullmatch(text)
         if found is not None:
-            return dict.fromkeys((True, False), (found["year"], found["month"], found.groupdict().get("day", "1")))
+            fields = (found["year"], found["month"], found.groupdict().get("day", "1"))
+            return {True: fields, False: fields}
     found = _OF_EITHER_ORDER.fullmatch(text)
     if found is None:
         return {}
@@ -65,7 +68,7 @@ def _moment(year: str, month: str, day: str, time: tuple[int, int, int]) -> date
 
 
 class DateReader(ColumnReader):
-    """It gives a `datetime`, or None for a missing one."""
+    """Reads each cell as a `datetime`, or as None if the date is missing."""
 
     option = "day_first"
     remedy = "Give day_first=True or day_first=False (--day-first, --no-day-first), or write it like 2024-02-01"
@@ -89,7 +92,7 @@ class DateReader(ColumnReader):
 
 
 def parse_date(cell: Any, trained: Notation = PLAIN) -> datetime.datetime | None:
-    """A cell on its own. None stands for a missing one."""
+    """The date in a single cell, or None if it is missing."""
     text = plain(cell)
     if text is None:
         return None

@@ -35,13 +35,15 @@ def _not_a_number(value: Any) -> BadCell:
 
 
 def _parts(text: str) -> re.Match[str]:
-    """Accountants put a negative amount in parentheses."""
-    tidy = text[:_LONGEST].strip().translate(_TO_ASCII)
+    """The sign, the digits, the exponent and the unit. Accountants put a negative amount in parentheses."""
+    if len(text) > _LONGEST:
+        raise _not_a_number(text)
+    tidy = text.strip().translate(_TO_ASCII)
     if not tidy.isascii():
         tidy = re.sub(r"\d", lambda digit: str(int(digit[0])), tidy)
     if tidy.startswith("(") and tidy.endswith(")"):
         tidy = "-" + tidy[1:-1]
-    found = _WITH_UNIT.fullmatch(tidy) if len(text) <= _LONGEST else None
+    found = _WITH_UNIT.fullmatch(tidy)
     if found is None or (found["sign"] and found["late_sign"]):
         raise _not_a_number(text)
     return found
@@ -62,7 +64,7 @@ class NumberReader(ColumnReader):
 
     def __init__(self, asked: Notation, trained: Notation | None = None) -> None:
         super().__init__(asked, trained)
-        self._unit = trained and trained.unit
+        self._unit = None if trained is None else trained.unit
         self._has_whole_numbers = False
         self._has_commas = False
 
@@ -83,8 +85,9 @@ class NumberReader(ColumnReader):
     @property
     def notation(self) -> Notation:
         """A column with points alone says nothing of what a comma would mean."""
-        is_telling = self._has_commas or self.convention == ","
-        return Notation(self.convention if is_telling else None, self._unit)
+        if self._has_commas or self.convention == ",":
+            return Notation(decimal=self.convention, unit=self._unit)
+        return Notation(unit=self._unit)
 
     def survey(self, text: str) -> None:
         super().survey(text)
@@ -140,7 +143,7 @@ def is_typed_number(cell: Any) -> bool:
 
 
 def parse_number(cell: Any, trained: Notation = PLAIN) -> float:
-    """A cell on its own. NaN stands for a missing one."""
+    """The number in a single cell, or NaN if it is missing."""
     if is_typed_number(cell) or isinstance(cell, np.bool_):
         if abs(cell) == math.inf or (type(cell) is int and abs(cell) > sys.float_info.max):
             raise _not_a_number(cell)

@@ -1,4 +1,4 @@
-"""What every output does, and what those share whose answers are labels."""
+"""The base class of all outputs, and that of the outputs whose answers are labels."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
@@ -39,11 +39,11 @@ def refuse_not_finite(scores: np.ndarray, first: int = 0) -> None:
 
 
 class Output:
-    """How a model's scores become its answers, in NumPy on the host. Each `fnets.tasks.Task` is one too.
+    """How a model's scores become its answers, in NumPy on the host. Each `fnets.tasks.Task` is an Output.
 
     Attributes:
         name: what `fit`'s option, `Model.task` and artifacts call it.
-        methods: those of `Model` that give its answers.
+        methods: the names of the methods of `Model` that give its answers.
         per_token: whether it answers for each token, which `fit` puts into a module's field of that name.
         compares: whether an example's inputs are of one kind, and each goes through the module alone, as in "match".
             A task's `loss` and `report` then get `[examples, inputs, ...]`, and the model takes single values.
@@ -73,15 +73,18 @@ class Output:
         return {}
 
     def requests(self, encoded: Sequence[Any], first: int) -> np.ndarray | None:
-        """For a model that takes options: what it is asked for each example, which count from `first`."""
+        """For a model that generates, a request with the options for each example; otherwise None.
+
+        The examples count from `first`.
+        """
         return None
 
     def restored(self, scores: Any) -> Any:
-        """The scores, from what the model's program gave. It adds what float32 could not hold."""
+        """The program's result, with anything added back that float32 could not hold, such as a large offset."""
         return scores
 
     def warn(self, scores: Any, first: int) -> None:
-        """Warn of answers that are not whole. Messages count the examples from `first`."""
+        """Warn of answers that were cut off. Messages count the examples from `first`."""
 
     def warn_of_inputs(self, encoded: Sequence[Any], first: int) -> None:
         """Warn of encoded inputs for which the answers will be poor."""

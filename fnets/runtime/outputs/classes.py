@@ -63,11 +63,12 @@ class ClassOutput(LabelOutput):
 
     @property
     def options(self) -> dict[str, Any]:
-        if self.min_confidence is None:
-            least = {}
-        else:
-            least = {"min_confidence": self.min_confidence}
-        return ({"thresholds": self.thresholds} if self.thresholds else {}) | least
+        options: dict[str, Any] = {}
+        if self.thresholds:
+            options["thresholds"] = self.thresholds
+        if self.min_confidence is not None:
+            options["min_confidence"] = self.min_confidence
+        return options
 
     def _known(self, label: Any) -> str:
         if str(label) not in self.label_numbers:
@@ -80,23 +81,27 @@ class ClassOutput(LabelOutput):
         return task
 
     def with_min_confidence(self, least: float) -> Self:
-        """The task that withholds any label whose probability is not above this, and gives no other for it."""
+        """A copy that withholds a label whose probability is not above `least`, and gives no label in its place."""
         return self._with(min_confidence=_as_confidence(least))
 
     @property
     def _cuts(self) -> np.ndarray:
-        """`[1, labels]`."""
+        """`[1, labels]`: each label's threshold. Where labels exclude each other, one without a threshold has NaN."""
         return np.array([[self.thresholds.get(label, self._default_threshold) for label in self.labels]])
 
     def _answers(self, scores: np.ndarray) -> np.ndarray:
         """The number of each example's label, or -1."""
         answers = scores.argmax(1)
         if self.thresholds:
-            merits = np.where(scores > self._cuts, scores + np.float64(2), np.where(np.isnan(self._cuts), scores, -1))
-            answers = np.where(merits.max(1) < 0, -1, merits.argmax(1))
+            # A label above its threshold beats a label without a threshold. A label below its threshold is never given.
+            cuts = self._cuts
+            priorities = np.where(np.isnan(cuts), scores, -1)
+            priorities = np.where(scores > cuts, scores + np.float64(2), priorities)
+            answers = np.where(priorities.max(1) < 0, -1, priorities.argmax(1))
         if self.min_confidence is None:
             return answers
-        return np.where(scores[np.arange(len(scores)), answers] > np.float64(self.min_confidence), answers, -1)
+        confidences = scores[np.arange(len(scores)), answers]
+        return np.where(confidences > np.float64(self.min_confidence), answers, -1)
 
     def decode(self, scores: np.ndarray) -> list[Any]:
         return [self.labels[number] if number >= 0 else None for number in self._answers(scores).tolist()]
@@ -120,20 +125,31 @@ class ClassOutput(LabelOutput):
             {self._answer_key: answer, "probabilities": dict(zip(self.labels, row, strict=True))}
             for answer, row in zip(self.decode(scores), scores.tolist(), strict=True)
         ]
-        for record, best in zip(records, self.top_k(scores, self._top) if self._top else (), strict=False):
-            record["top"] = [label for label, _ in best]
+        if self._top:
+            for record, best in zip(records, self.top_k(scores, self._top), strict=True):
+                record["top"] = [label for label, _ in best]
         return records
 
+    def _labels_in(self, record: dict[str, Any]) -> tuple[str, ...]:
+        return as_names(record[self._answer_key] or ())
+
     def fields(self, record: dict[str, Any]) -> list[str]:
-        return list(as_names(record.get("top", record[self._answer_key] or ())))
+        if "top" in record:
+            return list(record["top"])
+        return list(self._labels_in(record))
 
     def headings(self) -> list[str]:
-        return ["label", *(f"p({label})" for label in self.labels), *(["top"] if self._top else [])]
+        headings = ["label", *(f"p({label})" for label in self.labels)]
+        if self._top:
+            headings.append("top")
+        return headings
 
     def cells(self, record: dict[str, Any]) -> list[str]:
-        answer = as_names(record[self._answer_key] or ())
-        top = ["|".join(record["top"])] if self._top else []
-        return ["|".join(answer), *(f"{p:.6g}" for p in record["probabilities"].values()), *top]
+        cells = ["|".join(self._labels_in(record))]
+        cells += [f"{p:.6g}" for p in record["probabilities"].values()]
+        if self._top:
+            cells.append("|".join(record["top"]))
+        return cells
 
 
 class MultilabelOutput(ClassOutput):

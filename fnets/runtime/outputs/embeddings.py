@@ -10,7 +10,7 @@ from fnets.runtime.outputs.base import Output
 
 
 def unit_rows(vectors: np.ndarray) -> np.ndarray:
-    """`unit_length` on the host."""
+    """Each row scaled to length 1, as `unit_length` does on a device."""
     return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
 
 
@@ -43,7 +43,7 @@ class EmbeddingOutput(Output):
         self.similarity = similarity
 
     def similarities(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        """`[texts]`: of each row of `a[texts, width]` with that of `b`, or with its only one."""
+        """`[texts]`: the similarity of each row of `a[texts, width]` to the same row of `b`, or to its only row."""
         return SIMILARITIES[self.similarity](a, b)
 
     @property

@@ -93,9 +93,13 @@ class LanguageOutput(GenerationOutput):
         return text
 
     def _has_stop(self, ids: Sequence[int]) -> bool:
-        """Only the last tokens can have brought one. A token that gives any text gives at least a byte."""
+        """Whether the text of the ids has a stop string. A new one lies in the last tokens, so those are tried first.
+
+        A token that gives any text gives at least a byte.
+        """
         stop = self.generation.stop
-        tail = ids[-2 * max(len(string.encode(errors="replace")) for string in stop) - 2 :]
+        most_bytes = max(len(string.encode(errors="replace")) for string in stop)
+        tail = ids[-2 * most_bytes - 2 :]
         if not any(string in self._decoded(tail, starts_text=False) for string in stop):
             return False
         text = self._decoded(ids, starts_text=self.input.has_encoder)
@@ -120,10 +124,14 @@ class LanguageOutput(GenerationOutput):
         check_texts(continuations)
         continuations = list(continuations)
         pairs = self.input.continued(prompts, _as_lists(continuations), numbered_prompts(0), end=end)
-        requests = [ScoringRequest([Continuation(ids, np.ones(len(ids), bool)) for ids in own]) for _, own in pairs]
+        requests = []
+        for _, following in pairs:
+            scored = [Continuation(ids, np.ones(len(ids), bool)) for ids in following]
+            requests.append(ScoringRequest(scored))
 
         def finish(scores: dict[str, Ragged]) -> list[Any]:
             each = zip(continuations, scores["log_likelihoods"].to_list(), strict=True)
             return [sums[0] if isinstance(given, str) else sums for given, sums in each]
 
-        return Query((joined_ids([ids for ids, _ in pairs]),), [], finish, as_requests(requests))
+        prompt_ids = joined_ids([ids for ids, _ in pairs])
+        return Query((prompt_ids,), [], finish, as_requests(requests))

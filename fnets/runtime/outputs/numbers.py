@@ -26,16 +26,22 @@ class NumberOutput(Output):
         *,
         offset: float | Sequence[float] | None = None,
     ) -> None:
-        means, scales = (np.array(x, np.float64, ndmin=1) for x in (mean, scale))
-        self.names = list(map(str, as_names(names) or range(max(len(means), len(scales)))))
+        means = np.array(mean, np.float64, ndmin=1)
+        scales = np.array(scale, np.float64, ndmin=1)
+        self.names = list(map(str, as_names(names)))
+        if not self.names:
+            self.names = [str(number) for number in range(max(len(means), len(scales)))]
         if not {len(means), len(scales)} <= {1, len(self.names)}:
             raise ValueError(
                 f"Regress has {count_of(len(self.names), 'target')}, but got {count_of(len(means), 'mean')} and "
                 f"{count_of(len(scales), 'scale')}. Give one for all, or one for each name."
             )
-        self.mean, self.scale = (np.broadcast_to(x, len(self.names)) for x in (means, scales))
-        usual = np.where(np.abs(self.mean) > _FAR * self.scale, self.mean, 0.0)
-        self.offset = usual if offset is None else np.broadcast_to(np.array(offset, np.float64), len(self.names))
+        self.mean = np.broadcast_to(means, len(self.names))
+        self.scale = np.broadcast_to(scales, len(self.names))
+        if offset is None:
+            self.offset = np.where(np.abs(self.mean) > _FAR * self.scale, self.mean, 0.0)
+        else:
+            self.offset = np.broadcast_to(np.array(offset, np.float64), len(self.names))
 
     @property
     def options(self) -> dict[str, Any]:

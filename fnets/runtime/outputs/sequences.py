@@ -24,7 +24,7 @@ def source_lengths(encoded: Sequence[Any]) -> np.ndarray:
 
 
 class SequenceOutput(Output):
-    """Token i has the id i + 1, and 0 is for the task's own use."""
+    """An output whose answers are sequences of tokens. Token i has the id i + 1, and 0 is for the task's own use."""
 
     label_form = "tokens"
 
@@ -73,7 +73,9 @@ def _answer(text: str, score: float, is_cut: bool, stop: Sequence[str]) -> Answe
     starts = [text.index(string) for string in stop if string in text]
     if starts:
         return Answer(text[: min(starts)], score, "stop")
-    return Answer(text, score, "length" if is_cut else "end")
+    if is_cut:
+        return Answer(text, score, "length")
+    return Answer(text, score, "end")
 
 
 class GenerationOutput(SequenceOutput):
@@ -109,7 +111,7 @@ class GenerationOutput(SequenceOutput):
         return options
 
     def with_generation(self, options: Mapping[str, Any]) -> Self:
-        """The output that writes with these options of `Model.generate`."""
+        """A copy with new defaults for the options of `Model.generate`."""
         output = copy.copy(self)
         output.generation = self.generation.with_options(options)
         output._check_generation()
@@ -122,7 +124,7 @@ class GenerationOutput(SequenceOutput):
             )
 
     def requests(self, encoded: Sequence[Any], first: int) -> np.ndarray | None:
-        """None if the model's stored search will do. A stop string only cuts its text."""
+        """A request for each example, or None if the stored search will do. A stop string only cuts the text."""
         options = self.generation
         seeds = seeds_for(options.seed, len(encoded[0]), first)
         if options.max_tokens is None and options.beam is None:
@@ -144,7 +146,7 @@ class GenerationOutput(SequenceOutput):
             )
 
     def warn(self, scores: dict[str, Ragged], first: int) -> None:
-        """Whoever gave `max_tokens` expects answers to be cut."""
+        """Warn of answers that were cut off, unless the caller set `max_tokens` and so expects that."""
         if self.generation.max_tokens is not None or not any(map(any, scores["is_cut"].to_list())):
             return
         answers = self._answers(scores)
@@ -158,10 +160,11 @@ class GenerationOutput(SequenceOutput):
 
     def _answers(self, scores: dict[str, Ragged]) -> list[list[Answer]]:
         examples = zip(self._texts(scores), scores["scores"].to_list(), scores["is_cut"].to_list(), strict=True)
-        stop = self.generation.stop
-        return [
-            [_answer(text, score, is_cut, stop) for text, score, is_cut in zip(*own, strict=True)] for own in examples
-        ]
+        answers = []
+        for example in examples:
+            hypotheses = zip(*example, strict=True)
+            answers.append([_answer(text, score, is_cut, self.generation.stop) for text, score, is_cut in hypotheses])
+        return answers
 
     def n_best(self, scores: dict[str, Ragged]) -> list[list[tuple[str, float]]]:
         """For each example, the text and the score of each hypothesis, the best first."""

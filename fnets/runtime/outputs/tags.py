@@ -51,13 +51,18 @@ def _character_offsets(text: str) -> list[tuple[int, int]]:
         is_mark = unicodedata.combining(unicodedata.normalize("NFD", own)[0])
         if not is_mark and composed(before + own) == composed(before) + composed(own):
             starts.append(at)
-    return [(start, end) for start, end in itertools.pairwise([*starts, len(text)]) for _ in composed(text[start:end])]
+    offsets = []
+    for start, end in itertools.pairwise([*starts, len(text)]):
+        offsets += [(start, end)] * len(composed(text[start:end]))
+    return offsets
 
 
 def _tagged_places(value: Any, tags: int) -> tuple[str, list[tuple[int, int]]]:
     """A text, and where each of its tags lies: on a word, or on a character. If the counts agree, so do the places."""
     text, places = text_and_offsets(value)
-    if len(places) != tags and len(places := _character_offsets(text)) != tags:
+    if len(places) != tags:
+        places = _character_offsets(text)
+    if len(places) != tags:
         raise ValueError(
             f"The text {show(text)} has {count_of(tags, 'tag')}, which is not one for each word or for each character, "
             "so they have no places. Give the tagger Words or Characters as input, and texts that it reads whole."
@@ -87,7 +92,9 @@ class TagOutput(LabelOutput):
 
     @property
     def options(self) -> dict[str, Any]:
-        return {"scheme": self.scheme} | ({"confidence": True} if self.confidence else {})
+        if self.confidence:
+            return {"scheme": self.scheme, "confidence": True}
+        return {"scheme": self.scheme}
 
     def decode(self, scores: Any) -> list[list[str]]:
         tags = scores["tags"] if self.confidence else scores
@@ -106,9 +113,8 @@ class TagOutput(LabelOutput):
             for span, (_, first, last) in zip(self.spans(text, names), spans_of_tags(names, self.scheme), strict=True):
                 before = own[:first][-1:, joins[:, tags[first]]]
                 after = own[last + 1 :][:1, joins[tags[last]]]
-                least = min(
-                    own[range(first, last + 1), tags[first : last + 1]].min(), 1 - before.sum(), 1 - after.sum()
-                )
+                inside = own[range(first, last + 1), tags[first : last + 1]]
+                least = min(inside.min(), 1 - before.sum(), 1 - after.sum())
                 spans.append(ScoredSpan(*span, float(np.clip(least, 0, 1))))
             found.append(spans)
         return found
@@ -119,7 +125,10 @@ class TagOutput(LabelOutput):
         return all(name.lstrip("-").isdigit() for name in self.labels)
 
     def spans(self, text: Any, tags: Sequence[str]) -> list[Span]:
-        """A list of words counts as one text, with a space between each two. Other spans count their frames or ids."""
+        """The spans that these tags mark in a text, with their offsets in characters.
+
+        A list of words counts as one text, with a space between each two. Spans of frames or ids count those.
+        """
         if not _is_text(text):
             return [Span(kind, first, last + 1, "") for kind, first, last in spans_of_tags(tags, self.scheme)]
         if self._are_numbers:

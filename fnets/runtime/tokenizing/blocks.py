@@ -15,7 +15,7 @@ Block = tuple[list[str], list[int] | None]
 
 
 def check_texts(texts: Any) -> None:
-    """Refuse what can be iterated over but is no list of texts, and what cannot."""
+    """Refuse a table, a single string, and anything that cannot be iterated over."""
     is_table = isinstance(texts, Mapping) or hasattr(texts, "columns")
     if is_table or isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
         if isinstance(texts, str):
@@ -27,6 +27,7 @@ def check_texts(texts: Any) -> None:
 
 
 def blocks_of(texts: Iterable[Any]) -> Iterator[Block]:
+    """The texts in blocks of about `_BLOCK` characters. The first text decides whether all are lists of words."""
     check_texts(texts)
     strings: list[str] = []
     counts: list[int] = []
@@ -59,9 +60,10 @@ def _words_of(text: Any, index: int, split: bool) -> list[str]:
     words = text.tolist() if hasattr(text, "tolist") else text
     if not isinstance(words, str | list | tuple):
         raise TypeError(f"Text {index} is {show(text)}, not a string. Give '' for a text that is missing.")
-    if isinstance(words, str) or not split:
-        forms = ("a string", "a list of words")
-        raise TypeError(f"Text {index} is {forms[not split]}, but text 0 is {forms[split]}. Give them all in one form.")
+    if not split:
+        raise TypeError(f"Text {index} is a list of words, but text 0 is a string. Give them all in one form.")
+    if isinstance(words, str):
+        raise TypeError(f"Text {index} is a string, but text 0 is a list of words. Give them all in one form.")
     for word in words:
         if not isinstance(word, str):
             raise TypeError(f"Text {index} has {show(word)} among its words. A tokenizer takes only strings.")
@@ -69,7 +71,7 @@ def _words_of(text: Any, index: int, split: bool) -> list[str]:
 
 
 def as_words(strings: list[str], counts: list[int] | None) -> tuple[list[str], list[int]]:
-    """A block as words, whether it came as words or as raw texts."""
+    """A block's words, and how many each sentence has, whether the block came as words or as raw texts."""
     if counts is not None:
         return strings, counts
     sentences = [[text[start:stop] for start, stop in word_offsets(text)] for text in strings]

@@ -54,13 +54,15 @@ def text_rules(lowercase: bool = True, punctuation: bool = True) -> Definition:
     ]
     if not punctuation:
         normalizers.append(_replace(f"[{COMMON_MARKS}]", " "))
+    if lowercase:
+        normalizers += _LOWER_CASE
     alone = {"Regex": f"{THAI_CLUSTER}|[{UNSPACED}{_SYMBOLS}]\\p{{M}}*"}
     steps = [{"type": "Split", "pattern": alone, "behavior": "Isolated", "invert": False}, {"type": "BertPreTokenizer"}]
-    return _rules(normalizers + _LOWER_CASE * lowercase, {"type": "Sequence", "pretokenizers": steps})
+    return _rules(normalizers, {"type": "Sequence", "pretokenizers": steps})
 
 
 def split_alike(rules: Definition, own: Definition) -> bool:
-    """Whether some rules cut a text as these of fnets do, and treat letter case and punctuation as they do."""
+    """Whether `rules` split a text, and treat letter case and punctuation, as fnets' `own` rules do."""
     if rules.get("added_tokens") or rules.get("pre_tokenizer") != own["pre_tokenizer"]:
         return False
     sample = [f"Ä b{COMMON_MARKS}!"]

@@ -62,8 +62,11 @@ class Tokenizer:
         model = definition["model"]
         self._has_decoder = bool(definition.get("decoder"))
         self._continues_a_word = model.get("continuing_subword_prefix")
-        own = model.get("type") == "WordLevel" and not definition.get("added_tokens")
-        self._ids: dict[str, int] = model["vocab"] if own else self._engine.vocabulary()
+        self._ids: dict[str, int]
+        if model.get("type") == "WordLevel" and not definition.get("added_tokens"):
+            self._ids = model["vocab"]
+        else:
+            self._ids = self._engine.vocabulary()
         self._added = [token["content"] for token in definition.get("added_tokens") or ()]
         self._spells = is_spelling(model)
         self._size = max(self._ids.values(), default=-1) + 1
@@ -119,14 +122,16 @@ class Tokenizer:
         if characters:
             return cls(_learn_words_and_characters(texts, vocab_size, min_count, min_texts))
         counts = count_words((strings for strings, _ in blocks_of(texts)), vocab_size or 0)
-        for mark in () if punctuation else COMMON_MARKS:
-            counts.pop(mark, None)
+        if not punctuation:
+            for mark in COMMON_MARKS:
+                counts.pop(mark, None)
         rules = text_rules(punctuation=punctuation)
         words = most_frequent(counts, None, min_count)
         if min_texts > 1:
             shared = _shared_tokens(cls(word_level(rules, [*words, UNKNOWN])), texts, min_texts)
             words = [word for word in words if word in shared]
-        words = words[: vocab_size and vocab_size - 1]
+        if vocab_size is not None:
+            words = words[: vocab_size - 1]
         if not spelling:
             return cls(word_level(rules, [*words, UNKNOWN]))
         letters = _letter_counts(words)
@@ -137,7 +142,7 @@ class Tokenizer:
 
     @classmethod
     def from_words(cls, words: Iterable[str]) -> "Tokenizer":
-        """Give each word its index as its id, and add `<unk>` at the end unless it or `[UNK]` is among them.
+        """Give each word its index as its id, and add `<unk>` at the end unless the words include `<unk>` or `[UNK]`.
 
         Texts are split as `learn` splits them, and lower-cased unless some word has a capital. A list with `[UNK]` and
         pieces that start with `##` is taken for BERT's, and gives a WordPiece tokenizer.
@@ -285,7 +290,7 @@ class Tokenizer:
         return text
 
     def _encode(self, texts: Iterable[Any]) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
-        if type(texts) is list and len(texts) == 1 and type(texts[0]) is str and not self._characters:  # In service.
+        if type(texts) is list and len(texts) == 1 and type(texts[0]) is str and not self._characters:  # For latency.
             check_text(texts[0], 0)
             ids, lengths = self._engine.encode(texts)
             return with_spare_rows(ids), (np.array([0, *lengths], np.int32),)
@@ -339,7 +344,9 @@ class Tokenizer:
         return hash(self._json)
 
     def __repr__(self) -> str:
-        return f"Tokenizer(vocab_size={self._size}{', characters=True' if self._characters else ''})"
+        if self._characters:
+            return f"Tokenizer(vocab_size={self._size}, characters=True)"
+        return f"Tokenizer(vocab_size={self._size})"
 
 
 def parse_tokenizer(text: str, name: str) -> Tokenizer:
@@ -368,19 +375,19 @@ def are_known(tokenizer: Tokenizer, ids: np.ndarray) -> np.ndarray:
 def extended(
     tokenizer: Tokenizer, texts: Iterable[str] | Iterable[Sequence[str]], most: int | None = None, min_texts: int = 1
 ) -> Tokenizer:
-    """With up to `most` more ids, after all the present ones, for what is new in `min_texts` of these texts.
+    """The tokenizer with up to `most` more ids at its end, for the new tokens that `min_texts` of these texts have.
 
     A tokenizer that does not split texts as `learn` does, such as a pretrained one, is returned as it is.
     """
     definition = json.loads(tokenizer._json)
     rules = {part: value for part, value in definition.items() if part != "model"}
     is_own = tokenizer._spells or definition["model"].get("type") == "WordLevel"
+    if not is_own or len(tokenizer._ids) != tokenizer._size:
+        return tokenizer
     if tokenizer._characters:
         known = [word_rules()]
     else:
         known = [text_rules(), text_rules(punctuation=False)]
-    if not is_own or len(tokenizer._ids) != tokenizer._size:
-        return tokenizer
     alike = [own for own in known if split_alike(rules, own)]
     if not alike:
         return tokenizer
@@ -397,7 +404,8 @@ def _learn_words_and_characters(
     texts: Iterable[Any], vocab_size: int | None, min_count: int, min_texts: int
 ) -> Definition:
     def definition(words: list[str], letters: list[str]) -> Definition:
-        return word_level(word_rules(), [*words, UNKNOWN, *(CHARACTER + letter for letter in [*letters, UNKNOWN])])
+        characters = [CHARACTER + letter for letter in [*letters, UNKNOWN]]
+        return word_level(word_rules(), [*words, UNKNOWN, *characters])
 
     blocks = (as_words(*block)[0] for block in blocks_of(texts))
     word_counts, letter_counts = count_whole_words(blocks, vocab_size or 0)
@@ -408,8 +416,10 @@ def _learn_words_and_characters(
         shared = _shared_tokens(Tokenizer(definition(words, letters)), texts, min_texts)
         words = [word for word in words if word in shared]
         letters = [letter for letter in letters if CHARACTER + letter in shared]
-    letters = letters[: vocab_size and vocab_size // 2 - 1]
-    return definition(words[: vocab_size and vocab_size - len(letters) - 2], letters)
+    if vocab_size is not None:  # Letters get up to half of the ids. Words and letters each have an unknown id.
+        letters = letters[: vocab_size // 2 - 1]
+        words = words[: vocab_size - len(letters) - 2]
+    return definition(words, letters)
 
 
 def _shared_tokens(tokenizer: Tokenizer, texts: Iterable[Any], min_texts: int) -> set[str]:
@@ -424,7 +434,8 @@ def _shared_characters(texts: Iterable[Any], min_texts: int) -> set[str]:
     """The characters, in lower case, that at least so many of the texts have."""
     counts: collections.Counter[str] = collections.Counter()
     for text in texts:
-        counts.update(set((text if isinstance(text, str) else "".join(text)).lower()))
+        whole = text if isinstance(text, str) else "".join(text)
+        counts.update(set(whole.lower()))
     return {character for character, count in counts.items() if count >= min_texts}
 
 
@@ -433,7 +444,12 @@ def _letter_counts(words: Iterable[str]) -> dict[str, int]:
 
 
 def _with_letters(words: list[str], counts: dict[str, int], vocab_size: int | None) -> list[str]:
-    """The words, `<unk>`, and the tokens that spell them. Under a limit, those get at most a quarter of the ids."""
+    """The words, `<unk>`, and the tokens that spell them. Letters get at most a quarter of any `vocab_size`."""
     words = [word for word in words if len(word) <= _LONGEST_UNSPELLED]
-    letters = [token for c in most_frequent(counts, vocab_size and vocab_size // 8, 1) for token in (c, CONTINUED + c)]
-    return list(dict.fromkeys([*words[: vocab_size and vocab_size - 1 - len(letters)], UNKNOWN, *letters]))
+    most_letters = None if vocab_size is None else vocab_size // 8
+    letters = []
+    for letter in most_frequent(counts, most_letters, 1):
+        letters += [letter, CONTINUED + letter]
+    if vocab_size is not None:
+        words = words[: vocab_size - 1 - len(letters)]
+    return list(dict.fromkeys([*words, UNKNOWN, *letters]))
