@@ -92,6 +92,7 @@ def test_predict_abstains_and_lists_the_best(run):
 def test_decide_writes_an_artifact_that_evaluate_follows(run):
     assert run("decide m.fnets test.csv --threshold neg:recall=1 --min-confidence 0.1 -o d.fnets")[0] == 0
     assert list(json.loads(run("inspect d.fnets --json")[1])["thresholds"]) == ["neg"]
+    assert "min confidence 0.1" in run("inspect d.fnets")[1].splitlines()
     report = json.loads(run("evaluate d.fnets test.csv --json")[1])
     assert report["by_label"]["neg"]["recall"] == report["coverage"] == 1
 
