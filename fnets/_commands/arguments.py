@@ -63,41 +63,53 @@ def _names(text: str) -> list[str]:
 
 
 def add_reading(parser: argparse.ArgumentParser, *, labelled: bool = True) -> None:
-    group = parser.add_argument_group("reading, where the file does not say")
+    group = parser.add_argument_group("reading the file (needed only where fnets cannot tell)")
     texts = "the column of texts, by name or by number from 0; repeat it to join several"
     group.add_argument("--text", metavar="COLUMN", action="append", help=texts)
     labels = "a column of labels, to leave out of a series"
-    no_label = "there is none"
+    no_label = "the file has no column of labels"
     if labelled:
-        labels = "the column of labels; with --task multilabel or regress, repeat it for a column for each"
-        no_label = "every pair is a match, or the texts to generate have no prompts"
+        labels = "the column of labels; with --task multilabel or regress, repeat it for several columns"
+        no_label = "there are no labels: every pair is a match, or the texts to generate have no prompts"
     label = group.add_mutually_exclusive_group()
     label.add_argument("--label", metavar="COLUMN", action="append", help=labels)
     label.add_argument("--no-label", dest="label", action="store_const", const=False, help=no_label)
     if labelled:
-        group.add_argument("--label-separator", metavar="S", help="what stands between several labels in one cell")
+        group.add_argument("--label-separator", metavar="S", help="the separator between several labels in one cell")
         group.add_argument(
-            "--label-names", metavar="A,B", type=_names, help="names for labels or tags that are numbers"
+            "--label-names", metavar="A,B", type=_names, help="the names of the labels or tags 0, 1 and so on"
         )
         apart = "keep apart labels that differ only in case or spacing"
         group.add_argument("--no-merge-labels", dest="merge_labels", action="store_false", help=apart)
-        group.add_argument("--offsets", choices=("characters", "utf-16"), help="what the offsets of spans count")
-        group.add_argument("--overlaps", choices=("longest",), help="which of spans that overlap to keep")
-    series = "with a frame on each row, the column of its series; alone, each row is a series"
+        group.add_argument(
+            "--offsets", choices=("characters", "utf-16"), help="the unit that the offsets of spans count"
+        )
+        group.add_argument("--overlaps", choices=("longest",), help="where spans overlap, keep the longest")
+    series = "if each row is a frame, the column that names its series; without COLUMN, each row is a series"
     group.add_argument("--series", metavar="COLUMN", nargs="?", const=True, help=series)
     group.add_argument("--sheet", metavar="NAME", help="a workbook's sheet, by name or by number from 0")
-    group.add_argument("--decimal", metavar="C", choices=(".", ","), help="the mark before a number's fraction")
-    group.add_argument("--day-first", action=argparse.BooleanOptionalAction, help="01/02/2024 is in February")
-    group.add_argument("--sentence", metavar="COLUMN", help="with a word on each row, the column of its sentence")
-    group.add_argument("--encoding", metavar="NAME", help="if it is not UTF-8, such as cp1252")
+    group.add_argument("--decimal", metavar="C", choices=(".", ","), help="the decimal mark, '.' or ','")
+    group.add_argument(
+        "--day-first",
+        action=argparse.BooleanOptionalAction,
+        help="read 01/02/2024 as 1 February, or with --no-day-first as January 2",
+    )
+    group.add_argument("--sentence", metavar="COLUMN", help="if each row is a word, the column that names its sentence")
+    group.add_argument("--encoding", metavar="NAME", help="the file's encoding, such as cp1252 (default: UTF-8)")
     formats = "csv, tsv, json, jsonl, parquet, workbook, fasttext, conll or ts"
-    group.add_argument("--format", metavar="NAME", help=formats if labelled else f"{formats}; or lines, a text a line")
-    group.add_argument("--separator", metavar="S", help="what stands between cells, or tab")
-    group.add_argument("--quoting", metavar="C", help="the mark around cells, or none")
+    if not labelled:
+        formats += "; or lines, for one text per line"
+    group.add_argument("--format", metavar="NAME", help=formats)
+    group.add_argument("--separator", metavar="S", help="the separator between cells, such as ';' or 'tab'")
+    group.add_argument("--quoting", metavar="C", help="the quotation mark around cells, or 'none'")
     header = group.add_mutually_exclusive_group()
-    header.add_argument("--header", metavar="LINE", type=int, help="the header's line, from 1")
+    header.add_argument("--header", metavar="LINE", type=int, help="the number of the header's line, from 1")
     header.add_argument(
-        "--no-header", dest="header", action="store_const", const=False, help="the first row is an example"
+        "--no-header",
+        dest="header",
+        action="store_const",
+        const=False,
+        help="there is no header: the first row is an example",
     )
 
 
@@ -116,11 +128,13 @@ def reading_options(options: Namespace, trained: Columns, task: str | None = Non
 
 
 def add_predicting(parser: argparse.ArgumentParser) -> None:
-    sources = "a table, a text a line, or a folder with a file for each text (default: standard input)"
+    sources = "a table, a file with one text per line, or a folder with a file for each text (default: standard input)"
     parser.add_argument("file", metavar="FILE", nargs="?", help=sources)
     form = parser.add_mutually_exclusive_group()
-    form.add_argument("--json", action="store_true", help="a JSON object a line")
-    form.add_argument("--csv", action="store_true", help="the input's columns, then the label and the probabilities")
+    form.add_argument("--json", action="store_true", help="print one JSON object per line")
+    form.add_argument(
+        "--csv", action="store_true", help="print CSV: the input's columns, then the answer and any probabilities"
+    )
     add_reading(parser, labelled=False)
 
 
@@ -133,15 +147,17 @@ def _count(text: str) -> int:
 def add_serving(parser: argparse.ArgumentParser, *, limits_tokens: bool) -> None:
     anyone = "the address to listen on; with 0.0.0.0, anyone who reaches this machine can call the model"
     parser.add_argument("--host", metavar="ADDRESS", default="127.0.0.1", help=f"{anyone} (default: %(default)s)")
-    parser.add_argument("--port", metavar="N", type=int, default=8000, help="0 takes a free one (default: %(default)s)")
+    parser.add_argument(
+        "--port", metavar="N", type=int, default=8000, help="the port; 0 takes a free port (default: %(default)s)"
+    )
     usual = Limits()
     limits: dict[str, tuple[int | None, str]] = {
-        "--max-bytes": (usual.bytes, "in a request's body"),
-        "--max-examples": (usual.examples, "in a request"),
-        "--max-queue": (usual.queue, "requests that are accepted and not yet answered"),
+        "--max-bytes": (usual.bytes, "the most bytes in a request's body"),
+        "--max-examples": (usual.examples, "the most examples in a request"),
+        "--max-queue": (usual.queue, "the most requests that are accepted and not yet answered"),
     }
     if limits_tokens:
-        limits["--max-tokens"] = (usual.tokens, "in an example, after any cut that the model makes")
+        limits["--max-tokens"] = (usual.tokens, "the most tokens in an example, after any cut that the model makes")
     group = parser.add_argument_group("limits, past which a request is refused")
     for flag, (default, meaning) in limits.items():
         group.add_argument(flag, metavar="N", type=_count, default=default, help=f"{meaning} (default: %(default)s)")
