@@ -162,7 +162,11 @@ def train(options: Namespace) -> None:
     else:
         report = evaluate(model, test, unknown_labels=options.unknown_labels)
     if options.json:
-        result = {"epochs": model.history, "best_epoch": model.best_epoch, "resumed_from": model.resumed_from}
+        result: dict[str, Any] = {
+            "epochs": model.history,
+            "best_epoch": model.best_epoch,
+            "resumed_from": model.resumed_from,
+        }
         if report is not None:
             result["test"] = report.to_dict()
         print(json.dumps(result))

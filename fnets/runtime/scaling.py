@@ -38,8 +38,8 @@ class Scaling(NamedTuple):
 def learn_scaling(numbers: np.ndarray, *, robust: bool) -> Scaling:
     """The mean and the standard deviation of `[values]`. A constant gets the scale 1.
 
-    If `robust`, wild values are left out, and the limits lie one range's width outside the range of the other values. So
-    the limits of a constant are both 0. Limits are whole numbers, and so do not give away a training example's value.
+    If `robust`, wild values are left out, and the limits lie one range's width outside the range of the other values.
+    So a constant's limits are both 0. Limits are whole numbers, and so do not give away a training example's value.
     """
     limits_of_a_constant = (0, 0) if robust else None
     if not len(numbers):
