@@ -1,4 +1,4 @@
-"""Choosing a table's columns: those that the user named, or else a model's, or else those with a usual name."""
+"""Choosing a table's columns: by the user's options, else by a model's columns, else by their usual names."""
 
 import collections
 import dataclasses
@@ -123,7 +123,9 @@ def _complete_series(header: Header, choice: Choice, wanted: Wanted) -> Choice:
     has_names = any(isinstance(name, str) for name in header.names)
     if not choice.labels and (wanted.labelled or not (has_names or wanted.without_label or choice.inputs)):
         error = _unclear(header, ["label"], wanted)
-        raise error if wanted.labelled else ValueError(f"{error} If there is none, give --no-label, or label=False.")
+        if wanted.labelled:
+            raise error
+        raise ValueError(f"{error} If there is none, give --no-label, or label=False.")
     if choice.series is None:
         return choice._replace(inputs=choice.inputs or unchosen(header.names, choice), is_wide=True)
     if not choice.inputs:
@@ -157,7 +159,7 @@ def _complete_with_all(header: Header, choice: Choice, wanted: Wanted) -> Choice
 
 
 def _complete_without_targets(header: Header, choice: Choice, wanted: Wanted) -> Choice | None:
-    """With the column of conversations or of plain texts, if the table is one of those and not of pairs."""
+    """With the column of conversations or of plain texts. None if the table has targets."""
     if choice.labels or header.find_present(wanted.trained_labels, choice.columns):
         return None
     if wanted.without_label:
@@ -169,8 +171,9 @@ def _complete_without_targets(header: Header, choice: Choice, wanted: Wanted) ->
     rest = [header.keys[column] for column in others if column not in inputs]
     if not inputs or any(key in WRITTEN_NAMES or key == "target" for key in rest):
         return None
-    was_trained_so = bool(trained) and not wanted.trained_labels
-    if was_trained_so or header.keys[inputs[0]] in CONVERSATION_NAMES or not (rest or wanted.trained_labels):
+    was_trained_without_targets = bool(trained) and not wanted.trained_labels
+    is_only_column = not rest and not wanted.trained_labels
+    if was_trained_without_targets or is_only_column or header.keys[inputs[0]] in CONVERSATION_NAMES:
         return choice._replace(inputs=inputs)
     return None
 
@@ -197,9 +200,12 @@ def _complete(header: Header, choice: Choice, wanted: Wanted) -> Choice:
         choice = choice._replace(inputs=others)
     elif len(others) == 1 and choice.inputs and lacks_label:
         choice = choice._replace(labels=others)
-    elif not choice.inputs or lacks_label:
-        roles = ["text"] * (not choice.inputs) + ["label"] * lacks_label
-        raise _unclear(header, roles, wanted)
+    elif not choice.inputs and lacks_label:
+        raise _unclear(header, ["text", "label"], wanted)
+    elif not choice.inputs:
+        raise _unclear(header, ["text"], wanted)
+    elif lacks_label:
+        raise _unclear(header, ["label"], wanted)
     if not wanted.inputs:
         _check_guessed_inputs(header, choice, wanted)
     return choice
@@ -234,7 +240,7 @@ def _check_guessed_inputs(header: Header, choice: Choice, wanted: Wanted) -> Non
 
 
 def _complete_pairs(header: Header, choice: Choice, wanted: Wanted) -> Choice:
-    """With the columns to compare, and that of any scores."""
+    """With the columns to compare, and with the column of scores if there is one."""
     names = header.names
     keys = header.keys
     if not choice.inputs and all(name in header for name in wanted.trained_inputs):
@@ -294,10 +300,10 @@ def _unclear(header: Header, roles: list[str], wanted: Wanted) -> ValueError:
     function = "fnets.read" if wanted.labelled else "fnets.data.read_texts"
     arguments = ", ".join(f"{role}=..." for role in roles)
     flags = " and ".join(f"--{role}" for role in roles)
+    pronoun = "them" if len(roles) > 1 else "it"
     message = (
         f"Cannot tell which column of {header.source} holds the {' and which the '.join(roles)}. Its columns are: "
-        f"{show_all(header.names)}. Name {'them' if len(roles) > 1 else 'it'} with {flags}, or in Python with "
-        f"{function}(source, {arguments})."
+        f"{show_all(header.names)}. Name {pronoun} with {flags}, or in Python with {function}(source, {arguments})."
     )
     if wanted.labelled and wanted.writes:
         message += " For plain texts that have no targets, give --no-label, or label=False."

@@ -50,7 +50,7 @@ class Header:
         raise ValueError(f"{absent}, counted from 0: {show_all(self.names)}.")
 
     def find_present(self, names: Iterable[str], taken: Iterable[int]) -> list[int]:
-        """The columns of those names that are there, and are not taken."""
+        """The columns with these names, leaving out absent names and taken columns."""
         taken = set(taken)
         found = (self.find(name) for name in names if name in self)
         return [column for column in found if column not in taken]
@@ -60,7 +60,9 @@ class Header:
         key = key_of(asked)[:200]
         if "," in key and by_key.keys() >= set(key.split(",")):
             return " For several, give a list, or repeat --text to join them, or --input to keep them apart."
-        close = [other for other in by_key if key and key in other] or difflib.get_close_matches(key, by_key, 1)
+        close = [other for other in by_key if key and key in other]
+        if not close:
+            close = difflib.get_close_matches(key, by_key, 1)
         if len(close) != 1:
             return ""
         return f" Did you mean {show(by_key[close[0]])}?"

@@ -34,7 +34,7 @@ def table_of_items(items: Iterable[Item], query: Query, name: str, place: Callab
     elif wanted.labelled:
         rows = ((position, _text_and_label(item, position, place)) for position, item in items)
     else:
-        rows = ((position, (item[0] if is_annotated(item) else item, None)) for position, item in items)
+        rows = ((position, _text_alone(item)) for position, item in items)
     return labelled_texts(name, rows, place)
 
 
@@ -84,7 +84,7 @@ def _cell_of(item: Mapping[Any, Any], key: Any, names: Sequence[Any]) -> Any:
 
 
 def _names_in(rows: list[Mapping[Any, Any]]) -> list[Any]:
-    """The keys of all. Two spellings are one column, under the earlier, unless a row has both."""
+    """The keys of all rows. Two spellings of a key are one column, with the earlier spelling, unless a row has both."""
     names: list[Any] = []
     for row in reversed(rows):
         absent = {key_of(name): number for number, name in enumerate(names) if name not in row}
@@ -105,6 +105,12 @@ def is_annotated(item: Any) -> bool:
     return isinstance(item, list) and len(item) == 2 and isinstance(item[0], str) and isinstance(item[1], Mapping)
 
 
+def _text_alone(item: Any) -> tuple[Any, None]:
+    if is_annotated(item):
+        return item[0], None
+    return item, None
+
+
 def _text_and_label(item: Any, position: int, place: Callable[[int], str]) -> tuple[Any, ...]:
     is_sequence = isinstance(item, Sized) and isinstance(item, Iterable)
     if not is_sequence or isinstance(item, str | bytes | set | Mapping) or len(item) != 2:
@@ -116,13 +122,15 @@ def _text_and_label(item: Any, position: int, place: Callable[[int], str]) -> tu
 
 
 def _may_have_score(item: Any) -> bool:
-    return isinstance(item, tuple | list | np.ndarray) and (
-        len(item) > 2 or (len(item) == 2 and isinstance(item[0], tuple | Mapping))
-    )
+    if not isinstance(item, tuple | list | np.ndarray):
+        return False
+    if len(item) == 2:
+        return isinstance(item[0], tuple | Mapping)
+    return len(item) > 2
 
 
 def _have_scores(items: Iterable[Any]) -> bool:
-    """Whether the last value of most is a number, be it written as a string, or is missing. If not, it is a text."""
+    """Whether most items end in a score and not in a text. A score may be written as a string, or be missing."""
     found = [is_number(item[-1]) for item in items if _may_have_score(item)]
     return 2 * sum(found) > len(found)
 

@@ -25,22 +25,33 @@ def _annotations(task: Mapping[str, Any]) -> list[Any] | None:
 
 
 def _answers(annotation: Mapping[str, Any]) -> dict[str, Any]:
-    """By control, its spans or its answer. Relations, and what is said of single spans, have no place in an example."""
-    answers: dict[str, Any] = {}
+    """Each control's spans or answer. Relations, and what is said of single spans, have no place in an example."""
     results = annotation.get("result")
-    for result in results if isinstance(results, list) else ():
-        if not isinstance(result, Mapping) or not isinstance(value := result.get("value"), Mapping):
+    if not isinstance(results, list):
+        return {}
+    answers: dict[str, Any] = {}
+    for result in results:
+        if not isinstance(result, Mapping):
+            continue
+        value = result.get("value")
+        if not isinstance(value, Mapping):
             continue
         control = str(result.get("from_name") or "label")
         if "start" in value and "labels" in value:
             answers.setdefault(control, []).append(value)
-        elif "start" not in value and (key := next((key for key in _ANSWERS if key in value), None)):
-            if key == "taxonomy":
-                answer = [" > ".join(map(str, path)) for path in value[key]]
-            else:
-                answer = value[key]
-            answers[control] = answer[0] if isinstance(answer, list) and len(answer) == 1 else answer
+        elif "start" not in value and any(key in value for key in _ANSWERS):
+            answers[control] = _answer_for_whole_text(value)
     return answers
+
+
+def _answer_for_whole_text(value: Mapping[str, Any]) -> Any:
+    key = next(key for key in _ANSWERS if key in value)
+    answer = value[key]
+    if key == "taxonomy":
+        answer = [" > ".join(map(str, path)) for path in answer]
+    if isinstance(answer, list) and len(answer) == 1:
+        return answer[0]
+    return answer
 
 
 def _counted_answers(task: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -87,13 +98,19 @@ def with_majorities(table: Table, query: Query) -> Table:
     return dataclasses.replace(table, rows=rows)
 
 
+def _data_of(item: Any) -> Any:
+    if is_label_studio_task(item):
+        return item["data"]
+    return item
+
+
 def label_studio_rows(
     items: Iterable[Item], query: Query, name: str, place: Callable[[int], str]
 ) -> tuple[Iterable[Item], str | None]:
     """The data of each annotated task with a key for each control, and the key of the labels."""
     wanted = query.wanted
     if not wanted.labelled:
-        return ((position, item["data"] if is_label_studio_task(item) else item) for position, item in items), None
+        return ((position, _data_of(item)) for position, item in items), None
     tasks = []
     controls: dict[str, None] = {}
     for position, item in items:
@@ -101,7 +118,8 @@ def label_studio_rows(
             raise ValueError(f"Item {position} of {name} is no task of Label Studio's, as the first is. Remove it.")
         annotations = _counted_answers(item)
         if annotations:
-            controls |= {control: None for answers in annotations for control in answers}
+            for answers_by_control in annotations:
+                controls |= dict.fromkeys(answers_by_control)
             tasks.append((position, item["data"], annotations))
         else:
             query.notices.count("Skipped {rows} with no annotation", position)

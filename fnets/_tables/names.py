@@ -56,7 +56,9 @@ def is_row_number(name: object) -> bool:
 
 
 def is_name_of_a_text(name: object) -> bool:
-    return any(key_of(name) in rank for rank in USUAL_NAMES["text"][:2]) or bool(_PAIR_NAME.fullmatch(key_of(name)))
+    key = key_of(name)
+    is_usual = any(key in rank for rank in USUAL_NAMES["text"][:2])
+    return is_usual or bool(_PAIR_NAME.fullmatch(key))
 
 
 def is_unnamed_index(name: object) -> bool:
@@ -68,14 +70,23 @@ def _keys_of_names(columns: Iterable[ColumnName]) -> set[str]:
     return {key_of(column) for column in columns if number_of(column) is None}
 
 
+def _keys_for_role(role: str, asked: Iterable[ColumnName], trained: Iterable[str]) -> set[str]:
+    """The keys of the names that the user gave, or else of a model's names and the usual names."""
+    keys = _keys_of_names(asked)
+    if keys:
+        return keys
+    return set(map(key_of, trained)).union(*USUAL_NAMES[role])
+
+
 def roles_named(names: Sequence[object], wanted: Wanted) -> int:
     """How many of the two roles, text and label, these names would fill if they were a header."""
-    keys = {key_of(name[:200] if isinstance(name, str) else name) for name in names}
+    keys = {key_of(str(name)[:200]) for name in names}
     if wanted.pairs:
         known = _keys_of_names([*wanted.inputs, *wanted.trained_inputs]) | SCORE_NAMES
-        return min(sum(key in known or bool(_PAIR_NAME.fullmatch(key)) for key in keys), 2)
-    texts = _keys_of_names(wanted.inputs) or set(map(key_of, wanted.trained_inputs)).union(*USUAL_NAMES["text"])
-    labels = _keys_of_names(wanted.labels) or set(map(key_of, wanted.trained_labels)).union(*USUAL_NAMES["label"])
+        named = [key for key in keys if key in known or _PAIR_NAME.fullmatch(key)]
+        return min(len(named), 2)
+    texts = _keys_for_role("text", wanted.inputs, wanted.trained_inputs)
+    labels = _keys_for_role("label", wanted.labels, wanted.trained_labels)
     if wanted.writes and not wanted.inputs:
         texts |= CONVERSATION_NAMES | PROMPT_NAMES
     if wanted.writes and not wanted.labels:

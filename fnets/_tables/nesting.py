@@ -10,9 +10,11 @@ from fnets._tables.table import AbsentCell, Row, Table
 
 
 def _inside(cell: Any, path: str) -> Any:
-    """The value under a key, or under several with dots between them."""
+    """The value under a key, or under several keys with dots between them. An empty path gives the cell itself."""
+    if not path or isinstance(cell, AbsentCell):
+        return cell
     if not isinstance(cell, Mapping):
-        return cell if isinstance(cell, AbsentCell) else AbsentCell(path, [])
+        return AbsentCell(path, [])
     if path in cell:
         return cell[path]
     key, _, rest = path.partition(".")
@@ -28,13 +30,17 @@ def with_nested_columns(table: Table, wanted: Wanted) -> Table:
     nested = list(dict.fromkeys(name for name in names if name not in header and name.partition(".")[0] in header))
     if not nested or table.choice is not None:
         return table
-    outer = [*range(len(table.columns)), *(header.find(name.partition(".")[0]) for name in nested)]
-    paths = [*[""] * len(table.columns), *(name.partition(".")[2] for name in nested)]
+    outer = list(range(len(table.columns)))
+    paths = [""] * len(table.columns)
+    for name in nested:
+        outer_name, _, path = name.partition(".")
+        outer.append(header.find(outer_name))
+        paths.append(path)
 
     def rows(columns: Sequence[int]) -> Iterator[Row]:
         own_paths = [paths[column] for column in columns]
         for position, cells in table.rows([outer[column] for column in columns]):
-            yield position, [_inside(cell, path) if path else cell for cell, path in zip(cells, own_paths, strict=True)]
+            yield position, [_inside(cell, path) for cell, path in zip(cells, own_paths, strict=True)]
 
     return dataclasses.replace(
         table,

@@ -14,10 +14,6 @@ from fnets._tables.table import Choice, Declared, Item, Row, Table, labelled_tex
 from fnets.runtime import ROWS_AT_ONCE, cells_of, count_of, show, show_all
 
 _NAME = "the data"
-_DECLARED_BY_TYPE: dict[tuple[str, ...], Declared] = {
-    ("categor", "enum", "dictionary"): "category",
-    ("str", "large_string"): "string",
-}
 
 
 class _End:
@@ -42,9 +38,10 @@ def table_of_object(data: Any, query: Query) -> Table:
         if query.wanted.pairs:
             return table_of_items(table.rows([0, 1]), query, _NAME, table.place)
         return dataclasses.replace(table, choice=Choice([0], [1]))
-    frame = None if isinstance(data, list | tuple) else _table_of_frame(data)
-    if frame is not None:
-        return frame
+    if not isinstance(data, list | tuple):
+        frame = _table_of_frame(data)
+        if frame is not None:
+            return frame
     if isinstance(data, Iterable) and not isinstance(data, bytes | bytearray):
         return table_of_items(numbered(data), query, _NAME, rows_of(None))
     raise TypeError(
@@ -98,9 +95,11 @@ def _table_of_columns(names: list[Any], column: Callable[[int], Any]) -> Table:
 def _declared_by(dtype: Any) -> Declared | None:
     """pandas, Polars and Arrow each have their own classes for types, but print them alike."""
     name = str(dtype).lower()
-    if name.startswith("struct"):
-        return None
-    return next((declared for starts, declared in _DECLARED_BY_TYPE.items() if name.startswith(starts)), None)
+    if name.startswith(("categor", "enum", "dictionary")):
+        return "category"
+    if name.startswith(("str", "large_string")) and not name.startswith("struct"):
+        return "string"
+    return None
 
 
 def arrow_declared(schema: Any) -> Callable[[int], Declared | None]:
@@ -108,7 +107,13 @@ def arrow_declared(schema: Any) -> Callable[[int], Declared | None]:
     noted = (schema.pandas_metadata or {}).get("columns", ())
     categories = {column.get("field_name") for column in noted if column.get("pandas_type") == "categorical"}
     fields = list(schema)
-    return lambda column: "category" if fields[column].name in categories else _declared_by(fields[column].type)
+
+    def declared(column: int) -> Declared | None:
+        if fields[column].name in categories:
+            return "category"
+        return _declared_by(fields[column].type)
+
+    return declared
 
 
 def _hugging_face_table(data: Any) -> Table:
@@ -121,13 +126,14 @@ def _hugging_face_table(data: Any) -> Table:
 
     def class_names(column: int) -> tuple[str, ...]:
         feature = data.features[names[column]]
-        return tuple(getattr(getattr(feature, "feature", feature), "names", None) or ())
+        feature = getattr(feature, "feature", feature)  # A list has the feature of its items.
+        return tuple(getattr(feature, "names", None) or ())
 
     return Table(_NAME, names, lambda columns: enumerate(rows(columns)), rows_of(None), class_names=class_names)
 
 
 def arrow_class_names(schema: Any) -> Callable[[int], tuple[str, ...]]:
-    """`Table.class_names`: those of a `ClassLabel`, or of a list of them, in the Arrow schema that `datasets` wrote."""
+    """`Table.class_names`, for a `ClassLabel` or a list of them in the Arrow schema that `datasets` wrote."""
     names = schema.names
     try:
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
@@ -170,5 +176,7 @@ def _own_copy(value: Any) -> Any:
 
 
 def numbered(items: Iterable[Any]) -> Iterator[Item]:
-    """The items are read ahead, so those of a stream are copied: it may overwrite an array that it has given."""
-    return enumerate(items if isinstance(items, list | tuple) else map(_own_copy, items))
+    """Each item with its position. A stream's items are copied, as they are read ahead and it may reuse an array."""
+    if isinstance(items, list | tuple):
+        return enumerate(items)
+    return enumerate(map(_own_copy, items))

@@ -84,16 +84,20 @@ def _format_of_path(source: Any, asked: str | None) -> Format | None:
     """The format, if it is known before any line is read."""
     formats = known_formats()
     if not isinstance(source, str | os.PathLike):
-        if asked is not None and formats[asked].read_lines is None:
+        if asked is None:
+            return None
+        if formats[asked].read_lines is None:
             raise ValueError(f"{asked.capitalize()} cannot be read from a stream. Give the name of the file.")
-        return formats.get(asked or "")
+        return formats[asked]
     for format in formats.values():
         if format.has_path(source):
             return format
-    by_suffix = [format for format in formats.values() if format.read_path and suffix_of(source) in format.suffixes]
-    if asked:
+    if asked is not None:
         return formats[asked]
-    return next(iter(by_suffix), None)
+    for format in formats.values():
+        if format.read_path is not None and suffix_of(source) in format.suffixes:
+            return format
+    return None
 
 
 def _format_of_lines(lines: Lines, source: Any, query: Query) -> Format:
@@ -116,11 +120,13 @@ def _format_of_lines(lines: Lines, source: Any, query: Query) -> Format:
         may_apply = given <= set(format.options) and (format.has_named_columns or not has_groups)
         if may_apply and format.has_lines(lines.head()):
             return format
-    first_line = next((line for line in lines.head() if line.strip()), "")
+    filled = [line for line in lines.head() if line.strip()]
+    first_line = next(iter(filled), "")
     has_header = roles_named(re.split('[,\t;|"]', first_line[:1000]), query.wanted) == 2
     may_be_plain_texts = query.wanted.writes and suffix == ".txt" and not (has_options or query.wanted.named)
-    if may_be_plain_texts and (
-        query.wanted.without_label or not all("\t" in line for line in lines.head() if line.strip())
-    ):
+    may_have_targets = not query.wanted.without_label and all("\t" in line for line in filled)
+    if may_be_plain_texts and not may_have_targets:
         wants_table = False
-    return formats["csv" if wants_table or has_header else "lines"]
+    if wants_table or has_header:
+        return formats["csv"]
+    return formats["lines"]

@@ -46,6 +46,13 @@ class FileOptions:
         if not (header is None or isinstance(header, bool) or (isinstance(header, int) and header >= 1)):
             raise ValueError(f"header must be True, False or the number of its line, from 1, but got {show(header)}.")
 
+    @property
+    def header_line(self) -> int | None:
+        """The number of the header's line, from 1, if the option `header` is a number."""
+        if type(self.header) is int:
+            return self.header
+        return None
+
 
 @dataclasses.dataclass(frozen=True)
 class Wanted:
@@ -56,7 +63,8 @@ class Wanted:
         series: the column that says which series a row is in, or True if each row is one.
         all_others: whether every column that has no other role is an input too.
         by_options: which of the options "text" and "label" the user gave.
-        trained_inputs, trained_labels, trained_series: the columns that a model was trained on, which come next.
+        trained_inputs, trained_labels, trained_series: the columns that a model was trained on. They fill the roles
+            for which the user has named no column.
         labelled: whether the rows are examples, and not inputs alone.
         pairs: whether there are two or more columns of inputs, and a label is optional.
         without_label: whether the user has said that the rows have no label.

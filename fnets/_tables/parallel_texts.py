@@ -39,9 +39,9 @@ def _rows(files: Sequence[Lines]) -> Iterator[Row]:
 @contextlib.contextmanager
 def open_parallel_texts(paths: Sequence[PathLike], query: Query) -> Iterator[Table]:
     """Each further file has another target for each source."""
-    tables = {suffix for format in known_formats().values() for suffix in format.suffixes}
     for path in paths:
-        if suffix_of(path) in tables and query.options.format != "lines":
+        is_table = any(suffix_of(path) in format.suffixes for format in known_formats().values())
+        if is_table and query.options.format != "lines":
             raise ValueError(
                 f"Two files are read as parallel texts, but {show_path(path)} looks like a table. Give one file or, "
                 "if each line is one text, the format 'lines' (--format lines)."

@@ -19,11 +19,14 @@ def prodigy_label_key(head: Sequence[Any], wanted: Wanted) -> str | None:
         return None
     if wanted.labels:
         return str(wanted.labels[0])
-    return next((key for key in _LABEL_KEYS if any(key in task for task in head)), None)
+    for key in _LABEL_KEYS:
+        if any(key in task for task in head):
+            return key
+    return None
 
 
 def _chosen_options(task: Mapping[str, Any]) -> Any:
-    """A list only where the task allows several."""
+    """The option that was chosen, or a list of them where the task allows several."""
     chosen = task["accept"]
     config = task.get("config")
     if len(chosen) > 1 or (isinstance(config, Mapping) and config.get("choice_style") == "multiple"):
@@ -85,7 +88,8 @@ def with_merged_decisions(table: Table, query: Query) -> Table:
             elif own_text in by_text:
                 by_text[own_text].extend(own)
             else:
-                cells[at] = by_text[own_text] = SomeSpans(own)
+                by_text[own_text] = SomeSpans(own)
+                cells[at] = by_text[own_text]
                 merged.append((position, cells))
         yield from merged
 

@@ -20,36 +20,45 @@ class AbsentCell(NamedTuple):
     """What stands for a key that a row of dicts lacks. As a label it is missing, and as an input it is an error."""
 
     key: Any
-    keys: list[Any]  # Those that the row has.
+    keys: list[Any]  # The keys that the row has.
+
+
+@dataclasses.dataclass(slots=True)
+class _Tally:
+    first_position: int
+    rows: int = 0
 
 
 class Notices:
     """The rows that a reader has skipped or changed: for each kind, how many there are and where the first is."""
 
     def __init__(self) -> None:
-        self._seen: dict[tuple[str, str], list[int]] = {}
+        self._tallies: dict[tuple[str, str], _Tally | None] = {}  # By kind and remedy. A whole message has no tally.
 
     def __len__(self) -> int:
-        return len(self._seen)
+        return len(self._tallies)
 
     def count(self, kind: str, position: int, remedy: str = "") -> None:
         """Note one more row of this kind. `kind` has a field {rows} for their number."""
-        self._seen.setdefault((kind, remedy), [0, position])[0] += 1
+        tally = self._tallies.get((kind, remedy))
+        if tally is None:
+            tally = _Tally(position)
+            self._tallies[kind, remedy] = tally
+        tally.rows += 1
 
     def add(self, message: str) -> None:
-        self._seen[message, ""] = []
+        """Note a whole message, which counts no rows."""
+        self._tallies[message, ""] = None
 
     def messages(self, place: Callable[[int], str]) -> list[str]:
-        """In the order in which they first occurred."""
+        """A message for each kind, in the order in which the kinds first occurred."""
         messages = []
-        for (kind, remedy), seen in self._seen.items():
-            if not seen:
+        for (kind, remedy), tally in self._tallies.items():
+            if tally is None:
                 messages.append(kind)
                 continue
-            count, first = seen
-            messages.append(
-                f"{kind.format(rows=count_of(count, 'row'))}; the first is {place(first)}. {remedy}".strip()
-            )
+            finding = kind.format(rows=count_of(tally.rows, "row"))
+            messages.append(f"{finding}; the first is {place(tally.first_position)}. {remedy}".strip())
         return messages
 
 
@@ -130,4 +139,6 @@ def lines_of(name: str) -> Callable[[int], str]:
 
 
 def rows_of(name: str | None) -> Callable[[int], str]:
-    return lambda row: f"row {row} of {name}" if name else f"row {row}"
+    if name:
+        return lambda row: f"row {row} of {name}"
+    return lambda row: f"row {row}"

@@ -17,13 +17,13 @@ class Format:
     Attributes:
         name: what the option `format` calls it.
         read_lines: for a format of text, a function from its lines to the table.
-        read_path: for any other, a function from the file or the folder to a context that holds the table open.
-        suffixes: those of files that are in this format.
+        read_path: for any other format, a function from the file or the folder to a context that holds the table open.
+        suffixes: the suffixes of files in this format.
         options: which of `encoding`, `separator`, `quoting`, `header` and `sheet` apply to it.
-        has_named_columns: for a format that `has_lines`, whether `sentence` and `series` can name one.
+        has_named_columns: for a format that `has_lines`, whether `sentence` and `series` can name a column.
         has_lines: whether a file's first lines are in this format, where its suffix does not tell.
         has_path: whether a file or a folder is in this format, whatever its suffix.
-        priority: of the formats that recognise a source, the one with the greatest is taken.
+        priority: if several formats recognise a source, the highest priority wins.
     """
 
     name: str
@@ -39,6 +39,9 @@ class Format:
 
 @functools.cache
 def known_formats() -> dict[str, Format]:
-    """By name, and by falling priority."""
-    formats = [one for own in registered_in(__package__, "FORMATS") for one in own]
-    return {one.name: one for one in sorted(formats, key=lambda one: -one.priority)}
+    """The formats by name, in order of falling priority."""
+    formats: list[Format] = []
+    for formats_of_a_file in registered_in(__package__, "FORMATS"):
+        formats += formats_of_a_file
+    formats.sort(key=lambda format: -format.priority)
+    return {format.name: format for format in formats}

@@ -28,18 +28,23 @@ class _LineShape(NamedTuple):
 
 
 def _split(line: str) -> list[str]:
-    """Empty at the end of a sentence."""
+    """The line's cells. A line that ends a sentence has none."""
     line = line.strip(" \t\r\n")
     if not line.strip() or line.startswith("-DOCSTART-"):
         return []
-    return [cell.strip(" ") or cell for cell in line.split("\t" if "\t" in line else " ") if cell]
+    separator = "\t" if "\t" in line else " "
+    return [cell.strip(" ") or cell for cell in line.split(separator) if cell]
 
 
 def _shape_of(head: list[str]) -> _LineShape:
     split_lines = (_split(line) for line in head if not line.startswith("#"))
     rows = [cells for cells in split_lines if cells]
-    widths = collections.Counter(map(len, rows or filter(None, map(_split, head)))).most_common(1)
-    return _LineShape(widths[0][0] if widths else 0, frozenset(row[-1] for row in rows))
+    last_cells = frozenset(row[-1] for row in rows)
+    if not rows:  # Every word may start with "#".
+        rows = [cells for cells in map(_split, head) if cells]
+    widths = collections.Counter(map(len, rows))
+    usual_width = max(widths, key=lambda width: widths[width], default=0)
+    return _LineShape(usual_width, last_cells)
 
 
 def _rows(lines: Iterable[str], shape: _LineShape) -> Iterator[tuple[int, list[str]]]:
@@ -57,6 +62,12 @@ def _rows(lines: Iterable[str], shape: _LineShape) -> Iterator[tuple[int, list[s
         yield number, cells
 
 
+def _columns_of(rows: list[list[str]], width: int) -> list[tuple[str, ...]]:
+    """The columns of the rows that have this width."""
+    whole_rows = [row for row in rows if len(row) == width]
+    return list(zip(*whole_rows, strict=True))
+
+
 def _holds_spans(column: tuple[str, ...]) -> bool:
     spans = sum(bool(_SPAN_TAG.fullmatch(tag)) for tag in column)
     return spans > 0 and spans + column.count("O") >= 0.9 * len(column)
@@ -69,11 +80,18 @@ def _holds_tags(column: tuple[str, ...]) -> bool:
 
 def _is_numbered(rows: list[list[str]]) -> bool:
     """Whether the first column counts each sentence's words. CoNLL-U also has ranges, such as 1-2, and decimals."""
-    sentences = [[row[0] for row in own] for filled, own in itertools.groupby(rows, bool) if filled]
-    if not sentences or not all(re.fullmatch(r"\d{1,9}([-.]\d+)?", x) for own in sentences for x in own):
+    sentences = [list(sentence) for is_filled, sentence in itertools.groupby(rows, bool) if is_filled]
+    return bool(sentences) and all(map(_counts_its_words, sentences))
+
+
+def _counts_its_words(sentence: list[list[str]]) -> bool:
+    first_cells = [row[0] for row in sentence]
+    if not all(re.fullmatch(r"\d{1,9}([-.]\d+)?", cell) for cell in first_cells):
         return False
-    counts = [[int(x) for x in own if x.isdigit()] for own in sentences]
-    return all(own == list(range(own[0], own[0] + len(own))) and own[0] <= 1 for own in counts if own)
+    numbers = [int(cell) for cell in first_cells if cell.isdigit()]
+    from_0 = list(range(len(numbers)))
+    from_1 = list(range(1, len(numbers) + 1))
+    return numbers in (from_0, from_1)
 
 
 def looks_like_conll(head: list[str]) -> bool:
@@ -81,17 +99,23 @@ def looks_like_conll(head: list[str]) -> bool:
     shape = _shape_of(head)
     parsed = [cells for _, cells in _rows(head, shape)]
     rows = [cells for cells in parsed if cells]
-    columns = list(zip(*(row for row in rows if len(row) == shape.width), strict=True))
-    if len(columns) < 2 or len(columns[0]) < 0.8 * len(rows) or sum(" " in x for x in columns[0]) > len(rows) / 10:
+    columns = _columns_of(rows, shape.width)
+    if len(columns) < 2:
+        return False
+    words = columns[0]
+    words_with_spaces = sum(" " in word for word in words)
+    if len(words) < 0.8 * len(rows) or words_with_spaces > len(rows) / 10:
         return False
     breaks = sum(bool(before) and not after for before, after in itertools.pairwise(parsed[:-1]))
+    if breaks and _holds_spans(words):  # The tags come first.
+        return True
     has_sentences = 0 < breaks < len(rows) / 2 and len(rows) >= 10
-    return (breaks > 0 and _holds_spans(columns[0])) or any(
-        _holds_spans(column)
-        or (breaks and column.count("O") >= 0.9 * len(column))
-        or (has_sentences and all(map(_CAPITAL_TAG.fullmatch, column)) and any(x[1:].isalpha() for x in column))
-        for column in columns[1:]
-    )
+    for column in columns[1:]:
+        is_mostly_outside = column.count("O") >= 0.9 * len(column)
+        are_parts_of_speech = all(map(_CAPITAL_TAG.fullmatch, column)) and any(tag[1:].isalpha() for tag in column)
+        if _holds_spans(column) or (breaks and is_mostly_outside) or (has_sentences and are_parts_of_speech):
+            return True
+    return False
 
 
 class _WordColumns(NamedTuple):
@@ -101,7 +125,7 @@ class _WordColumns(NamedTuple):
 
 
 def _column_names(head: list[str], shape: _LineShape, rows: list[list[str]]) -> list[str]:
-    if "".join(head[:1]).startswith(_DECLARATION):
+    if head and head[0].startswith(_DECLARATION):
         return head[0].removeprefix(_DECLARATION).lower().split()
     if shape.width == len(_UNIVERSAL) and all(re.fullmatch(r"[\d.-]+", row[0]) for row in rows if row):
         return list(_UNIVERSAL)
@@ -111,8 +135,11 @@ def _column_names(head: list[str], shape: _LineShape, rows: list[list[str]]) -> 
 def _choose_columns(head: list[str], shape: _LineShape, wanted: Wanted, name: str) -> _WordColumns:
     rows = [cells for _, cells in _rows(head, shape)]
     names = _column_names(head, shape, rows)
-    columns = list(zip(*(row for row in rows if len(row) == shape.width), strict=True))
-    word = int(shape.width > 1 + wanted.labelled and _is_numbered(rows))
+    columns = _columns_of(rows, shape.width)
+    needed_columns = 2 if wanted.labelled else 1
+    word = 0
+    if shape.width > needed_columns and _is_numbered(rows):
+        word = 1
     tag = -1
     spans = [number for number, column in enumerate(columns) if number > word and _holds_spans(column)]
     if columns and not (names or wanted.inputs) and _holds_tags(columns[word]) and not _holds_tags(columns[-1]):
@@ -122,7 +149,8 @@ def _choose_columns(head: list[str], shape: _LineShape, wanted: Wanted, name: st
         )
     if "form" in names:
         word = names.index("form")
-        tag = names.index("upos") if "upos" in names else -1
+        if "upos" in names:
+            tag = names.index("upos")
     elif word and spans and not wanted.inputs:  # Any later columns have nested spans, or notes.
         tag = spans[0]
     elif spans and spans[-1] != shape.width - 1 and wanted.labelled and not wanted.labels:
@@ -146,8 +174,12 @@ def _choose_columns(head: list[str], shape: _LineShape, wanted: Wanted, name: st
 
 
 def _check_width(columns: _WordColumns, labelled: bool, width: int, where: str) -> None:
-    wanted = (columns.word, columns.tag) if labelled else (columns.word,)
-    if all(-width <= column < width for column in wanted) and len({n % width for n in wanted}) == len(wanted):
+    wanted = [columns.word]
+    if labelled:
+        wanted.append(columns.tag)
+    are_present = all(-width <= column < width for column in wanted)
+    are_different = len({column % width for column in wanted}) == len(wanted)
+    if are_present and are_different:
         return
     tag = f" and the tag in column {columns.tag}" if labelled else ""
     raise ValueError(
@@ -157,7 +189,9 @@ def _check_width(columns: _WordColumns, labelled: bool, width: int, where: str) 
 
 
 def _is_header(cells: list[str], word: int) -> bool:
-    return key_of(cells[word]) in {"text", "form", *WORD_NAMES} and any(map(_TAG_NAME.fullmatch, map(key_of, cells)))
+    names_the_words = key_of(cells[word]) in {"text", "form", *WORD_NAMES}
+    names_the_tags = any(_TAG_NAME.fullmatch(key_of(cell)) for cell in cells)
+    return names_the_words and names_the_tags
 
 
 def _sentences(lines: Lines, shape: _LineShape, columns: _WordColumns, labelled: bool) -> Iterator[Row]:

@@ -37,20 +37,26 @@ def read_delimited(lines: Lines, query: Query, preferred_separator: str) -> Tabl
 
 
 def _splitter(head: list[str], query: Query) -> Callable[[str], list[str]] | None:
-    """A function from a line to its cells, where the separator is one that has no quoting."""
+    """A function from a line to its cells, for a separator without quoting. None if the CSV parser is needed."""
     options = query.options
     if len(options.separator or "") > 1:
         return lambda line: line.rstrip("\r\n").split(options.separator)
     if options.separator != " " or options.quoting not in (None, NO_QUOTING):
         return None
-    first_line = options.header if type(options.header) is int else 1
+    first_line = options.header_line or 1
     filled = [line for line in head[first_line - 1 :] if line.strip()]
     if not filled or (options.quoting is None and _is_quoted_as_r_writes(filled)):
         return None
     splits = _splits_at_spaces(filled, query)
-    if any((number_of(column) or 0) < 0 for column in query.wanted.named):
+    counts_from_the_end = any(number < 0 for number in _numbers_named(query.wanted))
+    if counts_from_the_end:
         return lambda line: line.strip().rsplit(None, splits)
     return lambda line: line.strip().split(None, splits)
+
+
+def _numbers_named(wanted: Wanted) -> list[int]:
+    """The columns that the user has given by number."""
+    return [number for number in map(number_of, wanted.named) if number is not None]
 
 
 def _is_quoted_as_r_writes(lines: list[str]) -> bool:
@@ -67,7 +73,7 @@ def _splits_at_spaces(lines: list[str], query: Query) -> int:
     if wanted.is_wide or (are_alike and not wanted.writes):
         return -1
     if not has_header:
-        return max([1, *(number_of(column) or 0 for column in wanted.named)])
+        return max([1, *_numbers_named(wanted)])
     ends_with_a_class = not wanted.writes and roles_named(first_cells[-1:], Wanted(inputs=("",), labels=wanted.labels))
     if ends_with_a_class:  # It must not swallow the words of a text.
         return -1

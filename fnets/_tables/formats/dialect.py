@@ -22,7 +22,7 @@ _MOST_TITLE_ROWS = 30
 
 
 def _private_csv() -> Any:
-    """Another instance of the standard parser, since its limit on a cell's size is shared by all who use one."""
+    """A private copy of the standard parser's module, since the limit on a cell's size is global to that module."""
     spec = importlib.util.find_spec("_csv")
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)
@@ -72,7 +72,10 @@ def _first_rows(head: list[str], separator: str, skip: int, options: FileOptions
 
 
 def layout_of(rows: list[Row], separator: str, query: Query) -> Layout:
-    """A title is a row with gaps, or stands alone, or has an empty line below it. So only those are passed over."""
+    """Where the table starts, below any titles.
+
+    A title is a row with gaps, or stands alone, or has an empty line below it. Only such rows are passed over.
+    """
     usual_width = collections.Counter(len(cells) for _, cells in rows).most_common(1)[0][0]
     top = rows[:_MOST_TITLE_ROWS]
     named = [roles_named(cells, query.wanted) for _, cells in top]
@@ -83,39 +86,51 @@ def layout_of(rows: list[Row], separator: str, query: Query) -> Layout:
     last_lines = [line + "".join(cells).count("\n") for line, cells in top]
     after_a_gap = [n for n in range(1, len(top)) if top[n][0] > last_lines[n - 1] + 1]
     # A full row that names nothing may be a title, so the row below it may be the header.
-    last_candidate = full[0] if named[full[0]] else full[0] + 1
+    last_candidate = full[0]
+    if not named[last_candidate]:
+        last_candidate += 1
     naming_both = [n for n in range(len(top)) if named[n] == 2 and (n <= last_candidate or n in after_a_gap)]
     naming_one = [n for n in range(full[0] + 1) if named[n] and (filled[n] > 1 or n in (0, wide[0]))]
-    start = [*naming_both, *naming_one, wide[0]][0]
+    candidates = naming_both or naming_one or wide
+    start = candidates[0]
     header = query.options.header
     if query.wanted.is_wide and (header is False or (header is None and not named[start])):  # Rows differ in width.
         start = next((n for n, count in enumerate(filled) if count > 1), 0)
     elif header is not None:
         start = 0
     width = len(top[start][1])
-    regularity = sum(len(cells) == width > 1 for _, cells in rows[start:]) / len(rows)
+    regularity = 0.0
+    if width > 1:
+        regularity = sum(len(cells) == width for _, cells in rows[start:]) / len(rows)
     full_above = [n for n in full if n < start]
     is_title = len(full_above) == 1 and any(full[0] < n <= start for n in after_a_gap)
     has_words_above = any(re.search(r"\w", cell) for _, cells in rows[:start] for cell in cells)
-    return Layout(named[start], regularity, separator, rows[start:], bool(full_above) and not is_title, has_words_above)
+    has_full_rows_above = bool(full_above) and not is_title
+    return Layout(named[start], regularity, separator, rows[start:], has_full_rows_above, has_words_above)
 
 
 def choose_layout(
     head: list[str], preferred: str, split: Callable[[str], list[str]] | None, query: Query, name: str
 ) -> Layout | None:
-    """With the separator under which the header names most, and then the rows are most alike.
+    """The layout whose header names the most roles and, on a tie, whose rows are most alike in width.
 
-    `split` gives a line's cells, if the separator is one that has no quoting.
+    `split` gives a line's cells, for a separator without quoting.
     """
     options = query.options
     declaration = re.fullmatch(r'"?sep=(.)"?\s*', "".join(head[:1]), re.IGNORECASE)
-    given = options.separator or (declaration[1] if declaration else "")
-    if type(options.header) is int:
-        skip = options.header - 1
+    given = options.separator
+    skip = 0
+    if declaration:
+        given = given or declaration[1]
+        skip = 1
+    if options.header_line is not None:
+        skip = options.header_line - 1
+    if given:
+        separators = [given]
     else:
-        skip = int(bool(declaration))
+        separators = list(dict.fromkeys(preferred + _SEPARATORS + _NO_SEPARATOR))
     layouts = []
-    for separator in [given] if given else dict.fromkeys(preferred + _SEPARATORS + _NO_SEPARATOR):
+    for separator in separators:
         if split is None:
             rows = _first_rows(head, separator, skip, options, name)
         else:
@@ -126,7 +141,7 @@ def choose_layout(
     if best is None or query.wanted.labelled or given or not _are_prose(head, layouts):
         return best
     width = len(best.rows[0][1])
-    if best.roles_named and all(len(cells) == width > 1 for _, cells in best.rows):
+    if best.roles_named and width > 1 and all(len(cells) == width for _, cells in best.rows):
         return best._replace(may_be_prose=best.roles_named == 1 and not query.wanted.inputs)
     return layouts[-1]
 
@@ -139,11 +154,12 @@ def _are_prose(head: list[str], layouts: list[Layout]) -> bool:
         split = sum(len(cells) > 1 and bool(packed.search(head[line - 1])) for line, cells in layout.rows)
         return 2 * split < max(len(layout.rows) - 1, 1)
 
-    return not set(_SEPARATORS) & set(layouts[-1].rows[0][1][0]) and all(map(is_prose, layouts))
+    _, unsplit_header = layouts[-1].rows[0]
+    return set(_SEPARATORS).isdisjoint(unsplit_header[0]) and all(map(is_prose, layouts))
 
 
 def label_by_repeats(rows: list[Row]) -> int | None:
-    """The label column of two without names: it has at most half as many different cells as the other."""
+    """Which of two unnamed columns holds the labels: it has at most half as many different cells as the other."""
     if len(rows[0][1]) != 2:
         return None
     columns = zip(*(cells for _, cells in rows if len(cells) == 2), strict=True)
@@ -160,5 +176,11 @@ def starts_with_an_example(rows: list[Row], label: int | None, wanted: Wanted) -
         return False
     if wanted.pairs:
         return label is not None and bool(re.fullmatch(r"[-+.\d]+", first[label].strip()))
-    columns = range(len(first)) if label is None else [label]
-    return any(first[n].strip() and cells[n : n + 1] == [first[n]] for _, cells in rows[1:] for n in columns)
+
+    def occurs_again(column: int) -> bool:
+        below = [cells[column] for _, cells in rows[1:] if column < len(cells)]
+        return bool(first[column].strip()) and first[column] in below
+
+    if label is None:
+        return any(map(occurs_again, range(len(first))))
+    return occurs_again(label)

@@ -21,7 +21,11 @@ def read_fasttext(lines: Lines, query: Query) -> Table:
         for number, line in enumerate(lines, 1):
             if line.strip() or not query.wanted.labelled:
                 labels = marked.findall(line)
-                yield number, (marked.sub("", line).strip(), labels if len(labels) > 1 else "".join(labels))
+                text = marked.sub("", line).strip()
+                if len(labels) > 1:
+                    yield number, (text, labels)
+                else:
+                    yield number, (text, "".join(labels))
 
     return labelled_texts(lines.name, rows(), lines_of(lines.name))
 
@@ -37,7 +41,8 @@ def _refuse_glued_labels(labels: set[str], name: str) -> None:
 
 def _has_labels(head: list[str]) -> bool:
     filled = [line for line in head if line.strip()]
-    return 2 * sum(bool(re.search(r"(?<!\S)__label__", line)) for line in filled) > len(filled)
+    labelled = [line for line in filled if re.search(r"(?<!\S)__label__", line)]
+    return 2 * len(labelled) > len(filled)
 
 
 FORMATS = [Format("fasttext", read_fasttext, options=("encoding", "separator"), has_lines=_has_labels, priority=2)]

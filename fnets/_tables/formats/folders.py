@@ -54,7 +54,7 @@ def _files_in(folder: PathLike) -> list[str]:
 
 
 def _class_folders(root: PathLike, query: Query) -> list[str]:
-    """Their names. An empty name stands for the root itself, if that holds the texts and no labels are wanted."""
+    """The classes' names. An empty name stands for the root itself, if it holds the texts and no labels are wanted."""
     wanted = query.wanted
     classes = [name for name in _entries(root) if name != _UNLABELLED and os.path.isdir(os.path.join(root, name))]
     _refuse_tables(root, classes, query.options.format)
@@ -79,7 +79,8 @@ def _class_folders(root: PathLike, query: Query) -> list[str]:
     for label in classes:
         inner = _folders_in(os.path.join(root, label))
         if inner:
-            likely = os.path.join(root, "train" if "train" in classes else label)
+            likely_name = "train" if "train" in classes else label
+            likely = os.path.join(root, likely_name)
             raise ValueError(
                 f"{show_path(os.path.join(root, label, inner[0]))} is a folder, where a class's texts should be. Give "
                 f"the folder that holds a folder for each class, perhaps {show_path(likely)}."
@@ -89,7 +90,8 @@ def _class_folders(root: PathLike, query: Query) -> list[str]:
 
 def _folders_in(folder: PathLike, *, follow_links: bool = True) -> list[str]:
     with os.scandir(folder) as entries:
-        return sorted(x.name for x in entries if x.is_dir(follow_symlinks=follow_links) and _counts(x.name))
+        names = [entry.name for entry in entries if entry.is_dir(follow_symlinks=follow_links)]
+    return sorted(filter(_is_visible, names))
 
 
 def _refuse_tables(root: PathLike, classes: list[str], format: str | None) -> None:
@@ -112,12 +114,12 @@ def _refuse_tables(root: PathLike, classes: list[str], format: str | None) -> No
         )
 
 
-def _counts(name: str) -> bool:
+def _is_visible(name: str) -> bool:
     return not name.startswith(".") and name.lower() not in _LITTER
 
 
 def _entries(folder: PathLike) -> list[str]:
-    return sorted(filter(_counts, os.listdir(folder)))
+    return sorted(filter(_is_visible, os.listdir(folder)))
 
 
 def _text_of(path: str, encoding: str | None) -> str:

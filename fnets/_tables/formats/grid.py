@@ -1,7 +1,7 @@
 """Rows of cells, as a CSV file or a sheet has them: the header, and each row checked against it."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from fnets._tables.columns import choose_by_name
@@ -17,7 +17,7 @@ _NO_HEADER = "give header=False (--no-header)"
 def table_of_grid(layout: Layout | None, all_rows: Callable[[bool], Iterator[Row]], query: Query, name: str) -> Table:
     """`all_rows(has_header)` gives the rows from the layout's first on. Without a layout, there are none."""
     options = query.options
-    if layout is None and type(options.header) is int:
+    if layout is None and options.header_line is not None:
         raise ValueError(f"{name} has no header on line {options.header}, or that is too far down. Check header=.")
     if layout is None:
         return labelled_texts(name, (), lines_of(name))
@@ -55,7 +55,7 @@ def _too_wide(line: int, name: str) -> ValueError:
 
 
 def _filled_up(rows: Iterator[Row], width: int, has_header: bool, name: str) -> tuple[int, Iterator[Row]]:
-    """Series may end early. The width of the header or of the longest row, and the rows with empty cells up to that."""
+    """The width of the header or of the longest row, and the rows padded to that width. A series may end early."""
     if not has_header:
         listed = []
         for line, cells in rows:
@@ -64,7 +64,12 @@ def _filled_up(rows: Iterator[Row], width: int, has_header: bool, name: str) -> 
             width = max(width, len(cells))
             listed.append((line, cells))
         rows = iter(listed)
-    return width, ((line, [*cells, *[""] * (width - len(cells))]) for line, cells in rows if cells)
+
+    def padded(cells: Sequence[Any]) -> list[Any]:
+        padding = [""] * (width - len(cells))
+        return [*cells, *padding]
+
+    return width, ((line, padded(cells)) for line, cells in rows if cells)
 
 
 def _choice_without_header(layout: Layout, query: Query, name: str) -> Choice | None:
@@ -74,20 +79,23 @@ def _choice_without_header(layout: Layout, query: Query, name: str) -> Choice | 
         return None
     numbers = list(range(len(layout.rows[0][1])))
     wanted = query.wanted
-    repeating = None if wanted.named else label_by_repeats(layout.rows)
-    if repeating is None and not wanted.named and header is False and layout.separator == " " and len(numbers) == 2:
-        repeating = 1  # As in a dictionary, a word is followed by what it stands for.
-    if repeating is not None:
-        wanted = dataclasses.replace(wanted, labels=(repeating,))
+    guessed_label = None
+    if not wanted.named:
+        guessed_label = label_by_repeats(layout.rows)
+        if guessed_label is None and header is False and layout.separator == " " and len(numbers) == 2:
+            guessed_label = 1  # As in a dictionary, a word is followed by what it stands for.
+    if guessed_label is not None:
+        wanted = dataclasses.replace(wanted, labels=(guessed_label,))
     try:
         choice = choose_by_name(numbers, wanted, name)
     except ValueError as error:
         if header is None:
             return None
         raise ValueError(f"{error} With no header, columns have numbers from 0, as in text=1, label=0.") from None
-    if repeating is not None:
-        choice = choice._replace(labels=[repeating])
-    if header is False or starts_with_an_example(layout.rows, next(iter(choice.labels), None), query.wanted):
+    if guessed_label is not None:
+        choice = choice._replace(labels=[guessed_label])
+    first_label = next(iter(choice.labels), None)
+    if header is False or starts_with_an_example(layout.rows, first_label, query.wanted):
         return choice
     return None
 
@@ -164,10 +172,14 @@ def _other_width(
         expected = f"the header has {width} with a name"
     else:
         expected = f"the first row has {width}"
-    remedy = f"Put a cell that holds {show(separator)} in quotation marks, or name the extra column"
     if cells < width:
         remedy = "Put a cell that holds a line break in quotation marks, or give the row all its cells"
-    return ValueError(
+    else:
+        remedy = f"Put a cell that holds {show(separator)} in quotation marks, or name the extra column"
+    message = (
         f"Line {line} of {name} has {count_of(cells, 'cell')}, but {expected}. {remedy}. separator= and quoting= say "
-        f"how cells are split.{'' if labelled else _AS_LINES}"
+        "how cells are split."
     )
+    if not labelled:
+        message += _AS_LINES
+    return ValueError(message)

@@ -1,6 +1,7 @@
 """JSON Lines, and one JSON document that holds a table."""
 
 import functools
+import itertools
 import json
 import re
 from collections.abc import Iterable
@@ -22,7 +23,8 @@ def _holds_rows(part: Any) -> bool:
 
 
 def _may_be_words(lists: dict[str, list[Any]]) -> bool:
-    return not any(isinstance(cell, list | dict) or " " in str(cell) for part in lists.values() for cell in part)
+    cells = itertools.chain.from_iterable(lists.values())
+    return not any(isinstance(cell, list | dict) or " " in str(cell) for cell in cells)
 
 
 def _parse(text: str, line: int, name: str) -> Any:
@@ -48,7 +50,8 @@ def read_json(lines: Lines, query: Query, *, is_by_line: bool) -> Table:
     if first and _OPEN_ENDED.match(first[0][1].lstrip("\ufeff")):
         number, line = first[0]
         return _document(_parse(line + "".join(rest), number, name), query, name, is_by_line)
-    head, items = peek(((number, _parse(line.rstrip(), number, name)) for number, line in numbered_lines), 1)
+    parsed = ((number, _parse(line.rstrip(), number, name)) for number, line in numbered_lines)
+    head, items = peek(parsed, 1)
     if head and _may_be_table(head[0][1], query.wanted, is_by_line):
         head, items = peek(items, 2)
         if len(head) == 1:
@@ -77,10 +80,13 @@ def _is_example(document: dict[str, Any], wanted: Wanted, is_by_line: bool) -> b
     if has_columns_and_data or (parts and all(isinstance(part, dict) for part in parts)):
         return False
     if not roles_named(list(document), wanted):
-        return not (isinstance(data, list) or (not data and any(map(_holds_rows, parts))))
+        wraps_rows = isinstance(data, list) or (not data and any(map(_holds_rows, parts)))
+        return not wraps_rows
     if not all(isinstance(part, list) and len(part) == len(parts[0]) for part in parts):
         return True
-    return not any(map(_holds_rows, parts)) and (is_by_line or _is_sentence(document, wanted))
+    if any(map(_holds_rows, parts)):
+        return False
+    return is_by_line or _is_sentence(document, wanted)
 
 
 def _is_sentence(lists: dict[str, list[Any]], wanted: Wanted) -> bool:

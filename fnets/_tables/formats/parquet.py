@@ -19,7 +19,7 @@ def read_parquet(path: PathLike, query: Query) -> Iterator[Table]:
     name = show_path(path)
 
     @contextlib.contextmanager
-    def whole() -> Iterator[None]:
+    def refusing_damage() -> Iterator[None]:
         try:
             yield
         except (arrow.ArrowException, OSError, UnicodeError) as error:
@@ -34,13 +34,13 @@ def read_parquet(path: PathLike, query: Query) -> Iterator[Table]:
 
     def rows(columns: Sequence[int]) -> Iterator[Sequence[Any]]:
         names = [all_names[column] for column in columns]
-        with whole():
+        with refusing_damage():
             for batch in file.iter_batches(ROWS_AT_ONCE, columns=list(dict.fromkeys(names)), use_threads=False):
                 cells = dict(zip(batch.schema.names, map(listed, batch.columns), strict=True))
                 yield from zip(*(cells[name] for name in names), strict=True)
 
     with open_file(path) as stream:
-        with whole():
+        with refusing_damage():
             file = parquet.ParquetFile(stream)
             schema = file.schema_arrow
         all_names = schema.names

@@ -31,12 +31,17 @@ def _description(lines: Iterator[tuple[int, str]], name: str) -> dict[str, list[
     raise ValueError(f"{name} has no line '@data', after which a .ts file has its series.")
 
 
+def _values(channel: str) -> np.ndarray:
+    """`[time]`. A `?` is a missing value."""
+    if not channel.strip():
+        return np.zeros(0)
+    return np.array(channel.replace("?", "nan").split(","), float)
+
+
 def _frames(channels: list[str], where: str) -> np.ndarray:
-    """`[time, channels]`. A `?` is a missing value."""
+    """`[time, channels]`."""
     try:
-        values = [
-            np.array(channel.replace("?", "nan").split(",") if channel.strip() else [], float) for channel in channels
-        ]
+        values = [_values(channel) for channel in channels]
     except ValueError as error:
         raise ValueError(f"The series in {where} has a value that is not a number ({show(str(error), 80)}).") from None
     if len(set(map(len, values))) > 1:

@@ -23,6 +23,14 @@ _ROWS_SEEN = 300
 _LAST_CELL = re.compile(rb'<(?:\w+:)?dimension ref="[A-Z]+[0-9]+:([A-Z]{1,3})([0-9]{1,7})"')
 
 
+def _column_number(letters: bytes) -> int:
+    """1 for b"A", and 27 for b"AA"."""
+    number = 0
+    for letter in letters:
+        number = 26 * number + letter - ord("A") + 1
+    return number
+
+
 def _refuse_huge(path: PathLike) -> None:
     """The library takes memory for every cell up to a sheet's last, even if all the others are empty."""
     if not zipfile.is_zipfile(path):
@@ -36,8 +44,7 @@ def _refuse_huge(path: PathLike) -> None:
                 found = _LAST_CELL.search(file.read(4096))
             if found is None:
                 continue
-            columns = sum((letter - ord("A") + 1) * 26**place for place, letter in enumerate(found[1][::-1]))
-            if columns * int(found[2]) > _MOST_CELLS:
+            if _column_number(found[1]) * int(found[2]) > _MOST_CELLS:
                 raise ValueError(
                     f"A sheet of {show_path(path)} reaches to the cell {(found[1] + found[2]).decode()}, past the "
                     f"limit of {_MOST_CELLS:,} cells. {remedy}."
@@ -84,16 +91,20 @@ def _as_text(cells: list[list[Any]], first_line: int) -> Iterator[Row]:
 
 
 def _layout(cells: list[list[Any]], query: Query) -> Layout | None:
-    header = query.options.header
-    rows = filled_rows(itertools.islice(_as_text(cells, header if type(header) is int else 1), _ROWS_SEEN))
+    first_line = query.options.header_line or 1
+    rows = filled_rows(itertools.islice(_as_text(cells, first_line), _ROWS_SEEN))
     if not rows:
         return None
     return layout_of(rows, ",", query)
 
 
+def _first_filled_column(row: list[Any]) -> int:
+    return next((column for column, cell in enumerate(row) if cell != ""), len(row))
+
+
 def _without_empty_columns(cells: list[list[Any]]) -> list[list[Any]]:
     """A table need not start in the first column."""
-    first = min((next((n for n, cell in enumerate(row) if cell != ""), len(row)) for row in cells), default=0)
+    first = min(map(_first_filled_column, cells), default=0)
     return [row[first:] for row in cells]
 
 
@@ -110,7 +121,8 @@ def read_workbook(path: PathLike, query: Query) -> Iterator[Table]:
     cells = sheets.get(sheet, [])
     layout = layouts.get(sheet)
     name = f"the sheet {show(sheet)} in {show_path(path)}"
-    table = table_of_grid(layout, lambda _: _as_text(cells, layout.rows[0][0] if layout else 1), query, name)
+    first_line = layout.rows[0][0] if layout else 1
+    table = table_of_grid(layout, lambda _: _as_text(cells, first_line), query, name)
 
     def rows(columns: Sequence[int]) -> Iterator[Row]:
         """A number with a fraction stays a float, so that its notation is never in doubt."""
