@@ -25,6 +25,7 @@ from fnets._examples.dataset import (
 )
 from fnets._examples.labels import (
     check_target_counts,
+    describe_respelling,
     known_spellings,
     mostly_distinct,
     parse_label_names,
@@ -34,4 +35,4 @@ from fnets._examples.labels import (
     target_cells,
 )
 from fnets._examples.pairs import PAIR_NAMES, pair_names
-from fnets._examples.stores import Store, StoredForm, pack_frames
+from fnets._examples.stores import Store, StoredForm, end_to_end, pack_frames

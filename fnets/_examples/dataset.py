@@ -13,7 +13,7 @@ from typing import Any, overload
 import numpy as np
 
 from fnets._examples.labels import USUAL_TASK, check_target_counts, parse_targets, parse_tokens, respell
-from fnets._examples.stores import DECODERS, Column, SideBySide, Store, StoredForm, select_rows
+from fnets._examples.stores import DECODERS, Column, SideBySide, Store, StoredForm, end_to_end, select_rows
 from fnets._views import block, html_table, shortened
 from fnets.runtime import IGNORED_TAG, BadCell, Columns, Date, LabelForm, as_names, count_of, warn_the_caller
 
@@ -23,7 +23,7 @@ _COUNT_HEADINGS = {"per word": ["label", "words"], "tokens": ["token", "times"]}
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Dataset:
-    """Examples, each an input and its label. `fnets.read` makes one.
+    """Examples, each an input and its label. `fnets.read` returns a Dataset.
 
     >>> from fnets.data import read
     >>> reviews = read([("A fine film.", "pos"), ("Dull.", "neg"), ("Superb.", "pos")])
@@ -32,7 +32,7 @@ class Dataset:
     >>> reviews[[2, 0]].texts
     ['Superb.', 'A fine film.']
 
-    An integer gives one example. A slice, an array of indices or a mask gives a Dataset that shares this one's storage.
+    An integer gives one example. A slice, an array of indices or a mask gives a Dataset that shares the same storage.
     """
 
     _stores: dict[str, Store]
@@ -50,7 +50,9 @@ class Dataset:
     def texts(self) -> Sequence[Any]:
         """Each input: a string, a list of words or ids, floats `[time, width]`, a number, or a dict of several."""
         store, *others = self._stores.values()
-        return Column(SideBySide(self._stores) if others else store, self._rows)
+        if others:
+            return Column(SideBySide(self._stores), self._rows)
+        return Column(store, self._rows)
 
     @property
     def inputs(self) -> dict[str, Sequence[Any]]:
@@ -87,14 +89,15 @@ class Dataset:
 
     @property
     def label_form(self) -> LabelForm:
-        """Whether an example has "one" label, "several", one "per word" or frame, "numbers", "tokens" or "none"."""
+        """The form of each example's label: "one", "several", "per word" (or frame), "numbers", "tokens" or "none"."""
         return self._label_form
 
     @property
     def task(self) -> str:
-        """The task that `read` was given, or else the usual one for `label_form`.
+        """The name of the task that `read` was given, or else of the usual task for `label_form`.
 
-        In the order of the forms, those are "classify", "multilabel", "tag", "regress", "generate" and "match".
+        In the order of the forms, the usual tasks are "classify", "multilabel", "tag", "regress", "generate" and
+        "match".
         """
         return self._columns.task or USUAL_TASK[self._label_form]
 
@@ -138,13 +141,18 @@ class Dataset:
     def _repr_html_(self) -> str:
         columns = [*self.inputs.values(), self.labels]
         first = ([shortened(column[row]) for column in columns] for row in range(min(len(self), 5)))
-        heading = [*(self._stores if self._columns.kinds else ["first texts"]), "label"]
+        heading = ["first texts", "label"]
+        if self._columns.kinds:
+            heading = [*self._stores, "label"]
         return block(repr(self), self._labels_table(), html_table(heading, first, left=range(len(heading))))
 
     def _labels_table(self) -> str:
         if self._label_form == "numbers" and len(self):
             targets = np.array(list(self.labels)).reshape(len(self), -1).T
-            rows = ([f"{x:.4g}" for x in (own.min(), own.mean(), own.max(), own.std())] for own in targets)
+            rows = []
+            for target in targets:
+                statistics = (target.min(), target.mean(), target.max(), target.std())
+                rows.append([f"{x:.4g}" for x in statistics])
             return html_table(["least target", "mean", "greatest", "standard deviation"], rows, left=())
         counts = label_counts(self).most_common()
         by_label = [[shortened(label), f"{count:,}"] for label, count in counts[:_LABELS_SHOWN]]
@@ -171,7 +179,8 @@ def without_guessed_kinds(examples: Dataset) -> Dataset:
     """The examples in which each column that the reader took for categories or dates is a text."""
     if not any(store.is_guessed for store in examples._stores.values()):
         return examples
-    stores = {name: store.with_kind(None) if store.is_guessed else store for name, store in examples._stores.items()}
+    guessed = {name: store.with_kind(None) for name, store in examples._stores.items() if store.is_guessed}
+    stores = examples._stores | guessed
     columns = examples._columns._replace(kinds=tuple(store.kind or "text" for store in stores.values()))
     return dataclasses.replace(examples, _stores=stores, _columns=columns)
 
@@ -185,7 +194,7 @@ def with_labels(examples: Dataset, labels: Iterable[Any]) -> Dataset:
 
 
 def stacked(examples: Dataset) -> Dataset:
-    """The values of all inputs as those of one, with no labels: the first example's, then the second's, and so on."""
+    """An unlabelled example for each value of each input: the first example's values, then the second's, and so on."""
     stores = list(examples._stores.values())
     parts = [store.raw(row) for row in examples._rows.data for store in stores]
     return _unlabelled(examples, parts, lambda row: examples.origin(row // len(stores)))
@@ -194,13 +203,14 @@ def stacked(examples: Dataset) -> Dataset:
 def _unlabelled(like: Dataset, parts: list[Any], origin: Callable[[int], str]) -> Dataset:
     """Examples with these packed values, in the form of the first input of `like`."""
     first = next(iter(like._stores.values()))
-    store = Store(first.form, bytearray().join(parts), np.cumsum([0, *map(len, parts)]), first.kind, first.width)
+    buffer, offsets = end_to_end(parts)
+    store = Store(first.form, buffer, offsets, first.kind, first.width)
     columns = Columns(task=like._columns.task)
     return Dataset({"text": store}, [None] * len(parts), "none", origin, np.arange(len(parts)), columns)
 
 
 def by_example(examples: Dataset) -> Dataset:
-    """As `stacked`, for counting examples: the texts of each are joined, and a category that it repeats comes once."""
+    """Like `stacked`, for counting by example: an example's texts are joined, and its categories come once each."""
     stores = list(examples._stores.values())
     first = stores[0]
     rows = [[store.raw(row) for store in stores] for row in examples._rows.data]
@@ -209,10 +219,17 @@ def by_example(examples: Dataset) -> Dataset:
     elif first.form == "text":
         parts = [b" ".join(row) for row in rows]
     elif first.form == "words":
-        parts = [json.dumps([word for value in row for word in DECODERS["words"](value)]).encode() for row in rows]
+        parts = [_joined_words(row) for row in rows]
     else:
         return stacked(examples)
     return _unlabelled(examples, parts, lambda _: "the training examples")
+
+
+def _joined_words(packed_lists: list[bytes | bytearray]) -> bytes:
+    words = []
+    for packed in packed_lists:
+        words += DECODERS["words"](packed)
+    return json.dumps(words).encode()
 
 
 def checksums(examples: Dataset) -> np.ndarray:
@@ -243,12 +260,15 @@ def input_hashes(examples: Dataset) -> np.ndarray | None:
     stores = examples._stores.values()
     if all(store.form == "number" or store.is_category or store.kind == Date.name for store in stores):
         return None
-    rows = zip(*(map(bytes, map(store.raw, examples._rows.data)) for store in stores), strict=True)
+    columns = [map(bytes, map(store.raw, examples._rows.data)) for store in stores]
+    rows = zip(*columns, strict=True)
     return np.fromiter(map(hash, rows), np.int64, len(examples))
 
 
 def label_counts(examples: Dataset) -> collections.Counter[str]:
-    labels: Iterable[Any] = () if examples.label_form in ("numbers", "none") else examples.labels
+    labels: Iterable[Any] = examples.labels
+    if examples.label_form in ("numbers", "none"):
+        labels = ()
     if examples.label_form == "tokens":
         labels = map(str.split, labels)
     if examples.label_form != "one":
@@ -263,10 +283,11 @@ def label_counts(examples: Dataset) -> collections.Counter[str]:
 
 def first_with_label(examples: Dataset, labels: Collection[str]) -> tuple[str, str]:
     """The first of these labels to occur, and its example's origin."""
-    each = enumerate(examples.soft_labels or examples.labels)
-    found = ((label, number) for number, own in each for label in as_names(own))
-    label, number = next(pair for pair in found if pair[0] in labels)
-    return label, examples.origin(number)
+    for number, own in enumerate(examples.soft_labels or examples.labels):
+        for label in as_names(own):
+            if label in labels:
+                return label, examples.origin(number)
+    raise LookupError("No example has any of these labels.")
 
 
 def columns_of(examples: Dataset) -> Columns:
@@ -291,7 +312,9 @@ def fingerprint(examples: Dataset) -> str:
 
 def respelled(examples: Dataset, spelling: dict[str, str]) -> Dataset:
     """The same examples, with other names for these labels."""
-    shares = {row: {spelling.get(x, x): share for x, share in own.items()} for row, own in examples._shares.items()}
+    shares = {}
+    for row, own in examples._shares.items():
+        shares[row] = {spelling.get(name, name): share for name, share in own.items()}
     return dataclasses.replace(examples, _labels=respell(examples._labels, spelling), _shares=shares)
 
 
@@ -329,8 +352,14 @@ def with_numbers(examples: Dataset) -> Dataset:
 
 
 def warn_of_overlap(trained_on: np.ndarray | None, data: Dataset, what: str) -> None:
-    hashes = None if trained_on is None else input_hashes(data)
-    if trained_on is not None and hashes is not None and len(seen := np.flatnonzero(np.isin(hashes, trained_on))):
+    """Warn of examples that also occur in the training data, whose `input_hashes` are `trained_on`."""
+    if trained_on is None:
+        return
+    hashes = input_hashes(data)
+    if hashes is None:
+        return
+    seen = np.flatnonzero(np.isin(hashes, trained_on))
+    if len(seen):
         warn_the_caller(
             f"{len(seen):,} of the {len(data):,} {what} texts also occur in the training data, first at "
             f"{data.origin(int(seen[0]))}. They make the score look better than it will be on new texts."
@@ -338,5 +367,5 @@ def warn_of_overlap(trained_on: np.ndarray | None, data: Dataset, what: str) -> 
 
 
 def with_hard_labels(examples: Dataset) -> Dataset:
-    """The examples with the likeliest labels in place of any soft ones."""
+    """The examples with the likeliest labels in place of any soft labels."""
     return dataclasses.replace(examples, _shares={})

@@ -2,7 +2,7 @@
 
 import collections
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from fnets.runtime import (
@@ -25,6 +25,7 @@ USUAL_TASK: dict[LabelForm, str] = {
     "tokens": "generate",
     "none": "match",
 }
+_RESPELLINGS_SHOWN = 5
 
 
 def parse_label_names(cell: Any, separator: str | None) -> str | list[str] | None:
@@ -43,7 +44,7 @@ def parse_label_names(cell: Any, separator: str | None) -> str | list[str] | Non
 
 
 def target_cells(cell: Any, separator: str | None) -> list[Any] | None:
-    """A number or its text for each target. None if one is missing."""
+    """A number or its text for each target. None if any target is missing."""
     value = cell if is_typed_number(cell) else plain(cell)
     if separator and isinstance(value, str):
         value = value.split(separator)
@@ -64,7 +65,7 @@ def parse_targets(cell: Any, separator: str | None) -> float | list[float] | Non
 
 
 def parse_tokens(cell: Any, separator: str | None) -> str | None:
-    """None if the cell is missing. An empty one is a target with no tokens."""
+    """The target as one string. None if the cell is missing, while an empty cell is a target with no tokens."""
     value = plain(cell)
     if separator and isinstance(value, str):
         value = value.split(separator)
@@ -82,9 +83,9 @@ def check_target_counts(labels: list[Any], place: Callable[[int], str]) -> None:
     counts = [len(label) if isinstance(label, list) else 1 for label in labels]
     odd = next((row for row, count in enumerate(counts) if count != counts[0]), None)
     if odd is not None:
+        found = "is 1 target" if counts[odd] == 1 else f"are {counts[odd]} targets"
         raise ValueError(
-            f"There {'is 1 target' if counts[odd] == 1 else f'are {counts[odd]} targets'} in {place(odd)}, but "
-            f"{counts[0]} in {place(0)}. Give each example the same number."
+            f"There {found} in {place(odd)}, but {counts[0]} in {place(0)}. Give each example the same number."
         )
 
 
@@ -94,14 +95,31 @@ def mostly_distinct(labels: int, examples: int) -> bool:
 
 
 def respell(labels: list[Any], spelling: dict[str, str]) -> list[Any]:
-    return [spelling.get(x, x) if isinstance(x, str) else [spelling.get(name, name) for name in x] for x in labels]
+    respelled: list[Any] = []
+    for label in labels:
+        if isinstance(label, str):
+            respelled.append(spelling.get(label, label))
+        else:
+            respelled.append([spelling.get(name, name) for name in label])
+    return respelled
+
+
+def describe_respelling(spelling: Mapping[str, str]) -> str:
+    """The first few changes, such as "'Pos' as 'pos', 'NEG' as 'neg'"."""
+    shown = list(spelling.items())[:_RESPELLINGS_SHOWN]
+    changes = [f"{show(old)} as {show(new)}" for old, new in shown]
+    if len(spelling) > len(shown):
+        changes.append("...")
+    return ", ".join(changes)
 
 
 def known_spellings(names: Iterable[str], known: Sequence[str]) -> dict[str, str]:
     """For each name that is not known, the one known label that differs from it only in case or spacing, if any."""
-    strangers = sorted(set(names).difference(known))
+    unknown = sorted(set(names).difference(known))
+    if not unknown:
+        return {}
     groups = collections.defaultdict(list)
-    for label in known if strangers else ():
+    for label in known:
         groups[spelling_key(label)].append(label)
-    candidates = {name: groups[spelling_key(name)] for name in strangers}
+    candidates = {name: groups[spelling_key(name)] for name in unknown}
     return {name: group[0] for name, group in candidates.items() if len(group) == 1}

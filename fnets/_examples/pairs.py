@@ -6,5 +6,5 @@ PAIR_NAMES = ("text_a", "text_b")
 
 
 def pair_names(count: int) -> list[str]:
-    """For the values of examples that name none."""
+    """The names "text_a", "text_b" and so on, for `count` texts."""
     return [f"text_{letter}" for letter in string.ascii_lowercase[:count]]

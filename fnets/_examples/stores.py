@@ -11,23 +11,44 @@ import numpy as np
 from fnets.runtime import count_of, show
 
 StoredForm = Literal["text", "words", "ids", "number", "vectors", "messages"]
-DECODERS: dict[StoredForm, Callable[[Any], Any]] = {
-    "text": lambda data: data.decode(),
-    "words": lambda data: json.loads(data) if data else [],
-    "messages": lambda data: json.loads(data) if data else [],
-    "ids": lambda data: np.frombuffer(data, "<i4").tolist(),
-    "number": lambda data: np.frombuffer(data, "<f8").item(),
-    "vectors": lambda data: np.frombuffer(data[:-1], "<f8") if len(data) % 2 else np.frombuffer(data, "<f4"),
-}
 
 
 def pack_frames(frames: np.ndarray) -> bytes:
-    """As float32 if that holds them exactly. Otherwise as float64, which one more byte marks."""
+    """The frames as float32 if that holds them exactly. Otherwise as float64, which one more byte marks."""
     with np.errstate(over="ignore"):
         narrow = frames.astype("<f4", copy=False)
     if np.array_equal(narrow, frames):
         return narrow.tobytes()
     return frames.astype("<f8").tobytes() + b"\0"
+
+
+def _unpack_frames(data: bytes) -> np.ndarray:
+    is_float64 = len(data) % 2 == 1
+    if is_float64:
+        return np.frombuffer(data[:-1], "<f8")
+    return np.frombuffer(data, "<f4")
+
+
+def _unpack_json_list(data: bytes) -> list[Any]:
+    if not data:
+        return []
+    return json.loads(data)
+
+
+DECODERS: dict[StoredForm, Callable[[Any], Any]] = {
+    "text": lambda data: data.decode(),
+    "words": _unpack_json_list,
+    "messages": _unpack_json_list,
+    "ids": lambda data: np.frombuffer(data, "<i4").tolist(),
+    "number": lambda data: np.frombuffer(data, "<f8").item(),
+    "vectors": _unpack_frames,
+}
+
+
+def end_to_end(parts: Sequence[bytes | bytearray]) -> tuple[bytearray, np.ndarray]:
+    """The buffer and the offsets of a `Store` with these rows."""
+    offsets = np.cumsum([0, *map(len, parts)])
+    return bytearray().join(parts), offsets
 
 
 class Store:
@@ -50,7 +71,9 @@ class Store:
         is_guessed: bool = False,
     ) -> None:
         self.form = form
-        self.kind = kind or (None if form in ("text", "words", "messages") else form)
+        if kind is None and form in ("ids", "number", "vectors"):
+            kind = form
+        self.kind = kind
         self.width = width
         self.is_category = is_category
         self.is_guessed = is_guessed
@@ -69,9 +92,8 @@ class Store:
 
     def arguments_for(self, rows: np.ndarray) -> tuple[Any, ...]:
         """The arguments of a store that holds these rows alone."""
-        parts = list(map(self.raw, rows.data))
-        offsets = np.cumsum([0, *map(len, parts)])
-        return self.form, bytearray().join(parts), offsets, self.kind, self.width, self.is_category, self.is_guessed
+        buffer, offsets = end_to_end([self.raw(row) for row in rows.data])
+        return self.form, buffer, offsets, self.kind, self.width, self.is_category, self.is_guessed
 
     def with_kind(self, kind: str | None, *, is_category: bool = False, is_guessed: bool = False) -> "Store":
         return Store(self.form, self._buffer, np.asarray(self._offsets), kind, self.width, is_category, is_guessed)
@@ -87,6 +109,8 @@ class Store:
 
 
 class SideBySide:
+    """Several stores, whose rows are dicts with a value from each store."""
+
     def __init__(self, stores: dict[str, Store]) -> None:
         self.stores = stores
 
@@ -146,7 +170,9 @@ def select_rows(rows: np.ndarray, index: Any) -> Any:
     if type(index) is int and -len(rows) <= index < len(rows):
         return rows.item(index)
     chosen = np.asarray(index)
-    if chosen.ndim > 1 or (chosen.size and chosen.dtype.kind not in ("iub" if chosen.ndim else "iu")):
+    are_integers = chosen.dtype.kind in "iu"
+    is_mask = chosen.dtype.kind == "b" and chosen.ndim == 1
+    if chosen.ndim > 1 or (chosen.size and not are_integers and not is_mask):
         raise TypeError(
             f"Choose examples with an integer, a slice, or a list of integers, not with {show(index)}. "
             "The columns are .texts and .labels."

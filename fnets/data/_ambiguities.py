@@ -32,7 +32,9 @@ class _Evidence:
         self.name = reading.table.name
         self.label_form = data.label_form
         self.input_form = "".join(forms_of(data))
-        self.counts = label_counts(data) if reading.has_named_labels else collections.Counter[str]()
+        self.counts = collections.Counter[str]()
+        if reading.has_named_labels:
+            self.counts = label_counts(data)
         self.sample = data[:: math.ceil(len(data) / _SAMPLE)]
         self.unread = [str(reading.table.columns[n]) for n in unchosen(reading.table.columns, reading.choice)]
         has_columns = reading.table.choice is None or reading.table.format.startswith("conll")
@@ -45,8 +47,9 @@ class _Evidence:
 
 
 def _totals(seen: _Evidence) -> str | None:
-    first = next(iter(seen.data.inputs.values()))[-1]
-    if not isinstance(first, str) or first.strip(" :").lower() not in ("total", "sum"):
+    first_input = next(iter(seen.data.inputs.values()))
+    last_cell = first_input[-1]
+    if not isinstance(last_cell, str) or last_cell.strip(" :").lower() not in ("total", "sum"):
         return None
     if seen.reading.expected_form not in (None, "numbers") or seen.data.labels.count(seen.data.labels[-1]) > 1:
         return None
@@ -193,8 +196,9 @@ def _channels_first(seen: _Evidence) -> str | None:
     for (name, values), form, kind in zip(seen.sample.inputs.items(), forms_of(seen.data), kinds, strict=False):
         if form != "vectors" or kind is not None:
             continue
-        (frames, width), *others = {series.shape for series in values}
-        if not others and frames < width and width >= _FEWEST_STEPS:
+        shapes = {series.shape for series in values}
+        frames, width = values[0].shape
+        if len(shapes) == 1 and frames < width and width >= _FEWEST_STEPS:
             return (
                 f"Every series in {seen.name} has {count_of(frames, 'frame')} of {width:,} numbers. The order of the "
                 "axes must be [cases, steps, channels]. If it is [cases, channels, steps], swap the last two axes, as "
@@ -238,7 +242,8 @@ def _empty_lists(seen: _Evidence) -> str | None:
         return None
     lengths = list(map(len, seen.data.labels))
     has_its_key = reading.table.format.startswith("json") and reading.names_of(reading.choice.labels) == ("label",)
-    if 0 not in lengths or not (reading.is_of_doccano or (has_its_key and max(lengths) == 1)):
+    may_be_of_doccano = reading.is_of_doccano or (has_its_key and max(lengths) == 1)
+    if 0 not in lengths or not may_be_of_doccano:
         return None
     return (
         f"The list of labels in {seen.data.origin(lengths.index(0))} is empty. If that means that the text was not "

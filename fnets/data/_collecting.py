@@ -84,8 +84,9 @@ def collect(examples: Iterable[RawExample], reading: Reading) -> Dataset:
                 continue
             may_be_tags = isinstance(label, list) and form in (None, "per word") and not example.shares
             cells = packers.cells_of(example)
-            for cell in () if may_be_tags or reading.kinds else cells:
-                _refuse_several_texts(cell, example.position, reading)
+            if not may_be_tags and not reading.kinds:
+                for cell in cells:
+                    _refuse_several_texts(cell, example.position, reading)
             packers.add(cells, example.position, keeps_words=may_be_tags)
             if example.shares:
                 shares[len(labels)] = example.shares
@@ -94,7 +95,9 @@ def collect(examples: Iterable[RawExample], reading: Reading) -> Dataset:
             if reading.wanted.weight is not None:
                 weights.append(example.weight)
             positions.append(example.position)
-            labels.append(_interned(label) if reading.has_named_labels else label)
+            if reading.has_named_labels:
+                label = _interned(label)
+            labels.append(label)
         stores = packers.finish(positions)
     if not labels:
         cause = "it is empty, or only a header"
@@ -158,7 +161,6 @@ def _origins(place: Callable[[int], str], positions: Sequence[int]) -> Callable[
 def _columns_of(reading: Reading, stores: dict[str, Store], packers: Packers) -> Columns:
     choice = reading.choice
     labels = reading.names_of(choice.labels)
-    kinds = tuple(store.kind or "text" for store in stores.values())
     text = reading.names_of(choice.inputs)
     series: str | bool | None = None
     if choice.is_wide:
@@ -169,11 +171,18 @@ def _columns_of(reading: Reading, stores: dict[str, Store], packers: Packers) ->
         series = str(reading.table.columns[choice.series])
     elif packers.are_named and not (reading.wanted.pairs and text):  # A column of lists gives several texts.
         text = tuple(stores)
+    label: str | tuple[str, ...] | None = labels or None
+    if len(labels) == 1:
+        label = labels[0]
+    kinds: tuple[str, ...] = ()
+    if packers.are_named or reading.kinds:
+        kinds = tuple(store.kind or "text" for store in stores.values())
+    task = None if reading.task is None else reading.task.name
     return Columns(
         text=text,
-        label=labels if len(labels) > 1 else next(iter(labels), None),
-        kinds=kinds if packers.are_named or reading.kinds else (),
-        task=None if reading.task is None else reading.task.name,
+        label=label,
+        kinds=kinds,
+        task=task,
         series=series,
         notations=tuple(packer.notation for packer in packers.by_name.values()),
     )

@@ -11,7 +11,7 @@ import time
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fnets._examples import Dataset
 from fnets.data._reading import read
@@ -43,7 +43,7 @@ def fetch_imdb(
     if not timeout > 0:
         raise ValueError(f"timeout must be a positive number of seconds, not {show(timeout)}.")
     root = cache_folder() if cache is None else Path(cache)
-    folder = root / ("imdb" if url == _URL else f"imdb-{hashlib.sha256(url.encode()).hexdigest()[:12]}")
+    folder = root / _folder_name(url)
     paths = {split: folder / f"{split}.csv.gz" for split in ("train", "test")}
     if not all(path.is_file() for path in paths.values()):
         try:
@@ -54,12 +54,31 @@ def fetch_imdb(
         with scratch as scratch_folder:
             reviews = _unpack(_archive_at(url, Path(scratch_folder), timeout, progress), url)
         for split, path in paths.items():
-            with (
-                write_atomically(path) as file,
-                io.TextIOWrapper(gzip.GzipFile("", "wb", 1, file, mtime=0), "utf-8", newline="") as text,
-            ):
-                csv.writer(text).writerows([("text", "label"), *((t, label) for label, _, t in sorted(reviews[split]))])
+            _write_reviews(path, reviews[split])
     return read(paths["train"]), read(paths["test"])
+
+
+class _Review(NamedTuple):
+    label: str
+    number: int
+    text: str
+
+
+def _folder_name(url: str) -> str:
+    if url == _URL:
+        return "imdb"
+    digest = hashlib.sha256(url.encode()).hexdigest()
+    return f"imdb-{digest[:12]}"
+
+
+def _write_reviews(path: Path, reviews: list[_Review]) -> None:
+    with (
+        write_atomically(path) as file,
+        io.TextIOWrapper(gzip.GzipFile("", "wb", 1, file, mtime=0), "utf-8", newline="") as stream,
+    ):
+        writer = csv.writer(stream)
+        writer.writerow(["text", "label"])
+        writer.writerows((review.text, review.label) for review in sorted(reviews))
 
 
 class _Watch:
@@ -101,9 +120,11 @@ def _archive_at(url: str, folder: Path, timeout: float, progress: bool) -> Path:
     columns = (*Progress.get_default_columns(), DownloadColumn())
     with Progress(*columns, console=Console(stderr=True), disable=not progress) as bar:
         task = bar.add_task("Downloading IMDB", total=None)
-        watch = _Watch(
-            lambda done, total: bar.update(task, completed=done, total=total or None), time.monotonic() + timeout
-        )
+
+        def show_bytes(done: int, total: int) -> None:
+            bar.update(task, completed=done, total=total or None)
+
+        watch = _Watch(show_bytes, deadline=time.monotonic() + timeout)
         download = pooch.HTTPDownloader(progressbar=watch, chunk_size=1 << 14, timeout=min(timeout, _PATIENCE))
         try:
             download(url, path, None)
@@ -126,17 +147,20 @@ def _failure(error: OSError, url: str, timeout: float) -> OSError:
     )
 
 
-def _unpack(archive: Path, url: str) -> dict[str, list[tuple[str, int, str]]]:
-    """Each split's labels, numbers and texts. Nothing is written under a name that comes from the archive."""
-    reviews: dict[str, list[tuple[str, int, str]]] = {"train": [], "test": []}
+def _unpack(archive: Path, url: str) -> dict[str, list[_Review]]:
+    """Each split's reviews. Nothing is written under a name that comes from the archive."""
+    reviews: dict[str, list[_Review]] = {"train": [], "test": []}
     try:
         with gzip.open(archive) as unzipped, tarfile.open(fileobj=unzipped, mode="r|") as tar:
             for member in tar:
                 match = _REVIEW.fullmatch(member.name)
                 if member.offset_data + member.size > _MAX_UNPACKED or (match and member.size > _MAX_REVIEW):
                     raise ValueError("it unpacks to far too much")
-                if match and member.isfile() and (file := tar.extractfile(member)):
-                    reviews[match[1]].append((match[2], int(match[3]), file.read().decode()))
+                if match and member.isfile():
+                    split, label, number = match.groups()
+                    file = tar.extractfile(member)
+                    assert file is not None
+                    reviews[split].append(_Review(label, int(number), file.read().decode()))
             unzipped.read(1 << 20)  # Reaching the end checks the checksum.
         if not all(reviews.values()):
             raise ValueError("it has no reviews in aclImdb/train and aclImdb/test")

@@ -5,7 +5,7 @@ otherwise a text.
 """
 
 import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from fnets.data._numbers import Where
@@ -47,7 +47,7 @@ def are_codes(texts: Sequence[str]) -> bool:
 
 
 def _misfits(counts: collections.Counter[str], typed: int, read: Callable[[str], Any]) -> list[str] | None:
-    """The texts that cannot be read so, or None if they are half of the cells or more. `typed` cells fit already."""
+    """The texts that `read` refuses, or None if they are half of the cells or more. `typed` cells fit already."""
     half = (counts.total() + typed) / 2
     misfits = []
     cells = 0
@@ -60,6 +60,11 @@ def _misfits(counts: collections.Counter[str], typed: int, read: Callable[[str],
             if cells >= half:
                 return None
     return misfits
+
+
+def _have_several_units(numbers: Iterable[str]) -> bool:
+    units = set(map(unit_of, numbers)) - {""}
+    return len(units) > 1
 
 
 def _plain_number(text: str) -> float:
@@ -79,8 +84,9 @@ def guess_kind(texts: Sequence[str], typed: int, where: Where, *, is_text_likely
     counts = collections.Counter(text for text in texts if not says_missing(text))
     if not counts:
         return Number if typed else None
-    misfits = _misfits(counts, typed, _plain_number if is_text_likely else NumberReader.readings)
-    if misfits == [] and len(set(map(unit_of, counts)) - {""}) > 1 and _are_categories(counts):
+    read_number = _plain_number if is_text_likely else NumberReader.readings
+    misfits = _misfits(counts, typed, read_number)
+    if misfits == [] and _have_several_units(counts) and _are_categories(counts):
         return Category
     kind: type[Input] = Number
     if misfits is None and not (typed or is_text_likely):

@@ -25,7 +25,7 @@ def read_column(texts: Sequence[str], reader: ColumnReader, where: Where) -> lis
 
 
 def read_numbers(texts: Sequence[str], reader: NumberReader, where: Where) -> np.ndarray:
-    """float64 `[texts]`, with NaN for a missing one."""
+    """float64 `[texts]`, with NaN for a missing number."""
     numbers = reader.read_plain(texts)
     if numbers is None:
         return np.array(read_column(texts, reader, where), np.float64)
@@ -37,10 +37,14 @@ def numbers_of_cells(cells: Iterable[Any], asked: Notation, where: Where) -> np.
     texts = []
     typed = []
     for number, cell in enumerate(cells):
-        is_text = isinstance(cell, str)
+        if isinstance(cell, str):
+            typed.append(np.nan)
+            texts.append(cell)
+            continue
         try:
-            typed.append(np.nan if is_text else parse_number(cell))
+            typed.append(parse_number(cell))
         except BadCell as error:
             raise ValueError(f"{where(number)} {error}.") from None
-        texts.append(cell if is_text else "")
-    return np.where(np.isnan(typed), read_numbers(texts, NumberReader(asked), where), typed)
+        texts.append("")
+    written = read_numbers(texts, NumberReader(asked), where)
+    return np.where(np.isnan(typed), written, typed)

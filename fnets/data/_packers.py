@@ -36,21 +36,26 @@ class Packers:
             candidates = (reading.names_of(reading.choice.inputs), asked, reading.trained.text)
             names = next((own for own in candidates if len(own) == len(cell)), pair_names(len(cell)))
             return names, (reading.kinds * len(cell))[: len(cell)]
-        if reading.input_names or asked[: len(reading.kinds)]:
-            return reading.input_names or asked[: len(reading.kinds)], reading.kinds
+        named = reading.input_names or asked[: len(reading.kinds)]
+        if named:
+            return named, reading.kinds
         if isinstance(cell, Mapping) and cell:
             return tuple(cell), ()
         return (), reading.kinds
 
     def _packer(self, number: int, name: str | None, kind: type[Input] | None) -> ColumnPacker:
         reading = self._reading
-        may_be_values = name is not None if kind is None else kind.form in ("number", "date")
+        if kind is None:
+            may_be_values = name is not None
+        else:
+            may_be_values = kind.form in ("number", "date")
         if not may_be_values:
             return ColumnPacker(name, kind, reading.place, takes_messages=reading.wanted.writes and kind is None)
         notations = reading.trained.notations
         columns = reading.choice.inputs
         is_string = number < len(columns) and reading.table.declared(columns[number]) == "string"
-        return ValuePacker(name, kind, reading, notations[number] if number < len(notations) else None, is_string)
+        notation = notations[number] if number < len(notations) else None
+        return ValuePacker(name, kind, reading, notation, is_string)
 
     def _start(self, cell: Any) -> None:
         names, kinds = self._names_and_kinds(cell)

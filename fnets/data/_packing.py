@@ -48,7 +48,7 @@ class ColumnPacker:
 
     Args:
         name: its column, if the caller named it.
-        kind: its class. With None, or one that has no form, the cells tell what they are.
+        kind: its class. With None, or with a class that has no form, the cells tell what they are.
         takes_messages: whether a cell may be a conversation.
     """
 
@@ -60,7 +60,8 @@ class ColumnPacker:
         self._kind = kind
         self._place = place
         self._declared = None if kind is None else kind.form
-        self.form = cast(StoredForm | None, "text" if self._declared == "category" else self._declared)
+        stored_form = "text" if self._declared == "category" else self._declared
+        self.form = cast(StoredForm | None, stored_form)
         self.noun = "series" if self._declared == "vectors" else "text"
         self._width: int | None = None
         self._offsets = array.array("q", [0])
@@ -83,7 +84,8 @@ class ColumnPacker:
                 frames = parse_frames(value, self._width)
                 self._width = frames.shape[1] or None
                 return frames, "vectors", pack_frames(frames)
-            return value, *self._pack_tokens(value, position, keeps_words and self._kind is None)
+            form, data = self._pack_tokens(value, position, keeps_words and self._kind is None)
+            return value, form, data
         except BadCell as error:
             raise ValueError(f"{self.where(position)} {error}.") from None
         except UnicodeEncodeError:
@@ -127,7 +129,8 @@ class ColumnPacker:
         """`add_all`, for texts that need no checking."""
         self.form = "text"
         self.spool.write("".join(texts).encode())
-        self._offsets.extend(itertools.accumulate(map(len, texts), initial=self._offsets.pop()))
+        start = self._offsets.pop()
+        self._offsets.extend(itertools.accumulate(map(len, texts), initial=start))
 
     def survey(self, cell: Any) -> None:
         """Before `value_of`, take note of any cell that is at hand."""

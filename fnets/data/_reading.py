@@ -6,38 +6,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
 from fnets._examples import Dataset, columns_of
-from fnets._tables import (
-    AbsentCell,
-    Choice,
-    Row,
-    is_file,
-    numbered,
-    open_table,
-    table_of_items,
-    unchosen,
-)
+from fnets._tables import Choice, is_file, numbered, open_table, table_of_items
 from fnets.data._ambiguities import refuse_ambiguities
 from fnets.data._collecting import collect, is_unlabelled
-from fnets.data._conversations import with_conversations
-from fnets.data._labels import flag_of, with_plain_labels
 from fnets.data._packers import Packers
+from fnets.data._raw_examples import examples_of
 from fnets.data._reading_plan import RawExample, Reading, plan_reading, with_table
-from fnets.data._series import with_long_series, with_wide_series
-from fnets.data._text_lists import with_single_partners, with_single_references
-from fnets.runtime import (
-    UNNAMED,
-    Columns,
-    PathLike,
-    SeveralCells,
-    as_names,
-    is_number,
-    peek,
-    show,
-    show_all,
-    warn_the_caller,
-)
+from fnets.runtime import UNNAMED, Columns, PathLike, as_names, peek, warn_the_caller
 
-_ROWS_SEEN = 20
 _ROWS_SURVEYED = 200  # For the notation of numbers and dates, in rows that are answered as they are read.
 
 
@@ -113,20 +89,50 @@ def read(
     Whatever cannot be read for certain raises ValueError, naming the line and any option that settles it. Rows
     that are skipped or changed are reported in one warning for each kind.
     """
-    columns = {"text": text, "inputs": inputs, "label": label, "sentence": sentence, "series": series, "weight": weight}
-    file = {"encoding": encoding, "format": format, "separator": separator, "quoting": quoting, "header": header}
-    cells = {"sheet": sheet, "decimal": decimal, "day_first": day_first, "offsets": offsets, "overlaps": overlaps}
-    options = {**columns, **file, **cells, "label_separator": label_separator, "label_names": label_names}
+    options = {
+        "text": text,
+        "inputs": inputs,
+        "label": label,
+        "sentence": sentence,
+        "series": series,
+        "weight": weight,
+        "encoding": encoding,
+        "format": format,
+        "separator": separator,
+        "quoting": quoting,
+        "header": header,
+        "sheet": sheet,
+        "decimal": decimal,
+        "day_first": day_first,
+        "offsets": offsets,
+        "overlaps": overlaps,
+        "label_separator": label_separator,
+        "label_names": label_names,
+        "task": task,
+    }
     if isinstance(source, Dataset):
-        other_task = None if getattr(task, "name", task) == source.task else task
-        own = {"text": columns_of(source).text or ("text",), "label": as_names(columns_of(source).label or "label")}
-        for name, value in {**options, "task": other_task}.items():
-            if value is not None and own.get(name) != (tuple(value) if isinstance(value, list | tuple) else (value,)):
-                raise ValueError(
-                    f"The option {name} cannot apply to a Dataset, which is read already. Give it where the source is "
-                    "read."
-                )
-    return read_like(UNNAMED, source, task=task, merge_labels=merge_labels, **options)
+        _refuse_other_options(source, options)
+    return read_like(UNNAMED, source, merge_labels=merge_labels, **options)
+
+
+def _refuse_other_options(data: Dataset, options: Mapping[str, Any]) -> None:
+    """A Dataset takes only the options that repeat its own text, label and task."""
+    columns = columns_of(data)
+    own = {"text": columns.text or ("text",), "label": as_names(columns.label or "label")}
+    for option, value in options.items():
+        if value is None:
+            continue
+        if option == "task":
+            is_own = getattr(value, "name", value) == data.task
+        elif isinstance(value, list | tuple):
+            is_own = own.get(option) == tuple(value)
+        else:
+            is_own = own.get(option) == (value,)
+        if not is_own:
+            raise ValueError(
+                f"The option {option} cannot apply to a Dataset, which is read already. Give it where the source is "
+                "read."
+            )
 
 
 def read_texts(
@@ -154,9 +160,22 @@ def read_texts(
     streams, give a text for each line, as does `format="lines"`. The options are those of `read`. With `series`, it
     gives frames, `text` names their channels, and `label` a column to leave out.
     """
-    file: dict[str, Any] = {"encoding": encoding, "format": format, "separator": separator, "quoting": quoting}
-    columns: dict[str, Any] = {"text": text, "label": label, "sentence": sentence, "series": series}
-    for item, _ in stream_rows(UNNAMED, source, header=header, sheet=sheet, decimal=decimal, **columns, **file)[1]:
+    _, rows = stream_rows(
+        UNNAMED,
+        source,
+        text=text,
+        label=label,
+        sentence=sentence,
+        series=series,
+        encoding=encoding,
+        format=format,
+        separator=separator,
+        quoting=quoting,
+        header=header,
+        sheet=sheet,
+        decimal=decimal,
+    )
+    for item, _ in rows:
         yield item
 
 
@@ -167,7 +186,7 @@ def read_like(trained: Columns, source: Any, **options: Any) -> Dataset:
     reading = plan_reading(trained, **options)
     with open_table(source, reading.query) as table:
         reading = with_table(reading, table)
-        dataset = collect(_examples(reading), reading)
+        dataset = collect(examples_of(reading), reading)
     refuse_ambiguities(dataset, reading)
     _report(reading)
     return dataset
@@ -176,71 +195,6 @@ def read_like(trained: Columns, source: Any, **options: Any) -> Dataset:
 def _report(reading: Reading, first: int = 0) -> None:
     for message in reading.notices.messages(reading.place)[first:]:
         warn_the_caller(message)
-
-
-def _examples(reading: Reading, kept: Sequence[int] = ()) -> Iterator[RawExample]:
-    """The examples with their inputs and plain labels, however many rows or cells they take in the source."""
-    examples = _raw_examples(reading, kept)
-    if reading.choice.is_wide:
-        examples = with_wide_series(examples, reading)
-    elif reading.has_series:
-        examples = with_long_series(examples, reading)
-    if reading.wanted.writes:
-        examples = with_conversations(examples, reading)
-    if reading.wanted.pairs:
-        examples = with_single_partners(examples, reading)
-    elif reading.form == "tokens" and reading.wanted.labelled:
-        examples = with_single_references(examples, reading)
-    return with_plain_labels(examples, reading)
-
-
-def _raw_examples(reading: Reading, kept: Sequence[int]) -> Iterator[RawExample]:
-    """The chosen cells of each row. Where no labels are wanted, the cells of the `kept` columns take their place."""
-    choice = reading.choice
-    inputs = len(choice.inputs)
-    labels = len(choice.labels)
-    after_steps = inputs + labels + len(choice.steps)
-    further = len(choice.columns)
-    for position, cells in _rows(reading, [*choice.columns, *kept]):
-        if AbsentCell in map(type, cells):
-            cells = _without_absent_cells(cells, inputs, reading.place(position))
-        example = RawExample(position, cells[0] if inputs == 1 else SeveralCells(cells[:inputs]))
-        if labels:
-            example.label = cells[inputs] if labels == 1 else list(cells[inputs : inputs + labels])
-        elif kept:
-            example.label = cells[further:]
-        if choice.sentence is not None or choice.series is not None:
-            example.steps = cells[inputs + labels : after_steps]
-            example.group = cells[after_steps]
-        if choice.weight is not None:
-            example.weight = cells[further - 1]
-        yield example
-
-
-def _without_absent_cells(cells: Sequence[Any], inputs: int, where: str) -> list[Any]:
-    for cell in cells[:inputs]:
-        if isinstance(cell, AbsentCell):
-            raise ValueError(f"There is no {show(cell.key)} in {where}, whose keys are: {show_all(cell.keys)}.")
-    return [None if isinstance(cell, AbsentCell) else cell for cell in cells]
-
-
-def _rows(reading: Reading, columns: list[int]) -> Iterator[Row]:
-    """For pairs that have no column of scores, after checking that no other column could be one."""
-    table = reading.table
-    wanted = reading.wanted
-    if not wanted.pairs or wanted.without_label or reading.choice.labels or reading.trained.text:
-        return table.rows(columns)
-    others = unchosen(table.columns, reading.choice)
-    head, rows = peek(table.rows([*columns, *others]), _ROWS_SEEN)
-    for number, column in enumerate(others, len(columns)):
-        cells = [row[number] for _, row in head if not isinstance(row[number], AbsentCell)]
-        if cells and all(is_number(cell) or flag_of(cell) is not None for cell in cells) and any(cells):
-            name = show(table.columns[column])
-            raise ValueError(
-                f"The column {name} of {table.name} could score the pairs. If it does, give label={name} (--label). If "
-                "every pair is a match, give label=False (--no-label)."
-            )
-    return rows
 
 
 @dataclasses.dataclass
@@ -276,13 +230,15 @@ def stream_rows(
                 kept = range(len(table.columns))
             layout.header = [str(table.columns[column]) for column in kept] or ["text"]
             packers = Packers(reading)
-            examples = _examples(reading, kept)
+            examples = examples_of(reading, kept)
             if isinstance(source, str | os.PathLike) or table.format in ("csv", "tsv"):  # These are read ahead anyway.
-                head, examples = peek(examples, _ROWS_SURVEYED if any(reading.kinds) else 0)
+                surveyed = _ROWS_SURVEYED if any(reading.kinds) else 0
+                head, examples = peek(examples, surveyed)
                 for example in head:
                     packers.survey(example)
             for example in examples:
-                yield packers.input_of(example), example.label if kept else None
+                kept_cells = example.label if kept else None
+                yield packers.input_of(example), kept_cells
         _report(reading)
 
     return layout, rows()
@@ -299,7 +255,7 @@ def stream_examples(items: Iterable[Any], trained: Columns = UNNAMED, **options:
     table = table_of_items(numbered(items), reading.query, reading.table.name, reading.table.place)
     reading = with_table(reading, table)
     reported = 0
-    for example in _examples(reading):
+    for example in examples_of(reading):
         if is_unlabelled(example, reading):
             reading.notices.count("Skipping the stream's rows with no label", example.position)
         else:
@@ -310,7 +266,7 @@ def stream_examples(items: Iterable[Any], trained: Columns = UNNAMED, **options:
 
 
 def dataset_of(examples: list[RawExample], trained: Columns = UNNAMED, **options: Any) -> Dataset:
-    """Some of what `stream_examples` gave."""
+    """A Dataset of some examples that `stream_examples` gave."""
     reading = plan_reading(trained, **options)
     if reading.wanted.writes and all(example.label is None for example in examples):
         reading = dataclasses.replace(reading, choice=Choice([0]))

@@ -183,7 +183,8 @@ def _as_columns(given: Any) -> tuple[Any, ...]:
     if given is None:
         return ()
     columns = tuple(given) if isinstance(given, list | tuple) else (given,)
-    if not 0 < len(columns) == len(set(map(repr, columns))):
+    has_repeats = len(set(map(repr, columns))) < len(columns)
+    if not columns or has_repeats:
         raise ValueError(f"Name at least one column, and none twice, but not {show(given, 80)}.")
     return columns
 
@@ -192,7 +193,8 @@ def _as_label_names(given: Any) -> tuple[str, ...]:
     if given is None:
         return ()
     names = () if isinstance(given, str | Mapping | set) else tuple(map(str, given))
-    if not (0 < len(set(names)) == len(names) and all(map(str.strip, names))):
+    has_repeats = len(set(names)) < len(names)
+    if not names or has_repeats or not all(map(str.strip, names)):
         raise ValueError(f"label_names must list a different name for each number from 0, but got {show(given)}.")
     return names
 
@@ -216,7 +218,8 @@ def with_table(reading: Reading, table: Table) -> Reading:
     if reading.wanted.all_others:
         others = [str(table.columns[column]) for column in choice.inputs[len(reading.kinds) :]]
         names = (*map(str, reading.wanted.inputs), *others)
-        reading = dataclasses.replace(reading, kinds=(*reading.kinds, *[None] * len(others)), input_names=names)
+        unknown_kinds = (None,) * len(others)
+        reading = dataclasses.replace(reading, kinds=reading.kinds + unknown_kinds, input_names=names)
     if table.choice is None and len(reading.kinds) == len(declared) and not reading.wanted.pairs:
         kinds_now = []
         for kind, column, own in zip(reading.kinds, choice.inputs, declared, strict=True):
@@ -255,8 +258,12 @@ def plan_reading(
     _check_among("day_first", day_first, (True, False))
     _check_among("offsets", offsets, ("characters", "utf-16"))
     _check_among("overlaps", overlaps, ("longest",))
-    task, model_task = _task_classes(trained.task if task is None else task, trained.model_task)
-    expected_form = (task and task.label_form) or (model_task and model_task.label_form)
+    if task is None:
+        task = trained.task
+    task, model_task = _task_classes(task, trained.model_task)
+    expected_form = None if task is None else task.label_form
+    if expected_form is None and model_task is not None:
+        expected_form = model_task.label_form
     compares = task is not None and task.compares
     if label is False and labelled and not compares and expected_form != "tokens":
         raise ValueError(
@@ -293,6 +300,12 @@ def plan_reading(
         input_names = trained.text
     if isinstance(trained.label, tuple) and labelled:
         labels = labels or trained.label
+    by_options = []
+    if text is not None:
+        by_options.append("text")
+    if labels and label is not None:
+        by_options.append("label")
+    trained_labels = (trained.label,) if isinstance(trained.label, str) else ()
     wanted = Wanted(
         inputs=columns,
         labels=labels,
@@ -300,12 +313,10 @@ def plan_reading(
         weight=weight,
         series=series,
         all_others=ALL_COLUMNS in asked,
-        by_options=tuple(
-            option for option, given in (("text", text), ("label", labels and label)) if given not in (None, ())
-        ),
+        by_options=tuple(by_options),
         trained_series=trained.series,
         trained_inputs=trained.text,
-        trained_labels=(trained.label,) if isinstance(trained.label, str) else (),
+        trained_labels=trained_labels,
         labelled=labelled,
         pairs=compares and labelled,
         without_label=label is False,

@@ -57,9 +57,14 @@ def sample(split: Literal["train", "test"] = "train") -> Dataset:
     reviews: dict[str, str] = {}  # Distinct texts, so that no test text is also a training text.
     while len(reviews) < sum(_SIZES.values()):
         praise = grammar.chance(0.5)
-        reviews.setdefault(grammar.review(praise), "pos" if praise != grammar.chance(0.03) else "neg")
+        review = grammar.review(praise)
+        is_mislabelled = grammar.chance(0.03)
+        label = "pos" if praise != is_mislabelled else "neg"
+        reviews.setdefault(review, label)
     examples = list(reviews.items())
-    return read(examples[: _SIZES["train"]] if split == "train" else examples[_SIZES["train"] :])
+    if split == "train":
+        return read(examples[: _SIZES["train"]])
+    return read(examples[_SIZES["train"] :])
 
 
 class _Grammar:
@@ -80,7 +85,8 @@ class _Grammar:
         return " ".join(sorted(sentences, key=lambda _: self._random()))
 
     def opinion(self, praise: bool) -> str:
-        thing = self.pick(_PARTS if self.chance(0.6) else _WHOLE)
+        things = _PARTS if self.chance(0.6) else _WHOLE
+        thing = self.pick(things)
         form = self._random()
         if form < 0.08:
             return f"The {thing} {self.pick(['is not', 'was not', 'was never'])} {self.pick(_ADJECTIVES[not praise])}."
@@ -88,7 +94,8 @@ class _Grammar:
             return f"The {thing} {self.pick(['is', 'was'])} {self.pick(_DEGREES)}{self.pick(_ADJECTIVES[praise])}."
         if form < 0.7:
             quality = self.pick(_DEGREES) + self.pick(_ADJECTIVES[praise])
-            return f"{'An' if quality[0] in 'aeiou' else 'A'} {quality} {self.pick(_WHOLE)}."
+            article = "An" if quality[0] in "aeiou" else "A"
+            return f"{article} {quality} {self.pick(_WHOLE)}."
         if form < 0.85:
             return f"{self.pick(['I', 'We', 'Everyone'])} {self.pick(_VERBS[praise])} the {thing}."
         return self.pick(_VERDICTS[praise])

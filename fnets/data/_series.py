@@ -1,4 +1,4 @@
-"""Series from a long table, which has a row for each frame, and from a wide one, which has a row for each series."""
+"""Series from a long table, which has a row for each frame, and from a wide table, with a row for each series."""
 
 import array
 import contextlib
@@ -94,7 +94,7 @@ def with_long_series(examples: Iterator[RawExample], reading: Reading) -> Iterat
     """The frames are in the order of any columns with names such as "step" or "time", and else in that of the rows."""
     choice = reading.choice
     names = tuple(str(reading.table.columns[column]) for column in [*choice.inputs, *choice.steps])
-    kinds = (*[Number] * len(choice.inputs), *[None] * len(choice.steps))
+    kinds = (Number,) * len(choice.inputs) + (None,) * len(choice.steps)
     as_columns = dataclasses.replace(
         reading,
         kinds=kinds,

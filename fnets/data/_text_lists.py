@@ -56,7 +56,11 @@ def with_single_partners(examples: Iterator[RawExample], reading: Reading) -> It
     if not any(map(_lists_partners, head)):
         yield from examples
         return
-    width = min(max(len(_negatives(example)) for example in head), _MOST_NEGATIVES) or int(len(head[0].input) > 2)
+    longest = max(len(_negatives(example)) for example in head)
+    width = min(longest, _MOST_NEGATIVES)
+    has_column_of_negatives = len(head[0].input) > 2
+    if has_column_of_negatives:
+        width = max(width, 1)
     for example in examples:
         if not is_blank(example.label):
             raise ValueError(
@@ -78,7 +82,10 @@ def with_single_partners(examples: Iterator[RawExample], reading: Reading) -> It
 def with_single_references(examples: Iterator[RawExample], reading: Reading) -> Iterator[RawExample]:
     """An example for each reference, where the labels list several. A list in which no string has a space is tokens."""
     head, examples = peek(examples, _ROWS_SEEN)
-    listed = [text for example in head if not isinstance(example.label, str) for text in _listed(example.label) or ()]
+    listed: list[str] = []
+    for example in head:
+        if not isinstance(example.label, str):
+            listed += _listed(example.label) or []
     is_named_so = any(key_of(name) in ("references", "refs") for name in reading.names_of(reading.choice.labels))
     if not is_named_so and not any(len(text.split()) > 1 for text in listed):
         yield from examples

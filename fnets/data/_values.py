@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fnets._examples import Store
+from fnets._examples import Store, end_to_end
 from fnets._tables import is_name_of_a_text
 from fnets.data._kinds import LONGEST_VALUE, are_codes, guess_kind
 from fnets.data._numbers import read_column, read_numbers
@@ -44,14 +44,14 @@ def reader_for(kind: type[Input] | None, asked: Notation, trained: Notation | No
 
 
 def _store_of_texts(texts: Sequence[str]) -> Store:
-    parts = [text.encode() for text in texts]
-    return Store("text", bytearray().join(parts), np.cumsum([0, *map(len, parts)]))
+    buffer, offsets = end_to_end([text.encode() for text in texts])
+    return Store("text", buffer, offsets)
 
 
 class ValuePacker(ColumnPacker):
     """For a column of numbers or of dates, and for a named column that has no kind.
 
-    Cells that are numbers already are kept beside the texts, where they leave an empty one.
+    A cell that is a number already is kept in an array beside the texts, and has an empty text in its place.
 
     Args:
         trained: the notation of this input in training, if there is a model.
@@ -94,7 +94,8 @@ class ValuePacker(ColumnPacker):
             self._typed.append(math.nan)
             return super().add(cell, position, keeps_words=keeps_words and self._own_kind is None)
         self._typed.append(cell)
-        return super().add(None if math.isnan(cell) else "", position, keeps_words=False)
+        placeholder = None if math.isnan(cell) else ""
+        return super().add(placeholder, position, keeps_words=False)
 
     def add_all(self, cells: Sequence[Any], positions: Sequence[int], keeps_words: Sequence[bool]) -> None:
         """Cells that are all plain numbers, or all short strings, need no look at each."""
@@ -156,7 +157,8 @@ class ValuePacker(ColumnPacker):
             texts = [plain(number) or store[row] for row, number in enumerate(typed.tolist())]
             store = _store_of_texts(texts)
         if isinstance(self._reader, DateReader):
-            store = _store_of_texts(list(map(_in_iso_form, texts, read_column(texts, self._reader, where))))
+            moments = read_column(texts, self._reader, where)
+            store = _store_of_texts(list(map(_in_iso_form, texts, moments)))
         if kind is None:
             return store
         return store.with_kind(kind.name, is_category=kind is Category, is_guessed=self._own_kind is None)
@@ -184,7 +186,7 @@ def _are_finite(cells: Sequence[Any]) -> bool:
 
 
 def _in_iso_form(text: str, moment: datetime.datetime | None) -> str:
-    """A date that is so written stays as it is. A midnight is left out."""
+    """The date as ISO 8601 writes it, without the time at midnight. A text in that form stays as it is."""
     if moment is None:
         return ""
     if text.startswith(moment.date().isoformat()):

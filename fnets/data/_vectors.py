@@ -8,6 +8,8 @@ import numpy as np
 
 from fnets.runtime import Lines, PathLike, count_of, normalise_words, open_lines, show
 
+_LINES_AT_ONCE = 2000
+
 
 def read_vectors(path: PathLike, vocabulary: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
     """The vector of each word of a vocabulary, from a text file of GloVe, word2vec or fastText, compressed or not.
@@ -31,10 +33,12 @@ def read_vectors(path: PathLike, vocabulary: Sequence[str]) -> tuple[np.ndarray,
     table = None
     with open_lines(path) as lines:
         entries = _entries(lines)
-        while block := list(itertools.islice(entries, 2000)):
+        while block := list(itertools.islice(entries, _LINES_AT_ONCE)):
             if table is None:
-                table = np.zeros((len(words), block[0][2].count(" ") + 1), np.float32)
-            for (number, word, figures), key in zip(block, normalise_words([entry[1] for entry in block]), strict=True):
+                _, _, figures = block[0]
+                table = np.zeros((len(words), figures.count(" ") + 1), np.float32)
+            keys = normalise_words([word for _, word, _ in block])
+            for (number, word, figures), key in zip(block, keys, strict=True):
                 for row in rows.get(key, ()):
                     if not found[row] or (words[row] == word and not exact[row]):
                         table[row] = _vector(figures, number, lines.name)
@@ -47,7 +51,9 @@ def read_vectors(path: PathLike, vocabulary: Sequence[str]) -> tuple[np.ndarray,
 
 def _entries(lines: Lines) -> Iterator[tuple[int, str, str]]:
     """Each line's number, its word, and its figures with one space between them."""
-    width = promised = count = 0
+    width = 0
+    promised = 0
+    count = 0
     try:
         for number, line in enumerate(lines, 1):
             line = line.strip(" \t\r\n")

@@ -11,7 +11,7 @@ _FLAGS |= dict.fromkeys(["0", "0.0", "false", "no", "n", ""], False)
 
 
 def flag_of(cell: Any) -> bool | None:
-    """None if it is neither a yes nor a no. An empty cell is a no."""
+    """True for a yes, False for a no or an empty cell, and None for any other cell."""
     try:
         value = plain(cell) or ""
     except BadCell:

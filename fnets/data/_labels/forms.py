@@ -64,7 +64,12 @@ def _check_tags(inputs: Store, labels: list[Any], place: Callable[[int], str]) -
         raise ValueError(
             f"Tags need a list of words, ids or frames, from {place(0)} on. Name the kind 'words' to split a text."
         )
-    sentence, word = ("sequence", "frame") if inputs.form == "vectors" else ("sentence", "word")
+    if inputs.form == "vectors":
+        sentence = "sequence"
+        word = "frame"
+    else:
+        sentence = "sentence"
+        word = "word"
     for row, tags in enumerate(labels):
         words = len(inputs[row])
         if isinstance(tags, str) or len(tags) != words:

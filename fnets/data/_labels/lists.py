@@ -48,8 +48,8 @@ def with_printed_words(examples: Iterator[RawExample], reading: Reading) -> Iter
 
 
 def _split_alike(text: Any, tags: int, separator: str | None) -> Any:
-    """The words of a text that has its tags' separator between them. Any other is returned as it is."""
-    if separator and isinstance(text, str) and text.count(separator) + 1 == tags > 1:
+    """The words of a text that has its tags' separator between them. Any other input is returned as it is."""
+    if separator and isinstance(text, str) and tags > 1 and text.count(separator) == tags - 1:
         return text.split(separator)
     return text
 
@@ -116,15 +116,15 @@ def _name_of(item: Any, names: Sequence[str]) -> str | None:
     value = plain(item)
     if not value:
         return None
+    found = None
     if isinstance(value, str):
         found = re.fullmatch(r"\s*(-?\d{1,9})(\.0*)?\s*", value)
-    else:
-        found = None
     if not found or int(found[1]) >= len(names):
         raise BadCell(f"has the label {show(value)}, but the names are for the numbers 0 to {len(names) - 1}")
-    if int(found[1]) < 0:
+    number = int(found[1])
+    if number < 0:
         return None
-    return names[int(found[1])]
+    return names[number]
 
 
 def with_names(examples: Iterator[RawExample], reading: Reading) -> Iterator[RawExample]:
@@ -156,7 +156,10 @@ def with_names(examples: Iterator[RawExample], reading: Reading) -> Iterator[Raw
             example.label = [_name_of(item, names) or IGNORED_TAG for item in label]
         elif _is_row_of_flags(label, names):
             own = [name for name, flag in zip(names, label, strict=True) if flag_of(flag)]
-            example.label = own[0] if len(own) == 1 and reading.expected_form == "one" else own
+            if len(own) == 1 and reading.expected_form == "one":
+                example.label = own[0]
+            else:
+                example.label = own
         else:
             raise BadCell(f"is {show(label)}, but other rows have {count_of(len(names), 'flag')} of 0 or 1")
 

@@ -1,5 +1,6 @@
 """Labels as a dict from each name to its probability: soft labels, and spaCy's `cats`."""
 
+import itertools
 import math
 import numbers
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -56,7 +57,9 @@ def settle_soft_labels(
     counts from one half up. If only a few do not add up to 1, they may be mistakes, so the task must be named.
     """
     soft = {row: dict(zip(as_names(labels[row]), own, strict=True)) for row, own in shares.items()}
-    totals = [sum(shares[row]) if row in shares else len(as_names(label)) for row, label in enumerate(labels)]
+    totals: list[float] = [len(as_names(label)) for label in labels]
+    for row, own_shares in shares.items():
+        totals[row] = sum(own_shares)
     odd = next((row for row, total in enumerate(totals) if abs(total - 1) > _ROUNDING), None)
     are_mostly_whole = 2 * sum(abs(totals[row] - 1) <= _ROUNDING for row in shares) > len(shares)
     if odd is not None and (form == "one" or (form is None and are_mostly_whole)):
@@ -81,10 +84,11 @@ def with_open_labels(
     place: Callable[[int], str],
 ) -> dict[int, dict[str, float]]:
     """The soft labels, with NaN for each label that an example's `cats` lack. For spaCy, such a label is not known."""
-    known = [*(name for names in labels for name in names), *(name for own in soft_labels.values() for name in own)]
+    known = itertools.chain.from_iterable([*labels, *soft_labels.values()])
     by_key = {spelling_key(name): name for name in known}
     soft_labels = dict(soft_labels)
     never_denied = set(by_key.values())
+    has_open_labels = False
     for row, names in judged.items():
         keys = set(map(spelling_key, names))
         shares = soft_labels.get(row) or dict.fromkeys(labels[row], 1.0)
@@ -92,9 +96,8 @@ def with_open_labels(
         never_denied &= {*open_labels, *labels[row]}
         if open_labels:
             soft_labels[row] = shares | dict.fromkeys(open_labels, math.nan)
-    if never_denied == set(by_key.values()) and any(
-        math.isnan(x) for own in soft_labels.values() for x in own.values()
-    ):
+            has_open_labels = True
+    if has_open_labels and never_denied == set(by_key.values()):
         raise ValueError(
             f"The 'cats' from {place(0)} on never say that a label does not apply, and one that they lack is not "
             "known. Give each label that does not apply a 0, or give a list of the labels that do."

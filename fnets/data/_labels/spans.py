@@ -52,16 +52,21 @@ def _parse(item: Any) -> list[_Annotation]:
     if not _is_span(item):
         raise BadCell(f"has {show(item, 60)} among its spans. {_FORMS}")
     if isinstance(item, Mapping):
-        start, end, types, text = (_first_of(item, keys) for keys in (_STARTS, _ENDS, _TYPES, ("text",)))
+        start = _first_of(item, _STARTS)
+        end = _first_of(item, _ENDS)
+        types = _first_of(item, _TYPES)
+        text = item.get("text")
     else:
-        (start, end, types) = item[:3]
+        start, end, types = item[:3]
+        text = None
+    if not isinstance(text, str):
         text = None
     types = plain(types)
     types = list(map(plain, types)) if isinstance(types, list) else [types]
     are_offsets = all(isinstance(x, numbers.Integral) for x in (start, end)) and 0 <= start <= end
     if not (are_offsets and types and all(isinstance(name, str) and name.strip() for name in types)):
         raise BadCell(f"has the span {show(item, 80)}, which lacks a type, or a start and then an end. {_FORMS}")
-    return [_Annotation(int(start), int(end), name, text if isinstance(text, str) else None) for name in types]
+    return [_Annotation(int(start), int(end), name, text) for name in types]
 
 
 def _placed(span: _Annotation, text: str, count: Callable[[str], None]) -> _Annotation:
@@ -69,12 +74,14 @@ def _placed(span: _Annotation, text: str, count: Callable[[str], None]) -> _Anno
     if span.text and text[span.start : span.end].strip() != span.text.strip().replace("\\n", "\n"):
         before = text.rfind(span.text, 0, span.start + len(span.text))
         after = text.find(span.text, span.start)
-        found = min((at for at in (before, after) if at >= 0), key=lambda at: abs(at - span.start), default=None)
-        if found is None:
+        starts = [start for start in (before, after) if start >= 0]
+        if not starts:
             raise BadCell(f"has the span {show(span.text)}, which its text does not hold. Is that the right column?")
-        if (found, found + len(span.text)) != span[:2]:
+        nearest = min(starts, key=lambda start: abs(start - span.start))
+        moved = span._replace(start=nearest, end=nearest + len(span.text))
+        if moved != span:
             count("Moved spans whose offsets miss their text to the nearest place that has it, in {rows}")
-        span = span._replace(start=found, end=found + len(span.text))
+        span = moved
     if span.end > len(text):
         raise BadCell(
             f"has a span from {span.start} to {span.end}, but the text has {len(text):,} characters. Offsets count "
@@ -108,12 +115,20 @@ def _with_offsets_in_characters(
     def are_whole_words(spans: list[_Annotation] | None) -> bool:
         return spans is not None and all(span.start in starts and span.end in ends for span in spans)
 
-    usual, other = (converted, spans) if reading.is_of_doccano or reading.offsets else (spans, converted)
-    if usual is None or (reading.offsets is None and are_whole_words(other) and not are_whole_words(usual)):
-        unit = "utf-16" if usual is spans else "characters"
+    other: list[_Annotation] | None
+    if reading.is_of_doccano or reading.offsets == "utf-16":
+        usual = converted
+        other = spans
+        other_unit = "characters"
+    else:
+        usual = spans
+        other = converted
+        other_unit = "utf-16"
+    only_other_fits = reading.offsets is None and are_whole_words(other) and not are_whole_words(usual)
+    if usual is None or only_other_fits:
         raise BadCell(
-            f"has an emoji or the like, and its spans fit only if their offsets count {unit}. Say what they count, "
-            "with offsets='characters' or offsets='utf-16' (--offsets)"
+            f"has an emoji or the like, and its spans fit only if their offsets count {other_unit}. Say what they "
+            "count, with offsets='characters' or offsets='utf-16' (--offsets)"
         )
     return usual
 
@@ -124,7 +139,9 @@ def _without_overlaps(
     """A word has only one tag."""
     taken = bytearray(size)
     kept = []
-    for span in sorted(dict.fromkeys(x._replace(text=None) for x in spans), key=lambda x: x.start - x.end):
+    distinct = dict.fromkeys(span._replace(text=None) for span in spans)
+    longest_first = sorted(distinct, key=lambda span: span.end - span.start, reverse=True)
+    for span in longest_first:
         if taken.find(1, span.start, max(span.start, span.end)) >= 0:
             if overlaps is None:
                 raise BadCell(
@@ -138,6 +155,16 @@ def _without_overlaps(
     return kept
 
 
+def _split_at_spans(words: Sequence[tuple[int, int]], spans: list[_Annotation]) -> list[tuple[int, int]]:
+    """The offsets of the words, each cut wherever a span starts or ends inside it."""
+    cuts = sorted({span.start for span in spans} | {span.end for span in spans})
+    pieces: list[tuple[int, int]] = []
+    for start, end in words:
+        inner = cuts[bisect.bisect_right(cuts, start) : bisect.bisect_left(cuts, end)]
+        pieces += itertools.pairwise([start, *inner, end])
+    return pieces
+
+
 def _tagged(value: Any, items: Any, reading: Reading, count: Callable[[str], None]) -> tuple[list[str], list[str]]:
     if not isinstance(items, list | tuple):
         raise BadCell(f"is {show(items, 60)}, but the rows above have lists of spans. {_FORMS}")
@@ -149,23 +176,22 @@ def _tagged(value: Any, items: Any, reading: Reading, count: Callable[[str], Non
     if isinstance(value, list) and not all(span.text for span in spans):
         raise BadCell("has offsets that may count words or characters. Name the column of whole texts as the text")
     spans = _with_offsets_in_characters(spans, text, places, reading)
-    spans = _without_overlaps([_placed(span, text, count) for span in spans], len(text), reading.overlaps, count)
-    cuts = sorted({at for span in spans for at in span[:2]})
-    pieces = list[tuple[int, int]]()
-    for start, end in places:
-        inner = cuts[bisect.bisect_right(cuts, start) : bisect.bisect_left(cuts, end)]
-        pieces += itertools.pairwise([start, *inner, end])
+    spans = [_placed(span, text, count) for span in spans]
+    spans = _without_overlaps(spans, len(text), reading.overlaps, count)
+    pieces = _split_at_spans(places, spans)
     if len(pieces) > len(places):
         count("Split words in which a span starts or ends, in {rows}")
     starts = [start for start, _ in pieces]
-    tags = [IGNORED_TAG if isinstance(items, SomeSpans) else "O"] * len(pieces)
+    outside = IGNORED_TAG if isinstance(items, SomeSpans) else "O"
+    tags = [outside] * len(pieces)
     for span in spans:
         first = bisect.bisect_left(starts, span.start)
         after = bisect.bisect_left(starts, span.end)
         if first >= after:
             count("Left out spans that hold no word, in {rows}")
         else:
-            tags[first:after] = [f"B-{span.type}", *[f"I-{span.type}"] * (after - first - 1)]
+            tags[first:after] = [f"I-{span.type}"] * (after - first)
+            tags[first] = f"B-{span.type}"
     return [text[start:end] for start, end in pieces], tags
 
 

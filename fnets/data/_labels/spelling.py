@@ -6,11 +6,9 @@ import unicodedata
 from collections.abc import Callable
 from typing import Any
 
-from fnets._examples import mostly_distinct, respell
+from fnets._examples import describe_respelling, mostly_distinct, respell
 from fnets.data._reading_plan import Reading
 from fnets.runtime import as_names, count_of, not_unicode, show, spelling_key
-
-_CHANGES_SHOWN = 5
 
 
 def tidy_labels(labels: list[Any], place: Callable[[int], str], reading: Reading) -> list[Any]:
@@ -27,9 +25,14 @@ def tidy_labels(labels: list[Any], place: Callable[[int], str], reading: Reading
     for name, _ in counts.most_common():
         if re.search("[\ud800-\udfff]", name):
             raise not_unicode(f"The label in {first_place([name])}")
-        own_type = _span_type(name) if are_tags else ""
-        stays_apart = not reading.merge_labels or model_keys[spelling_key(name)] > 1
-        groups.setdefault((spelling_key(name), _trimmed(name) if stays_apart else own_type), []).append(name)
+        key = spelling_key(name)
+        if not reading.merge_labels or model_keys[key] > 1:
+            distinction = _trimmed(name)
+        elif are_tags:
+            distinction = _span_type(name)
+        else:
+            distinction = ""
+        groups.setdefault((key, distinction), []).append(name)
     broken = [name for name in counts if re.search(r"[\t\r\n]", name.strip())]
     may_be_misquoted = reading.table.format in ("csv", "tsv") and reading.query.options.quoting is None
     if broken and may_be_misquoted and not mostly_distinct(len(groups), counts.total()):
@@ -37,15 +40,18 @@ def tidy_labels(labels: list[Any], place: Callable[[int], str], reading: Reading
             f"There is a tab or a line break inside the label {show(broken[0])}, in {first_place(broken[:1])}. If the "
             "quotation marks are ordinary text, give quoting='none' (--quoting none). If not, give quoting='\"'."
         )
-    spelling = {name: _trimmed(group[0]) for group in groups.values() for name in group}
-    changed = [name for group in groups.values() for name in group if len(group) > 1 and name != spelling[name]]
+    spelling: dict[str, str] = {}
+    changed: list[str] = []
+    for group in groups.values():
+        commonest = _trimmed(group[0])
+        spelling |= dict.fromkeys(group, commonest)
+        if len(group) > 1:
+            changed += [name for name in group if name != commonest]
     if changed:
-        changes = [f"{show(name)} as {show(spelling[name])}" for name in changed[:_CHANGES_SHOWN]]
-        if len(changed) > _CHANGES_SHOWN:
-            changes.append("...")
+        changes = describe_respelling({name: spelling[name] for name in changed})
         times = count_of(sum(counts[name] for name in changed), "place")
         reading.notices.add(
-            f"Some labels differ only in case or spacing. Read {', '.join(changes)}, in {times}; the first is "
+            f"Some labels differ only in case or spacing. Read {changes}, in {times}; the first is "
             f"{first_place(changed)}. If they are different classes, give merge_labels=False (--no-merge-labels)."
         )
     if all(name == spelled for name, spelled in spelling.items()):

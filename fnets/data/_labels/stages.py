@@ -31,7 +31,8 @@ def with_plain_labels(examples: Iterator[RawExample], reading: Reading) -> Itera
 def _with_one_part(examples: Iterator[RawExample], reading: Reading) -> Iterator[RawExample]:
     """spaCy's dict may have both spans and `cats`. The task chooses, unless one of the two is always empty."""
     head, examples = peek(examples, _ROWS_SEEN)
-    dicts = [label for label in (structure_in(example.label) for example in head) if isinstance(label, Mapping)]
+    labels = [structure_in(example.label) for example in head]
+    dicts = [label for label in labels if isinstance(label, Mapping)]
     if not any("cats" in label for label in dicts):
         yield from examples
         return
