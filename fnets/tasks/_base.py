@@ -1,4 +1,4 @@
-"""What every task does, and what those share whose answers are labels."""
+"""`Task`, and `LabelTask` for the tasks whose answers are labels."""
 
 import copy
 import dataclasses
@@ -10,7 +10,15 @@ import jax
 import numpy as np
 
 from fnets._core import Ragged, plain_json
-from fnets._examples import Dataset, first_with_label, known_spellings, label_counts, parse_label_names, respelled
+from fnets._examples import (
+    Dataset,
+    describe_respelling,
+    first_with_label,
+    known_spellings,
+    label_counts,
+    parse_label_names,
+    respelled,
+)
 from fnets.runtime import (
     Input,
     LabelForm,
@@ -18,8 +26,10 @@ from fnets.runtime import (
     Output,
     Text,
     count_of,
+    describe,
     expect_ordered,
     from_known_keys,
+    is_ragged,
     show,
     show_all,
     warn_the_caller,
@@ -44,22 +54,25 @@ class UnknownTarget(ValueError):
 
 
 class Task(Output):
-    """What a model is for. `outputs` are what its module returns, and `scores` what `finish` makes of those.
+    """What a model is for: its targets, loss, metrics and answers.
+
+    In the methods, `outputs` are what the model's module returns, and `scores` are what `finish` makes of the outputs.
 
     A subclass sets `name`, and defines `targets`, `loss` and `metrics`; all the rest has a default. Defining the class
     is what makes its name known to `fit` and `load`. As a `fnets.runtime.Output`, it also turns scores into answers.
 
     Attributes:
-        name: what `fit`'s option, `Model.task` and artifacts call it.
-        input: the kind of input that strings are for this task, or that very input.
-        methods: those of `Model` that give its answers.
-        default_model: what is trained for it where no model is named.
-        label_form: what `parse_label` gives, as in `Dataset.label_form`. With None, the labels tell.
-        per_token: whether it answers for each token, which `fit` puts into a module's field of that name.
+        name: the task's name in `fit(task=...)`, in `Model.task` and in artifacts.
+        input: the `Input` that encodes strings for this task, as a class or as an instance.
+        methods: the names of the methods of `Model` that give this task's answers.
+        default_model: the name of the model that `fit` trains if none is given.
+        label_form: the form of the labels that `parse_label` gives, as in `Dataset.label_form`. With None, the labels
+            tell.
+        per_token: whether the task answers for each token. `fit` puts this into a module's field `per_token`.
         compares: whether an example's inputs are of one kind, and each goes through the module alone, as in "match".
             `loss` and `report` then get `[examples, inputs, ...]`, and the model takes single values.
-        takes_logits: whether a module must return logits, so that one which ends in a softmax is refused.
-        searches: whether its answers are found by a chain of choices, so that coarse rounding can change a whole one.
+        takes_logits: whether a module must return logits. A module that ends in a softmax is then refused.
+        searches: whether an answer is found by a chain of choices, so that coarse rounding can change all of it.
             Where rounding is coarse, an artifact's check of a Ragged of ids then needs only most examples to agree.
         allows_nan: whether its module may return NaN in prediction. Otherwise that is an error, unless `finish`
             replaces the NaN by numbers.
@@ -83,15 +96,15 @@ class Task(Output):
 
     @classmethod
     def learn(cls, data: Dataset) -> Self:
-        """The task for these training examples, with what it takes from them.
+        """Make the task from the training examples, learning its labels or other options from them.
 
-        It may also take `tokenizer` and `min_count`.
+        A subclass's method may also take the arguments `tokenizer` and `min_count`.
         """
         return cls()
 
     @classmethod
     def model_for(cls, inputs: Sequence[Input | type[Input]]) -> str:
-        """What is trained on these inputs where no model is named."""
+        """The name of the model that `fit` trains on these inputs if none is given."""
         if len(inputs) > 1:
             return "tabular"
         return inputs[0].default_model or cls.default_model
@@ -103,15 +116,15 @@ class Task(Output):
 
     @property
     def classes(self) -> int | None:
-        """The outputs for each example or word, which `fit` puts into a module's field `classes`."""
+        """The number of outputs for each example or word, which `fit` puts into a module's field `classes`."""
         return len(self.labels) or 1
 
     def conform(self, data: Dataset, *, training: bool = False) -> Dataset:
-        """The examples as this task takes them, after checking them. `training` is set for those to train on."""
+        """Check the examples, and return them as this task takes them. `training` is set for the training examples."""
         return data
 
     def grown(self, data: Dataset) -> Self:
-        """For `start_from`: the task with any labels that are new in these examples, after all the present ones."""
+        """For `start_from`: the task with the new labels of these examples added after its own labels."""
         return self
 
     def targets(self, data: Dataset) -> np.ndarray | Ragged:
@@ -119,7 +132,7 @@ class Task(Output):
         raise NotImplementedError
 
     def strata(self, targets: Any) -> np.ndarray:
-        """A group for each example. A validation split takes the same share of each."""
+        """`[examples]`: each example's stratum, for a validation split that takes the same share of each stratum."""
         return np.zeros(len(targets), int)
 
     def weighted(self, class_weights: str | Mapping[str, float], data: Dataset) -> Self:
@@ -130,7 +143,7 @@ class Task(Output):
         """Before training, refuse encoded examples that cannot be learned. `origin(i)` says where example i is from."""
 
     def trained_on(self, inputs: Any) -> Self:
-        """Before training, the task with whatever it notes of the encoded inputs."""
+        """Before training: the task with any facts that it keeps about the encoded inputs, such as their length."""
         return self
 
     def for_training(self, inputs: Any, targets: Any) -> tuple[Any, Any]:
@@ -138,7 +151,7 @@ class Task(Output):
         return inputs, targets
 
     def check_batch_size(self, examples: int, targets: Any) -> None:
-        """Before training, refuse batches of at most so many examples, if the loss can learn nothing from them."""
+        """Before training, refuse a batch size of `examples` if the loss can learn nothing from so small a batch."""
 
     def training_arguments(self, targets: Any) -> tuple[Any, ...]:
         """Under a trace: what a module gets after its input while it is trained, such as the earlier target tokens."""
@@ -148,7 +161,7 @@ class Task(Output):
         """Refuse a module's outputs if they do not suit the task."""
 
     def loss(self, outputs: Any, targets: Any) -> jax.Array | Ragged:
-        """Under a trace: an entry for each example, or a Ragged with one for each token."""
+        """Under a trace: the loss of each example, or a Ragged with the loss of each token."""
         raise NotImplementedError
 
     def training_metrics(self, outputs: Any, targets: Any) -> dict[str, Any]:
@@ -160,7 +173,7 @@ class Task(Output):
         return outputs
 
     def metrics(self, scores: Any, targets: Any) -> dict[str, float]:
-        """On the host: how good the scores are. The best epoch has the least "loss", or else the most "accuracy"."""
+        """On the host: a dict of metrics by name. The best epoch has the least "loss", or else the most "accuracy"."""
         raise NotImplementedError
 
     def to_score(self, data: Dataset) -> tuple[tuple[Any, ...], np.ndarray] | None:
@@ -168,7 +181,7 @@ class Task(Output):
         return None
 
     def report(self, scores: Any, data: Dataset) -> Report:
-        """What `evaluate` returns."""
+        """The `Report` that `evaluate` returns for these scores and examples."""
         found = {name: float(value) for name, value in self.metrics(scores, self.targets(data)).items()}
         accuracy = found.pop("accuracy", None)
         loss = found.pop("loss", None)
@@ -198,15 +211,23 @@ class Task(Output):
         return 1.0
 
     def with_unknown_labels(self, data: Dataset) -> Self:
-        """The task whose `report` counts as wrong, and does not refuse, these examples' labels that it lacks."""
+        """The task whose `report` counts these examples' unknown labels as wrong instead of refusing them."""
         return self
 
     def advice(self, scores: Any, data: Dataset, report: Report) -> str | None:
-        """What `fit` should warn of, given these held-out scores and their report."""
+        """A warning for `fit` to give about these held-out scores and their report, or None."""
         return None
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({count_of(len(self.labels), 'label') if self.labels else ''})"
+        labels = count_of(len(self.labels), "label") if self.labels else ""
+        return f"{type(self).__name__}({labels})"
+
+
+def describe_logits(outputs: Any) -> str:
+    """What a module returned, for a task that expects a Ragged of logits."""
+    if is_ragged(outputs):
+        return f"{outputs.levels} level(s) of {list(outputs.row_shape)}"
+    return describe(outputs)
 
 
 def make_task(kind: type[Task], labels: Sequence[str], options: Mapping[str, Any]) -> Task:
@@ -227,7 +248,7 @@ class LabelTask(Task, LabelOutput):
     """A task whose targets are among a list of labels."""
 
     takes_logits = True
-    forms: ClassVar[tuple[LabelForm, ...]]  # Those of the data sets that it takes.
+    forms: ClassVar[tuple[LabelForm, ...]]  # The forms of labels that it takes.
     _weights: np.ndarray | None = None
 
     @classmethod
@@ -243,10 +264,10 @@ class LabelTask(Task, LabelOutput):
         cls._check_form(data)
         labels = sorted(label_counts(data), key=_natural)
         if len(labels) < 2:
+            found = f"one label, {show(labels[0])}" if labels else "examples with no label"
             raise ValueError(
-                "The training data has only "
-                f"{f'one label, {show(labels[0])}' if labels else 'examples with no label'}. "
-                "A model needs examples of at least two; check that the label column is the right one."
+                f"The training data has only {found}. A model needs examples of at least two; check that the label "
+                "column is the right one."
             )
         return labels
 
@@ -275,7 +296,7 @@ class LabelTask(Task, LabelOutput):
         return task
 
     def _forgotten(self, names: set[str]) -> list[str]:
-        """The labels that training on examples of these would weaken."""
+        """The labels that the model would unlearn, if it were trained on examples of `names` alone."""
         return [label for label in self.labels if label not in names]
 
     def conform(self, data: Dataset, *, training: bool = False) -> Dataset:
@@ -284,10 +305,7 @@ class LabelTask(Task, LabelOutput):
         names = set(label_counts(data))
         spelling = known_spellings(names, self.labels)
         if spelling:
-            changes = [f"{show(theirs)} as {show(ours)}" for theirs, ours in spelling.items()]
-            shown = ", ".join(changes[:5])
-            if len(changes) > 5:
-                shown += ", ..."
+            shown = describe_respelling(spelling)
             _, origin = first_with_label(data, spelling)
             warn_the_caller(
                 f"Some labels differ from the model's only in case or spacing. Read {shown}; the first is {origin}."
@@ -301,7 +319,9 @@ class LabelTask(Task, LabelOutput):
     def _on_unknown_labels(self, data: Dataset, unknown: set[str], training: bool) -> None:
         label, origin = first_with_label(data, unknown)
         finding = f"The label {show(label)} at {origin} is not among the model's: {show_all(self.labels, 10)}"
-        raise UnknownTarget(finding) if training else UnknownTarget(finding, _UNKNOWN_LABEL)
+        if training:
+            raise UnknownTarget(finding)
+        raise UnknownTarget(finding, _UNKNOWN_LABEL)
 
     def weighted(self, class_weights: str | Mapping[str, float], data: Dataset) -> Self:
         found = label_counts(data)
@@ -326,15 +346,20 @@ class LabelTask(Task, LabelOutput):
         return task
 
     def _scale_weights(self, asked: np.ndarray | None, counts: np.ndarray, examples: int) -> np.ndarray:
-        """The weights asked for, or balanced ones, so that they average 1 over the examples."""
+        """The weights that were asked for, or else balanced weights, scaled to average 1 over the examples."""
         weights = 1 / counts if asked is None else asked
         return weights * counts.sum() / (weights @ counts)
 
     def merit(self, report: Report) -> list[float]:
-        return [report.macro_f1 if self._weights is not None else report.f1 or 0.0, -(report.loss or 0.0)]
+        loss = report.loss or 0.0
+        if self._weights is not None:
+            return [report.macro_f1, -loss]
+        return [report.f1 or 0.0, -loss]
 
 
 def _natural(label: str) -> tuple[bool, int, str]:
     """Sorts "2" before "10"."""
-    number = label.isascii() and label.removeprefix("-").isdigit() and len(label) < 19
-    return not number, int(label) if number else 0, label
+    is_number = label.isascii() and label.removeprefix("-").isdigit() and len(label) < 19
+    if is_number:
+        return False, int(label), label
+    return True, 0, label

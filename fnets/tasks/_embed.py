@@ -27,7 +27,7 @@ def _similarity_matrix(queries: np.ndarray, candidates: np.ndarray, similarity: 
     return np.stack([SIMILARITIES[similarity](candidates, query[None]) for query in queries])
 
 
-def _ranks_of_partners(vectors: np.ndarray, ids: np.ndarray, similarity: str = "cosine") -> np.ndarray:
+def _ranks_of_partners(vectors: np.ndarray, ids: np.ndarray, similarity: str) -> np.ndarray:
     """For each first text, its best partner's place from 1 among all different later texts. Ties count against it."""
     if similarity == "cosine":
         vectors = unit_rows(vectors)
@@ -41,7 +41,9 @@ def _ranks_of_partners(vectors: np.ndarray, ids: np.ndarray, similarity: str = "
         is_right = np.zeros(scores.shape, bool)
         is_right[query, partners[example]] = True
         best = np.where(is_right, scores, -np.inf).max(1, keepdims=True)
-        ranks.append(1 + ((scores >= best) & ~is_right & (known[None] != ids[rows, :1])).sum(1))
+        is_query_itself = known[None] == ids[rows, :1]
+        is_ahead = (scores >= best) & ~is_right & ~is_query_itself
+        ranks.append(1 + is_ahead.sum(1))
     return np.concatenate(ranks)
 
 
@@ -89,7 +91,8 @@ class Embed(Task, EmbeddingOutput):
 
     @classmethod
     def _pairs(cls, data: Dataset) -> Dataset:
-        if len(data.kinds) < 2 or len({*zip(forms_of(data), data.kinds.values(), strict=True)}) > 1:
+        are_alike = len(set(forms_of(data))) == 1 and len(set(data.kinds.values())) == 1
+        if len(data.kinds) < 2 or not are_alike:
             raise ValueError(
                 f"The task {cls.name!r} takes pairs of texts, or of another one kind, and no labels but scores. These "
                 f"examples have {show_all(list(data.kinds))}. Read them with task='match' and inputs=[first, second]."
@@ -150,9 +153,8 @@ class Match(Embed, MatchOutput):
 
     def __init__(self, width: int = 128, score_range: Sequence[float] | None = None, scale: float = 20.0) -> None:
         super().__init__(width)
-        if not 0 < scale < math.inf or (
-            score_range is not None and not (len(score_range) == 2 and score_range[0] < score_range[1])
-        ):
+        is_range = score_range is None or (len(score_range) == 2 and score_range[0] < score_range[1])
+        if not 0 < scale < math.inf or not is_range:
             raise ValueError(
                 f"Match needs a scale above 0 and a score_range (low, high), but got {scale!r} and {score_range!r}."
             )
@@ -195,9 +197,9 @@ class Match(Embed, MatchOutput):
     def targets(self, data: Dataset) -> np.ndarray:
         if self.score_range is None:
             return checksums(data)
-        return (
-            (np.array(list(data.labels)) - self.score_range[0]) / (self.score_range[1] - self.score_range[0])
-        ).astype(np.float32)
+        low, high = self.score_range
+        scores = np.array(list(data.labels))
+        return ((scores - low) / (high - low)).astype(np.float32)
 
     def check_outputs(self, outputs: Any, examples: int) -> None:
         if not is_array(outputs) or outputs.ndim != 2 or outputs.shape[0] != examples:
@@ -227,7 +229,8 @@ class Match(Embed, MatchOutput):
     def _as_scores(self, found: np.ndarray) -> np.ndarray:
         if self.score_range is None:
             return found
-        return self.score_range[0] + found * (self.score_range[1] - self.score_range[0])
+        low, high = self.score_range
+        return low + found * (high - low)
 
     def merit(self, report: Report) -> list[float]:
         return [report.other_metrics.get("mrr") or report.other_metrics.get("spearman") or 0.0]

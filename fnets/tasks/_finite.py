@@ -27,7 +27,7 @@ def refuse_logits_not_finite(logits: Ragged, moves: jax.Array | None = None) -> 
 
 
 def _has_nan(tree: Any, examples: Size) -> jax.Array:
-    """bool `[examples]`, from those of the arrays and Raggeds that have an entry for each example."""
+    """bool `[examples]`. Only the arrays and Raggeds that have an entry for each example are looked at."""
 
     def rows_with_nan(rows: jax.Array) -> jax.Array:
         return jnp.isnan(rows).any(tuple(range(1, rows.ndim))).astype(jnp.float32)

@@ -35,7 +35,8 @@ def _each_example(targets: Ragged) -> list[list[np.ndarray]]:
 def _after_prompt(stretches: list[np.ndarray]) -> Continuation:
     """All stretches but the first, of which every second is scored."""
     lengths = list(map(len, stretches[1:]))
-    return Continuation(np.concatenate(stretches[1:]), np.repeat(np.arange(len(lengths)) % 2 == 0, lengths))
+    is_scored = np.arange(len(lengths)) % 2 == 0
+    return Continuation(np.concatenate(stretches[1:]), np.repeat(is_scored, lengths))
 
 
 class LanguageTask(LanguageOutput, Task):
@@ -99,7 +100,8 @@ class LanguageTask(LanguageOutput, Task):
             start = np.array([self.input.start_id], np.int32) if self.input.has_encoder else stretches[0]
             ids, is_scored = _after_prompt(stretches)
             read.append(np.concatenate([start, ids[:-1]]))
-            pairs.append(np.stack([len(start) - 1 + np.flatnonzero(is_scored), ids[is_scored]], 1, dtype=np.int32))
+            positions = len(start) - 1 + np.flatnonzero(is_scored)
+            pairs.append(np.stack([positions, ids[is_scored]], 1, dtype=np.int32))
         scored = Ragged.from_offsets(np.concatenate(pairs), offsets_of(np.fromiter(map(len, pairs), np.int32)))
         if self.input.has_encoder:
             return (joined_ids([stretches[0] for stretches in examples]), joined_ids(read)), scored
@@ -124,7 +126,8 @@ class LanguageTask(LanguageOutput, Task):
     def report(self, scores: Any, data: Dataset) -> Report:
         if "log_likelihoods" not in scores:
             return sequence_report(self.decode(scores), data)
-        total, tokens = (sum(map(sum, scores[name].to_list())) for name in ("log_likelihoods", "scored_tokens"))
+        total = sum(map(sum, scores["log_likelihoods"].to_list()))
+        tokens = sum(map(sum, scores["scored_tokens"].to_list()))
         loss = -total / max(tokens, 1)
         metrics = {"perplexity": math.exp(min(loss, _MOST_LOSS))}
         return Report(len(data), accuracy=None, loss=loss, other_metrics=plain_json(metrics))

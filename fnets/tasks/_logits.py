@@ -40,10 +40,9 @@ def refuse_probabilities(task: Task, outputs: Callable[[], Any]) -> None:
     """Trace a module's `outputs`, and raise ValueError if they are probabilities that the task would squash again."""
     jaxpr = jax.make_jaxpr(outputs)().jaxpr
     floats = [variable for variable in jaxpr.outvars if is_float(variable.aval)]
-    if floats and task.takes_logits:
-        last = _squashing(jaxpr, floats[0], lambda _: None)
-    else:
-        last = None
+    if not floats or not task.takes_logits:
+        return
+    last = _squashing(jaxpr, floats[0], lambda _: None)
     if last:
         raise ValueError(
             f"The model ends in a {last}, so it returns probabilities, but the task {task.name!r} takes logits. Leave "

@@ -43,7 +43,13 @@ def sequence_report(answers: list[str], data: Dataset) -> Report:
         best = int(edits[:, 0].argmin())
         row[:] = edits[best]
         nearest.append(own[best])
-    worst = np.argsort(-counts[:, 0], kind="stable")[: min(MISTAKES_KEPT, np.count_nonzero(counts[:, 0]))].tolist()
+    errors = counts[:, 0]
+    worst_first = np.argsort(-errors, kind="stable")
+    kept = min(MISTAKES_KEPT, np.count_nonzero(errors))
+    mistakes = [
+        Mistake(data.texts[examples[n]], nearest[n], predicted[n], None, data.origin(examples[n]))
+        for n in worst_first[:kept].tolist()
+    ]
     metrics = {
         "error_rate": EditDistance().add(counts).read(),
         "bleu": BLEU().update(predicted, references).read(),
@@ -51,9 +57,7 @@ def sequence_report(answers: list[str], data: Dataset) -> Report:
     }
     return Report(
         len(segments),
-        accuracy=float(np.mean(counts[:, 0] == 0)),
-        mistakes=[
-            Mistake(data.texts[examples[n]], nearest[n], predicted[n], None, data.origin(examples[n])) for n in worst
-        ],
+        accuracy=float(np.mean(errors == 0)),
+        mistakes=mistakes,
         other_metrics=plain_json(metrics),
     )

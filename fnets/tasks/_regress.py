@@ -49,8 +49,13 @@ def _scores(predicted: np.ndarray, expected: np.ndarray) -> dict[str, float]:
     }
 
 
+def _target_matrix(data: Dataset) -> np.ndarray:
+    """`[examples, targets]`, in the order of the source's columns."""
+    return np.array(list(data.labels)).reshape(len(data), -1)
+
+
 def _wild_values(targets: np.ndarray) -> np.ndarray:
-    """Those of `[examples]` that are wild, if they are so few that they must be mistakes."""
+    """The targets of `[examples]` that lie far from all others, if they are so few that they must be mistakes."""
     low, high = usual_range(targets)
     wild = targets[(targets < low) | (targets > high)]
     if len(wild) > min(_MOST_WILD, len(targets) / _EXAMPLES_FOR_A_WILD_ONE):
@@ -109,19 +114,21 @@ class Regress(Task, NumberOutput):
                 in its place, and warn. A target is wild if it is over ten times the others' range away.
         """
         data = with_numbers(data)
-        targets = np.array(list(data.labels)).reshape(len(data), -1)
+        targets = _target_matrix(data)
         if not np.ptp(targets, 0).any():
             raise ValueError(f"Every target is {show(data.labels[0])}, so there is nothing to learn. Check the column.")
-        names = as_names(columns_of(data).label or ())  # One column may hold a list of targets.
+        names = as_names(columns_of(data).label or ())
+        if len(names) != targets.shape[1]:  # One column may hold a list of targets.
+            names = ()
         wild = [_wild_values(column) if robust else np.zeros(0) for column in targets.T]
         usual = [column[~np.isin(column, own)] for column, own in zip(targets.T, wild, strict=True)]
         mean, scale, _ = zip(*(learn_scaling(column, robust=False) for column in usual), strict=True)
-        task = cls(mean, scale, names=names if len(names) == targets.shape[1] else ())
+        task = cls(mean, scale, names=names)
         task._wild = wild
         return task
 
     def _without_wild_targets(self, data: Dataset) -> Dataset:
-        targets = np.array(list(data.labels)).reshape(len(data), -1)
+        targets = _target_matrix(data)
         is_wild = np.stack([np.isin(column, own) for column, own in zip(targets.T, self._wild, strict=True)], 1)
         examples = np.flatnonzero(is_wild.any(1)).tolist()
         if not examples:
@@ -185,7 +192,8 @@ class Regress(Task, NumberOutput):
 
     def strata(self, targets: np.ndarray) -> np.ndarray:
         """Quantiles of the first target, with about twenty examples in each and no more than ten."""
-        return (_ranks(targets[:, 0]) * min(len(targets) // 20, 10) // (len(targets) + 1)).astype(int)
+        quantiles = min(len(targets) // 20, 10)
+        return (_ranks(targets[:, 0]) * quantiles // (len(targets) + 1)).astype(int)
 
     def check_outputs(self, outputs: Any, examples: int) -> None:
         if self.classes == 1:
@@ -217,9 +225,9 @@ class Regress(Task, NumberOutput):
         return {"mae": (jnp.abs(self._standardised(outputs) - targets) * np.float32(self.scale[None])).mean(1)}
 
     def finish(self, outputs: jax.Array, temperature: jax.Array) -> jax.Array:
-        values = self._standardised(outputs) * np.float32(self.scale[None]) + np.float32(
-            (self.mean - self.offset)[None]
-        )
+        scale = np.float32(self.scale[None])
+        shift = np.float32((self.mean - self.offset)[None])
+        values = self._standardised(outputs) * scale + shift
         if self.classes == 1:
             return values[:, 0]
         return values

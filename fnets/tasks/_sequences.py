@@ -30,7 +30,7 @@ from fnets.runtime import (
     show,
     source_lengths,
 )
-from fnets.tasks._base import Task, UnknownTarget
+from fnets.tasks._base import Task, UnknownTarget, describe_logits
 from fnets.tasks._finite import refuse_logits_not_finite
 from fnets.tasks._references import sequence_report
 from fnets.tasks._report import Report
@@ -50,6 +50,12 @@ def _are_tokens(targets: set[str]) -> bool:
     if any(target.strip() != " ".join(target.split()) for target in targets):
         return False
     return list(counts.values()).count(1) <= _RARE_SHARE * counts.total()
+
+
+def _frames_needed(ids: Sequence[int]) -> int:
+    """CTC needs a frame for each token, and a blank between equal neighbours."""
+    repeats = sum(a == b for a, b in itertools.pairwise(ids))
+    return len(ids) + repeats
 
 
 def _with_targets(data: Dataset) -> Dataset:
@@ -143,13 +149,9 @@ class _SequenceTask(Task, SequenceOutput):
 
     def _check_logits(self, outputs: Any, expected: str) -> None:
         if not is_ragged(outputs) or (outputs.levels, outputs.row_shape) != (1, (self.classes,)):
-            if is_ragged(outputs):
-                found = f"{outputs.levels} level(s) of {list(outputs.row_shape)}"
-            else:
-                found = describe(outputs)
             raise ValueError(
                 f"For the task {self.name!r}, the model must return a Ragged with {self.classes} logits for each "
-                f"{expected}, but returned {found}. Use the model {self.default_model}, or end with "
+                f"{expected}, but returned {describe_logits(outputs)}. Use the model {self.default_model}, or end with "
                 "Dense(self.classes)."
             )
 
@@ -165,8 +167,8 @@ class Generate(_SequenceTask, GenerationOutput):
     are a dict of their fields, with a level for each example's hypotheses.
 
     Args:
-        tokens: those of the targets, which are split at white space.
-        tokenizer: or what splits the targets and joins the answers.
+        tokens: the vocabulary of the targets, which are split at white space.
+        tokenizer: in place of `tokens`, a tokenizer that splits the targets and joins the answers.
         label_smoothing: see `ops.cross_entropy`.
         longest_source: the tokens or frames of the longest source in training. `fit` fills it in. A source of over
             twice that length gets a warning, and `beyond_training` in its record.
@@ -194,9 +196,8 @@ class Generate(_SequenceTask, GenerationOutput):
 
     def trained_on(self, inputs: Any) -> Self:
         task = copy.copy(self)
-        task.longest_source = max(
-            int(source_lengths(jax.tree.leaves(inputs, is_leaf=is_ragged)).max()), self.longest_source or 0
-        )
+        lengths = source_lengths(jax.tree.leaves(inputs, is_leaf=is_ragged))
+        task.longest_source = max(int(lengths.max()), self.longest_source or 0)
         return task
 
     def targets(self, data: Dataset) -> Ragged:
@@ -260,7 +261,7 @@ class Transcribe(_SequenceTask, TranscriptOutput):
         """A module that subsamples its frames may still leave too few. The loss then says so."""
         if self.skip_impossible or not is_ragged(inputs):
             return
-        needed = np.array([len(ids) + sum(a == b for a, b in itertools.pairwise(ids)) for ids in targets.to_list()])
+        needed = np.array([_frames_needed(ids) for ids in targets.to_list()])
         short = np.flatnonzero(inputs.lengths < needed)
         if len(short):
             raise ValueError(

@@ -20,7 +20,6 @@ from fnets.runtime import (
     Words,
     allowed_moves,
     count_of,
-    describe,
     is_ragged,
     offsets_of,
     parse_in_scheme,
@@ -30,7 +29,7 @@ from fnets.runtime import (
     spans_of_tags,
     warn_the_caller,
 )
-from fnets.tasks._base import LabelTask
+from fnets.tasks._base import LabelTask, describe_logits
 from fnets.tasks._finite import refuse_logits_not_finite
 from fnets.tasks._report import Report, scores_of_counts
 
@@ -39,6 +38,11 @@ _FORBIDDEN = -1e9  # Finite, so that Viterbi's differences are never NaN.
 
 def _has_ignored(data: Dataset) -> bool:
     return any(IGNORED_TAG in tags for tags in data.labels)
+
+
+def _count_in_each(flags: Ragged) -> Any:
+    """float32 `[sentences]`: how many of each sentence's flags are set."""
+    return ops.sequence_pool(flags.map(lambda flag: flag.astype(jnp.float32)), "sum")
 
 
 class Tag(LabelTask, TagOutput):
@@ -62,7 +66,7 @@ class Tag(LabelTask, TagOutput):
         self.partial = partial
 
     def with_span_confidence(self) -> Self:
-        """The task whose scores hold probabilities too."""
+        """The task whose scores hold each word's probabilities beside its tag."""
         task = copy.copy(self)
         task.confidence = True
         return task
@@ -92,9 +96,10 @@ class Tag(LabelTask, TagOutput):
 
     def _on_unknown_labels(self, data: Dataset, unknown: set[str], training: bool) -> None:
         if training:
-            return super()._on_unknown_labels(data, unknown, training)
+            super()._on_unknown_labels(data, unknown, training)
+            return
         counts = label_counts(data)
-        return warn_the_caller(
+        warn_the_caller(
             f"The training data never had {show_all(sorted(unknown), 5)}, the tag of "
             f"{count_of(sum(counts[tag] for tag in unknown), 'word')} here, first in the sentence at "
             f"{first_with_label(data, unknown)[1]}. Each counts as a miss."
@@ -107,7 +112,9 @@ class Tag(LabelTask, TagOutput):
                 f"The sentence at {first_with_label(data, [IGNORED_TAG])[1]} has the tag {IGNORED_TAG}. To ignore such "
                 "words, give the task as Tag(labels, partial=True)."
             )
-        numbers = self.label_numbers | ({IGNORED_TAG: -1} if self.partial else {})
+        numbers = self.label_numbers
+        if self.partial:
+            numbers = numbers | {IGNORED_TAG: -1}
         values = np.fromiter((numbers[tag] for tags in data.labels for tag in tags), np.int32)
         return Ragged.from_offsets(values, offsets_of(np.fromiter(map(len, data.labels), np.int32)))
 
@@ -122,13 +129,14 @@ class Tag(LabelTask, TagOutput):
 
     def check_outputs(self, outputs: Any, examples: int) -> None:
         tags = len(self.labels)
-        logits, w = outputs if isinstance(outputs, tuple) and len(outputs) == 2 else (outputs, None)
-        suits = is_ragged(logits) and (logits.levels, logits.row_shape) == (1, (tags,))
-        if not suits or not (w is None or (is_array(w) and w.shape == (tags + 2, tags))):
-            if is_ragged(logits):
-                found = f"{logits.levels} level(s) of {list(logits.row_shape)}"
-            else:
-                found = describe(logits)
+        logits = outputs
+        w = None
+        if isinstance(outputs, tuple) and len(outputs) == 2:
+            logits, w = outputs
+        logits_fit = is_ragged(logits) and (logits.levels, logits.row_shape) == (1, (tags,))
+        moves_fit = w is None or (is_array(w) and w.shape == (tags + 2, tags))
+        if not logits_fit or not moves_fit:
+            found = describe_logits(logits)
             raise ValueError(
                 f"These examples have a tag for each word, so the model must return a Ragged of one level with "
                 f"{tags} logits for each word, or what layers.CRF makes of that, but returned {found}. Use the model "
@@ -148,9 +156,9 @@ class Tag(LabelTask, TagOutput):
             return jnp.where(is_open, logits, _FORBIDDEN)
 
         # What remains is the log of the share of all paths that agree with the tags that are given.
-        return cast(
-            jax.Array, loss - self._whole_loss((outputs[0].map(widen).map(agreeing, targets), outputs[1]), tags)
-        )
+        logits, w = outputs
+        agreeing_logits = logits.map(widen).map(agreeing, targets)
+        return cast(jax.Array, loss - self._whole_loss((agreeing_logits, w), tags))
 
     def _whole_loss(self, outputs: Any, targets: Ragged) -> jax.Array | Ragged:
         weights = self._weights
@@ -167,17 +175,19 @@ class Tag(LabelTask, TagOutput):
         is_right = self._best(outputs) == targets
         if not self.partial:
             return {"accuracy": is_right}
-        hits, words = (
-            ops.sequence_pool(x.map(lambda flag: flag.astype(jnp.float32)), "sum") for x in (is_right, targets >= 0)
-        )
+        is_given = targets >= 0
+        hits = _count_in_each(is_right)
+        words = _count_in_each(is_given)
         return {"accuracy": jnp.asarray(hits) / jnp.maximum(jnp.asarray(words), 1)}
 
     def _as_crf(self, outputs: Any) -> tuple[Ragged, jax.Array | None]:
-        """The logits, and the scores of the moves, in which the scheme's rules are kept, unless all are equal."""
+        """The logits, and scores of the moves that keep to the scheme. The scores are None if all moves are equal."""
         allowed = allowed_moves(self.labels, self.scheme)
         if is_ragged(outputs) and allowed.all():
             return outputs, None
-        logits, w = (outputs, np.zeros(allowed.shape, np.float32)) if is_ragged(outputs) else outputs
+        if is_ragged(outputs):
+            outputs = (outputs, np.zeros(allowed.shape, np.float32))
+        logits, w = outputs
         return logits, jnp.where(allowed, widen(w), _FORBIDDEN)
 
     def _best(self, outputs: Any) -> Ragged:
@@ -198,24 +208,29 @@ class Tag(LabelTask, TagOutput):
         return {"tags": tags, "probabilities": ops.crf_marginals(logits, w)}
 
     def report(self, scores: Any, data: Dataset) -> Report:
-        correct, predicted, expected = (collections.Counter[str]() for _ in range(3))
-        right = words = 0
-        for ours, theirs in zip(self.decode(scores), data.labels, strict=True):
-            kept = [tag != IGNORED_TAG for tag in theirs]
-            ours, theirs = (list(itertools.compress(tags, kept)) for tags in (ours, theirs))
-            found, wanted = (set(spans_of_tags(tags, self.scheme)) for tags in (ours, theirs))
-            for counts, spans in ((correct, found & wanted), (predicted, found), (expected, wanted)):
-                counts.update(kind for kind, _, _ in spans)
-            right = right + sum(map(operator.eq, ours, theirs))
-            words = words + len(theirs)
+        correct = collections.Counter[str]()
+        predicted = collections.Counter[str]()
+        expected = collections.Counter[str]()
+        right_words = 0
+        words = 0
+        for answer, label in zip(self.decode(scores), data.labels, strict=True):
+            kept = [tag != IGNORED_TAG for tag in label]
+            predicted_tags = list(itertools.compress(answer, kept))
+            expected_tags = list(itertools.compress(label, kept))
+            predicted_spans = set(spans_of_tags(predicted_tags, self.scheme))
+            expected_spans = set(spans_of_tags(expected_tags, self.scheme))
+            correct.update(kind for kind, _, _ in predicted_spans & expected_spans)
+            predicted.update(kind for kind, _, _ in predicted_spans)
+            expected.update(kind for kind, _, _ in expected_spans)
+            right_words += sum(map(operator.eq, predicted_tags, expected_tags))
+            words += len(expected_tags)
+        accuracy = right_words / max(words, 1)
         if self._are_numbers and "vectors" not in forms_of(data):
-            return Report(len(data), right / max(words, 1))
-        return Report(
-            len(data),
-            right / max(words, 1),
-            *scores_of_counts(correct.total(), predicted.total(), expected.total())[:3],
-            by_label={k: scores_of_counts(correct[k], predicted[k], expected[k]) for k in sorted(predicted | expected)},
-        )
+            return Report(len(data), accuracy)
+        overall = scores_of_counts(correct.total(), predicted.total(), expected.total())
+        kinds = sorted(predicted | expected)
+        by_label = {kind: scores_of_counts(correct[kind], predicted[kind], expected[kind]) for kind in kinds}
+        return Report(len(data), accuracy, overall.precision, overall.recall, overall.f1, by_label=by_label)
 
     def merit(self, report: Report) -> list[float]:
         if report.f1 is None:

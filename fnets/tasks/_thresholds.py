@@ -31,7 +31,10 @@ class Goal(NamedTuple):
 
 
 class Curve(NamedTuple):
-    """Precision and recall where a label is given above each threshold. There is a point wherever the recall rises."""
+    """The precision and the recall of a label at each threshold. There is a point wherever the recall rises.
+
+    The label is given to the examples whose probability is above the threshold.
+    """
 
     thresholds: np.ndarray
     precision: np.ndarray
@@ -56,16 +59,21 @@ def curve_of(scores: np.ndarray, is_right: np.ndarray, expected: int | None = No
     below = np.searchsorted(everything, cuts)
     hits = len(right) - np.searchsorted(right, cuts)
     next_lower = np.where(below > 0, everything[below - 1], 0)
-    return Curve((cuts + next_lower) / 2, hits / (len(scores) - below), hits / (expected or len(right) or 1))
+    thresholds = (cuts + next_lower) / 2
+    precision = hits / (len(scores) - below)
+    recall = hits / max(expected or len(right), 1)
+    return Curve(thresholds, precision, recall)
 
 
 def parse_threshold(given: Any) -> float | Goal:
     if isinstance(given, numbers.Real) and not isinstance(given, bool) and 0 <= float(given) <= 1:
         return float(given)
-    if isinstance(given, str) and (match := _GOAL.fullmatch(given.strip().lower())):
-        if match[1]:
+    if isinstance(given, str):
+        match = _GOAL.fullmatch(given.strip().lower())
+        if match and match[1]:
             return Goal(match[1], float(match[2]))
-        return Goal("f1")
+        if match:
+            return Goal("f1")
     raise ValueError(
         f"A threshold is a probability from 0 to 1, or a goal such as 'f1', 'precision=0.9' or 'recall=0.8', but got "
         f"{show(given)}."
@@ -73,18 +81,19 @@ def parse_threshold(given: Any) -> float | Goal:
 
 
 def has_goal(spec: ThresholdSpec | None) -> bool:
-    """Whether it must be fitted on examples."""
+    """Whether any threshold is a goal, which must be fitted on examples. A malformed threshold raises ValueError."""
     if spec is None:
         entries = []
     elif isinstance(spec, Mapping):
         entries = list(spec.values())
     else:
         entries = [spec]
-    return any(isinstance(entry, Goal) for entry in list(map(parse_threshold, entries)))
+    thresholds = [parse_threshold(entry) for entry in entries]
+    return any(isinstance(threshold, Goal) for threshold in thresholds)
 
 
 def threshold_for(goal: Goal, curve: Curve, whose: str) -> float:
-    """The threshold with the best F1. For a precision it has the best recall that reaches it, and the reverse."""
+    """The threshold with the best F1, the best recall at the goal's precision, or the best precision at its recall."""
     if not len(curve.thresholds):
         raise UnreachableGoal(
             f"The examples have no right answer for {whose}, so no threshold can be fitted on them. Give other "
@@ -92,11 +101,18 @@ def threshold_for(goal: Goal, curve: Curve, whose: str) -> float:
         )
     if goal.measure == "f1":
         return float(curve.thresholds[curve.f1.argmax()])
-    wanted, other = (curve.precision, curve.recall) if goal.measure == "precision" else (curve.recall, curve.precision)
+    if goal.measure == "precision":
+        wanted = curve.precision
+        other = curve.recall
+        other_measure = "recall"
+    else:
+        wanted = curve.recall
+        other = curve.precision
+        other_measure = "precision"
     if wanted.max() < goal.least:
         raise UnreachableGoal(
             f"No threshold gives {whose} a {goal.measure} of {goal.least:.1%} on these examples. The best is "
-            f"{wanted.max():.1%}, at a {'recall' if goal.measure == 'precision' else 'precision'} of "
-            f"{other[wanted == wanted.max()].max():.1%}. Ask for less, or train a better model."
+            f"{wanted.max():.1%}, at a {other_measure} of {other[wanted == wanted.max()].max():.1%}. Ask for less, or "
+            "train a better model."
         )
     return float(curve.thresholds[np.where(wanted >= goal.least, other, -1).argmax()])

@@ -27,7 +27,7 @@ def as_seen(task: type[Task] | Task, data: Dataset) -> Dataset:
 
 
 def grouped(x: Any, towers: int) -> Any:
-    """An array or a Ragged with an entry for each value, as one with an entry for each example."""
+    """An array or a Ragged with an entry for each value, regrouped to have an entry for each example."""
     if towers == 1:
         return x
     if is_ragged(x):
