@@ -6,5 +6,7 @@ PAIR_NAMES = ("text_a", "text_b")
 
 
 def pair_names(count: int) -> list[str]:
-    """The names "text_a", "text_b" and so on, for `count` texts."""
-    return [f"text_{letter}" for letter in string.ascii_lowercase[:count]]
+    """A name for each of `count` texts: "text_a" to "text_z", and then "text_27" and so on."""
+    letters = string.ascii_lowercase[:count]
+    numbers = range(len(letters) + 1, count + 1)
+    return [f"text_{suffix}" for suffix in [*letters, *numbers]]

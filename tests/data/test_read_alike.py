@@ -144,6 +144,13 @@ def test_scores_that_are_strings_or_missing():
     assert read([("a", "1")], task="match").label_form == "none"
 
 
+def test_an_example_may_have_more_texts_than_the_alphabet_has_letters():
+    rows = [tuple(f"text {column} of row {row}" for column in range(28)) for row in range(2)]
+    data = read(rows, task="match")
+    assert list(data.inputs)[24:] == ["text_y", "text_z", "text_27", "text_28"]
+    assert [tuple(texts.values()) for texts in data.texts] == rows
+
+
 def test_spacy_with_both_entities_and_cats():
     rows = [("x y", {"entities": [], "cats": {"a": 1, "b": 0}}), ("z", {"entities": [], "cats": {"a": 0, "b": 1}})]
     assert read(rows).labels == ["a", "b"]
