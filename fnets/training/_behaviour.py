@@ -1,4 +1,4 @@
-"""Knowing code and weights by a few numbers that they give. The numbers are compared to a tolerance.
+"""Recognising a loss, an optimizer and weights by a few numbers that they give, which are compared to a tolerance.
 
 A digest would not do: on another number of devices, or with another version of JAX, the same run rounds differently.
 """
@@ -34,6 +34,7 @@ from fnets._engine import (
 )
 from fnets.training._carry import Carry
 from fnets.training._feeds import Selection
+from fnets.training._leaves import with_leaves
 from fnets.training._options import StepOptions
 
 Measurement = dict[str, Any]
@@ -57,12 +58,17 @@ def _numbers(values: Any) -> np.ndarray:
 
 
 def first_deviation(then: Measurement, now: Measurement, *, each: bool = False) -> str | None:
-    """The name of the first list that differs, by a share of its greatest number or, with `each`, of each number."""
+    """The name of the first list of numbers that differs by more than the tolerance, or None.
+
+    The tolerance is relative to the list's greatest number or, with `each`, to each number itself.
+    """
     tolerance = max(then["tolerance"], now["tolerance"])
     for name, numbers in then["numbers"].items():
         old = _numbers(numbers)
         new = _numbers(now["numbers"].get(name, []))
-        scale = np.abs(old) if each else np.abs(old[np.isfinite(old)]).max(initial=0)
+        scale = np.abs(old)
+        if not each:
+            scale = scale[np.isfinite(scale)].max(initial=0)
         if old.shape != new.shape or (np.isnan(old) != np.isnan(new)).any():
             return name
         if (np.abs(new - old) > tolerance * scale).any():
@@ -77,7 +83,7 @@ def _directions() -> np.ndarray:
 
 @np.errstate(all="ignore")
 def _projected(array: np.ndarray) -> list[float]:
-    """The array's length, and its products with a few fixed directions."""
+    """The array's Euclidean norm, and its products with a few fixed directions."""
     flat = array.reshape(-1)
     squares = 0.0
     products = np.zeros(_PROJECTIONS)
@@ -94,14 +100,18 @@ def measure_weights(carry: Carry) -> Measurement:
     return plain_json({"tolerance": TOLERANCE, "numbers": numbers})
 
 
+def _small_like(param: Any) -> np.ndarray:
+    """A parameter with the same number of axes, and at most two entries along each."""
+    shape = [min(size, 2) for size in param.shape]
+    return np.full(shape, 0.5, np.float32)
+
+
 class OptimizerTrial:
     """Runs the optimizer on small parameters, and adds up the sizes of its updates over stretches of steps."""
 
     def __init__(self, options: StepOptions, params: Any) -> None:
         self._options = options
-        self._params = jax.tree.map(
-            lambda x: np.full([min(size, 2) for size in x.shape], 0.5, np.float32), options.optimized_part(params)
-        )
+        self._params = jax.tree.map(_small_like, options.optimized_part(params))
         self._run = jit_quickly(self._sums)
 
     def _sums(self, params: Any, schedule: Any, scale: jax.Array, steps: jax.Array) -> jax.Array:
@@ -141,7 +151,7 @@ def _wave(like: jax.Array) -> jax.Array:
 
 
 def _summary(tree: Any) -> jax.Array:
-    """For each array of numbers, its length and its product with a fixed direction."""
+    """For each array of numbers, its Euclidean norm and its product with a fixed direction."""
     arrays = [x.astype(jnp.float32) for x in jax.tree.leaves(tree) if not is_key(x)]
     return jnp.array([(jnp.sqrt(jnp.square(x).sum()), (x * _wave(x)).sum()) for x in arrays], jnp.float32).ravel()
 
@@ -154,7 +164,8 @@ def measure_loss(options: StepOptions, carry: Carry, selection: Selection, trait
     examples = selection.examples
     if examples is None:
         examples = np.arange(count_examples(selection.batch))
-    batch = take(selection.batch, examples[: min(_TRIAL_EXAMPLES, ceil_div(len(examples), options.accumulate))])
+    microbatch_size = ceil_div(len(examples), options.accumulate)
+    batch = take(selection.batch, examples[: min(_TRIAL_EXAMPLES, microbatch_size)])
     count = count_examples(batch)
 
     def results(params: Any, extra: Any, batch: Any, step: jax.Array, nudge: jax.Array) -> dict[str, jax.Array]:
@@ -171,7 +182,7 @@ def measure_loss(options: StepOptions, carry: Carry, selection: Selection, trait
         (value, aux), grads = jax.value_and_grad(total, has_aux=True)(trained)
         found = {"loss": value[None], "gradient": _summary(grads)}
         if options.after_step is not None:
-            moved = structure(params).unflatten((leaves | trained).values())
+            moved = with_leaves(params, trained)
             updated = options.next_extra(extra, moved, entry_means(sum_entries(aux, count)))
             found["after_step"] = _summary(jax.tree.map(_change, updated, extra))
         return found
@@ -180,13 +191,17 @@ def measure_loss(options: StepOptions, carry: Carry, selection: Selection, trait
     arrays = jax.device_put((carry.params, carry.extra), local_places(options.places)[0])
     run = jit_quickly(results)
     numbers = {}
-    for step, nudge in [(0, 0.0), *((step, _NUDGE) for step in steps)]:
+    trials = [(0, 0.0)] + [(step, _NUDGE) for step in steps]
+    for step, nudge in trials:
         found = jax.device_get(run(*arrays, batch, np.int32(step), np.float32(nudge)))
-        for name in ("loss", "gradient", "after_step"):
-            if name in found and (nudge or name != "after_step"):  # An average that starts at the weights is still.
-                numbers[f"{name} {step} {nudge:g}"] = found[name]
+        names = ["loss", "gradient"]
+        if nudge and "after_step" in found:  # Without a nudge, an average that starts at the weights would not move.
+            names.append("after_step")
+        for name in names:
+            numbers[f"{name} {step} {nudge:g}"] = found[name]
     is_coarse = traits.rounds_coarsely or options.places[0].platform != "cpu"
-    return plain_json({"tolerance": COARSE_TOLERANCE if is_coarse else TOLERANCE, "numbers": numbers})
+    tolerance = COARSE_TOLERANCE if is_coarse else TOLERANCE
+    return plain_json({"tolerance": tolerance, "numbers": numbers})
 
 
 def _change(new: jax.Array, old: jax.Array) -> jax.Array:

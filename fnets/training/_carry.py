@@ -1,4 +1,4 @@
-"""A state's arrays as the compiled step takes them. A step overwrites them, so it gets only arrays that it may."""
+"""A state's arrays as the compiled step takes them. A step overwrites its arrays, so any still in use are copied."""
 
 import weakref
 from collections.abc import Hashable
@@ -54,7 +54,7 @@ def carry_of(state: State) -> Carry:
 
 
 def form_of_arrays(tree: Any) -> Hashable:
-    """All of a tree that a compiled step depends on."""
+    """A tree's structure, shapes and dtypes, which are all that a compiled step depends on."""
     leaves, nesting = jax.tree.flatten(tree)
     return nesting, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
 
@@ -73,7 +73,7 @@ def _copy_to(replicas: Replicas, leaf: Any) -> jax.Array:
 
 
 def for_one_step(carry: Carry, replicas: Replicas) -> Carry:
-    """On the devices. An array is copied only if it is NumPy's, occurs twice, or came from `train`."""
+    """The carry on the devices. An array is copied only if it is NumPy's, occurs twice, or came from `train`."""
     seen: set[int] = set()
 
     def place(leaf: Any) -> jax.Array:
@@ -118,7 +118,13 @@ class RunArrays:
         self._views = []
         if not in_use:
             return self._carry
-        return jax.tree.map(lambda x: jnp.copy(x) if id(x) in in_use else x, self._carry)
+
+        def copy_if_in_use(leaf: jax.Array) -> jax.Array:
+            if id(leaf) in in_use:
+                return jnp.copy(leaf)
+            return leaf
+
+        return jax.tree.map(copy_if_in_use, self._carry)
 
     def put(self, carry: Carry, replicas: Replicas) -> None:
         self._carry = carry

@@ -90,7 +90,10 @@ class CheckpointFolder:
 
     def _shared(self, path: Path | None) -> Contents | None:
         """Process 0's file, in every process."""
-        data = from_process(0, path.read_bytes() if path and jax.process_index() == 0 else b"")
+        own = b""
+        if path is not None and jax.process_index() == 0:
+            own = path.read_bytes()
+        data = from_process(0, own)
         if not data:
             return None
         return read_checkpoint(data)
@@ -119,7 +122,7 @@ class CheckpointFolder:
         return read_checkpoint(self._file(step))
 
     def write(self, manifest: dict[str, Any], parts: dict[str, bytes]) -> None:
-        """Only then remove the others, but for the one before and the last of each earlier call."""
+        """Write a checkpoint, then delete older files. The previous file stays, as does each earlier call's last."""
         path = self._file(manifest["step"])
         try:
             write_archive(path, "checkpoint", CHECKPOINT_VERSION, manifest, parts)
@@ -128,7 +131,8 @@ class CheckpointFolder:
                 raise
             raise OSError(f"{error} '{self._last_good.name}' is whole, and the same command resumes from it.") from None
         if path != self._last_good:
-            kept = {path, self._last_good, *(self._file(end) for _, end in manifest["earlier_calls"])}
+            kept = {path, self._last_good}
+            kept.update(self._file(end) for _, end in manifest["earlier_calls"])
             for stale in set(self._files()) - kept:
                 stale.unlink()
         self._last_good = path
@@ -147,17 +151,17 @@ class CheckpointFolder:
 
 
 class Checkpoints:
-    """The folder of one run, which no other run can use while this is open in a `with` block.
+    """The folder that holds the checkpoints of one run. Inside a `with` block, it is locked against other runs.
 
-    `Trainer.train` opens one for a path. Open your own to keep more than the trainer's state with each checkpoint.
+    Given a path, `Trainer.train` makes a `Checkpoints` itself. Make your own to store `files` with each checkpoint.
 
     Args:
         seconds: the time between checkpoints within an epoch.
 
     Attributes:
         identity: what defines the run that is being resumed; empty if there is none.
-        best_epoch: the epoch, from 1, that its validation has chosen so far, if any.
-        files: bytes by name, which each checkpoint keeps. At first, those of the run that is being resumed.
+        best_epoch: the epoch, from 1, that the resumed run's validation has chosen so far, if any.
+        files: bytes by name, which each checkpoint stores. At first, the files of the run that is being resumed.
     """
 
     def __init__(self, folder: PathLike, *, seconds: float = 60.0) -> None:
@@ -196,12 +200,12 @@ class Checkpoints:
         self.files |= {name: data for name, data in parts.items() if not name.endswith(".safetensors")}
 
     def check(self, identity: Mapping[str, Any]) -> None:
-        """Before training, refuse the folder if it holds a run whose identity has other values for these keys."""
+        """Raise a ValueError if the stored run has another value for any key of `identity`. Call it before training."""
         if self.storage.newest is not None:
             self.storage.check_identity(self.storage.newest, json.loads(json.dumps(identity)))
 
     def read_params(self) -> Any:
-        """Before training, the parameters of the run that is being resumed, in plain containers; or None."""
+        """The newest checkpoint's parameters, in dicts, lists and tuples, or None. Call it before training."""
         if self.storage.newest is None:
             return None
         return stored_params(self.storage.newest)

@@ -30,7 +30,7 @@ class Selection(NamedTuple):
 
 
 def checksum_of(batch: Any, earlier: int = 0) -> int:
-    """A CRC-32 of a batch's arrays without their padding, which goes on from an earlier one."""
+    """A CRC-32 of a batch's arrays without their padding. It continues the checksum `earlier`."""
     for array in real_arrays(batch).values():
         earlier = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, earlier)
     return earlier
@@ -72,7 +72,10 @@ class Feed:
         return None
 
     def heaviest(self, epochs: range) -> tuple[Any, list[np.ndarray]] | None:
-        """For each Ragged the batch with most of its tokens, if the others are so near that one shape can serve all."""
+        """The data and, for each Ragged in it, the examples of the batch that has the most of its tokens.
+
+        None if the batches differ too much in size to share one padded shape.
+        """
         return None
 
     def identity(self) -> dict[str, Any]:
@@ -81,6 +84,10 @@ class Feed:
     def digest(self) -> str | None:
         """A digest of all the data, if it can be read ahead of the run."""
         return None
+
+
+def _with_most_tokens(ragged: Any, batches: list[np.ndarray]) -> np.ndarray:
+    return max(batches, key=lambda examples: count_tokens(ragged, examples).sum())
 
 
 class InMemory(Feed):
@@ -93,7 +100,7 @@ class InMemory(Feed):
         self.batch_size = batches.batch_size
 
     def _checksum(self, plan: list[np.ndarray]) -> int:
-        """A few examples are enough to know the data again, where the order and the batches are the same too."""
+        """The first batch's indices and a few of its examples are enough to recognise the data and its order."""
         return checksum_of([plan[0], take(self._batches.data, plan[0][:4])])
 
     def updates_done(self, epoch: int) -> int:
@@ -116,20 +123,27 @@ class InMemory(Feed):
 
     def usual_tokens(self) -> float:
         batches = self._batches
-        return batches.batch_tokens or (self.batch_size or 0) * batches.tokens[batches.examples].mean()
+        if batches.batch_tokens is not None:
+            return batches.batch_tokens
+        assert self.batch_size is not None
+        return self.batch_size * batches.tokens[batches.examples].mean()
 
     def heaviest(self, epochs: range) -> tuple[Any, list[np.ndarray]] | None:
         batches = self._batches
-        plans = [which for epoch in epochs[:5] for which in batches.plan(epoch)]
-        tokens = np.array([batches.tokens[which].sum() for which in plans])
+        planned = []
+        for epoch in epochs[:5]:
+            planned += batches.plan(epoch)
+        tokens = np.array([batches.tokens[examples].sum() for examples in planned])
         most = 1.3 * np.median(tokens)
         if batches.tokens[batches.examples].sum() * len(epochs) < _SHORT_RUN:
             most = max(2 * np.median(tokens), _SMALL_BATCH)
         if self.batch_size is None or tokens.max() > most:
             return None
         members = jax.tree.leaves(batches.data, is_leaf=is_ragged)
-        members = list(filter(is_ragged, members)) or members[:1]
-        return batches.data, [max(plans, key=lambda which: count_tokens(x, which).sum()) for x in members]
+        raggeds = [member for member in members if is_ragged(member)]
+        if not raggeds:
+            return batches.data, [planned[0]]
+        return batches.data, [_with_most_tokens(ragged, planned) for ragged in raggeds]
 
     def identity(self) -> dict[str, Any]:
         names = ("batch_size", "batch_tokens", "shuffle", "seed", "even")
@@ -142,6 +156,15 @@ class InMemory(Feed):
 def _own_copy(batch: Any) -> Any:
     """The batch on the host, in memory of its own. A stream may overwrite its buffer as soon as it is read again."""
     return jax.tree.map(np.array, on_host(batch))
+
+
+def in_groups(items: Iterator[Any], size: int) -> Iterator[list[Any]]:
+    """The items in lists of `size`. The last list may be shorter."""
+    while True:
+        group = list(itertools.islice(items, size))
+        if not group:
+            return
+        yield group
 
 
 class Repeatable:
@@ -159,10 +182,10 @@ class Repeatable:
 
 
 class Stream(Feed):
-    """Ready-made batches, read ahead by a routine. To go on from a place, it reads the batches before that again.
+    """Ready-made batches, read ahead by a routine. To go on from a place, it reads and skips the earlier batches.
 
     Args:
-        batches: an iterable, which is read once in each pass, or a function from the number of the pass to one.
+        batches: an iterable, which is read once in each pass, or a function from the pass's number to an iterable.
         group: how many batches make one update.
         keeps_checksum: whether each selection has the checksum of all batches up to it.
     """
@@ -180,8 +203,10 @@ class Stream(Feed):
 
     def _one_pass(self, number: int) -> Iterator[Any]:
         """The batch of each update."""
-        batches = map(_own_copy, self._batches(number) if callable(self._batches) else self._batches)
-        while group := list(itertools.islice(batches, self._group)):
+        source = self._batches
+        if callable(source):
+            source = source(number)
+        for group in in_groups(map(_own_copy, source), self._group):
             if len(group) == 1:
                 yield group[0]
             else:
@@ -206,12 +231,18 @@ class Stream(Feed):
             if made > done or place.epoch_updates:
                 yield None
 
+    def _rest_of_pass(self) -> Iterator[Selection]:
+        for selection in self._updates:
+            if selection is None:
+                return
+            yield selection
+
     def updates_done(self, epoch: int) -> int:
         return self._place.epoch_updates
 
     def updates(self, epoch: int, done: int) -> Iterator[Selection]:
         if self._steps is None:
-            return iter(lambda: next(self._updates, None), None)
+            return self._rest_of_pass()
         return itertools.islice(filter(None, self._updates), max(self._steps - done, 0))
 
     def read(
@@ -224,7 +255,8 @@ class Stream(Feed):
             count = 0
             with prefetched(itertools.islice(updates, most), pause=_PAUSE_SECONDS) as selections:
                 for selection in selections:
-                    count += selection is not None
+                    if selection is not None:
+                        count += 1
                     yield selection
             if count != most:
                 return
@@ -248,11 +280,12 @@ class Stream(Feed):
 
 def _form_of(batch: Any) -> Hashable:
     members = jax.tree.leaves(batch, is_leaf=is_ragged)
-    return structure(batch), *((x.dtype, row_shape(x)) for x in members)
+    row_types = tuple((member.dtype, row_shape(member)) for member in members)
+    return structure(batch), row_types
 
 
 def is_stream(data: Any) -> bool:
-    """Whether this is batches, and not a pytree of examples. A list is batches."""
+    """Whether `data` is a stream of batches, and not a pytree of examples. A list counts as a stream."""
     if isinstance(data, list):
         if len({_form_of(batch) for batch in data if count_examples(batch)}) > 1:
             raise ValueError(

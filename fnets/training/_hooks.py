@@ -15,10 +15,13 @@ from fnets.training._state import State
 
 @dataclasses.dataclass(frozen=True)
 class Hook:
-    """A function of the `State`, which `Trainer.train` calls every so many `steps` or `epochs`; by default each epoch.
+    """A function that `Trainer.train` calls with the `State` at regular intervals, by default after each epoch.
 
-    If it returns True, the run stops there. If it returns a state, such as `state.replace(extra=...)`, the run goes on
-    with that state's `params`, `extra` and `optimizer_state`.
+    Attributes:
+        function: if it returns True, the run stops. If it returns a state, such as `state.replace(extra=...)`, the run
+            goes on with that state's `params`, `extra` and `optimizer_state`.
+        steps: the number of steps between two calls.
+        epochs: the number of epochs between two calls. Give `steps` or `epochs`, not both.
     """
 
     function: Callable[[State], object]
@@ -32,6 +35,13 @@ class Hook:
             raise TypeError(f"A hook must be a function of the state, but got {describe(self.function)}.")
         if self.steps and self.epochs:
             raise ValueError("A hook runs every so many steps, or every so many epochs. Give only one of them.")
+
+
+def is_due_after_epoch(hook: Hook, epoch: int) -> bool:
+    """The epoch counts from 1."""
+    if hook.steps is not None:
+        return False
+    return hook.epochs is None or epoch % hook.epochs == 0
 
 
 def _changeable_leaves(state: State) -> dict[str, Any]:

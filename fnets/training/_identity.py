@@ -22,8 +22,10 @@ def _describe_difference(key: str, old: Any, new: Any) -> str:
     if key in _DIGESTS:
         return _DIGESTS[key]
     group, _, name = key.partition(".")
-    if group == "module":
-        thing = f"the model's {name}" if name else "the model"
+    if key == "module":
+        thing = "the model"
+    elif group == "module":
+        thing = f"the model's {name}"
     else:
         thing = name or key
     if any(isinstance(value, str) and len(value) == _DIGEST_LENGTH for value in (old, new)):
@@ -32,7 +34,7 @@ def _describe_difference(key: str, old: Any, new: Any) -> str:
 
 
 def identity_difference(then: Mapping[str, Any], now: Mapping[str, Any], ignored: Collection[str] = ()) -> str | None:
-    """The first difference, in words. A key that either lacks is none: they may come from other versions of fnets."""
+    """The first difference, in words. Only shared keys count, since another version of fnets may have other keys."""
     for key, old in then.items():
         if key in now and key not in ignored and old != now[key]:
             return _describe_difference(key, old, now[key])

@@ -9,15 +9,14 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
-import numpy as np
-
 from fnets._core import copy_to_host
-from fnets._engine import LearnedBuckets, count_examples, count_tokens, in_any_process, is_distributed
+from fnets._engine import LearnedBuckets, in_any_process, is_distributed
 from fnets._views import Progress, format_scores
 from fnets.runtime import warn_the_caller
+from fnets.training._batches import total_tokens
 from fnets.training._carry import Carry, RunArrays, carry_of, fields_of_carry, form_of_arrays
 from fnets.training._feeds import Feed, Selection
-from fnets.training._hooks import Hook, call_hook
+from fnets.training._hooks import Hook, call_hook, is_due_after_epoch
 from fnets.training._options import StepOptions
 from fnets.training._resuming import CallCheckpoints, Position, Snapshot
 from fnets.training._signals import Interrupted, Interruption
@@ -67,7 +66,8 @@ class TrainingRun:
         )
         if self._position.batch:
             self._position.totals = {name: [total, count] for name, total, count in state.place.epoch_totals}
-        self._planned_steps = (self.feed.steps(self.epochs.start) or math.inf) * self.epochs.stop
+        steps_per_epoch = self.feed.steps(self.epochs.start) or math.inf
+        self._planned_steps = steps_per_epoch * self.epochs.stop
         self._arrays = RunArrays(carry)
         if self.checkpoints is not None:
             snapshot = self.checkpoints.restore(carry, self.epochs)
@@ -81,9 +81,12 @@ class TrainingRun:
         checksum = None
         done = self._position.batch
         for epoch in range(self.epochs.start, position.epoch + 1):
-            count = None if epoch < position.epoch else max(position.batch - done, 0)
+            count = None
+            if epoch == position.epoch:
+                count = max(position.batch - done, 0)
             for selection in itertools.islice(self.feed.updates(epoch, done), count):
-                first = first or selection
+                if first is None:
+                    first = selection
                 checksum = selection.checksum
                 self._place = selection.place
             if epoch < position.epoch:
@@ -174,7 +177,7 @@ class TrainingRun:
     def _go_on_with(self, state: State) -> None:
         carry = carry_of(state)
         now = self._arrays.peek()
-        if form_of_arrays(carry[:2]) != form_of_arrays(now[:2]):
+        if form_of_arrays((carry.params, carry.extra)) != form_of_arrays((now.params, now.extra)):
             raise TypeError(
                 "A hook returned a state whose params or extra have other names, shapes or dtypes. To change those, "
                 "stop the run, and call train again."
@@ -191,7 +194,7 @@ class TrainingRun:
     def _stepper_at(self, first: Selection) -> Stepper:
         """The call's first batch shows which devices suit the run."""
         if self._stepper is None:
-            tokens = self.feed.usual_tokens() or count_tokens(first.batch, np.arange(count_examples(first.batch))).sum()
+            tokens = self.feed.usual_tokens() or total_tokens(first.batch)
             self._stepper = self.stepper_for(self._arrays.peek(), first.batch, tokens)
         return self._stepper
 
@@ -243,14 +246,14 @@ class TrainingRun:
         return outcome
 
     def _train_epoch(self) -> None:
-        """Steps are queued one ahead of the outcomes read. Queueing without end can deadlock JAX's collectives."""
+        """One step is queued while the last one's outcome is read. A longer queue can deadlock JAX's collectives."""
         position = self._position
         began = time.perf_counter() - position.seconds
         queue: list[_QueuedStep] = []
         was_asked_to_stop = False
 
         def settle(leave: int) -> bool:
-            """Wait for all but so many steps. Returns whether any process was asked to stop."""
+            """Wait until only `leave` steps are queued. Returns whether any process was asked to stop."""
             stop = False
             while len(queue) > leave:
                 stop |= self._count(queue.pop(0)).stop
@@ -290,10 +293,13 @@ class TrainingRun:
         """If a signal or an error ends it, the epoch's steps are saved, and a resumed run begins by validating."""
         if self.validator is None:
             return Validation({}, None)
-        # Processes validate together, so none of them can leave alone.
-        is_alone = not is_distributed(self.options.places)
+        interruptible: contextlib.AbstractContextManager[None]
+        if is_distributed(self.options.places):  # Processes validate together, so none of them can leave alone.
+            interruptible = contextlib.nullcontext()
+        else:
+            interruptible = self._interruption.at_once()
         try:
-            with self._interruption.at_once() if is_alone else contextlib.nullcontext():
+            with interruptible:
                 scores, merit = self.validator(self._state())
             if merit is not None and any(map(math.isnan, merit)):
                 raise FloatingPointError(
@@ -329,7 +335,7 @@ class TrainingRun:
         scores, merit = self._validate()
         for name, value in scores.items():
             record[f"valid_{name}"] = None if value is None else float(value)
-        if merit is not None and list(merit[:1]) != [-math.inf]:  # An infinite loss is nobody's best.
+        if merit is not None and list(merit[:1]) != [-math.inf]:  # An epoch with an infinite loss is never the best.
             self._note_merit(list(map(float, merit)))
         position.history.append(record)
         position.epoch += 1
@@ -338,8 +344,8 @@ class TrainingRun:
         position.seconds = 0.0
         self._place = self.feed.after_epoch(self._place)
         self.progress.finished(position.history, self.epochs.stop, position.best_epoch)
-        # Before the checkpoint, so that a crash cannot skip them.
-        self._call_hooks([hook for hook in self.hooks if not hook.steps and position.epoch % (hook.epochs or 1) == 0])
+        # The hooks run before the checkpoint is written, so that a crash cannot skip them.
+        self._call_hooks([hook for hook in self.hooks if is_due_after_epoch(hook, position.epoch)])
 
     def _final_state(self) -> State:
         position = self._position

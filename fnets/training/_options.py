@@ -30,7 +30,7 @@ class DeclaredArguments:
     """Which of `key`, `step` and `extra` a loss takes after the parameters and the batch.
 
     Attributes:
-        names: those that it takes by name.
+        names: which of "step" and "extra" the loss takes. They are passed by name.
     """
 
     def __init__(self, loss: Callable[..., Any]) -> None:
@@ -49,7 +49,8 @@ class DeclaredArguments:
     def call(self, loss: Callable[..., Any], params: Any, batch: Any, given: dict[str, Any], *, training: bool) -> Any:
         """In validation, a loss whose key has a default gets no key."""
         named = {name: given[name] for name in self.names}
-        if self._key is None or not (training or self._key.default is self._key.empty):
+        key_is_required = self._key is not None and self._key.default is self._key.empty
+        if self._key is None or not (training or key_is_required):
             return loss(params, batch, **named)
         if self._is_key_third:
             return loss(params, batch, given["key"], **named)
@@ -119,14 +120,17 @@ class StepOptions:
         return jax.eval_shape(self._init_optimizer, self.schedule, self.optimized_part(params))
 
     def check_optimizer_state(self, params: Any, optimizer_state: Any) -> None:
-        """Refuse the state of another optimizer, or one for other parameters."""
-        wanted = self.optimizer_state_shapes(params)
-        forms = [(structure(tree), list(map(np.shape, jax.tree.leaves(tree)))) for tree in (wanted, optimizer_state)]
-        if forms[0] != forms[1]:
+        """Refuse an optimizer state that belongs to another optimizer or to other parameters."""
+        if _layout(optimizer_state) != _layout(self.optimizer_state_shapes(params)):
             raise ValueError(
                 "The state's optimizer_state is that of another optimizer, or is for other parameters or other frozen "
                 "ones. To go on with a new one, pass state.replace(optimizer_state=None)."
             )
+
+
+def _layout(tree: Any) -> tuple[Any, list[tuple[int, ...]]]:
+    """A tree's structure and the shapes of its leaves."""
+    return structure(tree), [np.shape(leaf) for leaf in jax.tree.leaves(tree)]
 
 
 def _shaped_like(extra: Any, result: Any) -> Any:
@@ -142,7 +146,8 @@ def _shaped_like(extra: Any, result: Any) -> Any:
     arrays = []
     for name, before in old.items():
         after = jnp.asarray(new[name])
-        if jax.typeof(after).weak_type and is_float(after) <= is_float(before):
+        would_truncate = is_float(after) and not is_float(before)
+        if jax.typeof(after).weak_type and not would_truncate:
             after = after.astype(before.dtype)
         if after.shape != before.shape or after.dtype != before.dtype:
             raise TypeError(

@@ -1,4 +1,4 @@
-"""The checkpoints of one call of `Trainer.train`: knowing whether they are its own, going on from them, adding to them.
+"""The checkpoints of one call of `Trainer.train`: recognising them, resuming from them, and writing the next.
 
 A folder holds a chain of calls, each of which is known by the step that it started at. It keeps the last checkpoint of
 every call, so that a script which is run again gets from each call what it got the first time.
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from fnets._core import Nesting, Weights, filled_like, named_leaves, shape_difference, structure
+from fnets._core import Nesting, Weights, filled_like, named_leaves, shape_difference
 from fnets._engine import Traits
 from fnets.runtime import Contents, from_known_keys, pack_arrays, unpack_arrays
 from fnets.training._behaviour import Measurement, OptimizerTrial, first_deviation, measure_loss, measure_weights
@@ -21,6 +21,7 @@ from fnets.training._carry import Carry, carry_of
 from fnets.training._checkpoints import Checkpoints
 from fnets.training._feeds import Selection
 from fnets.training._identity import from_first_process
+from fnets.training._leaves import with_leaves
 from fnets.training._options import StepOptions
 from fnets.training._state import State
 
@@ -54,17 +55,19 @@ class Snapshot(NamedTuple):
 
 def _array_groups(carry: Carry, best: Carry | None) -> dict[str, Any]:
     """The trees of a checkpoint, by the names of their files."""
+    if best is None:
+        best = Carry(None, None, None)
     return {
         "params": carry.params,
         "extra": carry.extra,
         "optimizer": {str(number): leaf for number, leaf in enumerate(jax.tree.leaves(carry.optimizer))},
-        "best": best and best.params,
-        "best_extra": best and best.extra,
+        "best": best.params,
+        "best_extra": best.extra,
     }
 
 
 def _is_call_from(step: int, start: int | None, end: int) -> bool:
-    """Whether a stored call is the one that starts at this step. None stands for a start that was not recorded."""
+    """Whether the stored call from `start` to `end` began at this step. `start` is None if it was not recorded."""
     if start is None:
         return step < max(end, 1)
     return step == start
@@ -145,7 +148,9 @@ class CallCheckpoints:
         if position.epoch == epochs.start:  # Nothing was validated yet, so those examples may still be mended.
             del identity["validation"]
         self._folder.check_identity(stored, identity)
-        begun = position.epoch + bool(position.batch)
+        begun = position.epoch
+        if position.batch:
+            begun += 1
         if begun > epochs.stop:
             raise self._folder.refusal(f"epochs was {begun - epochs.start} or more, and is now {len(epochs)}")
         self._behaviour = stored.manifest["behaviour"]
@@ -170,29 +175,27 @@ class CallCheckpoints:
         return carry._replace(params=self._options.optimized_part(carry.params))
 
     def _read_arrays(self, stored: Contents, carry: Carry, position: Position) -> Snapshot:
-        """Any parameter that the checkpoint leaves out is that of `carry`."""
+        """Any parameter that the checkpoint leaves out is taken from `carry`."""
         optimizer_shapes = self._options.optimizer_state_shapes(carry.params)
         has_frozen = stored.manifest.get("has_frozen", True)
         like = self._stored_part(carry, keeps_frozen=has_frozen)._replace(optimizer=optimizer_shapes)
+        like_best = like if position.best_epoch else None
         trees = {}
-        for group, tree in _array_groups(like, like if position.best_epoch else None).items():
+        for group, tree in _array_groups(like, like_best).items():
             arrays = unpack_arrays(stored.parts[f"{group}.safetensors"])
             difference = shape_difference(arrays, tree)
             if difference is not None:
                 name, then, now = difference
                 raise self._folder.refusal(f"the array '{name}' of its {group} was {then}, and is now {now}")
             trees[group] = filled_like(tree, arrays)
-        for group in ("params", "best") if position.best_epoch else ("params",):
-            trees[group] = structure(carry.params).unflatten(
-                (named_leaves(carry.params) | named_leaves(trees[group])).values()
-            )
+        params = with_leaves(carry.params, named_leaves(trees["params"]))
         leaves = (trees["optimizer"][str(number)] for number in range(len(trees["optimizer"])))
         optimizer = jax.tree.unflatten(jax.tree.structure(optimizer_shapes), leaves)
+        best = None
         if position.best_epoch:
-            best = Carry(trees["best"], trees["best_extra"], None)
-        else:
-            best = None
-        return Snapshot(stored.manifest["step"], Carry(trees["params"], trees["extra"], optimizer), best, position)
+            best_params = with_leaves(carry.params, named_leaves(trees["best"]))
+            best = Carry(best_params, trees["best_extra"], None)
+        return Snapshot(stored.manifest["step"], Carry(params, trees["extra"], optimizer), best, position)
 
     def check_checksum(self, what: str, stored: int | None, read: Callable[[], int | None]) -> None:
         """Refuse a stream that gave other batches than it gives now."""
@@ -200,7 +203,7 @@ class CallCheckpoints:
             raise self._folder.refusal(f"the {what} data differs, or its stream does not repeat itself")
 
     def note_loss(self, carry: Carry, first: Selection, traits: Traits) -> None:
-        """Record what the loss computes at the call's start. One with side effects must not run more often."""
+        """Record what the loss computes at the call's start, unless this extra run would have side effects."""
         if not traits.has_side_effects:
             self._behaviour["loss"] = measure_loss(self._options, carry, first, traits)
 
@@ -229,7 +232,9 @@ class CallCheckpoints:
             return
         self._behaviour["optimizer"] = self._optimizer_trial.covering(snapshot.step, self._behaviour["optimizer"])
         carry = self._stored_part(snapshot.carry, keeps_frozen=self._keeps_frozen)
-        best = snapshot.best and self._stored_part(snapshot.best, keeps_frozen=self._keeps_frozen)
+        best = None
+        if snapshot.best is not None:
+            best = self._stored_part(snapshot.best, keeps_frozen=self._keeps_frozen)
         manifest = {
             "step": snapshot.step,
             "start_step": self._start_step,

@@ -1,4 +1,4 @@
-"""An optimizer whose learning rate and number of steps are data of the compiled step, so other runs can share that."""
+"""An optimizer whose learning rate and number of steps are data of the compiled step, so runs can share the step."""
 
 import dataclasses
 from collections.abc import Callable
@@ -28,10 +28,13 @@ class Scheduled:
 
     def with_numbers(self, numbers: Any) -> optax.GradientTransformation:
         def rate_at(count: Any) -> jax.Array:
-            rate, rising, steps = jnp.asarray(numbers)
+            rate, warmup_steps, steps = jnp.asarray(numbers)
             step = jnp.asarray(count, jnp.float32)
-            first = 1 / jnp.maximum(rising, 1)
-            falling = SCHEDULES[self.schedule](jnp.clip((step - rising) / (steps - rising), 0, 1))
-            return rate * jnp.where(step < rising, first + (1 - first) * first * step, falling)
+            first = 1 / jnp.maximum(warmup_steps, 1)
+            done = jnp.clip((step - warmup_steps) / (steps - warmup_steps), 0, 1)
+            falling = SCHEDULES[self.schedule](done)
+            is_warming_up = step < warmup_steps
+            rising = first + (1 - first) * first * step
+            return rate * jnp.where(is_warming_up, rising, falling)
 
         return self.make(rate_at)

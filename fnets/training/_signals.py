@@ -12,7 +12,7 @@ class Interrupted(BaseException):
 
 
 class Interruption:
-    """Within the block, the first signal sets `requested`, and a second acts as it would have without."""
+    """Within the block, the first signal only sets `requested`. A second signal has its usual effect."""
 
     def __init__(self, enabled: bool) -> None:
         self._enabled = enabled and threading.current_thread() is threading.main_thread()
@@ -44,7 +44,9 @@ class Interruption:
     def _restore(self) -> None:
         while self._previous:
             number, handler = self._previous.popitem()
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+            if handler is None:  # It was not installed from Python.
+                handler = signal.SIG_DFL
+            signal.signal(number, handler)
 
     def leave(self) -> NoReturn:
         """Raise what the signal stands for. A process that learned of it from another leaves as for SIGTERM."""
@@ -54,7 +56,8 @@ class Interruption:
 
     def __enter__(self) -> Self:
         if self._enabled:
-            self._previous = {number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)}
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._previous[number] = signal.signal(number, self._note)
         return self
 
     def __exit__(self, kind: Any, *_: Any) -> None:

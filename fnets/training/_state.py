@@ -15,7 +15,7 @@ _ARRAY_FIELDS = ("params", "extra", "optimizer_state", "step", "seed")
 
 
 class StepResult:
-    """What one step found, before its update.
+    """The loss and the aux of one step, which were computed before its update.
 
     Attributes:
         loss: the mean of the loss's entries.
@@ -44,7 +44,7 @@ class Place:
     Attributes:
         passes: the finished passes over the data.
         updates: the updates made in the current pass.
-        checksum: of that pass's first batch. Other data is read from its start.
+        checksum: the checksum of that pass's first batch. Data with another checksum is read from its start.
         epoch_updates: the updates made in an epoch that a hook stopped.
         epoch_totals: for the loss and each metric of that epoch, its name, its sum and its count.
     """
@@ -59,23 +59,23 @@ class Place:
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class State:
-    """The parameters and all else that a `Trainer` carries from step to step. `Trainer.init` makes one.
+    """The parameters and everything else that a `Trainer` carries from step to step. `Trainer.init` makes the first.
 
-    It is a frozen pytree, which can be mapped and pickled. Its leaves are those of `params`, `extra` and
+    A state is a frozen pytree, which can be mapped and pickled. Its leaves are the leaves of `params`, `extra` and
     `optimizer_state`, and then `step` and `seed`. No array has a device axis.
 
     Attributes:
         params: the parameters, in the tree that `init` was given.
         extra: state that is checkpointed but never trained, which the trainer's `after_step` updates.
         optimizer_state: the optimizer's state, or None before the first step.
-        step: the updates so far.
-        seed: with `step`, it fixes the order of the examples and each random key.
+        step: the number of updates so far.
+        seed: the seed that, together with `step`, fixes the order of the examples and each random key.
         history: a dict for each finished epoch, with `loss`, `seconds`, the means of `aux` and any `valid_` scores.
         best_epoch: the epoch, from 1, that validation chose. None if the parameters are simply the last.
         resumed_from: the step of the checkpoint that the last `train` began at, if any.
         result: the `StepResult` of the last step, if any.
         place: where the last `train` stopped in its data.
-        chain: the name by which a folder of checkpoints knows the states that it gave.
+        chain: a random name for the checkpointed run that this state comes from, by which its folder recognises it.
     """
 
     params: Any
@@ -91,13 +91,13 @@ class State:
     chain: str | None = None
 
     def replace(self, **changes: Any) -> Self:
-        """The state with other values for some attributes, as in `state.replace(params=...)`.
+        """A new state with other values for some attributes, as in `state.replace(params=...)`.
 
-        It takes copies of the new arrays, so a step on the result leaves yours as they are.
+        The arrays that you pass are copied, so a step on the new state does not overwrite them.
         """
-        if not changes.keys() <= vars(self).keys():
-            unknown = min(changes.keys() - vars(self).keys())
-            raise TypeError(f"A State has no attribute {unknown!r}. {suggest(unknown, vars(self))}")
+        unknown = sorted(changes.keys() - vars(self).keys())
+        if unknown:
+            raise TypeError(f"A State has no attribute {unknown[0]!r}. {suggest(unknown[0], vars(self))}")
         for name in changes.keys() & set(_ARRAY_FIELDS):
             changes[name] = jax.tree.map(_copied, changes[name])
         return dataclasses.replace(self, **changes)

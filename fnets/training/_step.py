@@ -13,9 +13,7 @@ from fnets._core import (
     Jaxpr,
     ceil_div,
     copy_to_host,
-    equations,
     has_nan,
-    inner_jaxprs,
     is_array,
     named_leaves,
     row_shape,
@@ -50,10 +48,11 @@ from fnets._engine import (
     updates_rows,
     weights_outside_tables,
 )
-from fnets.ops import CPU_TOKENS_WORTH_SPLITTING
 from fnets.runtime import is_ragged
 from fnets.training._carry import Carry
+from fnets.training._leaves import with_leaves
 from fnets.training._options import StepOptions
+from fnets.training._places import fastest_places
 from fnets.training._schedule import ANY_NUMBERS
 from fnets.training._state import StepResult
 
@@ -102,26 +101,6 @@ def _metric_totals(aux: Any, examples: jax.Array) -> dict[str, tuple[jax.Array, 
     return totals
 
 
-def _multiplies_in_a_loop(jaxpr: Jaxpr) -> bool:
-    loops = (equation for equation in equations(jaxpr) if equation.primitive.name in ("while", "scan"))
-    inside = (equation for loop in loops for body in inner_jaxprs(loop) for equation in equations(body))
-    return any(equation.primitive.name == "dot_general" for equation in inside)
-
-
-def _fastest_places(places: list[Any], jaxpr: Jaxpr, batch_tokens: float) -> list[Any]:
-    """All the devices, unless one is faster.
-
-    On a CPU, XLA spreads a large matrix product over the cores by itself, so more devices only add an all-reduce. A
-    loop of small products runs on one core, and gains from a device for each. The choice follows from the program and
-    not from a timing, so the same seed gives the same run.
-    """
-    if places[0].platform != "cpu" or jax.process_count() > 1:
-        return places
-    if not _multiplies_in_a_loop(jaxpr):
-        return places[:1]
-    return places[: max(1, int(batch_tokens // CPU_TOKENS_WORTH_SPLITTING))]
-
-
 def _updates_rows(traced: TracedLoss, optimizer: Any, params: Any, asked: bool | None) -> bool:
     if asked and traced.tied:
         raise ValueError(
@@ -132,11 +111,19 @@ def _updates_rows(traced: TracedLoss, optimizer: Any, params: Any, asked: bool |
 
 
 def _token_cost(params: Any, optimized: Any, traced: TracedLoss) -> int:
-    """At most: two operations for each dense weight forwards, and four backwards, or two if the weight is frozen."""
+    """A bound on the operations for one token: six for each dense weight that is trained, and four if it is frozen."""
     trained = named_leaves(optimized)
     frozen = [x for name, x in named_leaves(params).items() if name in traced.used and name not in trained]
     trained_weights = sum(x.size for name, x in trained.items() if name not in traced.tables)
     return 6 * trained_weights + 4 * weights_outside_tables(frozen)
+
+
+def _first_with_nan(losses: Any) -> int:
+    """The first example whose loss is NaN, or 0 if only their sum is."""
+    for example in range(len(losses)):
+        if has_nan(take(losses, np.array([example]))):
+            return example
+    return 0
 
 
 def _raise(error: Exception) -> NoReturn:
@@ -171,7 +158,7 @@ class Stepper:
         if options.may_use_fewer_places and traits.reads_refs:
             places = places[:1]
         elif options.may_use_fewer_places:
-            places = _fastest_places(places, traced.jaxpr, batch_tokens)
+            places = fastest_places(places, traced.jaxpr, batch_tokens)
         self._token_cost = _token_cost(carry.params, optimized, traced)
         self.replicas = Replicas(places)
         self.traits = traits
@@ -193,7 +180,10 @@ class Stepper:
         return buckets.split(batch, examples, self.slots(batch_size))
 
     def slots(self, batch_size: int | None) -> int | None:
-        return batch_size and ceil_div(batch_size, self.replicas.count * self._options.accumulate)
+        """How many examples of a full batch go to each shard."""
+        if batch_size is None:
+            return None
+        return ceil_div(batch_size, self.replicas.count * self._options.accumulate)
 
     def completed(self, carry: Carry) -> Carry:
         """A carry on the devices, with all that a step needs beside the state's own arrays."""
@@ -238,21 +228,26 @@ class Stepper:
             divide(sums.loss, sums.entries),
             is_sound,
         )
-        params = structure(carry.params).unflatten((named_leaves(carry.params) | named_leaves(moved)).values())
+        params = with_leaves(carry.params, named_leaves(moved))
         extra = carry.extra
         if options.after_step is not None:
             updated = options.next_extra(extra, params, entry_means(aux_sums))
             extra = jax.tree.map(functools.partial(jnp.where, is_taken), updated, extra)
         halted = jnp.where(is_trial == 0, ~is_taken, carry.halted)
         # One array for the host to read, with the names of its rows as the key.
-        pairs = [(is_taken, stop), *totals.values()]
-        numbers = jnp.stack([number.astype(jnp.float32) for pair in pairs for number in pair]).reshape(-1, 2)
+        scalars = [is_taken, stop]
+        for total, count in totals.values():
+            scalars += [total, count]
+        numbers = jnp.stack([scalar.astype(jnp.float32) for scalar in scalars]).reshape(-1, 2)
         return Carry(params, extra, optimizer, halted, carry.schedule), {tuple(totals): numbers}
 
     def start(
         self, carry: Carry, shards: Shards, counters: Counters, *, steps: float
     ) -> tuple[Carry, Callable[[], StepOutcome]]:
-        """Queue one step of a run of about so many. The function returned waits for it, and raises any failed check."""
+        """Queue one step. Returns the next carry, and a function that waits for the step and raises any failed check.
+
+        `steps` is about how many steps the whole run has, which decides how much compiling is worth its time.
+        """
         if self._independence is not None and self._independence.is_due(self._calls, shards):
             carry, refusal = self._check_independence(self._independence, carry, shards, counters, steps)
             if refusal is not None:
@@ -278,7 +273,7 @@ class Stepper:
     def _check_independence(
         self, independence: Independence, carry: Carry, shards: Shards, counters: Counters, steps: float
     ) -> tuple[Carry, ValueError | None]:
-        """The arrays, which trials leave as they are but move to other memory, and any error that the trials found."""
+        """The carry and any error that the trials found. Trials keep the carry's values, but move its memory."""
 
         def run(shards: Shards) -> Running:
             nonlocal carry
@@ -311,7 +306,7 @@ class Stepper:
         if not np.isnan(totals["loss"][0]):
             return totals
         losses = join(running.by_shard())
-        example = next((n for n in range(len(losses)) if has_nan(take(losses, np.array([n])))), 0)
+        example = _first_with_nan(losses)
         if batch is None:
             where = np.asarray(shards.names)[example]
         else:

@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from fnets._core import Weights, copy_to_host, digest_of, is_float, plain_json
 from fnets._engine import (
@@ -17,15 +16,13 @@ from fnets._engine import (
     Replicas,
     choose_places,
     computing_on,
-    count_examples,
-    count_tokens,
     is_distributed,
     local_places,
     on_host,
 )
 from fnets._views import choose_progress
 from fnets.runtime import PathLike, as_names, describe
-from fnets.training._batches import DEFAULT_BATCH_SIZE, Batches, check_counts, check_seed
+from fnets.training._batches import DEFAULT_BATCH_SIZE, Batches, check_counts, check_seed, total_tokens
 from fnets.training._behaviour import OptimizerTrial, first_deviation
 from fnets.training._carry import Carry, carry_of, fields_of_carry, for_one_step, form_of_arrays, put_back
 from fnets.training._checkpoints import Checkpoints
@@ -42,7 +39,10 @@ from fnets.training._validation import Validator
 
 
 class Trainer:
-    """A loss, an optimizer and devices. It shuffles, batches, updates, validates and keeps checkpoints.
+    """Trains the parameters of any loss with an optax optimizer, on one device or several.
+
+    `init` makes the first `State`. `train` runs whole epochs: it shuffles, batches, updates, validates and writes
+    checkpoints. `step` makes a single update, for a loop of your own.
 
     >>> import numpy as np, optax
     >>> def loss(params, batch):
@@ -54,23 +54,28 @@ class Trainer:
     (3.0, 20)
 
     Args:
-        loss: `loss(params, batch)`, as `fnets.backward` takes it: it returns an entry for each example, or a Ragged
-            with one for each token. It also gets those of these three that it declares: `key`, a new random key at
-            each step, which may also be a third parameter of any name; `step`, the updates so far; and `extra`, the
-            state's extra state. In validation the key is fixed, or is left out if it has a default, as in `key=None`.
+        loss: `loss(params, batch)`, as for `fnets.backward`. It returns an array with a loss for each example, or a
+            Ragged with a loss for each token. It may also declare any of these parameters:
+
+            - `key`: a new random key at each step. A third positional parameter without a default gets the key too,
+              whatever its name. In validation the key is fixed, or is left out if it has a default, as in `key=None`.
+            - `step`: the number of updates so far.
+            - `extra`: the state's `extra`.
         optimizer: an optax optimizer, such as `optax.adam(1e-3)`.
-        after_step: `after_step(extra, params, means)` returns the next extra state, inside the compiled step. It gets
-            the updated parameters, and the loss's `aux` with each entry's mean over all examples or tokens.
-        devices: how many, or a list from `get_places`. By default, whatever is fastest.
-        has_aux: the loss returns `(loss, aux)`. If `aux` is a dict, the history has the mean of each of its entries
-            that holds one number for each example or token.
-        frozen: parameters to leave as they are, by name (`"fc1.w"`), layer (`"fc1"`) or pattern (`"*.b"`).
-        accumulate: batches that make one update. They run in turn, so they need the memory of one.
-        sparse: update only the used rows of embeddings, which is faster. The optimizer then sees those rows alone, and
-            an unused row gets no momentum, decay or noise. By default this is done only with the optimizers of
-            `fnets.optimizers`; any other gives what it gives in Optax.
-        mixed_precision: compute in bfloat16, and keep the parameters as they are.
-        check_independence: refuse a loss in which an example's entry depends on its batch mates.
+        after_step: `after_step(extra, params, means)`, which returns the next `extra` and runs inside the compiled
+            step. `params` are the updated parameters. `means` is the loss's `aux`, with each entry averaged over the
+            batch's examples or tokens.
+        devices: the number of devices, or a list from `get_places`. By default, whatever is fastest.
+        platform: "cpu", "gpu" or "tpu". By default an accelerator, if there is one.
+        has_aux: the loss returns `(loss, aux)`. If `aux` is a dict, each entry that has one number for each example
+            or token is a metric, and the history records its mean for each epoch.
+        frozen: parameters that are not trained, by name (`"fc1.w"`), layer (`"fc1"`) or pattern (`"*.b"`).
+        accumulate: the number of batches in one update. They run in turn, so they need the memory of one batch.
+        sparse: update only the embedding rows that a batch uses, which is faster. The optimizer then sees only those
+            rows, so an unused row gets no momentum, decay or noise. By default, updates are sparse only with the
+            optimizers of `fnets.optimizers`. Any other optimizer gives the same result as in Optax.
+        mixed_precision: compute in bfloat16. The parameters keep their dtype.
+        check_independence: refuse a loss in which one example's result depends on the other examples of its batch.
     """
 
     def __init__(
@@ -88,7 +93,8 @@ class Trainer:
         mixed_precision: bool = False,
         check_independence: bool = True,
     ) -> None:
-        objective = Objective(loss, has_aux, (), as_names(frozen), jnp.bfloat16 if mixed_precision else None)
+        compute_dtype = jnp.bfloat16 if mixed_precision else None
+        objective = Objective(loss, has_aux, (), as_names(frozen), compute_dtype)
         if not (is_optimizer(optimizer) or isinstance(optimizer, Scheduled)):
             raise TypeError(f"optimizer must be like optax.adam(1e-3), with its rate, but got {describe(optimizer)}.")
         if after_step is not None and not callable(after_step):
@@ -110,13 +116,14 @@ class Trainer:
         self._checked_forms: set[Hashable] = set()
 
     def init(self, params: Any, *, extra: Any = None, seed: int = 0) -> State:
-        """The state before the first step, with copies of these arrays.
+        """The state before the first step, which holds copies of `params` and `extra`.
 
         Args:
-            params: any pytree, such as Linen's variables or an NNX or Equinox module. Its arrays of floats are trained;
-                of Linen's variables only the collection "params", and of NNX's only each `nnx.Param`.
-            extra: any pytree of state that is checkpointed, and never trained or cast.
-            seed: it fixes the order of the examples and the random keys.
+            params: any pytree, such as Linen's variables or an NNX or Equinox module. Its arrays of floats are trained.
+                In Linen's variables, only the collection "params" is trained, and in an NNX module each `nnx.Param`.
+            extra: any pytree of further state, for `after_step` to update. It is checkpointed, but never trained, and
+                `mixed_precision` does not cast it.
+            seed: the seed of the examples' order and of the random keys.
         """
         check_seed(seed)
         carry = self._checked_carry(State(params, extra))
@@ -150,23 +157,24 @@ class Trainer:
         return self._steppers[form]
 
     def step(self, state: State, batch: Any) -> tuple[State, StepResult]:
-        """One update on a batch: a pytree of arrays and Raggeds that share their first axis.
+        """Make one update on a batch, which is a pytree of arrays and Raggeds that share their first axis.
 
-        Returns the new state, and the `loss` and `aux` before the update. The step reuses the memory of `state`, whose
-        arrays are then gone, unless `train` gave it. If the step raises, `state` is as it was.
+        Returns the new state, and a `StepResult` with the `loss` and `aux` from before the update.
+
+        The step reuses the memory of `state`, so go on with the new state only. The old `state` stays valid in two
+        cases: if it came from `train`, and if the step raises an error.
         """
         with computing_on(self._options.places):
             carry = self._checked_carry(state)
             batch = on_host(batch)
-            tokens = count_tokens(batch, np.arange(count_examples(batch))).sum()
-            stepper = self._stepper_for(carry, batch, tokens)
+            stepper = self._stepper_for(carry, batch, total_tokens(batch))
             if stepper not in self._buckets:
                 self._buckets[stepper] = stepper.new_buckets()
             shards = stepper.split(self._buckets[stepper], batch, None, None)
             step = int(state.step)
             carry = stepper.completed(for_one_step(carry, stepper.replicas))
             carry, wait = stepper.start(carry, shards, Counters(step, int(state.seed)), steps=step)
-            carry = stepper.replicas.hand_out(Carry(*carry[:3]))
+            carry = stepper.replicas.hand_out(Carry(carry.params, carry.extra, carry.optimizer))
             try:
                 outcome = wait()
                 if not outcome.is_taken:
@@ -198,28 +206,39 @@ class Trainer:
         identity: Mapping[str, Any] | None = None,
         progress: bool = True,
     ) -> State:
-        """Train for so many more epochs. With `valid`, the state returned has the best epoch's `params` and `extra`.
+        """Train for `epochs` more epochs, and return the new state.
 
-        It goes on in the data where the call that gave `state` stopped, so an epoch that a hook cut short counts as
-        the first. `state` stays valid, and so does every state that a hook gets.
+        With `valid`, the new state has the `params` and `extra` of the best epoch, and otherwise of the last.
+
+        If `state` came from an earlier call of `train`, this call goes on at the same place in the data. So if a hook
+        stopped that call within an epoch, the rest of that epoch counts as the first of `epochs`.
+
+        `state` stays valid, and so does every state that a hook gets.
 
         Args:
-            data: a pytree like a batch, which is shuffled and cut into batches; a `Batches`; or a stream of batches,
-                which is a list, any other iterable, or a function from the number of a pass to an iterable.
-            batch_size: examples in a batch, over all devices; 32 by default.
-            batch_tokens: fill each batch up to this many tokens instead.
-            steps_per_epoch: how many updates of a stream make an epoch; by default one pass over it.
-            valid: examples or batches, whose mean loss chooses the best epoch. Or a function of the state, which
-                returns a dict of scores with a "loss", or a `Validation`.
+            data: the training data, in one of three forms:
+
+                - Examples: a pytree of arrays and Raggeds that share their first axis. It is cut into batches.
+                - A `Batches`.
+                - A stream of ready-made batches: a list, any other iterable, or a function that takes the number of a
+                  pass and returns an iterable.
+            batch_size: the number of examples in a batch, over all devices; 32 by default.
+            batch_tokens: in place of `batch_size`, fill each batch up to this many tokens.
+            shuffle: take the examples in a new order in each epoch. A `Batches` and a stream keep their own order.
+            steps_per_epoch: for a stream, the number of updates in an epoch. By default an epoch is one pass.
+            valid: examples or batches to validate on after each epoch. The best epoch has the lowest mean loss on
+                them. Or a function of the state that returns a dict of scores with a "loss", or a `Validation`.
             patience: stop after this many epochs without a better validation score.
-            hooks: each a `Hook`, or a function of the state to call after each epoch. A hook returns True to stop the
-                run, or a state to go on with.
-            checkpoints: a folder to save the run in, and to resume it from, to the same bits.
+            hooks: `Hook`s, or functions of the state to call after each epoch. A hook may return True to stop the run,
+                or a state to go on with.
+            checkpoints: a folder for checkpoints. If it has some, the run resumes from the newest, and gives the same
+                bits as a run that was never interrupted.
             checkpoint_seconds: the time between checkpoints within an epoch.
             checkpoint_frozen: False leaves the frozen parameters out of checkpoints. A resumed run takes them from
                 `state`.
-            identity: further settings, as JSON, which a resumed run and all processes must share. The keys "data" and
-                "validation" take the place of the trainer's own digests of those.
+            identity: a dict of further settings that JSON can hold. A run resumes only if they are unchanged, and all
+                processes must agree on them. The keys "data" and "validation" replace the digests that the trainer
+                would compute of `data` and `valid`.
             progress: show a bar, and a line for each epoch, on standard error.
         """
         check_counts(epochs=epochs, steps_per_epoch=steps_per_epoch, patience=patience)
@@ -233,7 +252,9 @@ class Trainer:
         with computing_on(self._options.places), checkpoints or contextlib.nullcontext():
             self._checked_carry(state)
             feed = self._feed(data, state, sizes, shuffle, steps_per_epoch, keeps_checksum=checkpoints is not None)
-            validator = None if valid is None else Validator(valid, sizes, self._stepper_for)
+            validator = None
+            if valid is not None:
+                validator = Validator(valid, sizes, self._stepper_for)
             has_peers = is_distributed(self._options.places)
             saved = None
             if checkpoints is not None or has_peers:
@@ -269,7 +290,9 @@ class Trainer:
         if steps is not None:
             raise ValueError("steps_per_epoch divides a stream of batches into epochs. Leave it out for examples.")
         if not isinstance(data, Batches):
-            asked = {name: size for name, size in sizes.items() if size} or {"batch_size": DEFAULT_BATCH_SIZE}
+            asked = {name: size for name, size in sizes.items() if size is not None}
+            if not asked:
+                asked = {"batch_size": DEFAULT_BATCH_SIZE}
             limits = {name: size * microbatches for name, size in asked.items()}
             data = Batches(data, **limits, shuffle=shuffle, seed=int(state.seed))
         return InMemory(data, state.place)
@@ -277,13 +300,13 @@ class Trainer:
     def _identity(
         self, state: State, feed: Feed, validator: Validator | None, patience: int | None, given: Mapping[str, Any]
     ) -> dict[str, Any]:
-        """The caller's keys come first and prevail, since they say it in the user's words."""
+        """The `given` keys come first and keep their values, so that a refusal names a setting as the user knows it."""
         options = self._options
         identity = dict(given)
         if "data" not in identity:
             identity["data"] = feed.digest()
         if "validation" not in identity:
-            identity["validation"] = validator and validator.digest()
+            identity["validation"] = None if validator is None else validator.digest()
         own = feed.identity() | {
             "trainer.seed": int(state.seed),
             "trainer.frozen": options.objective.frozen,
@@ -292,11 +315,15 @@ class Trainer:
             "trainer.mixed_precision": options.objective.compute_dtype is not None,
             "trainer.patience": patience,
         }
-        return json.loads(json.dumps(identity | own | identity, default=plain_json))
+        for key, value in own.items():
+            identity.setdefault(key, value)
+        return json.loads(json.dumps(identity, default=plain_json))
 
     def _check_peers(self, state: State, identity: dict[str, Any]) -> None:
         carry = carry_of(state)
         check_processes_agree(identity | {"start": digest_of(Weights((carry.params, carry.extra)).arrays)})
         optimizer = OptimizerTrial(self._options, carry.params).covering(0)
-        differs = first_deviation(from_first_process(optimizer), optimizer, each=True) is not None
-        refuse_if_any_process_differs("the optimizer or its learning rate differs" if differs else None)
+        difference = None
+        if first_deviation(from_first_process(optimizer), optimizer, each=True) is not None:
+            difference = "the optimizer or its learning rate differs"
+        refuse_if_any_process_differs(difference)

@@ -17,11 +17,12 @@ StepperFor = Callable[[Carry, Any, float], Stepper]
 
 
 class Validation(NamedTuple):
-    """What a function that validates may return, where the least "loss" is not what makes an epoch the best.
+    """What a validation function returns to choose the best epoch by something other than the lowest loss.
 
     Attributes:
-        scores: they go into the history, with "valid_" before their names.
-        merit: the epoch with the greatest list is the best. With None, this epoch is not chosen.
+        scores: numbers by name. They go into the history, with "valid_" before their names.
+        merit: numbers that rank the epochs, such as `[accuracy, -loss]`. The lists are compared in order, and the
+            greatest wins. With None, this epoch cannot be chosen.
     """
 
     scores: Mapping[str, float | None]
@@ -32,7 +33,7 @@ class Validator:
     """The option `valid` of `Trainer.train`.
 
     Attributes:
-        checksum: of a stream's batches, once they have been read.
+        checksum: the checksum of a stream's batches, once they have been read.
     """
 
     def __init__(self, valid: Any, sizes: dict[str, Any], stepper_for: StepperFor) -> None:
