@@ -6,7 +6,7 @@ from fnets.fitting._nets import default_module
 from fnets.fitting._plan import Plan
 from fnets.fitting._prepare import prepare
 from fnets.fitting._settings import Settings
-from fnets.fitting._sources import later_columns, trained_columns
+from fnets.fitting._sources import is_one_kind, later_columns, trained_columns
 from fnets.fitting._starts import choose_start
 
 __all__ = ["Plan", "Settings", "evaluate", "fit", "prepare"]

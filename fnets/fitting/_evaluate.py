@@ -24,8 +24,8 @@ def _task_for_scoring(task: Task, data: Dataset, unknown_labels: str) -> Task:
 def evaluate(model: Model, data: Any, *, unknown_labels: str = "error") -> Report:
     """Score a trained or loaded model on labelled examples: a `Dataset`, or anything that `fnets.read` takes.
 
-    Where a table has the columns that the model was trained on, those are read. A label that the model lacks is an
-    error or, with `unknown_labels="wrong"`, counts as a wrong answer.
+    If a table has the columns that the model was trained on, those columns are read. A label that the model lacks is an
+    error. With `unknown_labels="wrong"`, its examples count as wrong answers instead.
     """
     if not isinstance(model, Model):
         raise TypeError(f"evaluate takes what fit or load returns, then the data, but got {describe(model)} first.")
@@ -51,7 +51,7 @@ def check_test(
 ) -> None:
     """Raise now what scoring `test` would raise after training on `data` with these options."""
     start = choose_start(start_from, task, tokenizer=tokenizer)
-    with warnings.catch_warnings(action="ignore"):  # Training and scoring give theirs.
+    with warnings.catch_warnings(action="ignore"):  # Training and scoring will give the same warnings.
         learned, _ = start.task_for(without_weightless(data), {})
         _task_for_scoring(learned, test, unknown_labels).conform(test)
     if len(data.kinds) == 1 and test.has_ids != data.has_ids:
@@ -59,5 +59,6 @@ def check_test(
     if test.has_ids and start_from is not None:
         encode_checked(start_from.inputs, test)
     elif test.has_ids:
-        ids = Ids.learn(data.texts, held_out=valid.texts if valid else (), vocab_size=vocab_size)
+        held_out = valid.texts if valid else ()
+        ids = Ids.learn(data.texts, held_out=held_out, vocab_size=vocab_size)
         encode_checked({Ids.default_name: ids}, test)

@@ -22,10 +22,10 @@ class Split:
 
     Attributes:
         data: the training examples and those that were held out of them.
-        targets: of all of `data`.
-        rows, held_out_rows: the numbers of each part in `data`.
-        validation: the examples that were held out or, if `is_given`, those of the option `valid`.
-        sample: for a stream, the values of some inputs from all over it.
+        targets: the targets of all of `data`.
+        rows, held_out_rows: the indices in `data` of the training examples, and of the held-out examples.
+        validation: the held-out examples or, if `is_given`, the examples of the option `valid`.
+        sample: for a stream, a sample of its numbers, dates and categories, taken from a whole pass.
     """
 
     task: Task
@@ -65,16 +65,21 @@ def hold_out(strata: np.ndarray, fraction: float, seed: int) -> tuple[np.ndarray
     """The examples to train on and to validate on. Each stratum gives its share, and keeps at least one."""
     order = np.random.default_rng([seed, 0]).permutation(len(strata))
     order = order[np.argsort(strata[order], kind="stable")]
-    chosen = np.diff(np.floor(np.arange(len(order) + 1) * fraction + 0.5)) > 0
-    chosen[np.unique(strata[order], return_index=True)[1]] = False
+    held_out_so_far = np.floor(np.arange(len(order) + 1) * fraction + 0.5)
+    chosen = np.diff(held_out_so_far) > 0
+    _, first_of_each_stratum = np.unique(strata[order], return_index=True)
+    chosen[first_of_each_stratum] = False
     return np.sort(order[~chosen]), np.sort(order[chosen])
 
 
 def _are_alike(values: Any, rows: np.ndarray) -> bool:
     """Whether these examples of an array, a Ragged or a pytree of those are all the same."""
     first = real_arrays(take(values, rows[:1]))
-    others = (real_arrays(take(values, row)) for row in rows[1:, None])
-    return all(np.array_equal(first[name], other[name]) for other in others for name in first)
+    for row in rows[1:]:
+        other = real_arrays(take(values, np.array([row])))
+        if not all(np.array_equal(first[name], other[name]) for name in first):
+            return False
+    return True
 
 
 def _check_learnable(batch: dict[str, Any], is_blank: bool, data: Dataset, rows: np.ndarray, min_count: int) -> None:
@@ -98,7 +103,10 @@ def split_examples(task: Task, data: Dataset, valid: Dataset | None, settings: S
     targets = task.targets(data)
     fraction = settings.valid_fraction if valid is None else 0
     rows, held_out_rows = hold_out(task.strata(targets), fraction, settings.seed)
-    validation = data[held_out_rows] if valid is None else task.conform(valid)
+    if valid is None:
+        validation = data[held_out_rows]
+    else:
+        validation = task.conform(valid)
     if settings.patience is not None and not len(validation):
         raise ValueError("patience needs validation examples. Give valid, or a valid_fraction above 0.")
     if settings.class_weights is not None:

@@ -11,7 +11,7 @@ from fnets._engine import get_places
 from fnets._views import choose_progress
 from fnets.fitting._plan import Plan
 from fnets.fitting._prepare import prepare
-from fnets.fitting._sources import describe_reading
+from fnets.fitting._summary import describe_reading
 from fnets.inference import Model
 from fnets.runtime import Input, PathLike, describe
 from fnets.tasks import Task, ThresholdSpec
@@ -62,10 +62,11 @@ def fit(
     on_epoch: Callable[[Model], Any] | None = None,
     progress: bool = True,
 ) -> Model:
-    """Learn the vocabulary and the labels, train `module`, and return the epoch that did best on validation.
+    """Train a net on examples, and return the `Model` of the epoch that did best on validation.
 
-    An option left None takes the default of the net's recipe, or else a general one. The same seed gives the same
-    result.
+    `fit` learns the vocabulary and the labels from `data`, and holds out the validation examples. An option that is
+    None gets a default that suits the net and the data, and `model.settings` shows what was used. The same seed gives
+    the same result.
 
     >>> import fnets
     >>> model = fit(fnets.models.BOW(), fnets.data.sample("train"), epochs=3, progress=False)
@@ -73,53 +74,70 @@ def fit(
     (3, (2, 2))
 
     Args:
-        module: a net from the encoded input, or a dict of several, to logits; or a `fnets.recipes.Recipe` with its net.
-            A Linen module's fields `vocab_size` and `classes` are filled in where they are None. A net of NNX or
-            Equinox may be given as its class, which is then built with those. It is passed `train=` if it takes that.
-            None chooses the built-in net that suits the inputs and the task.
+        module: the net, of Linen, NNX or Equinox, or a `fnets.recipes.Recipe` that holds the net. With None, `fit`
+            chooses the built-in net that suits the inputs and the task.
+
+            - The net takes the encoded input, or a dict if there are several inputs, and returns logits. If it has a
+              parameter `train`, `fit` passes that too.
+            - In a Linen module, `fit` fills in the fields `vocab_size` and `classes` if they are None.
+            - For NNX or Equinox, you may pass the class. `fit` then builds the net with `vocab_size` and `classes`.
         data: a `Dataset`, or anything that `fnets.read` takes.
-        task: one of `fnets.tasks` or your own, as an instance, a class or a name. By default `data.task`.
-        inputs: likewise one of `fnets.inputs`, for the one input; or columns and their kinds, as `fnets.read` takes.
-        batch_size: examples in a batch, over all devices.
-        batch_tokens: fill each batch up to this many tokens instead.
-        even_batches: give every batch its share of long and short examples, which needs less padding.
-        accumulate: batches that make one update. They run in turn, so they need the memory of one.
-        optimizer: an optax optimizer, or a function from a learning rate to one, such as `optax.adam`.
+        task: a task of `fnets.tasks` or your own, as an instance, a class or a name. By default `data.task`.
+        inputs: if the data has one input, its kind from `fnets.inputs`, as an instance, a class or a name. For a
+            table, a list of columns or a dict from columns to kinds, as for `fnets.read`.
+        epochs: the number of passes over the training examples.
+        batch_size: the number of examples in a batch, over all devices.
+        batch_tokens: in place of `batch_size`, fill each batch up to this many tokens.
+        even_batches: give every batch the same mix of long and short examples, which needs less padding.
+        accumulate: the number of batches in one update. They run in turn, so they need the memory of one batch.
+        optimizer: a function that makes an optax optimizer from a learning rate, such as `optax.adam`. Or an
+            optimizer that has its rate already, such as `optax.adam(1e-3)`.
         learning_rate: a number, or an optax schedule.
-        schedule: how a number falls to zero over the run: "linear", "cosine" or not at all, "constant".
-        warmup: the share of the steps over which the rate first rises.
-        clip: the greatest norm of all gradients together.
-        valid: examples to validate on. By default `valid_fraction` of each label's are held out, if that makes 20
-            or more; 0 holds none out. Fewer than 10 neither choose the epoch nor calibrate.
+        schedule: how the learning rate changes over the run, if it is a number. With "linear" or "cosine" it falls to
+            zero, and with "constant" it stays.
+        warmup: the share of the steps, at the start of the run, over which the learning rate rises to its full value.
+        clip: scale the gradients down if their global norm exceeds this number.
+        valid: examples to validate on, in place of held-out examples. With fewer than 10 validation examples, `fit`
+            neither chooses the epoch nor calibrates.
+        valid_fraction: the share of each label's examples to hold out for validation; 0 holds out none. The default
+            share is held out only if it makes 20 examples or more.
         patience: stop after this many epochs without a better validation score.
-        keep_best: return the epoch that did best, and not the last. On by default, except for the n-gram model on the
-            few examples that it holds out unasked.
-        class_weights: "balanced", or a weight by label, for the loss.
-        calibrate: fit the probabilities' temperature on the validation examples. On by default.
-        threshold, per_label: as for `Model.with_threshold`. A goal is fitted on the validation examples.
-        vocab_size: the most ids in the learned vocabulary. With ids of your own, the rows of the table.
-        min_count: in how many training examples a word, a character, an n-gram or a category must occur to be learned.
-            It is 2 by default, so that a stored model does not spell out what only one example says. 1 keeps all.
-        tokenizer: a `fnets.data.Tokenizer`, one of Hugging Face's, or the path of a tokenizer.json or a word list.
-            It also splits the targets of "generate" and "transcribe".
-        vectors: a GloVe or word2vec text file, from which the embedding starts.
-        start_from: a trained or loaded model, to go on from. It gains any new labels and words. With another `task`,
+        keep_best: return the best epoch, and not the last. On by default, except where the n-gram model validates only
+            on the few examples that it holds out by default.
+        class_weights: weights for the labels in the loss: a dict from labels to weights, or "balanced".
+        calibrate: fit the temperature of the probabilities on the validation examples. On by default.
+        threshold, per_label: as for `Model.with_threshold`. A goal such as "f1" is fitted on the validation examples.
+        vocab_size: the greatest size of the learned vocabulary. If the data holds ids of your own, the number of rows
+            in the embedding.
+        min_count: the number of training examples in which a word, a character, an n-gram or a category must occur to
+            be learned. The default is 2, so that a stored model does not spell out what only one example says. With 1,
+            all are learned.
+        tokenizer: a `fnets.data.Tokenizer`, a Hugging Face tokenizer, or the path of a tokenizer.json or a word list.
+            For the tasks "generate" and "transcribe", it also splits the targets.
+        vectors: the path of a GloVe or word2vec text file, whose vectors initialize the embedding.
+        start_from: a trained or loaded model to train further. It gains any new labels and words. With another `task`,
             it gets a new head.
-        frozen: parameters to leave as they are, by name, layer or pattern, besides any that the recipe freezes.
-        lora: for a pretrained net, leave its weights as they are, and train an adapter of this rank, such as 8, on each
-            projection. A checkpoint holds only what is trained. In the model, the adapters are merged into the weights.
-        sparse: update only the used rows of embeddings, as in `Trainer`. By default this is done with the optimizers
-            that fnets chooses or offers; any other gives what it gives in Optax.
+        frozen: parameters that are not trained, by name (`"fc1.w"`), layer (`"fc1"`) or pattern (`"*.b"`). Parameters
+            that the recipe freezes stay frozen too.
+        lora: for a pretrained net, the rank of LoRA adapters, such as 8. The net's weights are frozen, and an adapter
+            on each projection is trained. Checkpoints hold only what is trained. In the returned model, the adapters
+            are merged into the weights.
+        sparse: update only the embedding rows that a batch uses, as in `Trainer`. By default, updates are sparse with
+            the optimizer that `fit` chooses and with the optimizers of `fnets.optimizers`. Any other optimizer gives
+            the same result as in Optax.
         mixed_precision: compute in bfloat16, and keep the parameters in float32.
-        check_independence: refuse a module in which an example's result depends on its batch mates.
-        shuffle_buffer: take `data` as a stream, shuffled through a buffer of this many examples. The vocabulary, the
-            labels and the validation examples come from the first bufferful.
-        steps_per_epoch: how many updates of a stream make an epoch; by default one pass over it. A stream gets one
-            epoch unless `epochs` asks for more.
-        devices: how many, or a list from `get_places`, to train and to predict on. By default, whatever is fastest.
-        checkpoints: a folder to save the run in, and to resume it from.
+        check_independence: refuse a net in which one example's result depends on the other examples of its batch.
+        shuffle_buffer: read `data` as a stream, and shuffle it through a buffer of this many examples. The vocabulary,
+            the labels and the validation examples come from the examples that first fill the buffer. A stream is
+            trained for one epoch by default.
+        steps_per_epoch: for a stream, the number of updates in an epoch. By default an epoch is one pass.
+        seed: the seed of the first parameters, the validation split, the examples' order and dropout.
+        devices: the number of devices to train and predict on, or a list from `get_places`. By default, whatever is
+            fastest.
+        platform: "cpu", "gpu" or "tpu". By default an accelerator, if there is one.
+        checkpoints: a folder for checkpoints. If it has some, the run resumes from the newest.
         checkpoint_seconds: the time between checkpoints within an epoch.
-        on_epoch: called after each epoch with the model as it then is.
+        on_epoch: a function to call after each epoch, with that epoch's `Model`.
         progress: show what was read, a bar, and a line for each epoch, on standard error.
     """
     if on_epoch is not None and not callable(on_epoch):
@@ -171,7 +189,8 @@ def fit(
             seed=seed,
         )
         if shuffle_buffer is None:
-            choose_progress(progress and jax.process_index() == 0).say(describe_reading(plan.examples.data))
+            display = choose_progress(progress and jax.process_index() == 0)
+            display.say(describe_reading(plan.examples.data))
         trainer = Trainer(
             plan.loss,
             plan.optimizer,

@@ -1,4 +1,4 @@
-"""Going on from a trained model with new words and new labels. They come last, so what it had keeps its place."""
+"""Growing a trained model by new words and labels. They come last, so the old words and labels keep their ids."""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -22,7 +22,7 @@ def follows_vocabulary(net: Any, start_from: Model) -> bool:
 def grown_input(
     before: Input, values: Sequence[Any], most: int | None, min_count: int, stored: Tokenizer | None
 ) -> Input:
-    """With up to `most` new ids. A run that is resumed goes on with the tokenizer that its checkpoint has `stored`."""
+    """The input with up to `most` new ids. A resumed run goes on with the tokenizer `stored` in its checkpoint."""
     options = {}
     if "min_count" in inspect.signature(before.grown).parameters:
         options["min_count"] = min_count
@@ -33,7 +33,7 @@ def grown_input(
 
 
 def with_rows_for_all(inputs: dict[str, Input]) -> dict[str, Input]:
-    """The inputs, of which those that share a table have an id in it for each of their new categories."""
+    """The inputs, with a row for each new category in the table that several of them share."""
     sharing = {name: one for name, one in inputs.items() if isinstance(one, Category) and one.joined_in}
     return inputs | share_table(sharing)
 
@@ -43,8 +43,12 @@ def _extends(grown: Tokenizer, tokenizer: Tokenizer) -> bool:
 
 
 def resized(net: Any, before: dict[str, Any], after: dict[str, Any]) -> Any:
-    """The net with those of its sizes changed that have grown."""
-    sizes = {name: size for name, size in after.items() if size != before[name] == getattr(net, name, None)}
+    """The net with the size of `after` in each field that has the size of `before`."""
+    sizes = {}
+    for name, size in after.items():
+        follows_the_data = getattr(net, name, None) == before[name]
+        if follows_the_data and size != before[name]:
+            sizes[name] = size
     if not sizes:
         return net
     return net.clone(**sizes)
@@ -56,7 +60,7 @@ def unknown_rows(before: Mapping[str, Input], after: Mapping[str, Input]) -> dic
 
 
 def padded_array(old: np.ndarray, shape: tuple[int, ...], unknown: Mapping[tuple[Any, Any], int | None]) -> np.ndarray:
-    """The array at the start of zeros of this shape. In a table, a new id's row is that of the unknown id."""
+    """The array, padded with zeros to this shape. In a table, each new id gets a copy of the unknown id's row."""
     if old.shape == shape:
         return old
     new = np.zeros(shape, old.dtype)

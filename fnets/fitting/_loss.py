@@ -13,7 +13,7 @@ from fnets.recipes import Penalty
 from fnets.tasks import Task, Towers
 
 Loss = Callable[[Any, dict[str, Any], jax.Array], tuple[Any, Any]]
-"""From the parameters, a batch and a key, to the losses and the metrics of each example or token."""
+"""Takes the parameters, a batch and a key. Returns the losses and the metrics of each example or token."""
 
 
 def _weighted(losses: Any, weights: jax.Array) -> Any:

@@ -44,11 +44,11 @@ class RunModels:
 
     Args:
         blank: the model without its parameters and its history.
-        validator: the same for the validation examples. In a run of several processes, all run it together.
+        validator: a blank model that scores the validation examples. Several processes all run it together.
         validation: the examples, and what the validator takes for them.
         chooses_epoch: whether validation chooses the best epoch.
-        calibrates: whether it fits the temperature.
-        has_adapters: whether the state's parameters have some, which a model gets merged.
+        calibrates: whether validation fits the temperature.
+        has_adapters: whether the state's parameters have LoRA adapters, which are merged into each model's weights.
     """
 
     def __init__(
@@ -68,22 +68,26 @@ class RunModels:
         self._chooses_epoch = chooses_epoch
         self._calibrates = calibrates
         self._has_adapters = has_adapters
-        self._temperatures: dict[int, float] = {}  # By epoch, as is the advice.
-        self._advice: dict[int, str | None] = {}
+        self._temperatures: dict[int, float] = {}  # By epoch.
+        self._advice: dict[int, str | None] = {}  # By epoch.
 
     def _merged(self, params: Any) -> Any:
+        """The result is not cached: that would hold a second copy of the weights throughout the next epoch."""
         if self._has_adapters:
             return with_adapters_merged(params)
         return params
 
-    def _report(self, state: State, epoch: int) -> Report:
+    def _report(self, merged_params: Any, epoch: int) -> Report:
         assert self._validation is not None
         data, encoded = self._validation
         towers = towers_of(self._task, data)
-        model = self._validator.replace(params=self._merged(state.params))
+        model = self._validator.replace(params=merged_params)
         asked = self._task.to_score(data)
         try:
-            scores = grouped(model.checked_run(encoded), towers) if asked is None else model.run(*asked)
+            if asked is None:
+                scores = grouped(model.checked_run(encoded), towers)
+            else:
+                scores = model.run(*asked)
         except NotFinite as error:
             example = error.example // towers
             raise NotFinite(example, f"the validation example at {data.origin(example)}") from None
@@ -94,7 +98,7 @@ class RunModels:
         return report
 
     def validate(self, state: State) -> Validation:
-        report = self._report(state, len(state.history) + 1)
+        report = self._report(self._merged(state.params), len(state.history) + 1)
         scores = {"loss": report.loss}
         if report.accuracy is not None:
             scores["accuracy"] = report.accuracy
@@ -104,10 +108,12 @@ class RunModels:
         return Validation(scores | report.other_metrics, merit)
 
     def of_epoch(self, state: State, epoch: int, params: Any) -> Model:
+        """The model of an epoch. `params` are the state's parameters, on the host."""
+        params = self._merged(params)
         if self._calibrates and epoch not in self._temperatures:  # It was validated before the run was resumed.
-            self._report(state, epoch)
+            self._report(params, epoch)
         return self._blank.replace(
-            params=self._merged(params),
+            params=params,
             history=copy.deepcopy(state.history),
             settings=dict(self._blank.settings),
             best_epoch=state.best_epoch,
@@ -116,7 +122,7 @@ class RunModels:
         )
 
     def final(self, state: State, options: ThresholdOptions) -> Model:
-        """The best epoch's model, with the thresholds that were asked for, or else with any advice on them."""
+        """The best epoch's model, with any thresholds that were asked for. Without them, it warns of any advice."""
         epoch = state.best_epoch or len(state.history)
         model = self.of_epoch(state, epoch, jax.tree.map(_viewed_on_host, state.params))
         if options.threshold is not None:

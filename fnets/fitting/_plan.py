@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fnets._core import copy_to_host, name_of_net, named_leaves, show_static, structure, with_adapters
+from fnets._core import copy_to_host, name_of_net, show_static, with_adapters
 from fnets._engine import Predictor, Resident, computing_on, from_process, is_distributed, local_places
 from fnets.fitting._loss import Loss
 from fnets.fitting._models import RunModels, ThresholdOptions
@@ -19,19 +19,22 @@ from fnets.fitting._streams import stream_batches
 from fnets.inference import Model, features_predictor, untrained_model
 from fnets.recipes import EncodedExamples, Features, Recipe, precomputed
 from fnets.runtime import count_of, pack_arrays, unpack_arrays
-from fnets.training import Batches, State, Validation
+from fnets.training import Batches, State, Validation, with_leaves
 
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Plan:
-    """All that a `Trainer` needs for a run, and the way from its state to a `Model`. `prepare` makes one.
+    """The loss, optimizer and batches that a `Trainer` needs for one run, as `prepare` returns them.
+
+    After training, `model` turns the trainer's state into a `Model`.
 
     Attributes:
         recipe: the `fnets.recipes.Recipe`, whose `net` has its fields filled in.
         examples: the `fnets.recipes.EncodedExamples`, with the `task` and the `inputs` that were learned.
         settings: each option with the value that the run uses.
         loss: `loss(params, batch, key)`, which returns the task's loss and its metrics.
-        identity: what a checkpoint of this run is known by. It is empty in a run of one process without checkpoints.
+        identity: the settings and digests by which a checkpoint is recognised as this run's. It is empty in a run of
+            one process without checkpoints.
     """
 
     recipe: Recipe
@@ -48,40 +51,44 @@ class Plan:
     _places: list[Any]
 
     def __post_init__(self) -> None:
-        # The examples as they are trained on. Once the first parameters are known, features may replace their inputs.
-        self._settled: EncodedExamples | None = None
+        # The examples with features or precomputed inputs in place of their ids. Both need the first parameters.
+        self._transformed: EncodedExamples | None = None
         self._trains_on_features = self.recipe.trains_on_features and self._passes is None
         self._batches_of_ids = self._batches_of(self.examples)
         if self._passes is None:
-            self.examples.task.check_batch_size(max(map(len, self._batches_of_ids.plan(0))), self.examples.targets)
+            largest_batch = max(map(len, self._batches_of_ids.plan(0)))
+            self.examples.task.check_batch_size(largest_batch, self.examples.targets)
         elif self.settings.batch_tokens is None:
             self.examples.task.check_batch_size(self.settings.batch_size, self.examples.targets)
 
     @property
-    def _may_precompute(self) -> bool:
-        """A stream has no examples at hand, and batches that follow the tokens must count the input's own."""
-        follows_tokens = self.settings.batch_tokens is not None or self.settings.even_batches
-        has_method = type(self.recipe).precompute is not Recipe.precompute
-        return has_method and self._passes is None and not follows_tokens
+    def _precompute(self) -> Callable[[Any, Any], Any] | None:
+        """The recipe's `precompute`, if this run can use it.
+
+        A stream's examples are not in memory, and batches that are made by their tokens must count the input's own.
+        """
+        counts_tokens = self.settings.batch_tokens is not None or self.settings.even_batches
+        if self._passes is not None or counts_tokens:
+            return None
+        return self.recipe.precompute
 
     def initial_state(self) -> State:
-        """The state before the first step. This is the first thing to compile, since it draws the parameters."""
+        """The state before the first step. It draws the parameters, so it is the first call that compiles."""
+        settings = self.settings
         with computing_on(self._places):
             params = self._first_params()
-            if self.settings.lora is not None:
-                params = with_adapters(
-                    params, adapters_of(self.recipe).matrices, self.settings.lora, self.settings.seed
-                )
+            if settings.lora is not None:
+                params = with_adapters(params, adapters_of(self.recipe).matrices, settings.lora, settings.seed)
             if self.recipe.features is not None:
                 weights = Resident({"params": params, "temperature": np.float32(1)})  # As in a model.
                 features = Features(functools.partial(self._features_predictor, weights), self.examples)
-                if self._trains_on_features and self._settled is None:
-                    self._settled = features.as_examples()
+                if self._trains_on_features and self._transformed is None:
+                    self._transformed = features.as_examples()
                 if self._start.has_new_head:
                     params = self._with_solved_head(params, features)
-        if self._may_precompute and self._settled is None:
-            self._settled = precomputed(self.examples, functools.partial(self.recipe.precompute, params))
-        return State(show_static(params), seed=self.settings.seed)
+        if self._precompute is not None and self._transformed is None:
+            self._transformed = precomputed(self.examples, functools.partial(self._precompute, params))
+        return State(show_static(params), seed=settings.seed)
 
     @functools.cached_property
     def _features_predictor(self) -> Predictor:
@@ -95,13 +102,15 @@ class Plan:
             if is_distributed(self._places):  # Machines may round differently, and must start alike.
                 head = unpack_arrays(from_process(0, pack_arrays(head)))
             self._files.keep_solved_head(head)
-        return structure(params).unflatten((named_leaves(params) | head).values())
+        return with_leaves(params, head)
 
     @property
     def _trained_on(self) -> EncodedExamples:
-        if (self._trains_on_features or self._may_precompute) and self._settled is None:
+        if not self._trains_on_features and self._precompute is None:
+            return self.examples
+        if self._transformed is None:
             self.initial_state()
-        return self._settled or self.examples
+        return self._transformed or self.examples
 
     def _batches_of(self, examples: EncodedExamples) -> Any:
         settings = self.settings
@@ -122,10 +131,13 @@ class Plan:
         """The optimizer for `Trainer`, with the learning rate's schedule and any clipping."""
         settings = self.settings
         if self._passes is not None:
-            return settings.build_optimizer(settings.steps_per_epoch and settings.steps_per_epoch * settings.epochs)
+            if settings.steps_per_epoch is None:
+                return settings.build_optimizer(None)
+            return settings.build_optimizer(settings.steps_per_epoch * settings.epochs)
         # Only a limit on the tokens makes the number of batches depend on what they hold, which may need computing.
         batches = self._batches_of_ids if settings.batch_tokens is None else self.batches
-        return settings.build_optimizer(sum(len(batches.plan(epoch)) for epoch in range(settings.epochs)))
+        steps = sum(len(batches.plan(epoch)) for epoch in range(settings.epochs))
+        return settings.build_optimizer(steps)
 
     @property
     def trainer_options(self) -> dict[str, Any]:
@@ -191,7 +203,7 @@ class Plan:
             return self._models.final(state, self._thresholds)
 
     def model_so_far(self, state: State) -> Model:
-        """For a hook: the model of the epoch that has just ended."""
+        """The model of the state that a hook gets at the end of an epoch."""
         with computing_on(self._places):
             return self._models.of_epoch(state, len(state.history), copy_to_host(state.params))
 

@@ -45,14 +45,17 @@ def prepare(
     checkpoints: Checkpoints | None = None,
     **settings: Any,
 ) -> Plan:
-    """Read and check the examples, choose what the options leave open, and encode. It compiles nothing.
+    """Do everything that `fit` does before it trains, and return the `Plan` of the run.
+
+    It reads and checks the examples, chooses the defaults, learns the vocabulary and the labels, and encodes the
+    examples. It compiles nothing.
 
     >>> import fnets
     >>> plan = prepare(fnets.models.BOW(), fnets.data.sample("train"), epochs=2)
     >>> plan.examples.task.labels, plan.settings.epochs
     (['neg', 'pos'], 2)
 
-    The arguments are those of `fnets.fit`.
+    The other arguments are as in `fnets.fit`.
 
     Args:
         checkpoints: the `fnets.training.Checkpoints` that `Trainer.train` will get too. A run that is resumed takes
@@ -84,8 +87,10 @@ def prepare(
         task, dataset = start.task_for(without_weightless(dataset), learning)
         thresholds.check(task)
 
-        recipe = recipe or recipe_for(default_module(dataset, task, inputs))
-        recipe, task = start.adapted(recipe.with_net(fill_fields(recipe.net, **files.fields)), dataset, task)
+        if recipe is None:
+            recipe = recipe_for(default_module(dataset, task, inputs))
+        recipe = recipe.with_net(fill_fields(recipe.net, **files.fields))
+        recipe, task = start.adapted(recipe, dataset, task)
         implied = implied_settings(asked, len(dataset), has_valid=valid is not None, fits_threshold=has_goal(threshold))
         chosen = choose_settings(recipe, dataset, task, implied | asked, files.settings)
         if passes and isinstance(data, Iterator) and chosen.epochs > 1 and not chosen.steps_per_epoch:

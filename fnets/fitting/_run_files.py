@@ -19,13 +19,14 @@ class RunFiles:
     """What a run takes from its checkpoint rather than choosing it again, and what it leaves there.
 
     Attributes:
-        tokenizer: that of the run that is being resumed.
-        settings: they go before the recipe's defaults.
-        fields: values for those that the net leaves None.
+        tokenizer: the tokenizer of the run that is being resumed.
+        settings: settings that override the recipe's defaults.
+        fields: values for the fields that the net leaves None.
         learning: options for the `learn` of the task and of each input.
         takes_guessed_kinds: whether a column that the reader took for categories or dates is read so, and not as text.
-        has_best_epoch: validation must then go on choosing, or that epoch would stay the best.
-        is_from_older_release: that release may have built other first parameters than today's would.
+        has_best_epoch: whether the run has a best epoch. If so, validation must go on choosing, or that epoch would
+            stay the best.
+        is_from_older_release: whether an older release began the run. It may have built other first parameters.
     """
 
     def __init__(self, checkpoints: Checkpoints | None) -> None:
@@ -43,7 +44,9 @@ class RunFiles:
         self.is_from_older_release = DEFAULTS_FILE in self._files
 
     def read_params(self) -> Any:
-        return self._checkpoints and self._checkpoints.read_params()
+        if self._checkpoints is None:
+            return None
+        return self._checkpoints.read_params()
 
     def keep_tokenizer(self, tokenizer: Tokenizer | None) -> None:
         if self._checkpoints is not None and tokenizer is not None:
@@ -63,7 +66,12 @@ class RunFiles:
 
 def identity_of(net: Any, examples: EncodedExamples, settings: Settings, start_digest: str) -> dict[str, Any]:
     """docs/format.md lists the keys. A path counts by its last part, so folders may move and machines may differ."""
-    tokenizer = examples.tokenizer
+    validation_digest = None
+    if examples.validation is not None:
+        validation_digest = fingerprint(examples.validation[0])
+    tokenizer_digest = None
+    if examples.tokenizer is not None:
+        tokenizer_digest = digest_of([word.encode() for word in examples.tokenizer.vocabulary])
     return {
         "data": fingerprint(examples.data),
         "module": name_of_net(net),
@@ -71,7 +79,7 @@ def identity_of(net: Any, examples: EncodedExamples, settings: Settings, start_d
         "input": " ".join(one.name for one in examples.inputs.values()),
         **{f"settings.{name}": value for name, value in settings.to_dict().items()},
         **{f"module.{name}": value for name, value in plain_json(fields_of(net)).items()},
-        "validation": examples.validation and fingerprint(examples.validation[0]),
-        "tokenizer": tokenizer and digest_of([word.encode() for word in tokenizer.vocabulary]),
+        "validation": validation_digest,
+        "tokenizer": tokenizer_digest,
         "start": start_digest,
     }

@@ -12,7 +12,7 @@ import optax
 from fnets._core import name_of_net
 from fnets._examples import Dataset
 from fnets.optimizers import ByRows, by_rows
-from fnets.recipes import Adapters, Recipe
+from fnets.recipes import Adapters, Recipe, clamp
 from fnets.runtime import as_names, describe, suggest
 from fnets.tasks import Task, as_seen
 from fnets.training import DEFAULT_BATCH_SIZE, SCHEDULES, Scheduled, check_counts, check_seed, is_optimizer
@@ -65,7 +65,7 @@ class Settings:
         require("clip", numbers.Real, lambda x: 0 < x < math.inf, "a number above 0")
         if not callable(self.learning_rate):
             require("learning_rate", numbers.Real, lambda x: 0 < x < math.inf, "a number above 0, or an optax schedule")
-        require("schedule", str, SCHEDULES.__contains__, "one of " + ", ".join(map(repr, SCHEDULES)))
+        require("schedule", str, lambda x: x in SCHEDULES, "one of " + ", ".join(map(repr, SCHEDULES)))
         if self.patience is not None and not self.keep_best:
             raise ValueError("patience returns the best epoch. Leave out patience, or keep_best=False.")
         if not is_optimizer(self.optimizer) and not callable(self.optimizer):
@@ -74,10 +74,12 @@ class Settings:
             )
 
     def build_optimizer(self, steps: int | None) -> optax.GradientTransformation | Scheduled:
-        """The optimizer for a run of so many steps. If that is not known, the learning rate stays constant."""
+        """The optimizer for a run of this many steps. With None, the learning rate stays constant."""
 
         def make(rate: Any) -> optax.GradientTransformation:
-            optimizer = self.optimizer if is_optimizer(self.optimizer) else self.optimizer(rate)
+            optimizer = self.optimizer
+            if not is_optimizer(optimizer):
+                optimizer = optimizer(rate)
             if self.clip is None:
                 return optimizer
             clipped = optax.chain(optax.clip_by_global_norm(self.clip), optimizer)
@@ -108,8 +110,9 @@ class Settings:
         return (), ""
 
     def to_dict(self) -> dict[str, Any]:
-        """The settings that JSON can hold. Those that are code, or have no effect, are left out."""
-        left_out = {"optimizer", *self._unused()[0]}
+        """The settings as a dict that JSON can hold. Settings that are code, or have no effect, are left out."""
+        unused, _ = self._unused()
+        left_out = {"optimizer", *unused}
         if self.batch_tokens:
             left_out.add("batch_size")
         plain = {name: value for name, value in vars(self).items() if name not in left_out and not callable(value)}
@@ -157,7 +160,7 @@ def implied_settings(asked: dict[str, Any], examples: int, *, has_valid: bool, f
     implied: dict[str, Any] = {}
     chooses_validation = has_valid or "valid_fraction" in asked
     if fits_threshold and not chooses_validation:
-        implied["valid_fraction"] = min(max(_TO_FIT_THRESHOLDS / examples, 0.1), 0.2)
+        implied["valid_fraction"] = clamp(_TO_FIT_THRESHOLDS / examples, 0.1, 0.2)
     if chooses_validation or "patience" in asked:
         implied["keep_best"] = True
     return implied
@@ -173,9 +176,9 @@ def adapters_of(recipe: Recipe) -> Adapters:
 
 
 def choose_settings(recipe: Recipe, data: Dataset, task: Task, asked: dict[str, Any], kept: dict[str, Any]) -> Settings:
-    """Unless the user asks for it, no validation set is held out that would have under twice `FEWEST_TO_VALIDATE`.
+    """Each setting as it was `asked` for, or else as a resumed run has `kept` it, or else the recipe's default.
 
-    The settings that a resumed run has `kept` go before the recipe's defaults.
+    By default, examples are held out for validation only if they would number at least twice `FEWEST_TO_VALIDATE`.
     """
     defaults = recipe.defaults(as_seen(task, data), task) | kept
     unknown = sorted(set(defaults).difference(_NAMES))

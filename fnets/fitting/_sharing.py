@@ -23,13 +23,20 @@ def encode_in_shares(encode: Callable[[range], tuple[Any, ...]], count: int) -> 
         own = encode(range(count * number // processes, count * (number + 1) // processes))
     except (ValueError, TypeError):
         own = None
-    if in_any_process(own is None) or own is None:  # All then meet the fault, and name the same example.
+    if in_any_process(own is None):  # All processes then meet the fault, and name the same example.
         return encode(range(count))
-    return tuple(_joined_sequences(x) if is_ragged(x) else _joined_rows(x) for x in own)
+    assert own is not None
+    return tuple(map(_joined, own))
+
+
+def _joined(own: Any) -> Any:
+    if is_ragged(own):
+        return _joined_sequences(own)
+    return _joined_rows(own)
 
 
 def _joined_rows(own: np.ndarray) -> np.ndarray:
-    """The rows of all processes, end to end. Many lie in a mapped file, as a tokenizer's ids do."""
+    """The rows of all processes, end to end. A large result lies in a mapped file, as a tokenizer's ids do."""
     data = np.ascontiguousarray(own).reshape(-1).view(np.uint8)
     with Spool() as spool:
         for source, size in enumerate(from_each_process(len(data))):
@@ -42,8 +49,10 @@ def _joined_sequences(own: Ragged) -> Ragged:
     count = len(own)
     levels = []
     for offsets in own.offsets:
-        ends = np.cumsum(_joined_rows(np.diff(offsets[: count + 1]).astype(np.int32)), dtype=np.int64)
-        levels.append(np.concatenate([[0], ends], dtype=np.int32 if ends.max(initial=0) < 2**31 else np.int64))
+        own_lengths = np.diff(offsets[: count + 1]).astype(np.int32)
+        ends = np.cumsum(_joined_rows(own_lengths), dtype=np.int64)
+        dtype = np.int32 if ends.max(initial=0) < 2**31 else np.int64
+        levels.append(np.concatenate([[0], ends], dtype=dtype))
         count = int(offsets[count])
     values = np.asarray(own.values)
     if levels[-1][-1]:  # Otherwise the padding stays, since a Ragged has at least one row.

@@ -1,20 +1,17 @@
-"""Opening the data that `fit` is given, and saying what was read."""
+"""Opening the data that `fit` is given, with the columns that its options and any trained model call for."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from fnets._examples import Dataset, columns_of, describe_labels, label_counts
+from fnets._examples import Dataset, columns_of, label_counts
 from fnets._tables import ALL_COLUMNS
-from fnets._views import shortened
 from fnets.data import dataset_of, read_like, stream_examples
 from fnets.inference import Model
-from fnets.runtime import INPUTS, UNNAMED, Columns, Input, count_of, find_kind, reading_of, show, show_all
+from fnets.runtime import INPUTS, UNNAMED, Columns, Input, find_kind, reading_of
 
 Passes = Iterator[Iterable[Any]]
 """For each pass over a stream, its examples."""
-
-_SHOWN = 80  # Characters of the first example.
 
 
 def trained_columns(start_from: Model | None, data: Dataset | None = None) -> Columns:
@@ -33,9 +30,14 @@ def later_columns(start_from: Model | None, data: Dataset) -> Columns:
     return trained_columns(start_from, data)._replace(model_task=data.task, model_labels=tuple(labels))
 
 
+def is_one_kind(inputs: Any) -> bool:
+    """Whether the option `inputs` is a kind of input, such as "ids", and not a choice of columns."""
+    return not (inputs is None or inputs == ALL_COLUMNS or isinstance(inputs, Mapping | list | tuple))
+
+
 def options_of_read(trained: Columns, task: Any, inputs: Any) -> dict[str, Any]:
-    """The options of `read` that those of `fit` stand for. One kind of input has no column's name."""
-    if inputs is None or inputs == ALL_COLUMNS or isinstance(inputs, Mapping | list | tuple):
+    """The options of `read` that follow from the options of `fit`."""
+    if not is_one_kind(inputs):
         return {"trained": trained, "task": task, "inputs": inputs}
     if isinstance(inputs, Input):
         kind = type(inputs)
@@ -61,32 +63,6 @@ def open_source(source: Any, shuffle_buffer: int | None, reading: dict[str, Any]
     examples = stream_examples(items, **reading)
     head = list(itertools.islice(examples, shuffle_buffer))
     passes: Passes = iter([itertools.chain(head, examples)])
-    if items is not source:
+    if items is not source:  # It is no iterator, so it starts again.
         passes = itertools.chain(passes, (stream_examples(source, **reading) for _ in itertools.count()))
     return dataset_of(head, **reading), passes
-
-
-def _first_example(data: Dataset) -> str:
-    value, label = data[0]
-    if data.label_form == "per word" and isinstance(value, list):
-        tagged = (f"{word}/{tag}" for word, tag in zip(value[:_SHOWN], label, strict=False))
-        return show(" ".join(tagged), _SHOWN)
-    if label in (None, []):
-        answer = "no label"
-    elif isinstance(label, list):
-        answer = show_all(label, 10)
-    else:
-        answer = show(label, _SHOWN)
-    return f"{show(shortened(value, _SHOWN), _SHOWN + 1)}, with {answer}"
-
-
-def describe_reading(data: Dataset) -> str:
-    noun = "tag" if data.label_form == "per word" else "label"
-    summary = f"Read {count_of(len(data), 'example')} with {describe_labels(data, noun)}"
-    single = [label for label, count in label_counts(data).items() if count == 1]
-    if single:
-        summary += f" ({show_all(single, 3)} only once)"
-    columns = str(columns_of(data))
-    if columns:
-        summary += f"; {columns}"
-    return f"{summary}.\nThe first, from {data.origin(0)}: {_first_example(data)}."

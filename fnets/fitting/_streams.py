@@ -1,6 +1,5 @@
 """The batches of a stream of examples, shuffled through a buffer."""
 
-import itertools
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
@@ -18,7 +17,7 @@ from fnets.inference import as_given
 from fnets.recipes import EncodedExamples
 from fnets.runtime import Category, Date, Number, encode_all, show, warn_the_caller
 from fnets.tasks import Regress, as_seen, conform_for_training, grouped
-from fnets.training import Batches
+from fnets.training import Batches, in_groups
 
 T = TypeVar("T")
 
@@ -52,16 +51,17 @@ def sample_of_values(source: Iterable[Any], head: Dataset, reading: dict[str, An
     values: dict[str, list[Any]] = {name: [] for name in kinds}
     most = max(_MOST_VALUES // len(kinds), len(head))
     stride = 1
-    with warnings.catch_warnings(action="ignore"):  # Training gives them.
+    with warnings.catch_warnings(action="ignore"):  # Training will give the same warnings.
         examples = stream_examples(source, **reading)
-        while block := list(itertools.islice(examples, _BLOCK)):
+        for block in in_groups(examples, _BLOCK):
             inputs = dataset_of(block[::stride], columns).inputs
             for name in kinds:
-                values[name] += inputs[name if len(inputs) > 1 else next(iter(inputs))]
+                key = name if len(inputs) > 1 else next(iter(inputs))
+                values[name] += inputs[key]
             if len(values[name]) > most:
                 values = {name: own[::2] for name, own in values.items()}
                 stride *= 2
-    label = "_" * max(map(len, kinds)) + "label"  # No input can have it.
+    label = "_" * max(map(len, kinds)) + "label"  # Longer than the name of any input.
     return read(values | {label: [0] * len(values[name])}, inputs=kinds, label=label, task=Regress)
 
 
@@ -82,7 +82,8 @@ def _encode_block(examples: EncodedExamples, block: list[Any]) -> dict[str, Any]
     data = conform_for_training(task, dataset_of(block, columns), _LATE_LABEL)
     encoded = encode_all(examples.inputs, columns_for(examples.inputs, as_seen(task, data)))
     _warn_of_late_values(examples, encoded)
-    return training_batch(task, grouped(as_given(examples.inputs, encoded), examples.towers), task.targets(data))
+    inputs = grouped(as_given(examples.inputs, encoded), examples.towers)
+    return training_batch(task, inputs, task.targets(data))
 
 
 def stream_batches(
@@ -91,9 +92,11 @@ def stream_batches(
     """The batches of the stream's next pass, which has this number."""
     held_out = set(range(len(examples.data))).difference(examples.rows.tolist())
     kept = (example for at, example in enumerate(next(passes, ())) if at not in held_out)
-    shuffled = _through_buffer(kept, settings.shuffle_buffer or 1, np.random.default_rng([settings.seed, 1, number]))
+    generator = np.random.default_rng([settings.seed, 1, number])
+    assert settings.shuffle_buffer is not None
+    shuffled = _through_buffer(kept, settings.shuffle_buffer, generator)
     rest: list[Any] = []  # A block's last batch may not be full, so it joins the next block.
-    while fresh := list(itertools.islice(shuffled, _BLOCK)):
+    for fresh in in_groups(shuffled, _BLOCK):
         block = [*rest, *fresh]
         encoded = _encode_block(examples, block)
         *full, last = Batches(encoded, **settings.batch_limit(), shuffle=False).plan(0)

@@ -7,6 +7,7 @@ from fnets.recipes._examples import EncodedExamples, Features, precomputed
 from fnets.recipes._language import LanguageModelRecipe
 from fnets.recipes._ngram import NgramRecipe
 from fnets.recipes._seq2seq import Seq2SeqRecipe
+from fnets.recipes._sizing import clamp
 from fnets.recipes._tabular import TabularRecipe
 from fnets.recipes._tagger import TaggerRecipe
 from fnets.recipes._tcn import TCNRecipe

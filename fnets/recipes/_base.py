@@ -18,7 +18,13 @@ _RECIPES: dict[type, type["Recipe"]] = {}
 
 
 class Adapters(NamedTuple):
-    """Patterns for the `matrices` that get an adapter and for all that is then `frozen`, and the rate that suits."""
+    """How a net is trained under the option `lora`.
+
+    Attributes:
+        matrices: patterns for the names of the matrices that get an adapter.
+        frozen: patterns for the names of the parameters that are then frozen.
+        learning_rate: the default learning rate.
+    """
 
     matrices: tuple[str, ...]
     frozen: tuple[str, ...]
@@ -28,11 +34,11 @@ class Adapters(NamedTuple):
 class Recipe:
     """How to build, start and train a net for some examples. `fit` calls the methods in the order below.
 
-    Pass an instance to `fit` in place of its net. Or write `class MyRecipe(Recipe, net=MyNet)`, and every `MyNet` gets
-    it. Any other net gets this class, in which no method changes anything.
+    Pass a recipe to `fit` in place of its net. Or write `class MyRecipe(Recipe, net=MyNet)`, and every `MyNet` gets
+    `MyRecipe`. A net without a recipe of its own gets this base class, in which no method changes anything.
 
     Args:
-        net: the net. `fit` fills in its fields as it goes, so a method finds those of the earlier steps in `self.net`.
+        net: the net. `fit` fills in its fields step by step, so `self.net` has the values that earlier methods gave.
 
     Attributes:
         shapes_follow_data: whether the examples decide the shapes of the parameters, so that `grow` must be defined.
@@ -59,7 +65,7 @@ class Recipe:
         return recipe
 
     def task_for(self, asked: Any) -> Any:
-        """The task to train a new model for, given the option `task` of `fit`. With None, the examples tell."""
+        """The task of a new model, given the option `task` of `fit`. None lets the examples decide."""
         return asked
 
     def without_head(self) -> Any:
@@ -72,7 +78,7 @@ class Recipe:
         return self.net
 
     def adapted_task(self, data: Dataset, task: Task) -> Task:
-        """The task of the model, in place of the one that `fit` has learned from the examples."""
+        """The task that the model gets, given the `task` that `fit` has learned from the examples."""
         return task
 
     def defaults(self, data: Dataset, task: Task) -> dict[str, Any]:
@@ -84,7 +90,10 @@ class Recipe:
         return None
 
     def tokenizer(self, data: Dataset, vocab_size: int | None, min_count: int) -> Tokenizer | None:
-        """The tokenizer for these texts, or None for the usual one. Give `Tokenizer.learn` `min_texts=min_count`."""
+        """The tokenizer for these texts, or None for the default tokenizer.
+
+        If you call `Tokenizer.learn`, pass it `min_texts=min_count`.
+        """
         return None
 
     def reading_limits(self) -> dict[str, Any]:
@@ -92,7 +101,7 @@ class Recipe:
         return {}
 
     def default_fields(self, examples: EncodedExamples) -> dict[str, Any]:
-        """Values for those of the net's fields that are still None."""
+        """Values by name for the net's fields. Only a field that is still None gets its value."""
         return {}
 
     def initialize(self, shapes: Any, examples: EncodedExamples) -> Any:
@@ -112,22 +121,27 @@ class Recipe:
 
     @property
     def trains_on_features(self) -> bool:
-        """Whether all below the head is frozen, so that the `features` of each example are computed only once."""
+        """Whether only the head is trained, so that the `features` of each example are computed only once."""
         return False
 
     def solve_head(self, params: Any, features: Features, examples: EncodedExamples) -> dict[str, np.ndarray]:
         """For a head on `features`: better first values for some parameters, by dotted name."""
         return {}
 
-    def precompute(self, params: Any, inputs: Any) -> Any:
-        """On the host: the examples' one input in a form that is quicker to train on, or None to leave it as it is.
+    @property
+    def precompute(self) -> Callable[[Any, Any], Any] | None:
+        """A function `precompute(params, inputs)` that puts the examples' one input into a form that trains faster.
 
-        The net's call must take that form too, and it must not depend on any parameter that is trained.
+        Define it as a method. It runs on the host, and may return None to leave the input as it is. The net's call
+        must take the new form too, and the form must not depend on any parameter that is trained.
         """
         return None
 
     def penalty(self, examples: EncodedExamples) -> Penalty | None:
-        """A function from the parameters and the task's losses to a penalty for each, whose gradient training adds."""
+        """A function `penalty(params, losses)` that returns a penalty for each of the task's losses, or None.
+
+        Training adds the penalty's gradient, but the loss that it reports has no penalty.
+        """
         return None
 
     def task_for_training(self, task: Task) -> Task:
@@ -142,22 +156,25 @@ def recipe_for(net: Any) -> Recipe:
     wrapped = as_net(net)
     source = wrapped.source if isinstance(wrapped, ObjectNet) else net
     own_class = source if isinstance(source, type) else type(source)
-    kind = next((_RECIPES[base] for base in own_class.__mro__ if base in _RECIPES), Recipe)
-    return kind(wrapped)
+    for base in own_class.__mro__:
+        if base in _RECIPES:
+            return _RECIPES[base](wrapped)
+    return Recipe(wrapped)
 
 
 def expect_one_sequence(data: Dataset, net: str, forms: Collection[str] = ("text", "words", "ids", "vectors")) -> None:
-    """Refuse examples that have several inputs, or one in another form."""
-    (form, *others) = forms_of(data)
-    if others or form not in forms:
-        if others:
-            found = f"{len(others) + 1} inputs"
-        else:
-            found = f"an input of the kind {form!r}"
-        if form == "vectors" and not others:
-            remedy = "Use the model TCN"
-        elif data.label_form in ("per word", "tokens"):  # Tabular gives no sequences.
-            remedy = "Give one input that is a sequence, with --input or inputs=, or write a module of your own"
-        else:
-            remedy = "Use the model Tabular"
-        raise ValueError(f"{net} cannot take these examples, which have {found}. {remedy}.")
+    """Refuse examples that have several inputs, or an input that has none of these forms."""
+    form, *others = forms_of(data)
+    if others:
+        found = f"{len(others) + 1} inputs"
+    elif form not in forms:
+        found = f"an input of the kind {form!r}"
+    else:
+        return
+    if form == "vectors" and not others:
+        remedy = "Use the model TCN"
+    elif data.label_form in ("per word", "tokens"):  # Tabular gives no sequences.
+        remedy = "Give one input that is a sequence, with --input or inputs=, or write a module of your own"
+    else:
+        remedy = "Use the model Tabular"
+    raise ValueError(f"{net} cannot take these examples, which have {found}. {remedy}.")

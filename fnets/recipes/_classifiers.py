@@ -1,6 +1,5 @@
 """The recipes of the five small classifiers."""
 
-import math
 from typing import Any, ClassVar
 
 import optax
@@ -10,6 +9,7 @@ from fnets._examples import Dataset, forms_of
 from fnets.models import BOW, GRU, LSTM, Attention, PooledClassifier
 from fnets.optimizers import by_rows
 from fnets.recipes._base import Recipe, expect_one_sequence
+from fnets.recipes._sizing import clamp, epochs_for
 from fnets.runtime import Tokenizer
 from fnets.tasks import Task
 
@@ -21,12 +21,12 @@ class ClassifierRecipe(Recipe, net=PooledClassifier):
     learning_rate: ClassVar[float] = 2e-3
 
     def defaults(self, data: Dataset, task: Task) -> dict[str, Any]:
-        """A small data set gets more epochs, since it needs about as many steps as a large one."""
+        """A small data set gets more epochs, since it needs about as many steps as a large data set."""
         expect_one_sequence(data, type(self.net).__name__)
         batch_size = 64
         steps = 1500 if forms_of(data) == ["vectors"] else 600
         return {
-            "epochs": max(self.epochs, min(math.ceil(steps * batch_size / len(data)), 30)),
+            "epochs": epochs_for(len(data), batch_size, steps=steps, least=self.epochs, most=30),
             "batch_size": batch_size,
             "learning_rate": self.learning_rate,
             "optimizer": by_rows(optax.adam, b2=0.99),
@@ -42,7 +42,7 @@ class ClassifierRecipe(Recipe, net=PooledClassifier):
 class _BOWRecipe(ClassifierRecipe, net=BOW):
     def defaults(self, data: Dataset, task: Task) -> dict[str, Any]:
         """On much data, a higher learning rate overfits within an epoch."""
-        rate = self.learning_rate * min(max(25_000 / len(data), 1), 9) ** 0.5
+        rate = self.learning_rate * clamp(25_000 / len(data), 1, 9) ** 0.5
         return super().defaults(data, task) | {"learning_rate": rate, "optimizer": optimizers.adagrad}
 
 

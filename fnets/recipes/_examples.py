@@ -20,11 +20,11 @@ class EncodedExamples:
     Attributes:
         task: the task, with the labels that it has learned.
         inputs: each input by name, as it was learned.
-        data: the examples, with any that are held out; of a stream, its first.
-        batch: a dict of their "inputs", their "targets" and any "weights", each with an entry for every example.
-        rows: the numbers of the examples that are trained on.
-        validation: any examples to validate on, with each of their inputs encoded.
-        min_count: the option of `fit`.
+        data: all the examples, including any that are held out. For a stream, the examples that first fill the buffer.
+        batch: a dict of "inputs", "targets" and any "weights", each with an entry for every example of `data`.
+        rows: the indices in `data` of the examples that are trained on.
+        validation: the validation examples and a tuple of their encoded inputs, or None.
+        min_count: the option `min_count` of `fit`.
     """
 
     task: Task
@@ -37,7 +37,7 @@ class EncodedExamples:
 
     @property
     def towers(self) -> int:
-        """How many values of an example go through the net, each alone. It is 1 unless the task compares them."""
+        """How many inputs of one example go through the net separately. It is 1 unless the task compares them."""
         return towers_of(self.task, self.data)
 
     @property
@@ -47,20 +47,22 @@ class EncodedExamples:
 
     @property
     def targets(self) -> Any:
-        """What the task's `targets` gave."""
+        """The targets of all the examples, as the task's method `targets` returned them."""
         return self.batch["targets"]
 
     @property
     def tokenizer(self) -> Tokenizer | None:
         """The tokenizer of the input, if there is only one input and it is a text."""
-        one, *others = self.inputs.values()
+        first, *others = self.inputs.values()
         if others:
             return None
-        return getattr(one, "tokenizer", None)
+        return getattr(first, "tokenizer", None)
 
 
 class Features:
-    """What the net's head reads for the examples, under the first parameters. Each part is computed at its first use.
+    """The examples' features, which are the input of the net's head, computed with the first parameters.
+
+    Nothing is computed until it is used.
 
     Args:
         compute: a function from a tuple of encoded inputs to their features.
@@ -71,10 +73,12 @@ class Features:
         self._examples = examples
 
     def _of(self, inputs: Any) -> Any:
-        return self._compute(tuple(inputs.values()) if len(self._examples.inputs) > 1 else (inputs,))
+        if len(self._examples.inputs) > 1:
+            return self._compute(tuple(inputs.values()))
+        return self._compute((inputs,))
 
     def of_rows(self, rows: np.ndarray) -> Any:
-        """The features of the examples with these numbers, `[rows, width]`."""
+        """The features of the examples with these indices, `[rows, width]`."""
         return self._of(take(self._examples.batch["inputs"], rows))
 
     @functools.cached_property
@@ -85,13 +89,18 @@ class Features:
     @functools.cached_property
     def of_validation(self) -> Any:
         """The features of the validation examples, or None."""
-        validation = self._examples.validation
-        return validation and self._compute(validation[1])
+        if self._examples.validation is None:
+            return None
+        _, encoded = self._examples.validation
+        return self._compute(encoded)
 
     def as_examples(self) -> EncodedExamples:
         """The examples with their features in place of their inputs."""
         examples = self._examples
-        validation = examples.validation and (examples.validation[0], (self.of_validation,))
+        validation = None
+        if examples.validation is not None:
+            data, _ = examples.validation
+            validation = (data, (self.of_validation,))
         return dataclasses.replace(examples, batch=examples.batch | {"inputs": self.of_all}, validation=validation)
 
 
@@ -104,7 +113,8 @@ def precomputed(examples: EncodedExamples, precompute: Callable[[Any], Any]) -> 
         return examples
     validation = examples.validation
     if validation is not None:
-        held_out = precompute(validation[1][0])
+        data, encoded = validation
+        held_out = precompute(encoded[0])
         if held_out is not None:
-            validation = (validation[0], (held_out,))
+            validation = (data, (held_out,))
     return dataclasses.replace(examples, batch=examples.batch | {"inputs": inputs}, validation=validation)

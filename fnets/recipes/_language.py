@@ -10,6 +10,7 @@ from fnets.models import LanguageFiles, LanguageModel
 from fnets.optimizers import by_rows
 from fnets.recipes._base import Adapters, Recipe
 from fnets.recipes._examples import EncodedExamples
+from fnets.recipes._sizing import clamp
 from fnets.recipes._sources import revision_to_read
 from fnets.runtime import find_kind
 from fnets.tasks import TASKS, Generate, LanguageTask, Task
@@ -26,7 +27,7 @@ _RATES = ((200e6, 1e-4), (1e9, 5e-5), (math.inf, 2e-5))  # Up to each number of 
 
 
 class LanguageModelRecipe(Recipe, net=LanguageModel):
-    """The published weights and tokenizer, and about 600 steps of Adam on batches of 8 examples."""
+    """The recipe of `LanguageModel`: the published weights and tokenizer, and about 600 steps of Adam on 8 examples."""
 
     reads_only_texts = True
 
@@ -61,9 +62,11 @@ class LanguageModelRecipe(Recipe, net=LanguageModel):
             raise ValueError("start_from is no language model. Pass its own module, or leave start_from out.")
         sample = data[:: math.ceil(len(data) / _SAMPLE)]
         mean_tokens = task.targets(sample).offsets[-1][-1] / len(sample)
-        at_once = next((size for size in (8, 4, 2) if size * mean_tokens <= _TOKENS_AT_ONCE), 1)
+        at_once = _BATCH_SIZE
+        while at_once > 1 and at_once * mean_tokens > _TOKENS_AT_ONCE:
+            at_once //= 2
         return {
-            "epochs": min(max(round(_STEPS * _BATCH_SIZE / len(data)), 1), _MOST_EPOCHS),
+            "epochs": clamp(round(_STEPS * _BATCH_SIZE / len(data)), 1, _MOST_EPOCHS),
             "batch_size": at_once,
             "accumulate": _BATCH_SIZE // at_once,
             "even_batches": True,
@@ -78,7 +81,7 @@ class LanguageModelRecipe(Recipe, net=LanguageModel):
         }
 
     def adapters(self) -> Adapters:
-        """On every projection of the blocks."""
+        """An adapter on every projection of the blocks."""
         has_biases = self.net.biases or self.net.norm == "layer"
         frozen = ("*.w", "*.b") if has_biases else ("*.w",)
         return Adapters(("*attention.*.w", "*.fc?.w"), frozen, _RATE_OF_ADAPTERS)

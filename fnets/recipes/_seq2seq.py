@@ -1,6 +1,5 @@
 """The recipe of `Seq2Seq`."""
 
-import math
 from typing import Any
 
 import optax
@@ -10,6 +9,7 @@ from fnets.models import SMALL_SEQ2SEQ, Seq2Seq
 from fnets.optimizers import by_rows
 from fnets.recipes._base import Recipe, expect_one_sequence
 from fnets.recipes._examples import EncodedExamples
+from fnets.recipes._sizing import batch_size_for, clamp, epochs_for
 from fnets.runtime import MOST_SUBWORDS, Tokenizer, learn_subwords, round_up
 from fnets.tasks import Task
 
@@ -25,20 +25,24 @@ def _sizes(tokens: int) -> dict[str, Any]:
 
 
 class Seq2SeqRecipe(Recipe, net=Seq2Seq):
-    """AdamW over about 2.8 million target tokens, whose number also chooses the architecture."""
+    """The recipe of `Seq2Seq`: AdamW, for as many epochs as make about 2.8 million target tokens.
+
+    The net is a transformer if the targets have 200,000 tokens or more, and otherwise recurrent.
+    """
 
     def defaults(self, data: Dataset, task: Task) -> dict[str, Any]:
         expect_one_sequence(data, "Seq2Seq")
         if data.label_form != "tokens":
             raise ValueError("Seq2Seq writes a sequence of tokens for each example. Give it the task 'generate'.")
         tokens = int(task.targets(data).offsets[0][-1])  # type: ignore[union-attr]
-        batch_size = min(max(1 << (len(data) // 200).bit_length(), 16), 64)
-        most_epochs = min(max(math.ceil(_LEAST_STEPS * batch_size / len(data)), 40), 150)
+        batch_size = batch_size_for(len(data), steps_per_epoch=200, least=16, most=64)
+        most_epochs = epochs_for(len(data), batch_size, steps=_LEAST_STEPS, least=40, most=150)
+        width = self.net.width or _sizes(tokens)["width"]
         return {
-            "epochs": min(max(round(_TOKENS_IN_A_RUN / tokens), 3), most_epochs),
+            "epochs": clamp(round(_TOKENS_IN_A_RUN / tokens), 3, most_epochs),
             "batch_size": batch_size,
             "even_batches": True,
-            "learning_rate": 0.5 / (self.net.width or _sizes(tokens)["width"]),
+            "learning_rate": 0.5 / width,
             "optimizer": by_rows(optax.adamw, b2=0.98, weight_decay=0.05),
             "schedule": "linear",
             "warmup": 0.1,

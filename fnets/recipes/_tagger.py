@@ -1,6 +1,5 @@
 """The recipe of `Tagger`."""
 
-import math
 from typing import Any
 
 import optax
@@ -9,12 +8,13 @@ from fnets._examples import Dataset
 from fnets.models import Tagger
 from fnets.optimizers import by_rows
 from fnets.recipes._base import Recipe, expect_one_sequence
+from fnets.recipes._sizing import clamp, epochs_for
 from fnets.runtime import Tokenizer
 from fnets.tasks import Task
 
 
 class TaggerRecipe(Recipe, net=Tagger):
-    """About 3,900 steps of Adam, on words and their characters."""
+    """The recipe of `Tagger`: about 3,900 steps of Adam, on words and their characters."""
 
     def defaults(self, data: Dataset, task: Task) -> dict[str, Any]:
         if data.label_form != "per word":
@@ -23,16 +23,17 @@ class TaggerRecipe(Recipe, net=Tagger):
                 'classifier, or give CoNLL columns or JSON such as {"words": ["Hi", "Ann"], "tags": ["O", "B-PER"]}.'
             )
         expect_one_sequence(data, "Tagger")
-        batch_size = min(max(len(data) // 128, 8), 32)
+        batch_size = clamp(len(data) // 128, 8, 32)
+        valid_fraction = 0.05 if len(data) > 4000 else 0.1
         return {
-            "epochs": min(max(math.ceil(3900 * batch_size / len(data)), 4), 30),
+            "epochs": epochs_for(len(data), batch_size, steps=3900, least=4, most=30),
             "batch_size": batch_size,
             "learning_rate": 6e-3,
             "optimizer": by_rows(optax.adam, b2=0.99),
             "schedule": "linear",
             "warmup": 0.02,
             "clip": 5.0,
-            "valid_fraction": 0.05 if len(data) > 4000 else 0.1,
+            "valid_fraction": valid_fraction,
             "vocab_size": 100_000,
         }
 

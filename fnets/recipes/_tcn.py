@@ -1,6 +1,5 @@
 """The recipe of `TCN`."""
 
-import math
 from typing import Any
 
 import optax
@@ -10,19 +9,21 @@ from fnets.models import TCN, USUAL_FILTERS
 from fnets.optimizers import by_rows
 from fnets.recipes._base import Recipe, expect_one_sequence
 from fnets.recipes._examples import EncodedExamples
+from fnets.recipes._sizing import epochs_for
 from fnets.tasks import Task
 
 _ENOUGH_TO_HOLD_OUT = 4000  # Of fewer examples, each is worth more in training.
 
 
 class TCNRecipe(Recipe, net=TCN):
-    """About 3,400 steps of AdamW, with twice the filters where the targets are tokens."""
+    """The recipe of `TCN`: about 3,400 steps of AdamW, with twice the filters if the targets are tokens."""
 
     def defaults(self, data: Dataset, task: Task) -> dict[str, Any]:
         expect_one_sequence(data, "TCN")
         batch_size = 16 if len(data) < 5000 else 32
+        valid_fraction = 0.05 if len(data) >= _ENOUGH_TO_HOLD_OUT else 0.0
         return {
-            "epochs": min(max(math.ceil(3400 * batch_size / len(data)), 5), 150),
+            "epochs": epochs_for(len(data), batch_size, steps=3400, least=5, most=150),
             "batch_size": batch_size,
             "even_batches": True,
             "learning_rate": 1e-2,
@@ -30,8 +31,10 @@ class TCNRecipe(Recipe, net=TCN):
             "schedule": "cosine",
             "warmup": 0.05,
             "clip": 1.0,
-            "valid_fraction": 0.05 if len(data) >= _ENOUGH_TO_HOLD_OUT else 0.0,
+            "valid_fraction": valid_fraction,
         }
 
     def default_fields(self, examples: EncodedExamples) -> dict[str, Any]:
-        return {"filters": 2 * USUAL_FILTERS if examples.data.label_form == "tokens" else USUAL_FILTERS}
+        if examples.data.label_form == "tokens":
+            return {"filters": 2 * USUAL_FILTERS}
+        return {"filters": USUAL_FILTERS}

@@ -49,7 +49,7 @@ def test_the_default_model_stores_only_ngrams_that_two_examples_have(tmp_path):
     tokenizer, rows = model.tokenizer, np.arange(len(DATA))
     ids = tokenizer.encode([text for text, _ in DATA])
     spelling = spell_vocabulary(tokenizer.vocabulary, tokenizer._letters, tokenizer.unknown_id)
-    counts = count_ngrams(ids, np.zeros(len(DATA), np.int32), rows, spelling, 1, 3, 10**6)
+    counts = count_ngrams(ids, np.zeros(len(DATA), np.int32), rows, spelling, 1, 3, 10**6, min_count=1)
     stored = set(fnets.export.read_params(tmp_path / "m")["keys"].tolist()) - {0}
     assert (counts.texts == 1).sum() > 100 and stored == set(counts.keys[counts.texts > 1].tolist())
 

@@ -17,11 +17,11 @@ from fnets.runtime import Input, declared, find_kind
 from fnets.tasks import TASKS, Task, as_seen
 
 FirstParams = Callable[[], Any]
-"""It gives new arrays at each call, which a step may overwrite."""
+"""Makes the first parameters. Each call gives new arrays, which a step may overwrite."""
 
 
 class Start(abc.ABC):
-    """`prepare` calls the methods in the order below.
+    """The starting point of a run. `prepare` calls the methods in the order below.
 
     Attributes:
         has_new_head: whether the recipe may solve for the head.
@@ -67,7 +67,7 @@ def learn_task(asked: Any, data: Dataset, tokenizer: Any, learning: Mapping[str,
 
 
 def with_sizes(recipe: Recipe, examples: EncodedExamples) -> Recipe:
-    """The recipe with those of its net's fields filled in that are still None."""
+    """The recipe with a value in each field of its net that is still None."""
     check_classes(recipe.net, examples)
     recipe = recipe.with_net(fill_fields(recipe.net, **fields_for(examples.inputs, examples.task)))
     recipe = recipe.with_net(fill_fields(recipe.net, **recipe.default_fields(examples)))

@@ -10,8 +10,8 @@ from fnets.runtime import PathLike, describe, find_kind
 from fnets.tasks import TASKS, Task
 
 
-def continues_task(start_from: Model, task: Any) -> bool:
-    """Whether the option `task` leaves the model its own."""
+def _continues_task(start_from: Model, task: Any) -> bool:
+    """Whether the model keeps its own task, given the option `task`."""
     if task is None:
         return True
     return not isinstance(task, Task) and find_kind(task, Task, TASKS, "task").name == start_from.task
@@ -31,7 +31,7 @@ def choose_start(
         raise TypeError(f"start_from must be what fit or load returns, but got {describe(start_from)}.")
     if any(option is not None for option in (inputs, tokenizer, vectors)):
         raise ValueError("start_from brings its own tokenizer, word vectors and inputs. Leave those options out.")
-    if continues_task(start_from, task):
+    if _continues_task(start_from, task):
         return FromModel(start_from, vocab_size)
     if isinstance(task, Task) and task.name == start_from.task:
         raise ValueError(f"start_from brings its own task {task.name!r}, with its labels. Leave task out.")

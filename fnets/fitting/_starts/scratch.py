@@ -7,18 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from fnets._core import copy_to_host, digest_of, named_leaves, structure
+from fnets._core import copy_to_host, digest_of, named_leaves
 from fnets._examples import Dataset, columns_of
 from fnets.data import read_vectors
 from fnets.fitting._examples import Split
+from fnets.fitting._initializer import Initializer
 from fnets.fitting._inputs import input_kinds, learn_inputs, takes_tokenizer
-from fnets.fitting._nets import Initializer, check_tables
+from fnets.fitting._nets import check_tables
 from fnets.fitting._run_files import RunFiles
 from fnets.fitting._settings import Settings
 from fnets.fitting._starts.base import FirstParams, Start, learn_task, with_sizes
 from fnets.recipes import EncodedExamples, Recipe
 from fnets.runtime import Input, PathLike
 from fnets.tasks import Task, as_seen
+from fnets.training import with_leaves
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,5 +96,5 @@ def _with_vectors(params: Any, vectors: np.ndarray, found: np.ndarray) -> Any:
             f"The word vectors need one embedding of {len(vectors)} rows and {vectors.shape[1]} features, but the "
             f"model has {len(tables)}. Use Embedding(self.vocab_size, {vectors.shape[1]})."
         )
-    leaves[tables[0]] = np.where(found[:, None], vectors, leaves[tables[0]])
-    return structure(params).unflatten(leaves.values())
+    name = tables[0]
+    return with_leaves(params, {name: np.where(found[:, None], vectors, leaves[name])})

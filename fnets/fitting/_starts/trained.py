@@ -27,8 +27,9 @@ from fnets.fitting._growth import (
     unknown_rows,
     with_rows_for_all,
 )
+from fnets.fitting._initializer import Initializer
 from fnets.fitting._inputs import columns_for
-from fnets.fitting._nets import Initializer, check_arguments, check_classes
+from fnets.fitting._nets import check_arguments, check_classes
 from fnets.fitting._run_files import RunFiles
 from fnets.fitting._settings import Settings
 from fnets.fitting._starts.base import FirstParams, Start, learn_task, with_sizes
@@ -42,6 +43,12 @@ _NEW_LABEL = "This task cannot gain labels. Remove those examples, or train a ne
 
 def _shapes_the_net(field: dataclasses.Field) -> bool:
     return "dropout" not in field.name and not field.metadata.get("may_change")
+
+
+def _shape_in(leaves: Mapping[str, Any], name: str) -> list[int] | str:
+    if name not in leaves:
+        return "absent"
+    return list(leaves[name].shape)
 
 
 class FromModel(Start):
@@ -102,9 +109,12 @@ class FromModel(Start):
 
         def first_params() -> Any:
             params = grown.grow(trained, examples)
-            if params is None and shapes is not None:
-                params = padded(trained, shapes, unknown_rows(self._model.inputs, examples.inputs))
-            return copy_to_host(trained if params is None else params)
+            if params is not None:
+                return copy_to_host(params)
+            if shapes is None:
+                return copy_to_host(trained)
+            unknown = unknown_rows(self._model.inputs, examples.inputs)
+            return copy_to_host(padded(trained, shapes, unknown))
 
         return grown, first_params
 
@@ -132,7 +142,8 @@ class FromModel(Start):
         ours = named_leaves(shapes)
         theirs = named_leaves(trained)
         for name in sorted(set(ours) | set(theirs)):
-            here, there = (list(tree[name].shape) if name in tree else "absent" for tree in (ours, theirs))
+            here = _shape_in(ours, name)
+            there = _shape_in(theirs, name)
             if here != there:
                 raise ValueError(
                     f"start_from does not suit this module: '{name}' is {there} there and {here} here. "
@@ -145,7 +156,7 @@ class FromModel(Start):
 
 
 class WithNewHead(FromModel):
-    """The model's inputs and weights for another task. What has no trained array of its name and shape is drawn."""
+    """The model's inputs and weights for another task. A parameter with a new name or shape starts at random."""
 
     has_new_head = True
 

@@ -10,6 +10,7 @@ from fnets._examples import Dataset, forms_of, label_counts
 from fnets.models import Encoder
 from fnets.optimizers import by_rows, scale_by_name
 from fnets.recipes._base import expect_one_sequence
+from fnets.recipes._sizing import epochs_for
 from fnets.tasks import Task
 
 _SMALL_CLASS = 200  # Examples, below which a head from random numbers is still poor when the training ends.
@@ -19,7 +20,7 @@ _RATES = ((384 * 6, 1e-4), (768 * 6, 5e-5), (math.inf, 3e-5))  # Up to each widt
 
 
 def has_pairs(data: Dataset) -> bool:
-    """Whether the examples are pairs of texts. Any that an encoder cannot take are refused."""
+    """Whether the examples are pairs of texts. Raises an error for examples that an encoder cannot take."""
     if forms_of(data) == ["text", "text"] and set(data.kinds.values()) <= {None, "text"}:
         return True
     if len(data.kinds) > 1:
@@ -51,15 +52,22 @@ def _adam_for_a_new_head(learning_rate: Any) -> optax.GradientTransformation:
     return optax.chain(optax.adam(learning_rate), scale_by_name({"head": 10}))
 
 
+def _count_words(text: Any) -> int:
+    """A text may be a list of words or ids already."""
+    if isinstance(text, str):
+        return len(text.split())
+    return len(text)
+
+
 def _mean_words(data: Dataset) -> float:
     total = 0.0
     for texts in data[:1000].inputs.values():
-        total += float(np.mean([len(text.split() if isinstance(text, str) else text) for text in texts]))
+        total += float(np.mean([_count_words(text) for text in texts]))
     return total
 
 
 def default_options(encoder: Encoder, data: Dataset, task: Task) -> dict[str, Any]:
-    """The options of `fit`."""
+    """The defaults of the options of `fit`."""
     examples = len(data)
     if task.compares:  # `data` then has each text alone.
         examples //= 2
@@ -67,7 +75,7 @@ def default_options(encoder: Encoder, data: Dataset, task: Task) -> dict[str, An
     if (examples < 2000 and not encoder.linear_probe) or _mean_words(data) > 60:
         batch_size = 16
     most_epochs = 5 if encoder.linear_probe else 8
-    epochs = min(max(math.ceil(_STEPS * batch_size / examples), 2), most_epochs)
+    epochs = epochs_for(examples, batch_size, steps=_STEPS, least=2, most=most_epochs)
     options = {"batch_size": batch_size, "schedule": "linear", "epochs": epochs}
     if encoder.linear_probe and _examples_for_a_label(data) < _FEW_SHOT:
         options["valid_fraction"] = 0.0
@@ -75,8 +83,10 @@ def default_options(encoder: Encoder, data: Dataset, task: Task) -> dict[str, An
         return options | _for_the_head_alone(encoder)
     size = encoder.width * encoder.depth
     rate = next(rate for most, rate in _RATES if size <= most)
-    has_new_head = not (task.compares or encoder.published_head)
-    optimizer = by_rows(_adam_for_a_new_head if has_new_head else optax.adam)
+    if task.compares or encoder.published_head:
+        optimizer = by_rows(optax.adam)
+    else:
+        optimizer = by_rows(_adam_for_a_new_head)
     return options | {"learning_rate": rate, "optimizer": optimizer, "warmup": 0.1, "clip": 1.0}
 
 

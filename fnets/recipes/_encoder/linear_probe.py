@@ -1,15 +1,14 @@
 """The best linear head on the features of a frozen encoder."""
 
-import collections
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from fnets._engine import take
+from fnets.recipes._encoder.lbfgs import ValueAndGradient, lbfgs
 from fnets.recipes._encoder.published_head import Layer
 from fnets.recipes._examples import EncodedExamples, Features
 from fnets.tasks import Task
@@ -18,20 +17,6 @@ from fnets.tasks import Task
 _VARIANCES = (0.1, 1.0, 10.0, 100.0, 1000.0)
 _VARIANCE_FOR_LABELS = 100.0
 _VARIANCE_FOR_NUMBERS = 3.0
-_MOST_ITERATIONS = 200
-_HISTORY = 10
-_TOLERANCE = 1e-7  # The share of the loss that a step must promise, which is what float32 can still tell.
-_LEAST_GAIN = 1e-4  # The share of that promise which it must keep, or be halved.
-
-ValueAndGradient = Callable[[np.ndarray], tuple[float, np.ndarray]]
-
-
-class _Correction(NamedTuple):
-    """What L-BFGS remembers of one step."""
-
-    step: np.ndarray
-    gradient_change: np.ndarray
-    curvature: float
 
 
 def _summed_loss(task: Task, targets: Any, example_weights: np.ndarray | None) -> ValueAndGradient:
@@ -52,45 +37,6 @@ def _summed_loss(task: Task, targets: Any, example_weights: np.ndarray | None) -
     return loss
 
 
-def _direction(gradient: np.ndarray, history: collections.deque[_Correction], scale: float) -> np.ndarray:
-    """The two-loop recursion of L-BFGS."""
-    direction = -gradient
-    shares = []
-    for past in reversed(history):
-        shares.append(past.step @ direction / past.curvature)
-        direction = direction - shares[-1] * past.gradient_change
-    direction = direction * scale
-    for past, share in zip(history, reversed(shares), strict=True):
-        direction = direction + (share - past.gradient_change @ direction / past.curvature) * past.step
-    return direction
-
-
-def _lbfgs(objective: ValueAndGradient, point: np.ndarray) -> np.ndarray:
-    """The minimum of a convex function. Importing SciPy's solver, or compiling Optax's, takes longer than solving."""
-    value, gradient = objective(point)
-    history: collections.deque[_Correction] = collections.deque(maxlen=_HISTORY)
-    scale = 1 / max(float(np.linalg.norm(gradient)), 1)
-    for _ in range(_MOST_ITERATIONS):
-        step = _direction(gradient, history, scale)
-        while True:
-            promised = -float(gradient @ step)
-            if not promised > _TOLERANCE * abs(value):
-                return point
-            new_value, new_gradient = objective(point + step)
-            if value - new_value >= _LEAST_GAIN * promised:
-                break
-            step = step / 2
-        change = new_gradient - gradient
-        curvature = float(step @ change)
-        if curvature > 0:
-            history.append(_Correction(step, change, curvature))
-            scale = curvature / float(change @ change)
-        point = point + step
-        value = new_value
-        gradient = new_gradient
-    return point
-
-
 def _minimize(x: np.ndarray, loss: ValueAndGradient, variance: float, start: np.ndarray) -> np.ndarray:
     """The weights `[width + 1, outputs]`, with the bias last, that have the least loss under this prior."""
 
@@ -100,7 +46,7 @@ def _minimize(x: np.ndarray, loss: ValueAndGradient, variance: float, start: np.
         slopes = np.concatenate([x.T @ gradient + w / variance, gradient.sum(0, keepdims=True)])
         return value + np.square(w).sum(dtype=np.float64) / (2 * variance), slopes.ravel()
 
-    return _lbfgs(objective, start.ravel()).reshape(start.shape)
+    return lbfgs(objective, start.ravel()).reshape(start.shape)
 
 
 def solve_layer(

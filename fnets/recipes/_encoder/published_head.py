@@ -18,8 +18,8 @@ class HeadMatch:
 
     Attributes:
         columns: for each output of the task, the number of the head's output.
-        factors: what each is multiplied by. One score s becomes the two logits -s/2 and s/2.
-        needs_order: the labels' names do not say which of two goes with a high score.
+        factors: what each of these outputs is multiplied by. One score s becomes the two logits -s/2 and s/2.
+        needs_order: the names of the two labels do not say which label goes with a high score.
     """
 
     columns: list[int]
@@ -56,7 +56,7 @@ def _from_one_score(task: Task) -> HeadMatch | None:
 
 
 def match_head(files: ModelFiles, task: Task) -> HeadMatch | None:
-    """None if the model has no head, or one for other labels."""
+    """None if the model has no head, or if its head is for other labels."""
     published_task = files.published_task()
     if published_task is None:
         return None

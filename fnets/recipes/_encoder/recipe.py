@@ -25,7 +25,7 @@ _CHOICES = ("pooling", "pooler", "linear_probe")  # The fields by which a user a
 
 
 class EncoderRecipe(Recipe, net=Encoder):
-    """The published weights, under the published head if that fits the examples, and otherwise under a new head."""
+    """The recipe of `Encoder`: the published weights, with the published head if it fits, or else a new head."""
 
     reads_only_texts = True
 
@@ -49,7 +49,7 @@ class EncoderRecipe(Recipe, net=Encoder):
         )
 
     def adapted(self, data: Dataset, task: Task) -> Any:
-        """With the fields of the published head, if it is kept, and those that follow from the examples."""
+        """The net with the fields of the published head if that head is kept, and otherwise of a new head."""
         fields = self._fields_of_published_head(data, task)
         if fields is not None:
             return self.net.clone(**fields, published_head=True)
@@ -73,8 +73,9 @@ class EncoderRecipe(Recipe, net=Encoder):
         if files.takes_pairs() and not is_for_pairs:
             return None
         _, _, head = files.head()
-        if any(getattr(net, name) not in (None, head.get(name)) for name in _CHOICES if name in head):
-            return None
+        for name in _CHOICES:
+            if name in head and getattr(net, name) not in (None, head[name]):
+                return None
         fields = head | {"classes": task.classes, "sigmoid": False, "crf": net.crf}
         reading = files.tokens.reading(net.positions)
         fields["max_length"] = net.max_length or reading["max_length"]
@@ -133,9 +134,10 @@ class EncoderRecipe(Recipe, net=Encoder):
     def defaults(self, data: Dataset, task: Task) -> dict[str, Any]:
         """About 600 steps of Adam, at a rate that suits the encoder's size."""
         if has_pairs(data) != bool(self.net.separators) and self.net.classes is not None:
-            mismatch = "single texts, but the examples are pairs"
             if self.net.separators:
                 mismatch = "pairs, but the examples are single texts"
+            else:
+                mismatch = "single texts, but the examples are pairs"
             raise ValueError(
                 f"This model reads {mismatch}. Train a new head on its encoder, with Encoder.from_pretrained."
             )
@@ -153,7 +155,7 @@ class EncoderRecipe(Recipe, net=Encoder):
             )
 
     def adapters(self) -> Adapters:
-        """On every projection of the blocks. The head is trained whole."""
+        """An adapter on every projection of the blocks. The head is trained whole."""
         if self.net.head_only:
             raise ValueError("head_only leaves the encoder as it is, and lora adapts it. Leave one of the two out.")
         matrices = ("encoder.layer*.attention.*.w", "encoder.layer*.fc?.w")

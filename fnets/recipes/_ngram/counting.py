@@ -1,6 +1,7 @@
 """On the host: which n-grams the training texts have, in how many texts, and with which labels."""
 
 import concurrent.futures
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -41,7 +42,10 @@ class Counts(NamedTuple):
 
 def spell_vocabulary(words: Sequence[str], letters: np.ndarray, unknown: int | None) -> Spelling:
     """Neither the unknown token nor one that continues a word has any n-grams of its own."""
-    words = ["" if id == unknown or letters[id] < 0 else word for id, word in enumerate(words)]
+    words = list(words)
+    for id in range(len(words)):
+        if id == unknown or letters[id] < 0:
+            words[id] = ""
     word = np.repeat(np.arange(len(words)), list(map(len, words)))
     codes = np.frombuffer("".join(words).encode("utf-32-le"), "<i4")
     keys = np.stack(character_keys(np.where(changes_in(word), codes, -codes), np))
@@ -51,7 +55,8 @@ def spell_vocabulary(words: Sequence[str], letters: np.ndarray, unknown: int | N
     keys = keys[kind[order], at[order]]
     subwords = np.zeros((len(words), SUBWORDS), np.uint32)
     column = rank_in_runs(word)
-    subwords[word[column < SUBWORDS], column[column < SUBWORDS]] = keys[column < SUBWORDS]
+    fits = column < SUBWORDS
+    subwords[word[fits], column[fits]] = keys[fits]
     return Spelling(letters, subwords)
 
 
@@ -69,7 +74,8 @@ def _distinct(packed: np.ndarray) -> np.ndarray:
 
 def _pack(low: np.ndarray, high: np.ndarray) -> np.ndarray:
     pairs = np.empty((len(low), 2), "<u4")
-    pairs[:, 0], pairs[:, 1] = low, high
+    pairs[:, 0] = low
+    pairs[:, 1] = high
     return pairs.view("<u8").ravel()
 
 
@@ -81,8 +87,10 @@ def _sample(ids: Ragged, rows: np.ndarray) -> np.ndarray:
 
 
 def map_blocks(function: Callable[[np.ndarray], T], lengths: np.ndarray) -> Iterator[T]:
-    """`function` of the numbers of texts of these lengths, in runs that stay in the cache, on a few cores."""
-    blocks = np.split(np.arange(len(lengths)), np.flatnonzero(np.diff(np.cumsum(lengths) // _BLOCK)) + 1)
+    """Call `function` with the indices of each block of texts, on a few cores. A block fits the processor's cache."""
+    block_of_text = np.cumsum(lengths) // _BLOCK
+    starts = np.flatnonzero(np.diff(block_of_text)) + 1
+    blocks = np.split(np.arange(len(lengths)), starts)
     with concurrent.futures.ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as pool:
         yield from pool.map(function, blocks)
 
@@ -107,7 +115,7 @@ def _occurrences(ids: Ragged, rows: np.ndarray, orders: int, spelling: Spelling 
             parts.append(_pack(owner + order, keys))
         return parts
 
-    packed = np.concatenate([part for parts in map_blocks(in_block, lengths) for part in parts])
+    packed = np.concatenate(list(itertools.chain.from_iterable(map_blocks(in_block, lengths))))
     return _distinct(packed).view("<u4").reshape(-1, 2)
 
 
@@ -133,6 +141,11 @@ def _label_columns(targets: np.ndarray) -> np.ndarray:
     return columns
 
 
+def _with_labels(cells: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Each occurrence's cell in a flat table `[n-grams, classes]`, from its row's first cell. A label of -1 is none."""
+    return (cells + labels)[labels >= 0]
+
+
 def count_ngrams(
     ids: Ragged,
     targets: np.ndarray,
@@ -141,21 +154,22 @@ def count_ngrams(
     classes: int,
     orders: int,
     most: int,
-    min_count: int = 1,
+    min_count: int,
 ) -> Counts:
-    """From the examples `rows` alone. `targets` has a label for each example, or a flag for each label."""
+    """Count the n-grams of the examples `rows`. `targets` has a label for each example, or a flag for each label."""
     rows = _sample(ids, rows)
     pairs = _occurrences(ids, rows, orders, spelling)
     starts = np.flatnonzero(changes_in(pairs[:, 1]))
     texts = np.diff(starts, append=len(pairs))
     words = (pairs[starts, 0] % np.uint32(orders + 1)).astype(np.int8)
     chosen = _most_frequent(texts, words, most, min_count)
-    number: np.ndarray = np.full(len(starts), -1, np.int32 if len(chosen) * classes < 2**31 else np.int64)
+    dtype = np.int32 if len(chosen) * classes < 2**31 else np.int64
+    number: np.ndarray = np.full(len(starts), -1, dtype)
     number[chosen] = np.arange(len(chosen))
     text = pairs[:, 0][np.repeat(number >= 0, texts)] // np.uint32(orders + 1)
     cells = np.repeat(number[number >= 0] * classes, texts[number >= 0])
     columns = _label_columns(targets[rows])
-    cells = np.concatenate([(cells + labels)[labels >= 0] for labels in (column[text] for column in columns)])
+    cells = np.concatenate([_with_labels(cells, column[text]) for column in columns])
     cells.sort()
     firsts = np.flatnonzero(changes_in(cells))
     ngram, label = np.divmod(cells[firsts], classes)

@@ -52,7 +52,7 @@ def _with_values(table: NgramTable, entries: np.ndarray) -> np.ndarray:
 
 
 def find_ngrams(table: NgramTable, ids: Ragged, orders: int) -> Ragged:
-    """For each text, its distinct n-grams as `Ngram` takes them. Many lie in a memory-mapped temporary file."""
+    """For each text, its distinct n-grams as `Ngram` takes them. A large result lies in a mapped temporary file."""
     lengths = token_counts(ids, np.arange(len(ids)))
 
     def in_block(block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -16,6 +16,7 @@ from fnets.recipes._examples import EncodedExamples
 from fnets.recipes._ngram.counting import Counts, Spelling, count_ngrams, spell_vocabulary
 from fnets.recipes._ngram.finding import find_ngrams
 from fnets.recipes._ngram.table import OWN_CLASSES, NgramTable, empty_table, grow_table, with_padding, without_padding
+from fnets.recipes._sizing import batch_size_for, clamp
 from fnets.runtime import Tokenizer, expect_count, is_mostly_unspaced, letters_of
 from fnets.tasks import Classify, Task
 
@@ -34,16 +35,17 @@ _RARE = 0.1  # Of the examples, for all labels but the commonest together.
 
 
 class NgramRecipe(Recipe, net=Ngram):
-    """A table of the training texts' n-grams, trained by Adagrad on a linear SVM's loss."""
+    """The recipe of `Ngram`: a table of the training texts' n-grams, trained by Adagrad on a linear SVM's loss."""
 
     shapes_follow_data = True
 
     def adapted(self, data: Dataset, task: Task) -> Any:
-        """With the hinge loss if the task has one, and longer n-grams if the texts' script has no spaces."""
+        """The net with the hinge loss if the task has one, and longer n-grams if the texts' script has no spaces."""
         texts = data.texts[:: math.ceil(len(data) / _TEXTS_SAMPLED)]
         unspaced = is_mostly_unspaced(text for text in texts if isinstance(text, str))
-        # The hinge loss does not learn the probabilities of soft labels.
-        wants_hinge = data.soft_labels is None if self.net.hinge is None else self.net.hinge
+        wants_hinge = self.net.hinge
+        if wants_hinge is None:
+            wants_hinge = data.soft_labels is None  # The hinge loss does not learn the probabilities of soft labels.
         hinge = wants_hinge and hasattr(task, "with_hinge_loss")
         return fill_fields(self.net.clone(hinge=hinge), unspaced=unspaced)
 
@@ -56,42 +58,50 @@ class NgramRecipe(Recipe, net=Ngram):
                 "Tagger, or a pretrained Encoder."
             )
         expect_one_sequence(data, "Ngram", ("text", "words", "ids"))
-        batch_size = min(max(1 << (len(data) // 200).bit_length(), 8), 128)
+        batch_size = batch_size_for(len(data), steps_per_epoch=200, least=8, most=128)
         rivals = len(label_counts(data)) if data.label_form == "one" else 2
-        # With cross-entropy, a logit must be larger to beat more rivals. A squared error has no bound on its slope.
-        if self.net.hinge:
-            rate = _HINGE_RATE * _MARGIN
-        else:
-            rate = max(8.0, 4.5 * math.log(rivals))
-        if self.net.hinge and data.label_form == "one":
-            rate *= _step_for_rare_labels(label_counts(data).values())
-        held_out = max(min(max(len(data) // 20, 20), 200), len(data) // 50)
-        can_spare = len(data) >= max(200, _FEW_FOR_A_LABEL * rivals)
+        held_out = 0
+        if len(data) >= max(200, _FEW_FOR_A_LABEL * rivals):
+            held_out = max(clamp(len(data) // 20, 20, 200), len(data) // 50)
         return {
-            "epochs": min(max(math.ceil(40_000 / len(data)), 2), 5),
+            "epochs": clamp(math.ceil(40_000 / len(data)), 2, 5),
             "batch_size": batch_size,
             # Plain SGD for a rare n-gram, which keeps its scale in force, and smaller steps for a frequent one.
             "optimizer": by_rows(optax.adagrad, initial_accumulator_value=1 / batch_size**2, eps=0.0),
-            "learning_rate": 0.5 if data.label_form == "numbers" else rate,
+            "learning_rate": self._learning_rate(data, rivals),
             "schedule": "linear",
             # So few examples settle the temperature. Their luck would only lead away from the last epoch.
             "keep_best": not self.net.hinge,
-            "valid_fraction": held_out / len(data) if can_spare else 0.0,
+            "valid_fraction": held_out / len(data),
             "vocab_size": 500_000,
         }
 
+    def _learning_rate(self, data: Dataset, rivals: int) -> float:
+        if data.label_form == "numbers":  # A squared error has no bound on its slope.
+            return 0.5
+        if not self.net.hinge:  # With cross-entropy, a logit must be larger to beat more rivals.
+            return max(8.0, 4.5 * math.log(rivals))
+        rate = _HINGE_RATE * _MARGIN
+        if data.label_form == "one":
+            rate *= _step_for_rare_labels(label_counts(data).values())
+        return rate
+
     def tokenizer(self, data: Dataset, vocab_size: int | None, min_count: int) -> Tokenizer:
         """A tokenizer learned from the texts. If characters are used, it spells out the words that it does not know."""
-        size = sum(len(text) if isinstance(text, str) else sum(map(len, text)) for text in data.texts)
-        helps = size <= max(_SMALL_CORPUS, min(_LARGE_CORPUS, _SHORT_TEXT * len(data))) and not self.net.unspaced
-        spelling = helps if self.net.characters is None else self.net.characters
+        spelling = self.net.characters
+        if spelling is None:
+            size = sum(map(_count_characters, data.texts))
+            most = clamp(_SHORT_TEXT * len(data), _SMALL_CORPUS, _LARGE_CORPUS)
+            spelling = size <= most and not self.net.unspaced
         return Tokenizer.learn(data.texts, vocab_size=vocab_size, min_texts=min_count, spelling=spelling)
 
     def initialize(self, shapes: Any, examples: EncodedExamples) -> Any:
         """A table that fits the training examples. Two classes that exclude each other share one column."""
         targets = _counted_targets(examples)
         min_count = examples.min_count
-        spelling = None if self.net.characters is False else _spelling(examples.tokenizer)
+        spelling = None
+        if self.net.characters is not False:
+            spelling = _spelling(examples.tokenizer)
         if self.net.characters and spelling is None:
             raise ValueError(
                 "Ngram(characters=True) needs texts, and a tokenizer from Tokenizer.learn(texts, spelling=True). Leave "
@@ -113,8 +123,8 @@ class NgramRecipe(Recipe, net=Ngram):
         targets = _counted_targets(examples)
         min_count = examples.min_count
         width = self._width(targets)
-        if len(params["b"]) == 1 < width and targets.ndim == 1:
-            params = params | {name: np.concatenate([-params[name], params[name]], -1) for name in "wb"}
+        if len(params["b"]) == 1 and width > 1 and targets.ndim == 1:  # Two classes shared a column, and get one each.
+            params = params | {name: np.concatenate([-params[name], params[name]], -1) for name in ("w", "b")}
         width = max(width, len(params["b"]))
         if "keys" not in params:
             added = (0, width - len(params["b"]))
@@ -122,9 +132,13 @@ class NgramRecipe(Recipe, net=Ngram):
         spelling = _spelling(examples.tokenizer) if "subwords" in params else None
         counts = self._count(examples, targets, spelling, min_count)
         params = without_padding(params)
-        room = self.net.max_rows and max(self.net.max_rows + 1 - len(params["w"]), 0)
-        bias = np.concatenate([params["b"], self._first_bias(targets, counts)[len(params["b"]) :]])
-        return self._in_usual_sizes(grow_table(params, counts, spelling, width, room)) | {"b": bias}
+        room = None
+        if self.net.max_rows is not None:
+            room = max(self.net.max_rows + 1 - len(params["w"]), 0)
+        new_biases = self._first_bias(targets, counts)[len(params["b"]) :]
+        bias = np.concatenate([params["b"], new_biases])
+        table = grow_table(params, counts, spelling, width, room)
+        return self._in_usual_sizes(table) | {"b": bias}
 
     def precompute(self, params: NgramTable, ids: Ragged) -> Ragged | None:
         """Each text's n-grams, which the steps of every epoch would otherwise find again."""
@@ -145,9 +159,11 @@ class NgramRecipe(Recipe, net=Ngram):
         return task
 
     def _in_usual_sizes(self, table: NgramTable) -> NgramTable:
-        """Tables from other parts of the same data then have the same shapes, and share their compilations."""
-        last_id = np.int32(min(expect_count(self.net.vocab_size, "Ngram", "'vocab_size'"), 2**31) - 1)
-        return (table if self.net.max_rows else with_padding(table)) | {"last_id": last_id}
+        """The table with padding, so that tables from other folds of the data share its shapes and compilations."""
+        vocab_size = expect_count(self.net.vocab_size, "Ngram", "'vocab_size'")
+        if not self.net.max_rows:
+            table = with_padding(table)
+        return table | {"last_id": np.int32(min(vocab_size, 2**31) - 1)}
 
     def _width(self, targets: np.ndarray) -> int:
         classes = expect_count(self.net.classes, "Ngram", "'classes'")
@@ -165,7 +181,8 @@ class NgramRecipe(Recipe, net=Ngram):
             classes = 2 * classes
         else:
             width = min(width, OWN_CLASSES)
-        most = expect_count(self.net.max_rows or min(_MOST_ROWS, _MOST_WEIGHTS // width), "Ngram", "'max_rows'")
+        max_rows = self.net.max_rows or min(_MOST_ROWS, _MOST_WEIGHTS // width)
+        most = expect_count(max_rows, "Ngram", "'max_rows'")
         return count_ngrams(examples.ids, targets, examples.rows, spelling, classes, self.net.orders(), most, min_count)
 
     def _first_bias(self, targets: np.ndarray, counts: Counts) -> np.ndarray:
@@ -181,6 +198,13 @@ class NgramRecipe(Recipe, net=Ngram):
         return (logits / BIAS_INPUT).astype(np.float32)
 
 
+def _count_characters(text: Any) -> int:
+    """A text may be a list of words already."""
+    if isinstance(text, str):
+        return len(text)
+    return sum(map(len, text))
+
+
 def _counted_targets(examples: EncodedExamples) -> np.ndarray:
     """An n-gram's evidence is counted for whole labels, also where the labels are soft."""
     if isinstance(examples.task, Classify):
@@ -189,7 +213,7 @@ def _counted_targets(examples: EncodedExamples) -> np.ndarray:
 
 
 def _step_for_rare_labels(counts: Collection[int]) -> float:
-    """A share of the usual learning rate, at which the few texts of rare labels would be learned by heart."""
+    """A factor for the learning rate. At the full rate, the few texts of rare labels would be learned by heart."""
     others = max(sum(counts) - max(counts), 1) / sum(counts)
     return min(math.sqrt(others / _RARE), 1.0)
 
@@ -199,6 +223,9 @@ def _tells_apart(counts: Counts) -> bool:
 
 
 def _spelling(tokenizer: Tokenizer | None) -> Spelling | None:
-    if tokenizer is None or (letters := letters_of(tokenizer)) is None:
+    if tokenizer is None:
+        return None
+    letters = letters_of(tokenizer)
+    if letters is None:
         return None
     return spell_vocabulary(tokenizer.vocabulary, letters, tokenizer.unknown_id)

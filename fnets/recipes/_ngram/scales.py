@@ -44,15 +44,22 @@ def _evidence(counts: Counts) -> np.ndarray:
     return np.maximum(total * if_absent + np.bincount(counts.ngram, gains, minlength=size), 0)
 
 
+def _relative_to_mean(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    return values / max(np.average(values, weights=weights), 1e-6)
+
+
 def scales_of(counts: Counts) -> np.ndarray:
     """A number for each n-gram. Words and characters are normalised apart, and each has a greatest of 255."""
     evidence = _evidence(counts)
     sizes = np.zeros(len(counts.keys))
     rarity = (np.log((1 + counts.examples) / (1 + counts.texts)) + 1) ** _RARITY_POWER
     part = _EVIDENCE / _imbalance(counts)  # Or the n-grams of a rare label's few texts would memorise them.
-    for block in filter(np.any, (counts.words > 0, counts.words == 0)):
-        parts = (x[block] / max(np.average(x[block], weights=counts.texts[block]), 1e-6) for x in (evidence, rarity))
-        size = np.sqrt(part * next(parts) + (1 - part) * next(parts))
+    for block in (counts.words > 0, counts.words == 0):
+        if not block.any():
+            continue
+        relative_evidence = _relative_to_mean(evidence[block], counts.texts[block])
+        relative_rarity = _relative_to_mean(rarity[block], counts.texts[block])
+        size = np.sqrt(part * relative_evidence + (1 - part) * relative_rarity)
         size *= _DISCOUNT ** np.maximum(counts.words[block] - 1, 0)
         sizes[block] = size * (255 / size.max())
     return sizes

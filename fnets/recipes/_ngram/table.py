@@ -46,10 +46,13 @@ def with_padding(table: NgramTable) -> NgramTable:
     """A small table, with rows of zeros after the last n-gram and the last id."""
     if table["w"].size > _MOST_WEIGHTS_TO_ROUND:
         return table
-    missing = {name: round_coarsely(len(x)) - len(x) for name, x in table.items() if name in (*_BY_ROW, *_BY_ID)}
-    return table | {
-        name: np.pad(table[name], [(0, n)] + [(0, 0)] * (table[name].ndim - 1)) for name, n in missing.items()
-    }
+    padded = dict(table)
+    for name, array in table.items():
+        if name in _BY_ROW or name in _BY_ID:
+            widths = [(0, 0)] * array.ndim
+            widths[0] = (0, round_coarsely(len(array)) - len(array))
+            padded[name] = np.pad(array, widths)
+    return padded
 
 
 def without_padding(table: NgramTable) -> NgramTable:
@@ -61,12 +64,14 @@ def without_padding(table: NgramTable) -> NgramTable:
 
 def _slots(keys: np.ndarray) -> NgramTable:
     """For the keys of the rows from 1 up. With 1.6 slots for each, full buckets turn away the last 7% of them."""
-    buckets = int(max(1.6 * len(keys), min(round_coarsely(8 * len(keys)), _SMALL_TABLE))) // WAYS + 1
+    roomy = min(round_coarsely(8 * len(keys)), _SMALL_TABLE)
+    buckets = int(max(1.6 * len(keys), roomy)) // WAYS + 1
     rows = np.flatnonzero(keys)
     slots = place(keys[rows], buckets)
     table: NgramTable = {"keys": np.zeros(buckets * WAYS, np.uint32), "rows": np.zeros(buckets * WAYS, np.int32)}
-    table["keys"][slots[slots >= 0]] = keys[rows[slots >= 0]]
-    table["rows"][slots[slots >= 0]] = rows[slots >= 0] + 1
+    has_slot = slots >= 0
+    table["keys"][slots[has_slot]] = keys[rows[has_slot]]
+    table["rows"][slots[has_slot]] = rows[has_slot] + 1
     return table
 
 
@@ -78,7 +83,7 @@ def _keys_by_row(table: NgramTable) -> np.ndarray:
 
 
 def _new_scales(table: NgramTable, counts: Counts, rows: np.ndarray) -> np.ndarray:
-    """On the scale of the table, as the n-grams that it has already show that."""
+    """The scales of the counted n-grams, adjusted so that those which the table has already keep their mean."""
     sizes = scales_of(counts)
     for block in (counts.words > 0, counts.words == 0):
         shared = block & (rows > 0)
@@ -98,7 +103,8 @@ def _with_own_classes(table: NgramTable, counts: Counts, rows: np.ndarray) -> np
     label = counts.label[wanted]
     at = (columns >= 0).sum(1)[row] + rank_in_runs(row)
     columns = columns.astype(np.promote_types(columns.dtype, np.min_scalar_type(-len(counts.shares))))
-    columns[row[at < columns.shape[1]], at[at < columns.shape[1]]] = label[at < columns.shape[1]]
+    fits = at < columns.shape[1]
+    columns[row[fits], at[fits]] = label[fits]
     return columns
 
 
@@ -109,7 +115,7 @@ def _padded(x: np.ndarray, rows: int, width: int, value: int = 0) -> np.ndarray:
 def grow_table(
     table: NgramTable, counts: Counts, spelling: Spelling | None, width: int, room: int | None
 ) -> NgramTable:
-    """With up to `room` more n-grams, and `width` classes. What it had keeps its row, scale and weights."""
+    """The table with up to `room` more n-grams, and `width` classes. Old n-grams keep their row, scale and weights."""
     rows = find(counts.keys, table["keys"], table.get("rows"), np)
     new = np.flatnonzero(rows == 0)[:room]
     table = dict(table)
@@ -120,12 +126,11 @@ def grow_table(
     size = len(table["scale"])
     if "columns" in table:
         table["common"] = _padded(table["common"], len(table["common"]), width)
-        table["columns"] = _padded(table["columns"], size, table["w"].shape[1], -1)
-        table["columns"], width = _with_own_classes(table, counts, rows), table["w"].shape[1]
+        width = table["w"].shape[1]  # A row has only its own classes, however many there are in all.
+        table["columns"] = _padded(table["columns"], size, width, -1)
+        table["columns"] = _with_own_classes(table, counts, rows)
     table["w"] = _padded(table["w"], size, width)
     if spelling is not None:
-        table["letters"], table["subwords"] = (
-            spelling.letters,
-            find(spelling.subwords, table["keys"], table["rows"], np),
-        )
+        table["letters"] = spelling.letters
+        table["subwords"] = find(spelling.subwords, table["keys"], table["rows"], np)
     return table

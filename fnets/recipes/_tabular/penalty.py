@@ -13,16 +13,16 @@ from fnets.recipes._base import Penalty
 from fnets.recipes._examples import EncodedExamples
 from fnets.runtime import is_ragged
 
-# Of the sum of the squares, for one example.
+# The factors of the sums of squares, before they are divided by the number of examples.
 _WEIGHTS = 2.5
 _CATEGORIES = 6.0
 _WORDS = 100.0
-_EXAMPLES_FOR_WORDS = 7000  # With fewer, that would outweigh even the words that decide, so it is lowered.
+_EXAMPLES_FOR_WORDS = 7000  # With fewer examples, `_WORDS` would outweigh even the words that decide, so it is lowered.
 _LARGEST_TABLE = 2_000_000  # Numbers. A larger one is left alone, so that a step updates only the rows that it uses.
 
 
 class _Lasso(NamedTuple):
-    """The weight of the norm of each column and of each ramp, for the root of the number of examples."""
+    """The factors of each column's and each ramp's norm, before division by the root of the number of examples."""
 
     columns: float
     ramps: float
@@ -45,7 +45,7 @@ def _of_curves(curves: Mapping[str, jax.Array], lasso: _Lasso) -> jax.Array:
 
 
 def tabular_penalty(examples: EncodedExamples, strength: float) -> Penalty:
-    """As in the square-root lasso, it is in proportion to the root of the loss.
+    """A penalty in proportion to the root of the loss, as in the square-root lasso.
 
     So it holds the net back where the targets are noisy, and lets it go on where they are not.
     """
@@ -53,9 +53,9 @@ def tabular_penalty(examples: EncodedExamples, strength: float) -> Penalty:
     of_words = _WORDS * math.sqrt(min(count / _EXAMPLES_FOR_WORDS, 1))
     lasso = _FOR_LABELS if examples.task.takes_logits else _FOR_NUMBERS
     arrays = examples.ids if isinstance(examples.ids, Mapping) else {"": examples.ids}
-    tables = {
-        f"input{n}.emb.w": of_words if is_ragged(x) else _CATEGORIES for n, (_, x) in enumerate(sorted(arrays.items()))
-    }
+    tables = {}
+    for number, name in enumerate(sorted(arrays)):
+        tables[f"input{number}.emb.w"] = of_words if is_ragged(arrays[name]) else _CATEGORIES
 
     def penalty(params: Any, losses: jax.Array) -> jax.Array:
         total = jnp.zeros((), jnp.float32)

@@ -10,6 +10,7 @@ from fnets.models import Tabular
 from fnets.optimizers import by_rows
 from fnets.recipes._base import Penalty, Recipe
 from fnets.recipes._examples import EncodedExamples
+from fnets.recipes._sizing import batch_size_for, clamp, epochs_for
 from fnets.recipes._tabular.penalty import tabular_penalty
 from fnets.recipes._tabular.screening import relevance_of, target_columns
 from fnets.runtime import ALL_NUMBERS
@@ -19,22 +20,25 @@ _ENOUGH_TO_HOLD_OUT = 1000  # With fewer examples, the epoch that validation cho
 
 
 class TabularRecipe(Recipe, net=Tabular):
-    """About 2,000 steps of Adam, with a penalty that keeps idle columns, ramps and words near zero."""
+    """The recipe of `Tabular`: about 2,000 steps of Adam, with a penalty on useless columns, ramps and words."""
 
     joins_columns = True
 
     def defaults(self, data: Dataset, task: Task) -> dict[str, Any]:
         if data.label_form == "per word":
             raise ValueError("Tabular gives one answer to an example, but these have a tag for each word. Use Tagger.")
-        batch_size = min(max(1 << (len(data) // 400).bit_length(), 16), 256)
+        batch_size = batch_size_for(len(data), steps_per_epoch=400, least=16, most=256)
+        valid_fraction = 0.0
+        if len(data) > _ENOUGH_TO_HOLD_OUT:
+            valid_fraction = clamp(1000 / len(data), 0.02, 0.1)
         return {
-            "epochs": min(max(math.ceil(2000 * batch_size / len(data)), 6), 50),
+            "epochs": epochs_for(len(data), batch_size, steps=2000, least=6, most=50),
             "batch_size": batch_size,
-            "learning_rate": min(max(0.045 / math.sqrt(len(data.kinds)), 5e-3), 1.5e-2),  # Each column adds to a step.
+            "learning_rate": clamp(0.045 / math.sqrt(len(data.kinds)), 5e-3, 1.5e-2),  # Each column adds to a step.
             "warmup": 0.05,
             "optimizer": by_rows(optax.adam, b2=0.99),
             "schedule": "linear",
-            "valid_fraction": min(max(1000 / len(data), 0.02), 0.1) if len(data) > _ENOUGH_TO_HOLD_OUT else 0.0,
+            "valid_fraction": valid_fraction,
             "vocab_size": 20_000,
         }
 
@@ -46,7 +50,9 @@ class TabularRecipe(Recipe, net=Tabular):
         if "numbers" not in shapes or targets is None:
             return shapes
         ranks = examples.ids[ALL_NUMBERS][examples.rows, :, 1]
-        return shapes | {"numbers": shapes["numbers"] | {"relevance": relevance_of(ranks, targets[examples.rows])}}
+        relevance = relevance_of(ranks, targets[examples.rows])
+        numbers = shapes["numbers"] | {"relevance": relevance}
+        return shapes | {"numbers": numbers}
 
     def penalty(self, examples: EncodedExamples) -> Penalty | None:
         if not self.net.penalty:

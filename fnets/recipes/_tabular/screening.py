@@ -23,9 +23,11 @@ def target_columns(targets: Any) -> np.ndarray | None:
         return None
     if targets.ndim == 1 and targets.dtype.kind == "i":
         classes, counts = np.unique(targets, return_counts=True)
-        return targets[:, None] == classes[np.argsort(-counts, kind="stable")[:_MOST_TARGETS]][None]
+        commonest = np.argsort(-counts, kind="stable")[:_MOST_TARGETS]
+        return targets[:, None] == classes[commonest][None]
     columns = targets.reshape(len(targets), -1)
-    return columns[:, np.argsort(-columns.std(0), kind="stable")[:_MOST_TARGETS]]
+    most_varied = np.argsort(-columns.std(0), kind="stable")[:_MOST_TARGETS]
+    return columns[:, most_varied]
 
 
 def _single_columns(ranks: np.ndarray, residuals: np.ndarray) -> set[int]:
@@ -57,7 +59,8 @@ def _pairs_of_columns(ranks: np.ndarray, residuals: np.ndarray) -> set[int]:
     by_chance = 8 + 5 * math.log(columns)
     found = set()
     for _ in range(_ROUNDS_OF_PAIRS):
-        gains = np.triu(sum(np.square((signs * own[:, None]).T @ signs) for own in residuals.T) / squares, 1)
+        products = ((signs * own[:, None]).T @ signs for own in residuals.T)  # Of each target with each pair.
+        gains = np.triu(sum(map(np.square, products)) / squares, 1)
         first, second = np.unravel_index(gains.argmax(), gains.shape)
         if gains[first, second] <= by_chance * np.square(residuals).sum() / examples:
             break
@@ -68,7 +71,7 @@ def _pairs_of_columns(ranks: np.ndarray, residuals: np.ndarray) -> set[int]:
 
 
 def relevance_of(ranks: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """float32 `[columns]`: 1 for each column that tells, and for the others a share of 1 among all.
+    """float32 `[columns]`: 1 for each column that tells something of the targets, and 1/sqrt(columns) for the others.
 
     Args:
         ranks: `[examples, columns]`, from -1 to 1.
