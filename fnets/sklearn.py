@@ -1,6 +1,7 @@
 """`fnets.fit` as scikit-learn estimators. They need the extra `sklearn`."""
 
 import inspect
+import itertools
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Self
@@ -8,9 +9,8 @@ from typing import Any, Self
 import numpy as np
 
 from fnets._examples import Dataset
-from fnets._tables import ALL_COLUMNS
 from fnets.data import read
-from fnets.fitting import fit
+from fnets.fitting import fit, is_one_kind
 from fnets.runtime import describe, import_extra, show, show_all
 from fnets.tasks import Classify, Multilabel, Regress, Task
 
@@ -27,7 +27,7 @@ EXPECTED_FAILED_CHECKS = {
     "check_sample_weight_equivalence_on_dense_data": "Repeated examples fall into other batches than weighted ones do.",
     "check_methods_subset_invariance": "It allows a difference of 1e-7, and float32 rounds more coarsely than that.",
 }
-"""For `check_estimator(estimator, expected_failed_checks=...)`: those that may fail, each with the reason."""
+"""For `check_estimator(estimator, expected_failed_checks=...)`: the checks that may fail, each with the reason."""
 
 _PARAMETERS = inspect.signature(fit).parameters.values()
 _DEFAULTS = {x.name: x.default for x in _PARAMETERS if x.kind is x.KEYWORD_ONLY} | {"progress": False}
@@ -41,11 +41,14 @@ def _is_list_of_rows(X: Any) -> bool:
     """Whether it is a matrix in lists, as `X.tolist()` gives it."""
     if not isinstance(X, list | tuple) or not X or not all(isinstance(row, list | tuple) for row in X):
         return False
-    return len(set(map(len, X))) == 1 and all(np.isscalar(cell) or not np.ndim(cell) for row in X for cell in row)
+    if len(set(map(len, X))) > 1:
+        return False
+    cells = itertools.chain.from_iterable(X)
+    return all(np.isscalar(cell) or np.ndim(cell) == 0 for cell in cells)
 
 
 def _columns(X: Any, *, of_sequences: bool) -> dict[str, Any] | None:
-    """Those of a table or a matrix, by name. None for a list of texts or of other sequences.
+    """The columns of a table or a matrix, by name. None for a list of texts or of other sequences.
 
     With `of_sequences`, each row of a matrix is one sequence.
     """
@@ -93,13 +96,15 @@ def _chosen(columns: dict[str, Any], names: Collection[str], whose: str) -> dict
 
 
 def _with_options_of_fit(function: Callable[..., None]) -> inspect.Signature:
-    """Its signature with `**options` spelled out, since scikit-learn reads an estimator's parameters there."""
+    """The function's signature with `**options` spelled out, where scikit-learn reads an estimator's parameters."""
     own = list(inspect.signature(function).parameters.values())[:-1]
     options = [x.replace(default=_DEFAULTS[x.name]) for x in _PARAMETERS if x.name in _DEFAULTS]
     return inspect.Signature([*own, *options])
 
 
 class _Estimator(BaseEstimator):
+    inputs: Any  # The option of `fit`.
+
     def __init__(self, module: Any = None, **options: Any) -> None:
         unknown = sorted(set(options) - set(_DEFAULTS))
         if unknown:
@@ -110,12 +115,19 @@ class _Estimator(BaseEstimator):
     __init__.__signature__ = _with_options_of_fit(__init__)  # type: ignore[attr-defined]
 
     def set_params(self, **params: Any) -> Self:
-        """As in scikit-learn. `module__NAME` sets a field of the module."""
-        fields = {key.removeprefix("module__"): params.pop(key) for key in list(params) if key.startswith("module__")}
-        super().set_params(**params)
+        """Set options of the estimator, or with `module__NAME` a field of its module. Returns self."""
+        fields = {}
+        options = {}
+        for key, value in params.items():
+            if key.startswith("module__"):
+                fields[key.removeprefix("module__")] = value
+            else:
+                options[key] = value
+        super().set_params(**options)
         if fields and self.module is None:
             raise ValueError(f"To set module__{next(iter(fields))}, give a module, such as fnets.models.Ngram().")
-        self.module: Any = self.module.clone(**fields) if fields else self.module
+        if fields:
+            self.module: Any = self.module.clone(**fields)
         return self
 
     def __sklearn_tags__(self) -> Any:
@@ -126,39 +138,47 @@ class _Estimator(BaseEstimator):
         return tags
 
     def __repr__(self, N_CHAR_MAX: int = 700) -> str:
-        changed = {name: x for name, x in self.get_params(deep=False).items() if x is not _DEFAULTS.get(name)}
-        shown = (f"{name}={type(x).__name__ + '(...)' if name == 'module' else repr(x)}" for name, x in changed.items())
+        shown = []
+        for name, value in self.get_params(deep=False).items():
+            if value is _DEFAULTS.get(name):
+                continue
+            if name == "module":
+                shown.append(f"module={type(value).__name__}(...)")
+            else:
+                shown.append(f"{name}={value!r}")
         return f"{type(self).__name__}({', '.join(shown)})"
 
     def _columns(self, X: Any) -> dict[str, Any] | None:
         """The option `inputs` may name one kind, such as "ids". Each row of a matrix is then a value of that kind."""
-        kind = vars(self)["inputs"]
-        is_one_kind = not (kind is None or kind == ALL_COLUMNS or isinstance(kind, Mapping | list | tuple))
-        return _columns(X, of_sequences=is_one_kind)
+        return _columns(X, of_sequences=is_one_kind(self.inputs))
 
     def _read(self, X: Any, targets: list[Any], sample_weight: Any, task: str) -> Dataset:
-        kinds = vars(self)["inputs"]
         columns = self._columns(X)
-        chosen: dict[str, Any]
+        read_options: dict[str, Any] = {}
         if columns is None:
             columns = {"text": list(X)}
-            is_named = kinds not in (None, ALL_COLUMNS) and not isinstance(kinds, Mapping | list | tuple)
-            chosen = {"inputs": {"text": kinds}} if is_named else {"text": "text"}
+            if is_one_kind(self.inputs):
+                read_options["inputs"] = {"text": self.inputs}
+            else:
+                read_options["text"] = "text"
         else:
-            if isinstance(kinds, Mapping | list | tuple):
-                columns = _chosen(columns, kinds, "inputs names")
-            chosen = {"inputs": dict(kinds) if isinstance(kinds, Mapping) else dict.fromkeys(columns)}
+            if isinstance(self.inputs, Mapping | list | tuple):
+                columns = _chosen(columns, self.inputs, "inputs names")
+            if isinstance(self.inputs, Mapping):
+                read_options["inputs"] = dict(self.inputs)
+            else:
+                read_options["inputs"] = dict.fromkeys(columns)
         if not columns:
             raise ValueError("There is no column to learn from. Give X at least one, and name it in any inputs.")
         check_consistent_length(*columns.values(), targets)
         if len(targets) == 1:
             raise ValueError("X has only 1 sample, so there is nothing to learn. Give more.")
-        prefix = "_" * max(map(len, columns))  # No column can have a name that starts with it and goes on.
+        prefix = "_" * max(map(len, columns))  # It makes the names below longer than the name of any column.
         table = columns | {f"{prefix}y": targets}
         if sample_weight is not None:
             table[f"{prefix}weight"] = _weights(sample_weight, len(targets))
-            chosen["weight"] = f"{prefix}weight"
-        return read(table, **chosen, label=f"{prefix}y", task=task)
+            read_options["weight"] = f"{prefix}weight"
+        return read(table, **read_options, label=f"{prefix}y", task=task)
 
     def _fit(self, X: Any, targets: list[Any], sample_weight: Any, task: Task | type[Task]) -> Self:
         options = {name: getattr(self, name) for name in _DEFAULTS}
@@ -173,10 +193,11 @@ class _Estimator(BaseEstimator):
 
     def _remember_columns(self, X: Any, data: Dataset) -> None:
         self._used_columns = list(data.kinds)
-        self._all_columns = list(self._columns(X) or self._used_columns)
+        columns = self._columns(X)
+        self._all_columns = list(columns or self._used_columns)
         for stale in ("n_features_in_", "feature_names_in_"):
             self.__dict__.pop(stale, None)
-        if self._columns(X) is not None:
+        if columns is not None:
             self.n_features_in_ = len(self._all_columns)
         if _is_table(X):
             self.feature_names_in_ = np.array(self._all_columns, object)
@@ -197,21 +218,25 @@ class _Estimator(BaseEstimator):
         columns = _chosen(columns, self._used_columns, "The model reads")
         if len(columns) > 1:
             return columns
-        return list(*columns.values())
+        (column,) = columns.values()
+        return list(column)
 
 
 def _targets(y: Any, who: BaseEstimator) -> np.ndarray:
     if y is None:
         raise ValueError(f"{type(who).__name__} requires y to be passed, but the target y is None.")
-    return np.asarray(y.toarray() if hasattr(y, "toarray") else y)
+    if hasattr(y, "toarray"):  # A sparse matrix.
+        y = y.toarray()
+    return np.asarray(y)
 
 
 def _names(classes: np.ndarray) -> list[str]:
-    """What the model calls them. They get numbers too if `read` would merge or drop any, as it does "a" and "A"."""
+    """The model's label for each class. If `read` would merge or drop labels, as with "a" and "A", all get a number."""
     names = list(map(str, classes))
     with warnings.catch_warnings(action="ignore"):
-        are_kept = list(read((["text"] * (len(names) + 1), [*names, "?"]), task="classify").labels)[:-1] == names
-    if are_kept:
+        labels = [*names, "?"]
+        trial = read((["text"] * len(labels), labels), task="classify")
+    if list(trial.labels)[:-1] == names:
         return names
     return [f"{number} {name!r}" for number, name in enumerate(names)]
 
@@ -239,21 +264,23 @@ class Classifier(ClassifierMixin, _Estimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Train a new model on the examples `X` and their answers `y`, each counted by its weight. Returns self."""
-        check_classification_targets(y := _targets(y, self))
+        y = _targets(y, self)
+        check_classification_targets(y)
         if type_of_target(y) == "multilabel-indicator":
             self.classes_ = np.arange(y.shape[1])
             self._indicator_dtype = y.dtype
             self._label_names = list(map(str, self.classes_))
-            targets: list[Any] = [[self._label_names[number] for number in np.flatnonzero(row)] for row in y]
+            targets: list[Any] = [self._names_of(np.flatnonzero(row)) for row in y]
             return self._fit(X, targets, sample_weight, Multilabel(self._label_names))
         self.classes_, numbers = np.unique(column_or_1d(y, warn=True), return_inverse=True)
         if len(self.classes_) < 2:
             raise ValueError(f"y has {len(self.classes_)} class. A classifier needs examples of at least two.")
         self._label_names = _names(self.classes_)
         self._indicator_dtype = None
-        return self._fit(
-            X, [self._label_names[number] for number in numbers], sample_weight, Classify(self._label_names)
-        )
+        return self._fit(X, self._names_of(numbers), sample_weight, Classify(self._label_names))
+
+    def _names_of(self, numbers: np.ndarray) -> list[str]:
+        return [self._label_names[number] for number in numbers]
 
     def _by_class(self, scores: np.ndarray) -> np.ndarray:
         columns = {label: number for number, label in enumerate(self.model_.labels)}
@@ -268,16 +295,24 @@ class Classifier(ClassifierMixin, _Estimator):
         return found
 
     def predict(self, X: Any) -> np.ndarray:
-        """Labels in the form and the type of `y`. Where thresholds let no label pass, it is the likeliest."""
+        """The predicted labels, in the form and the type of `y`.
+
+        If each example has one label and thresholds let none pass, the answer is the likeliest label.
+        """
         values = self._values(X)
         scores = self.model_.scores(values)
-        numbers = {name: number for number, name in enumerate(self._label_names)}
         answers = self.model_.task_spec.decode(scores)
         if self._indicator_dtype is not None:
-            flags = [[name in answer for name in self._label_names] for answer in answers]
-            return np.array(flags, self._indicator_dtype).reshape(-1, len(self._label_names))
-        likeliest = self._by_class(scores).argmax(1)
-        return self.classes_[np.array(list(map(numbers.get, answers, likeliest)), int)]
+            flags = np.zeros((len(answers), len(self._label_names)), self._indicator_dtype)
+            for example, answer in enumerate(answers):
+                flags[example] = [name in answer for name in self._label_names]
+            return flags
+        numbers = {name: number for number, name in enumerate(self._label_names)}
+        chosen = self._by_class(scores).argmax(1)
+        for example, answer in enumerate(answers):
+            if answer in numbers:
+                chosen[example] = numbers[answer]
+        return self.classes_[chosen]
 
 
 class Regressor(RegressorMixin, _Estimator):
