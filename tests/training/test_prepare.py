@@ -1,6 +1,8 @@
 """`prepare` compiles nothing, and with a `Trainer` it is all of `fit`."""
 
 import contextlib
+import json
+import types
 
 import jax
 import numpy as np
@@ -63,6 +65,24 @@ def test_nothing_is_compiled_for_an_encoder(tmp_path):
         plan = prepare(encoder, [("a good film", "pos"), ("a bad film", "neg")])
         assert plan.optimizer is not None
     assert seen == [] and plan.recipe.net.linear_probe and plan.settings.frozen == ("encoder",)
+
+
+def test_only_a_recipe_that_precomputes_needs_parameters_for_its_batches():
+    class Shifted(Recipe):
+        def precompute(self, params, inputs):
+            return fnets.Ragged(inputs.values + 1, inputs.offsets)
+
+    with compilations() as seen:
+        plain = prepare(Net(), TEXTS).batches.data["inputs"]
+    assert seen == []
+    shifted = prepare(Shifted(Net()), TEXTS).batches.data["inputs"]
+    np.testing.assert_array_equal(shifted.values, plain.values + 1)
+
+
+def test_class_weights_in_any_mapping_can_be_stored():
+    weights = {"neg": 1, "pos": 2}
+    settings = prepare(Net(), TEXTS, class_weights=types.MappingProxyType(weights)).settings
+    assert json.loads(json.dumps(settings.to_dict()))["class_weights"] == weights
 
 
 def test_a_plan_and_a_trainer_give_the_model_of_fit():
