@@ -116,7 +116,7 @@ from fnets._core.tracing import (
     read_rows,
     when_traced,
 )
-from fnets._core.trees import matches, named_leaves, select, structure
+from fnets._core.trees import matches, named_leaves, select, structure, with_leaves
 from fnets._core.weights import (
     Nesting,
     Weights,

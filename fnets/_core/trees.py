@@ -1,7 +1,7 @@
 """Dotted names for the leaves of a pytree, such as `fc1.w`, and the patterns that select them."""
 
 import fnmatch
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -42,3 +42,10 @@ def select(names: Iterable[str], patterns: str | Iterable[str], argument: str) -
             raise ValueError(f"{argument} names '{pattern}', but there is no such parameter. {suggest(pattern, names)}")
         chosen |= found
     return chosen
+
+
+def with_leaves(tree: Any, replacements: Mapping[str, Any]) -> Any:
+    """The tree with other values for the leaves that `replacements` names, as in `{"fc1.w": array}`."""
+    leaves = named_leaves(tree)
+    leaves.update(replacements)
+    return structure(tree).unflatten(leaves.values())

@@ -1,12 +1,11 @@
 """Pretrained word vectors, in the text formats of GloVe and word2vec."""
 
-import itertools
 import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from fnets.runtime import Lines, PathLike, count_of, normalise_words, open_lines, show
+from fnets.runtime import Lines, PathLike, count_of, in_groups, normalise_words, open_lines, show
 
 _LINES_AT_ONCE = 2000
 
@@ -33,7 +32,7 @@ def read_vectors(path: PathLike, vocabulary: Sequence[str]) -> tuple[np.ndarray,
     table = None
     with open_lines(path) as lines:
         entries = _entries(lines)
-        while block := list(itertools.islice(entries, _LINES_AT_ONCE)):
+        for block in in_groups(entries, _LINES_AT_ONCE):
             if table is None:
                 _, _, figures = block[0]
                 table = np.zeros((len(words), figures.count(" ") + 1), np.float32)

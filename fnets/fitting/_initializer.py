@@ -5,12 +5,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from fnets._core import COMPILE_FULLY, COMPILE_QUICKLY, evaluate_module, in_mode, jit_quickly, named_leaves
+from fnets._core import COMPILE_FULLY, COMPILE_QUICKLY, evaluate_module, in_mode, jit_quickly, named_leaves, with_leaves
 from fnets._engine import count_tokens, take
 from fnets.recipes import EncodedExamples
 from fnets.runtime import is_ragged
 from fnets.tasks import Task, refuse_probabilities, ungrouped
-from fnets.training import with_leaves
 
 _VALUES_WORTH_OPTIMISING = 10_000_000  # Drawing fewer takes less time than optimising the code that draws them.
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fnets._core import copy_to_host, name_of_net, show_static, with_adapters
+from fnets._core import copy_to_host, name_of_net, show_static, with_adapters, with_leaves
 from fnets._engine import Predictor, Resident, computing_on, from_process, is_distributed, local_places
 from fnets.fitting._loss import Loss
 from fnets.fitting._models import RunModels, ThresholdOptions
@@ -19,7 +19,7 @@ from fnets.fitting._streams import stream_batches
 from fnets.inference import Model, features_predictor, untrained_model
 from fnets.recipes import EncodedExamples, Features, Recipe, precomputed
 from fnets.runtime import count_of, pack_arrays, unpack_arrays
-from fnets.training import Batches, State, Validation, with_leaves
+from fnets.training import Batches, State, Validation
 
 
 @dataclasses.dataclass(eq=False, repr=False)

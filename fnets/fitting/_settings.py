@@ -180,7 +180,10 @@ def choose_settings(recipe: Recipe, data: Dataset, task: Task, asked: dict[str, 
 
     By default, examples are held out for validation only if they would number at least twice `FEWEST_TO_VALIDATE`.
     """
-    defaults = recipe.defaults(as_seen(task, data), task) | kept
+    defaults = dict(recipe.defaults(as_seen(task, data), task))
+    if "batch_size" in defaults and ("batch_size" in asked or "batch_tokens" in asked):
+        defaults.pop("accumulate", None)  # It was chosen for the recipe's own batch size.
+    defaults |= kept
     unknown = sorted(set(defaults).difference(_NAMES))
     if unknown:
         raise ValueError(f"The recipe's defaults hold {unknown}, which are no training settings. Remove them.")

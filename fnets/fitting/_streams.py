@@ -15,9 +15,9 @@ from fnets.fitting._settings import Settings
 from fnets.fitting._sources import Passes
 from fnets.inference import as_given
 from fnets.recipes import EncodedExamples
-from fnets.runtime import Category, Date, Number, encode_all, show, warn_the_caller
+from fnets.runtime import Category, Date, Number, encode_all, in_groups, show, warn_the_caller
 from fnets.tasks import Regress, as_seen, conform_for_training, grouped
-from fnets.training import Batches, in_groups
+from fnets.training import Batches
 
 T = TypeVar("T")
 

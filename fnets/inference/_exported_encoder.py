@@ -58,10 +58,10 @@ def _with_last_layer_scaled(export: "Export", scale: np.ndarray, shift: np.ndarr
 
 def _as_classifier(export: "Export", task: Classify, temperature: float) -> "Export":
     if task.thresholds or task.min_confidence is not None:
-        rule = "thresholds" if task.thresholds else "a least confidence"
+        rule = "thresholds" if task.thresholds else "a minimum confidence"
         raise ValueError(
             f"This model has {rule}, which Transformers cannot apply, so its answers would differ. Export "
-            "model.with_threshold({}), which has neither thresholds nor a least confidence, or give "
+            "model.with_threshold({}), which has neither thresholds nor a minimum confidence, or give "
             "--drop-thresholds. Then apply your rule to the probabilities."
         )
     count = len(task.labels)

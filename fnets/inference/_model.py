@@ -215,7 +215,7 @@ class Model(HostModel):
     def with_threshold(self, threshold: ThresholdSpec, data: Any = None, *, per_label: bool = False) -> "Model":
         """A model with the same weights and other thresholds, which `predict`, `evaluate` and `save` follow.
 
-        The new thresholds replace any earlier thresholds and least confidence.
+        The new thresholds replace any earlier thresholds and minimum confidence.
 
         Args:
             threshold: a probability; a goal, which is "f1", "precision=P" or "recall=R"; or a dict of those by label.

@@ -68,7 +68,7 @@ def to_transformers(model: Model, folder: PathLike) -> str:
     - "AutoModelForCausalLM" and, for T5, "AutoModelForSeq2SeqLM" are for a language model. Its folder has the chat
       template and the options of generating, but no seed. Transformers takes any special token's spelling in a text
       for that token.
-    - What has no equal is refused, with the remedy: a CRF, thresholds, a least confidence, or a task of your own.
+    - What has no equal is refused, with the remedy: a CRF, thresholds, a minimum confidence, or a task of your own.
 
     Args:
         model: what `fit`, `load` or `pretrained` returned.

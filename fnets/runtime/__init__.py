@@ -95,7 +95,7 @@ from fnets.runtime.inputs import (
     marked_examples,
     share_table,
 )
-from fnets.runtime.iterating import peek, peek_until
+from fnets.runtime.iterating import in_groups, peek, peek_until
 from fnets.runtime.joining import inputs_by_array, is_one_array, join_columns, stored_names
 from fnets.runtime.language import (
     ASSISTANT,

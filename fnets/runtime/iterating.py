@@ -1,4 +1,4 @@
-"""Looking ahead in a stream."""
+"""Looking ahead in a stream, and taking it in groups."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -23,3 +23,12 @@ def peek_until(items: Iterable[T], is_last: Callable[[T], bool]) -> tuple[list[T
         if is_last(item):
             break
     return head, itertools.chain(head, rest)
+
+
+def in_groups(items: Iterator[T], size: int) -> Iterator[list[T]]:
+    """The items in lists of `size`. The last list may be shorter."""
+    while True:
+        group = list(itertools.islice(items, size))
+        if not group:
+            return
+        yield group

@@ -5,10 +5,8 @@ from typing import Any
 
 from fnets.training._batches import DEFAULT_BATCH_SIZE, Batches, check_counts, check_seed
 from fnets.training._checkpoints import Checkpoints
-from fnets.training._feeds import in_groups
 from fnets.training._hooks import Hook
 from fnets.training._identity import check_processes_agree
-from fnets.training._leaves import with_leaves
 from fnets.training._options import is_optimizer
 from fnets.training._schedule import SCHEDULES, Scheduled
 from fnets.training._state import State, StepResult

@@ -20,6 +20,7 @@ from fnets._core import (
     named_leaves,
     plain_json,
     structure,
+    with_leaves,
 )
 from fnets._engine import (
     Traits,
@@ -34,7 +35,6 @@ from fnets._engine import (
 )
 from fnets.training._carry import Carry
 from fnets.training._feeds import Selection
-from fnets.training._leaves import with_leaves
 from fnets.training._options import StepOptions
 
 Measurement = dict[str, Any]

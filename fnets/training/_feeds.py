@@ -11,7 +11,7 @@ import numpy as np
 from fnets._concurrency import prefetched
 from fnets._core import digest_of, is_array, real_arrays, row_shape, structure
 from fnets._engine import concatenate, count_examples, count_tokens, on_host, take
-from fnets.runtime import describe, is_ragged, peek, refuse_foreign
+from fnets.runtime import describe, in_groups, is_ragged, peek, refuse_foreign
 from fnets.training._batches import Batches
 from fnets.training._state import Place
 
@@ -156,15 +156,6 @@ class InMemory(Feed):
 def _own_copy(batch: Any) -> Any:
     """The batch on the host, in memory of its own. A stream may overwrite its buffer as soon as it is read again."""
     return jax.tree.map(np.array, on_host(batch))
-
-
-def in_groups(items: Iterator[Any], size: int) -> Iterator[list[Any]]:
-    """The items in lists of `size`. The last list may be shorter."""
-    while True:
-        group = list(itertools.islice(items, size))
-        if not group:
-            return
-        yield group
 
 
 class Repeatable:

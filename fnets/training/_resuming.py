@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from fnets._core import Nesting, Weights, filled_like, named_leaves, shape_difference
+from fnets._core import Nesting, Weights, filled_like, named_leaves, shape_difference, with_leaves
 from fnets._engine import Traits
 from fnets.runtime import Contents, from_known_keys, pack_arrays, unpack_arrays
 from fnets.training._behaviour import Measurement, OptimizerTrial, first_deviation, measure_loss, measure_weights
@@ -21,7 +21,6 @@ from fnets.training._carry import Carry, carry_of
 from fnets.training._checkpoints import Checkpoints
 from fnets.training._feeds import Selection
 from fnets.training._identity import from_first_process
-from fnets.training._leaves import with_leaves
 from fnets.training._options import StepOptions
 from fnets.training._state import State
 

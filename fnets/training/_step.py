@@ -20,6 +20,7 @@ from fnets._core import (
     run_checked,
     structure,
     when_traced,
+    with_leaves,
 )
 from fnets._engine import (
     Independence,
@@ -50,7 +51,6 @@ from fnets._engine import (
 )
 from fnets.runtime import is_ragged
 from fnets.training._carry import Carry
-from fnets.training._leaves import with_leaves
 from fnets.training._options import StepOptions
 from fnets.training._places import fastest_places
 from fnets.training._schedule import ANY_NUMBERS

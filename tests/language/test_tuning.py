@@ -44,6 +44,18 @@ def test_the_loss_is_on_targets_on_the_assistants_turns_or_on_whole_texts(model_
     assert [text.strip() for text in turns[1::2]] == ["bad .</s>", "good film</s>"]
 
 
+def test_a_given_batch_size_is_not_multiplied_by_the_default_accumulation(folder_of, monkeypatch):
+    monkeypatch.setattr("fnets.recipes._language._TOKENS_AT_ONCE", 1)
+
+    def sizes(**options):
+        settings = fnets.fitting.prepare(net_of(folder_of("llama")), PAIRS, **options).settings
+        return settings.batch_size, settings.accumulate
+
+    assert sizes() == (1, 8)
+    assert sizes(batch_size=4) == (4, 1)
+    assert sizes(batch_size=4, accumulate=2) == (4, 2)
+
+
 @pytest.mark.thinned
 @pytest.mark.parametrize("kind", ["llama", "t5"])
 def test_the_training_loss_is_that_of_log_likelihood(folder_of, model_of, kind):

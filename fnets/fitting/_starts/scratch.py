@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fnets._core import copy_to_host, digest_of, named_leaves
+from fnets._core import copy_to_host, digest_of, named_leaves, with_leaves
 from fnets._examples import Dataset, columns_of
 from fnets.data import read_vectors
 from fnets.fitting._examples import Split
@@ -20,7 +20,6 @@ from fnets.fitting._starts.base import FirstParams, Start, learn_task, with_size
 from fnets.recipes import EncodedExamples, Recipe
 from fnets.runtime import Input, PathLike
 from fnets.tasks import Task, as_seen
-from fnets.training import with_leaves
 
 
 @dataclasses.dataclass(frozen=True)

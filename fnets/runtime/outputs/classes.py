@@ -40,7 +40,7 @@ def positive_label(labels: Sequence[str]) -> str | None:
 
 def _as_confidence(least: Any) -> float:
     if not isinstance(least, numbers.Real) or not 0 <= float(least) <= 1:
-        raise ValueError(f"The least confidence must be a probability from 0 to 1, but got {show(least)}.")
+        raise ValueError(f"The minimum confidence must be a probability from 0 to 1, but got {show(least)}.")
     return float(least)
 
 
