@@ -17,8 +17,8 @@ import time
 import urllib.request
 from pathlib import Path
 
+import msgspec
 import numpy as np
-import orjson
 from contenders import onnx_alone
 from corpus import DATA
 from pages import print_table, publish
@@ -76,7 +76,7 @@ def load(port, jobs, count):
 
 
 def job(question, vector):
-    body = orjson.dumps({"inputs": [question]})
+    body = msgspec.json.encode({"inputs": [question]})
     head = f"POST /predict HTTP/1.1\r\nHost: here\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
     return head.encode() + b"\r\n\r\n" + body, vector[:3].tolist()
 

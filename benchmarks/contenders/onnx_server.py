@@ -8,7 +8,7 @@ import concurrent.futures
 import socket
 import sys
 
-import orjson
+import msgspec
 import uvicorn
 from onnx_alone import embedder
 from starlette.applications import Starlette
@@ -21,9 +21,11 @@ def main(folder, calls):
     pool = concurrent.futures.ThreadPoolExecutor(calls)
 
     async def predict(request):
-        (text,) = orjson.loads(await request.body())["inputs"]
+        (text,) = msgspec.json.decode(await request.body())["inputs"]
         vector = await asyncio.get_running_loop().run_in_executor(pool, embed, text)
-        return Response(orjson.dumps({"outputs": [{"embedding": vector.tolist()}]}), media_type="application/json")
+        return Response(
+            msgspec.json.encode({"outputs": [{"embedding": vector.tolist()}]}), media_type="application/json"
+        )
 
     app = Starlette(routes=[Route("/predict", predict, methods=["POST"])])
     config = uvicorn.Config(app, access_log=False, log_level="critical", proxy_headers=False, server_header=False)

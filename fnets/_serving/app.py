@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import orjson
+import msgspec
 from starlette.applications import Starlette
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -26,8 +26,8 @@ _SECONDS_FOR_A_BODY = 30  # A client that stalls would keep its place in the que
 
 def _json_response(content: Any, status: int = 200) -> Response:
     """NaN and infinity, which a task of the user's may give, become null."""
-    options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
-    return Response(orjson.dumps(content, option=options), status, media_type="application/json")
+    body = msgspec.json.encode(content, enc_hook=lambda array: array.tolist())
+    return Response(body, status, media_type="application/json")
 
 
 def _error_response(refusal: Refusal) -> Response:
@@ -61,10 +61,11 @@ async def _read_body(request: Request, most_bytes: int) -> Body:
     except (TimeoutError, ClientDisconnect):
         raise Refusal(408, f"The body did not arrive whole within {_SECONDS_FOR_A_BODY} seconds.") from None
     try:
-        body = orjson.loads(data.removeprefix(codecs.BOM_UTF8))
-    except orjson.JSONDecodeError as error:
-        place = f", at line {error.lineno}, column {error.colno}" if error.pos else ""
-        raise Refusal(400, f"The body is not JSON in UTF-8{place}: {error.msg}.") from None
+        body = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8))
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise Refusal(400, f"The body is not JSON in UTF-8. {error}.") from None
+    except RecursionError:
+        raise Refusal(400, "The body is not JSON that can be read: it is nested too deeply.") from None
     if not isinstance(body, dict):
         raise Refusal(400, 'The body must be a JSON object, such as {"inputs": [...]} for /predict.')
     return body

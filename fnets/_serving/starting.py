@@ -5,7 +5,7 @@ from collections.abc import Callable
 from fnets._serving.limits import Limits
 from fnets.runtime import HostModel, import_extra
 
-_WEB_STACK = ("starlette", "uvicorn", "orjson", "prometheus_client")
+_WEB_STACK = ("starlette", "uvicorn", "msgspec", "prometheus_client")
 
 
 def run_server(model: HostModel, warm_up: Callable[[], None], limits: Limits, host: str, port: int) -> bool:

@@ -42,7 +42,7 @@ _UNPINNED = (
     "uvicorn>=0.40",
     "httptools>=0.7",
     "uvloop>=0.21; sys_platform != 'win32'",
-    "orjson>=3.10",
+    "msgspec>=0.19",
     "prometheus-client>=0.21",
 )
 _DESCRIBED = ("task", "labels", "task_options", "columns", "inputs")

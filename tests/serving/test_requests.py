@@ -179,6 +179,7 @@ def test_no_error_or_log_holds_a_value_of_the_request(capsys):
     }
     odd = [SECRET, f"{SECRET} {SECRET}", f"1 {SECRET}", f"[{SECRET}", f"2024-01-{SECRET}", 1.5, -1, 2**40, 1e300, True]
     odd += [{SECRET: SECRET}, [SECRET, 1], [1, SECRET], [[SECRET]], [f"{SECRET} a", "b"], [[1], 2], [{}], [None], []]
+    odd += [2**70, 10**400, [2**70], [10**400], [[10**400]]]
     models = [{name: one} for name, one in kinds.items()] + [kinds]
     messages = []
     for named in models:
