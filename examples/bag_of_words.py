@@ -29,7 +29,7 @@ class BagOfWords(nn.Module):
 def main(folder):
     places = fnets.parallel.get_places(2, platform="cpu")
     reviews = fnets.data.sample("train")
-    tokenizer = fnets.data.Tokenizer.learn(reviews.texts)
+    tokenizer = fnets.data.Tokenizer.learn(reviews.texts, min_texts=2)
     words, labels = tokenizer.encode(reviews.texts), np.array([LABELS.index(label) for label in reviews.labels])
     net, accuracy = BagOfWords(tokenizer.vocab_size), metrics.Accuracy()
 

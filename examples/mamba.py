@@ -61,7 +61,7 @@ def main():
     train = fnets.read(options.train) if options.train else fnets.data.sample("train")
     test = fnets.read(options.test) if options.test else fnets.data.sample("test")
 
-    tokenizer = fnets.data.Tokenizer.learn(train.texts)
+    tokenizer = fnets.data.Tokenizer.learn(train.texts, min_texts=2)
     labels = sorted(set(train.labels))
     data = {"words": tokenizer.encode(train.texts), "label": np.array([labels.index(label) for label in train.labels])}
     net = Classifier(tokenizer.vocab_size, len(labels))

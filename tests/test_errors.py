@@ -71,6 +71,12 @@ MISTAKES = [
     (lambda: ops.fc([X, ones(2, 4)], [ones(4, 2)] * 2), "mix Raggeds and arrays"),
     (lambda: inside(layer(layers.Dense, 2), [X, Y]), "Dense 'here': input 2 .* in sequence 0 has 1 tokens against 2"),
     (lambda: X.map(jnp.sum), "one row for each.*sequence_pool"),
+    (lambda: X.map(lambda rows: jnp.split(rows, 2, 1)), "must return one array.*once for each part"),
+    (lambda: jax.jit(list)(X), "unpacking it or looping over it.*returned one Ragged"),
+    (lambda: ops.sequence_shift(X, 1.5), "'shift' must be a Python integer.*got 1.5"),
+    # Columns [N, 1], as Fluid has them.
+    (lambda: ops.cross_entropy(ones(2, 3), np.zeros((2, 1), int)), r"has \[2, 1\]. Drop its last axis"),
+    (lambda: inside(layer(layers.LSTM, 2), X.map(lambda rows: rows[:, None])), "a column .*drop their last axis"),
     # Ids.
     (lambda: inside(layer(layers.Embedding, 3, 2), X), "'here': 'ids' must be integers, but got float32. Cast"),
     (lambda: inside(layer(layers.Dense, 2), WORDS), "Dense 'here': the input must hold vectors of floats.*Embedding"),

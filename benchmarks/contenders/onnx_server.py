@@ -23,9 +23,8 @@ def main(folder, calls):
     async def predict(request):
         (text,) = msgspec.json.decode(await request.body())["inputs"]
         vector = await asyncio.get_running_loop().run_in_executor(pool, embed, text)
-        return Response(
-            msgspec.json.encode({"outputs": [{"embedding": vector.tolist()}]}), media_type="application/json"
-        )
+        body = msgspec.json.encode({"outputs": [{"embedding": vector.tolist()}]})
+        return Response(body, media_type="application/json")
 
     app = Starlette(routes=[Route("/predict", predict, methods=["POST"])])
     config = uvicorn.Config(app, access_log=False, log_level="critical", proxy_headers=False, server_header=False)

@@ -16,10 +16,10 @@ RaggedOrArray = TypeVar("RaggedOrArray", Ragged, jax.Array, Array, Batch)
 Pooled = jax.Array | Ragged  # A row for each sequence: an array, or for nested input a Ragged with one level fewer.
 
 
-def _has_shape(x: Any, shape: tuple[Any, ...]) -> bool:
-    if len(shape) != x.ndim:
+def _fits(found: tuple[Any, ...], shape: tuple[Any, ...]) -> bool:
+    if len(shape) != len(found):
         return False
-    return all(isinstance(wanted, str) or wanted == size for wanted, size in zip(shape, x.shape, strict=True))
+    return all(isinstance(wanted, str) or wanted == size for wanted, size in zip(shape, found, strict=True))
 
 
 def expect_array(x: Any, who: str, argument: str, shape: tuple[Any, ...] | None = None) -> jax.Array:
@@ -31,10 +31,13 @@ def expect_array(x: Any, who: str, argument: str, shape: tuple[Any, ...] | None 
         else:
             remedy = "Convert it with jnp.asarray"
         raise TypeError(f"{who}: {argument} must be a dense array, but got {describe(x)}. {remedy}.")
-    if shape is not None and not _has_shape(x, shape):
+    if shape is not None and not _fits(x.shape, shape):
+        remedy = "Check the widths of the inputs"
+        if x.shape[-1:] == (1,) and _fits(x.shape[:-1], shape):
+            remedy = "Drop its last axis of size 1, as in x[..., 0]"
         raise ValueError(
             f"{who}: {argument} must have shape [{', '.join(map(str, shape))}] to suit the other arguments, but has "
-            f"{list(x.shape)}. Check the widths of the inputs."
+            f"{list(x.shape)}. {remedy}."
         )
     expect_fits_jax(x, f"{who}: {argument}")
     # The engine knows a table by its identity.
@@ -81,7 +84,10 @@ def sequence_width(x: Any, who: str, argument: str) -> int:
     """The width of a Ragged that must hold one vector for each token."""
     width = width_of(expect_ragged(x, who, argument), who, argument)
     if len(x.row_shape) != 1:
-        raise ValueError(f"{who}: {argument} must hold a vector for each token, but holds {x.row_shape}. Reshape it.")
+        remedy = "Reshape it"
+        if x.row_shape[0] == 1:
+            remedy += ". If the ids that were embedded are a column [tokens, 1], drop their last axis"
+        raise ValueError(f"{who}: {argument} must hold a vector for each token, but holds {x.row_shape}. {remedy}.")
     return width
 
 

@@ -5,7 +5,7 @@ import functools
 import numbers
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -241,6 +241,11 @@ class Ragged(HostRagged):
             arguments.append(partner.values)
             bad = either(bad, differs)
         result = function(*(_with_harmless_padding(rows, real) for rows in arguments))
+        if isinstance(result, list | tuple | dict):
+            raise ValueError(
+                f"Ragged.map: the function must return one array, but returned {describe(result)}. Call map once for "
+                "each part."
+            )
         if not is_array(result) or result.shape[:1] != real.shape:
             raise ValueError(
                 f"Ragged.map: the function must return one row for each of the {real.shape[0]} rows it is given, but "
@@ -307,6 +312,14 @@ class Ragged(HostRagged):
             )
         _require_concrete(self, "Indexing")
         return super().__getitem__(which)
+
+    def __iter__(self) -> Iterator[Any]:
+        if is_traced(self.offsets[0]):
+            raise TypeError(
+                "Ragged: unpacking it or looping over it needs the lengths, which are unknown under jit. If you wrote "
+                "`a, b = layer(x)`, the layer returned one Ragged. For a loop over tokens, use ops.sequence_scan."
+            )
+        return super().__iter__()
 
     def __array__(self, *_: Any, **__: Any) -> np.ndarray:
         raise TypeError(_NOT_AN_ARRAY)

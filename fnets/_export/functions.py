@@ -105,7 +105,10 @@ def _cast(array: np.ndarray, port: Port) -> np.ndarray:
 def _bind(port: Port, wanted: Sequence[Dimension], shape: Sequence[int], known: _Sizes) -> None:
     """Check a shape, and note what it says of the symbolic sizes."""
     if len(wanted) != len(shape) or any(type(w) is int and w != size for w, size in zip(wanted, shape, strict=True)):
-        raise ValueError(f"The input '{port.name}' must be {port}, but has the sizes {list(shape)}.")
+        message = f"The input '{port.name}' must be {port}, but has the sizes {list(shape)}."
+        if len(shape) == len(wanted) + 1 and shape[-1] == 1:
+            message += " Drop its last axis of size 1."
+        raise ValueError(message)
     for symbol, size in zip(wanted, shape, strict=True):
         if isinstance(symbol, str):
             earlier, where = known.setdefault(symbol, (size, port.name))

@@ -49,6 +49,7 @@ from fnets.ops._rearrange import (
     sequence_reshape,
     sequence_reverse,
     sequence_select,
+    sequence_shift,
     sequence_slice,
 )
 from fnets.ops._recurrent import dynamic_gru, dynamic_lstm, gru_unit, lstm_unit
@@ -99,6 +100,7 @@ __all__ = [
     "sequence_scan",
     "sequence_segment_sum",
     "sequence_select",
+    "sequence_shift",
     "sequence_slice",
     "sequence_softmax",
     "sequence_take",

@@ -46,7 +46,7 @@ from fnets.ops._tokens import (
     neighbours,
     rows_of_sequences,
 )
-from fnets.runtime import check_offsets, describe, expect_count, offsets_of, round_up
+from fnets.runtime import MAX_LENGTH, check_offsets, describe, expect_count, offsets_of, round_up, show
 
 
 def sequence_positions(x: Ragged) -> Ragged:
@@ -64,6 +64,26 @@ def sequence_reverse(x: Ragged) -> Ragged:
     expect_ragged(x, "sequence_reverse", "'x'")
     owner, position = locate(x.offsets[-1], capacity(x))
     return take_tokens(x, rows_of_sequences(x.offsets[-1][1:], owner) - 1 - position, x.offsets, takes_all=True)
+
+
+def sequence_shift(x: Ragged, shift: int = 1, *, pad_value: float = 0) -> Ragged:
+    """Move the tokens of each sequence `shift` positions later, or earlier if it is negative. The lengths stay.
+
+    Tokens of any shape `[...]` keep that shape. Positions that no token moves to get `pad_value`.
+
+    >>> x = Ragged.from_sequences([[4, 7, 2], [], [9]])
+    >>> sequence_shift(x).to_list(), sequence_shift(x, -1, pad_value=-100).to_list()
+    ([[0, 4, 7], [], [0]], [[7, 2, -100], [], [-100]])
+    """
+    expect_ragged(x, "sequence_shift", "'x'")
+    if isinstance(shift, bool) or not isinstance(shift, int | np.integer) or abs(int(shift)) > MAX_LENGTH:
+        raise ValueError(
+            f"sequence_shift: 'shift' must be a Python integer of at most {MAX_LENGTH:,} either way, but got "
+            f"{show(shift)}. For a shift that varies, use sequence_take."
+        )
+    ((source, is_inside),) = neighbours(x, [-int(shift)])
+    moved = keep_rows(is_inside, take_rows(x.values, source), pad_value)
+    return Ragged(keep_rows(is_real(x), moved), x.offsets)
 
 
 def sequence_flatten(x: Ragged) -> Ragged:

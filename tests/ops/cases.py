@@ -258,6 +258,7 @@ OPERATORS = {
     ),
     "sequence_positions": Case(lambda p, x, ids: ops.sequence_positions(x)),
     "sequence_reverse": Case(lambda p, x, ids: (ops.sequence_reverse(x), ops.sequence_reverse(ids))),
+    "sequence_shift": Case(lambda p, x, ids: (ops.sequence_shift(x), ops.sequence_shift(ids, -2, pad_value=-1))),
     "sequence_scan": Case(scan),
     "sequence_select": Case(lambda p, x, ids: (evens_of(x, ids), evens_of(ids, ids))),
     "sequence_slice": Case(

@@ -14,6 +14,8 @@ BATCHES = {
 
 TWINS = {
     "reverse": (ops.sequence_reverse, lambda s: s[::-1]),
+    "shift": (ops.sequence_shift, lambda s: [0, *s][:-1]),
+    "shift back": (lambda x: ops.sequence_shift(x, -2, pad_value=-1), lambda s: [*s, -1, -1][2:]),
     "positions": (ops.sequence_positions, lambda s: list(range(len(s)))),
     "erase": (lambda x: ops.sequence_erase(x, [8, 1]), lambda s: [n for n in s if n not in (8, 1)]),
     "erase nothing": (lambda x: ops.sequence_erase(x, []), lambda s: s),
@@ -46,6 +48,12 @@ def test_operators_equal_their_twins_on_lists(levels):
 def test_flatten_joins_the_innermost_level(levels):
     expected = innermost(lambda group: [n for s in group for n in s], BATCHES[levels], levels - 1)
     assert jax.jit(ops.sequence_flatten)(Ragged.from_sequences(BATCHES[levels])).to_list() == expected
+
+
+def test_a_shift_moves_matrices_and_infinities_unchanged():
+    first = [[-np.inf, 1.0], [2.0, np.inf]]
+    x = Ragged.from_sequences([np.float32([first, np.ones((2, 2))])])
+    assert ops.sequence_shift(x).to_list() == [[[[0, 0], [0, 0]], first]]
 
 
 def test_under_jit_a_slice_that_overruns_stays_in_its_sequence():
