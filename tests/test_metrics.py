@@ -13,7 +13,7 @@ import sacrebleu
 
 import fnets
 from fnets import Ragged, metrics
-from fnets._views.html import curves
+from fnets._views.charts import curves
 from fnets.parallel import parallel_apply
 from tests.support import offsets_of, real_entries
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from markupsafe import Markup
 
-from fnets._views.html import curves, tag
+from fnets._views.charts import curves
+from fnets._views.html import tag
 from fnets._views.text import format_scores
 
 Draw = Callable[[int, str], None]
@@ -28,7 +29,8 @@ class Progress:
 
     @contextlib.contextmanager
     def _bar(self, title: str, steps: int | None) -> Iterator[Draw]:
-        yield lambda done, loss: self.say(f"{title}: step {done}{f'/{steps}' if steps else ''}, {loss}")
+        of_all = f"/{steps}" if steps else ""
+        yield lambda done, loss: self.say(f"{title}: step {done}{of_all}, {loss}")
 
     @contextlib.contextmanager
     def epoch(self, title: str, steps: int | None) -> Iterator[Callable[[int, float], None]]:
@@ -107,11 +109,7 @@ class _Notebook(Progress):
 def choose_progress(shown: bool) -> Progress:
     if not shown:
         return Progress()
-    if "IPython" in sys.modules:
-        shell = sys.modules["IPython"].get_ipython()
-    else:
-        shell = None
-    if hasattr(shell, "kernel"):
+    if "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel"):
         return _Notebook()
     if sys.stderr.isatty():
         return _Terminal()

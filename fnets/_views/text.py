@@ -40,9 +40,14 @@ def text_table(rows: Sequence[Sequence[Any]]) -> str:
     return "\n".join(line.rstrip() for line in drawn.getvalue().splitlines())
 
 
+def is_share(name: str) -> bool:
+    """Whether the score of this name is shown as a percentage."""
+    return name.endswith(("accuracy", "f1", "error_rate"))
+
+
 def format_score(name: str, value: float) -> str:
     """An entry of a run's history: shares as percentages, and other scores with four decimals."""
-    if name.endswith(("accuracy", "f1", "error_rate")):
+    if is_share(name):
         return f"{value:.2%}"
     if name.endswith(("seconds", "bleu", "chrf")):
         return f"{value:.1f}"
@@ -53,5 +58,8 @@ def format_score(name: str, value: float) -> str:
 
 def format_scores(scores: Mapping[str, Any]) -> str:
     """The scores of an epoch, as in "loss 0.3012, valid accuracy 88.20%"."""
-    shown = {name: value for name, value in scores.items() if name not in ("epoch", "seconds") and value is not None}
-    return printable(", ".join(f"{name.replace('_', ' ')} {format_score(name, x)}" for name, x in shown.items()))
+    parts = []
+    for name, value in scores.items():
+        if name not in ("epoch", "seconds") and value is not None:
+            parts.append(f"{name.replace('_', ' ')} {format_score(name, value)}")
+    return printable(", ".join(parts))

@@ -18,7 +18,7 @@ class Explanation:
     """What `Model.explain` returns. A notebook shows it as the text in colours.
 
     Attributes:
-        spans: the character offsets of each word; of more than 256 words, those of 256 runs of neighbouring words.
+        spans: the character offsets of each word. A text of more than 256 words has 256 spans of neighbouring words.
         weights: how far the log-odds of `label` fall without that span. A negative weight speaks against the label.
     """
 
@@ -57,6 +57,7 @@ def _scores(score: Callable[[list[str]], np.ndarray], text: str, spans: list[tup
 
 
 def explain(score: Callable[[list[str]], np.ndarray], task: Classify, text: str, label: str | None) -> Explanation:
+    """`score` gives the probabilities `[texts, labels]` of some texts. Without `label`, the likeliest is explained."""
     labels = list(task.labels)
     if label is not None and label not in labels:
         raise ValueError(f"{label!r} is not one of the model's labels. Choose from model.labels, or leave it out.")
@@ -64,6 +65,10 @@ def explain(score: Callable[[list[str]], np.ndarray], task: Classify, text: str,
     cuts = np.linspace(0, len(words), min(len(words), _MOST_PIECES) + 1).astype(int).tolist()
     spans = [(words[first][0], words[last - 1][1]) for first, last in itertools.pairwise(cuts)]
     scores = _scores(score, text, spans)
-    column = int(scores[0].argmax()) if label is None else labels.index(label)
-    odds = np.log(scores[:, column] + 1e-37) - np.log(task.complement(scores, column) + 1e-37)
-    return Explanation(text, labels[column], float(scores[0, column]), spans, (odds[0] - odds[1:]).tolist())
+    if label is None:
+        column = int(scores[0].argmax())
+    else:
+        column = labels.index(label)
+    log_odds = np.log(scores[:, column] + 1e-37) - np.log(task.complement(scores, column) + 1e-37)
+    weights = log_odds[0] - log_odds[1:]
+    return Explanation(text, labels[column], float(scores[0, column]), spans, weights.tolist())

@@ -25,6 +25,7 @@ from fnets.runtime import (
     warn_the_caller,
 )
 from fnets.tasks._base import LabelTask
+from fnets.tasks._coverage import CoverageCurve, coverage_curve
 from fnets.tasks._report import MISTAKES_KEPT, Mistake, Report, scores_of_counts
 from fnets.tasks._thresholds import Curve, Goal, ThresholdSpec, curve_of, has_goal, parse_threshold, threshold_for
 
@@ -76,10 +77,13 @@ class Classify(LabelTask, ClassOutput):
         return self._with(thresholds=thresholds, min_confidence=None)
 
     def with_unknown_labels(self, data: Dataset) -> Self:
-        """With those labels after its own. They have no scores, so they are never given."""
+        """The task with the data's unknown labels after its own. They have no scores, so they are never given."""
         names = label_counts(data)
         new = sorted(set(names).difference(self.labels, known_spellings(names, self.labels)))
-        task = self._with(thresholds=self.thresholds and self.thresholds | dict.fromkeys(new, 1.0))
+        thresholds = self.thresholds
+        if thresholds:
+            thresholds = thresholds | dict.fromkeys(new, 1.0)
+        task = self._with(thresholds=thresholds)
         LabelOutput.__init__(task, [*self.labels, *new])
         return task
 
@@ -91,10 +95,13 @@ class Classify(LabelTask, ClassOutput):
         task = super().learn(data)
         if data.label_form == "one" and mostly_distinct(len(task.labels), len(data)):
             column = columns_of(data).label
+            if column:
+                question = f"Is {show(column)} the column of labels?"
+            else:
+                question = "Are these the right labels?"
             warn_the_caller(
                 f"There are {len(task.labels):,} labels for {len(data):,} examples, too few of each to learn from or "
-                "to hold out for validation. "
-                + (f"Is {show(column)} the column of labels?" if column else "Are these the right labels?")
+                f"to hold out for validation. {question}"
             )
         return task
 
@@ -177,28 +184,38 @@ class Classify(LabelTask, ClassOutput):
         return self.hard_targets(data)[:, None] == np.arange(len(self.labels))[None]
 
     def _governed(self, applies: np.ndarray | None) -> list[str]:
-        """The labels that one threshold is for. Of two that exclude each other it is the second, or the rarer."""
+        """The labels that a shared threshold is for.
+
+        With two labels it is for only one: the rarer in `applies`, or the second on a tie and without examples.
+        """
         if len(self.labels) != 2:
             return list(self.labels)
-        return [self.labels[1 if applies is None else 1 - int(applies.sum(0)[::-1].argmin())]]
+        first, second = self.labels
+        if applies is not None and applies[:, 0].sum() < applies[:, 1].sum():
+            return [first]
+        return [second]
 
     def _shared_curve(self, scores: np.ndarray, applies: np.ndarray) -> Curve:
         """The curve of one threshold, for the labels that it governs."""
         governed = self._governed(applies)
         if len(governed) == 1:
-            return curve_of(scores[:, self.label_numbers[governed[0]]], applies[:, self.label_numbers[governed[0]]])
+            column = self.label_numbers[governed[0]]
+            return curve_of(scores[:, column], applies[:, column])
         return curve_of(scores.max(1), applies[np.arange(len(scores)), scores.argmax(1)], len(scores))
 
     def check_threshold(self, spec: ThresholdSpec, per_label: bool) -> None:
         """Refuse now what `with_threshold` would, whatever the examples."""
         if (not has_goal(spec) or isinstance(spec, Mapping)) and per_label:
             raise ValueError("per_label fits a threshold for each label, so it needs one goal, such as 'f1'.")
-        for label in spec if isinstance(spec, Mapping) else ():
-            self._known(label)
+        if isinstance(spec, Mapping):
+            for label in spec:
+                self._known(label)
 
     def with_threshold(self, spec: ThresholdSpec, per_label: bool, scores: Any, data: Dataset | None) -> Self:
         """With these thresholds in place of its whole rule. Goals are fitted on the `scores` of the examples `data`."""
-        applies = self._applies(data) if data is not None and has_goal(spec) else None
+        applies = None
+        if data is not None and has_goal(spec):
+            applies = self._applies(data)
 
         def resolved(entry: float | str, label: str | None = None) -> float:
             goal = parse_threshold(entry)
@@ -213,9 +230,13 @@ class Classify(LabelTask, ClassOutput):
         if isinstance(spec, Mapping):
             return self._with_rule({str(label): resolved(entry, str(label)) for label, entry in spec.items()})
         labels = self._governed(applies)
-        counts = label_counts(data) if per_label and data else {}
-        own = {label: resolved(spec, label) for label in labels if counts.get(label, 0) >= _LEAST_TO_FIT}
-        shared = resolved(spec) if len(own) < len(labels) else 0.0
+        own = {}
+        if per_label and data:
+            counts = label_counts(data)
+            own = {label: resolved(spec, label) for label in labels if counts[label] >= _LEAST_TO_FIT}
+        if len(own) == len(labels):
+            return self._with_rule(own)
+        shared = resolved(spec)
         return self._with_rule({label: own.get(label, shared) for label in labels})
 
     def advice(self, scores: np.ndarray, data: Dataset, report: Report) -> str | None:
@@ -242,10 +263,8 @@ class Classify(LabelTask, ClassOutput):
         if len(governed) > 1:
             remedy += ", perhaps with per_label=True (--per-label)"
         if never and self._weights is None:
-            weights = ", or class_weights='balanced'"
-        else:
-            weights = ""
-        return f"On the validation examples, {' and '.join(found)}. Try {remedy}{weights}."
+            remedy += ", or class_weights='balanced'"
+        return f"On the validation examples, {' and '.join(found)}. Try {remedy}."
 
     def report(self, scores: np.ndarray, data: Dataset) -> Report:
         scores = self._for_every_label(scores)
@@ -263,7 +282,16 @@ class Classify(LabelTask, ClassOutput):
         else:
             coverage = None
         accuracy = float((answers == targets).mean())
-        return dataclasses.replace(report, accuracy=accuracy, confusion=confusion, coverage=coverage)
+        # `with_min_confidence` keeps the thresholds and replaces any earlier minimum, so the curve does too.
+        curve = self._with(min_confidence=None)._coverage_curve(scores, targets)
+        return dataclasses.replace(
+            report, accuracy=accuracy, confusion=confusion, coverage=coverage, coverage_curve=curve
+        )
+
+    def _coverage_curve(self, scores: np.ndarray, targets: np.ndarray) -> CoverageCurve:
+        answers = self._answers(scores)
+        confidence = np.where(answers >= 0, scores[np.arange(len(scores)), answers], 0)
+        return coverage_curve(confidence, answers == targets)
 
     def _report(
         self,
@@ -274,22 +302,28 @@ class Classify(LabelTask, ClassOutput):
         confidence: np.ndarray,
     ) -> Report:
         """`counts[labels, 3]` has the correct, the predicted and the expected answers."""
-        worst = np.flatnonzero(wrong)[np.argsort(-confidence[wrong], kind="stable")[:MISTAKES_KEPT]].tolist()
+        most_confident_first = np.argsort(-confidence[wrong], kind="stable")
+        worst = np.flatnonzero(wrong)[most_confident_first[:MISTAKES_KEPT]].tolist()
+        mistakes = []
+        for example, answer in zip(worst, self.decode(scores[worst]), strict=True):
+            expected = self._expected(data.labels[example])
+            probability = float(confidence[example])
+            mistakes.append(Mistake(data.texts[example], expected, answer, probability, data.origin(example)))
+        curves = {}
+        for label, own, applies in zip(self.labels, scores.T.copy(), self._applies(data).T.copy(), strict=True):
+            if applies.any():
+                curves[label] = curve_of(own, applies)
+        overall = scores_of_counts(*counts.sum(0))
         return Report(
-            len(data),
-            float(1 - wrong.mean()),
-            *scores_of_counts(*counts.sum(0))[:3],
+            examples=len(data),
+            accuracy=float(1 - wrong.mean()),
+            precision=overall.precision,
+            recall=overall.recall,
+            f1=overall.f1,
             by_label={label: scores_of_counts(*row) for label, row in zip(self.labels, counts, strict=True)},
             loss=self._cross_entropy(scores, self._probabilities(data)),
-            curves={
-                label: curve_of(own, applies)
-                for label, own, applies in zip(self.labels, scores.T.copy(), self._applies(data).T.copy(), strict=True)
-                if applies.any()
-            },
-            mistakes=[
-                Mistake(data.texts[n], self._expected(data.labels[n]), answer, float(confidence[n]), data.origin(n))
-                for n, answer in zip(worst, self.decode(scores[worst]), strict=True)
-            ],
+            curves=curves,
+            mistakes=mistakes,
         )
 
     def _expected(self, label: Any) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import fnets
-from fnets._views.html import curves
+from fnets._views.charts import curves
 from fnets.tasks import Classify, Multilabel
 from tests.training.tiny import Net, examples, fit
 
