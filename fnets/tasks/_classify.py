@@ -67,7 +67,7 @@ class Classify(LabelTask, ClassOutput):
     _margin: float | None = None
 
     def grown(self, data: Dataset) -> Self:
-        """With its thresholds and least confidence. If every label has a threshold, a new label gets their median."""
+        """With its thresholds and minimum confidence. If every label has a threshold, a new label gets their median."""
         task = super().grown(data)
         if len(self.thresholds) == len(self.labels):
             task.thresholds = dict.fromkeys(task.labels, statistics.median(self.thresholds.values())) | self.thresholds
@@ -342,7 +342,7 @@ class Classify(LabelTask, ClassOutput):
     def calibrate(self, scores: np.ndarray, data: Dataset) -> float:
         """The temperature at which these scores are likeliest. It keeps the order of each example's labels.
 
-        So it changes an answer only by moving a probability across a threshold or the least confidence.
+        So it changes an answer only by moving a probability across a threshold or the minimum confidence.
         The targets are softened by one example's worth, or a small set with no mistake would ask for certainty.
         """
         targets = self._distributions(self._probabilities(data))
