@@ -2,6 +2,7 @@
 
 import doctest
 import importlib.util
+import json
 import pkgutil
 import re
 from pathlib import Path
@@ -50,9 +51,18 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", sorted({*PAGES, *ROOT.glob("*.md")}), ids=lambda page: page.name)
+def markdown_of(page):
+    if page.suffix == ".md":
+        return page.read_text()
+    cells = json.loads(page.read_text())["cells"]
+    return "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "markdown")
+
+
+@pytest.mark.parametrize(
+    "page", sorted({*PAGES, *ROOT.glob("*.md"), *ROOT.glob("notebooks/*.ipynb")}), ids=lambda page: page.name
+)
 def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", markdown_of(page), flags=re.DOTALL)
     for name, anchor in re.findall(r"\]\(([^):#]*)(?:#([^)]*))?\)", prose):
         target = page.parent / name if name else page
         assert target.exists(), name
