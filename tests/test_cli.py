@@ -229,6 +229,7 @@ def test_a_spreadsheet_gets_text_and_no_formula(run, folder):
         ("train ids.jsonl -o x.fnets --test more-ids.jsonl", "vocab_size of 10 or more"),
         ("evaluate m.fnets odd.csv", "'meh' at line 3"),
         ("evaluate test.csv m.fnets", "The model comes first"),
+        ("evaluate owner/model test.csv", "save it first: fnets pretrained 'owner/model'"),
         ("predict m.fnets -o out.csv", "fnets predict --help"),
         ("predict m.fnets test.csv --csv --text body", "no column 'body'"),
         ("predict train.csv", "not an fnets artifact"),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import zipfile
 from argparse import Namespace
@@ -31,6 +32,13 @@ def _load(options: Namespace) -> Model:
     if all(map(os.path.isfile, paths)) and list(map(zipfile.is_zipfile, paths)) == [False, True]:
         file, model = map(show_path, paths)
         raise ValueError(f"The model comes first: fnets {options.command} {model} {file}")
+    may_be_on_the_hub = re.fullmatch(r"[\w-]+/[\w.-]+", options.model) and not options.model.endswith(".fnets")
+    if may_be_on_the_hub and not os.path.exists(options.model):
+        name = show_path(options.model)
+        raise FileNotFoundError(
+            f"There is no artifact {name}. Check the path. If it is a model on the hub, save it first: "
+            f"fnets pretrained {name} -o model.fnets"
+        )
     return load(options.model)
 
 

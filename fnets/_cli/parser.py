@@ -53,7 +53,12 @@ def _add_generation(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--top-p", metavar="P", type=float, help="sample among the likeliest tokens whose probabilities add up to P"
     )
-    group.add_argument("--stop", metavar="TEXT", action="append", help="end an answer before this text; repeatable")
+    group.add_argument(
+        "--stop",
+        metavar="TEXT",
+        action="append",
+        help="end an answer before this text, such as $'\\n' in bash for a line break; repeatable",
+    )
     group.add_argument("--seed", metavar="N", type=int, help="the seed for sampling (default: random)")
     group.add_argument(
         "--repetition-penalty", metavar="F", type=float, help="above 1, a token that has occurred becomes less likely"

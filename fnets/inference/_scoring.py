@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fnets._examples import Dataset, one_input, stacked
+from fnets._examples import PAIR_NAMES, Dataset, one_input, stacked
 from fnets.runtime import HostModel, NotFinite, has_prompts
 from fnets.tasks import LanguageTask
 
@@ -25,9 +25,17 @@ def dataset_scores(model: HostModel, data: Dataset) -> Any:
     return np.stack(columns, 1).reshape(len(data) * len(columns), -1)
 
 
+def _values_for(model: HostModel, data: Dataset) -> Any:
+    """The examples' inputs. A model of pairs whose inputs have no names of their own takes any two, in their order."""
+    if len(data.kinds) == 1:
+        return data.texts
+    if tuple(model.inputs) == PAIR_NAMES and len(data.kinds) == 2 and set(data.kinds).isdisjoint(PAIR_NAMES):
+        return dict(zip(PAIR_NAMES, data.inputs.values(), strict=True))
+    return data.inputs
+
+
 def _located_scores(model: HostModel, data: Dataset, prompt: str | None = None) -> Any:
-    examples = data.texts if len(data.kinds) == 1 else data.inputs
     try:
-        return model.scores(examples, prompt=prompt)
+        return model.scores(_values_for(model, data), prompt=prompt)
     except NotFinite as error:
         raise NotFinite(error.example, f"the example at {data.origin(error.example)}") from None

@@ -56,6 +56,9 @@ def test_a_reranker_ranks_and_its_artifact_takes_pairs(tmp_path, capsys):
     assert_close(np.array([json.loads(x)["value"] for x in capsys.readouterr().out.splitlines()]), np.array(scores[:4]))
     with pytest.raises(ValueError, match="takes the inputs 'text_a', 'text_b', but example 0"):
         model.predict(PASSAGES)
+    rows = [{"query": a, "passage": b, "score": score} for (a, b), score in zip(pairs[:4], scores, strict=False)]
+    judged = fnets.read(rows, inputs=["query", "passage"], label="score", task="regress")
+    assert fnets.evaluate(model, judged).rmse < 1e-5
 
 
 @pytest.mark.slow
