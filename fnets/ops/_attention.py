@@ -311,7 +311,7 @@ def _attention(
     if not isinstance(queries, Ragged):
         out = resize(out.values, queries.shape[0] * queries.shape[1]).reshape(*queries.shape[:2], value_width)
     if weigh:
-        return (out, narrow(all_weights(spoil_sequences(q, bad), k, key_offsets, w, order, score_mod)))
+        return (out, narrow(all_weights(q, k, key_offsets, w, order, score_mod, bad)))
     return out
 
 

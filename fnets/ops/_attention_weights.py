@@ -11,10 +11,12 @@ from fnets._core import (
     Ragged,
     as_pooled,
     capacity,
+    entry_flags,
     is_real,
     is_traced,
     keep_rows,
     resize,
+    spoil_sequences,
     take_rows,
 )
 from fnets.ops._dense import dropout as drop
@@ -46,8 +48,10 @@ def attention_pool(q: Any, k: Ragged, v: Ragged, w: Any, dropout: float, key: An
     return sequence_pool(v.map(lambda v, p: v * p[..., None], drop(weights, dropout, key)), "sum"), weights
 
 
-def all_weights(q: Ragged, k: Ragged, key_offsets: Any, w: Any, order: Order, score_mod: Closure | None) -> Ragged:
-    """Every weight, nested by sequence, query and key."""
+def all_weights(
+    q: Ragged, k: Ragged, key_offsets: Any, w: Any, order: Order, score_mod: Closure | None, bad: jax.Array | None
+) -> Ragged:
+    """Every weight, nested by sequence, query and key. All are NaN in the sequences that are `bad`."""
     if is_traced(q.offsets, k.offsets):
         pairs = capacity(q) * capacity(k)
     else:
@@ -77,4 +81,7 @@ def all_weights(q: Ragged, k: Ragged, key_offsets: Any, w: Any, order: Order, sc
         scores = keep_rows(jnp.abs(distance) <= order.window, scores, -jnp.inf)
     # A query from which every key is hidden gets weights of zero, and not NaN.
     weights = sequence_softmax(Ragged(jnp.maximum(scores, jnp.finfo(scores.dtype).min), grid.offsets))
-    return Ragged(weights.values * (scores != -jnp.inf).astype(scores.dtype), grid.offsets)
+    weights = Ragged(weights.values * (scores != -jnp.inf).astype(scores.dtype), grid.offsets)
+    if bad is None:
+        return weights
+    return spoil_sequences(weights, entry_flags(bad, q.offsets[-1], capacity(q)))
