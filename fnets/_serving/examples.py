@@ -11,9 +11,9 @@ from fnets.runtime import (
     Text,
     Vectors,
     columns_in,
-    only_input_in,
     plain,
     show_all,
+    with_dicts_read,
 )
 
 
@@ -29,8 +29,7 @@ def _values_in_objects(model: HostModel, examples: list[Any]) -> list[Any]:
     if model.columns.series is not None:
         channels = f" in the order {show_all(model.columns.text)}" if model.columns.text else ""
         raise Refusal(400, f"An example is a list of frames, and a frame is a list of numbers{channels}.")
-    names = list(model.columns.text or ["text"])
-    return only_input_in(dict(zip(names, columns_in(examples, names), strict=True)), names)
+    return with_dicts_read(examples, list(model.columns.text or ["text"]))
 
 
 def read_examples(model: HostModel, examples: list[Any]) -> list[Any]:

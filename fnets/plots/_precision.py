@@ -45,7 +45,8 @@ def precision_recall(report: Any, labels: str | Sequence[str] | None = None) -> 
         now = report.by_label[label]
         if now.recall:
             panel.plot(now.recall, now.precision, "o", color=colour)
-    panel.set(xlabel="recall", ylabel="precision", xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
+    panel.set(xlabel="recall (a dot marks where the model now decides)", ylabel="precision")
+    panel.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
     if len(shown) < len(report.by_label):
         title = f"{len(shown):,} of {len(report.by_label):,} labels"
         if labels is None:

@@ -60,8 +60,8 @@ from fnets.runtime.encoding import (
     encode_all,
     encode_examples,
     has_prompts,
-    only_input_in,
     probes_of,
+    with_dicts_read,
     with_prompt,
 )
 from fnets.runtime.files import (

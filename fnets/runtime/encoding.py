@@ -32,6 +32,27 @@ def _names_in(table: Any) -> list[Any]:
     return list(getattr(table, "column_names", None) or getattr(table, "columns", table))
 
 
+def _joined(examples: Any, names: list[str]) -> Any:
+    """The values in these columns of a table or of dicts. The texts of several columns are joined."""
+    first, *others = columns_in(examples, names)
+    if not others:
+        return first
+    return [plain(SeveralCells(cells)) for cells in zip(first, *others, strict=True)]
+
+
+def with_dicts_read(examples: list[Any], names: list[str]) -> list[Any]:
+    """The values of a model's only input. An example is such a value, or a dict with the columns that make one."""
+    rows = [example if isinstance(example, Mapping) else dict.fromkeys(names) for example in examples]
+    pairs = zip(examples, _joined(rows, names), strict=True)
+    return [value if isinstance(example, Mapping) else example for example, value in pairs]
+
+
+def _has_a_column(example: Any, names: list[str]) -> bool:
+    if not isinstance(example, Mapping):
+        return False
+    return not {spelling_key(str(key)) for key in example}.isdisjoint(map(spelling_key, names))
+
+
 def only_input_in(examples: Any, trained_on: Sequence[str]) -> Any:
     """The values of a model's only input, if the examples are a table or dicts. Any others are returned as they are.
 
@@ -42,16 +63,11 @@ def only_input_in(examples: Any, trained_on: Sequence[str]) -> Any:
         present = _names_in(examples)
         if len(present) == 1 and len(names) <= 1:
             names = present
-    else:
-        has_dicts = type(examples) is list and bool(examples) and isinstance(examples[0], Mapping)
-        if not has_dicts or not all(name in examples[0] for name in names):  # An input's own values may be dicts.
-            return examples
-    if not names:
-        return examples
-    first, *others = columns_in(examples, names)
-    if not others:
-        return first
-    return [plain(SeveralCells(cells)) for cells in zip(first, *others, strict=True)]
+        return _joined(examples, names) if names else examples
+    # An input's own values may be dicts, with other keys.
+    if names and type(examples) is list and any(_has_a_column(example, names) for example in examples):
+        return with_dicts_read(examples, names)
+    return examples
 
 
 def encode_examples(inputs: Mapping[str, Input], examples: Any, first: int) -> tuple[Any, ...]:
@@ -84,7 +100,7 @@ def columns_in(examples: Any, names: list[str]) -> list[Any]:
             return dict(zip(names, row, strict=True))
         return {}
 
-    def keys_among(keys: Collection[Any], where: str) -> list[Any]:
+    def keys_among(keys: Collection[Any], where: str, remedy: str) -> list[Any]:
         """The key for each input. It may differ from the input's name in letter case or spacing."""
         if all(name in keys for name in names):
             return names
@@ -96,18 +112,22 @@ def columns_in(examples: Any, names: list[str]) -> list[Any]:
             candidates = [name] if name in keys else by_spelling[spelling_key(name)]
             if len(candidates) != 1 or (name not in keys and candidates[0] in names):
                 raise ValueError(
-                    f"This model takes the inputs {show_all(names)}, but {where} has no {show(name)}. Give a table "
-                    "with those columns, or for each example a dict with those keys or a tuple in that order."
+                    f"This model takes the inputs {show_all(names)}, but {where} has no {show(name)}. {remedy}"
                 )
             found += candidates
         return found
 
     if is_table(examples):
-        keys = keys_among(dict.fromkeys(_names_in(examples)), "the table")
+        keys = keys_among(dict.fromkeys(_names_in(examples)), "the table", "Give it all those columns.")
         return [_values_of(examples[key], key) for key in keys]
     rows = []
-    for number, row in enumerate(map(named, examples)):
-        rows.append([row[key] for key in keys_among(row, f"example {number} (from 0)")])
+    for number, example in enumerate(examples):
+        if isinstance(example, Mapping):
+            remedy = "Give it all those keys. A missing value is None, or null in JSON."
+        else:
+            remedy = "Give a table with those columns, or for each example a dict, or a tuple in that order."
+        row = named(example)
+        rows.append([row[key] for key in keys_among(row, f"example {number} (from 0)", remedy)])
     return [[row[column] for row in rows] for column in range(len(names))]
 
 

@@ -198,6 +198,21 @@ def test_no_error_or_log_holds_a_value_of_the_request(capsys):
     assert capsys.readouterr().err == ""
 
 
+def test_python_takes_the_dicts_that_a_request_takes():
+    def lengths(encoded):
+        return np.array([len(ids) for ids in encoded[0].to_list()], np.float32)
+
+    words = inputs.Text(Tokenizer.from_words(["a"]))
+    model = HostModel({"ids": words}, lengths, NumberOutput(), Columns(("Subject", "Body")))
+    assert list(model.predict(["a", {"subject": "a", "BODY": "a a", "id": 1}, {"Subject": None, "Body": "a"}])) == [
+        1,
+        3,
+        1,
+    ]
+    with pytest.raises(ValueError, match=r"example 1 .* has no 'Subject'. Give it all those keys"):
+        model.predict(["a", {"body": "a"}])
+
+
 def test_examples_are_read_as_the_rows_of_json_lines_are():
     digits = inputs.Text(Tokenizer.from_words(["7", "two"]))
 
@@ -210,7 +225,8 @@ def test_examples_are_read_as_the_rows_of_json_lines_are():
     with serving(HostModel({"ids": digits}, lengths, NumberOutput(), Columns(("Subject", "Body")))) as client:
         assert values(client, [7, 7.0, "7", "two"]) == [11, 11, 11, 1]
         assert values(client, [{"subject": 7, "BODY": "two", "id": 1}, {"Subject": None, "Body": "two"}]) == [12, 1]
-        assert "has no 'Subject'" in client.refusal("/predict", inputs=[{"Body": "two"}])[1]
+        assert values(client, ["two", {"subject": 7, "body": "two"}, 7]) == [1, 12, 11]
+        assert "has no 'Subject'. Give it all those keys" in client.refusal("/predict", inputs=[{"Body": "two"}])[1]
         assert client.send("POST", "/predict", b'\xef\xbb\xbf{"inputs": []}')[0] == 200
         health = json.loads(client.send("GET", "/health")[1])
         assert health["inputs"] == [{"kind": "text", "columns": ["Subject", "Body"]}]

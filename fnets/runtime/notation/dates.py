@@ -71,7 +71,7 @@ class DateReader(ColumnReader):
     """Reads each cell as a `datetime`, or as None if the date is missing."""
 
     option = "day_first"
-    remedy = "Give day_first=True or day_first=False (--day-first, --no-day-first), or write it like 2024-02-01"
+    remedy = "Write it like 2024-02-01, or give fnets.read day_first=True or False (--day-first, --no-day-first)"
     missing = None
 
     @staticmethod

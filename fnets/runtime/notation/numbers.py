@@ -59,7 +59,7 @@ class NumberReader(ColumnReader):
     """All of a column's numbers must have one unit, or none. The unit is left out, so `63.7%` is 63.7."""
 
     option = "decimal"
-    remedy = "Give the mark before the fraction, as decimal='.' or decimal=',' (--decimal)"
+    remedy = "Give fnets.read the mark before the fraction, as decimal='.' or decimal=',' (--decimal)"
     missing = math.nan
 
     def __init__(self, asked: Notation, trained: Notation | None = None) -> None:
