@@ -204,11 +204,8 @@ def test_python_takes_the_dicts_that_a_request_takes():
 
     words = inputs.Text(Tokenizer.from_words(["a"]))
     model = HostModel({"ids": words}, lengths, NumberOutput(), Columns(("Subject", "Body")))
-    assert list(model.predict(["a", {"subject": "a", "BODY": "a a", "id": 1}, {"Subject": None, "Body": "a"}])) == [
-        1,
-        3,
-        1,
-    ]
+    examples = ["a", {"subject": "a", "BODY": "a a", "id": 1}, {"Subject": None, "Body": "a"}]
+    assert list(model.predict(examples)) == [1, 3, 1]
     with pytest.raises(ValueError, match=r"example 1 .* has no 'Subject'. Give it all those keys"):
         model.predict(["a", {"body": "a"}])
 
