@@ -9,7 +9,7 @@ import numpy as np
 from fnets.runtime.calling import from_known_keys
 from fnets.runtime.inputs.base import Input, parse_each
 from fnets.runtime.inputs.numbers import Number
-from fnets.runtime.notation import PLAIN, Notation, parse_date
+from fnets.runtime.notation import PLAIN, DateReader, Notation, SingleCells, parse_date
 
 _DAYS_OF_A_CYCLE = {"trend": 0, "day of the year": 366, "day of the month": 31, "weekday": 7, "hour": 0}
 _EPOCHS_WEEKDAY = 3  # 1970 began on a Thursday.
@@ -17,7 +17,8 @@ _EPOCHS_WEEKDAY = 3  # 1970 began on a Thursday.
 
 def _calendar(values: Iterable[Any], notation: Notation, first: int = 0) -> dict[str, np.ndarray]:
     """float64 `[values]` for each part of a date, with NaN for a missing one."""
-    moments = np.array(parse_each(functools.partial(parse_date, trained=notation), values, first), "datetime64[s]")
+    parse = SingleCells(functools.partial(parse_date, trained=notation), DateReader(PLAIN, notation))
+    moments = np.array(parse_each(parse, values, first), "datetime64[s]")
     day = np.timedelta64(1, "D")
     days = (moments - np.datetime64(0, "s")) / day
     dates = moments.astype("datetime64[D]")

@@ -8,7 +8,7 @@ import numpy as np
 
 from fnets.runtime.calling import from_known_keys
 from fnets.runtime.inputs.base import ALL_NUMBERS, Input, parse_each
-from fnets.runtime.notation import PLAIN, Notation, parse_number
+from fnets.runtime.notation import PLAIN, Notation, NumberReader, SingleCells, parse_number
 from fnets.runtime.scaling import learn_scaling
 
 _MOST_KNOTS = 64
@@ -20,7 +20,8 @@ def _as_numbers(values: Iterable[Any], notation: Notation, first: int = 0) -> np
         numbers = np.asarray(values)
         if numbers.ndim == 1 and numbers.dtype.kind in "biuf" and not np.isinf(numbers).any():
             return numbers.astype(np.float64)
-    return np.array(parse_each(functools.partial(parse_number, trained=notation), values, first), np.float64)
+    parse = SingleCells(functools.partial(parse_number, trained=notation), NumberReader(PLAIN, notation))
+    return np.array(parse_each(parse, values, first), np.float64)
 
 
 def _knots(standardised: np.ndarray, min_count: int) -> list[float]:

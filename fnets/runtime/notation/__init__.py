@@ -3,3 +3,4 @@
 from fnets.runtime.notation.base import PLAIN, ColumnReader, Notation, says_missing
 from fnets.runtime.notation.dates import DateReader, parse_date
 from fnets.runtime.notation.numbers import NumberReader, is_number, is_typed_number, parse_number, unit_of
+from fnets.runtime.notation.single import SingleCells
