@@ -90,7 +90,9 @@ def test_predict_abstains_and_lists_the_best(run):
 
 @pytest.mark.filterwarnings("ignore:.*also occur in the training data")
 def test_decide_writes_an_artifact_that_evaluate_follows(run):
-    assert run("decide m.fnets test.csv --threshold neg:recall=1 --min-confidence 0.1 -o d.fnets")[0] == 0
+    status, _, said = run("decide m.fnets test.csv --threshold neg:recall=1 --min-confidence 0.1 -o d.fnets")
+    assert status == 0
+    assert "100.00% answered" in said
     assert list(json.loads(run("inspect d.fnets --json")[1])["thresholds"]) == ["neg"]
     assert "min confidence 0.1" in run("inspect d.fnets")[1].splitlines()
     report = json.loads(run("evaluate d.fnets test.csv --json")[1])

@@ -71,6 +71,12 @@ def _evaluate(options: Namespace) -> None:
         print(report)
 
 
+def _report_decisions(model: Model, data: Dataset) -> None:
+    from fnets.fitting import evaluate
+
+    print(f"With the new thresholds, on the examples that chose them:\n{evaluate(model, data)}", file=sys.stderr)
+
+
 def _decide(options: Namespace) -> None:
     check_output(options)
     has_changes = options.threshold or options.span_confidence or generation_options(options)
@@ -81,7 +87,10 @@ def _decide(options: Namespace) -> None:
         )
     model = with_generation(_load(options), options)
     data = _read_for(model, options) if options.file else None
-    save_and_report(decided(model, options, data), options.output)
+    model = decided(model, options, data)
+    if data is not None:
+        _report_decisions(model, data)
+    save_and_report(model, options.output)
 
 
 def _predict(options: Namespace) -> None:

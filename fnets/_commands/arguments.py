@@ -64,7 +64,10 @@ def _names(text: str) -> list[str]:
 
 def add_reading(parser: argparse.ArgumentParser, *, labelled: bool = True) -> None:
     group = parser.add_argument_group("reading the file (needed only where fnets cannot tell)")
-    texts = "the column of texts, by name or by number from 0; repeat it to join several"
+    texts = (
+        "the column of texts, by name or by number from 0; repeat it to join several or, for a trained model with "
+        "several inputs, to name the column of each"
+    )
     group.add_argument("--text", metavar="COLUMN", action="append", help=texts)
     labels = "a column of labels, to leave out of a series"
     no_label = "the file has no column of labels"

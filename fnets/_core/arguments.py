@@ -15,6 +15,8 @@ Batch = Ragged | Array
 RaggedOrArray = TypeVar("RaggedOrArray", Ragged, jax.Array, Array, Batch)
 Pooled = jax.Array | Ragged  # A row for each sequence: an array, or for nested input a Ragged with one level fewer.
 
+_EMBEDDED_COLUMN = "If the ids that were embedded are a column [tokens, 1], drop their last axis"
+
 
 def _fits(found: tuple[Any, ...], shape: tuple[Any, ...]) -> bool:
     if len(shape) != len(found):
@@ -35,6 +37,8 @@ def expect_array(x: Any, who: str, argument: str, shape: tuple[Any, ...] | None 
         remedy = "Check the widths of the inputs"
         if x.shape[-1:] == (1,) and _fits(x.shape[:-1], shape):
             remedy = "Drop its last axis of size 1, as in x[..., 0]"
+        elif shape[-1:] == (1,) and _fits(x.shape, shape[:-1]):
+            remedy += f". {_EMBEDDED_COLUMN}"
         raise ValueError(
             f"{who}: {argument} must have shape [{', '.join(map(str, shape))}] to suit the other arguments, but has "
             f"{list(x.shape)}. {remedy}."
@@ -86,7 +90,7 @@ def sequence_width(x: Any, who: str, argument: str) -> int:
     if len(x.row_shape) != 1:
         remedy = "Reshape it"
         if x.row_shape[0] == 1:
-            remedy += ". If the ids that were embedded are a column [tokens, 1], drop their last axis"
+            remedy += f". {_EMBEDDED_COLUMN}"
         raise ValueError(f"{who}: {argument} must hold a vector for each token, but holds {x.row_shape}. {remedy}.")
     return width
 

@@ -113,7 +113,7 @@ def _bind(port: Port, wanted: Sequence[Dimension], shape: Sequence[int], known: 
         if isinstance(symbol, str):
             earlier, where = known.setdefault(symbol, (size, port.name))
             if not size:
-                raise ValueError(f"The input '{port.name}' has {symbol} = 0, but a symbolic size is at least 1.")
+                raise ValueError(f"The input '{port.name}' has {symbol} = 0. A saved function needs at least 1.")
             if earlier != size:
                 raise ValueError(
                     f"The input '{port.name}' has {symbol} = {size}, but '{where}' has {symbol} = {earlier}. Make them "
@@ -306,8 +306,8 @@ def save_function(
         artifact = Artifact.export(by_position, params, ports, platforms, path)
     except NotExportable as error:
         raise ValueError(
-            f"Cannot save the function. {error}. If its Python code needs a size as a number, fix that size with "
-            "axes=, or the number of tokens with capacity=."
+            f"Cannot save the function. {error}. Use x.shape[0] in place of len(x). If the code does need a size as a "
+            "Python number, fix that size with axes=, or the number of tokens with capacity=."
         ) from error
 
     def compare(program: Program) -> str | None:

@@ -29,7 +29,9 @@ Endpoint = Callable[[HostModel, Body], Call]
 
 def _check_keys(body: Body, required: tuple[str, ...], optional: tuple[str, ...]) -> None:
     """A key that is not known may ask for another answer, so it is refused."""
-    usage = f"This request takes {' and '.join(map(repr, required))}, and may have {', '.join(map(repr, optional))}"
+    usage = f"This request takes {' and '.join(map(repr, required))}"
+    if optional:
+        usage += f", and may have {', '.join(map(repr, optional))}"
     for key in required:
         if body.get(key) is None:
             raise Refusal(400, f"The body has no {key!r}. {usage}.")
@@ -61,7 +63,11 @@ def _check_written_tokens(query: Query) -> None:
 
 
 def _predict(model: HostModel, body: Body) -> Call:
-    optional = _GENERATING if "generate" in model.output.methods else ("prompt",)
+    optional: tuple[str, ...] = ()
+    if "generate" in model.output.methods:
+        optional = _GENERATING
+    elif "embed" in model.output.methods:
+        optional = ("prompt",)
     _check_keys(body, ("inputs",), optional)
     inputs = _value(body, "inputs", list)
     prompt = _value(body, "prompt", str)

@@ -69,7 +69,7 @@ def choose_by_name(names: Sequence[object], wanted: Wanted, source: str) -> Choi
         return header.find(column)
 
     asked = Choice(
-        inputs=list(map(header.find, wanted.inputs)),
+        inputs=_named_inputs(header, wanted),
         labels=list(map(header.find, wanted.labels)),
         sentence=optional(wanted.sentence),
         weight=optional(wanted.weight),
@@ -93,6 +93,18 @@ def choose_by_name(names: Sequence[object], wanted: Wanted, source: str) -> Choi
     if wanted.labelled:
         return choice
     return choice._replace(labels=())
+
+
+def _named_inputs(header: Header, wanted: Wanted) -> list[int]:
+    try:
+        return list(map(header.find, wanted.inputs))
+    except ValueError as error:
+        if "text" in wanted.by_options or wanted.inputs != wanted.trained_inputs:
+            raise
+        raise ValueError(
+            f"{error} The model's inputs are {show_all(wanted.inputs)}. Rename the columns, or give --text for each "
+            "input, in that order."
+        ) from None
 
 
 def unchosen(names: Sequence[object], choice: Choice) -> list[int]:

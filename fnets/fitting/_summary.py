@@ -25,7 +25,7 @@ def describe_reading(data: Dataset) -> str:
     noun = "tag" if data.label_form == "per word" else "label"
     summary = f"Read {count_of(len(data), 'example')} with {describe_labels(data, noun)}"
     single = [label for label, count in label_counts(data).items() if count == 1]
-    if single:
+    if single and data.label_form != "tokens":  # A model may well split its targets in another way.
         summary += f" ({show_all(single, 3)} only once)"
     columns = str(columns_of(data))
     if columns:

@@ -172,7 +172,10 @@ def cells_of(column: Any, name: object) -> Iterator[Any]:
     if not isinstance(column, Iterable) and hasattr(column, "to_list"):  # A Ragged.
         column = column.to_list()
     if isinstance(column, str | bytes | Mapping | set) or not isinstance(column, Iterable):
-        raise TypeError(f"The column {show(name)} must be a list with an entry for each example, not {show(column)}.")
+        raise TypeError(
+            f"The column {show(name)} must be a list with an entry for each example, not {show(column)}. If this dict "
+            "is one example, put it in a list."
+        )
     return iter(column)
 
 

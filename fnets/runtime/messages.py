@@ -104,7 +104,7 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     except ImportError:
         raise ImportError(
             f"{purpose} needs {module.split('.')[0]}, which comes with the extra '{extra}'. "
-            f'In the fnets checkout, run: pip install ".[{extra}]"'
+            f'Install fnets again with that extra. In a clone, run: pip install ".[{extra}]"'
         ) from None
 
 

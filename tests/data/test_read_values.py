@@ -99,6 +99,31 @@ def test_plain_columns_are_read_at_once_as_they_are_cell_by_cell():
     assert shortcuts > 100
 
 
+@pytest.mark.parametrize(
+    ("kind", "notation", "other", "unclear", "usual"),
+    [
+        (Date, Notation(day_first=True), "02/25/2024", "02/03/2024", "25/02/2024"),
+        (Number, Notation(decimal="."), "1.200,00", "1.200", "1,200.00"),
+        (Number, Notation(), "2,5", "1.200", "2.5"),
+    ],
+)
+def test_a_single_cell_is_refused_if_another_shows_that_it_would_be_misread(kind, notation, other, unclear, usual):
+    learned = kind.learn([usual, unclear], notation=notation)
+    for cells in ([other, None, unclear], [unclear, "", other]):
+        with pytest.raises(ValueError, match=f"Example 2 .* so '{unclear}' could be read in two ways"):
+            learned.encode(cells)
+    for cells in ([other, usual], [usual, unclear]):
+        assert learned.encode(cells).tolist() == [learned.encode([cell])[0].tolist() for cell in cells]
+
+
+def test_a_file_that_lacks_a_models_inputs_is_told_how_to_name_them(file):
+    data = read({"x": [1], "y": [2], "label": ["a"]}, inputs="all")
+    renamed = file("a.csv", "u,v\n3,4\n")
+    with pytest.raises(ValueError, match="inputs are 'x', 'y'. Rename the columns, or give --text for each input"):
+        next(stream_rows(columns_of(data), renamed)[1])
+    assert next(stream_rows(columns_of(data), renamed, text=["u", "v"])[1])[0] == {"x": 3, "y": 4}
+
+
 def test_a_model_reads_single_cells_as_its_training_column_was_written(file):
     data = read({"x": ["1.250 kg", "2,5 kg"], "y": ["25/12/2020", "01/02/2021"], "label": ["a", "b"]}, inputs="all")
     weight, day = columns_of(data).notations

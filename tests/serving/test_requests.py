@@ -224,6 +224,7 @@ def test_examples_are_read_as_the_rows_of_json_lines_are():
         assert values(client, [{"subject": 7, "BODY": "two", "id": 1}, {"Subject": None, "Body": "two"}]) == [12, 1]
         assert values(client, ["two", {"subject": 7, "body": "two"}, 7]) == [1, 12, 11]
         assert "has no 'Subject'. Give it all those keys" in client.refusal("/predict", inputs=[{"Body": "two"}])[1]
+        assert client.refusal("/predict", inputs=["two"], top=2)[1].endswith("This request takes 'inputs'.")
         assert client.send("POST", "/predict", b'\xef\xbb\xbf{"inputs": []}')[0] == 200
         health = json.loads(client.send("GET", "/health")[1])
         assert health["inputs"] == [{"kind": "text", "columns": ["Subject", "Body"]}]
