@@ -76,6 +76,7 @@ MISTAKES = [
     (lambda: ops.sequence_shift(X, 1.5), "'shift' must be a Python integer.*got 1.5"),
     # Columns [N, 1], as Fluid has them.
     (lambda: ops.cross_entropy(ones(2, 3), np.zeros((2, 1), int)), r"has \[2, 1\]. Drop its last axis"),
+    (lambda: ops.cross_entropy(ones(2, 1, 3), np.zeros(2, int)), "a column .*drop their last axis"),
     (lambda: inside(layer(layers.LSTM, 2), X.map(lambda rows: rows[:, None])), "a column .*drop their last axis"),
     # Ids.
     (lambda: inside(layer(layers.Embedding, 3, 2), X), "'here': 'ids' must be integers, but got float32. Cast"),
