@@ -138,7 +138,7 @@ def test_the_libraries_give_the_models_results(results, group, name, record_prop
     expected = scores_of(model, examples)
     ways = [way for way in ("AutoModel", "pipeline", "CrossEncoder", "SentenceTransformer") if way in theirs]
     difference = max(np.abs(np.reshape(theirs[way], expected.shape) - expected).max() for way in ways)
-    record_property("difference", difference)
+    record_property("difference", float(difference))
     assert difference < 1e-4
     if model.task == "tag":
         assert theirs["pipeline tags"] == model.predict(examples)
