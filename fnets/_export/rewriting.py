@@ -33,6 +33,7 @@ def operations(module: Any, name: str) -> list[Any]:
 def _bounds(indices: Any, axis: int, limits: list[int]) -> Any:
     """A tensor like `indices` that holds the limit of each entry of an index vector, which lies along `axis`."""
     kind = indices.type
+    limit: np.ndarray
     if axis < kind.rank:
         limit = np.array(limits)
         axes = [axis]

@@ -119,7 +119,7 @@ def parse_frames(cell: Any, width: int | None) -> np.ndarray:
     is_float32 = isinstance(value, np.ndarray) and value.dtype == np.float32
     dtype = np.float32 if is_float32 else np.float64
     try:
-        frames = np.asarray(value, dtype)
+        frames: np.ndarray = np.asarray(value, dtype)
     except (ValueError, TypeError, OverflowError):
         raise BadCell("has frames of different widths, or one that is not numbers. Give [time, width] floats") from None
     if frames.ndim not in (1, 2) or (len(frames) and not frames.size):

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -65,7 +66,7 @@ def is_blank(cell: Any) -> bool:
         return not cell.strip()
     if isinstance(cell, list | tuple | Mapping):
         return not cell
-    return cell is None or type(cell).__name__ == "NAType" or (isinstance(cell, float) and np.isnan(cell))
+    return cell is None or type(cell).__name__ == "NAType" or (isinstance(cell, float) and math.isnan(cell))
 
 
 def is_printed_list(cell: Any) -> bool:

@@ -134,9 +134,10 @@ class InMemory(Feed):
         for epoch in epochs[:5]:
             planned += batches.plan(epoch)
         tokens = np.array([batches.tokens[examples].sum() for examples in planned])
-        most = 1.3 * np.median(tokens)
+        median = float(np.median(tokens))
+        most = 1.3 * median
         if batches.tokens[batches.examples].sum() * len(epochs) < _SHORT_RUN:
-            most = max(2 * np.median(tokens), _SMALL_BATCH)
+            most = max(2 * median, _SMALL_BATCH)
         if self.batch_size is None or tokens.max() > most:
             return None
         members = jax.tree.leaves(batches.data, is_leaf=is_ragged)

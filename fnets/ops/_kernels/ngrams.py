@@ -13,6 +13,7 @@ sequence are found by scatters, which are many times faster there than a sort.
 import functools
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -101,7 +102,9 @@ def place(keys: np.ndarray, buckets: int) -> np.ndarray:
 
 def find(keys: Any, table: Any, rows: Any, xp: Any = jnp) -> Any:
     """The row of each key, or 0. `table` has the key in each slot, and `rows` its row: by default the slot plus 1."""
-    take = take_rows if xp is jnp else np.take
+    take: Callable[..., Any] = np.take
+    if xp is jnp:
+        take = take_rows
     start = (keys % np.uint32(table.shape[0] // WAYS)).astype(np.int32) * WAYS
     hits = ((take(table, start + way) == keys).astype(np.int32) * (start + way + 1) for way in range(WAYS))
     found = functools.reduce(xp.maximum, hits)

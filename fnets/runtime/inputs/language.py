@@ -39,7 +39,7 @@ def joined_ids(sequences: Sequence[np.ndarray]) -> Ragged:
 
 def each_sequence(ids: Ragged) -> list[np.ndarray]:
     """The innermost sequences of a Ragged on the host, with any empty ones that pad it."""
-    return np.split(ids.values, ids.offsets[-1][1:])[:-1]
+    return np.split(np.asarray(ids.values), ids.offsets[-1][1:])[:-1]
 
 
 def numbered_prompts(first: int) -> Where:
