@@ -214,6 +214,17 @@ def test_bleu_and_chrf_of_raw_texts_with_several_references_are_sacrebleus(alpha
     assert metrics.ChrF().update(ours, references).read() == pytest.approx(expected)
 
 
+def test_bleu_chooses_its_tokenizer_anew_after_a_reset_and_merges_only_with_the_same_one():
+    english = (["The cat sat on a mat."], ["The cat sat on the mat."])
+    chinese = (["我今天很高兴见到你"], ["我今天很高兴见到他"])
+    metric = metrics.BLEU().update(*english)
+    with pytest.raises(ValueError, match="as '13a', and the other as 'zh'"):
+        metric.merge(metrics.BLEU().update(*chinese))
+    metric.reset()
+    expected = sacrebleu.corpus_bleu(chinese[0], [chinese[1]], tokenize="zh").score
+    assert metric.update(*chinese).read() == pytest.approx(expected) and expected > 50
+
+
 def test_edit_distance_is_levenshteins():
     @functools.cache
     def edits(a, b):

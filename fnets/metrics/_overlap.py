@@ -2,7 +2,7 @@
 
 import collections
 import re
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -64,6 +64,7 @@ class BLEU(Metric):
 
     def __init__(self, tokenize: str | None = None) -> None:
         self.tokenize = tokenize
+        self._chosen: str | None = None  # By the first references, if `tokenize` is None.
         self._settings = (tokenize,)
         self._totals = np.zeros((_WORD_ORDERS + 1, 2), np.int64)
 
@@ -76,9 +77,11 @@ class BLEU(Metric):
         import sacrebleu
 
         segments, are_texts = _segments("BLEU", predicted, labels)
-        if are_texts and segments and self.tokenize is None:
-            self.tokenize = _tokenizer_for([text for _, references in segments for text in references])
-        tokenize = self.tokenize if are_texts else "none"
+        tokenize = "none"
+        if are_texts and segments:
+            references = [text for _, own in segments for text in own]
+            tokenize = self.tokenize or self._chosen or _tokenizer_for(references)
+            self._chosen = tokenize
         scorer = sacrebleu.BLEU(tokenize=tokenize, effective_order=True)  # That option changes no count.
         counts = np.zeros((len(segments), _WORD_ORDERS + 1, 2), np.int64)
         for row, (text, references) in zip(counts, segments, strict=True):
@@ -86,6 +89,22 @@ class BLEU(Metric):
             row[:, 0] = [*score.counts, score.sys_len]
             row[:, 1] = [*score.totals, score.ref_len]
         return counts
+
+    def merge(self, other: Self) -> Self:
+        """Add the totals of another BLEU that splits its texts in the same way."""
+        if isinstance(other, BLEU) and self._chosen and other._chosen and self._chosen != other._chosen:
+            raise ValueError(
+                f"BLEU.merge: one metric split its texts as {self._chosen!r}, and the other as {other._chosen!r}. "
+                "Give both the same `tokenize`."
+            )
+        super().merge(other)
+        self._chosen = self._chosen or other._chosen
+        return self
+
+    def reset(self) -> None:
+        """Set the totals back to zero. Without `tokenize`, the next references choose anew how texts are split."""
+        super().reset()
+        self._chosen = None
 
     def read(self) -> float:
         """The score so far; 0 until some token is right and some prediction has four tokens."""
