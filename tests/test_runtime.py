@@ -26,7 +26,12 @@ CASES = [
     (inputs.Ids(9), [[1, 8], [], [0]], tasks.Embed(2), VECTORS),
     (inputs.Text(TOKENIZER), TEXTS, tasks.Match(), VECTORS),
     (inputs.Number.learn([1.0, 3.0]), [2.5, 0, 7], tasks.Regress(1.7e9, 2.0), np.float32([0.5, 1, -1])),
-    (inputs.Date.learn(["2020-01-05", "2023-06-01"]), ["3 May 2021", None, "13:45"], tasks.Embed(2), VECTORS),
+    (
+        inputs.Date.learn(["2020-01-05", "2023-06-01"]),
+        ["3 May 2021", None, "9.8.2022 1:45"],
+        tasks.Embed(2),
+        VECTORS,
+    ),
     (inputs.Category.learn(["x", "y"]), ["y", "x", "x"], tasks.Transcribe(["p", "q"]), R([[1, 2], [], [2]])),
     (
         inputs.Vectors.learn([np.eye(2)]),

@@ -26,6 +26,7 @@ from fnets.runtime import (
     Notation,
     Number,
     NumberReader,
+    is_time_alone,
     is_typed_number,
     parse_number,
     plain,
@@ -123,7 +124,8 @@ class ValuePacker(ColumnPacker):
         cell = self._parsed(cell, position)
         try:
             if isinstance(self._reader, DateReader):
-                return plain(self._reader.read(str(plain(cell) or "")))
+                text = str(plain(cell) or "")
+                return _in_iso_form(text, self._reader.read(text)) or None
             if isinstance(cell, str):
                 return self._reader.read(cell)
         except BadCell as error:
@@ -189,6 +191,8 @@ def _in_iso_form(text: str, moment: datetime.datetime | None) -> str:
     """The date as ISO 8601 writes it, without the time at midnight. A text in that form stays as it is."""
     if moment is None:
         return ""
+    if is_time_alone(text):
+        return moment.time().isoformat()
     if text.startswith(moment.date().isoformat()):
         return text
     return str(moment).removesuffix(" 00:00:00")

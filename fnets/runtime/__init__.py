@@ -145,6 +145,7 @@ from fnets.runtime.notation import (
     Notation,
     NumberReader,
     is_number,
+    is_time_alone,
     is_typed_number,
     parse_date,
     parse_number,

@@ -53,7 +53,8 @@ def test_numbers_are_read_by_their_whole_column(cells, expected):
         (["01/02/2024", "25/02/24 1:05 PM"], ["2024-02-01", "2024-02-25 13:05:00"]),
         (["01/02/2024", "2/25/2024 12:00 am"], ["2024-01-02", "2024-02-25"]),
         (["Thu, 1 February 2024", "Sept. 3rd, 1999", "05-Mar-70"], ["2024-02-01", "1999-09-03", "1970-03-05"]),
-        (["13:45", "2024-02-01T06:00:00.5+01:00"], ["1970-01-01 13:45:00", "2024-02-01T06:00:00.5+01:00"]),
+        (["2024-02-01T06:00:00.5+01:00"], ["2024-02-01T06:00:00.5+01:00"]),
+        (["1:45 PM", "", datetime.time(6)], ["13:45:00", "", "06:00:00"]),
         (np.array(["2024-02-01T06", "NaT"], "datetime64[ns]"), ["2024-02-01 06:00:00", ""]),
         ([datetime.date(2024, 2, 1)], ["2024-02-01"]),
     ],
@@ -116,6 +117,23 @@ def test_a_single_cell_is_refused_if_another_shows_that_it_would_be_misread(kind
         assert learned.encode(cells).tolist() == [learned.encode([cell])[0].tolist() for cell in cells]
 
 
+@pytest.mark.parametrize(
+    ("usual", "other", "cause"),
+    [
+        (["2024-02-01 06:00", "NA", "1970-01-01 13:45"], "1:45 PM", "a time of day, but this input has dates"),
+        (["06:00", "NA", "13:45"], "2024-02-01", "a date, but this input has times of day alone"),
+    ],
+)
+def test_dates_and_times_of_day_alone_are_not_mixed(usual, other, cause):
+    with pytest.raises(ValueError, match=f"Example 0 .* {cause}"):
+        Date.learn(values([other, *usual]))
+    learned = Date.from_stored(Date.learn(values(usual)).options, {})
+    with pytest.raises(ValueError, match=f"Example 1 .* {cause}"):
+        learned.encode([usual[0], other])
+    assert learned.encode(usual)[:, -1].tolist() == pytest.approx([-1, 0, 1])  # The hour.
+    assert np.isfinite(learned.encode(learned.samples)).all()
+
+
 def test_a_file_that_lacks_a_models_inputs_is_told_how_to_name_them(file):
     data = read({"x": [1], "y": [2], "label": ["a"]}, inputs="all")
     renamed = file("a.csv", "u,v\n3,4\n")
@@ -136,7 +154,7 @@ def test_a_model_reads_single_cells_as_its_training_column_was_written(file):
     with pytest.raises(ValueError, match="could be 1234.0 or 1.234"):
         Number().encode(["1,234"])
     _, rows = stream_rows(columns_of(data), file("a.csv", "x,y\n1.250,01/02/2021\n0.5,02/25/2021\n"))
-    assert next(rows)[0] == {"x": 1.25, "y": "2021-01-02 00:00:00"}  # The file's own cells go first.
+    assert next(rows)[0] == {"x": 1.25, "y": "2021-01-02"}  # The file's own cells go first.
 
 
 @pytest.mark.parametrize(

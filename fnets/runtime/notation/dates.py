@@ -36,6 +36,15 @@ _OF_EITHER_ORDER = re.compile(r"([0-9]{1,2})(?:/([0-9]{1,2})/([0-9]{4}|[0-9]{2})
 _NO_DATE = "1970-01-01"  # For a time of day alone.
 
 
+def _tidy(text: str) -> str:
+    return _WEEKDAY.sub("", " ".join(text[: _LONGEST + 1].lower().split()))
+
+
+def is_time_alone(text: str) -> bool:
+    """Whether a cell is a time of day with no date."""
+    return _TIME.match(_tidy(text)) is not None
+
+
 def _time_of_day(found: re.Match[str]) -> tuple[int, int, int]:
     hour = int(found["hour"])
     if found["half"] and hour <= 12:
@@ -76,7 +85,7 @@ class DateReader(ColumnReader):
 
     @staticmethod
     def readings(text: str) -> dict[bool, datetime.datetime]:
-        date = _WEEKDAY.sub("", " ".join(text[: _LONGEST + 1].lower().split()))
+        date = _tidy(text)
         time = (0, 0, 0)
         found = _TIME.search(date)
         if found is not None:
