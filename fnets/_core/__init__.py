@@ -75,6 +75,7 @@ from fnets._core.libraries import (
     with_new_draws,
     without_dropout,
 )
+from fnets._core.logits import as_logits, has_softmax_as_logits, squashing
 from fnets._core.modules import (
     call_signature,
     evaluate_module,

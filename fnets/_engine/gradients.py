@@ -16,6 +16,7 @@ from fnets._core import (
     Jaxpr,
     Ragged,
     evaluate_checked,
+    has_softmax_as_logits,
     is_float,
     listening,
     mark,
@@ -127,6 +128,11 @@ def trace_loss(
 
     traced, like = jax.make_jaxpr(run, return_shape=True)(jax.eval_shape(lambda: objective.cast(leaves)))
     jaxpr = traced.jaxpr
+    if has_softmax_as_logits(jaxpr):
+        raise ValueError(
+            "The loss gives the result of a softmax to ops.cross_entropy, which takes logits and applies a softmax of "
+            "its own. Leave the softmax out of the loss, and apply it only where you predict."
+        )
     used = {id(variable) for equation in jaxpr.eqns for variable in equation.invars} | set(map(id, jaxpr.outvars))
     looked_up = {owner.table for owner in owners if isinstance(owner, _Lookup)}
     read = {name for name, variable in zip(leaves, jaxpr.invars, strict=True) if id(variable) in used}

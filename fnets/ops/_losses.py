@@ -13,6 +13,7 @@ from fnets._core import (
     RaggedOrArray,
     align,
     as_int32,
+    as_logits,
     capacity,
     common_dtype,
     expect_array,
@@ -73,6 +74,7 @@ def cross_entropy(logits: RaggedOrArray, labels: Batch, *, label_smoothing: floa
 
     `labels` are integers `[...]`, or distributions `[..., classes]`. A label out of range is an error, and NaN under
     a `jit` of your own. `label_smoothing` is the share of each label that is spread evenly over all classes.
+    `Trainer`, `backward` and `parallel_do` refuse a loss whose `logits` come straight from a softmax.
     """
     classes = width_of(logits, "cross_entropy", "'logits'")
     if not 0 <= label_smoothing <= 1:
@@ -108,10 +110,10 @@ def cross_entropy(logits: RaggedOrArray, labels: Batch, *, label_smoothing: floa
 
     if isinstance(logits, Ragged) and isinstance(labels, Ragged):
         real = is_real(logits)
-        scores = spoil_sequences(logits, bad)
+        scores = spoil_sequences(Ragged(as_logits(jnp.asarray(logits.values)), logits.offsets), bad)
         losses = loss(keep_rows(real, scores.values), keep_rows(real, labels.values))
         return Ragged(keep_rows(real, losses), logits.offsets)
-    return loss(jnp.asarray(logits), jnp.asarray(labels))
+    return loss(as_logits(jnp.asarray(logits)), jnp.asarray(labels))
 
 
 def _negative_log_likelihood(scores: jax.Array, labels: jax.Array, smoothing: float) -> jax.Array:

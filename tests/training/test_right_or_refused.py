@@ -184,6 +184,44 @@ def test_weights_from_another_loop_are_refused_if_their_net_ends_in_a_softmax(so
         fnets.Model.from_module(net, np.ones((1, 2), np.float32), **parts).predict([1.0])
 
 
+def softmax_of_tokens(logits, batch):
+    tokens = ops.sequence_expand_as(logits, batch["tags"])
+    return ops.cross_entropy(tokens.map(jax.nn.softmax), batch["tags"])
+
+
+def gradients_of(loss_of_logits):
+    batch = {"x": X[:3, None], "label": np.array([0, 1, 1]), "tags": fnets.Ragged.from_sequences([[0, 1], [], [1]])}
+    params = np.float32([[1, -1]])
+    return fnets.backward(lambda params, batch: loss_of_logits(batch["x"] @ params, batch))(params, batch)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda logits, batch: ops.cross_entropy(jax.nn.softmax(logits), batch["label"]),
+        lambda logits, batch: ops.cross_entropy(jax.jit(jax.nn.softmax)(logits), batch["label"]),
+        lambda logits, batch: jax.jit(ops.cross_entropy)(jax.nn.softmax(logits), batch["label"]),
+        softmax_of_tokens,
+    ],
+    ids=["plain", "softmax in jit", "loss in jit", "tokens"],
+)
+def test_a_loss_that_takes_the_cross_entropy_of_a_softmax_is_refused(loss):
+    with pytest.raises(ValueError, match="gives the result of a softmax to ops.cross_entropy"):
+        gradients_of(loss)
+
+
+@pytest.mark.parametrize(
+    "last",
+    [jax.nn.log_softmax, jax.nn.sigmoid, lambda x: jnp.exp(x) / 0.5, lambda x: jnp.log(jax.nn.softmax(x))],
+    ids=["log_softmax", "sigmoid", "a kernel with a temperature", "log of softmax"],
+)
+def test_other_last_steps_give_logits(last):
+    result = gradients_of(lambda logits, batch: ops.cross_entropy(last(logits), batch["label"]))
+    logits = last(X[:3, None] @ np.float32([[1, -1]]))
+    expected = optax.softmax_cross_entropy_with_integer_labels(logits, np.array([0, 1, 1])).mean()
+    assert float(result.loss) == pytest.approx(float(expected), rel=1e-5)
+
+
 def test_a_validation_example_whose_scores_are_nan_is_named():
     class Root(nn.Module):
         @nn.compact
