@@ -39,7 +39,8 @@ def squashing(jaxpr: Jaxpr, variable: Any, of_argument: _OfArgument = _not_known
         return next(filter(None, map(of_operand, range(len(last.invars)))), None)
     if name == "div":
         numerator = makers.get(id(last.invars[0]))
-        is_temperature = not last.invars[1].aval.shape
+        divisor = last.invars[1]
+        is_temperature = not divisor.aval.shape and id(divisor) not in makers  # A sum would be computed here.
         if numerator is not None and numerator.primitive.name == "exp" and not is_temperature:
             return "softmax"
     if name == "logistic":
@@ -57,10 +58,9 @@ def has_softmax_as_logits(jaxpr: Jaxpr, of_argument: _OfArgument = _not_known) -
     for equation in jaxpr.eqns:
         if note_of(equation) == _LOGITS and squashing(jaxpr, equation.invars[0], of_argument) == "softmax":
             return True
-        for inner in inner_jaxprs(equation):
-            of_operand: _OfArgument = _not_known
-            if equation.primitive.name in _CALLS:
-                of_operand = _of_operands(jaxpr, equation, of_argument)
-            if has_softmax_as_logits(inner, of_operand):
-                return True
+        of_operand: _OfArgument = _not_known
+        if equation.primitive.name in _CALLS:
+            of_operand = _of_operands(jaxpr, equation, of_argument)
+        if any(has_softmax_as_logits(inner, of_operand) for inner in inner_jaxprs(equation)):
+            return True
     return False

@@ -174,7 +174,16 @@ def test_a_tagger_that_ends_in_a_softmax_is_refused():
         fit(SoftTagger(), [{"words": ["a", "b"], "tags": ["O", "B-X"]}] * 4)
 
 
-@pytest.mark.parametrize("softmax", [jax.nn.softmax, jax.checkpoint(jax.nn.softmax)], ids=["plain", "checkpoint"])
+@pytest.mark.parametrize(
+    "softmax",
+    [
+        jax.nn.softmax,
+        jax.checkpoint(jax.nn.softmax),
+        lambda x: jnp.exp(x) / jnp.exp(x).sum(),
+        lambda x: jnp.exp(x) / (jnp.exp(x).sum() + 1e-9),
+    ],
+    ids=["plain", "checkpoint", "one sum", "one sum and an epsilon"],
+)
 def test_weights_from_another_loop_are_refused_if_their_net_ends_in_a_softmax(softmax):
     def net(params, x):
         return softmax(x @ params)
