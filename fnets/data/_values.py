@@ -188,11 +188,11 @@ def _are_finite(cells: Sequence[Any]) -> bool:
 
 
 def _in_iso_form(text: str, moment: datetime.datetime | None) -> str:
-    """The date as ISO 8601 writes it, without the time at midnight. A text in that form stays as it is."""
+    """The date or time as ISO 8601 writes it, without the time at midnight. A text in that form stays as it is."""
     if moment is None:
         return ""
-    if is_time_alone(text):
-        return moment.time().isoformat()
     if text.startswith(moment.date().isoformat()):
         return text
+    if is_time_alone(text):
+        return moment.time().isoformat()
     return str(moment).removesuffix(" 00:00:00")

@@ -77,11 +77,9 @@ class BLEU(Metric):
         import sacrebleu
 
         segments, are_texts = _segments("BLEU", predicted, labels)
-        tokenize = "none"
-        if are_texts and segments:
-            references = [text for _, own in segments for text in own]
-            tokenize = self.tokenize or self._chosen or _tokenizer_for(references)
-            self._chosen = tokenize
+        if are_texts and segments and self.tokenize is None and self._chosen is None:
+            self._chosen = _tokenizer_for([text for _, references in segments for text in references])
+        tokenize = (self.tokenize or self._chosen) if are_texts else "none"
         scorer = sacrebleu.BLEU(tokenize=tokenize, effective_order=True)  # That option changes no count.
         counts = np.zeros((len(segments), _WORD_ORDERS + 1, 2), np.int64)
         for row, (text, references) in zip(counts, segments, strict=True):
